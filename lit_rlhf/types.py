@@ -1,0 +1,116 @@
+"""The values that pass between data, sampler and rewards."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from lit_rlhf.errors import require, require_count, require_number
+
+Message = dict[str, Any]
+
+
+class Tokenizer(Protocol):
+    """What a tokenizer that is not from transformers must offer. Chat data also needs `apply_chat_template`."""
+
+    eos_token_id: int | None
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, ids: list[int]) -> str: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How completions are drawn.
+
+    Args:
+        max_new_tokens: Longest completion. One that reaches it without stopping is truncated.
+        temperature: Divides the logits, for sampler and learner alike. 0 is greedy, and not for training.
+        top_k: Draw among the k likeliest tokens only.
+        top_p: Draw among the fewest likeliest tokens that hold this much probability.
+        min_p: Draw among tokens at least this share as likely as the likeliest.
+        stop: Strings that end a completion, beside the model's stop tokens. They stay in its text.
+    """
+
+    max_new_tokens: int = 128
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stop: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        require_count("max_new_tokens", self.max_new_tokens)
+        require_number("temperature", self.temperature)
+        require_number("top_p", self.top_p, positive=True, at_most=1)
+        require_number("min_p", self.min_p, at_most=1)
+        if self.top_k is not None:
+            require_count("top_k", self.top_k, minimum=0)  # 0 means off, as in transformers
+        object.__setattr__(self, "stop", [self.stop] if isinstance(self.stop, str) else list(self.stop or ()))
+        require(all(isinstance(text, str) and text for text in self.stop), "`stop` takes non-empty strings.")
+
+    @property
+    def narrows(self) -> bool:
+        """Whether some tokens of the policy can never be drawn."""
+        return bool(self.top_k) or self.top_p < 1 or self.min_p > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    """One row of the data, ready for the policy."""
+
+    ids: list[int]  # what the policy reads: templates and prefill included
+    text: str  # the same as text, for people
+    content: str | list[Message]  # what rewards get as `prompts`
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the row's own columns, and `ground_truth`
+    prefill: str = ""  # the start of the reply, which ends `text` and opens what rewards read
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Asks a sampler for one completion of `prompt_ids` for each seed."""
+
+    prompt_ids: list[int]
+    seeds: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """One completion as it was sampled. The learner trains on these very ids."""
+
+    ids: list[int]  # the stop token included
+    truncated: bool = False  # ran out of tokens before it stopped
+    logprobs: list[float] | None = None  # under softmax(logits / temperature); None if the sampler cannot tell
+    chosen: list[bool] | None = None  # False where a token is not the policy's (a tool's reply); None is all True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """What the rewards made of one completion."""
+
+    total: float | None = None  # weighted sum of every term, per-token ones included; None if no reward scored it
+    per_token: list[float] | None = None  # the part of `total` that per-token rewards gave, one float a token
+    terms: dict[str, float | None] = field(default_factory=dict)  # each reward's own unweighted score, by name
+    extras: dict[str, Any] = field(default_factory=dict)  # columns that rewards added by `log_extra`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """A prompt, one completion of it and its score."""
+
+    prompt: Prompt
+    episode: Episode
+    text: str  # the prefill, then the decoded completion without special tokens
+    score: Score = field(default_factory=Score)
+
+
+class Sampler(Protocol):
+    """Turns prompts into episodes with the policy's current weights."""
+
+    def sample(self, policy: Any, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
+        """Return one episode a seed, in the order of the requests.
+
+        `policy.model` is the network with its current weights, `policy.tokenizer` its tokenizer and
+        `policy.stop_ids` the tokens that end a completion.
+        """
+        ...
