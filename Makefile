@@ -1,0 +1,27 @@
+VENV := .venv
+PYTHON ?= python3
+# DeepSpeed finds ninja on the PATH when it builds its operators.
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: install quickstart test test-quick lint
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: setup.cfg constraints.txt
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	touch $@
+
+quickstart: install
+	$(VENV)/bin/lit-rlhf fit --config configs/quickstart.yaml
+
+test: install
+	$(VENV)/bin/python -m pytest
+
+test-quick: install
+	$(VENV)/bin/python -m pytest -m "not slow"
+
+lint: install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
