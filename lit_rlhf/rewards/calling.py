@@ -1,0 +1,149 @@
+"""The calling convention: which keywords a reward gets, and what it may return."""
+
+import asyncio
+import inspect
+import math
+import os
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from lit_rlhf.errors import UsageError
+
+Value = float | list[float] | None
+LOGGERS = ("log_metric", "log_extra")
+# These cost time to make, or would surprise a function that takes all its `**kwargs` for columns of the data.
+BY_NAME_ONLY = ("token_offsets", "sample_seeds")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The keywords on offer for some completions."""
+
+    size: int
+    columns: Mapping[str, Sequence[Any]]  # one entry a completion
+    shared: Mapping[str, Any]
+
+    def row(self, index: int) -> "Batch":
+        return Batch(1, {key: [values[index]] for key, values in self.columns.items()}, self.shared)
+
+
+@dataclass
+class Outcome:
+    """What a reward made of one completion."""
+
+    value: Value = None
+    timed_out: bool = False
+    error: str | None = None
+    extras: dict[str, Any] = field(default_factory=dict)
+    metrics: list[tuple[str, float]] = field(default_factory=list)  # a call's metrics go with its first completion
+
+
+class Keywords:
+    """The keywords that a function takes."""
+
+    def __init__(self, fn: Callable) -> None:
+        try:
+            parameters = list(inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values())
+        except ValueError as error:
+            raise UsageError(f"A reward is called with keywords, and {fn!r} does not say which it takes.") from error
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.named = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def takes(self, key: str) -> bool:
+        return key in self.named or (self.takes_all and key not in BY_NAME_ONLY)
+
+    def select(self, batch: Batch, name: str) -> Batch:
+        offered = [*batch.columns, *batch.shared, *LOGGERS]
+        for key in self.required:
+            if key not in offered:
+                hint = " It comes from the data's answer column, and none was found." if key == "ground_truth" else ""
+                raise UsageError(f"The reward `{name}` needs `{key}`.{hint} On offer: {', '.join(offered)}.")
+        return Batch(
+            batch.size,
+            {key: values for key, values in batch.columns.items() if self.takes(key)},
+            {key: value for key, value in batch.shared.items() if self.takes(key)},
+        )
+
+
+class WrongCount(UsageError):
+    """A list of the wrong length. No completion is to blame, so `on_error` does not excuse it."""
+
+
+def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outcome]:
+    """Call `fn` once, in this process."""
+    outcomes = [Outcome() for _ in range(batch.size)]
+
+    def one_each(values: Any, verb: str) -> list[Any]:
+        values = _plain(values)
+        if not isinstance(values, list | tuple) or len(values) != batch.size:
+            got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.80}"
+            raise WrongCount(
+                f"The reward `{name}` {verb} {got} for {batch.size} completions; give a list with one each."
+            )
+        return list(values)
+
+    def log_metric(name: str, value: float) -> None:
+        outcomes[0].metrics.append((name, float(value)))
+
+    def log_extra(column: str, values: Sequence[Any]) -> None:
+        for outcome, value in zip(outcomes, one_each(values, "logged"), strict=True):
+            outcome.extras[column] = _plain(value)
+
+    loggers = {key: logger for key, logger in zip(LOGGERS, (log_metric, log_extra), strict=True) if keywords.takes(key)}
+    result = fn(**{**{key: list(values) for key, values in batch.columns.items()}, **batch.shared, **loggers})
+    if inspect.isawaitable(result):
+        result = _wait_for(result)
+    for outcome, value in zip(outcomes, one_each(result, "returned"), strict=True):
+        try:
+            outcome.value = _value(_plain(value))
+        except ValueError as error:
+            outcome.error = str(error)
+    return outcomes
+
+
+def _plain(value: Any) -> Any:
+    """Tensors, arrays and their scalars as Python's own."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _value(value: Any) -> Value:
+    if not isinstance(value, list | tuple):
+        return _number(value)
+    numbers = [number for item in value if (number := _number(item)) is not None]
+    return numbers if len(numbers) == len(value) else None
+
+
+def _number(value: Any) -> float | None:
+    if value is None:
+        return None
+    if not hasattr(value, "__float__"):
+        raise ValueError(f"it returned {value!r:.80}, which is not a float, None or one float a token.")
+    number = float(value)
+    if abs(number) > 3.4e38:  # infinite once it is in fp32
+        raise ValueError(f"it returned {number}. Return a finite score, or None for no score.")
+    return None if math.isnan(number) else number
+
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id, because a thread does not survive a fork
+
+
+def _wait_for(result: Awaitable) -> Any:
+    """One lasting loop in its own thread: clients stay bound to their first loop, and a notebook's is busy."""
+    fresh = None if os.getpid() in _loops else asyncio.new_event_loop()
+    if fresh and _loops.setdefault(os.getpid(), fresh) is fresh:
+        threading.Thread(target=fresh.run_forever, name="lit_rlhf rewards", daemon=True).start()
+
+    async def awaited() -> Any:
+        return await result
+
+    future = asyncio.run_coroutine_threadsafe(awaited(), _loops[os.getpid()])
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C

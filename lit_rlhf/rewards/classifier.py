@@ -1,0 +1,150 @@
+"""Loads a frozen sequence classifier and runs it so that a text's logits do not depend on its batch."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.utils import logging as transformers_logging
+
+from lit_rlhf.errors import UsageError, require
+from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding
+from lit_rlhf.rewards.messages import text_of
+
+_HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
+
+
+class Classifier:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        template: str,
+        max_length: int | None,
+        batch_size: int,
+        dtype: str | None,
+        model_kwargs: dict[str, Any],
+    ) -> None:
+        self.model, tokenizer = _load(model, tokenizer, dtype, model_kwargs)
+        self.config = self.model.config
+        if template == "auto":
+            template = getattr(self.config, "reward_template", None) or template
+        limit = _length_limit(self.model, tokenizer)
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+        require(
+            max_length is None or positions <= 0 or max_length <= positions or _has_relative_positions(self.config),
+            f"`max_length` is {max_length}, but the reward model has {positions} positions.",
+        )
+        self.encode = ClassifierInput(tokenizer, template, max_length or limit)
+        self.batch_size = batch_size
+        self._filler = tokenizer.eos_token_id or tokenizer.pad_token_id or 0
+        self._pads_safely: bool | None = None
+
+    def logits(self, prompts: Sequence[Any] | None, completions: Sequence[Any]) -> Tensor:
+        """(N, labels), in fp32 on the CPU."""
+        pairs = zip(prompts or [""] * len(completions), completions, strict=True)
+        rows = [self.encode(prompt, text_of(completion)) for prompt, completion in pairs]
+        rows = [
+            row if row["input_ids"] else {key: [self._filler * (key == "input_ids")] for key in row} for row in rows
+        ]
+        self.model.eval()
+        if self._pads_safely is None:
+            self._pads_safely = self._padding_changes_nothing()
+
+        def length(index: int) -> int:
+            return len(rows[index]["input_ids"])
+
+        logits = torch.empty(len(rows), self.config.num_labels, dtype=torch.float32)
+        order = sorted(range(len(rows)), key=length)
+        for _, alike in itertools.groupby(order, key=lambda index: self._pads_safely or length(index)):
+            while chunk := list(itertools.islice(alike, self.batch_size)):
+                logits[chunk] = self._forward([rows[index] for index in chunk])
+        return logits
+
+    def _padding_changes_nothing(self) -> bool:
+        """Some models ignore the mask or pool the last column. Those get batches of equal length."""
+        short, long = self.encode("a", "b"), self.encode("a b c d", "e f g h i j k l")
+        alone, padded = self._forward([short])[0], self._forward([short, long])[0]
+        tolerance = 1e-4 if self.model.dtype == torch.float32 else 3e-2
+        return bool((alone - padded).abs().max() <= tolerance * alone.abs().max())
+
+    def _forward(self, rows: list[Encoding]) -> Tensor:
+        # Decoders score the last token that is not the config's pad id. Where there is none, lend one that ends no row.
+        config, device = self.config.get_text_config(), self.model.device
+        own_pad = pad = getattr(config, "pad_token_id", None)
+        if pad is None:
+            last = {row["input_ids"][-1] for row in rows}
+            pad = next(token for token in itertools.count() if token not in last)
+        rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]
+        width = max(len(row["input_ids"]) for row in rows)
+        inputs = {  # padded on the right, whatever the tokenizer prefers: positions then count from the first token
+            key: torch.tensor([row[key] + [pad if key == "input_ids" else 0] * (width - len(row[key])) for row in rows])
+            for key in rows[0]
+        }
+        try:
+            config.pad_token_id = pad
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                return self.model(**{key: value.to(device) for key, value in inputs.items()}).logits.float().cpu()
+        finally:
+            config.pad_token_id = own_pad
+
+
+def _load(model: Any, tokenizer: Any, dtype: str | None, model_kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    source = getattr(model, "name_or_path", "") if isinstance(model, nn.Module) else str(model)
+    require(tokenizer is not None or source, "A reward model that is given as a module needs its `tokenizer`.")
+    hub_options = {key: model_kwargs[key] for key in _HUB_OPTIONS if key in model_kwargs}
+    if not isinstance(model, nn.Module):
+        options = {"trust_remote_code": False, "dtype": dtype or "float32", **model_kwargs}
+        with _loading("reward model", source):
+            kind = transformers.AutoModelForSequenceClassification
+            model, report = kind.from_pretrained(source, output_loading_info=True, **options)
+        require(
+            not report["missing_keys"],
+            f"{source!r} is not a trained sequence classifier: it has no weights for "
+            f"{', '.join(sorted(report['missing_keys'])[:4])}, so its scores would be random.",
+        )
+        model.config.use_cache = False
+    elif dtype not in (None, "auto"):
+        model.to(getattr(torch, str(dtype)))
+    if tokenizer is None or isinstance(tokenizer, str):
+        options = {"trust_remote_code": False, **(hub_options if tokenizer is None else {})}
+        with _loading("reward model's tokenizer", tokenizer or source):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer or source, **options)
+    # For a folder without tokenizer files, transformers makes up a tokenizer that knows its special tokens only.
+    require(
+        len(tokenizer) > len(set(tokenizer.all_special_ids)),
+        f"The reward model {source!r} has no tokenizer files. Give its `tokenizer`.",
+    )
+    return model, tokenizer
+
+
+@contextlib.contextmanager
+def _loading(what: str, source: str) -> Iterator[None]:
+    """Without transformers' progress bar and report of unused weights."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot load the {what} {source!r}: {str(error).strip().splitlines()[0]}") from error
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        transformers_logging.set_verbosity(verbosity)
+
+
+def _has_relative_positions(config: Any) -> bool:
+    return getattr(config, "position_biased_input", True) is False  # DeBERTa reads past its nominal limit
+
+
+def _length_limit(model: Any, tokenizer: Any) -> int | None:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:
+        positions -= table.padding_idx + 1  # type: ignore[union-attr]  # RoBERTa counts from after its pad id
+    # Tokenizers without a limit state 1e30, and models without one state -1.
+    return min((int(limit) for limit in (positions, tokenizer.model_max_length) if 0 < limit < 1e9), default=None)

@@ -1,0 +1,80 @@
+"""A prompt and its reply in a sequence classifier's own tokens, within its length limit."""
+
+import bisect
+import re
+from collections.abc import Callable
+from typing import Any
+
+from lit_rlhf.errors import require
+from lit_rlhf.rewards.messages import content_of, prompt_text
+from lit_rlhf.text import opening_ids
+
+Encoding = dict[str, list[int]]
+
+
+def check_template(template: str) -> None:
+    require(
+        template in ("auto", "chat", "pair") or (isinstance(template, str) and "{response}" in template),
+        f"`template` is {template!r}; choose auto, chat, pair, or a text with {{response}} and perhaps {{prompt}}.",
+    )
+
+
+class ClassifierInput:
+    """Renders and tokenises. Too long an input loses the start of its prompt, and only then the end of its reply."""
+
+    def __init__(self, tokenizer: Any, template: str, max_length: int | None) -> None:
+        if template == "auto":
+            template = "chat" if tokenizer.chat_template else "pair"
+        require(
+            template != "chat" or tokenizer.chat_template,
+            "`template` is chat, but the reward model's tokenizer has no chat template. Use pair or a text template.",
+        )
+        self.tokenizer, self.template, self.max_length = tokenizer, template, max_length
+        self._opening = opening_ids(tokenizer)
+        bare = len(self._encode("", "")["input_ids"])
+        require(
+            max_length is None or max_length > bare,
+            f"`max_length` is {max_length}, but the reward model's template alone takes {bare} tokens.",
+        )
+
+    def __call__(self, prompt: Any, reply: str) -> Encoding:
+        encoding = self._encode(prompt, reply)
+        if self._fits(encoding):
+            return encoding
+        # Text is cut, not ids, so that the template and the special tokens stay whole.
+        if not self._fits(self._encode("", reply)):
+            return self._least_cut(len(reply), lambda cut: self._encode("", reply[: len(reply) - cut]))
+        if self.template != "chat" or isinstance(prompt, str):
+            text = prompt_text(prompt)
+            return self._least_cut(len(text), lambda cut: self._encode(text[cut:], reply))
+        system = [turn for turn in prompt[:1] if turn["role"] == "system"]
+        starts = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
+        for start in starts:  # whole exchanges go first, because templates insist that roles alternate
+            if self._fits(encoding := self._encode(system + prompt[start:], reply)):
+                return encoding
+        return self(content_of(prompt[starts[-1]]) if starts else "", reply)
+
+    def _fits(self, encoding: Encoding) -> bool:
+        return self.max_length is None or len(encoding["input_ids"]) <= self.max_length
+
+    def _least_cut(self, most: int, encode: Callable[[int], Encoding]) -> Encoding:
+        return encode(bisect.bisect_left(range(most), True, key=lambda cut: self._fits(encode(cut))))
+
+    def _encode(self, prompt: Any, reply: str) -> Encoding:
+        if self.template == "chat":
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            text = self.tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": reply}], tokenize=False)
+            return self._tokenize(text, add_special_tokens=False)
+        if self.template == "pair":
+            return self._tokenize(prompt_text(prompt), reply)
+        fields = {"{prompt}": prompt_text(prompt), "{response}": reply}
+        text = re.sub(r"\{prompt\}|\{response\}", lambda match: fields[match[0]], self.template)
+        encoding = self._tokenize(text)
+        if self._opening and encoding["input_ids"][: 2 * len(self._opening)] == 2 * self._opening:
+            return {key: values[len(self._opening) :] for key, values in encoding.items()}  # the template has a BOS too
+        return encoding
+
+    def _tokenize(self, *texts: str, add_special_tokens: bool = True) -> Encoding:
+        # As a batch of one, because a single call takes an empty second text for none.
+        batch = self.tokenizer(*([text] for text in texts), add_special_tokens=add_special_tokens, verbose=False)
+        return {key: list(batch[key][0]) for key in ("input_ids", "token_type_ids") if key in batch}

@@ -1,0 +1,90 @@
+"""From the plain values of a config or checkpoint to the callables that they name."""
+
+import contextlib
+import importlib.util
+import inspect
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from jsonargparse import ArgumentError, ArgumentParser
+
+from lit_rlhf.errors import UsageError, require
+from lit_rlhf.seeds import derive_seed
+
+# jsonargparse tries these in order. It cannot import from the working folder, and leaves those to us as plain values.
+CallableSpec: TypeAlias = Callable | str | dict[str, Any]
+
+
+def resolve(spec: Any) -> Callable:
+    """The callable that `spec` is, or names by an import path or a `class_path` dict. A class is instantiated."""
+    with _working_folder_importable():
+        if isinstance(spec, Mapping):
+            require(
+                isinstance(spec.get("class_path"), str) and set(spec) <= {"class_path", "init_args", "dict_kwargs"},
+                f"A reward given as a dict has the keys `class_path` and `init_args`, not {list(spec)}.",
+            )
+            found = _import(spec["class_path"])
+            require(
+                inspect.isclass(found), f"`class_path` {spec['class_path']} is no class. Give a function's path alone."
+            )
+            found = _instantiate(found, spec.get("init_args") or {}, spec.get("dict_kwargs") or {})
+        else:
+            found = _import(spec) if isinstance(spec, str) else spec
+            found = _instantiate(found, {}, {}) if inspect.isclass(found) else found
+    require(callable(found), f"A reward is a callable, an import path or a `class_path` dict, not {spec!r}.")
+    return found
+
+
+@contextlib.contextmanager
+def _working_folder_importable() -> Iterator[None]:
+    """Unlike `python -m`, a console script does not have the working folder on its path."""
+    folder = os.getcwd()
+    sys.path.append(folder)
+    try:
+        yield
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+
+
+def _import(path: str) -> Any:
+    file, _, name = path.rpartition(":")
+    require(
+        file.endswith(".py") or re.fullmatch(r"\w+(\.\w+)*[.:]\w+(\.\w+)*", path),
+        f"The reward {path!r} is not an import path such as `my_rewards.accuracy` or `rewards/code.py:accuracy`. "
+        "For a model, use lit_rlhf.rewards.RewardModel or ClassifierReward.",
+    )
+    importlib.invalidate_caches()
+    try:
+        return getattr(_import_file(Path(file)), name) if file.endswith(".py") else pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, FileNotFoundError, ValueError) as error:
+        raise UsageError(f"Cannot import the reward {path!r} (working folder {os.getcwd()}): {error}") from error
+
+
+def _import_file(file: Path) -> Any:
+    name = f"_reward_file_{derive_seed(str(file.resolve()))}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses and pickle look the module up
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _instantiate(cls: type, init_args: Mapping[str, Any], dict_kwargs: Mapping[str, Any]) -> Any:
+    """Build the class as LightningCLI would, with its arguments checked and converted by their annotations."""
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(cls, "init_args", fail_untyped=False, instantiate=False)
+    try:
+        parsed = parser.instantiate(parser.parse_object({"init_args": dict(init_args)}))
+    except ArgumentError as error:
+        raise UsageError(f"Cannot build the reward {cls.__name__}: {error}") from error
+    return cls(**vars(parsed["init_args"]) if "init_args" in parsed else {}, **dict_kwargs)

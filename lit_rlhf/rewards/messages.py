@@ -1,0 +1,24 @@
+"""Prompts and completions are strings or message lists; most rewards want their text."""
+
+from typing import Any
+
+
+def content_of(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def text_of(completion: Any) -> str:
+    """What the policy wrote."""
+    if isinstance(completion, str):
+        return completion
+    return "\n".join(content_of(message) for message in completion if message.get("role", "assistant") == "assistant")
+
+
+def prompt_text(prompt: Any) -> str:
+    """A dialogue as text for a model with no chat template: all its turns, with the roles named after the first."""
+    if isinstance(prompt, str):
+        return prompt
+    speakers = {"user": "Human", "assistant": "Assistant"}
+    later = (f"{speakers.get(turn['role'], turn['role'].title())}: {content_of(turn)}" for turn in prompt[1:])
+    return "\n\n".join([*map(content_of, prompt[:1]), *later])

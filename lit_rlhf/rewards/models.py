@@ -1,0 +1,198 @@
+"""Rewards from a frozen sequence-classification model."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from lit_rlhf.errors import UsageError, require, require_choice, require_count
+from lit_rlhf.rewards.classifier import Classifier
+from lit_rlhf.rewards.classifier_input import check_template
+from lit_rlhf.seeds import derive_seed
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class _ModelReward:
+    """Holds the settings until `setup` or the first call loads the model."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        template: str,
+        max_length: int | None,
+        batch_size: int,
+        dtype: Any,
+        model_kwargs: dict[str, Any] | None,
+    ) -> None:
+        check_template(template)
+        require_count("batch_size", batch_size)
+        if max_length is not None:
+            require_count("max_length", max_length)
+        if dtype is not None:
+            dtype = str(dtype).removeprefix("torch.")
+            require_choice("dtype", dtype, ("auto", "float32", "bfloat16", "float16"))
+        self._settings = {
+            "model": model,
+            "tokenizer": tokenizer,
+            "template": template,
+            "max_length": max_length,
+            "batch_size": batch_size,
+            "dtype": dtype,
+            "model_kwargs": model_kwargs or {},
+        }
+        self._classifier: Classifier | None = None
+
+    def setup(self, device: torch.device | str) -> None:
+        """Load the model, once, and move it to `device`."""
+        self._loaded().model.to(device)
+
+    def _loaded(self) -> Classifier:
+        if self._classifier is None:
+            with torch.inference_mode(False):  # validation may come first, and its tensors cannot be moved later
+                classifier = Classifier(**self._settings)
+            self._check(classifier.config)
+            self._classifier = classifier
+        return self._classifier
+
+    def _check(self, config: Any) -> None:
+        """Refuse a model whose head does not fit the settings."""
+
+
+class RewardModel(_ModelReward):
+    """The score that a reward model gives to a prompt and its completion.
+
+    Args:
+        model: Hub id, folder or module of a sequence classifier with one output, or with one output a bin.
+        tokenizer: Hub id, folder or object. The default is the model's own.
+        template: `chat` for the tokenizer's chat template, `pair` for a sentence pair, or a text with `{prompt}` and
+            `{response}`. `auto` is the config's `reward_template`, else chat where there is one, else pair.
+        max_length: Most tokens that the model reads; the default is its own limit. The prompt is cut before the reply.
+        batch_size: Texts in one forward pass.
+        dtype: Of the weights. The default is float32; `auto` is the checkpoint's. A module keeps its own.
+        model_kwargs: For `from_pretrained`, such as `revision` or `trust_remote_code`.
+        bin_values: The score that each output of a binned head stands for. The default is the config's `bin_values`.
+        bin_score: For a binned head: the `expectation` over the bins, or one bin's value drawn as a `sample`.
+    """
+
+    def __init__(
+        self,
+        model: str | nn.Module,
+        *,
+        tokenizer: Any = None,
+        template: str = "auto",
+        max_length: int | None = None,
+        batch_size: int = 16,
+        dtype: DType | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        bin_values: list[float] | None = None,
+        bin_score: Literal["expectation", "sample"] = "expectation",
+    ) -> None:
+        super().__init__(model, tokenizer, template, max_length, batch_size, dtype, model_kwargs)
+        require_choice("bin_score", bin_score, ("expectation", "sample"))
+        self._bin_values, self._bin_score = bin_values, bin_score
+
+    def _check(self, config: Any) -> None:
+        self._bin_values = self._bin_values or getattr(config, "bin_values", None)
+        outputs = config.num_labels
+        if self._bin_values:
+            bins = len(self._bin_values)
+            require(bins == outputs, f"`bin_values` has {bins} values, but the reward model has {outputs} outputs.")
+        else:
+            require(
+                outputs == 1,
+                f"The reward model has {outputs} outputs. Give each a score in `bin_values`, or reward one of "
+                f"{list(config.id2label.values())} with ClassifierReward.",
+            )
+            require(self._bin_score != "sample", "`bin_score` is sample, but the reward model has no bins.")
+
+    def __call__(
+        self,
+        *,
+        completions: Sequence[Any],
+        prompts: Sequence[Any] | None = None,
+        sample_seeds: Sequence[int] | None = None,
+    ) -> list[float]:
+        logits = self._loaded().logits(prompts, completions)
+        if not self._bin_values:
+            return logits[:, 0].tolist()
+        probabilities = logits.softmax(-1)
+        if self._bin_score == "expectation":
+            return (probabilities * torch.tensor(self._bin_values)).sum(-1).tolist()
+        if sample_seeds is None:
+            raise UsageError("A sampled bin needs `sample_seeds`, one whole number a completion.")
+        # Derived, so that the draw is unrelated to the one that chose the completion's first token.
+        draws = (random.Random(derive_seed(seed, "reward bin")) for seed in sample_seeds)
+        rows = zip(draws, probabilities.tolist(), strict=True)
+        return [float(draw.choices(self._bin_values, weights)[0]) for draw, weights in rows]
+
+
+class ClassifierReward(_ModelReward):
+    """How strongly a classifier gives a completion the wanted label.
+
+    Args:
+        model: Hub id, folder or module of a sequence classifier.
+        label: The wanted label, by name or index.
+        label_column: Instead of `label`, the column of the data that holds each prompt's own label.
+        output: The label's `probability` or its `logit`.
+        tokenizer: Hub id, folder or object. The default is the model's own.
+        template: What the classifier reads: a text with `{response}` and perhaps `{prompt}`, `chat` or `pair`.
+        max_length: Most tokens that the model reads; the default is its own limit. The prompt is cut before the reply.
+        batch_size: Texts in one forward pass.
+        dtype: Of the weights. The default is float32; `auto` is the checkpoint's. A module keeps its own.
+        model_kwargs: For `from_pretrained`, such as `revision` or `trust_remote_code`.
+    """
+
+    def __init__(
+        self,
+        model: str | nn.Module,
+        label: int | str | None = None,
+        *,
+        label_column: str | None = None,
+        output: Literal["probability", "logit"] = "probability",
+        tokenizer: Any = None,
+        template: str = "{prompt}{response}",
+        max_length: int | None = None,
+        batch_size: int = 16,
+        dtype: DType | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(model, tokenizer, template, max_length, batch_size, dtype, model_kwargs)
+        require((label is None) != (label_column is None), "ClassifierReward needs one of `label` and `label_column`.")
+        require_choice("output", output, ("probability", "logit"))
+        self._label, self._label_column, self._output = label, label_column, output
+
+    def _check(self, config: Any) -> None:
+        if self._label is not None:
+            _label_index(config, self._label)
+
+    def __call__(
+        self, *, completions: Sequence[Any], prompts: Sequence[Any] | None = None, **columns: Any
+    ) -> list[float | None]:
+        classifier = self._loaded()
+        labels = [self._label] * len(completions)
+        if self._label_column is not None:
+            column = self._label_column
+            require(column in columns, f"`label_column` is {column!r}, which is not among {', '.join(columns)}.")
+            labels = columns[column]
+        indices = [None if label is None else _label_index(classifier.config, label) for label in labels]
+        scores = classifier.logits(prompts, completions)
+        if self._output == "probability":
+            independent = scores.shape[1] == 1 or classifier.config.problem_type == "multi_label_classification"
+            scores = scores.sigmoid() if independent else scores.softmax(-1)
+        return [None if index is None else row[index] for row, index in zip(scores.tolist(), indices, strict=True)]
+
+
+def _label_index(config: Any, label: Any) -> int:
+    """By name, by name in any case, then by index, which a CSV file holds as text."""
+    names = {int(index): str(name) for index, name in config.id2label.items()}
+    wanted = str(label.item() if hasattr(label, "item") else label)
+    by_name = [index for index, name in names.items() if name == wanted]
+    by_name += [index for index, name in names.items() if name.casefold() == wanted.casefold()]
+    by_index = [index for index in names if str(index) == wanted]
+    found = by_name + by_index if isinstance(label, str) else by_index + by_name
+    require(found, f"The classifier has no label {label!r}; its labels are {names}.")
+    return found[0]

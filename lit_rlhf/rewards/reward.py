@@ -1,0 +1,200 @@
+"""A reward function with its name, its weight and what to do when it hangs or raises."""
+
+import functools
+import inspect
+import logging
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedModel
+
+from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
+from lit_rlhf.rewards.calling import LOGGERS, Batch, Keywords, Outcome, Value, WrongCount, call
+from lit_rlhf.rewards.importing import CallableSpec, resolve
+from lit_rlhf.rewards.workers import Failure, Workers
+
+log = logging.getLogger(__name__)
+
+
+class RewardError(RuntimeError):
+    """A reward failed on a completion."""
+
+
+class Reward:
+    """Gives a reward function a name, a weight, a time limit or parallel workers.
+
+    Args:
+        fn: Any callable, its import path or a `class_path` dict. Another `Reward` keeps the settings not given here.
+        name: It is logged as `reward/<name>`. The default is the name of the function or class.
+        weight: Multiplies its score in the total.
+        timeout: Seconds allowed for one completion. Then its process is killed, with that process's children.
+        workers: Processes that score completions side by side. With this or `timeout`, `fn` gets one completion a call.
+        on_error: When `fn` raises or returns what is no score: `raise` stops the run, `skip` gives no score.
+        on_timeout: The score of a completion that ran out of time. The default is no score.
+    """
+
+    def __init__(
+        self,
+        fn: CallableSpec,
+        name: str | None = None,
+        weight: float = 1.0,
+        *,
+        timeout: float | None = None,
+        workers: int = 0,
+        on_error: Literal["raise", "skip"] = "raise",
+        on_timeout: float | None = None,
+    ) -> None:
+        require(name is None or (isinstance(name, str) and name), f"A reward's `name` must be text, not {name!r}.")
+        require(_is_finite(weight), f"A reward's `weight` must be a finite number, not {weight!r}.")
+        require(on_timeout is None or _is_finite(on_timeout), f"`on_timeout` must be a score, not {on_timeout!r}.")
+        require_count("workers", workers, minimum=0)
+        require_choice("on_error", on_error, ("raise", "skip"))
+        if timeout is not None:
+            require_number("timeout", timeout, positive=True)
+        fn = resolve(fn)
+        require(not isinstance(fn, PreTrainedModel), "To use a model as a reward, wrap it in RewardModel.")
+        if isinstance(fn, Reward) and type(fn).__call__ is Reward.__call__:
+            name, weight = name or fn.name, weight * fn.weight
+            timeout, workers = timeout or fn.timeout, workers or fn.workers
+            on_error = fn.on_error if on_error == "raise" else on_error
+            on_timeout = fn.on_timeout if on_timeout is None else on_timeout
+            fn = fn.fn
+        require(on_timeout is None or timeout, "`on_timeout` has no effect without a `timeout`.")
+
+        self.fn: Callable = fn
+        self.name: str = name or _name_of(fn)
+        self.weight: float = weight
+        self.timeout: float | None = timeout
+        self.workers: int = workers
+        self.on_error: Literal["raise", "skip"] = on_error
+        self.on_timeout: float | None = on_timeout
+        self._keywords = Keywords(fn)
+        self._call = functools.partial(call, fn, self._keywords, self.name)
+        self._pool = Workers(self._call, workers or 1, timeout) if workers or timeout else None
+        self._device: torch.device | None = None
+        self._reported = False
+
+    def __call__(self, **keywords: Any) -> list[Value]:
+        """The unweighted scores, under this reward's time limit and error policy."""
+        lists = {key: value for key, value in keywords.items() if isinstance(value, list | tuple)}
+        sizes = {key: len(value) for key, value in lists.items()}
+        require(len(set(sizes.values())) == 1, f"`{self.name}` takes lists with one entry a completion, got {sizes}.")
+        shared = {key: value for key, value in keywords.items() if key not in lists and key not in LOGGERS}
+        outcomes = self._score(Batch(max(sizes.values()), lists, shared))
+        if "log_metric" in keywords:
+            for metric in (metric for outcome in outcomes for metric in outcome.metrics):
+                keywords["log_metric"](*metric)
+        if "log_extra" in keywords:
+            for column in dict.fromkeys(column for outcome in outcomes for column in outcome.extras):
+                keywords["log_extra"](column, [outcome.extras.get(column) for outcome in outcomes])
+        return [outcome.value for outcome in outcomes]
+
+    def setup(self, device: torch.device | str) -> None:
+        """Call the function's own `setup(device)`, if it has one. CUDA does not survive a fork, so workers get the CPU."""
+        device = torch.device("cpu" if self._pool else device)
+        setup = getattr(self.fn, "setup", None)
+        if device != self._device and callable(setup) and "device" in inspect.signature(setup).parameters:
+            setup(device=device)
+        self._device = device
+
+    def close(self) -> None:
+        """End the workers. The next call starts new ones."""
+        if self._pool:
+            self._pool.close()
+
+    def _score(self, batch: Batch) -> list[Outcome]:
+        if not batch.size:
+            return []
+        taken = self._keywords.select(batch, self.name)
+        if self._pool:
+            outcomes = self._in_workers(self._pool, taken)
+        else:
+            try:
+                outcomes = self._call(taken)
+            except WrongCount:
+                raise
+            except Exception as error:
+                outcomes = self._one_by_one(taken, batch, error)
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome.value, list) and "completion_ids" in batch.columns:
+                tokens = len(batch.columns["completion_ids"][index])
+                if len(outcome.value) != tokens:
+                    raise WrongCount(
+                        f"The reward `{self.name}` returned {len(outcome.value)} floats for a completion of {tokens} "
+                        "tokens. A per-token reward has one for each of `completion_ids`; see `align_spans`."
+                    )
+            if outcome.error is not None:
+                self._fail(_describe(batch, index), outcome.error)
+        return outcomes
+
+    def _one_by_one(self, taken: Batch, batch: Batch, first_error: Exception) -> list[Outcome]:
+        """Find the completions to blame for a call that raised, so that the others keep their scores."""
+        outcomes = []
+        for index in range(batch.size):
+            try:
+                if batch.size == 1:
+                    raise first_error
+                outcomes += self._call(taken.row(index))
+            except Exception as error:
+                if self.on_error == "raise" and isinstance(error, UsageError):
+                    raise UsageError(f"The reward `{self.name}` refused {_describe(batch, index)}: {error}") from error
+                if self.on_error == "raise" and type(error) is not type(first_error):
+                    break  # being called alone is what broke it
+                outcomes.append(Outcome(error=_summary(error)))
+                self._fail(_describe(batch, index), _summary(error), error)
+        if self.on_error == "raise":
+            self._fail(f"a call with {batch.size} completions", _summary(first_error), first_error)
+        return outcomes
+
+    def _in_workers(self, pool: Workers, batch: Batch) -> list[Outcome]:
+        def fatal(result: Any) -> bool:
+            if not isinstance(result, Failure) or result.timed_out:
+                return False
+            return self.on_error == "raise" or result.usage_error is WrongCount
+
+        self.setup("cpu")  # before the fork, so that it is done once and is not timed
+        outcomes = [Outcome() for _ in range(batch.size)]
+        for index, result in pool.map([batch.row(index) for index in range(batch.size)], fatal).items():
+            if not isinstance(result, Failure):
+                outcomes[index] = result[0]
+            elif result.timed_out:
+                outcomes[index] = Outcome(self.on_timeout, timed_out=True)
+            elif result.usage_error is WrongCount:
+                raise WrongCount(result.message)
+            elif result.usage_error and fatal(result):
+                raise UsageError(f"The reward `{self.name}` refused {_describe(batch, index)}: {result.message}")
+            else:
+                outcomes[index] = Outcome(error=result.message)
+        return outcomes
+
+    def _fail(self, where: str, reason: str, cause: Exception | None = None) -> None:
+        message = f"The reward `{self.name}` failed on {where}: {reason}"
+        if self.on_error == "raise":
+            raise RewardError(f'{message}\nTo count that as no score, use Reward(..., on_error="skip").') from cause
+        if not self._reported:
+            self._reported = True
+            log.warning("%s\nIt gets no score. Further failures are only counted.", message)
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _name_of(fn: Callable) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")
+
+
+def _summary(error: Exception) -> str:
+    return "".join(traceback.format_exception_only(error)).rstrip()
+
+
+def _describe(batch: Batch, index: int) -> str:
+    shown: Sequence[tuple[str, str]] = (("prompts", "prompt"), ("completions", "completion"))
+    texts = [(label, repr(batch.columns[key][index])) for key, label in shown if key in batch.columns]
+    parts = [f"{label} {text if len(text) <= 300 else f'{text[:150]} ... {text[-150:]}'}" for label, text in texts]
+    return f"sample {index}" + (f" ({', '.join(parts)})" if parts else "")

@@ -1,0 +1,104 @@
+"""Scores samples with all of a run's rewards."""
+
+import copy
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from lit_rlhf.errors import require
+from lit_rlhf.rewards.calling import Batch, Outcome
+from lit_rlhf.rewards.importing import CallableSpec
+from lit_rlhf.rewards.reward import Reward
+from lit_rlhf.rewards.spans import token_offsets
+from lit_rlhf.types import Sample, Score
+
+RewardSpec: TypeAlias = CallableSpec | list[CallableSpec]
+
+_TOTALS = ("mean", "std", "min", "max", "unscored")  # `reward/<these>` describe the total
+
+
+class Scorer:
+    """Calls each reward and sums the weighted terms. It is no module, so strategies leave reward models alone."""
+
+    def __init__(self, reward: RewardSpec) -> None:
+        specs = reward if isinstance(reward, list | tuple) else [reward]
+        require(specs, "`reward` is an empty list; give at least one reward.")
+        self._rewards = [Reward(spec) for spec in specs]
+        self.names: list[str] = []
+        for each in self._rewards:
+            candidates = itertools.chain([each.name], (f"{each.name}_{number}" for number in itertools.count(2)))
+            self.names.append(next(name for name in candidates if name not in (*self.names, *_TOTALS)))
+        self._columns: dict[str, None] = {}  # all seen so far: in a mixture, a call may lack some source's rows
+
+    def setup(self, device: torch.device | str) -> None:
+        for reward in self._rewards:
+            reward.setup(device)
+
+    def close(self) -> None:
+        for reward in self._rewards:
+            reward.close()
+
+    def score(
+        self, samples: Sequence[Sample], *, tokenizer: Any, seeds: Sequence[int], trainer_state: Any
+    ) -> tuple[list[Score], dict[str, list[float]]]:
+        """Each sample's score, and the values to average for each further metric."""
+        self._columns.update(dict.fromkeys(key for sample in samples for key in sample.prompt.columns))
+        shared: dict[str, Sequence[Any]] = {"sample_seeds": seeds}
+        if any(reward._keywords.takes("token_offsets") for reward in self._rewards):
+            shared["token_offsets"] = [token_offsets(tokenizer, sample) for sample in samples]
+
+        metrics: dict[str, list[float]] = defaultdict(list)
+        by_reward = []
+        for name, reward in zip(self.names, self._rewards, strict=True):
+            columns = {**self._keywords(samples), **shared}
+            outcomes = reward._score(Batch(len(samples), columns, {"trainer_state": trainer_state}))
+            by_reward.append(outcomes)
+            metrics[f"reward/{name}/unscored"] = [float(outcome.value is None) for outcome in outcomes]
+            if reward.timeout:
+                metrics[f"reward/{name}/timed_out"] = [float(outcome.timed_out) for outcome in outcomes]
+            if reward.on_error == "skip":
+                metrics[f"reward/{name}/failed"] = [float(outcome.error is not None) for outcome in outcomes]
+            for key, value in (metric for outcome in outcomes for metric in outcome.metrics):
+                metrics[key].append(value)
+        return [self._combine(outcomes) for outcomes in zip(*by_reward, strict=True)], dict(metrics)
+
+    def _keywords(self, samples: Sequence[Sample]) -> dict[str, list[Any]]:
+        """Made anew for each reward: functions append to message lists, and must not reach the trained ids."""
+        return {
+            **{
+                key: [sample.prompt.columns.get(key) for sample in samples]
+                for key in self._columns
+                if isinstance(key, str)
+            },
+            "prompts": [copy.deepcopy(sample.prompt.content) for sample in samples],
+            "completions": [
+                sample.text
+                if isinstance(sample.prompt.content, str)
+                else [{"role": "assistant", "content": sample.text}]
+                for sample in samples
+            ],
+            "completion_ids": [list(sample.episode.ids) for sample in samples],
+            "completion_texts": [sample.text for sample in samples],
+            "truncated": [sample.episode.truncated for sample in samples],
+        }
+
+    def _combine(self, outcomes: Sequence[Outcome]) -> Score:
+        total: float | None = None
+        per_token: list[float] | None = None
+        terms: dict[str, float | None] = {}
+        extras: dict[str, Any] = {}
+        for name, reward, outcome in zip(self.names, self._rewards, outcomes, strict=True):
+            extras.update(outcome.extras)
+            term = outcome.value
+            if isinstance(term, list):
+                earlier = per_token or [0.0] * len(term)
+                per_token = [old + reward.weight * new for old, new in zip(earlier, term, strict=True)]
+                term = float(sum(term))
+            terms[name] = term
+            # A reward of weight 0 is only watched: alone, it must not turn "no score" into 0.
+            if term is not None and reward.weight:
+                total = (total or 0.0) + reward.weight * term
+        return Score(total=total, per_token=None if total is None else per_token, terms=terms, extras=extras)

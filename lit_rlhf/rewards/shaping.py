@@ -1,0 +1,54 @@
+"""What happens to a round's scores before they become advantages."""
+
+import math
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from lit_rlhf.errors import require_number
+
+
+class ScoreShaper:
+    """Normalises, then clips, then penalises truncation. Unscored completions stay NaN and count for nothing.
+
+    Args:
+        clip: Scores are kept within plus and minus this.
+        normalize: Subtract the mean and divide by the standard deviation of all scores so far, this round's included.
+        missing_eos_penalty: Subtracted from the score of a completion that ran out of tokens.
+    """
+
+    def __init__(self, *, clip: float | None = None, normalize: bool = False, missing_eos_penalty: float = 0.0) -> None:
+        if clip is not None:
+            require_number("clip", clip, positive=True)
+        require_number("missing_eos_penalty", missing_eos_penalty)
+        self.clip = clip
+        self.normalize = normalize
+        self.missing_eos_penalty = missing_eos_penalty
+        self._count = 0
+        self._mean = 0.0
+        self._squares = 0.0  # the sum of squared distances from the mean
+
+    def __call__(self, totals: Tensor, truncated: Tensor) -> Tensor:
+        scores = totals
+        if self.normalize:
+            self._observe(totals[~totals.isnan()].tolist())
+            deviation = math.sqrt(self._squares / max(self._count, 1))
+            # While all scores are equal, what is left after centring is rounding, and must not be magnified.
+            varied = deviation > 1e-6 * abs(self._mean)
+            scores = (totals - self._mean) / deviation if varied else totals * 0
+        if self.clip is not None:
+            scores = scores.clamp(-self.clip, self.clip)
+        return scores - self.missing_eos_penalty * truncated.to(scores)
+
+    def _observe(self, scores: list[float]) -> None:
+        for score in scores:  # Welford's update
+            self._count += 1
+            distance = score - self._mean
+            self._mean += distance / self._count
+            self._squares += distance * (score - self._mean)
+
+    def state_dict(self) -> dict[str, float]:
+        return {"count": self._count, "mean": self._mean, "squares": self._squares}
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        self._count, self._mean, self._squares = int(state["count"]), state["mean"], state["squares"]
