@@ -16,8 +16,9 @@ from jsonargparse import ArgumentError, ArgumentParser
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.seeds import derive_seed
 
-# jsonargparse tries these in order. It cannot import from the working folder, and leaves those to us as plain values.
-CallableSpec: TypeAlias = Callable | str | dict[str, Any]
+# jsonargparse tries these in order, and garbles a string or list that it serialises as a `Callable`. It cannot import
+# from the working folder, so such a class comes through as a plain dict.
+CallableSpec: TypeAlias = str | Callable | dict[str, Any]
 
 
 def resolve(spec: Any) -> Callable:

@@ -93,8 +93,8 @@ class Reward:
         return [outcome.value for outcome in outcomes]
 
     def setup(self, device: torch.device | str) -> None:
-        """Call the function's own `setup(device)`, if it has one. CUDA does not survive a fork, so workers get the CPU."""
-        device = torch.device("cpu" if self._pool else device)
+        """Call the function's own `setup(device)`, if it has one."""
+        device = torch.device("cpu" if self._pool else device)  # CUDA does not survive a fork
         setup = getattr(self.fn, "setup", None)
         if device != self._device and callable(setup) and "device" in inspect.signature(setup).parameters:
             setup(device=device)

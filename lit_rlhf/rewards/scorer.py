@@ -15,7 +15,7 @@ from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.spans import token_offsets
 from lit_rlhf.types import Sample, Score
 
-RewardSpec: TypeAlias = CallableSpec | list[CallableSpec]
+RewardSpec: TypeAlias = list[CallableSpec] | CallableSpec  # the order matters, as in CallableSpec
 
 _TOTALS = ("mean", "std", "min", "max", "unscored")  # `reward/<these>` describe the total
 

@@ -1,7 +1,6 @@
 """From positions in a completion's text to the tokens that were sampled."""
 
 import bisect
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -49,7 +48,7 @@ def token_offsets(tokenizer: Any, sample: Sample) -> list[tuple[int, int]]:
         pending.append(token)
         before, joined = decode(tokenizer, context), decode(tokenizer, context + pending)
         piece = joined[len(before) :] if joined.startswith(before) else decode(tokenizer, pending)
-        matched = len(os.path.commonprefix([piece, text[settled : settled + len(piece)]]))
+        matched = next(size for size in range(len(piece), -1, -1) if text.startswith(piece[:size], settled))
         offsets.append((end, max(end, settled + matched)))
         end = offsets[-1][1]
         if piece and matched == len(piece) and not piece.endswith("\ufffd"):
