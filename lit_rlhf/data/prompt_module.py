@@ -1,0 +1,230 @@
+"""Prompts from users' own data, in an order that a seed and a cursor fix."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
+from torch.utils.data import Dataset
+
+from lit_rlhf.data.formatting import Formatter
+from lit_rlhf.data.lengths import Limiter
+from lit_rlhf.data.mixture import Order
+from lit_rlhf.data.pools import Pool
+from lit_rlhf.data.records import read_row
+from lit_rlhf.data.rows import error_at
+from lit_rlhf.data.schemas import Columns, Reader
+from lit_rlhf.data.sources import Source, as_sources
+from lit_rlhf.data.templates import placeholders
+from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
+from lit_rlhf.seeds import permutation
+from lit_rlhf.types import Prompt
+
+Data = str | Source | list[Source] | list[str] | list[dict] | list[list[dict]] | Dataset
+_Part = tuple[Pool, np.ndarray]  # some of a pool's prompts, by index
+
+
+@dataclass
+class _Opened:
+    inputs: tuple[Any, ...]
+    limiter: Limiter
+    order: Order
+    train: list[_Part]
+    validate: list[_Part]
+    test: list[_Part] = field(default_factory=list)
+
+
+class PromptDataModule(LightningDataModule):
+    """Reads prompts, formats them for a tokenizer and hands them out in a reproducible order.
+
+    Args:
+        prompts: A file, folder, glob or hub id; a list of strings or dicts; a map-style dataset; a `Source`; or a
+            list of sources to mix.
+        val_prompts: Prompts to validate on, in any of the same forms.
+        test_prompts: Prompts to test and predict on, in any of the same forms.
+        val_share: The share of `prompts` to hold out for validation, in place of `val_prompts`.
+        max_val_prompts: Validate on at most this many prompts, always the same ones.
+        shuffle: Draw each pass over the prompts in a new order.
+        prompt_column: The prompt's column, by name or by position from 0, if it is not recognised.
+        answer_column: The column whose final answer rewards get as `ground_truth`, if it is not recognised.
+        template: Text in which {prompt} stands for the prompt, and any column's name in braces for its value.
+        system_prompt: Opens every prompt that has no system message of its own.
+        prefill: The start of every reply, such as <think>.
+        chat: Whether to apply the chat template. By default it applies to messages, questions, problems and
+            instructions that have no `template`, and wherever there is a `system_prompt` or a `chat_template`.
+        chat_template: A Jinja template to use in place of the tokenizer's.
+        chat_template_kwargs: Variables for the chat template, such as enable_thinking.
+        min_prompt_chars: Drop prompts with fewer characters than this.
+        max_prompt_tokens: The longest prompt, templates included. The model's context sets a limit as well.
+        overlong: What to do with a longer prompt: stop with an error, drop it, or cut it from the left.
+    """
+
+    def __init__(
+        self,
+        prompts: Data | None = None,
+        *,
+        val_prompts: Data | None = None,
+        test_prompts: Data | None = None,
+        val_share: float = 0.0,
+        max_val_prompts: int | None = None,
+        shuffle: bool = True,
+        prompt_column: int | str | None = None,
+        answer_column: int | str | None = None,
+        template: str | None = None,
+        system_prompt: str | None = None,
+        prefill: str = "",
+        chat: bool | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict | None = None,
+        min_prompt_chars: int = 0,
+        max_prompt_tokens: int | None = None,
+        overlong: Literal["error", "drop", "cut"] = "error",
+    ) -> None:
+        super().__init__()
+        require_number("val_share", val_share, at_most=1)
+        require(val_share < 1, "`val_share` must be below 1, to leave prompts to train on.")
+        require_count("min_prompt_chars", min_prompt_chars, minimum=0)
+        require_choice("overlong", overlong, ("error", "drop", "cut"))
+        for name, count in (("max_val_prompts", max_val_prompts), ("max_prompt_tokens", max_prompt_tokens)):
+            if count is not None:
+                require_count(name, count)
+        require(template is None or placeholders(template), "`template` must hold {prompt} or a column in braces.")
+        require(
+            chat_template is None or "{{" in chat_template or "{%" in chat_template,
+            "`chat_template` must be the text of a Jinja template. For text around {prompt}, set `template`.",
+        )
+        require(not (chat is False and chat_template), "`chat_template` has no effect when `chat` is false.")
+        self.prompts, self.val_prompts, self.test_prompts = prompts, val_prompts, test_prompts
+        self.val_share, self.max_val_prompts, self.shuffle = val_share, max_val_prompts, shuffle
+        self.prompt_column, self.answer_column, self.template = prompt_column, answer_column, template
+        self.system_prompt, self.prefill = system_prompt, prefill
+        self.chat, self.chat_template, self.chat_template_kwargs = chat, chat_template, chat_template_kwargs
+        self.min_prompt_chars, self.max_prompt_tokens, self.overlong = min_prompt_chars, max_prompt_tokens, overlong
+        self._loaded: _Opened | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_loaded": None}  # temporary files do not travel; each process opens its own
+
+    def open(self, tokenizer: Any, *, room: int | None) -> None:
+        """Read and check every source. `room` is the most tokens that the model's context leaves for a prompt."""
+        inputs = (tokenizer, self.prompts, self.val_prompts, self.test_prompts)
+        last = self._loaded
+        if last and last.limiter.room == room and all(a is b for a, b in zip(inputs, last.inputs, strict=True)):
+            return
+        require(not self.val_share or self.val_prompts is None, "Set `val_share` or `val_prompts`, not both.")
+        limiter = self._limiter(tokenizer, room)
+        pools = self._read(self.prompts, "train", limiter)
+        splits = [(pool, *pool.split(self.val_share)) for pool in pools]
+        train = [(pool, kept) for pool, kept, _ in splits]
+        validate = [(pool, held) for pool, _, held in splits if len(held)]
+        validate += _whole(self._read(self.val_prompts, "validate", limiter))
+        test = _whole(self._read(self.test_prompts, "test", limiter))
+        weights = [pool.source.weight for pool in pools if pool.source.weight is not None]
+        order = Order([len(kept) for _, kept in train], weights, shuffle=self.shuffle)
+        self._loaded = _Opened(inputs, limiter, order, train, validate, test)
+
+    def take(self, count: int, *, cursor: int, seed: int) -> tuple[list[Prompt], int]:
+        """The `count` training prompts from `cursor` on, and the cursor after them."""
+        train, order = self._opened.train, self._opened.order
+        require(train, "There is nothing to train on: set `prompts`.")
+        drawn = (order.at(position, seed) for position in range(cursor, cursor + count))
+        return [train[source][0].prompt(train[source][1][index]) for source, index in drawn], cursor + count
+
+    def held_out(self, stage: Literal["validate", "test", "predict"]) -> list[Prompt]:
+        """The prompts of a stage, in the order of the data. Prediction takes test, validation or training prompts."""
+        opened = self._opened
+        stages = {"validate": opened.validate, "test": opened.test}
+        stages["predict"] = opened.test or opened.validate or opened.train
+        require_choice("stage", stage, stages)
+        rows = [(pool, index) for pool, indices in stages[stage] for index in indices]
+        if stage == "validate" and self.max_val_prompts is not None:
+            # Not the first ones: files are often sorted by subject or difficulty.
+            rows = [rows[at] for at in np.sort(permutation(len(rows), "validation")[: self.max_val_prompts])]
+        return [pool.prompt(index) for pool, index in rows]
+
+    @property
+    def num_prompts(self) -> int:
+        """The number of prompts to train on."""
+        return sum(len(indices) for _, indices in self._opened.train)
+
+    @property
+    def num_dropped(self) -> int:
+        """The number of rows of `prompts` that were dropped as empty, too short, too long or deleted."""
+        return sum(pool.num_dropped for pool, _ in self._opened.train)
+
+    def fingerprint(self) -> str:
+        """A digest of the training prompts, their answers, weights and formatting, wherever they are stored."""
+        wording = [self.system_prompt, self.prefill, self.chat, self.chat_template, self.chat_template_kwargs or {}]
+        digest = hashlib.blake2b(json.dumps(wording, sort_keys=True, default=str).encode(), digest_size=16)
+        for pool, indices in self._opened.train:
+            if pool.source.weight is not None:
+                digest.update(f"{float(pool.source.weight)} of {len(indices)}".encode())
+            digest.update(pool.contents[indices].tobytes())
+        return digest.hexdigest()
+
+    def render(self, rows: Sequence[Any], tokenizer: Any, *, room: int | None) -> list[Prompt]:
+        """One prompt for each string, list of messages or dict, formatted as the training prompts are."""
+        require(not isinstance(rows, str | dict), "Pass a list of prompts, even for a single one.")
+        # The caller needs a prompt for each row, so none can be dropped.
+        limiter = self._limiter(tokenizer, room, "cut" if self.overlong == "cut" else "error")
+        reader = Reader(Columns(self.prompt_column, None, self.template))
+        prompts = []
+        for index, row in enumerate(rows):
+            place = ("the prompts", "index", index)
+            record = read_row(reader, place, row)
+            try:
+                prompts.append(limiter.prompt(record))
+            except UsageError as error:
+                raise error_at(place, error) from None
+        return [prompt for prompt in prompts if prompt is not None]
+
+    def format_settings(self) -> dict[str, Any]:
+        """Plain arguments for a data module whose `render` formats prompts as this one does."""
+        names = "prompt_column template system_prompt prefill chat chat_template chat_template_kwargs"
+        settings = {name: getattr(self, name) for name in [*names.split(), "max_prompt_tokens", "overlong"]}
+        if self._trains_on_chat():
+            settings["chat"] = True
+        return settings
+
+    def _trains_on_chat(self) -> bool:
+        """A model that was trained on chat must be asked in chat, even by a bare string."""
+        opened = self._loaded
+        parts = (opened.train or opened.validate) if opened else []
+        return bool(opened and parts and all(opened.limiter.formatter.uses_chat(pool.record(0)) for pool, _ in parts))
+
+    @property
+    def _opened(self) -> _Opened:
+        if self._loaded is None:
+            raise RuntimeError("Call `open(tokenizer, room=...)` before asking for prompts.")
+        return self._loaded
+
+    def _limiter(self, tokenizer: Any, room: int | None, overlong: str | None = None) -> Limiter:
+        chat = True if overlong and self._trains_on_chat() else self.chat
+        options = dict(self.chat_template_kwargs or {})
+        formatter = Formatter(tokenizer, self.system_prompt, self.prefill, chat, self.chat_template, options)
+        most = self.max_prompt_tokens
+        return Limiter(formatter, room=room, max_prompt_tokens=most, overlong=overlong or self.overlong)
+
+    def _read(self, data: Any, stage: str, limiter: Limiter) -> list[Pool]:
+        if data is None:
+            return []
+        columns = Columns(self.prompt_column, self.answer_column, self.template)
+        pools = [Pool(source, stage, columns, limiter, self.min_prompt_chars) for source in as_sources(data)]
+        for pool in pools:
+            rank_zero_info(_summary(pool, stage))
+        return pools
+
+
+def _whole(pools: list[Pool]) -> list[_Part]:
+    return [(pool, np.arange(len(pool))) for pool in pools]
+
+
+def _summary(pool: Pool, stage: str) -> str:
+    text = pool.prompt(0).text
+    shown = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
+    head = f"{len(pool):,} prompts to {stage} on from {pool.source.name}, schema {' and '.join(pool.schemas)}"
+    return "; ".join([head, *pool.tally.notes()]) + f". The first reads {shown!r}"

@@ -1,0 +1,60 @@
+"""What every reader gives: rows that know where they came from, and a count of those left out."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from lit_rlhf.errors import UsageError
+
+MAX_RECORD_CHARS = 16_000_000
+MAX_NESTING = 200
+
+Row = dict[str, Any]
+Place = tuple[str, str, int]  # such as ("train.csv", "line", 7); worded only when a message needs it
+Rows = Iterator[tuple[Place, Any]]
+
+
+def describe(place: Place) -> str:
+    return "{}, {} {}".format(*place)
+
+
+def error_at(place: Place, cause: object) -> UsageError:
+    return UsageError(f"{describe(place)}: {cause}")
+
+
+def too_large(place: Place) -> UsageError:
+    return error_at(place, f"a record may hold at most {MAX_RECORD_CHARS:,} characters.")
+
+
+def too_deep(place: Place) -> UsageError:
+    return error_at(place, f"a record may nest at most {MAX_NESTING} levels deep.")
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    shown = [repr(str(name)[:40]) for name in names]
+    return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "none"
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: object) -> str:
+    """A column's name without the case and spacing that spreadsheets give it."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+
+
+class Tally:
+    """Counts rows that were not taken as they stood, by cause, and remembers the first of each."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, Place] = {}
+        self.remarks: list[str] = []
+
+    def add(self, cause: str, place: Place) -> None:
+        self.counts[cause] += 1
+        self.first.setdefault(cause, place)
+
+    def notes(self) -> list[str]:
+        counted = [f"{count:,} {cause} (first: {describe(self.first[cause])})" for cause, count in self.counts.items()]
+        return counted + self.remarks
