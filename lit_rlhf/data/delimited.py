@@ -121,7 +121,7 @@ def _no_header(heads: dict[str, list[tuple[int, list[str]]]]) -> tuple[_Dialect,
 
     def evenness(delimiter: str) -> int:
         width, rows = usual(delimiter)
-        return rows if width > 1 and rows > 0.8 * len(heads[delimiter]) else 0
+        return rows if width > 1 and rows > 0.5 * len(heads[delimiter]) else 0
 
     delimiter = max(heads, key=evenness)
     width = usual(delimiter)[0] if evenness(delimiter) else min(1, len(heads[delimiter]))

@@ -42,7 +42,8 @@ def _message(turn: Any, number: int) -> Message:
         raise UsageError(f"message {number} is {str(turn)[:40]!r}, not an object with `role` and `content`.")
     speaker, said = ("role", "content") if "role" in turn else ("from", "value")
     if speaker not in turn or (turn.get(said) is None and not turn.get("tool_calls")):
-        raise UsageError(f"message {number} needs `role` and `content`, or `from` and `value`; it has {listing(turn)}.")
+        given = listing(key for key in turn if turn[key] is not None)
+        raise UsageError(f"message {number} needs `role` and `content`, or `from` and `value`; it has only {given}.")
     role = _ROLES.get(str(turn[speaker]).strip().lower())
     if role is None:
         raise UsageError(f"message {number} has the role {turn[speaker]!r}; use system, user, assistant or tool.")

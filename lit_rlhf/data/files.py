@@ -68,7 +68,7 @@ def read_file(path: Path, tally: Tally, *, encoding: str | None, names: Collecti
         elif suffix in (".csv", ".tsv"):
             yield from read_delimited(file, tally, tabs=suffix == ".tsv", names=names, by_position=by_position)
         else:
-            yield from read_json(file, lines=suffix != ".json")
+            yield from read_json(file, lines=suffix != ".json", names=names)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UsageError(f"{path} cannot be read: {error}") from error
 
@@ -76,7 +76,7 @@ def read_file(path: Path, tally: Tally, *, encoding: str | None, names: Collecti
 def _read_text(file: TextFile, tally: Tally) -> Rows:
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
-            yield file.place(number), line.removesuffix("\n")
+            yield file.place(number), line.rstrip()
         else:
             tally.add("blank rows skipped", file.place(number))
 

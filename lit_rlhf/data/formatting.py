@@ -40,6 +40,10 @@ class Formatter:
             return [{"role": "system", "content": self.system_prompt}, *turns]
         return turns
 
+    def content(self, record: Record) -> str | list[Message]:
+        """What rewards get. Its type follows the data and not the tokenizer, so a change of model breaks no reward."""
+        return record.prompt if isinstance(record.prompt, str) else self.messages(record)
+
     def text(self, record: Record) -> str:
         """The prompt up to where the assistant speaks."""
         if self.uses_chat(record):
@@ -87,8 +91,8 @@ class Formatter:
         columns = dict(record.columns)
         if record.ground_truth is not None:
             columns["ground_truth"] = record.ground_truth
-        content = record.prompt if isinstance(record.prompt, str) else self.messages(record)
-        return Prompt(ids=self.ids(record, text), text=text, content=content, columns=columns, prefill=prefill)
+        ids = self.ids(record, text)
+        return Prompt(ids=ids, text=text, content=self.content(record), columns=columns, prefill=prefill)
 
     def cut(self, record: Record, limit: int) -> Record:
         """The record without its oldest turns and words, so that the templates and the cue stay whole."""

@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import IO, Any
 
 from lit_rlhf.data.dialogues import is_dialogue
-from lit_rlhf.data.rows import MAX_NESTING, MAX_RECORD_CHARS, Place, Rows, error_at, too_deep, too_large
+from lit_rlhf.data.rows import MAX_NESTING, MAX_RECORD_CHARS, Place, Rows, error_at, plain_name, too_deep, too_large
 from lit_rlhf.data.textfile import TextFile
 
 _CHUNK = 1 << 20
@@ -13,7 +14,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "prompts", "questions")
 
 
-def read_json(file: TextFile, *, lines: bool) -> Rows:
+def read_json(file: TextFile, *, lines: bool, names: Collection[str]) -> Rows:
     """The records of an array, or of values that follow one another: files of either kind go by both suffixes."""
     with file.open() as stream:
         scanner = _Scanner(file, stream)
@@ -22,19 +23,19 @@ def read_json(file: TextFile, *, lines: bool) -> Rows:
                 yield from scanner.array()
                 continue
             place, value = scanner.value()
-            records = _unwrap(value)
+            records = _unwrap(value, names)
             if records is None:
                 yield place, value
             else:
                 yield from (((f"{place[0]}, line {place[2]}", "record", n), row) for n, row in enumerate(records, 1))
 
 
-def _unwrap(value: Any) -> list[Any] | None:
+def _unwrap(value: Any, names: Collection[str]) -> list[Any] | None:
     """The records inside a value that only holds them, such as `{"version": 1, "data": [...]}`."""
     if isinstance(value, dict) and not value.keys().isdisjoint(_WRAPPERS):
         lists = [key for key, item in value.items() if isinstance(item, list)]
-        own_prompt = not value.keys().isdisjoint(("prompt", "question", "problem", "instruction", "text"))
-        value = value[lists[0]] if len(lists) == 1 and lists[0] in _WRAPPERS and not own_prompt else None
+        is_row = any(plain_name(key) in names for key in value)
+        value = value[lists[0]] if len(lists) == 1 and lists[0] in _WRAPPERS and not is_row else None
     return value if isinstance(value, list) and not is_dialogue(value) else None
 
 
@@ -107,7 +108,8 @@ class _Scanner:
                     raise too_large(self.place) from None
                 if not (cut_short and self._read_more()):
                     line = self.line + self.text.count("\n", self.at, error.pos)
-                    cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
+                    near = self.text[error.pos : error.pos + 20]
+                    cause = f"{error.msg.removesuffix(' at')} at line {line}, near {near!r}"
                     raise error_at(self.place, f"the record that starts here is not valid JSON: {cause}.") from None
             except RecursionError:
                 raise too_deep(self.place) from None

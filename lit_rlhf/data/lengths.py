@@ -19,11 +19,16 @@ class _WordCosts(dict[str, int]):
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self.seen_once: set[str] = set()
 
     def __missing__(self, word: str) -> int:
-        if len(word) > 24 or len(self) > 100_000:
-            return len(word.encode()) + 1
-        return self.setdefault(word, max(1, len(encode(self.tokenizer, " " + word))))
+        if word in self.seen_once and len(self) < 100_000:
+            return self.setdefault(word, max(1, len(encode(self.tokenizer, " " + word))))
+        if len(self.seen_once) > 200_000:
+            self.seen_once.clear()
+        if len(word) <= 24:
+            self.seen_once.add(word)
+        return len(word.encode()) + 1  # most numbers and names never come again, and are not worth tokenising
 
 
 class Limiter:

@@ -20,6 +20,8 @@ from lit_rlhf.data.sources import Source
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.types import Prompt
 
+_NO_ANSWER = "kept without an answer"
+
 
 class _Spool:
     """Rows in a temporary file, where a million cost 8 MB of memory and outlast changes to their source."""
@@ -64,9 +66,13 @@ class Pool:
                     continue
             positions.append(self._rows.append(row) if records.dataset is None else place[2])
             self.schemas[record.schema] += 1
+            if record.ground_truth is None:
+                self.tally.add(_NO_ANSWER, place)
             family, content = _digests(record)
             families += family
             contents += content
+        if self.tally.counts[_NO_ANSWER] == len(positions):  # worth a word only where the other rows have one
+            del self.tally.counts[_NO_ANSWER]
         require(positions, "; ".join([f"No prompts in {source.name}", *self.tally.notes()]) + ".")
         self._positions = np.array(positions)
         self.families = np.frombuffer(families, dtype="<u8")
@@ -74,10 +80,6 @@ class Pool:
 
     def __len__(self) -> int:
         return len(self._positions)
-
-    @property
-    def num_dropped(self) -> int:
-        return sum(count for cause, count in self.tally.counts.items() if "dropped" in cause)
 
     def record(self, index: int) -> Record:
         return self._reader(self._rows[int(self._positions[index])])
@@ -89,7 +91,7 @@ class Pool:
         return prompt
 
     def split(self, share: float) -> tuple[np.ndarray, np.ndarray]:
-        """The indices to train on and those to hold out, chosen by content, so that copies of a prompt stay together."""
+        """The indices to train on and those to hold out, chosen by content so that copies stay together."""
         held = np.zeros(len(self), dtype=bool)
         if share:
             count = max(1, round(share * len(self)))

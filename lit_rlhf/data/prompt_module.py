@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -24,7 +24,8 @@ from lit_rlhf.errors import UsageError, require, require_choice, require_count, 
 from lit_rlhf.seeds import permutation
 from lit_rlhf.types import Prompt
 
-Data = str | Source | list[Source] | list[str] | list[dict] | list[list[dict]] | Dataset
+# Plain `dict`: under `dict[str, Any]`, jsonargparse would read a row's "007" again, as a number.
+Data = str | Source | list[Source] | list[str | dict | list[dict]] | Dataset
 _Part = tuple[Pool, np.ndarray]  # some of a pool's prompts, by index
 
 
@@ -35,7 +36,7 @@ class _Opened:
     order: Order
     train: list[_Part]
     validate: list[_Part]
-    test: list[_Part] = field(default_factory=list)
+    test: list[_Part]
 
 
 class PromptDataModule(LightningDataModule):
@@ -116,7 +117,7 @@ class PromptDataModule(LightningDataModule):
         if last and last.limiter.room == room and all(a is b for a, b in zip(inputs, last.inputs, strict=True)):
             return
         require(not self.val_share or self.val_prompts is None, "Set `val_share` or `val_prompts`, not both.")
-        limiter = self._limiter(tokenizer, room)
+        limiter = self._limiter(tokenizer, room, self.chat, self.overlong)
         pools = self._read(self.prompts, "train", limiter)
         splits = [(pool, *pool.split(self.val_share)) for pool in pools]
         train = [(pool, kept) for pool, kept, _ in splits]
@@ -154,7 +155,7 @@ class PromptDataModule(LightningDataModule):
     @property
     def num_dropped(self) -> int:
         """The number of rows of `prompts` that were dropped as empty, too short, too long or deleted."""
-        return sum(pool.num_dropped for pool, _ in self._opened.train)
+        return sum(pool.tally.num_dropped for pool, _ in self._opened.train)
 
     def fingerprint(self) -> str:
         """A digest of the training prompts, their answers, weights and formatting, wherever they are stored."""
@@ -170,7 +171,8 @@ class PromptDataModule(LightningDataModule):
         """One prompt for each string, list of messages or dict, formatted as the training prompts are."""
         require(not isinstance(rows, str | dict), "Pass a list of prompts, even for a single one.")
         # The caller needs a prompt for each row, so none can be dropped.
-        limiter = self._limiter(tokenizer, room, "cut" if self.overlong == "cut" else "error")
+        overlong = "cut" if self.overlong == "cut" else "error"
+        limiter = self._limiter(tokenizer, room, self.format_settings()["chat"], overlong)
         reader = Reader(Columns(self.prompt_column, None, self.template))
         prompts = []
         for index, row in enumerate(rows):
@@ -202,12 +204,10 @@ class PromptDataModule(LightningDataModule):
             raise RuntimeError("Call `open(tokenizer, room=...)` before asking for prompts.")
         return self._loaded
 
-    def _limiter(self, tokenizer: Any, room: int | None, overlong: str | None = None) -> Limiter:
-        chat = True if overlong and self._trains_on_chat() else self.chat
+    def _limiter(self, tokenizer: Any, room: int | None, chat: bool | None, overlong: str) -> Limiter:
         options = dict(self.chat_template_kwargs or {})
         formatter = Formatter(tokenizer, self.system_prompt, self.prefill, chat, self.chat_template, options)
-        most = self.max_prompt_tokens
-        return Limiter(formatter, room=room, max_prompt_tokens=most, overlong=overlong or self.overlong)
+        return Limiter(formatter, room=room, max_prompt_tokens=self.max_prompt_tokens, overlong=overlong)
 
     def _read(self, data: Any, stage: str, limiter: Limiter) -> list[Pool]:
         if data is None:

@@ -55,6 +55,11 @@ class Tally:
         self.counts[cause] += 1
         self.first.setdefault(cause, place)
 
+    @property
+    def num_dropped(self) -> int:
+        """Rows that held data, as opposed to blank ones, titles and those that were only cut."""
+        return sum(count for cause, count in self.counts.items() if "dropped" in cause)
+
     def notes(self) -> list[str]:
         counted = [f"{count:,} {cause} (first: {describe(self.first[cause])})" for cause, count in self.counts.items()]
         return counted + self.remarks

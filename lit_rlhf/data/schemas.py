@@ -46,6 +46,7 @@ class Columns:
     prompt_column: int | str | None = None
     answer_column: int | str | None = None
     template: str | None = None
+    labelled: bool = False  # `answer_column` holds a label, and so is no reply
 
     def header_names(self) -> set[str]:
         """Names that mark a table's header."""
@@ -100,7 +101,11 @@ class _Schema:
             self.prompt = self._require_prompt()
         kind = plain_name(self.prompt) if self.prompt is not None else "template"
         self.answer = self._other(*_ANSWERS, *_REPLIES) if self.given_answer is None else self.given_answer
-        self.reply = self._other(*_REPLIES, "solution", "answer") if self.given_answer is None else self.given_answer
+        self.reply = self._other(*_REPLIES, "solution", "answer")
+        if self.given_answer is not None and not settings.labelled:
+            self.reply = self.given_answer
+        elif self.reply == self.given_answer:
+            self.reply = None
         self.label = self._other(*_LABELS) if self.given_answer is None else self.given_answer
         self.chosen, self.rejected = self._first("chosen"), self._first("rejected")
         self.system, self.reward_model = self._other("system", "system_prompt"), self._first("reward_model")
@@ -130,10 +135,10 @@ class _Schema:
     def _require_prompt(self) -> Any:
         key = self._first(*(name for name in _PROMPTS if name != plain_name(self.given_answer)))
         if key is None:
-            raise UsageError(
-                f"no column of {listing(self.keys)} is known to hold prompts. Set `prompt_column`, or a `template` "
-                "that names columns in braces."
-            )
+            way_out = "Set `prompt_column`, or a `template` that names columns in braces."
+            if "path" in self.keys:  # in a config, a source with a mistyped setting is taken for a row
+                way_out += " If this is meant as a `Source`, check its settings, and give every source a `path`."
+            raise UsageError(f"no column of {listing(self.keys)} is known to hold prompts. {way_out}")
         return key
 
     def _name(self, kind: str) -> str:

@@ -59,16 +59,18 @@ class Source:
 
 def as_sources(data: Any) -> list[Source]:
     """Whatever a user may give as `prompts`, as a list of sources."""
-    if isinstance(data, Source):
-        return [data]
-    if not isinstance(data, list | tuple) or not data:
-        return [Source(data)]
-    if not any(isinstance(item, Source) for item in data) and not all(map(_names_a_file, data)):
-        return [Source(data)]  # type: ignore[arg-type]
+    if not _lists_sources(data):
+        return [data if isinstance(data, Source) else Source(data)]
     sources = [item if isinstance(item, Source) else Source(item) for item in data]
     weighted = {source.weight is not None for source in sources}
     require(len(weighted) == 1, "Give every source of a mixture a `weight`, or give none a weight.")
     return sources
+
+
+def _lists_sources(data: Any) -> bool:
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    return any(isinstance(item, Source) for item in data) or all(map(_names_a_file, data))
 
 
 def _names_a_file(item: Any) -> bool:

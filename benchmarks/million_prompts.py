@@ -1,0 +1,78 @@
+"""Time and extra memory from a file of a million prompts to the first round's token ids.
+
+python benchmarks/million_prompts.py --format jsonl --max-prompt-tokens 256
+"""
+
+import argparse
+import csv
+import json
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from lit_rlhf.data.prompt_module import PromptDataModule
+from lit_rlhf.data.records import Records
+from lit_rlhf.data.schemas import Columns
+from lit_rlhf.data.sources import Source
+
+
+def write_prompts(path: Path, data: str, count: int) -> None:
+    """Real rows, repeated, and numbered so that no two prompts are the same."""
+    source = Source(data, config=None if Path(data).exists() else "main")
+    real = [row for _, row, _ in Records(source, "train", Columns())]
+    rows = ({**real[n % len(real)], "question": f"{n}. {real[n % len(real)]['question']}"} for n in range(count))
+    if path.suffix == ".parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), path)
+        return
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if path.suffix == ".csv":
+            writer = csv.DictWriter(file, list(real[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as a path or a hub id")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--count", type=int, default=1_000_000)
+    parser.add_argument("--format", choices=("jsonl", "csv", "parquet"), default="jsonl")
+    parser.add_argument("--max-prompt-tokens", type=int, help="drop longer prompts")
+    args = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"prompts.{args.format}")
+        # In another process, so that writing the file does not raise this one's peak memory.
+        writer = multiprocessing.Process(target=write_prompts, args=(path, args.data, args.count))
+        writer.start()
+        writer.join()
+        if writer.exitcode:
+            sys.exit(writer.exitcode)
+        before, start = peak_megabytes(), time.perf_counter()
+        data = PromptDataModule(str(path), max_prompt_tokens=args.max_prompt_tokens, overlong="drop")
+        data.open(tokenizer, room=1024)
+        data.fingerprint()
+        data.take(256, cursor=0, seed=0)
+        seconds, extra = time.perf_counter() - start, peak_megabytes() - before
+        print(
+            f"{args.format}, {path.stat().st_size / 1e6:.0f} MB: {data.num_prompts:,} prompts and "
+            f"{data.num_dropped:,} dropped in {seconds:.1f} s, with {extra:.0f} MB of extra peak memory"
+        )
+
+
+if __name__ == "__main__":
+    main()
