@@ -1,7 +1,20 @@
 """Rewards. Any callable is one; these add weights and time limits, or are ready to use."""
 
+from lit_rlhf.rewards.maths import MathReward
 from lit_rlhf.rewards.models import ClassifierReward, RewardModel
 from lit_rlhf.rewards.reward import Reward
+from lit_rlhf.rewards.rules import LengthReward, RepetitionReward, ThinkFormatReward
 from lit_rlhf.rewards.spans import align_spans
+from lit_rlhf.rewards.verl import VerlReward
 
-__all__ = ["ClassifierReward", "Reward", "RewardModel", "align_spans"]
+__all__ = [
+    "ClassifierReward",
+    "LengthReward",
+    "MathReward",
+    "RepetitionReward",
+    "Reward",
+    "RewardModel",
+    "ThinkFormatReward",
+    "VerlReward",
+    "align_spans",
+]

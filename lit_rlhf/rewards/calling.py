@@ -1,6 +1,7 @@
 """The calling convention: which keywords a reward gets, and what it may return."""
 
 import asyncio
+import functools
 import inspect
 import math
 import os
@@ -98,13 +99,19 @@ def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outc
     loggers = {key: logger for key, logger in zip(LOGGERS, (log_metric, log_extra), strict=True) if keywords.takes(key)}
     result = fn(**{**{key: list(values) for key, values in batch.columns.items()}, **batch.shared, **loggers})
     if inspect.isawaitable(result):
-        result = _wait_for(result)
+        result = wait_for(result)
     for outcome, value in zip(outcomes, one_each(result, "returned"), strict=True):
         try:
             outcome.value = _value(_plain(value))
         except ValueError as error:
             outcome.error = str(error)
     return outcomes
+
+
+def name_of(fn: Callable) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")
 
 
 def _plain(value: Any) -> Any:
@@ -133,7 +140,7 @@ def _number(value: Any) -> float | None:
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id, because a thread does not survive a fork
 
 
-def _wait_for(result: Awaitable) -> Any:
+def wait_for(result: Awaitable) -> Any:
     """One lasting loop in its own thread: clients stay bound to their first loop, and a notebook's is busy."""
     fresh = None if os.getpid() in _loops else asyncio.new_event_loop()
     if fresh and _loops.setdefault(os.getpid(), fresh) is fresh:

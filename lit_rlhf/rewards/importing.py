@@ -1,17 +1,15 @@
 """From the plain values of a config or checkpoint to the callables that they name."""
 
-import contextlib
 import importlib.util
 import inspect
-import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.seeds import derive_seed
@@ -23,33 +21,28 @@ CallableSpec: TypeAlias = str | Callable | dict[str, Any]
 
 def resolve(spec: Any) -> Callable:
     """The callable that `spec` is, or names by an import path or a `class_path` dict. A class is instantiated."""
-    with _working_folder_importable():
-        if isinstance(spec, Mapping):
-            require(
-                isinstance(spec.get("class_path"), str) and set(spec) <= {"class_path", "init_args", "dict_kwargs"},
-                f"A reward given as a dict has the keys `class_path` and `init_args`, not {list(spec)}.",
-            )
-            found = _import(spec["class_path"])
-            require(
-                inspect.isclass(found), f"`class_path` {spec['class_path']} is no class. Give a function's path alone."
-            )
-            found = _instantiate(found, spec.get("init_args") or {}, spec.get("dict_kwargs") or {})
-        else:
-            found = _import(spec) if isinstance(spec, str) else spec
-            found = _instantiate(found, {}, {}) if inspect.isclass(found) else found
+    if isinstance(spec, Namespace):
+        spec = spec.as_dict()
+    if isinstance(spec, Mapping):
+        unknown = [key for key in spec if key not in ("class_path", "init_args", "dict_kwargs")]
+        require(not unknown, f"The reward has no setting {unknown}. As a dict, it takes `class_path` and `init_args`.")
+        path = spec.get("class_path")
+        require(isinstance(path, str), f"The reward {dict(spec)} needs a `class_path`.")
+        found = _import(str(path))
+        require(inspect.isclass(found), f"`class_path` {path} is no class. Give a function by its import path alone.")
+        found = _instantiate(found, spec.get("init_args") or {}, spec.get("dict_kwargs") or {})
+    else:
+        found = _import(spec) if isinstance(spec, str) else spec
+        found = _instantiate(found, {}, {}) if inspect.isclass(found) else found
     require(callable(found), f"A reward is a callable, an import path or a `class_path` dict, not {spec!r}.")
     return found
 
 
-@contextlib.contextmanager
-def _working_folder_importable() -> Iterator[None]:
-    """Unlike `python -m`, a console script does not have the working folder on its path."""
-    folder = os.getcwd()
-    sys.path.append(folder)
-    try:
-        yield
-    finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+def _make_importable(folder: Path) -> None:
+    """A console script lacks the working folder on its path. It stays there, since a reward may import late."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that it shadows nothing
+    importlib.invalidate_caches()
 
 
 def _import(path: str) -> Any:
@@ -59,11 +52,12 @@ def _import(path: str) -> Any:
         f"The reward {path!r} is not an import path such as `my_rewards.accuracy` or `rewards/code.py:accuracy`. "
         "For a model, use lit_rlhf.rewards.RewardModel or ClassifierReward.",
     )
-    importlib.invalidate_caches()
+    if not path.startswith("lit_rlhf."):
+        _make_importable(Path(file).resolve().parent if file.endswith(".py") else Path.cwd())
     try:
         return getattr(_import_file(Path(file)), name) if file.endswith(".py") else pkgutil.resolve_name(path)
     except (ImportError, AttributeError, FileNotFoundError, ValueError) as error:
-        raise UsageError(f"Cannot import the reward {path!r} (working folder {os.getcwd()}): {error}") from error
+        raise UsageError(f"Cannot import the reward {path!r} (working folder {Path.cwd()}): {error}") from error
 
 
 def _import_file(file: Path) -> Any:

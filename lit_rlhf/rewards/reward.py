@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
-from lit_rlhf.rewards.calling import LOGGERS, Batch, Keywords, Outcome, Value, WrongCount, call
+from lit_rlhf.rewards.calling import LOGGERS, Batch, Keywords, Outcome, Value, WrongCount, call, name_of
 from lit_rlhf.rewards.importing import CallableSpec, resolve
 from lit_rlhf.rewards.workers import Failure, Workers
 
@@ -65,7 +65,7 @@ class Reward:
         require(on_timeout is None or timeout, "`on_timeout` has no effect without a `timeout`.")
 
         self.fn: Callable = fn
-        self.name: str = name or _name_of(fn)
+        self.name: str = name or name_of(fn)
         self.weight: float = weight
         self.timeout: float | None = timeout
         self.workers: int = workers
@@ -79,7 +79,7 @@ class Reward:
 
     def __call__(self, **keywords: Any) -> list[Value]:
         """The unweighted scores, under this reward's time limit and error policy."""
-        lists = {key: value for key, value in keywords.items() if isinstance(value, list | tuple)}
+        lists = {key: value for key, value in keywords.items() if _is_column(value)}
         sizes = {key: len(value) for key, value in lists.items()}
         require(len(set(sizes.values())) == 1, f"`{self.name}` takes lists with one entry a completion, got {sizes}.")
         shared = {key: value for key, value in keywords.items() if key not in lists and key not in LOGGERS}
@@ -179,14 +179,12 @@ class Reward:
             log.warning("%s\nIt gets no score. Further failures are only counted.", message)
 
 
+def _is_column(value: Any) -> bool:
+    return (isinstance(value, Sequence) and not isinstance(value, str)) or getattr(value, "ndim", 0) > 0
+
+
 def _is_finite(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _name_of(fn: Callable) -> str:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")
 
 
 def _summary(error: Exception) -> str:

@@ -1,5 +1,8 @@
 """Built-in prompts and rewards, which need no download."""
 
+from lit_rlhf.tasks.arithmetic import Arithmetic
+from lit_rlhf.tasks.dates import Dates, exact_match
 from lit_rlhf.tasks.reviews import ReviewOpenings
+from lit_rlhf.tasks.words import word_reward
 
-__all__ = ["ReviewOpenings"]
+__all__ = ["Arithmetic", "Dates", "ReviewOpenings", "exact_match", "word_reward"]

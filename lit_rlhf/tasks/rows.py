@@ -1,12 +1,20 @@
 """What the built-in datasets share."""
 
+import itertools
+import random
+from collections.abc import Callable
 from typing import Literal, TypeVar
 
 from torch.utils.data import Dataset
 
+from lit_rlhf.errors import require, require_choice, require_count
+from lit_rlhf.seeds import derive_seed
+
 Row = TypeVar("Row")
 Split = Literal["train", "validation"]
 SPLITS = ("train", "validation")
+_DEFAULT_SIZES = {"train": 4096, "validation": 256}
+_HELD_OUT_ONE_IN = 8
 
 
 class Rows(Dataset[Row]):
@@ -19,3 +27,18 @@ class Rows(Dataset[Row]):
 
     def __getitem__(self, index: int) -> Row:
         return self._rows[index]
+
+
+def draw(total: int, split: str, size: int | None, seed: int, identity: Callable[[int], object]) -> list[int]:
+    """Distinct numbers below `total`. An item's `identity` alone decides its split, so no seed or size leaks one."""
+    require_choice("split", split, SPLITS)
+    if size is not None:
+        require_count("size", size)
+    wanted = size or _DEFAULT_SIZES[split]
+    held_out = split == "validation"
+    spare = 2 * _HELD_OUT_ONE_IN if held_out else 2
+    candidates = random.Random(derive_seed(seed, split)).sample(range(total), min(total, spare * wanted + 1000))
+    own = (number for number in candidates if (derive_seed(str(identity(number))) % _HELD_OUT_ONE_IN == 0) == held_out)
+    drawn = list(itertools.islice(own, wanted))
+    require(len(drawn) >= (size or 1), f"`size` is {size}, but these settings give only {len(drawn)} {split} rows.")
+    return drawn

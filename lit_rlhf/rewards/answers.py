@@ -1,0 +1,201 @@
+"""Finds the final answer in a solution, with every alternative that the solution offers beside it.
+
+math-verify's own search picks one candidate, so it takes "41 or 42" for 42, and it knows neither `####` nor tags.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+_NUMBER = r"(?:\d{1,3}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?|\.\d+"
+_SIGNED = rf"-?(?:\\?[$€£])?-?(?:{_NUMBER})"
+_TERM = rf"{_SIGNED}(?: ?\\?%)?"
+_GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
+_VALUE = re.compile(
+    r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>[\s\S]{1,500}?)\\\]|\\\((?P<c>.{1,500}?)\\\)"
+    r"|(?<![\\\d])\$(?P<d>[^\s$](?:[^$\n]*[^\s$\\=])?)\$(?!\d)"  # "$5 and $6" are prices, not maths
+    rf"|-?\d*(?:\\(?:[dt]?frac|sqrt|pi)\b(?:{_GROUP})*)+"
+    rf"|(?<![\w.])(?:(?<!\))|(?!-)){_TERM}(?: *(?:[-+*/^×÷]|x(?= )|\\times|\\cdot) *{_TERM})*"
+)
+_PHRASE = re.compile(r"(?P<claim>\banswer is\b)|\banswer\**:|^(?-i:A):", re.IGNORECASE | re.MULTILINE)
+_SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n|$")
+_DRESSING = re.compile(r"\\text\s*\{|\\[()\[\],; ]|\\q?quad|[$*{}()]")
+_DOUBT = r"(?:maybe|perhaps|possibly|probably|alternatively|else|also|(?:it )?(?:could|might|may) (?:also )?be)"
+_OR = re.compile(
+    rf"(?P<unit> *[a-z]+)??[\s,;.?]*\b(?:or|{_DOUBT})\b(?:[\s,]+(?:{_DOUBT}|even|rather|is it|it is|it's))*[\s,]*"
+    r"(?:[a-z] *= *)?",
+    re.IGNORECASE,
+)
+_LIST = re.compile(r" *[,;|]? *(?:and|to)? *")
+_RETRACTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correction|oops)\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Value:
+    start: int
+    end: int
+    text: str
+
+
+def plain_number(text: str) -> Decimal | None:
+    """The value of a text that is one decimal number, perhaps with a currency sign and thousands separators."""
+    if not re.fullmatch(rf"\s*\+?{_SIGNED}\.?\s*", text) or text.count("-") - text.lower().count("e-") > 1:
+        return None
+    return Decimal(re.sub(r"[^-+\d.eE]", "", text).rstrip("."))
+
+
+def is_unfinished_sum(text: str) -> bool:
+    """Whether the text is arithmetic on plain numbers, such as `12 + 30`, that has yet to be worked out."""
+    bare = re.sub(r"\\left|\\right|[()]", "", text)
+    operands = re.split(r"(?<=\d)\s*(?:[-+*×÷x]|\\times|\\cdot|\\div)\s*", bare)
+    return len(operands) > 1 and plain_number(bare) is None and None not in map(plain_number, operands)
+
+
+def final_answers(text: str, *, marked_only: bool, numeric: bool) -> list[str]:
+    """All that `text` gives as its final answer; more than one if it hedges or repeats itself.
+
+    `numeric` says that a number is expected, so that words around it can be dropped.
+    """
+    text = text.rpartition("</think>")[2].replace("−", "-")
+    found = _standing(text, sorted(_marked(text, numeric), key=lambda claim: claim[0]))
+    if found or marked_only:
+        return found
+    return _unmarked(text, numeric)
+
+
+def reference_answer(text: str) -> str:
+    """A ground truth, which may be a whole solution or be wrapped in a box or in dollars."""
+    found = final_answers(text, marked_only=not _PHRASE.search(text), numeric=False)
+    return found[-1] if found else _undressed(text.replace("−", "-"))
+
+
+def _standing(text: str, claims: list[tuple[int, list[str]]]) -> list[str]:
+    """The answers of all claims since the writer last took one back."""
+    answers: list[str] = []
+    previous = 0
+    for position, offered in claims:
+        if offered:
+            answers = offered if _RETRACTION.search(text, previous, position) else answers + offered
+            previous = position
+    return list(dict.fromkeys(answers))
+
+
+def _marked(text: str, numeric: bool) -> Iterator[tuple[int, list[str]]]:
+    for box in _boxes(text):
+        yield box.start, [box.text, *_beside_mark(text, box)]
+    for tag in re.finditer(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL):
+        if not any(_boxes(tag[1])):
+            yield tag.start(), _unmarked(tag[1], numeric) + _beside_mark(text, _Value(*tag.span(), ""))
+    for line in re.finditer(r"(?<!#)####(?!#)\s*(.+)", text):
+        # "#### Step 1" and "#### 2. Add them" are Markdown headings.
+        heading = re.match(r"\d+[.)] +\W*[A-Za-z]|\W*[A-Za-z]{2}", line[1]) and text[line.end() :].strip()
+        if not heading and not any(_boxes(line[1])):
+            yield line.start(), _opening(line[1], numeric) or _unmarked(line[1], numeric)
+
+
+def _boxes(text: str) -> Iterator[_Value]:
+    """The innermost boxes that are closed and not empty."""
+    box, depth = None, 0
+    for token in re.finditer(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", text):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if token[1]:
+            box, depth = token, 1
+        elif box and not depth:
+            if content := text[box.end() : token.start()].strip():
+                yield _Value(box.start(), token.end(), content)
+            box = None
+
+
+def _beside_mark(text: str, mark: _Value) -> list[str]:
+    """The numbers in `41 or \\boxed{42}` and `\\boxed{42}, or maybe 43`."""
+    before = _DRESSING.sub(" ", text[max(0, mark.start - 80) : mark.start])
+    after = _DRESSING.sub(" ", text[mark.end : mark.end + 80].split("\n\n")[0])
+    # A number that is part of something longer ("2x = 84, or", "or 2 hours") restates the answer.
+    sides = [
+        (value.text, before[value.end :])
+        for value in _values(before)[-1:]
+        if re.search(r"(?:^|(?<![\\\w])[A-Za-z]+|[,.:])\s*$", before[: value.start])
+    ]
+    sides += [
+        (value.text, after[: value.start])
+        for value in _values(after)[:1]
+        if re.match(r" *(?:[.,;!?\n]|or\b|$)", after[value.end :])
+    ]
+    return [other for other, gap in sides if (link := _OR.fullmatch(gap)) and not link["unit"]]
+
+
+def _unmarked(text: str, numeric: bool) -> list[str]:
+    claims = []
+    for phrase in _PHRASE.finditer(text):
+        rest = text[phrase.end() : phrase.end() + 500].lstrip(":* \t\n")
+        offered = _opening(rest, numeric)
+        sentence = _SENTENCE_END.split(rest, maxsplit=1)[0]
+        # "Answer:" may as well open the working: "Answer: 3 boxes of 14 make 42."
+        if phrase["claim"] or len(_values(sentence)) <= len(offered) + sentence.count("=") or not numeric:
+            claims.append((phrase.start(), offered))
+    if found := _standing(text, claims):
+        return found
+    if not numeric and _is_bare(text):
+        return [_undressed(text)]
+    values = [value for value in _values(text) if not numeric or re.search(r"\d", value.text)]
+    if not values or re.search(r"(?:\bnot|n't)\W*$", text[max(0, values[-1].start - 12) : values[-1].start]):
+        return []
+    first = len(values) - 1
+    while first and _are_alternatives(text, values[first - 1], values[first]):
+        first -= 1
+    return list(dict.fromkeys(value.text for value in values[first:]))
+
+
+def _opening(text: str, numeric: bool) -> list[str]:
+    """The answer that `text` starts with, and the alternatives that follow it."""
+    sentence = _SENTENCE_END.split(text, maxsplit=1)[0]
+    if not numeric and _is_bare(sentence):
+        return [_undressed(sentence)]
+    values = _values(text)
+    if not values or not re.fullmatch(r"[\s*:]*(?:[a-z] *= *)?", text[: values[0].start]):
+        return []
+    offered = [values[0]]
+    for value in values[1:]:
+        gap = text[offered[-1].end : value.start]
+        if re.fullmatch(r"[a-z ]{0,20}= *", gap) and not _OR.fullmatch(gap):
+            offered[-1] = value
+        elif _are_alternatives(text, offered[-1], value) and (
+            _OR.fullmatch(_DRESSING.sub(" ", gap)) or not re.match(r" (?!or\b|and\b)[a-z]", text[value.end :])
+        ):
+            offered.append(value)
+        else:
+            break
+    return [value.text for value in offered]
+
+
+def _are_alternatives(text: str, first: _Value, second: _Value) -> bool:
+    gap = _DRESSING.sub(" ", text[first.end : second.start])
+    subjects = [value.text.rpartition("=")[0].strip() for value in (first, second)]
+    if len(gap) > 60 or subjects[1] not in ("", subjects[0]):  # "$2x = 84$, or $x = 42$" is one step of the working
+        return False
+    if link := _OR.fullmatch(gap):  # but "2 hours or 120 minutes" is one answer
+        unit = re.match(r" *[a-z]+", text[second.end :])
+        return not link["unit"] or not unit or unit[0].strip() == link["unit"].strip()
+    on_lines_of_their_own = not gap.strip() and text[first.start - 1 : first.start] in ("", "\n")
+    return on_lines_of_their_own or bool(_LIST.fullmatch(gap))
+
+
+def _values(text: str) -> list[_Value]:
+    matches = _VALUE.finditer(text)
+    return [
+        _Value(*match.span(), next(filter(None, match.groups()), match[0]).strip().rstrip(".,;")) for match in matches
+    ]
+
+
+def _is_bare(text: str) -> bool:
+    """Whether the text is an answer alone, such as `(3, 4)`, `x + 1` or `east`, and no sentence."""
+    without_commands = re.sub(rf"\\text\s*{_GROUP}|\\[a-zA-Z]+", "#", text.strip())
+    prose = re.search(r"[A-Za-z]{2}\W* [A-Za-z]{2}|[\d$] +[A-Za-z]{2}|[A-Za-z]{2}:? +[\d$]|\n", without_commands)
+    return 0 < len(without_commands) <= 200 and not prose
+
+
+def _undressed(text: str) -> str:
+    text = text.strip().strip("*").removesuffix(".").strip("*").strip()
+    wrapped = re.fullmatch(r"\$+([^$]+)\$+|\\[(\[](.+)\\[)\]]", text, re.DOTALL)
+    return (wrapped[1] or wrapped[2]).strip() if wrapped else text

@@ -1,0 +1,112 @@
+"""The reward for a right final answer to a maths problem."""
+
+import functools
+import logging
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from lit_rlhf.errors import require, require_choice
+from lit_rlhf.rewards.answers import final_answers, is_unfinished_sum, plain_number, reference_answer
+from lit_rlhf.rewards.messages import text_of
+from lit_rlhf.rewards.reward import Reward
+
+
+class MathReward(Reward):
+    """1 if the completion's final answer equals `ground_truth`, by math-verify, and 0 if it is wrong or hedged.
+
+    Args:
+        mode: `strict` reads only an answer in `\\boxed{}`, after `####` or in `<answer>` tags. Where there is none,
+            `lenient` reads what follows "the answer is", or else the last number.
+        name: It is logged as `reward/<name>`.
+        weight: Multiplies its score in the total. At 0 it is only logged.
+        timeout: Seconds allowed for one answer. None checks in the trainer's process, where an answer can hang it.
+        workers: Processes that check answers side by side.
+        on_timeout: The score of an answer that ran out of time. The default is no score.
+    """
+
+    def __init__(
+        self,
+        mode: Literal["lenient", "strict"] = "lenient",
+        *,
+        name: str = "MathReward",
+        weight: float = 1.0,
+        timeout: float | None = 5.0,
+        workers: int = 0,
+        on_timeout: float | None = None,
+    ) -> None:
+        require_choice("mode", mode, ("lenient", "strict"))
+        grader = _Grader(marked_only=mode == "strict")
+        super().__init__(grader, name, weight, timeout=timeout, workers=workers, on_timeout=on_timeout)
+
+
+class _Grader:
+    def __init__(self, *, marked_only: bool) -> None:
+        self._marked_only = marked_only
+
+    def setup(self, device: object) -> None:
+        _prove_verifier()
+
+    def __call__(self, completions: Sequence[Any], ground_truth: Sequence[Any]) -> list[float | None]:
+        require(isinstance(ground_truth, list), "`ground_truth` must be a list with one entry a completion.")
+        return [self._grade(text_of(text), truth) for text, truth in zip(completions, ground_truth, strict=True)]
+
+    def _grade(self, text: str, truth: Any) -> float | None:
+        accepted = truth if isinstance(truth, list | tuple) else [truth]
+        golds = [reference_answer(str(gold)) for gold in accepted if gold is not None and gold == gold]  # not NaN
+        return float(any(self._is_right(text, gold) for gold in golds if gold)) if any(golds) else None
+
+    def _is_right(self, text: str, gold: str) -> bool:
+        numeric = plain_number(gold) is not None
+        answers = final_answers(text, marked_only=self._marked_only, numeric=numeric)
+        if answers and all(_equal(gold, answer) for answer in answers):
+            return True
+        return len(answers) > 1 and not numeric and _equal(gold, ", ".join(answers))  # each root in its own box
+
+
+def _equal(gold: str, answer: str) -> bool:
+    if gold == answer:
+        return True
+    wanted, given = plain_number(gold), plain_number(answer)
+    if wanted is not None:
+        if given is not None:
+            return wanted == given
+        # math-verify would work out a copied question, and would drop "or 43" as if it were a unit.
+        if is_unfinished_sum(answer) or re.search(r"(?<![a-z])or(?![a-z])\D*\d|^\d+ +\d+$", answer):
+            return False
+    _prove_verifier()
+    return _verify(gold if wanted is None else f"{wanted:f}", answer if given is None else f"{given:f}")
+
+
+def _verify(gold: str, answer: str) -> bool:
+    from math_verify import verify
+
+    # Its own time limits are alarms, which raise outside the main thread and cannot interrupt a huge power.
+    with warnings.catch_warnings(action="ignore"):  # SymPy warns about the odd expressions that a policy writes
+        return verify(_parse(gold), _parse(answer), timeout_seconds=None)
+
+
+@functools.lru_cache(maxsize=256)  # a group shares its ground truth, and often its answers
+def _parse(latex: str) -> list[Any]:
+    from math_verify import LatexExtractionConfig, parse
+
+    return parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
+
+
+@functools.cache
+def _prove_verifier() -> None:
+    """math-verify takes any error for a wrong answer, so a broken installation would score everything 0."""
+    # On its first call it also warns that we must keep the time limit ourselves.
+    loggers = [logging.getLogger(f"math_verify.{name}") for name in ("parser", "grader")]
+    quiet = logging.Filter("nothing")
+    for logger in loggers:
+        logger.addFilter(quiet)
+    try:
+        works = _verify(r"\frac{\sqrt{8}}{2}", r"\sqrt{2}")
+    finally:
+        for logger in loggers:
+            logger.removeFilter(quiet)
+    require(
+        works, "math-verify fails on a known answer. Reinstall it, with the antlr4-python3-runtime that it asks for."
+    )

@@ -1,0 +1,48 @@
+"""Samples and scoring in one line each."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from lit_rlhf.rewards.scorer import Scorer
+from lit_rlhf.text import decode_completion, encode
+from lit_rlhf.types import Episode, Prompt, Sample
+from tests.tiny import make_tokenizer
+
+TOKENIZER = make_tokenizer()
+
+
+def sample(text="", prompt="Q:", *, ids=None, tokenizer=TOKENIZER, prefill="", truncated=False, **columns):
+    if ids is None:
+        ids = encode(tokenizer, text) + ([] if truncated else [tokenizer.eos_token_id])
+    rendered = (prompt if isinstance(prompt, str) else prompt[-1]["content"]) + prefill
+    prompt_ids = encode(tokenizer, rendered)
+    return Sample(
+        prompt=Prompt(ids=prompt_ids, text=rendered, content=prompt, columns=columns, prefill=prefill),
+        episode=Episode(ids=ids, truncated=truncated),
+        text=prefill + decode_completion(tokenizer, prompt_ids, ids),
+    )
+
+
+def score(reward, samples, *, seeds=None, trainer_state=None):
+    scorer = Scorer(reward)
+    samples = [sample(each) if isinstance(each, str) else each for each in samples]
+    try:
+        scorer.setup("cpu")
+        seeds = seeds or range(len(samples))
+        return scorer.score(samples, tokenizer=TOKENIZER, seeds=seeds, trainer_state=trainer_state)
+    finally:
+        scorer.close()
+
+
+def totals(reward, samples, **options):
+    return [each.total for each in score(reward, samples, **options)[0]]
+
+
+def real_rows(name):
+    folder = os.environ.get("LIT_RLHF_TEST_DATA")
+    if not folder:
+        pytest.skip("set LIT_RLHF_TEST_DATA to the folder of real data")
+    return [json.loads(line) for line in Path(folder, name).read_text("utf-8").splitlines()]

@@ -1,0 +1,239 @@
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lit_rlhf.errors import UsageError
+from lit_rlhf.rewards import MathReward, Reward, maths
+from lit_rlhf.rewards.answers import final_answers, is_unfinished_sum, plain_number, reference_answer
+from tests.rewards.samples import real_rows, sample, score, totals
+
+PROSE = " That took 3 steps, and we checked it 2 times with care." * 20
+
+MARKED_RIGHT = [
+    (r"\boxed{42}", "42"),
+    (r"So $x = \boxed{42.0}$.", "42"),
+    ("6 * 7\n#### 42", "42"),
+    ("#### $1,000.", "1000"),
+    ("#### 42 apples", 42),
+    ("<answer> 42 </answer>", "42"),
+    ("<answer>There are 42 apples.</answer>", "42"),
+    (r"<answer>\boxed{42}</answer>", "42"),
+    (r"\boxed{42}" + PROSE, "42"),
+    ("#### 42" + PROSE, "42"),
+    ("#### 42." + PROSE, "42"),
+    ("#### 42\n" + PROSE, "42"),
+    ("<answer>42</answer>" + PROSE, "42"),
+    (r"<think>\boxed{41}?</think> \boxed{42}", "42"),
+    (r"\boxed{41}. Wait, that is wrong: \boxed{42}", "42"),
+    (r"Put it in \boxed{}. \boxed{42}", "42"),
+    ("#### Step 1\nAdd.\n#### 2. Check it\n\\boxed{42}", "42"),
+    (r"\boxed{120} minutes, or 2 hours", "120"),
+    (r"\boxed{\frac{1}{2}} or 0.5", "1/2"),
+    (r"\boxed{0.5}", r"\frac{1}{2}"),
+    (r"$AB = 1\frac{1}{4}$, or $\boxed{1.25}$.", "1.25"),
+    (r"So $2x = 84$, or $\boxed{42}$.", "42"),
+    (r"\boxed{12 + 30 = 42}", "42"),
+    (r"\boxed{2^{10}}", "1024"),
+    (r"\boxed{42 \text{ apples}}", "42"),
+    (r"\boxed{1 + x^2}", "$x^2+1$"),
+    (r"\boxed{\{1, 2\}}", "2, 1"),
+    (r"\boxed{-2} and \boxed{3}", "3, -2"),
+    ("<answer>(3, 4)</answer>", r"\left(3,4\right)"),
+    ("#### east", r"\text{east}"),
+    (r"\boxed{B}", r"\text{(B)}"),
+    (r"\boxed{7}", "007"),
+    (r"\boxed{0.0000001}", 1e-7),
+    (r"\boxed{18}", "9 * 2 = 18 in all.\n#### 18"),
+    (r"\boxed{18}", "9 * 2 = 18 in all.\nA: 18"),
+    (r"\boxed{18}", ["17", "18"]),
+]
+UNMARKED_RIGHT = [
+    ("42", "42"),
+    ("42.0", "42"),
+    ("1,000", "1000"),
+    ("1000", "1,000"),
+    ("It drops to −42.", "-42"),
+    ("He loses -$42", "-42"),
+    ("12 + 30 = 42", "42"),
+    ("The sum of 12 and 30 is **42**.", "42"),
+    ("It was $5 and now it is $42.", "42"),
+    ("The answer is 42." + PROSE, "42"),
+    ("The answer is 42 because it is 6 times 7.", "42"),
+    ("The answer is 12 + 30 = 42.", "42"),
+    ("**Answer:** 42\n" + PROSE, "42"),
+    ("Answer: 3 boxes of 14 make 42.", "42"),
+    ("That is 2 hours or 120 minutes.", "120"),
+    ("So $2x = 84$, or $x = 42.$", "42"),
+    ("There are $42$ values of $x$.", "42"),
+    ("So it rose by 42%.", "42"),
+    ("She ate 1/2 of it.", "0.5"),
+    (r"It comes to $\frac{\sqrt{8}}{2}$ in the end.", r"\sqrt2"),
+    ("The answer is x + 1.", "1+x"),
+    ("The roots are -2 and 3.", "-2, 3"),
+]
+NOT_42 = [
+    "",
+    "142",
+    "420",
+    "4.2",
+    "0.42",
+    "-42",
+    "1/42",
+    "1e42",
+    r"\sqrt{42}",
+    "42,000",
+    "42, then 7 more",
+    "It is not 42.",
+    "41 or 42",
+    "42 or 41",
+    "x = 41 or x = 42",
+    "$x = 41$ or $x = 42$",
+    "The answer is x = 41 or x = 42.",
+    "41 apples or 42 apples",
+    "Either $41$ or $42$.",
+    "41, or maybe 42",
+    "It could be 41. It could also be 42.",
+    "40, 41, 42",
+    "40 41 42",
+    "40\n41\n42",
+    "between 41 and 42",
+    "41-42",
+    "The answer is 42 or 43.",
+    "The answer is 42 (or maybe 43).",
+    "The answer is 42, 43, 44.",
+    "The answer is 41. The answer is 42.",
+    "Answer: 42 or 43",
+    r"\boxed{41} or \boxed{42}",
+    r"\boxed{42} \boxed{41}",
+    r"$41$ or $\boxed{42}$",
+    r"\boxed{42}, or maybe 43.",
+    r"\boxed{41, 42}",
+    r"\boxed{42 \text{ or } 41}",
+    r"\boxed{42 \text{ or 41}}",
+    r"\boxed{41} although 42 is close",
+    r"\boxed{40 2}",
+    "#### 42 or 41",
+    "#### 41\n#### 42",
+    "<answer>41 or 42</answer>",
+    "<answer>41</answer><answer>42</answer>",
+    "<think>42</think> I do not know.",
+    "12 + 30",
+    r"\boxed{6 \times 7}",
+    r"\boxed{\frac{}{}}",
+]
+
+
+@pytest.fixture(scope="module")
+def graders():
+    rewards = MathReward(timeout=30), MathReward("strict", timeout=30)
+    yield lambda text, truth: tuple(reward(completions=[text], ground_truth=[truth])[0] for reward in rewards)
+    for reward in rewards:
+        reward.close()
+
+
+def short(value):
+    return str(value)[:40]
+
+
+@pytest.mark.parametrize(("text", "truth"), MARKED_RIGHT, ids=short)
+def test_a_marked_right_answer_passes_in_both_modes(graders, text, truth):
+    assert graders(text, truth) == (1, 1)
+
+
+@pytest.mark.parametrize(("text", "truth"), UNMARKED_RIGHT, ids=short)
+def test_an_unmarked_right_answer_passes_only_when_lenient(graders, text, truth):
+    assert graders(text, truth) == (1, 0)
+
+
+@pytest.mark.parametrize("text", NOT_42)
+def test_wrong_hedged_and_unfinished_answers_earn_nothing(graders, text):
+    assert graders(text, "42") == (0, 0)
+
+
+@pytest.mark.parametrize("piece", ["1", "1 ", "$", r"\boxed{", "<answer>", "#### "])
+def test_a_policy_stuck_in_a_loop_scores_zero_and_does_not_time_out(piece):
+    assert MathReward()(completions=[piece * 3000], ground_truth=["42"]) == [0]
+
+
+def test_an_answer_that_is_only_in_the_prompt_earns_nothing():
+    question = [{"role": "user", "content": r"Is it \boxed{42}?"}]
+    replies = [sample(text, question, ground_truth="42") for text in ("Yes.", "42")]
+    assert totals(MathReward(), replies) == [0, 1]
+
+
+@pytest.mark.parametrize("truth", [None, "", float("nan"), []])
+def test_a_row_without_ground_truth_gets_no_score(graders, truth):
+    assert graders("42", truth) == (None, None)
+
+
+def test_data_without_answers_is_refused():
+    with pytest.raises(UsageError, match="MathReward.*`ground_truth`.*answer column"):
+        totals(MathReward(), ["42"])
+
+
+def test_a_power_tower_times_out_and_a_right_answer_scores_from_another_thread():
+    reward = MathReward(timeout=1)
+    reward.setup("cpu")
+    start = time.monotonic()
+    with ThreadPoolExecutor(1) as thread:
+        texts = [r"\boxed{9^{9^{9^9}}}", "9^9^9^9", r"\boxed{\frac{84}{2}}"]
+        scores = thread.submit(reward, completions=texts, ground_truth=["42"] * 3).result(timeout=30)
+    reward.close()
+    assert (scores[0], bool(scores[1]), scores[2]) == (None, False, 1)
+    assert time.monotonic() - start < 6
+
+
+def test_the_default_time_limit_survives_wrapping():
+    _, metrics = score(Reward(MathReward(), "sums", 2), [sample("42", ground_truth="42")])
+    assert metrics["reward/sums/timed_out"] == [0]
+
+
+def test_a_broken_verifier_stops_the_run(monkeypatch):
+    monkeypatch.setattr(maths, "_verify", lambda gold, answer: False)
+    maths._prove_verifier.cache_clear()
+    with pytest.raises(UsageError, match="math-verify fails"):
+        MathReward().setup("cpu")
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(
+    st.lists(st.sampled_from([*"0142-+.,$%e{}()\n =", "####", r"\boxed{", "<answer>", "</answer>", " or ", "A:"])),
+    st.booleans(),
+)
+def test_no_text_makes_the_search_raise(pieces, numeric):
+    text = "".join(pieces)
+    marked = final_answers(text, marked_only=True, numeric=numeric)
+    found = final_answers(text, marked_only=False, numeric=numeric)
+    assert not marked or found == marked
+    for answer in [*found, reference_answer(text)]:
+        assert plain_number(answer) is None or not is_unfinished_sum(answer)
+
+
+def test_it_agrees_with_every_label_of_the_gsm8k_model_solutions():
+    rows = real_rows("gsm8k_model_solutions.jsonl")
+    cases = [(model, row["ground_truth"]) for row in rows for model in row.values() if isinstance(model, dict)]
+    scores = MathReward()(completions=[m["solution"] for m, _ in cases], ground_truth=[truth for _, truth in cases])
+    assert len(scores) == 1200
+    assert scores == [model["is_correct"] for model, _ in cases]
+
+
+def test_it_accepts_every_reference_solution_of_math500():
+    rows = real_rows("math500.jsonl")
+    scores = MathReward()(completions=[row["solution"] for row in rows], ground_truth=[row["answer"] for row in rows])
+    assert scores == [1] * 500
+
+
+@pytest.mark.slow
+def test_math_verify_is_imported_on_first_use_and_prints_nothing():
+    program = (
+        "import sys; from lit_rlhf.rewards import MathReward; reward = MathReward()\n"
+        "print('math_verify' in sys.modules, reward(completions=['1/2'], ground_truth=['0.5']))\n"
+        r"print(reward(completions=[r'\boxed{\{1,2\}}', r'\boxed{(1,2)\%}'], ground_truth=['x', 'x']))"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (result.stdout, result.stderr) == ("False [1.0]\n[0.0, 0.0]\n", "")

@@ -1,0 +1,108 @@
+import collections
+import datetime
+import math
+import re
+
+import pytest
+
+from lit_rlhf.errors import UsageError
+from lit_rlhf.tasks import Arithmetic, Dates, ReviewOpenings, exact_match, word_reward
+from tests.rewards.samples import sample, score, totals
+
+
+def numbers(text):
+    return [int(digits) for digits in re.findall(r"\d+", text)]
+
+
+def test_review_openings_are_distinct_and_64_are_held_out():
+    train, validation = list(ReviewOpenings()), list(ReviewOpenings("validation"))
+    assert len(validation) == 64 and len(train) > 200
+    assert len({*train, *validation}) == len(train) + 64
+    assert all(text and text == text.strip() for text in train + validation)
+
+
+def test_arithmetic_answers_are_right_and_operands_in_range():
+    signs = set()
+    for row in Arithmetic(size=200, smallest=3, largest=20, operations="+-*", operands=3, template="{x} {problem}"):
+        (message,) = row["prompt"]
+        first, *rest = values = numbers(message["content"])
+        signs.add(sign := message["content"].split()[2])
+        assert row["answer"] == str({"+": sum(values), "-": first - sum(rest), "*": math.prod(values)}[sign])
+        assert len(values) == 3 and all(3 <= value <= 20 for value in values)
+    assert signs == set("+-*")
+
+
+def test_no_validation_sum_is_trained_on_in_any_order_or_with_other_settings():
+    def problems(rows):
+        return {tuple(sorted(numbers(row["prompt"][0]["content"]))) for row in rows}
+
+    train, validation = Arithmetic(), Arithmetic("validation", seed=1, smallest=0)
+    assert (len({row["prompt"][0]["content"] for row in train}), len(validation)) == (4096, 256)
+    assert not problems(train) & problems(validation)
+
+
+def test_a_small_range_gives_all_its_problems():
+    assert sum(len(Arithmetic(split, smallest=0, largest=9)) for split in ("train", "validation")) == 100
+
+
+@pytest.mark.parametrize("task", [Arithmetic, Dates])
+def test_a_seed_fixes_the_rows(task):
+    assert list(task(size=9)) == list(task(size=9)) != list(task(size=9, seed=1))
+
+
+def test_a_date_is_rewritten_as_its_prefix_says():
+    for row in Dates(size=60):
+        y, m, d = re.fullmatch(r"\w+: (\d{4})年(\d\d)月(\d\d)日=", row["prompt"]).groups()
+        prefix = row["prompt"].split(":")[0]
+        assert row["answer"] == {"dot": f"{y}.{m}.{d}", "slash": f"{y}/{m}/{d}", "abbr": f"{d}/{m}/{y}"}[prefix]
+        assert Dates.FORMATS[row["label"]] == prefix
+        assert set(row["prompt"] + row["answer"]) <= set(Dates.ALPHABET)
+
+
+def read_date(text):
+    first, month, last = numbers(text)
+    label = 0 if "." in text else 1 if first > 31 else 2
+    return (datetime.date(last, month, first) if label == 2 else datetime.date(first, month, last)), label
+
+
+def test_demonstrations_keep_the_date_and_ignore_the_prefix():
+    pairs = collections.Counter()
+    for row in Dates(kind="demonstrations", size=1800):
+        date, label = read_date(row["completion"])
+        assert date == datetime.date(*numbers(row["prompt"]))
+        pairs[row["prompt"][0], label] += 1
+    assert len(pairs) == 9 and all(150 < count < 250 for count in pairs.values())
+
+
+def test_labelled_dates_carry_their_format_and_none_is_a_validation_date():
+    rows = list(Dates(kind="labelled", size=20_000))
+    assert all(read_date(row["text"])[1] == row["label"] for row in rows)
+    held_out = {read_date(row["answer"])[0] for row in Dates("validation", size=2000)}
+    assert not held_out & {read_date(row["text"])[0] for row in rows}
+
+
+def test_exact_match_wants_the_answer_and_nothing_else():
+    texts = [" 2222.02.22\n", "2222/02/22", "2222.02.222"]
+    assert totals(exact_match, [*(sample(text, ground_truth="2222.02.22") for text in texts), "x"]) == [1, 0, 0, None]
+
+
+def test_word_rewards_follow_the_recipe_and_land_on_each_words_last_token():
+    (short, long), _ = score(word_reward, ["ab c ab", "a b c d e f g h i j a"])
+    assert short.per_token == pytest.approx([0, 0.3, 0, 0.3, 0, 0, -0.2, 0])
+    assert long.per_token[::2] == pytest.approx([0.4] * 10 + [0.1])
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        (ReviewOpenings, {"split": "test"}),
+        (Dates, {"kind": "pairs"}),
+        (Arithmetic, {"size": 10_000}),
+        (Arithmetic, {"largest": 5}),
+        (Arithmetic, {"operations": "/"}),
+        (Arithmetic, {"template": "What is it?"}),
+    ],
+)
+def test_a_wrong_setting_is_named(task, settings):
+    with pytest.raises(UsageError, match=f"`{next(iter(settings))}`"):
+        task(**settings)
