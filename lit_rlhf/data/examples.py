@@ -61,10 +61,10 @@ class ExampleReader:
         *,
         prompt_column: int | str | None = None,
         answer_column: int | str | None = None,
-        template: str | None = None,
-        system_prompt: str | None = None,
+        template: str = "",
+        system_prompt: str = "",
         chat: bool | None = None,
-        chat_template: str | None = None,
+        chat_template: str = "",
         chat_template_kwargs: dict[str, Any] | None = None,
         max_tokens: int | None = None,
         overlong: str = "error",
@@ -74,7 +74,7 @@ class ExampleReader:
             require_count("max_tokens", max_tokens)
         self.tokenizer, self.max_tokens, self.overlong = tokenizer, max_tokens, overlong
         self.num_dropped = 0  # rows, over every reading so far
-        self._columns = Columns(prompt_column, answer_column, template)
+        self._columns = Columns(prompt_column, answer_column, template or None)
         self._formatter = Formatter(tokenizer, system_prompt, "", chat, chat_template, chat_template_kwargs or {})
 
     def demonstrations(self, data: Any, stage: str = "train") -> list[Demonstration]:

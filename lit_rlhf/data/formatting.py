@@ -16,10 +16,10 @@ from lit_rlhf.types import Message, Prompt
 @dataclass(frozen=True)
 class Formatter:
     tokenizer: Any
-    system_prompt: str | None = None
+    system_prompt: str = ""
     prefill: str = ""
     chat: bool | None = None
-    chat_template: str | None = None
+    chat_template: str = ""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def uses_chat(self, record: Record) -> bool:

@@ -11,7 +11,7 @@ from lit_rlhf.data.textfile import TextFile
 
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
-_WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "prompts", "questions")
+_WRAPPERS = {"data", "rows", "records", "items", "examples", "instances", "prompts", "questions"}
 
 
 def read_json(file: TextFile, *, lines: bool, names: Collection[str]) -> Rows:
@@ -22,6 +22,9 @@ def read_json(file: TextFile, *, lines: bool, names: Collection[str]) -> Rows:
             if opening == "[" and not lines:
                 yield from scanner.array()
                 continue
+            yield from scanner.plain_lines()
+            if not scanner.peek():
+                return
             place, value = scanner.value()
             records = _unwrap(value, names)
             if records is None:
@@ -32,7 +35,7 @@ def read_json(file: TextFile, *, lines: bool, names: Collection[str]) -> Rows:
 
 def _unwrap(value: Any, names: Collection[str]) -> list[Any] | None:
     """The records inside a value that only holds them, such as `{"version": 1, "data": [...]}`."""
-    if isinstance(value, dict) and not value.keys().isdisjoint(_WRAPPERS):
+    if isinstance(value, dict) and not _WRAPPERS.isdisjoint(value):
         lists = [key for key, item in value.items() if isinstance(item, list)]
         is_row = any(plain_name(key) in names for key in value)
         value = value[lists[0]] if len(lists) == 1 and lists[0] in _WRAPPERS and not is_row else None
@@ -74,6 +77,21 @@ class _Scanner:
             self._advance(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
             if self.at < len(self.text) or not self._read_more():
                 return self.text[self.at : self.at + 1]
+
+    def plain_lines(self) -> Rows:
+        """The objects at hand that each fill a line and need no closer look. `value` takes twice as long over them."""
+        text, decode = self.text, self.decode
+        while text.startswith("{", self.at) and (end := text.find("\n", self.at)) > 0:
+            line = text[self.at : end]
+            try:
+                value, size = decode(line)
+            except (ValueError, RecursionError):
+                return
+            nested = ("[" in line or line.find("{", 1) > 0) and line.count("[") + line.count("{") > MAX_NESTING
+            if size < len(line) or size > MAX_RECORD_CHARS or nested or not _WRAPPERS.isdisjoint(value):
+                return
+            yield (self.name, "line", self.line), value
+            self.at, self.line = end + 1, self.line + 1
 
     def array(self) -> Rows:
         self.at += 1

@@ -45,7 +45,8 @@ class Limiter:
         if self.limit is None:
             return False
         if isinstance(record.prompt, str) or all(len(turn) == 2 for turn in record.prompt):  # tool calls are not text
-            text = text_of(record.prompt) * max(1, len(placeholders(record.frame))) + record.prefill
+            copies = len(placeholders(record.frame)) if record.frame else 1
+            text = text_of(record.prompt) * copies + record.prefill
             if len(text.encode()) <= spare:  # a token holds at least a byte
                 return False
             if len(text) < 16 * spare and 1.1 * sum(map(self._words.__getitem__, text.split(" "))) <= spare:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, Literal
 
 import numpy as np
@@ -25,7 +26,8 @@ from lit_rlhf.seeds import permutation
 from lit_rlhf.types import Prompt
 
 # Plain `dict`: under `dict[str, Any]`, jsonargparse would read a row's "007" again, as a number.
-Data = str | Source | list[Source] | list[str | dict | list[dict]] | Dataset
+# `PathLike` stops it from loading a data file as if it were a nested config.
+Data = str | PathLike | Source | list[Source] | list[str | dict | list[dict]] | Dataset
 _Part = tuple[Pool, np.ndarray]  # some of a pool's prompts, by index
 
 
@@ -75,11 +77,12 @@ class PromptDataModule(LightningDataModule):
         shuffle: bool = True,
         prompt_column: int | str | None = None,
         answer_column: int | str | None = None,
-        template: str | None = None,
-        system_prompt: str | None = None,
+        # No text is `str | None`: jsonargparse reads "### Human: ..." as a YAML comment, and would pass None.
+        template: str = "",
+        system_prompt: str = "",
         prefill: str = "",
         chat: bool | None = None,
-        chat_template: str | None = None,
+        chat_template: str = "",
         chat_template_kwargs: dict | None = None,
         min_prompt_chars: int = 0,
         max_prompt_tokens: int | None = None,
@@ -93,17 +96,17 @@ class PromptDataModule(LightningDataModule):
         for name, count in (("max_val_prompts", max_val_prompts), ("max_prompt_tokens", max_prompt_tokens)):
             if count is not None:
                 require_count(name, count)
-        require(template is None or placeholders(template), "`template` must hold {prompt} or a column in braces.")
+        require(not template or placeholders(template), "`template` must hold {prompt} or a column in braces.")
         require(
-            chat_template is None or "{{" in chat_template or "{%" in chat_template,
+            not chat_template or "{{" in chat_template or "{%" in chat_template,
             "`chat_template` must be the text of a Jinja template. For text around {prompt}, set `template`.",
         )
         require(not (chat is False and chat_template), "`chat_template` has no effect when `chat` is false.")
         self.prompts, self.val_prompts, self.test_prompts = prompts, val_prompts, test_prompts
         self.val_share, self.max_val_prompts, self.shuffle = val_share, max_val_prompts, shuffle
-        self.prompt_column, self.answer_column, self.template = prompt_column, answer_column, template
-        self.system_prompt, self.prefill = system_prompt, prefill
-        self.chat, self.chat_template, self.chat_template_kwargs = chat, chat_template, chat_template_kwargs
+        self.prompt_column, self.answer_column, self.template = prompt_column, answer_column, template or ""
+        self.system_prompt, self.prefill = system_prompt or "", prefill or ""
+        self.chat, self.chat_template, self.chat_template_kwargs = chat, chat_template or "", chat_template_kwargs
         self.min_prompt_chars, self.max_prompt_tokens, self.overlong = min_prompt_chars, max_prompt_tokens, overlong
         self._loaded: _Opened | None = None
 
@@ -119,11 +122,10 @@ class PromptDataModule(LightningDataModule):
         require(not self.val_share or self.val_prompts is None, "Set `val_share` or `val_prompts`, not both.")
         limiter = self._limiter(tokenizer, room, self.chat, self.overlong)
         pools = self._read(self.prompts, "train", limiter)
-        splits = [(pool, *pool.split(self.val_share)) for pool in pools]
-        train = [(pool, kept) for pool, kept, _ in splits]
-        validate = [(pool, held) for pool, _, held in splits if len(held)]
-        validate += _whole(self._read(self.val_prompts, "validate", limiter))
-        test = _whole(self._read(self.test_prompts, "test", limiter))
+        train = [(pool, pool.kept) for pool in pools]
+        validate = [(pool, pool.held) for pool in pools if len(pool.held)]
+        validate += [(pool, pool.kept) for pool in self._read(self.val_prompts, "validate", limiter)]
+        test = [(pool, pool.kept) for pool in self._read(self.test_prompts, "test", limiter)]
         weights = [pool.source.weight for pool in pools if pool.source.weight is not None]
         order = Order([len(kept) for _, kept in train], weights, shuffle=self.shuffle)
         self._loaded = _Opened(inputs, limiter, order, train, validate, test)
@@ -162,9 +164,7 @@ class PromptDataModule(LightningDataModule):
         wording = [self.system_prompt, self.prefill, self.chat, self.chat_template, self.chat_template_kwargs or {}]
         digest = hashlib.blake2b(json.dumps(wording, sort_keys=True, default=str).encode(), digest_size=16)
         for pool, indices in self._opened.train:
-            if pool.source.weight is not None:
-                digest.update(f"{float(pool.source.weight)} of {len(indices)}".encode())
-            digest.update(pool.contents[indices].tobytes())
+            digest.update(f"{len(indices)} of {pool.digest}, weight {float(pool.source.weight or 0)}".encode())
         return digest.hexdigest()
 
     def render(self, rows: Sequence[Any], tokenizer: Any, *, room: int | None) -> list[Prompt]:
@@ -173,7 +173,7 @@ class PromptDataModule(LightningDataModule):
         # The caller needs a prompt for each row, so none can be dropped.
         overlong = "cut" if self.overlong == "cut" else "error"
         limiter = self._limiter(tokenizer, room, self.format_settings()["chat"], overlong)
-        reader = Reader(Columns(self.prompt_column, None, self.template))
+        reader = Reader(Columns(self.prompt_column, None, self.template or None))
         prompts = []
         for index, row in enumerate(rows):
             place = ("the prompts", "index", index)
@@ -212,19 +212,17 @@ class PromptDataModule(LightningDataModule):
     def _read(self, data: Any, stage: str, limiter: Limiter) -> list[Pool]:
         if data is None:
             return []
-        columns = Columns(self.prompt_column, self.answer_column, self.template)
-        pools = [Pool(source, stage, columns, limiter, self.min_prompt_chars) for source in as_sources(data)]
+        columns = Columns(self.prompt_column, self.answer_column, self.template or None)
+        options: dict[str, Any] = {"min_chars": self.min_prompt_chars, "val_share": self.val_share * (stage == "train")}
+        pools = [Pool(source, stage, columns, limiter, **options) for source in as_sources(data)]
         for pool in pools:
             rank_zero_info(_summary(pool, stage))
         return pools
 
 
-def _whole(pools: list[Pool]) -> list[_Part]:
-    return [(pool, np.arange(len(pool))) for pool in pools]
-
-
 def _summary(pool: Pool, stage: str) -> str:
-    text = pool.prompt(0).text
+    text = pool.prompt(pool.kept[0]).text
     shown = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
-    head = f"{len(pool):,} prompts to {stage} on from {pool.source.name}, schema {' and '.join(pool.schemas)}"
-    return "; ".join([head, *pool.tally.notes()]) + f". The first reads {shown!r}"
+    head = f"{len(pool.kept):,} prompts to {stage} on from {pool.source.name}, schema {' and '.join(pool.schemas)}"
+    held = [f"{len(pool.held):,} more held out for validation"] if len(pool.held) else []
+    return "; ".join([head, *held, *pool.tally.notes()]) + f". The first reads {shown!r}"

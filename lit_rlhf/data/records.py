@@ -19,7 +19,7 @@ class Records:
 
     def __init__(self, source: Source, stage: str, columns: Columns) -> None:
         own = {name: getattr(source, name) for name in ("prompt_column", "answer_column", "template")}
-        columns = replace(columns, **{name: value for name, value in own.items() if value is not None})
+        columns = replace(columns, **{name: value for name, value in own.items() if value not in (None, "")})
         self.tally, self.reader = Tally(), Reader(columns)
         rows, self.dataset = open_source(
             source, stage, self.tally, names=columns.header_names(), by_position=columns.by_position
@@ -53,7 +53,7 @@ def read_row(reader: Reader, place: Place, row: Any) -> Record:
     if len(text) > MAX_RECORD_CHARS:
         raise too_large(place)
     try:
-        text.encode()
+        text.encode()  # no tokenizer takes a lone surrogate, which JSON can spell
     except UnicodeEncodeError as error:
         raise error_at(place, f"the prompt holds {text[error.start]!a}, which is half of a character.") from None
     return record

@@ -19,6 +19,7 @@ _PROMPTS = ("prompt", *_DIALOGUES, *_REQUESTS, "chosen", "text", "sentence", "in
 _ANSWERS = ("ground_truth", "final_answer", "answer", "solution", "target")
 _REPLIES = ("completion", "response", "output")
 _LABELS = ("label", "labels", "score")
+_SCALARS = (str, int, float)
 
 
 @dataclass(slots=True)
@@ -67,7 +68,7 @@ class Reader:
         self._bare = Columns(template=settings.template)
 
     def __call__(self, row: Any) -> Record:
-        if isinstance(row, dict | Mapping):
+        if isinstance(row, (dict, Mapping)):
             return self._schema(tuple(row), self.settings).read(row)
         if not isinstance(row, str | list | tuple):
             raise UsageError(f"a row must be a string, a list of messages or a dict, not {type(row).__name__} {row!r}.")
@@ -186,9 +187,9 @@ class _Schema:
 
     def _read_prompt(self, row: Mapping[str, Any], record: Record) -> None:
         value = row[self.prompt]
-        if isinstance(value, str | None) and not value:
+        if value is None or (isinstance(value, str) and not value):
             return
-        if isinstance(value, str | int | float) and self.kind not in _DIALOGUES:
+        if isinstance(value, _SCALARS) and self.kind not in _DIALOGUES:
             record.prompt = _cell(value)
             if self.context is not None and (context := _cell(row[self.context])).strip():
                 record.prompt += "\n\n" + context
@@ -243,7 +244,7 @@ def _cell(value: Any) -> str:
 
 
 def _reply_text(value: Any) -> str | None:
-    if isinstance(value, str | int | float):
+    if isinstance(value, _SCALARS):
         return _cell(value)
     turns = [value] if isinstance(value, Mapping) else value
     last = turns[-1] if isinstance(turns, list | tuple) and turns else None

@@ -34,14 +34,14 @@ class Source:
         encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
     """
 
-    path: str | Dataset
+    path: str | os.PathLike | Dataset
     _: KW_ONLY
     config: str | None = None
     split: str | None = None
     weight: float | None = None
     prompt_column: int | str | None = None
     answer_column: int | str | None = None
-    template: str | None = None
+    template: str = ""
     encoding: str | None = None
 
     def __post_init__(self) -> None:
