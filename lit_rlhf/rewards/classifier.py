@@ -3,33 +3,48 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
 
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding
+from lit_rlhf.errors import UsageError, require, require_choice, require_count
+from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding, check_template
 from lit_rlhf.rewards.messages import text_of
 
+DType = Literal["auto", "float32", "bfloat16", "float16"]
 _HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
 
 
+@dataclass
+class Settings:
+    """What RewardModel and ClassifierReward have in common, and document."""
+
+    model: Any
+    tokenizer: Any
+    template: str
+    max_length: int | None
+    batch_size: int
+    dtype: str | None
+    model_kwargs: dict[str, Any] | None
+
+    def __post_init__(self) -> None:
+        check_template(self.template)
+        require_count("batch_size", self.batch_size)
+        if self.max_length is not None:
+            require_count("max_length", self.max_length)
+        if self.dtype is not None:
+            self.dtype = str(self.dtype).removeprefix("torch.")
+            require_choice("dtype", self.dtype, get_args(DType))
+
+
 class Classifier:
-    def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        *,
-        template: str,
-        max_length: int | None,
-        batch_size: int,
-        dtype: str | None,
-        model_kwargs: dict[str, Any],
-    ) -> None:
-        self.model, tokenizer = _load(model, tokenizer, dtype, model_kwargs)
+    def __init__(self, settings: Settings) -> None:
+        self.model, tokenizer = _load(settings.model, settings.tokenizer, settings.dtype, settings.model_kwargs or {})
+        template, max_length = settings.template, settings.max_length
         self.config = self.model.config
         if template == "auto":
             template = getattr(self.config, "reward_template", None) or template
@@ -40,7 +55,7 @@ class Classifier:
             f"`max_length` is {max_length}, but the reward model has {positions} positions.",
         )
         self.encode = ClassifierInput(tokenizer, template, max_length or limit)
-        self.batch_size = batch_size
+        self.batch_size = settings.batch_size
         self._filler = tokenizer.eos_token_id or tokenizer.pad_token_id or 0
         self._pads_safely: bool | None = None
 
@@ -89,6 +104,8 @@ class Classifier:
             config.pad_token_id = pad
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 return self.model(**{key: value.to(device) for key, value in inputs.items()}).logits.float().cpu()
+        except torch.OutOfMemoryError as error:
+            raise UsageError("The reward model ran out of memory. Lower its `batch_size` or `max_length`.") from error
         finally:
             config.pad_token_id = own_pad
 

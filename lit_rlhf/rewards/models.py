@@ -7,43 +7,16 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from lit_rlhf.errors import UsageError, require, require_choice, require_count
-from lit_rlhf.rewards.classifier import Classifier
-from lit_rlhf.rewards.classifier_input import check_template
+from lit_rlhf.errors import UsageError, require, require_choice
+from lit_rlhf.rewards.classifier import Classifier, DType, Settings
 from lit_rlhf.seeds import derive_seed
-
-DType = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 class _ModelReward:
     """Holds the settings until `setup` or the first call loads the model."""
 
-    def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        template: str,
-        max_length: int | None,
-        batch_size: int,
-        dtype: Any,
-        model_kwargs: dict[str, Any] | None,
-    ) -> None:
-        check_template(template)
-        require_count("batch_size", batch_size)
-        if max_length is not None:
-            require_count("max_length", max_length)
-        if dtype is not None:
-            dtype = str(dtype).removeprefix("torch.")
-            require_choice("dtype", dtype, ("auto", "float32", "bfloat16", "float16"))
-        self._settings = {
-            "model": model,
-            "tokenizer": tokenizer,
-            "template": template,
-            "max_length": max_length,
-            "batch_size": batch_size,
-            "dtype": dtype,
-            "model_kwargs": model_kwargs or {},
-        }
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._classifier: Classifier | None = None
 
     def setup(self, device: torch.device | str) -> None:
@@ -53,7 +26,7 @@ class _ModelReward:
     def _loaded(self) -> Classifier:
         if self._classifier is None:
             with torch.inference_mode(False):  # validation may come first, and its tensors cannot be moved later
-                classifier = Classifier(**self._settings)
+                classifier = Classifier(self._settings)
             self._check(classifier.config)
             self._classifier = classifier
         return self._classifier
@@ -91,7 +64,7 @@ class RewardModel(_ModelReward):
         bin_values: list[float] | None = None,
         bin_score: Literal["expectation", "sample"] = "expectation",
     ) -> None:
-        super().__init__(model, tokenizer, template, max_length, batch_size, dtype, model_kwargs)
+        super().__init__(Settings(model, tokenizer, template, max_length, batch_size, dtype, model_kwargs))
         require_choice("bin_score", bin_score, ("expectation", "sample"))
         self._bin_values, self._bin_score = bin_values, bin_score
 
@@ -160,7 +133,7 @@ class ClassifierReward(_ModelReward):
         dtype: DType | None = None,
         model_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(model, tokenizer, template, max_length, batch_size, dtype, model_kwargs)
+        super().__init__(Settings(model, tokenizer, template, max_length, batch_size, dtype, model_kwargs))
         require((label is None) != (label_column is None), "ClassifierReward needs one of `label` and `label_column`.")
         require_choice("output", output, ("probability", "logit"))
         self._label, self._label_column, self._output = label, label_column, output

@@ -131,7 +131,7 @@ def _kill(process: BaseProcess, connection: Connection, owner: int) -> None:
     if os.getpid() != owner or process.pid is None:
         return  # a forked copy of another process's worker
     # The tree holds children that left the process group, and the group holds orphans that left the tree.
-    family = []
+    family: list[psutil.Process] = []
     with contextlib.suppress(psutil.Error):
         family = psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
     with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -77,6 +77,16 @@ def test_texts_of_uneven_length_share_batches_of_the_given_size():
     assert sizes == [3, 1]
 
 
+def test_running_out_of_memory_names_the_settings_to_lower():
+    def exhaust(module, inputs):
+        raise torch.OutOfMemoryError
+
+    model = classifier()
+    model.register_forward_pre_hook(exhaust)
+    with pytest.raises(UsageError, match="`batch_size` or `max_length`"):
+        totals(RewardModel(model, tokenizer=make_tokenizer()), REPLIES)
+
+
 @pytest.mark.parametrize("template", ["chat", "{prompt}{response}", "<s>{prompt}{response}"])
 @pytest.mark.parametrize("prompt", ["hi", DIALOGUE])
 def test_the_model_reads_exactly_one_bos(template, prompt):
