@@ -12,13 +12,13 @@ _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 class Arithmetic(Rows[dict[str, Any]]):
-    """Distinct problems such as `What is 47 + 85?`, each a row with a chat `prompt` and its `answer`.
+    """Distinct problems such as `What is 8 + 14?`, each a row with a chat `prompt` and its `answer`.
 
     Args:
         split: `validation` has no problem of `train`, nor one with the same numbers in another order.
         size: Rows. The default is 4,096 for `train` and 256 for `validation`, or all there are if that is fewer.
         smallest: The smallest operand.
-        largest: The largest operand.
+        largest: The largest operand. The default lets a small model be right now and then, which it needs to learn.
         operations: Some of `+`, `-` and `*`. Each problem uses one. A difference may be negative.
         operands: Numbers in a problem.
         template: The user's message, with `{problem}` in it.
@@ -30,8 +30,8 @@ class Arithmetic(Rows[dict[str, Any]]):
         split: Split = "train",
         *,
         size: int | None = None,
-        smallest: int = 10,
-        largest: int = 99,
+        smallest: int = 0,
+        largest: int = 20,
         operations: str = "+",
         operands: int = 2,
         template: str = "What is {problem}?",

@@ -36,7 +36,7 @@ def test_no_validation_sum_is_trained_on_in_any_order_or_with_other_settings():
     def problems(rows):
         return {tuple(sorted(numbers(row["prompt"][0]["content"]))) for row in rows}
 
-    train, validation = Arithmetic(), Arithmetic("validation", seed=1, smallest=0)
+    train, validation = Arithmetic(smallest=10, largest=99), Arithmetic("validation", seed=1, largest=99)
     assert (len({row["prompt"][0]["content"] for row in train}), len(validation)) == (4096, 256)
     assert not problems(train) & problems(validation)
 
@@ -98,7 +98,7 @@ def test_word_rewards_follow_the_recipe_and_land_on_each_words_last_token():
         (ReviewOpenings, {"split": "test"}),
         (Dates, {"kind": "pairs"}),
         (Arithmetic, {"size": 10_000}),
-        (Arithmetic, {"largest": 5}),
+        (Arithmetic, {"largest": 5, "smallest": 6}),
         (Arithmetic, {"operations": "/"}),
         (Arithmetic, {"template": "What is it?"}),
     ],
