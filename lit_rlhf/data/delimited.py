@@ -66,8 +66,9 @@ def read_delimited(file: TextFile, tally: Tally, *, tabs: bool, names: Collectio
     if dialect.delimiter == "\t" and not _quotes_are_sound(file, dialect):
         dialect = replace(dialect, quoted=False)  # tab-separated files often use no quoting at all
     columns = _column_names(header, file, header_line)
+    name, all_named = str(file.path), all(header)
     for line, cells in dialect.read(file):
-        place = file.place(line)
+        place = (name, "line", line)
         if not any(map(str.strip, cells)):
             tally.add("blank rows skipped", place)
         elif line < header_line:
@@ -78,8 +79,10 @@ def read_delimited(file: TextFile, tally: Tally, *, tabs: bool, names: Collectio
             if len(cells) != len(columns) and (len(cells) < _width(header) or _width(cells) > len(columns)):
                 hint = f"Quote a cell that holds {dialect.delimiter!r}, and remove rows that are not data."
                 raise error_at(place, f"{len(cells)} cells where the table has {len(columns)} columns. {hint}")
-            row = zip(columns, cells, strict=False)
-            yield place, {name: cell for (name, cell), title in zip(row, header, strict=False) if title or cell}
+            row = dict(zip(columns, cells, strict=False))
+            if not all_named:  # spreadsheets save empty columns too
+                row = {key: cell for (key, cell), title in zip(row.items(), header, strict=False) if title or cell}
+            yield place, row
 
 
 def _head(file: TextFile, delimiter: str) -> list[tuple[int, list[str]]]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -26,8 +26,8 @@ from lit_rlhf.seeds import permutation
 from lit_rlhf.types import Prompt
 
 # Plain `dict`: under `dict[str, Any]`, jsonargparse would read a row's "007" again, as a number.
-# `PathLike` stops it from loading a data file as if it were a nested config.
-Data = str | PathLike | Source | list[Source] | list[str | dict | list[dict]] | Dataset
+# `Path` stops it from loading a data file as a nested config, and comes last because it would print anything.
+Data = str | Source | list[Source] | list[str | dict | list[dict]] | Dataset | Path
 _Part = tuple[Pool, np.ndarray]  # some of a pool's prompts, by index
 
 
@@ -172,8 +172,9 @@ class PromptDataModule(LightningDataModule):
         require(not isinstance(rows, str | dict), "Pass a list of prompts, even for a single one.")
         # The caller needs a prompt for each row, so none can be dropped.
         overlong = "cut" if self.overlong == "cut" else "error"
-        limiter = self._limiter(tokenizer, room, self.format_settings()["chat"], overlong)
-        reader = Reader(Columns(self.prompt_column, None, self.template or None))
+        settings = self.format_settings()
+        limiter = self._limiter(tokenizer, room, settings["chat"], overlong)
+        reader = Reader(Columns(self.prompt_column, None, settings["template"] or None, guard_answer=False))
         prompts = []
         for index, row in enumerate(rows):
             place = ("the prompts", "index", index)
@@ -188,15 +189,13 @@ class PromptDataModule(LightningDataModule):
         """Plain arguments for a data module whose `render` formats prompts as this one does."""
         names = "prompt_column template system_prompt prefill chat chat_template chat_template_kwargs"
         settings = {name: getattr(self, name) for name in [*names.split(), "max_prompt_tokens", "overlong"]}
-        if self._trains_on_chat():
-            settings["chat"] = True
+        if self._loaded and (pools := [pool for pool, _ in self._loaded.train or self._loaded.validate]):
+            # A model must be asked the way it was trained, even by a bare string.
+            if all(self._loaded.limiter.formatter.uses_chat(pool.record(0)) for pool in pools):
+                settings["chat"] = True
+            if len({pool.source.template for pool in pools}) == 1:
+                settings["template"] = pools[0].source.template or self.template
         return settings
-
-    def _trains_on_chat(self) -> bool:
-        """A model that was trained on chat must be asked in chat, even by a bare string."""
-        opened = self._loaded
-        parts = (opened.train or opened.validate) if opened else []
-        return bool(opened and parts and all(opened.limiter.formatter.uses_chat(pool.record(0)) for pool, _ in parts))
 
     @property
     def _opened(self) -> _Opened:

@@ -48,6 +48,7 @@ class Columns:
     answer_column: int | str | None = None
     template: str | None = None
     labelled: bool = False  # `answer_column` holds a label, and so is no reply
+    guard_answer: bool = True  # refuse a template that names the answer
 
     def header_names(self) -> set[str]:
         """Names that mark a table's header."""
@@ -65,14 +66,16 @@ class Reader:
     def __init__(self, settings: Columns) -> None:
         self.settings = settings
         self._schemas: dict[tuple[Any, ...], _Schema] = {}
-        self._bare = Columns(template=settings.template)
+        self._bare = Columns(template=settings.template, guard_answer=False)
+        fields = set(placeholders(settings.template))
+        self._bare_name = fields.pop() if len(fields) == 1 else "prompt"  # a string fills a template's only gap
 
     def __call__(self, row: Any) -> Record:
         if isinstance(row, (dict, Mapping)):
             return self._schema(tuple(row), self.settings).read(row)
         if not isinstance(row, str | list | tuple):
             raise UsageError(f"a row must be a string, a list of messages or a dict, not {type(row).__name__} {row!r}.")
-        name = "prompt" if isinstance(row, str) else "messages"
+        name = self._bare_name if isinstance(row, str) else "messages"
         record = self._schema((name,), self._bare).read({name: row})
         record.columns = {}
         return record
@@ -112,8 +115,9 @@ class _Schema:
         self.system, self.reward_model = self._other("system", "system_prompt"), self._first("reward_model")
         self.context = self._other("input", "context") if kind == "instruction" else None
         self.history = self._other("history") if kind == "instruction" else None
+        self.oasst = {"message_id", "messages", "ranked_replies"}.issubset(keys)
         self.kind, self.name = kind, self._name(kind)
-        self._check_template()
+        self._check_template(settings.guard_answer)
 
     def _first(self, *names: str) -> Any:
         keys = next((self.named[name] for name in names if name in self.named), [None])
@@ -143,7 +147,7 @@ class _Schema:
         return key
 
     def _name(self, kind: str) -> str:
-        if "ranked_replies" in self.named:
+        if self.oasst:
             return "OpenAssistant"
         if kind == "prompt" and self.reward_model is not None:
             return "verl"
@@ -152,7 +156,7 @@ class _Schema:
             return known.get(kind, "hh-rlhf")
         return kind if self.answer is None else f"{kind}/{plain_name(self.answer)}"
 
-    def _check_template(self) -> None:
+    def _check_template(self, guard_answer: bool) -> None:
         if self.prompt is not None and self.prompt == self.given_answer:
             raise UsageError(f"the column {self.prompt!r} cannot be both the prompt and the answer.")
         secret = {plain_name(self.answer), "reward_model"} | (set(_ANSWERS) if self.given_answer is None else set())
@@ -160,7 +164,7 @@ class _Schema:
             literal = f"For the text {{{name}}} itself, write {{{{{name}}}}}."
             if name not in self.named:
                 raise UsageError(f"`template` names {{{name}}}, but the columns are {listing(self.keys)}. {literal}")
-            if name in secret:
+            if guard_answer and name in secret:
                 other = "If another column is the answer, set `answer_column`."
                 raise UsageError(f"`template` would put the answer, {{{name}}}, in the prompt. {other} {literal}")
 
@@ -179,7 +183,7 @@ class _Schema:
             self._apply_template(self.template, row, record)
         if self.system is not None and isinstance(row[self.system], str) and "system" not in self.fields:
             _add_system(record, row[self.system])
-        if "ranked_replies" in self.named:
+        if self.oasst:
             _read_ranking(row, record)
         record.ground_truth = self._ground_truth(row)
         record.label = None if self.label is None else row[self.label]

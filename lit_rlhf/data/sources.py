@@ -34,7 +34,7 @@ class Source:
         encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
     """
 
-    path: str | os.PathLike | Dataset
+    path: str | Dataset | Path
     _: KW_ONLY
     config: str | None = None
     split: str | None = None

@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from lit_rlhf.data.prompt_module import PromptDataModule
+from lit_rlhf.data.sources import Source
 from lit_rlhf.errors import UsageError
 from lit_rlhf.text import decode
 from tests.data.common import TOKENIZER, contents, opened, read, seeded, turns
@@ -164,6 +165,11 @@ def test_a_bare_string_is_rendered_as_the_training_prompts_were(options):
     for module in (data, PromptDataModule(**data.format_settings())):
         prompts = module.render(["Why?", turns("Why?"), {"question": "Why?"}], TOKENIZER, room=None)
         assert [prompt.ids for prompt in prompts] == expected
+
+
+def test_a_bare_string_fills_the_only_column_of_a_source_s_own_template():
+    settings = opened(Source([{"task": "a"}], template="Do {task}:")).format_settings()
+    assert PromptDataModule(**settings).render(["b"], TOKENIZER, room=None)[0].text == "Do b:"
 
 
 def test_rendering_never_drops_a_row():
