@@ -1,0 +1,56 @@
+"""PPO and GRPO for language models, as PyTorch Lightning modules."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# Imported on first use, so that a reward's worker process or `lit_rlhf.functional` does not load the rest.
+_HOMES = {
+    "GRPO": "algorithms.grpo",
+    "PPO": "algorithms.ppo",
+    "OnPolicyModule": "algorithms.on_policy",
+    "RolloutCallback": "callbacks.rollout",
+    "ExperienceDataModule": "data.experience",
+    "Source": "data.sources",
+    "UsageError": "errors",
+    "Batch": "experience",
+    "Experience": "experience",
+    "LoRA": "models.lora",
+    "Episode": "types",
+    "Prompt": "types",
+    "Request": "types",
+    "Sample": "types",
+    "Sampler": "types",
+    "Sampling": "types",
+}
+_PACKAGES = ("callbacks", "functional", "rewards", "strategies", "tasks")
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from lit_rlhf.algorithms.grpo import GRPO as GRPO
+    from lit_rlhf.algorithms.on_policy import OnPolicyModule as OnPolicyModule
+    from lit_rlhf.algorithms.ppo import PPO as PPO
+    from lit_rlhf.callbacks.rollout import RolloutCallback as RolloutCallback
+    from lit_rlhf.data.experience import ExperienceDataModule as ExperienceDataModule
+    from lit_rlhf.data.sources import Source as Source
+    from lit_rlhf.errors import UsageError as UsageError
+    from lit_rlhf.experience import Batch as Batch
+    from lit_rlhf.experience import Experience as Experience
+    from lit_rlhf.models.lora import LoRA as LoRA
+    from lit_rlhf.types import Episode as Episode
+    from lit_rlhf.types import Prompt as Prompt
+    from lit_rlhf.types import Request as Request
+    from lit_rlhf.types import Sample as Sample
+    from lit_rlhf.types import Sampler as Sampler
+    from lit_rlhf.types import Sampling as Sampling
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_PACKAGES]

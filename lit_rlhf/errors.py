@@ -1,6 +1,11 @@
 """The errors that name a user's mistake. The command prints them without a traceback."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+_RAN_OUT = "Memory ran out"
 
 
 class UsageError(ValueError):
@@ -28,3 +33,36 @@ def require_number(setting: str, value: object, *, positive: bool = False, at_mo
         return
     bounds = ("above 0" if positive else "of at least 0") + (f" and at most {at_most:g}" if at_most < 1e308 else "")
     raise UsageError(f"`{setting}` must be a number {bounds}, not {value!r}.")
+
+
+def as_settings(setting: str, value: object, kind: type[T]) -> T:
+    """An instance of a dataclass of settings, from itself or from a dict of its fields."""
+    if isinstance(value, kind):
+        return value
+    if not isinstance(value, Mapping):
+        raise UsageError(f"`{setting}` takes a `{kind.__name__}` or a dict of its fields, not {value!r}.")
+    try:
+        return kind(**value)
+    except TypeError as error:
+        raise UsageError(f"`{setting}`: {error}") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    named = type(error).__name__ == "OutOfMemoryError" or isinstance(error, MemoryError)
+    return named or (isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases))
+
+
+def advise_on_memory(error: BaseException, advice: str) -> None:
+    """Add the setting to change to an out-of-memory error, unless code nearer to its cause already has."""
+    if is_out_of_memory(error) and _RAN_OUT not in str(error):
+        error.args = (f"{error}\n{_RAN_OUT} {advice}",)
+
+
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        advise_on_memory(error, advice)
+        raise

@@ -42,3 +42,8 @@ def decode_completion(tokenizer: Any, prompt_ids: Sequence[int], ids: Sequence[i
     context = decode(tokenizer, prompt_ids[-4:])
     joined = decode(tokenizer, [*prompt_ids[-4:], *ids])
     return joined[len(context) :] if joined.startswith(context) else decode(tokenizer, ids)
+
+
+def printable(text: str) -> str:
+    """For a terminal: line breaks, escape codes and other control characters are shown, and not obeyed."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,100 @@
+"""Group Relative Policy Optimization (Shao et al. 2024), and the variants that change its advantage or objective."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from lit_rlhf import functional as F
+from lit_rlhf.algorithms.clipping import Clipping
+from lit_rlhf.algorithms.on_policy import OnPolicyModule
+from lit_rlhf.errors import require, require_choice
+from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.rewards.scorer import RewardSpec
+
+# From the round, its scores (N,) and its rewards (T,), both net of any KL in the reward, to advantages (T,).
+_ADVANTAGES: dict[str, Callable[[Experience, Tensor, Tensor], Tensor]] = {
+    "grpo": lambda x, scores, _: x.per_token(F.group_advantages(scores, x.groups)),
+    "dr_grpo": lambda x, scores, _: x.per_token(F.group_advantages(scores, x.groups, scale=False)),
+    "rloo": lambda x, scores, _: x.per_token(scores - F.leave_one_out_mean(scores, x.groups)),
+    "reinforce++": lambda x, _, rewards: F.whiten(F.discounted_returns(rewards, x.lengths, mask=x.mask), x.mask),
+}
+
+# From the bounds, a micro-batch, and its current and old log-probs, to token losses and where they were clipped.
+_OBJECTIVES: dict[str, Callable[[Clipping, Batch, Tensor, Tensor], tuple[Tensor, Tensor]]] = {
+    "ppo": lambda bounds, b, new, old: bounds.loss(new - old, b.advantages),
+    "gspo": lambda bounds, b, new, old: bounds.loss(F.sequence_log_ratio(new - old, b.lengths, b.mask), b.advantages),
+    "cispo": lambda bounds, b, new, old: F.cispo_loss(
+        new, old, b.advantages, clip=bounds.clip, clip_high=bounds.clip_high
+    ),
+}
+
+
+class GRPO(OnPolicyModule):
+    """Each completion is compared with the others of its prompt, so there is no critic.
+
+    Args:
+        policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
+        reward: A function, its import path, a `Reward`, or a list of those, whose weighted scores are summed.
+        kl_coef: Weight of the KL term. At 0, no reference is loaded.
+        advantage: grpo standardises scores within a group, dr_grpo only centres them, rloo subtracts the mean of the
+            others, and reinforce++ whitens the return over the whole round.
+        objective: ppo clips each token's ratio, gspo each completion's, and cispo clips a weight without gradient.
+        clip: How far the ratio may fall below 1, and rise above it unless `clip_high` is set.
+        clip_high: How far the ratio may rise above 1.
+        dual_clip: Bounds the loss of a negative advantage at this many times its size.
+        ratio_cap: Bounds the ratio before anything else.
+    """
+
+    def __init__(
+        self,
+        policy: str | nn.Module,
+        reward: RewardSpec,
+        *,
+        kl_coef: float = 0.04,
+        advantage: Literal["grpo", "dr_grpo", "rloo", "reinforce++"] = "grpo",
+        objective: Literal["ppo", "gspo", "cispo"] = "ppo",
+        clip: float = 0.2,
+        clip_high: float | None = None,
+        dual_clip: float | None = None,
+        ratio_cap: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(policy, reward, kl_coef=kl_coef, **kwargs)
+        require_choice("advantage", advantage, _ADVANTAGES)
+        require_choice("objective", objective, _OBJECTIVES)
+        require(
+            self.group_size > 1 or advantage == "reinforce++",
+            "`group_size` must be at least 2: GRPO compares the completions of one prompt with each other.",
+        )
+        require(
+            objective != "cispo" or not (dual_clip or ratio_cap),
+            "With `objective: cispo`, bound the ratio by `clip_high`.",
+        )
+        self.advantage, self.objective = advantage, objective
+        self.clipping = Clipping(clip, clip_high, dual_clip, ratio_cap)
+
+    def prepare(self, experience: Experience) -> Experience:
+        scores = experience.scores
+        if experience.kl is not None:
+            scores = scores - self.kl_coef * F.sequence_sum(experience.kl, experience.lengths)
+        advantages = _ADVANTAGES[self.advantage](experience, scores, self.shaped_rewards(experience))
+        experience = experience.replace(advantages=advantages.where(experience.mask, 0))
+        if self.kl.in_loss or self.entropy_coef or self._is_extended():
+            return experience
+        moves = F.sequence_sum((experience.advantages != 0).long(), experience.lengths) > 0
+        return experience.replace(forwarded=moves)
+
+    def _is_extended(self) -> bool:
+        """A subclass's loss may have a gradient where the advantage is 0."""
+        return any(
+            getattr(type(self), name) is not getattr(GRPO, name) for name in ("prepare", "training_step", "regularizer")
+        )
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        output, old_logprobs = self.evaluate(batch)
+        policy_loss, clipped = _OBJECTIVES[self.objective](self.clipping, batch, output.logprobs, old_logprobs)
+        policy_loss = policy_loss * self.sampler_weights(batch, old_logprobs)
+        self.track("loss/policy", policy_loss, batch.mask)
+        self.track("policy/clip_fraction", clipped, batch.mask)
+        return batch.reduce(policy_loss + self.regularizer(batch, output, old_logprobs))

@@ -1,0 +1,274 @@
+"""The base of PPO, GRPO and users' own algorithms: from scored samples to experience that a loss can use."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_args
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+
+from lit_rlhf import functional as F
+from lit_rlhf.algorithms.build_reference import build_reference
+from lit_rlhf.algorithms.kl_penalty import Estimator, KLPenalty
+from lit_rlhf.algorithms.sampling import SamplingModule
+from lit_rlhf.callbacks.rollout import RolloutCallback
+from lit_rlhf.data.experience import ExperienceDataModule
+from lit_rlhf.data.steps import micro_batches
+from lit_rlhf.errors import require, require_choice, require_count, require_number
+from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.functional.kl import MAX_LOG_RATIO
+from lit_rlhf.functional.sequences import Aggregation
+from lit_rlhf.generation.sampler import LocalSampler
+from lit_rlhf.models.policy import PolicyOutput
+from lit_rlhf.rewards.scorer import RewardSpec
+from lit_rlhf.rewards.shaping import ScoreShaper
+from lit_rlhf.types import Sample
+
+
+class OnPolicyModule(SamplingModule):
+    """An algorithm subclasses this with `prepare` and `training_step`.
+
+    Args:
+        policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
+        reward: A function, its import path, a `Reward`, or a list of those, whose weighted scores are summed.
+        reference: What KL is measured against. By default, the policy as it starts.
+        reference_refresh: Set the reference to the policy every this many rounds.
+        kl_coef: Weight of the KL term. At 0, no reference is loaded.
+        kl_estimator: k1 is the log-ratio, k2 half its square, k3 the unbiased estimate that is never negative, abs its
+            size, and full the exact KL over the vocabulary.
+        kl_in: Whether KL is added to the loss or taken from each token's reward.
+        kl_to: Whether KL is to the reference, or to the policy that sampled the round.
+        kl_target: Adapt `kl_coef` toward this many nats a completion.
+        kl_horizon: Completions over which the adapted coefficient moves by up to 20%.
+        kl_clamp: Bounds each token's KL term to plus and minus this.
+        entropy_coef: Weight of the entropy bonus.
+        aggregation: How token losses are averaged: over all tokens of the step; over each completion and then over
+            completions; or summed, over completions times `max_new_tokens`.
+        reward_clip: Bounds scores to plus and minus this.
+        normalize_rewards: Standardise scores by their running mean and deviation.
+        missing_eos_penalty: Taken from the score of a completion that ran out of tokens.
+        mask_truncated: Leave completions that ran out of tokens out of the loss.
+        refill_tries: Replace groups whose scores tie with fresh prompts, up to this many times a round.
+        importance_cap: Weight tokens by learner over sampler probability, up to this much.
+        early_stop_kl: Skip the rest of a round from the step whose mean KL a token to the old policy exceeds this.
+        max_ratio: Skip a step whose mean probability ratio to the old policy exceeds this.
+    """
+
+    reference: Any
+
+    def __init__(
+        self,
+        policy: str | nn.Module,
+        reward: RewardSpec,
+        *,
+        reference: str | nn.Module | None = None,
+        reference_refresh: int | None = None,
+        kl_coef: float = 0.0,
+        kl_estimator: Estimator = "k3",
+        kl_in: Literal["loss", "reward"] = "loss",
+        kl_to: Literal["reference", "sampler"] = "reference",
+        kl_target: float | None = None,
+        kl_horizon: int = 10000,
+        kl_clamp: float | None = None,
+        entropy_coef: float = 0.0,
+        aggregation: Aggregation = "token",
+        reward_clip: float | None = None,
+        normalize_rewards: bool = False,
+        missing_eos_penalty: float = 0.0,
+        mask_truncated: bool = False,
+        refill_tries: int = 0,
+        importance_cap: float | None = None,
+        early_stop_kl: float | None = None,
+        max_ratio: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(policy, reward, **kwargs)
+        require_number("entropy_coef", entropy_coef)
+        require_choice("aggregation", aggregation, get_args(Aggregation))
+        require_count("refill_tries", refill_tries, minimum=0)
+        require(not refill_tries or self.group_size > 1, "`refill_tries` needs a `group_size` of at least 2.")
+        limits = {"reward_clip": reward_clip, "importance_cap": importance_cap, "early_stop_kl": early_stop_kl}
+        for name, limit in {**limits, "max_ratio": max_ratio}.items():
+            if limit is not None:
+                require_number(name, limit, positive=True)
+        if reference_refresh is not None:
+            require_count("reference_refresh", reference_refresh)
+        self.kl = KLPenalty(kl_coef, kl_estimator, kl_in, kl_to, kl_target, kl_horizon, kl_clamp)
+        require(kl_to == "reference" or reference is None, "`reference` has no use with `kl_to: sampler`.")
+        if self.kl.in_reward and self.sampling.narrows and not self.kl.is_full:
+            rank_zero_warn(
+                "With `top_k`, `top_p` or `min_p`, samples are not quite the policy's, so the KL in the reward is biased "
+                "and can be exploited. Watch `kl/reference`, or set `kl_estimator: full`."
+            )
+        self._sources["reference"] = reference
+        self.reference_refresh = 1 if kl_to == "sampler" else reference_refresh
+        self.shaper = ScoreShaper(
+            clip=reward_clip, normalize=normalize_rewards, missing_eos_penalty=missing_eos_penalty
+        )
+        self.entropy_coef, self.aggregation, self.mask_truncated = entropy_coef, aggregation, mask_truncated
+        self.refill_tries, self.importance_cap = refill_tries, importance_cap
+        self.early_stop_kl, self.max_ratio = early_stop_kl, max_ratio
+        self._drift: Tensor | None = None  # the step's sums so far: ratio, KL to the old policy, tokens
+
+    @property
+    def kl_coef(self) -> float:
+        return self.kl.coef
+
+    @kl_coef.setter
+    def kl_coef(self, value: float) -> None:
+        require(not value or self.kl.initial_coef, "There is no reference: start with a `kl_coef` above 0.")
+        self.kl.coef = value
+
+    @property
+    def _data(self) -> ExperienceDataModule:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    def build_networks(self) -> None:
+        super().build_networks()
+        if self.kl.needs_model:
+            build_reference(self, self._sources["reference"], refreshed=bool(self.reference_refresh))
+        else:
+            self.reference = None
+
+    def attach(self) -> None:
+        super().attach()
+        self._drift = None
+
+    def default_callbacks(self) -> list[type[Callback]]:
+        return [*super().default_callbacks(), RolloutCallback]
+
+    def prepare(self, experience: Experience) -> Experience:
+        """Add what `training_step` needs, such as `advantages`. It gets the whole round, on the host, without gradients."""
+        return experience
+
+    @torch.no_grad()
+    def make_experience(self, groups: list[list[Sample]], data: ExperienceDataModule) -> Experience:
+        experience = Experience.from_samples(groups)
+        scores = self.shaper(experience.scores, experience.truncated)
+        counted = ~scores.isnan() & ~(experience.truncated & self.mask_truncated)
+        experience = experience.replace(scores=scores, mask=experience.mask & experience.per_token(counted))
+        if self.reference and self.reference_refresh and data.rounds and data.rounds % self.reference_refresh == 0:
+            self.reference.refresh(self.policy)
+        experience = self._with_logprobs(experience, several_steps=data.steps_per_epoch() > 1)
+        prepared = self.prepare(experience.replace(forwarded=torch.ones(len(experience), dtype=torch.bool)))
+        require(
+            isinstance(prepared, Experience), "`prepare` must return the experience: `return experience.replace(...)`."
+        )
+        for field, name in (("advantages", "advantage"), ("returns", "return")):
+            if (values := vars(prepared).get(field)) is not None and len(values) == len(prepared.mask):
+                self.track(f"{name}/mean", values, prepared.mask)
+                self.track(f"{name}/std", values[prepared.mask].std(correction=0) if prepared.mask.any() else torch.nan)
+        return prepared.finite_where_masked()
+
+    def _with_logprobs(self, experience: Experience, *, several_steps: bool) -> Experience:
+        """Each pass is made only if its result could differ from what is at hand."""
+        sampled, kl = experience.sampler_logprobs, self.kl
+        require(
+            sampled is not None or not self.importance_cap, "`importance_cap` needs a `sampler` that gives `logprobs`."
+        )
+        full_precision = self.trainer.precision == "32-true" and all(
+            p.dtype == torch.float32 for p in self.policy.parameters()
+        )
+        exact = full_precision and isinstance(self.sampler, LocalSampler)
+        full_in_reward = kl.in_reward and kl.is_full
+        recompute = sampled is None or full_in_reward or (not exact and (several_steps or kl.in_reward))
+        use_reference = self.reference is not None and kl.anchor == "reference"
+
+        def passes(batch: Batch) -> dict[str, Tensor]:
+            found = {"reference_logprobs": self.reference(batch).logprobs} if use_reference else {}
+            if recompute:
+                output = self.policy(batch, kl_to=self.reference.distribution(batch) if full_in_reward else None)
+                found |= {"old_logprobs": output.logprobs, "kl": output.kl}
+            return found
+
+        experience = experience.replace(old_logprobs=sampled)
+        experience = self.measure(experience, passes) if recompute or use_reference else experience
+        old, reference = experience.old_logprobs, experience.reference_logprobs
+        if reference is not None:
+            nats = F.sequence_sum(F.kl_k1(old, reference).where(experience.chosen, 0), experience.lengths)
+            kl.begin_round(float(nats.mean()), len(experience))
+            self.track("kl/reference", nats)
+        if kl.coef:
+            self.track("kl/coef", kl.coef)
+        penalty = kl.estimate(old, reference, experience.kl).where(experience.chosen, 0) if kl.in_reward else None
+        return experience.replace(kl=penalty)
+
+    def measure(self, experience: Experience, passes: Callable[[Batch], Mapping[str, Tensor]]) -> Experience:
+        """Run networks over the whole round, in micro-batches shared among the ranks, and add their (T,) results."""
+        ranks, tokens = self.pace.ranks, len(experience.ids)
+        count = self.trainer.accumulate_grad_batches * self._data.updates_per_round
+        count = min(count, -(-len(experience) // ranks.size))
+        placed, totals = experience.replace(places=torch.arange(tokens)), {}
+        for batch in micro_batches(placed, torch.zeros(tokens), torch.arange(len(experience)), ranks, count):
+            self.pace.meet()
+            with torch.no_grad(), self.autocast():
+                results = passes(batch.to(self.device))
+            for name, values in results.items():
+                total = totals.setdefault(name, torch.zeros(tokens))
+                if not batch.filler:
+                    total[batch.places] = values.float().cpu()
+        return experience.replace(**{name: ranks.sum(total) for name, total in totals.items()})
+
+    def shaped_rewards(self, experience: Experience) -> Tensor:
+        """(T,): per-token rewards where they fell, the rest of the score on the last token, less any KL in the reward."""
+        rest = experience.scores.nan_to_num(0) - F.sequence_sum(experience.token_rewards, experience.lengths)
+        rewards = experience.token_rewards.index_add(0, F.last_tokens(experience.lengths), rest)
+        return rewards if experience.kl is None else rewards - self.kl.coef * experience.kl
+
+    def loss_weights(self, step: Experience) -> Tensor:
+        """(T,): each token's share of one optimizer step's loss."""
+        return F.loss_weights(step.mask, step.lengths, self.aggregation, self.sampling.max_new_tokens)
+
+    def evaluate(self, batch: Batch) -> tuple[PolicyOutput, Tensor]:
+        """The policy's pass and the old log-probs, with the standard diagnostics and guards."""
+        full = self.kl.in_loss and self.kl.is_full
+        output = self.policy(batch, kl_to=self.reference.distribution(batch) if full else None)
+        current = output.logprobs.detach()
+        old = current if self._data.steps_per_epoch() == 1 else batch.old_logprobs
+        ratio, drift = (current - old).clamp(max=MAX_LOG_RATIO).exp(), F.kl_k3(old, current)
+        sums = torch.stack([ratio, drift, torch.ones_like(ratio)]).where(batch.mask, 0).sum(1)
+        self._drift = sums if self._drift is None else self._drift + sums
+        self.track("policy/entropy", output.entropy, batch.mask)
+        self.track("policy/ratio", ratio, batch.mask)
+        self.track("kl/old_policy", drift, batch.mask)
+        if batch.sampler_logprobs is not None and self._data.position(self.global_step)[1] == 0:
+            self.track("policy/sampler_gap", (current - batch.sampler_logprobs).abs(), batch.mask)
+        return output, old
+
+    def sampler_weights(self, batch: Batch, old_logprobs: Tensor) -> Tensor | float:
+        """What the policy loss is multiplied by, to correct for a sampler that differs from the learner."""
+        if not self.importance_cap or batch.sampler_logprobs is None:
+            return 1.0
+        return F.importance_weights(old_logprobs, batch.sampler_logprobs, cap=self.importance_cap)
+
+    def regularizer(self, batch: Batch, output: PolicyOutput, old_logprobs: Tensor) -> Tensor | float:
+        """(T,): any KL in the loss, less any entropy bonus."""
+        loss = -self.entropy_coef * output.entropy if self.entropy_coef else 0.0
+        if self.kl.in_loss:
+            anchor = batch.reference_logprobs if self.kl.anchor == "reference" else old_logprobs
+            require(anchor is not None, "This round was sampled without a reference: change `kl_coef` between rounds.")
+            loss = loss + self.kl.coef * self.kl.estimate(output.logprobs, anchor, output.kl)
+        return loss
+
+    def vetoes_step(self) -> bool:
+        drift, self._drift = self._drift, None
+        experience = self._data.experience
+        if experience is not None and experience.abandoned:
+            return True
+        if drift is None or not (self.early_stop_kl or self.max_ratio):
+            return False
+        totals = self.pace.ranks.sum(drift)
+        ratio, kl, _ = (totals / totals[2].clamp(min=1)).tolist()
+        if self.early_stop_kl and kl > self.early_stop_kl:
+            self._data.abandon_round()
+            return True
+        return bool(self.max_ratio and ratio > self.max_ratio)
+
+    def run_state(self) -> dict[str, Any]:
+        return super().run_state() | {"kl": self.kl.state_dict(), "scores": self.shaper.state_dict()}
+
+    def load_run_state(self, state: Mapping[str, Any]) -> None:
+        super().load_run_state(state)
+        self.kl.load_state_dict(state["kl"])
+        self.shaper.load_state_dict(state["scores"])

@@ -1,0 +1,139 @@
+"""Proximal Policy Optimization (Schulman et al. 2017), as Ziegler et al. 2019 apply it to language models."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from lit_rlhf import functional as F
+from lit_rlhf.algorithms.build_critic import build_critic
+from lit_rlhf.algorithms.clipping import Clipping
+from lit_rlhf.algorithms.kl_penalty import Estimator
+from lit_rlhf.algorithms.on_policy import OnPolicyModule
+from lit_rlhf.errors import require, require_choice, require_number
+from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.models.critic import Critic
+from lit_rlhf.rewards.scorer import RewardSpec
+from lit_rlhf.strategies.zero import zero_stage
+
+
+class PPO(OnPolicyModule):
+    """A critic learns the return from each token on, and the policy follows the advantage over it.
+
+    Args:
+        policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
+        reward: A function, its import path, a `Reward`, or a list of those, whose weighted scores are summed.
+        critic: A separate causal model with the policy's tokenizer; a reward model brings its head. By default the
+            value head sits on the policy's own trunk.
+        group_size: Completions sampled for each prompt.
+        kl_coef: Weight of the KL term. At 0, no reference is loaded.
+        kl_estimator: k1 is the log-ratio, k2 half its square, k3 the unbiased estimate that is never negative, abs its
+            size, and full the exact KL over the vocabulary.
+        kl_in: Whether KL is added to the loss or taken from each token's reward.
+        gamma: Discount for each token.
+        gae_lambda: From 0, which trusts the critic, to 1, which trusts the observed return.
+        whiten_advantages: Standardise advantages over the whole round.
+        clip: How far the ratio may fall below 1, and rise above it unless `clip_high` is set.
+        clip_high: How far the ratio may rise above 1.
+        dual_clip: Bounds the loss of a negative advantage at this many times its size.
+        ratio_cap: Bounds the ratio before anything else.
+        value_coef: Weight of the value loss, which is half the squared error.
+        value_clip: How far a value may move in a round before its loss stops rewarding the move; null for no limit.
+        value_init: The new value head's weights: zero, or orthogonal with gain sqrt(2).
+        pooled_value: One value for a whole completion, whose advantage is its reward minus that value.
+        critic_lr: Learning rate of the critic and its head. By default, the policy's.
+        critic_grad_clip: Clip the critic's gradient to this norm by itself; the Trainer's limit is then the policy's.
+    """
+
+    critic: Critic
+
+    def __init__(
+        self,
+        policy: str | nn.Module,
+        reward: RewardSpec,
+        *,
+        critic: str | nn.Module | None = None,
+        group_size: int = 1,
+        kl_coef: float = 0.05,
+        kl_estimator: Estimator = "k1",
+        kl_in: Literal["loss", "reward"] = "reward",
+        gamma: float = 1.0,
+        gae_lambda: float = 0.95,
+        whiten_advantages: bool = True,
+        clip: float = 0.2,
+        clip_high: float | None = None,
+        dual_clip: float | None = None,
+        ratio_cap: float | None = None,
+        value_coef: float = 0.1,
+        value_clip: float | None = 0.2,
+        value_init: Literal["zero", "orthogonal"] = "zero",
+        pooled_value: bool = False,
+        critic_lr: float | None = None,
+        critic_grad_clip: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            policy, reward, group_size=group_size, kl_coef=kl_coef, kl_estimator=kl_estimator, kl_in=kl_in, **kwargs
+        )
+        require_number("gamma", gamma, at_most=1)
+        require_number("gae_lambda", gae_lambda, at_most=1)
+        require_number("value_coef", value_coef)
+        require_choice("value_init", value_init, ("zero", "orthogonal"))
+        for name, value in {
+            "value_clip": value_clip,
+            "critic_lr": critic_lr,
+            "critic_grad_clip": critic_grad_clip,
+        }.items():
+            if value is not None:
+                require_number(name, value, positive=name != "critic_lr")
+        self._sources["critic"] = critic
+        self.clipping = Clipping(clip, clip_high, dual_clip, ratio_cap)
+        self.gamma, self.gae_lambda, self.whiten_advantages = gamma, gae_lambda, whiten_advantages
+        self.value_coef, self.value_clip, self.value_init = value_coef, value_clip, value_init
+        self.pooled_value, self.critic_lr, self.critic_grad_clip = pooled_value, critic_lr, critic_grad_clip
+
+    def build_networks(self) -> None:
+        super().build_networks()
+        orthogonal = self.value_init == "orthogonal"
+        self.critic = build_critic(self, self._sources["critic"], pooled=self.pooled_value, orthogonal=orthogonal)
+
+    def attach(self) -> None:
+        require(
+            self.critic_grad_clip is None or not zero_stage(self.trainer),
+            "`critic_grad_clip` cannot work under DeepSpeed, which clips all gradients by one norm inside its step.",
+        )
+        super().attach()
+
+    def own_rates(self) -> Mapping[str, float]:
+        return {} if self.critic_lr is None else {"critic.": self.critic_lr}
+
+    def own_clips(self) -> Mapping[str, float]:
+        return {} if self.critic_grad_clip is None else {"critic.": self.critic_grad_clip}
+
+    def prepare(self, experience: Experience) -> Experience:
+        def values(batch: Batch) -> dict[str, Tensor]:
+            return {"old_values": self.critic(batch, None if self.critic.trunk else self.policy.hidden(batch))}
+
+        experience = self.measure(experience, values)
+        rewards, old_values, mask = self.shaped_rewards(experience), experience.old_values, experience.mask
+        if self.pooled_value:
+            returns = experience.per_token(F.sequence_sum(rewards, experience.lengths))
+            advantages = returns - old_values
+        else:
+            options: dict[str, Any] = {"gamma": self.gamma, "lam": self.gae_lambda, "mask": mask}
+            advantages, returns = F.gae(rewards, old_values, experience.lengths, **options)
+        self.track("value/explained_variance", F.explained_variance(old_values[mask], returns[mask]))
+        advantages = F.whiten(advantages, mask) if self.whiten_advantages else advantages
+        return experience.replace(advantages=advantages, returns=returns)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        output, old_logprobs = self.evaluate(batch)
+        policy_loss, clipped = self.clipping.loss(output.logprobs - old_logprobs, batch.advantages)
+        policy_loss = policy_loss * self.sampler_weights(batch, old_logprobs)
+        values = self.critic(batch, output.hidden)
+        value_loss, value_clipped = F.value_loss(values, batch.old_values, batch.returns, clip=self.value_clip)
+        self.track("loss/policy", policy_loss, batch.mask)
+        self.track("loss/value", value_loss, batch.mask)
+        self.track("policy/clip_fraction", clipped, batch.mask)
+        self.track("value/clip_fraction", value_clipped, batch.mask)
+        return batch.reduce(policy_loss + self.value_coef * value_loss + self.regularizer(batch, output, old_logprobs))

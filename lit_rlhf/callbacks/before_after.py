@@ -1,0 +1,74 @@
+"""Ends a run with what it changed."""
+
+import statistics
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lit_rlhf.callbacks.keep_last import last_path
+from lit_rlhf.errors import require_count
+from lit_rlhf.text import printable
+
+
+class BeforeAfter(Callback):
+    """Samples the validation prompts before and after training, with the same random numbers, and prints both.
+
+    Args:
+        shown: How many prompts to show completions of.
+    """
+
+    def __init__(self, shown: int = 6) -> None:
+        require_count("shown", shown, minimum=0)
+        self.shown = shown
+        self.before: dict[str, Any] = {}
+        self.after: dict[str, Any] = {}
+        self._kl: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"before": self.before}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.before = state_dict["before"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.global_step == 0 or not self.before:
+            self.before = self._measure(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.after = self._measure(trainer, pl_module)
+        kl = trainer.callback_metrics.get("kl/reference")
+        self._kl = None if kl is None else float(kl)
+
+    def _measure(self, trainer: Any, module: Any) -> dict[str, Any]:
+        prompts = trainer.datamodule.held_out("validate")
+        if not prompts or trainer.fast_dev_run:
+            return {}
+        groups = module.roll_out(prompts, key=("val",), held_out=True).groups
+        scores = [sample.score.total for group in groups for sample in group if sample.score.total is not None]
+        examples = [(group[0].prompt.text, group[0].text, group[0].score.total) for group in groups[: self.shown]]
+        return {"reward": statistics.fmean(scores or [float("nan")]), "count": len(scores), "examples": examples}
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        console = Console(markup=False, highlight=False, emoji=False)
+        if self.before and self.after:
+            table = Table("Prompt", "Before", "After", show_lines=True)
+            for (prompt, *first), (_, *second) in zip(self.before["examples"], self.after["examples"], strict=False):
+                table.add_row(Text(printable(prompt)), _cell(*first), _cell(*second))
+            console.print(table)
+            before, after = self.before["reward"], self.after["reward"]
+            summary = f"{before:.3f} before, {after:.3f} after ({after - before:+.3f})"
+            console.print(f"Mean reward of {self.after['count']} held-out completions: {summary}", soft_wrap=True)
+        if self._kl is not None:
+            console.print(f"KL to the reference in the last round: {self._kl:.2f} nats a completion")
+        path = last_path(trainer) or getattr(trainer.checkpoint_callback, "best_model_path", None)
+        if path:
+            console.print(f"Checkpoint: {path}", soft_wrap=True)
+
+
+def _cell(text: str, score: float | None) -> Text:
+    return Text.assemble(("no score" if score is None else f"{score:.2f}", "bold"), " ", printable(text))

@@ -1,0 +1,67 @@
+"""The format version, and the checks that a checkpoint belongs to this run."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_rlhf.errors import require
+from lit_rlhf.strategies.sharding import full_tensor
+
+KEY = "lit_rlhf"  # our part of Lightning's checkpoint
+FORMAT_VERSION = 1
+_VALUES_A_TENSOR = 32
+
+
+def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    require(
+        isinstance(checkpoint, Mapping) and KEY in checkpoint, "This checkpoint was not saved by a lit_rlhf module."
+    )
+    version = checkpoint[KEY].get("format_version")
+    require(
+        version == FORMAT_VERSION,
+        f"The checkpoint has format version {version}, and this lit_rlhf reads up to {FORMAT_VERSION}: upgrade lit_rlhf.",
+    )
+    return checkpoint[KEY]
+
+
+def fingerprint(parameters: Iterable[Tensor]) -> Tensor:
+    """A few values from every tensor. Unlike a hash, they can be compared with weights loaded in another precision."""
+    values = [torch.zeros(0)]
+    for parameter in parameters:
+        flat = full_tensor(parameter).flatten()
+        values.append(flat[:: max(1, len(flat) // _VALUES_A_TENSOR) | 1][:_VALUES_A_TENSOR].float().cpu())
+    return torch.cat(values)
+
+
+def same_weights(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    first, second = first.cpu(), second.cpu()
+    halves = (torch.bfloat16, torch.float16)
+    rounded = any(
+        torch.equal(a.to(dtype).float(), b) for a, b in ((first, second), (second, first)) for dtype in halves
+    )
+    return rounded or torch.equal(first, second)
+
+
+def require_same_sources(saved: Mapping[str, Tensor], current: Mapping[str, Tensor]) -> None:
+    for name in sorted(saved.keys() & current.keys()):
+        require(
+            not len(saved[name]) or not len(current[name]) or same_weights(saved[name], current[name]),
+            f"The checkpoint was made from another base model: `{name}` does not have the weights that its run "
+            f"started from. Give the same `{name}` as then.",
+        )
+
+
+def require_same_shapes(saved: Mapping[str, list[int]], current: Mapping[str, list[int]]) -> None:
+    for name in {**saved, **current}:
+        there, here = (
+            f"has shape {shapes[name]}" if name in shapes else "is not trained" for shapes in (saved, current)
+        )
+        require(
+            there == here,
+            f"The checkpoint was made with another model, algorithm, `critic` or `lora`: {name} {there} there, "
+            f"and {here} here.",
+        )

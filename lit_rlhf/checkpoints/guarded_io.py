@@ -1,0 +1,90 @@
+"""Makes any strategy's saves atomic, and checks a checkpoint before the strategy loads weights from it.
+
+DeepSpeed and FSDP2 bypass Lightning's `CheckpointIO`, so this wraps the strategy's own two methods.
+"""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.plugins.io import TorchCheckpointIO
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from lit_rlhf.checkpoints import files
+from lit_rlhf.checkpoints.format import KEY, own_part
+from lit_rlhf.errors import require
+from lit_rlhf.strategies.zero import zero_stage
+
+_EXPORT_INSTEAD = "To go on from its weights, run `lit-rlhf export` and start a new run from that folder."
+
+
+def describe_strategy(trainer: Trainer) -> dict[str, Any]:
+    fsdp = isinstance(trainer.strategy, ModelParallelStrategy)
+    return {"zero_stage": zero_stage(trainer), "fsdp": fsdp, "world_size": trainer.world_size}
+
+
+class GuardedIO:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._save, self._load = trainer.strategy.save_checkpoint, trainer.strategy.load_checkpoint
+
+    @classmethod
+    def install(cls, trainer: Trainer) -> None:
+        if "save_checkpoint" not in vars(trainer.strategy):
+            guarded = cls(trainer)
+            vars(trainer.strategy).update(save_checkpoint=guarded.save, load_checkpoint=guarded.load)
+
+    def _applies(self, path: str | os.PathLike) -> bool:
+        """Remote paths and users' own `CheckpointIO` plugins are left to Lightning."""
+        stock = type(self._trainer.strategy.checkpoint_io) is TorchCheckpointIO
+        return stock and "://" not in str(path) and hasattr(self._trainer.lightning_module, "check_checkpoint")
+
+    def save(self, checkpoint: dict[str, Any], filepath: str | os.PathLike, storage_options: Any = None) -> None:
+        if not self._applies(filepath):
+            return self._save(checkpoint, filepath, storage_options)
+        strategy = self._trainer.strategy
+        target = Path(strategy.broadcast(os.fspath(filepath)))
+        replaceable = not target.is_dir() or (target / files.SIDE_FILE).exists() or not any(target.iterdir())
+        require(replaceable, f"Cannot save to {target}: it is a folder that holds something other than a checkpoint.")
+        staged = files.staging_path(target)
+        if strategy.is_global_zero:
+            files.remove(staged)
+        strategy.barrier()
+        side = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
+        if zero_stage(self._trainer):  # ZeRO-3 would write the round and the snapshots once a rank
+            large = (KEY, type(getattr(self._trainer, "datamodule", None)).__qualname__)
+            checkpoint = {key: value for key, value in checkpoint.items() if key not in large}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "When saving the DeepSpeed Stage 3 checkpoint")
+            self._save(checkpoint, staged, storage_options)
+        strategy.barrier()
+        if strategy.is_global_zero:
+            if staged.is_dir():
+                files.write_side_file(staged, side)
+            files.publish(staged, target)
+
+    def load(self, checkpoint_path: str | os.PathLike, weights_only: bool | None = None) -> dict[str, Any]:
+        if not self._applies(checkpoint_path) or weights_only is False:
+            return self._load(checkpoint_path, weights_only)
+        trainer, checkpoint = self._trainer, files.read(checkpoint_path)
+        module: Any = trainer.lightning_module
+        module.check_checkpoint(checkpoint)
+        saved, current = own_part(checkpoint)["strategy"], describe_strategy(trainer)
+        fitting, sharded_here = trainer.state.fn == "fit", current["zero_stage"] or current["fsdp"]
+        if not fitting and not sharded_here:
+            return checkpoint | {"state_dict": files.read_weights(checkpoint_path, checkpoint)}
+        require(
+            _name(saved) == _name(current),
+            f"The checkpoint was saved under {_name(saved)}, and its shards or optimizer state do not load under "
+            f"{_name(current)}. {_EXPORT_INSTEAD}",
+        )
+        loaded = self._load(checkpoint_path, weights_only)
+        return {**loaded, **checkpoint} if "state_dict" not in checkpoint else loaded
+
+
+def _name(strategy: dict[str, Any]) -> str:
+    if strategy["zero_stage"]:
+        return f"DeepSpeed ZeRO-{strategy['zero_stage']} on {strategy['world_size']} device(s)"
+    return "FSDP2" if strategy["fsdp"] else "DDP or a single device"

@@ -1,0 +1,59 @@
+"""A module's arguments as plain values, and how they differ between two runs."""
+
+import dataclasses
+import inspect
+import os
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+UNSTORED = "<not stored> "  # followed by the object's type
+
+
+def plain(value: Any) -> Any:
+    """What `torch.load(weights_only=True)` accepts. A function becomes its import path, if it has one."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items() if key != "token"}  # a hub token is a secret
+    if isinstance(value, list | tuple | set):
+        return [plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
+    for kind in (float, int, str):  # NumPy's scalars, and enums
+        if isinstance(value, kind):
+            return kind(value)
+    if type(value).__name__ in ("Sampling", "LoRA") and dataclasses.is_dataclass(value):
+        return plain(vars(value))
+    return _import_path(value) or UNSTORED + type(value).__name__
+
+
+def _import_path(value: Any) -> str | None:
+    if not (inspect.isfunction(value) or inspect.isclass(value)) or value.__module__ == "__main__":
+        return None
+    path = f"{value.__module__}.{value.__qualname__}"
+    try:
+        return path if pkgutil.resolve_name(path) is value else None
+    except (ImportError, AttributeError, ValueError):
+        return None
+
+
+def is_unstored(value: Any) -> bool:
+    if isinstance(value, Mapping | list):
+        return any(map(is_unstored, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and value.startswith(UNSTORED)
+
+
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any], prefix: str = "") -> list[str]:
+    found = []
+    for key in [key for key in current if key in saved and not key.startswith("_")]:
+        before, now = saved[key], current[key]
+        if isinstance(before, Mapping) and isinstance(now, Mapping):
+            found += differences(before, now, f"{prefix}{key}.")
+        elif before != now:
+            found.append(f"{prefix}{key} {before!r} -> {now!r}")
+    return found

@@ -1,0 +1,178 @@
+"""The data module of the on-policy algorithms."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+
+from lit_rlhf.data.prompt_module import Data as PromptData
+from lit_rlhf.data.prompt_module import PromptDataModule
+from lit_rlhf.data.steps import Loader, micro_batches
+from lit_rlhf.errors import require, require_count
+from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.seeds import permutation
+from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.types import Prompt
+
+_HELD_OUT_PROMPTS_A_DEVICE = 256
+_SANITY_CHECK_PROMPTS = 2
+
+
+class ExperienceDataModule(PromptDataModule):
+    """Holds one round of experience, serves it as micro-batches, and has it refilled when it is used up.
+
+    Args:
+        prompts: A file, folder, glob or hub id; a list of strings or dicts; a map-style dataset; a `Source`; or a
+            list of sources to mix.
+        prompts_per_round: Prompts sampled in a round, over all devices. One round is one Lightning epoch.
+        updates_per_round: Optimizer steps that one pass over the round's completions is cut into.
+        epochs_per_round: Passes over the round's completions.
+    """
+
+    def __init__(
+        self,
+        prompts: PromptData | None = None,
+        *,
+        prompts_per_round: int = 16,
+        updates_per_round: int = 1,
+        epochs_per_round: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(prompts, **kwargs)
+        require_count("prompts_per_round", prompts_per_round)
+        require_count("updates_per_round", updates_per_round)
+        require_count("epochs_per_round", epochs_per_round)
+        self.prompts_per_round = prompts_per_round
+        self.updates_per_round, self.epochs_per_round = updates_per_round, epochs_per_round
+        self.experience: Experience | None = None  # the whole round, on every rank's host
+        self.rounds = 0  # sampled so far
+        self.cursor = 0  # prompts taken so far
+        self._first_step = 0  # the optimizer step that first uses `experience`
+
+    @property
+    def _trainer(self) -> Trainer:
+        require(self.trainer, "Pass the data module itself to the Trainer: `trainer.fit(model, datamodule=data)`.")
+        assert self.trainer is not None
+        return self.trainer
+
+    def steps_per_epoch(self) -> int:
+        return self.updates_per_round * self.epochs_per_round
+
+    def has_validation(self) -> bool:
+        return self.val_prompts is not None or self.val_share > 0
+
+    def attach(self, module: Any) -> None:
+        self.open(module.tokenizer, room=module.prompt_room)
+        module.prompt_format = self.format_settings()
+        if self._trainer.state.fn != "fit":
+            return
+        require(self.num_prompts, "There is nothing to train on: set `prompts`.")
+        completions = self.prompts_per_round * module.group_size
+        require(
+            self.updates_per_round <= completions,
+            f"`updates_per_round` is {self.updates_per_round}, but a round has only {completions} completions "
+            f"(`prompts_per_round` {self.prompts_per_round} x `group_size` {module.group_size}).",
+        )
+        if self._trainer.global_step == 0:  # a new run, or one whose checkpoint is about to be restored
+            self.experience, self.rounds, self.cursor, self._first_step = None, 0, 0, 0
+
+    def position(self, global_step: int) -> tuple[int, int]:
+        taken = global_step - self._first_step
+        inside = self.experience is not None and taken < self.steps_per_epoch()
+        return (self.rounds - 1, taken) if inside else (self.rounds, 0)
+
+    def fill(self, experience: Experience, cursor: int) -> None:
+        """Begin a round with this experience, which took the prompts up to `cursor`."""
+        self.experience, self.cursor, self._first_step = experience, cursor, self._trainer.global_step
+        self.rounds += 1
+
+    def abandon_round(self) -> None:
+        """The round's remaining steps get fillers only, which the module must skip."""
+        assert self.experience is not None
+        self.experience = self.experience.replace(forwarded=torch.zeros(len(self.experience), dtype=torch.bool))
+        self.experience.abandoned = True
+
+    def train_dataloader(self) -> Loader:
+        return Loader(self._round, lambda: self.steps_per_epoch() * self._trainer.accumulate_grad_batches)
+
+    def _round(self) -> Iterator[Batch]:
+        trainer = self._trainer
+        module: Any = trainer.lightning_module
+        if self.position(trainer.global_step)[0] == self.rounds:
+            self.experience = None
+            refillers = [callback for callback in trainer.callbacks if hasattr(callback, "refill")]  # type: ignore[attr-defined]
+            require(refillers, "The Trainer has no `RolloutCallback`; let `configure_callbacks` call the parent's.")
+            refillers[0].refill(trainer, module, self)
+        for index in range(self.position(trainer.global_step)[1], self.steps_per_epoch()):
+            step = self._step(index, module.seed)
+            rows = step.forwarded.nonzero()[:, 0]
+            yield from micro_batches(
+                step, module.loss_weights(step), rows, Ranks.of(trainer), trainer.accumulate_grad_batches
+            )
+
+    def _step(self, index: int, seed: int) -> Experience:
+        """Each pass shuffles whole groups, so that a prompt is forwarded as few times as possible."""
+        assert self.experience is not None
+        if self.updates_per_round == 1:
+            return self.experience
+        passes, update = divmod(index, self.updates_per_round)
+        places = permutation(len(self.experience.prompts), seed, "updates", self.rounds, passes)
+        rows = np.argsort(places[self.experience.groups.numpy()], kind="stable")
+        shares = np.array_split(rows, min(self.updates_per_round, len(rows)))
+        return self.experience.select(torch.from_numpy(shares[update % len(shares)]))
+
+    def val_dataloader(self) -> Loader:
+        return self._held_out_loader("validate")
+
+    def test_dataloader(self) -> Loader:
+        return self._held_out_loader("test")
+
+    def predict_dataloader(self) -> Loader:
+        return self._held_out_loader("predict")
+
+    def _held_out_loader(self, stage: Literal["validate", "test", "predict"]) -> Loader:
+        """Every rank gets all the prompts, and the module shares them out."""
+        prompts, size = self.held_out(stage), _HELD_OUT_PROMPTS_A_DEVICE * self._trainer.world_size
+        settings = {"validate": "`val_prompts` or `val_share`", "test": "`test_prompts`", "predict": "`test_prompts`"}
+        require(prompts, f"There are no prompts to {stage} on: set {settings[stage]}.")
+
+        def batches() -> Iterator[PromptBatch]:
+            count = _SANITY_CHECK_PROMPTS if self._trainer.sanity_checking else size
+            return (PromptBatch(prompts[start : start + count], start) for start in range(0, len(prompts), size))
+
+        return Loader(batches, lambda: -(-len(prompts) // size))
+
+    def state_dict(self) -> dict[str, Any]:
+        inside = self.position(self._trainer.global_step)[0] < self.rounds
+        return {
+            "stepped_data": "rounds",
+            "prompts": self.fingerprint(),
+            "rounds": self.rounds,
+            "cursor": self.cursor,
+            "first_step": self._first_step,
+            "experience": dict(vars(self.experience)) if inside else None,
+            "settings": {
+                name: getattr(self, name)
+                for name in ("prompts_per_round", "updates_per_round", "epochs_per_round", "shuffle")
+            },
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn != "fit":
+            return
+        require(
+            state_dict["prompts"] == self.fingerprint(),
+            "The checkpoint was made from other `prompts`, or another template, so its place in them means nothing. "
+            "Resume with the same data, or export the model and start a new run from it.",
+        )
+        self.rounds, self.cursor, self._first_step = (state_dict[key] for key in ("rounds", "cursor", "first_step"))
+        self.experience = state_dict["experience"] and Experience(**state_dict["experience"]).to("cpu")
+
+
+class PromptBatch:
+    """Held-out prompts. A plain class, so that Lightning does not search their columns for tensors to move."""
+
+    def __init__(self, prompts: list[Prompt], start: int) -> None:
+        self.prompts, self.start = prompts, start

@@ -1,0 +1,90 @@
+"""From the completions of an optimizer step to each device's micro-batches."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.strategies.ranks import Ranks
+
+
+@runtime_checkable
+class SteppedData(Protocol):
+    """A data module whose place in the run follows from the count of optimizer steps, so that it resumes exactly.
+
+    Its `state_dict` holds the key "stepped_data", and under "settings" those whose change a resumed run reports.
+    """
+
+    def attach(self, module: Any) -> None:
+        """Read the data for this module's tokenizer. Runs on every rank, before a checkpoint is restored."""
+        ...
+
+    def steps_per_epoch(self) -> int: ...
+
+    def has_validation(self) -> bool: ...
+
+    def position(self, global_step: int) -> tuple[int, int]:
+        """The epochs that are over, and the optimizer steps taken in the next."""
+        ...
+
+
+def planned_steps(trainer: Any) -> int | None:
+    """Optimizer steps in the whole run; None if it has no end."""
+    limits = [trainer.max_steps]
+    if trainer.state.fn == "fit" and (trainer.max_epochs or 0) > 0:
+        stepped = isinstance(trainer.datamodule, SteppedData)
+        limits += [
+            trainer.max_epochs * trainer.datamodule.steps_per_epoch() if stepped else trainer.estimated_stepping_batches
+        ]
+    return min((int(limit) for limit in limits if 0 < limit < float("inf")), default=None)
+
+
+class Loader:
+    """Sized, so that Lightning fetches no batch ahead: that would sample a round before the last update."""
+
+    def __init__(self, batches: Callable[[], Iterator[Any]], length: Callable[[], int]) -> None:
+        self._batches, self._length = batches, length
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._batches()  # nothing runs until the first `next`; Lightning calls `iter` early, and twice
+
+    # The data module keeps the place. Having these tells Lightning that the loader resumes.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def micro_batches(step: Experience, weights: Tensor, rows: Tensor, ranks: Ranks, count: int) -> Iterator[Batch]:
+    """This rank's `count` shares of `rows`, given each token's share of the step's loss."""
+    slots = ranks.size * count
+    step = step.replace(weights=weights * slots)  # Lightning averages over micro-batches, and the strategy over ranks
+    slot_of_row = _balance(step, rows, slots)
+    for slot in range(ranks.rank, slots, ranks.size):
+        mine = rows[slot_of_row == slot]
+        fields = vars(step.select(mine) if len(mine) else _filler(step))
+        yield Batch(**fields, filler=not len(mine))
+
+
+def _balance(step: Experience, rows: Tensor, slots: int) -> Tensor:
+    """Cuts the rows, in their order, into runs of about equal token count; a group's prompt counts once."""
+    groups = step.groups[rows]
+    prompt_lengths = torch.tensor([len(prompt) for prompt in step.prompts])
+    costs = step.lengths[rows] + prompt_lengths[groups].double() / groups.bincount()[groups]
+    if len(rows) <= slots:
+        return torch.arange(len(rows))
+    return ((costs.cumsum(0) - costs / 2) * slots / costs.sum()).long()
+
+
+def _filler(step: Experience) -> Experience:
+    """One real token of weight 0, because every rank must pass through every module equally often."""
+    row = torch.tensor([min(range(len(step)), key=lambda row: len(step.prompts[step.groups[row]]))])
+    return step.select(row, step.token_index(row)[:1]).replace(
+        lengths=torch.ones(1, dtype=torch.long), mask=torch.zeros(1, dtype=torch.bool), weights=torch.zeros(1)
+    )

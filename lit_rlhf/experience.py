@@ -1,0 +1,142 @@
+"""A round of experience, and a micro-batch of it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lit_rlhf.errors import require
+from lit_rlhf.types import Sample
+
+
+class Experience:
+    """N completions that hold T tokens in all, unpadded, one after another. Position t describes token t.
+
+    Not a dataclass or a dict, so that Lightning's precision plugins leave its fp32 tensors alone.
+
+    Attributes:
+        prompts: The ids of each group's prompt.
+        groups: (N,) each completion's index into `prompts`.
+        lengths: (N,) tokens in each completion, its stop token included.
+        ids: (T,) the tokens as they were sampled.
+        chosen: (T,) True for the tokens that the policy chose, and False for a tool's.
+        mask: (T,) True for the tokens that the loss counts.
+        scores: (N,) total rewards; NaN where there is none.
+        truncated: (N,) True for a completion that ran out of tokens.
+        token_rewards: (T,) the part of `scores` that per-token rewards gave.
+        sampler_logprobs: (T,) as the sampler reported them; None if it did not.
+        old_logprobs: (T,) under the weights that sampled the round.
+        reference_logprobs: (T,) None without a reference.
+        kl: (T,) the estimate that goes into the reward; None when KL is not in the reward.
+        forwarded: (N,) False for a completion that counts in the loss's denominator but cannot have a gradient.
+        abandoned: Whether the round was stopped early.
+    """
+
+    sampler_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+    kl: Tensor | None = None
+    abandoned: bool = False
+
+    def __init__(self, prompts: list[list[int]], *, groups: Tensor, lengths: Tensor, ids: Tensor, **more: Any) -> None:
+        self.prompts, self.groups, self.lengths, self.ids = prompts, groups, lengths, ids
+        self.chosen = self.mask = torch.ones_like(ids, dtype=torch.bool)
+        vars(self).update(more)
+
+    @classmethod
+    def from_ids(cls, prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[Sequence[int]]]) -> Self:
+        """From each group's prompt and its completions."""
+        return cls(
+            [list(prompt) for prompt in prompts],
+            groups=torch.tensor([index for index, group in enumerate(completions) for _ in group]),
+            lengths=torch.tensor([len(ids) for group in completions for ids in group]),
+            ids=torch.tensor([token for group in completions for ids in group for token in ids]),
+        )
+
+    @classmethod
+    def from_samples(cls, groups: Sequence[Sequence[Sample]]) -> Self:
+        samples = [sample for group in groups for sample in group]
+        episodes = [sample.episode for sample in samples]
+        reported = [episode.logprobs for episode in episodes if episode.logprobs is not None]
+        experience = cls.from_ids(
+            [group[0].prompt.ids for group in groups], [[sample.episode.ids for sample in group] for group in groups]
+        )
+        chosen = torch.tensor([flag for episode in episodes for flag in episode.chosen or [True] * len(episode.ids)])
+        return experience.replace(
+            chosen=chosen,
+            mask=chosen,
+            scores=_floats([[torch.nan if s.score.total is None else s.score.total for s in samples]]),
+            truncated=torch.tensor([episode.truncated for episode in episodes]),
+            token_rewards=_floats([s.score.per_token or [0.0] * len(s.episode.ids) for s in samples]),
+            sampler_logprobs=_floats(reported) if len(reported) == len(episodes) else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"This experience has no `{name}`. `prepare` adds fields with `experience.replace`.")
+
+    def replace(self, **fields: Tensor | None) -> Self:
+        """A copy with these fields set or added. Each has a row for every token or for every completion."""
+        for name, value in fields.items():
+            fits = value is None or (value.ndim and len(value) in (len(self.ids), len(self)))
+            require(fits, f"`{name}` needs a row for each of {len(self.ids)} tokens or {len(self)} completions.")
+        return self._with({name: None if value is None else value.detach() for name, value in fields.items()})
+
+    def finite_where_masked(self) -> Self:
+        """An unscored completion's NaN advantage has weight 0, but would still turn the gradient into NaN."""
+        by_token = {
+            name: v for name, v in self._tensors().items() if v.is_floating_point() and v.shape == self.mask.shape
+        }
+        return self._with({name: v.where(self.mask | v.isfinite(), 0) for name, v in by_token.items()})
+
+    def per_token(self, values: Tensor) -> Tensor:
+        """(N,) to (T,): every token gets its completion's value."""
+        return values.repeat_interleave(self.lengths, dim=0, output_size=len(self.ids))
+
+    def token_index(self, rows: Tensor) -> Tensor:
+        """Where the tokens of these completions stand."""
+        lengths = self.lengths[rows]
+        shifts = (self.lengths.cumsum(0) - self.lengths)[rows] - (lengths.cumsum(0) - lengths)
+        return torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
+
+    def select(self, rows: Tensor, tokens: Tensor | None = None) -> Self:
+        """These completions, with all their tokens unless `tokens` says which."""
+        tokens = self.token_index(rows) if tokens is None else tokens
+        return self._with({name: v[tokens if len(v) == len(self.ids) else rows] for name, v in self._tensors().items()})
+
+    def to(self, device: torch.device | str, **options: Any) -> Self:
+        return self._with({name: value.to(device, **options) for name, value in self._tensors().items()})
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def _with(self, fields: dict[str, Any]) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
+
+
+class Batch(Experience):
+    """One device's micro-batch, with every field of the round cut to its completions.
+
+    Attributes:
+        weights: (T,) each token's share of the loss. They are counted over the whole optimizer step, and undo the
+            Trainer's averaging over devices and micro-batches.
+        filler: True when there was no completion for this slot, and it holds one token of weight 0.
+    """
+
+    weights: Tensor
+    filler: bool
+
+    def reduce(self, token_losses: Tensor) -> Tensor:
+        """(T,) to the scalar that `training_step` returns."""
+        shapes = f"{tuple(self.weights.shape)}, not {tuple(token_losses.shape)}"
+        require(token_losses.shape == self.weights.shape, f"`reduce` takes one loss a token, of shape {shapes}.")
+        return (token_losses.float().where(self.weights > 0, 0) * self.weights).sum()
+
+
+def _floats(rows: Sequence[Sequence[float]]) -> Tensor:
+    return torch.tensor([value for row in rows for value in row], dtype=torch.float32)

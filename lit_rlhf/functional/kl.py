@@ -1,0 +1,33 @@
+"""One-sample estimates of KL(policy || reference), for tokens drawn from the policy (Schulman 2020)."""
+
+from torch import Tensor
+
+# Clamping before exp() keeps the gradient finite too, which clamping its result does not.
+MAX_LOG_RATIO = 20.0
+
+
+def kl_k1(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """The log-ratio: unbiased, and negative for some tokens."""
+    return logprobs.float() - reference.float()
+
+
+def kl_abs(logprobs: Tensor, reference: Tensor) -> Tensor:
+    return kl_k1(logprobs, reference).abs()
+
+
+def kl_k2(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """Half the squared log-ratio: biased, with the gradient of the true KL."""
+    return kl_k1(logprobs, reference).square() / 2
+
+
+def kl_k3(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """r - 1 - log r for r = reference / policy: unbiased, and never negative."""
+    log_r = -kl_k1(logprobs, reference)
+    log_r = log_r.clamp(max=MAX_LOG_RATIO)
+    return log_r.expm1() - log_r
+
+
+def adapt_kl_coef(coef: float, kl: float, *, target: float, completions: int, horizon: int) -> float:
+    """The next coefficient, after `completions` showed `kl` nats each (Ziegler et al. 2019)."""
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return coef * (1 + error * min(completions / horizon, 1.0))

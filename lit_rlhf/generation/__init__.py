@@ -1,0 +1,1 @@
+"""Sampling: the grouped engine and the general loop, behind the `Sampler` protocol."""

@@ -1,0 +1,108 @@
+"""The built-in sampler: it picks the fastest loop that gives the model's own log-probs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
+from transformers import PreTrainedModel
+
+from lit_rlhf.experience import Experience
+from lit_rlhf.generation.drafts import Drafts
+from lit_rlhf.generation.engine import Engine
+from lit_rlhf.generation.general import LOOPS, Loop, run_loop
+from lit_rlhf.generation.weights import for_decoding
+from lit_rlhf.models.loading import quietly
+from lit_rlhf.models.padded import logits_and_hidden, pad
+from lit_rlhf.models.proof import mismatch, verdict
+from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.strategies.sharding import is_sharded, replicate
+from lit_rlhf.types import Episode, Request, Sampling
+
+
+@dataclass(frozen=True)
+class PolicyView:
+    """What a sampler is given."""
+
+    model: nn.Module  # in eval mode, with the current weights; whole unless sampling runs in lockstep
+    tokenizer: Any
+    stop_ids: frozenset[int]
+
+
+@contextmanager
+def sampling_model(model: nn.Module, *, gather: bool) -> Iterator[nn.Module]:
+    """Gathering is a collective; after it, each rank runs alone."""
+    with torch.no_grad():
+        if gather and is_sharded(model):
+            yield replicate(model)
+            return
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            yield model.eval()
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+
+class LocalSampler:
+    """Attributes:
+    loop: The general loop in use; None for the grouped engine.
+    """
+
+    def __init__(
+        self, cache_tokens: int, on_forward: Callable[[int, int], None] = lambda finished, total: None
+    ) -> None:
+        self.cache_tokens, self.on_forward = cache_tokens, on_forward
+        self.loop: Loop | None = LOOPS[-1]
+
+    def sample(self, policy: PolicyView, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
+        return self._sample(policy, requests, sampling, self.on_forward)
+
+    def idle_forward(self, policy: PolicyView, token: int) -> None:
+        """One pass through the same modules as a real step."""
+        self._sample(policy, [Request(prompt_ids=[token], seeds=[0])], Sampling(max_new_tokens=1))
+
+    def _sample(
+        self,
+        policy: PolicyView,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        on_forward: Callable[[int, int], None] = lambda finished, total: None,
+    ) -> list[Episode]:
+        drafts = Drafts(requests, sampling, tokenizer=policy.tokenizer, stop_ids=policy.stop_ids, on_forward=on_forward)
+        if self.loop is not None:
+            run_loop(policy.model, drafts, self.loop, cache_tokens=self.cache_tokens)
+        elif requests:
+            model = policy.model if is_sharded(policy.model) else for_decoding(policy.model)
+            Engine(model, drafts, cache_tokens=self.cache_tokens).run()
+        return drafts.episodes()
+
+    def choose_loop(self, model: nn.Module, prompts: list[list[int]], ranks: Ranks, *, try_engine: bool) -> None:
+        def attempt(loop: Loop | None) -> str | None:
+            self.loop = loop
+            requests = [
+                Request(prompt_ids=prompt, seeds=[2 * index, 2 * index + 1]) for index, prompt in enumerate(prompts)
+            ]
+            episodes = self._sample(PolicyView(model, None, frozenset()), requests, Sampling(max_new_tokens=4))
+            device = next(model.parameters()).device
+            drawn = Experience.from_ids([p for p in prompts for _ in range(2)], [[e.ids] for e in episodes]).to(device)
+            logprobs = logits_and_hidden(model, pad(drawn, device))[0].log_softmax(-1)
+            expected = logprobs.gather(1, drawn.ids[:, None])[:, 0].cpu()
+            found = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs or ()])
+            return mismatch(found, expected, model, spread=float(logprobs.clamp(min=-100).std()))
+
+        candidates: list[Loop | None] = (
+            [*[None] * try_engine, *LOOPS[:-1]] if isinstance(model, PreTrainedModel) else []
+        )
+        with quietly(), torch.autocast(torch.device(ranks.device).type, enabled=False):
+            for loop in candidates:
+                reason = verdict(partial(attempt, loop), ranks)
+                if reason is None:
+                    return
+                if loop is None:
+                    rank_zero_info(f"Sampling takes the general path, which is slower: {reason}.")
+        self.loop = LOOPS[-1]

@@ -1,0 +1,1 @@
+"""The networks, and the passes through them."""

@@ -1,0 +1,47 @@
+"""PPO's value function: a head on the policy's trunk, or on a trunk of its own."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from lit_rlhf.experience import Experience
+from lit_rlhf.functional.sequences import owners, sequence_sum
+from lit_rlhf.models.network import Network
+from lit_rlhf.models.padded import main_output, pad, run_model
+
+
+class Trunk(Network):
+    """A causal model without a head."""
+
+    def forward(self, batch: Experience) -> Tensor:
+        if self.fast:
+            return self.packed_hidden(batch)
+        rows = pad(batch, batch.ids.device)
+        return main_output(run_model(self.model, rows.ids, rows.attention_mask), "last_hidden_state")[rows.predicts]
+
+    def probe(self, batch: Experience) -> Tensor:
+        hidden = self(batch).float()  # (T, H)
+        return hidden @ torch.arange(hidden.shape[1], device=hidden.device).cos()
+
+
+class Critic(nn.Module):
+    def __init__(self, hidden_size: int, trunk: Trunk | None, *, pooled: bool, orthogonal: bool) -> None:
+        super().__init__()
+        self.trunk, self.pooled = trunk, pooled
+        self.head = nn.Linear(hidden_size, 1)
+        nn.init.zeros_(self.head.bias)
+        if orthogonal:
+            nn.init.orthogonal_(self.head.weight, gain=math.sqrt(2))
+        else:  # a trained model's hidden states are large, and random values would drown the first rewards
+            nn.init.zeros_(self.head.weight)
+
+    def forward(self, batch: Experience, policy_hidden: Tensor | None = None) -> Tensor:
+        """(T,) fp32: the value before each token is chosen; when pooled, its completion's one value."""
+        hidden = policy_hidden if self.trunk is None else self.trunk(batch)
+        assert hidden is not None
+        with torch.autocast(hidden.device.type, enabled=False):
+            values = self.head(hidden.to(self.head.weight.dtype))[:, 0].float()
+        if self.pooled:  # the head is linear, so this is the value of the mean hidden state
+            values = (sequence_sum(values, batch.lengths) / batch.lengths)[owners(batch.lengths, len(values))]
+        return values

@@ -1,0 +1,152 @@
+"""LoRA through peft. The adapters are injected into the stock model, which stays the module that we call."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import find_adapter_config_file
+
+from lit_rlhf.errors import UsageError, require, require_count, require_number
+from lit_rlhf.models.loading import hub_options, loading
+
+TRAINED, FROZEN = "default", "reference"  # adapter names
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoRA:
+    """Low-rank adapters, with the field names of peft's `LoraConfig`.
+
+    Args:
+        r: Rank of the update.
+        lora_alpha: The update is scaled by lora_alpha / r.
+        target_modules: Ends of module names, a regular expression, or "all-linear" for all but the output head.
+        lora_dropout: Kept in an exported adapter's config. Training here runs without dropout.
+        use_rslora: Scale by lora_alpha / sqrt(r) instead.
+        modules_to_save: Modules that train whole, beside the adapters.
+    """
+
+    r: int = 16
+    lora_alpha: int | float = 32
+    target_modules: list[str] | str = "all-linear"
+    lora_dropout: float = 0.0
+    use_rslora: bool = False
+    modules_to_save: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        require_count("lora.r", self.r)
+        require_number("lora.lora_alpha", self.lora_alpha, positive=True)
+
+
+def has_adapter(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def unwrap(model: Any) -> nn.Module:
+    """The transformers model inside a `PeftModel`, adapters included."""
+    if not has_adapter(model):
+        return model
+    require(list(model.peft_config) == [TRAINED], f"`policy` must have one adapter, named {TRAINED!r}.")
+    require(model.peft_config[TRAINED].peft_type == "LORA", "Of peft's methods, only LoRA is supported.")
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def adapter_base(source: str, model_kwargs: Mapping[str, Any]) -> str | None:
+    """If `source` holds an adapter, the model that it adapts."""
+    options = {key: value for key, value in hub_options(model_kwargs).items() if key != "trust_remote_code"}
+    try:
+        if find_adapter_config_file(source, **options) is None:
+            return None
+    except (OSError, ValueError):
+        return None  # loading it as a model gives the message
+    from peft import PeftConfig
+
+    base = PeftConfig.from_pretrained(source).base_model_name_or_path
+    require(base, f"The adapter in {source!r} does not name its base model; load both with peft and pass the module.")
+    return base
+
+
+def load_adapter(model: nn.Module, source: str, setting: str) -> None:
+    from peft import PeftModel
+
+    with loading(setting, source):
+        unwrap(PeftModel.from_pretrained(model, source, is_trainable=True))
+
+
+def add_adapter(model: nn.Module, settings: LoRA | Mapping[str, Any]) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    fields = asdict(settings) if isinstance(settings, LoRA) else settings
+    try:
+        inject_adapter_in_model(LoraConfig(**{"fan_in_fan_out": transposed, **fields}), model, TRAINED)
+    except ValueError as error:
+        raise UsageError(f"`lora`: {error}") from error
+    vars(model)["starts_as_base"] = True  # a new adapter adds 0, so the bare base is the starting policy
+
+
+def add_frozen_adapter(model: Any) -> None:
+    """A second adapter of the same shape, to hold the reference."""
+    from peft import inject_adapter_in_model
+
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    config = copy.deepcopy(model.peft_config[TRAINED])
+    config.init_lora_weights = True  # other initialisations rewrite the base
+    configs = vars(model).pop("peft_config")  # or peft warns of a second adapter
+    inject_adapter_in_model(config, model, FROZEN)
+    model.peft_config = configs
+    for layer in _adapter_layers(model):
+        layer._active_adapter = [TRAINED]
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in trainable)
+    for frozen, trained in adapter_pairs(model):
+        frozen.data = trained.detach().clone()
+
+
+def adapter_pairs(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
+    """Each weight of the frozen adapter, with its twin in the trained one."""
+    pairs: list[tuple[nn.Parameter, nn.Parameter]] = []
+    for holder in model.modules():
+        if isinstance(holder, nn.ParameterDict) and FROZEN in holder:
+            pairs.append((holder[FROZEN], holder[TRAINED]))
+        elif isinstance(holder, nn.ModuleDict) and FROZEN in holder:
+            pairs += zip(holder[FROZEN].parameters(), holder[TRAINED].parameters(), strict=True)
+    return pairs
+
+
+def _adapter_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if "_disable_adapters" in vars(module)]
+
+
+@contextmanager
+def using_adapter(model: nn.Module, name: str | None) -> Iterator[None]:
+    """None is the bare base. peft's own switches also flip `requires_grad`, which sharded weights must keep."""
+    layers = _adapter_layers(model)
+    for layer in layers:
+        layer._disable_adapters, layer._active_adapter = name is None, [name or TRAINED]
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters, layer._active_adapter = False, [TRAINED]
+
+
+def merge_adapter(replica: Any) -> None:
+    """Fold the trained adapter into fp32 copies of a replica's weights, and take peft's layers out of it."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
+
+    for name, layer in list(replica.named_modules()):
+        if isinstance(layer, BaseTunerLayer):
+            base = layer.get_base_layer()
+            base.weight = nn.Parameter(base.weight.detach().clone().float(), requires_grad=False)
+            layer.merged_adapters = []  # the list is shared with the model that trains
+            layer.merge(adapter_names=[TRAINED])
+            replica.set_submodule(name, base)
+        elif isinstance(layer, ModulesToSaveWrapper):
+            replica.set_submodule(name, layer.modules_to_save[TRAINED])
+    vars(replica).pop("peft_config", None)
+    replica._hf_peft_config_loaded = False

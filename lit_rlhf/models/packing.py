@@ -1,0 +1,132 @@
+"""One row without padding, in which a group's prompt stands once and each of its completions attends to it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from lit_rlhf.experience import Experience
+from lit_rlhf.models.attention import LayerSettings
+
+_SHORTEST_SHARE_OF_A_BLOCK = 0.7  # less wastes work on padding; more makes many small attention calls
+
+
+@dataclass
+class _Run:
+    """Consecutive tokens of the row, which also see a `prefix` that stands elsewhere in it."""
+
+    tokens: range
+    prefix: range
+
+
+@dataclass
+class _Block:
+    """Runs of similar length with equally long prefixes: they share one attention call, and one mask."""
+
+    runs: int
+    length: int
+    prefix: int
+    masks: dict[tuple[int | None, torch.dtype], Tensor] = field(default_factory=dict)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
+        query, key, value = (rearrange(x, "(n s) h d -> n h s d", n=self.runs) for x in (query, key, value))
+        window = layer.window if layer.window and layer.window < self.prefix + self.length else None
+        # Only the CPU's fused kernel takes grouped heads together with a mask.
+        if query.shape[1] != key.shape[1] and (layer.soft_cap or not query.is_cpu):
+            key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
+        if layer.soft_cap:
+            scores = torch.tanh(query @ key.mT * (layer.scale / layer.soft_cap)) * layer.soft_cap
+            output = (scores + self._mask(window, scores)).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        else:
+            mask = self._mask(window, query) if self.prefix or window else None
+            grouped = query.shape[1] != key.shape[1]
+            output = F.scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, scale=layer.scale, enable_gqa=grouped
+            )
+        return rearrange(output, "n h s d -> (n s) h d")
+
+    def _mask(self, window: int | None, like: Tensor) -> Tensor:
+        if (window, like.dtype) not in self.masks:
+            keys = torch.arange(self.prefix + self.length, device=like.device)
+            distance = keys[self.prefix :, None] - keys  # (length, prefix + length)
+            hidden = (distance < 0) | (distance >= (window or len(keys)))
+            self.masks[window, like.dtype] = like.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+        return self.masks[window, like.dtype]
+
+
+class Packing:
+    """The row `prompt, completion, completion, ..., prompt, ...`, without the last tokens, which predict nothing.
+
+    Attributes:
+        ids, positions: (1, S) the model's input.
+        predictors: (T,) for each completion token, the place in the row whose output predicts it.
+        windows: The sliding window of each layer that has attended.
+    """
+
+    def __init__(self, batch: Experience, device: torch.device) -> None:
+        ids: list[int] = []
+        positions: list[int] = []
+        predictors: list[int] = []
+        runs: list[_Run] = []
+        completions = (part.tolist() for part in batch.ids.cpu().split(batch.lengths.tolist()))
+        for group, members in groupby(zip(batch.groups.tolist(), completions, strict=True), key=lambda pair: pair[0]):
+            prompt = range(len(ids), len(ids) + len(batch.prompts[group]))
+            ids += batch.prompts[group]
+            positions += range(len(prompt))
+            for index, (_, completion) in enumerate(members):
+                own = range(len(ids), len(ids) + len(completion) - 1)
+                ids += completion[:-1]
+                positions += range(len(prompt), len(prompt) + len(own))
+                predictors += [prompt[-1], *own]
+                if index == 0:  # it follows the prompt directly, so the two are one causal run
+                    runs.append(_Run(range(prompt.start, own.stop), prefix=range(0)))
+                elif own:
+                    runs.append(_Run(own, prefix=prompt))
+        self.ids, self.positions = torch.tensor([ids], device=device), torch.tensor([positions], device=device)
+        self.predictors = torch.tensor(predictors, device=device)
+        self.windows: list[int | None] = []
+        self._arrange(runs, device)
+
+    def _arrange(self, runs: list[_Run], device: torch.device) -> None:
+        self._blocks: list[_Block] = []
+        queries: list[int] = []
+        keys: list[int] = []
+        outputs = np.empty(self.ids.shape[1], dtype=np.int64)
+        for similar in _similar_runs(runs):
+            block = _Block(len(similar), length=len(similar[0].tokens), prefix=len(similar[0].prefix))
+            self._blocks.append(block)
+            for run in similar:
+                outputs[run.tokens.start : run.tokens.stop] = len(queries) + np.arange(len(run.tokens))
+                padded = [*run.tokens, *[run.tokens[-1]] * (block.length - len(run.tokens))]  # causality hides these
+                queries += padded
+                keys += [*run.prefix, *padded]
+        self._queries, self._keys, self._outputs = (torch.as_tensor(x, device=device) for x in (queries, keys, outputs))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
+        self.windows.append(layer.window)
+        # One gather and one split for all blocks, so that backward does not build a row-sized gradient for each.
+        query_sizes = [block.runs * block.length for block in self._blocks]
+        key_sizes = [block.runs * (block.prefix + block.length) for block in self._blocks]
+        queries = query.squeeze(0).transpose(0, 1).index_select(0, self._queries).split(query_sizes)
+        keys, values = (x.squeeze(0).transpose(0, 1).index_select(0, self._keys).split(key_sizes) for x in (key, value))
+        parts = zip(self._blocks, queries, keys, values, strict=True)
+        outputs = torch.cat([block.attend(q, k, v, layer) for block, q, k, v in parts])
+        return outputs.index_select(0, self._outputs).unsqueeze(0)
+
+
+def _similar_runs(runs: list[_Run]) -> Iterator[list[_Run]]:
+    """Groups of runs, the longest of each first."""
+    by_prefix: dict[int, list[list[_Run]]] = defaultdict(list)
+    for run in sorted(runs, key=lambda run: -len(run.tokens)):
+        blocks = by_prefix[len(run.prefix)]
+        if not blocks or len(run.tokens) < _SHORTEST_SHARE_OF_A_BLOCK * len(blocks[-1][0].tokens):
+            blocks.append([])
+        blocks[-1].append(run)
+    for blocks in by_prefix.values():
+        yield from blocks

@@ -1,0 +1,71 @@
+"""The general path: right-padded rows through the model's own forward. Causality alone hides the padding."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from lit_rlhf.errors import UsageError
+from lit_rlhf.experience import Experience
+
+NEVER = -1e30  # stands for a logit of minus infinity, whose product with a probability of 0 would be NaN
+
+
+class Padded(NamedTuple):
+    ids: Tensor  # (N, S)
+    attention_mask: Tensor  # (N, S)
+    predicts: Tensor  # (N, S) True where the output predicts a completion token
+
+
+def pad(batch: Experience, device: torch.device) -> Padded:
+    completions = batch.ids.cpu().split(batch.lengths.tolist())
+    prompts = [torch.tensor(batch.prompts[group]) for group in batch.groups.tolist()]
+    rows = [torch.cat([prompt, completion[:-1]]) for prompt, completion in zip(prompts, completions, strict=True)]
+    ids = pad_sequence(rows, batch_first=True)
+    columns = torch.arange(ids.shape[1])
+    real = columns < torch.tensor([len(row) for row in rows])[:, None]
+    predicts = real & (columns >= torch.tensor([len(prompt) - 1 for prompt in prompts])[:, None])
+    return Padded(ids.to(device), real.long().to(device), predicts.to(device))
+
+
+def run_model(model: nn.Module, ids: Tensor, attention_mask: Tensor | None = None) -> Any:
+    """A user's own module gets the ids alone, and so does RWKV, which would only warn that it ignores the mask."""
+    if not isinstance(model, PreTrainedModel):
+        return model(ids)
+    if attention_mask is None or model.config.model_type == "rwkv":
+        return model(input_ids=ids, use_cache=False)
+    return model(input_ids=ids, attention_mask=attention_mask, use_cache=False)
+
+
+def field_of(output: Any, name: str) -> Tensor | None:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def main_output(output: Any, name: str) -> Tensor:
+    """`output` itself if it is a tensor, or else its field or first item."""
+    found = output if isinstance(output, Tensor) else field_of(output, name)
+    found = output[0] if found is None and isinstance(output, tuple) else found
+    if not isinstance(found, Tensor) or found.ndim != 3:
+        raise UsageError(
+            f"A model of your own must map ids (batch, tokens) to a tensor (batch, tokens, size), "
+            f"or to a dict or object that holds one as `{name}`; this one returned a {type(output).__name__}."
+        )
+    return found
+
+
+def logits_and_hidden(model: nn.Module, rows: Padded) -> tuple[Tensor, Tensor | None]:
+    """(T, V) and, if the model shows them, (T, H)."""
+    seen: list[Tensor] = []
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    hook = head and head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    try:
+        output = run_model(model, rows.ids, rows.attention_mask)
+    finally:
+        if hook:
+            hook.remove()
+    hidden = seen[-1] if seen else field_of(output, "last_hidden_state")
+    logits = main_output(output, "logits")[rows.predicts].float().clamp(min=NEVER)
+    return logits, None if hidden is None else hidden[rows.predicts]

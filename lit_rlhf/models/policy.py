@@ -1,0 +1,86 @@
+"""The language model, as the algorithms see it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lit_rlhf.experience import Experience
+from lit_rlhf.models.head import (
+    Distribution,
+    LogitRule,
+    chunked_statistics,
+    dense_statistics,
+    in_working_dtype,
+    through_head,
+)
+from lit_rlhf.models.network import Network
+from lit_rlhf.models.padded import logits_and_hidden, pad
+from lit_rlhf.strategies.sharding import is_sharded
+
+
+class PolicyOutput(NamedTuple):
+    """Position t describes completion token t, under softmax(logits / temperature). All but `hidden` are fp32."""
+
+    logprobs: Tensor  # (T,)
+    entropy: Tensor  # (T,)
+    kl: Tensor  # (T,) over the whole vocabulary, to the distribution given as `kl_to`; 0 without one
+    hidden: Tensor | None  # (T, H) before the token was chosen; None if a user's module does not show it
+
+
+class Policy(Network):
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        temperature: float = 1.0,
+        head_bytes: int = 2**30,
+        gradient_checkpointing: bool = False,
+    ) -> None:
+        super().__init__(model, gradient_checkpointing=gradient_checkpointing)
+        self.temperature, self.head_bytes = temperature, head_bytes
+
+    def __call__(self, batch: Experience, *, kl_to: Distribution | None = None) -> PolicyOutput:
+        return super().__call__(batch, "statistics", kl_to)
+
+    def distribution(self, batch: Experience) -> Distribution:
+        """The whole next-token distribution, without gradients, as another policy's `kl_to`."""
+        copy_head = is_sharded(self)  # a gathered weight is freed after the pass
+        with torch.no_grad():
+            return super().__call__(batch, "copied distribution" if copy_head else "distribution")
+
+    def hidden(self, batch: Experience) -> Tensor | None:
+        """`PolicyOutput.hidden` alone, which spares the fast path its head."""
+        return super().__call__(batch, "hidden")
+
+    def probe(self, batch: Experience) -> Tensor:
+        return self(batch).logprobs
+
+    def forward(self, batch: Experience, wanted: str, kl_to: Distribution | None = None) -> Any:
+        """Every pass goes through here, where sharding strategies hook in."""
+        return (self._packed if self.fast else self._padded)(batch, wanted, kl_to)
+
+    def _packed(self, batch: Experience, wanted: str, kl_to: Distribution | None) -> Any:
+        hidden = self.packed_hidden(batch)
+        if wanted == "hidden":
+            return hidden
+        head, rule = self.model.get_output_embeddings(), LogitRule.of(self.model.config, self.temperature)
+
+        def compute(inputs: Tensor) -> Any:
+            if wanted == "statistics":
+                distribution = Distribution(inputs, head.weight, head.bias, rule)
+                return chunked_statistics(distribution, batch.ids, kl_to, self.head_bytes)
+            copy = wanted == "copied distribution"
+            weight, bias = (x if x is None else x.detach().to(copy=copy) for x in (head.weight, head.bias))
+            return in_working_dtype(Distribution(inputs, weight, bias, rule))
+
+        result = through_head(head, hidden, compute)
+        return PolicyOutput(*result, hidden) if wanted == "statistics" else result
+
+    def _padded(self, batch: Experience, wanted: str, kl_to: Distribution | None) -> Any:
+        logits, hidden = logits_and_hidden(self.model, pad(batch, batch.ids.device))
+        if wanted == "statistics":
+            return PolicyOutput(*dense_statistics(logits / self.temperature, batch.ids, kl_to), hidden)
+        return (
+            hidden if wanted == "hidden" else Distribution(logits, None, None, LogitRule(temperature=self.temperature))
+        )

@@ -1,0 +1,104 @@
+"""Before a fast path is used, a few tokens go through it and through the model's own forward."""
+
+from collections.abc import Callable
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lit_rlhf.errors import is_out_of_memory, require
+from lit_rlhf.experience import Experience
+from lit_rlhf.models.network import Network
+from lit_rlhf.models.policy import Policy
+from lit_rlhf.strategies.ranks import Ranks
+
+# Largest error, as a share of the spread of the numbers compared.
+_TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}
+_FP32_TOLERANCE = 5e-3
+
+
+def probe_batch(vocabulary: list[int]) -> Experience:
+    """Two groups of uneven completions, out of tokens that the model is known to take."""
+    tokens = iter(vocabulary[(7 * index * index + 3 * index) // 2 % len(vocabulary)] for index in range(64))
+
+    def take(count: int) -> list[int]:
+        return [next(tokens) for _ in range(count)]
+
+    return Experience.from_ids([take(4), take(2)], [[take(3), take(5), take(1), take(4)], [take(4), take(2)]])
+
+
+def mismatch(found: Tensor, expected: Tensor, model: nn.Module, *, spread: float | None = None) -> str | None:
+    tolerance = max(_TOLERANCES.get(parameter.dtype, _FP32_TOLERANCE) for parameter in model.parameters())
+    error = float((found - expected).abs().max())
+    allowed = tolerance * (spread or float(expected.std())) + 1e-5
+    return None if error <= allowed else f"it differs from the model's own forward by {error:.2g}"
+
+
+def verdict(attempt: Callable[[], str | None], ranks: Ranks) -> str | None:
+    """Why a path cannot be used, the same on every rank; None if it can."""
+    try:
+        reason = attempt()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        reason = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
+    return next((reason for reason in ranks.gather(reason) if reason), None)
+
+
+@torch.no_grad()
+def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *, try_fast: bool) -> None:
+    """Sets `network.fast`, and refuses a model that is not causal."""
+    network.fast = False
+    network.train()
+    with torch.autocast(batch.ids.device.type, enabled=False):
+        expected = network.probe(batch)
+        if ranks.max(not torch.allclose(expected, network.probe(batch), rtol=0, atol=1e-6, equal_nan=True))[0]:
+            network.needs_eval_mode = True
+            network.train()
+            expected = network.probe(batch)
+            rank_zero_info(f"The {name} has noise that is not a dropout module, so it stays in eval mode.")
+        _require_causal(network, name, batch, expected)
+        if not try_fast:
+            return
+
+        def attempt() -> str | None:
+            network.fast = True
+            return _obstacle(network) or mismatch(network.probe(batch), expected, network) or _unseen_window(network)
+
+        reason = verdict(attempt, ranks)
+    network.fast = reason is None
+    if reason:
+        rank_zero_info(f"The {name} takes the general path, which is slower: {reason}.")
+
+
+def _require_causal(network: Network, name: str, batch: Experience, expected: Tensor) -> None:
+    rows, starts = torch.arange(len(batch), device=batch.ids.device), batch.lengths.cumsum(0) - batch.lengths
+    first_tokens = batch.select(rows, starts).replace(lengths=torch.ones_like(batch.lengths))
+    alone = expected.index_copy(0, starts, network.probe(first_tokens))
+    require(
+        expected.isfinite().all(), f"The {name} gives NaN or infinity on ordinary tokens; check its weights and dtype."
+    )
+    require(not mismatch(alone, expected, network), f"`{name}` must be a causal model, but this one sees later tokens.")
+
+
+def _obstacle(network: Network) -> str | None:
+    model = network.model
+    if not isinstance(model, PreTrainedModel):
+        return "it is not a transformers model"
+    if not model._supports_attention_backend:
+        return f"{type(model).__name__} does not take another attention function"
+    if set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return "some of its layers are neither full nor sliding-window attention"
+    if isinstance(network, Policy) and type(model.get_output_embeddings()) is not nn.Linear:
+        return "its output head is not a plain linear layer"
+    return None
+
+
+def _unseen_window(network: Network) -> str | None:
+    """A few tokens cannot show a long window, so the config's must be the one that attention was told of."""
+    config = network.model.config
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    declared = [window if kind == "sliding_attention" else None for kind in kinds]
+    return "its sliding window lives in the mask alone" if window and network.last_windows != declared else None

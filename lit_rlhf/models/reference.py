@@ -1,0 +1,52 @@
+"""The frozen policy that KL is measured against."""
+
+import torch
+from torch import nn
+
+from lit_rlhf.experience import Experience
+from lit_rlhf.models import lora
+from lit_rlhf.models.head import Distribution
+from lit_rlhf.models.policy import Policy, PolicyOutput
+from lit_rlhf.strategies.sharding import assign, full_tensor
+
+
+class FrozenPolicy(Policy):
+    """A model of its own."""
+
+    def __init__(self, model: nn.Module, *, like: Policy) -> None:
+        super().__init__(model.requires_grad_(False), temperature=like.temperature, head_bytes=like.head_bytes)
+
+    def own_parameters(self) -> list[nn.Parameter]:
+        return list(self.parameters())
+
+    def refresh(self, policy: Policy) -> None:
+        for frozen, trained in zip(self.parameters(), policy.parameters(), strict=True):
+            assign(frozen, full_tensor(trained))
+
+
+class AdapterReference:
+    """The policy's own base, bare or with a frozen copy of the adapter. It is no module, and costs no second model."""
+
+    def __init__(self, policy: Policy, *, copy_adapter: bool) -> None:
+        self._policy = policy
+        self._adapter = lora.FROZEN if copy_adapter else None
+        if copy_adapter:
+            lora.add_frozen_adapter(policy.model)
+
+    def __call__(self, batch: Experience) -> PolicyOutput:
+        with torch.no_grad(), lora.using_adapter(self._policy.model, self._adapter):
+            return self._policy(batch)
+
+    def distribution(self, batch: Experience) -> Distribution:
+        with lora.using_adapter(self._policy.model, self._adapter):
+            return self._policy.distribution(batch)
+
+    def own_parameters(self) -> list[nn.Parameter]:
+        return [frozen for frozen, _ in lora.adapter_pairs(self._policy.model)]
+
+    def refresh(self, policy: Policy) -> None:
+        for frozen, trained in lora.adapter_pairs(policy.model):
+            assign(frozen, full_tensor(trained))
+
+
+Reference = FrozenPolicy | AdapterReference

@@ -1,0 +1,53 @@
+"""From what the user gave as a model to a module that is ready to be wrapped."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from lit_rlhf.errors import require
+from lit_rlhf.models import lora
+from lit_rlhf.models.loading import ModelSource, load_model
+
+
+def open_model(
+    source: ModelSource,
+    setting: str,
+    model_kwargs: Mapping[str, Any],
+    *,
+    kind: Any = transformers.AutoModelForCausalLM,
+    frozen: bool = False,
+    new_head: bool = False,
+) -> nn.Module:
+    """A module as it is; a hub id or folder loaded; an adapter's folder loaded over the base that it names."""
+    if isinstance(source, nn.Module):
+        return lora.unwrap(source)
+    require(isinstance(source, str | os.PathLike), f"`{setting}` takes a hub id, a folder or a module, not {source!r}.")
+    source = os.fspath(source)
+    base = lora.adapter_base(source, model_kwargs)
+    model = load_model(base or source, setting, model_kwargs, kind=kind, frozen=frozen or bool(base), new_head=new_head)
+    if base:
+        lora.load_adapter(model, source, setting)
+    return model
+
+
+def base_parameters(model: Any) -> Iterator[nn.Parameter]:
+    """The trunk's own weights: no adapter's, and no new head's, which a load would draw at random."""
+    trunk = model.base_model if isinstance(model, transformers.PreTrainedModel) else model
+    return (p for name, p in trunk.named_parameters() if "lora_" not in name and "modules_to_save" not in name)
+
+
+def widen_trainable(model: nn.Module) -> None:
+    """To fp32, because bf16 rounds a small update away. Under LoRA the frozen base stays as it is."""
+    for parameter in model.parameters():
+        if parameter.dtype in (torch.bfloat16, torch.float16) and (
+            parameter.requires_grad or not lora.has_adapter(model)
+        ):
+            parameter.data = parameter.data.float()
+
+
+def vocabulary_size(model: Any) -> int | None:
+    return model.config.get_text_config().vocab_size if isinstance(model, transformers.PreTrainedModel) else None

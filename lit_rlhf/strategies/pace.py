@@ -1,0 +1,80 @@
+"""Keeps ranks in touch through work of unequal length, so that a signal or a failure on one reaches all."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from lit_rlhf.strategies.ranks import Ranks
+
+_SECONDS_BETWEEN_MEETINGS = 0.5
+
+
+class Interrupted(SystemExit):
+    """All ranks agreed to stop on a signal, so they can still save together."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.signal = signal.Signals(number)
+
+
+class OtherRankFailed(RuntimeError):
+    pass
+
+
+class Pace:
+    """Attributes:
+    signal: The signal that this process got and has not yet acted on; 0 for none.
+    on_progress: Hears how many completions this rank has finished, and of how many.
+    """
+
+    def __init__(self, ranks: Ranks | None = None) -> None:
+        self.ranks = ranks or Ranks()
+        self.signal = 0
+        self.on_progress: Callable[[int, int], None] | None = None
+        self._lockstep = self._alone = False
+        self._met = time.monotonic()
+
+    def tick(self, finished: int, total: int) -> None:
+        """Called before each forward pass of sampling."""
+        if self._lockstep or time.monotonic() - self._met > _SECONDS_BETWEEN_MEETINGS:
+            self.meet(busy=True)
+            if self.on_progress:
+                self.on_progress(finished, total)
+
+    def meet(self, *, busy: bool = False) -> bool:
+        """Raise on every rank if one got a signal or failed. Returns whether any is still busy."""
+        anyone_busy, number, failed = self.ranks.max(busy, 0 if self._alone else self.signal, 0)
+        self._met = time.monotonic()
+        if failed:
+            raise OtherRankFailed(f"Rank {failed - 1} failed; its own error says why.")
+        if number:
+            raise Interrupted(number)
+        return bool(anyone_busy)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For work that the other ranks may not be doing: no collective is made, and a signal waits."""
+        ranks, self.ranks, self._alone = self.ranks, Ranks(device=self.ranks.device), True
+        try:
+            yield
+        finally:
+            self.ranks, self._alone = ranks, False
+
+    @contextmanager
+    def together(self, idle_forward: Callable[[], object] | None = None) -> Iterator[None]:
+        """No rank leaves before the others. With `idle_forward`, a waiting rank matches each forward of theirs."""
+        self._lockstep = idle_forward is not None
+        try:
+            yield
+        except OtherRankFailed:
+            raise
+        except Exception:
+            if not self._lockstep:  # there the others may be waiting inside a forward, and only our exit frees them
+                self.ranks.max(0, 0, self.ranks.rank + 1)
+            raise
+        finally:
+            self._lockstep = False
+        while self.meet():
+            if idle_forward:
+                idle_forward()
