@@ -18,6 +18,7 @@ from lit_rlhf.callbacks.keep_last import KeepLast
 from lit_rlhf.callbacks.lifecycle import Lifecycle
 from lit_rlhf.callbacks.resume import Resume
 from lit_rlhf.callbacks.step_guard import StepGuard
+from lit_rlhf.callbacks.wandb_run import WandbRun, rejoin_wandb_run
 from lit_rlhf.checkpoints.export import describe_policy, whole_copy, write_model
 from lit_rlhf.checkpoints.format import fingerprint
 from lit_rlhf.errors import as_settings, require, require_count
@@ -113,13 +114,17 @@ class PolicyModule(OptimizedModule):
 
     def build_networks(self) -> None:
         """Subclasses add their networks after calling this."""
-        model = self.open_network("policy")
-        self.policy = Policy(model, head_bytes=self.head_bytes, gradient_checkpointing=self.gradient_checkpointing)
+        self.policy = self.build_policy()
+        model = self.policy.model
         given, policy = self._sources["tokenizer"], self._sources["policy"]
         if given is None:
             given = getattr(model, "name_or_path", None) if isinstance(policy, nn.Module) else policy
             require(given, "`policy` is a module that was not loaded from anywhere, so pass its `tokenizer` too.")
         self.tokenizer = load_tokenizer(given, self.model_kwargs, fallback=getattr(model, "name_or_path", None))
+
+    def build_policy(self) -> Any:
+        model = self.open_network("policy")
+        return Policy(model, head_bytes=self.head_bytes, gradient_checkpointing=self.gradient_checkpointing)
 
     def open_network(
         self,
@@ -128,12 +133,14 @@ class PolicyModule(OptimizedModule):
         *,
         trains: bool = True,
         trunk_only: bool = False,
+        config: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Any:
         """The model that `setting` names, with its fingerprint noted and, if it trains, its adapter added."""
         source = self._sources[setting] if source is None else source
+        model_kwargs = {**self.model_kwargs, **(config or {})}
         with sharded_loading(self._trainer):
-            model = open_model(source, setting, self.model_kwargs, frozen=not trains or bool(self.lora), **options)
+            model = open_model(source, setting, model_kwargs, frozen=not trains or bool(self.lora), **options)
         add_adapter = trains and self.lora and not adapters.has_adapter(model)
         # A module that trains whole is overwritten by the checkpoint, whatever its weights are now.
         replaced = isinstance(source, nn.Module) and trains and not add_adapter
@@ -167,11 +174,12 @@ class PolicyModule(OptimizedModule):
                 shard_fully(child, self._trainer)
 
     def configure_callbacks(self) -> list[Callback]:
+        rejoin_wandb_run(self.trainer)
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         return [kind() for kind in self.default_callbacks() if not any(isinstance(each, kind) for each in present)]
 
     def default_callbacks(self) -> list[type[Callback]]:
-        return [Resume, KeepLast, StepGuard, Lifecycle]
+        return [Resume, KeepLast, StepGuard, Lifecycle, WandbRun]
 
     def choose_paths(self) -> None:
         """Prove the fast paths, once the weights are where and what they will be."""

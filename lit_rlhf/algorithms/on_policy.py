@@ -12,7 +12,10 @@ from lit_rlhf import functional as F
 from lit_rlhf.algorithms.build_reference import build_reference
 from lit_rlhf.algorithms.kl_penalty import Estimator, KLPenalty
 from lit_rlhf.algorithms.sampling import SamplingModule
+from lit_rlhf.callbacks.health import HealthCheck
+from lit_rlhf.callbacks.progress import SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
+from lit_rlhf.callbacks.sample_logger import SampleLogger
 from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.data.steps import micro_batches
 from lit_rlhf.errors import require, require_choice, require_count, require_number
@@ -136,7 +139,7 @@ class OnPolicyModule(SamplingModule):
         self._drift = None
 
     def default_callbacks(self) -> list[type[Callback]]:
-        return [*super().default_callbacks(), RolloutCallback]
+        return [*super().default_callbacks(), RolloutCallback, SamplingProgress, SampleLogger, HealthCheck]
 
     def prepare(self, experience: Experience) -> Experience:
         """Add what `training_step` needs, such as `advantages`. It gets the whole round, on the host, without gradients."""

@@ -2,7 +2,18 @@
 
 from lit_rlhf.callbacks.before_after import BeforeAfter
 from lit_rlhf.callbacks.export import ExportCallback
+from lit_rlhf.callbacks.health import HealthCheck
 from lit_rlhf.callbacks.observer import SampleObserver
 from lit_rlhf.callbacks.rollout import RolloutCallback
+from lit_rlhf.callbacks.sample_logger import SampleLogger
+from lit_rlhf.callbacks.show_samples import ShowSamples
 
-__all__ = ["BeforeAfter", "ExportCallback", "RolloutCallback", "SampleObserver"]
+__all__ = [
+    "BeforeAfter",
+    "ExportCallback",
+    "HealthCheck",
+    "RolloutCallback",
+    "SampleLogger",
+    "SampleObserver",
+    "ShowSamples",
+]

@@ -1,5 +1,7 @@
 """The frozen policy that KL is measured against."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from torch import nn
 
@@ -33,12 +35,15 @@ class AdapterReference:
         if copy_adapter:
             lora.add_frozen_adapter(policy.model)
 
+    def in_place_of_policy(self) -> AbstractContextManager:
+        return lora.using_adapter(self._policy.model, self._adapter)
+
     def __call__(self, batch: Experience) -> PolicyOutput:
-        with torch.no_grad(), lora.using_adapter(self._policy.model, self._adapter):
+        with torch.no_grad(), self.in_place_of_policy():
             return self._policy(batch)
 
     def distribution(self, batch: Experience) -> Distribution:
-        with lora.using_adapter(self._policy.model, self._adapter):
+        with self.in_place_of_policy():
             return self._policy.distribution(batch)
 
     def own_parameters(self) -> list[nn.Parameter]:

@@ -1,0 +1,106 @@
+"""Says so, once, when a run is going wrong."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, get_args
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lit_rlhf.callbacks.observer import SampleObserver
+from lit_rlhf.errors import require_choice, require_count
+from lit_rlhf.types import Sample
+
+Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap"]
+
+_NEARLY_ALL = 0.9
+_KL_A_COMPLETION, _KL_A_TOKEN = 30.0, 0.5  # nats; it has run away when it is past both
+_ENTROPY_LEFT = 0.1  # as a share of the first round's
+_SAMPLER_GAP = 0.1  # nats a token
+_WATCHED = (
+    "completion/tied",
+    "completion/truncated",
+    "completion/length",
+    "kl/reference",
+    "policy/entropy",
+    "policy/sampler_gap",
+)
+
+
+class HealthCheck(SampleObserver):
+    """Warns once of each symptom of a failing run, and names the setting to change. The modules install one.
+
+    Args:
+        rounds: A symptom must show in the mean of this many rounds.
+        ignore: Symptoms not to warn of.
+    """
+
+    def __init__(self, *, rounds: int = 5, ignore: list[Symptom] | None = None) -> None:
+        require_count("rounds", rounds)
+        for symptom in ignore or ():
+            require_choice("ignore", symptom, get_args(Symptom))
+        self.rounds, self.ignore = rounds, list(ignore or ())
+        self._recent: list[dict[str, float]] = []
+        self._warned: set[str] = set()
+        self._first_entropy: float | None = None
+        self._must_end = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"first_entropy": self._first_entropy}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._first_entropy = state_dict["first_entropy"]
+
+    def on_samples(self, trainer: Trainer, module: Any, stage: str, groups: list[list[Sample]]) -> None:
+        """A reply or an answer must end. A continuation of plain text is meant to run to the limit."""
+        if stage == "train":
+            prompts = [group[0].prompt for group in groups]
+            asked = any(isinstance(p.content, list) or p.columns.get("ground_truth") is not None for p in prompts)
+            settings = (module.sampling.stop, module.mask_truncated, module.shaper.missing_eos_penalty)
+            self._must_end = bool(asked or module.prompt_format.get("chat") or any(settings))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        metrics = trainer.callback_metrics
+        latest = {name: float(metrics[name]) for name in _WATCHED if name in metrics}
+        self._first_entropy = self._first_entropy or latest.get("policy/entropy")
+        self._recent = [*self._recent, latest][-self.rounds :]
+        if len(self._recent) < self.rounds:
+            return
+        means = {name: statistics.fmean(each[name] for each in self._recent if name in each) for name in latest}
+        for symptom, message in self._symptoms(pl_module, means):
+            if symptom not in self._warned and symptom not in self.ignore:
+                self._warned.add(symptom)
+                rank_zero_warn(f"Over the last {self.rounds} rounds, {message}")
+
+    def _symptoms(self, module: Any, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
+        tied, truncated, length, kl, entropy, gap = (means.get(name, float("nan")) for name in _WATCHED)
+        if tied > _NEARLY_ALL and not module.refill_tries:  # with refills, the rollout has a warning of its own
+            yield (
+                "tied",
+                f"{tied:.0%} of the groups had equal scores, and those teach little. Check the reward and the prompts' "
+                "difficulty, or raise `group_size`, `sampling.temperature` or `refill_tries`.",
+            )
+        if truncated > _NEARLY_ALL and self._must_end:
+            yield (
+                "truncated",
+                f"{truncated:.0%} of the completions ran out of tokens. Raise `sampling.max_new_tokens` (now "
+                f"{module.sampling.max_new_tokens}), or end them with `sampling.stop`.",
+            )
+        if abs(kl) > max(_KL_A_COMPLETION, _KL_A_TOKEN * length):
+            yield (
+                "kl",
+                f"KL to the reference ran away, to {kl:.0f} nats a completion. Raise `kl_coef` (now "
+                f"{module.kl_coef:.3g}), set `kl_target`, or lower `lr`.",
+            )
+        if self._first_entropy and entropy < _ENTROPY_LEFT * self._first_entropy:
+            yield (
+                "entropy",
+                f"entropy collapsed, to {entropy:.2f} nats a token from {self._first_entropy:.2f} at the start, so the "
+                "policy has stopped exploring. Lower `lr`, or raise `kl_coef` or `entropy_coef`.",
+            )
+        if gap > _SAMPLER_GAP and not module.importance_cap:
+            yield (
+                "sampler_gap",
+                f"the sampler's and the learner's log-probs were {gap:.2f} nats a token apart, so training is "
+                "off-policy. Set `importance_cap`, raise the Trainer's `precision`, or check the `sampler`.",
+            )

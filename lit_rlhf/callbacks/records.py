@@ -1,0 +1,57 @@
+"""Samples as plain records, for files and for loggers' tables. What a model wrote is never markup there."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+
+from lit_rlhf.text import printable
+from lit_rlhf.types import Sample
+
+
+def as_record(sample: Sample) -> dict[str, Any]:
+    record = {
+        "prompt": sample.prompt.content,
+        "completion": sample.text,
+        "reward": sample.score.total,
+        "rewards": sample.score.terms,
+        "tokens": len(sample.episode.ids),
+        "truncated": sample.episode.truncated,
+    }
+    optional = {"ground_truth": sample.prompt.columns.get("ground_truth"), "extras": sample.score.extras or None}
+    return record | {name: value for name, value in optional.items() if value is not None}
+
+
+def json_line(record: Mapping[str, Any]) -> str:
+    """Strict JSON in which every script stays readable, and which is safe to `cat`."""
+    text = json.dumps(_jsonable(record), ensure_ascii=False)
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+    return text + "\n"
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _jsonable(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def log_table(trainer: Trainer, key: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
+    """To each logger that can show text. A column must hold one type, or None."""
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        if isinstance(logger, WandbLogger):
+            logger.log_table(key, columns, [[row.get(name) for name in columns] for row in rows], step=step)
+        elif isinstance(logger, TensorBoardLogger):
+            # TensorBoard renders Markdown, in which indented lines are literal.
+            blocks = ["".join(f"    {printable(f'{name}: {value}')}\n" for name, value in row.items()) for row in rows]
+            logger.experiment.add_text(key, "\n".join(blocks), step)
