@@ -14,6 +14,14 @@ from lit_rlhf.types import Sample
 Values = Tensor | float | Sequence[float]
 
 
+class _CountedMean(MeanMetric):
+    """MeanMetric ignores weights unless it also looks for NaN, which makes a GPU wait at every call."""
+
+    def update(self, total: Tensor, count: Tensor) -> None:  # type: ignore[override]
+        self.mean_value += total
+        self.weight += count
+
+
 class Meters:
     """Not a module, so that no strategy casts, shards or saves the sums. Every rank must track the same names."""
 
@@ -25,8 +33,8 @@ class Meters:
         values = torch.as_tensor(values).detach().to(device, torch.float32).flatten()
         counted = ~values.isnan() if mask is None else mask.to(device) & ~values.isnan()
         if name not in self._means:
-            self._means[name] = MeanMetric(nan_strategy="disable").to(device)
-        self._means[name].update(values.where(counted, 0).sum() / counted.sum().clamp(min=1), counted.sum())
+            self._means[name] = _CountedMean(nan_strategy="disable").to(device)
+        self._means[name].update(values.where(counted, 0).sum(), counted.sum())
 
     def collect(self) -> dict[str, float]:
         """The means since the last call. A collective."""
