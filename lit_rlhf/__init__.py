@@ -7,14 +7,19 @@ from typing import TYPE_CHECKING, Any
 _HOMES = {
     "GRPO": "algorithms.grpo",
     "PPO": "algorithms.ppo",
+    "SFT": "algorithms.sft",
+    "RewardModeling": "algorithms.reward_modeling",
+    "DPO": "algorithms.dpo",
     "OnPolicyModule": "algorithms.on_policy",
     "RolloutCallback": "callbacks.rollout",
     "ExperienceDataModule": "data.experience",
+    "ExampleDataModule": "data.offline",
     "Source": "data.sources",
     "UsageError": "errors",
     "Batch": "experience",
     "Experience": "experience",
     "LoRA": "models.lora",
+    "ModuleAdapter": "models.adapter",
     "Episode": "types",
     "Prompt": "types",
     "Request": "types",
@@ -26,15 +31,20 @@ _PACKAGES = ("callbacks", "functional", "rewards", "strategies", "tasks")
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
+    from lit_rlhf.algorithms.dpo import DPO as DPO
     from lit_rlhf.algorithms.grpo import GRPO as GRPO
     from lit_rlhf.algorithms.on_policy import OnPolicyModule as OnPolicyModule
     from lit_rlhf.algorithms.ppo import PPO as PPO
+    from lit_rlhf.algorithms.reward_modeling import RewardModeling as RewardModeling
+    from lit_rlhf.algorithms.sft import SFT as SFT
     from lit_rlhf.callbacks.rollout import RolloutCallback as RolloutCallback
     from lit_rlhf.data.experience import ExperienceDataModule as ExperienceDataModule
+    from lit_rlhf.data.offline import ExampleDataModule as ExampleDataModule
     from lit_rlhf.data.sources import Source as Source
     from lit_rlhf.errors import UsageError as UsageError
     from lit_rlhf.experience import Batch as Batch
     from lit_rlhf.experience import Experience as Experience
+    from lit_rlhf.models.adapter import ModuleAdapter as ModuleAdapter
     from lit_rlhf.models.lora import LoRA as LoRA
     from lit_rlhf.types import Episode as Episode
     from lit_rlhf.types import Prompt as Prompt

@@ -16,7 +16,7 @@ from lit_rlhf.errors import advise_on_memory, require
 from lit_rlhf.strategies.pace import Interrupted
 from lit_rlhf.strategies.zero import adjust_engine, configure_strategy, zero_stage
 
-_ON_THE_BAR = ("reward/mean", "val/reward/mean", "kl/reference")
+_ON_THE_BAR = ("reward/mean", "val/reward/mean", "kl/reference", "loss/mean", "val/loss/mean")
 
 
 class Lifecycle(Callback):
@@ -28,6 +28,12 @@ class Lifecycle(Callback):
         require(
             not isinstance(trainer.strategy, FSDPStrategy), "For FSDP, use `ModelParallelStrategy`, which is FSDP2."
         )
+        require(
+            "optimizer" not in getattr(pl_module.configure_optimizers, "keywords", ()),  # LightningCLI has replaced it
+            "A top-level `optimizer` would lose parameter groups and offload: move it to `model.init_args.optimizer`.",
+        )
+        if (engine := vars(pl_module).pop("_deepspeed_engine", None)) is not None:
+            engine.destroy()  # an earlier run's, whose hooks on the module would fight the new engine's
         configure_strategy(trainer)
         GuardedIO.install(trainer)
         pl_module.attach()
@@ -72,6 +78,8 @@ class Lifecycle(Callback):
         adjust_engine(trainer)
 
     def _start(self, trainer: Trainer, pl_module: Any) -> None:
+        if zero_stage(trainer):
+            vars(pl_module)["_deepspeed_engine"] = trainer.model  # not as an attribute, which would be a submodule
         pl_module.choose_paths()
 
     on_validation_start = on_test_start = on_predict_start = _start

@@ -16,6 +16,7 @@ from lit_rlhf.checkpoints.format import fingerprint, own_part, require_same_sour
 from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.errors import require
 from lit_rlhf.models import lora
+from lit_rlhf.models.adapter import ModuleAdapter
 from lit_rlhf.models.loading import load_tokenizer, quietly
 from lit_rlhf.models.sources import base_parameters, open_model
 from lit_rlhf.strategies.sharding import replicate
@@ -59,7 +60,8 @@ def _write_whole(replica: Any, folder: Path, config: Any) -> None:
     if len({parameter.dtype for parameter in replica.parameters()}) > 1:
         replica.float()  # rounding merged weights to a bf16 base would lose most of a small update
     if not isinstance(replica, PreTrainedModel):
-        return torch.save(replica.state_dict(), folder / "weights.pt")
+        own = replica.module if isinstance(replica, ModuleAdapter) else replica
+        return torch.save(own.state_dict(), folder / "weights.pt")
     replica.config = copy.deepcopy(config)
     replica.save_pretrained(folder)
 

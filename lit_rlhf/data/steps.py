@@ -61,24 +61,30 @@ class Loader:
         pass
 
 
-def micro_batches(step: Experience, weights: Tensor, rows: Tensor, ranks: Ranks, count: int) -> Iterator[Batch]:
-    """This rank's `count` shares of `rows`, given each token's share of the step's loss."""
+def micro_batches(
+    step: Experience, weights: Tensor, rows: Tensor, ranks: Ranks, count: int, *, together: int = 1
+) -> Iterator[Batch]:
+    """This rank's `count` shares of `rows`, given each token's share of the step's loss.
+
+    Each run of `together` rows, such as a preference pair, stays in one share.
+    """
     slots = ranks.size * count
     step = step.replace(weights=weights * slots)  # Lightning averages over micro-batches, and the strategy over ranks
-    slot_of_row = _balance(step, rows, slots)
+    slot_of_row = _balance(step, rows, slots, together).repeat_interleave(together)
     for slot in range(ranks.rank, slots, ranks.size):
         mine = rows[slot_of_row == slot]
         fields = vars(step.select(mine) if len(mine) else _filler(step))
         yield Batch(**fields, filler=not len(mine))
 
 
-def _balance(step: Experience, rows: Tensor, slots: int) -> Tensor:
+def _balance(step: Experience, rows: Tensor, slots: int, together: int = 1) -> Tensor:
     """Cuts the rows, in their order, into runs of about equal token count; a group's prompt counts once."""
     groups = step.groups[rows]
     prompt_lengths = torch.tensor([len(prompt) for prompt in step.prompts])
     costs = step.lengths[rows] + prompt_lengths[groups].double() / groups.bincount()[groups]
-    if len(rows) <= slots:
-        return torch.arange(len(rows))
+    costs = costs.view(-1, together).sum(1)
+    if len(costs) <= slots:
+        return torch.arange(len(costs))
     return ((costs.cumsum(0) - costs / 2) * slots / costs.sum()).long()
 
 

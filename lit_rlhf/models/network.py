@@ -21,6 +21,8 @@ class Network(nn.Module):
         original_config: Its config as it came, for export.
     """
 
+    must_be_causal = True
+
     def __init__(self, model: nn.Module, *, gradient_checkpointing: bool = False) -> None:
         super().__init__()
         self.model: Any = model
@@ -38,6 +40,11 @@ class Network(nn.Module):
         if self.needs_eval_mode:
             self.model.eval()
         return self
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if self.needs_eval_mode and self.model.training:  # after validation, Lightning sets modes without `train`
+            self.model.eval()
+        return super().__call__(*arguments, **options)
 
     @property
     def context_length(self) -> int | None:

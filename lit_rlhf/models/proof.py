@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -58,7 +58,12 @@ def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *,
             network.train()
             expected = network.probe(batch)
             rank_zero_info(f"The {name} has noise that is not a dropout module, so it stays in eval mode.")
-        _require_causal(network, name, batch, expected)
+            if getattr(network.model, "is_gradient_checkpointing", False):
+                rank_zero_warn(
+                    f"`gradient_checkpointing` does nothing in eval mode: set the {name}'s dropout to 0 in its config."
+                )
+        if network.must_be_causal:
+            _require_causal(network, name, batch, expected)
         if not try_fast:
             return
 

@@ -30,6 +30,7 @@ class Settings:
     batch_size: int
     dtype: str | None
     model_kwargs: dict[str, Any] | None
+    fallback_template: str = "auto"  # for a model whose config names none
 
     def __post_init__(self) -> None:
         check_template(self.template)
@@ -47,8 +48,8 @@ class Classifier:
         template, max_length = settings.template, settings.max_length
         self.config = self.model.config
         if template == "auto":
-            template = getattr(self.config, "reward_template", None) or template
-        limit = _length_limit(self.model, tokenizer)
+            template = getattr(self.config, "reward_template", None) or settings.fallback_template
+        limit = length_limit(self.model, tokenizer)
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
         require(
             max_length is None or positions <= 0 or max_length <= positions or _has_relative_positions(self.config),
@@ -88,12 +89,11 @@ class Classifier:
         return bool((alone - padded).abs().max() <= tolerance * alone.abs().max())
 
     def _forward(self, rows: list[Encoding]) -> Tensor:
-        # Decoders score the last token that is not the config's pad id. Where there is none, lend one that ends no row.
-        config, device = self.config.get_text_config(), self.model.device
-        own_pad = pad = getattr(config, "pad_token_id", None)
-        if pad is None:
-            last = {row["input_ids"][-1] for row in rows}
-            pad = next(token for token in itertools.count() if token not in last)
+        with padding_id(self.model, [row["input_ids"][-1] for row in rows]) as pad:
+            return self._padded_forward(rows, pad)
+
+    def _padded_forward(self, rows: list[Encoding], pad: int) -> Tensor:
+        device = self.model.device
         rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]
         width = max(len(row["input_ids"]) for row in rows)
         inputs = {  # padded on the right, whatever the tokenizer prefers: positions then count from the first token
@@ -101,13 +101,22 @@ class Classifier:
             for key in rows[0]
         }
         try:
-            config.pad_token_id = pad
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 return self.model(**{key: value.to(device) for key, value in inputs.items()}).logits.float().cpu()
         except torch.OutOfMemoryError as error:
             raise UsageError("The reward model ran out of memory. Lower its `batch_size` or `max_length`.") from error
-        finally:
-            config.pad_token_id = own_pad
+
+
+@contextlib.contextmanager
+def padding_id(model: Any, last_tokens: Sequence[int]) -> Iterator[int]:
+    """Decoders score the last token that is not the config's pad id. Where there is none, lend one that ends no row."""
+    config = model.config.get_text_config()
+    own = getattr(config, "pad_token_id", None)
+    config.pad_token_id = next(token for token in itertools.count() if token not in last_tokens) if own is None else own
+    try:
+        yield config.pad_token_id
+    finally:
+        config.pad_token_id = own
 
 
 def _load(model: Any, tokenizer: Any, dtype: str | None, model_kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -158,7 +167,7 @@ def _has_relative_positions(config: Any) -> bool:
     return getattr(config, "position_biased_input", True) is False  # DeBERTa reads past its nominal limit
 
 
-def _length_limit(model: Any, tokenizer: Any) -> int | None:
+def length_limit(model: Any, tokenizer: Any) -> int | None:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if getattr(table, "padding_idx", None) is not None:

@@ -11,6 +11,8 @@ from lit_rlhf.errors import UsageError, require, require_choice
 from lit_rlhf.rewards.classifier import Classifier, DType, Settings
 from lit_rlhf.seeds import derive_seed
 
+CLASSIFIER_TEMPLATE = "{prompt}{response}"
+
 
 class _ModelReward:
     """Holds the settings until `setup` or the first call loads the model."""
@@ -113,6 +115,7 @@ class ClassifierReward(_ModelReward):
         output: The label's `probability` or its `logit`.
         tokenizer: Hub id, folder or object. The default is the model's own.
         template: What the classifier reads: a text with `{response}` and perhaps `{prompt}`, `chat` or `pair`.
+            `auto` is the config's `reward_template`, else `{prompt}{response}`.
         max_length: Most tokens that the model reads; the default is its own limit. The prompt is cut before the reply.
         batch_size: Texts in one forward pass.
         dtype: Of the weights. The default is float32; `auto` is the checkpoint's. A module keeps its own.
@@ -127,20 +130,23 @@ class ClassifierReward(_ModelReward):
         label_column: str | None = None,
         output: Literal["probability", "logit"] = "probability",
         tokenizer: Any = None,
-        template: str = "{prompt}{response}",
+        template: str = "auto",
         max_length: int | None = None,
         batch_size: int = 16,
         dtype: DType | None = None,
         model_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(Settings(model, tokenizer, template, max_length, batch_size, dtype, model_kwargs))
+        settings = Settings(
+            model, tokenizer, template, max_length, batch_size, dtype, model_kwargs, CLASSIFIER_TEMPLATE
+        )
+        super().__init__(settings)
         require((label is None) != (label_column is None), "ClassifierReward needs one of `label` and `label_column`.")
         require_choice("output", output, ("probability", "logit"))
         self._label, self._label_column, self._output = label, label_column, output
 
     def _check(self, config: Any) -> None:
         if self._label is not None:
-            _label_index(config, self._label)
+            label_index(config, self._label)
 
     def __call__(
         self, *, completions: Sequence[Any], prompts: Sequence[Any] | None = None, **columns: Any
@@ -151,7 +157,7 @@ class ClassifierReward(_ModelReward):
             column = self._label_column
             require(column in columns, f"`label_column` is {column!r}, which is not among {', '.join(columns)}.")
             labels = columns[column]
-        indices = [None if label is None else _label_index(classifier.config, label) for label in labels]
+        indices = [None if label is None else label_index(classifier.config, label) for label in labels]
         scores = classifier.logits(prompts, completions)
         if self._output == "probability":
             independent = scores.shape[1] == 1 or classifier.config.problem_type == "multi_label_classification"
@@ -159,7 +165,7 @@ class ClassifierReward(_ModelReward):
         return [None if index is None else row[index] for row, index in zip(scores.tolist(), indices, strict=True)]
 
 
-def _label_index(config: Any, label: Any) -> int:
+def label_index(config: Any, label: Any) -> int:
     """By name, by name in any case, then by index, which a CSV file holds as text."""
     names = {int(index): str(name) for index, name in config.id2label.items()}
     wanted = str(label.item() if hasattr(label, "item") else label)

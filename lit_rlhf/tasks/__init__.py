@@ -3,6 +3,7 @@
 from lit_rlhf.tasks.arithmetic import Arithmetic
 from lit_rlhf.tasks.dates import Dates, exact_match
 from lit_rlhf.tasks.reviews import ReviewOpenings
+from lit_rlhf.tasks.scratch import new_model
 from lit_rlhf.tasks.words import word_reward
 
-__all__ = ["Arithmetic", "Dates", "ReviewOpenings", "exact_match", "word_reward"]
+__all__ = ["Arithmetic", "Dates", "ReviewOpenings", "exact_match", "new_model", "word_reward"]

@@ -1,0 +1,81 @@
+"""What the stages that learn from fixed examples share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_rlhf import functional as F
+from lit_rlhf.algorithms.base import PolicyModule
+from lit_rlhf.data.examples import ExampleReader
+from lit_rlhf.data.offline import Example, ExampleDataModule
+from lit_rlhf.errors import require
+from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.metrics import Values
+from lit_rlhf.models.sources import vocabulary_size
+from lit_rlhf.types import Message
+
+
+class OfflineModule(PolicyModule):
+    """A stage subclasses this with `make_examples` and `training_step`, which validation runs too."""
+
+    logs_each_step = True
+
+    def attach(self) -> None:
+        require(
+            isinstance(getattr(self.trainer, "datamodule", None), ExampleDataModule),
+            f"{type(self).__name__} learns from examples: pass `datamodule=ExampleDataModule(examples, ...)`.",
+        )
+        super().attach()
+
+    def make_examples(self, data: Any, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+        """From a source of data and the data module's settings for reading it."""
+        raise NotImplementedError
+
+    def read_examples(self, data: Any, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+        examples = self.make_examples(data, stage, settings)
+        highest = max(max(ids) for each in examples for group in (each.prompts, *each.completions) for ids in group)
+        size = vocabulary_size(self.policy.model)
+        require(size is None or highest < size, f"`policy` has {size} tokens, but `tokenizer` gave the id {highest}.")
+        return examples
+
+    def reader(self, settings: Mapping[str, Any]) -> ExampleReader:
+        """One whose examples fit every network's context."""
+        limits = [settings["max_tokens"], *(network.context_length for network in self.networks().values())]
+        return ExampleReader(self.tokenizer, **{**settings, "max_tokens": min(filter(None, limits), default=None)})
+
+    def loss_weights(self, step: Experience) -> Tensor:
+        """(T,): each token's share of one optimizer step's loss. Here every example has the same share."""
+        return F.loss_weights(step.mask, step.lengths, "sequence")
+
+    def reduce_examples(self, batch: Batch, losses: Tensor, metrics: Mapping[str, Tensor]) -> Tensor:
+        """From one loss an example to the scalar that `training_step` returns. Logs it, and the `metrics` too."""
+        shares = F.sequence_sum(batch.weights, batch.lengths).view(len(losses), -1).sum(1)
+        for name, values in {"loss/mean": losses, **metrics}.items():
+            self.track(name, values, shares > 0)
+        return (losses.where(shares > 0, 0) * shares).sum()
+
+    def preference_loss(self, batch: Batch, rewards: Tensor) -> Tensor:
+        """The Bradley-Terry loss of (N,) rewards: minus the log-probability that each chosen reply wins."""
+        chosen, rejected = rewards.expand(2, 1) if batch.filler else rewards.view(-1, 2).T
+        margins = chosen - rejected
+        metrics = {"chosen": chosen, "rejected": rejected, "margin": margins, "accuracy": margins > 0}
+        losses = -torch.nn.functional.logsigmoid(margins)
+        return self.reduce_examples(batch, losses, {f"reward/{name}": values for name, values in metrics.items()})
+
+    def track(self, name: str, values: Values, mask: Tensor | None = None) -> None:
+        """Log the mean of these values over the optimizer step, or over a whole validation or test."""
+        held_out = self._trainer is not None and self._trainer.state.stage in ("sanity_check", "validate", "test")
+        super().track(f"{'test' if self.trainer.testing else 'val'}/{name}" if held_out else name, values, mask)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self.training_step(batch, batch_idx)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.training_step(batch, batch_idx)
+
+
+def family_of(prompt: str | list[Message]) -> str:
+    """The user's first words, which every branch of a dialogue shares."""
+    return prompt if isinstance(prompt, str) else next((str(t["content"]) for t in prompt if t["role"] == "user"), "")

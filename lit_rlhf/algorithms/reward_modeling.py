@@ -1,0 +1,159 @@
+"""Trains the model that `RewardModel` or `ClassifierReward` scores with."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+
+from lit_rlhf.algorithms.offline import OfflineModule, family_of
+from lit_rlhf.data.examples import ExampleReader, Labelled
+from lit_rlhf.data.offline import Example
+from lit_rlhf.data.templates import placeholders
+from lit_rlhf.errors import require
+from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.models.proof import mismatch, probe_batch
+from lit_rlhf.models.scoring import ScoringNetwork
+from lit_rlhf.rewards.classifier import length_limit
+from lit_rlhf.rewards.classifier_input import ClassifierInput, check_template
+from lit_rlhf.rewards.models import CLASSIFIER_TEMPLATE, label_index
+
+_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "pooler")  # transformers' names for them
+_Row = tuple[Any, list[str], dict[str, list[int]]]  # a prompt, its one or two replies, and the batch's fields
+
+
+class RewardModeling(OfflineModule):
+    """A sequence classifier learns from preference pairs (Bradley and Terry 1952), class labels or binned scores.
+
+    Args:
+        policy: A hub id or folder of a decoder or an encoder, which gets a new head unless it has one of the right
+            size; or a transformers sequence classifier, which is then trained in place.
+        labels: Learn these classes from labelled texts, whose label is one of these names or its index.
+        bin_values: Learn scored texts with one output for each of these values. A score counts as its nearest.
+        template: What the model reads: `chat`, `pair`, or a text with `{response}` and perhaps `{prompt}`. The export
+            keeps it, for the rewards. `auto` is the one that they would choose for this model.
+        lr: Learning rate of the default AdamW.
+    """
+
+    policy: ScoringNetwork  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        policy: str | nn.Module,
+        *,
+        labels: list[str] | None = None,
+        bin_values: list[float] | None = None,
+        template: str = "auto",
+        lr: float = 1e-5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(policy, lr=lr, **kwargs)
+        check_template(template)
+        require(labels is None or bin_values is None, "Set `labels` or `bin_values`, not both.")
+        for name, values in (("labels", labels), ("bin_values", bin_values)):
+            require(
+                values is None or len(set(values)) == len(values) > 1, f"`{name}` takes two or more, all different."
+            )
+        self.labels, self.bin_values, self.template = labels, bin_values, template
+        self.model_kwargs.setdefault("ignore_mismatched_sizes", True)  # a head of another size is replaced
+        if self.lora:
+            self.lora = replace(self.lora, modules_to_save=sorted({*_HEADS, *(self.lora.modules_to_save or ())}))
+
+    def build_policy(self) -> ScoringNetwork:
+        names = [str(name) for name in self.labels or self.bin_values or ["reward"]]
+        head = {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+        kind = transformers.AutoModelForSequenceClassification
+        model = self.open_network("policy", kind=kind, new_head=True, config=head)
+        require(
+            type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == len(names),
+            f"As a module, `policy` must be a transformers sequence classifier with {len(names)} output(s).",
+        )
+        template = self.template
+        if template == "auto":
+            template = getattr(model.config, "reward_template", None) or (
+                CLASSIFIER_TEMPLATE if self.labels else "auto"
+            )
+        bins = self.bin_values and [float(value) for value in self.bin_values]
+        model.config.update({**head, "problem_type": None, "reward_template": template, "bin_values": bins})
+        return ScoringNetwork(model, gradient_checkpointing=self.gradient_checkpointing)
+
+    def probe_batch(self) -> Experience:
+        return probe_batch([token for token in range(min(len(self.tokenizer), 997)) if token != self.policy.pad_id])
+
+    def choose_paths(self) -> None:
+        if self._paths_chosen:
+            return
+        self.fast_path = self.fast_path and self.policy.is_decoder
+        super().choose_paths()
+        batch = self.probe_batch()
+        with torch.no_grad():
+            together = self.policy(batch.to(self.device))
+            alone = [self.policy(batch.select(torch.tensor([row])).to(self.device)) for row in range(len(batch))]
+        require(
+            not mismatch(together, torch.cat(alone), self.policy, spread=float(together.abs().max())),
+            f"{type(self.policy.model).__name__} scores a text differently once it is padded; use another `policy`.",
+        )
+
+    def make_examples(self, data: Any, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+        frames = settings["template"] and set(placeholders(settings["template"])) == {"prompt"}
+        require(
+            not (frames or settings["chat"] or settings["chat_template"] or settings["chat_template_kwargs"]),
+            "A reward model reads its input as its own `template` words it, so the data takes no chat setting, and a "
+            "`template` only to join columns.",
+        )
+        as_written: dict[str, Any] = {**settings, "chat": False, "max_tokens": None}
+        reader = ExampleReader(self.tokenizer, **as_written)
+        if self.labels or self.bin_values:
+            rows = [self._labelled_row(each) for each in reader.labelled(data, stage)]
+        else:
+            rows = [(pair.prompt, [pair.chosen, pair.rejected], {}) for pair in reader.pairs(data, stage)]
+        return self._tokenise(rows, settings["max_tokens"], settings["overlong"])
+
+    def _labelled_row(self, labelled: Labelled) -> _Row:
+        """A text that answers nothing stands where the rewards will put a completion."""
+        prompt, reply = ("", labelled.prompt) if labelled.reply is None else (labelled.prompt, labelled.reply)
+        require(isinstance(reply, str), "A labelled dialogue must end with the assistant's reply.")
+        return prompt, [str(reply)], {"labels": [self._target(labelled.label)]}
+
+    def _target(self, label: Any) -> int:
+        if not self.bin_values:
+            return label_index(self.policy.model.config, label)
+        try:
+            distances = [abs(float(label) - value) for value in self.bin_values]
+        except (TypeError, ValueError):
+            distances = [torch.nan]
+        require(min(distances) < torch.inf, f"With `bin_values`, a label must be a finite number, not {label!r}.")
+        return distances.index(min(distances))
+
+    def _tokenise(self, rows: list[_Row], max_tokens: int | None, overlong: str) -> list[Example]:
+        limit = min(filter(None, (max_tokens, length_limit(self.policy.model, self.tokenizer))), default=None)
+        template = self.policy.model.config.reward_template
+        encode = ClassifierInput(self.tokenizer, template, limit if overlong == "cut" else None)
+        examples = []
+        for prompt, replies, fields in rows:
+            texts = [encode(prompt, reply) for reply in replies]
+            lengths = [len(text["input_ids"]) for text in texts]
+            fits = limit is None or max(lengths) <= limit
+            require(
+                fits or overlong == "drop",
+                f"The example that ends {replies[0][-40:]!r} has {max(lengths):,} tokens, but the model and "
+                f"`max_tokens` allow {limit}. Set `overlong` to 'drop' or 'cut'.",
+            )
+            if fits and all(lengths):
+                prompts, completions, token_fields = self.policy.arrange(texts)
+                examples.append(Example(prompts, completions, family_of(prompt) or replies[0], fields | token_fields))
+        if len(examples) < len(rows):
+            summary = f"{len(rows) - len(examples):,} of {len(rows):,} examples were empty or over {limit} tokens."
+            require(examples, summary)
+            rank_zero_info(f"{summary} They are left out.")
+        return examples
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        logits = self.policy(batch)  # (N, outputs)
+        if not (self.labels or self.bin_values):
+            return self.preference_loss(batch, logits[:, 0])
+        losses = nn.functional.cross_entropy(logits, batch.labels, reduction="none")
+        return self.reduce_examples(batch, losses, {"reward/accuracy": logits.argmax(-1) == batch.labels})

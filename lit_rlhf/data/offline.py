@@ -1,0 +1,191 @@
+"""The data module of SFT, reward modelling and DPO."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+
+from lit_rlhf.data.prompt_module import Data
+from lit_rlhf.data.steps import Loader, micro_batches
+from lit_rlhf.errors import require, require_choice, require_count, require_number
+from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.seeds import derive_seed, permutation
+from lit_rlhf.strategies.ranks import Ranks
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A demonstration, a labelled text, or a pair with the chosen reply first."""
+
+    prompts: list[list[int]]  # one, unless a pair has no start in common
+    completions: list[list[list[int]]]  # of each prompt
+    family: object  # examples of one family are never divided between training and validation
+    fields: dict[str, list[Any]] = field(default_factory=dict)  # a value for each token, or for each completion
+
+
+class ExampleDataModule(LightningDataModule):
+    """Serves demonstrations, preference pairs or labelled texts, whichever the module trains on.
+
+    Args:
+        examples: A file, folder, glob or hub id; a list of rows; a map-style dataset; a `Source`; or a list of sources.
+        val_examples: Examples to validate on, in any of the same forms.
+        test_examples: Examples to test on, in any of the same forms.
+        val_share: The share of `examples` to hold out for validation, in place of `val_examples`.
+        examples_per_step: Demonstrations, pairs or texts in one optimizer step, over all devices.
+        shuffle: Draw each epoch in a new order.
+        prompt_column: The prompt's column, by name or by position from 0, if it is not recognised.
+        answer_column: The column of the reply to imitate, or of the label, if it is not recognised.
+        template: Text in which {prompt} stands for the prompt, and any column's name in braces for its value.
+        system_prompt: Opens every prompt that has no system message of its own.
+        chat: Whether to apply the chat template. The default is that of `ExperienceDataModule`.
+        chat_template: A Jinja template to use in place of the tokenizer's. An export keeps it.
+        chat_template_kwargs: Variables for the chat template, such as enable_thinking.
+        max_tokens: The longest prompt and reply together. The model's context sets a limit as well.
+        overlong: What to do with a longer example: stop with an error, drop it, or cut its prompt from the left.
+    """
+
+    def __init__(
+        self,
+        examples: Data | None = None,
+        *,
+        val_examples: Data | None = None,
+        test_examples: Data | None = None,
+        val_share: float = 0.0,
+        examples_per_step: int = 16,
+        shuffle: bool = True,
+        prompt_column: int | str | None = None,
+        answer_column: int | str | None = None,
+        template: str = "",
+        system_prompt: str = "",
+        chat: bool | None = None,
+        chat_template: str = "",
+        chat_template_kwargs: dict | None = None,
+        max_tokens: int | None = None,
+        overlong: Literal["error", "drop", "cut"] = "error",
+    ) -> None:
+        super().__init__()
+        require_number("val_share", val_share, at_most=1)
+        require(not val_share or val_examples is None, "Set `val_share` or `val_examples`, not both.")
+        require_count("examples_per_step", examples_per_step)
+        require_choice("overlong", overlong, ("error", "drop", "cut"))
+        if max_tokens is not None:
+            require_count("max_tokens", max_tokens)
+        self.examples, self.val_examples, self.test_examples = examples, val_examples, test_examples
+        self.val_share, self.examples_per_step, self.shuffle = val_share, examples_per_step, shuffle
+        self._reading: dict[str, Any] = {
+            "prompt_column": prompt_column,
+            "answer_column": answer_column,
+            "template": template,
+            "system_prompt": system_prompt,
+            "chat": chat,
+            "chat_template": chat_template,
+            "chat_template_kwargs": chat_template_kwargs,
+            "max_tokens": max_tokens,
+            "overlong": overlong,
+        }
+        self._read: dict[str, list[Example]] = {}
+        self._fingerprint = ""
+
+    @property
+    def _trainer(self) -> Trainer:
+        require(self.trainer, "Give the Trainer this data module, not its loaders: `fit(model, datamodule=data)`.")
+        assert self.trainer is not None
+        return self.trainer
+
+    def attach(self, module: Any) -> None:
+        name = type(module).__name__
+        require(hasattr(module, "read_examples"), f"{name} trains on prompts: use `ExperienceDataModule`.")
+        module.prompt_format = {"chat_template": self._reading["chat_template"]}
+        task = self._trainer.state.fn
+        require(task != "predict", f"{name} predicts nothing; export it, and load the folder.")
+
+        def read(data: Data | None, stage: str) -> list[Example]:
+            return [] if data is None else module.read_examples(data, stage, self._reading)
+
+        if task == "test":
+            self._read = {"test": read(self.test_examples, "test")}
+            return
+        self._read = {"train": [], "validate": read(self.val_examples, "validate")}
+        for example in read(self.examples, "train") if task == "fit" or self.val_share else ():
+            held_out = derive_seed(str(example.family), "validation") < self.val_share * 2**63
+            self._read["validate" if held_out else "train"].append(example)
+        require(
+            task != "fit" or self._read["train"],
+            "There is nothing to train on: set `examples`, or a lower `val_share`.",
+        )
+        require(not self.val_share or self._read["validate"], "`val_share` holds out no example; raise it.")
+        digest = hashlib.blake2b(digest_size=16)
+        for example in self._read["train"]:
+            digest.update(repr((example.prompts, example.completions, example.fields)).encode())
+        self._fingerprint = digest.hexdigest()
+
+    def steps_per_epoch(self) -> int:
+        return self._steps("train")
+
+    def _steps(self, stage: str) -> int:
+        return -(-len(self._read[stage]) // self.examples_per_step)
+
+    def has_validation(self) -> bool:
+        return self.val_examples is not None or self.val_share > 0
+
+    def position(self, global_step: int) -> tuple[int, int]:
+        return divmod(global_step, self.steps_per_epoch())
+
+    def train_dataloader(self) -> Loader:
+        return Loader(self._rest_of_epoch, lambda: self.steps_per_epoch() * self._trainer.accumulate_grad_batches)
+
+    def _rest_of_epoch(self) -> Iterator[Batch]:
+        module: Any = self._trainer.lightning_module
+        epoch, taken = self.position(self._trainer.global_step)
+        examples = self._read["train"]
+        if self.shuffle:
+            examples = [examples[index] for index in permutation(len(examples), module.seed, "examples", epoch)]
+        return self._batches(examples[taken * self.examples_per_step :])
+
+    def val_dataloader(self) -> Loader:
+        return self._held_out_loader("validate", "`val_examples` or `val_share`")
+
+    def test_dataloader(self) -> Loader:
+        return self._held_out_loader("test", "`test_examples`")
+
+    def _held_out_loader(self, stage: str, settings: str) -> Loader:
+        require(self._read[stage], f"There are no examples to {stage} on: set {settings}.")
+        length = self._steps(stage) * self._trainer.accumulate_grad_batches
+        return Loader(lambda: self._batches(self._read[stage]), lambda: length)
+
+    def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
+        trainer = self._trainer
+        module: Any = trainer.lightning_module
+        for start in range(0, len(examples), self.examples_per_step):
+            chosen = examples[start : start + self.examples_per_step]
+            step = _collate(chosen)
+            weights, rows, count = module.loss_weights(step), torch.arange(len(step)), trainer.accumulate_grad_batches
+            yield from micro_batches(step, weights, rows, Ranks.of(trainer), count, together=len(step) // len(chosen))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "stepped_data": "examples",
+            "examples": self._fingerprint,
+            "examples_per_step": self.examples_per_step,
+            "settings": {"shuffle": self.shuffle},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn != "fit":
+            return
+        for name, now in (("examples", self._fingerprint), ("examples_per_step", self.examples_per_step)):
+            require(
+                state_dict.get(name) == now,
+                f"The checkpoint's run had other `{name}`, so its step marks no place in this data. Resume with the "
+                "same data and wording, or export the model and start a new run from it.",
+            )
+
+
+def _collate(examples: Sequence[Example]) -> Experience:
+    prompts = [prompt for each in examples for prompt in each.prompts]
+    step = Experience.from_ids(prompts, [group for each in examples for group in each.completions])
+    fields = {name: [value for each in examples for value in each.fields[name]] for name in examples[0].fields}
+    return step.replace(**{name: torch.tensor(values) for name, values in fields.items()})

@@ -1,0 +1,60 @@
+"""Each offline stage on a tiny model, with examples of uneven length."""
+
+import torch
+import transformers
+
+from lit_rlhf import DPO, SFT, ExampleDataModule, RewardModeling
+from tests.runs import make_trainer, sgd
+from tests.tiny import make_model, make_tokenizer
+
+CLASSIFIER = transformers.AutoModelForSequenceClassification
+WORDS = ["a", "be", "sea", "deer", "eagle", "falcon", "gazelle"]
+DIALOGUES = [
+    {
+        "messages": [
+            {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns, strict=False)
+        ]
+    }
+    for turns in ([WORDS[i], WORDS[-i], "and?", WORDS[i - 2]][: 2 + 2 * (i % 2)] for i in range(7))
+]
+PAIRS = [{"prompt": f"{word}?", "chosen": WORDS[i - 1], "rejected": WORDS[i - 3] * 2} for i, word in enumerate(WORDS)]
+LABELLED = [{"text": word, "label": ["short", 1, "2"][i % 3]} for i, word in enumerate(WORDS)]
+SCORED = [{"prompt": "say", "completion": word, "score": len(word) / 4} for word in WORDS]
+
+
+def classifier(outputs=1, family="llama", **overrides):
+    return make_model(family, kind=CLASSIFIER, num_labels=outputs, **overrides)
+
+
+def encoder(outputs=1):
+    return classifier(outputs, "distilbert", hidden_dim=48, pad_token_id=0)
+
+
+# The module, its model, its options and its examples.
+STAGES = {
+    "sft": (SFT, make_model, {}, DIALOGUES),
+    "dpo": (DPO, make_model, {"beta": 0.5}, PAIRS),
+    "pairs": (RewardModeling, classifier, {}, PAIRS),
+    "labels": (RewardModeling, lambda: encoder(3), {"labels": ["short", "middle", "long"]}, LABELLED),
+    "bins": (RewardModeling, lambda: classifier(3), {"bin_values": [0.0, 1.0, 1.9]}, SCORED),
+}
+
+
+def make_stage(name, policy=None, **options):
+    kind, model, own, _ = STAGES[name]
+    defaults = {"seed": 0, "optimizer": sgd, **({} if isinstance(policy, str) else {"tokenizer": make_tokenizer()})}
+    return kind(model() if policy is None else policy, **{**defaults, **own, **options})
+
+
+def make_examples(name, **options):
+    return ExampleDataModule(**{"examples": STAGES[name][3], "examples_per_step": 3, **options})
+
+
+def train(module, data, ckpt_path=None, **options):
+    trainer = make_trainer(**options)
+    trainer.fit(module, datamodule=data, ckpt_path=ckpt_path)
+    return trainer
+
+
+def assert_same_weights(first, second, atol=0.0):
+    torch.testing.assert_close(dict(first.state_dict()), dict(second.state_dict()), rtol=0, atol=atol)
