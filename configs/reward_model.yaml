@@ -1,0 +1,28 @@
+# The second stage of the pipeline: the export of sft.yaml gets a head, and learns which of two replies people chose.
+seed_everything: 0
+model:
+  class_path: lit_rlhf.RewardModeling
+  init_args:
+    policy: runs/sft/export
+    template: "Human: {prompt}\n\nAssistant: {response}"
+    lr: 1.0e-5
+    warmup_steps: 20
+    lr_decay: cosine
+data:
+  class_path: lit_rlhf.ExampleDataModule
+  init_args:
+    examples: Anthropic/hh-rlhf
+    val_share: 0.02
+    max_tokens: 512
+    overlong: cut
+    examples_per_step: 32
+trainer:
+  default_root_dir: runs/reward_model
+  max_epochs: 1
+  precision: bf16-mixed
+  accumulate_grad_batches: 4
+  gradient_clip_val: 1.0
+  callbacks:
+    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+      init_args: {filename: last, every_n_train_steps: 200, enable_version_counter: false}
+    - class_path: lit_rlhf.callbacks.ExportCallback
