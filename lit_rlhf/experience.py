@@ -90,6 +90,7 @@ class Experience:
         by_token = {
             name: v for name, v in self._tensors().items() if v.is_floating_point() and v.shape == self.mask.shape
         }
+        by_token.pop("scores", None)  # has that shape too when every completion is one token
         return self._with({name: v.where(self.mask | v.isfinite(), 0) for name, v in by_token.items()})
 
     def per_token(self, values: Tensor) -> Tensor:

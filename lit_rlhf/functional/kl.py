@@ -4,6 +4,7 @@ from torch import Tensor
 
 # Clamping before exp() keeps the gradient finite too, which clamping its result does not.
 MAX_LOG_RATIO = 20.0
+_ROUNDING = 1e-4  # about how far two fp32 passes of one model differ in a log-prob
 
 
 def kl_k1(logprobs: Tensor, reference: Tensor) -> Tensor:
@@ -12,7 +13,9 @@ def kl_k1(logprobs: Tensor, reference: Tensor) -> Tensor:
 
 
 def kl_abs(logprobs: Tensor, reference: Tensor) -> Tensor:
-    return kl_k1(logprobs, reference).abs()
+    """The log-ratio's size. Between equal policies its sign is rounding noise, which gets no gradient."""
+    size = kl_k1(logprobs, reference).abs()
+    return size.where(size > _ROUNDING, size.detach())
 
 
 def kl_k2(logprobs: Tensor, reference: Tensor) -> Tensor:

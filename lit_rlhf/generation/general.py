@@ -44,7 +44,8 @@ def _uncached(model: Any, drafts: Drafts, batch: list[Draft]) -> None:
 def _cached(model: Any, drafts: Drafts, batch: list[Draft]) -> None:
     """Finished rows stay in the batch, because a stock cache has no common way to drop them."""
     device = next(model.parameters()).device
-    ids, cache = [draft.prompt for draft in batch], {}
+    ids = [draft.prompt for draft in batch]
+    cache: dict[str, Any] = {}
     while live := [row for row, draft in enumerate(batch) if draft.room]:
         drafts.before_forward()
         inputs = torch.tensor(ids, device=device)

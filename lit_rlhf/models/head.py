@@ -95,7 +95,7 @@ def _strips(logits: Tensor) -> list[slice]:
 
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
-    def forward(  # type: ignore[override]
+    def forward(
         ctx: Any,
         inputs: Tensor,
         weight: Tensor,

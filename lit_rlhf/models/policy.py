@@ -75,7 +75,7 @@ class Policy(Network):
             return in_working_dtype(Distribution(inputs, weight, bias, rule))
 
         result = through_head(head, hidden, compute)
-        return PolicyOutput(*result, hidden) if wanted == "statistics" else result
+        return PolicyOutput._make([*result, hidden]) if wanted == "statistics" else result
 
     def _padded(self, batch: Experience, wanted: str, kl_to: Distribution | None) -> Any:
         logits, hidden = logits_and_hidden(self.model, pad(batch, batch.ids.device))
