@@ -1,0 +1,155 @@
+"""Stand-in samplers and models, and the comparison of a run with the plain computation."""
+
+import copy
+import itertools
+from functools import partial
+
+import torch
+from torch import nn
+
+from lit_rlhf import GRPO, PPO, Episode, Sampling
+from lit_rlhf.callbacks.observer import SampleObserver
+from tests.algorithms.plain import PlainGRPO, PlainPPO, Row
+from tests.runs import fit, make_data, make_module, never_ties
+from tests.tiny import EOS, LETTERS, make_model
+
+
+class Scripted:
+    """A sampler that hands out these completions in turn. One without EOS at its end is truncated."""
+
+    def __init__(self, *completions):
+        episodes = [c if isinstance(c, Episode) else Episode(ids=c, truncated=c[-1] != EOS) for c in completions]
+        self.episodes, self.prompts = itertools.cycle(episodes), []
+
+    def sample(self, policy, requests, sampling):
+        self.prompts += [request.prompt_ids for request in requests]
+        return [next(self.episodes) for request in requests for _ in request.seeds]
+
+
+class OwnTokenizer:
+    """No transformers class. It has a token for "ab" beside those for "a" and "b"."""
+
+    eos_token_id = EOS
+    pieces = ("", "ab", "?", *LETTERS)
+
+    def encode(self, text):
+        return [self.pieces.index("ab" if char == "+" else char) for char in text.replace("ab", "+")]
+
+    def decode(self, ids):
+        return "".join(self.pieces[token] for token in ids)
+
+
+class OwnModel(nn.Module):
+    def __init__(self, shows_hidden=False):
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            self.embed, self.drop = nn.Embedding(16, 12), nn.Dropout(0.5)
+            self.rnn, self.out = nn.GRU(12, 12, batch_first=True), nn.Linear(12, 16)
+        self.shows_hidden = shows_hidden
+
+    def forward(self, ids):
+        hidden = self.rnn(self.drop(self.embed(ids)))[0]
+        return {"logits": self.out(hidden), "last_hidden_state": hidden} if self.shows_hidden else self.out(hidden)
+
+
+class Witness(SampleObserver):
+    """Keeps the samples of each round, the completions of each optimizer step, and the weights at the start."""
+
+    def __init__(self):
+        self.rounds, self.steps = [], {}
+
+    def on_train_start(self, trainer, module):
+        self.start = weights_of(module)
+
+    def on_samples(self, trainer, module, stage, groups):
+        if stage == "train":
+            self.rounds.append(groups)
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        rows = [] if batch.filler else list(zip(batch.groups.tolist(), completions_of(batch), strict=True))
+        self.steps.setdefault(trainer.global_step, []).extend(rows)
+
+
+def completions_of(experience):
+    return [ids.tolist() for ids in experience.ids.split(experience.lengths.tolist())]
+
+
+def weights_of(module):
+    return {name: parameter.detach().clone() for name, parameter in module.named_parameters()}
+
+
+def assert_same_tensors(found, expected, tolerance=1e-4):
+    """Each within a share of its own largest entry. The floor is for those that are 0 but for rounding."""
+    assert found.keys() == expected.keys()
+    largest = max(float(tensor.abs().max()) for tensor in expected.values())
+    assert largest > 0
+    for name, tensor in expected.items():
+        error = float((found[name] - tensor).abs().max())
+        assert error <= tolerance * (float(tensor.abs().max()) + largest / 100), f"{name} is off by {error:.2g}"
+
+
+def _rows(groups):
+    return [
+        Row(
+            group=index,
+            prompt=sample.prompt.ids,
+            ids=sample.episode.ids,
+            score=sample.score.total,
+            truncated=sample.episode.truncated,
+            chosen=sample.episode.chosen or [True] * len(sample.episode.ids),
+            token_rewards=sample.score.per_token or [0.0] * len(sample.episode.ids),
+            sampled=sample.episode.logprobs,
+        )
+        for index, group in enumerate(groups)
+        for sample in group
+    ]
+
+
+def check_against_plain(
+    algorithm=GRPO,
+    policy=None,
+    *,
+    reward=never_ties,
+    rounds=1,
+    epochs=2,
+    updates=1,
+    lr=0.1,
+    temperature=0.8,
+    stock=None,
+    extra=None,
+    **settings,
+):
+    """Train by SGD, and compare each step's gradient and the last weights with the plain computation's.
+
+    `settings` go to both, and `extra` to the module alone. `stock` replaces the plain side's copy of the policy.
+    """
+    policy = make_model(vocab_size=16) if policy is None else policy
+    for_plain = copy.deepcopy({"policy": stock or policy, **settings})
+    options = {
+        "sampling": Sampling(max_new_tokens=8, temperature=temperature),
+        "optimizer": partial(torch.optim.SGD, lr=lr),
+        **({"value_init": "orthogonal"} if algorithm is PPO else {}),
+    }
+    module, witness = make_module(algorithm, policy, reward, **options | settings | (extra or {})), Witness()
+    data = make_data(epochs_per_round=epochs, updates_per_round=updates)
+    run = fit(module, data, callbacks=[witness], max_epochs=rounds, accumulate_grad_batches=2)
+
+    if algorithm is PPO:
+        head = nn.Linear(witness.start["critic.head.weight"].shape[1], 1)
+        head.load_state_dict({name: witness.start[f"critic.head.{name}"] for name in ("weight", "bias")})
+        plain = PlainPPO(temperature=temperature, head=head, **for_plain)
+    else:
+        plain = PlainGRPO(temperature=temperature, **for_plain)
+    assert len(run.gradients) == rounds * epochs * updates
+    steps = iter(range(len(run.gradients)))
+    for groups in witness.rounds:
+        rows = _rows(groups)
+        plain.begin_round(rows)
+        by_content = {(row.group, tuple(row.ids)): row for row in rows}
+        for step in itertools.islice(steps, epochs * updates):
+            share = rows if updates == 1 else [by_content[group, tuple(ids)] for group, ids in witness.steps[step]]
+            assert_same_tensors(run.gradients[step], plain.step(share, lr))
+    for name, parameter in plain.parameters().items():
+        torch.testing.assert_close(module.get_parameter(name), parameter, rtol=0, atol=1e-5)
+    return module, run, plain

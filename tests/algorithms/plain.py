@@ -1,0 +1,255 @@
+"""GRPO and PPO written out from their papers, with padded stock forwards and loops. It uses nothing of lit_rlhf."""
+
+import copy
+import math
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+
+@dataclass
+class Row:
+    """One completion. The fields from `old` on have an entry for each token."""
+
+    group: int
+    prompt: list
+    ids: list
+    score: float | None
+    truncated: bool
+    chosen: list
+    token_rewards: list
+    sampled: list | None
+    old: torch.Tensor = None
+    old_table: torch.Tensor = None
+    reference_table: torch.Tensor = None
+    old_values: list = None
+    advantages: list = None
+    returns: list = None
+    counted: list = None  # the places that the loss counts
+
+
+def forward(model, rows, field_name):
+    """For each row, the outputs that predict its completion's tokens."""
+    texts = [row.prompt + row.ids for row in rows]
+    width = max(map(len, texts))
+    ids = torch.tensor([text + [3] * (width - len(text)) for text in texts])
+    mask = torch.tensor([[1] * len(text) + [0] * (width - len(text)) for text in texts])
+    output = model(input_ids=ids, attention_mask=mask, use_cache=False) if hasattr(model, "config") else model(ids)
+    output = output if isinstance(output, torch.Tensor) else output[field_name]
+    return [output[at, len(row.prompt) - 1 : len(texts[at]) - 1] for at, row in enumerate(rows)]
+
+
+def picked(table, row):
+    return table[range(len(row.ids)), row.ids]
+
+
+def standardise(rows):
+    everything = [row.advantages[t] for row in rows for t in row.counted]
+    mean, deviation = statistics.mean(everything), math.sqrt(statistics.variance(everything) + 1e-8)
+    for row in rows:
+        row.advantages = [(advantage - mean) / deviation for advantage in row.advantages]
+
+
+@dataclass(kw_only=True)
+class PlainGRPO:
+    """The settings have the names of the module's. `bites` counts the tokens at which each bound was reached."""
+
+    policy: nn.Module
+    reference: nn.Module = None
+    temperature: float = 1.0
+    max_new_tokens: int = 8
+    advantage: str = "grpo"
+    objective: str = "ppo"
+    aggregation: str = "token"
+    clip: float = 0.2
+    clip_high: float = None
+    dual_clip: float = None
+    ratio_cap: float = None
+    kl_coef: float = 0.04
+    kl_estimator: str = "k3"
+    kl_in: str = "loss"
+    kl_to: str = "reference"
+    kl_clamp: float = None
+    kl_target: float = None
+    kl_horizon: int = 10000
+    reference_refresh: int = None
+    entropy_coef: float = 0.0
+    mask_truncated: bool = False
+    missing_eos_penalty: float = 0.0
+    reward_clip: float = None
+    importance_cap: float = None
+    bites: Counter = field(default_factory=Counter)
+
+    def __post_init__(self):
+        self.policy = self.policy.eval()
+        self.reference = (self.reference or copy.deepcopy(self.policy)).eval()
+        self.rounds, self.nats = 0, []
+
+    def parameters(self):
+        return {f"policy.model.{name}": p for name, p in self.policy.named_parameters()}
+
+    def tables(self, model, rows):
+        return [(logits / self.temperature).log_softmax(-1) for logits in forward(model, rows, "logits")]
+
+    def kl(self, table, anchor, row):
+        log_r = picked(anchor, row) - picked(table, row)
+        kl = {
+            "k1": -log_r,
+            "k2": log_r**2 / 2,
+            "k3": log_r.exp() - 1 - log_r,
+            "abs": log_r.abs(),
+            "full": (table.exp() * (table - anchor)).sum(-1),
+        }[self.kl_estimator]
+        if self.kl_clamp:
+            self.bites["kl_clamp"] += int((kl.abs() > self.kl_clamp).sum())
+            return kl.clamp(-self.kl_clamp, self.kl_clamp)
+        return kl
+
+    def rewards(self, row):
+        """The score falls on the last token, and KL on each that the policy chose."""
+        score = row.score if self.reward_clip is None else max(-self.reward_clip, min(row.score, self.reward_clip))
+        rewards = list(row.token_rewards)
+        rewards[-1] += score - sum(row.token_rewards) - self.missing_eos_penalty * row.truncated
+        if self.kl_in == "reward":
+            for t, kl in enumerate(self.kl(row.old_table, row.reference_table, row).tolist()):
+                rewards[t] -= self.kl_coef * kl * row.chosen[t]
+        return rewards
+
+    @torch.no_grad()
+    def begin_round(self, rows):
+        if self.reference_refresh and self.rounds % self.reference_refresh == 0 and self.rounds:
+            self.reference = copy.deepcopy(self.policy)
+        if self.kl_target and self.rounds:
+            error = max(-0.2, min(self.nats[-1] / self.kl_target - 1, 0.2))
+            self.kl_coef *= 1 + error * len(rows) / self.kl_horizon
+        self.rounds += 1
+        for row, old, fixed in zip(
+            rows, self.tables(self.policy, rows), self.tables(self.reference, rows), strict=True
+        ):
+            row.old_table, row.reference_table, row.old = old, fixed, picked(old, row)
+            left_out = row.score is None or (self.mask_truncated and row.truncated)
+            row.counted = [t for t, chosen in enumerate(row.chosen) if chosen and not left_out]
+            self.bites["truncated"] += row.truncated
+        self.nats.append(statistics.mean(float((r.old - picked(r.reference_table, r)).sum()) for r in rows))
+        self.set_advantages([row for row in rows if row.score is not None])
+
+    def set_advantages(self, rows):
+        if self.advantage == "reinforce++":
+            for row in rows:
+                rewards = self.rewards(row)
+                row.advantages = [sum(rewards[t:]) for t in range(len(rewards))]
+            return standardise(rows)
+        for row in rows:
+            own = sum(self.rewards(row))
+            others = [sum(self.rewards(other)) for other in rows if other.group == row.group and other is not row]
+            advantage = own - statistics.mean([own, *others])
+            if others and self.advantage == "grpo":
+                advantage /= statistics.stdev([own, *others]) + 1e-6
+            if others and self.advantage == "rloo":
+                advantage = own - statistics.mean(others)
+            row.advantages = [advantage] * len(row.ids)
+
+    def surrogate(self, logprobs, row, t):
+        """To be maximised."""
+        advantage, low, high = row.advantages[t], 1 - self.clip, 1 + (self.clip_high or self.clip)
+        log_ratio = logprobs - row.old
+        ratio = (log_ratio[row.counted].mean() if self.objective == "gspo" else log_ratio[t]).exp()
+        if self.ratio_cap and ratio > self.ratio_cap:
+            self.bites["ratio_cap"] += advantage < 0
+            ratio = torch.tensor(self.ratio_cap)
+        self.bites["clip_low"] += bool(ratio < low and advantage < 0)
+        self.bites["clip_high"] += bool(ratio > high and advantage > 0)
+        if self.objective == "cispo":
+            return ratio.detach().clamp(low, high) * advantage * logprobs[t]
+        gain = torch.min(ratio * advantage, ratio.clamp(low, high) * advantage)
+        if self.dual_clip and advantage < 0:
+            self.bites["dual_clip"] += bool(gain < self.dual_clip * advantage)
+            gain = gain.clamp(min=self.dual_clip * advantage)
+        return gain
+
+    def value_losses(self, rows):
+        return [[0.0] * len(row.ids) for row in rows]
+
+    def loss(self, rows):
+        rows, sums = [row for row in rows if row.counted], []
+        for row, table, value_losses in zip(rows, self.tables(self.policy, rows), self.value_losses(rows), strict=True):
+            logprobs, entropy = picked(table, row), -(table.exp() * table).sum(-1)
+            kl = self.kl(table, row.old_table if self.kl_to == "sampler" else row.reference_table, row)
+            total = 0.0
+            for t in row.counted:
+                weight = 1.0
+                if self.importance_cap:
+                    weight = min(math.exp(row.old[t] - row.sampled[t]), self.importance_cap)
+                    self.bites["importance_cap"] += weight == self.importance_cap
+                total = total - weight * self.surrogate(logprobs, row, t) - self.entropy_coef * entropy[t]
+                total = total + value_losses[t] + (self.kl_coef * kl[t] if self.kl_in == "loss" else 0.0)
+            sums.append(total)
+        if self.aggregation == "sequence":
+            return sum(total / len(row.counted) for total, row in zip(sums, rows, strict=True)) / len(rows)
+        if self.aggregation == "constant":
+            return sum(sums) / (len(rows) * self.max_new_tokens)
+        return sum(sums) / sum(len(row.counted) for row in rows)
+
+    def step(self, rows, lr):
+        """One step of SGD. Returns its gradient."""
+        parameters = self.parameters()
+        found = torch.autograd.grad(self.loss(rows), list(parameters.values()), allow_unused=True)
+        gradient = {name: g for name, g in zip(parameters, found, strict=True) if g is not None}
+        with torch.no_grad():
+            for name, g in gradient.items():
+                parameters[name] -= lr * g
+        return gradient
+
+
+@dataclass(kw_only=True)
+class PlainPPO(PlainGRPO):
+    head: nn.Linear
+    critic: nn.Module = None  # a trunk of its own
+    kl_coef: float = 0.05
+    kl_estimator: str = "k1"
+    kl_in: str = "reward"
+    gamma: float = 1.0
+    gae_lambda: float = 0.95
+    whiten_advantages: bool = True
+    value_coef: float = 0.1
+    value_clip: float = 0.2
+    pooled_value: bool = False
+
+    def parameters(self):
+        trunk = {f"critic.trunk.model.{name}": p for name, p in self.critic.named_parameters()} if self.critic else {}
+        return super().parameters() | trunk | {f"critic.head.{name}": p for name, p in self.head.named_parameters()}
+
+    def values(self, rows):
+        states = forward(self.critic or getattr(self.policy, "base_model", self.policy), rows, "last_hidden_state")
+        return [self.head(s.mean(0).expand_as(s) if self.pooled_value else s)[:, 0] for s in states]
+
+    def set_advantages(self, rows):
+        for row, values in zip(rows, self.values(rows), strict=True):
+            rewards, values = self.rewards(row), values.tolist()
+            row.old_values, row.advantages = values, [0.0] * len(values)
+            steps = [t for t, chosen in enumerate(row.chosen) if chosen]  # a tool's tokens take no time
+            deltas = [
+                sum(rewards[t:after]) + self.gamma * [*values, 0.0][after] - values[t]
+                for t, after in zip(steps, [*steps[1:], len(values)], strict=True)
+            ]
+            for index, t in enumerate(steps):
+                ahead = sum((self.gamma * self.gae_lambda) ** k * delta for k, delta in enumerate(deltas[index:]))
+                row.advantages[t] = sum(rewards) - values[t] if self.pooled_value else ahead
+            row.returns = [advantage + value for advantage, value in zip(row.advantages, values, strict=True)]
+        if self.whiten_advantages:
+            standardise(rows)
+
+    def value_losses(self, rows):
+        losses = []
+        for row, values in zip(rows, self.values(rows), strict=True):
+            old, returns = torch.tensor(row.old_values), torch.tensor(row.returns)
+            error = (values - returns) ** 2
+            if self.value_clip:
+                held = (old + (values - old).clamp(-self.value_clip, self.value_clip) - returns) ** 2
+                self.bites["value_clip"] += int((held > error + 1e-5).sum())
+                error = torch.max(error, held)
+            losses.append(self.value_coef * error / 2)
+        return losses

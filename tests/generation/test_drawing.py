@@ -1,0 +1,52 @@
+"""Drawing by inverse CDF."""
+
+import pytest
+import torch
+import transformers
+
+from lit_rlhf import Sampling
+from lit_rlhf.generation.drawing import draw
+
+PROBS = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.15, 0.05])
+EVEN = (torch.arange(1000) + 0.5) / 1000
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({}, PROBS.tolist()),
+        ({"temperature": 0.5}, (PROBS**2).tolist()),
+        ({"top_k": 2}, [0, 4, 0, 3, 0, 0]),
+        ({"top_k": 100}, PROBS.tolist()),
+        ({"top_p": 0.8}, [0, 4, 0, 3, 1.5, 0]),
+        ({"top_p": 0.01}, [0, 1, 0, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.8}, [0, 4, 0, 3, 0, 0]),
+        ({"min_p": 0.2}, [1, 4, 0, 3, 1.5, 0]),
+        ({"temperature": 0}, [0, 1, 0, 0, 0, 0]),
+    ],
+    ids=str,
+)
+def test_even_uniforms_give_each_token_its_share(settings, shares):
+    sampling = Sampling(**settings)
+    tokens, logprobs = draw(PROBS.log().repeat(1000, 1), EVEN, sampling)
+    assert tokens.bincount(minlength=6).tolist() == pytest.approx([1000 * s / sum(shares) for s in shares], abs=1)
+    whole = (PROBS.log() / (sampling.temperature or 1)).log_softmax(-1)  # narrowing leaves the log-probs alone
+    torch.testing.assert_close(logprobs, whole[tokens])
+
+
+def test_the_extreme_uniforms_never_draw_an_impossible_token():
+    logits = torch.tensor([0.0, 0.3, 0.7, 0.0]).log().repeat(2, 1)
+    assert draw(logits, torch.tensor([0.0, 1 - 2**-24]), Sampling())[0].tolist() == [1, 2]
+
+
+def test_top_p_keeps_what_transformers_keeps_even_among_many_tokens():
+    logits = torch.randn(1, 600, generator=torch.Generator().manual_seed(0)) / 4
+    kept = transformers.TopPLogitsWarper(0.7)(None, logits)[0].isfinite().nonzero()[:, 0]
+    assert len(kept) > 256
+    assert torch.equal(draw(logits.repeat(1000, 1), EVEN, Sampling(top_p=0.7))[0].unique(), kept)
+
+
+def test_drawing_leaves_the_logits_alone():
+    logits = PROBS.log().repeat(1000, 1)
+    draw(logits, EVEN, Sampling(top_k=2))
+    assert torch.equal(logits, PROBS.log().repeat(1000, 1))
