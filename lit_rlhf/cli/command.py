@@ -1,8 +1,7 @@
-"""The `lit-rlhf` command: LightningCLI, with `export` beside its subcommands."""
+"""LightningCLI, with our defaults, and tools beside its subcommands."""
 
-import logging
-import sys
 import warnings
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +13,53 @@ from lightning.pytorch.strategies import DeepSpeedStrategy as StockDeepSpeedStra
 from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.utilities import rank_zero_info
 
+import lit_rlhf
+from lit_rlhf.algorithms.sampling import SamplingModule
 from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.errors import UsageError, is_out_of_memory, require
+from lit_rlhf.cli.parser import Parser
+from lit_rlhf.cli.plot import plot
+from lit_rlhf.cli.predictions import PredictionWriter
+from lit_rlhf.cli.shipped import ConfigOption, show_configs
+from lit_rlhf.errors import UsageError, require, require_count
 from lit_rlhf.strategies import DeepSpeedStrategy
-from lit_rlhf.strategies.pace import OtherRankFailed
+from lit_rlhf.tasks import new_model
 
-_TOOLS = {"export": export_checkpoint}
+_TOOLS: dict[str, Any] = {"export": export_checkpoint, "new-model": new_model, "plot": plot, "configs": show_configs}
+_SUMMARIES = {
+    "fit": "Train, or with --ckpt_path go on training.",
+    "validate": "Score the validation data.",
+    "test": "Score the test data.",
+    "predict": "Write a completion of each test prompt, or else each validation or training prompt, as JSON Lines.",
+}
+_MORE_HELP = (
+    "A class's options are listed by --model.help GRPO (or PPO, SFT, RewardModeling, DPO) and --data.help "
+    "ExperienceDataModule (or ExampleDataModule). Set one as in --model.lr 1e-5."
+)
 
 
 class CLI(LightningCLI):
     def __init__(self, args: list[str] | None = None) -> None:
+        for name in lit_rlhf.__all__:  # once imported, a class can be given by its bare name
+            getattr(lit_rlhf, name)
         super().__init__(
             args=args,
             seed_everything_default=0,  # Lightning's default draws a new seed at every start
             save_config_kwargs={"overwrite": True},
             auto_configure_optimizers=False,
             trainer_defaults={"log_every_n_steps": 1},
-            parser_kwargs={"prog": "lit-rlhf", "description": "PPO and GRPO for language models."},
+            parser_kwargs={"description": "PPO and GRPO for language models."}
+            | {name: {"description": text, "epilog": _MORE_HELP} for name, text in _SUMMARIES.items()},
         )
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        header = [f"lit_rlhf=={version('lit_rlhf')}", f"lightning.pytorch=={version('lightning')}"]
+        parser = Parser(dump_header=header, **kwargs)
+        about = "A YAML file, or a name that `lit-rlhf configs` lists. Given again, the later one is laid over it."
+        parser.add_argument("-c", "--config", action=ConfigOption, help=about)
+        return parser
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)  # Lightning's warns when a script or notebook has arguments of its own
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for name in ("optimizer", "lr_scheduler"):
@@ -39,11 +67,15 @@ class CLI(LightningCLI):
 
     def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
         super()._add_subcommands(parser, **kwargs)
-        for name, function in _TOOLS.items():
-            summary = (function.__doc__ or "").splitlines()[0]
-            tool = LightningArgumentParser(description=summary)
-            tool.add_function_arguments(function, as_positional=True)
-            parser._subcommands_action.add_subcommand(name, tool, help=summary)
+        subcommands: Any = parser._subcommands_action
+        for listed in subcommands._choices_actions:
+            listed.help = _SUMMARIES[listed.dest]
+        predict = self._subcommand_parsers["predict"]
+        predict.add_argument("--output", type=str, help="The file. By default, predictions.jsonl in the log folder.")
+        predict.add_argument("--best_of", type=int, help="Keep the best of this many completions, by reward.")
+        for name in _TOOLS:
+            tool = _tool_parser(name)
+            subcommands.add_subcommand(name, tool, help=tool.description)
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's settings override the command line's. Tools end here."""
@@ -66,7 +98,19 @@ class CLI(LightningCLI):
         given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
         if config["enable_checkpointing"] is not False and not any(isinstance(each, Checkpoint) for each in given):
             callbacks = [*callbacks, ModelCheckpoint(filename="last", enable_version_counter=False)]
-        return super()._instantiate_trainer(config, callbacks)
+        if self.subcommand == "predict":
+            callbacks = [*callbacks, PredictionWriter(self.config["predict.output"])]
+        try:
+            return super()._instantiate_trainer(config, callbacks)
+        except (ValueError, TypeError) as error:  # how the Trainer refuses some settings
+            raise UsageError(f"`trainer`: {error}") from error
+
+    def before_predict(self) -> None:
+        model: Any = self.model
+        require(isinstance(model, SamplingModule), f"`predict` is for PPO and GRPO, not {type(model).__name__}.")
+        if (best_of := self.config["predict.best_of"]) is not None:
+            require_count("best_of", best_of)
+            model.best_of = best_of
 
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         arguments = super()._prepare_subcommand_kwargs(subcommand)
@@ -78,7 +122,25 @@ class CLI(LightningCLI):
             )
             if not arguments["ckpt_path"]:
                 rank_zero_info("There is no last.ckpt yet, so the run starts from the beginning.")
+        ranks_checkpoints = any(getattr(saver, "monitor", None) for saver in self.trainer.checkpoint_callbacks)
+        if arguments.get("ckpt_path"):  # both come with every resume, and the second matters only to a ranking
+            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+            if subcommand != "fit" or not ranks_checkpoints:
+                warnings.filterwarnings("ignore", "The dirpath has changed")
         return arguments
+
+
+def _tool_parser(name: str) -> LightningArgumentParser:
+    tool = Parser(description=_TOOLS[name].__doc__.splitlines()[0])
+    if name == "plot":
+        tool.add_argument("runs", nargs="+", help="A run's default_root_dir, a version's folder, or a metrics.csv.")
+        tool.add_argument("--output", default="curves.png", help="The image to write.")
+        tool.add_argument("--metrics", nargs="+", help="Draw these in place of the main ones.")
+    elif name == "configs":
+        tool.add_argument("name", nargs="?", help="The config to print.")
+    else:
+        tool.add_function_arguments(_TOOLS[name], as_positional=True)
+    return tool
 
 
 def _runnable_on_cpu(strategy: Any) -> Any:
@@ -104,29 +166,3 @@ def _newest_last(trainer: Trainer) -> str | None:
                 root = Path(trainer.logger.save_dir or trainer.default_root_dir, str(trainer.logger.name))
                 found += root.glob(f"*/checkpoints/{name}")
     return str(max(found, key=lambda path: path.stat().st_mtime_ns)) if found else None
-
-
-def _users_mistake(error: BaseException | None) -> BaseException | None:
-    """The parser wraps what a constructor raises."""
-    while error is not None:
-        if isinstance(error, UsageError | OtherRankFailed | FloatingPointError) or is_out_of_memory(error):
-            return error
-        error = error.__cause__
-    return None
-
-
-def main() -> None:
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
-        lambda record: "Tip:" not in record.getMessage()
-    )
-    warnings.filterwarnings(
-        "ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated"
-    )  # between Lightning and torch
-    sys.path.append(str(Path.cwd()))  # as under `python -m`, a config may name classes in the working folder
-    try:
-        CLI()
-    except Exception as error:
-        mistake = _users_mistake(error)
-        if mistake is None:
-            raise
-        sys.exit(f"lit-rlhf: error: {mistake}")

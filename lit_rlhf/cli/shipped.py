@@ -1,0 +1,47 @@
+"""The configs that come with the package."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ActionConfigFile
+
+from lit_rlhf.errors import UsageError
+
+
+def _shipped() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # or a checkout
+    paths = sorted(folder.rglob("*.yaml"), key=lambda path: (len(path.parts), path))
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
+
+
+def _find(name: str) -> Path:
+    shipped = _shipped()
+    if name in shipped:
+        return shipped[name]
+    close = difflib.get_close_matches(name.removeprefix("configs/").removesuffix(".yaml"), shipped, n=1)
+    advice = f"Did you mean `{close[0]}`?" if close else "`lit-rlhf configs` lists those."
+    raise UsageError(f"{name!r} is neither a file nor the name of a shipped config. {advice}")
+
+
+def show_configs(name: str | None = None) -> None:
+    """List the shipped configs, each of which `--config NAME` runs from any folder, or print one to start from."""
+    if name is not None:
+        print(_find(name).read_text("utf-8"), end="")
+        return
+    shipped = _shipped()
+    width = max(map(len, shipped))
+    for each, path in shipped.items():
+        first_line = path.read_text("utf-8").partition("\n")[0]
+        print(f"{each:{width}}  {first_line.removeprefix('# ') if first_line.startswith('#') else ''}")
+
+
+class ConfigOption(ActionConfigFile):
+    """Takes a shipped config's name too. A file of that name comes first."""
+
+    def __call__(self, parser: Any, cfg: Any, values: Any, option_string: str | None = None) -> None:
+        is_file = os.path.exists(os.path.expanduser(values)) and not os.path.isdir(values)
+        is_inline = ":" in values or values in ("-", "{}")
+        super().__call__(parser, cfg, values if is_file or is_inline else str(_find(values)), option_string)
