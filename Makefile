@@ -3,7 +3,7 @@ PYTHON ?= python3
 # DeepSpeed finds ninja on the PATH when it builds its operators.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: install quickstart test test-quick lint
+.PHONY: install quickstart test test-quick lint wheel-check
 
 install: $(VENV)/.installed
 
@@ -25,3 +25,7 @@ lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+wheel-check: install
+	.ci/check-wheel

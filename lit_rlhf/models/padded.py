@@ -1,6 +1,8 @@
 """The general path: right-padded rows through the model's own forward. Causality alone hides the padding."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -69,3 +71,15 @@ def logits_and_hidden(model: nn.Module, rows: Padded) -> tuple[Tensor, Tensor | 
     hidden = seen[-1] if seen else field_of(output, "last_hidden_state")
     logits = main_output(output, "logits")[rows.predicts].float().clamp(min=NEVER)
     return logits, None if hidden is None else hidden[rows.predicts]
+
+
+@contextmanager
+def padding_id(model: Any, last_tokens: Sequence[int]) -> Iterator[int]:
+    """Decoders score the last token that is not the config's pad id. Where there is none, lend one that ends no row."""
+    config = model.config.get_text_config()
+    own = getattr(config, "pad_token_id", None)
+    config.pad_token_id = next(token for token in itertools.count() if token not in last_tokens) if own is None else own
+    try:
+        yield config.pad_token_id
+    finally:
+        config.pad_token_id = own

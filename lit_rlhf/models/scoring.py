@@ -8,8 +8,7 @@ from torch import Tensor
 from lit_rlhf.experience import Experience
 from lit_rlhf.functional import last_tokens
 from lit_rlhf.models.network import Network
-from lit_rlhf.models.padded import pad
-from lit_rlhf.rewards.classifier import padding_id
+from lit_rlhf.models.padded import pad, padding_id
 
 _NEVER_READ = 0  # closes every completion, because a pass reads all its tokens but the last
 

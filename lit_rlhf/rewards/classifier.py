@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
+from lit_rlhf.models.padded import padding_id
 from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding, check_template
 from lit_rlhf.rewards.messages import text_of
 
@@ -105,18 +106,6 @@ class Classifier:
                 return self.model(**{key: value.to(device) for key, value in inputs.items()}).logits.float().cpu()
         except torch.OutOfMemoryError as error:
             raise UsageError("The reward model ran out of memory. Lower its `batch_size` or `max_length`.") from error
-
-
-@contextlib.contextmanager
-def padding_id(model: Any, last_tokens: Sequence[int]) -> Iterator[int]:
-    """Decoders score the last token that is not the config's pad id. Where there is none, lend one that ends no row."""
-    config = model.config.get_text_config()
-    own = getattr(config, "pad_token_id", None)
-    config.pad_token_id = next(token for token in itertools.count() if token not in last_tokens) if own is None else own
-    try:
-        yield config.pad_token_id
-    finally:
-        config.pad_token_id = own
 
 
 def _load(model: Any, tokenizer: Any, dtype: str | None, model_kwargs: dict[str, Any]) -> tuple[Any, Any]:
