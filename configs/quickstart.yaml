@@ -13,8 +13,8 @@ model:
     val_group_size: 4
     sampling:
       max_new_tokens: 16
-    lr: 5.0e-5
-    kl_coef: 0.08
+    lr: 4.5e-5
+    kl_coef: 0.1
 data:
   class_path: lit_rlhf.ExperienceDataModule
   init_args:
@@ -27,11 +27,11 @@ data:
     prompts_per_round: 4
 trainer:
   default_root_dir: runs/quickstart
-  max_epochs: 50
+  max_epochs: 24
   gradient_clip_val: 1.0
   limit_val_batches: 0  # BeforeAfter samples the held-out openings, once at each end
   enable_model_summary: false
   callbacks:
     - class_path: lit_rlhf.callbacks.BeforeAfter
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {filename: last, every_n_epochs: 25, enable_version_counter: false}
+      init_args: {filename: last, every_n_epochs: 12, enable_version_counter: false}

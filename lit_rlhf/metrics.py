@@ -1,5 +1,6 @@
 """Weighted means over a round, across micro-batches and ranks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -9,42 +10,34 @@ from torchmetrics import MeanMetric
 
 from lit_rlhf.experience import Experience
 from lit_rlhf.functional import pass_at_k, tied
+from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.types import Sample
 
 Values = Tensor | float | Sequence[float]
 
 
-class _CountedMean(MeanMetric):
-    """MeanMetric ignores weights unless it also looks for NaN, which makes a GPU wait at every call."""
-
-    def update(self, total: Tensor, count: Tensor) -> None:  # type: ignore[override]
-        self.mean_value += total
-        self.weight += count
-
-
 class Meters:
-    """Not a module, so that no strategy casts, shards or saves the sums. Every rank must track the same names."""
+    """Not a module, so that no strategy casts, shards or saves the sums."""
 
     def __init__(self) -> None:
-        self._means: dict[str, MeanMetric] = {}
+        self._sums: dict[str, Tensor] = {}  # total and count; they stay on the device, so that a GPU never waits
 
-    def track(self, name: str, values: Values, device: torch.device, mask: Tensor | None = None) -> None:
+    def track(self, name: str, values: Values, mask: Tensor | None = None) -> None:
         """NaN stands for "no value", and is left out like what `mask` hides."""
-        values = torch.as_tensor(values).detach().to(device, torch.float32).flatten()
-        counted = ~values.isnan() if mask is None else mask.to(device) & ~values.isnan()
-        if name not in self._means:
-            self._means[name] = _CountedMean(nan_strategy="disable").to(device)
-        self._means[name].update(values.where(counted, 0).sum(), counted.sum())
+        values = torch.as_tensor(values).detach().float().flatten()
+        counted = ~values.isnan() if mask is None else mask.to(values.device) & ~values.isnan()
+        sums = torch.stack([values.where(counted, 0).sum(), counted.sum()])
+        self._sums[name] = sums + self._sums[name].to(sums.device) if name in self._sums else sums
 
-    def collect(self) -> dict[str, float]:
-        """The means since the last call. A collective."""
-        means, self._means = self._means, {}
-        found = {}
-        for name, mean in sorted(means.items()):
-            with mean.sync_context():
-                if mean.weight > 0:
-                    found[name] = float(mean.mean_value / mean.weight)
-        return found
+    def collect(self, ranks: Ranks) -> dict[str, MeanMetric]:
+        """The means since the last call. One collective serves all names, where each metric would make six."""
+        sums, self._sums = self._sums, {}
+        means: dict[str, MeanMetric] = defaultdict(lambda: MeanMetric(sync_on_compute=False))
+        for share in ranks.gather({name: pair.tolist() for name, pair in sums.items()}):
+            for name, (total, count) in share.items():
+                if count and not math.isnan(total):
+                    means[name].update(total / count, count)
+        return dict(sorted(means.items()))
 
 
 def sample_metrics(groups: Sequence[Sequence[Sample]]) -> dict[str, Values]:

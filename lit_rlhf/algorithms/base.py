@@ -35,7 +35,7 @@ from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.pace import Pace
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded, shard_fully
-from lit_rlhf.strategies.zero import match_engine_dtype, sharded_loading
+from lit_rlhf.strategies.zero import match_engine_dtype, settle, sharded_loading
 from lit_rlhf.types import Tokenizer
 
 _PROBE_VOCABULARY = 997
@@ -170,8 +170,7 @@ class PolicyModule(OptimizedModule):
     def configure_model(self) -> None:
         self.build()
         if self._trainer is not None and isinstance(self._trainer.strategy, ModelParallelStrategy):
-            for child in self.children():
-                shard_fully(child, self._trainer)
+            shard_fully(self, self._trainer, list(self.networks().values()))
 
     def configure_callbacks(self) -> list[Callback]:
         rejoin_wandb_run(self.trainer)
@@ -204,9 +203,9 @@ class PolicyModule(OptimizedModule):
         return plugin.forward_context() if isinstance(plugin, MixedPrecision) else nullcontext()
 
     def track(self, name: str, values: Values, mask: Tensor | None = None) -> None:
-        """Log the mean of these values over the round and all ranks. Every rank must track the same names."""
+        """Log the mean of these values over the round and all ranks. `mask` hides some of them."""
         if self._trainer is not None:
-            self.meters[self._trainer.training].track(name, values, self.device, mask)
+            self.meters[self._trainer.training].track(name, values, mask)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         kwargs["batch_size"] = kwargs.get("batch_size") or 1  # Lightning cannot read one from an unpadded batch
@@ -219,6 +218,8 @@ class PolicyModule(OptimizedModule):
             folder: Where to write.
             adapter: For a LoRA run, write the adapter alone instead of merging it.
         """
+        if is_sharded(self.policy):
+            settle(self._trainer)
         first = self._trainer is None or self._trainer.is_global_zero
         replica = whole_copy(self.policy.model) if first or is_sharded(self.policy) else None
         if first:

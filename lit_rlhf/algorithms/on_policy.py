@@ -26,6 +26,7 @@ from lit_rlhf.generation.sampler import LocalSampler
 from lit_rlhf.models.policy import PolicyOutput
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.rewards.shaping import ScoreShaper
+from lit_rlhf.strategies.zero import settle
 from lit_rlhf.types import Sample
 
 
@@ -152,6 +153,7 @@ class OnPolicyModule(SamplingModule):
         counted = ~scores.isnan() & ~(experience.truncated & self.mask_truncated)
         experience = experience.replace(scores=scores, mask=experience.mask & experience.per_token(counted))
         if self.reference and self.reference_refresh and data.rounds and data.rounds % self.reference_refresh == 0:
+            settle(self.trainer)
             self.reference.refresh(self.policy)
         experience = self._with_logprobs(experience, several_steps=data.steps_per_epoch() > 1)
         prepared = self.prepare(experience.replace(forwarded=torch.ones(len(experience), dtype=torch.bool)))

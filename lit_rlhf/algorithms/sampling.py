@@ -21,7 +21,7 @@ from lit_rlhf.models.sources import vocabulary_size
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rollouts import Rollout, TrainerState, roll_out
 from lit_rlhf.seeds import derive_seed
-from lit_rlhf.strategies.zero import zero_stage
+from lit_rlhf.strategies.zero import settle, zero_stage
 from lit_rlhf.types import Prompt, Sample, Sampler, Sampling
 
 
@@ -111,6 +111,7 @@ class SamplingModule(PolicyModule):
         super().choose_paths()
         if isinstance(self.sampler, LocalSampler):
             ranks = replace(self.pace.ranks, device=self.device)
+            settle(self._trainer)
             with sampling_model(self.policy.model, gather=not self.lockstep) as model:
                 self.sampler.choose_loop(model, self.probe_batch().prompts, ranks, try_engine=self.policy.fast)
 
@@ -121,6 +122,7 @@ class SamplingModule(PolicyModule):
 
     @contextmanager
     def lend_policy(self) -> Iterator[PolicyView]:
+        settle(self._trainer)
         with sampling_model(self.policy.model, gather=not self.lockstep) as model, self.autocast():
             yield PolicyView(model, self.tokenizer, stop_ids(self.policy.model, self.tokenizer))
 

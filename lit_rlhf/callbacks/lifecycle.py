@@ -110,7 +110,6 @@ class Lifecycle(Callback):
 
 
 def _log(module: Any, *, on_step: bool) -> None:
-    for name, value in module.meters[module.trainer.training].collect().items():
+    for name, mean in module.meters[module.trainer.training].collect(module.pace.ranks).items():
         options = {"on_step": on_step, "on_epoch": not on_step, "prog_bar": name in _ON_THE_BAR}
-        # All ranks hold the same value already; "max" leaves it as it is, and spares the warning about `sync_dist`.
-        module.log(name, torch.tensor(value, dtype=torch.float32), sync_dist=True, reduce_fx="max", **options)
+        module.log(name, mean.compute() if on_step else mean, metric_attribute="meters", **options)

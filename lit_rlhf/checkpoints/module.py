@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -18,6 +18,7 @@ from lit_rlhf.checkpoints.guarded_io import describe_strategy
 from lit_rlhf.checkpoints.settings import is_unstored, plain
 from lit_rlhf.errors import require
 from lit_rlhf.strategies.sharding import assign, full_shape, full_tensor
+from lit_rlhf.strategies.zero import settle
 
 
 class CheckpointedModule(LightningModule):
@@ -55,6 +56,10 @@ class CheckpointedModule(LightningModule):
     def _named_snapshots(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.named_parameters() if name in self._snapshot_names}
 
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        self.build()
+        return super().parameters(recurse)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
         self.build()
         state = super().state_dict(*args, **kwargs)
@@ -71,6 +76,7 @@ class CheckpointedModule(LightningModule):
         return report
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        settle(self.trainer)
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(self.hparams)
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,

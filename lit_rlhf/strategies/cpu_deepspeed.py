@@ -18,7 +18,7 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
 
     @property
     def root_device(self) -> torch.device:
-        return torch.device("cpu") if self._on_cpu else super().root_device
+        return torch.device("cpu", 0) if self._on_cpu else super().root_device  # DeepSpeed needs an index
 
     def setup_environment(self) -> None:
         if not self._on_cpu:

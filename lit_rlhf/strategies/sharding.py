@@ -1,7 +1,7 @@
 """Reading and writing weights that ZeRO-3 or FSDP2 may have sharded. On sharded ones, every call is a collective."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from lightning.pytorch import Trainer
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+from lit_rlhf.errors import require
 
 
 def is_zero3(parameter: Tensor) -> bool:
@@ -28,7 +30,7 @@ def full_tensor(parameter: Tensor) -> Tensor:
     if isinstance(parameter, DTensor):
         return parameter.detach().full_tensor()
     if is_zero3(parameter):
-        from deepspeed.zero import GatheredParameters
+        from deepspeed.runtime.zero import GatheredParameters
 
         with GatheredParameters([parameter]):
             return parameter.detach().clone()
@@ -41,7 +43,7 @@ def assign(parameter: Tensor, value: Tensor) -> None:
     if isinstance(parameter, DTensor):
         parameter.copy_(distribute_tensor(value.to(parameter.dtype), parameter.device_mesh, parameter.placements))
     elif is_zero3(parameter):
-        from deepspeed.zero import GatheredParameters
+        from deepspeed.runtime.zero import GatheredParameters
 
         with GatheredParameters([parameter], modifier_rank=0):
             parameter.copy_(value)
@@ -82,14 +84,20 @@ def _unsharded_class(module: nn.Module) -> type[nn.Module]:
     return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
 
 
-def shard_fully(network: nn.Module, trainer: Trainer) -> None:
-    """FSDP2 over all devices: each block of a layer list is gathered on its own, and the rest with `network`."""
-    if isinstance(network, FSDPModule):
+def shard_fully(module: nn.Module, trainer: Trainer, networks: Collection[nn.Module]) -> None:
+    """FSDP2 over all devices. Each network, and each module beside them, is a root that may be called by itself."""
+    if isinstance(module, FSDPModule) or next(module.parameters(), None) is None:
+        return
+    if module not in networks and any(part in networks for part in module.modules()):
+        loose = [name for name, _ in module.named_parameters(recurse=False)]
+        require(not loose, f"Under FSDP2, put {loose} inside a submodule; a bare parameter would not be synchronised.")
+        for child in module.children():
+            shard_fully(child, trainer, networks)
         return
     mesh = init_device_mesh(trainer.strategy.root_device.type, (trainer.world_size,))
-    for block in _blocks(network):
+    for block in _blocks(module):
         fully_shard(block, mesh=mesh)
-    fully_shard(network, mesh=mesh, reshard_after_forward=True)
+    fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

@@ -55,6 +55,12 @@ def adjust_engine(trainer: Trainer) -> None:
         engine.optimizer.check_grad_overflow = True  # off in bf16, where NaN would reach the weights
 
 
+def settle(trainer: Trainer | None) -> None:
+    """Before weights are gathered by hand: ZeRO-3 may have prefetched some, which are still on their way."""
+    if trainer is not None and zero_stage(trainer) == 3 and (zero := getattr(trainer.model, "optimizer", None)):
+        zero.empty_partition_cache()
+
+
 def skip_next_step(trainer: Trainer) -> None:
     """Send ZeRO down its path for an overflow, which drops the gradients, but keep the fp16 loss scale."""
     optimizer: Any = trainer.model.optimizer  # type: ignore[union-attr]

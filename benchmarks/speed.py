@@ -1,0 +1,100 @@
+"""Times whole rounds of lit_rlhf and of TRL, in turn and in separate processes: `make bench`."""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks.workloads import WORKLOADS, peak_bytes, prompts
+
+PEERS = Path(".venv-peers")
+PHASES = ("sample", "reward", "prepare", "train")
+
+
+def peer_path(version: str) -> Path:
+    """TRL alone, apart from our dependencies, so that both sides run on the same torch and transformers."""
+    folder = PEERS / f"trl-{version}"
+    if not folder.exists():
+        install = ["pip", "install", "--quiet", "--no-deps", "--target", str(folder), f"trl=={version}.*"]
+        subprocess.run([sys.executable, "-m", *install], check=True)
+    return folder
+
+
+def measure(side: str, name: str, arguments: argparse.Namespace) -> dict:
+    environment = dict(os.environ)
+    if side == "peer":
+        environment["PYTHONPATH"] = str(peer_path("1.12" if WORKLOADS[name].ppo else "1.20"))  # 1.12 is the last with PPO
+    options = [f"--{key}={getattr(arguments, key)}" for key in ("rounds", "device", "gsm8k")]
+    command = [sys.executable, "-m", "benchmarks.speed", name, f"--side={side}", *options]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=3600)
+    if done.returncode:
+        sys.exit(f"{side} failed on {name}:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def product_rate(device: str) -> float:
+    """The machine's best FLOP/s on a large fp32 matrix product."""
+    size = 8192 if device == "cuda" else 2048
+    left, right, product = torch.randn(3, size, size, device=device)
+    seconds = []
+    for _ in range(8):
+        started = time.perf_counter()
+        torch.mm(left, right, out=product)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def per_token(run: dict, key: str) -> float:
+    return median(1000 * one[key] / one["tokens"] for one in run["rounds"])
+
+
+def report(name: str, ours: dict, peer: dict | None, rate: float) -> None:
+    for label, run in (("lit_rlhf", ours), ("TRL", peer)):
+        if run:
+            seconds, tokens = (median(one[key] for one in run["rounds"]) for key in ("seconds", "tokens"))
+            print(
+                f"{name:6} {label:9} {seconds:6.1f} s a round of {tokens:5.0f} tokens, {per_token(run, 'seconds'):6.1f} ms "
+                f"a token ({per_token(run, 'sample'):.1f} sampling), peak {run['peak'] / 1e9:.2f} GB"
+            )
+    if peer:
+        whole, sampling = (per_token(peer, key) / per_token(ours, key) for key in ("seconds", "sample"))
+        print(f"{name:6} speed x{whole:.2f}, sampling x{sampling:.2f}, memory x{ours['peak'] / peer['peak']:.2f}")
+    rounds = ours["rounds"]
+    shares = {phase: median(one["flops"][phase] / one[phase] / rate for one in rounds) for phase in PHASES}
+    shares["round"] = median(sum(one["flops"].values()) / one["seconds"] / rate for one in rounds)
+    spent = {phase: median(one[phase] for one in rounds) for phase in PHASES} | {"round": median(r["seconds"] for r in rounds)}
+    parts = [f"{phase} {share:.0%} ({spent[phase]:.1f} s)" for phase, share in shares.items() if share]
+    print(f"{name:6} share of the product rate: {', '.join(parts)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3, help="timed rounds, after the warm-up")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--gsm8k", default="openai/gsm8k", help="hub id, or a JSON Lines file of its test split")
+    parser.add_argument("--no-peer", action="store_true", help="time lit_rlhf alone")
+    parser.add_argument("--side", choices=["ours", "peer"], help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.side:
+        workload = WORKLOADS[arguments.workloads[0]]
+        time_rounds = importlib.import_module(f"benchmarks.speed_{arguments.side}").time_rounds
+        rounds = time_rounds(workload, prompts(workload, arguments.rounds, arguments.gsm8k), arguments.device)
+        print("\n" + json.dumps({"rounds": rounds, "peak": peak_bytes(arguments.device)}))
+        return
+    rate = product_rate(arguments.device)
+    print(f"{arguments.device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s", flush=True)
+    for name in arguments.workloads:
+        ours = measure("ours", name, arguments)
+        report(name, ours, None if arguments.no_peer else measure("peer", name, arguments), rate)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Times lit_rlhf's rounds, and counts the arithmetic that they need."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import lightning as L
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
+from lit_rlhf import GRPO, PPO, ExperienceDataModule, Sampling
+from lit_rlhf.rewards import RewardModel
+
+
+class Clock(L.Callback):
+    def __init__(self, workload: Workload) -> None:
+        self.workload, self.rounds, self._started = workload, [], 0.0
+
+    def on_train_epoch_start(self, trainer: L.Trainer, module: Any) -> None:
+        module.sampling = replace(module.sampling, max_new_tokens=self.workload.new_tokens if self.rounds else WARM_UP_TOKENS)
+        self._started = time.perf_counter()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        seconds, experience = time.perf_counter() - self._started, trainer.datamodule.experience
+        phases = {name: float(trainer.callback_metrics[f"time/{name}"]) for name in ("sample", "reward", "prepare", "train")}
+        flops = needed_flops(module, experience, self.workload)
+        self.rounds.append({"seconds": seconds, "tokens": len(experience.ids), **phases, "flops": flops})
+
+
+def needed_flops(module: Any, experience: Any, workload: Workload) -> dict[str, float]:
+    """Two for each weight and token in the linear layers: a prompt once, and the head at completion tokens only."""
+    model = module.policy.model
+    head = model.get_output_embeddings().weight.numel()
+    embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
+    body = sum(p.numel() for p in model.base_model.parameters() if p.ndim == 2 and id(p) not in embeddings)
+    tokens = len(experience.ids)
+    trunk = 2 * body * (sum(map(len, experience.prompts)) + tokens - len(experience))
+    policy, critic = trunk + 2 * head * tokens, trunk * workload.ppo
+    return {"sample": policy, "reward": critic, "prepare": policy + critic, "train": 3 * workload.passes * (policy + critic)}
+
+
+def time_rounds(workload: Workload, rows: list[dict], device: str, *, policy: Any = None, **options: Any) -> list[dict]:
+    options |= {"group_size": workload.group_size, "lr": LR, "kl_coef": KL_COEF, "seed": 0}
+    options["sampling"] = Sampling(max_new_tokens=workload.new_tokens)
+    if workload.ppo:
+        scorer = AutoModelForSequenceClassification.from_pretrained(workload.model, num_labels=1)
+        reward = RewardModel(scorer, tokenizer=AutoTokenizer.from_pretrained(workload.model), batch_size=workload.prompts)
+        module = PPO(workload.model, reward, critic=workload.model, **options)
+    else:
+        module = GRPO(policy or workload.model, free_reward, **options)
+    data = ExperienceDataModule(rows, prompts_per_round=workload.prompts, epochs_per_round=workload.passes, shuffle=False)
+    clock = Clock(workload)
+    L.Trainer(
+        accelerator=device,
+        devices=1,
+        max_epochs=len(rows) // workload.prompts,
+        accumulate_grad_batches=workload.micro_batches,
+        gradient_clip_val=1.0,
+        callbacks=[clock],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(module, datamodule=data)
+    return clock.rounds[1:]

@@ -1,0 +1,97 @@
+"""Times TRL's rounds. `speed.py` runs it with the right TRL on the path."""
+
+import tempfile
+import time
+from typing import Any
+
+import torch
+import transformers
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
+
+
+class Clock(transformers.TrainerCallback):
+    """One record a round. It also times the calls to `generate`, and keeps the first round short."""
+
+    def __init__(self, model: Any, stop_id: int | None) -> None:
+        self.rounds: list[dict] = []
+        self._tokens, self._sampling, self._started = 0, 0.0, time.perf_counter()
+        self._generate, self._stop_id, model.generate = model.generate, stop_id, self.generate
+
+    def generate(self, **options: Any) -> Any:
+        started, config = time.perf_counter(), options["generation_config"]
+        wanted, config.max_new_tokens = config.max_new_tokens, config.max_new_tokens if self.rounds else WARM_UP_TOKENS
+        output = self._generate(**options)
+        config.max_new_tokens = wanted
+        new = getattr(output, "sequences", output)[:, options["input_ids"].shape[1] :].tolist()
+        self._tokens += sum(row.index(self._stop_id) + 1 if self._stop_id in row else len(row) for row in new)
+        self._sampling += time.perf_counter() - started
+        return output
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        self.rounds.append({"seconds": now - self._started, "tokens": self._tokens, "sample": self._sampling})
+        self._tokens, self._sampling, self._started = 0, 0.0, now
+
+
+def time_rounds(workload: Workload, rows: list[dict], device: str) -> list[dict]:
+    tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+    clock = Clock(model, None if workload.ppo else tokenizer.eos_token_id)  # its PPO samples on to the last token
+    with tempfile.TemporaryDirectory() as folder:
+        shared = {
+            "output_dir": folder,
+            "per_device_train_batch_size": workload.prompts * workload.group_size // workload.micro_batches,
+            "gradient_accumulation_steps": workload.micro_batches,
+            "learning_rate": LR,
+            "max_grad_norm": 1.0,
+            "temperature": 1.0,
+            "gradient_checkpointing": False,
+            "bf16": False,
+            "use_cpu": device == "cpu",
+            "optim": "adamw_torch_fused",
+            "report_to": "none",
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
+        (_ppo if workload.ppo else _grpo)(workload, rows, model, tokenizer, clock, shared).train()
+    return clock.rounds[1:]
+
+
+def _grpo(workload: Workload, rows: list[dict], model: Any, tokenizer: Any, clock: Clock, shared: dict) -> Any:
+    from trl import GRPOConfig, GRPOTrainer
+
+    config = GRPOConfig(
+        num_generations=workload.group_size,
+        max_completion_length=workload.new_tokens,
+        max_steps=len(rows) // workload.prompts,
+        beta=KL_COEF,
+        disable_dropout=True,
+        shuffle_dataset=False,
+        pad_to_multiple_of=None,
+        model_init_kwargs={"dtype": "float32"},
+        **shared,
+    )
+    return GRPOTrainer(model, free_reward, config, Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock])
+
+
+def _ppo(workload: Workload, rows: list[dict], model: Any, tokenizer: Any, clock: Clock, shared: dict) -> Any:
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+    config = PPOConfig(
+        total_episodes=len(rows),
+        response_length=workload.new_tokens,
+        num_ppo_epochs=workload.passes,
+        kl_coef=KL_COEF,
+        num_sample_generations=0,
+        **shared,
+    )
+    reward, critic = (AutoModelForSequenceClassification.from_pretrained(workload.model, num_labels=1) for _ in range(2))
+    reference = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+    data = Dataset.from_list([{"input_ids": tokenizer.encode(row["prompt"])} for row in rows])
+    return PPOTrainer(config, tokenizer, model, reference, reward, data, critic, eval_dataset=data, callbacks=[clock])

@@ -1,0 +1,66 @@
+"""The rounds that `speed.py` times, the same for lit_rlhf and its peer."""
+
+import itertools
+import json
+import resource
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lit_rlhf.tasks import ReviewOpenings
+
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+KL_COEF, LR, WARM_UP_TOKENS = 0.04, 1e-6, 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    prompts: int
+    group_size: int
+    new_tokens: int
+    micro_batches: int
+    shots: int | None = None  # worked examples before a GSM8K question; None for review openings
+    passes: int = 1
+    ppo: bool = False
+
+
+WORKLOADS = {
+    "short": Workload(GPT2, 4, 8, 24, micro_batches=1),
+    "maths": Workload(SMOL, 2, 8, 192, micro_batches=4, shots=0),
+    "long": Workload(SMOL, 2, 8, 64, micro_batches=4, shots=3),
+    "ppo": Workload(GPT2, 32, 1, 24, micro_batches=1, passes=2, ppo=True),
+}
+
+
+def prompts(workload: Workload, rounds: int, gsm8k: str) -> list[dict]:
+    """Rows for a light warm-up round, and then for the timed ones."""
+    count = workload.prompts * rounds
+    if workload.shots is None:
+        openings = itertools.cycle(row if isinstance(row, str) else row["prompt"] for row in ReviewOpenings("train"))
+        return [{"prompt": text} for text in itertools.islice(openings, workload.prompts + count)]
+    problems = _gsm8k(gsm8k)
+    rows = [[{"role": "user", "content": "Hello"}]] * workload.prompts
+    for index in range(count):
+        *shots, asked = problems[index * (workload.shots + 1) : (index + 1) * (workload.shots + 1)]
+        turns = [(role, shot[key]) for shot in shots for role, key in (("user", "question"), ("assistant", "answer"))]
+        rows.append([{"role": role, "content": text} for role, text in [*turns, ("user", asked["question"])]])
+    return [{"prompt": messages} for messages in rows]
+
+
+def _gsm8k(source: str) -> list[dict]:
+    if Path(source).is_file():
+        return [json.loads(line) for line in Path(source).read_text().splitlines()]
+    import datasets
+
+    return datasets.load_dataset(source, "main", split="test").to_list()
+
+
+def free_reward(completion_ids: list[list[int]], **_: object) -> list[float]:
+    """Costs nothing and never ties."""
+    return [float(index) for index in range(len(completion_ids))]
+
+
+def peak_bytes(device: str) -> int:
+    return torch.cuda.max_memory_allocated() if device == "cuda" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

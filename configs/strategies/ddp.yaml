@@ -1,0 +1,3 @@
+# Every device holds the whole model.
+trainer:
+  strategy: ddp

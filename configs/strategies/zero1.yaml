@@ -1,0 +1,3 @@
+# ZeRO-1 shards the optimizer state.
+trainer:
+  strategy: deepspeed_stage_1

@@ -1,0 +1,69 @@
+"""These need a GPU, and nothing but torch, lightning, transformers and peft; the DeepSpeed ones skip without it."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from lit_rlhf import GRPO, PPO, Experience, LoRA, Sampling
+from tests.runs import fit, make_data, make_module, sgd
+from tests.tiny import FAST_FAMILIES, make_model
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+ON_GPU = {"accelerator": "cuda", "devices": 1}
+
+
+def weights(module):
+    return {name: parameter.detach().cpu() for name, parameter in module.named_parameters()}
+
+
+@pytest.mark.parametrize("algorithm", [GRPO, PPO])
+@pytest.mark.parametrize("family", FAST_FAMILIES)
+def test_in_fp32_a_gpu_gives_the_cpus_completions_and_weights(family, algorithm):
+    options = {"optimizer": sgd, "sampling": Sampling(max_new_tokens=20, top_p=0.95), "kl_in": "loss"}
+    modules = [make_module(algorithm, make_model(family, vocab_size=16), **options) for _ in range(2)]
+    on_cpu, on_gpu = (fit(m, max_epochs=2, accumulate_grad_batches=2, **d) for m, d in zip(modules, ({}, ON_GPU), strict=True))
+    assert modules[1].policy.fast and modules[1].sampler.loop is None
+    assert [r.ids.tolist() for r in on_gpu.rounds] == [r.ids.tolist() for r in on_cpu.rounds]
+    torch.testing.assert_close(weights(modules[1]), weights(modules[0]), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [None, LoRA(r=2)], ids=["full", "lora"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("algorithm", [GRPO, PPO])
+def test_mixed_precision_learns_on_the_fast_path(algorithm, precision, lora):
+    def reward(completions):
+        return [float(text.count("a")) for text in completions]
+
+    module = make_module(algorithm, reward=reward, lora=lora, kl_coef=0.001, gradient_checkpointing=True)
+    run = fit(module, make_data(prompts_per_round=16), max_epochs=40, precision=precision, gradient_clip_val=1.0, **ON_GPU)
+    assert module.policy.fast and run.metrics[0]["policy/sampler_gap"] < 0.02
+    assert run.metrics[-1]["reward/mean"] > run.metrics[0]["reward/mean"] + 0.5
+
+
+def test_the_head_stays_within_its_byte_budget():
+    module = make_module(policy=make_model(vocab_size=150_000), kl_coef=0, head_bytes=2**28)
+    module.build()
+    module.cuda().choose_paths()
+    batch = Experience.from_ids([[3, 4]], [[[5] * 250] * 16]).to("cuda")  # its dense logits would take 2.4 GB
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    module.policy(batch).logprobs.sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 2**28 + 2**27  # the rest is the trunk's, and the gradients
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_1", "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"])
+def test_lightnings_deepspeed_names_give_the_plain_run(strategy):
+    from tests.distributed.launch import launch
+
+    torch.testing.assert_close(launch(trained, 1, strategy), launch(trained, 1, "auto"), atol=1e-5, rtol=0)
+
+
+def trained(strategy):
+    from lit_rlhf.strategies.sharding import full_tensor
+
+    module = make_module(optimizer=sgd)
+    fit(module, max_epochs=2, accumulate_grad_batches=2, strategy=strategy, **ON_GPU)
+    return {name: full_tensor(parameter).cpu() for name, parameter in module.named_parameters()}
