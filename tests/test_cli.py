@@ -60,7 +60,7 @@ def test_fit_resume_validate_predict_plot_and_export_print_no_warning():
         warnings.simplefilter("error", UserWarning)
         assert run(*FIT) is None
         assert run("fit", *last, "--trainer.max_epochs=3") is None
-        assert run("validate", *last) is None
+        assert run("validate", *last, "--trainer.limit_val_batches=0") is None
         assert run("predict", *last) is None
         assert run("predict", *last, "--best_of=8", "--output=out/best.jsonl") is None
         assert run("plot", "run") is None
@@ -179,6 +179,11 @@ def test_plot_joins_a_resumed_run_and_keeps_a_new_one_apart():
     write_log(11, range(2))
     curves = {Path(label).name: [row["reward/mean"] for row in rows] for label, rows in read_run("run").items()}
     assert curves == {"version_2": [2, 2, 10, 10, 10], "version_11": [11, 11]}
+
+
+def test_plot_keeps_apart_a_new_run_with_longer_rounds():
+    assert run(*FIT) is None and run(*FIT, "--data.updates_per_round=2") is None
+    assert len(read_run("run")) == 2
 
 
 def test_plot_names_what_it_cannot_draw():

@@ -98,6 +98,8 @@ class CLI(LightningCLI):
         given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
         if config["enable_checkpointing"] is not False and not any(isinstance(each, Checkpoint) for each in given):
             callbacks = [*callbacks, ModelCheckpoint(filename="last", enable_version_counter=False)]
+        if self.subcommand == "validate" and config["limit_val_batches"] == 0:  # which is meant for `fit`
+            config["limit_val_batches"] = None
         if self.subcommand == "predict":
             callbacks = [*callbacks, PredictionWriter(self.config["predict.output"])]
         try:

@@ -68,11 +68,12 @@ def read_run(run: str) -> dict[str, Rows]:
     latest: dict[Path, Rows] = {}  # by the folder that holds the versions
     for path in paths:
         rows = _read_rows(path)
-        start, earlier = _first_training_step(rows), latest.get(path.parent.parent, [])
-        if start is None:  # of `validate` or `test`
+        first, earlier = _first_of_training(rows), latest.get(path.parent.parent, [])
+        if not first:  # of `validate` or `test`
             continue
-        if earlier and start > (_first_training_step(earlier) or 0):
-            earlier[:] = [row for row in earlier if row["step"] < start] + rows
+        is_first_round = first.get("epoch") == 0 and "completion/length" in first  # however many steps it has
+        if earlier and first["step"] > _first_of_training(earlier)["step"] and not is_first_round:
+            earlier[:] = [row for row in earlier if row["step"] < first["step"]] + rows
         else:
             histories[path.parent] = latest[path.parent.parent] = rows
     require(histories, f"{run} has logged no training step yet.")
@@ -83,11 +84,11 @@ def _in_order(path: Path) -> list[str]:
     return [re.sub(r"\d+", lambda number: number[0].zfill(12), part) for part in path.parts]
 
 
-def _first_training_step(rows: Rows) -> float | None:
+def _first_of_training(rows: Rows) -> dict[str, float]:
     def trains(name: str) -> bool:
         return "/" in name and not name.startswith(("val/", "test/"))
 
-    return next((row["step"] for row in rows if any(map(trains, row))), None)
+    return next((row for row in rows if any(map(trains, row))), {})
 
 
 def _read_rows(path: Path) -> Rows:
