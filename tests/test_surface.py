@@ -1,0 +1,107 @@
+"""What users write their programs and configs against. After adding to it, run `python -m tests.test_surface`."""
+
+import functools
+import importlib
+import inspect
+import re
+import tempfile
+from pathlib import Path
+
+import lit_rlhf
+from lit_rlhf import DPO, GRPO, PPO, SFT, ExampleDataModule, RewardModeling
+from lit_rlhf.cli import CLI
+from lit_rlhf.cli.parser import Parser
+from tests.runs import make_data, make_module, make_trainer
+from tests.tiny import make_tokenizer, save_model
+
+PINNED = Path(__file__).with_name("surface.txt")
+PACKAGES = ["lit_rlhf", *(f"lit_rlhf.{name}" for name in ("callbacks", "functional", "rewards", "strategies", "tasks"))]
+METHODS = {
+    "lit_rlhf.OnPolicyModule": "evaluate export generate load_from_checkpoint measure prepare regularizer "
+    "shaped_rewards track",
+    "lit_rlhf.Experience": "from_ids per_token replace to",
+    "lit_rlhf.Batch": "reduce",
+    "lit_rlhf.Sampler": "sample",
+    "lit_rlhf.RolloutCallback": "collect refill",
+    "lit_rlhf.callbacks.SampleObserver": "on_samples on_sampling_progress",
+}
+
+
+def signature(function):
+    """Without annotations, whose spelling may change."""
+    found = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in found.parameters.values()]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+
+def python_names():
+    for package in map(importlib.import_module, PACKAGES):
+        for name in package.__all__:
+            path, value = f"{package.__name__}.{name}", getattr(package, name)
+            function = value.__init__ if inspect.isclass(value) else value
+            is_ours = getattr(function, "__module__", "").startswith("lit_rlhf")
+            yield path + (signature(function) if is_ours else "")
+            for method in METHODS.get(path, "").split():
+                yield f"{path}.{method}{signature(getattr(value, method))}"
+
+
+def config_keys():
+    for name in ("GRPO", "PPO", "SFT", "RewardModeling", "DPO", "ExperienceDataModule", "ExampleDataModule"):
+        parser = Parser()
+        keys = parser.add_class_arguments(getattr(lit_rlhf, name))
+        defaults = {action.dest: action.default for action in parser._actions}
+        yield from (f"config {name} {key}={defaults[key]!r}" for key in sorted(keys))
+
+
+def commands():
+    class Unrun(CLI):
+        def parse_arguments(self, parser, args):
+            raise StopIteration(parser)
+
+    try:
+        Unrun()
+    except StopIteration as stop:
+        parsers = stop.value._subcommands_action.choices
+    for name, parser in parsers.items():
+        options = {action.dest for action in parser._actions if "." not in action.dest} - {"help", "==SUPPRESS=="}
+        yield f"command {name} {' '.join(sorted(options))}"
+
+
+@functools.cache
+def metric_names():
+    def logged(module, data):
+        trainer = make_trainer()
+        trainer.fit(module, datamodule=data)
+        return sorted(trainer.callback_metrics)
+
+    names = {
+        kind.__name__: logged(make_module(kind, val_group_size=2), make_data(val_prompts=["ab"]))
+        for kind in (GRPO, PPO)
+    }
+    pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(folder, tokenizer=make_tokenizer(chat=False))
+        for kind, rows in ((SFT, [{"prompt": "a", "completion": "b"}]), (RewardModeling, pairs), (DPO, pairs)):
+            names[kind.__name__] = logged(kind(folder), ExampleDataModule(rows, val_examples=rows))
+    return {kind: [name.replace("never_ties", "<name>") for name in found] for kind, found in names.items()}
+
+
+def surface():
+    metrics = [f"metric {kind} {name}" for kind, names in metric_names().items() for name in names]
+    return [*python_names(), *config_keys(), *commands(), *metrics]
+
+
+def test_the_public_surface_is_as_pinned():
+    pinned, found = set(PINNED.read_text().splitlines()), set(surface())
+    assert sorted(pinned - found) == [], "gone or changed, which breaks users' programs"
+    assert sorted(found - pinned) == [], "new: if it is meant to stay for good, run `python -m tests.test_surface`"
+
+
+def test_the_manual_explains_every_metric():
+    explained = set(re.findall(r"`(.+?)`", (PINNED.parents[1] / "docs" / "metrics.md").read_text("utf-8")))
+    names = {re.sub(r"@\d+", "@k", name) for names in metric_names().values() for name in names}
+    assert {name for name in names if not {name, name.removeprefix("val/")} & explained} == set()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n")
