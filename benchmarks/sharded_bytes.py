@@ -1,6 +1,6 @@
 """Trains the quickstart's model for two rounds on two ranks, and prints the bytes that a rank holds.
 
-    python -m benchmarks.sharded_bytes zero3_offload
+python -m benchmarks.sharded_bytes zero3_offload
 """
 
 import sys

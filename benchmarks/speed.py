@@ -30,7 +30,9 @@ def peer_path(version: str) -> Path:
 def measure(side: str, name: str, arguments: argparse.Namespace) -> dict:
     environment = dict(os.environ)
     if side == "peer":
-        environment["PYTHONPATH"] = str(peer_path("1.12" if WORKLOADS[name].ppo else "1.20"))  # 1.12 is the last with PPO
+        environment["PYTHONPATH"] = str(
+            peer_path("1.12" if WORKLOADS[name].ppo else "1.20")
+        )  # 1.12 is the last with PPO
     options = [f"--{key}={getattr(arguments, key)}" for key in ("rounds", "device", "gsm8k")]
     command = [sys.executable, "-m", "benchmarks.speed", name, f"--side={side}", *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=3600)
@@ -69,7 +71,9 @@ def report(name: str, ours: dict, peer: dict | None, rate: float) -> None:
     rounds = ours["rounds"]
     shares = {phase: median(one["flops"][phase] / one[phase] / rate for one in rounds) for phase in PHASES}
     shares["round"] = median(sum(one["flops"].values()) / one["seconds"] / rate for one in rounds)
-    spent = {phase: median(one[phase] for one in rounds) for phase in PHASES} | {"round": median(r["seconds"] for r in rounds)}
+    spent = {phase: median(one[phase] for one in rounds) for phase in PHASES} | {
+        "round": median(r["seconds"] for r in rounds)
+    }
     parts = [f"{phase} {share:.0%} ({spent[phase]:.1f} s)" for phase, share in shares.items() if share]
     print(f"{name:6} share of the product rate: {', '.join(parts)}", flush=True)
 

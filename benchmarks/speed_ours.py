@@ -18,14 +18,18 @@ class Clock(L.Callback):
         self.workload, self.rounds, self._started = workload, [], 0.0
 
     def on_train_epoch_start(self, trainer: L.Trainer, module: Any) -> None:
-        module.sampling = replace(module.sampling, max_new_tokens=self.workload.new_tokens if self.rounds else WARM_UP_TOKENS)
+        module.sampling = replace(
+            module.sampling, max_new_tokens=self.workload.new_tokens if self.rounds else WARM_UP_TOKENS
+        )
         self._started = time.perf_counter()
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         seconds, experience = time.perf_counter() - self._started, trainer.datamodule.experience
-        phases = {name: float(trainer.callback_metrics[f"time/{name}"]) for name in ("sample", "reward", "prepare", "train")}
+        phases = {
+            name: float(trainer.callback_metrics[f"time/{name}"]) for name in ("sample", "reward", "prepare", "train")
+        }
         flops = needed_flops(module, experience, self.workload)
         self.rounds.append({"seconds": seconds, "tokens": len(experience.ids), **phases, "flops": flops})
 
@@ -39,7 +43,12 @@ def needed_flops(module: Any, experience: Any, workload: Workload) -> dict[str, 
     tokens = len(experience.ids)
     trunk = 2 * body * (sum(map(len, experience.prompts)) + tokens - len(experience))
     policy, critic = trunk + 2 * head * tokens, trunk * workload.ppo
-    return {"sample": policy, "reward": critic, "prepare": policy + critic, "train": 3 * workload.passes * (policy + critic)}
+    return {
+        "sample": policy,
+        "reward": critic,
+        "prepare": policy + critic,
+        "train": 3 * workload.passes * (policy + critic),
+    }
 
 
 def time_rounds(workload: Workload, rows: list[dict], device: str, *, policy: Any = None, **options: Any) -> list[dict]:
@@ -47,11 +56,15 @@ def time_rounds(workload: Workload, rows: list[dict], device: str, *, policy: An
     options["sampling"] = Sampling(max_new_tokens=workload.new_tokens)
     if workload.ppo:
         scorer = AutoModelForSequenceClassification.from_pretrained(workload.model, num_labels=1)
-        reward = RewardModel(scorer, tokenizer=AutoTokenizer.from_pretrained(workload.model), batch_size=workload.prompts)
+        reward = RewardModel(
+            scorer, tokenizer=AutoTokenizer.from_pretrained(workload.model), batch_size=workload.prompts
+        )
         module = PPO(workload.model, reward, critic=workload.model, **options)
     else:
         module = GRPO(policy or workload.model, free_reward, **options)
-    data = ExperienceDataModule(rows, prompts_per_round=workload.prompts, epochs_per_round=workload.passes, shuffle=False)
+    data = ExperienceDataModule(
+        rows, prompts_per_round=workload.prompts, epochs_per_round=workload.passes, shuffle=False
+    )
     clock = Clock(workload)
     L.Trainer(
         accelerator=device,

@@ -77,7 +77,9 @@ def _grpo(workload: Workload, rows: list[dict], model: Any, tokenizer: Any, cloc
         model_init_kwargs={"dtype": "float32"},
         **shared,
     )
-    return GRPOTrainer(model, free_reward, config, Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock])
+    return GRPOTrainer(
+        model, free_reward, config, Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock]
+    )
 
 
 def _ppo(workload: Workload, rows: list[dict], model: Any, tokenizer: Any, clock: Clock, shared: dict) -> Any:
@@ -91,7 +93,9 @@ def _ppo(workload: Workload, rows: list[dict], model: Any, tokenizer: Any, clock
         num_sample_generations=0,
         **shared,
     )
-    reward, critic = (AutoModelForSequenceClassification.from_pretrained(workload.model, num_labels=1) for _ in range(2))
+    reward, critic = (
+        AutoModelForSequenceClassification.from_pretrained(workload.model, num_labels=1) for _ in range(2)
+    )
     reference = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
     data = Dataset.from_list([{"input_ids": tokenizer.encode(row["prompt"])} for row in rows])
     return PPOTrainer(config, tokenizer, model, reference, reward, data, critic, eval_dataset=data, callbacks=[clock])

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.checkpoints.settings import differences, plain
 from lit_rlhf.data.steps import SteppedData
+from lit_rlhf.strategies.optimizers import replay_cpu_adam
 
 
 class Resume(Callback):
@@ -57,6 +58,7 @@ class Resume(Callback):
         if self._between_epochs:  # under `max_steps`, Lightning takes every resume for one inside an epoch
             trainer.fit_loop.restarting = trainer.fit_loop.epoch_loop.restarting = False
         _apply_new_settings(trainer, self._saved_optimizer, pl_module.optimizer_settings)
+        replay_cpu_adam(trainer.optimizers[0])
         self._saved_optimizer, self._between_epochs = None, False
 
 

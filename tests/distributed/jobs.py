@@ -12,7 +12,7 @@ from lit_rlhf.strategies import DeepSpeedStrategy
 from lit_rlhf.strategies.sharding import full_tensor
 from tests.runs import Recorder, make_data, make_module, make_trainer
 
-LORA = LoRA(r=2, lora_alpha=4)
+LORA = LoRA(r=2, lora_alpha=4, target_modules=["v_proj", "down_proj"])
 
 
 class BarelyStockDeepSpeed(strategies.DeepSpeedStrategy):

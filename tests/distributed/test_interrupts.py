@@ -85,7 +85,11 @@ def test_under_slurm_the_job_is_requeued_after_the_save(base, tmp_path):
     outcomes = Job(under_slurm, 2, base, tmp_path).outcomes()
     assert [kind for kind, _ in outcomes] == ["Interrupted"] * 2, outcomes
     assert (tmp_path / "called").read_text() == "requeue 77\n"
-    assert files.read(tmp_path / "last.ckpt")["global_step"] == files.read(tmp_path / "hpc_ckpt_1.ckpt")["global_step"] == 3
+    assert (
+        files.read(tmp_path / "last.ckpt")["global_step"]
+        == files.read(tmp_path / "hpc_ckpt_1.ckpt")["global_step"]
+        == 3
+    )
 
 
 def wait_for(condition, job):
@@ -97,7 +101,11 @@ def wait_for(condition, job):
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp2"])
 def test_kill_9_at_any_moment_leaves_a_checkpoint_that_resumes(base, tmp_path, strategy):
-    moments, last, options = random.Random(0), tmp_path / "last.ckpt", {"every": 1, "max_epochs": 6, "ckpt_path": "last"}
+    moments, last, options = (
+        random.Random(0),
+        tmp_path / "last.ckpt",
+        {"every": 1, "max_epochs": 6, "ckpt_path": "last"},
+    )
     for during_save in (True, False, True):
         before = last.stat().st_mtime_ns if last.exists() else None
         job = Job(saving, 2, base, strategy, tmp_path, **options)

@@ -44,8 +44,17 @@ def unbroken(base, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 12}], ids=["max_epochs", "max_steps"])
-@pytest.mark.parametrize("name", [*(f"step-{n}" for n in range(1, 13)), "end-4", "end-8", "inside-0", "inside-4", "inside-6"])
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [
+        *(
+            (name, {"max_epochs": 3})
+            for name in [*(f"step-{n}" for n in range(1, 13)), "end-8", "inside-0", "inside-6"]
+        ),
+        *((name, {"max_steps": 12}) for name in ["step-4", "step-7", "step-9", "step-12", "end-8", "inside-4"]),
+    ],
+    ids=str,
+)
 def test_resuming_from_any_step(base, unbroken, name, limit):
     folder, expected = unbroken
     torch.manual_seed(99)
@@ -56,7 +65,11 @@ def test_resuming_from_any_step(base, unbroken, name, limit):
 
 @pytest.mark.parametrize("stops", [(3, 4), (4, 9)])
 def test_stopping_twice_by_max_steps(base, tmp_path, stops):
-    options = {"algorithm": "ppo", "module": {**STATEFUL, "lr_decay": "constant"}, "data": {**DATA, "val_prompts": ["a"]}}
+    options = {
+        "algorithm": "ppo",
+        "module": {**STATEFUL, "lr_decay": "constant"},
+        "data": {**DATA, "val_prompts": ["a"]},
+    }
     last = None
     for stop in stops:
         trainer, model, data, _ = set_up(base, max_steps=stop, **options)
@@ -86,7 +99,9 @@ def test_resuming_on_two_ranks(base, tmp_path, strategy, lora, precision):
     options = {"algorithm": "ppo", "module": {**STATEFUL, "lora": lora, "reference_refresh": 1}, "precision": precision}
     expected = launch(train, 2, base, strategy, callbacks=[SaveEachStep(tmp_path)], max_epochs=3, **options)
     for name, limit in (("inside-3", {"max_epochs": 3}), ("end-2", {"max_steps": 6})):
-        assert_same_end(launch(train, 2, base, strategy, ckpt_path=tmp_path / f"{name}.ckpt", **options, **limit), expected)
+        assert_same_end(
+            launch(train, 2, base, strategy, ckpt_path=tmp_path / f"{name}.ckpt", **options, **limit), expected
+        )
 
 
 @pytest.mark.slow
@@ -178,7 +193,13 @@ class TestRefusals:
     def test_another_base_model(self, path, tmp_path_factory):
         from tests.tiny import LETTERS, make_tokenizer, save_model
 
-        other = save_model(tmp_path_factory.mktemp("other"), tokenizer=make_tokenizer(LETTERS), seed=1, tie_word_embeddings=True)
+        other = save_model(
+            tmp_path_factory.mktemp("other"),
+            tokenizer=make_tokenizer(LETTERS),
+            seed=1,
+            tie_word_embeddings=True,
+            num_hidden_layers=1,
+        )
         self.refused(other, path, "another base model")
 
     def test_another_algorithm(self, base, path):

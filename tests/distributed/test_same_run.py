@@ -39,7 +39,10 @@ def assert_same_run(found, expected, base):
     assert found["rounds"] == expected["rounds"]
     assert largest_difference(found, expected) < 1e-5
     start = transformers.AutoModelForCausalLM.from_pretrained(base).state_dict()
-    moved = [(expected["weights"][n] - start.get(n.removeprefix("policy.model."), 0)).abs().max() for n in expected["trained"]]
+    moved = [
+        (expected["weights"][n] - start.get(n.removeprefix("policy.model."), 0)).abs().max()
+        for n in expected["trained"]
+    ]
     assert min(moved) > 1e-6 and max(moved) > 1e-3  # so a gradient of half the size would show
     for name in ("reward/mean", "kl/reference", "policy/entropy", "loss/total", "optimizer/grad_norm"):
         assert found["metrics"][-1][name] == pytest.approx(expected["metrics"][-1][name], rel=1e-3, abs=1e-5), name
@@ -70,7 +73,9 @@ def test_lightnings_own_deepspeed_strategy_does_not_scale_the_loss_twice(base, s
     assert_same_run(launch(train, 2, base, strategy, **options(base, "grpo")), on_one_process(base, "grpo"), base)
 
 
-@pytest.mark.parametrize(("stage", "setting"), [(1, "grpo"), (2, "ppo"), (2, "grpo lora"), (3, "grpo"), (3, "ppo lora critic")])
+@pytest.mark.parametrize(
+    ("stage", "setting"), [(1, "grpo"), (2, "ppo"), (2, "grpo lora"), (3, "grpo"), (3, "ppo lora critic")]
+)
 def test_offloaded_adam_matches_adam_on_the_device(base, stage, setting):
     # A larger eps than the default keeps Adam from blowing a gradient's rounding error up to a whole step.
     adam = options(base, setting, optimizer=functools.partial(torch.optim.AdamW, lr=1e-3, eps=1e-4, weight_decay=0.1))
@@ -96,7 +101,9 @@ def batch_dtypes(*arguments, **options):
 
 
 def in_bf16(*arguments, **options):
-    dtypes, fast, optimizer, metrics = batch_dtypes(*arguments, precision="bf16-mixed", gradient_clip_val=1.0, **options)
+    dtypes, fast, optimizer, metrics = batch_dtypes(
+        *arguments, precision="bf16-mixed", gradient_clip_val=1.0, **options
+    )
     return dtypes, fast, type(optimizer).__name__, optimizer.defaults.get("fused"), metrics
 
 
@@ -116,7 +123,9 @@ def in_bf16(*arguments, **options):
     ],
 )
 def test_bf16_trains_on_the_fast_path_with_an_fp32_batch(base, strategy, setting):
-    settings = options(base, setting, optimizer=None, lr=1e-3, model_kwargs={"dtype": "bfloat16"} if "lora" in setting else {})
+    settings = options(
+        base, setting, optimizer=None, lr=1e-3, model_kwargs={"dtype": "bfloat16"} if "lora" in setting else {}
+    )
     dtypes, fast, optimizer, fused, metrics = launch(in_bf16, 2, base, strategy, **settings)
     assert dtypes == {torch.float32} and fast
     assert (optimizer, fused) == (("DeepSpeedCPUAdam", None) if "offload" in strategy else ("AdamW", True))
@@ -163,11 +172,18 @@ def test_ranks_share_one_seed_but_no_two_slots_share_samples(base):
 
 
 def evaluate_around_fit(base, strategy, **module):
-    trainer, model, data, recorder = set_up(base, strategy, module={"optimizer": sgd, **module}, data={"val_prompts": list("abc")})
+    trainer, model, data, recorder = set_up(
+        base, strategy, module={"optimizer": sgd, **module}, data={"val_prompts": list("abc")}
+    )
     before = trainer.validate(model, datamodule=data, verbose=False)[0]["val/reward/mean"]
     trainer.fit(model, datamodule=data)
     after = trainer.validate(model, datamodule=data, verbose=False)[0]["val/reward/mean"]
-    return before, [metrics["val/reward/mean"] for metrics in recorder.metrics], after, model.generate(["ab", "c"], best_of=2)
+    return (
+        before,
+        [metrics["val/reward/mean"] for metrics in recorder.metrics],
+        after,
+        model.generate(["ab", "c"], best_of=2),
+    )
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp2"])

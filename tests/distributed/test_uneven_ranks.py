@@ -18,14 +18,13 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def lopsided(tmp_path_factory):
     """After the prompt `a` it stops at once, and after any other never."""
-    model, tokenizer = make_model(vocab_size=16), make_tokenizer(LETTERS)
+    model, tokenizer = make_model(vocab_size=16, num_hidden_layers=1), make_tokenizer(LETTERS)
     with torch.no_grad():
         embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         embeddings[:, 0] = -3.0
         embeddings[tokenizer.encode("a")[0], 0] = 3.0
         head[:, 0] = 0.0
         head[tokenizer.eos_token_id, 0] = 6.0
-        head[tokenizer.encode("a")[0], 0] = 0.0
         head[tokenizer.encode("a")[0]] = head[tokenizer.eos_token_id] * 0.8
     folder = tmp_path_factory.mktemp("lopsided")
     model.save_pretrained(folder)
@@ -37,7 +36,9 @@ def counting_collectives(*arguments, **options):
     return train(*arguments, **options), dist.group.WORLD._get_sequence_number_for_group()
 
 
-@pytest.mark.parametrize(("strategy", "lockstep"), [("ddp", False), ("zero3", False), ("zero3", True), ("fsdp2", False)])
+@pytest.mark.parametrize(
+    ("strategy", "lockstep"), [("ddp", False), ("zero3", False), ("zero3", True), ("fsdp2", False)]
+)
 def test_one_rank_stops_after_one_token_and_the_other_after_twenty(lopsided, strategy, lockstep):
     # Rank 0 samples `a`, whose groups tie and are dropped; rank 1 keeps its own.
     module = {"sampling": Sampling(max_new_tokens=20), "optimizer": sgd, "refill_tries": 1}
@@ -50,7 +51,9 @@ def test_one_rank_stops_after_one_token_and_the_other_after_twenty(lopsided, str
     assert found["rounds"] == expected["rounds"] and largest_difference(found, expected) < 1e-5
 
 
-@pytest.mark.parametrize(("strategy", "lockstep"), [("ddp", False), ("zero2", False), ("zero3", True), ("fsdp2", False)])
+@pytest.mark.parametrize(
+    ("strategy", "lockstep"), [("ddp", False), ("zero2", False), ("zero3", True), ("fsdp2", False)]
+)
 def test_a_rank_without_rows_takes_fillers(base, strategy, lockstep):
     module = {"group_size": 1, "optimizer": sgd, "value_init": "orthogonal"}
     data = {"prompts_per_round": 1, "updates_per_round": 1}
@@ -104,9 +107,14 @@ class Vetoing(GRPO):
 @pytest.mark.parametrize("algorithm", [Poisoned, Vetoing])
 def test_a_skipped_step_leaves_no_trace_in_the_weights_or_the_next_gradient(base, strategy, algorithm):
     module = {"optimizer": sgd}
-    found, expected = launch(train, 2, base, strategy, algorithm, module=module), train(base, "single", Vetoing, module=module)
+    found, expected = (
+        launch(train, 2, base, strategy, algorithm, module=module),
+        train(base, "single", Vetoing, module=module),
+    )
     assert [metrics["optimizer/skipped"] for metrics in found["metrics"]] == [0.5, 0]
-    assert largest_difference(found, expected) < 1e-5 < 100 * 1e-5 < largest_difference(found, train(base, module=module))
+    assert (
+        largest_difference(found, expected) < 1e-5 < 100 * 1e-5 < largest_difference(found, train(base, module=module))
+    )
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])
