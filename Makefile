@@ -3,7 +3,7 @@ PYTHON ?= python3
 # DeepSpeed finds ninja on the PATH when it builds its operators.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: install quickstart test test-quick lint wheel-check
+.PHONY: install quickstart test test-quick lint wheel-check bench
 
 install: $(VENV)/.installed
 
@@ -16,10 +16,10 @@ quickstart: install
 	$(VENV)/bin/lit-rlhf fit --config configs/quickstart.yaml
 
 test: install
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup
 
 test-quick: install
-	$(VENV)/bin/python -m pytest -m "not slow"
+	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup -m "not slow"
 
 lint: install
 	$(VENV)/bin/ruff check .
@@ -29,3 +29,6 @@ lint: install
 
 wheel-check: install
 	.ci/check-wheel
+
+bench: install
+	$(VENV)/bin/python -m benchmarks.speed $(ARGS)

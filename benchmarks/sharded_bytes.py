@@ -1,15 +1,16 @@
 """Trains the quickstart's model for two rounds on two ranks, and prints the bytes that a rank holds.
 
-python -m benchmarks.sharded_bytes zero3_offload
+python -m benchmarks.sharded_bytes ddp zero1 zero2 zero3 zero3_offload
 """
 
+import gc
 import sys
 from typing import Any
 
 import lightning as L
 import torch
 
-from lit_rlhf.cli import CLI
+from lit_rlhf.cli import main
 
 
 def held(tensors: Any) -> int:
@@ -36,7 +37,6 @@ class Bytes(L.Callback):
 
 if __name__ == "__main__":
     options = {
-        "config": f"configs/strategies/{sys.argv[1]}.yaml",
         "model.sampling.max_new_tokens": 4,
         "model.group_size": 4,
         "data.prompts_per_round": 2,
@@ -48,4 +48,8 @@ if __name__ == "__main__":
         "trainer.enable_progress_bar": False,
         "trainer.callbacks": '[{"class_path": "__main__.Bytes"}]',
     }
-    CLI(["fit", "--config=configs/quickstart.yaml", *(f"--{key}={value}" for key, value in options.items())])
+    for strategy in sys.argv[1:]:
+        print(strategy, flush=True)
+        configs = ["--config=configs/quickstart.yaml", f"--config=configs/strategies/{strategy}.yaml"]
+        main(["fit", *configs, *(f"--{key}={value}" for key, value in options.items())])
+        gc.collect()

@@ -1,12 +1,13 @@
 """LightningCLI, with our defaults, and tools beside its subcommands."""
 
+import sys
 import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DeepSpeedStrategy as StockDeepSpeedStrategy
@@ -98,6 +99,9 @@ class CLI(LightningCLI):
         given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
         if config["enable_checkpointing"] is not False and not any(isinstance(each, Checkpoint) for each in given):
             callbacks = [*callbacks, ModelCheckpoint(filename="last", enable_version_counter=False)]
+        shows_bar = config["enable_progress_bar"] is not False
+        if shows_bar and not sys.stdout.isatty() and not any(isinstance(each, ProgressBar) for each in given):
+            callbacks = [*callbacks, TQDMProgressBar()]  # rich's writes nothing to a pipe or a log until the end
         if self.subcommand == "validate" and config["limit_val_batches"] == 0:  # which is meant for `fit`
             config["limit_val_batches"] = None
         if self.subcommand == "predict":

@@ -1,0 +1,79 @@
+"""How time and memory grow, on models built from a config, so that nothing is downloaded.
+
+python -m benchmarks.growth [--device cuda]
+"""
+
+import argparse
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.speed_ours import time_rounds
+from benchmarks.workloads import Workload, peak_bytes
+from lit_rlhf import GRPO, Experience
+
+HEAD_BYTES = 2**28
+
+
+class Numbers:
+    """A tokenizer for text that is already ids."""
+
+    eos_token_id = None
+
+    def encode(self, text: str) -> list[int]:
+        return [int(word) for word in text.split()]
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(map(str, ids))
+
+
+def make_model(vocabulary: int, width: int, layers: int) -> Any:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
+    heads = {"num_attention_heads": max(2, width // 64), "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary, max_position_embeddings=8192, eos_token_id=None, **sizes, **heads
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def rounds_of(scale: int, device: str) -> str:
+    """`scale` times the prompts, and `scale` times the micro-batches."""
+    model = make_model(50_000, 1024, 12) if device == "cuda" else make_model(8000, 256, 4)
+    workload = Workload("", 4 * scale, 8, 256 if device == "cuda" else 32, micro_batches=scale)
+    rows = [
+        {"prompt": " ".join(str(3 + (row + place) % 997) for place in range(32))} for row in range(3 * workload.prompts)
+    ]
+    rounds = time_rounds(workload, rows, device, policy=model, tokenizer=Numbers())
+    per_token = median(1000 * one["seconds"] / one["tokens"] for one in rounds)
+    return f"{workload.prompts} prompts a round: {per_token:.3f} ms a token, peak {peak_bytes(device) / 1e9:.2f} GB"
+
+
+def long_completion(device: str) -> str:
+    module = GRPO(make_model(150_000, 32, 1), len, tokenizer=Numbers(), kl_coef=0, head_bytes=HEAD_BYTES)
+    module.build()
+    module.to(device).choose_paths()
+    batch = Experience.from_ids([[3, 4]], [[[5] * 4096]]).to(device)
+    before, started = peak_bytes(device), time.perf_counter()
+    module.policy(batch).logprobs.sum().backward()
+    grown = peak_bytes(device) - before
+    return (
+        f"4,096 tokens x 150,000 words: the pass raised the peak by {grown / 1e6:.0f} MB in "
+        f"{time.perf_counter() - started:.1f} s; the budget is {HEAD_BYTES / 1e6:.0f} MB, and dense logits are 2,458 MB"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    device = parser.parse_args().device
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:  # for its own peak
+        for task in ((rounds_of, 1, device), (rounds_of, 10, device), (long_completion, device)):
+            print(pool.submit(*task).result(timeout=1800), flush=True)
