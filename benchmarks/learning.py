@@ -11,6 +11,7 @@ import json
 import statistics
 import time
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,17 @@ class Evidence(Callback):
     """Samples the held-out prompts before and after training, with the same random numbers."""
 
     def sample(self, trainer: Any, module: Any) -> tuple[dict[str, list[float]], list[Any]]:
-        groups = module.roll_out(trainer.datamodule.held_out("validate"), key=("val",), held_out=True).groups
+        prompts = trainer.datamodule.held_out("validate")
+        groups = module.roll_out(prompts, key=("val",), held_out=True).groups
         scores = defaultdict(list)
         for group in groups:
             for name in group[0].score.terms:
                 scores[name].append(statistics.fmean(sample.score.terms[name] or 0.0 for sample in group))
             scores["tokens"].append(statistics.fmean(len(sample.episode.ids) for sample in group))
+        greedy = replace(module.val_sampling, temperature=0.0)
+        for (sample,) in module.roll_out(prompts, key=("val",), sampling=greedy, group_size=1).groups:
+            for name, term in sample.score.terms.items():
+                scores[f"{name}, greedy"].append(term or 0.0)
         return scores, [group[0] for group in groups[:SHOWN]]
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -113,7 +119,7 @@ def main() -> None:
         prepare_dates(rwkv=arguments.task == "dates_rwkv")
     match arguments.task:
         case "dates":
-            fit("ppo_dates", options=options)
+            fit("ppo_dates", "small/ppo_dates", options=options)
         case "dates_rwkv":
             fit("ppo_rwkv", "small/ppo_rwkv", options=options)
         case "best_of_4":

@@ -6,29 +6,32 @@ model:
     policy: HuggingFaceTB/SmolLM2-135M-Instruct
     reward:
       - class_path: lit_rlhf.rewards.MathReward
-        init_args: {mode: lenient, name: lenient, timeout: null}
+        init_args: {mode: lenient, name: lenient, weight: 0.0}  # only logged
       - class_path: lit_rlhf.rewards.MathReward
-        init_args: {mode: strict, name: strict, timeout: null}
-    group_size: 8
+        init_args: {mode: strict, name: strict}
+    group_size: 12
     sampling:
-      max_new_tokens: 16
+      max_new_tokens: 14
+      stop: ["}"]
     kl_coef: 0.0
-    lr: 2.0e-5
+    lr: 4.0e-6
 data:
   class_path: lit_rlhf.ExperienceDataModule
   init_args:
     prompts:
       class_path: lit_rlhf.tasks.Arithmetic
-      init_args: {split: train}
+      init_args: {split: train, smallest: 2, largest: 30}
     val_prompts:
       class_path: lit_rlhf.tasks.Arithmetic
-      init_args: {split: validation}
+      init_args: {split: validation, smallest: 2, largest: 30}
+    system_prompt: Be brief.
+    prefill: \boxed{  # unprompted, the model hardly ever marks its answer, so every group would tie
     prompts_per_round: 4
 trainer:
   default_root_dir: runs/grpo_arithmetic
-  max_epochs: 40
-  check_val_every_n_epoch: 20
+  max_epochs: 30
+  check_val_every_n_epoch: 15
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {filename: last, every_n_epochs: 20, enable_version_counter: false}
+      init_args: {filename: last, every_n_epochs: 15, enable_version_counter: false}

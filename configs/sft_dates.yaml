@@ -5,7 +5,7 @@ model:
   class_path: lit_rlhf.SFT
   init_args:
     policy: runs/dates_scratch
-    lr: 3.0e-3
+    lr: 2.0e-3
     warmup_steps: 50
     lr_decay: cosine
 data:
@@ -13,14 +13,14 @@ data:
   init_args:
     examples:
       class_path: lit_rlhf.tasks.Dates
-      init_args: {split: train, kind: demonstrations, size: 16000}
+      init_args: {split: train, kind: demonstrations, size: 10000}
     val_examples:
       class_path: lit_rlhf.tasks.Dates
       init_args: {split: validation, kind: demonstrations}
-    examples_per_step: 16
+    examples_per_step: 32
 trainer:
   default_root_dir: runs/sft_dates
-  max_epochs: 1
+  max_epochs: 4
   gradient_clip_val: 1.0
   log_every_n_steps: 20
   callbacks:

@@ -5,15 +5,15 @@ model:
     reward:
       init_args:
         model: runs/reward_model_small/export
-        max_length: 96
+        max_length: 64
     sampling:
-      max_new_tokens: 20
+      max_new_tokens: 16
     lr: 2.0e-4
 data:
   init_args:
     val_share: 0.15
     max_val_prompts: 96
-    max_prompt_tokens: 48
+    max_prompt_tokens: 32
     epochs_per_round: 2
 trainer:
   default_root_dir: runs/ppo_lora_small

@@ -11,12 +11,14 @@ model:
     sampling:
       max_new_tokens: 12
     # The classifier sees the format alone, so only the reference keeps the digits right.
-    kl_coef: 0.2
+    kl_coef: 1.0
     kl_estimator: k1
     kl_to: reference
     kl_in: reward
     optimizer:
-      init_args: {lr: 1.0e-4}
+      init_args: {lr: 2.0e-4}
+    critic_lr: 1.0e-3
+    lr_decay: linear
 data:
   init_args:
     prompts:
@@ -28,6 +30,8 @@ data:
     val_share: 0.0
     max_val_prompts: null
     template: ""
+    prompts_per_round: 64
+    updates_per_round: 2
 trainer:
   default_root_dir: runs/ppo_rwkv_small
   max_epochs: 60

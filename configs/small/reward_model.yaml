@@ -7,10 +7,10 @@ model:
 data:
   init_args:
     val_share: 0.15
-    max_tokens: 96
+    max_tokens: 64
     examples_per_step: 8
 trainer:
   default_root_dir: runs/reward_model_small
-  max_steps: 80
+  max_steps: 60
   precision: 32-true
   accumulate_grad_batches: 1
