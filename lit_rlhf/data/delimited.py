@@ -85,6 +85,16 @@ def read_delimited(file: TextFile, tally: Tally, *, tabs: bool, names: Collectio
             yield place, row
 
 
+def is_table(file: TextFile, *, names: Collection[str], by_position: bool) -> bool:
+    """Whether a text file is a table: Excel saves those as `.txt`, with tabs."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    head = _head(file, "\t")
+    if head and len(head[0][1]) == 1 and plain_name(head[0][1][0]) in ("prompt", "question", "problem", "instruction"):
+        return True
+    wide = [cells for _, cells in head if len(cells) > 1]
+    return any(by_position or plain_name(cell[:100]) in names for cells in wide for cell in cells)
+
+
 def _head(file: TextFile, delimiter: str) -> list[tuple[int, list[str]]]:
     head: list[tuple[int, list[str]]] = []
     for quoted in (True, False):  # a wrong delimiter, or a row further down, may break the quoting

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from lit_rlhf.data.delimited import read_delimited
+from lit_rlhf.data.delimited import is_table, read_delimited
 from lit_rlhf.data.jsonfile import read_json
 from lit_rlhf.data.rows import Rows, Tally, listing
 from lit_rlhf.data.textfile import TextFile, open_bytes
@@ -63,10 +63,10 @@ def read_file(path: Path, tally: Tally, *, encoding: str | None, names: Collecti
             yield from _read_parquet(path)
             return
         file = TextFile(path, encoding) if encoding else TextFile.detect(path, tally)
-        if suffix == ".txt":
+        if suffix == ".txt" and not is_table(file, names=names, by_position=by_position):
             yield from _read_text(file, tally)
-        elif suffix in (".csv", ".tsv"):
-            yield from read_delimited(file, tally, tabs=suffix == ".tsv", names=names, by_position=by_position)
+        elif suffix in (".csv", ".tsv", ".txt"):
+            yield from read_delimited(file, tally, tabs=suffix != ".csv", names=names, by_position=by_position)
         else:
             yield from read_json(file, lines=suffix != ".json", names=names)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:

@@ -210,3 +210,16 @@ def test_a_damaged_file_gives_prompts_or_a_message_that_names_it(tmp_path, name,
         assert read(write(tmp_path / name, clean[:at] + noise + clean[at + cut :]))
     except UsageError as error:
         assert name in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ('Quiz\t\r\nQuestion\tAnswer\r\n"é, ""x"""\t007\r\n', {}, [('é, "x"', "007")]),
+        ("a\t1\r\nb\t2\r\n", {"prompt_column": 0, "answer_column": 1}, [("a", "1"), ("b", "2")]),
+        ('Prompt\r\n"a\nb"\r\nc, d\r\n', {}, [("a\nb", None), ("c, d", None)]),
+        ('"open\tquote\nanswer\n', {}, [('"open\tquote', None), ("answer", None)]),
+    ],
+)
+def test_a_text_file_is_a_table_only_where_excel_saved_one(tmp_path, text, options, expected):
+    assert answered(read(write(tmp_path / "a.txt", text.encode("utf-16")), **options)) == expected
