@@ -6,6 +6,8 @@ from typing import Any
 from jsonargparse import DefaultHelpFormatter
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lit_rlhf.rewards.verbatim import VerbatimParser
+
 
 class _Formatter(DefaultHelpFormatter):
     def _format_usage(self, usage: Any, actions: Any, groups: Any, prefix: Any) -> str:
@@ -17,7 +19,7 @@ class _Formatter(DefaultHelpFormatter):
         return re.sub(r", known subclasses: torch\.(nn|utils)\.[^)]*", "", super()._expand_help(action))
 
 
-class Parser(LightningArgumentParser):
+class Parser(VerbatimParser, LightningArgumentParser):
     """jsonargparse makes the parsers of nested classes from this class too."""
 
     def __init__(self, **kwargs: Any) -> None:

@@ -62,7 +62,7 @@ class ExampleDataModule(LightningDataModule):
         system_prompt: str = "",
         chat: bool | None = None,
         chat_template: str = "",
-        chat_template_kwargs: dict | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
         max_tokens: int | None = None,
         overlong: Literal["error", "drop", "cut"] = "error",
     ) -> None:

@@ -59,6 +59,7 @@ class Pool:
         self._rows = _Spool() if records.dataset is None else records.dataset
         self._positions = array("q")
         self.schemas: dict[str, None] = {}
+        self.columns: dict[str, None] = {}  # those that any row has
         digest, families = hashlib.sha256(), bytearray()
         for place, row, record in records:
             if not self._admits(place, record, min_chars):
@@ -67,8 +68,12 @@ class Pool:
                 self._rows.append(row)
             self._positions.append(len(self._positions) if records.dataset is None else place[2])
             self.schemas[record.schema] = None
+            if not self.columns.keys() >= record.columns.keys():
+                self.columns |= dict.fromkeys(record.columns)
             if record.ground_truth is None:
                 self.tally.add(_NO_ANSWER, place)
+            else:
+                self.columns["ground_truth"] = None
             prompt = record.prompt if isinstance(record.prompt, str) else _spelled(record.prompt)
             # Other objects may print their address, which differs from one process to the next.
             answer = record.ground_truth if isinstance(record.ground_truth, (str, int, float)) else None

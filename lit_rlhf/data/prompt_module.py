@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -83,7 +83,7 @@ class PromptDataModule(LightningDataModule):
         prefill: str = "",
         chat: bool | None = None,
         chat_template: str = "",
-        chat_template_kwargs: dict | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
         min_prompt_chars: int = 0,
         max_prompt_tokens: int | None = None,
         overlong: Literal["error", "drop", "cut"] = "error",
@@ -135,7 +135,8 @@ class PromptDataModule(LightningDataModule):
         train, order = self._opened.train, self._opened.order
         require(train, "There is nothing to train on: set `prompts`.")
         drawn = (order.at(position, seed) for position in range(cursor, cursor + count))
-        return [train[source][0].prompt(train[source][1][index]) for source, index in drawn], cursor + count
+        prompts = [train[source][0].prompt(train[source][1][index]) for source, index in drawn]
+        return _with_columns_of(train, prompts), cursor + count
 
     def held_out(self, stage: Literal["validate", "test", "predict"]) -> list[Prompt]:
         """The prompts of a stage, in the order of the data. Prediction takes test, validation or training prompts."""
@@ -147,7 +148,7 @@ class PromptDataModule(LightningDataModule):
         if stage == "validate" and self.max_val_prompts is not None:
             # Not the first ones: files are often sorted by subject or difficulty.
             rows = [rows[at] for at in np.sort(permutation(len(rows), "validation")[: self.max_val_prompts])]
-        return [pool.prompt(index) for pool, index in rows]
+        return _with_columns_of(opened.train + stages[stage], [pool.prompt(index) for pool, index in rows])
 
     @property
     def num_prompts(self) -> int:
@@ -217,6 +218,12 @@ class PromptDataModule(LightningDataModule):
         for pool in pools:
             rank_zero_info(_summary(pool, stage))
         return pools
+
+
+def _with_columns_of(parts: list[_Part], prompts: list[Prompt]) -> list[Prompt]:
+    """None for each column that only other rows have, so that a reward's keywords do not depend on the draw."""
+    blank = {name: None for pool, _ in parts for name in pool.columns}
+    return [replace(prompt, columns={**blank, **prompt.columns}) for prompt in prompts]
 
 
 def _summary(pool: Pool, stage: str) -> str:

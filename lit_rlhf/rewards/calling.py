@@ -1,6 +1,7 @@
 """The calling convention: which keywords a reward gets, and what it may return."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import math
@@ -64,6 +65,8 @@ class Keywords:
         for key in self.required:
             if key not in offered:
                 hint = " It comes from the data's answer column, and none was found." if key == "ground_truth" else ""
+                if "solution_str" in self.named:
+                    hint = " If it was written for verl, wrap it in lit_rlhf.rewards.VerlReward."
                 raise UsageError(f"The reward `{name}` needs `{key}`.{hint} On offer: {', '.join(offered)}.")
         return Batch(
             batch.size,
@@ -97,9 +100,12 @@ def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outc
             outcome.extras[column] = _plain(value)
 
     loggers = {key: logger for key, logger in zip(LOGGERS, (log_metric, log_extra), strict=True) if keywords.takes(key)}
-    result = fn(**{**{key: list(values) for key, values in batch.columns.items()}, **batch.shared, **loggers})
-    if inspect.isawaitable(result):
-        result = wait_for(result)
+    try:
+        result = fn(**{**{key: list(values) for key, values in batch.columns.items()}, **batch.shared, **loggers})
+        if inspect.isawaitable(result):
+            result = wait_for(result)
+    except SystemExit as error:  # or the run would end without a word, and perhaps with the status of a success
+        raise RuntimeError(f"it called exit({error.code!r}).") from error
     for outcome, value in zip(outcomes, one_each(result, "returned"), strict=True):
         try:
             outcome.value = _value(_plain(value))
@@ -140,11 +146,17 @@ def _number(value: Any) -> float | None:
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id, because a thread does not survive a fork
 
 
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):  # they stop the loop before their caller hears of them
+            loop.run_forever()
+
+
 def wait_for(result: Awaitable) -> Any:
     """One lasting loop in its own thread: clients stay bound to their first loop, and a notebook's is busy."""
     fresh = None if os.getpid() in _loops else asyncio.new_event_loop()
     if fresh and _loops.setdefault(os.getpid(), fresh) is fresh:
-        threading.Thread(target=fresh.run_forever, name="lit_rlhf rewards", daemon=True).start()
+        threading.Thread(target=_run_loop, args=(fresh,), name="lit_rlhf rewards", daemon=True).start()
 
     async def awaited() -> Any:
         return await result

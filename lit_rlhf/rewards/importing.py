@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from jsonargparse import ArgumentError, Namespace
 
 from lit_rlhf.errors import UsageError, require
+from lit_rlhf.rewards.verbatim import VerbatimParser
 from lit_rlhf.seeds import derive_seed
 
 # jsonargparse tries these in order, and garbles a string or list that it serialises as a `Callable`. It cannot import
@@ -76,7 +77,7 @@ def _import_file(file: Path) -> Any:
 
 def _instantiate(cls: type, init_args: Mapping[str, Any], dict_kwargs: Mapping[str, Any]) -> Any:
     """Build the class as LightningCLI would, with its arguments checked and converted by their annotations."""
-    parser = ArgumentParser(exit_on_error=False)
+    parser = VerbatimParser(exit_on_error=False)
     parser.add_class_arguments(cls, "init_args", fail_untyped=False, instantiate=False)
     try:
         parsed = parser.instantiate(parser.parse_object({"init_args": dict(init_args)}))

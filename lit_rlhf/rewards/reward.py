@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
 from lit_rlhf.rewards.calling import LOGGERS, Batch, Keywords, Outcome, Value, WrongCount, call, name_of
+from lit_rlhf.rewards.forks import keep_forks_killable
 from lit_rlhf.rewards.importing import CallableSpec, resolve
 from lit_rlhf.rewards.workers import Failure, Workers
 
@@ -108,6 +109,7 @@ class Reward:
     def _score(self, batch: Batch) -> list[Outcome]:
         if not batch.size:
             return []
+        keep_forks_killable()
         taken = self._keywords.select(batch, self.name)
         if self._pool:
             outcomes = self._in_workers(self._pool, taken)
@@ -172,6 +174,8 @@ class Reward:
 
     def _fail(self, where: str, reason: str, cause: Exception | None = None) -> None:
         message = f"The reward `{self.name}` failed on {where}: {reason}"
+        if "string indices must be integers" in reason:  # TRL's examples read `completion[0]["content"]`
+            message += "\n`prompts` and `completions` are strings unless the data holds messages."
         if self.on_error == "raise":
             raise RewardError(f'{message}\nTo count that as no score, use Reward(..., on_error="skip").') from cause
         if not self._reported:

@@ -31,7 +31,6 @@ class Scorer:
         for each in self._rewards:
             candidates = itertools.chain([each.name], (f"{each.name}_{number}" for number in itertools.count(2)))
             self.names.append(next(name for name in candidates if name not in (*self.names, *_TOTALS)))
-        self._columns: dict[str, None] = {}  # all seen so far: in a mixture, a call may lack some source's rows
 
     def setup(self, device: torch.device | str) -> None:
         for reward in self._rewards:
@@ -45,7 +44,6 @@ class Scorer:
         self, samples: Sequence[Sample], *, tokenizer: Any, seeds: Sequence[int], trainer_state: Any
     ) -> tuple[list[Score], dict[str, list[float]]]:
         """Each sample's score, and the values to average for each further metric."""
-        self._columns.update(dict.fromkeys(key for sample in samples for key in sample.prompt.columns))
         shared: dict[str, Sequence[Any]] = {"sample_seeds": seeds}
         if any(reward._keywords.takes("token_offsets") for reward in self._rewards):
             shared["token_offsets"] = [token_offsets(tokenizer, sample) for sample in samples]
@@ -67,12 +65,9 @@ class Scorer:
 
     def _keywords(self, samples: Sequence[Sample]) -> dict[str, list[Any]]:
         """Made anew for each reward: functions append to message lists, and must not reach the trained ids."""
+        names = dict.fromkeys(key for sample in samples for key in sample.prompt.columns if isinstance(key, str))
         return {
-            **{
-                key: [sample.prompt.columns.get(key) for sample in samples]
-                for key in self._columns
-                if isinstance(key, str)
-            },
+            **{key: [sample.prompt.columns.get(key) for sample in samples] for key in names},
             "prompts": [copy.deepcopy(sample.prompt.content) for sample in samples],
             "completions": [
                 sample.text

@@ -11,7 +11,7 @@ from lit_rlhf.errors import UsageError
 from lit_rlhf.rewards import Reward, VerlReward
 from lit_rlhf.rewards.reward import RewardError
 from lit_rlhf.rewards.scorer import Scorer
-from tests.rewards.samples import TOKENIZER, sample, score, totals
+from tests.rewards.samples import sample, score, totals
 from tests.tiny import make_model
 
 HERE_AND_IN_WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -46,13 +46,6 @@ def test_a_function_with_kwargs_gets_every_keyword_and_the_columns_unchanged():
 def test_a_keyword_that_is_not_on_offer_is_refused_with_those_that_are():
     with pytest.raises(UsageError, match="`lambda` needs `solution`.*answer"):
         totals(lambda solution: [1], [sample(answer="1")])
-
-
-def test_a_column_of_one_source_is_none_in_a_call_that_holds_only_another():
-    scorer = Scorer(lambda answer: answer)
-    calls = [[sample(answer=2)], [sample()]]
-    found = [scorer.score(call, tokenizer=TOKENIZER, seeds=[0], trainer_state=None)[0][0].total for call in calls]
-    assert found == [2, None]
 
 
 def test_a_reward_that_edits_its_arguments_harms_neither_the_samples_nor_the_next_reward():

@@ -1,0 +1,56 @@
+"""Text in a config stays text.
+
+jsonargparse reads a string as YAML once more unless its option is a plain `str`. For `str | None` the value
+"### Human:" is then a comment, for `int | str` "007" is 7, and without an annotation "Q: a" is a dict.
+"""
+
+from contextvars import ContextVar
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+from jsonargparse import ArgumentParser
+from jsonargparse._typehints import ActionTypeHint, accepts_any_value
+
+_SCALARS = (str, int, float, bool, NoneType)
+# The value on the command line that is being parsed. All is text there, so `0` and `false` do have to be read.
+_typed: ContextVar[Any] = ContextVar("typed", default=None)
+
+
+class VerbatimParser(ArgumentParser):
+    """jsonargparse makes the parsers of nested classes from the same class."""
+
+    def add_argument(self, *args: Any, **kwargs: Any) -> Any:
+        action = super().add_argument(*args, **kwargs)
+        if type(action) is ActionTypeHint and action.nargs is None:
+            action.__class__ = _Verbatim
+        return action
+
+
+class _Verbatim(ActionTypeHint):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        token = _typed.set(args[2] if args else None)  # argparse's parser, namespace, value and option
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            _typed.reset(token)
+
+    def _check_type(  # jsonargparse passes only the keywords that are named here
+        self, value: Any, append: Any = False, cfg: Any = None, mode: Any = None, prior_init_args: Any = None
+    ) -> Any:
+        if self._stays(value) and (value != _typed.get() or str(value).lstrip().startswith("#")):
+            return value
+        return super()._check_type(value, append, cfg, mode, prior_init_args)
+
+    def serialize(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return value if self._stays(value) else super().serialize(value, *args, **kwargs)
+
+    def instantiate_classes(self, value: Any) -> Any:
+        return value if self._stays(value) else super().instantiate_classes(value)
+
+    def _stays(self, value: Any) -> bool:
+        hint = self._typehint
+        kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+        if type(value) is str:
+            return any(map(accepts_any_value, kinds)) or (str in kinds and all(kind in _SCALARS for kind in kinds))
+        is_options = all(kind in (dict[str, Any], NoneType) for kind in kinds)
+        return is_options and type(value) is dict and all(type(item) in _SCALARS for item in value.values())
