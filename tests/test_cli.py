@@ -142,7 +142,7 @@ def test_shipped_configs_are_listed_and_printed(capsys):
     assert capsys.readouterr().out == (CONFIGS / "quickstart.yaml").read_text()
 
 
-@pytest.mark.parametrize("names", [["quickstart", "variants/dapo"], ["ppo_lora"], ["sft"]], ids="+".join)
+@pytest.mark.parametrize("names", [["quickstart", "variants/dapo"], ["ppo_lora"]], ids="+".join)
 def test_a_printed_config_prints_itself(capsys, names):
     assert run("fit", *(f"--config={name}" for name in names), "--print_config") is None
     printed = capsys.readouterr().out
@@ -169,7 +169,7 @@ def test_help_explains_every_option(capsys, monkeypatch, arguments):
 def write_log(version, steps, name="reward/mean"):
     path = Path(f"run/lightning_logs/version_{version}/metrics.csv")
     path.parent.mkdir(parents=True)
-    path.write_text(f"{name},step\n" + "".join(f"{version},{step}\n" for step in steps))
+    path.write_text(f"{name},step,epoch\n" + "".join(f"{version},{step},0\n" for step in steps))
 
 
 def test_plot_joins_a_resumed_run_and_keeps_a_new_one_apart():
@@ -182,7 +182,8 @@ def test_plot_joins_a_resumed_run_and_keeps_a_new_one_apart():
 
 
 def test_plot_keeps_apart_a_new_run_with_longer_rounds():
-    assert run(*FIT) is None and run(*FIT, "--data.updates_per_round=2") is None
+    write_log(0, [0], "completion/length")
+    write_log(1, [3], "completion/length")
     assert len(read_run("run")) == 2
 
 

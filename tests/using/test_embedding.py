@@ -20,9 +20,9 @@ from tests.using.manual import definition
 EXTENDING = "docs/extending.md"
 
 
-def learn(module, rounds=12, **options):
+def learn(module):
     """Each round's metrics on the toy task, which must have been learnt."""
-    metrics = fit(module, max_epochs=rounds, **options).metrics
+    metrics = fit(module, max_epochs=12).metrics
     assert metrics[0]["reward/mean"] < 0.2 and metrics[-1]["reward/mean"] > 0.6
     return metrics
 

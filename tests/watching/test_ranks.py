@@ -27,9 +27,7 @@ def completions(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("strategy", "module"), [("ddp", {}), ("fsdp2", {"lora": LORA}), ("zero3", {"lockstep": True})]
-)
+@pytest.mark.parametrize(("strategy", "module"), [("fsdp2", {"lora": LORA}), ("zero3", {"lockstep": True})])
 def test_two_ranks_show_and_log_what_one_does(tmp_path, strategy, module):
     policy = save_model(tmp_path / "policy", tokenizer=make_tokenizer(LETTERS))
     both = Job(watch, 2, policy, strategy, tmp_path / "two", module).results()

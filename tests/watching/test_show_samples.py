@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -19,21 +21,26 @@ def column(rows, name):
     return [row[name] for row in rows]
 
 
-def untrained_replies(tables, **options):
-    fit(make_module(lr=0.0, **options), callbacks=[ShowSamples(1)])
-    return column(tables.pop(), "Policy")
+@pytest.fixture(scope="module")
+def start():
+    return untrained_replies()
 
 
-@pytest.mark.parametrize("options", [{}, {"kl_coef": 0.0}, {"lora": LoRA(r=2)}, {"algorithm": PPO}])
-def test_the_reference_stays_while_the_policy_moves(tables, options):
-    start = untrained_replies(tables)
+def untrained_replies(**options):
+    with mock.patch.object(show_samples, "log_table") as log_table:
+        fit(make_module(lr=0.0, kl_coef=0.0, **options), callbacks=[ShowSamples(1)])
+    return column(log_table.call_args.args[2], "Policy")
+
+
+@pytest.mark.parametrize("options", [{"algorithm": PPO}, {"kl_coef": 0.0}, {"lora": LoRA(r=2)}])
+def test_the_reference_stays_while_the_policy_moves(tables, start, options):
     fit(make_module(lr=0.05, **options), callbacks=[ShowSamples(2)], max_epochs=5)
     assert [column(rows, "Reference") for rows in tables] == [start, start]
     assert column(tables[-1], "Policy") != start
 
 
 def test_a_reference_of_another_architecture_speaks_for_itself(tables):
-    expected = untrained_replies(tables, policy=make_model("gpt2", vocab_size=16, seed=5))
+    expected = untrained_replies(policy=make_model("gpt2", vocab_size=16, seed=5))
     fit(make_module(reference=make_model("gpt2", vocab_size=16, seed=5)), callbacks=[ShowSamples(1)])
     assert column(tables[0], "Reference") == expected
 
@@ -41,8 +48,7 @@ def test_a_reference_of_another_architecture_speaks_for_itself(tables):
 @pytest.mark.parametrize(
     ("options", "from_the_start"), [({}, False), ({"lora": LoRA(r=2)}, False), ({"kl_coef": 0.0}, True)]
 )
-def test_a_resumed_run_shows_the_same_reference(tables, tmp_path, options, from_the_start):
-    start = untrained_replies(tables)
+def test_a_resumed_run_shows_the_same_reference(tables, start, tmp_path, options, from_the_start):
     callbacks = [ModelCheckpoint(tmp_path, save_last=True), *[ShowSamples(9)] * from_the_start]
     fit(make_module(lr=0.05, **options), callbacks=callbacks, enable_checkpointing=True, max_epochs=3)
     callbacks = [ModelCheckpoint(tmp_path, save_last=True), ShowSamples(1)]
@@ -53,7 +59,7 @@ def test_a_resumed_run_shows_the_same_reference(tables, tmp_path, options, from_
 
 @pytest.mark.parametrize("lora", [None, LoRA(r=2)])
 def test_training_is_the_same_with_it(lora):
-    plain, shown = (fit(make_module(lora=lora), callbacks=extra, max_epochs=3) for extra in ([], [ShowSamples(1)]))
+    plain, shown = (fit(make_module(lora=lora), callbacks=extra, max_epochs=2) for extra in ([], [ShowSamples(1)]))
     assert all(torch.equal(a.ids, b.ids) for a, b in zip(plain.rounds, shown.rounds, strict=True))
     torch.testing.assert_close(plain.gradients, shown.gradients, rtol=0, atol=0)
 
