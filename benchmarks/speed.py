@@ -62,8 +62,9 @@ def report(name: str, ours: dict, peer: dict | None, rate: float) -> None:
         if run:
             seconds, tokens = (median(one[key] for one in run["rounds"]) for key in ("seconds", "tokens"))
             print(
-                f"{name:6} {label:9} {seconds:6.1f} s a round of {tokens:5.0f} tokens, {per_token(run, 'seconds'):6.1f} ms "
-                f"a token ({per_token(run, 'sample'):.1f} sampling), peak {run['peak'] / 1e9:.2f} GB"
+                f"{name:6} {label:9} {seconds:6.1f} s a round of {tokens:5.0f} tokens, "
+                f"{per_token(run, 'seconds'):6.1f} ms a token ({per_token(run, 'sample'):.1f} sampling), "
+                f"peak {run['peak'] / 1e9:.2f} GB"
             )
     if peer:
         whole, sampling = (per_token(peer, key) / per_token(ours, key) for key in ("seconds", "sample"))

@@ -1,8 +1,11 @@
 import ast
 import configparser
 import re
+import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,3 +23,23 @@ def test_every_imported_package_is_declared():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
     assert imported - declared - sys.stdlib_module_names == {"lit_rlhf"}
+
+
+@pytest.mark.slow
+def test_training_from_python_needs_none_of_the_optional_heavy_libraries():
+    """A GPU image may have torch, lightning, transformers and peft alone."""
+    code = """
+import sys
+from lightning_utilities.core.imports import RequirementCache
+
+ABSENT, available = ["deepspeed", "wandb", "datasets", "jsonargparse", "math_verify"], RequirementCache.__bool__
+sys.modules.update(dict.fromkeys(ABSENT))
+RequirementCache.__bool__ = lambda self: not any(name in str(self.requirement) for name in ABSENT) and available(self)
+
+import benchmarks.growth, tests.cuda.test_cuda
+from tests.runs import fit, make_module
+
+print(len(fit(make_module(), max_epochs=2).rounds))
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.stdout.splitlines()[-1:] == ["2"], done.stderr

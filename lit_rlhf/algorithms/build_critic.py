@@ -57,6 +57,6 @@ def _hidden_size(module: Any, trunk: Trunk | None) -> int:
         hidden = trunk(batch) if trunk else module.policy.hidden(batch)
     require(
         hidden is not None,
-        "A value head on a module of your own needs `last_hidden_state` beside `logits` in its output; or pass a `critic`.",
+        "A value head on a module of your own needs `last_hidden_state` beside its `logits`; or pass a `critic`.",
     )
     return hidden.shape[1]

@@ -102,8 +102,8 @@ class OnPolicyModule(SamplingModule):
         require(kl_to == "reference" or reference is None, "`reference` has no use with `kl_to: sampler`.")
         if self.kl.in_reward and self.sampling.narrows and not self.kl.is_full:
             rank_zero_warn(
-                "With `top_k`, `top_p` or `min_p`, samples are not quite the policy's, so the KL in the reward is biased "
-                "and can be exploited. Watch `kl/reference`, or set `kl_estimator: full`."
+                "With `top_k`, `top_p` or `min_p`, samples are not quite the policy's, so the KL in the reward is "
+                "biased and can be exploited. Watch `kl/reference`, or set `kl_estimator: full`."
             )
         self._sources["reference"] = reference
         self.reference_refresh = 1 if kl_to == "sampler" else reference_refresh
@@ -143,7 +143,7 @@ class OnPolicyModule(SamplingModule):
         return [*super().default_callbacks(), RolloutCallback, SamplingProgress, SampleLogger, HealthCheck]
 
     def prepare(self, experience: Experience) -> Experience:
-        """Add what `training_step` needs, such as `advantages`. It gets the whole round, on the host, without gradients."""
+        """Add what `training_step` needs, such as `advantages`. It gets the whole round, on the host."""
         return experience
 
     @torch.no_grad()
@@ -204,7 +204,8 @@ class OnPolicyModule(SamplingModule):
         ranks, tokens = self.pace.ranks, len(experience.ids)
         count = self.trainer.accumulate_grad_batches * self._data.updates_per_round
         count = min(count, -(-len(experience) // ranks.size))
-        placed, totals = experience.replace(places=torch.arange(tokens)), {}
+        placed = experience.replace(places=torch.arange(tokens))
+        totals: dict[str, Tensor] = {}
         for batch in micro_batches(placed, torch.zeros(tokens), torch.arange(len(experience)), ranks, count):
             self.pace.meet()
             with torch.no_grad(), self.autocast():
@@ -216,7 +217,7 @@ class OnPolicyModule(SamplingModule):
         return experience.replace(**{name: ranks.sum(total) for name, total in totals.items()})
 
     def shaped_rewards(self, experience: Experience) -> Tensor:
-        """(T,): per-token rewards where they fell, the rest of the score on the last token, less any KL in the reward."""
+        """(T,): per-token rewards where they fell, the rest of the score on the last token, less any KL penalty."""
         rest = experience.scores.nan_to_num(0) - F.sequence_sum(experience.token_rewards, experience.lengths)
         rewards = experience.token_rewards.index_add(0, F.last_tokens(experience.lengths), rest)
         return rewards if experience.kl is None else rewards - self.kl.coef * experience.kl

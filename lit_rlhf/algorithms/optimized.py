@@ -55,7 +55,7 @@ class OptimizedModule(CheckpointedModule):
         self._has_own_schedule = bool(warmup_steps) or lr_decay != "constant"
         require(not (lr_scheduler and self._has_own_schedule), "Set `lr_scheduler`, or `warmup_steps` and `lr_decay`.")
         # A checkpoint's hyperparameters hold a class or function as its import path.
-        makers = [
+        makers: list[Any] = [
             pkgutil.resolve_name(maker) if isinstance(maker, str) else maker for maker in (optimizer, lr_scheduler)
         ]
         for name, maker in zip(("optimizer", "lr_scheduler"), makers, strict=True):

@@ -77,8 +77,9 @@ class RolloutCallback(Callback):
         if sum(varied) < data.prompts_per_round and not self._warned_of_ties:
             self._warned_of_ties = True
             rank_zero_warn(
-                f"After {module.refill_tries} `refill_tries`, only {sum(varied)} of {data.prompts_per_round} groups have "
-                "scores that differ; tied ones fill the round. Check the reward, or raise `group_size` or `refill_tries`."
+                f"After {module.refill_tries} `refill_tries`, only {sum(varied)} of {data.prompts_per_round} groups "
+                "have scores that differ; tied ones fill the round. Check the reward, or raise `group_size` or "
+                "`refill_tries`."
             )
         best_first = sorted(range(len(groups)), key=lambda index: not varied[index])
         return [groups[index] for index in best_first[: data.prompts_per_round]], cursor
@@ -99,6 +100,6 @@ def _plan(trainer: Trainer, module: Any, data: ExperienceDataModule) -> str:
     tokens = copies * max(len(prompt.ids) for prompt in prompts) + rows * module.sampling.max_new_tokens
     return (
         f"Plan: {span} of {data.prompts_per_round} prompts x {module.group_size}, covering {share:.0%} of the "
-        f"{data.num_prompts:,} prompts{'' if rounds else ' each'}; {data.steps_per_epoch()} optimizer step(s) a round, of "
-        f"{completions} completions; up to about {tokens:,} tokens a micro-batch; seed {module.seed}."
+        f"{data.num_prompts:,} prompts{'' if rounds else ' each'}; {data.steps_per_epoch()} optimizer step(s) a "
+        f"round, of {completions} completions; up to about {tokens:,} tokens a micro-batch; seed {module.seed}."
     )

@@ -9,15 +9,14 @@ from typing import Any, Literal, get_args
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.utils import logging as transformers_logging
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
+from lit_rlhf.models.loading import hub_options, quietly
 from lit_rlhf.models.padded import padding_id
 from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding, check_template
 from lit_rlhf.rewards.messages import text_of
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-_HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
 
 
 @dataclass
@@ -111,7 +110,6 @@ class Classifier:
 def _load(model: Any, tokenizer: Any, dtype: str | None, model_kwargs: dict[str, Any]) -> tuple[Any, Any]:
     source = getattr(model, "name_or_path", "") if isinstance(model, nn.Module) else str(model)
     require(tokenizer is not None or source, "A reward model that is given as a module needs its `tokenizer`.")
-    hub_options = {key: model_kwargs[key] for key in _HUB_OPTIONS if key in model_kwargs}
     if not isinstance(model, nn.Module):
         options = {"trust_remote_code": False, "dtype": dtype or "float32", **model_kwargs}
         with _loading("reward model", source):
@@ -126,7 +124,7 @@ def _load(model: Any, tokenizer: Any, dtype: str | None, model_kwargs: dict[str,
     elif dtype not in (None, "auto"):
         model.to(getattr(torch, str(dtype)))
     if tokenizer is None or isinstance(tokenizer, str):
-        options = {"trust_remote_code": False, **(hub_options if tokenizer is None else {})}
+        options = hub_options(model_kwargs if tokenizer is None else {})
         with _loading("reward model's tokenizer", tokenizer or source):
             tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer or source, **options)
     # For a folder without tokenizer files, transformers makes up a tokenizer that knows its special tokens only.
@@ -139,17 +137,11 @@ def _load(model: Any, tokenizer: Any, dtype: str | None, model_kwargs: dict[str,
 
 @contextlib.contextmanager
 def _loading(what: str, source: str) -> Iterator[None]:
-    """Without transformers' progress bar and report of unused weights."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
     try:
-        yield
+        with quietly():
+            yield
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot load the {what} {source!r}: {str(error).strip().splitlines()[0]}") from error
-    finally:
-        transformers_logging.set_tqdm_hook(hook)
-        transformers_logging.set_verbosity(verbosity)
 
 
 def _has_relative_positions(config: Any) -> bool:

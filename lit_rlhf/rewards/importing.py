@@ -9,10 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jsonargparse import ArgumentError, Namespace
-
 from lit_rlhf.errors import UsageError, require
-from lit_rlhf.rewards.verbatim import VerbatimParser
 from lit_rlhf.seeds import derive_seed
 
 # jsonargparse tries these in order, and garbles a string or list that it serialises as a `Callable`. It cannot import
@@ -22,7 +19,7 @@ CallableSpec: TypeAlias = str | Callable | dict[str, Any]
 
 def resolve(spec: Any) -> Callable:
     """The callable that `spec` is, or names by an import path or a `class_path` dict. A class is instantiated."""
-    if isinstance(spec, Namespace):
+    if type(spec).__module__.startswith("jsonargparse.") and hasattr(spec, "as_dict"):  # its Namespace
         spec = spec.as_dict()
     if isinstance(spec, Mapping):
         unknown = [key for key in spec if key not in ("class_path", "init_args", "dict_kwargs")]
@@ -77,6 +74,10 @@ def _import_file(file: Path) -> Any:
 
 def _instantiate(cls: type, init_args: Mapping[str, Any], dict_kwargs: Mapping[str, Any]) -> Any:
     """Build the class as LightningCLI would, with its arguments checked and converted by their annotations."""
+    from jsonargparse import ArgumentError  # training from Python does without it
+
+    from lit_rlhf.rewards.verbatim import VerbatimParser
+
     parser = VerbatimParser(exit_on_error=False)
     parser.add_class_arguments(cls, "init_args", fail_untyped=False, instantiate=False)
     try:

@@ -3,6 +3,7 @@
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lit_rlhf import GRPO, PPO, Episode, Sampling, UsageError
 from tests.algorithms.common import Scripted, Witness, weights_of
@@ -147,3 +148,16 @@ def test_running_out_of_memory_names_the_setting_to_change(monkeypatch, phase, s
     with pytest.raises(Exception, match=f"(?s)out of memory.*`{setting}`") as caught:
         fit(module)
     assert str(caught.value).count("Memory ran out") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"limit_train_batches": 1, "accumulate_grad_batches": 2}, "limit_train_batches"),
+        ({"limit_train_batches": 0.5, "accumulate_grad_batches": 2}, "limit_train_batches"),
+        ({"callbacks": [GradientAccumulationScheduler({1: 2})]}, "GradientAccumulationScheduler"),
+    ],
+)
+def test_trainer_settings_that_would_cut_a_step_are_refused(options, named):
+    with pytest.raises(UsageError, match=named):
+        fit(make_module(), **options)
