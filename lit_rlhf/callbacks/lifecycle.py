@@ -5,8 +5,8 @@ import signal
 import time
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -48,6 +48,10 @@ class Lifecycle(Callback):
         whole = limit >= (length if isinstance(limit, int) else 1) or trainer.fast_dev_run  # type: ignore[attr-defined]
         require(
             whole, "`limit_train_batches` would cut an epoch short; shorten the run with `max_steps` or `max_epochs`."
+        )
+        require(
+            not any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks),  # type: ignore[attr-defined]
+            "`GradientAccumulationScheduler` has no use here: `accumulate_grad_batches` does not change a step's size.",
         )
         if trainer.precision in ("bf16-true", "16-true") and not zero_stage(trainer):
             rank_zero_warn(

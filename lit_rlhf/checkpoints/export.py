@@ -21,7 +21,20 @@ from lit_rlhf.models.loading import load_tokenizer, quietly
 from lit_rlhf.models.sources import base_parameters, open_model
 from lit_rlhf.strategies.sharding import replicate
 
-_ADAPTER_FIELDS = ["r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora", "bias", "rank_pattern", "alpha_pattern", "layers_to_transform", "fan_in_fan_out"]
+_ADAPTER_FIELDS = [
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "target_modules",
+    "modules_to_save",
+    "use_rslora",
+    "use_dora",
+    "bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "layers_to_transform",
+    "fan_in_fan_out",
+]
 
 
 def whole_copy(model: torch.nn.Module) -> Any:
@@ -63,6 +76,10 @@ def _write_whole(replica: Any, folder: Path, config: Any) -> None:
         own = replica.module if isinstance(replica, ModuleAdapter) else replica
         return torch.save(own.state_dict(), folder / "weights.pt")
     replica.config = copy.deepcopy(config)
+    head, embeddings = replica.get_output_embeddings(), replica.get_input_embeddings()
+    if getattr(config, "tie_word_embeddings", False) and head is not None:
+        # LoRA on either end parts them, and a loader that believed the config would drop the head.
+        replica.config.tie_word_embeddings = torch.equal(head.weight, embeddings.get_parameter("weight"))
     replica.save_pretrained(folder)
 
 

@@ -19,16 +19,19 @@ SIDE_FILE = "lit_rlhf.pt"  # in a folder: all but the weights and optimizer stat
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def read(path: str | os.PathLike) -> dict[str, Any]:
+def read(path: str | os.PathLike, weights_only: bool | None = None) -> dict[str, Any]:
     """A file's whole checkpoint, mapped and not yet read; or a folder's, without its weights and optimizer state."""
     path = Path(path)
     require(path.exists(), f"There is no checkpoint at {path}.")
     file = path / SIDE_FILE if path.is_dir() else path
     require(file.exists(), f"{path} is not a complete lit_rlhf checkpoint: it has no {SIDE_FILE}.")
     try:
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only is not False, mmap=True)
     except pickle.UnpicklingError as error:
-        raise UsageError(f"{file} holds more than tensors and plain values, so it is not loaded. {error}") from error
+        raise UsageError(
+            f"{file} is damaged, or holds more than tensors and plain values. If you trust it, pass "
+            f"`weights_only=False`. {error}"
+        ) from error
     except (RuntimeError, OSError, EOFError, ValueError) as error:
         raise UsageError(f"{file} is truncated, damaged or no checkpoint; use an earlier one.") from error
     for name, size in own_part(checkpoint).get("files", {}).items():
@@ -47,12 +50,14 @@ def read_weights(path: str | os.PathLike, checkpoint: dict[str, Any]) -> dict[st
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             return dict(get_fp32_state_dict_from_zero_checkpoint(str(path), exclude_frozen_parameters=True))
     from torch.distributed.checkpoint import FileSystemReader
-    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+    from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
+    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
-    names = [
-        name for name in FileSystemReader(path).read_metadata().state_dict_metadata if name.startswith("state_dict.")
-    ]
-    return _load_state_dict_from_keys(set(names), checkpoint_id=path)["state_dict"]
+    reader = FileSystemReader(path)
+    names = {name for name in reader.read_metadata().state_dict_metadata if name.startswith("state_dict.")}
+    loaded: dict[str, Any] = {}
+    _load_state_dict(loaded, reader, planner=_EmptyStateDictLoadPlanner(keys=names), no_dist=True)  # one rank may ask
+    return loaded["state_dict"]
 
 
 def write_side_file(folder: Path, checkpoint: dict[str, Any]) -> None:

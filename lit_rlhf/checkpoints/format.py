@@ -21,7 +21,8 @@ def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     version = checkpoint[KEY].get("format_version")
     require(
         version == FORMAT_VERSION,
-        f"The checkpoint has format version {version}, and this lit_rlhf reads up to {FORMAT_VERSION}: upgrade lit_rlhf.",
+        f"The checkpoint has format version {version}, and this lit_rlhf reads up to {FORMAT_VERSION}: "
+        "upgrade lit_rlhf.",
     )
     return checkpoint[KEY]
 

@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import KEY, own_part
 from lit_rlhf.errors import require
+from lit_rlhf.strategies.sharding import assign
 from lit_rlhf.strategies.zero import zero_stage
 
 _EXPORT_INSTEAD = "To go on from its weights, run `lit-rlhf export` and start a new run from that folder."
@@ -41,7 +42,7 @@ class GuardedIO:
         stock = type(self._trainer.strategy.checkpoint_io) is TorchCheckpointIO
         return stock and "://" not in str(path) and hasattr(self._trainer.lightning_module, "check_checkpoint")
 
-    def save(self, checkpoint: dict[str, Any], filepath: str | os.PathLike, storage_options: Any = None) -> None:
+    def save(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if not self._applies(filepath):
             return self._save(checkpoint, filepath, storage_options)
         strategy = self._trainer.strategy
@@ -65,16 +66,21 @@ class GuardedIO:
                 files.write_side_file(staged, side)
             files.publish(staged, target)
 
-    def load(self, checkpoint_path: str | os.PathLike, weights_only: bool | None = None) -> dict[str, Any]:
-        if not self._applies(checkpoint_path) or weights_only is False:
+    def load(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        if not self._applies(checkpoint_path):
             return self._load(checkpoint_path, weights_only)
-        trainer, checkpoint = self._trainer, files.read(checkpoint_path)
+        trainer, checkpoint = self._trainer, files.read(checkpoint_path, weights_only)
         module: Any = trainer.lightning_module
         module.check_checkpoint(checkpoint)
         saved, current = own_part(checkpoint)["strategy"], describe_strategy(trainer)
-        fitting, sharded_here = trainer.state.fn == "fit", current["zero_stage"] or current["fsdp"]
-        if not fitting and not sharded_here:
-            return checkpoint | {"state_dict": files.read_weights(checkpoint_path, checkpoint)}
+        # Without an optimizer DeepSpeed cannot read its own ZeRO-3 shards, and whole weights suit any strategy.
+        if trainer.state.fn != "fit" and not (saved["fsdp"] and current["fsdp"]):
+            weights = files.read_weights(checkpoint_path, checkpoint)
+            if current["zero_stage"] or current["fsdp"]:  # these expect `load_checkpoint` to have set them
+                for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+                    if name in weights:
+                        assign(tensor, weights[name])
+            return checkpoint | {"state_dict": weights}
         require(
             _name(saved) == _name(current),
             f"The checkpoint was saved under {_name(saved)}, and its shards or optimizer state do not load under "

@@ -17,6 +17,7 @@ from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part, require_s
 from lit_rlhf.checkpoints.guarded_io import describe_strategy
 from lit_rlhf.checkpoints.settings import is_unstored, plain
 from lit_rlhf.errors import require
+from lit_rlhf.models.reference import AdapterReference
 from lit_rlhf.strategies.sharding import assign, full_shape, full_tensor
 from lit_rlhf.strategies.zero import settle
 
@@ -77,6 +78,7 @@ class CheckpointedModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         settle(self.trainer)
+        reference = getattr(self, "reference", None)
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(self.hparams)
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,
@@ -84,6 +86,7 @@ class CheckpointedModule(LightningModule):
             "fingerprints": self._fingerprints,
             "shapes": self._trained_shapes(),
             "snapshots": {name: full_tensor(p).cpu() for name, p in self._named_snapshots().items()},
+            "bare_reference": isinstance(reference, AdapterReference) and reference.is_bare,
             "state": self.run_state(),
         }
 
@@ -100,6 +103,9 @@ class CheckpointedModule(LightningModule):
             if name in saved["snapshots"]:
                 assign(parameter, saved["snapshots"][name])
                 self._snapshot_names.add(name)
+        reference = getattr(self, "reference", None)
+        if saved.get("bare_reference") and isinstance(reference, AdapterReference):
+            reference.return_to_base()  # `policy` may be the very module whose adapter that run trained
         self.load_run_state(saved["state"])
 
     @classmethod
@@ -112,7 +118,7 @@ class CheckpointedModule(LightningModule):
         **kwargs: Any,
     ) -> Self:
         """From a file, or a ZeRO or FSDP2 folder. Keywords replace the saved arguments."""
-        checkpoint = files.read(checkpoint_path)
+        checkpoint = files.read(checkpoint_path, weights_only)
         checkpoint["state_dict"] = files.read_weights(checkpoint_path, checkpoint)
         saved = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
         missing = [name for name, value in saved.items() if is_unstored(value) and name not in kwargs]
@@ -122,4 +128,8 @@ class CheckpointedModule(LightningModule):
             f"them again: {cls.__name__}.load_from_checkpoint(path, {', '.join(f'{name}=...' for name in missing)}).",
         )
         module: Any = _load_state(cls, checkpoint, strict=strict, **kwargs)
+        if (
+            "_instantiator" in saved
+        ):  # a config's classes have become objects, which the next checkpoint could not store
+            module._hparams, module._hparams_initial = saved | plain(kwargs), saved | plain(kwargs)
         return module if map_location is None else module.to(map_location)

@@ -171,4 +171,6 @@ def _newest_last(trainer: Trainer) -> str | None:
             else:
                 root = Path(trainer.logger.save_dir or trainer.default_root_dir, str(trainer.logger.name))
                 found += root.glob(f"*/checkpoints/{name}")
-    return str(max(found, key=lambda path: path.stat().st_mtime_ns)) if found else None
+    whole = [path for path in found if path.exists()]  # `save_last: link` can leave a link to a deleted checkpoint
+    require(whole or not found, f"{found and found[0]} links to a deleted checkpoint: give `ckpt_path` one beside it.")
+    return str(max(whole, key=lambda path: path.stat().st_mtime_ns)) if whole else None

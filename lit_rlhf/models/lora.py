@@ -117,6 +117,16 @@ def adapter_pairs(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
     return pairs
 
 
+def base_values(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
+    """Each weight of the frozen adapter's `modules_to_save`, with the base's weight that it stands in for."""
+    wrappers = [layer for layer in _adapter_layers(model) if FROZEN in getattr(layer, "modules_to_save", ())]
+    return [
+        pair
+        for layer in wrappers
+        for pair in zip(layer.modules_to_save[FROZEN].parameters(), layer.original_module.parameters(), strict=True)
+    ]
+
+
 def _adapter_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if "_disable_adapters" in vars(module)]
 
@@ -139,9 +149,10 @@ def merge_adapter(replica: Any) -> None:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
+    layer: Any
     for name, layer in list(replica.named_modules()):
         if isinstance(layer, BaseTunerLayer):
-            base = layer.get_base_layer()
+            base: Any = layer.get_base_layer()
             base.weight = nn.Parameter(base.weight.detach().clone().float(), requires_grad=False)
             layer.merged_adapters = []  # the list is shared with the model that trains
             layer.merge(adapter_names=[TRAINED])

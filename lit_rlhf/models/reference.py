@@ -9,7 +9,7 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
 from lit_rlhf.models.head import Distribution
 from lit_rlhf.models.policy import Policy, PolicyOutput
-from lit_rlhf.strategies.sharding import assign, full_tensor
+from lit_rlhf.strategies.sharding import assign, full_shape, full_tensor
 
 
 class FrozenPolicy(Policy):
@@ -34,6 +34,17 @@ class AdapterReference:
         self._adapter = lora.FROZEN if copy_adapter else None
         if copy_adapter:
             lora.add_frozen_adapter(policy.model)
+
+    @property
+    def is_bare(self) -> bool:
+        return self._adapter is None
+
+    def return_to_base(self) -> None:
+        """Make the frozen adapter, if there is one, change nothing."""
+        for frozen in self.own_parameters():
+            assign(frozen, torch.zeros(full_shape(frozen), device=frozen.device))
+        for frozen, original in lora.base_values(self._policy.model):
+            assign(frozen, full_tensor(original))
 
     def in_place_of_policy(self) -> AbstractContextManager:
         return lora.using_adapter(self._policy.model, self._adapter)

@@ -21,10 +21,12 @@ def open_model(
     kind: Any = transformers.AutoModelForCausalLM,
     frozen: bool = False,
     new_head: bool = False,
-) -> nn.Module:
+) -> Any:
     """A module as it is; a hub id or folder loaded; an adapter's folder loaded over the base that it names."""
     if isinstance(source, nn.Module):
-        return lora.unwrap(source)
+        given = lora.unwrap(source)
+        vars(given).pop("starts_as_base", None)  # an earlier run may have trained the adapter since
+        return given
     require(isinstance(source, str | os.PathLike), f"`{setting}` takes a hub id, a folder or a module, not {source!r}.")
     source = os.fspath(source)
     base = lora.adapter_base(source, model_kwargs)

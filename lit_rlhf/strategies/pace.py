@@ -2,9 +2,11 @@
 
 import signal
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from lit_rlhf.errors import UsageError
 from lit_rlhf.strategies.ranks import Ranks
 
 _SECONDS_BETWEEN_MEETINGS = 0.5
@@ -47,7 +49,8 @@ class Pace:
         anyone_busy, number, failed = self.ranks.max(busy, 0 if self._alone else self.signal, 0)
         self._met = time.monotonic()
         if failed:
-            raise OtherRankFailed(f"Rank {failed - 1} failed; its own error says why.")
+            reason = self.ranks.gather("")[failed - 1]  # our exit may kill that rank before it has printed anything
+            raise OtherRankFailed(f"Rank {failed - 1} failed: {reason}")
         if number:
             raise Interrupted(number)
         return bool(anyone_busy)
@@ -69,9 +72,10 @@ class Pace:
             yield
         except OtherRankFailed:
             raise
-        except Exception:
+        except Exception as error:
             if not self._lockstep:  # there the others may be waiting inside a forward, and only our exit frees them
                 self.ranks.max(0, 0, self.ranks.rank + 1)
+                self.ranks.gather(str(error) if isinstance(error, UsageError) else traceback.format_exc())
             raise
         finally:
             self._lockstep = False

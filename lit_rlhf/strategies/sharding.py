@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Trainer
@@ -28,7 +29,7 @@ def full_shape(parameter: Tensor) -> list[int]:
 def full_tensor(parameter: Tensor) -> Tensor:
     """The whole value, detached. It shares memory with a parameter that is not sharded."""
     if isinstance(parameter, DTensor):
-        return parameter.detach().full_tensor()
+        return cast(DTensor, parameter.detach()).full_tensor()
     if is_zero3(parameter):
         from deepspeed.runtime.zero import GatheredParameters
 
@@ -39,9 +40,10 @@ def full_tensor(parameter: Tensor) -> Tensor:
 
 @torch.no_grad()
 def assign(parameter: Tensor, value: Tensor) -> None:
-    """Set a frozen parameter from its whole value."""
+    """Set a parameter that no optimizer holds from its whole value."""
     if isinstance(parameter, DTensor):
-        parameter.copy_(distribute_tensor(value.to(parameter.dtype), parameter.device_mesh, parameter.placements))
+        value = value.detach().to(parameter.dtype)
+        parameter.copy_(distribute_tensor(value, parameter.device_mesh, parameter.placements))
     elif is_zero3(parameter):
         from deepspeed.runtime.zero import GatheredParameters
 
@@ -80,7 +82,7 @@ def replicate(root: nn.Module, convert: Callable[[Tensor], Tensor] = lambda tens
     return copy(root)
 
 
-def _unsharded_class(module: nn.Module) -> type[nn.Module]:
+def _unsharded_class(module: nn.Module) -> Any:
     return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
 
 

@@ -69,9 +69,9 @@ def set_up(policy, strategy="single", algorithm="grpo", *, module=None, data=Non
     return trainer, model, make_data(**{"updates_per_round": 2, **(data or {})}), recorder
 
 
-def train(*arguments, ckpt_path=None, export=None, **options):
+def train(*arguments, ckpt_path=None, weights_only=None, export=None, **options):
     trainer, model, data, recorder = set_up(*arguments, **options)
-    trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
+    trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=weights_only)
     if export:
         model.export(export)
     optimizer = getattr(trainer.optimizers[0], "optimizer", trainer.optimizers[0])

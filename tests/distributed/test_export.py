@@ -5,12 +5,12 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lit_rlhf import GRPO, PPO, UsageError
+from lit_rlhf import GRPO, PPO, LoRA, UsageError
 from lit_rlhf.checkpoints.export import export_checkpoint
 from tests.distributed.jobs import LORA, SaveEachStep, set_up, train
 from tests.distributed.launch import launch
 from tests.runs import never_ties, sgd
-from tests.tiny import CHAT_TEMPLATE, LETTERS, make_model, make_tokenizer
+from tests.tiny import CHAT_TEMPLATE, LETTERS, make_model, make_tokenizer, save_model
 
 IDS = torch.tensor([[3, 9, 4, 12, 7, 5]])
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}m"
@@ -56,6 +56,21 @@ def test_exports_give_the_trained_policys_logits(base, tmp_path, strategy, lora)
     if lora:
         export_checkpoint(checkpoint, tmp_path / "adapter", adapter=True)
         torch.testing.assert_close(logits(tmp_path / "adapter"), expected, atol=1e-4, rtol=0)
+
+
+def export_on_rank_zero_alone(base, folder):
+    trainer, model, data, _ = set_up(base, "fsdp2", max_epochs=1)
+    trainer.fit(model, datamodule=data)
+    model.export(folder / "live")
+    trainer.save_checkpoint(folder / "last.ckpt")
+    if trainer.is_global_zero:
+        export_checkpoint(folder / "last.ckpt", folder / "saved")
+
+
+@pytest.mark.slow
+def test_one_rank_can_read_an_fsdp2_folder_without_the_others(base, tmp_path):
+    launch(export_on_rank_zero_alone, 2, base, tmp_path)
+    assert torch.equal(logits(tmp_path / "saved"), logits(tmp_path / "live"))
 
 
 def test_export_carries_the_datas_chat_template_and_leaves_training_as_it_was(base, tmp_path):
@@ -117,6 +132,28 @@ class TestLoRA:
         batch = type(data.experience).from_ids([IDS[0, :1].tolist()], [[IDS[0, 1:].tolist()]])
         torch.testing.assert_close(model.reference(batch).logprobs, at_start, atol=1e-5, rtol=0)
         assert model.policy.fast and (model.policy(batch).logprobs - at_start).abs().max() > 1e-2
+
+    @pytest.mark.parametrize(("whole", "tied"), [(None, True), (["lm_head"], False)])
+    def test_merging_into_gpt2_keeps_the_logits_and_says_whether_the_head_is_tied(self, tmp_path, whole, tied):
+        gpt2 = save_model(tmp_path / "gpt2", "gpt2", tokenizer=make_tokenizer(LETTERS), num_hidden_layers=1)
+        _, model = trained_here(gpt2, "grpo", lora=LoRA(r=2, modules_to_save=whole))
+        model.export(tmp_path / "out")
+        merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+        torch.testing.assert_close(logits(merged), logits(model.policy.model), atol=1e-5, rtol=0)
+        assert merged.config.tie_word_embeddings == tied and (logits(merged) - logits(gpt2)).abs().max() > 1e-2
+
+    def test_an_adapter_that_an_earlier_run_trained_in_place_is_the_reference(self):
+        policy = make_model(vocab_size=16)
+        train(policy, module={"lora": LORA, "kl_coef": 0})
+        assert abs(train(policy, module={"lora": LORA, "kl_coef": 0.1})["metrics"][0]["kl/reference"]) < 1e-5
+
+    def test_resuming_with_the_module_that_was_trained_keeps_the_base_as_reference(self, tmp_path):
+        policy = make_model(vocab_size=16)
+        module = {"lora": LoRA(r=2, target_modules=["v_proj"], modules_to_save=["model.norm"]), "kl_coef": 0.1}
+        expected = train(policy, module=module, callbacks=[SaveEachStep(tmp_path)])
+        found = train(policy, module=module, ckpt_path=tmp_path / "end-2.ckpt")
+        assert found["metrics"][-1]["kl/reference"] == expected["metrics"][-1]["kl/reference"] > 1e-3
+        assert all(torch.equal(found["weights"][name], expected["weights"][name]) for name in expected["trained"])
 
     def test_a_bf16_base_is_bit_identical_after_100_rounds_and_the_sampler_follows_the_adapter(self, base):
         from lit_rlhf import Sampling

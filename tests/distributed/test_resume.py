@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lit_rlhf import UsageError
+from lit_rlhf.strategies.sharding import full_tensor
 from tests.distributed.jobs import LORA, SaveEachStep, largest_difference, set_up, train
 from tests.distributed.launch import Job, launch
 from tests.runs import sgd
@@ -125,6 +126,24 @@ def test_a_zero_checkpoint_names_why_it_cannot_resume_elsewhere_and_notices_dama
     shard.write_bytes(shard.read_bytes()[:1000])
     with pytest.raises(UsageError, match="optim_states.pt is truncated or missing"):
         train(base, ckpt_path=path)
+
+
+def validated(base, strategy, path):
+    trainer, model, data, _ = set_up(base, strategy, data={"val_prompts": list("abc")})
+    score = trainer.validate(model, datamodule=data, ckpt_path=path, verbose=False)[0]["val/reward/mean"]
+    return score, {name: full_tensor(p) for name, p in model.named_parameters()}
+
+
+@pytest.mark.slow
+def test_a_zero3_folder_validates_under_any_strategy_and_resumes_without_weights_only(base, tmp_path):
+    data = {"val_prompts": list("abc")}
+    expected = launch(train, 2, base, "zero3", data=data, callbacks=[SaveEachStep(tmp_path)])
+    for strategy, ranks in (("zero3", 2), ("zero2", 1), ("fsdp2", 1)):
+        score, weights = launch(validated, ranks, base, strategy, tmp_path / "end-4.ckpt")
+        assert score == expected["metrics"][-1]["val/reward/mean"]
+        assert largest_difference({"weights": weights}, expected) == 0
+    resumed = launch(train, 2, base, "zero3", data=data, ckpt_path=tmp_path / "step-3.ckpt", weights_only=False)
+    assert_same_end(resumed, expected)
 
 
 def test_the_reference_is_not_the_resumed_policy(base, tmp_path):

@@ -78,7 +78,7 @@ class FailsInStep(GRPO):
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_reward_that_fails_on_one_rank_ends_both(base, strategy):
     first, second = Job(train, 2, base, strategy, module={"reward": fails_on_rank_one}).outcomes(deadline=120)
-    assert first[0] == "OtherRankFailed" and "Rank 1 failed" in first[1]
+    assert first[0] == "OtherRankFailed" and "Rank 1 failed" in first[1] and "no such answer" in first[1]
     assert "fails_on_rank_one" in second[1] and "no such answer" in second[1]
 
 
