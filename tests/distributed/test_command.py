@@ -124,8 +124,9 @@ def test_sigterm_saves_and_the_unchanged_command_ends_as_the_unbroken_run(base, 
     assert "Stopped by SIGTERM at optimizer step 1" in Path("output").read_text()
     assert files.read(last(0))["global_step"] == 1
 
-    launch(as_under_torchrun, 2, tmp_path, arguments)
-    launch(as_under_torchrun, 2, tmp_path, [*arguments, "--ckpt_path=null"])
+    with contextlib.chdir(ROOT):  # from elsewhere, the process that ranks are forked from could preload nothing
+        launch(as_under_torchrun, 2, tmp_path, arguments)
+        launch(as_under_torchrun, 2, tmp_path, [*arguments, "--ckpt_path=null"])
     resumed, unbroken = (GRPO.load_from_checkpoint(last(version)) for version in (1, 2))
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
 
