@@ -37,7 +37,10 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
 
 
 def expose_ninja() -> None:
-    """DeepSpeed compiles with the `ninja` that pip put beside Python, which an inactive environment hides."""
+    """DeepSpeed compiles with the `ninja` that pip put beside Python, which an inactive environment hides.
+
+    It goes first, as when the environment is active: another version of ninja would compile everything again.
+    """
     scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", "")
     if scripts not in path.split(os.pathsep):
-        os.environ["PATH"] = path + os.pathsep + scripts
+        os.environ["PATH"] = scripts + os.pathsep + path
