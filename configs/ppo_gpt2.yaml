@@ -7,10 +7,11 @@ model:
     reward: lit_rlhf.tasks.word_reward
     sampling:
       max_new_tokens: 24
+    val_group_size: 4
     kl_coef: 0.0
     clip: 0.2
     value_clip: null
-    value_coef: 0.5
+    value_coef: 0.5  # on half the squared error
     entropy_coef: 0.01
     gamma: 0.99
     gae_lambda: 0.95

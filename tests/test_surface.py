@@ -18,7 +18,7 @@ PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = ["lit_rlhf", *(f"lit_rlhf.{name}" for name in ("callbacks", "functional", "rewards", "strategies", "tasks"))]
 METHODS = {
     "lit_rlhf.OnPolicyModule": "evaluate export generate load_from_checkpoint measure prepare regularizer "
-    "shaped_rewards track",
+    "load_run_state run_state sampler_weights shaped_rewards track",
     "lit_rlhf.Experience": "from_ids per_token replace to",
     "lit_rlhf.Batch": "reduce",
     "lit_rlhf.Sampler": "sample",

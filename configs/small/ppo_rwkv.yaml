@@ -16,8 +16,8 @@ model:
     kl_to: reference
     kl_in: reward
     optimizer:
-      init_args: {lr: 2.0e-4}
-    critic_lr: 1.0e-3
+      init_args: {lr: 8.0e-4}
+    critic_lr: 2.0e-3
     lr_decay: linear
 data:
   init_args:
@@ -34,5 +34,5 @@ data:
     updates_per_round: 2
 trainer:
   default_root_dir: runs/ppo_rwkv_small
-  max_epochs: 60
+  max_epochs: 100
   check_val_every_n_epoch: 20

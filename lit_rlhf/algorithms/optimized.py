@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 import transformers
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -90,6 +91,10 @@ class OptimizedModule(CheckpointedModule):
             rates=self.own_rates(),
             multipliers=self.lr_multipliers,
         )
+        if self._make_optimizer:
+            rank_zero_info(
+                f"`optimizer` sets its own rate, {optimizer.defaults['lr']}; `lr` and `weight_decay` are not used."
+            )
         keys = ("lr", "betas", "eps", "weight_decay", "momentum")
         self.optimizer_settings = [plain({k: group[k] for k in keys if k in group}) for group in optimizer.param_groups]
         if self._make_scheduler:
