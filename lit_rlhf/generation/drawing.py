@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lit_rlhf.kernels import ops
 from lit_rlhf.types import Sampling
 
 
@@ -23,6 +24,13 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
         target = torch.minimum(uniforms[:, None] * total, total.nextafter(torch.zeros_like(total)))
         tokens = torch.searchsorted(cdf, target, right=True).clamp_(max=cdf.shape[1] - 1)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def draw_fused(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """`draw`, in one pass where a kernel can do it."""
+    if sampling.temperature and not sampling.narrows and ops.available(logits):
+        return ops.draw(logits, uniforms, 1 / sampling.temperature)
+    return draw(logits, uniforms, sampling)
 
 
 def _lowest_kept(probs: Tensor, sampling: Sampling) -> Tensor:

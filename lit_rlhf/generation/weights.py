@@ -1,15 +1,17 @@
-"""The sampler's own copy of the linear layers, made once a round for many products with few rows."""
+"""The sampler's own view of the model, made once a round for many products with few rows."""
 
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lit_rlhf.kernels import ops
 from lit_rlhf.strategies.sharding import replicate
 
-_SMALLEST_PACKED = 2**16  # elements; below this the call costs more than it saves
+_MOST_ROWS = 128  # with more, torch's product is as fast as the kernel
 
 
 def for_decoding(model: nn.Module) -> nn.Module:
@@ -23,18 +25,12 @@ def for_decoding(model: nn.Module) -> nn.Module:
         if torch.is_autocast_enabled(device):
             for name, parameter in list(layer.named_parameters()):
                 setattr(layer, name, nn.Parameter(parameter.to(torch.get_autocast_dtype(device)), requires_grad=False))
-        elif _can_pack(weight):
-            packed = torch.ops.mkldnn._reorder_linear_weight(
-                weight.T.contiguous() if type(layer) is Conv1D else weight, 16
-            )
-            layer.forward = partial(_packed_linear, packed, layer.bias)
+        elif ops.available(weight) and min(weight.shape) >= ops.FEWEST_OUTPUTS:
+            by_output = (weight.T if type(layer) is Conv1D else weight).contiguous()
+            layer.forward = partial(_linear, by_output, layer.bias)
     return replica
 
 
-def _can_pack(weight: Tensor) -> bool:
-    available = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return bool(available) and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_PACKED
-
-
-def _packed_linear(packed: Tensor, bias: Any, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+def _linear(weight: Tensor, bias: Any, inputs: Tensor) -> Tensor:
+    few = inputs.numel() <= _MOST_ROWS * weight.shape[1]
+    return ops.linear(inputs, weight, bias) if few else F.linear(inputs, weight, bias)

@@ -1,5 +1,6 @@
 """From hidden states to log-probs, entropy and KL, without holding all the logits at once."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -7,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_rlhf.models.softmax import Gradients, statistics, to_gradient_
+
 # Half of the byte budget keeps softmaxes for backward; the other half is working space for the chunk in hand.
 _CHUNKS_IN_BUDGET = 8
 _CHUNKS_KEPT = 4
-_CPU_CACHE_BYTES = 2**21
 
 
 class LogitRule(NamedTuple):
@@ -81,16 +83,11 @@ def chunked_statistics(
     """The targets' log-probs, the entropy and KL(distribution || other), each (T,), within `budget` bytes."""
     inputs, weight, bias, rule = in_working_dtype(distribution)
     assert weight is not None
-    size = max(1, budget // (_CHUNKS_IN_BUDGET * 4 * len(weight)))
+    most = max(1, budget // (_CHUNKS_IN_BUDGET * 4 * len(weight)))
+    size = math.ceil(len(targets) / math.ceil(len(targets) / most))  # a short last chunk would be a slow product
     chunks = [slice(start, start + size) for start in range(0, len(targets), size)]
     keep = _CHUNKS_KEPT if torch.is_grad_enabled() else 0
     return _ChunkedHead.apply(inputs, weight, bias, rule, targets, other, chunks, keep)
-
-
-def _strips(logits: Tensor) -> list[slice]:
-    """A CPU makes several passes over a few rows faster than over all, because they stay in its cache."""
-    size = max(1, _CPU_CACHE_BYTES // (4 * logits.shape[1])) if logits.is_cpu else len(logits)
-    return [slice(start, start + size) for start in range(0, len(logits), size)]
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -106,63 +103,44 @@ class _ChunkedHead(torch.autograd.Function):
         chunks: list[slice],
         keep: int,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        chosen, entropy, kl = (inputs.new_zeros(len(targets), dtype=torch.float32) for _ in range(3))
+        found = inputs.new_empty(3, len(targets), dtype=torch.float32)
         ctx.kept = {}
         with torch.autocast(inputs.device.type, enabled=False):
             for index, rows in enumerate(chunks):
                 logits = Distribution(inputs, weight, bias, rule).logits(rows)  # (chunk, V)
-                other_logits = None if other is None else other.logits(rows)
-                for strip in _strips(logits):
-                    logprobs = logits[strip].log_softmax(-1)
-                    probs = logprobs.exp()
-                    chosen[rows][strip] = logprobs.gather(1, targets[rows][strip, None])[:, 0]
-                    if other_logits is not None:
-                        kl[rows][strip] = other_logits[strip].log_softmax(-1).sub_(logprobs).mul_(probs).sum(-1).neg_()
-                    entropy[rows][strip] = probs.mul_(logprobs).sum(-1).neg_()
+                found[:, rows] = statistics(logits, targets[rows], None if other is None else other.logits(rows))
                 if index < keep:
                     ctx.kept[index] = logits
-                del logits, other_logits, logprobs, probs
-        ctx.save_for_backward(inputs, weight, bias, targets, entropy, kl)
+                del logits
+        ctx.save_for_backward(inputs, weight, bias, targets, found)
         ctx.rule, ctx.other, ctx.chunks = rule, other, chunks
         ctx.set_materialize_grads(False)
-        return chosen, entropy, kl
+        return found[0].clone(), found[1].clone(), found[2].clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_chosen: Tensor | None, d_entropy: Tensor | None, d_kl: Tensor | None) -> Any:
-        inputs, weight, bias, targets, entropy, kl = ctx.saved_tensors
+        inputs, weight, bias, targets, found = ctx.saved_tensors
         rule: LogitRule = ctx.rule
-        d_chosen = torch.zeros_like(entropy) if d_chosen is None else d_chosen
+        # The rule's factor goes on these, which spares a pass over the logits.
+        outer = (torch.zeros_like(found[0]) if d_chosen is None else d_chosen, d_entropy, d_kl)
+        given = Gradients._make(None if each is None else each * (rule.scale / rule.temperature) for each in outer)
+        cap = rule.soft_cap and rule.soft_cap / rule.temperature
         d_inputs, d_weight, d_bias = torch.empty_like(inputs), None, None
         with torch.autocast(inputs.device.type, enabled=False):
             for index, rows in enumerate(ctx.chunks):
-                # The chunk's logits turn into their own gradient, a strip at a time.
                 chunk = (
                     ctx.kept.pop(index) if index in ctx.kept else Distribution(inputs, weight, bias, rule).logits(rows)
                 )
                 other_logits = None if d_kl is None or ctx.other is None else ctx.other.logits(rows)
-                for strip in _strips(chunk):
-                    logprobs = chunk[strip].log_softmax(-1)
-                    factor = -d_chosen[rows][strip, None]  # of the softmax, in the gradient
-                    if d_entropy is not None:
-                        factor = (
-                            (logprobs + entropy[rows][strip, None]).mul_(-d_entropy[rows][strip, None]).add_(factor)
-                        )
-                    if d_kl is not None and other_logits is not None:
-                        excess = other_logits[strip].log_softmax(-1).sub_(logprobs).add_(kl[rows][strip, None])
-                        factor = excess.mul_(-d_kl[rows][strip, None]).add_(factor)
-                    gradient = logprobs.exp_().mul_(factor)
-                    gradient.scatter_add_(1, targets[rows][strip, None], d_chosen[rows][strip, None])
-                    if rule.soft_cap:
-                        gradient.mul_(chunk[strip].mul_(rule.temperature / rule.soft_cap).square_().neg_().add_(1))
-                    torch.mul(gradient, rule.scale / rule.temperature, out=chunk[strip])
+                to_gradient_(chunk, targets[rows], other_logits, found[:, rows], given.at(rows), cap)
                 chunk = chunk.to(weight.dtype)
                 torch.mm(chunk, weight, out=d_inputs[rows])
                 if ctx.needs_input_grad[1]:
                     d_weight = _add_product(d_weight, chunk.T, inputs[rows])
                 if ctx.needs_input_grad[2]:
                     d_bias = chunk.sum(0, dtype=torch.float32) + (0 if d_bias is None else d_bias)
-                del chunk, other_logits, logprobs, factor, gradient
+                del chunk, other_logits
         return d_inputs, d_weight, d_bias, None, None, None, None, None
 
 

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +14,13 @@ from einops import rearrange
 from torch import Tensor
 
 from lit_rlhf.experience import Experience
+from lit_rlhf.models import varlen
 from lit_rlhf.models.attention import LayerSettings
 
 _SHORTEST_SHARE_OF_A_BLOCK = 0.7  # less wastes work on padding; more makes many small attention calls
 
 
-@dataclass
-class _Run:
+class _Run(NamedTuple):
     """Consecutive tokens of the row, which also see a `prefix` that stands elsewhere in it."""
 
     tokens: range
@@ -91,13 +93,30 @@ class Packing:
         self.ids, self.positions = torch.tensor([ids], device=device), torch.tensor([positions], device=device)
         self.predictors = torch.tensor(predictors, device=device)
         self.windows: list[int | None] = []
-        self._arrange(runs, device)
+        self._runs = runs
 
-    def _arrange(self, runs: list[_Run], device: torch.device) -> None:
+    @cached_property
+    def by_blocks(self) -> "_Blocks":
+        return _Blocks(self._runs, self.ids.device)
+
+    @cached_property
+    def by_varlen(self) -> varlen.Varlen:
+        return varlen.Varlen(self._runs, self.ids.device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
+        self.windows.append(layer.window)
+        layout = self.by_varlen if varlen.applies(query, value, layer) else self.by_blocks
+        return layout.attend(query, key, value, layer)
+
+
+class _Blocks:
+    """The row's attention on any device and in any dtype, as a few padded calls."""
+
+    def __init__(self, runs: list[_Run], device: torch.device) -> None:
         self._blocks: list[_Block] = []
         queries: list[int] = []
         keys: list[int] = []
-        outputs = np.empty(self.ids.shape[1], dtype=np.int64)
+        outputs = np.empty(runs[-1].tokens.stop, dtype=np.int64)
         for similar in _similar_runs(runs):
             block = _Block(len(similar), length=len(similar[0].tokens), prefix=len(similar[0].prefix))
             self._blocks.append(block)
@@ -109,7 +128,6 @@ class Packing:
         self._queries, self._keys, self._outputs = (torch.as_tensor(x, device=device) for x in (queries, keys, outputs))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        self.windows.append(layer.window)
         # One gather and one split for all blocks, so that backward does not build a row-sized gradient for each.
         query_sizes = [block.runs * block.length for block in self._blocks]
         key_sizes = [block.runs * (block.prefix + block.length) for block in self._blocks]

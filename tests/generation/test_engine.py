@@ -128,7 +128,6 @@ def test_a_prompt_is_read_once_and_finished_rows_leave_the_batch():
     assert sum(fed) == sum(len(r.prompt_ids) for r in REQUESTS) + sum(len(e.ids) - 1 for e in episodes)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
 def test_packed_weights_sample_the_same_and_follow_the_model(family):
     model = with_biases(make_model(family, vocab_size=16, hidden_size=256, num_hidden_layers=1, initializer_range=0.03))

@@ -1,0 +1,95 @@
+"""The kernels on tensors. They take contiguous ones, for which `available` holds, and record no gradients."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_rlhf.kernels import build
+
+FEWEST_OUTPUTS = 8  # of `linear`
+
+_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
+_SIGNATURES = {  # after the count of threads: pointers, whole numbers, floats
+    "linear": "ppppiii",
+    "attend": "pppppppppiiiiiiiff",
+    "draw": "ppppiif",
+    "statistics": "ppppii",
+    "statistics_backward": "ppppii",
+}
+
+
+def available(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    return plain and tensor.is_cpu and tensor.dtype == torch.float32 and build.library() is not None
+
+
+@functools.cache
+def _kernel(library: ctypes.CDLL, name: str) -> Any:
+    kernel = getattr(library, name)
+    kernel.argtypes, kernel.restype = [_TYPES[kind] for kind in "i" + _SIGNATURES[name]], None
+    return kernel
+
+
+def _call(name: str, tensors: Sequence[Tensor | None], *numbers: float) -> None:
+    pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+    _kernel(build.library(), name)(torch.get_num_threads(), *pointers, *numbers)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, for few rows."""
+    outputs, width = weight.shape
+    *rows, found = inputs.shape
+    if found != width or inputs.dtype != torch.float32:
+        raise ValueError(f"A layer of {width} fp32 inputs got {found} of {inputs.dtype}.")
+    result = inputs.new_empty((*rows, outputs))
+    _call("linear", (inputs.contiguous(), weight, bias, result), inputs.numel() // width, width, outputs)
+    return result
+
+
+def attend(
+    new: tuple[Tensor, Tensor, Tensor],
+    prompts: Sequence[Tensor],
+    own: Sequence[Tensor],
+    seats: Tensor,
+    settings: tuple[float, int | None, float | None],
+) -> Tensor:
+    """One token's query, key and value, (R, heads, 1, D) each, to (R, 1, heads, D). Stores the key and value in `own`.
+
+    `prompts` and `own` are keys and values, (slots, heads, tokens, D). `seats` (3, R) has each row's prompt slot,
+    prompt length and own place. `settings` are the scale, window and soft cap.
+    """
+    query, key, value = (tensor.contiguous() for tensor in new)
+    (rows, queries, _, width), heads = query.shape, key.shape[1]
+    scale, window, soft_cap = settings
+    output = query.new_empty(rows, 1, queries, width)
+    sizes = (rows, heads, queries // heads, width, prompts[0].shape[2], own[0].shape[2], window or 0)
+    _call("attend", (query, key, value, *prompts, *own, seats, output), *sizes, scale, soft_cap or 0)
+    return output
+
+
+def draw(logits: Tensor, uniforms: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Tokens and their log-probs, (R,) each, by inverse CDF from softmax(scale * logits)."""
+    tokens, logprobs = logits.new_empty(len(logits), dtype=torch.long), logits.new_empty(len(logits))
+    _call("draw", (logits.contiguous(), uniforms.float().contiguous(), tokens, logprobs), *logits.shape, scale)
+    return tokens, logprobs
+
+
+def statistics(logits: Tensor, targets: Tensor, logprobs: Tensor, entropy: Tensor) -> None:
+    """Fills in the targets' log-probs and the entropy, (T,) each."""
+    _call("statistics", (logits, _checked(targets, logits), logprobs, entropy), *logits.shape)
+
+
+def statistics_backward_(logits: Tensor, targets: Tensor, d_logprobs: Tensor, d_entropy: Tensor) -> None:
+    """Overwrites the logits with their gradient."""
+    tensors = (logits, _checked(targets, logits), d_logprobs.contiguous(), d_entropy.contiguous())
+    _call("statistics_backward", tensors, *logits.shape)
+
+
+def _checked(targets: Tensor, logits: Tensor) -> Tensor:
+    if ((targets < 0) | (targets >= logits.shape[1])).any():
+        raise IndexError(f"A token id lies outside the model's vocabulary of {logits.shape[1]}.")
+    return targets.long().contiguous()

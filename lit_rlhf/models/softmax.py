@@ -1,0 +1,67 @@
+"""Log-probs, entropy and KL from one chunk of logits, and their gradient, with little memory beside the chunk."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_rlhf.kernels import ops
+
+_CPU_CACHE_BYTES = 2**21
+
+
+class Gradients(NamedTuple):
+    """Of the loss, by each (T,) statistic. None for one that the loss does not use."""
+
+    chosen: Tensor
+    entropy: Tensor | None
+    kl: Tensor | None
+
+    def at(self, rows: slice) -> "Gradients":
+        return Gradients._make(None if each is None else each[rows] for each in self)
+
+
+def statistics(logits: Tensor, targets: Tensor, other_logits: Tensor | None) -> Tensor:
+    """(3, T): the targets' log-probs, the entropy, and the KL to the other logits, or 0 without them."""
+    found = logits.new_zeros(3, len(logits))
+    chosen, entropy, kl = found
+    if other_logits is None and ops.available(logits):
+        ops.statistics(logits, targets, chosen, entropy)
+        return found
+    for strip in _strips(logits):
+        logprobs = logits[strip].log_softmax(-1)
+        probs = logprobs.exp()
+        chosen[strip] = logprobs.gather(1, targets[strip, None])[:, 0]
+        if other_logits is not None:
+            kl[strip] = other_logits[strip].log_softmax(-1).sub_(logprobs).mul_(probs).sum(-1).neg_()
+        entropy[strip] = probs.mul_(logprobs).sum(-1).neg_()
+    return found
+
+
+def to_gradient_(
+    logits: Tensor, targets: Tensor, other_logits: Tensor | None, found: Tensor, given: Gradients, cap: float | None
+) -> None:
+    """Overwrites the logits with their gradient; for logits that are `cap * tanh(x / cap)`, with the gradient of x."""
+    if other_logits is None and not cap and ops.available(logits):
+        d_entropy = torch.zeros_like(given.chosen) if given.entropy is None else given.entropy
+        ops.statistics_backward_(logits, targets, given.chosen, d_entropy)
+        return
+    for strip in _strips(logits):
+        (_, entropy, kl), d = found[:, strip, None], given.at(strip)
+        logprobs = logits[strip].log_softmax(-1)
+        factor = -d.chosen[:, None]  # of the softmax, in the gradient
+        if d.entropy is not None:
+            factor = (logprobs + entropy).mul_(-d.entropy[:, None]).add_(factor)
+        if d.kl is not None and other_logits is not None:
+            factor = other_logits[strip].log_softmax(-1).sub_(logprobs).add_(kl).mul_(-d.kl[:, None]).add_(factor)
+        slope = logits[strip].div(cap).square_().neg_().add_(1) if cap else None
+        gradient = torch.mul(logprobs.exp_(), factor, out=logits[strip])
+        gradient.scatter_add_(1, targets[strip, None], d.chosen[:, None])
+        if slope is not None:
+            gradient.mul_(slope)
+
+
+def _strips(logits: Tensor) -> list[slice]:
+    """A CPU makes several passes over a few rows faster than over all, because they stay in its cache."""
+    size = max(1, _CPU_CACHE_BYTES // (4 * logits.shape[1])) if logits.is_cpu else len(logits)
+    return [slice(start, start + size) for start in range(0, len(logits), size)]
