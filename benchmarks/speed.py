@@ -6,9 +6,11 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import torch
 
@@ -51,6 +53,15 @@ def product_rate(device: str) -> float:
         torch.mm(left, right, out=product)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
+
+
+def warm_up() -> str:
+    """What the kernels cost a machine that has never built them."""
+    from lit_rlhf.kernels import build
+
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TORCH_EXTENSIONS_DIR=folder):
+        started = time.perf_counter()
+        return f"kernels built in {time.perf_counter() - started:.1f} s" if build.library() else "no kernels"
 
 
 def per_token(run: dict, key: str) -> float:
@@ -96,6 +107,8 @@ def main() -> None:
         return
     rate = product_rate(arguments.device)
     print(f"{arguments.device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s", flush=True)
+    if arguments.device == "cpu":
+        print(warm_up(), flush=True)
     for name in arguments.workloads:
         ours = measure("ours", name, arguments)
         report(name, ours, None if arguments.no_peer else measure("peer", name, arguments), rate)

@@ -35,13 +35,17 @@ class Clock(L.Callback):
 
 
 def needed_flops(module: Any, experience: Any, workload: Workload) -> dict[str, float]:
-    """Two for each weight and token in the linear layers: a prompt once, and the head at completion tokens only."""
+    """The linear layers and causal attention, with a prompt read once and the head at completion tokens only."""
     model = module.policy.model
     head = model.get_output_embeddings().weight.numel()
     embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
     body = sum(p.numel() for p in model.base_model.parameters() if p.ndim == 2 and id(p) not in embeddings)
     tokens = len(experience.ids)
     trunk = 2 * body * (sum(map(len, experience.prompts)) + tokens - len(experience))
+    pairs = sum(len(prompt) * (len(prompt) + 1) / 2 for prompt in experience.prompts)  # of a query and a key it sees
+    for group, length in zip(experience.groups.tolist(), experience.lengths.tolist(), strict=True):
+        pairs += (length - 1) * (len(experience.prompts[group]) + length / 2)
+    trunk += 4 * model.config.hidden_size * model.config.num_hidden_layers * pairs
     policy, critic = trunk + 2 * head * tokens, trunk * workload.ppo
     return {
         "sample": policy,

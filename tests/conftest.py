@@ -1,4 +1,6 @@
 import os
+import shutil
+import sys
 
 import pytest
 
@@ -13,3 +15,23 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.nodeid.startswith("tests/distributed"):
                 item.add_marker(pytest.mark.xdist_group("distributed"))
+
+
+@pytest.fixture
+def kernels():
+    """Where they can be built they must be, or a compile error would pass as the fallback."""
+    from lit_rlhf.kernels import build
+
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("needs Linux and g++")
+    assert build.library() is not None
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    monkeypatch.setattr("lit_rlhf.kernels.build.library", lambda: None)
+
+
+@pytest.fixture(params=["kernels", "no_kernels"])
+def with_and_without_kernels(request):
+    request.getfixturevalue(request.param)

@@ -29,7 +29,7 @@ from lit_rlhf.models.loading import ModelSource, load_tokenizer
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.policy import Policy
-from lit_rlhf.models.proof import choose_path, probe_batch
+from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
 from lit_rlhf.models.sources import base_parameters, open_model, vocabulary_size, widen_trainable
 from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.pace import Pace
@@ -189,6 +189,8 @@ class PolicyModule(OptimizedModule):
             owner, _, leaf = name.rpartition(".")
             self.get_submodule(owner)._buffers[leaf] = exact.to(self.get_buffer(name).device)
         batch = self.probe_batch().to(self.device)
+        if self.fast_path and self.device.type == "cuda":
+            choose_attention(self.device, self.pace.ranks)
         for name, network in self.networks().items():
             choose_path(network, name, batch, self.pace.ranks, try_fast=self.fast_path)
         self._paths_chosen = True

@@ -29,6 +29,9 @@ from lit_rlhf.rewards.shaping import ScoreShaper
 from lit_rlhf.strategies.zero import settle
 from lit_rlhf.types import Sample
 
+# A packed pass that keeps no activations has room for this many micro-batches, and so repeats fewer prompts.
+_JOINED_WITHOUT_GRADIENTS = 2
+
 
 class OnPolicyModule(SamplingModule):
     """An algorithm subclasses this with `prepare` and `training_step`.
@@ -203,6 +206,8 @@ class OnPolicyModule(SamplingModule):
         """Run networks over the whole round, in micro-batches shared among the ranks, and add their (T,) results."""
         ranks, tokens = self.pace.ranks, len(experience.ids)
         count = self.trainer.accumulate_grad_batches * self._data.updates_per_round
+        if not self.gradient_checkpointing and all(network.fast for network in self.networks().values()):
+            count = -(-count // _JOINED_WITHOUT_GRADIENTS)
         count = min(count, -(-len(experience) // ranks.size))
         placed = experience.replace(places=torch.arange(tokens))
         totals: dict[str, Tensor] = {}

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lit_rlhf.checkpoints.guarded_io import GuardedIO
 from lit_rlhf.data.steps import SteppedData
 from lit_rlhf.errors import advise_on_memory, require
+from lit_rlhf.strategies.heap import keep_freed_memory, release_freed_memory
 from lit_rlhf.strategies.pace import Interrupted
 from lit_rlhf.strategies.zero import adjust_engine, configure_strategy, zero_stage
 
@@ -23,6 +24,7 @@ class Lifecycle(Callback):
     def __init__(self) -> None:
         self._val_limit: int | float | None = None
         self._step_started = self._train_seconds = 0.0
+        self._keeps_memory = False
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         require(
@@ -63,6 +65,9 @@ class Lifecycle(Callback):
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if self._val_limit is not None:
             trainer.limit_val_batches, self._val_limit = self._val_limit, None
+        if self._keeps_memory:
+            self._keeps_memory = False
+            release_freed_memory()
         pl_module.detach()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
@@ -90,6 +95,9 @@ class Lifecycle(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._start(trainer, pl_module)
+        if trainer.strategy.root_device.type == "cpu":
+            self._keeps_memory = True
+            keep_freed_memory()
         pl_module.meters.clear()
         self._train_seconds = 0.0
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from lit_rlhf.data.balance import balance
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.strategies.ranks import Ranks
 
@@ -70,22 +71,11 @@ def micro_batches(
     """
     slots = ranks.size * count
     step = step.replace(weights=weights * slots)  # Lightning averages over micro-batches, and the strategy over ranks
-    slot_of_row = _balance(step, rows, slots, together).repeat_interleave(together)
+    slot_of_row = balance(step, rows, slots, together)
     for slot in range(ranks.rank, slots, ranks.size):
         mine = rows[slot_of_row == slot]
         fields = vars(step.select(mine) if len(mine) else _filler(step))
         yield Batch(**fields, filler=not len(mine))
-
-
-def _balance(step: Experience, rows: Tensor, slots: int, together: int = 1) -> Tensor:
-    """Cuts the rows, in their order, into runs of about equal token count; a group's prompt counts once."""
-    groups = step.groups[rows]
-    prompt_lengths = torch.tensor([len(prompt) for prompt in step.prompts])
-    costs = step.lengths[rows] + prompt_lengths[groups].double() / groups.bincount()[groups]
-    costs = costs.view(-1, together).sum(1)
-    if len(costs) <= slots:
-        return torch.arange(len(costs))
-    return ((costs.cumsum(0) - costs / 2) * slots / costs.sum()).long()
 
 
 def _filler(step: Experience) -> Experience:

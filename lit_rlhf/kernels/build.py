@@ -22,14 +22,14 @@ def library() -> ctypes.CDLL | None:
     """None where there are no kernels. Elsewhere than on Linux, they would bring a second OpenMP beside torch's."""
     if sys.platform != "linux" or os.environ.get("LIT_RLHF_KERNELS") == "0":
         return None
-    compiler = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS]
     try:
+        compiler = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS]
         try:
             return _load(compiler, _cache_folder())
         except OSError:  # a home that cannot be written, or a damaged file
             with tempfile.TemporaryDirectory() as folder:
                 return _load(compiler, Path(folder))
-    except (OSError, subprocess.SubprocessError) as error:
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
         cause = " ".join((getattr(error, "stderr", None) or str(error)).split())[:200]
         rank_zero_info(f"The CPU kernels need g++, so torch's slower operations take their place: {cause}")
         return None
@@ -45,7 +45,7 @@ def _load(compiler: list[str], folder: Path) -> ctypes.CDLL:
     if "__clang__" in macros:
         raise subprocess.SubprocessError("`CXX` is clang, whose OpenMP is not torch's")
     sources = sorted(_SOURCES.glob("*.cpp"))
-    texts = [path.read_text(encoding="utf-8") for path in (*sources, _SOURCES / "vector.h")]
+    texts = [path.read_text(encoding="utf-8") for path in (*sources, *sorted(_SOURCES.glob("*.h")))]
     digest = hashlib.sha256("\n".join([*compiler, *sorted(macros.splitlines()), *texts]).encode()).hexdigest()
     built = folder.absolute() / f"kernels-{digest[:16]}.so"
     if not built.exists():

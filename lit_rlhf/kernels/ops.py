@@ -16,6 +16,10 @@ _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 _SIGNATURES = {  # after the count of threads: pointers, whole numbers, floats
     "linear": "ppppiii",
     "attend": "pppppppppiiiiiiiff",
+    "attend_packed": "ppppppiiiiiif",
+    "attend_packed_backward": "ppppppppppiiiiiiiif",
+    "rms_norm": "pppiif",
+    "rms_norm_backward": "pppppiiif",
     "draw": "ppppiif",
     "statistics": "ppppii",
     "statistics_backward": "ppppii",
@@ -23,7 +27,7 @@ _SIGNATURES = {  # after the count of threads: pointers, whole numbers, floats
 
 
 def available(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
     return plain and tensor.is_cpu and tensor.dtype == torch.float32 and build.library() is not None
 
 
@@ -34,7 +38,7 @@ def _kernel(library: ctypes.CDLL, name: str) -> Any:
     return kernel
 
 
-def _call(name: str, tensors: Sequence[Tensor | None], *numbers: float) -> None:
+def call(name: str, tensors: Sequence[Tensor | None], *numbers: float) -> None:
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
     _kernel(build.library(), name)(torch.get_num_threads(), *pointers, *numbers)
 
@@ -46,7 +50,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if found != width or inputs.dtype != torch.float32:
         raise ValueError(f"A layer of {width} fp32 inputs got {found} of {inputs.dtype}.")
     result = inputs.new_empty((*rows, outputs))
-    _call("linear", (inputs.contiguous(), weight, bias, result), inputs.numel() // width, width, outputs)
+    call("linear", (inputs.contiguous(), weight, bias, result), inputs.numel() // width, width, outputs)
     return result
 
 
@@ -67,26 +71,26 @@ def attend(
     scale, window, soft_cap = settings
     output = query.new_empty(rows, 1, queries, width)
     sizes = (rows, heads, queries // heads, width, prompts[0].shape[2], own[0].shape[2], window or 0)
-    _call("attend", (query, key, value, *prompts, *own, seats, output), *sizes, scale, soft_cap or 0)
+    call("attend", (query, key, value, *prompts, *own, seats, output), *sizes, scale, soft_cap or 0)
     return output
 
 
 def draw(logits: Tensor, uniforms: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Tokens and their log-probs, (R,) each, by inverse CDF from softmax(scale * logits)."""
     tokens, logprobs = logits.new_empty(len(logits), dtype=torch.long), logits.new_empty(len(logits))
-    _call("draw", (logits.contiguous(), uniforms.float().contiguous(), tokens, logprobs), *logits.shape, scale)
+    call("draw", (logits.contiguous(), uniforms.float().contiguous(), tokens, logprobs), *logits.shape, scale)
     return tokens, logprobs
 
 
 def statistics(logits: Tensor, targets: Tensor, logprobs: Tensor, entropy: Tensor) -> None:
     """Fills in the targets' log-probs and the entropy, (T,) each."""
-    _call("statistics", (logits, _checked(targets, logits), logprobs, entropy), *logits.shape)
+    call("statistics", (logits, _checked(targets, logits), logprobs, entropy), *logits.shape)
 
 
 def statistics_backward_(logits: Tensor, targets: Tensor, d_logprobs: Tensor, d_entropy: Tensor) -> None:
     """Overwrites the logits with their gradient."""
     tensors = (logits, _checked(targets, logits), d_logprobs.contiguous(), d_entropy.contiguous())
-    _call("statistics_backward", tensors, *logits.shape)
+    call("statistics_backward", tensors, *logits.shape)
 
 
 def _checked(targets: Tensor, logits: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -10,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
 from lit_rlhf.errors import require
+from lit_rlhf.models.fusion import Fusions, fused, fusions
 
 _NAME = "lit_rlhf"  # no mask function goes by this name, so transformers builds no mask
+_FUSIONS: ContextVar[Fusions] = ContextVar("fusions")  # of the pass under way
 
 
 class LayerSettings(NamedTuple):
@@ -40,19 +43,21 @@ def _attention(
 
 
 @contextmanager
-def _implementation(config: Any, name: str | None) -> Iterator[None]:
-    before = config._attn_implementation_internal
+def _implementation(config: Any, name: str | None, replacements: Fusions) -> Iterator[None]:
+    before, token = config._attn_implementation_internal, _FUSIONS.set(replacements)
     config._attn_implementation_internal = name
     try:
-        yield
+        with fused(replacements):
+            yield
     finally:
         config._attn_implementation_internal = before
+        _FUSIONS.reset(token)
 
 
 def run_trunk(model: Any, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
     """The last hidden states (B, S, H). Outside this call the model is as stock."""
     AttentionInterface.register(_NAME, _attention)
-    with _implementation(model.config, _NAME):
+    with _implementation(model.config, _NAME, fusions(model)):
         output = model.base_model(input_ids=ids, position_ids=positions, use_cache=False, lit_rlhf_layout=layout)
     return output.last_hidden_state
 
@@ -66,10 +71,10 @@ def set_checkpointing(model: Any, *, enable: bool) -> None:
 
 
 def _checkpoint(config: Any, layer: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    name = config._attn_implementation_internal
+    name, replacements = config._attn_implementation_internal, _FUSIONS.get([])
 
     def replay(*arguments: Any) -> Any:  # runs again during backward, long after `run_trunk` has returned
-        with _implementation(config, name):
+        with _implementation(config, name, replacements):
             return layer(*arguments, **options)
 
     # ZeRO-3 empties frozen weights after use, which the check would take for a changed shape.

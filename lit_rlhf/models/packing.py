@@ -14,6 +14,8 @@ from einops import rearrange
 from torch import Tensor
 
 from lit_rlhf.experience import Experience
+from lit_rlhf.kernels import ops
+from lit_rlhf.kernels.differentiable import PackedAttention
 from lit_rlhf.models import varlen
 from lit_rlhf.models.attention import LayerSettings
 
@@ -103,10 +105,21 @@ class Packing:
     def by_varlen(self) -> varlen.Varlen:
         return varlen.Varlen(self._runs, self.ids.device)
 
+    @cached_property
+    def _bounds(self) -> Tensor:
+        return torch.tensor([[tokens.start, tokens.stop, prefix.start, prefix.stop] for tokens, prefix in self._runs])
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         self.windows.append(layer.window)
+        if ops.available(query) and not layer.soft_cap and self._suits_the_kernel(query, key, value):
+            tensors = (x.contiguous() for x in (query.squeeze(0).transpose(0, 1), key.squeeze(0), value.squeeze(0)))
+            return PackedAttention.apply(*tensors, self._bounds, layer.window or 0, layer.scale).unsqueeze(0)
         layout = self.by_varlen if varlen.applies(query, value, layer) else self.by_blocks
         return layout.attend(query, key, value, layer)
+
+    def _suits_the_kernel(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
+        shape = (1, key.shape[1], self.ids.shape[1], query.shape[3])
+        return key.shape == value.shape == shape and query.shape[2] == shape[2] and query.shape[1] % shape[1] == 0
 
 
 class _Blocks:

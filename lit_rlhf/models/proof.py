@@ -1,6 +1,7 @@
 """Before a fast path is used, a few tokens go through it and through the model's own forward."""
 
 from collections.abc import Callable
+from itertools import product
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -9,13 +10,17 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.errors import is_out_of_memory, require
 from lit_rlhf.experience import Experience
+from lit_rlhf.models import varlen
+from lit_rlhf.models.attention import LayerSettings, Layout
 from lit_rlhf.models.network import Network
+from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.strategies.ranks import Ranks
 
 # Largest error, as a share of the spread of the numbers compared.
 _TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}
 _FP32_TOLERANCE = 5e-3
+_VARLEN_TOLERANCE = 0.03  # of the largest number; bf16 rounds to 0.004 of each
 
 
 def probe_batch(vocabulary: list[int]) -> Experience:
@@ -75,6 +80,37 @@ def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *,
     network.fast = reason is None
     if reason:
         rank_zero_info(f"The {name} takes the general path, which is slower: {reason}.")
+
+
+def choose_attention(device: torch.device, ranks: Ranks) -> None:
+    """Allows variable-length attention on this device if its results and gradients are those of the padded calls."""
+    packing = Packing(probe_batch([0]), device)
+    shape = (1, 4, packing.ids.shape[1], 64)
+
+    def results(layout: Layout, given: Tensor, window: int | None) -> list[Tensor]:
+        inputs = [tensor.clone().requires_grad_() for tensor in (given[0], given[1, :, :2], given[2, :, :2])]
+        output = layout.attend(inputs[0], inputs[1], inputs[2], LayerSettings(0.2, window, None))
+        return [output.detach(), *torch.autograd.grad(output, inputs, given[3].transpose(1, 2))]
+
+    def attempt() -> str | None:
+        for dtype, window in product(varlen.DTYPES, (None, 3)):
+            given = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+            found, expected = (
+                results(packing.by_varlen, given, window),
+                results(packing.by_blocks, given.float(), window),
+            )
+            for one, other in zip(found, expected, strict=True):
+                if not (error := float((one - other).abs().max() / other.abs().max())) <= _VARLEN_TOLERANCE:
+                    return f"it differs from the padded calls by {error:.0%}"
+        return None
+
+    varlen.PROVEN.discard(packing.ids.device)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        reason = verdict(attempt, ranks)
+    if reason:
+        rank_zero_info(f"16-bit passes run without variable-length attention, which is slower: {reason}.")
+    else:
+        varlen.PROVEN.add(packing.ids.device)
 
 
 def _require_causal(network: Network, name: str, batch: Experience, expected: Tensor) -> None:

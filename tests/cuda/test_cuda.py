@@ -6,6 +6,11 @@ import pytest
 import torch
 
 from lit_rlhf import GRPO, PPO, Experience, LoRA, Sampling
+from lit_rlhf.models import varlen
+from lit_rlhf.models.policy import Policy
+from lit_rlhf.models.proof import choose_attention
+from lit_rlhf.strategies.ranks import Ranks
+from tests.models.common import awkward_batch, gradients, proven
 from tests.runs import fit, make_data, make_module, sgd
 from tests.tiny import FAST_FAMILIES, make_model
 
@@ -25,7 +30,7 @@ def test_in_fp32_a_gpu_gives_the_cpus_completions_and_weights(family, algorithm)
     on_cpu, on_gpu = (
         fit(m, max_epochs=2, accumulate_grad_batches=2, **d) for m, d in zip(modules, ({}, ON_GPU), strict=True)
     )
-    assert modules[1].policy.fast and modules[1].sampler.loop is None
+    assert modules[1].policy.fast and modules[1].sampler.loop is None and modules[1].sampler.recorder is not None
     assert [r.ids.tolist() for r in on_gpu.rounds] == [r.ids.tolist() for r in on_cpu.rounds]
     torch.testing.assert_close(weights(modules[1]), weights(modules[0]), atol=1e-5, rtol=0)
 
@@ -42,7 +47,25 @@ def test_mixed_precision_learns_on_the_fast_path(algorithm, precision, lora):
         module, make_data(prompts_per_round=16), max_epochs=40, precision=precision, gradient_clip_val=1.0, **ON_GPU
     )
     assert module.policy.fast and run.metrics[0]["policy/sampler_gap"] < 0.02
+    assert module.sampler.recorder is not None
     assert run.metrics[-1]["reward/mean"] > run.metrics[0]["reward/mean"] + 0.5
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+def test_variable_length_attention_is_proven_and_agrees_with_the_padded_calls(family):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs FlashAttention")
+    policy, batch, found = proven(Policy(make_model(family))).cuda(), awkward_batch().to("cuda"), []
+    choose_attention(batch.ids.device, Ranks())
+    assert batch.ids.device in varlen.PROVEN
+    for _ in range(2):
+        with torch.autocast("cuda", torch.bfloat16):
+            logprobs = policy(batch).logprobs
+        found.append((logprobs, torch.cat([g.flatten() for g in gradients(logprobs.sum(), policy).values()])))
+        varlen.PROVEN.clear()
+    (fast, fast_gradient), (padded, gradient) = found
+    assert (fast - padded).abs().max() < 0.05
+    assert (fast_gradient - gradient).norm() < 0.03 * gradient.norm()
 
 
 def test_the_head_stays_within_its_byte_budget():

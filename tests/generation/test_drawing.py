@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from lit_rlhf import Sampling
-from lit_rlhf.generation.drawing import draw
+from lit_rlhf.generation.drawing import draw, draw_fused
 
 PROBS = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.15, 0.05])
 EVEN = (torch.arange(1000) + 0.5) / 1000
@@ -26,7 +26,8 @@ EVEN = (torch.arange(1000) + 0.5) / 1000
     ],
     ids=str,
 )
-def test_even_uniforms_give_each_token_its_share(settings, shares):
+@pytest.mark.parametrize("draw", [draw, draw_fused])
+def test_even_uniforms_give_each_token_its_share(draw, settings, shares):
     sampling = Sampling(**settings)
     tokens, logprobs = draw(PROBS.log().repeat(1000, 1), EVEN, sampling)
     assert tokens.bincount(minlength=6).tolist() == pytest.approx([1000 * s / sum(shares) for s in shares], abs=1)
@@ -34,7 +35,8 @@ def test_even_uniforms_give_each_token_its_share(settings, shares):
     torch.testing.assert_close(logprobs, whole[tokens])
 
 
-def test_the_extreme_uniforms_never_draw_an_impossible_token():
+@pytest.mark.parametrize("draw", [draw, draw_fused])
+def test_the_extreme_uniforms_never_draw_an_impossible_token(draw):
     logits = torch.tensor([0.0, 0.3, 0.7, 0.0]).log().repeat(2, 1)
     assert draw(logits, torch.tensor([0.0, 1 - 2**-24]), Sampling())[0].tolist() == [1, 2]
 

@@ -66,6 +66,7 @@ def test_the_plainest_loop_inverts_the_models_own_distribution():
         assert len(episode.ids) == 12 if episode.truncated else episode.ids[-1] == EOS
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("family", [*FAST_FAMILIES, *SCALED_HEADS])
 def test_the_engine_samples_what_the_general_loop_does(family):
     model, expected = model_and_episodes(family)
@@ -101,6 +102,7 @@ def test_a_completion_does_not_depend_on_the_other_requests():
     assert_same_episodes(sample(model, requests=REQUESTS[:0:-3]), expected[-3:] + expected[3:7])
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 def test_caches_grow_past_their_first_block():
     model = model_and_episodes("gemma2")[0]
     options = {"requests": REQUESTS[1:2], "sampling": Sampling(max_new_tokens=45), "stop_ids": ()}
@@ -128,8 +130,9 @@ def test_a_prompt_is_read_once_and_finished_rows_leave_the_batch():
     assert sum(fed) == sum(len(r.prompt_ids) for r in REQUESTS) + sum(len(e.ids) - 1 for e in episodes)
 
 
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
-def test_packed_weights_sample_the_same_and_follow_the_model(family):
+def test_the_samplers_own_layers_sample_the_same_and_follow_the_model(family):
     model = with_biases(make_model(family, vocab_size=16, hidden_size=256, num_hidden_layers=1, initializer_range=0.03))
     sampler, view = LocalSampler(65536), PolicyView(model.eval(), TOKENIZER, frozenset([EOS]))
     sampler.choose_loop(model, [[3, 4, 5], [6]], Ranks(), try_engine=True)

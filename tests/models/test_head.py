@@ -32,6 +32,7 @@ def table(distribution):
     return (logits / rule.temperature).log_softmax(-1)
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("rule", [LogitRule(), LogitRule(0.5, None, 0.5), LogitRule(0.7, 2.0, 1.3)], ids=str)
 @pytest.mark.parametrize("rows", [1, 5, 64], ids=["recomputed", "partly kept", "one chunk"])
 @pytest.mark.parametrize("used", [[0], [1], [2], [0, 1, 2]], ids=["logprobs", "entropy", "kl", "all"])

@@ -38,6 +38,7 @@ def assert_matches_stock(policy, stock, batch):
     assert_same_tensors(found, gradients(weights @ (logprobs + entropy), stock))
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("family", [*FAST_FAMILIES, *SCALED_HEADS])
 def test_both_paths_give_the_stock_models_logprobs_and_gradients(family):
     model = with_biases(make_model(family, **SCALED_HEADS.get(family, {})))

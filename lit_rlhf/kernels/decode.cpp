@@ -1,20 +1,10 @@
 // Attention for one new token a row: over its group's prompt, and then over the row's own earlier tokens.
-#include "vector.h"
+#include "queries.h"
 
 namespace {
 
 constexpr Index TOGETHER = 4;  // independent sums, to hide the latency of each
-
-// Keys and values of one head, (tokens, width) each.
-struct Span {
-    const float *keys, *values;
-    Index tokens;
-
-    Span last(Index count, Index width) const {
-        Index skipped = tokens - std::clamp<Index>(count, 0, tokens);
-        return {keys + skipped * width, values + skipped * width, tokens - skipped};
-    }
-};
+constexpr Index FEWEST_IN_A_BLOCK = 6;  // queries of one prompt; fewer are faster one by one
 
 void score(const float* query, Span span, float* scores, Index width) {
     for (Index first = 0; first < span.tokens; first += TOGETHER) {
@@ -39,7 +29,9 @@ Floats mix(const float* weights, Span span, Index width, Index at, Index count) 
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-void attend_once(const float* query, Span prompt, Span own, float* output, Index width, float scale, float soft_cap) {
+// `output` may already hold the result over other keys, whose softmax had the denominator exp(log_total).
+void attend_once(const float* query, Span prompt, Span own, float* output, float log_total, Index width, float scale,
+                 float soft_cap) {
     Index tokens = prompt.tokens + own.tokens;
     thread_local std::vector<float> room;
     room.resize(std::max<size_t>(room.size(), tokens + TOGETHER));
@@ -49,7 +41,7 @@ void attend_once(const float* query, Span prompt, Span own, float* output, Index
     for (Index token = 0; token < tokens; token++) scores[token] *= scale;
     if (soft_cap)
         for (Index token = 0; token < tokens; token++) scores[token] = soft_cap * std::tanh(scores[token] / soft_cap);
-    float top = largest(scores, tokens);
+    float top = std::max(largest(scores, tokens), log_total), earlier = std::exp(log_total - top);
     Floats total = {};
     each_vector(tokens, [&](Index at, Index count) {
         Floats weights = exp(load(scores + at, count, -INFINITY) - top);
@@ -58,7 +50,8 @@ void attend_once(const float* query, Span prompt, Span own, float* output, Index
     });
     each_vector(width, [&](Index at, Index count) {
         Floats mixed = mix(scores, prompt, width, at, count) + mix(scores + prompt.tokens, own, width, at, count);
-        store(output + at, mixed / sum(total), count);
+        if (earlier) mixed += earlier * load(output + at, count);
+        store(output + at, mixed / (sum(total) + earlier), count);
     });
 }
 
@@ -70,18 +63,37 @@ extern "C" void attend(Index threads, const float* query, const float* key, cons
                        const float* prompt_keys, const float* prompt_values, float* own_keys, float* own_values,
                        const Index* seats, float* output, Index rows, Index heads, Index sharing, Index width,
                        Index prompt_room, Index own_room, Index window, float scale, float soft_cap) {
-    // Head by head, so that a prompt's keys are still in the cache for the next row of its group.
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic, 2)
-    for (Index head = 0; head < heads; head++)
-        for (Index row = 0; row < rows; row++) {
-            Index slot = seats[row], place = seats[2 * rows + row], unit = row * heads + head;
-            Index prompt_at = (slot * heads + head) * prompt_room * width, own_at = unit * own_room * width;
+    std::vector<std::vector<Index>> members(*std::max_element(seats, seats + rows) + 1);
+    for (Index row = 0; row < rows; row++) members[seats[row]].push_back(row);
+    std::vector<float> log_totals(rows * heads * sharing, -INFINITY);
+    auto prompt_of = [&](Index row, Index head) {
+        Index at = (seats[row] * heads + head) * prompt_room * width;
+        return Span{prompt_keys + at, prompt_values + at, seats[rows + row]};
+    };
+    auto in_blocks = [&](Index slot) { return !window && !soft_cap && members[slot].size() * sharing >= FEWEST_IN_A_BLOCK; };
+#pragma omp parallel num_threads(threads)
+    {
+        Queries block{width};
+#pragma omp for collapse(2) schedule(dynamic)
+        for (size_t slot = 0; slot < members.size(); slot++)
+            for (Index head = 0; head < heads; head++)
+                for (Index at = 0, size = in_blocks(slot) ? members[slot].size() * sharing : 0; at < size; at++) {
+                    Index row = members[slot][at / sharing];
+                    block.add((row * heads + head) * sharing + at % sharing, seats[rows + row]);
+                    if (block.count < QUERIES && at + 1 < size) continue;
+                    block.attend(query, {prompt_of(row, head)}, scale, output, log_totals.data());
+                    block.count = 0;
+                }
+#pragma omp for schedule(dynamic, 4) nowait
+        for (Index unit = 0; unit < rows * heads; unit++) {
+            Index row = unit / heads, place = seats[2 * rows + row], own_at = unit * own_room * width;
             std::copy_n(key + unit * width, width, own_keys + own_at + place * width);
             std::copy_n(value + unit * width, width, own_values + own_at + place * width);
-            Span prompt{prompt_keys + prompt_at, prompt_values + prompt_at, seats[rows + row]};
-            Span own{own_keys + own_at, own_values + own_at, place + 1};
-            if (window) prompt = prompt.last(window - own.tokens, width), own = own.last(window, width);
-            for (Index at = unit * sharing * width; at < (unit + 1) * sharing * width; at += width)
-                attend_once(query + at, prompt, own, output + at, width, scale, soft_cap);
+            Span prompt = prompt_of(row, unit % heads), own{own_keys + own_at, own_values + own_at, place + 1};
+            Index first = window ? prompt.tokens + own.tokens - window : in_blocks(seats[row]) ? prompt.tokens : 0;
+            own = own.slice(first - prompt.tokens, own.tokens, width), prompt = prompt.slice(first, prompt.tokens, width);
+            for (Index at = unit * sharing; at < (unit + 1) * sharing; at++)
+                attend_once(query + at * width, prompt, own, output + at * width, log_totals[at], width, scale, soft_cap);
         }
+    }
 }

@@ -1,0 +1,69 @@
+"""The kernels that training passes through, with their gradients."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lit_rlhf.kernels.ops import call
+
+_WIDEST_BLOCK = 32  # floats that a kernel adds to a gradient at once
+_MOST_COPIES = 8  # of the keys' gradient, one for each thread that works on a head
+_NORM_PARTS = 32
+
+
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.epsilon = epsilon
+        return rms_norm(inputs, weight, epsilon)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> Any:
+        inputs, weight = ctx.saved_tensors
+        width = inputs.shape[-1]
+        d_inputs, d_weight = inputs.new_empty(inputs.shape), inputs.new_zeros(_NORM_PARTS, width)
+        if weight.shape != (width,):
+            raise RuntimeError("A norm's weight was not gathered for the backward pass.")
+        tensors = (inputs.contiguous(), weight.contiguous(), d_output.contiguous(), d_inputs, d_weight)
+        call("rms_norm_backward", tensors, inputs.numel() // width, width, _NORM_PARTS, ctx.epsilon)
+        return d_inputs, d_weight.sum(0), None
+
+
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Without gradients. `weight` has the size of the last dimension."""
+    output, width = inputs.new_empty(inputs.shape), inputs.shape[-1]
+    call("rms_norm", (inputs.contiguous(), weight.contiguous(), output), inputs.numel() // width, width, epsilon)
+    return output
+
+
+class PackedAttention(torch.autograd.Function):
+    """Takes contiguous queries (S, heads, D), keys and values (key heads, S, D), and (runs, 4) bounds: each run's start
+    and stop, and its prefix's. The runs cover the row. Returns (S, heads, D).
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Tensor, window: int, scale: float) -> Tensor:
+        (tokens, queries, width), heads = query.shape, len(key)
+        output, log_totals = torch.empty_like(query), query.new_empty(tokens, queries)
+        ctx.sizes, ctx.scale = (len(runs), tokens, heads, queries // heads, width, window), scale
+        ctx.save_for_backward(query, key, value, runs, output, log_totals)
+        call("attend_packed", (query, key, value, runs, output, log_totals), *ctx.sizes, scale)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> Any:
+        saved = [tensor.contiguous() for tensor in ctx.saved_tensors]
+        (heads, tokens, width), threads = saved[1].shape, torch.get_num_threads()
+        parts = min(threads // math.gcd(threads, heads), _MOST_COPIES)
+        padded = math.ceil(width / _WIDEST_BLOCK) * _WIDEST_BLOCK
+        d_query, d_pair = torch.empty_like(saved[0]), d_output.new_zeros(2, parts, heads, tokens, padded)
+        tensors = (*saved, d_output.contiguous(), d_query, *d_pair)
+        call("attend_packed_backward", tensors, *ctx.sizes, parts, padded, ctx.scale)
+        d_key, d_value = (d_pair.sum(1) if parts > 1 else d_pair[:, 0])[..., :width]
+        return d_query, d_key, d_value, None, None, None

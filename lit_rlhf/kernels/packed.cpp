@@ -1,0 +1,96 @@
+// Attention over a packed row, forward and backward. Each run of tokens sees its prefix, and itself causally.
+// Queries and outputs: (tokens, heads * sharing, width). Keys and values: (heads, tokens, width).
+#include "queries.h"
+
+namespace {
+
+struct Run {
+    Index start, stop, prefix_start, prefix_stop;
+};
+
+struct Row {
+    const float *keys, *values;
+    const Run* runs;
+    Index run_count, tokens, heads, sharing, width, window;
+
+    // Calls `use(queries, prefix, own)` on every `parts`-th block of one head's queries, from number `part` on.
+    template <class Use>
+    void each_block(Index head, Index part, Index parts, Use use) const {
+        Queries block{width, window};
+        Span all{keys + head * tokens * width, values + head * tokens * width, tokens};
+        Index number = 0;
+        for (const Run* run = runs; run < runs + run_count; run++) {
+            Span prefix = all.slice(run->prefix_start, run->prefix_stop, width);
+            for (Index first = 0, size = (run->stop - run->start) * sharing; first < size; first += QUERIES) {
+                if (number++ % parts != part) continue;
+                block.count = 0;
+                for (Index at = first; at < std::min(first + QUERIES, size); at++)
+                    block.add(((run->start + at / sharing) * heads + head) * sharing + at % sharing,
+                              prefix.tokens + at / sharing);
+                use(block, prefix, all.slice(run->start, run->stop, width));
+            }
+        }
+    }
+};
+
+}  // namespace
+
+extern "C" void attend_packed(Index threads, const float* query, const float* key, const float* value, const Run* runs,
+                              float* output, float* log_totals, Index run_count, Index tokens, Index heads,
+                              Index sharing, Index width, Index window, float scale) {
+    Row row{key, value, runs, run_count, tokens, heads, sharing, width, window};
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (Index job = 0; job < heads * threads; job++)
+        row.each_block(job / threads, job % threads, threads, [&](Queries& block, Span prefix, Span own) {
+            block.attend(query, {prefix, own}, scale, output, log_totals);
+        });
+}
+
+// d_key and d_value: (parts, heads, tokens, padded), zeroed. No two jobs add to one number, so the order is fixed.
+// `padded` is the width, rounded up to whole QUERIES.
+extern "C" void attend_packed_backward(Index threads, const float* query, const float* key, const float* value,
+                                       const Run* runs, const float* output, const float* log_totals,
+                                       const float* d_output, float* d_query, float* d_key, float* d_value,
+                                       Index run_count, Index tokens, Index heads, Index sharing, Index width,
+                                       Index window, Index parts, Index padded, float scale) {
+    Row row{key, value, runs, run_count, tokens, heads, sharing, width, window};
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (Index job = 0; job < heads * parts; job++) {
+        Index head = job % heads;
+        Columns d_outputs, d_scores, query_rows, d_output_rows;  // the last two are (QUERIES, padded)
+        d_scores.zero(Queries::KEYS), query_rows.zero(padded), d_output_rows.zero(padded);
+        row.each_block(head, job / heads, parts, [&](Queries& block, Span prefix, Span own) {
+            Floats log_total[2] = {Floats{} + INFINITY, Floats{} + INFINITY}, mean[2] = {};  // of d_weights
+            for (Index lane = 0; lane < block.count; lane++) {
+                Index at = block.units[lane] * width;
+                Floats products = {};
+                each_vector(width, [&](Index column, Index count) {
+                    products += load(output + at + column, count) * load(d_output + at + column, count);
+                });
+                mean[lane / LANES][lane % LANES] = sum(products);
+                log_total[lane / LANES][lane % LANES] = log_totals[block.units[lane]];
+                std::copy_n(query + at, width, query_rows.data() + lane * padded);
+                std::copy_n(d_output + at, width, d_output_rows.data() + lane * padded);
+            }
+            block.gather(query, block.queries, scale), block.gather(d_output, d_outputs, 1), block.sums.zero(width);
+            block.each_scored({prefix, own}, [&](Span some) {
+                Index keys = some.tokens, first = (some.keys - key) / width - head * tokens;
+                product(some.values, width, 1, d_outputs.data(), QUERIES, d_scores.data(), QUERIES, keys, width, false);
+                for (Index at = 0; at < keys; at++)
+                    for (Index half = 0; half < 2; half++) {
+                        Floats weights = block.scores.at(at, half) = exp(block.scores.at(at, half) - log_total[half]);
+                        d_scores.at(at, half) = weights * (d_scores.at(at, half) - mean[half]) * scale;
+                    }
+                product(some.keys, 1, width, d_scores.data(), QUERIES, block.sums.data(), QUERIES, width, keys, true);
+                for (Index column = 0; column < width; column += QUERIES) {
+                    Index to = (job * tokens + first) * padded + column;
+                    product(block.scores.data(), QUERIES, 1, d_output_rows.data() + column, padded, d_value + to,
+                            padded, keys, block.count, true);
+                    product(d_scores.data(), QUERIES, 1, query_rows.data() + column, padded, d_key + to, padded, keys,
+                            block.count, true);
+                }
+            });
+            block.scatter(block.sums, d_query);
+        });
+    }
+}

@@ -1,0 +1,153 @@
+"""Each kernel against plain torch in fp64, on sizes that fit no vector or block, for each width of vector."""
+
+import platform
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lit_rlhf import Experience
+from lit_rlhf.kernels import build, ops
+from lit_rlhf.kernels.differentiable import RMSNorm
+from lit_rlhf.models.attention import LayerSettings
+from lit_rlhf.models.packing import Packing
+
+NARROWER = {"up to AVX2": "-mno-avx512f", "SSE": "-mno-avx"} if platform.machine() == "x86_64" else {}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("", id="native")]
+    + [pytest.param(flag, id=name, marks=pytest.mark.slow) for name, flag in NARROWER.items()],
+)
+def library(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", f"g++ {request.param}")
+        return build.library.__wrapped__()
+
+
+@pytest.fixture(autouse=True)
+def on_three_threads(kernels, library, monkeypatch):
+    monkeypatch.setattr(build, "library", lambda: library)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    torch.manual_seed(0)
+
+
+def assert_close(found, exact):
+    for one, other in zip(found, exact, strict=True):
+        torch.testing.assert_close(one, other.float())
+
+
+def with_gradients(function, tensors, dtype):
+    inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in tensors]
+    output = function(*inputs)
+    return [output, *torch.autograd.grad(output, inputs, torch.arange(output.numel()).cos().view_as(output).to(dtype))]
+
+
+@pytest.mark.parametrize("rows", [1, 7, 16, 17, 45, 70])
+def test_linear_is_exact_and_a_row_does_not_depend_on_the_others(rows):
+    for inputs, outputs, bias in [(3, 8, None), (37, 53, torch.randn(53)), (128, 96, None)]:
+        x, weight = torch.randn(inputs, 1, rows).permute(2, 1, 0), torch.randn(outputs, inputs) / 8
+        found = ops.linear(x, weight, bias)
+        assert_close([found], [F.linear(x.double(), weight.double(), bias if bias is None else bias.double())])
+        assert torch.equal(found[-1:], ops.linear(x[-1:], weight, bias))
+
+
+def test_linear_refuses_what_it_would_misread():
+    for inputs in (torch.zeros(2, 5), torch.zeros(2, 8).half()):
+        with pytest.raises(ValueError, match="8 fp32 inputs"):
+            ops.linear(inputs, torch.zeros(8, 8), None)
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (3, 2, 37), (700, 64)])
+def test_rms_norm(shape):
+    tensors = (torch.randn(shape) * 3, torch.randn(shape[-1]))
+    found = with_gradients(lambda x, w: RMSNorm.apply(x, w, 0.01), tensors, torch.float32)
+    assert_close(found, with_gradients(lambda x, w: F.rms_norm(x, w.shape, w, 0.01), tensors, torch.float64))
+
+
+def attention(query, key, value, visible, scale, cap=None):
+    """(heads, queries, D), with keys and values (key heads, keys, D)."""
+    key, value = (x.repeat_interleave(len(query) // len(x), dim=0) for x in (key, value))
+    scores = query @ key.mT * scale
+    scores = cap * torch.tanh(scores / cap) if cap else scores
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value
+
+
+@pytest.mark.parametrize("window", [None, 1, 40, 150])
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(3, 3, 8), (6, 2, 64), (5, 1, 42)])
+def test_packed_attention_is_that_of_a_dense_mask(heads, key_heads, width, window):
+    shapes = [(201, [70, 1, 2, 110]), (1, [4, 34]), (32, [1])]
+    batch = Experience.from_ids([[0] * n for n, _ in shapes], [[[0] * n for n in group] for _, group in shapes])
+    packing = Packing(batch, torch.device("cpu"))
+    tokens = [
+        (group, member, position)
+        for group, (prompt, lengths) in enumerate(shapes)
+        for member, start, stop in [(-1, 0, prompt)] + [(at, prompt, prompt + n - 1) for at, n in enumerate(lengths)]
+        for position in range(start, stop)
+    ]
+    group, member, position = torch.tensor(tokens).T
+    behind = position[:, None] - position
+    visible = (group[:, None] == group) & ((member[:, None] == member) | (member < 0))
+    visible &= (behind >= 0) & (behind < (window or 999))
+    tensors = [torch.randn(1, len(tokens), count, width).transpose(1, 2) for count in (heads, key_heads, key_heads)]
+    layer = LayerSettings(width**-0.5, window, None)
+
+    def dense(query, key, value):
+        return attention(query[0], key[0], value[0], visible, layer.scale).transpose(0, 1)[None].contiguous()
+
+    found = with_gradients(lambda *x: packing.attend(*x, layer), tensors, torch.float32)
+    assert "by_blocks" not in vars(packing)
+    assert_close(found, with_gradients(dense, tensors, torch.float64))
+    again = with_gradients(lambda *x: packing.attend(*x, layer), tensors, torch.float32)
+    assert all(map(torch.equal, found, again))
+
+
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (20, None), (None, 1.5)])
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(2, 2, 8), (9, 3, 64), (5, 1, 42)])
+def test_one_new_token_attends_to_its_prompt_and_its_own_past(heads, key_heads, width, window, cap):
+    groups, lengths = [2, *[0] * 7, 1, *[0] * 6, 1], [210, 3, 1]
+    seats = torch.tensor([(group, lengths[group], 7 * row % 31) for row, group in enumerate(groups)]).T.contiguous()
+    prompts, own = torch.randn(2, 4, key_heads, 220, width), torch.randn(2, 17, key_heads, 31, width)
+    query, key, value = (torch.randn(len(groups), count, 1, width) for count in (heads, key_heads, key_heads))
+    stored = own.clone()
+    found = ops.attend((query, key, value), list(prompts), list(own), seats, (width**-0.5, window, cap))
+    for row, (group, length, place) in enumerate(seats.T.tolist()):
+        stored[:, row, :, place] = torch.stack([key[row, :, 0], value[row, :, 0]])
+        keys, values = torch.cat([prompts[:, group, :, :length], stored[:, row, :, : place + 1]], 2).double()
+        visible = torch.arange(length + place + 1).flip(0) < (window or 999)
+        assert_close([found[row, 0]], [attention(query[row].double(), keys, values, visible, width**-0.5, cap)[:, 0]])
+    assert torch.equal(own, stored)
+
+
+@pytest.mark.parametrize("size", [1, 31, 50257])
+def test_softmax_statistics_and_their_gradient(size):
+    logits, targets = torch.randn(5, size) * torch.tensor([[0.1], [1], [4], [10], [50]]) - 100, torch.arange(5) % size
+    exact = logits.double().requires_grad_()
+    logprobs = exact.log_softmax(-1)
+    expected = torch.stack([logprobs[range(5), targets], -(logprobs.exp() * logprobs).sum(-1)])
+    found, given = torch.empty(2, 5), torch.randn(2, 5)
+    ops.statistics(logits, targets, *found)
+    ops.statistics_backward_(logits, targets, *given)
+    assert_close([found, logits], [expected, *torch.autograd.grad(expected, exact, given.double())])
+
+
+def test_impossible_tokens_count_for_nothing_and_nan_is_not_hidden():
+    logits, found = torch.tensor([[0.5, 0, 0.5], [0.5, torch.nan, 0.5], [0.5, torch.inf, 0]]).log(), torch.empty(2, 3)
+    ops.statistics(logits, torch.zeros(3, dtype=torch.long), *found)
+    assert found[:, 0].tolist() == pytest.approx([-0.693147, 0.693147]) and found[:, 1:].isnan().all()
+    tokens, logprobs = ops.draw(logits, torch.full((3,), 0.5), 1.0)
+    assert tokens[0] == 2 and ((tokens >= 0) & (tokens < 3)).all() and logprobs[1:].isnan().all()
+    with pytest.raises(IndexError, match="vocabulary of 3"):
+        ops.statistics(logits, torch.tensor([0, 3, 0]), *found)
+
+
+def test_a_draw_lies_where_the_exact_cdf_puts_it():
+    logits, uniforms = torch.randn(5003) * 3, torch.cat([torch.rand(500), torch.tensor([0, 1 - 2**-24])])
+    logits[:300] = logits[-300:] = logits[1000:2000] = -torch.inf
+    tokens, logprobs = ops.draw(logits.expand(502, -1), uniforms, 1.25)
+    exact = (logits.double() * 1.25).log_softmax(-1)
+    above = exact.exp().cumsum(0)[tokens]
+    assert ((above - exact[tokens].exp() - 1e-6 <= uniforms) & (uniforms <= above + 1e-6)).all()
+    assert logprobs.isfinite().all()
+    assert_close([logprobs], [exact[tokens]])
