@@ -101,8 +101,13 @@ class Lifecycle(Callback):
         pl_module.meters.clear()
         self._train_seconds = 0.0
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        _free_gradients(trainer, pl_module)
+
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._step_started = time.perf_counter()
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            _free_gradients(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._train_seconds += time.perf_counter() - self._step_started
@@ -119,6 +124,12 @@ class Lifecycle(Callback):
         _log(pl_module, on_step=False)
 
     on_test_epoch_end = on_validation_epoch_end
+
+
+def _free_gradients(trainer: Trainer, module: Any) -> None:
+    """Lightning would keep the last step's through sampling and the next forward pass."""
+    if module.automatic_optimization and not zero_stage(trainer):
+        trainer.optimizers[0].zero_grad()
 
 
 def _log(module: Any, *, on_step: bool) -> None:

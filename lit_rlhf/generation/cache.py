@@ -19,21 +19,24 @@ _BLOCK = 32  # tokens by which a store grows, at least
 class Store:
     """For each layer, keys and values of shape (slots, heads, tokens, D). The slots in use are the first ones."""
 
-    def __init__(self, slots: int, max_tokens: int, *, grows: bool = True) -> None:
+    def __init__(self, slots: int, max_tokens: int) -> None:
         self.slots, self.max_tokens = slots, max_tokens
-        self._block = _BLOCK if grows else max_tokens
         self._tensors: list[Tensor] = []  # keys and values alternate
 
-    def reserve(self, layer: int, like: tuple[Tensor, Tensor], width: int) -> list[Tensor]:
-        """The layer's tensors, with room for `width` tokens a slot. `like` are (tokens, heads, ..., D)."""
+    def reserve(self, layer: int, like: Sequence[Tensor], width: int) -> list[Tensor]:
+        """The layer's tensors, with room for `width` tokens a slot. `like` are (any, heads, ..., D)."""
         for index, fresh in enumerate(like, 2 * layer):
             if index == len(self._tensors):
                 self._tensors.append(fresh.new_zeros(self.slots, fresh.shape[1], 0, fresh.shape[-1]))
             held = self._tensors[index]
             if held.shape[2] < width:
-                wider = min(max(width, held.shape[2] * 5 // 4) + self._block, self.max_tokens)
+                wider = min(max(width, held.shape[2] * 5 // 4) + _BLOCK, self.max_tokens)
                 self._tensors[index] = torch.nn.functional.pad(held, (0, 0, 0, wider - held.shape[2]))
         return self.layer(layer)
+
+    def reserve_like(self, other: "Store", width: int) -> None:
+        for layer in range(len(other._tensors) // 2):
+            self.reserve(layer, other.layer(layer), width)
 
     def write(self, layer: int, slots: Tensor, places: Tensor, new: tuple[Tensor, Tensor], width: int) -> list[Tensor]:
         """Put (tokens, heads, D) keys and values in their places, all below `width`. Returns the layer's tensors."""
@@ -104,7 +107,7 @@ class Decode:
         for row, seat in enumerate(seats):
             by_row.append((*seat, row, len(members[seat.group])))
             members[seat.group].append(row)
-        by_row += [(0, 1, 0, row, 0) for row in range(len(seats), shape.rows)]
+        by_row += [(*seats[0]._replace(place=0), row, 0) for row in range(len(seats), shape.rows)]
         self._members = torch.tensor([rows + [0] * (shape.group_size - len(rows)) for rows in members], device=device)
         self._set_table(torch.tensor([*zip(*by_row, strict=True)], device=device))
 
@@ -136,8 +139,8 @@ class Decode:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         index, width, own_width = next(self._layers), self.shape.prompt_width, self.shape.own_width
         if ops.available(query) and key.shape == value.shape == (self.shape.rows, key.shape[1], 1, query.shape[3]):
-            own = self._own.reserve(index, (key, value), own_width)
-            return ops.attend((query, key, value), self._prompts.layer(index), own, self._table, layer)
+            stored = self._prompts.layer(index), self._own.reserve(index, (key, value), own_width)
+            return ops.attend((query, key, value), *stored, self._table, layer)
         own = self._own.write(index, self._rows, self._places, (key[:, :, 0], value[:, :, 0]), own_width)
         own_keys, own_values = (held[: len(query), :, :own_width] for held in own)
         keys, values = (held[: self.shape.groups, :, :width] for held in self._prompts.layer(index))

@@ -15,7 +15,8 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.generation.drafts import Drafts
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.general import LOOPS, Loop, run_loop
-from lit_rlhf.generation.graphs import CaptureError, CudaRecorder, Recorder
+from lit_rlhf.generation.recorders import recorder_for
+from lit_rlhf.generation.replay import RecordingError
 from lit_rlhf.generation.weights import for_decoding
 from lit_rlhf.models.loading import quietly
 from lit_rlhf.models.padded import logits_and_hidden, pad
@@ -23,8 +24,6 @@ from lit_rlhf.models.proof import mismatch, verdict
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded, replicate
 from lit_rlhf.types import Episode, Request, Sampling
-
-RECORDERS: dict[str, Callable[[torch.device], Recorder]] = {"cuda": CudaRecorder}  # by type of device
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def sampling_model(model: nn.Module, *, gather: bool) -> Iterator[nn.Module]:
 class LocalSampler:
     """Attributes:
     loop: The general loop in use; None for the grouped engine.
-    recorder: Makes what records the engine's steps for replay; None if they run one operation at a time.
+    replays: Whether the engine may record its steps and replay them.
     """
 
     def __init__(
@@ -62,7 +61,7 @@ class LocalSampler:
     ) -> None:
         self.cache_tokens, self.on_forward = cache_tokens, on_forward
         self.loop: Loop | None = LOOPS[-1]
-        self.recorder: Callable[[torch.device], Recorder] | None = None
+        self.replays = False
 
     def sample(self, policy: PolicyView, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
         return self._sample(policy, requests, sampling, self.on_forward)
@@ -85,18 +84,18 @@ class LocalSampler:
             Engine(policy.model, drafts, cache_tokens=self.cache_tokens).run()
         elif requests:
             model = for_decoding(policy.model)
-            recorder = self.recorder(next(model.parameters()).device) if self.recorder else None
+            recorder = recorder_for(model) if self.replays else None
             try:
                 with torch.inference_mode():
                     Engine(model, drafts, cache_tokens=self.cache_tokens, recorder=recorder).run()
-            except CaptureError as error:
+            except RecordingError as error:
                 self._stop_recording(str(error))
                 return self._sample(policy, requests, sampling, on_forward)
         return drafts.episodes()
 
     def _stop_recording(self, reason: str) -> None:
-        self.recorder = None
-        rank_zero_info(f"Sampling runs without CUDA graphs, which is slower: {reason}.")
+        self.replays = False
+        rank_zero_info(f"Sampling does not replay its steps, which is slower: {reason}.")
 
     def choose_loop(self, model: nn.Module, prompts: list[list[int]], ranks: Ranks, *, try_engine: bool) -> None:
         def attempt(loop: Loop | None) -> str | None:
@@ -115,12 +114,12 @@ class LocalSampler:
         candidates: list[Loop | None] = (
             [*[None] * try_engine, *LOOPS[:-1]] if isinstance(model, PreTrainedModel) else []
         )
-        self.recorder, recorder = None, RECORDERS.get(torch.device(ranks.device).type)
+        self.replays = False
         with quietly(), torch.autocast(torch.device(ranks.device).type, enabled=False):
             for loop in candidates:
                 reason = verdict(partial(attempt, loop), ranks)
-                if reason is None and loop is None and recorder and not is_sharded(model):
-                    self.recorder = recorder
+                if reason is None and loop is None and not is_sharded(model) and recorder_for(model):
+                    self.replays = True
                     if objection := verdict(partial(attempt, None), ranks):
                         self._stop_recording(objection)
                 if reason is None:

@@ -11,6 +11,8 @@ void score(const float* query, Span span, float* scores, Index width) {
         Floats sums[TOGETHER] = {};
         const float* keys[TOGETHER];
         UNROLLED for (Index k = 0; k < TOGETHER; k++) keys[k] = span.keys + std::min(first + k, span.tokens - 1) * width;
+        for (Index at = first * width; at < (first + TOGETHER) * width; at += CACHE_LINE)  // next, and from memory
+            __builtin_prefetch(span.keys + at + 4 * TOGETHER * width), __builtin_prefetch(span.values + at, 0, 2);
         each_vector(width, [&](Index at, Index count) {
             UNROLLED for (Index k = 0; k < TOGETHER; k++) sums[k] += load(query + at, count) * load(keys[k] + at, count);
         });

@@ -14,6 +14,23 @@ _MOST_COPIES = 8  # of the keys' gradient, one for each thread that works on a h
 _NORM_PARTS = 32
 
 
+class GELU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs)
+        output = inputs.new_empty(inputs.shape)
+        call("gelu", (inputs.contiguous(), output), inputs.numel())
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> Tensor:
+        (inputs,) = ctx.saved_tensors
+        d_inputs = inputs.new_empty(inputs.shape)
+        call("gelu_backward", (inputs.contiguous(), d_output.contiguous(), d_inputs), inputs.numel())
+        return d_inputs
+
+
 class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr Index OUTPUTS = REGISTERS == 32 ? 8 : 6, BLOCK = 2 * LANES, STEP = 8, CACHE_LINE = 16;
+constexpr Index OUTPUTS = REGISTERS == 32 ? 8 : 6, BLOCK = 2 * LANES, STEP = 8;
 
 // OUTPUTS outputs of up to VECTORS * LANES rows. `columns` is (inputs, VECTORS).
 template <Index VECTORS>

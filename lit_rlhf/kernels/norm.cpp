@@ -3,8 +3,6 @@
 
 namespace {
 
-constexpr Index SMALLEST_PARALLEL = 1 << 15;  // floats
-
 float inverse_root(const float* x, Index width, float epsilon) {
     Floats squares = {};
     each_vector(width, [&](Index at, Index count) { squares += load(x + at, count) * load(x + at, count); });

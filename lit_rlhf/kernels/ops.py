@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,12 +20,15 @@ _SIGNATURES = {  # after the count of threads: pointers, whole numbers, floats
     "attend": "pppppppppiiiiiiiff",
     "attend_packed": "ppppppiiiiiif",
     "attend_packed_backward": "ppppppppppiiiiiiiif",
+    "gelu": "ppi",
+    "gelu_backward": "pppi",
     "rms_norm": "pppiif",
     "rms_norm_backward": "pppppiiif",
     "draw": "ppppiif",
     "statistics": "ppppii",
     "statistics_backward": "ppppii",
 }
+_TAPE: ContextVar[list[Callable[[], object]] | None] = ContextVar("tape", default=None)
 
 
 def available(tensor: Tensor) -> bool:
@@ -40,7 +45,21 @@ def _kernel(library: ctypes.CDLL, name: str) -> Any:
 
 def call(name: str, tensors: Sequence[Tensor | None], *numbers: float) -> None:
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-    _kernel(build.library(), name)(torch.get_num_threads(), *pointers, *numbers)
+    bound = functools.partial(_kernel(build.library(), name), torch.get_num_threads(), *pointers, *numbers)
+    if (tape := _TAPE.get()) is not None:
+        vars(bound)["tensors"] = tensors  # keeps the pointers valid
+        tape.append(bound)
+    bound()
+
+
+@contextmanager
+def recording(tape: list[Callable[[], object]]) -> Iterator[None]:
+    """Each kernel that runs meanwhile is added to `tape`, as a call that repeats it on the same memory."""
+    token = _TAPE.set(tape)
+    try:
+        yield
+    finally:
+        _TAPE.reset(token)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -20,6 +20,9 @@ constexpr Index LANES = 4, REGISTERS = 32;
 constexpr Index LANES = 4, REGISTERS = 16;
 #endif
 
+constexpr Index CACHE_LINE = 16;              // floats
+constexpr Index SMALLEST_PARALLEL = 1 << 15;  // floats, for which a second thread is worth waking
+
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef float Four __attribute__((vector_size(16)));

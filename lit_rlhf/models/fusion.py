@@ -13,7 +13,7 @@ from transformers.activations import NewGELUActivation
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from lit_rlhf.kernels import ops
-from lit_rlhf.kernels.differentiable import RMSNorm, rms_norm
+from lit_rlhf.kernels.differentiable import GELU, RMSNorm, rms_norm
 
 Fusions = list[tuple[nn.Module, Callable[[Tensor], Tensor]]]
 
@@ -41,7 +41,7 @@ def fused(replacements: Fusions) -> Iterator[None]:
 
 def _fused_forward(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
     if type(module) is NewGELUActivation:
-        return partial(F.gelu, approximate="tanh")
+        return _gelu
     # Each family has a class of its own, and most are copies of Llama's. A name would not tell them from the others.
     return partial(_norm, module) if _code(type(module).forward) == _code(LlamaRMSNorm.forward) else None
 
@@ -49,6 +49,10 @@ def _fused_forward(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
 def _code(function: Any) -> Any:
     code = getattr(function, "__code__", None)
     return code and (code.co_code, code.co_names, code.co_consts)
+
+
+def _gelu(inputs: Tensor) -> Tensor:
+    return GELU.apply(inputs) if ops.available(inputs) else F.gelu(inputs, approximate="tanh")
 
 
 def _norm(module: Any, inputs: Tensor) -> Tensor:

@@ -4,21 +4,23 @@ import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
-_LARGEST_KEPT_BLOCK = 2**25  # the most that glibc allows, and where its own threshold ends up
-_NEVER = -1
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # as in malloc.h
+_KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+# glibc cannot return to its sliding thresholds. These are where they end up once large tensors have been freed.
+_USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 65536}
 
 
 def keep_freed_memory() -> None:
     """As torch does on a GPU. Nothing changes for someone who has tuned the allocator."""
     if libc := _untuned_glibc():
-        libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
-        libc.mallopt(_TRIM_THRESHOLD, _NEVER)
+        for setting, value in _KEEPING.items():
+            libc.mallopt(setting, value)
 
 
 def release_freed_memory() -> None:
     if libc := _untuned_glibc():
-        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_BLOCK)
+        for setting, value in _USUAL.items():
+            libc.mallopt(setting, value)
         libc.malloc_trim(0)
 
 

@@ -79,7 +79,11 @@ def replicate(root: nn.Module, convert: Callable[[Tensor], Tensor] = lambda tens
             state.update({name: OrderedDict() for name, v in state.items() if "_hooks" in name and isinstance(v, dict)})
         return twin
 
-    return copy(root)
+    try:
+        return copy(root)
+    finally:  # `copy` refers to itself, and would keep the replica's weights until the next garbage collection
+        weights.clear()
+        modules.clear()
 
 
 def _unsharded_class(module: nn.Module) -> Any:

@@ -30,7 +30,7 @@ def test_in_fp32_a_gpu_gives_the_cpus_completions_and_weights(family, algorithm)
     on_cpu, on_gpu = (
         fit(m, max_epochs=2, accumulate_grad_batches=2, **d) for m, d in zip(modules, ({}, ON_GPU), strict=True)
     )
-    assert modules[1].policy.fast and modules[1].sampler.loop is None and modules[1].sampler.recorder is not None
+    assert modules[1].policy.fast and modules[1].sampler.loop is None and modules[1].sampler.replays
     assert [r.ids.tolist() for r in on_gpu.rounds] == [r.ids.tolist() for r in on_cpu.rounds]
     torch.testing.assert_close(weights(modules[1]), weights(modules[0]), atol=1e-5, rtol=0)
 
@@ -47,7 +47,7 @@ def test_mixed_precision_learns_on_the_fast_path(algorithm, precision, lora):
         module, make_data(prompts_per_round=16), max_epochs=40, precision=precision, gradient_clip_val=1.0, **ON_GPU
     )
     assert module.policy.fast and run.metrics[0]["policy/sampler_gap"] < 0.02
-    assert module.sampler.recorder is not None
+    assert module.sampler.replays
     assert run.metrics[-1]["reward/mean"] > run.metrics[0]["reward/mean"] + 0.5
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from lit_rlhf import Experience
 from lit_rlhf.kernels import build, ops
-from lit_rlhf.kernels.differentiable import RMSNorm
+from lit_rlhf.kernels.differentiable import GELU, RMSNorm
 from lit_rlhf.models.attention import LayerSettings
 from lit_rlhf.models.packing import Packing
 
@@ -64,6 +64,12 @@ def test_rms_norm(shape):
     tensors = (torch.randn(shape) * 3, torch.randn(shape[-1]))
     found = with_gradients(lambda x, w: RMSNorm.apply(x, w, 0.01), tensors, torch.float32)
     assert_close(found, with_gradients(lambda x, w: F.rms_norm(x, w.shape, w, 0.01), tensors, torch.float64))
+
+
+def test_gelu():
+    inputs = [torch.cat([torch.linspace(-12, 12, 40001), torch.tensor([-1e4, -0.0, 1e4])]).view(4, -1).T]
+    exact = with_gradients(lambda x: F.gelu(x, approximate="tanh").contiguous(), inputs, torch.float64)
+    assert_close(with_gradients(GELU.apply, inputs, torch.float32), exact)
 
 
 def attention(query, key, value, visible, scale, cap=None):
