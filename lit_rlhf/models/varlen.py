@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,8 +38,8 @@ class Varlen:
         key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         if not _TAKES_GROUPED_HEADS:
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        options = {"enable_gqa": True} if _TAKES_GROUPED_HEADS else {}
-        window = (layer.window - 1 if layer.window else -1, 0)  # the kernel sets a last query against the last key
-        tensors = (query.contiguous(), key, value, *self._starts)
-        output = varlen.varlen_attn(*tensors, *self._longest, scale=layer.scale, window_size=window, **options)
+        options: dict[str, Any] = {"enable_gqa": True} if _TAKES_GROUPED_HEADS else {}
+        options["window_size"] = (layer.window - 1 if layer.window else -1, 0)  # back from a run's own end
+        sequences: list[Any] = [*self._starts, *self._longest]
+        output: Any = varlen.varlen_attn(query.contiguous(), key, value, *sequences, scale=layer.scale, **options)
         return output.unsqueeze(0)
