@@ -16,6 +16,7 @@ import transformers
 from benchmarks.speed_ours import time_rounds
 from benchmarks.workloads import Workload, peak_bytes
 from lit_rlhf import GRPO, Experience
+from lit_rlhf.strategies.heap import keep_freed_memory
 
 HEAD_BYTES = 2**28
 
@@ -42,22 +43,24 @@ def make_model(vocabulary: int, width: int, layers: int) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def rounds_of(scale: int, device: str) -> str:
+def rounds_of(scale: int, device: str, precision: str = "32-true") -> str:
     """`scale` times the prompts, and `scale` times the micro-batches."""
     model = make_model(50_000, 1024, 12) if device == "cuda" else make_model(8000, 256, 4)
     workload = Workload("", 4 * scale, 8, 256 if device == "cuda" else 32, micro_batches=scale)
     rows = [
         {"prompt": " ".join(str(3 + (row + place) % 997) for place in range(32))} for row in range(3 * workload.prompts)
     ]
-    rounds = time_rounds(workload, rows, device, policy=model, tokenizer=Numbers())
+    rounds = time_rounds(workload, rows, device, policy=model, precision=precision, tokenizer=Numbers())
     per_token = median(1000 * one["seconds"] / one["tokens"] for one in rounds)
-    return f"{workload.prompts} prompts a round: {per_token:.3f} ms a token, peak {peak_bytes(device) / 1e9:.2f} GB"
+    peak = peak_bytes(device) / 1e9
+    return f"{workload.prompts} prompts a round, {precision}: {per_token:.3f} ms a token, peak {peak:.2f} GB"
 
 
 def long_completion(device: str) -> str:
     module = GRPO(make_model(150_000, 32, 1), len, tokenizer=Numbers(), kl_coef=0, head_bytes=HEAD_BYTES)
     module.build()
     module.to(device).choose_paths()
+    keep_freed_memory()  # as in a run
     batch = Experience.from_ids([[3, 4]], [[[5] * 4096]]).to(device)
     before, started = peak_bytes(device), time.perf_counter()
     module.policy(batch).logprobs.sum().backward()
@@ -75,5 +78,6 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:  # for its own peak
-        for task in ((rounds_of, 1, device), (rounds_of, 10, device), (long_completion, device)):
+        tasks = [(rounds_of, 1, device), (rounds_of, 10, device), (long_completion, device)]
+        for task in tasks + [(rounds_of, 10, device, "bf16-mixed")] * (device == "cuda"):
             print(pool.submit(*task).result(timeout=1800), flush=True)

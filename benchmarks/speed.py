@@ -72,9 +72,11 @@ def report(name: str, ours: dict, peer: dict | None, rate: float) -> None:
     for label, run in (("lit_rlhf", ours), ("TRL", peer)):
         if run:
             seconds, tokens = (median(one[key] for one in run["rounds"]) for key in ("seconds", "tokens"))
+            each = sorted(1000 * one["seconds"] / one["tokens"] for one in run["rounds"])
             print(
                 f"{name:6} {label:9} {seconds:6.1f} s a round of {tokens:5.0f} tokens, "
-                f"{per_token(run, 'seconds'):6.1f} ms a token ({per_token(run, 'sample'):.1f} sampling), "
+                f"{per_token(run, 'seconds'):6.1f} ms a token ({each[0]:.1f} to {each[-1]:.1f}; "
+                f"{per_token(run, 'sample'):.1f} sampling), "
                 f"peak {run['peak'] / 1e9:.2f} GB"
             )
     if peer:
@@ -87,6 +89,7 @@ def report(name: str, ours: dict, peer: dict | None, rate: float) -> None:
         "round": median(r["seconds"] for r in rounds)
     }
     parts = [f"{phase} {share:.0%} ({spent[phase]:.1f} s)" for phase, share in shares.items() if share]
+    print(f"{name:6} recording the decode step: {median(one['recording'] for one in rounds):.2f} s a round")
     print(f"{name:6} share of the product rate: {', '.join(parts)}", flush=True)
 
 

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import lightning as L
 import torch
@@ -10,18 +11,26 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
 from lit_rlhf import GRPO, PPO, ExperienceDataModule, Sampling
+from lit_rlhf.generation.replay import Replayed
 from lit_rlhf.rewards import RewardModel
 
 
 class Clock(L.Callback):
     def __init__(self, workload: Workload) -> None:
         self.workload, self.rounds, self._started = workload, [], 0.0
+        self._record, self._recording = Replayed._record, 0.0
+
+    def timed_record(self, *arguments: Any) -> Any:
+        started = time.perf_counter()
+        recording = self._record(*arguments)
+        self._recording += time.perf_counter() - started
+        return recording
 
     def on_train_epoch_start(self, trainer: L.Trainer, module: Any) -> None:
         module.sampling = replace(
             module.sampling, max_new_tokens=self.workload.new_tokens if self.rounds else WARM_UP_TOKENS
         )
-        self._started = time.perf_counter()
+        self._started, self._recording = time.perf_counter(), 0.0
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         if torch.cuda.is_available():
@@ -30,6 +39,7 @@ class Clock(L.Callback):
         phases = {
             name: float(trainer.callback_metrics[f"time/{name}"]) for name in ("sample", "reward", "prepare", "train")
         }
+        phases["recording"] = self._recording  # a part of sampling
         flops = needed_flops(module, experience, self.workload)
         self.rounds.append({"seconds": seconds, "tokens": len(experience.ids), **phases, "flops": flops})
 
@@ -55,7 +65,9 @@ def needed_flops(module: Any, experience: Any, workload: Workload) -> dict[str, 
     }
 
 
-def time_rounds(workload: Workload, rows: list[dict], device: str, *, policy: Any = None, **options: Any) -> list[dict]:
+def time_rounds(
+    workload: Workload, rows: list[dict], device: str, *, policy: Any = None, precision: Any = "32-true", **options: Any
+) -> list[dict]:
     options |= {"group_size": workload.group_size, "lr": LR, "kl_coef": KL_COEF, "seed": 0}
     options["sampling"] = Sampling(max_new_tokens=workload.new_tokens)
     if workload.ppo:
@@ -70,7 +82,8 @@ def time_rounds(workload: Workload, rows: list[dict], device: str, *, policy: An
         rows, prompts_per_round=workload.prompts, epochs_per_round=workload.passes, shuffle=False
     )
     clock = Clock(workload)
-    L.Trainer(
+    trainer = L.Trainer(
+        precision=precision,
         accelerator=device,
         devices=1,
         max_epochs=len(rows) // workload.prompts,
@@ -81,5 +94,7 @@ def time_rounds(workload: Workload, rows: list[dict], device: str, *, policy: An
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-    ).fit(module, datamodule=data)
+    )
+    with patch.object(Replayed, "_record", lambda *arguments: clock.timed_record(*arguments)):
+        trainer.fit(module, datamodule=data)
     return clock.rounds[1:]

@@ -1,7 +1,8 @@
 """How a step is recorded: as a CUDA graph, or on a CPU as a list of calls with their arguments bound."""
 
-from collections.abc import Callable
-from functools import partial
+from collections import deque
+from collections.abc import Callable, MutableSequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lit_rlhf.generation.replay import Recorder
 from lit_rlhf.kernels import ops
 
 _CPU_ROWS = (16, 32, 48, 64)  # the linear kernel works on 16 at once; with more than 64, Python's share is small
+_GRAPH_TOLERANCE = 0.02  # of the largest number: a few roundings in bf16
 _WRITES_IN_PLACE = {"add", "cat", "mul", "neg", "sub"}  # torch's function of that name takes `out`
 _READS_VALUES = {"tolist", "numpy", "__array__"}  # these pass by the dispatcher
 
@@ -33,12 +35,21 @@ class CudaRecorder:
         return 1 << (rows - 1).bit_length()
 
     def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        with torch.cuda.device(self._device):
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            _rehearse(run, stream)
-            # Other threads, such as NCCL's, go on using the GPU meanwhile.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                output = run()
+        stream, current = _recording_stream(self._device), torch.cuda.current_stream(self._device)
+        graph = torch.cuda.CUDAGraph()
+        stream.wait_stream(current)
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(stream):  # a failed capture would not restore it
+                expected = rehearse(run)
+                # Other threads, such as NCCL's, go on using the GPU meanwhile.
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    output = run()
+                graph.replay()
+                # The set-up proof runs without autocast, so each graph is also held against its own rehearsal.
+                if not (output - expected).abs().max() <= _GRAPH_TOLERANCE * expected.abs().max():
+                    raise RuntimeError("a CUDA graph differs from the step that it recorded")
+        finally:
+            current.wait_stream(stream)
 
         def replay() -> Tensor:
             graph.replay()
@@ -47,14 +58,15 @@ class CudaRecorder:
         return replay
 
 
-def _rehearse(run: Callable[[], Tensor], stream: torch.cuda.Stream) -> None:
-    """Lets libraries set up on the stream, and refuses a step that reads values before it can spoil a capture."""
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):
-            CpuRecorder().record(run)
-    finally:
-        torch.cuda.current_stream().wait_stream(stream)
+@cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def rehearse(run: Callable[[], Tensor]) -> Tensor:
+    """Lets libraries set up, and refuses a step that reads values before it can spoil a capture. Keeps no tensor."""
+    with _RefuseReads(), _Tape(deque(maxlen=0)):
+        return run()
 
 
 class CpuRecorder:
@@ -88,7 +100,7 @@ class _RefuseReads(TorchFunctionMode):
 class _Tape(TorchDispatchMode):
     """Views and empty tensors need no call: they stay, and later calls write into them."""
 
-    def __init__(self, calls: list[Callable[[], object]]) -> None:
+    def __init__(self, calls: MutableSequence[Callable[[], object]]) -> None:
         super().__init__()
         self._calls = calls
 

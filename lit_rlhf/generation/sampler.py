@@ -88,9 +88,11 @@ class LocalSampler:
             try:
                 with torch.inference_mode():
                     Engine(model, drafts, cache_tokens=self.cache_tokens, recorder=recorder).run()
+                return drafts.episodes()
             except RecordingError as error:
                 self._stop_recording(str(error))
-                return self._sample(policy, requests, sampling, on_forward)
+            del model  # out here, the error no longer holds the first engine either
+            return self._sample(policy, requests, sampling, on_forward)
         return drafts.episodes()
 
     def _stop_recording(self, reason: str) -> None:
@@ -118,9 +120,9 @@ class LocalSampler:
         with quietly(), torch.autocast(torch.device(ranks.device).type, enabled=False):
             for loop in candidates:
                 reason = verdict(partial(attempt, loop), ranks)
-                if reason is None and loop is None and not is_sharded(model) and recorder_for(model):
-                    self.replays = True
-                    if objection := verdict(partial(attempt, None), ranks):
+                if reason is None and loop is None:
+                    self.replays = all(ranks.gather(not is_sharded(model) and recorder_for(model) is not None))
+                    if self.replays and (objection := verdict(partial(attempt, None), ranks)):
                         self._stop_recording(objection)
                 if reason is None:
                     return

@@ -1,5 +1,7 @@
 """Replayed decode steps. Without the kernels, a CPU replays the very operations that a CUDA graph would hold."""
 
+import weakref
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -7,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lit_rlhf import Request, Sampling
 from lit_rlhf.generation.drafts import Drafts
 from lit_rlhf.generation.general import LOOPS
-from lit_rlhf.generation.recorders import CpuRecorder, CudaRecorder
+from lit_rlhf.generation.recorders import CpuRecorder, CudaRecorder, rehearse
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
 from lit_rlhf.generation.weights import for_decoding
 from lit_rlhf.strategies.ranks import Ranks
@@ -106,8 +108,35 @@ READS = {
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", READS)
 def test_a_step_that_looks_at_its_values_is_not_recorded(name, mode):
-    with mode(), pytest.raises(RuntimeError, match="depend on its values"):
-        CpuRecorder().record(lambda: READS[name](torch.ones(3)))
+    for record in (CpuRecorder().record, rehearse):
+        with mode(), pytest.raises(RuntimeError, match="depend on its values"):
+            record(lambda: READS[name](torch.ones(3)))
+
+
+def test_a_rehearsal_keeps_no_intermediate():
+    def run():
+        first = torch.ones(3).exp()
+        held, second = weakref.ref(first), first + 1
+        del first
+        assert held() is None
+        return second
+
+    assert rehearse(run).shape == (3,)
+
+
+def test_ranks_meet_as_often_and_replay_together_when_one_has_no_kernels(kernels, request):
+    class BesideAnother(Ranks):
+        def gather(self, value):
+            gathered.append(value)
+            return [value, False if isinstance(value, bool) else None]
+
+    counts = []
+    for _ in range(2):
+        gathered, sampler = [], LocalSampler(65536)
+        sampler.choose_loop(model_and_episodes("llama")[0], [[3, 4, 5], [6]], BesideAnother(), try_engine=True)
+        counts.append((len(gathered), sampler.loop, sampler.replays))
+        request.getfixturevalue("no_kernels")
+    assert counts == [(2, None, False)] * 2
 
 
 class Stale(CpuRecorder):
