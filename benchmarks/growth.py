@@ -22,12 +22,12 @@ HEAD_BYTES = 2**28
 
 
 class Numbers:
-    """A tokenizer for text that is already ids."""
+    """A tokenizer for text that is already ids. Any other word is 0."""
 
     eos_token_id = None
 
     def encode(self, text: str) -> list[int]:
-        return [int(word) for word in text.split()]
+        return [int(word) if word.isdigit() else 0 for word in text.split()]
 
     def decode(self, ids: list[int]) -> str:
         return " ".join(map(str, ids))
