@@ -26,7 +26,7 @@ def for_decoding(model: nn.Module) -> nn.Module:
             for name, parameter in list(layer.named_parameters()):
                 setattr(layer, name, nn.Parameter(parameter.to(torch.get_autocast_dtype(device)), requires_grad=False))
         elif ops.available(weight) and min(weight.shape) >= ops.FEWEST_OUTPUTS:
-            by_output = (weight.T if type(layer) is Conv1D else weight).contiguous()
+            by_output = ops.transpose(weight) if type(layer) is Conv1D else weight.contiguous()
             layer.forward = partial(_linear, by_output, layer.bias)
     return replica
 

@@ -69,3 +69,20 @@ extern "C" void linear(Index threads, const float* x, const float* weight, const
         }
     }
 }
+
+// to (columns, rows) = from (rows, columns) transposed, in squares that stay in the cache.
+extern "C" void transpose(Index threads, const float* from, float* to, Index rows, Index columns) {
+    constexpr Index SIDE = CACHE_LINE;
+#pragma omp parallel for num_threads(threads)
+    for (Index top = 0; top < rows; top += SIDE)
+        for (Index left = 0; left < columns; left += SIDE) {
+            Index height = std::min(SIDE, rows - top), width = std::min(SIDE, columns - left);
+            float square[SIDE][SIDE];
+            for (Index row = 0; row < height; row++)
+                for (Index at = 0; at < width; at++) square[at][row] = from[(top + row) * columns + left + at];
+            for (Index at = 0; at < width; at++)
+                each_vector(height, [&](Index row, Index count) {
+                    store(to + (left + at) * rows + top + row, load(square[at] + row, count), count);
+                });
+        }
+}

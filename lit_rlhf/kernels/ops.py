@@ -17,6 +17,7 @@ FEWEST_OUTPUTS = 8  # of `linear`
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 _SIGNATURES = {  # after the count of threads: pointers, whole numbers, floats
     "linear": "ppppiii",
+    "transpose": "ppii",
     "attend": "pppppppppiiiiiiiff",
     "attend_packed": "ppppppiiiiiif",
     "attend_packed_backward": "ppppppppppiiiiiiiif",
@@ -70,6 +71,13 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise ValueError(f"A layer of {width} fp32 inputs got {found} of {inputs.dtype}.")
     result = inputs.new_empty((*rows, outputs))
     call("linear", (inputs.contiguous(), weight, bias, result), inputs.numel() // width, width, outputs)
+    return result
+
+
+def transpose(matrix: Tensor) -> Tensor:
+    """`matrix.T.contiguous()`, which torch runs on one thread."""
+    result = matrix.new_empty(matrix.T.shape)
+    call("transpose", (matrix.contiguous(), result), *matrix.shape)
     return result
 
 

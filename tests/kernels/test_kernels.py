@@ -53,6 +53,12 @@ def test_linear_is_exact_and_a_row_does_not_depend_on_the_others(rows):
         assert torch.equal(found[-1:], ops.linear(x[-1:], weight, bias))
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (16, 48), (37, 53)])
+def test_transpose(shape):
+    matrix = torch.randn(shape)
+    assert torch.equal(ops.transpose(matrix), matrix.T) and torch.equal(ops.transpose(matrix.T), matrix)
+
+
 def test_linear_refuses_what_it_would_misread():
     for inputs in (torch.zeros(2, 5), torch.zeros(2, 8).half()):
         with pytest.raises(ValueError, match="8 fp32 inputs"):
