@@ -13,7 +13,7 @@ from lit_rlhf import PPO, ExperienceDataModule, Sampling
 from tests.runs import Recorder, make_trainer
 from tests.tiny import LETTERS, make_tokenizer
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format_1.ckpt"
+FIXTURE = Path(__file__).parent / "a71feed" / "format_1.ckpt"
 EXPECTED = {
     "reward/mean": 0.5,
     "kl/reference": 0.391039,

@@ -1,0 +1,36 @@
+"""Every name, import path, parameter, config key, command and metric of a71feed."""
+
+import json
+import pkgutil
+from pathlib import Path
+
+from tests import test_surface
+from tests.compatibility.record import parameters
+
+RECORD = Path(__file__).with_name("a71feed")
+NAMES = json.loads((RECORD / "names.json").read_text())
+
+
+def test_each_name_is_still_in_the_module_that_defined_it():
+    homes = {path: entry["defined_in"] for path, entry in NAMES.items() if "defined_in" in entry}
+    for path, home in homes.items():
+        assert pkgutil.resolve_name(f"{home}:{path.rpartition('.')[2]}") is pkgutil.resolve_name(path)
+
+
+def test_every_call_means_what_it_did():
+    for path, entry in NAMES.items():
+        then, now = entry["parameters"], parameters(pkgutil.resolve_name(path))
+        assert [each for each in then if each not in now] == [], path
+        positional = [each for each in then if each[1].startswith("POSITIONAL")]
+        assert now[: len(positional)] == positional, path
+        assert [name for name, kind, default in now if [name, kind, default] not in then and not default] == [], path
+
+
+def test_config_keys_commands_and_metrics_stay():
+    def facts(lines):
+        for line in lines:
+            kind, name, rest = line.split(" ", 2)
+            yield from ((kind, name, each) for each in (rest.split() if kind == "command" else [rest]))
+
+    now = [line for line in test_surface.surface() if not line.startswith("lit_rlhf")]
+    assert set(facts((RECORD / "settings.txt").read_text().splitlines())) - set(facts(now)) == set()
