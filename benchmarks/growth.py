@@ -16,7 +16,7 @@ import transformers
 from benchmarks.speed_ours import time_rounds
 from benchmarks.workloads import Workload, peak_bytes
 from lit_rlhf import GRPO, Experience
-from lit_rlhf.strategies.heap import keep_freed_memory
+from lit_rlhf.runtime.patches.allocator import keep_freed_memory
 
 HEAD_BYTES = 2**28
 

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 # Imported on first use, so that a reward's worker process or `lit_rlhf.functional` does not load the rest.
 _HOMES = {
     "GRPO": "algorithms.grpo",
@@ -14,7 +16,7 @@ _HOMES = {
     "RolloutCallback": "callbacks.rollout",
     "ExperienceDataModule": "data.experience",
     "ExampleDataModule": "data.offline",
-    "Source": "data.sources",
+    "Source": "reading.sources",
     "UsageError": "errors",
     "Batch": "experience",
     "Experience": "experience",
@@ -40,12 +42,12 @@ if TYPE_CHECKING:
     from lit_rlhf.callbacks.rollout import RolloutCallback as RolloutCallback
     from lit_rlhf.data.experience import ExperienceDataModule as ExperienceDataModule
     from lit_rlhf.data.offline import ExampleDataModule as ExampleDataModule
-    from lit_rlhf.data.sources import Source as Source
     from lit_rlhf.errors import UsageError as UsageError
     from lit_rlhf.experience import Batch as Batch
     from lit_rlhf.experience import Experience as Experience
     from lit_rlhf.models.adapter import ModuleAdapter as ModuleAdapter
     from lit_rlhf.models.lora import LoRA as LoRA
+    from lit_rlhf.reading.sources import Source as Source
     from lit_rlhf.types import Episode as Episode
     from lit_rlhf.types import Prompt as Prompt
     from lit_rlhf.types import Request as Request

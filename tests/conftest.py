@@ -13,7 +13,7 @@ def pytest_collection_modifyitems(config, items):
     """One worker runs the multi-process tests, one at a time, while the other runs the rest."""
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
-            if item.nodeid.startswith("tests/distributed"):
+            if {"launch", "Job"} & vars(item.module).keys():
                 item.add_marker(pytest.mark.xdist_group("distributed"))
 
 
@@ -35,3 +35,21 @@ def no_kernels(monkeypatch):
 @pytest.fixture(params=["kernels", "no_kernels"])
 def with_and_without_kernels(request):
     request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A tiny Llama with tied embeddings, in a folder. One layer, because ZeRO-3 makes a collective for each module."""
+    from tests.tiny import LETTERS, make_tokenizer, save_model
+
+    options = {"tokenizer": make_tokenizer(LETTERS), "tie_word_embeddings": True, "num_hidden_layers": 1}
+    return save_model(tmp_path_factory.mktemp("base"), **options)
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    """The lines that the data layer logs."""
+    lines = []
+    for module in ("data.prompt_module", "reading.examples"):
+        monkeypatch.setattr(f"lit_rlhf.{module}.rank_zero_info", lines.append)
+    return lines

@@ -14,11 +14,6 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 
 from lit_rlhf.algorithms.optimized import OptimizedModule
-from lit_rlhf.callbacks.keep_last import KeepLast
-from lit_rlhf.callbacks.lifecycle import Lifecycle
-from lit_rlhf.callbacks.resume import Resume
-from lit_rlhf.callbacks.step_guard import StepGuard
-from lit_rlhf.callbacks.wandb_run import WandbRun, rejoin_wandb_run
 from lit_rlhf.checkpoints.export import describe_policy, whole_copy, write_model
 from lit_rlhf.checkpoints.format import fingerprint
 from lit_rlhf.errors import as_settings, require, require_count
@@ -31,6 +26,11 @@ from lit_rlhf.models.network import Network
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
 from lit_rlhf.models.sources import base_parameters, open_model, vocabulary_size, widen_trainable
+from lit_rlhf.runtime.keep_last import KeepLast
+from lit_rlhf.runtime.lifecycle import Lifecycle
+from lit_rlhf.runtime.resume import Resume
+from lit_rlhf.runtime.step_guard import StepGuard
+from lit_rlhf.runtime.wandb_run import WandbRun, rejoin_wandb_run
 from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.pace import Pace
 from lit_rlhf.strategies.ranks import Ranks

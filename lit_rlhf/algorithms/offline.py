@@ -8,12 +8,12 @@ from torch import Tensor
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.data.examples import ExampleReader
 from lit_rlhf.data.offline import Example, ExampleDataModule
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.metrics import Values
 from lit_rlhf.models.sources import vocabulary_size
+from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.types import Message
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lit_rlhf.checkpoints.module import CheckpointedModule
+from lit_rlhf.algorithms.checkpointed import CheckpointedModule
 from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.data.steps import planned_steps
 from lit_rlhf.errors import require, require_choice, require_count, require_number

@@ -10,13 +10,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lit_rlhf.algorithms.offline import OfflineModule, family_of
-from lit_rlhf.data.examples import ExampleReader, Labelled
 from lit_rlhf.data.offline import Example
-from lit_rlhf.data.templates import placeholders
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.models.proof import mismatch, probe_batch
 from lit_rlhf.models.scoring import ScoringNetwork
+from lit_rlhf.reading.examples import ExampleReader, Labelled
+from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.rewards.classifier import length_limit
 from lit_rlhf.rewards.classifier_input import ClassifierInput, check_template
 from lit_rlhf.rewards.models import CLASSIFIER_TEMPLATE, label_index

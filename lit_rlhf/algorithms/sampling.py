@@ -19,7 +19,7 @@ from lit_rlhf.metrics import pass_metrics, sample_metrics
 from lit_rlhf.models.loading import stop_ids
 from lit_rlhf.models.sources import vocabulary_size
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
-from lit_rlhf.rollouts import Rollout, TrainerState, roll_out
+from lit_rlhf.rollout.collector import Rollout, TrainerState, roll_out
 from lit_rlhf.seeds import derive_seed
 from lit_rlhf.strategies.zero import settle, zero_stage
 from lit_rlhf.types import Prompt, Sample, Sampler, Sampling

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.offline import OfflineModule
-from lit_rlhf.data.examples import Demonstration
 from lit_rlhf.data.offline import Example
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.reading.examples import Demonstration
 
 
 class SFT(OfflineModule):

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lit_rlhf.callbacks.keep_last import last_path
 from lit_rlhf.errors import require_count
+from lit_rlhf.runtime.keep_last import last_path
 from lit_rlhf.text import printable
 
 

@@ -15,7 +15,7 @@ from lit_rlhf.errors import require, require_count
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView, sampling_model
 from lit_rlhf.models.loading import stop_ids
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy
-from lit_rlhf.rollouts import Rollout, TrainerState, roll_out
+from lit_rlhf.rollout.collector import Rollout, TrainerState, roll_out
 from lit_rlhf.seeds import derive_seed
 from lit_rlhf.text import printable
 from lit_rlhf.types import Prompt

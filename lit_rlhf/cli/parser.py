@@ -6,7 +6,7 @@ from typing import Any
 from jsonargparse import DefaultHelpFormatter
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lit_rlhf.rewards.verbatim import VerbatimParser
+from lit_rlhf.runtime.patches.verbatim import VerbatimParser
 
 
 class _Formatter(DefaultHelpFormatter):

@@ -12,16 +12,16 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import Dataset
 
-from lit_rlhf.data.formatting import Formatter
-from lit_rlhf.data.lengths import Limiter
 from lit_rlhf.data.mixture import Order
-from lit_rlhf.data.pools import Pool
-from lit_rlhf.data.records import read_row
-from lit_rlhf.data.rows import error_at
-from lit_rlhf.data.schemas import Columns, Reader
-from lit_rlhf.data.sources import Source, as_sources
-from lit_rlhf.data.templates import placeholders
 from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
+from lit_rlhf.reading.formatting import Formatter
+from lit_rlhf.reading.lengths import Limiter
+from lit_rlhf.reading.pools import Pool
+from lit_rlhf.reading.records import read_row
+from lit_rlhf.reading.rows import error_at
+from lit_rlhf.reading.schemas import Columns, Reader
+from lit_rlhf.reading.sources import Source, as_sources
+from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.seeds import permutation
 from lit_rlhf.types import Prompt
 

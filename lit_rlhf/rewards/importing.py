@@ -76,7 +76,7 @@ def _instantiate(cls: type, init_args: Mapping[str, Any], dict_kwargs: Mapping[s
     """Build the class as LightningCLI would, with its arguments checked and converted by their annotations."""
     from jsonargparse import ArgumentError  # training from Python does without it
 
-    from lit_rlhf.rewards.verbatim import VerbatimParser
+    from lit_rlhf.runtime.patches.verbatim import VerbatimParser
 
     parser = VerbatimParser(exit_on_error=False)
     parser.add_class_arguments(cls, "init_args", fail_untyped=False, instantiate=False)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from lit_rlhf.generation import sampler
-from lit_rlhf.strategies import heap
+from lit_rlhf.runtime.patches import allocator as heap
 from tests.runs import fit, make_data, make_module
 from tests.tiny import make_model
 

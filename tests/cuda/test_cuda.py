@@ -83,7 +83,7 @@ def test_the_head_stays_within_its_byte_budget():
 @pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
 @pytest.mark.parametrize("strategy", ["deepspeed_stage_1", "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"])
 def test_lightnings_deepspeed_names_give_the_plain_run(strategy):
-    from tests.distributed.launch import launch
+    from tests.processes.launch import launch
 
     torch.testing.assert_close(launch(trained, 1, strategy), launch(trained, 1, "auto"), atol=1e-5, rtol=0)
 

@@ -4,8 +4,8 @@ import pytest
 from jsonargparse import ArgumentParser
 
 from lit_rlhf.data.prompt_module import PromptDataModule
-from lit_rlhf.data.sources import Source
-from tests.data.common import turns, write
+from lit_rlhf.reading.sources import Source
+from tests.reading.common import turns, write
 
 TRICKY = ["007", "a: b", "{x}", "null", "[1]", "true", "# no comment"]
 SQUARES = {"class_path": "tests.data.test_sources.Squares", "init_args": {"size": 5}}

@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 from lit_rlhf.data.prompt_module import PromptDataModule
-from lit_rlhf.data.sources import Source
 from lit_rlhf.errors import UsageError
-from tests.data.common import TOKENIZER, contents, json_lines, opened, turns, write
+from lit_rlhf.reading.sources import Source
+from tests.reading.common import TOKENIZER, contents, json_lines, opened, turns, write
 
 ROWS = [f"p{number}" for number in range(20)]
 MIXTURE = [Source(["a1", "a2"], weight=0.7), Source([f"b{number}" for number in range(30)], weight=0.3)]

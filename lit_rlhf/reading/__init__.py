@@ -1,0 +1,1 @@
+"""From files and data sets to conversations, prompts and examples. Nothing here depends on Lightning."""

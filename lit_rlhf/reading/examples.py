@@ -1,0 +1,220 @@
+"""Demonstrations, preference pairs and labelled texts, from the same sources and schemas as prompts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from lightning.pytorch.utilities import rank_zero_info
+
+from lit_rlhf.errors import UsageError, require, require_choice, require_count
+from lit_rlhf.reading.formatting import Formatter, gap
+from lit_rlhf.reading.records import Records
+from lit_rlhf.reading.rows import error_at
+from lit_rlhf.reading.schemas import Columns, Record
+from lit_rlhf.reading.sources import as_sources
+from lit_rlhf.text import decode, encode, encode_start
+from lit_rlhf.types import Message
+
+Example = TypeVar("Example")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demonstration:
+    ids: list[int]
+    mask: list[bool]  # True where the assistant wrote the token, each turn's closing stop token included
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair:
+    prompt_ids: list[int]  # the very ids that the policy reads when it samples
+    chosen_ids: list[int]  # the reply alone, with its closing stop token
+    rejected_ids: list[int]
+    prompt: str | list[Message]  # as rewards get it
+    chosen: str
+    rejected: str
+    columns: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labelled:
+    prompt: str | list[Message]  # the text to classify, or what `reply` answers
+    reply: str | None
+    label: Any  # as the data has it, so a table's labels are text
+    columns: Mapping[str, Any]
+
+
+class _LeftOut(Exception):
+    """A row that gives no example. Its message is the cause that it is counted under."""
+
+
+class ExampleReader:
+    """Reads supervised data. The settings mean what `PromptDataModule`'s do, but for the two below.
+
+    Args:
+        answer_column: The column of the reply to imitate or, for labelled texts, of the label.
+        max_tokens: The longest prompt and reply together. `overlong="cut"` shortens prompts, and never a reply.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        prompt_column: int | str | None = None,
+        answer_column: int | str | None = None,
+        template: str = "",
+        system_prompt: str = "",
+        chat: bool | None = None,
+        chat_template: str = "",
+        chat_template_kwargs: dict[str, Any] | None = None,
+        max_tokens: int | None = None,
+        overlong: str = "error",
+    ) -> None:
+        require_choice("overlong", overlong, ("error", "drop", "cut"))
+        if max_tokens is not None:
+            require_count("max_tokens", max_tokens)
+        self.tokenizer, self.max_tokens, self.overlong = tokenizer, max_tokens, overlong
+        self.num_dropped = 0  # rows, over every reading so far
+        self._columns = Columns(prompt_column, answer_column, template or None)
+        self._formatter = Formatter(tokenizer, system_prompt, "", chat, chat_template, chat_template_kwargs or {})
+
+    def demonstrations(self, data: Any, stage: str = "train") -> list[Demonstration]:
+        """One for each row, or for each reply where the template rewrites earlier turns. A bare text is all target."""
+        return self._read(data, stage, "demonstrations", self._demonstrations, self._columns)
+
+    def pairs(self, data: Any, stage: str = "train") -> list[Pair]:
+        """One for each `chosen` and `rejected`, and for every two ranked replies to an OpenAssistant message."""
+        return self._read(data, stage, "pairs", self._pairs, self._columns)
+
+    def labelled(self, data: Any, stage: str = "train") -> list[Labelled]:
+        """Texts with a `label`, `labels` or `score`. They are not tokenised: a classifier has its own input format."""
+        return self._read(data, stage, "labelled texts", self._labelled, replace(self._columns, labelled=True))
+
+    def _read(
+        self, data: Any, stage: str, kind: str, convert: Callable[[Record], list[Example]], columns: Columns
+    ) -> list[Example]:
+        require_choice("stage", stage, ("train", "validate", "test"))
+        examples: list[Example] = []
+        for source in as_sources(data):
+            require(source.weight is None, f"`weight` mixes prompts only; the sources of {kind} are used whole.")
+            records, before = Records(source, stage, columns), len(examples)
+            schemas = {}
+            for place, _, record in records:
+                schemas[record.schema] = True
+                try:
+                    examples += convert(record)
+                except _LeftOut as cause:
+                    records.tally.add(str(cause), place)
+                except UsageError as error:
+                    raise error_at(place, error) from None
+            self.num_dropped += records.tally.num_dropped
+            head = f"{len(examples) - before:,} {kind} from {source.name}, schema {' and '.join(schemas) or 'unknown'}"
+            summary = "; ".join([head, *records.tally.notes()]) + "."
+            require(len(examples) > before, summary)
+            rank_zero_info(summary)
+        return examples
+
+    def _demonstrations(self, record: Record) -> list[Demonstration]:
+        if record.reply is None and isinstance(record.prompt, str) and (record.schema == "text" or not record.columns):
+            return [self._bare_text(record.prompt)]
+        if not (record.reply or "").strip():
+            raise _LeftOut("dropped for lack of a reply, such as a `completion` or a closing assistant's message")
+        found: list[Demonstration] = []
+        for turn, reply in _replies(self._fitted(record, [str(record.reply)])):
+            prompt_ids, (reply_ids,) = self._tokenise(turn, [reply])
+            mask = found.pop().mask if found and prompt_ids[: len(found[-1].ids)] == found[-1].ids else []
+            mask = mask + [False] * (len(prompt_ids) - len(mask)) + [True] * len(reply_ids)
+            found.append(Demonstration(ids=prompt_ids + reply_ids, mask=mask))
+        return found
+
+    def _bare_text(self, text: str) -> Demonstration:
+        ids = self._closed(encode_start(self.tokenizer, text))
+        if self._exceeds(len(ids)):
+            ids = ids[: self.max_tokens]  # no stop token: the text does not end here
+        return Demonstration(ids=ids, mask=[index > 0 for index in range(len(ids))])
+
+    def _pairs(self, record: Record) -> list[Pair]:
+        texts = [(chosen, rejected) for chosen, rejected in record.pairs if chosen != rejected]
+        if not texts:
+            raise _LeftOut("dropped for lack of differing `chosen` and `rejected` replies to one prompt")
+        replies = list(dict.fromkeys(reply for pair in texts for reply in pair))
+        record = self._fitted(record, replies)
+        prompt_ids, reply_ids = self._tokenise(record, replies)
+        ids = dict(zip(replies, reply_ids, strict=True))
+        shared: dict[str, Any] = {"prompt": self._formatter.content(record), "columns": record.columns}
+        return [
+            Pair(prompt_ids=prompt_ids, chosen_ids=ids[a], rejected_ids=ids[b], chosen=a, rejected=b, **shared)
+            for a, b in texts
+        ]
+
+    def _labelled(self, record: Record) -> list[Labelled]:
+        if record.label is None or (isinstance(record.label, str) and not record.label.strip()):
+            raise _LeftOut("dropped for lack of a `label`, or of the `answer_column`")
+        prompt = self._formatter.content(record)
+        return [Labelled(prompt=prompt, reply=record.reply, label=record.label, columns=record.columns)]
+
+    def _exceeds(self, tokens: int) -> bool:
+        """Whether an example has to be cut. One that is too long and may not be cut goes no further."""
+        if self.max_tokens is None or tokens <= self.max_tokens:
+            return False
+        if self.overlong == "drop":
+            raise _LeftOut(f"dropped as over {self.max_tokens:,} tokens")
+        require(
+            self.overlong == "cut",
+            f"the example has {tokens:,} tokens, but `max_tokens` allows {self.max_tokens:,}. Raise it, or set "
+            "`overlong` to 'drop' or 'cut'.",
+        )
+        return True
+
+    def _fitted(self, record: Record, replies: list[str]) -> Record:
+        if self.max_tokens is None:
+            return record
+        prompt_ids, reply_ids = self._tokenise(record, replies)
+        longest = max(map(len, reply_ids))
+        if not self._exceeds(len(prompt_ids) + longest):
+            return record
+        try:
+            return self._formatter.cut(record, self.max_tokens - longest)
+        except UsageError:
+            raise _LeftOut(f"dropped because the reply leaves the prompt none of {self.max_tokens:,} tokens") from None
+
+    def _tokenise(self, record: Record, replies: list[str]) -> tuple[list[int], list[list[int]]]:
+        prompt = self._formatter.prompt(record)
+        reply_ids = []
+        for reply in replies:
+            tail = self._reply_text(record, prompt.text, reply)
+            # In context where the prompt's ids allow it: SentencePiece opens a text of its own with a space.
+            joined = self._formatter.ids(record, prompt.text + tail)
+            in_context = joined[: len(prompt.ids)] == prompt.ids
+            reply_ids.append(self._closed(joined[len(prompt.ids) :] if in_context else encode(self.tokenizer, tail)))
+        return prompt.ids, reply_ids
+
+    def _reply_text(self, record: Record, prompt: str, reply: str) -> str:
+        if not self._formatter.uses_chat(record):
+            return gap(prompt, reply) + reply if record.is_request and not record.prefill else reply
+        whole = self._formatter.chat_text(record, record.prefill + reply)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :].rstrip()  # the line break after the stop token is never sampled
+        # The cue holds something that a finished turn does not, such as an opening <think>.
+        marker = "\ue000"
+        return reply + self._formatter.chat_text(record, marker).rpartition(marker)[2].rstrip()
+
+    def _closed(self, ids: list[int]) -> list[int]:
+        """The ids with an EOS, unless a chat template has closed them with a special token of its own."""
+        eos = self.tokenizer.eos_token_id
+        unknown = getattr(self.tokenizer, "unk_token_id", None)
+        closed = ids and (ids[-1] == eos or (ids[-1] != unknown and _is_special(self.tokenizer, ids[-1])))
+        return ids if closed or eos is None else [*ids, eos]
+
+
+def _is_special(tokenizer: Any, token: int) -> bool:
+    return not decode(tokenizer, [token]) and bool(decode(tokenizer, [token], keep_special=True))
+
+
+def _replies(record: Record) -> Iterator[tuple[Record, str]]:
+    """Each reply to imitate, with the record whose prompt it answers."""
+    if record.imitate_history and isinstance(record.prompt, list):
+        for index, turn in enumerate(record.prompt):
+            asked = index > 0 and record.prompt[index - 1]["role"] in ("user", "tool")
+            if turn["role"] == "assistant" and asked and turn["content"].strip() and "tool_calls" not in turn:
+                yield replace(record, prompt=record.prompt[:index]), turn["content"]
+    yield record, str(record.reply)

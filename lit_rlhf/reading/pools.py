@@ -1,0 +1,125 @@
+"""The usable rows of one source. They are checked once, and tokenised only when drawn."""
+
+import hashlib
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from typing import Any
+
+import numpy as np
+
+from lit_rlhf.errors import UsageError, require
+from lit_rlhf.reading.dialogues import text_of
+from lit_rlhf.reading.lengths import Limiter
+from lit_rlhf.reading.records import Records
+from lit_rlhf.reading.rows import Place, error_at
+from lit_rlhf.reading.schemas import Columns, Record
+from lit_rlhf.reading.sources import Source
+from lit_rlhf.types import Message, Prompt
+
+_NO_ANSWER = "kept without an answer"
+
+
+class _Spool:
+    """Rows in a temporary file, where they cost no memory and outlast changes to their source."""
+
+    BLOCK = 32  # rows pickled together, which is several times faster than singly
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(max_size=16 << 20)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts = array("q")
+        self._newest: list[Any] = []
+
+    def append(self, row: Any) -> None:
+        self._newest.append(row)
+        if len(self._newest) == self.BLOCK:
+            self._starts.append(self._file.seek(0, os.SEEK_END))
+            self._file.write(pickle.dumps(self._newest))
+            self._newest = []
+
+    def __getitem__(self, index: int) -> Any:
+        block, offset = divmod(index, self.BLOCK)
+        if block == len(self._starts):
+            return self._newest[offset]
+        self._file.seek(self._starts[block])
+        return pickle.load(self._file)[offset]
+
+
+class Pool:
+    """`val_share` of the rows are `held`, and the others `kept`; both are arrays of indices."""
+
+    def __init__(
+        self, source: Source, stage: str, columns: Columns, limiter: Limiter, *, min_chars: int, val_share: float
+    ) -> None:
+        records = Records(source, stage, columns)
+        self.source, self.tally, self._reader, self._limiter = source, records.tally, records.reader, limiter
+        self._rows = _Spool() if records.dataset is None else records.dataset
+        self._positions = array("q")
+        self.schemas: dict[str, None] = {}
+        self.columns: dict[str, None] = {}  # those that any row has
+        digest, families = hashlib.sha256(), bytearray()
+        for place, row, record in records:
+            if not self._admits(place, record, min_chars):
+                continue
+            if records.dataset is None:
+                self._rows.append(row)
+            self._positions.append(len(self._positions) if records.dataset is None else place[2])
+            self.schemas[record.schema] = None
+            if not self.columns.keys() >= record.columns.keys():
+                self.columns |= dict.fromkeys(record.columns)
+            if record.ground_truth is None:
+                self.tally.add(_NO_ANSWER, place)
+            else:
+                self.columns["ground_truth"] = None
+            prompt = record.prompt if isinstance(record.prompt, str) else _spelled(record.prompt)
+            # Other objects may print their address, which differs from one process to the next.
+            answer = record.ground_truth if isinstance(record.ground_truth, (str, int, float)) else None
+            digest.update(f"{prompt}\0{record.frame}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))
+            if val_share:
+                families += hashlib.sha256((record.family or prompt).encode()).digest()[:8]
+        if self.tally.counts[_NO_ANSWER] == len(self):  # worth a word only where the other rows have one
+            del self.tally.counts[_NO_ANSWER]
+        require(len(self), "; ".join([f"No prompts in {source.name}", *self.tally.notes()]) + ".")
+        self.digest = digest.hexdigest()
+        held = _lowest(np.frombuffer(families, "<u8"), val_share) if val_share else np.zeros(len(self), dtype=bool)
+        require(not held.all(), f"`val_share` of {val_share} leaves {source.name} no prompt to train on.")
+        self.kept, self.held = np.flatnonzero(~held), np.flatnonzero(held)
+
+    def _admits(self, place: Place, record: Record, min_chars: int) -> bool:
+        if min_chars and len(text_of(record.prompt).strip()) < min_chars:
+            self.tally.add("dropped as shorter than `min_prompt_chars`", place)
+            return False
+        try:
+            if not self._limiter.is_overlong(record):
+                return True
+            # Cut it now, so that one which cannot be cut does not wait until it is drawn to stop the run.
+            cut = self._limiter.overlong == "cut" and self._limiter.prompt(record) is not None
+        except UsageError as error:
+            raise error_at(place, error) from None
+        self.tally.add(f"{'cut to' if cut else 'dropped as over'} {self._limiter.limit:,} tokens", place)
+        return cut
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def record(self, index: int) -> Record:
+        return self._reader(self._rows[self._positions[index]])
+
+    def prompt(self, index: int) -> Prompt:
+        prompt = self._limiter.prompt(self.record(index))
+        if prompt is None:
+            raise UsageError(f"A prompt of {self.source.name} has grown past its limit since it was first read.")
+        return prompt
+
+
+def _spelled(messages: list[Message]) -> str:
+    return "\0".join([f"{turn['role']}\0{turn['content']}" for turn in messages])
+
+
+def _lowest(hashes: np.ndarray, share: float) -> np.ndarray:
+    """A share chosen by content, so that copies of a prompt stay together and the order of rows does not matter."""
+    count = max(1, round(share * len(hashes)))
+    return hashes <= np.partition(hashes, count - 1)[count - 1]

@@ -1,0 +1,286 @@
+"""Which columns hold the prompt, the answer and the replies, told from their names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+from lit_rlhf.errors import UsageError
+from lit_rlhf.reading.answers import final_answer
+from lit_rlhf.reading.dialogues import is_transcript, parse_messages, parse_transcript, split_reply
+from lit_rlhf.reading.rows import listing, plain_name
+from lit_rlhf.reading.templates import fill, placeholders
+from lit_rlhf.types import Message
+
+# Each in order of preference.
+_DIALOGUES = ("messages", "conversations", "conversation")
+_REQUESTS = ("question", "problem", "instruction", "query")
+_PROMPTS = ("prompt", *_DIALOGUES, *_REQUESTS, "chosen", "text", "sentence", "input")
+_ANSWERS = ("ground_truth", "final_answer", "answer", "solution", "target")
+_REPLIES = ("completion", "response", "output")
+_LABELS = ("label", "labels", "score")
+_SCALARS = (str, int, float)
+
+
+@dataclass(slots=True)
+class Record:
+    """What one row says, before any tokenizer sees it."""
+
+    schema: str
+    prompt: str | list[Message]
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    frame: str | None = None  # a template that has only `{prompt}` left to fill
+    is_request: bool = False  # put to an assistant, as opposed to a text to continue
+    prefill: str = ""
+    ground_truth: Any = None
+    label: Any = None
+    reply: str | None = None  # a reply to imitate
+    imitate_history: bool = False  # whether the assistant's earlier turns are worth imitating too
+    pairs: tuple[tuple[str, str], ...] = ()  # (chosen, rejected) replies
+    family: str | None = None  # rows of one family are never divided between training and validation
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The user's settings, for data whose names do not speak for themselves."""
+
+    prompt_column: int | str | None = None
+    answer_column: int | str | None = None
+    template: str | None = None
+    labelled: bool = False  # `answer_column` holds a label, and so is no reply
+    guard_answer: bool = True  # refuse a template that names the answer
+
+    def header_names(self) -> set[str]:
+        """Names that mark a table's header."""
+        given = [plain_name(name) for name in (self.prompt_column, self.answer_column) if isinstance(name, str)]
+        return {*_PROMPTS, *_ANSWERS, *_REPLIES, *_LABELS, "rejected", *given, *placeholders(self.template)}
+
+    @property
+    def by_position(self) -> bool:
+        return isinstance(self.prompt_column, int) or "column_0" in placeholders(self.template)
+
+
+class Reader:
+    """Turns rows into records. The rows of one source need not all have the same columns."""
+
+    def __init__(self, settings: Columns) -> None:
+        self.settings = settings
+        self._schemas: dict[tuple[Any, ...], _Schema] = {}
+        self._bare = Columns(template=settings.template, guard_answer=False)
+        fields = set(placeholders(settings.template))
+        self._bare_name = fields.pop() if len(fields) == 1 else "prompt"  # a string fills a template's only gap
+
+    def __call__(self, row: Any) -> Record:
+        if isinstance(row, (dict, Mapping)):
+            return self._schema(tuple(row), self.settings).read(row)
+        if not isinstance(row, str | list | tuple):
+            raise UsageError(f"a row must be a string, a list of messages or a dict, not {type(row).__name__} {row!r}.")
+        name = self._bare_name if isinstance(row, str) else "messages"
+        record = self._schema((name,), self._bare).read({name: row})
+        record.columns = {}
+        return record
+
+    def _schema(self, keys: tuple[Any, ...], settings: Columns) -> "_Schema":
+        key = (keys, settings is self._bare)
+        if key not in self._schemas:
+            if len(self._schemas) > 1000:  # rows that each have keys of their own
+                self._schemas.clear()
+            self._schemas[key] = _Schema(keys, settings)
+        return self._schemas[key]
+
+
+class _Schema:
+    """The reading of rows that have one set of columns."""
+
+    def __init__(self, keys: tuple[Any, ...], settings: Columns) -> None:
+        self.keys, self.template = keys, settings.template
+        self.named: dict[str, list[Any]] = {}
+        for key in keys:
+            self.named.setdefault(plain_name(key), []).append(key)
+        self.given_answer = self._given("answer_column", settings.answer_column)
+        self.prompt = self._given("prompt_column", settings.prompt_column)
+        self.fields = placeholders(self.template)
+        self.composed = not set(self.fields) <= {"prompt"}  # the template builds the prompt, rather than framing it
+        if self.prompt is None and (not self.composed or "prompt" in self.fields):
+            self.prompt = self._require_prompt()
+        kind = plain_name(self.prompt) if self.prompt is not None else "template"
+        self.answer = self._other(*_ANSWERS, *_REPLIES) if self.given_answer is None else self.given_answer
+        self.reply = self._other(*_REPLIES, "solution", "answer")
+        if self.given_answer is not None and not settings.labelled:
+            self.reply = self.given_answer
+        elif self.reply == self.given_answer:
+            self.reply = None
+        self.label = self._other(*_LABELS) if self.given_answer is None else self.given_answer
+        self.chosen, self.rejected = self._first("chosen"), self._first("rejected")
+        self.system, self.reward_model = self._other("system", "system_prompt"), self._first("reward_model")
+        self.context = self._other("input", "context") if kind == "instruction" else None
+        self.history = self._other("history") if kind == "instruction" else None
+        self.oasst = {"message_id", "messages", "ranked_replies"}.issubset(keys)
+        self.kind, self.name = kind, self._name(kind)
+        self._check_template(settings.guard_answer)
+
+    def _first(self, *names: str) -> Any:
+        keys = next((self.named[name] for name in names if name in self.named), [None])
+        if len(keys) > 1:
+            raise UsageError(f"the columns {listing(keys)} differ only in case or spacing. Rename one of them.")
+        return keys[0]
+
+    def _other(self, *names: str) -> Any:
+        return self._first(*(name for name in names if name != plain_name(self.prompt)))
+
+    def _given(self, setting: str, column: int | str | None) -> Any:
+        if column is None or column in self.keys:
+            return column
+        if isinstance(column, int) and 0 <= column < len(self.keys):
+            return self.keys[column]
+        if plain_name(column) not in self.named:
+            raise UsageError(f"`{setting}` is {column!r}, but the columns are {listing(self.keys)}.")
+        return self._first(plain_name(column))
+
+    def _require_prompt(self) -> Any:
+        key = self._first(*(name for name in _PROMPTS if name != plain_name(self.given_answer)))
+        if key is None:
+            way_out = "Set `prompt_column`, or a `template` that names columns in braces."
+            if "path" in self.keys:  # in a config, a source with a mistyped setting is taken for a row
+                way_out += " If this is meant as a `Source`, check its settings, and give every source a `path`."
+            raise UsageError(f"no column of {listing(self.keys)} is known to hold prompts. {way_out}")
+        return key
+
+    def _name(self, kind: str) -> str:
+        if self.oasst:
+            return "OpenAssistant"
+        if kind == "prompt" and self.reward_model is not None:
+            return "verl"
+        known = {"messages": "OpenAI messages", "conversations": "ShareGPT", "instruction": "Alpaca"}
+        if kind in known or kind == "chosen":
+            return known.get(kind, "hh-rlhf")
+        return kind if self.answer is None else f"{kind}/{plain_name(self.answer)}"
+
+    def _check_template(self, guard_answer: bool) -> None:
+        if self.prompt is not None and self.prompt == self.given_answer:
+            raise UsageError(f"the column {self.prompt!r} cannot be both the prompt and the answer.")
+        secret = {plain_name(self.answer), "reward_model"} | (set(_ANSWERS) if self.given_answer is None else set())
+        for name in set(self.fields) - {"prompt"}:
+            literal = f"For the text {{{name}}} itself, write {{{{{name}}}}}."
+            if name not in self.named:
+                raise UsageError(f"`template` names {{{name}}}, but the columns are {listing(self.keys)}. {literal}")
+            if guard_answer and name in secret:
+                other = "If another column is the answer, set `answer_column`."
+                raise UsageError(f"`template` would put the answer, {{{name}}}, in the prompt. {other} {literal}")
+
+    def read(self, row: Mapping[str, Any]) -> Record:
+        record = Record(self.name, "", row, is_request=self.kind in _REQUESTS)
+        if self.reply is not None:
+            record.reply = _reply_text(row[self.reply])
+        if self.kind == "chosen":
+            self._read_dialogue_pair(row, record)
+        else:
+            if self.prompt is not None:
+                self._read_prompt(row, record)
+            if self.chosen is not None and self.rejected is not None:
+                _set_pair(record, _reply_text(row[self.chosen]), _reply_text(row[self.rejected]))
+        if self.template is not None:
+            self._apply_template(self.template, row, record)
+        if self.system is not None and isinstance(row[self.system], str) and "system" not in self.fields:
+            _add_system(record, row[self.system])
+        if self.oasst:
+            _read_ranking(row, record)
+        record.ground_truth = self._ground_truth(row)
+        record.label = None if self.label is None else row[self.label]
+        return record
+
+    def _read_prompt(self, row: Mapping[str, Any], record: Record) -> None:
+        value = row[self.prompt]
+        if value is None or (isinstance(value, str) and not value):
+            return
+        if isinstance(value, _SCALARS) and self.kind not in _DIALOGUES:
+            record.prompt = _cell(value)
+            if self.context is not None and (context := _cell(row[self.context])).strip():
+                record.prompt += "\n\n" + context
+            if self.history is not None and row[self.history]:
+                record.prompt = [*_history(row[self.history]), {"role": "user", "content": record.prompt}]
+            return
+        record.prompt, last_word = split_reply(parse_messages(value))
+        record.is_request = True
+        if self.kind == "prompt":  # a column of prompts holds no answer: as in TRL, the reply goes on from there
+            record.prefill = last_word or ""
+        elif last_word is not None:
+            record.reply, record.imitate_history = last_word, True
+
+    def _read_dialogue_pair(self, row: Mapping[str, Any], record: Record) -> None:
+        keys = [key for key in (self.chosen, self.rejected) if key is not None]
+        if any(isinstance(row[key], str) and not is_transcript(row[key]) and row[key][:1] != "[" for key in keys):
+            raise UsageError("without a `prompt` column, `chosen` and `rejected` must be whole dialogues.")
+        sides = [parse_transcript(row[key]) if is_transcript(row[key]) else parse_messages(row[key]) for key in keys]
+        record.prompt, record.reply = split_reply(sides[0])
+        record.is_request = record.imitate_history = True
+        if len(sides) == 2:
+            history, rejected = split_reply(sides[1])
+            if history == record.prompt:  # replies to different histories are no pair
+                _set_pair(record, record.reply, rejected)
+
+    def _apply_template(self, template: str, row: Mapping[str, Any], record: Record) -> None:
+        if not self.composed:
+            record.frame = template
+            return
+        prompt = record.prompt
+        last = prompt if isinstance(prompt, str) else prompt[-1]["content"] if prompt else ""
+        values = {name: last if name == "prompt" else _cell(row[self._first(name)]) for name in self.fields}
+        text = fill(template, values.__getitem__) if any(map(str.strip, values.values())) else ""
+        record.prompt = [*prompt[:-1], {"role": "user", "content": text}] if isinstance(prompt, list) else text
+        record.frame = "{prompt}"
+
+    def _ground_truth(self, row: Mapping[str, Any]) -> Any:
+        if self.given_answer is None and self.reward_model is not None:
+            nested = row[self.reward_model]
+            if isinstance(nested, Mapping) and "ground_truth" in nested:
+                return nested["ground_truth"]  # already in the form that its scorer expects
+        value = None if self.answer is None else row[self.answer]
+        if isinstance(value, str):
+            return final_answer(value) or None
+        if type(value) in (int, float) and self.answer != "ground_truth":
+            return _cell(value) or None  # one type for a column that mixes numbers and text
+        return value
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None or (isinstance(value, float) and value != value) else str(value)
+
+
+def _reply_text(value: Any) -> str | None:
+    if isinstance(value, _SCALARS):
+        return _cell(value)
+    turns = [value] if isinstance(value, Mapping) else value
+    last = turns[-1] if isinstance(turns, list | tuple) and turns else None
+    if isinstance(last, Mapping) and ("role" in last or "from" in last):
+        return split_reply(parse_messages(turns))[1]
+    return None  # any other object is for the rewards
+
+
+def _set_pair(record: Record, chosen: str | None, rejected: str | None) -> None:
+    if chosen is not None and rejected is not None:
+        record.reply, record.pairs = chosen, ((chosen, rejected),)
+
+
+def _history(exchanges: Any) -> list[Message]:
+    if not isinstance(exchanges, list) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in exchanges):
+        raise UsageError("`history` must be a list of [instruction, response] pairs.")
+    roles = ("user", "assistant")
+    return [
+        {"role": role, "content": _cell(said)} for pair in exchanges for role, said in zip(roles, pair, strict=True)
+    ]
+
+
+def _add_system(record: Record, system: str) -> None:
+    if system.strip() and record.prompt and record.is_request:
+        turns = [{"role": "user", "content": record.prompt}] if isinstance(record.prompt, str) else record.prompt
+        if turns[0]["role"] != "system":
+            record.prompt = [{"role": "system", "content": system}, *turns]
+
+
+def _read_ranking(row: Mapping[str, Any], record: Record) -> None:
+    replies = row["ranked_replies"]
+    ranked = [reply for reply in replies if reply["rank"] is not None]
+    record.reply = replies[0]["text"] if replies else None
+    record.pairs = tuple((a["text"], b["text"]) for a, b in combinations(ranked, 2) if a["rank"] < b["rank"])
+    record.family = row["messages"][0]["content"]

@@ -1,0 +1,156 @@
+"""Where rows come from: files, the hub, or objects in memory."""
+
+import codecs
+import os
+import re
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lit_rlhf.errors import UsageError, require, require_number
+from lit_rlhf.reading.files import SUFFIXES, find_files, read_file, suffix_of
+from lit_rlhf.reading.rows import Rows, Tally, listing
+
+DEFAULT_SPLITS = {"train": ("train",), "validate": ("validation", "test"), "test": ("test",)}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One body of data, with settings of its own. A list of these is a mixture.
+
+    Args:
+        path: A file, folder, glob or hub id; or a dataset or list of rows.
+        config: The name of a hub data set's configuration.
+        split: The split of a hub data set or folder. By default the one that fits the use: train, validation or test.
+        weight: This source's share of the prompts drawn, relative to the others. Give it to all sources or to none.
+        prompt_column: Overrides the data module's setting for this source.
+        answer_column: Overrides the data module's setting for this source.
+        template: Overrides the data module's setting for this source.
+        encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
+    """
+
+    path: str | Dataset | Path
+    _: KW_ONLY
+    config: str | None = None
+    split: str | None = None
+    weight: float | None = None
+    prompt_column: int | str | None = None
+    answer_column: int | str | None = None
+    template: str = ""
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.weight is not None:
+            require_number("weight", self.weight, positive=True)
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"`encoding` is {self.encoding!r}, which Python does not know.") from None
+
+    @property
+    def name(self) -> str:
+        return str(self.path) if isinstance(self.path, str | os.PathLike) else f"the {type(self.path).__name__}"
+
+
+def as_sources(data: Any) -> list[Source]:
+    """Whatever a user may give as `prompts`, as a list of sources."""
+    if not _lists_sources(data):
+        return [data if isinstance(data, Source) else Source(data)]
+    sources = [item if isinstance(item, Source) else Source(item) for item in data]
+    weighted = {source.weight is not None for source in sources}
+    require(len(weighted) == 1, "Give every source of a mixture a `weight`, or give none a weight.")
+    return sources
+
+
+def _lists_sources(data: Any) -> bool:
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    return any(isinstance(item, Source) for item in data) or all(map(_names_a_file, data))
+
+
+def _names_a_file(item: Any) -> bool:
+    """Nobody means to train on the prompt "train.jsonl"."""
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    return suffix_of(item) in SUFFIXES and (not re.search(r"\s", item) or os.path.isfile(item))
+
+
+def open_source(
+    source: Source, stage: str, tally: Tally, *, names: Collection[str], by_position: bool
+) -> tuple[Rows, Any | None]:
+    """The source's rows, and the dataset that gives them again by index, if there is one."""
+    data: Any = source.path
+    if isinstance(data, str | os.PathLike):
+        path = os.path.expanduser(data)
+        require(path.strip(), "The path of the data is empty.")
+        saved = any(os.path.isfile(os.path.join(path, mark)) for mark in ("state.json", "dataset_dict.json"))
+        files = [] if saved or source.config else _find(path, source.split, DEFAULT_SPLITS[stage])
+        if files:
+            options: dict[str, Any] = {"encoding": source.encoding, "names": names, "by_position": by_position}
+            return chain.from_iterable(read_file(file, tally, **options) for file in files), None
+        data = _load_dataset(path, source, stage, saved=saved)
+    data = _indexable(data, source, stage)
+    # Hugging Face's datasets iterate in batches, many times faster than by index; torch's need not iterate at all.
+    rows = data if _is_instance(data, "datasets", "Dataset") else map(data.__getitem__, range(len(data)))
+    name = source.name
+    return (((name, "index", index), row) for index, row in enumerate(rows)), data
+
+
+def _find(path: str, split: str | None, default_splits: Sequence[str]) -> list[Path]:
+    try:
+        return find_files(path, split, default_splits)
+    except OSError as error:
+        raise UsageError(f"{path[:200]} cannot be read: {error.strerror}.") from error
+
+
+def _load_dataset(path: str, source: Source, stage: str, *, saved: bool) -> Any:
+    hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) and suffix_of(path) not in SUFFIXES
+    require(
+        hub_id or os.path.isdir(path),
+        f"No data file matches {path!r} (the working folder is {os.getcwd()}). Prompts themselves go in a list."
+        if not os.path.isfile(path)
+        else f"{path} is one file, so it has no configuration {source.config!r}. Leave `config` out.",
+    )
+    import datasets
+
+    try:
+        if saved:
+            return datasets.load_from_disk(path)
+        split = source.split or ("train" if stage == "train" else None)
+        return datasets.load_dataset(path, source.config, split=split)
+    except Exception as error:  # the hub client, the network and Arrow share no base class
+        kind = "The folder cannot" if os.path.isdir(path) else "There is no such file or folder, and it cannot"
+        raise UsageError(f"{path}: {kind} be loaded as a Hugging Face data set: {error}") from error
+
+
+def _indexable(data: Any, source: Source, stage: str) -> Any:
+    if _is_instance(data, "datasets", "DatasetDict"):
+        wanted = [source.split] if source.split else DEFAULT_SPLITS[stage]
+        split = next((name for name in wanted if name in data), None)
+        require(split, f"{source.name} has no split {wanted[0]!r}. Set `Source.split` to one of {listing(data)}.")
+        data = data[split]
+    if _is_instance(data, "pandas", "DataFrame"):
+        return data.astype(object).where(data.notna(), None).to_dict("records")
+    if _is_instance(data, "pandas", "Series"):
+        return data.tolist()
+    require(
+        not isinstance(data, DataLoader),
+        "A DataLoader cannot be used, because the data module orders and batches the rows. Pass `loader.dataset`.",
+    )
+    streams = isinstance(data, IterableDataset) or _is_instance(data, "datasets", "IterableDataset")
+    require(
+        hasattr(data, "__len__") and hasattr(data, "__getitem__") and not streams and not isinstance(data, Mapping),
+        f"Rows cannot be read by index from a {type(data).__name__}. Pass a path, a hub id, a map-style dataset, or a "
+        "list of strings or dicts; of a stream, pass `list(itertools.islice(stream, n))`.",
+    )
+    return data
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` without importing: a module that is not loaded has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

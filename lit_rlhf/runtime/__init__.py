@@ -1,0 +1,1 @@
+"""What ties a module to the Trainer, and everything that reaches beyond a library's public API."""

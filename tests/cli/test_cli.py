@@ -1,0 +1,195 @@
+"""The command, called in this process to spare the start-up time. .ci/check-wheel calls the installed one."""
+
+import csv
+import json
+import os
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from lit_rlhf import GRPO, UsageError
+from lit_rlhf.cli import main
+from lit_rlhf.cli.plot import read_run
+from tests.tiny import save_model
+
+FIT = ("fit", "--config", "run.yaml")
+CONFIGS = Path(__file__).parents[2] / "configs"
+DATA = os.environ.get("LIT_RLHF_TEST_DATA")
+DATA_FILES = sorted(p for p in Path(DATA).iterdir() if p.is_file() and p.suffix != ".md") if DATA else [None]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=2048)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, model):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # `seed_everything` writes to it
+    settings = {"policy": model, "reward": "tests.runs.never_ties", "group_size": 2, "sampling": {"max_new_tokens": 4}}
+    data = {"prompts": ["ab", "cd"], "val_prompts": ["x", "y", "z"], "prompts_per_round": 2}
+    config = {
+        "model": {"class_path": "lit_rlhf.GRPO", "init_args": {**settings, "lr": 0.01}},
+        "data": {"class_path": "lit_rlhf.ExperienceDataModule", "init_args": data},
+        "trainer": {"max_epochs": 2, "default_root_dir": "run", "accelerator": "cpu", "enable_progress_bar": False},
+    }
+    Path("run.yaml").write_text(json.dumps(config))
+
+
+def run(*arguments):
+    """The message that the command ended with, if any."""
+    try:
+        main(list(arguments))
+    except SystemExit as end:
+        return end.code or None
+
+
+def logged(version, name):
+    with open(f"run/lightning_logs/version_{version}/metrics.csv") as file:
+        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
+
+
+def test_fit_resume_validate_predict_plot_and_export_print_no_warning():
+    last = ("--config", "run.yaml", "--ckpt_path", "last")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert run(*FIT) is None
+        assert run("fit", *last, "--trainer.max_epochs=3") is None
+        assert run("validate", *last, "--trainer.limit_val_batches=0") is None
+        assert run("predict", *last) is None
+        assert run("predict", *last, "--best_of=8", "--output=out/best.jsonl") is None
+        assert run("plot", "run") is None
+        assert run("export", "run/lightning_logs/version_1/checkpoints/last.ckpt", "tuned") is None
+    assert logged(2, "val/reward/mean") == logged(1, "val/reward/mean")
+    assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+    assert [row["step"] for row in read_run("run")["run"] if "reward/mean" in row] == [0, 1, 2]
+
+    files = ("run/lightning_logs/version_3/predictions.jsonl", "out/best.jsonl")
+    one, best = ([json.loads(line) for line in Path(file).read_text().splitlines()] for file in files)
+    assert [record["prompt"] for record in best] == ["x", "y", "z"]
+    gains = [b["reward"] - a["reward"] for a, b in zip(one, best, strict=True)]
+    assert min(gains) >= 0 and max(gains) > 0
+
+    trained = GRPO.load_from_checkpoint("run/lightning_logs/version_1/checkpoints/last.ckpt").policy.model
+    exported = transformers.AutoModelForCausalLM.from_pretrained("tuned")
+    torch.testing.assert_close(exported.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not DATA, reason="set LIT_RLHF_TEST_DATA to a folder of real data files")
+@pytest.mark.parametrize("path", DATA_FILES, ids=lambda path: path and path.name)
+def test_real_data_trains_for_a_round(path):
+    column = ["--data.prompt_column=0"] if path.suffix == ".tsv" else []
+    once = ("--data.val_prompts=null", "--data.overlong=drop", "--trainer.max_epochs=1")
+    assert run(*FIT, f"--data.prompts={path}", *column, *once) is None
+    (norm,) = logged(0, "optimizer/grad_norm")
+    assert norm > 0
+
+
+def over(**config):
+    return ("--config", json.dumps(config))
+
+
+def of_model(**settings):
+    return over(model={"init_args": settings})
+
+
+BAD_REWARD = {"class_path": "lit_rlhf.rewards.Reward", "init_args": {"fn": "tests.runs.never_ties", "timeout": -1}}
+BAD_CALLBACK = {"class_path": "lit_rlhf.callbacks.ShowSamples", "init_args": {"shown": 0}}
+MISTAKES = [
+    (of_model(lrr=1), "There is no option `model.lrr`. Did you mean `lr`?"),
+    (("--model.sampling.temprature=1",), "no option `model.sampling.temprature`. Did you mean `temperature`?"),
+    (over(trainer={"max_epoch": 1}), "no option `trainer.max_epoch`. Did you mean `trainer.max_epochs`?"),
+    (of_model(lr="fast"), "`model.lr`: Expected a float. Got value: fast"),
+    (of_model(sampling={"top_p": 2}), "`top_p` must be a number above 0 and at most 1"),
+    (of_model(reward=[BAD_REWARD]), "`timeout` must be a number above 0"),
+    (over(trainer={"callbacks": [BAD_CALLBACK]}), "`shown` must be a whole number"),
+    (of_model(policy="./no/such/model"), "`policy`: cannot load './no/such/model'"),
+    (over(model={"class_path": "lit_rlhf.GRPOO"}), "no attribute 'GRPOO'"),
+    (over(optimizer={"class_path": "torch.optim.SGD"}), "move it to `model.init_args.optimizer`"),
+    (("--trainer.strategy=dpp",), "invalid strategy name"),
+    (("--trainer.max_steps=-5",), "`max_steps` must be a non-negative integer"),  # a MisconfigurationException
+    (("--ckpt_path=missing.ckpt",), "There is no checkpoint at missing.ckpt."),
+    (("--config", "quikstart"), "Did you mean `quickstart`?"),
+    (("--config", "model: [1"), "not valid YAML"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "expected"), MISTAKES, ids=[expected for _, expected in MISTAKES])
+def test_a_mistake_is_one_line(arguments, expected):
+    message = run(*FIT, *arguments)
+    assert message.startswith("lit-rlhf: error: ") and expected in message
+    assert "\n" not in message and "Union" not in message
+
+
+def test_a_bug_in_a_users_code_keeps_its_traceback():
+    Path("my_callbacks.py").write_text(
+        "import lightning\nclass Broken(lightning.Callback):\n    def on_train_start(self, *_):\n        1 / 0\n"
+    )
+    with pytest.raises(ZeroDivisionError):
+        run(*FIT, "--trainer.callbacks+=my_callbacks.Broken")
+
+
+def test_shipped_configs_are_listed_and_printed(capsys):
+    run("configs")
+    listed = {line.split()[0] + ".yaml" for line in capsys.readouterr().out.splitlines()}
+    assert listed == {path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.yaml")}
+    run("configs", "quickstart")
+    assert capsys.readouterr().out == (CONFIGS / "quickstart.yaml").read_text()
+
+
+@pytest.mark.parametrize("names", [["quickstart", "variants/dapo"], ["ppo_lora"]], ids="+".join)
+def test_a_printed_config_prints_itself(capsys, names):
+    assert run("fit", *(f"--config={name}" for name in names), "--print_config") is None
+    printed = capsys.readouterr().out
+    Path("printed.yaml").write_text(printed)
+    assert run("fit", "--config=printed.yaml", "--print_config") is None
+    assert capsys.readouterr().out == printed and "default_root_dir: runs/" in printed
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [f"{command} --help" for command in ("predict", "export", "new-model", "plot", "configs")]
+    + [f"fit --model.help {name}" for name in ("GRPO", "PPO", "SFT", "RewardModeling", "DPO")]
+    + [f"fit --data.help {name}" for name in ("ExperienceDataModule", "ExampleDataModule")],
+)
+def test_help_explains_every_option(capsys, monkeypatch, arguments):
+    monkeypatch.setenv("COLUMNS", "1000")
+    assert run(*arguments.split()) is None
+    page = capsys.readouterr().out
+    entries = re.findall(r"(?m)^  (\S.*?)(?:\n? {2,}(.*))?$", page.partition("\n\n")[2])
+    assert len(entries) > 1 and "torch.nn.Linear" not in page
+    assert [name for name, text in entries if not text or text.startswith("(")] == []
+
+
+def write_log(version, steps, name="reward/mean"):
+    path = Path(f"run/lightning_logs/version_{version}/metrics.csv")
+    path.parent.mkdir(parents=True)
+    path.write_text(f"{name},step,epoch\n" + "".join(f"{version},{step},0\n" for step in steps))
+
+
+def test_plot_joins_a_resumed_run_and_keeps_a_new_one_apart():
+    write_log(2, range(4))  # killed two steps after its checkpoint
+    write_log(9, [0], "val/reward/mean")
+    write_log(10, range(2, 5))
+    write_log(11, range(2))
+    curves = {Path(label).name: [row["reward/mean"] for row in rows] for label, rows in read_run("run").items()}
+    assert curves == {"version_2": [2, 2, 10, 10, 10], "version_11": [11, 11]}
+
+
+def test_plot_keeps_apart_a_new_run_with_longer_rounds():
+    write_log(0, [0], "completion/length")
+    write_log(1, [3], "completion/length")
+    assert len(read_run("run")) == 2
+
+
+def test_plot_names_what_it_cannot_draw():
+    assert "There is no run at run" in run("plot", "run")
+    write_log(0, range(2))
+    assert "No run logged nope. Give `--metrics` from: reward/mean." in run("plot", "run", "--metrics", "nope")
+    with pytest.raises(UsageError, match="no `step` column"):
+        read_run("run.yaml")
