@@ -50,6 +50,5 @@ def base(tmp_path_factory):
 def logged(monkeypatch):
     """The lines that the data layer logs."""
     lines = []
-    for module in ("data.prompt_module", "reading.examples"):
-        monkeypatch.setattr(f"lit_rlhf.{module}.rank_zero_info", lines.append)
+    monkeypatch.setattr("lit_rlhf.data.prompt_module.rank_zero_info", lines.append)
     return lines

@@ -1,10 +1,9 @@
 """Demonstrations, preference pairs and labelled texts, from the same sources and schemas as prompts."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
-
-from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
 from lit_rlhf.reading.formatting import Formatter, gap
@@ -47,12 +46,17 @@ class _LeftOut(Exception):
     """A row that gives no example. Its message is the cause that it is counted under."""
 
 
+def _print_to_stderr(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
 class ExampleReader:
-    """Reads supervised data. The settings mean what `PromptDataModule`'s do, but for the two below.
+    """Reads supervised data. The settings mean what `PromptDataModule`'s do, but for those below.
 
     Args:
         answer_column: The column of the reply to imitate or, for labelled texts, of the label.
         max_tokens: The longest prompt and reply together. `overlong="cut"` shortens prompts, and never a reply.
+        report: Called with one summary line per source. Under a Trainer, pass `rank_zero_info`.
     """
 
     def __init__(
@@ -68,12 +72,14 @@ class ExampleReader:
         chat_template_kwargs: dict[str, Any] | None = None,
         max_tokens: int | None = None,
         overlong: str = "error",
+        report: Callable[[str], None] = _print_to_stderr,
     ) -> None:
         require_choice("overlong", overlong, ("error", "drop", "cut"))
         if max_tokens is not None:
             require_count("max_tokens", max_tokens)
         self.tokenizer, self.max_tokens, self.overlong = tokenizer, max_tokens, overlong
         self.num_dropped = 0  # rows, over every reading so far
+        self._report = report
         self._columns = Columns(prompt_column, answer_column, template or None)
         self._formatter = Formatter(tokenizer, system_prompt, "", chat, chat_template, chat_template_kwargs or {})
 
@@ -110,7 +116,7 @@ class ExampleReader:
             head = f"{len(examples) - before:,} {kind} from {source.name}, schema {' and '.join(schemas) or 'unknown'}"
             summary = "; ".join([head, *records.tally.notes()]) + "."
             require(len(examples) > before, summary)
-            rank_zero_info(summary)
+            self._report(summary)
         return examples
 
     def _demonstrations(self, record: Record) -> list[Demonstration]:

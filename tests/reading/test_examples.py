@@ -90,15 +90,21 @@ def test_ranked_replies_give_every_pair_and_the_best_demonstration():
     assert [marked(found) for found in reader.demonstrations(rows)] == ["<s><user>q</s><assistant>[a</s>]"]
 
 
-def test_rows_that_give_no_example_are_counted(logged):
+def test_rows_that_give_no_example_are_counted():
     rows = [{"chosen": turns("q", "a"), "rejected": turns(*other)} for other in ("qb", "qa", "xb")]
-    reader = ExampleReader(TOKENIZER)
+    logged = []
+    reader = ExampleReader(TOKENIZER, report=logged.append)
     assert (len(reader.pairs(rows)), reader.num_dropped) == (1, 2)
     assert "2 dropped for lack of differing" in logged[0]
     with pytest.raises(UsageError, match="0 demonstrations .* 1 dropped for lack of a reply"):
         reader.demonstrations([{"question": "a"}])
     with pytest.raises(UsageError, match="`weight` mixes prompts only"):
         reader.pairs([Source(rows, weight=2)])
+
+
+def test_the_summary_goes_to_stderr_by_default(capsys):
+    ExampleReader(TOKENIZER).demonstrations([{"prompt": "a", "completion": "b"}])
+    assert capsys.readouterr() == ("", "1 demonstrations from the list, schema prompt/completion.\n")
 
 
 def test_overlong_examples_are_refused_dropped_or_lose_prompt_but_never_reply():
