@@ -30,7 +30,7 @@ class _Run(NamedTuple):
 
 
 @dataclass
-class _Block:
+class Block:
     """Runs of similar length with equally long prefixes: they share one attention call, and one mask."""
 
     runs: int
@@ -126,12 +126,12 @@ class _Blocks:
     """The row's attention on any device and in any dtype, as a few padded calls."""
 
     def __init__(self, runs: list[_Run], device: torch.device) -> None:
-        self._blocks: list[_Block] = []
+        self._blocks: list[Block] = []
         queries: list[int] = []
         keys: list[int] = []
         outputs = np.empty(runs[-1].tokens.stop, dtype=np.int64)
         for similar in _similar_runs(runs):
-            block = _Block(len(similar), length=len(similar[0].tokens), prefix=len(similar[0].prefix))
+            block = Block(len(similar), length=len(similar[0].tokens), prefix=len(similar[0].prefix))
             self._blocks.append(block)
             for run in similar:
                 outputs[run.tokens.start : run.tokens.stop] = len(queries) + np.arange(len(run.tokens))
