@@ -1,7 +1,6 @@
 """The built-in sampler: it picks the fastest loop that gives the model's own log-probs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,10 +18,11 @@ from lit_rlhf.generation.recorders import recorder_for
 from lit_rlhf.generation.replay import RecordingError
 from lit_rlhf.generation.weights import for_decoding
 from lit_rlhf.models.loading import quietly
+from lit_rlhf.models.network import sampling_model as sampling_model
 from lit_rlhf.models.padded import logits_and_hidden, pad
 from lit_rlhf.models.proof import mismatch, verdict
 from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.strategies.sharding import is_sharded, replicate
+from lit_rlhf.strategies.sharding import is_sharded
 from lit_rlhf.types import Episode, Request, Sampling
 
 
@@ -33,21 +33,6 @@ class PolicyView:
     model: nn.Module  # in eval mode, with the current weights; whole unless sampling runs in lockstep
     tokenizer: Any
     stop_ids: frozenset[int]
-
-
-@contextmanager
-def sampling_model(model: nn.Module, *, gather: bool) -> Iterator[nn.Module]:
-    """Gathering is a collective; after it, each rank runs alone."""
-    with torch.no_grad():
-        if gather and is_sharded(model):
-            yield replicate(model)
-            return
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            yield model.eval()
-        finally:
-            for module, mode in modes:
-                module.training = mode
 
 
 class LocalSampler:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf.kernels import ops
+from lit_rlhf.models.attention import fast_view
 from lit_rlhf.strategies.sharding import replicate
 
 _MOST_ROWS = 128  # with more, torch's product is as fast as the kernel
@@ -28,7 +29,7 @@ def for_decoding(model: nn.Module) -> nn.Module:
         elif ops.available(weight) and min(weight.shape) >= ops.FEWEST_OUTPUTS:
             by_output = ops.transpose(weight) if type(layer) is Conv1D else weight.contiguous()
             layer.forward = partial(_linear, by_output, layer.bias)
-    return replica
+    return fast_view(replica)
 
 
 def _linear(weight: Tensor, bias: Any, inputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-// Attention for one new token a row: over its group's prompt, and then over the row's own earlier tokens.
+// Attention for one new token per row: over its group's prompt, and then over the row's own earlier tokens.
 #include "queries.h"
 
 namespace {
@@ -59,18 +59,19 @@ void attend_once(const float* query, Span prompt, Span own, float* output, float
 
 }  // namespace
 
-// query and output: (rows, heads * sharing, width). key and value: (rows, heads, width), which go into the own store.
-// Stores: (slots, heads, room, width). seats: (3, rows), each row's prompt slot, prompt length and own place.
+// query and output: (rows, heads * sharing, width). key and value: (rows, heads, width), which go into the KV cache.
+// KV caches: (slots, heads, capacity, width). table: (3, rows), each row's prompt slot, prompt length and position
+// in its completion.
 extern "C" void attend(Index threads, const float* query, const float* key, const float* value,
                        const float* prompt_keys, const float* prompt_values, float* own_keys, float* own_values,
-                       const Index* seats, float* output, Index rows, Index heads, Index sharing, Index width,
-                       Index prompt_room, Index own_room, Index window, float scale, float soft_cap) {
-    std::vector<std::vector<Index>> members(*std::max_element(seats, seats + rows) + 1);
-    for (Index row = 0; row < rows; row++) members[seats[row]].push_back(row);
+                       const Index* table, float* output, Index rows, Index heads, Index sharing, Index width,
+                       Index prompt_capacity, Index own_capacity, Index window, float scale, float soft_cap) {
+    std::vector<std::vector<Index>> members(*std::max_element(table, table + rows) + 1);
+    for (Index row = 0; row < rows; row++) members[table[row]].push_back(row);
     std::vector<float> log_totals(rows * heads * sharing, -INFINITY);
     auto prompt_of = [&](Index row, Index head) {
-        Index at = (seats[row] * heads + head) * prompt_room * width;
-        return Span{prompt_keys + at, prompt_values + at, seats[rows + row]};
+        Index at = (table[row] * heads + head) * prompt_capacity * width;
+        return Span{prompt_keys + at, prompt_values + at, table[rows + row]};
     };
     auto in_blocks = [&](Index slot) { return !window && !soft_cap && members[slot].size() * sharing >= FEWEST_IN_A_BLOCK; };
 #pragma omp parallel num_threads(threads)
@@ -81,18 +82,18 @@ extern "C" void attend(Index threads, const float* query, const float* key, cons
             for (Index head = 0; head < heads; head++)
                 for (Index at = 0, size = in_blocks(slot) ? members[slot].size() * sharing : 0; at < size; at++) {
                     Index row = members[slot][at / sharing];
-                    block.add((row * heads + head) * sharing + at % sharing, seats[rows + row]);
+                    block.add((row * heads + head) * sharing + at % sharing, table[rows + row]);
                     if (block.count < QUERIES && at + 1 < size) continue;
                     block.attend(query, {prompt_of(row, head)}, scale, output, log_totals.data());
                     block.count = 0;
                 }
 #pragma omp for schedule(dynamic, 4) nowait
         for (Index unit = 0; unit < rows * heads; unit++) {
-            Index row = unit / heads, place = seats[2 * rows + row], own_at = unit * own_room * width;
-            std::copy_n(key + unit * width, width, own_keys + own_at + place * width);
-            std::copy_n(value + unit * width, width, own_values + own_at + place * width);
-            Span prompt = prompt_of(row, unit % heads), own{own_keys + own_at, own_values + own_at, place + 1};
-            Index first = window ? prompt.tokens + own.tokens - window : in_blocks(seats[row]) ? prompt.tokens : 0;
+            Index row = unit / heads, position = table[2 * rows + row], own_at = unit * own_capacity * width;
+            std::copy_n(key + unit * width, width, own_keys + own_at + position * width);
+            std::copy_n(value + unit * width, width, own_values + own_at + position * width);
+            Span prompt = prompt_of(row, unit % heads), own{own_keys + own_at, own_values + own_at, position + 1};
+            Index first = window ? prompt.tokens + own.tokens - window : in_blocks(table[row]) ? prompt.tokens : 0;
             own = own.slice(first - prompt.tokens, own.tokens, width), prompt = prompt.slice(first, prompt.tokens, width);
             for (Index at = unit * sharing; at < (unit + 1) * sharing; at++)
                 attend_once(query + at * width, prompt, own, output + at * width, log_totals[at], width, scale, soft_cap);

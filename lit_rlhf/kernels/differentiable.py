@@ -1,7 +1,7 @@
 """The kernels that training passes through, with their gradients."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,14 +9,26 @@ from torch.autograd.function import once_differentiable
 
 from lit_rlhf.kernels.ops import call
 
-_WIDEST_BLOCK = 32  # floats that a kernel adds to a gradient at once
-_MOST_COPIES = 8  # of the keys' gradient, one for each thread that works on a head
+_MAX_BLOCK_WIDTH = 32  # floats that a kernel adds to a gradient at once
+_MAX_COPIES = 8  # of the keys' gradient, one for each thread that works on a head
 _NORM_PARTS = 32
+
+
+class Context(Protocol):
+    """autograd's `ctx`, whose own class declares few of its attributes."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+    numbers: tuple[float, ...]  # ours: what the backward kernel takes after its tensors
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 class GELU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor) -> Tensor:
+    def forward(ctx: Context, inputs: Tensor) -> Tensor:
         ctx.save_for_backward(inputs)
         output = inputs.new_empty(inputs.shape)
         call("gelu", (inputs.contiguous(), output), inputs.numel())
@@ -24,7 +36,7 @@ class GELU(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> Tensor:
+    def backward(ctx: Context, d_output: Tensor) -> Tensor:
         (inputs,) = ctx.saved_tensors
         d_inputs = inputs.new_empty(inputs.shape)
         call("gelu_backward", (inputs.contiguous(), d_output.contiguous(), d_inputs), inputs.numel())
@@ -33,21 +45,21 @@ class GELU(torch.autograd.Function):
 
 class RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Context, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        ctx.epsilon = epsilon
+        ctx.numbers = (epsilon,)
         return rms_norm(inputs, weight, epsilon)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> Any:
+    def backward(ctx: Context, d_output: Tensor) -> Any:
         inputs, weight = ctx.saved_tensors
         width = inputs.shape[-1]
         d_inputs, d_weight = inputs.new_empty(inputs.shape), inputs.new_zeros(_NORM_PARTS, width)
         if weight.shape != (width,):
             raise RuntimeError("A norm's weight was not gathered for the backward pass.")
         tensors = (inputs.contiguous(), weight.contiguous(), d_output.contiguous(), d_inputs, d_weight)
-        call("rms_norm_backward", tensors, inputs.numel() // width, width, _NORM_PARTS, ctx.epsilon)
+        call("rms_norm_backward", tensors, inputs.numel() // width, width, _NORM_PARTS, *ctx.numbers)
         return d_inputs, d_weight.sum(0), None
 
 
@@ -64,23 +76,26 @@ class PackedAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Tensor, window: int, scale: float) -> Tensor:
+    def forward(
+        ctx: Context, query: Tensor, key: Tensor, value: Tensor, runs: Tensor, window: int, scale: float
+    ) -> Tensor:
         (tokens, queries, width), heads = query.shape, len(key)
         output, log_totals = torch.empty_like(query), query.new_empty(tokens, queries)
-        ctx.sizes, ctx.scale = (len(runs), tokens, heads, queries // heads, width, window), scale
+        ctx.numbers = (len(runs), tokens, heads, queries // heads, width, window, scale)
         ctx.save_for_backward(query, key, value, runs, output, log_totals)
-        call("attend_packed", (query, key, value, runs, output, log_totals), *ctx.sizes, scale)
+        call("attend_packed", (query, key, value, runs, output, log_totals), *ctx.numbers)
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> Any:
+    def backward(ctx: Context, d_output: Tensor) -> Any:
         saved = [tensor.contiguous() for tensor in ctx.saved_tensors]
         (heads, tokens, width), threads = saved[1].shape, torch.get_num_threads()
-        parts = min(threads // math.gcd(threads, heads), _MOST_COPIES)
-        padded = math.ceil(width / _WIDEST_BLOCK) * _WIDEST_BLOCK
+        parts = min(threads // math.gcd(threads, heads), _MAX_COPIES)
+        padded = math.ceil(width / _MAX_BLOCK_WIDTH) * _MAX_BLOCK_WIDTH
         d_query, d_pair = torch.empty_like(saved[0]), d_output.new_zeros(2, parts, heads, tokens, padded)
         tensors = (*saved, d_output.contiguous(), d_query, *d_pair)
-        call("attend_packed_backward", tensors, *ctx.sizes, parts, padded, ctx.scale)
+        *sizes, scale = ctx.numbers
+        call("attend_packed_backward", tensors, *sizes, parts, padded, scale)
         d_key, d_value = (d_pair.sum(1) if parts > 1 else d_pair[:, 0])[..., :width]
         return d_query, d_key, d_value, None, None, None

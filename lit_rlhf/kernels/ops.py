@@ -85,20 +85,20 @@ def attend(
     new: tuple[Tensor, Tensor, Tensor],
     prompts: Sequence[Tensor],
     own: Sequence[Tensor],
-    seats: Tensor,
+    table: Tensor,
     settings: tuple[float, int | None, float | None],
 ) -> Tensor:
     """One token's query, key and value, (R, heads, 1, D) each, to (R, 1, heads, D). Stores the key and value in `own`.
 
-    `prompts` and `own` are keys and values, (slots, heads, tokens, D). `seats` (3, R) has each row's prompt slot,
-    prompt length and own place. `settings` are the scale, window and soft cap.
+    `prompts` and `own` are KV caches, (slots, heads, tokens, D). `table` (3, R) has each row's prompt slot,
+    prompt length and position in its completion. `settings` are the scale, window and soft cap.
     """
     query, key, value = (tensor.contiguous() for tensor in new)
     (rows, queries, _, width), heads = query.shape, key.shape[1]
     scale, window, soft_cap = settings
     output = query.new_empty(rows, 1, queries, width)
     sizes = (rows, heads, queries // heads, width, prompts[0].shape[2], own[0].shape[2], window or 0)
-    call("attend", (query, key, value, *prompts, *own, seats, output), *sizes, scale, soft_cap or 0)
+    call("attend", (query, key, value, *prompts, *own, table, output), *sizes, scale, soft_cap or 0)
     return output
 
 

@@ -75,19 +75,19 @@ extern "C" void attend_packed_backward(Index threads, const float* query, const 
             block.gather(query, block.queries, scale), block.gather(d_output, d_outputs, 1), block.sums.zero(width);
             block.each_scored({prefix, own}, [&](Span some) {
                 Index keys = some.tokens, first = (some.keys - key) / width - head * tokens;
-                product(some.values, width, 1, d_outputs.data(), QUERIES, d_scores.data(), QUERIES, keys, width, false);
+                matmul(some.values, width, 1, d_outputs.data(), QUERIES, d_scores.data(), QUERIES, keys, width, false);
                 for (Index at = 0; at < keys; at++)
                     for (Index half = 0; half < 2; half++) {
                         Floats weights = block.scores.at(at, half) = exp(block.scores.at(at, half) - log_total[half]);
                         d_scores.at(at, half) = weights * (d_scores.at(at, half) - mean[half]) * scale;
                     }
-                product(some.keys, 1, width, d_scores.data(), QUERIES, block.sums.data(), QUERIES, width, keys, true);
+                matmul(some.keys, 1, width, d_scores.data(), QUERIES, block.sums.data(), QUERIES, width, keys, true);
                 for (Index column = 0; column < width; column += QUERIES) {
                     Index to = (job * tokens + first) * padded + column;
-                    product(block.scores.data(), QUERIES, 1, d_output_rows.data() + column, padded, d_value + to,
-                            padded, keys, block.count, true);
-                    product(d_scores.data(), QUERIES, 1, query_rows.data() + column, padded, d_key + to, padded, keys,
-                            block.count, true);
+                    matmul(block.scores.data(), QUERIES, 1, d_output_rows.data() + column, padded, d_value + to,
+                           padded, keys, block.count, true);
+                    matmul(d_scores.data(), QUERIES, 1, query_rows.data() + column, padded, d_key + to, padded, keys,
+                           block.count, true);
                 }
             });
             block.scatter(block.sums, d_query);

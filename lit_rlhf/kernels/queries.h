@@ -1,5 +1,5 @@
 // Attention for a block of queries that share their keys. The queries lie across the lanes, so every step is a small
-// matrix product or a sum down a column, and none mixes the lanes of a vector.
+// matmul or a sum down a column, and none mixes the lanes of a vector.
 #pragma once
 #include "vector.h"
 
@@ -17,8 +17,8 @@ struct Span {
 };
 
 // c[i][:] = sum over k of a[i * a_row + k * a_step] * b[k][:], or += with `adds`. Rows of b and c have QUERIES floats.
-inline void product(const float* a, Index a_row, Index a_step, const float* b, Index b_row, float* c, Index c_row,
-                    Index rows, Index steps, bool adds) {
+inline void matmul(const float* a, Index a_row, Index a_step, const float* b, Index b_row, float* c, Index c_row,
+                   Index rows, Index steps, bool adds) {
     constexpr Index TILE = REGISTERS == 32 ? 8 : 4;
     for (Index first = 0; first < rows; first += TILE) {
         Floats sums[TILE][2] = {};
@@ -49,11 +49,11 @@ struct Columns {
 };
 
 struct Queries {
-    static constexpr Index KEYS = 96;  // at a time, so that their scores stay in the first cache
+    static constexpr Index KEYS = 96;  // at a time, so that their scores stay in the L1 cache
 
     Index width, window = 0, count = 0;
     Index units[QUERIES];   // each query's row in arrays of shape (any, width)
-    Ints positions[2] = {};  // and its place among the keys
+    Ints positions[2] = {};  // and its position among the keys
     Columns queries, scores, sums;
 
     void add(Index unit, Index position) {
@@ -80,7 +80,7 @@ struct Queries {
             Index start = window ? std::max<Index>(earliest - window + 1 - offset, 0) : 0;
             for (Index stop = std::min(span.tokens, latest + 1 - offset); start < stop; start += KEYS) {
                 Span some = span.slice(start, std::min(start + KEYS, stop), width);
-                product(some.keys, width, 1, queries.data(), QUERIES, scores.data(), QUERIES, some.tokens, width, false);
+                matmul(some.keys, width, 1, queries.data(), QUERIES, scores.data(), QUERIES, some.tokens, width, false);
                 if (window || offset + start + some.tokens > earliest + 1) hide(offset + start, some.tokens);
                 use(some);
             }
@@ -113,7 +113,7 @@ struct Queries {
                 for (Index at = 0; at < width; at++) sums.at(at, half) *= shrink;
                 total[half] = total[half] * shrink + added, top[half] = best;
             }
-            product(some.values, 1, width, scores.data(), QUERIES, sums.data(), QUERIES, width, some.tokens, true);
+            matmul(some.values, 1, width, scores.data(), QUERIES, sums.data(), QUERIES, width, some.tokens, true);
         });
         for (Index at = 0; at < width; at++) sums.at(at, 0) /= total[0], sums.at(at, 1) /= total[1];
         scatter(sums, output);

@@ -1,4 +1,4 @@
-// What is wanted of a softmax over the vocabulary, a row at a time while it is in the cache, and without storing it.
+// Log-probs, entropy and sampling from a softmax over the vocabulary, one row at a time and without storing it.
 #include "vector.h"
 
 namespace {

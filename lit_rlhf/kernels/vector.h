@@ -66,7 +66,7 @@ inline float largest(const float* row, Index size) {
     return found;
 }
 
-// Below this, exp counts as 0: denormal numbers would slow every product that they enter.
+// Below this, exp counts as 0: denormal numbers would slow every matmul that they enter.
 constexpr float NEGLIGIBLE = -80;
 
 // Finite for -inf, so that 0 times it is 0. NaN stays NaN.

@@ -1,20 +1,18 @@
 """Routes a stock model's attention to a layout of ours, through transformers' `AttentionInterface`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from lit_rlhf.errors import require
-from lit_rlhf.models.fusion import Fusions, fused, fusions
+from lit_rlhf.models.fusion import fused_forward
+from lit_rlhf.runtime.patches.modules import Module, view
+from lit_rlhf.runtime.patches.transformers import attention_name, checkpoint_layers_with, with_attention
 
 _NAME = "lit_rlhf"  # no mask function goes by this name, so transformers builds no mask
-_FUSIONS: ContextVar[Fusions] = ContextVar("fusions")  # of the pass under way
 
 
 class LayerSettings(NamedTuple):
@@ -32,50 +30,56 @@ class Layout(Protocol):
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    lit_rlhf_layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: object,
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or options.get("dropout") or options.get("s_aux") is not None:
+    if attention_mask is not None or others.get("dropout") or others.get("s_aux") is not None:
         raise NotImplementedError("its attention has a mask, dropout or sinks of its own")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    layer = LayerSettings(scale, options.get("sliding_window"), options.get("softcap"))
+    layer = LayerSettings(scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
     # Under autocast, rotary embeddings hand back fp32 queries and keys beside bf16 values.
-    return options["lit_rlhf_layout"].attend(query.to(value.dtype), key.to(value.dtype), value, layer), None
+    return lit_rlhf_layout.attend(query.to(value.dtype), key.to(value.dtype), value, layer), None
 
 
-@contextmanager
-def _implementation(config: Any, name: str | None, replacements: Fusions) -> Iterator[None]:
-    before, token = config._attn_implementation_internal, _FUSIONS.set(replacements)
-    config._attn_implementation_internal = name
-    try:
-        with fused(replacements):
-            yield
-    finally:
-        config._attn_implementation_internal = before
-        _FUSIONS.reset(token)
+def fast_view(model: Module) -> Module:
+    """A view of a transformers model with our attention and fused modules, for `run_trunk`."""
+    stock = vars(model)["config"]
+    if attention_name(stock) == _NAME:
+        return model
+    routed = {"config": with_attention(stock, _NAME, _attention)}
+
+    def changes(module: nn.Module) -> dict | None:
+        if vars(module).get("config") is stock:
+            return routed
+        forward = fused_forward(module)
+        return None if forward is None else {"forward": forward}
+
+    return view(model, changes)
 
 
-def run_trunk(model: Any, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-    """The last hidden states (B, S, H). Outside this call the model is as stock."""
-    AttentionInterface.register(_NAME, _attention)
-    with _implementation(model.config, _NAME, fusions(model)):
-        output = model.base_model(input_ids=ids, position_ids=positions, use_cache=False, lit_rlhf_layout=layout)
-    return output.last_hidden_state
+def run_trunk(model: nn.Module, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    """The last hidden states (B, S, H). A caller with many small passes gives a `fast_view` that it has kept."""
+    trunk = fast_view(model).base_model
+    assert isinstance(trunk, nn.Module)
+    return trunk(input_ids=ids, position_ids=positions, use_cache=False, lit_rlhf_layout=layout).last_hidden_state
 
 
-def set_checkpointing(model: Any, *, enable: bool) -> None:
-    """Also takes over checkpointing that the user has switched on, whose replay would miss our attention."""
-    supported = isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing
-    require(supported or not enable, f"`gradient_checkpointing` is not supported by {type(model).__name__}.")
-    if supported and (enable or any(getattr(part, "gradient_checkpointing", False) for part in model.modules())):
-        model._set_gradient_checkpointing(True, partial(_checkpoint, model.config))
+def is_checkpointing(model: nn.Module) -> bool:
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
 
 
-def _checkpoint(config: Any, layer: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    name, replacements = config._attn_implementation_internal, _FUSIONS.get([])
-
-    def replay(*arguments: Any) -> Any:  # runs again during backward, long after `run_trunk` has returned
-        with _implementation(config, name, replacements):
-            return layer(*arguments, **options)
-
-    # ZeRO-3 empties frozen weights after use, which the check would take for a changed shape.
-    return checkpoint(replay, *arguments, use_reentrant=False, determinism_check="none")
+def set_checkpointing(model: nn.Module, *, enable: bool) -> None:
+    """Also takes over checkpointing that the user has switched on. Backward replays a layer of the pass's own view."""
+    if not (isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing):
+        require(not enable, f"`gradient_checkpointing` is not supported by {type(model).__name__}.")
+    elif enable or is_checkpointing(model):
+        # ZeRO-3 empties frozen weights after use, which the determinism check would take for a changed shape.
+        checkpoint_layers_with(model, partial(checkpoint, use_reentrant=False, determinism_check="none"))

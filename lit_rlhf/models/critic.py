@@ -7,21 +7,23 @@ from torch import Tensor, nn
 
 from lit_rlhf.experience import Experience
 from lit_rlhf.functional.sequences import owners, sequence_sum
-from lit_rlhf.models.network import Network
+from lit_rlhf.models.network import Network, packed_hidden
+from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import main_output, pad, run_model
 
 
 class Trunk(Network):
     """A causal model without a head."""
 
-    def forward(self, batch: Experience) -> Tensor:
-        if self.fast:
-            return self.packed_hidden(batch)
+    def forward(self, batch: Experience, packing: Packing | None = None) -> Tensor:
+        model = self.noiseless_model()
+        if packing := packing or self.pack(batch):
+            return packed_hidden(model, packing)
         rows = pad(batch, batch.ids.device)
-        return main_output(run_model(self.model, rows.ids, rows.attention_mask), "last_hidden_state")[rows.predicts]
+        return main_output(run_model(model, rows.ids, rows.attention_mask), "last_hidden_state")[rows.predicts]
 
-    def probe(self, batch: Experience) -> Tensor:
-        hidden = self(batch).float()  # (T, H)
+    def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
+        hidden = self(batch, packing).float()  # (T, H)
         return hidden @ torch.arange(hidden.shape[1], device=hidden.device).cos()
 
 

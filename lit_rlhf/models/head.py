@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
+from lit_rlhf.kernels.differentiable import Context
 from lit_rlhf.models.softmax import Gradients, statistics, to_gradient_
+from lit_rlhf.runtime.patches.modules import view
 
 # Half of the byte budget keeps softmaxes for backward; the other half is working space for the chunk in hand.
 _CHUNKS_IN_BUDGET = 8
@@ -23,7 +26,7 @@ class LogitRule(NamedTuple):
     temperature: float = 1.0
 
     @classmethod
-    def of(cls, config: Any, temperature: float = 1.0) -> Self:
+    def of(cls, config: PreTrainedConfig, temperature: float = 1.0) -> Self:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None), temperature)
 
@@ -52,11 +55,7 @@ class Distribution(NamedTuple):
 
 def through_head(head: nn.Module, hidden: Tensor, compute: Callable[[Tensor], Any]) -> Any:
     """Call `head` once with `compute` as its forward, so that ZeRO-3 gathers its weight once, whatever the chunks."""
-    head.forward = compute
-    try:
-        return head(hidden)
-    finally:
-        del head.forward
+    return view(head, {head: {"forward": compute}}.get)(hidden)
 
 
 def in_working_dtype(distribution: Distribution) -> Distribution:
@@ -83,17 +82,24 @@ def chunked_statistics(
     """The targets' log-probs, the entropy and KL(distribution || other), each (T,), within `budget` bytes."""
     inputs, weight, bias, rule = in_working_dtype(distribution)
     assert weight is not None
-    most = max(1, budget // (_CHUNKS_IN_BUDGET * 4 * len(weight)))
-    size = math.ceil(len(targets) / math.ceil(len(targets) / most))  # a short last chunk would be a slow product
+    max_rows = max(1, budget // (_CHUNKS_IN_BUDGET * 4 * len(weight)))
+    size = math.ceil(len(targets) / math.ceil(len(targets) / max_rows))  # a short last chunk makes a slow matmul
     chunks = [slice(start, start + size) for start in range(0, len(targets), size)]
     keep = _CHUNKS_KEPT if torch.is_grad_enabled() else 0
     return _ChunkedHead.apply(inputs, weight, bias, rule, targets, other, chunks, keep)
 
 
+class _HeadContext(Context, Protocol):
+    kept: dict[int, Tensor]  # logits, by chunk
+    rule: LogitRule
+    other: Distribution | None
+    chunks: list[slice]
+
+
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: _HeadContext,
         inputs: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -119,9 +125,9 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_chosen: Tensor | None, d_entropy: Tensor | None, d_kl: Tensor | None) -> Any:
+    def backward(ctx: _HeadContext, d_chosen: Tensor | None, d_entropy: Tensor | None, d_kl: Tensor | None) -> Any:
         inputs, weight, bias, targets, found = ctx.saved_tensors
-        rule: LogitRule = ctx.rule
+        rule = ctx.rule
         # The rule's factor goes on these, which spares a pass over the logits.
         outer = (torch.zeros_like(found[0]) if d_chosen is None else d_chosen, d_entropy, d_kl)
         given = Gradients._make(None if each is None else each * (rule.scale / rule.temperature) for each in outer)
@@ -137,14 +143,14 @@ class _ChunkedHead(torch.autograd.Function):
                 chunk = chunk.to(weight.dtype)
                 torch.mm(chunk, weight, out=d_inputs[rows])
                 if ctx.needs_input_grad[1]:
-                    d_weight = _add_product(d_weight, chunk.T, inputs[rows])
+                    d_weight = _add_matmul(d_weight, chunk.T, inputs[rows])
                 if ctx.needs_input_grad[2]:
                     d_bias = chunk.sum(0, dtype=torch.float32) + (0 if d_bias is None else d_bias)
                 del chunk, other_logits
         return d_inputs, d_weight, d_bias, None, None, None, None, None
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """Sums in fp32, whatever the factors are."""
     if total is None:
         return (left @ right).float()

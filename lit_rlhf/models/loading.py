@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from lit_rlhf.errors import UsageError, require
+from lit_rlhf.runtime.patches.transformers import quietly as quietly
 
 ModelSource = str | os.PathLike | nn.Module
 
@@ -19,22 +20,6 @@ _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "local_files_only"
 
 def hub_options(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {"trust_remote_code": False} | {key: model_kwargs[key] for key in _HUB_OPTIONS if key in model_kwargs}
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Without transformers' bars and its report of unused weights; we check for missing ones ourselves."""
-    logging = transformers.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    previous = logging.set_tqdm_hook(
-        lambda factory, arguments, options: factory(*arguments, **options | {"disable": True})
-    )
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(previous)
-        logging.set_verbosity(verbosity)
 
 
 @contextmanager

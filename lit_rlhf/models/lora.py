@@ -1,8 +1,7 @@
 """LoRA through peft. The adapters are injected into the stock model, which stays the module that we call."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,6 +11,9 @@ from transformers.utils import find_adapter_config_file
 
 from lit_rlhf.errors import UsageError, require, require_count, require_number
 from lit_rlhf.models.loading import hub_options, loading
+from lit_rlhf.runtime.patches.modules import view
+from lit_rlhf.runtime.patches.peft import adapter_switches, is_adapter_layer
+from lit_rlhf.runtime.patches.transformers import forget_adapters
 
 TRAINED, FROZEN = "default", "reference"  # adapter names
 
@@ -45,13 +47,13 @@ def has_adapter(model: nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def unwrap(model: Any) -> nn.Module:
+def unwrap(model: nn.Module) -> nn.Module:
     """The transformers model inside a `PeftModel`, adapters included."""
-    if not has_adapter(model):
+    if not (configs := getattr(model, "peft_config", None)):
         return model
-    require(list(model.peft_config) == [TRAINED], f"`policy` must have one adapter, named {TRAINED!r}.")
-    require(model.peft_config[TRAINED].peft_type == "LORA", "Of peft's methods, only LoRA is supported.")
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    require(list(configs) == [TRAINED], f"`policy` must have one adapter, named {TRAINED!r}.")
+    require(configs[TRAINED].peft_type == "LORA", "Of peft's methods, only LoRA is supported.")
+    return getattr(model, "get_base_model", lambda: model)()
 
 
 def adapter_base(source: str, model_kwargs: Mapping[str, Any]) -> str | None:
@@ -88,18 +90,18 @@ def add_adapter(model: nn.Module, settings: LoRA | Mapping[str, Any]) -> None:
     vars(model)["starts_as_base"] = True  # a new adapter adds 0, so the bare base is the starting policy
 
 
-def add_frozen_adapter(model: Any) -> None:
+def add_frozen_adapter(model: nn.Module) -> None:
     """A second adapter of the same shape, to hold the reference."""
     from peft import inject_adapter_in_model
 
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    config = copy.deepcopy(model.peft_config[TRAINED])
-    config.init_lora_weights = True  # other initialisations rewrite the base
     configs = vars(model).pop("peft_config")  # or peft warns of a second adapter
+    config = copy.deepcopy(configs[TRAINED])
+    config.init_lora_weights = True  # other initialisations rewrite the base
     inject_adapter_in_model(config, model, FROZEN)
     model.peft_config = configs
     for layer in _adapter_layers(model):
-        layer._active_adapter = [TRAINED]
+        vars(layer).update(adapter_switches(TRAINED))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in trainable)
     for frozen, trained in adapter_pairs(model):
@@ -128,23 +130,16 @@ def base_values(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
 
 
 def _adapter_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if "_disable_adapters" in vars(module)]
+    return list(filter(is_adapter_layer, model.modules()))
 
 
-@contextmanager
-def using_adapter(model: nn.Module, name: str | None) -> Iterator[None]:
-    """None is the bare base. peft's own switches also flip `requires_grad`, which sharded weights must keep."""
-    layers = _adapter_layers(model)
-    for layer in layers:
-        layer._disable_adapters, layer._active_adapter = name is None, [name or TRAINED]
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer._disable_adapters, layer._active_adapter = False, [TRAINED]
+def with_adapter(model: nn.Module, name: str | None) -> nn.Module:
+    """A view of the model that applies another adapter than the trained one. None is the bare base."""
+    switches = adapter_switches(name or TRAINED, enabled=name is not None)
+    return view(model, lambda module: switches if is_adapter_layer(module) else None)
 
 
-def merge_adapter(replica: Any) -> None:
+def merge_adapter(replica: nn.Module) -> None:
     """Fold the trained adapter into fp32 copies of a replica's weights, and take peft's layers out of it."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
@@ -159,5 +154,4 @@ def merge_adapter(replica: Any) -> None:
             replica.set_submodule(name, base)
         elif isinstance(layer, ModulesToSaveWrapper):
             replica.set_submodule(name, layer.modules_to_save[TRAINED])
-    vars(replica).pop("peft_config", None)
-    replica._hf_peft_config_loaded = False
+    forget_adapters(replica)

@@ -1,6 +1,12 @@
-"""What the policy and a separate critic have in common."""
+"""What the policy and a separate critic have in common.
+
+No pass edits the model. What a pass needs changed (attention, an adapter, eval mode) it changes in a view: a second
+tree of modules over the same parameters, made for that pass alone.
+"""
 
 import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 import torch
@@ -10,6 +16,9 @@ from transformers import PreTrainedModel
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.attention import run_trunk, set_checkpointing
 from lit_rlhf.models.packing import Packing
+from lit_rlhf.runtime.patches.modules import is_dropout, view
+from lit_rlhf.runtime.patches.transformers import stop_rescaling
+from lit_rlhf.strategies.sharding import is_sharded, replicate
 
 
 class Network(nn.Module):
@@ -18,6 +27,7 @@ class Network(nn.Module):
     Attributes:
         model: The transformers model or the user's own module, whose code is unchanged.
         fast: Whether the packed pass has been proven on it.
+        needs_eval_mode: Whether it has noise in train mode that `zero_dropout` does not reach.
         original_config: Its config as it came, for export.
     """
 
@@ -28,23 +38,26 @@ class Network(nn.Module):
         self.model: Any = model
         self.fast = False
         self.needs_eval_mode = False
-        self.last_windows: list[int | None] = []  # for the proof
         self.original_config = copy.deepcopy(model.config) if isinstance(model, PreTrainedModel) else None
-        _zero_dropout(model)
-        _stop_rescaling(model)
+        self.zero_dropout()
+        stop_rescaling(model)
         set_checkpointing(model, enable=gradient_checkpointing)
         self.train()
+
+    def zero_dropout(self) -> None:
+        """Call it again after adding modules, such as adapters."""
+        for module in self.model.modules():
+            if is_dropout(module):
+                module.p = 0.0
+            for name, value in list(vars(module).items()):
+                if isinstance(value, float) and ("drop" in name or "jitter" in name):
+                    setattr(module, name, 0.0)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.needs_eval_mode:
             self.model.eval()
         return self
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if self.needs_eval_mode and self.model.training:  # after validation, Lightning sets modes without `train`
-            self.model.eval()
-        return super().__call__(*arguments, **options)
 
     @property
     def context_length(self) -> int | None:
@@ -54,32 +67,33 @@ class Network(nn.Module):
             return None
         return getattr(config, "max_position_embeddings", None) or getattr(self.model, "context_length", None)
 
-    def packed_hidden(self, batch: Experience) -> Tensor:
-        """(T, H): the state from which each completion token was predicted."""
-        packing = Packing(batch, batch.ids.device)
-        hidden = run_trunk(self.model, packing.ids, packing.positions, packing)
-        self.last_windows = list(packing.windows)
-        return hidden.squeeze(0).index_select(0, packing.predictors)
+    def noiseless_model(self) -> Any:
+        """What a pass calls. After validation, Lightning restores train mode without calling `train`."""
+        return _eval_view(self.model) if self.needs_eval_mode and self.model.training else self.model
 
-    def probe(self, batch: Experience) -> Tensor:
-        """The (T,) numbers that the proof compares between the two paths."""
+    def sampling_model(self, *, gather: bool) -> AbstractContextManager[nn.Module]:
+        return sampling_model(self.model, gather=gather)
+
+    def pack(self, batch: Experience) -> Packing | None:
+        """None on the general path."""
+        return Packing(batch, batch.ids.device) if self.fast else None
+
+    def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
+        """The (T,) numbers that the proof compares between the two paths. A `packing` forces the fast one."""
         raise NotImplementedError
 
 
-def _zero_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = 0.0
-        for name, value in list(vars(module).items()):
-            if isinstance(value, float) and ("drop" in name or "jitter" in name):
-                setattr(module, name, 0.0)
+def packed_hidden(model: nn.Module, packing: Packing) -> Tensor:
+    """(T, H): the state from which each completion token was predicted."""
+    return run_trunk(model, packing.ids, packing.positions, packing).squeeze(0).index_select(0, packing.predictors)
 
 
-def _stop_rescaling(model: Any) -> None:
-    """RWKV divides its weights in place whenever it enters eval mode, which would corrupt training and saving."""
-    if getattr(getattr(model, "config", None), "rescale_every", 0):
-        if model.base_model.layers_are_rescaled:
-            model.train()
-            with torch.no_grad():
-                model.base_model._rescale_layers()
-        model.config.rescale_every = 0
+@contextmanager
+def sampling_model(model: nn.Module, *, gather: bool) -> Iterator[nn.Module]:
+    """A stand-in for `model`, in eval mode. Gathering is a collective; after it, each rank runs alone."""
+    with torch.no_grad():
+        yield replicate(model) if gather and is_sharded(model) else _eval_view(model)
+
+
+def _eval_view(model: nn.Module) -> nn.Module:
+    return view(model, lambda module: {}).eval()

@@ -1,4 +1,4 @@
-"""One row without padding, in which a group's prompt stands once and each of its completions attends to it."""
+"""One row without padding, in which a group's prompt appears once and each of its completions attends to it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,11 +19,11 @@ from lit_rlhf.kernels.differentiable import PackedAttention
 from lit_rlhf.models import varlen
 from lit_rlhf.models.attention import LayerSettings
 
-_SHORTEST_SHARE_OF_A_BLOCK = 0.7  # less wastes work on padding; more makes many small attention calls
+_MIN_BLOCK_FILL = 0.7  # of a block's length; less wastes work on padding; more makes many small attention calls
 
 
 class _Run(NamedTuple):
-    """Consecutive tokens of the row, which also see a `prefix` that stands elsewhere in it."""
+    """Consecutive tokens of the row, which also see a `prefix` that lies elsewhere in it."""
 
     tokens: range
     prefix: range
@@ -69,7 +69,7 @@ class Packing:
 
     Attributes:
         ids, positions: (1, S) the model's input.
-        predictors: (T,) for each completion token, the place in the row whose output predicts it.
+        predictors: (T,) for each completion token, the index in the row whose output predicts it.
         windows: The sliding window of each layer that has attended.
     """
 
@@ -111,13 +111,13 @@ class Packing:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         self.windows.append(layer.window)
-        if ops.available(query) and not layer.soft_cap and self._suits_the_kernel(query, key, value):
+        if ops.available(query) and not layer.soft_cap and self._fits_kernel(query, key, value):
             tensors = (x.contiguous() for x in (query.squeeze(0).transpose(0, 1), key.squeeze(0), value.squeeze(0)))
             return PackedAttention.apply(*tensors, self._bounds, layer.window or 0, layer.scale).unsqueeze(0)
         layout = self.by_varlen if varlen.applies(query, value, layer) else self.by_blocks
         return layout.attend(query, key, value, layer)
 
-    def _suits_the_kernel(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    def _fits_kernel(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
         shape = (1, key.shape[1], self.ids.shape[1], query.shape[3])
         return key.shape == value.shape == shape and query.shape[2] == shape[2] and query.shape[1] % shape[1] == 0
 
@@ -156,7 +156,7 @@ def _similar_runs(runs: list[_Run]) -> Iterator[list[_Run]]:
     by_prefix: dict[int, list[list[_Run]]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: -len(run.tokens)):
         blocks = by_prefix[len(run.prefix)]
-        if not blocks or len(run.tokens) < _SHORTEST_SHARE_OF_A_BLOCK * len(blocks[-1][0].tokens):
+        if not blocks or len(run.tokens) < _MIN_BLOCK_FILL * len(blocks[-1][0].tokens):
             blocks.append([])
         blocks[-1].append(run)
     for blocks in by_prefix.values():

@@ -1,8 +1,8 @@
 """The general path: right-padded rows through the model's own forward. Causality alone hides the padding."""
 
+import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,10 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.experience import Experience
+from lit_rlhf.runtime.patches.modules import view
+from lit_rlhf.runtime.patches.transformers import NO_OUTPUT_CAPTURE
 
-NEVER = -1e30  # stands for a logit of minus infinity, whose product with a probability of 0 would be NaN
+MIN_LOGIT = -1e30  # stands for a logit of minus infinity, which times a probability of 0 would be NaN
 
 
 class Padded(NamedTuple):
@@ -42,11 +44,11 @@ def run_model(model: nn.Module, ids: Tensor, attention_mask: Tensor | None = Non
     return model(input_ids=ids, attention_mask=attention_mask, use_cache=False)
 
 
-def field_of(output: Any, name: str) -> Tensor | None:
+def field_of(output: object, name: str) -> Tensor | None:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
-def main_output(output: Any, name: str) -> Tensor:
+def main_output(output: object, name: str) -> Tensor:
     """`output` itself if it is a tensor, or else its field or first item."""
     found = output if isinstance(output, Tensor) else field_of(output, name)
     found = output[0] if found is None and isinstance(output, tuple) else found
@@ -61,25 +63,21 @@ def main_output(output: Any, name: str) -> Tensor:
 def logits_and_hidden(model: nn.Module, rows: Padded) -> tuple[Tensor, Tensor | None]:
     """(T, V) and, if the model shows them, (T, H)."""
     seen: list[Tensor] = []
-    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
-    hook = head and head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    try:
-        output = run_model(model, rows.ids, rows.attention_mask)
-    finally:
-        if hook:
-            hook.remove()
+    if isinstance(model, PreTrainedModel) and (head := model.get_output_embeddings()) is not None:
+        hooked = view(model, {model: NO_OUTPUT_CAPTURE, head: {}}.get)
+        hooked.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        model = hooked
+    output = run_model(model, rows.ids, rows.attention_mask)
     hidden = seen[-1] if seen else field_of(output, "last_hidden_state")
-    logits = main_output(output, "logits")[rows.predicts].float().clamp(min=NEVER)
+    logits = main_output(output, "logits")[rows.predicts].float().clamp(min=MIN_LOGIT)
     return logits, None if hidden is None else hidden[rows.predicts]
 
 
-@contextmanager
-def padding_id(model: Any, last_tokens: Sequence[int]) -> Iterator[int]:
-    """Decoders score the last token that is not the config's pad id. Where there is none, lend one that ends no row."""
-    config = model.config.get_text_config()
-    own = getattr(config, "pad_token_id", None)
-    config.pad_token_id = next(token for token in itertools.count() if token not in last_tokens) if own is None else own
-    try:
-        yield config.pad_token_id
-    finally:
-        config.pad_token_id = own
+def with_pad_id(model: PreTrainedModel, last_tokens: Sequence[int]) -> tuple[PreTrainedModel, int]:
+    """Decoders score the last token that is not the config's pad id. Without one, a view gets one that ends no row."""
+    if (pad_id := getattr(model.config.get_text_config(), "pad_token_id", None)) is not None:
+        return model, pad_id
+    pad_id = next(token for token in itertools.count() if token not in last_tokens)
+    config = (copy.copy if model.config.get_text_config() is model.config else copy.deepcopy)(model.config)
+    config.get_text_config().pad_token_id = pad_id
+    return view(model, {model: {"config": config}}.get), pad_id

@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from lit_rlhf.experience import Experience
+from lit_rlhf.models import lora
 from lit_rlhf.models.head import (
     Distribution,
     LogitRule,
@@ -14,7 +16,8 @@ from lit_rlhf.models.head import (
     in_working_dtype,
     through_head,
 )
-from lit_rlhf.models.network import Network
+from lit_rlhf.models.network import Network, packed_hidden
+from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import logits_and_hidden, pad
 from lit_rlhf.strategies.sharding import is_sharded
 
@@ -40,31 +43,47 @@ class Policy(Network):
         super().__init__(model, gradient_checkpointing=gradient_checkpointing)
         self.temperature, self.head_bytes = temperature, head_bytes
 
-    def __call__(self, batch: Experience, *, kl_to: Distribution | None = None) -> PolicyOutput:
-        return super().__call__(batch, "statistics", kl_to)
+    def __call__(
+        self, batch: Experience, *, kl_to: Distribution | None = None, adapter: str | None = lora.TRAINED
+    ) -> PolicyOutput:
+        """`adapter` names the LoRA adapter that this pass applies; None is the bare base."""
+        return super().__call__(batch, "statistics", kl_to, adapter)
 
-    def distribution(self, batch: Experience) -> Distribution:
+    def distribution(self, batch: Experience, *, adapter: str | None = lora.TRAINED) -> Distribution:
         """The whole next-token distribution, without gradients, as another policy's `kl_to`."""
         copy_head = is_sharded(self)  # a gathered weight is freed after the pass
         with torch.no_grad():
-            return super().__call__(batch, "copied distribution" if copy_head else "distribution")
+            return super().__call__(batch, "copied distribution" if copy_head else "distribution", None, adapter)
 
     def hidden(self, batch: Experience) -> Tensor | None:
         """`PolicyOutput.hidden` alone, which spares the fast path its head."""
         return super().__call__(batch, "hidden")
 
-    def probe(self, batch: Experience) -> Tensor:
-        return self(batch).logprobs
+    def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
+        return super().__call__(batch, "statistics", packing=packing).logprobs
 
-    def forward(self, batch: Experience, wanted: str, kl_to: Distribution | None = None) -> Any:
+    def forward(
+        self,
+        batch: Experience,
+        wanted: str,
+        kl_to: Distribution | None = None,
+        adapter: str | None = lora.TRAINED,
+        packing: Packing | None = None,
+    ) -> Any:
         """Every pass goes through here, where sharding strategies hook in."""
-        return (self._packed if self.fast else self._padded)(batch, wanted, kl_to)
+        model = self.noiseless_model()
+        if adapter != lora.TRAINED:
+            model = lora.with_adapter(model, adapter)
+        if packing := packing or self.pack(batch):
+            return self._chunked_head(model, packed_hidden(model, packing), batch, wanted, kl_to)
+        return self._padded(model, batch, wanted, kl_to)
 
-    def _packed(self, batch: Experience, wanted: str, kl_to: Distribution | None) -> Any:
-        hidden = self.packed_hidden(batch)
+    def _chunked_head(
+        self, model: PreTrainedModel, hidden: Tensor, batch: Experience, wanted: str, kl_to: Distribution | None
+    ) -> Any:
         if wanted == "hidden":
             return hidden
-        head, rule = self.model.get_output_embeddings(), LogitRule.of(self.model.config, self.temperature)
+        head, rule = model.get_output_embeddings(), LogitRule.of(model.config, self.temperature)
 
         def compute(inputs: Tensor) -> Any:
             if wanted == "statistics":
@@ -77,8 +96,8 @@ class Policy(Network):
         result = through_head(head, hidden, compute)
         return PolicyOutput._make([*result, hidden]) if wanted == "statistics" else result
 
-    def _padded(self, batch: Experience, wanted: str, kl_to: Distribution | None) -> Any:
-        logits, hidden = logits_and_hidden(self.model, pad(batch, batch.ids.device))
+    def _padded(self, model: nn.Module, batch: Experience, wanted: str, kl_to: Distribution | None) -> Any:
+        logits, hidden = logits_and_hidden(model, pad(batch, batch.ids.device))
         if wanted == "statistics":
             return PolicyOutput(*dense_statistics(logits / self.temperature, batch.ids, kl_to), hidden)
         return (

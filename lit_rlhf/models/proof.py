@@ -11,10 +11,11 @@ from transformers import PreTrainedModel
 from lit_rlhf.errors import is_out_of_memory, require
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import varlen
-from lit_rlhf.models.attention import LayerSettings, Layout
+from lit_rlhf.models.attention import LayerSettings, Layout, is_checkpointing
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.policy import Policy
+from lit_rlhf.runtime.patches.transformers import takes_attention_function
 from lit_rlhf.strategies.ranks import Ranks
 
 # Largest error, as a share of the spread of the numbers compared.
@@ -63,7 +64,7 @@ def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *,
             network.train()
             expected = network.probe(batch)
             rank_zero_info(f"The {name} has noise that is not a dropout module, so it stays in eval mode.")
-            if getattr(network.model, "is_gradient_checkpointing", False):
+            if is_checkpointing(network.model):
                 rank_zero_warn(
                     f"`gradient_checkpointing` does nothing in eval mode: set the {name}'s dropout to 0 in its config."
                 )
@@ -73,8 +74,12 @@ def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *,
             return
 
         def attempt() -> str | None:
-            network.fast = True
-            return _obstacle(network) or mismatch(network.probe(batch), expected, network) or _unseen_window(network)
+            packing = Packing(batch, batch.ids.device)
+            return (
+                _obstacle(network)
+                or mismatch(network.probe(batch, packing), expected, network)
+                or _unseen_window(network, packing.windows)
+            )
 
         reason = verdict(attempt, ranks)
     network.fast = reason is None
@@ -127,7 +132,7 @@ def _obstacle(network: Network) -> str | None:
     model = network.model
     if not isinstance(model, PreTrainedModel):
         return "it is not a transformers model"
-    if not model._supports_attention_backend:
+    if not takes_attention_function(model):
         return f"{type(model).__name__} does not take another attention function"
     if set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return "some of its layers are neither full nor sliding-window attention"
@@ -136,10 +141,10 @@ def _obstacle(network: Network) -> str | None:
     return None
 
 
-def _unseen_window(network: Network) -> str | None:
+def _unseen_window(network: Network, windows: list[int | None]) -> str | None:
     """A few tokens cannot show a long window, so the config's must be the one that attention was told of."""
     config = network.model.config
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     declared = [window if kind == "sliding_attention" else None for kind in kinds]
-    return "its sliding window lives in the mask alone" if window and network.last_windows != declared else None
+    return "its sliding window lives in the mask alone" if window and windows != declared else None

@@ -5,9 +5,11 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
+from lit_rlhf.errors import require
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
 from lit_rlhf.models.head import Distribution
+from lit_rlhf.models.network import sampling_model
 from lit_rlhf.models.policy import Policy, PolicyOutput
 from lit_rlhf.strategies.sharding import assign, full_shape, full_tensor
 
@@ -34,6 +36,11 @@ class AdapterReference:
         self._adapter = lora.FROZEN if copy_adapter else None
         if copy_adapter:
             lora.add_frozen_adapter(policy.model)
+        _require_switchable(policy.model)
+
+    @property
+    def fast(self) -> bool:
+        return self._policy.fast
 
     @property
     def is_bare(self) -> bool:
@@ -46,16 +53,15 @@ class AdapterReference:
         for frozen, original in lora.base_values(self._policy.model):
             assign(frozen, full_tensor(original))
 
-    def in_place_of_policy(self) -> AbstractContextManager:
-        return lora.using_adapter(self._policy.model, self._adapter)
+    def sampling_model(self, *, gather: bool) -> AbstractContextManager[nn.Module]:
+        return sampling_model(lora.with_adapter(self._policy.model, self._adapter), gather=gather)
 
     def __call__(self, batch: Experience) -> PolicyOutput:
-        with torch.no_grad(), self.in_place_of_policy():
-            return self._policy(batch)
+        with torch.no_grad():
+            return self._policy(batch, adapter=self._adapter)
 
     def distribution(self, batch: Experience) -> Distribution:
-        with self.in_place_of_policy():
-            return self._policy.distribution(batch)
+        return self._policy.distribution(batch, adapter=self._adapter)
 
     def own_parameters(self) -> list[nn.Parameter]:
         return [frozen for frozen, _ in lora.adapter_pairs(self._policy.model)]
@@ -63,6 +69,16 @@ class AdapterReference:
     def refresh(self, policy: Policy) -> None:
         for frozen, trained in lora.adapter_pairs(policy.model):
             assign(frozen, full_tensor(trained))
+
+
+def _require_switchable(model: nn.Module) -> None:
+    """A `forward` that a view cannot rebind would run the trained adapter, and the KL would silently read 0."""
+    for (name, module), copy in zip(model.named_modules(), lora.with_adapter(model, None).modules(), strict=True):
+        require(
+            copy is module or "forward" not in vars(module) or copy.forward is not module.forward,
+            f"The `forward` that was set on {name or 'the policy'} hides its module, so the reference cannot switch "
+            "the adapter off. Set it with `types.MethodType`, or pass a `reference`.",
+        )
 
 
 Reference = FrozenPolicy | AdapterReference

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from lit_rlhf.experience import Experience
 from lit_rlhf.functional import last_tokens
-from lit_rlhf.models.network import Network
-from lit_rlhf.models.padded import pad, padding_id
+from lit_rlhf.models.network import Network, packed_hidden
+from lit_rlhf.models.packing import Packing
+from lit_rlhf.models.padded import pad, with_pad_id
 
 _NEVER_READ = 0  # closes every completion, because a pass reads all its tokens but the last
 
@@ -30,7 +31,7 @@ class ScoringNetwork(Network):
     def arrange(
         self, texts: Sequence[Mapping[str, list[int]]]
     ) -> tuple[list[list[int]], list[list[list[int]]], dict[str, list[int]]]:
-        """Tokenised texts as prompts, completions and per-token fields. A start that they share is their prompt."""
+        """Tokenised texts as prompts, completions and per-token fields. A prefix that they share is their prompt."""
         rows = [list(text["input_ids"]) for text in texts]
         types = [kind for text in texts for kind in text.get("token_type_ids", ())]
         if self.is_decoder and not types:
@@ -38,24 +39,24 @@ class ScoringNetwork(Network):
                 while len(row) > 1 and row[-1] == self.pad_id:
                     row.pop()
             columns = enumerate(zip(*rows, strict=False))
-            shared = next((place for place, tokens in columns if len(set(tokens)) > 1), min(map(len, rows)))
+            shared = next((index for index, tokens in columns if len(set(tokens)) > 1), min(map(len, rows)))
             if shared:
                 return [rows[0][:shared]], [[[*row[shared:], _NEVER_READ] for row in rows]], {}
         # After a prompt of one token, position t of a completion is the one at which the model reads token t.
         fields = {"token_types": types} if types else {}
         return [row[:1] for row in rows], [[[*row[1:], _NEVER_READ]] for row in rows], fields
 
-    def probe(self, batch: Experience) -> Tensor:
-        return self(batch).flatten()
+    def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
+        return self(batch, packing).flatten()
 
-    def forward(self, batch: Experience) -> Tensor:
-        types = vars(batch).get("token_types")
-        if self.fast and types is None:
-            return self.model.score(self.packed_hidden(batch)[last_tokens(batch.lengths)]).float()
+    def forward(self, batch: Experience, packing: Packing | None = None) -> Tensor:
+        model, types = self.noiseless_model(), vars(batch).get("token_types")
+        if types is None and (packing := packing or self.pack(batch)):
+            return model.score(packed_hidden(model, packing)[last_tokens(batch.lengths)]).float()
         ids, attention_mask, read = pad(batch, batch.ids.device)
         inputs = {"attention_mask": attention_mask}
         if types is not None:
             inputs["token_type_ids"] = torch.zeros_like(ids).masked_scatter(read, types)
         ends = ids.gather(1, attention_mask.sum(1, keepdim=True) - 1)
-        with padding_id(self.model, ends.flatten().tolist()) as filler:
-            return self.model(input_ids=ids.where(attention_mask.bool(), filler), **inputs).logits.float()
+        model, pad_id = with_pad_id(model, ends.flatten().tolist())
+        return model(input_ids=ids.where(attention_mask.bool(), pad_id), **inputs).logits.float()

@@ -11,7 +11,7 @@ _CPU_CACHE_BYTES = 2**21
 
 
 class Gradients(NamedTuple):
-    """Of the loss, by each (T,) statistic. None for one that the loss does not use."""
+    """Of the loss, with respect to each (T,) statistic. None for one that the loss does not use."""
 
     chosen: Tensor
     entropy: Tensor | None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
 from lit_rlhf.models.loading import hub_options, quietly
-from lit_rlhf.models.padded import padding_id
+from lit_rlhf.models.padded import with_pad_id
 from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding, check_template
 from lit_rlhf.rewards.messages import text_of
 
@@ -89,10 +89,7 @@ class Classifier:
         return bool((alone - padded).abs().max() <= tolerance * alone.abs().max())
 
     def _forward(self, rows: list[Encoding]) -> Tensor:
-        with padding_id(self.model, [row["input_ids"][-1] for row in rows]) as pad:
-            return self._padded_forward(rows, pad)
-
-    def _padded_forward(self, rows: list[Encoding], pad: int) -> Tensor:
+        model, pad = with_pad_id(self.model, [row["input_ids"][-1] for row in rows])
         device = self.model.device
         rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]
         width = max(len(row["input_ids"]) for row in rows)
@@ -102,7 +99,7 @@ class Classifier:
         }
         try:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                return self.model(**{key: value.to(device) for key, value in inputs.items()}).logits.float().cpu()
+                return model(**{key: value.to(device) for key, value in inputs.items()}).logits.float().cpu()
         except torch.OutOfMemoryError as error:
             raise UsageError("The reward model ran out of memory. Lower its `batch_size` or `max_length`.") from error
 

@@ -1,8 +1,7 @@
 """Reading and writing weights that ZeRO-3 or FSDP2 may have sharded. On sharded ones, every call is a collective."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection
-from typing import Any, cast
+from typing import cast
 
 import torch
 from lightning.pytorch import Trainer
@@ -12,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lit_rlhf.errors import require
+from lit_rlhf.runtime.patches.modules import Module, replica
 
 
 def is_zero3(parameter: Tensor) -> bool:
@@ -53,41 +53,20 @@ def assign(parameter: Tensor, value: Tensor) -> None:
         parameter.copy_(value)
 
 
-def replicate(root: nn.Module, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> nn.Module:
+def replicate(root: Module, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Module:
     """A second tree of modules, in eval mode, over whole weights. Changing the tree leaves the first as it is.
 
     Weights that are neither sharded nor converted are not copied.
     """
-    sharded = is_sharded(root)
-    weights: dict[int, nn.Parameter] = {}
-    modules: dict[int, nn.Module] = {}
 
-    def weight(parameter: Tensor) -> nn.Parameter:
-        if id(parameter) not in weights:  # tied weights stay tied
-            weights[id(parameter)] = nn.Parameter(convert(full_tensor(parameter)), requires_grad=False)
-        return weights[id(parameter)]
+    def whole(parameter: Tensor) -> nn.Parameter:
+        return nn.Parameter(convert(full_tensor(parameter)), requires_grad=False)
 
-    def copy(module: nn.Module) -> nn.Module:
-        if id(module) in modules:
-            return modules[id(module)]
-        twin = modules[id(module)] = object.__new__(_unsharded_class(module))
-        state = vars(twin)
-        state.update(vars(module), training=False, _buffers=dict(module._buffers))
-        state["_parameters"] = {name: p if p is None else weight(p) for name, p in module._parameters.items()}
-        state["_modules"] = {name: child if child is None else copy(child) for name, child in module._modules.items()}
-        if sharded:  # the hooks gather shards, and would hang a rank that runs alone
-            state.update({name: OrderedDict() for name, v in state.items() if "_hooks" in name and isinstance(v, dict)})
-        return twin
-
-    try:
-        return copy(root)
-    finally:  # `copy` refers to itself, and would keep the replica's weights until the next garbage collection
-        weights.clear()
-        modules.clear()
-
-
-def _unsharded_class(module: nn.Module) -> Any:
-    return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    copy = replica(root, whole, keep_hooks=not is_sharded(root))  # hooks that gather would hang a rank that runs alone
+    for module in copy.modules():
+        if isinstance(module, FSDPModule):
+            module.__class__ = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    return copy
 
 
 def shard_fully(module: nn.Module, trainer: Trainer, networks: Collection[nn.Module]) -> None:

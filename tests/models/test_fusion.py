@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lit_rlhf.models.fusion import fusions
+from lit_rlhf.models.attention import fast_view
 from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors
 from tests.models.common import awkward_batch, eager, gradients, proven, row_by_row
@@ -18,7 +18,7 @@ def test_only_the_same_formula_is_fused_and_the_model_is_left_as_it_was(family, 
         if "norm" in name:  # a new one is all 1, which would hide it
             parameter.data += torch.arange(len(parameter)).sin() / 3
     stock, policy = eager(model), proven(Policy(model, gradient_checkpointing=checkpointing))
-    assert policy.fast and len(fusions(model)) == count
+    assert policy.fast and sum("forward" in vars(module) for module in fast_view(model).modules()) == count
     found, expected = policy(batch).logprobs, row_by_row(stock, batch).log_softmax(-1)[range(len(batch.ids)), batch.ids]
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
     assert_same_tensors(gradients(found.sum(), model), gradients(expected.sum(), stock))

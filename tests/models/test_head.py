@@ -56,7 +56,7 @@ def test_values_and_gradients_are_autograds(monkeypatch, rule, rows, used):
 
 
 class WidestTensors(TorchDispatchMode):
-    """Notes the rows of every tensor that an operation makes with one column for each word."""
+    """Notes the rows of every tensor that an operation makes with one column for each token of the vocabulary."""
 
     def __init__(self, vocabulary):
         super().__init__()

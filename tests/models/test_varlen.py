@@ -52,14 +52,14 @@ def test_it_is_used_only_after_its_proof(monkeypatch, kernel, passes):
     assert passes == (CPU in varlen.PROVEN)
 
 
-@pytest.mark.parametrize("grouped", {False, varlen._TAKES_GROUPED_HEADS})
+@pytest.mark.parametrize("grouped", {False, varlen._SUPPORTS_GQA})
 @pytest.mark.parametrize(("family", "calls"), [("gpt2", 2), ("qwen2", 2), ("gemma2", 0)])
 def test_it_gives_the_log_probs_and_gradients_of_the_padded_calls(monkeypatch, family, calls, grouped):
     policy, batch, made = proven(Policy(make_model(family))), awkward_batch(), []
     expected = policy(batch).logprobs
     monkeypatch.setattr(torch_varlen, "varlen_attn", lambda *a, **options: made.append(1) or stand_in(*a, **options))
     monkeypatch.setattr(varlen, "DTYPES", [torch.float32])
-    monkeypatch.setattr(varlen, "_TAKES_GROUPED_HEADS", grouped)
+    monkeypatch.setattr(varlen, "_SUPPORTS_GQA", grouped)
     varlen.PROVEN.add(CPU)
     found = policy(batch).logprobs
     assert len(made) == calls  # it has no soft cap

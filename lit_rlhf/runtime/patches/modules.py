@@ -1,0 +1,110 @@
+"""Second trees of modules over the weights of a first. torch has no public way to make one."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import partial, update_wrapper
+from types import CellType, FunctionType, MethodType
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+Module = TypeVar("Module", bound=nn.Module)
+Changes = Callable[[nn.Module], Mapping[str, object] | None]
+
+_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_BOUND = frozenset({MethodType, partial, FunctionType})
+_MOST_WRAPPERS = 8  # around one `forward`; the limit ends the search in a closure that refers to itself
+
+
+def view(root: Module, changes: Changes) -> Module:
+    """`root` with some attributes of some modules replaced. Neither making nor calling it changes `root`.
+
+    `changes` gives a module's new attributes, or None. Modules that get a mapping, even an empty one, are copied, and
+    so are those that contain them; all others are shared. A copy has the original's very parameters, also while a
+    sharding strategy swaps them, and its hooks, which still get the original as their `module`.
+
+    A view does not follow later changes to the tree. It is cheap, so make one for each use.
+    """
+    return _visit(root, changes, {})
+
+
+def replica(root: Module, weight: Callable[[nn.Parameter], nn.Parameter], *, keep_hooks: bool) -> Module:
+    """A copy of every module, in eval mode, with other parameters. Tied ones stay tied."""
+    weights = {parameter: weight(parameter) for parameter in root.parameters()}
+
+    def changes(module: nn.Module) -> dict[str, object]:
+        parameters = {name: p if p is None else weights[p] for name, p in module._parameters.items()}
+        hooks = [name for name, value in vars(module).items() if "_hooks" in name and isinstance(value, dict)]
+        return {"training": False, "_parameters": parameters} | {n: OrderedDict() for n in hooks if not keep_hooks}
+
+    return view(root, changes)
+
+
+def is_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd)
+
+
+def _visit(module: Module, changes: Changes, copies: dict[nn.Module, Any]) -> Module:
+    children = {}
+    for name, child in module._modules.items():
+        if child is not None and (twin := _visit(child, changes, copies)) is not child:
+            children[name] = twin
+    changed = changes(module)
+    if changed is None and not children:
+        return module
+    if module in copies:  # it stands in two places
+        return copies[module]
+    copy = copies[module] = object.__new__(type(module))
+    state = vars(copy)
+    state.update(vars(module))
+    if not _BOUND.isdisjoint(map(type, state.values())):
+        state.update({name: _rebound(value, copies) for name, value in state.items() if type(value) in _BOUND})
+    state["_modules"], state["_buffers"] = dict(module._modules.items(), **children), dict(module._buffers.items())
+    for name in _CALL_HOOKS:
+        hooks = state[name]
+        own = state[name] = OrderedDict()
+        for key in tuple(hooks):
+            own[key] = partial(_call_hook, module, hooks, key)
+    if module._is_full_backward_hook is False:  # the graph holds such a hook, but its module only weakly
+        for hook in state["_backward_hooks"].values():
+            hook.keeps_alive = copy
+    state.update(changed or ())
+    return copy
+
+
+def _call_hook(
+    original: nn.Module, hooks: Mapping[int, Callable[..., object]], key: int, copy: nn.Module, *arguments: object
+) -> object:
+    """ZeRO-3 keeps counters on the module that its hooks get, and users look modules up by identity."""
+    if key not in hooks:  # removed since
+        return None
+    result = hooks[key](original, *arguments)
+    # Pruning and `weight_norm` compute the weight in a hook, and leave it on the module.
+    vars(copy).update({name: value for name, value in vars(original).items() if type(value) is Tensor})
+    return result
+
+
+def _rebound(value: object, copies: Mapping[nn.Module, nn.Module], depth: int = _MOST_WRAPPERS) -> Any:
+    """A `forward` that was set on an instance holds that instance, and would lead a call back into the first tree."""
+    if isinstance(value, nn.Module):
+        return copies.get(value, value)
+    if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module) and value.__self__ in copies:
+        return MethodType(value.__func__, copies[value.__self__])
+    if not depth or not isinstance(value, partial | FunctionType):
+        return value
+    if isinstance(value, partial):
+        held = [value.func, *value.args]
+    else:
+        cells = [cell for cell in value.__closure__ or () if cell != CellType()]  # an empty one cannot be read
+        held = [*(cell.cell_contents for cell in cells), *(value.__defaults__ or ())]
+    new = {id(part): twin for part in held if (twin := _rebound(part, copies, depth - 1)) is not part}
+    if not new:
+        return value
+    if isinstance(value, partial):
+        return update_wrapper(partial(*(new.get(id(part), part) for part in held), **value.keywords), value)
+    new_cells = {id(cell): CellType(new[id(cell.cell_contents)]) for cell in cells if id(cell.cell_contents) in new}
+    closure = tuple(new_cells.get(id(cell), cell) for cell in value.__closure__ or ())
+    defaults = tuple(new.get(id(part), part) for part in value.__defaults__ or ())
+    function = FunctionType(value.__code__, value.__globals__, None, defaults, closure)
+    function.__kwdefaults__ = value.__kwdefaults__
+    return update_wrapper(function, value)

@@ -1,0 +1,65 @@
+"""transformers' private attributes, its registry of attention functions, and its logging."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel, logging
+
+# For the view of a model whose config asks for hidden states. It would hook the shared layers anew in every pass.
+NO_OUTPUT_CAPTURE = {"_output_capturing_hooks_installed": True}
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' progress bars and its report of unused weights; we check for missing ones ourselves."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    previous = logging.set_tqdm_hook(
+        lambda factory, arguments, options: factory(*arguments, **options | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
+        logging.set_verbosity(verbosity)
+
+
+def with_attention(config: PreTrainedConfig, name: str, function: Callable[..., object]) -> PreTrainedConfig:
+    """A copy of `config` whose model attends with `function`. Registering the name changes no other model."""
+    AttentionInterface.register(name, function)
+    copy = object.__new__(type(config))  # `copy.copy` takes several times as long, and this runs in every pass
+    vars(copy).update(vars(config), _attn_implementation_internal=name)
+    return copy
+
+
+def attention_name(config: PreTrainedConfig) -> str | None:
+    return vars(config).get("_attn_implementation_internal")
+
+
+def takes_attention_function(model: PreTrainedModel) -> bool:
+    return model._supports_attention_backend
+
+
+def checkpoint_layers_with(model: PreTrainedModel, checkpoint: Callable[..., object]) -> None:
+    """The public method also hooks the embeddings, and would make a frozen base's activations require gradients."""
+    model._set_gradient_checkpointing(True, checkpoint)
+
+
+def stop_rescaling(model: nn.Module) -> None:
+    """RWKV divides its weights in place whenever it enters eval mode, which would corrupt training and saving."""
+    rwkv: Any = model
+    if getattr(getattr(rwkv, "config", None), "rescale_every", 0):
+        if rwkv.base_model.layers_are_rescaled:
+            rwkv.train()
+            with torch.no_grad():
+                rwkv.base_model._rescale_layers()
+        rwkv.config.rescale_every = 0
+
+
+def forget_adapters(model: nn.Module) -> None:
+    """After this, `save_pretrained` writes the whole model and not an adapter."""
+    vars(model).pop("peft_config", None)
+    vars(model)["_hf_peft_config_loaded"] = False
