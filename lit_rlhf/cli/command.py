@@ -1,27 +1,26 @@
 """LightningCLI, with our defaults, and tools beside its subcommands."""
 
 import sys
-import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import DeepSpeedStrategy as StockDeepSpeedStrategy
-from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.utilities import rank_zero_info
 
 import lit_rlhf
-from lit_rlhf.algorithms.sampling import SamplingModule
+from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.cli.parser import Parser
 from lit_rlhf.cli.plot import plot
 from lit_rlhf.cli.predictions import PredictionWriter
 from lit_rlhf.cli.shipped import ConfigOption, show_configs
 from lit_rlhf.errors import UsageError, require, require_count
+from lit_rlhf.runtime.patches.cli import ExtensibleCLI, replace_deepspeed
+from lit_rlhf.runtime.patches.console import ignore_resume_warnings
 from lit_rlhf.strategies import DeepSpeedStrategy
 from lit_rlhf.tasks import new_model
 
@@ -38,7 +37,7 @@ _MORE_HELP = (
 )
 
 
-class CLI(LightningCLI):
+class CLI(ExtensibleCLI):
     def __init__(self, args: list[str] | None = None) -> None:
         for name in lit_rlhf.__all__:  # once imported, a class can be given by its bare name
             getattr(lit_rlhf, name)
@@ -52,36 +51,29 @@ class CLI(LightningCLI):
             | {name: {"description": text, "epilog": _MORE_HELP} for name, text in _SUMMARIES.items()},
         )
 
-    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
-        header = [f"lit_rlhf=={version('lit_rlhf')}", f"lightning.pytorch=={version('lightning')}"]
+    def init_parser(self, **kwargs: object) -> LightningArgumentParser:
+        header = [f"lit_rlhf=={lit_rlhf.__version__}", f"lightning.pytorch=={version('lightning')}"]
         parser = Parser(dump_header=header, **kwargs)
-        about = "A YAML file, or a name that `lit-rlhf configs` lists. Given again, the later one is laid over it."
+        about = "A YAML file, or a name that `lit-rlhf configs` lists. Given again, the later one overrides it."
         parser.add_argument("-c", "--config", action=ConfigOption, help=about)
         return parser
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(args)  # Lightning's warns when a script or notebook has arguments of its own
+    def setup_parser(self, add_subcommands: bool, main_kwargs: dict, subparser_kwargs: dict) -> None:
+        super().setup_parser(add_subcommands, main_kwargs, subparser_kwargs)
+        predict = self.subcommand_parser("predict")
+        predict.add_argument("--output", type=str, help="The file. By default, predictions.jsonl in the log folder.")
+        predict.add_argument("--best_of", type=int, help="Keep the best of this many completions, by reward.")
+        for name in _TOOLS:
+            self.add_subcommand(name, _tool_parser(name))
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for name in ("optimizer", "lr_scheduler"):
             parser.add_argument(f"--{name}", type=Any, help=f"Not here: set model.init_args.{name}.")
 
-    def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
-        super()._add_subcommands(parser, **kwargs)
-        subcommands: Any = parser._subcommands_action
-        for listed in subcommands._choices_actions:
-            listed.help = _SUMMARIES[listed.dest]
-        predict = self._subcommand_parsers["predict"]
-        predict.add_argument("--output", type=str, help="The file. By default, predictions.jsonl in the log folder.")
-        predict.add_argument("--best_of", type=int, help="Keep the best of this many completions, by reward.")
-        for name in _TOOLS:
-            tool = _tool_parser(name)
-            subcommands.add_subcommand(name, tool, help=tool.description)
-
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint's settings override the command line's. Tools end here."""
-        name = self.config["subcommand"]
-        if name in _TOOLS:
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """A tool needs no Trainer, so it runs and ends here."""
+        self.config = parser.parse_args(args)  # Lightning's warns when a script or notebook has arguments of its own
+        if (name := self.config["subcommand"]) in _TOOLS:
             _TOOLS[name](**self.config[name].as_dict())
             raise SystemExit(0)
 
@@ -92,48 +84,41 @@ class CLI(LightningCLI):
                 f"A top-level `{name}` would lose parameter groups and offload: move it to `model.init_args.{name}`.",
             )
 
-    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
-        config["strategy"] = _runnable_on_cpu(config["strategy"])
+    def instantiate_trainer(self, **kwargs: object) -> Trainer:
+        config = {**self.config_init[self.subcommand]["trainer"], **kwargs}
+        config["strategy"] = replace_deepspeed(config["strategy"], DeepSpeedStrategy)  # ours also runs on a CPU
         if config["logger"] in (None, True):  # needs no account or package, whatever else is installed
             config["logger"] = CSVLogger(config["default_root_dir"] or ".", flush_logs_every_n_steps=1)
-        given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
-        if config["enable_checkpointing"] is not False and not any(isinstance(each, Checkpoint) for each in given):
-            callbacks = [*callbacks, ModelCheckpoint(filename="last", enable_version_counter=False)]
-        shows_bar = config["enable_progress_bar"] is not False
-        if shows_bar and not sys.stdout.isatty() and not any(isinstance(each, ProgressBar) for each in given):
-            callbacks = [*callbacks, TQDMProgressBar()]  # rich's writes nothing to a pipe or a log until the end
+        config["callbacks"] = _with_default_callbacks(config)
         if self.subcommand == "validate" and config["limit_val_batches"] == 0:  # which is meant for `fit`
             config["limit_val_batches"] = None
         if self.subcommand == "predict":
-            callbacks = [*callbacks, PredictionWriter(self.config["predict.output"])]
+            config["callbacks"].append(PredictionWriter(self.config["predict.output"]))
         try:
-            return super()._instantiate_trainer(config, callbacks)
+            return super().instantiate_trainer(**config)
         except (ValueError, TypeError) as error:  # how the Trainer refuses some settings
             raise UsageError(f"`trainer`: {error}") from error
 
-    def before_predict(self) -> None:
-        model: Any = self.model
-        require(isinstance(model, SamplingModule), f"`predict` is for PPO and GRPO, not {type(model).__name__}.")
-        if (best_of := self.config["predict.best_of"]) is not None:
-            require_count("best_of", best_of)
-            model.best_of = best_of
-
-    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
-        arguments = super()._prepare_subcommand_kwargs(subcommand)
-        require(arguments.get("datamodule") is not None, "The config has no `data`.")
+    def after_instantiate_classes(self) -> None:
+        if self.subcommand == "predict":
+            self._set_best_of()
+        require(self.datamodule is not None, "The config has no `data`.")
+        arguments, is_fit = self.config_init[self.subcommand], self.subcommand == "fit"
         if arguments.get("ckpt_path") == "last":
             arguments["ckpt_path"] = _newest_last(self.trainer)
-            require(
-                arguments["ckpt_path"] or subcommand == "fit", "`ckpt_path` is last, but there is no last.ckpt yet."
-            )
             if not arguments["ckpt_path"]:
+                require(is_fit, "`ckpt_path` is last, but there is no last.ckpt yet.")
                 rank_zero_info("There is no last.ckpt yet, so the run starts from the beginning.")
-        ranks_checkpoints = any(getattr(saver, "monitor", None) for saver in self.trainer.checkpoint_callbacks)
-        if arguments.get("ckpt_path"):  # both come with every resume, and the second matters only to a ranking
-            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-            if subcommand != "fit" or not ranks_checkpoints:
-                warnings.filterwarnings("ignore", "The dirpath has changed")
-        return arguments
+        if arguments.get("ckpt_path"):
+            monitors = any(getattr(saver, "monitor", None) for saver in self.trainer.checkpoint_callbacks)
+            ignore_resume_warnings(keeps_best=is_fit and monitors)
+
+    def _set_best_of(self) -> None:
+        if not isinstance(self.model, OnPolicyModule):
+            raise UsageError(f"`predict` is for PPO and GRPO, not {type(self.model).__name__}.")
+        if (best_of := self.config["predict.best_of"]) is not None:
+            require_count("best_of", best_of)
+            self.model.best_of = best_of
 
 
 def _tool_parser(name: str) -> LightningArgumentParser:
@@ -149,13 +134,15 @@ def _tool_parser(name: str) -> LightningArgumentParser:
     return tool
 
 
-def _runnable_on_cpu(strategy: Any) -> Any:
-    """Lightning's DeepSpeed names and class become ours, which differs only in accepting a CPU."""
-    if isinstance(strategy, str) and strategy.startswith("deepspeed") and strategy in StrategyRegistry:
-        return DeepSpeedStrategy(**StrategyRegistry[strategy]["init_params"])
-    if type(strategy) is StockDeepSpeedStrategy:
-        strategy.__class__ = DeepSpeedStrategy
-    return strategy
+def _with_default_callbacks(config: dict[str, Any]) -> list[Callback]:
+    given = config["callbacks"] or []
+    callbacks = [*given] if isinstance(given, list) else [given]
+    if config["enable_checkpointing"] is not False and not any(isinstance(each, Checkpoint) for each in callbacks):
+        callbacks.append(ModelCheckpoint(filename="last", enable_version_counter=False))
+    shows_bar = config["enable_progress_bar"] is not False
+    if shows_bar and not sys.stdout.isatty() and not any(isinstance(each, ProgressBar) for each in callbacks):
+        callbacks.append(TQDMProgressBar())  # rich's writes nothing to a pipe or a log until the end
+    return callbacks
 
 
 def _newest_last(trainer: Trainer) -> str | None:
@@ -171,6 +158,6 @@ def _newest_last(trainer: Trainer) -> str | None:
             else:
                 root = Path(trainer.logger.save_dir or trainer.default_root_dir, str(trainer.logger.name))
                 found += root.glob(f"*/checkpoints/{name}")
-    whole = [path for path in found if path.exists()]  # `save_last: link` can leave a link to a deleted checkpoint
-    require(whole or not found, f"{found and found[0]} links to a deleted checkpoint: give `ckpt_path` one beside it.")
-    return str(max(whole, key=lambda path: path.stat().st_mtime_ns)) if whole else None
+    intact = [path for path in found if path.exists()]  # `save_last: link` can leave a link to a deleted checkpoint
+    require(intact or not found, f"{found and found[0]} links to a deleted checkpoint: give `ckpt_path` one beside it.")
+    return str(max(intact, key=lambda path: path.stat().st_mtime_ns)) if intact else None

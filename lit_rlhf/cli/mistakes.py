@@ -1,17 +1,15 @@
-"""Finds a user's mistake in an exception, and words it as one message."""
+"""Finds a user's mistake in an exception, and states it in one message."""
 
 import difflib
 import re
-import traceback
 from argparse import ArgumentError
 from collections.abc import Iterator
-from typing import Any
 
-from jsonargparse import ArgumentParser
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from yaml import YAMLError
 
 from lit_rlhf.errors import UsageError, is_out_of_memory
+from lit_rlhf.runtime.patches.cli import accepted_options, causes_of
 from lit_rlhf.strategies.pace import OtherRankFailed
 
 _SELF_EXPLAINING = (UsageError, OtherRankFailed, FloatingPointError, MisconfigurationException)
@@ -19,7 +17,7 @@ _UNKNOWN_KEY = re.compile(
     r"(?:Group '(?P<group>.+?)' does not accept option '|does not accept option '|Option '(?=.+' is not accepted)"
     r"|unrecognized arguments: --)(?P<key>[^'=\s]+)"
 )
-_LONGEST = 600
+_MAX_MESSAGE_LENGTH = 600
 
 _Chain = list[BaseException]  # from the outermost exception to one that has no cause
 
@@ -38,17 +36,11 @@ def explain(error: BaseException) -> str | None:
 
 
 def _chains(error: BaseException) -> Iterator[_Chain]:
-    """For a Union, jsonargparse tries every member. It chains the first failure, and the others stay in its frame."""
-    failures = [names["exceptions"] for names in _frames(error, "raise_union_unexpected_value")]
-    causes = failures[0] if failures else [error.__cause__] if error.__cause__ else []
+    causes = causes_of(error)
     for cause in causes:
         yield from ([error, *chain] for chain in _chains(cause))
     if not causes:
         yield [error]
-
-
-def _frames(error: BaseException, *functions: str) -> list[dict[str, Any]]:
-    return [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name in functions]
 
 
 def _setting(chain: _Chain) -> list[str]:
@@ -62,18 +54,9 @@ def _unknown_key(chain: _Chain) -> str | None:
     if found is None:
         return None
     key = ".".join(filter(None, found.group("group", "key")))
-    parsers = [names["self"] for names in _frames(chain[-1], "error", "validate")]
-    known = {name for parser in parsers[-1:] for name in _options(parser)}
-    close = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(key, accepted_options(chain[-1]), n=1, cutoff=0.7)
     advice = f"Did you mean `{close[0]}`?" if close else "`lit-rlhf fit --help` shows how to list the options."
     return f"There is no option `{'.'.join([*_setting(chain), key])}`. {advice}"
-
-
-def _options(parser: ArgumentParser) -> Iterator[str]:
-    for action in parser._actions:
-        yield action.dest
-        if isinstance(action.choices, dict):  # subcommands
-            yield from (name for subparser in action.choices.values() for name in _options(subparser))
 
 
 def _bad_value(chains: list[_Chain]) -> str:
@@ -82,9 +65,9 @@ def _bad_value(chains: list[_Chain]) -> str:
     depth = max(len(_setting(chain)) for chain in imports or chains)
     deepest = [chain for chain in imports or chains if len(_setting(chain)) == depth]
     reasons = dict.fromkeys(_reason(chain) for chain in deepest)
-    telling = [reason for reason in reasons if "NoneType" not in reason] or list(reasons)
+    informative = [reason for reason in reasons if "NoneType" not in reason] or list(reasons)
     setting = ".".join(_setting(deepest[0]))
-    return (f"`{setting}`: " if setting else "") + "; or ".join(telling)[:_LONGEST]
+    return (f"`{setting}`: " if setting else "") + "; or ".join(informative)[:_MAX_MESSAGE_LENGTH]
 
 
 def _reason(chain: _Chain) -> str:

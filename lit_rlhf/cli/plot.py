@@ -18,7 +18,7 @@ _MAIN_CURVES = (
     "reward/accuracy",
     "optimizer/grad_norm",
 )
-_PANELS_A_ROW = 3
+_PANELS_PER_ROW = 3
 
 Rows = list[dict[str, float]]
 
@@ -33,7 +33,7 @@ def plot(runs: list[str], output: str = "curves.png", metrics: list[str] | None 
     missing = [name for name in names or _MAIN_CURVES[:1] if name not in logged]
     require(not missing, f"No run logged {', '.join(missing)}. Give `--metrics` from: {', '.join(sorted(logged))}.")
 
-    across, down = min(len(names), _PANELS_A_ROW), math.ceil(len(names) / _PANELS_A_ROW)
+    across, down = min(len(names), _PANELS_PER_ROW), math.ceil(len(names) / _PANELS_PER_ROW)
     figure = Figure(figsize=(4.2 * across, 3 * down + 0.25 * len(histories)), layout="constrained")
     lines = {}
     for place, name in enumerate(names):

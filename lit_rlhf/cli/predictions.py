@@ -1,9 +1,8 @@
 """Writes what `lit-rlhf predict` samples."""
 
 from pathlib import Path
-from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.callbacks.observer import SampleObserver
@@ -13,12 +12,12 @@ from lit_rlhf.types import Sample
 
 
 class PredictionWriter(SampleObserver):
-    """One line of JSON a prompt, in the order of the data."""
+    """One line of JSON per prompt, in the order of the data."""
 
     def __init__(self, path: str | None) -> None:
         self._path, self._count = path or "", 0
 
-    def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._path = self._path or str(Path(trainer.log_dir or ".", "predictions.jsonl"))
         if trainer.is_global_zero:
             try:  # now, and not after an hour of sampling
@@ -27,12 +26,12 @@ class PredictionWriter(SampleObserver):
             except OSError as error:
                 raise UsageError(f"Cannot write predictions to {self._path}: {error.strerror}.") from error
 
-    def on_samples(self, trainer: Trainer, module: Any, stage: str, groups: list[list[Sample]]) -> None:
+    def on_samples(self, trainer: Trainer, module: object, stage: str, groups: list[list[Sample]]) -> None:
         if trainer.is_global_zero:
             with open(self._path, "a", encoding="utf-8") as file:
                 file.writelines(json_line(as_record(group[0])) for group in groups)
             self._count += len(groups)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         weights = trainer.ckpt_path or "`policy` as it is, since no `ckpt_path` was given"
         rank_zero_info(f"Wrote {self._count:,} completions to {self._path}, from {weights}.")

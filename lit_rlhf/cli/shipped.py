@@ -2,8 +2,8 @@
 
 import difflib
 import os
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 from jsonargparse import ActionConfigFile
 
@@ -41,7 +41,8 @@ def show_configs(name: str | None = None) -> None:
 class ConfigOption(ActionConfigFile):
     """Takes a shipped config's name too. A file of that name comes first."""
 
-    def __call__(self, parser: Any, cfg: Any, values: Any, option_string: str | None = None) -> None:
-        is_file = os.path.exists(os.path.expanduser(values)) and not os.path.isdir(values)
-        is_inline = ":" in values or values in ("-", "{}")
-        super().__call__(parser, cfg, values if is_file or is_inline else str(_find(values)), option_string)
+    def __call__(self, parser: ArgumentParser, cfg: Namespace, value: object, option_string: str | None = None) -> None:
+        given = str(value)
+        is_file = os.path.exists(os.path.expanduser(given)) and not os.path.isdir(given)
+        is_inline = ":" in given or given in ("-", "{}")
+        super().__call__(parser, cfg, given if is_file or is_inline else str(_find(given)), option_string)

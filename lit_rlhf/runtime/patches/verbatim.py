@@ -4,22 +4,23 @@ jsonargparse reads a string as YAML once more unless its option is a plain `str`
 "### Human:" is then a comment, for `int | str` "007" is 7, and without an annotation "Q: a" is a dict.
 """
 
+from argparse import Action
 from contextvars import ContextVar
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, Namespace
 from jsonargparse._typehints import ActionTypeHint, accepts_any_value
 
 _SCALARS = (str, int, float, bool, NoneType)
 # The value on the command line that is being parsed. All is text there, so `0` and `false` do have to be read.
-_typed: ContextVar[Any] = ContextVar("typed", default=None)
+_typed: ContextVar[object] = ContextVar("typed", default=None)
 
 
 class VerbatimParser(ArgumentParser):
     """jsonargparse makes the parsers of nested classes from the same class."""
 
-    def add_argument(self, *args: Any, **kwargs: Any) -> Any:
+    def add_argument(self, *args: str, **kwargs: Any) -> Action:
         action = super().add_argument(*args, **kwargs)
         if type(action) is ActionTypeHint and action.nargs is None:
             action.__class__ = _Verbatim
@@ -27,7 +28,7 @@ class VerbatimParser(ArgumentParser):
 
 
 class _Verbatim(ActionTypeHint):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         token = _typed.set(args[2] if args else None)  # argparse's parser, namespace, value and option
         try:
             return super().__call__(*args, **kwargs)
@@ -35,19 +36,24 @@ class _Verbatim(ActionTypeHint):
             _typed.reset(token)
 
     def _check_type(  # jsonargparse passes only the keywords that are named here
-        self, value: Any, append: Any = False, cfg: Any = None, mode: Any = None, prior_init_args: Any = None
-    ) -> Any:
-        if self._stays(value) and (value != _typed.get() or str(value).lstrip().startswith("#")):
+        self,
+        value: object,
+        append: bool = False,
+        cfg: Namespace | None = None,
+        mode: str | None = None,
+        prior_init_args: str | None = None,
+    ) -> object:
+        if self._is_verbatim(value) and (value != _typed.get() or str(value).lstrip().startswith("#")):
             return value
         return super()._check_type(value, append, cfg, mode, prior_init_args)
 
-    def serialize(self, value: Any, *args: Any, **kwargs: Any) -> Any:
-        return value if self._stays(value) else super().serialize(value, *args, **kwargs)
+    def serialize(self, value: object, dump_kwargs: dict | None = None) -> object:
+        return value if self._is_verbatim(value) else super().serialize(value, dump_kwargs)
 
-    def instantiate_classes(self, value: Any) -> Any:
-        return value if self._stays(value) else super().instantiate_classes(value)
+    def instantiate_classes(self, value: object) -> object:
+        return value if self._is_verbatim(value) else super().instantiate_classes(value)
 
-    def _stays(self, value: Any) -> bool:
+    def _is_verbatim(self, value: object) -> bool:
         hint = self._typehint
         kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
         if type(value) is str:

@@ -1,0 +1,37 @@
+"""The log filters and warning filters that keep the command's output to what its user can act on."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# By logger: Lightning's advertisements, and what DeepSpeed says when transformers imports it to save a model.
+NOISE = {"lightning.pytorch.utilities.rank_zero": "Tip:", "DeepSpeed": "Setting accelerator to CPU"}
+
+
+def _is_not_noise(record: logging.LogRecord) -> bool:
+    return not any(phrase in record.getMessage() for phrase in NOISE.values())
+
+
+@contextmanager
+def quiet_console() -> Iterator[None]:
+    """Drops the noise and prints each warning as one line. Warning filters that are set inside end with it."""
+    format_warning = warnings.formatwarning
+    for name in NOISE:
+        logging.getLogger(name).addFilter(_is_not_noise)
+    warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # between Lightning and torch
+            yield
+    finally:
+        warnings.formatwarning = format_warning
+        for name in NOISE:
+            logging.getLogger(name).removeFilter(_is_not_noise)
+
+
+def ignore_resume_warnings(*, keeps_best: bool) -> None:
+    """ModelCheckpoint gives both on every resume. The second matters only to a run that keeps its best checkpoints."""
+    warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+    if not keeps_best:
+        warnings.filterwarnings("ignore", "The dirpath has changed")
