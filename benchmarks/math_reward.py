@@ -1,4 +1,4 @@
-"""MathReward's agreement with published labels and its time an answer, beside plain math-verify.
+"""MathReward's agreement with published labels and its time per answer, beside plain math-verify.
 
 python benchmarks/math_reward.py --gsm8k gsm8k_model_solutions.jsonl --math500 math500.jsonl
 """
@@ -67,7 +67,7 @@ def main() -> None:
             for row, other in zip(rows, rows[1:] + rows[:1], strict=True)
         ],
     }
-    print("| Data, checker | Agrees | Timed out | ms an answer |\n|---|---|---|---|")
+    print("| Data, checker | Agrees | Timed out | ms per answer |\n|---|---|---|---|")
     # Ours goes first: its worker warms no cache of this process, whereas plain math-verify would warm the worker's.
     for checker, reward in (("MathReward", MathReward()), ("plain math-verify", plain_math_verify)):
         for name, cases in suites.items():

@@ -20,7 +20,7 @@ _VALUE = re.compile(
 )
 _PHRASE = re.compile(r"(?P<claim>\banswer is\b)|\banswer\**:|^(?-i:A):", re.IGNORECASE | re.MULTILINE)
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n|$")
-_DRESSING = re.compile(r"\\text\s*\{|\\[()\[\],; ]|\\q?quad|[$*{}()]")
+_MARKUP = re.compile(r"\\text\s*\{|\\[()\[\],; ]|\\q?quad|[$*{}()]")
 _DOUBT = r"(?:maybe|perhaps|possibly|probably|alternatively|else|also|(?:it )?(?:could|might|may) (?:also )?be)"
 _OR = re.compile(
     rf"(?P<unit> *[a-z]+)??[\s,;.?]*\b(?:or|{_DOUBT})\b(?:[\s,]+(?:{_DOUBT}|even|rather|is it|it is|it's))*[\s,]*"
@@ -58,7 +58,7 @@ def final_answers(text: str, *, marked_only: bool, numeric: bool) -> list[str]:
     `numeric` says that a number is expected, so that words around it can be dropped.
     """
     text = text.rpartition("</think>")[2].replace("−", "-")
-    found = _standing(text, sorted(_marked(text, numeric), key=lambda claim: claim[0]))
+    found = _unretracted(text, sorted(_marked(text, numeric), key=lambda claim: claim[0]))
     if found or marked_only:
         return found
     return _unmarked(text, numeric)
@@ -67,10 +67,10 @@ def final_answers(text: str, *, marked_only: bool, numeric: bool) -> list[str]:
 def reference_answer(text: str) -> str:
     """A ground truth, which may be a whole solution or be wrapped in a box or in dollars."""
     found = final_answers(text, marked_only=not _PHRASE.search(text), numeric=False)
-    return found[-1] if found else _undressed(text.replace("−", "-"))
+    return found[-1] if found else _without_markup(text.replace("−", "-"))
 
 
-def _standing(text: str, claims: list[tuple[int, list[str]]]) -> list[str]:
+def _unretracted(text: str, claims: list[tuple[int, list[str]]]) -> list[str]:
     """The answers of all claims since the writer last took one back."""
     answers: list[str] = []
     previous = 0
@@ -109,8 +109,8 @@ def _boxes(text: str) -> Iterator[_Value]:
 
 def _beside_mark(text: str, mark: _Value) -> list[str]:
     """The numbers in `41 or \\boxed{42}` and `\\boxed{42}, or maybe 43`."""
-    before = _DRESSING.sub(" ", text[max(0, mark.start - 80) : mark.start])
-    after = _DRESSING.sub(" ", text[mark.end : mark.end + 80].split("\n\n")[0])
+    before = _MARKUP.sub(" ", text[max(0, mark.start - 80) : mark.start])
+    after = _MARKUP.sub(" ", text[mark.end : mark.end + 80].split("\n\n")[0])
     # A number that is part of something longer ("2x = 84, or", "or 2 hours") restates the answer.
     sides = [
         (value.text, before[value.end :])
@@ -134,10 +134,10 @@ def _unmarked(text: str, numeric: bool) -> list[str]:
         # "Answer:" may as well open the working: "Answer: 3 boxes of 14 make 42."
         if phrase["claim"] or len(_values(sentence)) <= len(offered) + sentence.count("=") or not numeric:
             claims.append((phrase.start(), offered))
-    if found := _standing(text, claims):
+    if found := _unretracted(text, claims):
         return found
     if not numeric and _is_bare(text):
-        return [_undressed(text)]
+        return [_without_markup(text)]
     values = [value for value in _values(text) if not numeric or re.search(r"\d", value.text)]
     if not values or re.search(r"(?:\bnot|n't)\W*$", text[max(0, values[-1].start - 12) : values[-1].start]):
         return []
@@ -151,7 +151,7 @@ def _opening(text: str, numeric: bool) -> list[str]:
     """The answer that `text` starts with, and the alternatives that follow it."""
     sentence = _SENTENCE_END.split(text, maxsplit=1)[0]
     if not numeric and _is_bare(sentence):
-        return [_undressed(sentence)]
+        return [_without_markup(sentence)]
     values = _values(text)
     if not values or not re.fullmatch(r"[\s*:]*(?:[a-z] *= *)?", text[: values[0].start]):
         return []
@@ -161,7 +161,7 @@ def _opening(text: str, numeric: bool) -> list[str]:
         if re.fullmatch(r"[a-z ]{0,20}= *", gap) and not _OR.fullmatch(gap):
             offered[-1] = value
         elif _are_alternatives(text, offered[-1], value) and (
-            _OR.fullmatch(_DRESSING.sub(" ", gap)) or not re.match(r" (?!or\b|and\b)[a-z]", text[value.end :])
+            _OR.fullmatch(_MARKUP.sub(" ", gap)) or not re.match(r" (?!or\b|and\b)[a-z]", text[value.end :])
         ):
             offered.append(value)
         else:
@@ -170,7 +170,7 @@ def _opening(text: str, numeric: bool) -> list[str]:
 
 
 def _are_alternatives(text: str, first: _Value, second: _Value) -> bool:
-    gap = _DRESSING.sub(" ", text[first.end : second.start])
+    gap = _MARKUP.sub(" ", text[first.end : second.start])
     subjects = [value.text.rpartition("=")[0].strip() for value in (first, second)]
     if len(gap) > 60 or subjects[1] not in ("", subjects[0]):  # "$2x = 84$, or $x = 42$" is one step of the working
         return False
@@ -195,7 +195,7 @@ def _is_bare(text: str) -> bool:
     return 0 < len(without_commands) <= 200 and not prose
 
 
-def _undressed(text: str) -> str:
+def _without_markup(text: str) -> str:
     text = text.strip().strip("*").removesuffix(".").strip("*").strip()
     wrapped = re.fullmatch(r"\$+([^$]+)\$+|\\[(\[](.+)\\[)\]]", text, re.DOTALL)
     return (wrapped[1] or wrapped[2]).strip() if wrapped else text

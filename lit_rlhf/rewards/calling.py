@@ -23,10 +23,10 @@ BY_NAME_ONLY = ("token_offsets", "sample_seeds")
 
 @dataclass(frozen=True)
 class Batch:
-    """The keywords on offer for some completions."""
+    """The keywords available for some completions."""
 
     size: int
-    columns: Mapping[str, Sequence[Any]]  # one entry a completion
+    columns: Mapping[str, Sequence[Any]]  # one entry per completion
     shared: Mapping[str, Any]
 
     def row(self, index: int) -> "Batch":
@@ -35,11 +35,12 @@ class Batch:
 
 @dataclass
 class Outcome:
-    """What a reward made of one completion."""
+    """One reward's result for one completion."""
 
     value: Value = None
     timed_out: bool = False
     error: str | None = None
+    refused: bool = False  # the error was a UsageError
     extras: dict[str, Any] = field(default_factory=dict)
     metrics: list[tuple[str, float]] = field(default_factory=list)  # a call's metrics go with its first completion
 
@@ -61,13 +62,13 @@ class Keywords:
         return key in self.named or (self.takes_all and key not in BY_NAME_ONLY)
 
     def select(self, batch: Batch, name: str) -> Batch:
-        offered = [*batch.columns, *batch.shared, *LOGGERS]
+        available = [*batch.columns, *batch.shared, *LOGGERS]
         for key in self.required:
-            if key not in offered:
+            if key not in available:
                 hint = " It comes from the data's answer column, and none was found." if key == "ground_truth" else ""
                 if "solution_str" in self.named:
                     hint = " If it was written for verl, wrap it in lit_rlhf.rewards.VerlReward."
-                raise UsageError(f"The reward `{name}` needs `{key}`.{hint} On offer: {', '.join(offered)}.")
+                raise UsageError(f"The reward `{name}` needs `{key}`.{hint} Available: {', '.join(available)}.")
         return Batch(
             batch.size,
             {key: values for key, values in batch.columns.items() if self.takes(key)},
@@ -83,7 +84,7 @@ def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outc
     """Call `fn` once, in this process."""
     outcomes = [Outcome() for _ in range(batch.size)]
 
-    def one_each(values: Any, verb: str) -> list[Any]:
+    def one_each(values: object, verb: str) -> list[Any]:
         values = _plain(values)
         if not isinstance(values, list | tuple) or len(values) != batch.size:
             got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.80}"
@@ -104,7 +105,7 @@ def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outc
         result = fn(**{**{key: list(values) for key, values in batch.columns.items()}, **batch.shared, **loggers})
         if inspect.isawaitable(result):
             result = wait_for(result)
-    except SystemExit as error:  # or the run would end without a word, and perhaps with the status of a success
+    except SystemExit as error:  # or the run would end silently, and perhaps with the status of a success
         raise RuntimeError(f"it called exit({error.code!r}).") from error
     for outcome, value in zip(outcomes, one_each(result, "returned"), strict=True):
         try:
@@ -120,23 +121,23 @@ def name_of(fn: Callable) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")
 
 
-def _plain(value: Any) -> Any:
-    """Tensors, arrays and their scalars as Python's own."""
+def _plain(value: object) -> Any:
+    """Tensors, arrays and their scalars as Python lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _value(value: Any) -> Value:
+def _value(value: object) -> Value:
     if not isinstance(value, list | tuple):
         return _number(value)
     numbers = [number for item in value if (number := _number(item)) is not None]
     return numbers if len(numbers) == len(value) else None
 
 
-def _number(value: Any) -> float | None:
+def _number(value: object) -> float | None:
     if value is None:
         return None
     if not hasattr(value, "__float__"):
-        raise ValueError(f"it returned {value!r:.80}, which is not a float, None or one float a token.")
+        raise ValueError(f"it returned {value!r:.80}, which is not a float, None or one float per token.")
     number = float(value)
     if abs(number) > 3.4e38:  # infinite once it is in fp32
         raise ValueError(f"it returned {number}. Return a finite score, or None for no score.")

@@ -9,12 +9,13 @@ from typing import Any, Literal, get_args
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
 from lit_rlhf.models.loading import hub_options, quietly
 from lit_rlhf.models.padded import with_pad_id
 from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding, check_template
-from lit_rlhf.rewards.messages import text_of
+from lit_rlhf.rewards.messages import Content, text_of
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -23,7 +24,7 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 class Settings:
     """What RewardModel and ClassifierReward have in common, and document."""
 
-    model: Any
+    model: str | nn.Module
     tokenizer: Any
     template: str
     max_length: int | None
@@ -44,7 +45,7 @@ class Settings:
 
 class Classifier:
     def __init__(self, settings: Settings) -> None:
-        self.model, tokenizer = _load(settings.model, settings.tokenizer, settings.dtype, settings.model_kwargs or {})
+        self.model, tokenizer = _load(settings)
         template, max_length = settings.template, settings.max_length
         self.config = self.model.config
         if template == "auto":
@@ -60,7 +61,7 @@ class Classifier:
         self._filler = tokenizer.eos_token_id or tokenizer.pad_token_id or 0
         self._pads_safely: bool | None = None
 
-    def logits(self, prompts: Sequence[Any] | None, completions: Sequence[Any]) -> Tensor:
+    def logits(self, prompts: Sequence[Content] | None, completions: Sequence[Content]) -> Tensor:
         """(N, labels), in fp32 on the CPU."""
         pairs = zip(prompts or [""] * len(completions), completions, strict=True)
         rows = [self.encode(prompt, text_of(completion)) for prompt, completion in pairs]
@@ -104,7 +105,9 @@ class Classifier:
             raise UsageError("The reward model ran out of memory. Lower its `batch_size` or `max_length`.") from error
 
 
-def _load(model: Any, tokenizer: Any, dtype: str | None, model_kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _load(settings: Settings) -> tuple[Any, Any]:
+    model, tokenizer, dtype = settings.model, settings.tokenizer, settings.dtype
+    model_kwargs = settings.model_kwargs or {}
     source = getattr(model, "name_or_path", "") if isinstance(model, nn.Module) else str(model)
     require(tokenizer is not None or source, "A reward model that is given as a module needs its `tokenizer`.")
     if not isinstance(model, nn.Module):
@@ -141,11 +144,11 @@ def _loading(what: str, source: str) -> Iterator[None]:
         raise UsageError(f"Cannot load the {what} {source!r}: {str(error).strip().splitlines()[0]}") from error
 
 
-def _has_relative_positions(config: Any) -> bool:
+def _has_relative_positions(config: PreTrainedConfig) -> bool:
     return getattr(config, "position_biased_input", True) is False  # DeBERTa reads past its nominal limit
 
 
-def length_limit(model: Any, tokenizer: Any) -> int | None:
+def length_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int | None:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if getattr(table, "padding_idx", None) is not None:

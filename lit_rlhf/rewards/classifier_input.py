@@ -3,10 +3,11 @@
 import bisect
 import re
 from collections.abc import Callable
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from lit_rlhf.errors import require
-from lit_rlhf.rewards.messages import content_of, prompt_text
+from lit_rlhf.rewards.messages import Content, content_of, prompt_text
 from lit_rlhf.text import opening_ids
 
 Encoding = dict[str, list[int]]
@@ -22,7 +23,7 @@ def check_template(template: str) -> None:
 class ClassifierInput:
     """Renders and tokenises. Too long an input loses the start of its prompt, and only then the end of its reply."""
 
-    def __init__(self, tokenizer: Any, template: str, max_length: int | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, max_length: int | None) -> None:
         if template == "auto":
             template = "chat" if tokenizer.chat_template else "pair"
         require(
@@ -37,7 +38,7 @@ class ClassifierInput:
             f"`max_length` is {max_length}, but the reward model's template alone takes {bare} tokens.",
         )
 
-    def __call__(self, prompt: Any, reply: str) -> Encoding:
+    def __call__(self, prompt: Content, reply: str) -> Encoding:
         encoding = self._encode(prompt, reply)
         if self._fits(encoding):
             return encoding
@@ -50,7 +51,7 @@ class ClassifierInput:
         system = [turn for turn in prompt[:1] if turn["role"] == "system"]
         starts = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
         for start in starts:  # whole exchanges go first, because templates insist that roles alternate
-            if self._fits(encoding := self._encode(system + prompt[start:], reply)):
+            if self._fits(encoding := self._encode([*system, *prompt[start:]], reply)):
                 return encoding
         return self(content_of(prompt[starts[-1]]) if starts else "", reply)
 
@@ -60,11 +61,11 @@ class ClassifierInput:
     def _least_cut(self, most: int, encode: Callable[[int], Encoding]) -> Encoding:
         return encode(bisect.bisect_left(range(most), True, key=lambda cut: self._fits(encode(cut))))
 
-    def _encode(self, prompt: Any, reply: str) -> Encoding:
+    def _encode(self, prompt: Content, reply: str) -> Encoding:
         if self.template == "chat":
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             text = self.tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": reply}], tokenize=False)
-            return self._tokenize(text, add_special_tokens=False)
+            return self._tokenize(str(text), add_special_tokens=False)
         if self.template == "pair":
             return self._tokenize(prompt_text(prompt), reply)
         fields = {"{prompt}": prompt_text(prompt), "{response}": reply}

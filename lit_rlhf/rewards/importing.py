@@ -1,15 +1,14 @@
 """From the plain values of a config or checkpoint to the callables that they name."""
 
-import importlib.util
 import inspect
 import pkgutil
 import re
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from lit_rlhf.errors import UsageError, require
+from lit_rlhf.runtime.patches.imports import import_file, keep_importable
 from lit_rlhf.seeds import derive_seed
 
 # jsonargparse tries these in order, and garbles a string or list that it serialises as a `Callable`. It cannot import
@@ -17,7 +16,7 @@ from lit_rlhf.seeds import derive_seed
 CallableSpec: TypeAlias = str | Callable | dict[str, Any]
 
 
-def resolve(spec: Any) -> Callable:
+def resolve(spec: object) -> Callable:
     """The callable that `spec` is, or names by an import path or a `class_path` dict. A class is instantiated."""
     if type(spec).__module__.startswith("jsonargparse.") and hasattr(spec, "as_dict"):  # its Namespace
         spec = spec.as_dict()
@@ -36,13 +35,6 @@ def resolve(spec: Any) -> Callable:
     return found
 
 
-def _make_importable(folder: Path) -> None:
-    """A console script lacks the working folder on its path. It stays there, since a reward may import late."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # last, so that it shadows nothing
-    importlib.invalidate_caches()
-
-
 def _import(path: str) -> Any:
     file, _, name = path.rpartition(":")
     require(
@@ -51,25 +43,13 @@ def _import(path: str) -> Any:
         "For a model, use lit_rlhf.rewards.RewardModel or ClassifierReward.",
     )
     if not path.startswith("lit_rlhf."):
-        _make_importable(Path(file).resolve().parent if file.endswith(".py") else Path.cwd())
+        keep_importable(Path(file).resolve().parent if file.endswith(".py") else Path.cwd())
     try:
-        return getattr(_import_file(Path(file)), name) if file.endswith(".py") else pkgutil.resolve_name(path)
+        if file.endswith(".py"):
+            return getattr(import_file(Path(file), f"_reward_file_{derive_seed(str(Path(file).resolve()))}"), name)
+        return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, FileNotFoundError, ValueError) as error:
         raise UsageError(f"Cannot import the reward {path!r} (working folder {Path.cwd()}): {error}") from error
-
-
-def _import_file(file: Path) -> Any:
-    name = f"_reward_file_{derive_seed(str(file.resolve()))}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses and pickle look the module up
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
 
 
 def _instantiate(cls: type, init_args: Mapping[str, Any], dict_kwargs: Mapping[str, Any]) -> Any:

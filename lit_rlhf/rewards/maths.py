@@ -1,16 +1,15 @@
 """The reward for a right final answer to a maths problem."""
 
 import functools
-import logging
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from lit_rlhf.errors import require, require_choice
 from lit_rlhf.rewards.answers import final_answers, is_unfinished_sum, plain_number, reference_answer
-from lit_rlhf.rewards.messages import text_of
+from lit_rlhf.rewards.messages import Content, text_of
 from lit_rlhf.rewards.reward import Reward
+from lit_rlhf.runtime.patches.math_verify import silenced
 
 
 class MathReward(Reward):
@@ -22,8 +21,8 @@ class MathReward(Reward):
         name: It is logged as `reward/<name>`.
         weight: Multiplies its score in the total. At 0 it is only logged.
         timeout: Seconds allowed for one answer. None checks in the trainer's process, where an answer can hang it.
-        workers: Processes that check answers side by side.
-        on_timeout: The score of an answer that ran out of time. The default is no score.
+        workers: Processes that check answers in parallel.
+        on_timeout: The score of an answer that timed out. The default is no score.
     """
 
     def __init__(
@@ -46,13 +45,13 @@ class _Grader:
         self._marked_only = marked_only
 
     def setup(self, device: object) -> None:
-        _prove_verifier()
+        _check_installation()
 
-    def __call__(self, completions: Sequence[Any], ground_truth: Sequence[Any]) -> list[float | None]:
-        require(isinstance(ground_truth, list), "`ground_truth` must be a list with one entry a completion.")
+    def __call__(self, completions: Sequence[Content], ground_truth: Sequence[object]) -> list[float | None]:
+        require(isinstance(ground_truth, list), "`ground_truth` must be a list with one entry per completion.")
         return [self._grade(text_of(text), truth) for text, truth in zip(completions, ground_truth, strict=True)]
 
-    def _grade(self, text: str, truth: Any) -> float | None:
+    def _grade(self, text: str, truth: object) -> float | None:
         accepted = truth if isinstance(truth, list | tuple) else [truth]
         golds = [reference_answer(str(gold)) for gold in accepted if gold is not None and gold == gold]  # not NaN
         return float(any(self._is_right(text, gold) for gold in golds if gold)) if any(golds) else None
@@ -75,15 +74,15 @@ def _equal(gold: str, answer: str) -> bool:
         # math-verify would work out a copied question, and would drop "or 43" as if it were a unit.
         if is_unfinished_sum(answer) or re.search(r"(?<![a-z])or(?![a-z])\D*\d|^\d+ +\d+$", answer):
             return False
-    _prove_verifier()
+    _check_installation()
     return _verify(gold if wanted is None else f"{wanted:f}", answer if given is None else f"{given:f}")
 
 
 def _verify(gold: str, answer: str) -> bool:
     from math_verify import verify
 
-    # Its own time limits are alarms, which raise outside the main thread and cannot interrupt a huge power.
-    with warnings.catch_warnings(action="ignore"):  # SymPy warns about the odd expressions that a policy writes
+    # Its own timeouts are alarms, which raise outside the main thread and cannot interrupt a huge power.
+    with silenced():
         return verify(_parse(gold), _parse(answer), timeout_seconds=None)
 
 
@@ -95,18 +94,9 @@ def _parse(latex: str) -> list[Any]:
 
 
 @functools.cache
-def _prove_verifier() -> None:
+def _check_installation() -> None:
     """math-verify takes any error for a wrong answer, so a broken installation would score everything 0."""
-    # On its first call it also warns that we must keep the time limit ourselves.
-    loggers = [logging.getLogger(f"math_verify.{name}") for name in ("parser", "grader")]
-    quiet = logging.Filter("nothing")
-    for logger in loggers:
-        logger.addFilter(quiet)
-    try:
-        works = _verify(r"\frac{\sqrt{8}}{2}", r"\sqrt{2}")
-    finally:
-        for logger in loggers:
-            logger.removeFilter(quiet)
     require(
-        works, "math-verify fails on a known answer. Reinstall it, with the antlr4-python3-runtime that it asks for."
+        _verify(r"\frac{\sqrt{8}}{2}", r"\sqrt{2}"),
+        "math-verify fails on a known answer. Reinstall it, with the antlr4-python3-runtime that it asks for.",
     )

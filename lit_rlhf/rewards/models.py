@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from lit_rlhf.errors import UsageError, require, require_choice
 from lit_rlhf.rewards.classifier import Classifier, DType, Settings
+from lit_rlhf.rewards.messages import Content
 from lit_rlhf.seeds import derive_seed
 
 CLASSIFIER_TEMPLATE = "{prompt}{response}"
@@ -33,7 +35,7 @@ class _ModelReward:
             self._classifier = classifier
         return self._classifier
 
-    def _check(self, config: Any) -> None:
+    def _check(self, config: PreTrainedConfig) -> None:
         """Refuse a model whose head does not fit the settings."""
 
 
@@ -41,7 +43,7 @@ class RewardModel(_ModelReward):
     """The score that a reward model gives to a prompt and its completion.
 
     Args:
-        model: Hub id, folder or module of a sequence classifier with one output, or with one output a bin.
+        model: Hub id, folder or module of a sequence classifier with one output, or with one output per bin.
         tokenizer: Hub id, folder or object. The default is the model's own.
         template: `chat` for the tokenizer's chat template, `pair` for a sentence pair, or a text with `{prompt}` and
             `{response}`. `auto` is the config's `reward_template`, else chat where there is one, else pair.
@@ -57,7 +59,7 @@ class RewardModel(_ModelReward):
         self,
         model: str | nn.Module,
         *,
-        tokenizer: Any = None,
+        tokenizer: object = None,
         template: str = "auto",
         max_length: int | None = None,
         batch_size: int = 16,
@@ -70,7 +72,7 @@ class RewardModel(_ModelReward):
         require_choice("bin_score", bin_score, ("expectation", "sample"))
         self._bin_values, self._bin_score = bin_values, bin_score
 
-    def _check(self, config: Any) -> None:
+    def _check(self, config: PreTrainedConfig) -> None:
         self._bin_values = self._bin_values or getattr(config, "bin_values", None)
         outputs = config.num_labels
         if self._bin_values:
@@ -80,15 +82,15 @@ class RewardModel(_ModelReward):
             require(
                 outputs == 1,
                 f"The reward model has {outputs} outputs. Give each a score in `bin_values`, or reward one of "
-                f"{list(config.id2label.values())} with ClassifierReward.",
+                f"{list((config.id2label or {}).values())} with ClassifierReward.",
             )
             require(self._bin_score != "sample", "`bin_score` is sample, but the reward model has no bins.")
 
     def __call__(
         self,
         *,
-        completions: Sequence[Any],
-        prompts: Sequence[Any] | None = None,
+        completions: Sequence[Content],
+        prompts: Sequence[Content] | None = None,
         sample_seeds: Sequence[int] | None = None,
     ) -> list[float]:
         logits = self._loaded().logits(prompts, completions)
@@ -98,7 +100,7 @@ class RewardModel(_ModelReward):
         if self._bin_score == "expectation":
             return (probabilities * torch.tensor(self._bin_values)).sum(-1).tolist()
         if sample_seeds is None:
-            raise UsageError("A sampled bin needs `sample_seeds`, one whole number a completion.")
+            raise UsageError("A sampled bin needs `sample_seeds`, one integer per completion.")
         # Derived, so that the draw is unrelated to the one that chose the completion's first token.
         draws = (random.Random(derive_seed(seed, "reward bin")) for seed in sample_seeds)
         rows = zip(draws, probabilities.tolist(), strict=True)
@@ -129,7 +131,7 @@ class ClassifierReward(_ModelReward):
         *,
         label_column: str | None = None,
         output: Literal["probability", "logit"] = "probability",
-        tokenizer: Any = None,
+        tokenizer: object = None,
         template: str = "auto",
         max_length: int | None = None,
         batch_size: int = 16,
@@ -144,15 +146,15 @@ class ClassifierReward(_ModelReward):
         require_choice("output", output, ("probability", "logit"))
         self._label, self._label_column, self._output = label, label_column, output
 
-    def _check(self, config: Any) -> None:
+    def _check(self, config: PreTrainedConfig) -> None:
         if self._label is not None:
             label_index(config, self._label)
 
     def __call__(
-        self, *, completions: Sequence[Any], prompts: Sequence[Any] | None = None, **columns: Any
+        self, *, completions: Sequence[Content], prompts: Sequence[Content] | None = None, **columns: Sequence[object]
     ) -> list[float | None]:
         classifier = self._loaded()
-        labels = [self._label] * len(completions)
+        labels: Sequence[object] = [self._label] * len(completions)
         if self._label_column is not None:
             column = self._label_column
             require(column in columns, f"`label_column` is {column!r}, which is not among {', '.join(columns)}.")
@@ -165,9 +167,9 @@ class ClassifierReward(_ModelReward):
         return [None if index is None else row[index] for row, index in zip(scores.tolist(), indices, strict=True)]
 
 
-def label_index(config: Any, label: Any) -> int:
+def label_index(config: PreTrainedConfig, label: object) -> int:
     """By name, by name in any case, then by index, which a CSV file holds as text."""
-    names = {int(index): str(name) for index, name in config.id2label.items()}
+    names = {int(index): str(name) for index, name in (config.id2label or {}).items()}
     wanted = str(label.item() if hasattr(label, "item") else label)
     by_name = [index for index, name in names.items() if name == wanted]
     by_name += [index for index, name in names.items() if name.casefold() == wanted.casefold()]

@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
 from lit_rlhf.rewards.calling import LOGGERS, Batch, Keywords, Outcome, Value, WrongCount, call, name_of
-from lit_rlhf.rewards.forks import keep_forks_killable
 from lit_rlhf.rewards.importing import CallableSpec, resolve
-from lit_rlhf.rewards.workers import Failure, Workers
+from lit_rlhf.rewards.workers import Workers
+from lit_rlhf.runtime.patches.forks import keep_forks_killable
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +25,16 @@ class RewardError(RuntimeError):
 
 
 class Reward:
-    """Gives a reward function a name, a weight, a time limit or parallel workers.
+    """Gives a reward function a name, a weight, a timeout or parallel workers.
 
     Args:
         fn: Any callable, its import path or a `class_path` dict. Another `Reward` keeps the settings not given here.
         name: It is logged as `reward/<name>`. The default is the name of the function or class.
         weight: Multiplies its score in the total.
         timeout: Seconds allowed for one completion. Then its process is killed, with that process's children.
-        workers: Processes that score completions side by side. With this or `timeout`, `fn` gets one completion a call.
-        on_error: When `fn` raises or returns what is no score: `raise` stops the run, `skip` gives no score.
-        on_timeout: The score of a completion that ran out of time. The default is no score.
+        workers: Processes that score in parallel. With this or `timeout`, `fn` gets one completion per call.
+        on_error: When `fn` raises or returns an invalid score: `raise` stops the run, `skip` gives no score.
+        on_timeout: The score of a completion that timed out. The default is no score.
     """
 
     def __init__(
@@ -72,19 +72,19 @@ class Reward:
         self.workers: int = workers
         self.on_error: Literal["raise", "skip"] = on_error
         self.on_timeout: float | None = on_timeout
-        self._keywords = Keywords(fn)
-        self._call = functools.partial(call, fn, self._keywords, self.name)
+        self.keywords = Keywords(fn)
+        self._call = functools.partial(call, fn, self.keywords, self.name)
         self._pool = Workers(self._call, workers or 1, timeout) if workers or timeout else None
         self._device: torch.device | None = None
         self._reported = False
 
     def __call__(self, **keywords: Any) -> list[Value]:
-        """The unweighted scores, under this reward's time limit and error policy."""
+        """The unweighted scores, under this reward's timeout and error policy."""
         lists = {key: value for key, value in keywords.items() if _is_column(value)}
         sizes = {key: len(value) for key, value in lists.items()}
-        require(len(set(sizes.values())) == 1, f"`{self.name}` takes lists with one entry a completion, got {sizes}.")
+        require(len(set(sizes.values())) == 1, f"`{self.name}` takes lists with one entry per completion, got {sizes}.")
         shared = {key: value for key, value in keywords.items() if key not in lists and key not in LOGGERS}
-        outcomes = self._score(Batch(max(sizes.values()), lists, shared))
+        outcomes = self.outcomes(Batch(max(sizes.values()), lists, shared))
         if "log_metric" in keywords:
             for metric in (metric for outcome in outcomes for metric in outcome.metrics):
                 keywords["log_metric"](*metric)
@@ -106,13 +106,14 @@ class Reward:
         if self._pool:
             self._pool.close()
 
-    def _score(self, batch: Batch) -> list[Outcome]:
+    def outcomes(self, batch: Batch) -> list[Outcome]:
         if not batch.size:
             return []
         keep_forks_killable()
-        taken = self._keywords.select(batch, self.name)
+        taken = self.keywords.select(batch, self.name)
         if self._pool:
-            outcomes = self._in_workers(self._pool, taken)
+            self.setup("cpu")  # before the fork, so that it is done once and is not timed
+            outcomes = self._pool.score(taken, stop_on_error=self.on_error == "raise")
         else:
             try:
                 outcomes = self._call(taken)
@@ -121,6 +122,8 @@ class Reward:
             except Exception as error:
                 outcomes = self._one_by_one(taken, batch, error)
         for index, outcome in enumerate(outcomes):
+            if outcome.timed_out:
+                outcome.value = self.on_timeout
             if isinstance(outcome.value, list) and "completion_ids" in batch.columns:
                 tokens = len(batch.columns["completion_ids"][index])
                 if len(outcome.value) != tokens:
@@ -129,7 +132,7 @@ class Reward:
                         "tokens. A per-token reward has one for each of `completion_ids`; see `align_spans`."
                     )
             if outcome.error is not None:
-                self._fail(_describe(batch, index), outcome.error)
+                self._fail(_describe(batch, index), outcome)
         return outcomes
 
     def _one_by_one(self, taken: Batch, batch: Batch, first_error: Exception) -> list[Outcome]:
@@ -141,40 +144,20 @@ class Reward:
                     raise first_error
                 outcomes += self._call(taken.row(index))
             except Exception as error:
-                if self.on_error == "raise" and isinstance(error, UsageError):
-                    raise UsageError(f"The reward `{self.name}` refused {_describe(batch, index)}: {error}") from error
-                if self.on_error == "raise" and type(error) is not type(first_error):
+                refused = isinstance(error, UsageError)
+                if self.on_error == "raise" and not refused and type(error) is not type(first_error):
                     break  # being called alone is what broke it
-                outcomes.append(Outcome(error=_summary(error)))
-                self._fail(_describe(batch, index), _summary(error), error)
+                outcomes.append(Outcome(error=str(error) if refused else _summary(error), refused=refused))
+                self._fail(_describe(batch, index), outcomes[-1], error)
         if self.on_error == "raise":
-            self._fail(f"a call with {batch.size} completions", _summary(first_error), first_error)
+            self._fail(f"a call with {batch.size} completions", Outcome(error=_summary(first_error)), first_error)
         return outcomes
 
-    def _in_workers(self, pool: Workers, batch: Batch) -> list[Outcome]:
-        def fatal(result: Any) -> bool:
-            if not isinstance(result, Failure) or result.timed_out:
-                return False
-            return self.on_error == "raise" or result.usage_error is WrongCount
-
-        self.setup("cpu")  # before the fork, so that it is done once and is not timed
-        outcomes = [Outcome() for _ in range(batch.size)]
-        for index, result in pool.map([batch.row(index) for index in range(batch.size)], fatal).items():
-            if not isinstance(result, Failure):
-                outcomes[index] = result[0]
-            elif result.timed_out:
-                outcomes[index] = Outcome(self.on_timeout, timed_out=True)
-            elif result.usage_error is WrongCount:
-                raise WrongCount(result.message)
-            elif result.usage_error and fatal(result):
-                raise UsageError(f"The reward `{self.name}` refused {_describe(batch, index)}: {result.message}")
-            else:
-                outcomes[index] = Outcome(error=result.message)
-        return outcomes
-
-    def _fail(self, where: str, reason: str, cause: Exception | None = None) -> None:
-        message = f"The reward `{self.name}` failed on {where}: {reason}"
-        if "string indices must be integers" in reason:  # TRL's examples read `completion[0]["content"]`
+    def _fail(self, where: str, outcome: Outcome, cause: Exception | None = None) -> None:
+        if self.on_error == "raise" and outcome.refused:
+            raise UsageError(f"The reward `{self.name}` refused {where}: {outcome.error}") from cause
+        message = f"The reward `{self.name}` failed on {where}: {outcome.error}"
+        if "string indices must be integers" in str(outcome.error):  # TRL's examples read `completion[0]["content"]`
             message += "\n`prompts` and `completions` are strings unless the data holds messages."
         if self.on_error == "raise":
             raise RewardError(f'{message}\nTo count that as no score, use Reward(..., on_error="skip").') from cause
@@ -183,11 +166,11 @@ class Reward:
             log.warning("%s\nIt gets no score. Further failures are only counted.", message)
 
 
-def _is_column(value: Any) -> bool:
+def _is_column(value: object) -> bool:
     return (isinstance(value, Sequence) and not isinstance(value, str)) or getattr(value, "ndim", 0) > 0
 
 
-def _is_finite(value: Any) -> bool:
+def _is_finite(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 

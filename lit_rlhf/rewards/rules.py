@@ -1,11 +1,10 @@
-"""Rewards for a completion's form: its tags, its length and how much it repeats itself."""
+"""Rewards for a completion's format: its tags, its length and how much it repeats itself."""
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from lit_rlhf.errors import require, require_count
-from lit_rlhf.rewards.messages import text_of
+from lit_rlhf.rewards.messages import Content, text_of
 
 
 class ThinkFormatReward:
@@ -19,7 +18,7 @@ class ThinkFormatReward:
         self._pattern = r"\s*<think>(.*)</think>" + (r"\s*<answer>(.*)</answer>\s*" if answer_tag else "(.*)")
         self._tags = ["<think>", "</think>", *(["<answer>", "</answer>"] if answer_tag else [])]
 
-    def __call__(self, *, completions: Sequence[Any], **_: Any) -> list[float]:
+    def __call__(self, *, completions: Sequence[Content], **_: object) -> list[float]:
         return [float(self._conforms(text_of(completion))) for completion in completions]
 
     def _conforms(self, text: str) -> bool:
@@ -28,7 +27,7 @@ class ThinkFormatReward:
 
 
 class LengthReward:
-    """0 up to `free_tokens`, then falling in a straight line to -1 at `max_tokens` and beyond.
+    """0 up to `free_tokens`, then falling linearly to -1 at `max_tokens` and beyond.
 
     This is the soft overlong punishment of DAPO (Yu et al., 2025), with `free_tokens` = L_max - L_cache.
 
@@ -43,24 +42,24 @@ class LengthReward:
         require(free_tokens < max_tokens, f"`free_tokens` ({free_tokens}) must be below `max_tokens` ({max_tokens}).")
         self._free, self._ramp = free_tokens, max_tokens - free_tokens
 
-    def __call__(self, *, completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
+    def __call__(self, *, completion_ids: Sequence[Sequence[int]], **_: object) -> list[float]:
         return [max(-1.0, min(0.0, (self._free - len(ids)) / self._ramp)) for ids in completion_ids]
 
 
 class RepetitionReward:
-    """Minus the share of a completion's runs of words that occurred earlier in it, from 0 down to almost -1.
+    """Minus the share of a completion's word n-grams that occurred earlier in it, from 0 down to almost -1.
 
     Args:
-        words: The length of a run. Words are split at white space, and case is ignored.
+        words: The n of the n-grams. Words are split at white space, and case is ignored.
     """
 
     def __init__(self, *, words: int = 3) -> None:
         require_count("words", words)
         self._words = words
 
-    def __call__(self, *, completions: Sequence[Any], **_: Any) -> list[float]:
+    def __call__(self, *, completions: Sequence[Content], **_: object) -> list[float]:
         return [self._score(text_of(completion).casefold().split()) for completion in completions]
 
     def _score(self, words: list[str]) -> float:
-        runs = [tuple(words[start : start + self._words]) for start in range(len(words) - self._words + 1)]
-        return len(set(runs)) / len(runs) - 1 if runs else 0.0
+        ngrams = [tuple(words[start : start + self._words]) for start in range(len(words) - self._words + 1)]
+        return len(set(ngrams)) / len(ngrams) - 1 if ngrams else 0.0

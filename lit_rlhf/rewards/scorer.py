@@ -13,7 +13,7 @@ from lit_rlhf.rewards.calling import Batch, Outcome
 from lit_rlhf.rewards.importing import CallableSpec
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.spans import token_offsets
-from lit_rlhf.types import Sample, Score
+from lit_rlhf.types import Sample, Score, Tokenizer
 
 RewardSpec: TypeAlias = list[CallableSpec] | CallableSpec  # the order matters, as in CallableSpec
 
@@ -41,18 +41,18 @@ class Scorer:
             reward.close()
 
     def score(
-        self, samples: Sequence[Sample], *, tokenizer: Any, seeds: Sequence[int], trainer_state: Any
+        self, samples: Sequence[Sample], *, tokenizer: Tokenizer, seeds: Sequence[int], trainer_state: object
     ) -> tuple[list[Score], dict[str, list[float]]]:
         """Each sample's score, and the values to average for each further metric."""
         shared: dict[str, Sequence[Any]] = {"sample_seeds": seeds}
-        if any(reward._keywords.takes("token_offsets") for reward in self._rewards):
+        if any(reward.keywords.takes("token_offsets") for reward in self._rewards):
             shared["token_offsets"] = [token_offsets(tokenizer, sample) for sample in samples]
 
         metrics: dict[str, list[float]] = defaultdict(list)
         by_reward = []
         for name, reward in zip(self.names, self._rewards, strict=True):
             columns = {**self._keywords(samples), **shared}
-            outcomes = reward._score(Batch(len(samples), columns, {"trainer_state": trainer_state}))
+            outcomes = reward.outcomes(Batch(len(samples), columns, {"trainer_state": trainer_state}))
             by_reward.append(outcomes)
             metrics[f"reward/{name}/unscored"] = [float(outcome.value is None) for outcome in outcomes]
             if reward.timeout:
@@ -93,7 +93,7 @@ class Scorer:
                 per_token = [old + reward.weight * new for old, new in zip(earlier, term, strict=True)]
                 term = float(sum(term))
             terms[name] = term
-            # A reward of weight 0 is only watched: alone, it must not turn "no score" into 0.
+            # A reward of weight 0 is only logged: alone, it must not turn "no score" into 0.
             if term is not None and reward.weight:
                 total = (total or 0.0) + reward.weight * term
         return Score(total=total, per_token=None if total is None else per_token, terms=terms, extras=extras)

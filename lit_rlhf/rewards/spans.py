@@ -7,13 +7,13 @@ from typing import Any
 
 from lit_rlhf.errors import require
 from lit_rlhf.text import decode
-from lit_rlhf.types import Sample
+from lit_rlhf.types import Sample, Tokenizer
 
 
 def align_spans(
     text: str, token_offsets: Sequence[tuple[int, int]], spans: Iterable[float | tuple[int, int, float]]
 ) -> list[float]:
-    """One float a token, from scores for parts of a completion. Each lands on the token that finishes its part.
+    """One float per token, from scores for parts of a completion. Each lands on the token that finishes its part.
 
     Args:
         text: The completion's entry of the keyword `completion_texts`.
@@ -34,23 +34,23 @@ def align_spans(
     return rewards
 
 
-def token_offsets(tokenizer: Any, sample: Sample) -> list[tuple[int, int]]:
+def token_offsets(tokenizer: Tokenizer, sample: Sample) -> list[tuple[int, int]]:
     """The characters of `sample.text` that each sampled token finishes. Empty for special tokens and leading bytes.
 
     They come from decoding, since encoding the text again may give other tokens than those sampled.
     """
     text = sample.text
     offsets = []
-    settled = end = len(sample.prompt.prefill)
+    piece_start = end = len(sample.prompt.prefill)
     # Tokens are decoded after the last finished piece: alone they may lose a space, and all from the start is slow.
     context, pending = list(sample.prompt.ids[-4:]), []
     for token in sample.episode.ids:
         pending.append(token)
         before, joined = decode(tokenizer, context), decode(tokenizer, context + pending)
         piece = joined[len(before) :] if joined.startswith(before) else decode(tokenizer, pending)
-        matched = next(size for size in range(len(piece), -1, -1) if text.startswith(piece[:size], settled))
-        offsets.append((end, max(end, settled + matched)))
+        matched = next(size for size in range(len(piece), -1, -1) if text.startswith(piece[:size], piece_start))
+        offsets.append((end, max(end, piece_start + matched)))
         end = offsets[-1][1]
         if piece and matched == len(piece) and not piece.endswith("\ufffd"):
-            settled, context, pending = settled + matched, pending, []
+            piece_start, context, pending = piece_start + matched, pending, []
     return offsets

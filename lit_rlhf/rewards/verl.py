@@ -8,7 +8,7 @@ from typing import Any
 from lit_rlhf.errors import require
 from lit_rlhf.rewards.calling import name_of, wait_for
 from lit_rlhf.rewards.importing import CallableSpec, resolve
-from lit_rlhf.rewards.messages import text_of
+from lit_rlhf.rewards.messages import Content, text_of
 
 
 class VerlReward:
@@ -31,14 +31,14 @@ class VerlReward:
     def __call__(
         self,
         *,
-        completions: Sequence[Any],
+        completions: Sequence[Content],
         ground_truth: Sequence[Any] | None = None,
         reward_model: Sequence[Any] | None = None,
         data_source: Sequence[Any] | None = None,
         extra_info: Sequence[Any] | None = None,
         log_metric: Callable | None = None,
         log_extra: Callable | None = None,
-        **_: Any,
+        **_: object,
     ) -> list[Any]:
         def entry(column: Sequence[Any] | None, index: int) -> Any:
             return None if column is None else column[index]

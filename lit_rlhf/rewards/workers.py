@@ -1,14 +1,15 @@
-"""Worker processes that can be stopped at any moment.
+"""Worker processes that can be stopped at any moment, which no thread or alarm can do to a computation in C.
 
-A thread or an alarm cannot interrupt a long computation in C, and the pools of the standard library cannot stop one
-task. Workers are forked, so lambdas and closures work, and replacing one does not import torch again.
+They are forked, so lambdas and closures work, and replacing one does not import torch again. Each has a pipe of its
+own, so a crash or a timeout costs only its completion. No library's pool gives that: after a crash, loky and mpire fail
+every pending task, and Pebble can lose the crashed one and wait for it for ever.
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 import pickle
-import signal
 import sys
 import threading
 import time
@@ -16,166 +17,126 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from typing import Any
-
-import psutil
-import torch
 
 from lit_rlhf.errors import UsageError, require
+from lit_rlhf.rewards.calling import Batch, Outcome, WrongCount
+from lit_rlhf.runtime.patches.forks import detach_from_parent, kill_with_descendants
 
 _POLL_SECONDS = 0.1
+_starting = threading.Lock()  # a fork by another thread in mid-start would inherit the new worker's end of the pipe
 
-
-@dataclass(frozen=True)
-class Failure:
-    """Stands in for the result of a task that has none."""
-
-    message: str = ""
-    timed_out: bool = False
-    usage_error: type[UsageError] | None = None
+Call = Callable[[Batch], list[Outcome]]
 
 
 class Workers:
-    """Runs `fn` on each task, on up to `count` processes, for at most `timeout` seconds a task."""
+    """Calls `fn` on one completion at a time, in up to `count` processes, for at most `timeout` seconds each."""
 
-    def __init__(self, fn: Callable[[Any], Any], count: int, timeout: float | None) -> None:
+    def __init__(self, fn: Call, count: int, timeout: float | None) -> None:
         require(hasattr(os, "fork"), "A reward's `timeout` and `workers` need `fork`: use Linux, macOS or WSL.")
         self._fn, self._count, self._timeout = fn, count, timeout
         self._idle: list[_Worker] = []
         self._lock = threading.RLock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple:
         return Workers, (self._fn, self._count, self._timeout)
 
-    def map(self, tasks: Sequence[Any], give_up: Callable[[Any], bool]) -> dict[int, Any]:
-        """Each task's result or `Failure`, by index. The rest are abandoned once `give_up(result)` holds."""
-        with self._lock:
-            try:
-                messages = [pickle.dumps((task,)) for task in tasks]
-            except (pickle.PicklingError, TypeError, AttributeError):
-                # A column may hold any object. Fresh workers inherit the tasks, and are sent only an index.
-                self.close()
-                return self._run([pickle.dumps(index) for index in range(len(tasks))], tasks, give_up)
-            return self._run(messages, (), give_up)
-
-    def _run(self, messages: list[bytes], inherited: Sequence[Any], give_up: Callable[[Any], bool]) -> dict[int, Any]:
-        self._idle = [worker for worker in self._idle if worker.usable()]
-        waiting = deque(range(len(messages)))
+    def score(self, batch: Batch, *, stop_on_error: bool) -> list[Outcome]:
+        """With `stop_on_error`, the completions that are unfinished at the first error get no score."""
+        rows = [batch.row(index) for index in range(batch.size)]
+        outcomes = [Outcome() for _ in rows]
         busy: dict[_Worker, int] = {}
-        results: dict[int, Any] = {}
-        try:
-            while waiting or busy:
-                while waiting and len(busy) < self._count:
-                    worker = self._idle.pop() if self._idle else _Worker(self._fn, inherited)
-                    busy[worker] = waiting.popleft()
-                    worker.submit(messages[busy[worker]], self._timeout)
-                wait([worker.connection for worker in busy], _POLL_SECONDS)
-                for worker in [worker for worker in busy if worker.done()]:
-                    result = results[busy[worker]] = worker.result()
-                    del busy[worker]
-                    if worker.usable():
+        with self._lock:
+            waiting = deque(enumerate(self._messages(rows)))
+            try:
+                while waiting or busy:
+                    while waiting and len(busy) < self._count:
+                        worker = self._free_worker(rows)
+                        busy[worker], message = waiting.popleft()
+                        worker.submit(message, self._timeout)
+                    wait([worker.connection for worker in busy], _POLL_SECONDS)
+                    for worker in [worker for worker in busy if worker.done()]:
+                        outcome = outcomes[busy[worker]] = worker.result()
+                        del busy[worker]
                         self._idle.append(worker)
-                    if give_up(result):
-                        return results
-            return results
-        finally:
-            for worker in busy:
-                worker.kill()
+                        if stop_on_error and outcome.error is not None:
+                            return outcomes
+                return outcomes
+            finally:
+                for worker in busy:
+                    worker.kill()
 
     def close(self) -> None:
         with self._lock:
             while self._idle:
                 self._idle.pop().kill()
 
+    def _messages(self, rows: Sequence[Batch]) -> list[bytes]:
+        try:
+            return [pickle.dumps(row) for row in rows]
+        except (pickle.PicklingError, TypeError, AttributeError):
+            self.close()  # a column may hold any object: fresh workers inherit the rows, and are sent only an index
+            return [pickle.dumps(index) for index in range(len(rows))]
+
+    def _free_worker(self, rows: Sequence[Batch]) -> "_Worker":
+        while self._idle:
+            if (worker := self._idle.pop()).usable():
+                return worker
+        return _Worker(self._fn, rows)
+
 
 class _Worker:
-    # A fork by another thread in mid-start would inherit this worker's end of the pipe.
-    _starting = threading.Lock()
-
-    def __init__(self, fn: Callable[[Any], Any], inherited: Sequence[Any]) -> None:
+    def __init__(self, fn: Call, rows: Sequence[Batch]) -> None:
         context = multiprocessing.get_context("fork")
-        with self._starting:
+        with _starting:
             self.connection, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(fn, inherited, theirs, self.connection), daemon=True)
+            self._process = context.Process(target=_serve, args=(fn, rows, theirs, self.connection), daemon=True)
             self._process.start()
             theirs.close()
         self._owner = os.getpid()
-        self._deadline = float("inf")
-        self.kill = weakref.finalize(self, _kill, self._process, self.connection, self._owner)
+        self._deadline = math.inf
+        self.kill = weakref.finalize(self, kill_with_descendants, self._process, self._owner)
 
     def usable(self) -> bool:
-        return self._owner == os.getpid() and self.kill.alive and self._process.is_alive()
+        return self._owner == os.getpid() and self._process.is_alive()
 
     def submit(self, message: bytes, timeout: float | None) -> None:
         with contextlib.suppress(ConnectionError):  # `result` reports the death
             self.connection.send_bytes(message)
-        self._deadline = time.monotonic() + (timeout or float("inf"))
+        self._deadline = time.monotonic() + (timeout or math.inf)
 
     def done(self) -> bool:
         return self.connection.poll() or time.monotonic() >= self._deadline or not self._process.is_alive()
 
-    def result(self) -> Any:
+    def result(self) -> Outcome:
         timed_out = False
         with contextlib.suppress(EOFError, ConnectionError):
             if self.connection.poll():
-                return self.connection.recv()
+                if isinstance(result := self.connection.recv(), WrongCount):
+                    raise result
+                return result
             timed_out = self._process.is_alive()
         self.kill()
-        return Failure(f"its worker process died with exit code {self._process.exitcode}.", timed_out)
+        if timed_out:
+            return Outcome(timed_out=True)
+        return Outcome(error=f"its worker process died with exit code {self._process.exitcode}.")
 
 
-def _kill(process: BaseProcess, connection: Connection, owner: int) -> None:
-    if os.getpid() != owner or process.pid is None:
-        return  # a forked copy of another process's worker
-    # The tree holds children that left the process group, and the group holds orphans that left the tree.
-    family: list[psutil.Process] = []
-    with contextlib.suppress(psutil.Error):
-        family = psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-    for child in family:
-        with contextlib.suppress(psutil.Error):
-            child.kill()
-    process.join()
-    connection.close()
-
-
-def _serve(fn: Callable[[Any], Any], inherited: Sequence[Any], connection: Connection, parents: Connection) -> None:
+def _serve(fn: Call, rows: Sequence[Batch], connection: Connection, parents: Connection) -> None:
     parents.close()
-    _detach()
-    while True:
-        try:
+    _starting.release()  # this copy was held at the moment of the fork
+    detach_from_parent()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
             message = connection.recv_bytes()
-        except (EOFError, ConnectionError):
-            return
-        try:
-            task = pickle.loads(message)
-            result = pickle.dumps(fn(inherited[task] if isinstance(task, int) else task[0]))
-        except UsageError as error:
-            result = pickle.dumps(Failure(str(error), usage_error=type(error)))
-        except Exception:
-            result = pickle.dumps(Failure(traceback.format_exc().rstrip()))
-        sys.stdout.flush()  # workers end by SIGKILL, which would lose what the reward printed
-        connection.send_bytes(result)
-
-
-def _detach() -> None:
-    """Lead a process group that ends with the trainer, and drop what was inherited from it."""
-    os.setsid()
-    _Worker._starting = threading.Lock()  # held at the moment of the fork
-    for number in (signal.SIGTERM, signal.SIGUSR1):  # Lightning's handlers save checkpoints and call collectives
-        signal.signal(number, signal.SIG_DFL)
-    multiprocessing.current_process().daemon = False  # the reward may start processes of its own
-    torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
-    parent = multiprocessing.parent_process()
-    if sys.platform == "linux" and parent:
-        import fcntl
-
-        # The kernel kills the group when the trainer's end of this pipe closes, however the trainer died.
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+            try:
+                row = pickle.loads(message)
+                result = pickle.dumps(fn(rows[row] if isinstance(row, int) else row)[0])
+            except WrongCount as error:
+                result = pickle.dumps(error)
+            except UsageError as error:
+                result = pickle.dumps(Outcome(error=str(error), refused=True))
+            except Exception:
+                result = pickle.dumps(Outcome(error=traceback.format_exc().rstrip()))
+            sys.stdout.flush()  # workers end by SIGKILL, which would lose what the reward printed
+            connection.send_bytes(result)

@@ -52,7 +52,7 @@ class Dates(Rows[dict[str, Any]]):
             self._rows.append(rows[kind])
 
 
-def exact_match(completion_texts: Sequence[str], ground_truth: Sequence[Any], **_: Any) -> list[float | None]:
+def exact_match(completion_texts: Sequence[str], ground_truth: Sequence[object], **_: object) -> list[float | None]:
     """1 if the completion is the ground truth and nothing else, white space at its ends aside."""
     pairs = zip(completion_texts, ground_truth, strict=True)
     return [None if truth is None else float(text.strip() == str(truth).strip()) for text, truth in pairs]

@@ -25,15 +25,15 @@ def new_model(
     context: int = 1024,
     seed: int = 0,
 ) -> None:
-    """Write a small random language model, with a tokenizer of one token a character.
+    """Write a small random language model, with a character-level tokenizer.
 
     Args:
         folder: Where to write. It can then be named as `policy`.
         family: llama or rwkv.
-        characters: Characters to know beside printable ASCII and those of the dates task.
+        characters: Characters to have in the vocabulary beside printable ASCII and those of the dates task.
         hidden_size: Width of the model, a multiple of 16.
         layers: Depth of the model.
-        context: The most tokens that it reads.
+        context: The context length, in tokens.
         seed: Fixes the weights.
     """
     require_choice("family", family, _FAMILIES)

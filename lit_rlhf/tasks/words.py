@@ -1,13 +1,12 @@
 """A dense reward for long, varied text."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from lit_rlhf.rewards import align_spans
 
 
 def word_reward(
-    completion_texts: Sequence[str], token_offsets: Sequence[Sequence[tuple[int, int]]], **_: Any
+    completion_texts: Sequence[str], token_offsets: Sequence[Sequence[tuple[int, int]]], **_: object
 ) -> list[list[float]]:
     """A score for each word, on the word's last token.
 

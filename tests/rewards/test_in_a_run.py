@@ -27,7 +27,7 @@ CODE = {"prompt": "cd", "tests": 2, "answer": "7"}
 
 
 @pytest.mark.parametrize("prompts", [[Source(["ab"]), Source([CODE])], ["ab", CODE]], ids=["sources", "rows"])
-def test_a_column_is_on_offer_before_any_row_that_has_it_is_drawn(prompts):
+def test_a_column_is_available_before_any_row_that_has_it_is_drawn(prompts):
     calls = []
 
     def reward(prompts, tests, ground_truth):
@@ -39,8 +39,7 @@ def test_a_column_is_on_offer_before_any_row_that_has_it_is_drawn(prompts):
     assert calls == [("e", None, None), ("ab", None, None), ("cd", 2, "7")]
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_a_process_that_a_reward_forks_during_a_run_can_be_terminated(is_async):
+def test_a_process_that_a_reward_forks_during_a_run_can_be_terminated():
     codes = []
 
     def forks(completions):
@@ -60,8 +59,8 @@ def test_a_process_that_a_reward_forks_during_a_run_can_be_terminated(is_async):
         return forks(completions)
 
     # The sanity check runs under Lightning's handler, and the rest under ours.
-    fit(make_module(reward=forks_later if is_async else forks), make_data(val_prompts=["a"]), num_sanity_val_steps=1)
-    assert codes == [-signal.SIGTERM] * 6
+    fit(make_module(reward=[forks, forks_later]), make_data(val_prompts=["a"]), num_sanity_val_steps=1)
+    assert codes == [-signal.SIGTERM] * 12
 
 
 def exits(completions):

@@ -1,6 +1,8 @@
-import subprocess
+import logging
+import multiprocessing
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -136,6 +138,13 @@ def graders():
         reward.close()
 
 
+@pytest.fixture(scope="module")
+def default_reward():
+    reward = MathReward()
+    yield reward
+    reward.close()
+
+
 def short(value):
     return str(value)[:40]
 
@@ -156,8 +165,8 @@ def test_wrong_hedged_and_unfinished_answers_earn_nothing(graders, text):
 
 
 @pytest.mark.parametrize("piece", ["1", "1 ", "$", r"\boxed{", "<answer>", "#### "])
-def test_a_policy_stuck_in_a_loop_scores_zero_and_does_not_time_out(piece):
-    assert MathReward()(completions=[piece * 3000], ground_truth=["42"]) == [0]
+def test_a_policy_stuck_in_a_loop_scores_zero_and_does_not_time_out(default_reward, piece):
+    assert default_reward(completions=[piece * 3000], ground_truth=["42"]) == [0]
 
 
 def test_an_answer_that_is_only_in_the_prompt_earns_nothing():
@@ -188,14 +197,14 @@ def test_a_power_tower_times_out_and_a_right_answer_scores_from_another_thread()
     assert time.monotonic() - start < 6
 
 
-def test_the_default_time_limit_survives_wrapping():
+def test_the_default_timeout_survives_wrapping():
     _, metrics = score(Reward(MathReward(), "sums", 2), [sample("42", ground_truth="42")])
     assert metrics["reward/sums/timed_out"] == [0]
 
 
 def test_a_broken_verifier_stops_the_run(monkeypatch):
     monkeypatch.setattr(maths, "_verify", lambda gold, answer: False)
-    maths._prove_verifier.cache_clear()
+    maths._check_installation.cache_clear()
     with pytest.raises(UsageError, match="math-verify fails"):
         MathReward().setup("cpu")
 
@@ -214,26 +223,36 @@ def test_no_text_makes_the_search_raise(pieces, numeric):
         assert plain_number(answer) is None or not is_unfinished_sum(answer)
 
 
-def test_it_agrees_with_every_label_of_the_gsm8k_model_solutions():
+def test_it_agrees_with_every_label_of_the_gsm8k_model_solutions(default_reward):
     rows = real_rows("gsm8k_model_solutions.jsonl")
     cases = [(model, row["ground_truth"]) for row in rows for model in row.values() if isinstance(model, dict)]
-    scores = MathReward()(completions=[m["solution"] for m, _ in cases], ground_truth=[truth for _, truth in cases])
+    scores = default_reward(completions=[m["solution"] for m, _ in cases], ground_truth=[truth for _, truth in cases])
     assert len(scores) == 1200
     assert scores == [model["is_correct"] for model, _ in cases]
 
 
-def test_it_accepts_every_reference_solution_of_math500():
+def test_it_accepts_every_reference_solution_of_math500(default_reward):
     rows = real_rows("math500.jsonl")
-    scores = MathReward()(completions=[row["solution"] for row in rows], ground_truth=[row["answer"] for row in rows])
+    scores = default_reward(completions=[row["solution"] for row in rows], ground_truth=[row["answer"] for row in rows])
     assert scores == [1] * 500
 
 
-@pytest.mark.slow
-def test_math_verify_is_imported_on_first_use_and_prints_nothing():
-    program = (
-        "import sys; from lit_rlhf.rewards import MathReward; reward = MathReward()\n"
-        "print('math_verify' in sys.modules, reward(completions=['1/2'], ground_truth=['0.5']))\n"
-        r"print(reward(completions=[r'\boxed{\{1,2\}}', r'\boxed{(1,2)\%}'], ground_truth=['x', 'x']))"
-    )
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
-    assert (result.stdout, result.stderr) == ("False [1.0]\n[0.0, 0.0]\n", "")
+def first_use():
+    """As in a fresh process, but for the import of torch."""
+    for name in [name for name in sys.modules if name.startswith(("lit_rlhf", "math_verify"))]:
+        del sys.modules[name]
+    for name in ("", "math_verify.parser", "math_verify.grader"):
+        logging.getLogger(name).handlers, logging.getLogger(name).filters = [], []
+    warnings.showwarning = lambda message, *where: print(message, file=sys.stderr)
+    from lit_rlhf.rewards import MathReward
+
+    reward = MathReward()
+    print("math_verify" in sys.modules, reward(completions=["1/2"], ground_truth=["0.5"]), flush=True)
+    print(reward(completions=[r"\boxed{\{1,2\}}", r"\boxed{(1,2)\%}"], ground_truth=["x", "x"]))
+
+
+def test_math_verify_is_imported_on_first_use_and_prints_nothing(capfd):
+    process = multiprocessing.get_context("fork").Process(target=first_use)
+    process.start()
+    process.join()
+    assert capfd.readouterr() == ("False [1.0]\n[0.0, 0.0]\n", "")

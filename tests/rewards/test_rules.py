@@ -37,5 +37,5 @@ def test_length_reward_is_dapos_soft_overlong_punishment():
         LengthReward(20, free_tokens=20)
 
 
-def test_repetition_is_the_share_of_repeated_runs():
+def test_repetition_is_the_fraction_of_repeated_ngrams():
     assert totals(RepetitionReward(words=2), ["a b c d", "a b A b a", "a", ""]) == [0, -0.5, 0, 0]

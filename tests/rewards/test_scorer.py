@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.errors import UsageError, require
 from lit_rlhf.rewards import Reward, VerlReward
 from lit_rlhf.rewards.reward import RewardError
 from lit_rlhf.rewards.scorer import Scorer
@@ -43,7 +43,7 @@ def test_a_function_with_kwargs_gets_every_keyword_and_the_columns_unchanged():
     }
 
 
-def test_a_keyword_that_is_not_on_offer_is_refused_with_those_that_are():
+def test_a_keyword_that_is_not_available_is_refused_with_those_that_are():
     with pytest.raises(UsageError, match="`lambda` needs `solution`.*answer"):
         totals(lambda solution: [1], [sample(answer="1")])
 
@@ -133,6 +133,17 @@ def test_a_list_of_the_wrong_length_is_refused_by_name(workers, on_error, result
 def test_an_exception_or_infinity_stops_the_run_naming_function_and_sample(workers, text, reason):
     with pytest.raises(RewardError, match=f"(?s)`number` failed on sample 1 .*'Q:'.*'{text}'.*{reason}"):
         totals(Reward(number, workers=workers), ["1", text, "3"])
+
+
+@HERE_AND_IN_WORKERS
+def test_a_usage_error_in_a_reward_stays_one_and_names_the_sample(workers):
+    def picky(completions):
+        require("x" not in completions, "Not x.")
+        return length(completions)
+
+    with pytest.raises(UsageError, match=r"`picky` refused sample 1 .*'x'\): Not x.$"):
+        totals(Reward(picky, workers=workers), ["a", "x"])
+    assert totals(Reward(picky, workers=workers, on_error="skip"), ["a", "x"]) == [1, None]
 
 
 def test_the_users_traceback_is_kept():

@@ -51,7 +51,7 @@ def test_a_spinning_sample_is_stopped_counted_and_leaves_the_others_scored():
     assert set(psutil.Process().children()) <= before
 
 
-def test_a_time_out_gets_the_score_that_the_user_set():
+def test_a_timeout_gets_the_score_that_the_user_set():
     assert totals(Reward(spins_on_x, weight=2, timeout=0.2, on_timeout=-1), ["x"]) == [-2]
 
 
@@ -59,7 +59,7 @@ def test_the_limit_is_for_each_completion_and_not_for_the_call():
     assert totals(Reward(lambda completions: [time.sleep(0.2) or 1], timeout=0.9), ["a"] * 5) == [1] * 5
 
 
-def test_a_time_out_kills_children_in_other_sessions_and_orphans_too(tmp_path):
+def test_a_timeout_kills_children_in_other_sessions_and_orphans_too(tmp_path):
     def leaves_children(completions):
         apart = subprocess.Popen(["sleep", "30"], start_new_session=True)
         orphan = subprocess.check_output("sleep 30 >/dev/null & echo $!", shell=True, text=True)
@@ -89,7 +89,7 @@ def test_a_spinning_worker_dies_with_a_trainer_that_was_killed():
     assert died
 
 
-def test_workers_run_side_by_side_and_keep_the_order():
+def test_workers_run_in_parallel_and_keep_the_order():
     barrier = multiprocessing.get_context("fork").Barrier(3)
 
     def together(completions):
@@ -106,6 +106,40 @@ def test_a_worker_that_dies_is_an_error_and_never_a_zero():
     with pytest.raises(RewardError, match="'x'.*died with exit code -9"):
         totals(Reward(crashes, workers=1), ["a", "x"])
     assert totals(Reward(crashes, workers=1, on_error="skip"), ["a", "x", "b"]) == [1, None, 1]
+
+
+def test_each_of_many_crashes_among_quick_calls_costs_only_its_own_completion():
+    def crashes(completions):
+        return [os._exit(0) if completions == ["x"] else 1]
+
+    texts = ["x" if index % 128 == 5 else "a" for index in range(512)]
+    reward = Reward(crashes, workers=4, on_error="skip")
+    assert reward(completions=texts) == [None if text == "x" else 1 for text in texts]
+    reward.close()
+
+
+def test_a_worker_that_was_killed_between_calls_is_replaced():
+    reward = Reward(process_id, workers=1)
+    (first,) = reward(completions=["a"])
+    os.kill(int(first), signal.SIGKILL)
+    assert soon(lambda: not is_running(first))
+    assert reward(completions=["a"]) not in ([first], [None])
+    reward.close()
+
+
+def test_an_error_ends_the_calls_that_are_still_running():
+    reward = Reward(lambda completions: [1 / 0] if completions == ["a"] else spins_on_x(completions), workers=2)
+    before = set(psutil.Process().children())
+    with pytest.raises(RewardError, match="(?s)sample 1.*ZeroDivisionError"):
+        totals(reward, ["x", "a"])
+    assert set(psutil.Process().children()) <= before
+
+
+def test_what_a_worker_prints_is_not_lost(tmp_path, monkeypatch):
+    with open(tmp_path / "log", "w") as file, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", file)
+        totals(Reward(lambda completions: [print("seen") or 1], workers=1), ["a"])
+    assert (tmp_path / "log").read_text() == "seen\n"
 
 
 def test_workers_last_between_calls_end_on_close_and_start_again():
