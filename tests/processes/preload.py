@@ -1,16 +1,41 @@
 """Slow imports and builds, done once in the process that all ranks are forked from. It must start no thread."""
 
 import gc
+import importlib
 
-import deepspeed.runtime.zero.muon.muon_optimizer
-import peft  # noqa: F401
-import transformers.models.llama.modeling_llama  # noqa: F401
-from deepspeed.ops.op_builder import CPUAdamBuilder
+MODULES = [
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "lit_rlhf.callbacks",
+    "lit_rlhf.cli",
+    "peft",
+    "pytest",
+    "tests.processes.jobs",
+    "tests.processes.launch",
+    "transformers.models.llama.modeling_llama",
+]
 
-import tests.processes.jobs  # noqa: F401
-from lit_rlhf.strategies.cpu_deepspeed import expose_ninja
 
-expose_ninja()
-dict(deepspeed.ops.__compatible_ops__)
-CPUAdamBuilder().load(verbose=False)
-gc.freeze()
+def load():
+    for name in MODULES:
+        importlib.import_module(name)
+
+    from deepspeed.ops import __compatible_ops__
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    from lit_rlhf.kernels import build
+    from lit_rlhf.strategies.cpu_deepspeed import expose_ninja
+    from tests import shortcuts
+
+    shortcuts.take()
+    expose_ninja()
+    dict(__compatible_ops__)
+    CPUAdamBuilder().load(verbose=False)
+    build.library()
+    get_checkpoint_conversion_mapping("llama")  # the first call compiles the patterns of every model family
+
+
+gc.disable()
+load()
+gc.freeze()  # a collection in a rank would otherwise visit, and so copy, every page
+gc.enable()
