@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -8,13 +9,31 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports leave a million objects that live to the end, and each full garbage collection would visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """One worker runs the multi-process tests, one at a time, while the other runs the rest."""
+    """One worker runs the tests that start processes, and keeps the shared ranks, while the other runs the rest."""
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
-            if {"launch", "Job"} & vars(item.module).keys():
-                item.add_marker(pytest.mark.xdist_group("distributed"))
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.xdist_group("slow"))
+
+
+def pytest_collection_finish():
+    if "lightning" in sys.modules:
+        from tests import shortcuts
+
+        shortcuts.take()
 
 
 @pytest.fixture

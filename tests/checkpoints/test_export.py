@@ -1,5 +1,7 @@
 """Any checkpoint becomes a folder that transformers loads alone, and a module again."""
 
+import functools
+
 import pytest
 import torch
 from peft import PeftModel
@@ -8,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lit_rlhf import GRPO, PPO, LoRA, UsageError
 from lit_rlhf.checkpoints.export import export_checkpoint
 from tests.processes.jobs import LORA, SaveEachStep, set_up, train
-from tests.processes.launch import launch
+from tests.processes.launch import launch_shared
 from tests.runs import never_ties, sgd
 from tests.tiny import CHAT_TEMPLATE, LETTERS, make_model, make_tokenizer, save_model
 
@@ -29,13 +31,18 @@ def trained_here(policy, algorithm="ppo", data=None, **module):
     return trainer, model
 
 
+@functools.cache
+def trained_logits(base, with_lora):
+    return logits(trained_here(base, lora=LORA if with_lora else None)[1].policy.model)
+
+
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize(
     "strategy",
     ["single", *(pytest.param(s, marks=pytest.mark.slow) for s in ("zero1", "zero2+offload", "zero3", "fsdp2"))],
 )
 def test_exports_give_the_trained_policys_logits(base, tmp_path, strategy, lora):
-    expected = logits(trained_here(base, lora=lora)[1].policy.model)
+    expected = trained_logits(base, with_lora=bool(lora))
     assert (expected - logits(base)).abs().max() > 1e-2
     options = {
         "module": {"optimizer": sgd, "lora": lora},
@@ -45,7 +52,7 @@ def test_exports_give_the_trained_policys_logits(base, tmp_path, strategy, lora)
     if strategy == "single":
         train(base, strategy, "ppo", **options)
     else:
-        launch(train, 2, base, strategy, "ppo", **options)
+        launch_shared(train, base, strategy, "ppo", **options)
     checkpoint = tmp_path / "end-4.ckpt"
     export_checkpoint(checkpoint, tmp_path / "saved")
     for folder in (tmp_path / "live", tmp_path / "saved"):
@@ -58,8 +65,8 @@ def test_exports_give_the_trained_policys_logits(base, tmp_path, strategy, lora)
         torch.testing.assert_close(logits(tmp_path / "adapter"), expected, atol=1e-4, rtol=0)
 
 
-def export_on_rank_zero_alone(base, folder):
-    trainer, model, data, _ = set_up(base, "fsdp2", max_epochs=1)
+def export_on_rank_zero_alone(base, strategy, folder):
+    trainer, model, data, _ = set_up(base, strategy, max_epochs=1)
     trainer.fit(model, datamodule=data)
     model.export(folder / "live")
     trainer.save_checkpoint(folder / "last.ckpt")
@@ -69,7 +76,7 @@ def export_on_rank_zero_alone(base, folder):
 
 @pytest.mark.slow
 def test_one_rank_can_read_an_fsdp2_folder_without_the_others(base, tmp_path):
-    launch(export_on_rank_zero_alone, 2, base, tmp_path)
+    launch_shared(export_on_rank_zero_alone, base, "fsdp2", tmp_path)
     assert torch.equal(logits(tmp_path / "saved"), logits(tmp_path / "live"))
 
 

@@ -9,7 +9,7 @@ import torch
 from lit_rlhf import UsageError
 from lit_rlhf.strategies.sharding import full_tensor
 from tests.processes.jobs import LORA, SaveEachStep, largest_difference, set_up, train
-from tests.processes.launch import Job, launch
+from tests.processes.launch import Job, launch, launch_shared
 from tests.runs import sgd
 
 # Three rounds of four steps. The third runs past the end of the seven prompts.
@@ -98,7 +98,7 @@ def test_stopping_twice_by_max_steps(base, tmp_path, stops):
 )
 def test_resuming_on_two_ranks(base, tmp_path, strategy, lora, precision):
     options = {"algorithm": "ppo", "module": {**STATEFUL, "lora": lora, "reference_refresh": 1}, "precision": precision}
-    expected = launch(train, 2, base, strategy, callbacks=[SaveEachStep(tmp_path)], max_epochs=3, **options)
+    expected = launch_shared(train, base, strategy, callbacks=[SaveEachStep(tmp_path)], max_epochs=3, **options)
     for name, limit in (("inside-3", {"max_epochs": 3}), ("end-2", {"max_steps": 6})):
         assert_same_end(
             launch(train, 2, base, strategy, ckpt_path=tmp_path / f"{name}.ckpt", **options, **limit), expected
@@ -109,7 +109,7 @@ def test_resuming_on_two_ranks(base, tmp_path, strategy, lora, precision):
 @pytest.mark.parametrize(("strategy", "then"), [("ddp", "single"), ("fsdp2", "fsdp2")])
 def test_resuming_on_another_device_count_and_accumulation(base, tmp_path, strategy, then):
     module = {"optimizer": sgd}
-    expected = launch(train, 2, base, strategy, module=module, callbacks=[SaveEachStep(tmp_path)])
+    expected = launch_shared(train, base, strategy, module=module, callbacks=[SaveEachStep(tmp_path)])
     found = launch(train, 1, base, then, module=module, ckpt_path=tmp_path / "step-1.ckpt", accumulate_grad_batches=3)
     assert found["progress"] == expected["progress"] and found["rounds"] == expected["rounds"][1:]
     assert largest_difference(found, expected) < 1e-5
@@ -117,7 +117,7 @@ def test_resuming_on_another_device_count_and_accumulation(base, tmp_path, strat
 
 @pytest.mark.slow
 def test_a_zero_checkpoint_names_why_it_cannot_resume_elsewhere_and_notices_damage(base, tmp_path):
-    launch(train, 2, base, "zero2", callbacks=[SaveEachStep(tmp_path)], max_epochs=1)
+    launch_shared(train, base, "zero2", callbacks=[SaveEachStep(tmp_path)], max_epochs=1)
     path = tmp_path / "step-1.ckpt"
     for strategy, here in (("zero2", r"ZeRO-2 on 1 device"), ("single", "DDP or a single device")):
         kind, text = Job(train, 1, base, strategy, ckpt_path=path).outcomes()[0]
@@ -137,7 +137,7 @@ def validated(base, strategy, path):
 @pytest.mark.slow
 def test_a_zero3_folder_validates_under_any_strategy_and_resumes_without_weights_only(base, tmp_path):
     data = {"val_prompts": list("abc")}
-    expected = launch(train, 2, base, "zero3", data=data, callbacks=[SaveEachStep(tmp_path)])
+    expected = launch_shared(train, base, "zero3", data=data, callbacks=[SaveEachStep(tmp_path)])
     for strategy, ranks in (("zero3", 2), ("zero2", 1), ("fsdp2", 1)):
         score, weights = launch(validated, ranks, base, strategy, tmp_path / "end-4.ckpt")
         assert score == expected["metrics"][-1]["val/reward/mean"]

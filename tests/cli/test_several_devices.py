@@ -103,16 +103,11 @@ def running_in(group):
             yield os.getpgid(process.pid) == group and process.info["status"] != psutil.STATUS_ZOMBIE
 
 
-def as_under_torchrun(folder, arguments):
-    os.chdir(folder)
-    main(arguments)
-
-
 def last(version):
     return Path(f"lightning_logs/version_{version}/checkpoints/last.ckpt")
 
 
-def test_sigterm_saves_and_the_unchanged_command_ends_as_the_unbroken_run(base, tmp_path):
+def test_sigterm_saves_and_the_unchanged_command_ends_as_the_unbroken_run(base):
     # Nothing is saved at the end of the first round, so the checkpoint is the signal's.
     saver = {"class_path": "ModelCheckpoint", "init_args": {"filename": "last", "every_n_epochs": 2}}
     arguments = fit("zero2_offload", f"--trainer.callbacks+={json.dumps(saver)}")
@@ -124,9 +119,8 @@ def test_sigterm_saves_and_the_unchanged_command_ends_as_the_unbroken_run(base, 
     assert "Stopped by SIGTERM at optimizer step 1" in Path("output").read_text()
     assert files.read(last(0))["global_step"] == 1
 
-    with contextlib.chdir(ROOT):  # from elsewhere, the process that ranks are forked from could preload nothing
-        launch(as_under_torchrun, 2, tmp_path, arguments)
-        launch(as_under_torchrun, 2, tmp_path, [*arguments, "--ckpt_path=null"])
+    launch(main, 2, arguments)  # as under torchrun
+    launch(main, 2, [*arguments, "--ckpt_path=null"])
     resumed, unbroken = (GRPO.load_from_checkpoint(last(version)) for version in (1, 2))
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
 

@@ -1,5 +1,6 @@
 """Signals and kills leave a checkpoint from which the run ends as if nothing had happened."""
 
+import functools
 import os
 import random
 import signal
@@ -11,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rlhf.checkpoints import files
 from tests.processes.jobs import largest_difference, set_up, train
-from tests.processes.launch import Job, launch
+from tests.processes.launch import Job, launch, launch_shared
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +50,11 @@ def saving(base, strategy, folder, *callbacks, every=None, **options):
     return train(base, strategy, module=STATEFUL, callbacks=[saver, *callbacks], enable_checkpointing=True, **options)
 
 
+@functools.cache
+def without_a_stop(base, strategy, **options):
+    return launch_shared(train, base, strategy, module=STATEFUL, **options)
+
+
 @pytest.mark.parametrize(
     ("strategy", "number", "during"),
     [
@@ -66,7 +72,7 @@ def test_a_signal_on_one_rank_saves_both_at_an_optimizer_step(base, tmp_path, st
     assert [kind for kind, _ in outcomes] == ["Interrupted"] * 2, outcomes
     assert files.read(tmp_path / "last.ckpt")["global_step"] == {"sampling": 2, "accumulation": 3}[during]
     resumed = launch(saving, 2, base, strategy, tmp_path, ckpt_path="last")
-    unbroken = launch(train, 2, base, strategy, module=STATEFUL)
+    unbroken = without_a_stop(base, strategy)
     assert largest_difference(resumed, unbroken) == 0 and resumed["state"] == unbroken["state"]
     assert files.read(tmp_path / "last.ckpt")["global_step"] == 4  # the end of a run is saved too
 
@@ -95,7 +101,7 @@ def test_under_slurm_the_job_is_requeued_after_the_save(base, tmp_path):
 def wait_for(condition, job):
     end = time.monotonic() + 120
     while not condition():
-        assert time.monotonic() < end and job.processes[0].is_alive()
+        assert time.monotonic() < end and job.running()
         time.sleep(0.0005)
 
 
@@ -119,7 +125,7 @@ def test_kill_9_at_any_moment_leaves_a_checkpoint_that_resumes(base, tmp_path, s
             job.kill()
         assert files.read(last)["global_step"] < 12
     resumed = launch(saving, 2, base, strategy, tmp_path, **options)
-    assert largest_difference(resumed, launch(train, 2, base, strategy, module=STATEFUL, max_epochs=6)) == 0
+    assert largest_difference(resumed, without_a_stop(base, strategy, max_epochs=6)) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["last.ckpt"]
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.processes.jobs import LORA, largest_difference, set_up, train
-from tests.processes.launch import Job, launch
+from tests.processes.launch import Job, launch, launch_shared
 from tests.runs import sgd
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,7 @@ def assert_same_run(found, expected, base):
 @pytest.mark.parametrize("setting", ["grpo", "ppo", "grpo lora", "ppo lora critic"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_two_ranks_give_the_completions_and_weights_of_one(base, strategy, setting):
-    found = launch(train, 2, base, strategy, **options(base, setting))
+    found = launch_shared(train, base, strategy, **options(base, setting))
     assert found["fast"] == (True, True)
     assert_same_run(found, on_one_process(base, setting), base)
 
@@ -59,18 +59,18 @@ def test_two_ranks_give_the_completions_and_weights_of_one(base, strategy, setti
 @pytest.mark.parametrize("setting", ["grpo full kl", "ppo general path"])
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])
 def test_sharded_weights_serve_the_full_kl_and_the_general_path(base, strategy, setting):
-    assert_same_run(launch(train, 2, base, strategy, **options(base, setting)), on_one_process(base, setting), base)
+    assert_same_run(launch_shared(train, base, strategy, **options(base, setting)), on_one_process(base, setting), base)
 
 
 @pytest.mark.parametrize("setting", ["grpo", "ppo general path"])
 def test_sampling_in_lockstep_gives_the_same_run(base, setting):
-    found = launch(train, 2, base, "zero3", **options(base, setting, lockstep=True))
+    found = launch_shared(train, base, "zero3", **options(base, setting, lockstep=True))
     assert_same_run(found, on_one_process(base, setting), base)
 
 
 @pytest.mark.parametrize("strategy", ["stock zero1", "stock zero2", "stock zero3"])
 def test_lightnings_own_deepspeed_strategy_does_not_scale_the_loss_twice(base, strategy):
-    assert_same_run(launch(train, 2, base, strategy, **options(base, "grpo")), on_one_process(base, "grpo"), base)
+    assert_same_run(launch_shared(train, base, strategy, **options(base, "grpo")), on_one_process(base, "grpo"), base)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_lightnings_own_deepspeed_strategy_does_not_scale_the_loss_twice(base, s
 def test_offloaded_adam_matches_adam_on_the_device(base, stage, setting):
     # A larger eps than the default keeps Adam from blowing a gradient's rounding error up to a whole step.
     adam = options(base, setting, optimizer=functools.partial(torch.optim.AdamW, lr=1e-3, eps=1e-4, weight_decay=0.1))
-    offloaded, plain = (launch(train, 2, base, f"stock zero{stage}{suffix}", **adam) for suffix in ("+offload", ""))
+    offloaded, plain = (launch_shared(train, base, f"stock zero{stage}{suffix}", **adam) for suffix in ("+offload", ""))
     assert (offloaded["optimizer"][0], plain["optimizer"][0]) == ("DeepSpeedCPUAdam", "AdamW")
     assert offloaded["rounds"] == plain["rounds"]
     assert largest_difference(offloaded, plain) < 1e-5
@@ -126,7 +126,7 @@ def test_bf16_trains_on_the_fast_path_with_an_fp32_batch(base, strategy, setting
     settings = options(
         base, setting, optimizer=None, lr=1e-3, model_kwargs={"dtype": "bfloat16"} if "lora" in setting else {}
     )
-    dtypes, fast, optimizer, fused, metrics = launch(in_bf16, 2, base, strategy, **settings)
+    dtypes, fast, optimizer, fused, metrics = launch_shared(in_bf16, base, strategy, **settings)
     assert dtypes == {torch.float32} and fast
     assert (optimizer, fused) == (("DeepSpeedCPUAdam", None) if "offload" in strategy else ("AdamW", True))
     assert all(m["optimizer/skipped"] == 0 and 0 < m["optimizer/grad_norm"] < math.inf for m in metrics)
@@ -186,6 +186,11 @@ def evaluate_around_fit(base, strategy, **module):
     )
 
 
+@functools.cache
+def evaluated_on_one_process(base):
+    return evaluate_around_fit(base, "single")
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp2"])
 def test_validation_and_generate_agree_with_one_process_before_during_and_after_fit(base, strategy):
-    assert launch(evaluate_around_fit, 2, base, strategy) == evaluate_around_fit(base, "single")
+    assert launch_shared(evaluate_around_fit, base, strategy) == evaluated_on_one_process(base)

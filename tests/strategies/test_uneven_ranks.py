@@ -1,5 +1,6 @@
 """Ranks whose work differs, or fails, neither hang nor drift apart."""
 
+import functools
 import os
 
 import pytest
@@ -8,7 +9,7 @@ import torch.distributed as dist
 
 from lit_rlhf import GRPO, Sampling
 from tests.processes.jobs import largest_difference, train
-from tests.processes.launch import Job, launch
+from tests.processes.launch import Job, launch_shared, shared_ranks
 from tests.runs import never_ties, sgd
 from tests.tiny import LETTERS, make_model, make_tokenizer
 
@@ -33,7 +34,11 @@ def lopsided(tmp_path_factory):
 
 
 def counting_collectives(*arguments, **options):
-    return train(*arguments, **options), dist.group.WORLD._get_sequence_number_for_group()
+    def count():
+        return dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0
+
+    before = count()
+    return train(*arguments, **options), count() - before
 
 
 @pytest.mark.parametrize(
@@ -43,8 +48,9 @@ def test_one_rank_stops_after_one_token_and_the_other_after_twenty(lopsided, str
     # Rank 0 samples `a`, whose groups tie and are dropped; rank 1 keeps its own.
     module = {"sampling": Sampling(max_new_tokens=20), "optimizer": sgd, "refill_tries": 1}
     data = {"prompts": ["a", "b"], "shuffle": False, "prompts_per_round": 4}
-    job = Job(counting_collectives, 2, lopsided, strategy, module={**module, "lockstep": lockstep}, data=data)
-    (found, collectives), (_, others) = job.results()
+    (found, collectives), (_, others) = shared_ranks(strategy).run(
+        counting_collectives, lopsided, strategy, module={**module, "lockstep": lockstep}, data=data
+    )
     expected = train(lopsided, module=module, data=data)
     assert set(found["rounds"][0][2]) == {1, 20}
     assert collectives == others > 0
@@ -57,7 +63,7 @@ def test_one_rank_stops_after_one_token_and_the_other_after_twenty(lopsided, str
 def test_a_rank_without_rows_takes_fillers(base, strategy, lockstep):
     module = {"group_size": 1, "optimizer": sgd, "value_init": "orthogonal"}
     data = {"prompts_per_round": 1, "updates_per_round": 1}
-    found = launch(train, 2, base, strategy, "ppo", module={**module, "lockstep": lockstep}, data=data)
+    found = launch_shared(train, base, strategy, "ppo", module={**module, "lockstep": lockstep}, data=data)
     expected = train(base, "single", "ppo", module=module, data=data)
     assert found["rounds"] == expected["rounds"] and largest_difference(found, expected) < 1e-5
 
@@ -103,23 +109,23 @@ class Vetoing(GRPO):
         return super().vetoes_step() or self.global_step == 1
 
 
+@functools.cache
+def on_one_process(base, algorithm):
+    return train(base, "single", algorithm, module={"optimizer": sgd})
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero2+offload", "zero3", "zero3+offload", "fsdp2"])
 @pytest.mark.parametrize("algorithm", [Poisoned, Vetoing])
 def test_a_skipped_step_leaves_no_trace_in_the_weights_or_the_next_gradient(base, strategy, algorithm):
-    module = {"optimizer": sgd}
-    found, expected = (
-        launch(train, 2, base, strategy, algorithm, module=module),
-        train(base, "single", Vetoing, module=module),
-    )
+    found = launch_shared(train, base, strategy, algorithm, module={"optimizer": sgd})
+    expected, unskipped = on_one_process(base, Vetoing), on_one_process(base, GRPO)
     assert [metrics["optimizer/skipped"] for metrics in found["metrics"]] == [0.5, 0]
-    assert (
-        largest_difference(found, expected) < 1e-5 < 100 * 1e-5 < largest_difference(found, train(base, module=module))
-    )
+    assert largest_difference(found, expected) < 1e-5 < 100 * 1e-5 < largest_difference(found, unskipped)
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])
 def test_in_bf16_zero_skips_a_gradient_of_nan(base, strategy):
-    found = launch(train, 2, base, strategy, Poisoned, precision="bf16-mixed")
+    found = launch_shared(train, base, strategy, Poisoned, precision="bf16-mixed")
     assert found["metrics"][0]["optimizer/skipped"] == 0.5
     assert all(weight.isfinite().all() for weight in found["weights"].values())
 
@@ -127,7 +133,7 @@ def test_in_bf16_zero_skips_a_gradient_of_nan(base, strategy):
 @pytest.mark.parametrize("strategy", ["ddp", "zero2"])
 def test_ranks_agree_on_an_early_stop(base, strategy):
     settings = {"module": {"optimizer": sgd, "early_stop_kl": 1e-5}, "data": {"epochs_per_round": 2}}
-    found, expected = launch(train, 2, base, strategy, **settings), train(base, **settings)
+    found, expected = launch_shared(train, base, strategy, **settings), train(base, **settings)
     assert found["metrics"][0]["optimizer/skipped"] == 0.75
     assert largest_difference(found, expected) < 1e-5
 

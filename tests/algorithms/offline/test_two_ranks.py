@@ -1,14 +1,15 @@
-"""Run as a module, this file is the program that torchrun starts."""
+"""Run as a script, this file is the program that torchrun starts."""
 
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from torch.distributed import run as torchrun
 
 from lit_rlhf.strategies import DeepSpeedStrategy
 from tests.algorithms.offline.common import STAGES, assert_same_weights, make_examples, make_stage, train
 from tests.algorithms.offline.test_resume import saving
+from tests.processes.launch import Job
 from tests.tiny import save_model
 
 RUNS = {"sft": 1, "dpo": 2, "pairs": 3}  # with the stage of ZeRO
@@ -33,12 +34,9 @@ def run_on_ranks(folder):
 @pytest.mark.slow
 def test_two_zero_ranks_match_one_process_and_resume(tmp_path):
     base = save_model(tmp_path / "base")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    with subprocess.Popen([*launcher, "-m", __name__, str(tmp_path)], cwd=Path(__file__).parents[3]) as ranks:
-        try:
-            assert ranks.wait(timeout=400) == 0
-        finally:
-            ranks.terminate()  # torchrun then ends its workers
+    # torchrun forks its workers from a process that has the libraries loaded, and raises if either fails.
+    arguments = ["--standalone", "--nproc-per-node=2", "--start-method=fork", "--run-path", __file__, str(tmp_path)]
+    Job(torchrun.main, 1, arguments).results(deadline=400)
     for name in RUNS:
         module = make_stage(name, base)
         train(module, make_examples(name))
