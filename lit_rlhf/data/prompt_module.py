@@ -15,11 +15,11 @@ from torch.utils.data import Dataset
 from lit_rlhf.data.mixture import Order
 from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
 from lit_rlhf.reading.formatting import Formatter
-from lit_rlhf.reading.lengths import Limiter
-from lit_rlhf.reading.pools import Pool
+from lit_rlhf.reading.lengths import LengthLimit
+from lit_rlhf.reading.pools import PromptPool
 from lit_rlhf.reading.records import read_row
 from lit_rlhf.reading.rows import error_at
-from lit_rlhf.reading.schemas import Columns, Reader
+from lit_rlhf.reading.schemas import Columns, RowParser
 from lit_rlhf.reading.sources import Source, as_sources
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.seeds import permutation
@@ -28,13 +28,13 @@ from lit_rlhf.types import Prompt
 # Plain `dict`: under `dict[str, Any]`, jsonargparse would read a row's "007" again, as a number.
 # `Path` stops it from loading a data file as a nested config, and comes last because it would print anything.
 Data = str | Source | list[Source] | list[str | dict | list[dict]] | Dataset | Path
-_Part = tuple[Pool, np.ndarray]  # some of a pool's prompts, by index
+_Part = tuple[PromptPool, np.ndarray]  # some of a pool's prompts, by index
 
 
 @dataclass
 class _Opened:
     inputs: tuple[Any, ...]
-    limiter: Limiter
+    length_limit: LengthLimit
     order: Order
     train: list[_Part]
     validate: list[_Part]
@@ -117,18 +117,18 @@ class PromptDataModule(LightningDataModule):
         """Read and check every source. `room` is the most tokens that the model's context leaves for a prompt."""
         inputs = (tokenizer, self.prompts, self.val_prompts, self.test_prompts)
         last = self._loaded
-        if last and last.limiter.room == room and all(a is b for a, b in zip(inputs, last.inputs, strict=True)):
+        if last and last.length_limit.room == room and all(a is b for a, b in zip(inputs, last.inputs, strict=True)):
             return
         require(not self.val_share or self.val_prompts is None, "Set `val_share` or `val_prompts`, not both.")
-        limiter = self._limiter(tokenizer, room, self.chat, self.overlong)
-        pools = self._read(self.prompts, "train", limiter)
+        length_limit = self._length_limit(tokenizer, room, self.chat, self.overlong)
+        pools = self._read(self.prompts, "train", length_limit)
         train = [(pool, pool.kept) for pool in pools]
         validate = [(pool, pool.held) for pool in pools if len(pool.held)]
-        validate += [(pool, pool.kept) for pool in self._read(self.val_prompts, "validate", limiter)]
-        test = [(pool, pool.kept) for pool in self._read(self.test_prompts, "test", limiter)]
+        validate += [(pool, pool.kept) for pool in self._read(self.val_prompts, "validate", length_limit)]
+        test = [(pool, pool.kept) for pool in self._read(self.test_prompts, "test", length_limit)]
         weights = [pool.source.weight for pool in pools if pool.source.weight is not None]
         order = Order([len(kept) for _, kept in train], weights, shuffle=self.shuffle)
-        self._loaded = _Opened(inputs, limiter, order, train, validate, test)
+        self._loaded = _Opened(inputs, length_limit, order, train, validate, test)
 
     def take(self, count: int, *, cursor: int, seed: int) -> tuple[list[Prompt], int]:
         """The `count` training prompts from `cursor` on, and the cursor after them."""
@@ -158,7 +158,7 @@ class PromptDataModule(LightningDataModule):
     @property
     def num_dropped(self) -> int:
         """The number of rows of `prompts` that were dropped as empty, too short, too long or deleted."""
-        return sum(pool.tally.num_dropped for pool, _ in self._opened.train)
+        return sum(pool.stats.num_dropped for pool, _ in self._opened.train)
 
     def fingerprint(self) -> str:
         """A digest of the training prompts, their answers, weights and formatting, wherever they are stored."""
@@ -174,16 +174,16 @@ class PromptDataModule(LightningDataModule):
         # The caller needs a prompt for each row, so none can be dropped.
         overlong = "cut" if self.overlong == "cut" else "error"
         settings = self.format_settings()
-        limiter = self._limiter(tokenizer, room, settings["chat"], overlong)
-        reader = Reader(Columns(self.prompt_column, None, settings["template"] or None, guard_answer=False))
+        length_limit = self._length_limit(tokenizer, room, settings["chat"], overlong)
+        parser = RowParser(Columns(self.prompt_column, None, settings["template"] or None, guard_answer=False))
         prompts = []
         for index, row in enumerate(rows):
-            place = ("the prompts", "index", index)
-            record = read_row(reader, place, row)
+            location = ("the prompts", "index", index)
+            record = read_row(parser, location, row)
             try:
-                prompts.append(limiter.prompt(record))
+                prompts.append(length_limit.prompt(record))
             except UsageError as error:
-                raise error_at(place, error) from None
+                raise error_at(location, error) from None
         return [prompt for prompt in prompts if prompt is not None]
 
     def format_settings(self) -> dict[str, Any]:
@@ -192,7 +192,7 @@ class PromptDataModule(LightningDataModule):
         settings = {name: getattr(self, name) for name in [*names.split(), "max_prompt_tokens", "overlong"]}
         if self._loaded and (pools := [pool for pool, _ in self._loaded.train or self._loaded.validate]):
             # A model must be asked the way it was trained, even by a bare string.
-            if all(self._loaded.limiter.formatter.uses_chat(pool.record(0)) for pool in pools):
+            if all(self._loaded.length_limit.formatter.uses_chat(pool.record(0)) for pool in pools):
                 settings["chat"] = True
             if len({pool.source.template for pool in pools}) == 1:
                 settings["template"] = pools[0].source.template or self.template
@@ -204,17 +204,17 @@ class PromptDataModule(LightningDataModule):
             raise RuntimeError("Call `open(tokenizer, room=...)` before asking for prompts.")
         return self._loaded
 
-    def _limiter(self, tokenizer: Any, room: int | None, chat: bool | None, overlong: str) -> Limiter:
+    def _length_limit(self, tokenizer: Any, room: int | None, chat: bool | None, overlong: str) -> LengthLimit:
         options = dict(self.chat_template_kwargs or {})
         formatter = Formatter(tokenizer, self.system_prompt, self.prefill, chat, self.chat_template, options)
-        return Limiter(formatter, room=room, max_prompt_tokens=self.max_prompt_tokens, overlong=overlong)
+        return LengthLimit(formatter, room=room, max_prompt_tokens=self.max_prompt_tokens, overlong=overlong)
 
-    def _read(self, data: Any, stage: str, limiter: Limiter) -> list[Pool]:
+    def _read(self, data: Any, stage: str, length_limit: LengthLimit) -> list[PromptPool]:
         if data is None:
             return []
         columns = Columns(self.prompt_column, self.answer_column, self.template or None)
         options: dict[str, Any] = {"min_chars": self.min_prompt_chars, "val_share": self.val_share * (stage == "train")}
-        pools = [Pool(source, stage, columns, limiter, **options) for source in as_sources(data)]
+        pools = [PromptPool(source, stage, columns, length_limit, **options) for source in as_sources(data)]
         for pool in pools:
             rank_zero_info(_summary(pool, stage))
         return pools
@@ -226,9 +226,9 @@ def _with_columns_of(parts: list[_Part], prompts: list[Prompt]) -> list[Prompt]:
     return [replace(prompt, columns={**blank, **prompt.columns}) for prompt in prompts]
 
 
-def _summary(pool: Pool, stage: str) -> str:
+def _summary(pool: PromptPool, stage: str) -> str:
     text = pool.prompt(pool.kept[0]).text
     shown = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
     head = f"{len(pool.kept):,} prompts to {stage} on from {pool.source.name}, schema {' and '.join(pool.schemas)}"
     held = [f"{len(pool.held):,} more held out for validation"] if len(pool.held) else []
-    return "; ".join([head, *held, *pool.tally.notes()]) + f". The first reads {shown!r}"
+    return "; ".join([head, *held, *pool.stats.notes()]) + f". The first reads {shown!r}"

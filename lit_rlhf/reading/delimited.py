@@ -1,15 +1,16 @@
 """CSV and TSV as spreadsheets save them. Every cell stays text."""
 
 import csv
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.reading.rows import MAX_RECORD_CHARS, Rows, Tally, error_at, listing, plain_name, too_large
+from lit_rlhf.reading.rows import MAX_RECORD_CHARS, ReadStats, Rows, error_at, listing, normalize_name, too_large
 from lit_rlhf.reading.textfile import TextFile
+from lit_rlhf.runtime.patches.csv import allow_csv_cells_of
 
 _HEAD_ROWS = 30  # how far down a header is looked for
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
@@ -23,6 +24,7 @@ class _Dialect:
 
     def read(self, file: TextFile) -> Iterator[tuple[int, list[str]]]:
         """Each row with the line that it starts on."""
+        allow_csv_cells_of(MAX_RECORD_CHARS)
         reader = csv.reader(
             file.lines(),
             delimiter=self.delimiter,
@@ -37,62 +39,73 @@ class _Dialect:
                 line = reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
-                raise too_large(file.place(line)) from None
+                raise too_large(file.location(line)) from None
             cause = f'a quote is stray or never closed ({error}). Quote the whole cell, and write a quote in it as "".'
-            raise _QuoteError(error_at(file.place(line), cause)) from None
+            raise _QuoteError(error_at(file.location(line), cause)) from None
 
 
 class _QuoteError(UsageError):
     pass
 
 
-def read_delimited(file: TextFile, tally: Tally, *, tabs: bool, names: Collection[str], by_position: bool) -> Rows:
+def read_delimited(file: TextFile, stats: ReadStats, *, tabs: bool, names: Collection[str], by_position: bool) -> Rows:
     """The rows under the header, which is the row that holds the most of `names`.
 
     With `by_position` the file may lack a header; its columns are then `column_0`, `column_1` and so on.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     heads = {mark: _head(file, mark) for mark in ("\t,;|" if tabs else ",;\t|")}
     dialect, header_line, header = _find_header(heads, names, first_only=by_position) or _no_header(heads)
     if not header_line and not by_position and header:
         line, cells = next((row for row in heads[dialect.delimiter] if len(row[1]) == len(header)), (1, []))
         raise error_at(
-            file.place(line),
+            file.location(line),
             f"no column of {listing(cells)} is known to hold prompts. Set `prompt_column` to one of these names or, "
             "in a file without a header, to a position counted from 0.",
         )
     if len(header) == 1 and dialect.delimiter != "\t":
         dialect = replace(dialect, delimiter=_ONE_COLUMN)
-    if dialect.delimiter == "\t" and not _quotes_are_sound(file, dialect):
-        dialect = replace(dialect, quoted=False)  # tab-separated files often use no quoting at all
-    columns = _column_names(header, file, header_line)
+    if dialect.delimiter == "\t":
+        try:
+            deque(dialect.read(file), maxlen=0)
+        except _QuoteError:  # tab-separated files often use no quoting at all
+            dialect = replace(dialect, quoted=False)
+    columns = [cell.strip().strip('"') or f"column_{index}" for index, cell in enumerate(header)]
+    if twice := [name for name, count in Counter(columns).items() if count > 1]:
+        cause = f"the header names {listing(twice)} more than once. Rename one of them."
+        raise error_at(file.location(header_line), cause)
     name, all_named = str(file.path), all(header)
+    fenced = any(line < header_line and cells[0].startswith("```") for line, cells in heads[","])
     for line, cells in dialect.read(file):
-        place = (name, "line", line)
+        location = (name, "line", line)
         if not any(map(str.strip, cells)):
-            tally.add("blank rows skipped", place)
+            stats.add("blank rows skipped", location)
         elif line < header_line:
-            tally.add("rows above the header skipped", place)
+            stats.add("rows above the header skipped", location)
+        elif fenced and cells == ["```"]:
+            stats.add("closing code fences skipped", location)
         elif line > header_line and cells == header:
-            tally.add("repeated headers skipped", place)
+            stats.add("repeated headers skipped", location)
         elif line > header_line:
             if len(cells) != len(columns) and (len(cells) < _width(header) or _width(cells) > len(columns)):
                 hint = f"Quote a cell that holds {dialect.delimiter!r}, and remove rows that are not data."
-                raise error_at(place, f"{len(cells)} cells where the table has {len(columns)} columns. {hint}")
+                raise error_at(location, f"{len(cells)} cells where the table has {len(columns)} columns. {hint}")
             row = dict(zip(columns, cells, strict=False))
             if not all_named:  # spreadsheets save empty columns too
                 row = {key: cell for (key, cell), title in zip(row.items(), header, strict=False) if title or cell}
-            yield place, row
+            yield location, row
 
 
 def is_table(file: TextFile, *, names: Collection[str], by_position: bool) -> bool:
     """Whether a text file is a table: Excel saves those as `.txt`, with tabs."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     head = _head(file, "\t")
-    if head and len(head[0][1]) == 1 and plain_name(head[0][1][0]) in ("prompt", "question", "problem", "instruction"):
+    if (
+        head
+        and len(head[0][1]) == 1
+        and normalize_name(head[0][1][0]) in ("prompt", "question", "problem", "instruction")
+    ):
         return True
     wide = [cells for _, cells in head if len(cells) > 1]
-    return any(by_position or plain_name(cell[:100]) in names for cells in wide for cell in cells)
+    return any(by_position or normalize_name(cell[:100]) in names for cells in wide for cell in cells)
 
 
 def _head(file: TextFile, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -117,7 +130,7 @@ def _find_header(
     best, found = (0, 0), None
     for delimiter, head in heads.items():
         for line, cells in head:
-            known = {plain_name(cell.strip(' "')) for cell in cells if len(cell) < 100}.intersection(names)
+            known = {normalize_name(cell.strip(' "')) for cell in cells if len(cell) < 100}.intersection(names)
             if known and (len(known), _width(cells)) > best and (found is None or best[1] == 1 or line == found[1]):
                 spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
                 best, found = (len(known), _width(cells)), (_Dialect(delimiter, spaced=spaced), line, cells)
@@ -127,32 +140,11 @@ def _find_header(
 
 
 def _no_header(heads: dict[str, list[tuple[int, list[str]]]]) -> tuple[_Dialect, int, list[str]]:
-    """The delimiter that cuts the most rows to one width, and names for that many columns."""
-
-    def usual(delimiter: str) -> tuple[int, int]:
-        return max(Counter(len(cells) for _, cells in heads[delimiter]).items(), key=lambda w: w[::-1], default=(0, 0))
-
-    def evenness(delimiter: str) -> int:
-        width, rows = usual(delimiter)
-        return rows if width > 1 and rows > 0.5 * len(heads[delimiter]) else 0
-
-    delimiter = max(heads, key=evenness)
-    width = usual(delimiter)[0] if evenness(delimiter) else min(1, len(heads[delimiter]))
+    """The delimiter that splits the most rows, and over half, to one width; and names for that many columns."""
+    delimiter = next(iter(heads))
+    most, width = 0, min(1, len(heads[delimiter]))
+    for candidate, head in heads.items():
+        for size, rows in Counter(len(cells) for _, cells in head).items():
+            if size > 1 and rows > max(most, len(head) / 2):
+                delimiter, most, width = candidate, rows, size
     return _Dialect(delimiter), 0, [f"column_{index}" for index in range(width)]
-
-
-def _quotes_are_sound(file: TextFile, dialect: _Dialect) -> bool:
-    try:
-        for _ in dialect.read(file):
-            pass
-    except _QuoteError:
-        return False
-    return True
-
-
-def _column_names(header: list[str], file: TextFile, line: int) -> list[str]:
-    columns = [cell.strip().strip('"') or f"column_{index}" for index, cell in enumerate(header)]
-    twice = [name for name, count in Counter(columns).items() if count > 1]
-    if twice:
-        raise error_at(file.place(line), f"the header names {listing(twice)} more than once. Rename one of them.")
-    return columns

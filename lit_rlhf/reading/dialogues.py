@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.reading.rows import listing
@@ -19,12 +18,12 @@ _ROLES = {
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
-def is_dialogue(value: Any) -> bool:
+def is_dialogue(value: object) -> bool:
     first = value[0] if isinstance(value, list | tuple) and value else None
     return isinstance(first, Mapping) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
 
 
-def parse_messages(value: Any) -> list[Message]:
+def parse_messages(value: object) -> list[Message]:
     """OpenAI's or ShareGPT's turns; in a table's cell, the same as JSON."""
     if isinstance(value, str):
         try:
@@ -37,7 +36,7 @@ def parse_messages(value: Any) -> list[Message]:
     return [_message(turn, number) for number, turn in enumerate(value, 1)]
 
 
-def _message(turn: Any, number: int) -> Message:
+def _message(turn: object, number: int) -> Message:
     if not isinstance(turn, Mapping):
         raise UsageError(f"message {number} is {str(turn)[:40]!r}, not an object with `role` and `content`.")
     speaker, said = ("role", "content") if "role" in turn else ("from", "value")
@@ -53,7 +52,7 @@ def _message(turn: Any, number: int) -> Message:
     return message
 
 
-def _text(content: Any, number: int) -> str:
+def _text(content: object, number: int) -> str:
     if content is None or isinstance(content, str | int | float):
         return "" if content is None else str(content)
     if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
@@ -61,7 +60,7 @@ def _text(content: Any, number: int) -> str:
     raise UsageError(f"message {number} holds something other than text.")
 
 
-def is_transcript(text: Any) -> bool:
+def is_transcript(text: object) -> bool:
     return isinstance(text, str) and _SPEAKER.match(text) is not None
 
 
@@ -80,7 +79,7 @@ def parse_transcript(text: str) -> list[Message]:
 
 
 def split_reply(messages: list[Message]) -> tuple[list[Message], str | None]:
-    """The turns before the assistant's last word, and that word; None if the assistant has yet to speak."""
+    """The turns before the assistant's final reply, and that reply; None if the last turn is not the assistant's."""
     end = len(messages)
     while end and messages[end - 1]["role"] == "assistant":
         end -= 1

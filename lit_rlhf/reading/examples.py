@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
-from lit_rlhf.reading.formatting import Formatter, gap
+from lit_rlhf.reading.formatting import Formatter, separator
 from lit_rlhf.reading.records import Records
 from lit_rlhf.reading.rows import error_at
 from lit_rlhf.reading.schemas import Columns, Record
 from lit_rlhf.reading.sources import as_sources
 from lit_rlhf.text import decode, encode, encode_start
-from lit_rlhf.types import Message
+from lit_rlhf.types import Message, Tokenizer
 
 Example = TypeVar("Example")
 
@@ -42,7 +42,7 @@ class Labelled:
     columns: Mapping[str, Any]
 
 
-class _LeftOut(Exception):
+class _Dropped(Exception):
     """A row that gives no example. Its message is the cause that it is counted under."""
 
 
@@ -61,7 +61,7 @@ class ExampleReader:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         *,
         prompt_column: int | str | None = None,
         answer_column: int | str | None = None,
@@ -83,20 +83,20 @@ class ExampleReader:
         self._columns = Columns(prompt_column, answer_column, template or None)
         self._formatter = Formatter(tokenizer, system_prompt, "", chat, chat_template, chat_template_kwargs or {})
 
-    def demonstrations(self, data: Any, stage: str = "train") -> list[Demonstration]:
+    def demonstrations(self, data: object, stage: str = "train") -> list[Demonstration]:
         """One for each row, or for each reply where the template rewrites earlier turns. A bare text is all target."""
         return self._read(data, stage, "demonstrations", self._demonstrations, self._columns)
 
-    def pairs(self, data: Any, stage: str = "train") -> list[Pair]:
+    def pairs(self, data: object, stage: str = "train") -> list[Pair]:
         """One for each `chosen` and `rejected`, and for every two ranked replies to an OpenAssistant message."""
         return self._read(data, stage, "pairs", self._pairs, self._columns)
 
-    def labelled(self, data: Any, stage: str = "train") -> list[Labelled]:
+    def labelled(self, data: object, stage: str = "train") -> list[Labelled]:
         """Texts with a `label`, `labels` or `score`. They are not tokenised: a classifier has its own input format."""
         return self._read(data, stage, "labelled texts", self._labelled, replace(self._columns, labelled=True))
 
     def _read(
-        self, data: Any, stage: str, kind: str, convert: Callable[[Record], list[Example]], columns: Columns
+        self, data: object, stage: str, kind: str, convert: Callable[[Record], list[Example]], columns: Columns
     ) -> list[Example]:
         require_choice("stage", stage, ("train", "validate", "test"))
         examples: list[Example] = []
@@ -104,17 +104,17 @@ class ExampleReader:
             require(source.weight is None, f"`weight` mixes prompts only; the sources of {kind} are used whole.")
             records, before = Records(source, stage, columns), len(examples)
             schemas = {}
-            for place, _, record in records:
+            for location, _, record in records:
                 schemas[record.schema] = True
                 try:
                     examples += convert(record)
-                except _LeftOut as cause:
-                    records.tally.add(str(cause), place)
+                except _Dropped as cause:
+                    records.stats.add(str(cause), location)
                 except UsageError as error:
-                    raise error_at(place, error) from None
-            self.num_dropped += records.tally.num_dropped
+                    raise error_at(location, error) from None
+            self.num_dropped += records.stats.num_dropped
             head = f"{len(examples) - before:,} {kind} from {source.name}, schema {' and '.join(schemas) or 'unknown'}"
-            summary = "; ".join([head, *records.tally.notes()]) + "."
+            summary = "; ".join([head, *records.stats.notes()]) + "."
             require(len(examples) > before, summary)
             self._report(summary)
         return examples
@@ -123,9 +123,9 @@ class ExampleReader:
         if record.reply is None and isinstance(record.prompt, str) and (record.schema == "text" or not record.columns):
             return [self._bare_text(record.prompt)]
         if not (record.reply or "").strip():
-            raise _LeftOut("dropped for lack of a reply, such as a `completion` or a closing assistant's message")
+            raise _Dropped("dropped for lack of a reply, such as a `completion` or a closing assistant's message")
         found: list[Demonstration] = []
-        for turn, reply in _replies(self._fitted(record, [str(record.reply)])):
+        for turn, reply in _replies(self._truncated(record, [str(record.reply)])):
             prompt_ids, (reply_ids,) = self._tokenise(turn, [reply])
             mask = found.pop().mask if found and prompt_ids[: len(found[-1].ids)] == found[-1].ids else []
             mask = mask + [False] * (len(prompt_ids) - len(mask)) + [True] * len(reply_ids)
@@ -133,7 +133,7 @@ class ExampleReader:
         return found
 
     def _bare_text(self, text: str) -> Demonstration:
-        ids = self._closed(encode_start(self.tokenizer, text))
+        ids = self._with_stop_token(encode_start(self.tokenizer, text))
         if self._exceeds(len(ids)):
             ids = ids[: self.max_tokens]  # no stop token: the text does not end here
         return Demonstration(ids=ids, mask=[index > 0 for index in range(len(ids))])
@@ -141,9 +141,9 @@ class ExampleReader:
     def _pairs(self, record: Record) -> list[Pair]:
         texts = [(chosen, rejected) for chosen, rejected in record.pairs if chosen != rejected]
         if not texts:
-            raise _LeftOut("dropped for lack of differing `chosen` and `rejected` replies to one prompt")
+            raise _Dropped("dropped for lack of differing `chosen` and `rejected` replies to one prompt")
         replies = list(dict.fromkeys(reply for pair in texts for reply in pair))
-        record = self._fitted(record, replies)
+        record = self._truncated(record, replies)
         prompt_ids, reply_ids = self._tokenise(record, replies)
         ids = dict(zip(replies, reply_ids, strict=True))
         shared: dict[str, Any] = {"prompt": self._formatter.content(record), "columns": record.columns}
@@ -154,16 +154,16 @@ class ExampleReader:
 
     def _labelled(self, record: Record) -> list[Labelled]:
         if record.label is None or (isinstance(record.label, str) and not record.label.strip()):
-            raise _LeftOut("dropped for lack of a `label`, or of the `answer_column`")
+            raise _Dropped("dropped for lack of a `label`, or of the `answer_column`")
         prompt = self._formatter.content(record)
         return [Labelled(prompt=prompt, reply=record.reply, label=record.label, columns=record.columns)]
 
     def _exceeds(self, tokens: int) -> bool:
-        """Whether an example has to be cut. One that is too long and may not be cut goes no further."""
+        """Whether an example has to be truncated. Raises if it is too long and `overlong` is not "cut"."""
         if self.max_tokens is None or tokens <= self.max_tokens:
             return False
         if self.overlong == "drop":
-            raise _LeftOut(f"dropped as over {self.max_tokens:,} tokens")
+            raise _Dropped(f"dropped as over {self.max_tokens:,} tokens")
         require(
             self.overlong == "cut",
             f"the example has {tokens:,} tokens, but `max_tokens` allows {self.max_tokens:,}. Raise it, or set "
@@ -171,7 +171,7 @@ class ExampleReader:
         )
         return True
 
-    def _fitted(self, record: Record, replies: list[str]) -> Record:
+    def _truncated(self, record: Record, replies: list[str]) -> Record:
         if self.max_tokens is None:
             return record
         prompt_ids, reply_ids = self._tokenise(record, replies)
@@ -181,7 +181,7 @@ class ExampleReader:
         try:
             return self._formatter.cut(record, self.max_tokens - longest)
         except UsageError:
-            raise _LeftOut(f"dropped because the reply leaves the prompt none of {self.max_tokens:,} tokens") from None
+            raise _Dropped(f"dropped because the reply leaves the prompt none of {self.max_tokens:,} tokens") from None
 
     def _tokenise(self, record: Record, replies: list[str]) -> tuple[list[int], list[list[int]]]:
         prompt = self._formatter.prompt(record)
@@ -191,20 +191,22 @@ class ExampleReader:
             # In context where the prompt's ids allow it: SentencePiece opens a text of its own with a space.
             joined = self._formatter.ids(record, prompt.text + tail)
             in_context = joined[: len(prompt.ids)] == prompt.ids
-            reply_ids.append(self._closed(joined[len(prompt.ids) :] if in_context else encode(self.tokenizer, tail)))
+            reply_ids.append(
+                self._with_stop_token(joined[len(prompt.ids) :] if in_context else encode(self.tokenizer, tail))
+            )
         return prompt.ids, reply_ids
 
     def _reply_text(self, record: Record, prompt: str, reply: str) -> str:
         if not self._formatter.uses_chat(record):
-            return gap(prompt, reply) + reply if record.is_request and not record.prefill else reply
+            return separator(prompt, reply) + reply if record.is_request and not record.prefill else reply
         whole = self._formatter.chat_text(record, record.prefill + reply)
         if whole.startswith(prompt):
             return whole[len(prompt) :].rstrip()  # the line break after the stop token is never sampled
-        # The cue holds something that a finished turn does not, such as an opening <think>.
+        # The generation prompt holds something that a finished turn does not, such as an opening <think>.
         marker = "\ue000"
         return reply + self._formatter.chat_text(record, marker).rpartition(marker)[2].rstrip()
 
-    def _closed(self, ids: list[int]) -> list[int]:
+    def _with_stop_token(self, ids: list[int]) -> list[int]:
         """The ids with an EOS, unless a chat template has closed them with a special token of its own."""
         eos = self.tokenizer.eos_token_id
         unknown = getattr(self.tokenizer, "unk_token_id", None)
@@ -212,7 +214,7 @@ class ExampleReader:
         return ids if closed or eos is None else [*ids, eos]
 
 
-def _is_special(tokenizer: Any, token: int) -> bool:
+def _is_special(tokenizer: Tokenizer, token: int) -> bool:
     return not decode(tokenizer, [token]) and bool(decode(tokenizer, [token], keep_special=True))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.delimited import is_table, read_delimited
 from lit_rlhf.reading.jsonfile import read_json
-from lit_rlhf.reading.rows import Rows, Tally, listing
+from lit_rlhf.reading.rows import ReadStats, Rows, listing
 from lit_rlhf.reading.textfile import TextFile, open_bytes
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
@@ -55,30 +55,30 @@ def _of_split(files: list[Path], folder: Path, split: str | None, default_splits
     raise UsageError(f"No file is named for the split {split or default_splits[0]!r}: {listing(names.values())}.")
 
 
-def read_file(path: Path, tally: Tally, *, encoding: str | None, names: Collection[str], by_position: bool) -> Rows:
+def read_file(path: Path, stats: ReadStats, *, encoding: str | None, names: Collection[str], by_position: bool) -> Rows:
     suffix = suffix_of(path)
     require(suffix in SUFFIXES, f"{path}: unknown kind of file. Use {', '.join(SUFFIXES)}, or gzip of those.")
     try:
         if suffix == ".parquet":
             yield from _read_parquet(path)
             return
-        file = TextFile(path, encoding) if encoding else TextFile.detect(path, tally)
+        file = TextFile(path, encoding) if encoding else TextFile.detect(path, stats)
         if suffix == ".txt" and not is_table(file, names=names, by_position=by_position):
-            yield from _read_text(file, tally)
+            yield from _read_text(file, stats)
         elif suffix in (".csv", ".tsv", ".txt"):
-            yield from read_delimited(file, tally, tabs=suffix != ".csv", names=names, by_position=by_position)
+            yield from read_delimited(file, stats, tabs=suffix != ".csv", names=names, by_position=by_position)
         else:
             yield from read_json(file, lines=suffix != ".json", names=names)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UsageError(f"{path} cannot be read: {error}") from error
 
 
-def _read_text(file: TextFile, tally: Tally) -> Rows:
+def _read_text(file: TextFile, stats: ReadStats) -> Rows:
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
-            yield file.place(number), line.rstrip()
+            yield file.location(number), line.rstrip()
         else:
-            tally.add("blank rows skipped", file.place(number))
+            stats.add("blank rows skipped", file.location(number))
 
 
 def _read_parquet(path: Path) -> Rows:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol, cast
 
 from jinja2 import TemplateError
 
@@ -10,12 +10,16 @@ from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.schemas import Record
 from lit_rlhf.reading.templates import fill
 from lit_rlhf.text import encode, encode_start
-from lit_rlhf.types import Message, Prompt
+from lit_rlhf.types import Message, Prompt, Tokenizer
+
+
+class _ChatTokenizer(Protocol):
+    def apply_chat_template(self, messages: list[Message], /, **options: object) -> str: ...
 
 
 @dataclass(frozen=True)
 class Formatter:
-    tokenizer: Any
+    tokenizer: Tokenizer
     system_prompt: str = ""
     prefill: str = ""
     chat: bool | None = None
@@ -25,9 +29,9 @@ class Formatter:
     def uses_chat(self, record: Record) -> bool:
         if self.chat is not None or self.chat_template:
             return self.chat is not False
-        if record.frame is None and isinstance(record.prompt, list):
+        if record.template is None and isinstance(record.prompt, list):
             return True
-        return bool(self.system_prompt or (record.is_request and record.frame is None)) and self._can_chat()
+        return bool(self.system_prompt or (record.is_request and record.template is None)) and self._can_chat()
 
     def _can_chat(self) -> bool:
         has_template = self.chat_template or getattr(self.tokenizer, "chat_template", True)
@@ -45,7 +49,7 @@ class Formatter:
         return record.prompt if isinstance(record.prompt, str) else self.messages(record)
 
     def text(self, record: Record) -> str:
-        """The prompt up to where the assistant speaks."""
+        """The formatted prompt, without the prefill."""
         if self.uses_chat(record):
             return self.chat_text(record)
         pieces = []
@@ -53,28 +57,28 @@ class Formatter:
             if turn["role"] in ("system", "developer"):
                 pieces.append(turn["content"] + "\n\n")
             elif turn["role"] == "assistant":
-                pieces.append(gap(pieces[-1] if pieces else "", turn["content"]) + turn["content"] + "\n")
+                pieces.append(separator(pieces[-1] if pieces else "", turn["content"]) + turn["content"] + "\n")
             else:
-                pieces.append(_framed(record, turn["content"]))
+                pieces.append(_apply_template(record, turn["content"]))
         return "".join(pieces)
 
     def chat_text(self, record: Record, reply: str | None = None) -> str:
-        """The chat template's text, which ends with the assistant's cue or else with the whole of `reply`."""
+        """The chat template's text, which ends with the generation prompt or else with the whole of `reply`."""
         require(
             self._can_chat(),
             "the tokenizer has no chat template. Set `chat_template`, or a plain `template` such as "
             "'Human: {prompt}\\nAssistant:'.",
         )
         turns = list(self.messages(record))
-        if record.frame is not None and turns:
-            turns[-1] = {**turns[-1], "content": _framed(record, turns[-1]["content"])}
+        if record.template is not None and turns:
+            turns[-1] = {**turns[-1], "content": _apply_template(record, turns[-1]["content"])}
         if reply is not None:
             turns.append({"role": "assistant", "content": reply})
         options = {**self.chat_template_kwargs, "tokenize": False, "add_generation_prompt": reply is None}
         if self.chat_template:
             options["chat_template"] = self.chat_template
         try:
-            return str(self.tokenizer.apply_chat_template(turns, **options))
+            return str(cast(_ChatTokenizer, self.tokenizer).apply_chat_template(turns, **options))
         except TemplateError as error:
             raise UsageError(f"the chat template failed: {error}") from None
 
@@ -85,7 +89,7 @@ class Formatter:
     def prompt(self, record: Record) -> Prompt:
         text, prefill = self.text(record), record.prefill or self.prefill
         if prefill.strip() and self.uses_chat(record) and text.rstrip().endswith(prefill.strip()):
-            prefill = text[text.rindex(prefill.strip()) :]  # reasoning models' templates open the thought themselves
+            prefill = text[text.rindex(prefill.strip()) :]  # reasoning models' templates open <think> themselves
         else:
             text += prefill
         columns = dict(record.columns)
@@ -95,7 +99,7 @@ class Formatter:
         return Prompt(ids=ids, text=text, content=self.content(record), columns=columns, prefill=prefill)
 
     def cut(self, record: Record, limit: int) -> Record:
-        """The record without its oldest turns and words, so that the templates and the cue stay whole."""
+        """The record truncated from the left, by turns and then by characters. Templates stay whole."""
         prompt = record.prompt
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         system = turns[:1] if len(turns) > 1 and turns[0]["role"] in ("system", "developer") else []
@@ -122,10 +126,10 @@ class Formatter:
         return shortened(starts[-1], character)
 
 
-def gap(before: str, after: str) -> str:
-    """The space between a plain-text cue and its reply, unless one of them brings it."""
+def separator(before: str, after: str) -> str:
+    """The space between a plain-text prompt and its reply, unless either has one."""
     return " " if before[-1:].strip() and after[:1].strip() else ""
 
 
-def _framed(record: Record, text: str) -> str:
-    return text if record.frame is None else fill(record.frame, lambda _: text)
+def _apply_template(record: Record, text: str) -> str:
+    return text if record.template is None else fill(record.template, lambda _: text)

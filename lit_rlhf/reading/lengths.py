@@ -1,7 +1,6 @@
-"""Keeps prompts within their token limit, tokenising only those that could pass it."""
+"""Keeps prompts within their token limit, tokenising only those that could exceed it."""
 
 from dataclasses import replace
-from typing import Any
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.dialogues import text_of
@@ -9,15 +8,15 @@ from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.reading.schemas import Record
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.text import encode
-from lit_rlhf.types import Prompt
+from lit_rlhf.types import Prompt, Tokenizer
 
-_SEAM = 4  # tokens that the joints between a turn and its template may add
+_BOUNDARY_TOKENS = 4  # the most that tokenising across the boundary of a turn and its template adds
 
 
-class _WordCosts(dict[str, int]):
-    """A word's tokens. Tokenizers do not merge across spaces, so these add up to the tokens of a text."""
+class _TokensPerWord(dict[str, int]):
+    """The token count of each word. Tokenizers do not merge across spaces, so these add up to the tokens of a text."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.seen_once: set[str] = set()
 
@@ -31,42 +30,46 @@ class _WordCosts(dict[str, int]):
         return len(word.encode()) + 1  # most numbers and names never come again, and are not worth tokenising
 
 
-class Limiter:
+class LengthLimit:
     def __init__(self, formatter: Formatter, *, room: int | None, max_prompt_tokens: int | None, overlong: str) -> None:
         require(room is None or room > 0, "`max_new_tokens` leaves no room for a prompt in the model's context.")
         self.formatter, self.overlong, self.room = formatter, overlong, room
-        self.limit = min((bound for bound in (room, max_prompt_tokens) if bound is not None), default=None)
-        self._words = _WordCosts(formatter.tokenizer)
-        self._overheads: dict[Any, int] = {}
+        self.max_tokens = min((bound for bound in (room, max_prompt_tokens) if bound is not None), default=None)
+        self._tokens_per_word = _TokensPerWord(formatter.tokenizer)
+        self._overheads: dict[tuple[object, ...], int] = {}
 
     def is_overlong(self, record: Record) -> bool:
-        """Whether the prompt passes the limit. Raises if it does and `overlong` is "error"."""
-        spare = (self.limit or 0) - self._overhead(record)  # this also tries the chat template on each kind of dialogue
-        if self.limit is None:
+        """Whether the prompt exceeds the limit. Raises if it does and `overlong` is "error"."""
+        spare = (self.max_tokens or 0) - self._overhead(
+            record
+        )  # this also tries the chat template on each kind of dialogue
+        if self.max_tokens is None:
             return False
         if isinstance(record.prompt, str) or all(len(turn) == 2 for turn in record.prompt):  # tool calls are not text
-            copies = len(placeholders(record.frame)) if record.frame else 1
+            copies = len(placeholders(record.template)) if record.template else 1
             text = text_of(record.prompt) * copies + record.prefill
             if len(text.encode()) <= spare:  # a token holds at least a byte
                 return False
-            if len(text) < 16 * spare and 1.1 * sum(map(self._words.__getitem__, text.split(" "))) <= spare:
+            if len(text) < 16 * spare and 1.1 * sum(map(self._tokens_per_word.__getitem__, text.split(" "))) <= spare:
                 return False
         return self._exceeds(self.formatter.prompt(record))
 
     def prompt(self, record: Record) -> Prompt | None:
-        """The prompt, cut if it has to be; None if it is to be dropped."""
+        """The prompt, truncated if it has to be; None if it is to be dropped."""
         prompt = self.formatter.prompt(record)
         require(prompt.ids, "the prompt has no tokens.")
-        if self.limit is None or not self._exceeds(prompt):
+        if self.max_tokens is None or not self._exceeds(prompt):
             return prompt
-        return self.formatter.prompt(self.formatter.cut(record, self.limit)) if self.overlong == "cut" else None
+        return self.formatter.prompt(self.formatter.cut(record, self.max_tokens)) if self.overlong == "cut" else None
 
     def _exceeds(self, prompt: Prompt) -> bool:
-        exceeds = self.limit is not None and len(prompt.ids) > self.limit
+        exceeds = self.max_tokens is not None and len(prompt.ids) > self.max_tokens
         if exceeds and self.overlong == "error":
-            cause = "the model's context less `max_new_tokens`" if self.limit == self.room else "`max_prompt_tokens`"
+            cause = (
+                "the model's context less `max_new_tokens`" if self.max_tokens == self.room else "`max_prompt_tokens`"
+            )
             raise UsageError(
-                f"the prompt has {len(prompt.ids):,} tokens, but {cause} allows {self.limit:,}. Set `overlong` to "
+                f"the prompt has {len(prompt.ids):,} tokens, but {cause} allows {self.max_tokens:,}. Set `overlong` to "
                 "'drop' or 'cut', or make room through `max_new_tokens` and `max_prompt_tokens`."
             )
         return exceeds
@@ -75,9 +78,9 @@ class Limiter:
         """The tokens that templates add to a prompt with these turns."""
         prompt = record.prompt
         roles = None if isinstance(prompt, str) else tuple([turn["role"] for turn in prompt])
-        key = (roles, record.frame, record.is_request)
+        key = (roles, record.template, record.is_request)
         if key not in self._overheads:
-            hollow = "a" if isinstance(prompt, str) else [{**turn, "content": "a"} for turn in prompt]
-            ids = self.formatter.prompt(replace(record, prompt=hollow, prefill="")).ids
-            self._overheads[key] = len(ids) + _SEAM * len(hollow)
+            stub = "a" if isinstance(prompt, str) else [{**turn, "content": "a"} for turn in prompt]
+            ids = self.formatter.prompt(replace(record, prompt=stub, prefill="")).ids
+            self._overheads[key] = len(ids) + _BOUNDARY_TOKENS * len(stub)
         return self._overheads[key]

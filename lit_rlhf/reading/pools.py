@@ -1,20 +1,18 @@
 """The usable rows of one source. They are checked once, and tokenised only when drawn."""
 
 import hashlib
-import os
 import pickle
 import tempfile
 import weakref
 from array import array
-from typing import Any
 
 import numpy as np
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.dialogues import text_of
-from lit_rlhf.reading.lengths import Limiter
+from lit_rlhf.reading.lengths import LengthLimit
 from lit_rlhf.reading.records import Records
-from lit_rlhf.reading.rows import Place, error_at
+from lit_rlhf.reading.rows import Location, error_at
 from lit_rlhf.reading.schemas import Columns, Record
 from lit_rlhf.reading.sources import Source
 from lit_rlhf.types import Message, Prompt
@@ -22,104 +20,93 @@ from lit_rlhf.types import Message, Prompt
 _NO_ANSWER = "kept without an answer"
 
 
-class _Spool:
-    """Rows in a temporary file, where they cost no memory and outlast changes to their source."""
-
-    BLOCK = 32  # rows pickled together, which is several times faster than singly
-
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(max_size=16 << 20)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._starts = array("q")
-        self._newest: list[Any] = []
-
-    def append(self, row: Any) -> None:
-        self._newest.append(row)
-        if len(self._newest) == self.BLOCK:
-            self._starts.append(self._file.seek(0, os.SEEK_END))
-            self._file.write(pickle.dumps(self._newest))
-            self._newest = []
-
-    def __getitem__(self, index: int) -> Any:
-        block, offset = divmod(index, self.BLOCK)
-        if block == len(self._starts):
-            return self._newest[offset]
-        self._file.seek(self._starts[block])
-        return pickle.load(self._file)[offset]
-
-
-class Pool:
+class PromptPool:
     """`val_share` of the rows are `held`, and the others `kept`; both are arrays of indices."""
 
     def __init__(
-        self, source: Source, stage: str, columns: Columns, limiter: Limiter, *, min_chars: int, val_share: float
+        self,
+        source: Source,
+        stage: str,
+        columns: Columns,
+        length_limit: LengthLimit,
+        *,
+        min_chars: int,
+        val_share: float,
     ) -> None:
         records = Records(source, stage, columns)
-        self.source, self.tally, self._reader, self._limiter = source, records.tally, records.reader, limiter
-        self._rows = _Spool() if records.dataset is None else records.dataset
-        self._positions = array("q")
+        self.source, self.stats, self._parser, self._length_limit = source, records.stats, records.parser, length_limit
+        self._dataset = records.dataset
+        # Rows that no dataset holds are pickled to a file, where they cost no memory and outlast changes to the source.
+        self._file = tempfile.SpooledTemporaryFile(max_size=16 << 20, buffering=1 << 16)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._positions, offset = array("q"), 0  # each row's index in the dataset, or its offset in the file
         self.schemas: dict[str, None] = {}
         self.columns: dict[str, None] = {}  # those that any row has
-        digest, families = hashlib.sha256(), bytearray()
-        for place, row, record in records:
-            if not self._admits(place, record, min_chars):
+        digest, split_hashes = hashlib.sha256(), bytearray()
+        for location, row, record in records:
+            if not self._accepts(location, record, min_chars):
                 continue
-            if records.dataset is None:
-                self._rows.append(row)
-            self._positions.append(len(self._positions) if records.dataset is None else place[2])
+            self._positions.append(offset if self._dataset is None else location[2])
+            if self._dataset is None:
+                offset += self._file.write(pickle.dumps(row))
             self.schemas[record.schema] = None
             if not self.columns.keys() >= record.columns.keys():
                 self.columns |= dict.fromkeys(record.columns)
             if record.ground_truth is None:
-                self.tally.add(_NO_ANSWER, place)
+                self.stats.add(_NO_ANSWER, location)
             else:
                 self.columns["ground_truth"] = None
-            prompt = record.prompt if isinstance(record.prompt, str) else _spelled(record.prompt)
+            prompt = record.prompt if isinstance(record.prompt, str) else _serialize(record.prompt)
             # Other objects may print their address, which differs from one process to the next.
             answer = record.ground_truth if isinstance(record.ground_truth, (str, int, float)) else None
-            digest.update(f"{prompt}\0{record.frame}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))
+            digest.update(f"{prompt}\0{record.template}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))
             if val_share:
-                families += hashlib.sha256((record.family or prompt).encode()).digest()[:8]
-        if self.tally.counts[_NO_ANSWER] == len(self):  # worth a word only where the other rows have one
-            del self.tally.counts[_NO_ANSWER]
-        require(len(self), "; ".join([f"No prompts in {source.name}", *self.tally.notes()]) + ".")
+                split_hashes += hashlib.sha256((record.split_key or prompt).encode()).digest()[:8]
+        if self.stats.counts[_NO_ANSWER] == len(self):  # worth reporting only where the other rows have one
+            del self.stats.counts[_NO_ANSWER]
+        require(len(self), "; ".join([f"No prompts in {source.name}", *self.stats.notes()]) + ".")
         self.digest = digest.hexdigest()
-        held = _lowest(np.frombuffer(families, "<u8"), val_share) if val_share else np.zeros(len(self), dtype=bool)
+        held = (
+            _hold_out(np.frombuffer(split_hashes, "<u8"), val_share) if val_share else np.zeros(len(self), dtype=bool)
+        )
         require(not held.all(), f"`val_share` of {val_share} leaves {source.name} no prompt to train on.")
         self.kept, self.held = np.flatnonzero(~held), np.flatnonzero(held)
 
-    def _admits(self, place: Place, record: Record, min_chars: int) -> bool:
+    def _accepts(self, location: Location, record: Record, min_chars: int) -> bool:
         if min_chars and len(text_of(record.prompt).strip()) < min_chars:
-            self.tally.add("dropped as shorter than `min_prompt_chars`", place)
+            self.stats.add("dropped as shorter than `min_prompt_chars`", location)
             return False
         try:
-            if not self._limiter.is_overlong(record):
+            if not self._length_limit.is_overlong(record):
                 return True
-            # Cut it now, so that one which cannot be cut does not wait until it is drawn to stop the run.
-            cut = self._limiter.overlong == "cut" and self._limiter.prompt(record) is not None
+            # Truncate now, so that a prompt that cannot be truncated stops the run before training.
+            cut = self._length_limit.overlong == "cut" and self._length_limit.prompt(record) is not None
         except UsageError as error:
-            raise error_at(place, error) from None
-        self.tally.add(f"{'cut to' if cut else 'dropped as over'} {self._limiter.limit:,} tokens", place)
+            raise error_at(location, error) from None
+        self.stats.add(f"{'cut to' if cut else 'dropped as over'} {self._length_limit.max_tokens:,} tokens", location)
         return cut
 
     def __len__(self) -> int:
         return len(self._positions)
 
     def record(self, index: int) -> Record:
-        return self._reader(self._rows[self._positions[index]])
+        if self._dataset is not None:
+            return self._parser(self._dataset[self._positions[index]])
+        self._file.seek(self._positions[index])
+        return self._parser(pickle.load(self._file))
 
     def prompt(self, index: int) -> Prompt:
-        prompt = self._limiter.prompt(self.record(index))
+        prompt = self._length_limit.prompt(self.record(index))
         if prompt is None:
             raise UsageError(f"A prompt of {self.source.name} has grown past its limit since it was first read.")
         return prompt
 
 
-def _spelled(messages: list[Message]) -> str:
+def _serialize(messages: list[Message]) -> str:
     return "\0".join([f"{turn['role']}\0{turn['content']}" for turn in messages])
 
 
-def _lowest(hashes: np.ndarray, share: float) -> np.ndarray:
+def _hold_out(hashes: np.ndarray, share: float) -> np.ndarray:
     """A share chosen by content, so that copies of a prompt stay together and the order of rows does not matter."""
     count = max(1, round(share * len(hashes)))
     return hashes <= np.partition(hashes, count - 1)[count - 1]

@@ -12,24 +12,24 @@ MAX_RECORD_CHARS = 16_000_000
 MAX_NESTING = 200
 
 Row = dict[str, Any]
-Place = tuple[str, str, int]  # such as ("train.csv", "line", 7); worded only when a message needs it
-Rows = Iterator[tuple[Place, Any]]
+Location = tuple[str, str, int]  # such as ("train.csv", "line", 7); formatted only when a message needs it
+Rows = Iterator[tuple[Location, Any]]
 
 
-def describe(place: Place) -> str:
-    return "{}, {} {}".format(*place)
+def describe(location: Location) -> str:
+    return "{}, {} {}".format(*location)
 
 
-def error_at(place: Place, cause: object) -> UsageError:
-    return UsageError(f"{describe(place)}: {cause}")
+def error_at(location: Location, cause: object) -> UsageError:
+    return UsageError(f"{describe(location)}: {cause}")
 
 
-def too_large(place: Place) -> UsageError:
-    return error_at(place, f"a record may hold at most {MAX_RECORD_CHARS:,} characters.")
+def too_large(location: Location) -> UsageError:
+    return error_at(location, f"a record may hold at most {MAX_RECORD_CHARS:,} characters.")
 
 
-def too_deep(place: Place) -> UsageError:
-    return error_at(place, f"a record may nest at most {MAX_NESTING} levels deep.")
+def too_deep(location: Location) -> UsageError:
+    return error_at(location, f"a record may nest at most {MAX_NESTING} levels deep.")
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
@@ -38,26 +38,26 @@ def listing(names: Iterable[object], most: int = 12) -> str:
 
 
 @lru_cache(maxsize=4096)
-def plain_name(name: object) -> str:
+def normalize_name(name: object) -> str:
     """A column's name without the case and spacing that spreadsheets give it."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
-class Tally:
-    """Counts rows that were not taken as they stood, by cause, and remembers the first of each."""
+class ReadStats:
+    """Counts the rows that were skipped, dropped or truncated, by cause, with the location of the first of each."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.first: dict[str, Place] = {}
+        self.first: dict[str, Location] = {}
         self.remarks: list[str] = []
 
-    def add(self, cause: str, place: Place) -> None:
+    def add(self, cause: str, location: Location) -> None:
         self.counts[cause] += 1
-        self.first.setdefault(cause, place)
+        self.first.setdefault(cause, location)
 
     @property
     def num_dropped(self) -> int:
-        """Rows that held data, as opposed to blank ones, titles and those that were only cut."""
+        """Rows that held data, as opposed to blank ones, titles and those that were only truncated."""
         return sum(count for cause, count in self.counts.items() if "dropped" in cause)
 
     def notes(self) -> list[str]:

@@ -1,14 +1,15 @@
-"""Which columns hold the prompt, the answer and the replies, told from their names."""
+"""Which columns hold the prompt, the answer and the replies, inferred from their names."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from itertools import combinations
 from typing import Any
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.reading.answers import final_answer
 from lit_rlhf.reading.dialogues import is_transcript, parse_messages, parse_transcript, split_reply
-from lit_rlhf.reading.rows import listing, plain_name
+from lit_rlhf.reading.rows import listing, normalize_name
 from lit_rlhf.reading.templates import fill, placeholders
 from lit_rlhf.types import Message
 
@@ -29,7 +30,7 @@ class Record:
     schema: str
     prompt: str | list[Message]
     columns: Mapping[str, Any] = field(default_factory=dict)
-    frame: str | None = None  # a template that has only `{prompt}` left to fill
+    template: str | None = None  # a template that has only `{prompt}` left to fill
     is_request: bool = False  # put to an assistant, as opposed to a text to continue
     prefill: str = ""
     ground_truth: Any = None
@@ -37,12 +38,12 @@ class Record:
     reply: str | None = None  # a reply to imitate
     imitate_history: bool = False  # whether the assistant's earlier turns are worth imitating too
     pairs: tuple[tuple[str, str], ...] = ()  # (chosen, rejected) replies
-    family: str | None = None  # rows of one family are never divided between training and validation
+    split_key: str | None = None  # rows that share one are never divided between training and validation
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The user's settings, for data whose names do not speak for themselves."""
+    """The user's settings, for data whose column names are not recognised."""
 
     prompt_column: int | str | None = None
     answer_column: int | str | None = None
@@ -52,7 +53,7 @@ class Columns:
 
     def header_names(self) -> set[str]:
         """Names that mark a table's header."""
-        given = [plain_name(name) for name in (self.prompt_column, self.answer_column) if isinstance(name, str)]
+        given = [normalize_name(name) for name in (self.prompt_column, self.answer_column) if isinstance(name, str)]
         return {*_PROMPTS, *_ANSWERS, *_REPLIES, *_LABELS, "rejected", *given, *placeholders(self.template)}
 
     @property
@@ -60,50 +61,42 @@ class Columns:
         return isinstance(self.prompt_column, int) or "column_0" in placeholders(self.template)
 
 
-class Reader:
+class RowParser:
     """Turns rows into records. The rows of one source need not all have the same columns."""
 
     def __init__(self, settings: Columns) -> None:
-        self.settings = settings
-        self._schemas: dict[tuple[Any, ...], _Schema] = {}
-        self._bare = Columns(template=settings.template, guard_answer=False)
+        unnamed = Columns(template=settings.template, guard_answer=False)  # for strings and lists of messages
+        self._schema = lru_cache(maxsize=1000)(partial(_Schema, settings=settings))
+        self._bare_schema = lru_cache(partial(_Schema, settings=unnamed))
         fields = set(placeholders(settings.template))
-        self._bare_name = fields.pop() if len(fields) == 1 else "prompt"  # a string fills a template's only gap
+        self._bare_name = fields.pop() if len(fields) == 1 else "prompt"  # a string fills a template's only placeholder
 
-    def __call__(self, row: Any) -> Record:
+    def __call__(self, row: object) -> Record:
         if isinstance(row, (dict, Mapping)):
-            return self._schema(tuple(row), self.settings).read(row)
+            return self._schema(tuple(row)).read(row)
         if not isinstance(row, str | list | tuple):
             raise UsageError(f"a row must be a string, a list of messages or a dict, not {type(row).__name__} {row!r}.")
         name = self._bare_name if isinstance(row, str) else "messages"
-        record = self._schema((name,), self._bare).read({name: row})
+        record = self._bare_schema((name,)).read({name: row})
         record.columns = {}
         return record
 
-    def _schema(self, keys: tuple[Any, ...], settings: Columns) -> "_Schema":
-        key = (keys, settings is self._bare)
-        if key not in self._schemas:
-            if len(self._schemas) > 1000:  # rows that each have keys of their own
-                self._schemas.clear()
-            self._schemas[key] = _Schema(keys, settings)
-        return self._schemas[key]
-
 
 class _Schema:
-    """The reading of rows that have one set of columns."""
+    """How to read the rows that have one set of columns."""
 
-    def __init__(self, keys: tuple[Any, ...], settings: Columns) -> None:
+    def __init__(self, keys: tuple[Hashable, ...], settings: Columns) -> None:
         self.keys, self.template = keys, settings.template
         self.named: dict[str, list[Any]] = {}
         for key in keys:
-            self.named.setdefault(plain_name(key), []).append(key)
+            self.named.setdefault(normalize_name(key), []).append(key)
         self.given_answer = self._given("answer_column", settings.answer_column)
         self.prompt = self._given("prompt_column", settings.prompt_column)
         self.fields = placeholders(self.template)
-        self.composed = not set(self.fields) <= {"prompt"}  # the template builds the prompt, rather than framing it
+        self.composed = not set(self.fields) <= {"prompt"}  # the template builds the prompt, rather than wrapping it
         if self.prompt is None and (not self.composed or "prompt" in self.fields):
             self.prompt = self._require_prompt()
-        kind = plain_name(self.prompt) if self.prompt is not None else "template"
+        kind = normalize_name(self.prompt) if self.prompt is not None else "template"
         self.answer = self._other(*_ANSWERS, *_REPLIES) if self.given_answer is None else self.given_answer
         self.reply = self._other(*_REPLIES, "solution", "answer")
         if self.given_answer is not None and not settings.labelled:
@@ -126,19 +119,19 @@ class _Schema:
         return keys[0]
 
     def _other(self, *names: str) -> Any:
-        return self._first(*(name for name in names if name != plain_name(self.prompt)))
+        return self._first(*(name for name in names if name != normalize_name(self.prompt)))
 
     def _given(self, setting: str, column: int | str | None) -> Any:
         if column is None or column in self.keys:
             return column
         if isinstance(column, int) and 0 <= column < len(self.keys):
             return self.keys[column]
-        if plain_name(column) not in self.named:
+        if normalize_name(column) not in self.named:
             raise UsageError(f"`{setting}` is {column!r}, but the columns are {listing(self.keys)}.")
-        return self._first(plain_name(column))
+        return self._first(normalize_name(column))
 
     def _require_prompt(self) -> Any:
-        key = self._first(*(name for name in _PROMPTS if name != plain_name(self.given_answer)))
+        key = self._first(*(name for name in _PROMPTS if name != normalize_name(self.given_answer)))
         if key is None:
             way_out = "Set `prompt_column`, or a `template` that names columns in braces."
             if "path" in self.keys:  # in a config, a source with a mistyped setting is taken for a row
@@ -154,17 +147,19 @@ class _Schema:
         known = {"messages": "OpenAI messages", "conversations": "ShareGPT", "instruction": "Alpaca"}
         if kind in known or kind == "chosen":
             return known.get(kind, "hh-rlhf")
-        return kind if self.answer is None else f"{kind}/{plain_name(self.answer)}"
+        return kind if self.answer is None else f"{kind}/{normalize_name(self.answer)}"
 
     def _check_template(self, guard_answer: bool) -> None:
         if self.prompt is not None and self.prompt == self.given_answer:
             raise UsageError(f"the column {self.prompt!r} cannot be both the prompt and the answer.")
-        secret = {plain_name(self.answer), "reward_model"} | (set(_ANSWERS) if self.given_answer is None else set())
+        answers = {normalize_name(self.answer), "reward_model"} | (
+            set(_ANSWERS) if self.given_answer is None else set()
+        )
         for name in set(self.fields) - {"prompt"}:
             literal = f"For the text {{{name}}} itself, write {{{{{name}}}}}."
             if name not in self.named:
                 raise UsageError(f"`template` names {{{name}}}, but the columns are {listing(self.keys)}. {literal}")
-            if guard_answer and name in secret:
+            if guard_answer and name in answers:
                 other = "If another column is the answer, set `answer_column`."
                 raise UsageError(f"`template` would put the answer, {{{name}}}, in the prompt. {other} {literal}")
 
@@ -200,12 +195,12 @@ class _Schema:
             if self.history is not None and row[self.history]:
                 record.prompt = [*_history(row[self.history]), {"role": "user", "content": record.prompt}]
             return
-        record.prompt, last_word = split_reply(parse_messages(value))
+        record.prompt, reply = split_reply(parse_messages(value))
         record.is_request = True
         if self.kind == "prompt":  # a column of prompts holds no answer: as in TRL, the reply goes on from there
-            record.prefill = last_word or ""
-        elif last_word is not None:
-            record.reply, record.imitate_history = last_word, True
+            record.prefill = reply or ""
+        elif reply is not None:
+            record.reply, record.imitate_history = reply, True
 
     def _read_dialogue_pair(self, row: Mapping[str, Any], record: Record) -> None:
         keys = [key for key in (self.chosen, self.rejected) if key is not None]
@@ -221,14 +216,14 @@ class _Schema:
 
     def _apply_template(self, template: str, row: Mapping[str, Any], record: Record) -> None:
         if not self.composed:
-            record.frame = template
+            record.template = template
             return
         prompt = record.prompt
         last = prompt if isinstance(prompt, str) else prompt[-1]["content"] if prompt else ""
         values = {name: last if name == "prompt" else _cell(row[self._first(name)]) for name in self.fields}
         text = fill(template, values.__getitem__) if any(map(str.strip, values.values())) else ""
         record.prompt = [*prompt[:-1], {"role": "user", "content": text}] if isinstance(prompt, list) else text
-        record.frame = "{prompt}"
+        record.template = "{prompt}"
 
     def _ground_truth(self, row: Mapping[str, Any]) -> Any:
         if self.given_answer is None and self.reward_model is not None:
@@ -243,11 +238,11 @@ class _Schema:
         return value
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return "" if value is None or (isinstance(value, float) and value != value) else str(value)
 
 
-def _reply_text(value: Any) -> str | None:
+def _reply_text(value: object) -> str | None:
     if isinstance(value, _SCALARS):
         return _cell(value)
     turns = [value] if isinstance(value, Mapping) else value
@@ -262,7 +257,7 @@ def _set_pair(record: Record, chosen: str | None, rejected: str | None) -> None:
         record.reply, record.pairs = chosen, ((chosen, rejected),)
 
 
-def _history(exchanges: Any) -> list[Message]:
+def _history(exchanges: object) -> list[Message]:
     if not isinstance(exchanges, list) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in exchanges):
         raise UsageError("`history` must be a list of [instruction, response] pairs.")
     roles = ("user", "assistant")
@@ -283,4 +278,4 @@ def _read_ranking(row: Mapping[str, Any], record: Record) -> None:
     ranked = [reply for reply in replies if reply["rank"] is not None]
     record.reply = replies[0]["text"] if replies else None
     record.pairs = tuple((a["text"], b["text"]) for a, b in combinations(ranked, 2) if a["rank"] < b["rank"])
-    record.family = row["messages"][0]["content"]
+    record.split_key = row["messages"][0]["content"]

@@ -14,14 +14,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lit_rlhf.errors import UsageError, require, require_number
 from lit_rlhf.reading.files import SUFFIXES, find_files, read_file, suffix_of
-from lit_rlhf.reading.rows import Rows, Tally, listing
+from lit_rlhf.reading.rows import ReadStats, Rows, listing
 
 DEFAULT_SPLITS = {"train": ("train",), "validate": ("validation", "test"), "test": ("test",)}
 
 
 @dataclass(frozen=True)
 class Source:
-    """One body of data, with settings of its own. A list of these is a mixture.
+    """One data set, with settings of its own. A list of these is a mixture.
 
     Args:
         path: A file, folder, glob or hub id; or a dataset or list of rows.
@@ -67,13 +67,13 @@ def as_sources(data: Any) -> list[Source]:
     return sources
 
 
-def _lists_sources(data: Any) -> bool:
+def _lists_sources(data: object) -> bool:
     if not isinstance(data, list | tuple) or not data:
         return False
     return any(isinstance(item, Source) for item in data) or all(map(_names_a_file, data))
 
 
-def _names_a_file(item: Any) -> bool:
+def _names_a_file(item: object) -> bool:
     """Nobody means to train on the prompt "train.jsonl"."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
@@ -81,7 +81,7 @@ def _names_a_file(item: Any) -> bool:
 
 
 def open_source(
-    source: Source, stage: str, tally: Tally, *, names: Collection[str], by_position: bool
+    source: Source, stage: str, stats: ReadStats, *, names: Collection[str], by_position: bool
 ) -> tuple[Rows, Any | None]:
     """The source's rows, and the dataset that gives them again by index, if there is one."""
     data: Any = source.path
@@ -92,7 +92,7 @@ def open_source(
         files = [] if saved or source.config else _find(path, source.split, DEFAULT_SPLITS[stage])
         if files:
             options: dict[str, Any] = {"encoding": source.encoding, "names": names, "by_position": by_position}
-            return chain.from_iterable(read_file(file, tally, **options) for file in files), None
+            return chain.from_iterable(read_file(file, stats, **options) for file in files), None
         data = _load_dataset(path, source, stage, saved=saved)
     data = _indexable(data, source, stage)
     # Hugging Face's datasets iterate in batches, many times faster than by index; torch's need not iterate at all.
@@ -151,6 +151,6 @@ def _indexable(data: Any, source: Source, stage: str) -> Any:
     return data
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def _is_instance(value: object, module: str, name: str) -> bool:
     """`isinstance` without importing: a module that is not loaded has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -8,7 +8,7 @@ from lit_rlhf.reading.sources import Source
 from tests.reading.common import turns, write
 
 TRICKY = ["007", "a: b", "{x}", "null", "[1]", "true", "# no comment"]
-SQUARES = {"class_path": "tests.data.test_sources.Squares", "init_args": {"size": 5}}
+SQUARES = {"class_path": "tests.reading.test_sources.Squares", "init_args": {"size": 5}}
 
 
 def round_trip(capsys, *arguments):

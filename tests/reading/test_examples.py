@@ -23,7 +23,7 @@ def marked(demonstration):
 
 
 LINE_BREAKS = CHAT_TEMPLATE.replace("{{ eos_token }}", "{{ eos_token + '\\n' }}")
-OPENS_THOUGHT = CHAT_TEMPLATE.replace("<assistant>", "<assistant><think>")
+OPENS_THINK = CHAT_TEMPLATE.replace("<assistant>", "<assistant><think>")
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ OPENS_THOUGHT = CHAT_TEMPLATE.replace("<assistant>", "<assistant><think>")
         ),
         (
             turns(*"abcd"),
-            {"chat_template": OPENS_THOUGHT},
+            {"chat_template": OPENS_THINK},
             [
                 "<s><user>a</s><assistant><think>[b</s>]",
                 "<s><user>a</s><assistant>b</s><user>c</s><assistant><think>[d</s>]",

@@ -12,7 +12,7 @@ from lit_rlhf.errors import UsageError
 from lit_rlhf.reading import jsonfile
 from lit_rlhf.reading.rows import MAX_NESTING, MAX_RECORD_CHARS
 from lit_rlhf.reading.sources import Source
-from tests.reading.common import answered, contents, json_lines, opened, read, seeded, write
+from tests.reading.common import answered, contents, json_lines, opened, read, seeded, turns, write
 
 PAIRS = [("Bond, in digits?", "007"), ("Half;\nof one", "1/2"), ('Café "grand"', "1,000"), ("Sodium’s sign", "NA")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -64,6 +64,7 @@ LAYOUTS = {
     "names.csv": table(header=(" Question ", "Final Answer")),
     "trailing-commas.csv": table([(*pair, "") for pair in PAIRS], ("question", "answer", "")),
     "joined.csv": table(PAIRS[:2]) + "\ufeff" + table(PAIRS[2:]),
+    "fenced.csv": f"```csv\n{table()}```\n",
     "lines.json": json_lines(ROWS),
     "array.jsonl": json.dumps(ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
@@ -86,6 +87,11 @@ def test_a_single_column_keeps_its_unquoted_commas(tmp_path):
     assert contents(read(write(tmp_path / "a.csv", 'prompt\none, two\n"three, four"\n'))) == ["one, two", "three, four"]
 
 
+def test_a_code_fence_is_a_prompt_unless_it_closes_one_around_the_table(tmp_path):
+    assert contents(read(write(tmp_path / "a.csv", "```csv\nprompt\none\n```\n"))) == ["one"]
+    assert contents(read(write(tmp_path / "a.csv", "prompt\none\n```\n"))) == ["one", "```"]
+
+
 def test_columns_are_given_by_position_with_or_without_a_header(tmp_path):
     rows = '"so" good , really\t1\nbad , sadly\t0\n'
     for header in ("", "sentence\tlabel\n"):
@@ -102,6 +108,23 @@ def test_a_column_that_mixes_numbers_and_text_loads_unchanged(tmp_path):
 def test_a_row_with_a_list_named_data_is_not_taken_for_a_wrapper(tmp_path):
     file = write(tmp_path / "a.jsonl", json_lines([{"task": "sort", "data": ["b", "a"]}]))
     assert contents(read(file, prompt_column="task")) == ["sort"]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_list_of_messages_among_json_lines_is_one_row(tmp_path, name):
+    file = write(tmp_path / name, json_lines([{"prompt": "a"}, turns("b", "c", "d")]))
+    assert contents(read(file)) == ["a", turns("b", "c", "d")]
+
+
+def test_what_python_s_json_module_writes_reads_back(tmp_path):
+    row = {"prompt": "a", "id": 10**30, "score": float("inf"), "note": "\ud83d"}
+    assert read(write(tmp_path / "a.json", json.dumps([row])))[0].columns == row
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_encoding_is_judged_by_the_whole_file(tmp_path, encoding):
+    prompts = ["a" * 1_100_000, "£5 or €6?"]
+    assert contents(read(write(tmp_path / "a.txt", "\n".join(prompts).encode(encoding)))) == prompts
 
 
 def test_no_row_vanishes_without_a_count(tmp_path, logged):

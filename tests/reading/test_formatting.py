@@ -11,7 +11,7 @@ from lit_rlhf.text import decode
 from tests.reading.common import TOKENIZER, contents, opened, read, seeded, turns
 from tests.tiny import BOS, CHAT_TEMPLATE, make_tokenizer
 
-CUE = "### Human: {prompt}\n### Assistant:"
+PLAIN_TEMPLATE = "### Human: {prompt}\n### Assistant:"
 BRIEF = {"role": "system", "content": "Brief."}
 
 
@@ -27,32 +27,38 @@ BRIEF = {"role": "system", "content": "Brief."}
         ({"question": "a"}, {"template": "Solve {prompt}", "chat": True}, "<s><user>Solve a</s><assistant>"),
         ("a", {"system_prompt": "S"}, "<s><system>S</s><user>a</s><assistant>"),
         ([BRIEF, *turns("a")], {"system_prompt": "S"}, "<s><system>Brief.</s><user>a</s><assistant>"),
-        (turns("a", "b", "c"), {"template": CUE}, "### Human: a\n### Assistant: b\n### Human: c\n### Assistant:"),
+        (
+            turns("a", "b", "c"),
+            {"template": PLAIN_TEMPLATE},
+            "### Human: a\n### Assistant: b\n### Human: c\n### Assistant:",
+        ),
         ("a", {"chat_template": "{{ messages[0].content }}{{ end }}", "chat_template_kwargs": {"end": "!"}}, "a!"),
         ("a", {"template": r'{prompt} \boxed{} {{x}} {"k": {"n": 1}}'}, r'a \boxed{} {x} {"k": {"n": 1}}'),
     ],
 )
-def test_the_policy_reads_the_prompt_as_the_settings_word_it(row, options, text):
+def test_the_policy_reads_the_prompt_as_the_settings_format_it(row, options, text):
     (prompt,) = read([row], **options)
     assert prompt.text == decode(TOKENIZER, prompt.ids, keep_special=True) == text
 
 
 def test_rewards_get_messages_for_chat_data_and_strings_otherwise():
-    prompts = read([{"question": "a"}, turns("b")], system_prompt="Brief.", template=CUE)
+    prompts = read([{"question": "a"}, turns("b")], system_prompt="Brief.", template=PLAIN_TEMPLATE)
     assert contents(prompts) == ["a", [BRIEF, *turns("b")]]
 
 
-@pytest.mark.parametrize("options", [{"template": CUE}, {"chat": True}, {"template": "{question}{x}", "chat": True}])
+@pytest.mark.parametrize(
+    "options", [{"template": PLAIN_TEMPLATE}, {"chat": True}, {"template": "{question}{x}", "chat": True}]
+)
 def test_template_syntax_in_users_text_stays_as_typed(options):
     typed = r"{{name}} {prompt} {x} {0} {% raw %} %s \1 \g<0> ${y} }{"
     assert typed in read([{"question": typed, "x": "!"}], **options)[0].text
 
 
 def test_the_prefill_ends_the_prompt_once():
-    opens_thought = CHAT_TEMPLATE.replace("<assistant>", "<assistant><think>")
+    opens_think = CHAT_TEMPLATE.replace("<assistant>", "<assistant><think>")
     prompts = [
         *read([turns("a")], prefill="<think>"),
-        *read([turns("a")], prefill="<think>", chat_template=opens_thought),
+        *read([turns("a")], prefill="<think>", chat_template=opens_think),
         *read([{"prompt": turns("a", "<think>")}]),
     ]
     assert [(p.text, p.prefill) for p in prompts] == [("<s><user>a</s><assistant><think>", "<think>")] * 3
@@ -75,7 +81,7 @@ def test_an_overlong_prompt_stops_the_run_before_training_and_names_the_settings
         opened(["fits"], val_prompts=rows, room=99, max_prompt_tokens=10)
 
 
-def test_overlong_chat_prompts_are_dropped_and_counted_and_the_rest_end_with_the_cue():
+def test_overlong_chat_prompts_are_dropped_and_counted_and_the_rest_end_with_the_generation_prompt():
     data = opened([turns("a" * size) for size in range(1, 7)], room=23, overlong="drop", shuffle=False)
     assert (data.num_prompts, data.num_dropped) == (4, 2)
     prompts, _ = data.take(5, cursor=0, seed=0)
@@ -87,7 +93,7 @@ def test_overlong_chat_prompts_are_dropped_and_counted_and_the_rest_end_with_the
     ("room", "kept"),
     [(64, turns("one", "two", "three")), (63, turns("three")), (39, turns("three")), (37, turns("ree"))],
 )
-def test_cutting_drops_the_oldest_turns_and_words_but_not_the_system_prompt_or_cue(room, kept):
+def test_cutting_drops_the_oldest_text_but_not_the_system_or_generation_prompt(room, kept):
     (prompt,) = read([turns("one", "two", "three")], system_prompt="Brief.", room=room, overlong="cut")
     assert prompt.content == [BRIEF, *kept]
     assert prompt.text.startswith("<s><system>Brief.</s><user>") and prompt.text.endswith("</s><assistant>")
@@ -95,10 +101,10 @@ def test_cutting_drops_the_oldest_turns_and_words_but_not_the_system_prompt_or_c
 
 
 def test_cutting_keeps_both_ends_of_a_text_template_and_the_prefill():
-    (prompt,) = read(["abcdef"], template=CUE, prefill=" So", max_prompt_tokens=32, overlong="cut")
+    (prompt,) = read(["abcdef"], template=PLAIN_TEMPLATE, prefill=" So", max_prompt_tokens=32, overlong="cut")
     assert prompt.text == "### Human: def\n### Assistant: So"
     with pytest.raises(UsageError, match="cannot be cut to 20 tokens"):
-        opened(["fits nowhere"], template=CUE, room=20, overlong="cut")
+        opened(["fits nowhere"], template=PLAIN_TEMPLATE, room=20, overlong="cut")
 
 
 def test_messages_need_a_template_of_some_kind():
@@ -157,7 +163,7 @@ def test_the_quick_length_check_drops_exactly_what_tokenising_everything_would(b
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"template": CUE, "prefill": " So"}, {"system_prompt": "S", "overlong": "cut"}]
+    "options", [{}, {"template": PLAIN_TEMPLATE, "prefill": " So"}, {"system_prompt": "S", "overlong": "cut"}]
 )
 def test_a_bare_string_is_rendered_as_the_training_prompts_were(options):
     data = opened([{"question": "Why?", "answer": "4"}], **options)
