@@ -32,12 +32,14 @@ class Experience:
         kl: (T,) the estimate that goes into the reward; None when KL is not in the reward.
         forwarded: (N,) False for a completion that counts in the loss's denominator but cannot have a gradient.
         abandoned: Whether the round was stopped early.
+        policy_version: The optimizer steps that the weights had taken when they sampled the round.
     """
 
     sampler_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
     kl: Tensor | None = None
     abandoned: bool = False
+    policy_version: int = 0
 
     def __init__(self, prompts: list[list[int]], *, groups: Tensor, lengths: Tensor, ids: Tensor, **more: Any) -> None:
         self.prompts, self.groups, self.lengths, self.ids = prompts, groups, lengths, ids
@@ -127,15 +129,19 @@ class Batch(Experience):
         weights: (T,) each token's share of the loss. They are counted over the whole optimizer step, and undo the
             Trainer's averaging over devices and micro-batches.
         filler: True when there was no completion for this slot, and it holds one token of weight 0.
+        policy_lag: The optimizer steps that have been taken since the round was sampled.
+        is_only_step: Whether this optimizer step is the only one of its round.
     """
 
     weights: Tensor
     filler: bool
+    policy_lag: int = 0
+    is_only_step: bool = False
 
     def reduce(self, token_losses: Tensor) -> Tensor:
         """(T,) to the scalar that `training_step` returns."""
         shapes = f"{tuple(self.weights.shape)}, not {tuple(token_losses.shape)}"
-        require(token_losses.shape == self.weights.shape, f"`reduce` takes one loss a token, of shape {shapes}.")
+        require(token_losses.shape == self.weights.shape, f"`reduce` takes one loss per token, of shape {shapes}.")
         return (token_losses.float().where(self.weights > 0, 0) * self.weights).sum()
 
 

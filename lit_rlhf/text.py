@@ -5,22 +5,24 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from lit_rlhf.types import Tokenizer
 
-def encode(tokenizer: Any, text: str) -> list[int]:
+
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
     """The ids of `text`, with no special token added."""
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
     return list(tokenizer.encode(text))
 
 
-def encode_start(tokenizer: Any, text: str) -> list[int]:
+def encode_start(tokenizer: Tokenizer, text: str) -> list[int]:
     """The ids of a text that opens a sequence: with one BOS if the tokenizer adds one, and never a closing EOS."""
     ids = encode(tokenizer, text)
     opening = opening_ids(tokenizer)
     return ids if ids[: len(opening)] == opening else opening + ids
 
 
-def opening_ids(tokenizer: Any) -> list[int]:
+def opening_ids(tokenizer: Tokenizer) -> list[int]:
     """The special tokens that the tokenizer puts before any text."""
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         return []
@@ -29,7 +31,7 @@ def opening_ids(tokenizer: Any) -> list[int]:
     return list(probe["input_ids"][: added.index(0)]) if 0 in added else []
 
 
-def decode(tokenizer: Any, ids: Sequence[int], *, keep_special: bool = False) -> str:
+def decode(tokenizer: Tokenizer, ids: Sequence[int], *, keep_special: bool = False) -> str:
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         options: dict[str, Any] = {"skip_special_tokens": not keep_special, "clean_up_tokenization_spaces": False}
         return str(tokenizer.decode(list(ids), **options))
@@ -37,7 +39,7 @@ def decode(tokenizer: Any, ids: Sequence[int], *, keep_special: bool = False) ->
     return tokenizer.decode([token for token in ids if keep_special or token != eos])
 
 
-def decode_completion(tokenizer: Any, prompt_ids: Sequence[int], ids: Sequence[int]) -> str:
+def decode_completion(tokenizer: Tokenizer, prompt_ids: Sequence[int], ids: Sequence[int]) -> str:
     """A completion's text as it reads after its prompt: SentencePiece drops a leading space when decoding alone."""
     context = decode(tokenizer, prompt_ids[-4:])
     joined = decode(tokenizer, [*prompt_ids[-4:], *ids])

@@ -89,7 +89,7 @@ class Score:
     """What the rewards made of one completion."""
 
     total: float | None = None  # weighted sum of every term, per-token ones included; None if no reward scored it
-    per_token: list[float] | None = None  # the part of `total` that per-token rewards gave, one float a token
+    per_token: list[float] | None = None  # the part of `total` that per-token rewards gave, one float per token
     terms: dict[str, float | None] = field(default_factory=dict)  # each reward's own unweighted score, by name
     extras: dict[str, Any] = field(default_factory=dict)  # columns that rewards added by `log_extra`
 
@@ -107,8 +107,9 @@ class Sample:
 class Sampler(Protocol):
     """Turns prompts into episodes with the policy's current weights."""
 
+    # `policy` is `Any` because jsonargparse refuses a sampler whose annotation of it differs from this one.
     def sample(self, policy: Any, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
-        """Return one episode a seed, in the order of the requests.
+        """Return one episode per seed, in the order of the requests.
 
         `policy.model` is the network with its current weights, `policy.tokenizer` its tokenizer and
         `policy.stop_ids` the tokens that end a completion.

@@ -1,48 +1,47 @@
-"""What every algorithm shares: a policy, its place in the Trainer, and export."""
+"""What every algorithm shares: its networks, its optimizer, its checkpoints and export."""
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
 import torch
-import transformers
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from lit_rlhf.algorithms.optimized import OptimizedModule
+from lit_rlhf.algorithms.optimization import Decay, Optimization, clip_gradients
+from lit_rlhf.checkpoints import files, weights
 from lit_rlhf.checkpoints.export import describe_policy, whole_copy, write_model
-from lit_rlhf.checkpoints.format import fingerprint
-from lit_rlhf.errors import as_settings, require, require_count
-from lit_rlhf.experience import Experience
+from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part
+from lit_rlhf.checkpoints.settings import plain, require_stored
+from lit_rlhf.errors import require, require_count
 from lit_rlhf.metrics import Meters, Values
-from lit_rlhf.models import lora as adapters
-from lit_rlhf.models.loading import ModelSource, load_tokenizer
-from lit_rlhf.models.lora import LoRA
-from lit_rlhf.models.network import Network
+from lit_rlhf.models.loading import TokenizerSource
+from lit_rlhf.models.lora import LoRA, unwrap
+from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
-from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
-from lit_rlhf.models.sources import base_parameters, open_model, vocabulary_size, widen_trainable
-from lit_rlhf.runtime.keep_last import KeepLast
-from lit_rlhf.runtime.lifecycle import Lifecycle
-from lit_rlhf.runtime.resume import Resume
-from lit_rlhf.runtime.step_guard import StepGuard
-from lit_rlhf.runtime.wandb_run import WandbRun, rejoin_wandb_run
-from lit_rlhf.seeds import seeded
-from lit_rlhf.strategies.pace import Pace
+from lit_rlhf.options import OptionOf, options_of, with_options
+from lit_rlhf.runtime import wandb_run
+from lit_rlhf.runtime.callback import Runtime
+from lit_rlhf.runtime.guarded_io import describe_strategy
+from lit_rlhf.runtime.patches.lightning import constructor_arguments, instantiate, set_hyperparameters, trainer_of
+from lit_rlhf.runtime.protocols import Veto
+from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded, shard_fully
-from lit_rlhf.strategies.zero import match_engine_dtype, settle, sharded_loading
-from lit_rlhf.types import Tokenizer
-
-_PROBE_VOCABULARY = 997
+from lit_rlhf.strategies.zero import finish_prefetch, match_engine_dtype, sharded_loading, zero_stage
 
 
-class PolicyModule(OptimizedModule):
-    """A language model under training. Networks load when a Trainer starts, or when they are first used.
+@with_options
+class PolicyModule(LightningModule):
+    """A language model under training. Its networks load in `configure_model`, which the Trainer calls.
 
     Args:
         policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
@@ -54,131 +53,104 @@ class PolicyModule(OptimizedModule):
         fast_path: Use the packed pass and the grouped sampler wherever they prove equal to the model's own forward.
         head_bytes: Memory that the logits of a training pass may take.
         seed: Fixes samples, shuffles and new weights. By default the checkpoint's, or else torch's.
+        lr: Learning rate of the default AdamW.
+        weight_decay: Decoupled weight decay of the default AdamW.
+        optimizer: Makes another optimizer from parameter groups. Its own learning rate and decay hold.
+        lr_multipliers: Scales the rate of each parameter whose name contains a key; the first match holds.
+        warmup_steps: Optimizer steps over which the rate rises from 0.
+        lr_decay: How the rate falls to 0 over the rest of the run.
+        lr_scheduler: Makes another schedule from the optimizer. It steps with every optimizer step.
     """
 
     policy: Policy
-    tokenizer: Any
-    seed: int
+    networks_class = Networks
     logs_each_step = False  # otherwise, `track`ed metrics are means over an epoch
+    tokenizer, model_kwargs, lora = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
+    gradient_checkpointing, fast_path, head_bytes = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
+    lr, weight_decay, lr_multipliers = OptionOf("optimization"), OptionOf("optimization"), OptionOf("optimization")
+    warmup_steps, lr_decay = OptionOf("optimization"), OptionOf("optimization")
 
     def __init__(
         self,
         policy: str | nn.Module,
         *,
-        tokenizer: str | transformers.PreTrainedTokenizerBase | Tokenizer | None = None,
+        tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
         seed: int | None = None,
-        **kwargs: Any,
+        lr: float = 1e-6,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerCallable | None = None,
+        lr_multipliers: dict[str, float] | None = None,
+        warmup_steps: int = 0,
+        lr_decay: Decay = "constant",
+        lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(**kwargs)
-        require_count("head_bytes", head_bytes)
+        super().__init__()
+        set_hyperparameters(self, plain(constructor_arguments(self)))
         if seed is not None:
             require_count("seed", seed, minimum=0)
-        self._sources: dict[str, Any] = {"policy": policy, "tokenizer": tokenizer}  # in a dict, they are no submodules
-        self.model_kwargs, self.lora = dict(model_kwargs or {}), lora and as_settings("lora", lora, LoRA)
-        self.gradient_checkpointing, self.fast_path, self.head_bytes = gradient_checkpointing, fast_path, head_bytes
-        self.pace = Pace()
+        self.optimization = Optimization(**options_of(Optimization, locals()))
+        self.networks = self.networks_class(**options_of(Networks, locals()))
+        self.heartbeat = Heartbeat()
         self.meters: dict[bool, Meters] = defaultdict(Meters)  # by whether the Trainer is training
         self.prompt_format: dict[str, Any] = {}  # of the data, for `generate` and `export`
-        self._given_seed = seed
-        self._built = self._paths_chosen = False
+        self.seed, self._given_seed = torch.initial_seed() if seed is None else seed, seed
+        self._paths_chosen = False
         self._exact_buffers: dict[str, Tensor] = {}
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("policy", "tokenizer", "seed", "reference", "critic") and not vars(self).get("_built", True):
-            self.build()
-            return getattr(self, name)
-        return super().__getattr__(name)
+        networks = vars(self).get("networks")
+        if name not in ("policy", "reference", "critic") or networks is None or networks.loaded:
+            return super().__getattr__(name)
+        if name == "policy" and isinstance(networks.source, nn.Module):  # it is in memory already
+            return networks.wrap_policy(unwrap(networks.source))
+        raise AttributeError(f"`{name}` is not loaded yet. A Trainer loads it, and so does `configure_model()`.")
+
+    @property
+    def attached_trainer(self) -> Trainer | None:
+        return trainer_of(self)
 
     def build(self) -> None:
-        if self._built:
+        """Load the networks, once. Each becomes a submodule, which is how strategies and checkpoints find it."""
+        if self.networks.loaded:
             return
-        self._built = True
-        try:
-            self.seed = self.pace.ranks.gather(torch.initial_seed() if self._given_seed is None else self._given_seed)[
-                0
-            ]
-            with torch.inference_mode(False), seeded(self.seed, "new weights"):
-                self.build_networks()
-        except BaseException:
-            self._built = False
-            raise
+        self.seed = self.heartbeat.ranks.gather(torch.initial_seed() if self._given_seed is None else self.seed)[0]
+        self.networks.load(self.seed, partial(sharded_loading, self.attached_trainer))
+        self.policy, self.reference = self.networks.policy, self.networks.reference
+        if self.networks.critic:
+            self.critic = self.networks.critic
         stored = nn.Module.state_dict(self)
         buffers = {name: b for name, b in self.named_buffers() if name not in stored and b.dtype == torch.float32}
         self._exact_buffers = {name: buffer.clone() for name, buffer in buffers.items()}
-        match_engine_dtype(self, self._trainer)
+        match_engine_dtype(self, self.attached_trainer)
 
-    def build_networks(self) -> None:
-        """Subclasses add their networks after calling this."""
-        self.policy = self.build_policy()
-        model = self.policy.model
-        given, policy = self._sources["tokenizer"], self._sources["policy"]
-        if given is None:
-            given = getattr(model, "name_or_path", None) if isinstance(policy, nn.Module) else policy
-            require(given, "`policy` is a module that was not loaded from anywhere, so pass its `tokenizer` too.")
-        self.tokenizer = load_tokenizer(given, self.model_kwargs, fallback=getattr(model, "name_or_path", None))
+    def configure_model(self) -> None:
+        self.build()
+        if (trainer := self.attached_trainer) and isinstance(trainer.strategy, ModelParallelStrategy):
+            shard_fully(self, trainer, list(self.networks.by_name().values()))
 
-    def build_policy(self) -> Any:
-        model = self.open_network("policy")
-        return Policy(model, head_bytes=self.head_bytes, gradient_checkpointing=self.gradient_checkpointing)
+    def configure_callbacks(self) -> list[Callback]:
+        wandb_run.rejoin(self.trainer)
+        present = self.trainer.callbacks  # type: ignore[attr-defined]
+        return [kind() for kind in self.default_callbacks() if not any(isinstance(each, kind) for each in present)]
 
-    def open_network(
-        self,
-        setting: str,
-        source: ModelSource | None = None,
-        *,
-        trains: bool = True,
-        trunk_only: bool = False,
-        config: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> Any:
-        """The model that `setting` names, with its fingerprint noted and, if it trains, its adapter added."""
-        source = self._sources[setting] if source is None else source
-        model_kwargs = {**self.model_kwargs, **(config or {})}
-        with sharded_loading(self._trainer):
-            model = open_model(source, setting, model_kwargs, frozen=not trains or bool(self.lora), **options)
-        add_adapter = trains and self.lora and not adapters.has_adapter(model)
-        # A module that trains whole is overwritten by the checkpoint, whatever its weights are now.
-        replaced = isinstance(source, nn.Module) and trains and not add_adapter
-        self._fingerprints[setting] = fingerprint(
-            p for p in base_parameters(model) if not (replaced and p.requires_grad)
-        )
-        if self.lora and add_adapter:
-            adapters.add_adapter(model.base_model if trunk_only else model, self.lora)
-        if trains:
-            widen_trainable(model.base_model if trunk_only else model)
-        return model
-
-    def networks(self) -> dict[str, Network]:
-        return {name.split(".")[0]: module for name, module in self.named_modules() if isinstance(module, Network)}
+    def default_callbacks(self) -> list[type[Callback]]:
+        return [Runtime]
 
     def attach(self) -> None:
         """Runs in every Trainer's set-up."""
-        self.pace.ranks, self.pace.signal = Ranks.of(self.trainer), 0
+        self.heartbeat.ranks, self.heartbeat.signal = Ranks.of(self.trainer), 0
         self._paths_chosen = False
         self.build()
         self.train()
 
     def detach(self) -> None:
         """Runs when a Trainer ends. After it, a rank may call `generate` by itself."""
-        self.pace.ranks = Ranks()
-
-    def configure_model(self) -> None:
-        self.build()
-        if self._trainer is not None and isinstance(self._trainer.strategy, ModelParallelStrategy):
-            shard_fully(self, self._trainer, list(self.networks().values()))
-
-    def configure_callbacks(self) -> list[Callback]:
-        rejoin_wandb_run(self.trainer)
-        present = self.trainer.callbacks  # type: ignore[attr-defined]
-        return [kind() for kind in self.default_callbacks() if not any(isinstance(each, kind) for each in present)]
-
-    def default_callbacks(self) -> list[type[Callback]]:
-        return [Resume, KeepLast, StepGuard, Lifecycle, WandbRun]
+        self.heartbeat.ranks = Ranks()
 
     def choose_paths(self) -> None:
         """Prove the fast paths, once the weights are where and what they will be."""
@@ -187,31 +159,121 @@ class PolicyModule(OptimizedModule):
             return
         for name, exact in self._exact_buffers.items():  # rotary frequencies in bf16 would blur long positions
             owner, _, leaf = name.rpartition(".")
-            self.get_submodule(owner)._buffers[leaf] = exact.to(self.get_buffer(name).device)
-        batch = self.probe_batch().to(self.device)
-        if self.fast_path and self.device.type == "cuda":
-            choose_attention(self.device, self.pace.ranks)
-        for name, network in self.networks().items():
-            choose_path(network, name, batch, self.pace.ranks, try_fast=self.fast_path)
+            setattr(self.get_submodule(owner), leaf, exact.to(self.get_buffer(name).device))
+        self._prove(replace(self.heartbeat.ranks, device=self.device))
         self._paths_chosen = True
 
-    def probe_batch(self) -> Experience:
-        known = len(self.tokenizer) if isinstance(self.tokenizer, Sized) else getattr(self.tokenizer, "vocab_size", 2)
-        return probe_batch(list(range(min(vocabulary_size(self.policy.model) or known, _PROBE_VOCABULARY))))
+    def _prove(self, ranks: Ranks) -> None:
+        self.networks.choose_paths(ranks)
 
     def autocast(self) -> AbstractContextManager:
         """The Trainer's mixed precision, for passes outside its steps."""
-        plugin = self._trainer and self._trainer.precision_plugin
+        plugin = self.attached_trainer and self.attached_trainer.precision_plugin
         return plugin.forward_context() if isinstance(plugin, MixedPrecision) else nullcontext()
 
     def track(self, name: str, values: Values, mask: Tensor | None = None) -> None:
         """Log the mean of these values over the round and all ranks. `mask` hides some of them."""
-        if self._trainer is not None:
-            self.meters[self._trainer.training].track(name, values, mask)
+        if trainer := self.attached_trainer:
+            self.meters[trainer.training].track(name, values, mask)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         kwargs["batch_size"] = kwargs.get("batch_size") or 1  # Lightning cannot read one from an unpadded batch
         super().log(*args, **kwargs)
+
+    def own_rates(self) -> Mapping[str, float]:
+        """Learning rates that replace the optimizer's, by the start of a parameter's name."""
+        return {}
+
+    def own_clips(self) -> Mapping[str, float]:
+        """Gradient norms that replace the Trainer's, by the start of a parameter's name."""
+        return {}
+
+    def vetoes_step(self) -> Veto:
+        """Whether to drop the gradients just accumulated. Called on every rank, which must all agree."""
+        return False
+
+    @property
+    def optimizer_settings(self) -> list[dict[str, Any]]:
+        return self.optimization.group_settings
+
+    def configure_optimizers(self) -> Any:
+        return self.optimization.configure(self.trainer, self, self.own_rates())
+
+    def clip_gradients(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Lightning's own clips all parameters as one, and refuses a fused optimizer in mixed precision."""
+        if not zero_stage(self.trainer):  # DeepSpeed clips inside its step
+            by_value = (gradient_clip_algorithm or self.trainer.gradient_clip_algorithm) == "value"
+            limit = gradient_clip_val or self.trainer.gradient_clip_val
+            clip_gradients(self, limit, by_value=by_value, norms=self.own_clips())
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        self.build()
+        return super().parameters(recurse)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        self.build()
+        state = super().state_dict(*args, **kwargs)
+        for name in weights.frozen_names(self):
+            state.pop(kwargs.get("prefix", "") + name, None)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        self.build()
+        report = super().load_state_dict(state_dict, strict=False, assign=assign)
+        frozen = weights.frozen_names(self)
+        report.missing_keys[:] = [name for name in report.missing_keys if name not in frozen]
+        require(not strict or not (report.missing_keys or report.unexpected_keys), f"The weights do not fit: {report}")
+        return report
+
+    def run_state(self) -> dict[str, Any]:
+        """Plain values that a resumed run needs. Subclasses add theirs."""
+        self.build()
+        state = {"optimizer": self.optimizer_settings, "seed": self.seed, "prompt_format": self.prompt_format}
+        return state | {"policy": describe_policy(self.networks)}
+
+    def load_run_state(self, state: Mapping[str, Any]) -> None:
+        self.seed = state["seed"] if self._given_seed is None else self._given_seed
+        self.prompt_format = self.prompt_format or state["prompt_format"]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        finish_prefetch(self.trainer)
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(self.hparams)
+        checkpoint[KEY] = {
+            "format_version": FORMAT_VERSION,
+            "strategy": describe_strategy(self.trainer),
+            **weights.describe_weights(self, self.networks),
+            "state": self.run_state(),
+        }
+
+    def check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Raise a `UsageError` unless the checkpoint fits this module."""
+        weights.require_same_weights(self, self.networks, own_part(checkpoint))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.check_checkpoint(checkpoint)
+        weights.restore_frozen(self, self.networks, own_part(checkpoint))
+        self.load_run_state(own_part(checkpoint)["state"])
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike,
+        map_location: torch.device | str | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: object,
+    ) -> Self:
+        """From a file, or a ZeRO or FSDP2 folder. Keywords replace the saved arguments."""
+        checkpoint = files.read(checkpoint_path, weights_only)
+        checkpoint["state_dict"] = files.read_weights(checkpoint_path, checkpoint)
+        saved = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        require_stored({name: value for name, value in saved.items() if name not in kwargs}, cls.__name__)
+        module = instantiate(cls, checkpoint, strict, kwargs)
+        if "_instantiator" in saved:  # a config's classes are objects now, which the next checkpoint could not store
+            set_hyperparameters(module, saved | plain(kwargs))
+        return module if map_location is None else module.to(map_location)
 
     def export(self, folder: str | os.PathLike, *, adapter: bool = False) -> None:
         """Write the policy and tokenizer for `from_pretrained`. Under ZeRO-3 or FSDP2, call it on every rank.
@@ -220,22 +282,18 @@ class PolicyModule(OptimizedModule):
             folder: Where to write.
             adapter: For a LoRA run, write the adapter alone instead of merging it.
         """
-        if is_sharded(self.policy):
-            settle(self._trainer)
-        first = self._trainer is None or self._trainer.is_global_zero
-        replica = whole_copy(self.policy.model) if first or is_sharded(self.policy) else None
-        if first:
-            template = self.prompt_format.get("chat_template")
-            config = self.policy.original_config
-            write_model(
-                replica, folder, config=config, tokenizer=self.tokenizer, chat_template=template, adapter=adapter
-            )
-
-    def run_state(self) -> dict[str, Any]:
-        recipe = describe_policy(self.policy, self._sources, self.tokenizer, self.model_kwargs)
-        return super().run_state() | {"seed": self.seed, "prompt_format": self.prompt_format, "policy": recipe}
-
-    def load_run_state(self, state: Mapping[str, Any]) -> None:
-        super().load_run_state(state)
-        self.seed = state["seed"] if self._given_seed is None else self._given_seed
-        self.prompt_format = self.prompt_format or state["prompt_format"]
+        self.build()
+        trainer, sharded = self.attached_trainer, is_sharded(self.policy)
+        if sharded:
+            finish_prefetch(trainer)
+        writes = trainer is None or trainer.is_global_zero
+        replica = whole_copy(self.policy.model) if writes or sharded else None
+        try:
+            if writes and replica is not None:
+                config, template = self.policy.original_config, self.prompt_format.get("chat_template")
+                write_model(
+                    replica, folder, config=config, tokenizer=self.tokenizer, chat_template=template, adapter=adapter
+                )
+        finally:
+            if sharded and trainer:  # a rank that went on and failed would have rank 0 killed while it writes
+                trainer.strategy.barrier("export")

@@ -3,21 +3,27 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.build_reference import build_reference
+from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.offline import OfflineModule, family_of
+from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.data.offline import Example
 from lit_rlhf.errors import require_number
 from lit_rlhf.experience import Batch
+from lit_rlhf.models.loading import TokenizerSource
+from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.networks import ReferenceSpec
+from lit_rlhf.options import options_of, with_options
 
 
+@with_options
 class DPO(OfflineModule):
     """Fits preferences with the reward that the policy implies: `beta` times its log-ratio to a reference.
 
     Args:
-        policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
         reference: What the log-ratio is taken against. By default, the policy as it starts.
         beta: The weight of the implied KL penalty. A larger one keeps the policy closer to the reference.
     """
@@ -25,18 +31,31 @@ class DPO(OfflineModule):
     reference: Any
 
     def __init__(
-        self, policy: str | nn.Module, *, reference: str | nn.Module | None = None, beta: float = 0.1, **kwargs: Any
+        self,
+        policy: str | nn.Module,
+        *,
+        reference: str | nn.Module | None = None,
+        beta: float = 0.1,
+        tokenizer: TokenizerSource | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        lora: LoRA | None = None,
+        gradient_checkpointing: bool = False,
+        fast_path: bool = True,
+        head_bytes: int = 2**30,
+        seed: int | None = None,
+        lr: float = 1e-6,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerCallable | None = None,
+        lr_multipliers: dict[str, float] | None = None,
+        warmup_steps: int = 0,
+        lr_decay: Decay = "constant",
+        lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(policy, **kwargs)
+        super().__init__(**options_of(PolicyModule, locals()))
         require_number("beta", beta, positive=True)
-        self._sources["reference"] = reference
-        self.beta = beta
+        self.networks.reference_spec, self.beta = ReferenceSpec(reference), beta
 
-    def build_networks(self) -> None:
-        super().build_networks()
-        build_reference(self, self._sources["reference"], refreshed=False)
-
-    def make_examples(self, data: Any, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+    def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         pairs = self.reader(settings).pairs(data, stage)
         return [Example([p.prompt_ids], [[p.chosen_ids, p.rejected_ids]], family_of(p.prompt)) for p in pairs]
 

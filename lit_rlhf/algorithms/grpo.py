@@ -3,14 +3,22 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.clipping import Clipping
+from lit_rlhf.algorithms.kl_penalty import Estimator
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
+from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.errors import require, require_choice
 from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.functional.sequences import Aggregation
+from lit_rlhf.models.loading import TokenizerSource
+from lit_rlhf.models.lora import LoRA
+from lit_rlhf.options import options_of, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
+from lit_rlhf.types import Sampler, Sampling
 
 # From the round, its scores (N,) and its rewards (T,), both net of any KL in the reward, to advantages (T,).
 _ADVANTAGES: dict[str, Callable[[Experience, Tensor, Tensor], Tensor]] = {
@@ -30,13 +38,11 @@ _OBJECTIVES: dict[str, Callable[[Clipping, Batch, Tensor, Tensor], tuple[Tensor,
 }
 
 
+@with_options
 class GRPO(OnPolicyModule):
     """Each completion is compared with the others of its prompt, so there is no critic.
 
     Args:
-        policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
-        reward: A function, its import path, a `Reward`, or a list of those, whose weighted scores are summed.
-        kl_coef: Weight of the KL term. At 0, no reference is loaded.
         advantage: grpo standardises scores within a group, dr_grpo only centres them, rloo subtracts the mean of the
             others, and reinforce++ whitens the return over the whole round.
         objective: ppo clips each token's ratio, gspo each completion's, and cispo clips a weight without gradient.
@@ -58,9 +64,49 @@ class GRPO(OnPolicyModule):
         clip_high: float | None = None,
         dual_clip: float | None = None,
         ratio_cap: float | None = None,
-        **kwargs: Any,
+        group_size: int = 8,
+        sampling: Sampling | None = None,
+        val_sampling: Sampling | None = None,
+        val_group_size: int = 1,
+        pass_score: float = 1.0,
+        best_of: int = 1,
+        sampler: Sampler | None = None,
+        cache_tokens: int = 65536,
+        lockstep: bool = False,
+        refill_tries: int = 0,
+        reference: str | nn.Module | None = None,
+        reference_refresh: int | None = None,
+        kl_estimator: Estimator = "k3",
+        kl_in: Literal["loss", "reward"] = "loss",
+        kl_to: Literal["reference", "sampler"] = "reference",
+        kl_target: float | None = None,
+        kl_horizon: int = 10000,
+        kl_clamp: float | None = None,
+        entropy_coef: float = 0.0,
+        aggregation: Aggregation = "token",
+        reward_clip: float | None = None,
+        normalize_rewards: bool = False,
+        missing_eos_penalty: float = 0.0,
+        mask_truncated: bool = False,
+        importance_cap: float | None = None,
+        early_stop_kl: float | None = None,
+        max_ratio: float | None = None,
+        tokenizer: TokenizerSource | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        lora: LoRA | None = None,
+        gradient_checkpointing: bool = False,
+        fast_path: bool = True,
+        head_bytes: int = 2**30,
+        seed: int | None = None,
+        lr: float = 1e-6,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerCallable | None = None,
+        lr_multipliers: dict[str, float] | None = None,
+        warmup_steps: int = 0,
+        lr_decay: Decay = "constant",
+        lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(policy, reward, kl_coef=kl_coef, **kwargs)
+        super().__init__(**options_of(OnPolicyModule, locals()))
         require_choice("advantage", advantage, _ADVANTAGES)
         require_choice("objective", objective, _OBJECTIVES)
         require(

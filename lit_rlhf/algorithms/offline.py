@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
+from torchmetrics.functional.classification import multiclass_accuracy
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.base import PolicyModule
@@ -12,7 +14,6 @@ from lit_rlhf.data.offline import Example, ExampleDataModule
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.metrics import Values
-from lit_rlhf.models.sources import vocabulary_size
 from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.types import Message
 
@@ -29,21 +30,20 @@ class OfflineModule(PolicyModule):
         )
         super().attach()
 
-    def make_examples(self, data: Any, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+    def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         """From a source of data and the data module's settings for reading it."""
         raise NotImplementedError
 
-    def read_examples(self, data: Any, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+    def read_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         examples = self.make_examples(data, stage, settings)
         highest = max(max(ids) for each in examples for group in (each.prompts, *each.completions) for ids in group)
-        size = vocabulary_size(self.policy.model)
-        require(size is None or highest < size, f"`policy` has {size} tokens, but `tokenizer` gave the id {highest}.")
+        self.networks.require_known(highest)
         return examples
 
     def reader(self, settings: Mapping[str, Any]) -> ExampleReader:
         """One whose examples fit every network's context."""
-        limits = [settings["max_tokens"], *(network.context_length for network in self.networks().values())]
-        return ExampleReader(self.tokenizer, **{**settings, "max_tokens": min(filter(None, limits), default=None)})
+        limit = min(filter(None, (settings["max_tokens"], self.networks.context_length)), default=None)
+        return ExampleReader(self.tokenizer, report=rank_zero_info, **{**settings, "max_tokens": limit})
 
     def loss_weights(self, step: Experience) -> Tensor:
         """(T,): each token's share of one optimizer step's loss. Here every example has the same share."""
@@ -60,13 +60,18 @@ class OfflineModule(PolicyModule):
         """The Bradley-Terry loss of (N,) rewards: minus the log-probability that each chosen reply wins."""
         chosen, rejected = rewards.expand(2, 1) if batch.filler else rewards.view(-1, 2).T
         margins = chosen - rejected
-        metrics = {"chosen": chosen, "rejected": rejected, "margin": margins, "accuracy": margins > 0}
+        wins = accuracy(torch.stack([rejected, chosen], 1), torch.ones_like(margins, dtype=torch.long))  # a tie loses
+        metrics = {"chosen": chosen, "rejected": rejected, "margin": margins, "accuracy": wins}
         losses = -torch.nn.functional.logsigmoid(margins)
         return self.reduce_examples(batch, losses, {f"reward/{name}": values for name, values in metrics.items()})
 
     def track(self, name: str, values: Values, mask: Tensor | None = None) -> None:
         """Log the mean of these values over the optimizer step, or over a whole validation or test."""
-        held_out = self._trainer is not None and self._trainer.state.stage in ("sanity_check", "validate", "test")
+        held_out = self.attached_trainer is not None and self.trainer.state.stage in (
+            "sanity_check",
+            "validate",
+            "test",
+        )
         super().track(f"{'test' if self.trainer.testing else 'val'}/{name}" if held_out else name, values, mask)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
@@ -76,6 +81,12 @@ class OfflineModule(PolicyModule):
         self.training_step(batch, batch_idx)
 
 
+def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    """(N, classes) and (N,), to each example's."""
+    options: dict[str, Any] = {"average": "micro", "multidim_average": "samplewise", "validate_args": False}
+    return multiclass_accuracy(logits.detach()[..., None], labels[:, None], logits.shape[1], **options)
+
+
 def family_of(prompt: str | list[Message]) -> str:
-    """The user's first words, which every branch of a dialogue shares."""
+    """The user's first message, which every branch of a dialogue shares."""
     return prompt if isinstance(prompt, str) else next((str(t["content"]) for t in prompt if t["role"] == "user"), "")

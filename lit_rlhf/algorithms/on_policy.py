@@ -1,44 +1,59 @@
 """The base of PPO, GRPO and users' own algorithms: from scored samples to experience that a loss can use."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.build_reference import build_reference
 from lit_rlhf.algorithms.kl_penalty import Estimator, KLPenalty
+from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.algorithms.sampling import SamplingModule
+from lit_rlhf.algorithms.step_limits import StepLimits
 from lit_rlhf.callbacks.health import HealthCheck
 from lit_rlhf.callbacks.progress import SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
 from lit_rlhf.callbacks.sample_logger import SampleLogger
-from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.data.steps import micro_batches
 from lit_rlhf.errors import require, require_choice, require_count, require_number
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.functional.kl import MAX_LOG_RATIO
 from lit_rlhf.functional.sequences import Aggregation
 from lit_rlhf.generation.sampler import LocalSampler
+from lit_rlhf.models.loading import TokenizerSource
+from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.networks import ReferenceSpec
 from lit_rlhf.models.policy import PolicyOutput
+from lit_rlhf.options import OptionOf, options_of, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.rewards.shaping import ScoreShaper
-from lit_rlhf.strategies.zero import settle
-from lit_rlhf.types import Sample
+from lit_rlhf.rollout.round import Group, Round
+from lit_rlhf.runtime.protocols import Veto
+from lit_rlhf.strategies.zero import finish_prefetch
+from lit_rlhf.types import Sampler, Sampling
 
 # A packed pass that keeps no activations has room for this many micro-batches, and so repeats fewer prompts.
 _JOINED_WITHOUT_GRADIENTS = 2
 
 
+class Schedule(Protocol):
+    """How a round will be trained on."""
+
+    rounds: int  # before this one
+    updates_per_round: int
+
+    def steps_per_epoch(self) -> int: ...
+
+
+@with_options
 class OnPolicyModule(SamplingModule):
     """An algorithm subclasses this with `prepare` and `training_step`.
 
     Args:
-        policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
-        reward: A function, its import path, a `Reward`, or a list of those, whose weighted scores are summed.
         reference: What KL is measured against. By default, the policy as it starts.
         reference_refresh: Set the reference to the policy every this many rounds.
         kl_coef: Weight of the KL term. At 0, no reference is loaded.
@@ -46,7 +61,7 @@ class OnPolicyModule(SamplingModule):
             size, and full the exact KL over the vocabulary.
         kl_in: Whether KL is added to the loss or taken from each token's reward.
         kl_to: Whether KL is to the reference, or to the policy that sampled the round.
-        kl_target: Adapt `kl_coef` toward this many nats a completion.
+        kl_target: Adapt `kl_coef` toward this many nats per completion.
         kl_horizon: Completions over which the adapted coefficient moves by up to 20%.
         kl_clamp: Bounds each token's KL term to plus and minus this.
         entropy_coef: Weight of the entropy bonus.
@@ -56,19 +71,29 @@ class OnPolicyModule(SamplingModule):
         normalize_rewards: Standardise scores by their running mean and deviation.
         missing_eos_penalty: Taken from the score of a completion that ran out of tokens.
         mask_truncated: Leave completions that ran out of tokens out of the loss.
-        refill_tries: Replace groups whose scores tie with fresh prompts, up to this many times a round.
         importance_cap: Weight tokens by learner over sampler probability, up to this much.
-        early_stop_kl: Skip the rest of a round from the step whose mean KL a token to the old policy exceeds this.
+        early_stop_kl: Skip the rest of a round from the step whose mean KL per token to the old policy exceeds this.
         max_ratio: Skip a step whose mean probability ratio to the old policy exceeds this.
     """
 
     reference: Any
+    early_stop_kl, max_ratio = OptionOf("limits"), OptionOf("limits")
 
     def __init__(
         self,
         policy: str | nn.Module,
         reward: RewardSpec,
         *,
+        group_size: int = 8,
+        sampling: Sampling | None = None,
+        val_sampling: Sampling | None = None,
+        val_group_size: int = 1,
+        pass_score: float = 1.0,
+        best_of: int = 1,
+        sampler: Sampler | None = None,
+        cache_tokens: int = 65536,
+        lockstep: bool = False,
+        refill_tries: int = 0,
         reference: str | nn.Module | None = None,
         reference_refresh: int | None = None,
         kl_coef: float = 0.0,
@@ -84,19 +109,28 @@ class OnPolicyModule(SamplingModule):
         normalize_rewards: bool = False,
         missing_eos_penalty: float = 0.0,
         mask_truncated: bool = False,
-        refill_tries: int = 0,
         importance_cap: float | None = None,
         early_stop_kl: float | None = None,
         max_ratio: float | None = None,
-        **kwargs: Any,
+        tokenizer: TokenizerSource | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        lora: LoRA | None = None,
+        gradient_checkpointing: bool = False,
+        fast_path: bool = True,
+        head_bytes: int = 2**30,
+        seed: int | None = None,
+        lr: float = 1e-6,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerCallable | None = None,
+        lr_multipliers: dict[str, float] | None = None,
+        warmup_steps: int = 0,
+        lr_decay: Decay = "constant",
+        lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(policy, reward, **kwargs)
+        super().__init__(**options_of(SamplingModule, locals()))
         require_number("entropy_coef", entropy_coef)
         require_choice("aggregation", aggregation, get_args(Aggregation))
-        require_count("refill_tries", refill_tries, minimum=0)
-        require(not refill_tries or self.group_size > 1, "`refill_tries` needs a `group_size` of at least 2.")
-        limits = {"reward_clip": reward_clip, "importance_cap": importance_cap, "early_stop_kl": early_stop_kl}
-        for name, limit in {**limits, "max_ratio": max_ratio}.items():
+        for name, limit in {"reward_clip": reward_clip, "importance_cap": importance_cap}.items():
             if limit is not None:
                 require_number(name, limit, positive=True)
         if reference_refresh is not None:
@@ -108,15 +142,15 @@ class OnPolicyModule(SamplingModule):
                 "With `top_k`, `top_p` or `min_p`, samples are not quite the policy's, so the KL in the reward is "
                 "biased and can be exploited. Watch `kl/reference`, or set `kl_estimator: full`."
             )
-        self._sources["reference"] = reference
         self.reference_refresh = 1 if kl_to == "sampler" else reference_refresh
+        if self.kl.needs_model:
+            self.networks.reference_spec = ReferenceSpec(reference, refreshed=bool(self.reference_refresh))
         self.shaper = ScoreShaper(
             clip=reward_clip, normalize=normalize_rewards, missing_eos_penalty=missing_eos_penalty
         )
         self.entropy_coef, self.aggregation, self.mask_truncated = entropy_coef, aggregation, mask_truncated
-        self.refill_tries, self.importance_cap = refill_tries, importance_cap
-        self.early_stop_kl, self.max_ratio = early_stop_kl, max_ratio
-        self._drift: Tensor | None = None  # the step's sums so far: ratio, KL to the old policy, tokens
+        self.importance_cap, self.limits = importance_cap, StepLimits(early_stop_kl, max_ratio)
+        self._updates_per_round = 1
 
     @property
     def kl_coef(self) -> float:
@@ -127,20 +161,9 @@ class OnPolicyModule(SamplingModule):
         require(not value or self.kl.initial_coef, "There is no reference: start with a `kl_coef` above 0.")
         self.kl.coef = value
 
-    @property
-    def _data(self) -> ExperienceDataModule:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
-
-    def build_networks(self) -> None:
-        super().build_networks()
-        if self.kl.needs_model:
-            build_reference(self, self._sources["reference"], refreshed=bool(self.reference_refresh))
-        else:
-            self.reference = None
-
     def attach(self) -> None:
         super().attach()
-        self._drift = None
+        self.limits.reset()
 
     def default_callbacks(self) -> list[type[Callback]]:
         return [*super().default_callbacks(), RolloutCallback, SamplingProgress, SampleLogger, HealthCheck]
@@ -150,15 +173,19 @@ class OnPolicyModule(SamplingModule):
         return experience
 
     @torch.no_grad()
-    def make_experience(self, groups: list[list[Sample]], data: ExperienceDataModule) -> Experience:
+    def make_experience(self, groups: list[Group], schedule: Schedule) -> Experience:
+        """From a `Round`, or from groups that the current weights sampled, to all that the loss needs."""
+        self._updates_per_round = schedule.updates_per_round
         experience = Experience.from_samples(groups)
+        experience.policy_version = groups.version if isinstance(groups, Round) else self.global_step
         scores = self.shaper(experience.scores, experience.truncated)
         counted = ~scores.isnan() & ~(experience.truncated & self.mask_truncated)
         experience = experience.replace(scores=scores, mask=experience.mask & experience.per_token(counted))
-        if self.reference and self.reference_refresh and data.rounds and data.rounds % self.reference_refresh == 0:
-            settle(self.trainer)
+        number = schedule.rounds
+        if self.reference and self.reference_refresh and number and number % self.reference_refresh == 0:
+            finish_prefetch(self.trainer)
             self.reference.refresh(self.policy)
-        experience = self._with_logprobs(experience, several_steps=data.steps_per_epoch() > 1)
+        experience = self._with_logprobs(experience, several_steps=schedule.steps_per_epoch() > 1)
         prepared = self.prepare(experience.replace(forwarded=torch.ones(len(experience), dtype=torch.bool)))
         require(
             isinstance(prepared, Experience), "`prepare` must return the experience: `return experience.replace(...)`."
@@ -175,19 +202,21 @@ class OnPolicyModule(SamplingModule):
         require(
             sampled is not None or not self.importance_cap, "`importance_cap` needs a `sampler` that gives `logprobs`."
         )
+        stale = experience.policy_version != self.global_step  # a pass now would not give the old log-probs
+        require(sampled is not None or not stale, "A round from earlier weights needs the `sampler`'s `logprobs`.")
         full_precision = self.trainer.precision == "32-true" and all(
             p.dtype == torch.float32 for p in self.policy.parameters()
         )
         exact = full_precision and isinstance(self.sampler, LocalSampler)
         full_in_reward = kl.in_reward and kl.is_full
-        recompute = sampled is None or full_in_reward or (not exact and (several_steps or kl.in_reward))
+        recompute = sampled is None or full_in_reward or (not exact and not stale and (several_steps or kl.in_reward))
         use_reference = self.reference is not None and kl.anchor == "reference"
 
         def passes(batch: Batch) -> dict[str, Tensor]:
             found = {"reference_logprobs": self.reference(batch).logprobs} if use_reference else {}
             if recompute:
                 output = self.policy(batch, kl_to=self.reference.distribution(batch) if full_in_reward else None)
-                found |= {"old_logprobs": output.logprobs, "kl": output.kl}
+                found |= {"old_logprobs": batch.old_logprobs if stale else output.logprobs, "kl": output.kl}
             return found
 
         experience = experience.replace(old_logprobs=sampled)
@@ -204,15 +233,15 @@ class OnPolicyModule(SamplingModule):
 
     def measure(self, experience: Experience, passes: Callable[[Batch], Mapping[str, Tensor]]) -> Experience:
         """Run networks over the whole round, in micro-batches shared among the ranks, and add their (T,) results."""
-        ranks, tokens = self.pace.ranks, len(experience.ids)
-        count = self.trainer.accumulate_grad_batches * self._data.updates_per_round
-        if not self.gradient_checkpointing and all(network.fast for network in self.networks().values()):
+        ranks, tokens = self.heartbeat.ranks, len(experience.ids)
+        count = self.trainer.accumulate_grad_batches * self._updates_per_round
+        if not self.gradient_checkpointing and all(network.fast for network in self.networks.by_name().values()):
             count = -(-count // _JOINED_WITHOUT_GRADIENTS)
         count = min(count, -(-len(experience) // ranks.size))
         placed = experience.replace(places=torch.arange(tokens))
         totals: dict[str, Tensor] = {}
         for batch in micro_batches(placed, torch.zeros(tokens), torch.arange(len(experience)), ranks, count):
-            self.pace.meet()
+            self.heartbeat.sync()
             with torch.no_grad(), self.autocast():
                 results = passes(batch.to(self.device))
             for name, values in results.items():
@@ -236,14 +265,13 @@ class OnPolicyModule(SamplingModule):
         full = self.kl.in_loss and self.kl.is_full
         output = self.policy(batch, kl_to=self.reference.distribution(batch) if full else None)
         current = output.logprobs.detach()
-        old = current if self._data.steps_per_epoch() == 1 else batch.old_logprobs
+        old = current if batch.is_only_step and not batch.policy_lag else batch.old_logprobs
         ratio, drift = (current - old).clamp(max=MAX_LOG_RATIO).exp(), F.kl_k3(old, current)
-        sums = torch.stack([ratio, drift, torch.ones_like(ratio)]).where(batch.mask, 0).sum(1)
-        self._drift = sums if self._drift is None else self._drift + sums
+        self.limits.add(ratio, drift, batch.mask)
         self.track("policy/entropy", output.entropy, batch.mask)
         self.track("policy/ratio", ratio, batch.mask)
         self.track("kl/old_policy", drift, batch.mask)
-        if batch.sampler_logprobs is not None and self._data.position(self.global_step)[1] == 0:
+        if batch.sampler_logprobs is not None and not batch.policy_lag:
             self.track("policy/sampler_gap", (current - batch.sampler_logprobs).abs(), batch.mask)
         return output, old
 
@@ -262,19 +290,8 @@ class OnPolicyModule(SamplingModule):
             loss = loss + self.kl.coef * self.kl.estimate(output.logprobs, anchor, output.kl)
         return loss
 
-    def vetoes_step(self) -> bool:
-        drift, self._drift = self._drift, None
-        experience = self._data.experience
-        if experience is not None and experience.abandoned:
-            return True
-        if drift is None or not (self.early_stop_kl or self.max_ratio):
-            return False
-        totals = self.pace.ranks.sum(drift)
-        ratio, kl, _ = (totals / totals[2].clamp(min=1)).tolist()
-        if self.early_stop_kl and kl > self.early_stop_kl:
-            self._data.abandon_round()
-            return True
-        return bool(self.max_ratio and ratio > self.max_ratio)
+    def vetoes_step(self) -> Veto:
+        return self.limits.veto(self.heartbeat.ranks)
 
     def run_state(self) -> dict[str, Any]:
         return super().run_state() | {"kl": self.kl.state_dict(), "scores": self.shaper.state_dict()}

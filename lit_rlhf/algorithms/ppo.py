@@ -3,33 +3,34 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.build_critic import build_critic
 from lit_rlhf.algorithms.clipping import Clipping
 from lit_rlhf.algorithms.kl_penalty import Estimator
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
+from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.errors import require, require_choice, require_number
 from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.functional.sequences import Aggregation
 from lit_rlhf.models.critic import Critic
+from lit_rlhf.models.loading import TokenizerSource
+from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.networks import CriticSpec
+from lit_rlhf.options import options_of, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.strategies.zero import zero_stage
+from lit_rlhf.types import Sampler, Sampling
 
 
+@with_options
 class PPO(OnPolicyModule):
     """A critic learns the return from each token on, and the policy follows the advantage over it.
 
     Args:
-        policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
-        reward: A function, its import path, a `Reward`, or a list of those, whose weighted scores are summed.
         critic: A separate causal model with the policy's tokenizer; a reward model brings its head. By default the
             value head sits on the policy's own trunk.
-        group_size: Completions sampled for each prompt.
-        kl_coef: Weight of the KL term. At 0, no reference is loaded.
-        kl_estimator: k1 is the log-ratio, k2 half its square, k3 the unbiased estimate that is never negative, abs its
-            size, and full the exact KL over the vocabulary.
-        kl_in: Whether KL is added to the loss or taken from each token's reward.
         gamma: Discount for each token.
         gae_lambda: From 0, which trusts the critic, to 1, which trusts the observed return.
         whiten_advantages: Standardise advantages over the whole round.
@@ -70,11 +71,46 @@ class PPO(OnPolicyModule):
         pooled_value: bool = False,
         critic_lr: float | None = None,
         critic_grad_clip: float | None = None,
-        **kwargs: Any,
+        sampling: Sampling | None = None,
+        val_sampling: Sampling | None = None,
+        val_group_size: int = 1,
+        pass_score: float = 1.0,
+        best_of: int = 1,
+        sampler: Sampler | None = None,
+        cache_tokens: int = 65536,
+        lockstep: bool = False,
+        refill_tries: int = 0,
+        reference: str | nn.Module | None = None,
+        reference_refresh: int | None = None,
+        kl_to: Literal["reference", "sampler"] = "reference",
+        kl_target: float | None = None,
+        kl_horizon: int = 10000,
+        kl_clamp: float | None = None,
+        entropy_coef: float = 0.0,
+        aggregation: Aggregation = "token",
+        reward_clip: float | None = None,
+        normalize_rewards: bool = False,
+        missing_eos_penalty: float = 0.0,
+        mask_truncated: bool = False,
+        importance_cap: float | None = None,
+        early_stop_kl: float | None = None,
+        max_ratio: float | None = None,
+        tokenizer: TokenizerSource | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        lora: LoRA | None = None,
+        gradient_checkpointing: bool = False,
+        fast_path: bool = True,
+        head_bytes: int = 2**30,
+        seed: int | None = None,
+        lr: float = 1e-6,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerCallable | None = None,
+        lr_multipliers: dict[str, float] | None = None,
+        warmup_steps: int = 0,
+        lr_decay: Decay = "constant",
+        lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(
-            policy, reward, group_size=group_size, kl_coef=kl_coef, kl_estimator=kl_estimator, kl_in=kl_in, **kwargs
-        )
+        super().__init__(**options_of(OnPolicyModule, locals()))
         require_number("gamma", gamma, at_most=1)
         require_number("gae_lambda", gae_lambda, at_most=1)
         require_number("value_coef", value_coef)
@@ -86,16 +122,11 @@ class PPO(OnPolicyModule):
         }.items():
             if value is not None:
                 require_number(name, value, positive=name != "critic_lr")
-        self._sources["critic"] = critic
+        self.networks.critic_spec = CriticSpec(critic, pooled=pooled_value, orthogonal=value_init == "orthogonal")
         self.clipping = Clipping(clip, clip_high, dual_clip, ratio_cap)
         self.gamma, self.gae_lambda, self.whiten_advantages = gamma, gae_lambda, whiten_advantages
         self.value_coef, self.value_clip, self.value_init = value_coef, value_clip, value_init
         self.pooled_value, self.critic_lr, self.critic_grad_clip = pooled_value, critic_lr, critic_grad_clip
-
-    def build_networks(self) -> None:
-        super().build_networks()
-        orthogonal = self.value_init == "orthogonal"
-        self.critic = build_critic(self, self._sources["critic"], pooled=self.pooled_value, orthogonal=orthogonal)
 
     def attach(self) -> None:
         require(

@@ -1,30 +1,34 @@
 """Trains the model that `RewardModel` or `ClassifierReward` scores with."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from lit_rlhf.algorithms.offline import OfflineModule, family_of
+from lit_rlhf.algorithms.base import PolicyModule
+from lit_rlhf.algorithms.offline import OfflineModule, accuracy, family_of
+from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.data.offline import Example
 from lit_rlhf.errors import require
-from lit_rlhf.experience import Batch, Experience
-from lit_rlhf.models.proof import mismatch, probe_batch
+from lit_rlhf.experience import Batch
+from lit_rlhf.models.loading import TokenizerSource
+from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.scoring import ScoringNetwork
+from lit_rlhf.models.scoring_networks import ScoringNetworks
+from lit_rlhf.options import options_of, with_options
 from lit_rlhf.reading.examples import ExampleReader, Labelled
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.rewards.classifier import length_limit
 from lit_rlhf.rewards.classifier_input import ClassifierInput, check_template
 from lit_rlhf.rewards.models import CLASSIFIER_TEMPLATE, label_index
 
-_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "pooler")  # transformers' names for them
 _Row = tuple[Any, list[str], dict[str, list[int]]]  # a prompt, its one or two replies, and the batch's fields
 
 
+@with_options
 class RewardModeling(OfflineModule):
     """A sequence classifier learns from preference pairs (Bradley and Terry 1952), class labels or binned scores.
 
@@ -35,10 +39,11 @@ class RewardModeling(OfflineModule):
         bin_values: Learn scored texts with one output for each of these values. A score counts as its nearest.
         template: What the model reads: `chat`, `pair`, or a text with `{response}` and perhaps `{prompt}`. The export
             keeps it, for the rewards. `auto` is the one that they would choose for this model.
-        lr: Learning rate of the default AdamW.
     """
 
     policy: ScoringNetwork  # type: ignore[assignment]
+    networks: ScoringNetworks
+    networks_class = ScoringNetworks
 
     def __init__(
         self,
@@ -48,9 +53,21 @@ class RewardModeling(OfflineModule):
         bin_values: list[float] | None = None,
         template: str = "auto",
         lr: float = 1e-5,
-        **kwargs: Any,
+        tokenizer: TokenizerSource | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        lora: LoRA | None = None,
+        gradient_checkpointing: bool = False,
+        fast_path: bool = True,
+        head_bytes: int = 2**30,
+        seed: int | None = None,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerCallable | None = None,
+        lr_multipliers: dict[str, float] | None = None,
+        warmup_steps: int = 0,
+        lr_decay: Decay = "constant",
+        lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(policy, lr=lr, **kwargs)
+        super().__init__(**options_of(PolicyModule, locals()))
         check_template(template)
         require(labels is None or bin_values is None, "Set `labels` or `bin_values`, not both.")
         for name, values in (("labels", labels), ("bin_values", bin_values)):
@@ -58,54 +75,18 @@ class RewardModeling(OfflineModule):
                 values is None or len(set(values)) == len(values) > 1, f"`{name}` takes two or more, all different."
             )
         self.labels, self.bin_values, self.template = labels, bin_values, template
-        self.model_kwargs.setdefault("ignore_mismatched_sizes", True)  # a head of another size is replaced
-        if self.lora:
-            self.lora = replace(self.lora, modules_to_save=sorted({*_HEADS, *(self.lora.modules_to_save or ())}))
+        outputs = [str(name) for name in labels or bin_values or ["reward"]]
+        self.networks.set_head(outputs, bin_values, template, default=CLASSIFIER_TEMPLATE if labels else "auto")
 
-    def build_policy(self) -> ScoringNetwork:
-        names = [str(name) for name in self.labels or self.bin_values or ["reward"]]
-        head = {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
-        kind = transformers.AutoModelForSequenceClassification
-        model = self.open_network("policy", kind=kind, new_head=True, config=head)
-        require(
-            type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == len(names),
-            f"As a module, `policy` must be a transformers sequence classifier with {len(names)} output(s).",
-        )
-        template = self.template
-        if template == "auto":
-            template = getattr(model.config, "reward_template", None) or (
-                CLASSIFIER_TEMPLATE if self.labels else "auto"
-            )
-        bins = self.bin_values and [float(value) for value in self.bin_values]
-        model.config.update({**head, "problem_type": None, "reward_template": template, "bin_values": bins})
-        return ScoringNetwork(model, gradient_checkpointing=self.gradient_checkpointing)
-
-    def probe_batch(self) -> Experience:
-        return probe_batch([token for token in range(min(len(self.tokenizer), 997)) if token != self.policy.pad_id])
-
-    def choose_paths(self) -> None:
-        if self._paths_chosen:
-            return
-        self.fast_path = self.fast_path and self.policy.is_decoder
-        super().choose_paths()
-        batch = self.probe_batch()
-        with torch.no_grad():
-            together = self.policy(batch.to(self.device))
-            alone = [self.policy(batch.select(torch.tensor([row])).to(self.device)) for row in range(len(batch))]
-        require(
-            not mismatch(together, torch.cat(alone), self.policy, spread=float(together.abs().max())),
-            f"{type(self.policy.model).__name__} scores a text differently once it is padded; use another `policy`.",
-        )
-
-    def make_examples(self, data: Any, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+    def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         frames = settings["template"] and set(placeholders(settings["template"])) == {"prompt"}
         require(
             not (frames or settings["chat"] or settings["chat_template"] or settings["chat_template_kwargs"]),
-            "A reward model reads its input as its own `template` words it, so the data takes no chat setting, and a "
+            "A reward model reads its input as its own `template` formats it, so the data takes no chat setting, and a "
             "`template` only to join columns.",
         )
         as_written: dict[str, Any] = {**settings, "chat": False, "max_tokens": None}
-        reader = ExampleReader(self.tokenizer, **as_written)
+        reader = ExampleReader(self.tokenizer, report=rank_zero_info, **as_written)
         if self.labels or self.bin_values:
             rows = [self._labelled_row(each) for each in reader.labelled(data, stage)]
         else:
@@ -118,7 +99,7 @@ class RewardModeling(OfflineModule):
         require(isinstance(reply, str), "A labelled dialogue must end with the assistant's reply.")
         return prompt, [str(reply)], {"labels": [self._target(labelled.label)]}
 
-    def _target(self, label: Any) -> int:
+    def _target(self, label: str | float) -> int:
         if not self.bin_values:
             return label_index(self.policy.model.config, label)
         try:
@@ -156,4 +137,4 @@ class RewardModeling(OfflineModule):
         if not (self.labels or self.bin_values):
             return self.preference_loss(batch, logits[:, 0])
         losses = nn.functional.cross_entropy(logits, batch.labels, reduction="none")
-        return self.reduce_examples(batch, losses, {"reward/accuracy": logits.argmax(-1) == batch.labels})
+        return self.reduce_examples(batch, losses, {"reward/accuracy": accuracy(logits, batch.labels)})

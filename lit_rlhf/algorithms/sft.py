@@ -3,28 +3,48 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
+from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.offline import OfflineModule
+from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.data.offline import Example
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.models.loading import TokenizerSource
+from lit_rlhf.models.lora import LoRA
+from lit_rlhf.options import options_of, with_options
 from lit_rlhf.reading.examples import Demonstration
 
 
+@with_options
 class SFT(OfflineModule):
-    """Cross-entropy on the assistant's turns and their stop tokens, as a mean over those tokens of a step.
+    """Cross-entropy on the assistant's turns and their stop tokens, as a mean over those tokens of a step."""
 
-    Args:
-        policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
-        lr: Learning rate of the default AdamW.
-    """
+    def __init__(
+        self,
+        policy: str | nn.Module,
+        *,
+        lr: float = 2e-5,
+        tokenizer: TokenizerSource | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        lora: LoRA | None = None,
+        gradient_checkpointing: bool = False,
+        fast_path: bool = True,
+        head_bytes: int = 2**30,
+        seed: int | None = None,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerCallable | None = None,
+        lr_multipliers: dict[str, float] | None = None,
+        warmup_steps: int = 0,
+        lr_decay: Decay = "constant",
+        lr_scheduler: LRSchedulerCallable | None = None,
+    ) -> None:
+        super().__init__(**options_of(PolicyModule, locals()))
 
-    def __init__(self, policy: str | nn.Module, *, lr: float = 2e-5, **kwargs: Any) -> None:
-        super().__init__(policy, lr=lr, **kwargs)
-
-    def make_examples(self, data: Any, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+    def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         return [_example(each) for each in self.reader(settings).demonstrations(data, stage)]
 
     def loss_weights(self, step: Experience) -> Tensor:

@@ -1,9 +1,10 @@
-"""Callbacks. The modules install the ones that they need; one of the same class in the Trainer takes its place."""
+"""Callbacks to add or replace. One in the Trainer takes the place of a module's default of the same class."""
 
 from lit_rlhf.callbacks.before_after import BeforeAfter
 from lit_rlhf.callbacks.export import ExportCallback
 from lit_rlhf.callbacks.health import HealthCheck
 from lit_rlhf.callbacks.observer import SampleObserver
+from lit_rlhf.callbacks.progress import SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
 from lit_rlhf.callbacks.sample_logger import SampleLogger
 from lit_rlhf.callbacks.show_samples import ShowSamples
@@ -15,5 +16,6 @@ __all__ = [
     "RolloutCallback",
     "SampleLogger",
     "SampleObserver",
+    "SamplingProgress",
     "ShowSamples",
 ]

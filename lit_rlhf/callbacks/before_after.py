@@ -3,13 +3,14 @@
 import statistics
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.errors import require_count
-from lit_rlhf.runtime.keep_last import last_path
+from lit_rlhf.runtime.signals import last_path
 from lit_rlhf.text import printable
 
 
@@ -33,25 +34,25 @@ class BeforeAfter(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.before = state_dict["before"]
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0 or not self.before:
-            self.before = self._measure(trainer, pl_module)
+            self.before = self._measure(trainer, on_policy(pl_module))
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self.after = self._measure(trainer, pl_module)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.after = self._measure(trainer, on_policy(pl_module))
         kl = trainer.callback_metrics.get("kl/reference")
         self._kl = None if kl is None else float(kl)
 
-    def _measure(self, trainer: Any, module: Any) -> dict[str, Any]:
-        prompts = trainer.datamodule.held_out("validate")
-        if not prompts or trainer.fast_dev_run:
+    def _measure(self, trainer: Trainer, module: OnPolicyAlgorithm) -> dict[str, Any]:
+        prompts = experience_data(trainer).held_out("validate")
+        if not prompts or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return {}
-        groups = module.roll_out(prompts, key=("val",), held_out=True).groups
+        groups = module.roll_out(prompts, key=("val",), held_out=True)
         scores = [sample.score.total for group in groups for sample in group if sample.score.total is not None]
         examples = [(group[0].prompt.text, group[0].text, group[0].score.total) for group in groups[: self.shown]]
         return {"reward": statistics.fmean(scores or [float("nan")]), "count": len(scores), "examples": examples}
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
         console = Console(markup=False, highlight=False, emoji=False)
@@ -64,7 +65,7 @@ class BeforeAfter(Callback):
             summary = f"{before:.3f} before, {after:.3f} after ({after - before:+.3f})"
             console.print(f"Mean reward of {self.after['count']} held-out completions: {summary}", soft_wrap=True)
         if self._kl is not None:
-            console.print(f"KL to the reference in the last round: {self._kl:.2f} nats a completion")
+            console.print(f"KL to the reference in the last round: {self._kl:.2f} nats per completion")
         path = last_path(trainer) or getattr(trainer.checkpoint_callback, "best_model_path", None)
         if path:
             console.print(f"Checkpoint: {path}", soft_wrap=True)

@@ -4,19 +4,20 @@ import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rlhf.callbacks.observer import SampleObserver
+from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, on_policy
 from lit_rlhf.errors import require_choice, require_count
 from lit_rlhf.types import Sample
 
 Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap"]
 
 _NEARLY_ALL = 0.9
-_KL_A_COMPLETION, _KL_A_TOKEN = 30.0, 0.5  # nats; it has run away when it is past both
+_KL_PER_COMPLETION, _KL_PER_TOKEN = 30.0, 0.5  # nats; it has run away when it is past both
 _ENTROPY_LEFT = 0.1  # as a share of the first round's
-_SAMPLER_GAP = 0.1  # nats a token
+_SAMPLER_GAP = 0.1  # nats per token
 _WATCHED = (
     "completion/tied",
     "completion/truncated",
@@ -51,15 +52,15 @@ class HealthCheck(SampleObserver):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first_entropy = state_dict["first_entropy"]
 
-    def on_samples(self, trainer: Trainer, module: Any, stage: str, groups: list[list[Sample]]) -> None:
+    def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
         """A reply or an answer must end. A continuation of plain text is meant to run to the limit."""
         if stage == "train":
             prompts = [group[0].prompt for group in groups]
             asked = any(isinstance(p.content, list) or p.columns.get("ground_truth") is not None for p in prompts)
-            settings = (module.sampling.stop, module.mask_truncated, module.shaper.missing_eos_penalty)
+            settings = (module.collector.sampling.stop, module.mask_truncated, module.shaper.missing_eos_penalty)
             self._must_end = bool(asked or module.prompt_format.get("chat") or any(settings))
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = trainer.callback_metrics
         latest = {name: float(metrics[name]) for name in _WATCHED if name in metrics}
         self._first_entropy = self._first_entropy or latest.get("policy/entropy")
@@ -67,14 +68,16 @@ class HealthCheck(SampleObserver):
         if len(self._recent) < self.rounds:
             return
         means = {name: statistics.fmean(each[name] for each in self._recent if name in each) for name in latest}
-        for symptom, message in self._symptoms(pl_module, means):
+        for symptom, message in self._symptoms(on_policy(pl_module), means):
             if symptom not in self._warned and symptom not in self.ignore:
                 self._warned.add(symptom)
                 rank_zero_warn(f"Over the last {self.rounds} rounds, {message}")
 
-    def _symptoms(self, module: Any, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
+    def _symptoms(self, module: OnPolicyAlgorithm, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
         tied, truncated, length, kl, entropy, gap = (means.get(name, float("nan")) for name in _WATCHED)
-        if tied > _NEARLY_ALL and not module.refill_tries:  # with refills, the rollout has a warning of its own
+        if (
+            tied > _NEARLY_ALL and not module.collector.refill_tries
+        ):  # with refills, the rollout has a warning of its own
             yield (
                 "tied",
                 f"{tied:.0%} of the groups had equal scores, and those teach little. Check the reward and the prompts' "
@@ -84,23 +87,23 @@ class HealthCheck(SampleObserver):
             yield (
                 "truncated",
                 f"{truncated:.0%} of the completions ran out of tokens. Raise `sampling.max_new_tokens` (now "
-                f"{module.sampling.max_new_tokens}), or end them with `sampling.stop`.",
+                f"{module.collector.sampling.max_new_tokens}), or end them with `sampling.stop`.",
             )
-        if abs(kl) > max(_KL_A_COMPLETION, _KL_A_TOKEN * length):
+        if abs(kl) > max(_KL_PER_COMPLETION, _KL_PER_TOKEN * length):
             yield (
                 "kl",
-                f"KL to the reference ran away, to {kl:.0f} nats a completion. Raise `kl_coef` (now "
+                f"KL to the reference ran away, to {kl:.0f} nats per completion. Raise `kl_coef` (now "
                 f"{module.kl_coef:.3g}), set `kl_target`, or lower `lr`.",
             )
         if self._first_entropy and entropy < _ENTROPY_LEFT * self._first_entropy:
             yield (
                 "entropy",
-                f"entropy collapsed, to {entropy:.2f} nats a token from {self._first_entropy:.2f} at the start, so the "
-                "policy has stopped exploring. Lower `lr`, or raise `kl_coef` or `entropy_coef`.",
+                f"entropy collapsed, to {entropy:.2f} nats per token from {self._first_entropy:.2f} at the start, so "
+                "the policy has stopped exploring. Lower `lr`, or raise `kl_coef` or `entropy_coef`.",
             )
         if gap > _SAMPLER_GAP and not module.importance_cap:
             yield (
                 "sampler_gap",
-                f"the sampler's and the learner's log-probs were {gap:.2f} nats a token apart, so training is "
+                f"the sampler's and the learner's log-probs were {gap:.2f} nats per token apart, so training is "
                 "off-policy. Set `importance_cap`, raise the Trainer's `precision`, or check the `sampler`.",
             )

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from tqdm.auto import tqdm
 
 from lit_rlhf.callbacks.observer import SampleObserver
+from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm
 
 _TITLE = "Sampling"
 
@@ -19,7 +20,7 @@ class SamplingProgress(SampleObserver):
         self._reports = 0
         self._tqdm: Any = None
 
-    def on_sampling_progress(self, trainer: Trainer, module: Any, finished: int, total: int) -> None:
+    def on_sampling_progress(self, trainer: Trainer, module: OnPolicyAlgorithm, finished: int, total: int) -> None:
         bar: Any = trainer.progress_bar_callback
         self._reports += 1
         if self._reports == 1 or not trainer.is_global_zero:  # a round that samples in a moment would only flicker
@@ -39,7 +40,7 @@ class SamplingProgress(SampleObserver):
                 progress.reset(task.id, total=total, completed=finished, visible=True)
             bar.refresh()
 
-    def _hide(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    def _hide(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         self._reports = 0
         if self._tqdm is not None:
             self._tqdm.close()

@@ -33,7 +33,7 @@ def json_line(record: Mapping[str, Any]) -> str:
     return text + "\n"
 
 
-def _jsonable(value: Any) -> Any:
+def _jsonable(value: object) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

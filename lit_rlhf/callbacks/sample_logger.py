@@ -5,9 +5,10 @@ from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
 from lit_rlhf.callbacks.observer import SampleObserver
+from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm
 from lit_rlhf.callbacks.records import as_record, json_line, log_table
 from lit_rlhf.errors import require_count
 from lit_rlhf.types import Sample
@@ -31,7 +32,7 @@ class SampleLogger(SampleObserver):
         self.every_n_rounds, self.table_every_n_rounds = every_n_rounds, table_every_n_rounds
         self.table_rows = table_rows
 
-    def on_samples(self, trainer: Trainer, module: Any, stage: str, groups: list[list[Sample]]) -> None:
+    def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
         logger = trainer.logger
         if stage == "predict" or logger is None or isinstance(logger, DummyLogger) or not trainer.is_global_zero:
             return
@@ -53,7 +54,7 @@ class SampleLogger(SampleObserver):
             log_table(trainer, f"samples/{stage}", [_row(sample) for sample in samples], trainer.global_step)
 
 
-def _log_folder(trainer: Trainer, logger: Any) -> str:
+def _log_folder(trainer: Trainer, logger: Logger) -> str:
     """Where Lightning puts this run's checkpoints. `trainer.log_dir` is a collective, and shared by W&B's runs."""
     root = logger.save_dir or trainer.default_root_dir
     return logger.log_dir or os.path.join(root, str(logger.name or ""), str(logger.version or ""))

@@ -1,26 +1,18 @@
 """Shows, while a run goes on, how the policy's replies have moved from the reference's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from rich import get_console
 from rich.table import Table
 from rich.text import Text
 from tqdm import tqdm
 
+from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.callbacks.records import log_table
 from lit_rlhf.errors import require, require_count
-from lit_rlhf.generation.sampler import LocalSampler, PolicyView, sampling_model
-from lit_rlhf.models.loading import stop_ids
-from lit_rlhf.models.reference import AdapterReference, FrozenPolicy
-from lit_rlhf.rollout.collector import Rollout, TrainerState, roll_out
-from lit_rlhf.seeds import derive_seed
 from lit_rlhf.text import printable
 from lit_rlhf.types import Prompt
-
-_KEY = "shown"
 
 
 class ShowSamples(Callback):
@@ -53,30 +45,30 @@ class ShowSamples(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._reference = state_dict
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require(hasattr(pl_module, "roll_out"), f"`ShowSamples` is for PPO and GRPO, not {type(pl_module).__name__}.")
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        data = trainer.datamodule
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module, data = on_policy(pl_module), experience_data(trainer)
         if self.prompts:
-            self._rendered = data.render(self.prompts[: self.shown], pl_module.tokenizer, room=pl_module.prompt_room)
+            self._rendered = data.render(self.prompts[: self.shown], module.networks.tokenizer, room=module.prompt_room)
         else:
-            training, _ = data.take(min(self.shown, data.num_prompts), cursor=0, seed=pl_module.seed)
+            training, _ = data.take(min(self.shown, data.num_prompts), cursor=0, seed=module.seed)
             self._rendered = data.held_out("validate")[: self.shown] or training
         if trainer.global_step == 0 or self._reference.get("prompts") != [prompt.text for prompt in self._rendered]:
-            self._draw_reference(trainer, pl_module)
+            self._sample_reference(trainer, module)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        rounds = trainer.current_epoch + 1
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module, rounds = on_policy(pl_module), trainer.current_epoch + 1
         if rounds % self.every_n_rounds:
             return
-        if pl_module.reference is not None and pl_module.reference_refresh:
-            self._draw_reference(trainer, pl_module)
+        if module.networks.reference is not None and module.reference_refresh:
+            self._sample_reference(trainer, module)
         truths = [prompt.columns.get("ground_truth") for prompt in self._rendered]
         columns = {
             "Prompt": [prompt.text for prompt in self._rendered],
             "Reference": self._reference.get("completions", []),
-            "Policy": self._from_policy(pl_module),
+            "Policy": self._sample(module),
             "Ground truth": ["" if truth is None else str(truth) for truth in truths],
         }
         columns = {name: cells for name, cells in columns.items() if any(cells) or (cells and name != "Ground truth")}
@@ -91,38 +83,11 @@ class ShowSamples(Callback):
             with tqdm.external_write_mode():
                 get_console().print(table)  # the console of Lightning's rich bar
 
-    def _from_policy(self, module: Any) -> list[str]:
-        return _texts(module.roll_out(self._rendered, key=(_KEY,), held_out=True, group_size=1, scored=False))
+    def _sample(self, module: OnPolicyAlgorithm, *, from_reference: bool = False) -> list[str]:
+        options = {"group_size": 1, "scored": False, "from_reference": from_reference}
+        return [group[0].text for group in module.roll_out(self._rendered, key=("shown",), held_out=True, **options)]
 
-    def _draw_reference(self, trainer: Trainer, module: Any) -> None:
-        if isinstance(module.reference, FrozenPolicy):
-            completions = _from_frozen(module, self._rendered)
-        elif isinstance(module.reference, AdapterReference):
-            module.choose_paths()
-            with module.reference.in_place_of_policy():
-                completions = self._from_policy(module)
-        else:
-            completions = self._from_policy(module) if trainer.global_step == 0 else []
+    def _sample_reference(self, trainer: Trainer, module: OnPolicyAlgorithm) -> None:
+        at_hand = module.networks.reference is not None or trainer.global_step == 0
+        completions = self._sample(module, from_reference=True) if at_hand else []
         self._reference = {"prompts": [prompt.text for prompt in self._rendered], "completions": completions}
-
-
-def _from_frozen(module: Any, prompts: list[Prompt]) -> list[str]:
-    """The reference may be of another architecture than the policy, so it gets a sampler and a proof of its own."""
-    module.choose_paths()
-    reference, pace = module.reference, module.pace
-    sampler = LocalSampler(sum(len(prompt.ids) + module.val_sampling.max_new_tokens for prompt in prompts), pace.tick)
-
-    @contextmanager
-    def lend() -> Iterator[PolicyView]:
-        with sampling_model(reference.model, gather=not module.lockstep) as model:
-            sampler.choose_loop(model, module.probe_batch().prompts, pace.ranks, try_engine=reference.fast)
-            with module.autocast():
-                yield PolicyView(model, module.tokenizer, stop_ids(module.policy.model, module.tokenizer))
-
-    seeds = [[derive_seed(module.seed, _KEY, slot, 0)] for slot in range(len(prompts))]
-    options = {"sampler": sampler, "sampling": module.val_sampling, "pace": pace, "trainer_state": TrainerState()}
-    return _texts(roll_out(lend(), prompts, seeds, scorer=None, **options))
-
-
-def _texts(rollout: Rollout) -> list[str]:
-    return [group[0].text for group in rollout.groups]

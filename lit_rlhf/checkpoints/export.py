@@ -9,17 +9,20 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedModel
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf.checkpoints import files
-from lit_rlhf.checkpoints.format import fingerprint, own_part, require_same_sources
+from lit_rlhf.checkpoints.format import own_part, require_same_sources
 from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.errors import require
 from lit_rlhf.models import lora
 from lit_rlhf.models.adapter import ModuleAdapter
 from lit_rlhf.models.loading import load_tokenizer, quietly
-from lit_rlhf.models.sources import base_parameters, open_model
+from lit_rlhf.models.networks import Networks
+from lit_rlhf.models.sources import base_parameters, fingerprint, open_model
 from lit_rlhf.strategies.sharding import replicate
+from lit_rlhf.types import Tokenizer
 
 _ADAPTER_FIELDS = [
     "r",
@@ -37,13 +40,19 @@ _ADAPTER_FIELDS = [
 ]
 
 
-def whole_copy(model: torch.nn.Module) -> Any:
+def whole_copy(model: nn.Module) -> Any:
     """On the host. A collective if the model is sharded."""
     return replicate(model, lambda weight: weight.cpu())
 
 
 def write_model(
-    replica: Any, folder: str | os.PathLike, *, config: Any, tokenizer: Any, chat_template: str | None, adapter: bool
+    replica: nn.Module,
+    folder: str | os.PathLike,
+    *,
+    config: PreTrainedConfig | None,
+    tokenizer: Tokenizer,
+    chat_template: str | None,
+    adapter: bool,
 ) -> None:
     folder = Path(folder)
     require(not folder.is_file(), f"Cannot export to {folder}: it is a file.")
@@ -65,17 +74,17 @@ def write_model(
         if hasattr(tokenizer, "save_pretrained"):
             tokenizer = copy.deepcopy(tokenizer) if chat_template else tokenizer
             if chat_template:
-                tokenizer.chat_template = chat_template
+                tokenizer.chat_template = chat_template  # type: ignore[attr-defined]
             tokenizer.save_pretrained(folder)
 
 
-def _write_whole(replica: Any, folder: Path, config: Any) -> None:
+def _write_whole(replica: nn.Module, folder: Path, config: PreTrainedConfig | None) -> None:
     if len({parameter.dtype for parameter in replica.parameters()}) > 1:
         replica.float()  # rounding merged weights to a bf16 base would lose most of a small update
     if not isinstance(replica, PreTrainedModel):
         own = replica.module if isinstance(replica, ModuleAdapter) else replica
         return torch.save(own.state_dict(), folder / "weights.pt")
-    replica.config = copy.deepcopy(config)
+    replica.config = copy.deepcopy(config or replica.config)
     head, embeddings = replica.get_output_embeddings(), replica.get_input_embeddings()
     if getattr(config, "tie_word_embeddings", False) and head is not None:
         # LoRA on either end parts them, and a loader that believed the config would drop the head.
@@ -96,18 +105,18 @@ def _write_adapter(replica: Any, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def describe_policy(policy: Any, sources: Mapping[str, Any], tokenizer: Any, model_kwargs: Mapping[str, Any]) -> dict:
+def describe_policy(networks: Networks) -> dict:
     """What `export_checkpoint` needs to rebuild the policy, without the module, its reward or its reference."""
-    model, config = policy.model, policy.original_config
+    model, config = networks.policy.model, networks.policy.original_config
     adapter = model.peft_config[lora.TRAINED] if lora.has_adapter(model) else None
     generation = getattr(model, "generation_config", None)
-    given = sources["policy"]
+    given, tokenizer = networks.source, networks.tokenizer
     return plain(
         {
-            "source": (getattr(model, "name_or_path", None) or None) if isinstance(given, torch.nn.Module) else given,
+            "source": (getattr(model, "name_or_path", None) or None) if isinstance(given, nn.Module) else given,
             "tokenizer": getattr(tokenizer, "name_or_path", None) or None,
             "chat_template": getattr(tokenizer, "chat_template", None),
-            "model_kwargs": model_kwargs,
+            "model_kwargs": networks.model_kwargs,
             "class": type(model).__name__,
             "config": config and config.to_json_string(use_diff=False),
             "generation_config": generation and generation.to_json_string(),

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.errors import UsageError, require
+from lit_rlhf.runtime.patches.distributed_checkpoint import read_state_dict
 
 SIDE_FILE = "lit_rlhf.pt"  # in a folder: all but the weights and optimizer state, written once
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -49,15 +50,7 @@ def read_weights(path: str | os.PathLike, checkpoint: dict[str, Any]) -> dict[st
 
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             return dict(get_fp32_state_dict_from_zero_checkpoint(str(path), exclude_frozen_parameters=True))
-    from torch.distributed.checkpoint import FileSystemReader
-    from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
-    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
-
-    reader = FileSystemReader(path)
-    names = {name for name in reader.read_metadata().state_dict_metadata if name.startswith("state_dict.")}
-    loaded: dict[str, Any] = {}
-    _load_state_dict(loaded, reader, planner=_EmptyStateDictLoadPlanner(keys=names), no_dist=True)  # one rank may ask
-    return loaded["state_dict"]
+    return read_state_dict(path)
 
 
 def write_side_file(folder: Path, checkpoint: dict[str, Any]) -> None:

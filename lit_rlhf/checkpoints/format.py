@@ -1,17 +1,15 @@
 """The format version, and the checks that a checkpoint belongs to this run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lit_rlhf.errors import require
-from lit_rlhf.strategies.sharding import full_tensor
 
 KEY = "lit_rlhf"  # our part of Lightning's checkpoint
 FORMAT_VERSION = 1
-_VALUES_A_TENSOR = 32
 
 
 def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,15 +23,6 @@ def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         "upgrade lit_rlhf.",
     )
     return checkpoint[KEY]
-
-
-def fingerprint(parameters: Iterable[Tensor]) -> Tensor:
-    """A few values from every tensor. Unlike a hash, they can be compared with weights loaded in another precision."""
-    values = [torch.zeros(0)]
-    for parameter in parameters:
-        flat = full_tensor(parameter).flatten()
-        values.append(flat[:: max(1, len(flat) // _VALUES_A_TENSOR) | 1][:_VALUES_A_TENSOR].float().cpu())
-    return torch.cat(values)
 
 
 def same_weights(first: Tensor, second: Tensor) -> bool:

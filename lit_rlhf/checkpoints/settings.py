@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from lit_rlhf.errors import require
+
 UNSTORED = "<not stored> "  # followed by the object's type
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """What `torch.load(weights_only=True)` accepts. A function becomes its import path, if it has one."""
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -32,7 +34,7 @@ def plain(value: Any) -> Any:
     return _import_path(value) or UNSTORED + type(value).__name__
 
 
-def _import_path(value: Any) -> str | None:
+def _import_path(value: object) -> str | None:
     if not (inspect.isfunction(value) or inspect.isclass(value)) or value.__module__ == "__main__":
         return None
     path = f"{value.__module__}.{value.__qualname__}"
@@ -42,9 +44,18 @@ def _import_path(value: Any) -> str | None:
         return None
 
 
-def is_unstored(value: Any) -> bool:
+def require_stored(saved: Mapping[str, Any], class_name: str) -> None:
+    missing = [name for name, value in saved.items() if _is_unstored(value)]
+    require(
+        not missing,
+        f"A checkpoint cannot store the Python objects given as {', '.join(f'`{name}`' for name in missing)}. Pass "
+        f"them again: {class_name}.load_from_checkpoint(path, {', '.join(f'{name}=...' for name in missing)}).",
+    )
+
+
+def _is_unstored(value: object) -> bool:
     if isinstance(value, Mapping | list):
-        return any(map(is_unstored, value.values() if isinstance(value, Mapping) else value))
+        return any(map(_is_unstored, value.values() if isinstance(value, Mapping) else value))
     return isinstance(value, str) and value.startswith(UNSTORED)
 
 

@@ -10,7 +10,7 @@ from yaml import YAMLError
 
 from lit_rlhf.errors import UsageError, is_out_of_memory
 from lit_rlhf.runtime.patches.cli import accepted_options, causes_of
-from lit_rlhf.strategies.pace import OtherRankFailed
+from lit_rlhf.strategies.heartbeat import OtherRankFailed
 
 _SELF_EXPLAINING = (UsageError, OtherRankFailed, FloatingPointError, MisconfigurationException)
 _UNKNOWN_KEY = re.compile(

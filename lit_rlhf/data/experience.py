@@ -1,31 +1,43 @@
 """The data module of the on-policy algorithms."""
 
+import itertools
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 
-from lit_rlhf.data.prompt_module import Data as PromptData
-from lit_rlhf.data.prompt_module import PromptDataModule
+from lit_rlhf.data.prompt_module import Data, PromptDataModule
 from lit_rlhf.data.steps import Loader, micro_batches
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.options import options_of, with_options
 from lit_rlhf.seeds import permutation
 from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.types import Prompt
+from lit_rlhf.types import Prompt, Tokenizer
 
-_HELD_OUT_PROMPTS_A_DEVICE = 256
+_HELD_OUT_PROMPTS_PER_DEVICE = 256
 _SANITY_CHECK_PROMPTS = 2
 
 
+class Learner(Protocol):
+    """What the data module asks of a module."""
+
+    tokenizer: Tokenizer
+    prompt_room: int | None
+    group_size: int
+    seed: int
+
+    def loss_weights(self, step: Experience) -> Tensor: ...
+
+
+@with_options
 class ExperienceDataModule(PromptDataModule):
     """Holds one round of experience, serves it as micro-batches, and has it refilled when it is used up.
 
     Args:
-        prompts: A file, folder, glob or hub id; a list of strings or dicts; a map-style dataset; a `Source`; or a
-            list of sources to mix.
         prompts_per_round: Prompts sampled in a round, over all devices. One round is one Lightning epoch.
         updates_per_round: Optimizer steps that one pass over the round's completions is cut into.
         epochs_per_round: Passes over the round's completions.
@@ -33,14 +45,29 @@ class ExperienceDataModule(PromptDataModule):
 
     def __init__(
         self,
-        prompts: PromptData | None = None,
+        prompts: Data | None = None,
         *,
         prompts_per_round: int = 16,
         updates_per_round: int = 1,
         epochs_per_round: int = 1,
-        **kwargs: Any,
+        val_prompts: Data | None = None,
+        test_prompts: Data | None = None,
+        val_share: float = 0.0,
+        max_val_prompts: int | None = None,
+        shuffle: bool = True,
+        prompt_column: int | str | None = None,
+        answer_column: int | str | None = None,
+        template: str = "",
+        system_prompt: str = "",
+        prefill: str = "",
+        chat: bool | None = None,
+        chat_template: str = "",
+        chat_template_kwargs: dict[str, Any] | None = None,
+        min_prompt_chars: int = 0,
+        max_prompt_tokens: int | None = None,
+        overlong: Literal["error", "drop", "cut"] = "error",
     ) -> None:
-        super().__init__(prompts, **kwargs)
+        super().__init__(**options_of(PromptDataModule, locals()))
         require_count("prompts_per_round", prompts_per_round)
         require_count("updates_per_round", updates_per_round)
         require_count("epochs_per_round", epochs_per_round)
@@ -63,9 +90,8 @@ class ExperienceDataModule(PromptDataModule):
     def has_validation(self) -> bool:
         return self.val_prompts is not None or self.val_share > 0
 
-    def attach(self, module: Any) -> None:
+    def attach(self, module: Learner) -> None:
         self.open(module.tokenizer, room=module.prompt_room)
-        module.prompt_format = self.format_settings()
         if self._trainer.state.fn != "fit":
             return
         require(self.num_prompts, "There is nothing to train on: set `prompts`.")
@@ -83,6 +109,10 @@ class ExperienceDataModule(PromptDataModule):
         inside = self.experience is not None and taken < self.steps_per_epoch()
         return (self.rounds - 1, taken) if inside else (self.rounds, 0)
 
+    def stream(self, cursor: int, seed: int) -> Iterator[Prompt]:
+        """The training prompts from `cursor` on, without end."""
+        return (self.take(1, cursor=position, seed=seed)[0][0] for position in itertools.count(cursor))
+
     def fill(self, experience: Experience, cursor: int) -> None:
         """Begin a round with this experience, which took the prompts up to `cursor`."""
         self.experience, self.cursor, self._first_step = experience, cursor, self._trainer.global_step
@@ -99,7 +129,7 @@ class ExperienceDataModule(PromptDataModule):
 
     def _round(self) -> Iterator[Batch]:
         trainer = self._trainer
-        module: Any = trainer.lightning_module
+        module = cast(Learner, trainer.lightning_module)
         if self.position(trainer.global_step)[0] == self.rounds:
             self.experience = None
             refillers = [callback for callback in trainer.callbacks if hasattr(callback, "refill")]  # type: ignore[attr-defined]
@@ -108,9 +138,10 @@ class ExperienceDataModule(PromptDataModule):
         for index in range(self.position(trainer.global_step)[1], self.steps_per_epoch()):
             step = self._step(index, module.seed)
             rows = step.forwarded.nonzero()[:, 0]
-            yield from micro_batches(
-                step, module.loss_weights(step), rows, Ranks.of(trainer), trainer.accumulate_grad_batches
-            )
+            lag, weights = trainer.global_step - step.policy_version, module.loss_weights(step)
+            for batch in micro_batches(step, weights, rows, Ranks.of(trainer), trainer.accumulate_grad_batches):
+                batch.policy_lag, batch.is_only_step = lag, self.steps_per_epoch() == 1
+                yield batch
 
     def _step(self, index: int, seed: int) -> Experience:
         """Each pass shuffles whole groups, so that a prompt is forwarded as few times as possible."""
@@ -134,7 +165,7 @@ class ExperienceDataModule(PromptDataModule):
 
     def _held_out_loader(self, stage: Literal["validate", "test", "predict"]) -> Loader:
         """Every rank gets all the prompts, and the module shares them out."""
-        prompts, size = self.held_out(stage), _HELD_OUT_PROMPTS_A_DEVICE * self._trainer.world_size
+        prompts, size = self.held_out(stage), _HELD_OUT_PROMPTS_PER_DEVICE * self._trainer.world_size
         settings = {"validate": "`val_prompts` or `val_share`", "test": "`test_prompts`", "predict": "`test_prompts`"}
         require(prompts, f"There are no prompts to {stage} on: set {settings[stage]}.")
 
@@ -168,7 +199,8 @@ class ExperienceDataModule(PromptDataModule):
             "Resume with the same data, or export the model and start a new run from it.",
         )
         self.rounds, self.cursor, self._first_step = (state_dict[key] for key in ("rounds", "cursor", "first_step"))
-        self.experience = state_dict["experience"] and Experience(**state_dict["experience"]).to("cpu")
+        saved = state_dict["experience"]  # one without a version was sampled at its first step
+        self.experience = saved and Experience(**{"policy_version": self._first_step, **saved}).to("cpu")
 
 
 class PromptBatch:

@@ -1,19 +1,25 @@
 """The data module of SFT, reward modelling and DPO."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, cast, runtime_checkable
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
+from torch import Tensor
 
 from lit_rlhf.data.prompt_module import Data
 from lit_rlhf.data.steps import Loader, micro_batches
 from lit_rlhf.errors import require, require_choice, require_count, require_number
 from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.options import with_options
+from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.seeds import derive_seed, permutation
 from lit_rlhf.strategies.ranks import Ranks
+
+_READER_OPTIONS = inspect.signature(ExampleReader).parameters.keys() - {"tokenizer", "report"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +32,18 @@ class Example:
     fields: dict[str, list[Any]] = field(default_factory=dict)  # a value for each token, or for each completion
 
 
+@runtime_checkable
+class Learner(Protocol):
+    """What the data module asks of a module."""
+
+    seed: int
+
+    def read_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]: ...
+
+    def loss_weights(self, step: Experience) -> Tensor: ...
+
+
+@with_options
 class ExampleDataModule(LightningDataModule):
     """Serves demonstrations, preference pairs or labelled texts, whichever the module trains on.
 
@@ -75,17 +93,7 @@ class ExampleDataModule(LightningDataModule):
             require_count("max_tokens", max_tokens)
         self.examples, self.val_examples, self.test_examples = examples, val_examples, test_examples
         self.val_share, self.examples_per_step, self.shuffle = val_share, examples_per_step, shuffle
-        self._reading: dict[str, Any] = {
-            "prompt_column": prompt_column,
-            "answer_column": answer_column,
-            "template": template,
-            "system_prompt": system_prompt,
-            "chat": chat,
-            "chat_template": chat_template,
-            "chat_template_kwargs": chat_template_kwargs,
-            "max_tokens": max_tokens,
-            "overlong": overlong,
-        }
+        self._reading = {name: value for name, value in locals().items() if name in _READER_OPTIONS}
         self._read: dict[str, list[Example]] = {}
         self._fingerprint = ""
 
@@ -95,10 +103,9 @@ class ExampleDataModule(LightningDataModule):
         assert self.trainer is not None
         return self.trainer
 
-    def attach(self, module: Any) -> None:
+    def attach(self, module: Learner) -> None:
         name = type(module).__name__
-        require(hasattr(module, "read_examples"), f"{name} trains on prompts: use `ExperienceDataModule`.")
-        module.prompt_format = {"chat_template": self._reading["chat_template"]}
+        require(isinstance(module, Learner), f"{name} trains on prompts: use `ExperienceDataModule`.")
         task = self._trainer.state.fn
         require(task != "predict", f"{name} predicts nothing; export it, and load the folder.")
 
@@ -122,6 +129,9 @@ class ExampleDataModule(LightningDataModule):
             digest.update(repr((example.prompts, example.completions, example.fields)).encode())
         self._fingerprint = digest.hexdigest()
 
+    def format_settings(self) -> dict[str, Any]:
+        return {"chat_template": self._reading["chat_template"]}
+
     def steps_per_epoch(self) -> int:
         return self._steps("train")
 
@@ -138,7 +148,7 @@ class ExampleDataModule(LightningDataModule):
         return Loader(self._rest_of_epoch, lambda: self.steps_per_epoch() * self._trainer.accumulate_grad_batches)
 
     def _rest_of_epoch(self) -> Iterator[Batch]:
-        module: Any = self._trainer.lightning_module
+        module = cast(Learner, self._trainer.lightning_module)
         epoch, taken = self.position(self._trainer.global_step)
         examples = self._read["train"]
         if self.shuffle:
@@ -158,7 +168,7 @@ class ExampleDataModule(LightningDataModule):
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         trainer = self._trainer
-        module: Any = trainer.lightning_module
+        module = cast(Learner, trainer.lightning_module)
         for start in range(0, len(examples), self.examples_per_step):
             chosen = examples[start : start + self.examples_per_step]
             step = _collate(chosen)
@@ -180,7 +190,7 @@ class ExampleDataModule(LightningDataModule):
             require(
                 state_dict.get(name) == now,
                 f"The checkpoint's run had other `{name}`, so its step marks no place in this data. Resume with the "
-                "same data and wording, or export the model and start a new run from it.",
+                "same data and templates, or export the model and start a new run from it.",
             )
 
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lit_rlhf.data.balance import balance
 from lit_rlhf.experience import Batch, Experience
+from lit_rlhf.rollout.round import TrainerState
 from lit_rlhf.strategies.ranks import Ranks
 
 
@@ -22,6 +24,10 @@ class SteppedData(Protocol):
         """Read the data for this module's tokenizer. Runs on every rank, before a checkpoint is restored."""
         ...
 
+    def format_settings(self) -> dict[str, Any]:
+        """How prompts are formatted, which `generate` and an export must follow."""
+        ...
+
     def steps_per_epoch(self) -> int: ...
 
     def has_validation(self) -> bool: ...
@@ -31,15 +37,25 @@ class SteppedData(Protocol):
         ...
 
 
-def planned_steps(trainer: Any) -> int | None:
+def stepped_data(trainer: Trainer) -> SteppedData | None:
+    data = getattr(trainer, "datamodule", None)
+    return data if isinstance(data, SteppedData) else None
+
+
+def planned_steps(trainer: Trainer) -> int | None:
     """Optimizer steps in the whole run; None if it has no end."""
-    limits = [trainer.max_steps]
-    if trainer.state.fn == "fit" and (trainer.max_epochs or 0) > 0:
-        stepped = isinstance(trainer.datamodule, SteppedData)
-        limits += [
-            trainer.max_epochs * trainer.datamodule.steps_per_epoch() if stepped else trainer.estimated_stepping_batches
-        ]
+    limits: list[float] = [trainer.max_steps]
+    if trainer.state.fn == "fit" and (epochs := trainer.max_epochs or 0) > 0:
+        data = stepped_data(trainer)
+        limits += [epochs * data.steps_per_epoch() if data else trainer.estimated_stepping_batches]
     return min((int(limit) for limit in limits if 0 < limit < float("inf")), default=None)
+
+
+def trainer_state(trainer: Trainer | None) -> TrainerState:
+    if trainer is None:
+        return TrainerState()
+    progress = trainer.global_step, planned_steps(trainer) or 0, trainer.current_epoch
+    return TrainerState(*progress, trainer.is_global_zero, not trainer.local_rank)
 
 
 class Loader:

@@ -12,8 +12,10 @@ from torch import nn
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.runtime.patches.transformers import quietly as quietly
+from lit_rlhf.types import Tokenizer
 
 ModelSource = str | os.PathLike | nn.Module
+TokenizerSource = str | transformers.PreTrainedTokenizerBase | Tokenizer
 
 _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "local_files_only", "subfolder", "token")
 
@@ -39,7 +41,7 @@ def load_model(
     setting: str,
     model_kwargs: Mapping[str, Any],
     *,
-    kind: Any = transformers.AutoModelForCausalLM,
+    kind: type = transformers.AutoModelForCausalLM,
     frozen: bool = False,
     new_head: bool = False,
 ) -> nn.Module:
@@ -48,7 +50,7 @@ def load_model(
     wanted = options.pop("dtype", None) or options.pop("torch_dtype", None)
     with loading(setting, source):
         dtype = wanted if frozen and wanted else torch.float32
-        model, report = kind.from_pretrained(source, dtype=dtype, output_loading_info=True, **options)
+        model, report = kind.from_pretrained(source, dtype=dtype, output_loading_info=True, **options)  # type: ignore[attr-defined]
     missing = sorted(report["missing_keys"])
     if new_head:
         missing = [name for name in missing if name.startswith(model.base_model_prefix + ".") and "pooler" not in name]
@@ -59,7 +61,7 @@ def load_model(
     return model
 
 
-def load_tokenizer(source: Any, model_kwargs: Mapping[str, Any], *, fallback: str | None = None) -> Any:
+def load_tokenizer(source: object, model_kwargs: Mapping[str, Any], *, fallback: str | None = None) -> Any:
     """An adapter's folder may hold no tokenizer; its base, given as `fallback`, then does."""
     setting = "tokenizer"
     if not isinstance(source, str | os.PathLike):
@@ -78,7 +80,7 @@ def load_tokenizer(source: Any, model_kwargs: Mapping[str, Any], *, fallback: st
     return tokenizer
 
 
-def stop_ids(model: nn.Module, tokenizer: Any) -> frozenset[int]:
+def stop_ids(model: nn.Module, tokenizer: Tokenizer) -> frozenset[int]:
     """The tokenizer's EOS and all that the model declares: nothing else is taken from its generation config."""
     found: set[int] = set()
     for holder in (tokenizer, getattr(model, "generation_config", None) or getattr(model, "config", None)):

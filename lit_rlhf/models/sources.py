@@ -1,16 +1,19 @@
 """From what the user gave as a model to a module that is ready to be wrapped."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from lit_rlhf.errors import require
 from lit_rlhf.models import lora
 from lit_rlhf.models.loading import ModelSource, load_model
+from lit_rlhf.strategies.sharding import full_tensor
+
+_VALUES_PER_TENSOR = 32
 
 
 def open_model(
@@ -18,7 +21,7 @@ def open_model(
     setting: str,
     model_kwargs: Mapping[str, Any],
     *,
-    kind: Any = transformers.AutoModelForCausalLM,
+    kind: type = transformers.AutoModelForCausalLM,
     frozen: bool = False,
     new_head: bool = False,
 ) -> Any:
@@ -36,10 +39,19 @@ def open_model(
     return model
 
 
-def base_parameters(model: Any) -> Iterator[nn.Parameter]:
+def base_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
     """The trunk's own weights: no adapter's, and no new head's, which a load would draw at random."""
     trunk = model.base_model if isinstance(model, transformers.PreTrainedModel) else model
     return (p for name, p in trunk.named_parameters() if "lora_" not in name and "modules_to_save" not in name)
+
+
+def fingerprint(parameters: Iterable[Tensor]) -> Tensor:
+    """A few values from every tensor. Unlike a hash, they can be compared with weights loaded in another precision."""
+    values = [torch.zeros(0)]
+    for parameter in parameters:
+        flat = full_tensor(parameter).flatten()
+        values.append(flat[:: max(1, len(flat) // _VALUES_PER_TENSOR) | 1][:_VALUES_PER_TENSOR].float().cpu())
+    return torch.cat(values)
 
 
 def widen_trainable(model: nn.Module) -> None:
@@ -51,5 +63,5 @@ def widen_trainable(model: nn.Module) -> None:
             parameter.data = parameter.data.float()
 
 
-def vocabulary_size(model: Any) -> int | None:
+def vocabulary_size(model: nn.Module) -> int | None:
     return model.config.get_text_config().vocab_size if isinstance(model, transformers.PreTrainedModel) else None

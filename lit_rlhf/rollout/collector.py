@@ -1,101 +1,196 @@
-"""Prompts to scored samples. Each group is sampled and scored on one rank, and then every rank gets them all."""
+"""Prompts to a scored round. Each group is sampled and scored on one rank, and then every rank gets them all."""
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import islice
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
 
-from lit_rlhf.errors import memory_advice, require
+from lit_rlhf.errors import memory_advice, require, require_count
+from lit_rlhf.experience import Experience
+from lit_rlhf.functional import tied
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.models.loading import stop_ids
+from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Scorer
+from lit_rlhf.rollout.round import Group, Round, TrainerState
 from lit_rlhf.seeds import derive_seed
-from lit_rlhf.strategies.pace import Pace
+from lit_rlhf.strategies.heartbeat import Heartbeat
+from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded
 from lit_rlhf.text import decode_completion
 from lit_rlhf.types import Episode, Prompt, Request, Sample, Sampler, Sampling
 
-
-@dataclass
-class Rollout:
-    groups: list[list[Sample]]  # one for each prompt
-    reward_metrics: dict[str, list[float]] = field(default_factory=dict)  # what the rewards counted or logged
-    seconds: dict[str, float] = field(default_factory=dict)  # by phase, on this rank
+Key = tuple[int | str, ...]  # the run's seed, and what the samples are for
+_Metrics = Mapping[str, list[float]]
+_BEFORE_TRAINING = TrainerState()
 
 
-@dataclass(frozen=True)
-class TrainerState:
-    """The fields of transformers' class that reward functions read."""
+class Collector:
+    """Owns a round: it samples, scores and replaces tied groups. Every rank calls it with the same prompts.
 
-    global_step: int = 0
-    max_steps: int = 0
-    epoch: float = 0.0
-    is_world_process_zero: bool = True
-    is_local_process_zero: bool = True
+    The options are those of the modules. Besides them:
 
+    Args:
+        heartbeat: Connects the ranks. By default there is one.
+        context: Is entered around every use of the models, for autocast and the like.
+    """
 
-def roll_out(
-    lend_policy: AbstractContextManager[PolicyView],
-    prompts: Sequence[Prompt],
-    seeds: Sequence[list[int]],
-    *,
-    sampler: Sampler,
-    sampling: Sampling,
-    scorer: Scorer | None,
-    pace: Pace,
-    trainer_state: TrainerState,
-) -> Rollout:
-    """`seeds` has a list for each prompt, with one seed for each completion."""
-    ranks, started = pace.ranks, time.perf_counter()
-    mine = range(ranks.rank, len(prompts), ranks.size)
-    requests = [Request(prompt_ids=prompts[slot].ids, seeds=seeds[slot]) for slot in mine]
-    with memory_advice("while sampling: lower `cache_tokens`, or under ZeRO-3 set `lockstep`."), lend_policy as policy:
-        tokenizer, idle = policy.tokenizer, None
-        if isinstance(sampler, LocalSampler) and is_sharded(policy.model):
-            idle = partial(sampler.idle_forward, policy, prompts[0].ids[0])
-        with pace.together(idle):
-            episodes = list(sampler.sample(policy, requests, sampling)) if requests else []
-            _check(episodes, requests, sampler)
-        del policy, idle  # a gathered copy of the weights
-    sampled = time.perf_counter()
+    def __init__(
+        self,
+        networks: Networks,
+        scorer: Scorer,
+        *,
+        sampling: Sampling,
+        group_size: int,
+        refill_tries: int = 0,
+        sampler: Sampler | None = None,
+        cache_tokens: int = 65536,
+        lockstep: bool = False,
+        heartbeat: Heartbeat | None = None,
+        context: Callable[[], AbstractContextManager] = nullcontext,
+    ) -> None:
+        require_count("group_size", group_size)
+        require_count("cache_tokens", cache_tokens)
+        require_count("refill_tries", refill_tries, minimum=0)
+        require(not refill_tries or group_size > 1, "`refill_tries` needs a `group_size` of at least 2.")
+        require(
+            sampler is None or hasattr(sampler, "sample"),
+            "`sampler` needs a `sample(policy, requests, sampling)` method.",
+        )
+        self.networks, self.scorer, self.context = networks, scorer, context
+        self.sampling, self.group_size, self.refill_tries, self.lockstep = sampling, group_size, refill_tries, lockstep
+        self.heartbeat = heartbeat or Heartbeat()
+        self.sampler: Sampler = sampler or LocalSampler(cache_tokens, self.heartbeat.on_forward)
+        self._warned_of_ties = False
 
-    owners = [prompts[slot] for slot in mine for _ in seeds[slot]]
-    samples = [
-        Sample(prompt=p, episode=e, text=p.prefill + decode_completion(tokenizer, p.ids, e.ids))
-        for p, e in zip(owners, episodes, strict=True)
-    ]
-    metrics: dict[str, list[float]] = {}
-    if scorer is not None:
-        with (
-            pace.together(),
-            memory_advice("while scoring: lower the reward model's `batch_size`, or set its `dtype`."),
-            torch.autocast(torch.device(ranks.device).type, enabled=False),  # Lightning validates inside autocast
-        ):
-            if samples:
-                reward_seeds = [derive_seed(seed, "reward") for slot in mine for seed in seeds[slot]]
-                scores, metrics = scorer.score(
-                    samples, tokenizer=tokenizer, seeds=reward_seeds, trainer_state=trainer_state
+    def choose_paths(self, ranks: Ranks) -> None:
+        """Prove the built-in sampler's fast path, after the networks'. Until then it takes the general one."""
+        if isinstance(self.sampler, LocalSampler):
+            policy = self.networks.policy
+            with self.context(), policy.sampling_model(gather=not self.lockstep) as model:
+                self.sampler.choose_loop(model, self.networks.probe_batch().prompts, ranks, try_engine=policy.fast)
+
+    def collect(
+        self, prompts: Iterable[Prompt], size: int, *, seed: int, number: int, state: TrainerState = _BEFORE_TRAINING
+    ) -> Round:
+        """Round `number` of a run: `size` groups. Further prompts replace tied ones, up to `refill_tries` times."""
+        stream, tries, varied = iter(prompts), list[Round](), list[bool]()
+        while len(tries) <= self.refill_tries and (taken := list(islice(stream, size - sum(varied)))):
+            tries.append(self.roll_out(taken, key=(seed, "round", number, len(tries)), state=state))
+            varied += [not _is_tied(group) for group in tries[-1]]
+        require(len(varied) >= size, f"A round needs {size} prompts, but there are only {len(varied)}.")
+        sampled = kept = [group for each in tries for group in each]
+        if self.refill_tries:
+            kept = [sampled[index] for index in sorted(range(len(sampled)), key=lambda index: not varied[index])[:size]]
+            if sum(varied) < size and not self._warned_of_ties:
+                self._warned_of_ties = True
+                rank_zero_warn(
+                    f"After {self.refill_tries} `refill_tries`, only {sum(varied)} of {size} groups have scores that "
+                    "differ; tied ones fill the round. Check the reward, or raise `group_size` or `refill_tries`."
                 )
-                samples = [replace(sample, score=score) for sample, score in zip(samples, scores, strict=True)]
-    seconds = {"sample": sampled - started, "reward": time.perf_counter() - sampled}
+        seconds = {phase: sum(each.seconds[phase] for each in tries) for phase in tries[0].seconds}
+        metrics = _merged(each.metrics for each in tries)
+        return Round(kept, version=state.global_step, sampled=sampled, metrics=metrics, seconds=seconds)
 
-    # Prompts stay behind: every rank has them, and their columns may be any object.
-    shares = ranks.gather(([(sample.episode, sample.text, sample.score) for sample in samples], metrics))
-    results = [iter(share) for share, _ in shares]
-    groups = [[_sample(p, *next(results[slot % ranks.size])) for _ in seeds[slot]] for slot, p in enumerate(prompts)]
+    def roll_out(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        key: Key,
+        first: int = 0,
+        group_size: int | None = None,
+        sampling: Sampling | None = None,
+        scored: bool = True,
+        from_reference: bool = False,
+        state: TrainerState = _BEFORE_TRAINING,
+    ) -> Round:
+        """A group for each prompt. A sample's seed follows from `key`, `first` plus its prompt's slot, and its index.
+
+        `from_reference` samples the reference, if there is one, in place of the policy.
+        """
+        self.networks.require_known(max(max(prompt.ids) for prompt in prompts))
+        ranks, size, started = self.heartbeat.ranks, group_size or self.group_size, time.perf_counter()
+        mine = range(ranks.rank, len(prompts), ranks.size)
+        requests = [
+            Request(prompt_ids=prompts[slot].ids, seeds=[derive_seed(*key, first + slot, i) for i in range(size)])
+            for slot in mine
+        ]
+        episodes = self._sample(requests, sampling or self.sampling, prompts, from_reference)
+        sampled = time.perf_counter()
+
+        tokenizer = self.networks.tokenizer
+        samples = [
+            Sample(prompt=p, episode=e, text=p.prefill + decode_completion(tokenizer, p.ids, e.ids))
+            for p, e in zip((prompts[slot] for slot in mine for _ in range(size)), episodes, strict=True)
+        ]
+        samples, metrics = self._score(samples, requests, state) if scored else (samples, {})
+        seconds = {"sample": sampled - started, "reward": time.perf_counter() - sampled}
+
+        # Prompts stay behind: every rank has them, and their columns may be any object.
+        shares = ranks.gather(([{"episode": s.episode, "text": s.text, "score": s.score} for s in samples], metrics))
+        results = [iter(share) for share, _ in shares]
+        groups = [
+            [Sample(prompt=prompt, **fields) for fields in islice(results[slot % ranks.size], size)]  # type: ignore[arg-type]
+            for slot, prompt in enumerate(prompts)
+        ]
+        return Round(groups, version=state.global_step, metrics=_merged(each for _, each in shares), seconds=seconds)
+
+    def _sample(
+        self, requests: list[Request], sampling: Sampling, prompts: Sequence[Prompt], from_reference: bool
+    ) -> list[Episode]:
+        networks, idle = self.networks, None
+        reference = networks.reference if from_reference else None
+        lent = (reference or networks.policy).sampling_model(gather=not self.lockstep)
+        advice = memory_advice("while sampling: lower `cache_tokens`, or under ZeRO-3 set `lockstep`.")
+        with advice, self.context(), lent as model:
+            sampler = self._sampler_for(model, reference.fast, prompts, sampling) if reference else self.sampler
+            policy = PolicyView(model, networks.tokenizer, stop_ids(networks.policy.model, networks.tokenizer))
+            if isinstance(sampler, LocalSampler) and is_sharded(model):
+                idle = partial(sampler.idle_forward, policy, prompts[0].ids[0])
+            with self.heartbeat.join(idle):
+                episodes = list(sampler.sample(policy, requests, sampling)) if requests else []
+                _check(episodes, requests, sampler)
+        return episodes
+
+    def _sampler_for(self, model: nn.Module, fast: bool, prompts: Sequence[Prompt], sampling: Sampling) -> LocalSampler:
+        """The reference may be of another architecture than the policy, so it gets a sampler and a proof of its own."""
+        tokens = sum(len(prompt.ids) + sampling.max_new_tokens for prompt in prompts)
+        sampler = LocalSampler(tokens, self.heartbeat.on_forward)
+        sampler.choose_loop(model, self.networks.probe_batch().prompts, self.heartbeat.ranks, try_engine=fast)
+        return sampler
+
+    def _score(self, samples: Group, requests: list[Request], state: TrainerState) -> tuple[Group, _Metrics]:
+        device = torch.device(self.heartbeat.ranks.device)
+        with (
+            self.heartbeat.join(),
+            memory_advice("while scoring: lower the reward model's `batch_size`, or set its `dtype`."),
+            torch.autocast(device.type, enabled=False),  # Lightning validates inside autocast
+        ):
+            if not samples:
+                return [], {}
+            seeds = [derive_seed(seed, "reward") for request in requests for seed in request.seeds]
+            tokenizer = self.networks.tokenizer
+            scores, metrics = self.scorer.score(samples, tokenizer=tokenizer, seeds=seeds, trainer_state=state)
+            return [replace(sample, score=score) for sample, score in zip(samples, scores, strict=True)], metrics
+
+
+def _merged(shares: Iterable[_Metrics]) -> _Metrics:
     merged: dict[str, list[float]] = defaultdict(list)
-    for _, rank_metrics in shares:
-        for name, values in rank_metrics.items():
+    for share in shares:
+        for name, values in share.items():
             merged[name] += values
-    return Rollout(groups, dict(merged), seconds)
+    return merged
 
 
-def _sample(prompt: Prompt, episode: Episode, text: str, score: Any) -> Sample:
-    return Sample(prompt=prompt, episode=episode, text=text, score=score)
+def _is_tied(group: Group) -> bool:
+    return bool(tied(Experience.from_samples([group]).scores, torch.zeros(len(group), dtype=torch.long))[0])
 
 
 def _check(episodes: list[Episode], requests: list[Request], sampler: Sampler) -> None:

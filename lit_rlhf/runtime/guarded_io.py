@@ -42,7 +42,7 @@ class GuardedIO:
         stock = type(self._trainer.strategy.checkpoint_io) is TorchCheckpointIO
         return stock and "://" not in str(path) and hasattr(self._trainer.lightning_module, "check_checkpoint")
 
-    def save(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+    def save(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: object = None) -> None:
         if not self._applies(filepath):
             return self._save(checkpoint, filepath, storage_options)
         strategy = self._trainer.strategy
@@ -54,7 +54,7 @@ class GuardedIO:
             files.remove(staged)
         strategy.barrier()
         side = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
-        if zero_stage(self._trainer):  # ZeRO-3 would write the round and the snapshots once a rank
+        if zero_stage(self._trainer):  # ZeRO-3 would write the round and the snapshots once per rank
             large = (KEY, type(getattr(self._trainer, "datamodule", None)).__qualname__)
             checkpoint = {key: value for key, value in checkpoint.items() if key not in large}
         with warnings.catch_warnings():

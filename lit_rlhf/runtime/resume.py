@@ -2,63 +2,46 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim.lr_scheduler import LambdaLR
 
 from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.checkpoints.settings import differences, plain
-from lit_rlhf.data.steps import SteppedData
-from lit_rlhf.strategies.optimizers import replay_cpu_adam
+from lit_rlhf.data.steps import stepped_data
+from lit_rlhf.runtime.patches.deepspeed import replay_cpu_adam
+from lit_rlhf.runtime.patches.lightning import set_loop_progress, start_a_new_epoch
+from lit_rlhf.strategies.zero import zero_stage
 
 
-class Resume(Callback):
+class Resume:
     def __init__(self) -> None:
         self._saved_optimizer: list[dict[str, Any]] | None = None
         self._between_epochs = False
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn != "fit":
-            return
+    def load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         self._saved_optimizer = own_part(checkpoint)["state"]["optimizer"]
-        changes = differences(checkpoint.get("hyper_parameters", {}), plain(pl_module.hparams))
-        data: Any = getattr(trainer, "datamodule", None)
-        if isinstance(data, SteppedData):
+        changes = differences(checkpoint.get("hyper_parameters", {}), plain(trainer.lightning_module.hparams))
+        if data := stepped_data(trainer):
             # Lightning files the state under the class's name, and would lose it silently when that changes.
             saved = next((v for v in checkpoint.values() if isinstance(v, dict) and "stepped_data" in v), None)
             if saved is not None:
                 data.load_state_dict(saved)  # type: ignore[attr-defined]
                 changes += differences(saved["settings"], {name: getattr(data, name) for name in saved["settings"]})
-            self._rewind(trainer, checkpoint, *data.position(checkpoint["global_step"]))
+            (epoch, steps), accumulation = data.position(checkpoint["global_step"]), trainer.accumulate_grad_batches
+            set_loop_progress(checkpoint, epoch=epoch, steps_into_epoch=steps, accumulation=accumulation)
+            self._between_epochs = steps == 0
         if changes:
             rank_zero_info(f"These settings differ from the checkpoint's, and the new ones hold: {'; '.join(changes)}.")
 
-    def _rewind(self, trainer: Trainer, checkpoint: dict[str, Any], epoch: int, steps: int) -> None:
-        """Lightning's counters depend on the hook that saved, and on the accumulation then. Ours do not."""
-        loop, step, accumulation = (
-            checkpoint["loops"]["fit_loop"],
-            checkpoint["global_step"],
-            trainer.accumulate_grad_batches,
-        )
-        begun = epoch + (steps > 0)
-        epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
-        loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
-        for name, total, current in (("batch_progress", step, steps), ("val_loop.batch_progress", 0, 0)):
-            loop[f"epoch_loop.{name}"] = {
-                "total": dict.fromkeys(epochs, total * accumulation),
-                "current": dict.fromkeys(epochs, current * accumulation),
-                "is_last_batch": False,
-            }
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
-        self._between_epochs = steps == 0
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def start(self, trainer: Trainer, optimizer_settings: list[dict[str, Any]]) -> None:
         if self._saved_optimizer is None:
             return
-        if self._between_epochs:  # under `max_steps`, Lightning takes every resume for one inside an epoch
-            trainer.fit_loop.restarting = trainer.fit_loop.epoch_loop.restarting = False
-        _apply_new_settings(trainer, self._saved_optimizer, pl_module.optimizer_settings)
-        replay_cpu_adam(trainer.optimizers[0])
+        if self._between_epochs:
+            start_a_new_epoch(trainer)
+        _apply_new_settings(trainer, self._saved_optimizer, optimizer_settings)
+        if zero_stage(trainer):
+            replay_cpu_adam(getattr(trainer.optimizers[0], "optimizer", None))
         self._saved_optimizer, self._between_epochs = None, False
 
 

@@ -57,13 +57,3 @@ def _as_cpu_adam(adam: Optimizer) -> Optimizer:
     groups = [{key: group[key] for key in ("params", *shared)} for group in adam.param_groups]
     defaults = {key: adam.defaults[key] for key in shared}
     return DeepSpeedCPUAdam(groups, adamw_mode=adam.defaults["decoupled_weight_decay"], **defaults)
-
-
-def replay_cpu_adam(optimizer: Any) -> None:
-    """Its kernel builds beta ** step by one product a step, and saves none: `pow` would round differently."""
-    adam = getattr(optimizer, "optimizer", None)
-    if type(adam).__name__ != "DeepSpeedCPUAdam" or adam is None:
-        return
-    group, scratch = adam.param_groups[0], torch.zeros(4, 1)
-    for step in range(1, 1 + max((int(state.get("step", 0)) for state in adam.state.values()), default=0)):
-        adam.ds_opt_adam.adam_update(adam.opt_id, step, 0.0, *group["betas"], group["eps"], 0.0, True, *scratch)

@@ -1,8 +1,6 @@
-"""What Lightning's own DeepSpeed strategy needs before it trains these modules correctly."""
+"""What the Trainer's DeepSpeed settings mean for loading and reading weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,14 +8,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from lit_rlhf.errors import require
-from lit_rlhf.strategies.cpu_deepspeed import expose_ninja
+from lit_rlhf.runtime.patches.deepspeed import expose_ninja, shard_while_loading
 
 
 def zero_config(trainer: Trainer | None) -> dict[str, Any]:
     """The ZeRO section of DeepSpeed's config; empty under any other strategy."""
     if trainer is None or not isinstance(trainer.strategy, DeepSpeedStrategy):
         return {}
-    return _config(trainer).get("zero_optimization") or {}
+    return (trainer.strategy.config or {}).get("zero_optimization") or {}
 
 
 def zero_stage(trainer: Trainer | None) -> int:
@@ -28,10 +26,6 @@ def offloads_optimizer(trainer: Trainer) -> bool:
     return (zero_config(trainer).get("offload_optimizer") or {}).get("device", "none") != "none"
 
 
-def _config(trainer: Trainer) -> dict[str, Any]:
-    return trainer.strategy.config  # type: ignore[attr-defined]
-
-
 def configure_strategy(trainer: Trainer) -> None:
     """Runs before the engine is built."""
     strategy = trainer.strategy
@@ -40,37 +34,15 @@ def configure_strategy(trainer: Trainer) -> None:
     require(zero_stage(trainer), "DeepSpeed needs a ZeRO `stage` of 1, 2 or 3 here; without ZeRO, use `strategy: ddp`.")
     expose_ninja()
     strategy.exclude_frozen_parameters = True
-    config = _config(trainer)
-    config.setdefault("train_micro_batch_size_per_gpu", 1)  # only for DeepSpeed's logs, and our loaders have none
-    config.setdefault("zero_force_ds_cpu_optimizer", False)  # we swap Adam for it; SGD can be offloaded as it is
+    assert strategy.config is not None
+    strategy.config.setdefault("train_micro_batch_size_per_gpu", 1)  # only for its logs, and our loaders have none
+    strategy.config.setdefault("zero_force_ds_cpu_optimizer", False)  # we swap Adam for it; SGD offloads as it is
 
 
-def adjust_engine(trainer: Trainer) -> None:
-    """Runs once the engine is built."""
-    if not zero_stage(trainer):
-        return
-    engine: Any = trainer.model
-    engine.backward = partial(engine.backward, scale_wrt_gas=False)  # Lightning has already divided the loss
-    if zero_stage(trainer) < 3:
-        engine.optimizer.check_grad_overflow = True  # off in bf16, where NaN would reach the weights
-
-
-def settle(trainer: Trainer | None) -> None:
+def finish_prefetch(trainer: Trainer | None) -> None:
     """Before weights are gathered by hand: ZeRO-3 may have prefetched some, which are still on their way."""
     if trainer is not None and zero_stage(trainer) == 3 and (zero := getattr(trainer.model, "optimizer", None)):
         zero.empty_partition_cache()
-
-
-def skip_next_step(trainer: Trainer) -> None:
-    """Send ZeRO down its path for an overflow, which drops the gradients, but keep the fp16 loss scale."""
-    optimizer: Any = trainer.model.optimizer  # type: ignore[union-attr]
-
-    def declare_overflow(has_overflow: bool = False) -> None:
-        del optimizer._update_scale
-        optimizer._update_scale(has_overflow)
-        optimizer.overflow = True
-
-    optimizer._update_scale = declare_overflow
 
 
 def match_engine_dtype(module: torch.nn.Module, trainer: Trainer | None) -> None:
@@ -81,18 +53,7 @@ def match_engine_dtype(module: torch.nn.Module, trainer: Trainer | None) -> None
             parameter.data = parameter.data.to(dtype)
 
 
-@contextmanager
-def sharded_loading(trainer: Trainer | None) -> Iterator[None]:
-    """Under ZeRO-3, `from_pretrained` shards each layer as it builds it."""
-    if trainer is None or zero_stage(trainer) < 3:
-        yield
-        return
-    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
-
-    trainer.strategy._init_config_if_needed()  # type: ignore[attr-defined]
-    alive = HfDeepSpeedConfig(_config(trainer))  # transformers holds it by a weak reference
-    try:
-        yield
-    finally:
-        del alive
-        unset_hf_deepspeed_config()
+def sharded_loading(trainer: Trainer | None) -> AbstractContextManager:
+    if trainer is not None and isinstance(trainer.strategy, DeepSpeedStrategy) and zero_stage(trainer) == 3:
+        return shard_while_loading(trainer.strategy)
+    return nullcontext()

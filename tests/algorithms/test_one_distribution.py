@@ -123,6 +123,7 @@ def test_a_narrowed_sampler_with_kl_in_the_reward_gives_a_warning():
 def test_small_updates_move_a_bf16_checkpoint_as_far_as_an_fp32_one(tmp_path):
     def movement(policy):
         module = make_module(GRPO, policy, lr=1e-6, kl_coef=0.0)
+        module.configure_model()
         start = weights_of(module.policy)
         fit(module, make_data(epochs_per_round=20))
         moves = [(now - start[name]).flatten() for name, now in weights_of(module.policy).items()]

@@ -8,7 +8,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 
 from lit_rlhf.callbacks import SampleLogger, SampleObserver
 from lit_rlhf.callbacks.records import json_line
-from lit_rlhf.strategies import pace
+from lit_rlhf.strategies import heartbeat
 from tests.runs import fit, letter_share, make_data, make_module, never_ties
 
 HOSTILE = "<script>x</script>\n# *a* \x1b[2J\x9b\u2028é"
@@ -100,14 +100,14 @@ def test_wandb_gets_curves_and_a_table_and_a_resumed_run_goes_on_in_the_same_run
 
 
 def test_sampling_has_a_bar_under_tqdm(monkeypatch, capsys):
-    monkeypatch.setattr(pace, "_SECONDS_BETWEEN_MEETINGS", 0)
+    monkeypatch.setattr(heartbeat, "_SECONDS_BETWEEN_SYNCS", 0)
     fit(make_module(), callbacks=[TQDMProgressBar()], enable_progress_bar=True)
     frames = [frame for frame in capsys.readouterr().out.split("\r") if frame.startswith("Sampling")]
     assert len({frame.split("/12")[0] for frame in frames}) > 1
 
 
 def test_sampling_has_a_bar_under_rich_that_goes_when_it_ends(monkeypatch):
-    monkeypatch.setattr(pace, "_SECONDS_BETWEEN_MEETINGS", 0)
+    monkeypatch.setattr(heartbeat, "_SECONDS_BETWEEN_SYNCS", 0)
     bar, during, after = RichProgressBar(), [], []
 
     def visible():
@@ -125,6 +125,6 @@ def test_sampling_has_a_bar_under_rich_that_goes_when_it_ends(monkeypatch):
 
 
 def test_no_bar_is_shown_when_the_trainer_has_none(monkeypatch, capsys):
-    monkeypatch.setattr(pace, "_SECONDS_BETWEEN_MEETINGS", 0)
+    monkeypatch.setattr(heartbeat, "_SECONDS_BETWEEN_SYNCS", 0)
     fit(make_module())
     assert capsys.readouterr().out == ""

@@ -24,7 +24,7 @@ def load():
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     from lit_rlhf.kernels import build
-    from lit_rlhf.strategies.cpu_deepspeed import expose_ninja
+    from lit_rlhf.runtime.patches.deepspeed import expose_ninja
     from tests import shortcuts
 
     shortcuts.take()

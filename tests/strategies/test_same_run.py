@@ -136,13 +136,14 @@ def test_bf16_trains_on_the_fast_path_with_an_fp32_batch(base, strategy, setting
 
 def loaded_sizes(base):
     trainer, model, data, _ = set_up(base, "zero3", "ppo", module={"critic": base}, max_epochs=1)
-    sizes, build = {}, model.build_networks
+    sizes, build = {}, model.build
 
-    def build_networks():
+    def build_and_look():
         build()
-        sizes.update({name: p.numel() for name, p in model.named_parameters() if "critic.head" not in name})
+        if not sizes:  # the first call loads
+            sizes.update({name: p.numel() for name, p in model.named_parameters() if "critic.head" not in name})
 
-    model.build_networks = build_networks
+    model.build = build_and_look
     trainer.fit(model, datamodule=data)
     return sizes
 

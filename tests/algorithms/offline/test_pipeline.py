@@ -41,6 +41,7 @@ def test_from_scratch_through_sft_dpo_and_a_reward_model_to_ppo(tmp_path):
         assert_same_weights(module.policy.model, type(module.policy.model).from_pretrained(target))
         assert transformers.AutoTokenizer.from_pretrained(target).chat_template == CHAT_TEMPLATE
     ppo = make_module(PPO, dpo, RewardModel(reward), critic=reward)
+    ppo.configure_model()
     assert torch.equal(ppo.critic.head.weight, module.policy.model.score.weight)
     assert fit(ppo).metrics[0]["reward/std"] > 0
 
@@ -49,6 +50,7 @@ def test_from_scratch_through_sft_dpo_and_a_reward_model_to_ppo(tmp_path):
 @pytest.mark.parametrize("template", ["auto", "Human: {prompt}\nAssistant: {response}"])
 def test_a_reward_model_scores_as_it_trained(tmp_path, template, lora):
     module = make_stage("pairs", save_model(tmp_path / "base"), template=template, lora=lora)
+    module.configure_model()
     head = module.policy.model.score.weight.clone()
     data = make_examples("pairs", shuffle=False)
     train(module, data).save_checkpoint(tmp_path / "last.ckpt")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from lit_rlhf.errors import UsageError
 from lit_rlhf.strategies.ranks import Ranks
 
-_SECONDS_BETWEEN_MEETINGS = 0.5
+_SECONDS_BETWEEN_SYNCS = 0.5
 
 
 class Interrupted(SystemExit):
@@ -24,30 +24,32 @@ class OtherRankFailed(RuntimeError):
     pass
 
 
-class Pace:
-    """Attributes:
-    signal: The signal that this process got and has not yet acted on; 0 for none.
-    on_progress: Hears how many completions this rank has finished, and of how many.
+class Heartbeat:
+    """A periodic all-reduce of each rank's status.
+
+    Attributes:
+        signal: The signal that this process got and has not yet acted on; 0 for none.
+        on_progress: Is told how many completions this rank has finished, and of how many.
     """
 
     def __init__(self, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
         self.signal = 0
         self.on_progress: Callable[[int, int], None] | None = None
-        self._lockstep = self._alone = False
-        self._met = time.monotonic()
+        self._lockstep = self._local = False
+        self._synced_at = time.monotonic()
 
-    def tick(self, finished: int, total: int) -> None:
+    def on_forward(self, finished: int, total: int) -> None:
         """Called before each forward pass of sampling."""
-        if self._lockstep or time.monotonic() - self._met > _SECONDS_BETWEEN_MEETINGS:
-            self.meet(busy=True)
+        if self._lockstep or time.monotonic() - self._synced_at > _SECONDS_BETWEEN_SYNCS:
+            self.sync(busy=True)
             if self.on_progress:
                 self.on_progress(finished, total)
 
-    def meet(self, *, busy: bool = False) -> bool:
+    def sync(self, *, busy: bool = False) -> bool:
         """Raise on every rank if one got a signal or failed. Returns whether any is still busy."""
-        anyone_busy, number, failed = self.ranks.max(busy, 0 if self._alone else self.signal, 0)
-        self._met = time.monotonic()
+        anyone_busy, number, failed = self.ranks.max(busy, 0 if self._local else self.signal, 0)
+        self._synced_at = time.monotonic()
         if failed:
             reason = self.ranks.gather("")[failed - 1]  # our exit may kill that rank before it has printed anything
             raise OtherRankFailed(f"Rank {failed - 1} failed: {reason}")
@@ -56,16 +58,16 @@ class Pace:
         return bool(anyone_busy)
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def no_sync(self) -> Iterator[None]:
         """For work that the other ranks may not be doing: no collective is made, and a signal waits."""
-        ranks, self.ranks, self._alone = self.ranks, Ranks(device=self.ranks.device), True
+        ranks, self.ranks, self._local = self.ranks, Ranks(device=self.ranks.device), True
         try:
             yield
         finally:
-            self.ranks, self._alone = ranks, False
+            self.ranks, self._local = ranks, False
 
     @contextmanager
-    def together(self, idle_forward: Callable[[], object] | None = None) -> Iterator[None]:
+    def join(self, idle_forward: Callable[[], object] | None = None) -> Iterator[None]:
         """No rank leaves before the others. With `idle_forward`, a waiting rank matches each forward of theirs."""
         self._lockstep = idle_forward is not None
         try:
@@ -79,6 +81,6 @@ class Pace:
             raise
         finally:
             self._lockstep = False
-        while self.meet():
+        while self.sync():
             if idle_forward:
                 idle_forward()

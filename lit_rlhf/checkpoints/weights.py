@@ -1,0 +1,46 @@
+"""A checkpoint holds what trains and what cannot be loaded again; of other frozen weights, only a fingerprint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from lit_rlhf.checkpoints.format import require_same_shapes, require_same_sources
+from lit_rlhf.models.networks import Networks
+from lit_rlhf.models.reference import AdapterReference
+from lit_rlhf.strategies.sharding import assign, full_shape, full_tensor
+
+
+def frozen_names(module: nn.Module) -> set[str]:
+    """The keys that the state dict leaves out."""
+    frozen = {name for name, p in module.named_parameters(remove_duplicate=False) if not p.requires_grad}
+    return frozen | {name for name, _ in module.named_buffers() if name.startswith("reference.")}
+
+
+def describe_weights(module: nn.Module, networks: Networks) -> dict[str, Any]:
+    return {
+        "fingerprints": networks.fingerprints,
+        "shapes": _trained_shapes(module),
+        "snapshots": {
+            name: full_tensor(p).cpu() for name, p in module.named_parameters() if name in networks.snapshots
+        },
+        "bare_reference": isinstance(networks.reference, AdapterReference) and networks.reference.is_bare,
+    }
+
+
+def require_same_weights(module: nn.Module, networks: Networks, saved: Mapping[str, Any]) -> None:
+    require_same_shapes(saved["shapes"], _trained_shapes(module))
+    require_same_sources(saved["fingerprints"], networks.fingerprints)
+
+
+def restore_frozen(module: nn.Module, networks: Networks, saved: Mapping[str, Any]) -> None:
+    for name, parameter in module.named_parameters():
+        if name in saved["snapshots"]:
+            assign(parameter, saved["snapshots"][name])
+            networks.snapshots.add(name)
+    if saved.get("bare_reference") and isinstance(networks.reference, AdapterReference):
+        networks.reference.return_to_base()  # `policy` may be the very module whose adapter that run trained
+
+
+def _trained_shapes(module: nn.Module) -> dict[str, list[int]]:
+    return {name: full_shape(p) for name, p in module.named_parameters() if p.requires_grad}

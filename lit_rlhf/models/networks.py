@@ -1,0 +1,236 @@
+"""The models of a run: where each comes from, and how it is loaded."""
+
+import copy
+import os
+from collections.abc import Callable, Mapping, Sized
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from lit_rlhf.errors import as_settings, require, require_count
+from lit_rlhf.experience import Experience
+from lit_rlhf.models import lora as adapters
+from lit_rlhf.models.critic import Critic, Trunk
+from lit_rlhf.models.loading import ModelSource, TokenizerSource, hub_options, load_tokenizer, loading
+from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.network import Network
+from lit_rlhf.models.policy import Policy
+from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
+from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
+from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen_trainable
+from lit_rlhf.seeds import seeded
+from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.strategies.sharding import full_shape, full_tensor
+
+PROBE_VOCABULARY = 997
+
+
+@dataclass(frozen=True)
+class ReferenceSpec:
+    source: ModelSource | None = None  # by default, the policy as it starts
+    refreshed: bool = False  # whether it will be set to the policy during the run
+
+
+@dataclass(frozen=True)
+class CriticSpec:
+    source: ModelSource | None = None  # by default, a head on the policy's trunk
+    pooled: bool = False
+    orthogonal: bool = False
+
+
+class Networks:
+    """A policy, and the reference and critic that an algorithm asks for. Nothing is loaded before `load`.
+
+    Attributes:
+        fingerprints: By setting, a few values of the weights as they were loaded.
+        snapshots: The names of frozen parameters that have no source to be loaded from again.
+    """
+
+    policy: Any  # a `Policy`; under `ScoringNetworks`, a `ScoringNetwork`
+
+    def __init__(
+        self,
+        policy: ModelSource,
+        tokenizer: TokenizerSource | None = None,
+        *,
+        model_kwargs: Mapping[str, Any] | None = None,
+        lora: LoRA | None = None,
+        gradient_checkpointing: bool = False,
+        fast_path: bool = True,
+        head_bytes: int = 2**30,
+    ) -> None:
+        require_count("head_bytes", head_bytes)
+        self.source, self._tokenizer_source = policy, tokenizer
+        self.model_kwargs, self.lora = dict(model_kwargs or {}), lora and as_settings("lora", lora, LoRA)
+        self.gradient_checkpointing, self.fast_path, self.head_bytes = gradient_checkpointing, fast_path, head_bytes
+        self.temperature = 1.0
+        self.reference_spec: ReferenceSpec | None = None
+        self.critic_spec: CriticSpec | None = None
+        self.reference: Reference | None = None
+        self.critic: Critic | None = None
+        self.fingerprints: dict[str, Tensor] = {}
+        self.snapshots: set[str] = set()
+        self.loaded = False
+        self._loading: Callable[[], AbstractContextManager] = nullcontext
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        given, source = self._tokenizer_source, self.source
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "name_or_path", None)
+        require(
+            given is not None or name,
+            "`policy` is a module that was not loaded from anywhere, so pass its `tokenizer` too.",
+        )
+        base = adapters.adapter_base(name, self.model_kwargs) if name and os.path.isdir(name) else None
+        return load_tokenizer(name if given is None else given, self.model_kwargs, fallback=base or name)
+
+    def load(self, seed: int = 0, loading: Callable[[], AbstractContextManager] = nullcontext) -> None:
+        """New weights follow from `seed`. Each model is read inside `loading()`, where a strategy may shard it."""
+        self._loading = loading
+        try:
+            with torch.inference_mode(False), seeded(seed, "new weights"):
+                self.policy = self._load_policy()
+                _ = self.tokenizer  # a wrong one is reported now, and not after the other models have loaded
+                self.reference = self._load_reference(self.reference_spec) if self.reference_spec else None
+                self.critic = self._load_critic(self.critic_spec) if self.critic_spec else None
+        finally:
+            self._loading = nullcontext
+        self.loaded = True
+
+    def by_name(self) -> dict[str, Network]:
+        """Those that hold a model of their own."""
+        found = {"policy": self.policy, "reference": self.reference, "critic": self.critic and self.critic.trunk}
+        return {name: network for name, network in found.items() if isinstance(network, Network)}
+
+    @property
+    def context_length(self) -> int | None:
+        """The shortest of the models'."""
+        return min(filter(None, (network.context_length for network in self.by_name().values())), default=None)
+
+    def require_known(self, token: int) -> None:
+        size = vocabulary_size(self.policy.model)
+        require(not size or token < size, f"`tokenizer` gave the id {token}, but `policy` has {size} tokens.")
+
+    def probe_batch(self) -> Experience:
+        known = len(self.tokenizer) if isinstance(self.tokenizer, Sized) else getattr(self.tokenizer, "vocab_size", 2)
+        return probe_batch(list(range(min(vocabulary_size(self.policy.model) or known, PROBE_VOCABULARY))))
+
+    def choose_paths(self, ranks: Ranks) -> None:
+        """Prove the fast paths on `ranks.device`, once the weights are where and what they will be."""
+        batch = self.probe_batch().to(ranks.device)
+        if self.fast_path and batch.ids.is_cuda:
+            choose_attention(batch.ids.device, ranks)
+        for name, network in self.by_name().items():
+            choose_path(network, name, batch, ranks, try_fast=self.fast_path)
+
+    def wrap_policy(self, model: nn.Module) -> Network:
+        if "policy" not in vars(self) or self.policy.model is not model:
+            options: dict[str, Any] = {"temperature": self.temperature, "head_bytes": self.head_bytes}
+            self.policy = Policy(model, gradient_checkpointing=self.gradient_checkpointing, **options)
+        return self.policy
+
+    def _load_policy(self) -> Network:
+        policy = self.wrap_policy(self._open("policy", self.source))
+        policy.zero_dropout()  # of an adapter that was added since a model in memory was wrapped
+        return policy
+
+    def _load_reference(self, spec: ReferenceSpec) -> Reference:
+        """The cheapest one that is right: the policy's own base under LoRA, or else the source loaded again."""
+        policy, source = self.policy, spec.source
+        is_start = source is None or source is self.source or (isinstance(source, str) and source == self.source)
+        reference: Reference
+        if is_start and adapters.has_adapter(policy.model):
+            began_adapted = not vars(policy.model).pop("starts_as_base", False)
+            reference = AdapterReference(policy, copy_adapter=spec.refreshed or began_adapted)
+        elif is_start and isinstance(self.source, nn.Module):
+            reference = FrozenPolicy(copy.deepcopy(policy.model), like=policy)
+        else:
+            model = self._open("reference", self.source if source is None else source, trains=False)
+            sizes = vocabulary_size(model), vocabulary_size(policy.model)
+            require(
+                None in sizes or sizes[0] == sizes[1],
+                f"`reference` has {sizes[0]} tokens, but the policy has {sizes[1]}.",
+            )
+            reference = FrozenPolicy(model, like=policy)
+            if not spec.refreshed:
+                return reference
+            require(
+                list(dict(reference.named_parameters())) == list(dict(policy.named_parameters())),
+                "To be refreshed, `reference` must be built like the policy; leave it unset.",
+            )
+        holder = reference.named_parameters("reference") if isinstance(reference, FrozenPolicy) else None
+        own = set(map(id, reference.own_parameters()))
+        self.snapshots = {name for name, p in holder or policy.named_parameters("policy") if id(p) in own}
+        return reference
+
+    def _load_critic(self, spec: CriticSpec) -> Critic:
+        trunk, score = (None, None) if spec.source is None else self._load_trunk(spec.source)
+        critic = Critic(self._hidden_size(trunk), trunk, pooled=spec.pooled, orthogonal=spec.orthogonal)
+        with torch.no_grad():
+            for name, parameter in score.named_parameters() if score else ():
+                critic.head.get_parameter(name).copy_(full_tensor(parameter))
+        return critic
+
+    def _load_trunk(self, source: ModelSource) -> tuple[Trunk, nn.Linear | None]:
+        """Also returns a reward model's scalar head."""
+        if isinstance(source, nn.Module):
+            whole: Any = adapters.unwrap(source)
+            whole = copy.deepcopy(whole) if whole is self.policy.model else whole
+            model = self._open("critic", getattr(whole, "base_model", whole))
+        else:
+            with loading("critic", source):
+                config = transformers.AutoConfig.from_pretrained(os.fspath(source), **hub_options(self.model_kwargs))
+            scores = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+            kind = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModel
+            whole = self._open("critic", source, kind=kind, trunk_only=True)
+            model = whole.base_model
+        sizes = vocabulary_size(model), vocabulary_size(self.policy.model)
+        if sizes[0] and sizes[1]:
+            require(sizes[0] >= sizes[1], f"`critic` reads the policy's {sizes[1]} tokens, but has only {sizes[0]}.")
+        score = getattr(whole, "score", None)
+        scalar = isinstance(score, nn.Linear) and full_shape(score.weight)[0] == 1
+        return Trunk(model, gradient_checkpointing=self.gradient_checkpointing), score if scalar else None
+
+    def _hidden_size(self, trunk: Trunk | None) -> int:
+        model = (trunk or self.policy).model
+        if isinstance(model, transformers.PreTrainedModel):
+            config = model.config.get_text_config()
+            return getattr(config, "word_embed_proj_dim", None) or config.hidden_size
+        batch = self.probe_batch().to(next(model.parameters()).device)
+        with torch.no_grad():
+            hidden = trunk(batch) if trunk else self.policy.hidden(batch)
+        require(
+            hidden is not None,
+            "A value head on a module of your own needs `last_hidden_state` beside its `logits`; or pass a `critic`.",
+        )
+        return hidden.shape[1]
+
+    def _open(
+        self,
+        setting: str,
+        source: ModelSource,
+        *,
+        kind: type = transformers.AutoModelForCausalLM,
+        trains: bool = True,
+        trunk_only: bool = False,
+        new_head: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The model that `setting` names, with its fingerprint noted and, if it trains, its adapter added."""
+        options, frozen = {**self.model_kwargs, **(new_head or {})}, not trains or bool(self.lora)
+        with self._loading():
+            model = open_model(source, setting, options, kind=kind, frozen=frozen, new_head=bool(new_head))
+        add_adapter = trains and self.lora and not adapters.has_adapter(model)
+        # A module that trains whole is overwritten by the checkpoint, whatever its weights are now.
+        replaced = isinstance(source, nn.Module) and trains and not add_adapter
+        kept = (parameter for parameter in base_parameters(model) if not (replaced and parameter.requires_grad))
+        self.fingerprints[setting] = fingerprint(kept)
+        if self.lora and add_adapter:
+            adapters.add_adapter(model.base_model if trunk_only else model, self.lora)
+        if trains:
+            widen_trainable(model.base_model if trunk_only else model)
+        return model

@@ -1,0 +1,57 @@
+"""Loads a sequence classifier in the policy's place, to train a reward model."""
+
+from dataclasses import replace
+
+import torch
+import transformers
+
+from lit_rlhf.errors import require
+from lit_rlhf.experience import Experience
+from lit_rlhf.models.networks import PROBE_VOCABULARY, Networks
+from lit_rlhf.models.proof import mismatch, probe_batch
+from lit_rlhf.models.scoring import ScoringNetwork
+from lit_rlhf.strategies.ranks import Ranks
+
+_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "pooler")  # transformers' names for them
+
+
+class ScoringNetworks(Networks):
+    def set_head(self, outputs: list[str], bin_values: list[float] | None, template: str, default: str) -> None:
+        """A `template` of "auto" means the model's own, and `default` if it has none."""
+        self._outputs, self._bin_values, self._template, self._default = outputs, bin_values, template, default
+        self.model_kwargs.setdefault("ignore_mismatched_sizes", True)  # a head of another size is replaced
+        if self.lora:
+            self.lora = replace(self.lora, modules_to_save=sorted({*_HEADS, *(self.lora.modules_to_save or ())}))
+
+    def wrap_policy(self, model: torch.nn.Module) -> ScoringNetwork:
+        return ScoringNetwork(model, gradient_checkpointing=self.gradient_checkpointing)
+
+    def _load_policy(self) -> ScoringNetwork:
+        names = self._outputs
+        head = {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+        model = self._open("policy", self.source, kind=transformers.AutoModelForSequenceClassification, new_head=head)
+        require(
+            type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == len(names),
+            f"As a module, `policy` must be a transformers sequence classifier with {len(names)} output(s).",
+        )
+        own = getattr(model.config, "reward_template", None) or self._default
+        template = own if self._template == "auto" else self._template
+        bins = self._bin_values and [float(value) for value in self._bin_values]
+        model.config.update({**head, "problem_type": None, "reward_template": template, "bin_values": bins})
+        return self.wrap_policy(model)
+
+    def probe_batch(self) -> Experience:
+        tokens = range(min(len(self.tokenizer), PROBE_VOCABULARY))
+        return probe_batch([token for token in tokens if token != self.policy.pad_id])
+
+    def choose_paths(self, ranks: Ranks) -> None:
+        self.fast_path = self.fast_path and self.policy.is_decoder
+        super().choose_paths(ranks)
+        batch = self.probe_batch()
+        with torch.no_grad():
+            together = self.policy(batch.to(ranks.device))
+            alone = [self.policy(batch.select(torch.tensor([row])).to(ranks.device)) for row in range(len(batch))]
+        require(
+            not mismatch(together, torch.cat(alone), self.policy, spread=float(together.abs().max())),
+            f"{type(self.policy.model).__name__} scores a text differently once it is padded; use another `policy`.",
+        )

@@ -1,0 +1,182 @@
+"""The one callback that ties a module to the Trainer, so that a subclass may override any hook without calling ours."""
+
+import atexit
+import signal
+import time
+from typing import Any, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_rlhf.data.steps import SteppedData, stepped_data
+from lit_rlhf.errors import advise_on_memory, require
+from lit_rlhf.runtime import wandb_run
+from lit_rlhf.runtime.guarded_io import GuardedIO
+from lit_rlhf.runtime.patches.allocator import keep_freed_memory, release_freed_memory
+from lit_rlhf.runtime.patches.deepspeed import correct_engine
+from lit_rlhf.runtime.protocols import Algorithm
+from lit_rlhf.runtime.resume import Resume
+from lit_rlhf.runtime.signals import SaveOnSignal, save_at_the_end
+from lit_rlhf.runtime.step_guard import StepGuard
+from lit_rlhf.strategies.heartbeat import Interrupted
+from lit_rlhf.strategies.zero import configure_strategy, zero_stage
+
+_ON_THE_BAR = ("reward/mean", "val/reward/mean", "kl/reference", "loss/mean", "val/loss/mean")
+
+
+class Runtime(Callback):
+    _module: Algorithm
+
+    def __init__(self) -> None:
+        self._resume, self._signals, self._guard = Resume(), SaveOnSignal(), StepGuard()
+        self._wandb_id: str | None = None
+        self._val_limit: int | float | None = None
+        self._step_started = self._train_seconds = 0.0
+        self._keeps_memory = False
+
+    @property
+    def state_key(self) -> str:
+        return wandb_run.STATE_KEY
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"id": self._wandb_id} if self._wandb_id else {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._module = module = cast(Algorithm, pl_module)
+        require(
+            not isinstance(trainer.strategy, FSDPStrategy), "For FSDP, use `ModelParallelStrategy`, which is FSDP2."
+        )
+        require(
+            "optimizer" not in getattr(pl_module.configure_optimizers, "keywords", ()),  # LightningCLI has replaced it
+            "A top-level `optimizer` would lose parameter groups and offload: move it to `model.init_args.optimizer`.",
+        )
+        if (engine := vars(pl_module).pop("_deepspeed_engine", None)) is not None:
+            engine.destroy()  # an earlier run's, whose hooks on the module would fight the new engine's
+        configure_strategy(trainer)
+        GuardedIO.install(trainer)
+        module.attach()
+        if data := stepped_data(trainer):
+            data.attach(pl_module)
+            module.prompt_format = data.format_settings()
+            if stage == "fit":
+                _check_fit(trainer, data)
+                if not data.has_validation():
+                    self._val_limit, trainer.limit_val_batches = trainer.limit_val_batches, 0
+        self._wandb_id = wandb_run.current_id(trainer)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            self._resume.load(trainer, checkpoint)
+            wandb_run.report_other_run(self._wandb_id, checkpoint)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if zero_stage(trainer):
+            correct_engine(trainer.model)
+
+    def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if zero_stage(trainer):
+            vars(pl_module)["_deepspeed_engine"] = trainer.model  # not as an attribute, which would be a submodule
+        self._module.choose_paths()
+
+    on_validation_start = on_test_start = on_predict_start = _start
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._resume.start(trainer, self._module.optimizer_settings)
+        self._signals.install(trainer, self._module.heartbeat)
+        self._guard.start()
+        self._start(trainer, pl_module)
+        if trainer.strategy.root_device.type == "cpu":
+            self._keeps_memory = True
+            keep_freed_memory()
+        self._module.meters.clear()
+        self._train_seconds = 0.0
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _free_gradients(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
+        self._module.heartbeat.sync()
+        self._step_started = time.perf_counter()
+        self._guard.see_batch(batch)
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            _free_gradients(trainer)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._guard.add_loss(trainer, loss)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self._guard.before_step(trainer, self._module, optimizer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: object, batch_idx: int
+    ) -> None:
+        self._guard.after_batch(trainer, self._module)
+        self._train_seconds += time.perf_counter() - self._step_started
+        if self._module.logs_each_step:
+            if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+                self._log(trainer, pl_module, on_step=True)
+        # Before the epoch's end, so that every callback finds the round's metrics there.
+        elif trainer.is_last_batch or trainer.global_step == trainer.max_steps or trainer.should_stop:
+            self._module.track("time/train", self._train_seconds)
+            self._train_seconds = 0.0
+            self._log(trainer, pl_module)
+
+    def _log(self, trainer: Trainer, pl_module: LightningModule, on_step: bool = False) -> None:
+        for name, mean in self._module.meters[trainer.training].collect(self._module.heartbeat.ranks).items():
+            options: dict[str, Any] = {"on_step": on_step, "on_epoch": not on_step, "prog_bar": name in _ON_THE_BAR}
+            pl_module.log(name, mean.compute() if on_step else mean, metric_attribute="meters", **options)
+
+    on_validation_epoch_end = on_test_epoch_end = _log
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        save_at_the_end(trainer)
+        self._signals.uninstall()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._val_limit is not None:
+            trainer.limit_val_batches, self._val_limit = self._val_limit, None
+        if self._keeps_memory:
+            self._keeps_memory = False
+            release_freed_memory()
+        cast(Algorithm, pl_module).detach()  # also after an error before `setup`
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        try:
+            if isinstance(exception, Interrupted):
+                self._signals.save(trainer, exception)
+        finally:
+            self._signals.uninstall()
+        self.teardown(trainer, pl_module, "")
+        advise_on_memory(
+            exception,
+            "while training: raise `accumulate_grad_batches`, which leaves the result unchanged; then try "
+            "`gradient_checkpointing`, a lower `head_bytes`, `lora` or a ZeRO stage."
+            if trainer.state.stage == "train" and trainer.train_dataloader is not None
+            else "while loading the models: try `lora`, `kl_coef=0` (no reference) or ZeRO-3.",
+        )
+        launcher: Any = trainer.strategy.launcher
+        if getattr(launcher, "procs", None) and not isinstance(exception, Interrupted):
+            atexit.register(launcher.kill, signal.SIGKILL)  # over NCCL, the others would wait for us until the timeout
+
+
+def _check_fit(trainer: Trainer, data: SteppedData) -> None:
+    limit, length = trainer.limit_train_batches, data.steps_per_epoch() * trainer.accumulate_grad_batches
+    whole = limit >= (length if isinstance(limit, int) else 1) or trainer.fast_dev_run  # type: ignore[attr-defined]
+    require(whole, "`limit_train_batches` would cut an epoch short; shorten the run with `max_steps` or `max_epochs`.")
+    require(
+        not any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks),  # type: ignore[attr-defined]
+        "`GradientAccumulationScheduler` has no use here: `accumulate_grad_batches` does not change a step's size.",
+    )
+    if trainer.precision in ("bf16-true", "16-true") and not zero_stage(trainer):
+        rank_zero_warn(f"`precision={trainer.precision}` rounds small updates away; `bf16-mixed` keeps fp32 weights.")
+
+
+def _free_gradients(trainer: Trainer) -> None:
+    """Lightning would keep the last step's through sampling and the next forward pass."""
+    if trainer.lightning_module.automatic_optimization and not zero_stage(trainer):
+        trainer.optimizers[0].zero_grad()

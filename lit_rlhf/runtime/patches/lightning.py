@@ -1,0 +1,85 @@
+"""The private parts of Lightning that we rely on."""
+
+from collections.abc import Mapping
+from inspect import currentframe
+from signal import Signals
+from traceback import walk_stack
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
+from lightning.pytorch.core.saving import _load_state
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.parsing import _get_init_args
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
+def constructor_arguments(module: LightningModule) -> Mapping[str, Any]:
+    """During `__init__`: LightningCLI's settings, or else the arguments of the class that the user called."""
+    if (given := _given_hyperparameters.get()) is not None:
+        return given
+    frames = [frame for frame, _ in walk_stack(currentframe()) if frame.f_code.co_name == "__init__"]
+    calls = [_get_init_args(frame) for frame in frames if any(each is module for each in frame.f_locals.values())]
+    return [arguments for instance, arguments in calls if instance is module][-1]
+
+
+def set_hyperparameters(module: LightningModule, values: Mapping[str, Any]) -> None:
+    """`save_hyperparameters` would keep, and deep-copy, the models among the arguments."""
+    vars(module).update(_hparams=module._to_hparams_dict(dict(values)), _hparams_initial=dict(values))
+
+
+def instantiate(cls: type[LightningModule], checkpoint: dict, strict: bool | None, arguments: Mapping) -> Any:
+    """`load_from_checkpoint`, for a checkpoint that has been read already."""
+    return _load_state(cls, checkpoint, strict=strict, **arguments)
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether more micro-batches follow before the optimizer steps."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def has_saved_this_step(saver: ModelCheckpoint, trainer: Trainer) -> bool:
+    return saver._last_global_step_saved == trainer.global_step
+
+
+def requeue_signal(trainer: Trainer) -> Signals | None:
+    """The signal on which Lightning requeues a SLURM job."""
+    environment = getattr(trainer.strategy, "cluster_environment", trainer._accelerator_connector.cluster_environment)
+    if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
+        return environment.requeue_signal
+    return None
+
+
+def set_loop_progress(checkpoint: dict, *, epoch: int, steps_into_epoch: int, accumulation: int) -> None:
+    """Lightning's counters depend on the hook that saved, and on the accumulation then. These do not."""
+    loop, step = checkpoint["loops"]["fit_loop"], checkpoint["global_step"]
+    begun = epoch + (steps_into_epoch > 0)
+    epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
+    loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
+    for name, total, current in (("batch_progress", step, steps_into_epoch), ("val_loop.batch_progress", 0, 0)):
+        loop[f"epoch_loop.{name}"] = {
+            "total": dict.fromkeys(epochs, total * accumulation),
+            "current": dict.fromkeys(epochs, current * accumulation),
+            "is_last_batch": False,
+        }
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+
+
+def start_a_new_epoch(trainer: Trainer) -> None:
+    """Under `max_steps`, Lightning takes every resume for one inside an epoch."""
+    trainer.fit_loop.restarting = trainer.fit_loop.epoch_loop.restarting = False
+
+
+def requested_checkpoint() -> str | None:
+    """The `ckpt_path` of the run that is starting. Before `setup`, only the frame of `Trainer._run` knows it."""
+    frames = (frame for frame, _ in walk_stack(currentframe()) if frame.f_code is Trainer._run.__code__)
+    return next((frame.f_locals["ckpt_path"] for frame in frames), None)
+
+
+def set_wandb_id(logger: WandbLogger, run_id: str | None) -> None:
+    logger._id = logger._wandb_init["id"] = run_id

@@ -1,0 +1,33 @@
+"""What the runtime asks of a module."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+from lit_rlhf.metrics import Meters, Values
+from lit_rlhf.strategies.heartbeat import Heartbeat
+
+Veto = bool | Literal["round"]  # whether to drop a step's gradients; "round" drops the round's later steps too
+
+
+class Algorithm(Protocol):
+    heartbeat: Heartbeat
+    meters: dict[bool, Meters]
+    logs_each_step: bool
+    prompt_format: dict[str, Any]
+
+    @property
+    def optimizer_settings(self) -> list[dict[str, Any]]: ...
+
+    def attach(self) -> None: ...
+
+    def detach(self) -> None: ...
+
+    def choose_paths(self) -> None: ...
+
+    def check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None: ...
+
+    def vetoes_step(self) -> Veto: ...
+
+    def track(self, name: str, values: Values, mask: Tensor | None = None) -> None: ...

@@ -1,0 +1,107 @@
+"""Each correction, on a module that has none of our other code, beside the behaviour that it corrects."""
+
+import os
+import shutil
+
+import lightning as L
+import pytest
+import torch
+import transformers
+
+from lit_rlhf.runtime.patches import deepspeed as patches
+from tests.processes.jobs import make_strategy
+from tests.processes.launch import launch
+from tests.runs import make_trainer
+
+
+class Slope(L.LightningModule):
+    """Each step has a gradient of 1, and so moves the weight by 0.5."""
+
+    def __init__(self, corrected=True, skipped=None, base=None):
+        super().__init__()
+        self.layer, self.corrected, self.skipped, self.base = (
+            torch.nn.Linear(1, 1, bias=False),
+            corrected,
+            skipped,
+            base,
+        )
+        torch.nn.init.zeros_(self.layer.weight)
+
+    def setup(self, stage):
+        self.trainer.strategy.config["train_micro_batch_size_per_gpu"] = 1
+        if self.base:
+            with patches.shard_while_loading(self.trainer.strategy):
+                inside = transformers.AutoModel.from_pretrained(self.base)
+            outside = transformers.AutoModel.from_pretrained(self.base)
+            raise StopIteration([model.norm.weight.numel() for model in (inside, outside)])
+
+    def on_fit_start(self):
+        self.checked_before = self.trainer.model.optimizer.check_grad_overflow
+        if self.corrected:
+            patches.correct_engine(self.trainer.model)
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == self.skipped:
+            patches.skip_next_step(self.trainer.model)
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+
+
+def trained(strategy="zero2", **options):
+    module = Slope(**options)
+    trainer = make_trainer(
+        strategy=make_strategy(strategy), devices=1, accumulate_grad_batches=2, precision="bf16-mixed"
+    )
+    trainer.fit(module, torch.utils.data.DataLoader(torch.ones(4, 1)))
+    return module.layer.weight.item(), module.checked_before, trainer.model.optimizer.check_grad_overflow
+
+
+def engines(base):
+    from deepspeed.ops import __compatible_ops__
+
+    found = [trained(corrected=False), trained(), trained(skipped=1)]
+    try:
+        trained("zero3", base=base)
+    except StopIteration as stop:
+        return found, stop.value, __compatible_ops__["deepspeed_shm_comm"]
+
+
+@pytest.mark.slow
+def test_the_engine_divides_the_loss_once_skips_a_step_and_shards_what_loads(base):
+    (stock, corrected, skipping), sizes, shared_memory = launch(engines, 1, base)
+    assert stock == (-0.5, False, False)  # if this changes, the correction has to go
+    assert corrected == (-1.0, False, True)
+    assert skipping[0] == -0.5
+    assert sizes == [0, 32] and not shared_memory
+
+
+def adam_runs():
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    def run(interrupted_at):
+        weight = torch.nn.Parameter(torch.zeros(64))
+        adam = DeepSpeedCPUAdam([weight])
+        for step in range(60):
+            if step == interrupted_at:
+                state, adam = adam.state_dict(), DeepSpeedCPUAdam([weight])
+                adam.load_state_dict(state)
+                patches.replay_cpu_adam(adam)
+            weight.grad = (torch.arange(64.0) + step).sin()
+            adam.step()
+        return weight.detach()
+
+    return run(None), run(50)
+
+
+@pytest.mark.slow
+def test_cpu_adam_goes_on_exactly():
+    assert torch.equal(*launch(adam_runs, 1))
+
+
+def test_ninja_is_found_outside_an_active_environment(monkeypatch):
+    monkeypatch.setenv("PATH", os.devnull)
+    assert shutil.which("ninja") is None
+    patches.expose_ninja()
+    assert shutil.which("ninja")
