@@ -53,7 +53,7 @@ def rounds_of(scale: int, device: str, precision: str = "32-true") -> str:
     rounds = time_rounds(workload, rows, device, policy=model, precision=precision, tokenizer=Numbers())
     per_token = median(1000 * one["seconds"] / one["tokens"] for one in rounds)
     peak = peak_bytes(device) / 1e9
-    return f"{workload.prompts} prompts a round, {precision}: {per_token:.3f} ms a token, peak {peak:.2f} GB"
+    return f"{workload.prompts} prompts per round, {precision}: {per_token:.3f} ms per token, peak {peak:.2f} GB"
 
 
 def long_completion(device: str) -> str:
@@ -66,7 +66,7 @@ def long_completion(device: str) -> str:
     module.policy(batch).logprobs.sum().backward()
     grown = peak_bytes(device) - before
     return (
-        f"4,096 tokens x 150,000 words: the pass raised the peak by {grown / 1e6:.0f} MB in "
+        f"4,096 tokens with a 150k vocabulary: the pass raised the peak by {grown / 1e6:.0f} MB in "
         f"{time.perf_counter() - started:.1f} s; the budget is {HEAD_BYTES / 1e6:.0f} MB, and dense logits are 2,458 MB"
     )
 

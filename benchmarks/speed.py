@@ -43,8 +43,8 @@ def measure(side: str, name: str, arguments: argparse.Namespace) -> dict:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def product_rate(device: str) -> float:
-    """The machine's best FLOP/s on a large fp32 matrix product."""
+def matmul_throughput(device: str) -> float:
+    """The machine's best FLOP/s on a large fp32 matmul."""
     size = 8192 if device == "cuda" else 2048
     left, right, product = torch.randn(3, size, size, device=device)
     seconds = []
@@ -74,8 +74,8 @@ def report(name: str, ours: dict, peer: dict | None, rate: float) -> None:
             seconds, tokens = (median(one[key] for one in run["rounds"]) for key in ("seconds", "tokens"))
             each = sorted(1000 * one["seconds"] / one["tokens"] for one in run["rounds"])
             print(
-                f"{name:6} {label:9} {seconds:6.1f} s a round of {tokens:5.0f} tokens, "
-                f"{per_token(run, 'seconds'):6.1f} ms a token ({each[0]:.1f} to {each[-1]:.1f}; "
+                f"{name:6} {label:9} {seconds:6.1f} s per round of {tokens:5.0f} tokens, "
+                f"{per_token(run, 'seconds'):6.1f} ms per token ({each[0]:.1f} to {each[-1]:.1f}; "
                 f"{per_token(run, 'sample'):.1f} sampling), "
                 f"peak {run['peak'] / 1e9:.2f} GB"
             )
@@ -89,8 +89,8 @@ def report(name: str, ours: dict, peer: dict | None, rate: float) -> None:
         "round": median(r["seconds"] for r in rounds)
     }
     parts = [f"{phase} {share:.0%} ({spent[phase]:.1f} s)" for phase, share in shares.items() if share]
-    print(f"{name:6} recording the decode step: {median(one['recording'] for one in rounds):.2f} s a round")
-    print(f"{name:6} share of the product rate: {', '.join(parts)}", flush=True)
+    print(f"{name:6} recording the decode step: {median(one['recording'] for one in rounds):.2f} s per round")
+    print(f"{name:6} share of matmul throughput: {', '.join(parts)}", flush=True)
 
 
 def main() -> None:
@@ -108,7 +108,7 @@ def main() -> None:
         rounds = time_rounds(workload, prompts(workload, arguments.rounds, arguments.gsm8k), arguments.device)
         print("\n" + json.dumps({"rounds": rounds, "peak": peak_bytes(arguments.device)}))
         return
-    rate = product_rate(arguments.device)
+    rate = matmul_throughput(arguments.device)
     print(f"{arguments.device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s", flush=True)
     if arguments.device == "cpu":
         print(warm_up(), flush=True)

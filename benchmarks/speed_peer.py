@@ -13,7 +13,7 @@ from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_rew
 
 
 class Clock(transformers.TrainerCallback):
-    """One record a round. It also times the calls to `generate`, and keeps the first round short."""
+    """One record per round. It also times the calls to `generate`, and keeps the first round short."""
 
     def __init__(self, model: Any, stop_id: int | None) -> None:
         self.rounds: list[dict] = []

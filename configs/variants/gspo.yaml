@@ -1,4 +1,4 @@
-# Over a GRPO config: GSPO (Zheng et al. 2025) clips one ratio a completion. The clip acts from a round's second step on.
+# Over a GRPO config: GSPO (Zheng et al. 2025) clips one ratio per completion. The clip acts from a round's second step.
 model:
   init_args:
     objective: gspo
