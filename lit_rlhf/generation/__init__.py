@@ -1,1 +1,1 @@
-"""Sampling: the grouped engine and the general loop, behind the `Sampler` protocol."""
+"""Sampling: the engine and the general loop, behind the `Sampler` protocol."""

@@ -1,12 +1,13 @@
 """The general decode loop. It batches only prompts of equal length, so that no model ever sees padding."""
 
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-from lit_rlhf.generation.drafts import Draft, Drafts
-from lit_rlhf.generation.engine import MAX_ROWS
+from lit_rlhf.generation.scheduler import MAX_ROWS
+from lit_rlhf.generation.sequence import Sequence, Sequences
 from lit_rlhf.models.padded import main_output, run_model
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -21,35 +22,34 @@ class Loop(NamedTuple):
 LOOPS = (Loop(cached=True, batched=True), Loop(cached=True, batched=False), Loop(cached=False, batched=True))
 
 
-def run_loop(model: Any, drafts: Drafts, loop: Loop, *, cache_tokens: int) -> None:
-    rows = sorted((draft for group in drafts.groups for draft in group), key=lambda draft: len(draft.prompt))
-    for length, members in groupby(rows, key=lambda draft: len(draft.prompt)):
+def run_loop(model: nn.Module, sequences: Sequences, queued: list[Sequence], loop: Loop, *, cache_tokens: int) -> None:
+    for length, members in groupby(sorted(queued, key=lambda s: len(s.prompt)), key=lambda s: len(s.prompt)):
         alike = list(members)
         # Stock forwards return logits for every position that they are fed, so a batch gets a share of the budget.
         size = min(
-            max(1, cache_tokens // 8 // (length + drafts.sampling.max_new_tokens)), MAX_ROWS if loop.batched else 1
+            max(1, cache_tokens // 8 // (length + sequences.sampling.max_new_tokens)), MAX_ROWS if loop.batched else 1
         )
         for start in range(0, len(alike), size):
-            (_cached if loop.cached else _uncached)(model, drafts, alike[start : start + size])
+            (_cached if loop.cached else _uncached)(model, sequences, alike[start : start + size])
 
 
-def _uncached(model: Any, drafts: Drafts, batch: list[Draft]) -> None:
+def _uncached(model: nn.Module, sequences: Sequences, batch: list[Sequence]) -> None:
     device = next(model.parameters()).device
-    while batch := [draft for draft in batch if draft.room]:
-        drafts.before_forward()
-        output = run_model(model, torch.tensor([draft.prompt + draft.ids for draft in batch], device=device))
-        drafts.draw_next(batch, main_output(output, "logits")[:, -1].float())
+    while batch := [sequence for sequence in batch if sequence.status != "paused"]:
+        sequences.before_forward()
+        output = run_model(model, torch.tensor([sequence.prompt + sequence.ids for sequence in batch], device=device))
+        sequences.draw_next(batch, main_output(output, "logits")[:, -1].float())
 
 
-def _cached(model: Any, drafts: Drafts, batch: list[Draft]) -> None:
+def _cached(model: nn.Module, sequences: Sequences, batch: list[Sequence]) -> None:
     """Finished rows stay in the batch, because a stock cache has no common way to drop them."""
     device = next(model.parameters()).device
-    ids = [draft.prompt for draft in batch]
-    cache: dict[str, Any] = {}
-    while live := [row for row, draft in enumerate(batch) if draft.room]:
-        drafts.before_forward()
+    ids = [sequence.prompt for sequence in batch]
+    cache: dict[str, object] = {}
+    while live := [row for row, sequence in enumerate(batch) if sequence.status != "paused"]:
+        sequences.before_forward()
         inputs = torch.tensor(ids, device=device)
         output = model(input_ids=inputs, use_cache=True, **cache)
         name = next(name for name in _CACHE_NAMES if name in output.keys())  # noqa: SIM118  (`in` may see an alias)
-        drafts.draw_next([batch[row] for row in live], output.logits[live, -1].float())
-        ids, cache = [draft.ids[-1:] for draft in batch], {name: output[name]}
+        sequences.draw_next([batch[row] for row in live], output.logits[live, -1].float())
+        ids, cache = [sequence.ids[-1:] for sequence in batch], {name: output[name]}

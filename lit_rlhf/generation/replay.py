@@ -4,17 +4,14 @@ So a step is recorded once for each shape, and then repeated on the same memory.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from lit_rlhf.errors import is_out_of_memory
-from lit_rlhf.generation.cache import Decode
-
-
-class RecordingError(RuntimeError):
-    pass
+from lit_rlhf.generation.layouts import Decode
 
 
 class Recorder(Protocol):
@@ -29,19 +26,23 @@ class Recorder(Protocol):
 
 class _Recording(NamedTuple):
     tokens: Tensor
-    layout: Decode
+    layout: Decode  # later steps are copied into this one and `tokens`
     replay: Callable[[], Tensor]
 
 
 class Replayed:
     """A step from tokens (R,) to hidden states (R, H). Running one twice must change nothing."""
 
-    def __init__(self, step: Callable[[Tensor, Decode], Tensor], recorder: Recorder) -> None:
+    def __init__(self, step: Callable[[Tensor, Decode], Tensor], recorder: Recorder | None) -> None:
         self._step, self._recorder = step, recorder
         self._last: _Recording | None = None
+        self.failure: str | None = None  # why a step could not be recorded; none is tried after that
+
+    def padded(self, rows: int) -> int | None:
+        return self._recorder.padded(rows) if self._recorder else None
 
     def __call__(self, tokens: Tensor, layout: Decode) -> Tensor:
-        if self._last is None or self._last.layout.shape != layout.shape:
+        if self._last is None or self._last.layout.signature != layout.signature:
             self._last = None  # its memory serves the next
             self._last = self._record(tokens, layout)
         self._last.tokens[: len(tokens)] = tokens
@@ -49,10 +50,12 @@ class Replayed:
         return self._last.replay()[: len(tokens)]
 
     def _record(self, tokens: Tensor, layout: Decode) -> _Recording:
-        tokens, layout = torch.cat([tokens, tokens[:1].expand(layout.shape.rows - len(tokens))]), layout.clone()
+        tokens = torch.cat([tokens, tokens[:1].expand(layout.shape.rows - len(tokens))])
+        run = partial(self._step, tokens, layout)
         try:
-            return _Recording(tokens, layout, self._recorder.record(lambda: self._step(tokens, layout)))
+            return _Recording(tokens, layout, self._recorder.record(run) if self._recorder else run)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            raise RecordingError((str(error).splitlines() or [""])[0][:200]) from error
+            self._recorder, self.failure = None, (str(error).splitlines() or [repr(error)])[0][:200]
+            return _Recording(tokens, layout, run)

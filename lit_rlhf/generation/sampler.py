@@ -1,9 +1,9 @@
 """The built-in sampler: it picks the fastest loop that gives the model's own log-probs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
@@ -11,19 +11,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lit_rlhf.experience import Experience
-from lit_rlhf.generation.drafts import Drafts
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.general import LOOPS, Loop, run_loop
 from lit_rlhf.generation.recorders import recorder_for
-from lit_rlhf.generation.replay import RecordingError
+from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.generation.weights import for_decoding
+from lit_rlhf.models.attention import fast_view
 from lit_rlhf.models.loading import quietly
 from lit_rlhf.models.network import sampling_model as sampling_model
 from lit_rlhf.models.padded import logits_and_hidden, pad
 from lit_rlhf.models.proof import mismatch, verdict
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded
-from lit_rlhf.types import Episode, Request, Sampling
+from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class PolicyView:
     """What a sampler is given."""
 
     model: nn.Module  # in eval mode, with the current weights; whole unless sampling runs in lockstep
-    tokenizer: Any
+    tokenizer: Tokenizer
     stop_ids: frozenset[int]
 
 
 class LocalSampler:
     """Attributes:
-    loop: The general loop in use; None for the grouped engine.
+    loop: The general loop in use; None for the engine.
     replays: Whether the engine may record its steps and replay them.
     """
 
@@ -49,36 +49,38 @@ class LocalSampler:
         self.replays = False
 
     def sample(self, policy: PolicyView, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
-        return self._sample(policy, requests, sampling, self.on_forward)
+        sequences = Sequences(sampling, policy.tokenizer, policy.stop_ids, self.on_forward)
+        return self._sample(policy.model, requests, sequences)
 
     def idle_forward(self, policy: PolicyView, token: int) -> None:
         """One pass through the same modules as a real step."""
-        self._sample(policy, [Request(prompt_ids=[token], seeds=[0])], Sampling(max_new_tokens=1))
+        self._sample(policy.model, [Request(prompt_ids=[token], seeds=[0])], Sequences(Sampling(max_new_tokens=1)))
 
-    def _sample(
-        self,
-        policy: PolicyView,
-        requests: Sequence[Request],
-        sampling: Sampling,
-        on_forward: Callable[[int, int], None] = lambda finished, total: None,
-    ) -> list[Episode]:
-        drafts = Drafts(requests, sampling, tokenizer=policy.tokenizer, stop_ids=policy.stop_ids, on_forward=on_forward)
+    def _sample(self, model: nn.Module, requests: Sequence[Request], sequences: Sequences) -> list[Episode]:
         if self.loop is not None:
-            run_loop(policy.model, drafts, self.loop, cache_tokens=self.cache_tokens)
-        elif is_sharded(policy.model) and requests:  # ZeRO-3 keeps what it gathers, so that needs ordinary tensors
-            Engine(policy.model, drafts, cache_tokens=self.cache_tokens).run()
-        elif requests:
-            model = for_decoding(policy.model)
-            recorder = recorder_for(model) if self.replays else None
-            try:
-                with torch.inference_mode():
-                    Engine(model, drafts, cache_tokens=self.cache_tokens, recorder=recorder).run()
-                return drafts.episodes()
-            except RecordingError as error:
-                self._stop_recording(str(error))
-            del model  # out here, the error no longer holds the first engine either
-            return self._sample(policy, requests, sampling, on_forward)
-        return drafts.episodes()
+            queued = [sequence for request in requests for sequence in sequences.start(request)]
+            run_loop(model, sequences, queued, self.loop, cache_tokens=self.cache_tokens)
+        else:
+            with self.engine(model, sequences) as engine:
+                for request in requests:
+                    engine.add(request)
+                while engine.ready:
+                    for sequence in engine.step():
+                        engine.release(sequence)
+        return sequences.episodes()
+
+    @contextmanager
+    def engine(self, model: nn.Module, sequences: Sequences) -> Iterator[Engine]:
+        """An engine on the model's current weights, for as long as they stay the same. Needs `loop` to be None."""
+        sharded = is_sharded(model)  # ZeRO-3 keeps what it gathers, so that needs ordinary tensors
+        model = fast_view(model) if sharded else for_decoding(model)
+        assert isinstance(model, PreTrainedModel)
+        recorder = recorder_for(model) if self.replays and not sharded else None
+        engine = Engine(model, sequences, cache_tokens=self.cache_tokens, recorder=recorder)
+        with nullcontext() if sharded else torch.inference_mode():
+            yield engine
+        if engine.replayed.failure:
+            self._stop_recording(engine.replayed.failure)
 
     def _stop_recording(self, reason: str) -> None:
         self.replays = False
@@ -90,7 +92,7 @@ class LocalSampler:
             requests = [
                 Request(prompt_ids=prompt, seeds=[2 * index, 2 * index + 1]) for index, prompt in enumerate(prompts)
             ]
-            episodes = self._sample(PolicyView(model, None, frozenset()), requests, Sampling(max_new_tokens=4))
+            episodes = self._sample(model, requests, Sequences(Sampling(max_new_tokens=4)))
             device = next(model.parameters()).device
             drawn = Experience.from_ids([p for p in prompts for _ in range(2)], [[e.ids] for e in episodes]).to(device)
             logprobs = logits_and_hidden(model, pad(drawn, device))[0].log_softmax(-1)

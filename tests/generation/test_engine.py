@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from lit_rlhf import Request, Sampling
-from lit_rlhf.generation.drafts import Drafts
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.general import LOOPS, run_loop
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.generation.weights import for_decoding
 from lit_rlhf.strategies.ranks import Ranks
 from tests.models.common import SCALED_HEADS, eager, with_biases
@@ -33,16 +33,30 @@ def without_gradients():
 
 
 def sample(model, loop=None, *, requests=REQUESTS, sampling=SAMPLING, stop_ids=(EOS,), cache_tokens=65536, **options):
-    drafts = Drafts(requests, sampling, tokenizer=TOKENIZER, stop_ids=frozenset(stop_ids))
+    sequences = Sequences(sampling, TOKENIZER, frozenset(stop_ids))
     if loop is None:
-        Engine(model, drafts, cache_tokens=cache_tokens, **options).run()
+        run_to_the_end(Engine(model, sequences, cache_tokens=cache_tokens, **options), requests)
     else:
-        run_loop(model, drafts, loop, cache_tokens=cache_tokens)
-    return drafts.episodes()
+        queued = [sequence for request in requests for sequence in sequences.start(request)]
+        run_loop(model, sequences, queued, loop, cache_tokens=cache_tokens)
+    return sequences.episodes()
+
+
+def run_to_the_end(engine, requests=()):
+    for request in requests:
+        engine.add(request)
+    while engine.ready:
+        for sequence in engine.step():
+            engine.release(sequence)
+
+
+def tokens_in_cache(engine):
+    keys = [cache.layers[0][0] for cache in (engine.scheduler.prompts, engine.scheduler.completions)]
+    return sum(cached.shape[0] * cached.shape[2] for cached in keys)
 
 
 def assert_same_episodes(found, expected):
-    assert [(e.ids, e.truncated) for e in found] == [(e.ids, e.truncated) for e in expected]
+    assert [(e.ids, e.chosen, e.truncated) for e in found] == [(e.ids, e.chosen, e.truncated) for e in expected]
     for one, other in zip(found, expected, strict=True):
         assert one.logprobs == pytest.approx(other.logprobs, abs=2e-5)
 
@@ -71,23 +85,22 @@ def test_the_plainest_loop_inverts_the_models_own_distribution():
 def test_the_engine_samples_what_the_general_loop_does(family):
     model, expected = model_and_episodes(family)
     assert_same_episodes(sample(model), expected)
-    assert_same_episodes(sample(model, cache_tokens=120, steps_between_looks=3), expected)
+    assert_same_episodes(sample(model, cache_tokens=120, steps_per_read=3), expected)
 
 
 @pytest.mark.parametrize("cache_tokens", [1, 50, 90, 200])
-@pytest.mark.parametrize("steps_between_looks", [1, 8])
-def test_the_budget_and_the_stride_change_no_sample(cache_tokens, steps_between_looks):
+@pytest.mark.parametrize("steps_per_read", [1, 8])
+def test_the_budget_and_the_steps_per_read_change_no_sample(cache_tokens, steps_per_read):
     model, expected = model_and_episodes("qwen2")
-    assert_same_episodes(sample(model, cache_tokens=cache_tokens, steps_between_looks=steps_between_looks), expected)
+    assert_same_episodes(sample(model, cache_tokens=cache_tokens, steps_per_read=steps_per_read), expected)
 
 
 @pytest.mark.parametrize("cache_tokens", [50, 90, 200])
 def test_the_cache_stays_within_its_budget(cache_tokens):
-    drafts = Drafts(REQUESTS, SAMPLING, tokenizer=TOKENIZER, stop_ids=frozenset([EOS]))
-    engine = Engine(model_and_episodes("llama")[0], drafts, cache_tokens=cache_tokens)
-    engine.run()
-    keys = [store.layer(0)[0] for store in (engine._prompts, engine._own)]
-    assert sum(held.shape[0] * held.shape[2] for held in keys) <= cache_tokens
+    sequences = Sequences(SAMPLING, TOKENIZER, frozenset([EOS]))
+    engine = Engine(model_and_episodes("llama")[0], sequences, cache_tokens=cache_tokens)
+    run_to_the_end(engine, REQUESTS)
+    assert tokens_in_cache(engine) <= cache_tokens
 
 
 @pytest.mark.parametrize("loop", LOOPS[:-1], ids=str)
@@ -106,10 +119,10 @@ def test_a_completion_does_not_depend_on_the_other_requests():
 def test_caches_grow_past_their_first_block():
     model = model_and_episodes("gemma2")[0]
     options = {"requests": REQUESTS[1:2], "sampling": Sampling(max_new_tokens=45), "stop_ids": ()}
-    assert_same_episodes(sample(model, steps_between_looks=4, **options), sample(model, LOOPS[0], **options))
+    assert_same_episodes(sample(model, steps_per_read=4, **options), sample(model, LOOPS[0], **options))
 
 
-@pytest.mark.parametrize("options", [{}, {"steps_between_looks": 5}, {"loop": LOOPS[0]}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"steps_per_read": 5}, {"loop": LOOPS[0]}], ids=str)
 def test_stop_strings_cut_a_completion_where_they_first_end(options):
     model, free = model_and_episodes("llama")
     texts = [TOKENIZER.decode(episode.ids) for episode in free]
@@ -132,7 +145,7 @@ def test_a_prompt_is_read_once_and_finished_rows_leave_the_batch():
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
-def test_the_samplers_own_layers_sample_the_same_and_follow_the_model(family):
+def test_the_samplers_replaced_layers_sample_the_same_and_follow_the_model(family):
     model = with_biases(make_model(family, vocab_size=16, hidden_size=256, num_hidden_layers=1, initializer_range=0.03))
     sampler, view = LocalSampler(65536), PolicyView(model.eval(), TOKENIZER, frozenset([EOS]))
     sampler.choose_loop(model, [[3, 4, 5], [6]], Ranks(), try_engine=True)

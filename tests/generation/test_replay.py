@@ -7,10 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rlhf import Request, Sampling
-from lit_rlhf.generation.drafts import Drafts
 from lit_rlhf.generation.general import LOOPS
-from lit_rlhf.generation.recorders import CpuRecorder, CudaRecorder, rehearse
+from lit_rlhf.generation.recorders import CpuRecorder, CudaRecorder, warm_up
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.generation.weights import for_decoding
 from lit_rlhf.strategies.ranks import Ranks
 from tests.generation.test_engine import REQUESTS, SAMPLING, TOKENIZER, assert_same_episodes, model_and_episodes, sample
@@ -58,7 +58,7 @@ class LikeCuda(Counting):
 @pytest.mark.parametrize("family", FAST_FAMILIES)
 def test_replays_sample_what_the_general_loop_does(family):
     model, expected = model_and_episodes(family)
-    for recorder, options in [(Counting(), {}), (LikeCuda(), {"cache_tokens": 150, "steps_between_looks": 3})]:
+    for recorder, options in [(Counting(), {}), (LikeCuda(), {"cache_tokens": 150, "steps_per_read": 3})]:
         with torch.inference_mode():
             assert_same_episodes(sample(for_decoding(model), recorder=recorder, **options), expected)
         assert recorder.recorded
@@ -69,8 +69,8 @@ def test_long_completions_take_few_recordings():
     model, recorder = model_and_episodes("qwen2")[0], LikeCuda()
     requests = [Request(prompt_ids=[3, 4, 5], seeds=[0, 1, 2])]
     options = {"requests": requests, "sampling": Sampling(max_new_tokens=140), "stop_ids": ()}
-    assert_same_episodes(sample(model, recorder=recorder, steps_between_looks=8, **options), sample(model, **options))
-    assert recorder.recorded == 3  # for 64, 128 and 140 own tokens
+    assert_same_episodes(sample(model, recorder=recorder, steps_per_read=8, **options), sample(model, **options))
+    assert recorder.recorded == 3  # for 64, 128 and 140 completion tokens
 
 
 @pytest.mark.usefixtures("with_and_without_kernels")
@@ -85,12 +85,12 @@ def test_a_large_batch_is_replayed_as_it_shrinks(cache_tokens):
 
 
 @pytest.mark.usefixtures("no_kernels")
-def test_between_two_looks_the_host_neither_reads_nor_sends(monkeypatch):
+def test_between_two_reads_of_the_tokens_the_host_neither_reads_nor_sends(monkeypatch):
     counts, sampling = [], Sampling(max_new_tokens=9, top_k=5, top_p=0.9)
     model = model_and_episodes("llama")[0]
-    monkeypatch.setattr(Drafts, "before_forward", lambda self: counts.append(traffic.count))
+    monkeypatch.setattr(Sequences, "before_forward", lambda self: counts.append(traffic.count))
     with HostTraffic() as traffic:
-        sample(model, sampling=sampling, steps_between_looks=8)
+        sample(model, sampling=sampling, steps_per_read=8)
     assert len(counts) == 9 and len(set(counts[1:])) == 1
 
 
@@ -107,13 +107,13 @@ READS = {
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", READS)
-def test_a_step_that_looks_at_its_values_is_not_recorded(name, mode):
-    for record in (CpuRecorder().record, rehearse):
+def test_a_step_that_reads_its_values_is_not_recorded(name, mode):
+    for record in (CpuRecorder().record, warm_up):
         with mode(), pytest.raises(RuntimeError, match="depend on its values"):
             record(lambda: READS[name](torch.ones(3)))
 
 
-def test_a_rehearsal_keeps_no_intermediate():
+def test_a_warm_up_keeps_no_intermediate():
     def run():
         first = torch.ones(3).exp()
         held, second = weakref.ref(first), first + 1
@@ -121,7 +121,7 @@ def test_a_rehearsal_keeps_no_intermediate():
         assert held() is None
         return second
 
-    assert rehearse(run).shape == (3,)
+    assert warm_up(run).shape == (3,)
 
 
 def test_ranks_meet_as_often_and_replay_together_when_one_has_no_kernels(kernels, request):

@@ -1,0 +1,102 @@
+"""Completions while they are being sampled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_rlhf.generation.drawing import draw
+from lit_rlhf.text import decode
+from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt: list[int]
+    uniforms: np.ndarray  # one per position after the prompt, from this sequence's seed
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # 0 for a reply's tokens
+    replies: list[range] = field(default_factory=list)  # the parts of `ids` that the policy did not choose
+    cached: int = 0  # how many of `ids` have been through the model: never the last one drawn
+    stopped: bool = False  # the last turn ended on a stop token or string, and not at `max_new_tokens`
+    status: Literal["waiting", "running", "paused", "extended", "released"] = "waiting"
+
+    @property
+    def room(self) -> int:
+        """What is left of `max_new_tokens`."""
+        return len(self.uniforms) - len(self.ids)
+
+    def episode(self) -> Episode:
+        replied = {position for reply in self.replies for position in reply}
+        chosen = [position not in replied for position in range(len(self.ids))] if replied else None
+        return Episode(ids=list(self.ids), logprobs=list(self.logprobs), chosen=chosen, truncated=not self.stopped)
+
+
+@dataclass
+class Sequences:
+    """All the sequences of one call to a sampler: starts them, appends their tokens and sees where they stop."""
+
+    sampling: Sampling
+    tokenizer: Tokenizer | None = None  # for stop strings
+    stop_ids: frozenset[int] = frozenset()
+    on_forward: Callable[[int, int], None] = lambda finished, total: None
+
+    def __post_init__(self) -> None:
+        self._all: list[Sequence] = []
+        self._finished = 0
+        self._stop_tokens = max((len(text.encode()) + 2 for text in self.sampling.stop), default=0)  # 1 byte at worst
+
+    def start(self, request: Request) -> list[Sequence]:
+        generators = map(np.random.default_rng, request.seeds)
+        group = [Sequence(request.prompt_ids, g.random(self.sampling.max_new_tokens, np.float32)) for g in generators]
+        self._all += group
+        return group
+
+    def before_forward(self) -> None:
+        self.on_forward(self._finished, len(self._all))
+
+    def next_uniforms(self, batch: list[Sequence], steps: int, device: torch.device) -> Tensor:
+        """(steps, R)."""
+        return torch.from_numpy(np.stack([s.uniforms[len(s.ids) : len(s.ids) + steps] for s in batch], 1)).to(device)
+
+    def draw_next(self, batch: list[Sequence], logits: Tensor) -> None:
+        """One more token for each."""
+        tokens, logprobs = draw(logits, self.next_uniforms(batch, 1, logits.device)[0], self.sampling)
+        self.append(batch, tokens[:, None], logprobs[:, None])
+
+    def append(self, batch: list[Sequence], tokens: Tensor, logprobs: Tensor) -> None:
+        """Takes (R, steps) of each, and drops what was drawn past a stop."""
+        for sequence, new_tokens, new_logprobs in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
+            sequence.status = "running"
+            for token, logprob in zip(new_tokens, new_logprobs, strict=True):
+                sequence.ids.append(token)
+                sequence.logprobs.append(logprob)
+                sequence.stopped = token in self.stop_ids or self._ends_on_a_stop_string(sequence)
+                if sequence.stopped or not sequence.room:
+                    sequence.status = "paused"
+                    self._finished += 1
+                    break
+            sequence.cached = len(sequence.ids) - 1
+
+    def append_reply(self, sequence: Sequence, ids: list[int]) -> None:
+        sequence.replies.append(range(len(sequence.ids), len(sequence.ids) + len(ids)))
+        sequence.ids += ids
+        sequence.logprobs += [0.0] * len(ids)
+        sequence.stopped, sequence.status = False, "extended"
+        self._finished -= 1
+
+    def _ends_on_a_stop_string(self, sequence: Sequence) -> bool:
+        if not self._stop_tokens or self.tokenizer is None:
+            return False
+        turn = sequence.replies[-1].stop if sequence.replies else 0  # a reply or an earlier turn stops nothing
+        tail = decode(
+            self.tokenizer, sequence.ids[max(turn, len(sequence.ids) - self._stop_tokens) :], keep_special=True
+        )
+        return any(text in tail for text in self.sampling.stop)
+
+    def episodes(self) -> list[Episode]:
+        """In the order of the requests."""
+        return [sequence.episode() for sequence in self._all]
