@@ -153,6 +153,25 @@ def test_ever_longer_prompts_join_running_sequences_within_the_budget(cache_toke
     assert max(sizes) <= cache_tokens
 
 
+def test_a_step_is_recorded_again_when_a_long_reply_has_moved_the_cache():
+    def episodes(recorder):
+        sequences = Sequences(Sampling(max_new_tokens=200))
+        engine = Engine(model_and_episodes("llama")[0], sequences, cache_tokens=65536, recorder=recorder)
+        short, long = engine.add(REQUESTS[2])
+        engine.step()
+        sequences.stop_ids = frozenset(range(16))
+        engine.step()
+        engine.extend(long, [3] * 120)
+        engine.release(*engine.step())
+        engine.extend(short, [4, 6, 7])
+        sequences.stop_ids = frozenset()
+        engine.step(), engine.step()  # a decode step of the same shape as the first
+        return sequences.episodes()
+
+    assert_same_episodes(episodes(recorder := Counting()), episodes(None))
+    assert recorder.recorded == 2
+
+
 def test_a_late_request_runs_beside_the_first():
     engine = start(stops=frozenset())
     first = engine.add(REQUESTS[2])
