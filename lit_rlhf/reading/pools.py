@@ -1,6 +1,7 @@
 """The usable rows of one source. They are checked once, and tokenised only when drawn."""
 
 import hashlib
+import os
 import pickle
 import tempfile
 import weakref
@@ -20,6 +21,32 @@ from lit_rlhf.types import Message, Prompt
 _NO_ANSWER = "kept without an answer"
 
 
+class _RowsOnDisk:
+    """Rows in a temporary file, where they cost no memory and outlast changes to their source."""
+
+    BLOCK = 32  # rows pickled together, which is several times faster than singly
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(max_size=16 << 20)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts = array("q")
+        self._newest: list[object] = []
+
+    def append(self, row: object) -> None:
+        self._newest.append(row)
+        if len(self._newest) == self.BLOCK:
+            self._starts.append(self._file.seek(0, os.SEEK_END))
+            self._file.write(pickle.dumps(self._newest))
+            self._newest = []
+
+    def __getitem__(self, index: int) -> object:
+        block, offset = divmod(index, self.BLOCK)
+        if block == len(self._starts):
+            return self._newest[offset]
+        self._file.seek(self._starts[block])
+        return pickle.load(self._file)[offset]
+
+
 class PromptPool:
     """`val_share` of the rows are `held`, and the others `kept`; both are arrays of indices."""
 
@@ -35,20 +62,17 @@ class PromptPool:
     ) -> None:
         records = Records(source, stage, columns)
         self.source, self.stats, self._parser, self._length_limit = source, records.stats, records.parser, length_limit
-        self._dataset = records.dataset
-        # Rows that no dataset holds are pickled to a file, where they cost no memory and outlast changes to the source.
-        self._file = tempfile.SpooledTemporaryFile(max_size=16 << 20, buffering=1 << 16)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._positions, offset = array("q"), 0  # each row's index in the dataset, or its offset in the file
+        self._rows = _RowsOnDisk() if records.dataset is None else records.dataset
+        self._positions = array("q")
         self.schemas: dict[str, None] = {}
         self.columns: dict[str, None] = {}  # those that any row has
         digest, split_hashes = hashlib.sha256(), bytearray()
         for location, row, record in records:
             if not self._accepts(location, record, min_chars):
                 continue
-            self._positions.append(offset if self._dataset is None else location[2])
-            if self._dataset is None:
-                offset += self._file.write(pickle.dumps(row))
+            if records.dataset is None:
+                self._rows.append(row)
+            self._positions.append(len(self._positions) if records.dataset is None else location[2])
             self.schemas[record.schema] = None
             if not self.columns.keys() >= record.columns.keys():
                 self.columns |= dict.fromkeys(record.columns)
@@ -90,10 +114,7 @@ class PromptPool:
         return len(self._positions)
 
     def record(self, index: int) -> Record:
-        if self._dataset is not None:
-            return self._parser(self._dataset[self._positions[index]])
-        self._file.seek(self._positions[index])
-        return self._parser(pickle.load(self._file))
+        return self._parser(self._rows[self._positions[index]])
 
     def prompt(self, index: int) -> Prompt:
         prompt = self._length_limit.prompt(self.record(index))
