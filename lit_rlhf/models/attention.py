@@ -1,5 +1,6 @@
 """Routes a stock model's attention to a layout of ours, through transformers' `AttentionInterface`."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -8,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from lit_rlhf.errors import require
-from lit_rlhf.models.fusion import fused_forward
-from lit_rlhf.runtime.patches.modules import Module, view
+from lit_rlhf.models.fusion import fused_class
+from lit_rlhf.runtime.patches.modules import SKIP, Module, view
 from lit_rlhf.runtime.patches.transformers import attention_name, checkpoint_layers_with, with_attention
 
 _NAME = "lit_rlhf"  # no mask function goes by this name, so transformers builds no mask
@@ -56,11 +57,15 @@ def fast_view(model: Module) -> Module:
         return model
     routed = {"config": with_attention(stock, _NAME, _attention)}
 
-    def changes(module: nn.Module) -> dict | None:
-        if vars(module).get("config") is stock:
+    def changes(module: nn.Module) -> Mapping[str, object] | None:
+        attributes = vars(module)
+        if attributes.get("config") is stock:
             return routed
-        forward = fused_forward(module)
-        return None if forward is None else {"forward": forward}
+        if "lora_alpha" in attributes:  # most of an adapted model's modules lie inside its LoRA layers
+            return SKIP
+        kind: type = type(module)
+        fused = fused_class(kind)
+        return None if fused is None else {"__class__": fused}
 
     return view(model, changes)
 

@@ -64,8 +64,9 @@ def replicate(root: Module, convert: Callable[[Tensor], Tensor] = lambda tensor:
 
     copy = replica(root, whole, keep_hooks=not is_sharded(root))  # hooks that gather would hang a rank that runs alone
     for module in copy.modules():
-        if isinstance(module, FSDPModule):
-            module.__class__ = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+        kinds: tuple[type[nn.Module], ...] = type(module).__mro__
+        if FSDPModule in kinds:
+            module.__class__ = next(kind for kind in kinds if not issubclass(kind, FSDPModule))
     return copy
 
 

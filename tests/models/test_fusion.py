@@ -18,11 +18,13 @@ def test_only_the_same_formula_is_fused_and_the_model_is_left_as_it_was(family, 
         if "norm" in name:  # a new one is all 1, which would hide it
             parameter.data += torch.arange(len(parameter)).sin() / 3
     stock, policy = eager(model), proven(Policy(model, gradient_checkpointing=checkpointing))
-    assert policy.fast and sum("forward" in vars(module) for module in fast_view(model).modules()) == count
+    pairs = zip(model.modules(), fast_view(model).modules(), strict=True)
+    assert policy.fast and sum(type(module) is not type(fused) for module, fused in pairs) == count
     found, expected = policy(batch).logprobs, row_by_row(stock, batch).log_softmax(-1)[range(len(batch.ids)), batch.ids]
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
     assert_same_tensors(gradients(found.sum(), model), gradients(expected.sum(), stock))
     assert not any("forward" in vars(module) for module in model.modules())
+    assert list(map(type, model.modules())) == list(map(type, stock.modules()))
 
 
 def test_a_users_own_forward_and_hooks_still_run():

@@ -199,3 +199,13 @@ def test_a_forward_that_hides_its_module_is_refused_by_the_adapter_reference():
     with pytest.raises(UsageError, match="model.layers.1 hides its module.*`reference`"):
         AdapterReference(policy, copy_adapter=False)
     assert not proven(policy).fast
+
+
+def test_a_compiled_module_is_compiled_once_and_not_for_each_view():
+    policy, graphs = proven(Policy(make_model(num_hidden_layers=1))), []
+    expected = policy(BATCH).logprobs
+    policy.model.model.layers[0].compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    torch.testing.assert_close(policy(BATCH).logprobs, expected)
+    compiled = len(graphs)
+    policy(BATCH)
+    assert 0 < compiled == len(graphs)

@@ -6,22 +6,26 @@ from functools import partial, update_wrapper
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 Module = TypeVar("Module", bound=nn.Module)
 Changes = Callable[[nn.Module], Mapping[str, object] | None]
+
+SKIP: Mapping[str, object] = {}  # from `changes`: share this module, and look no further into it
 
 _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _BOUND = frozenset({MethodType, partial, FunctionType})
 _MOST_WRAPPERS = 8  # around one `forward`; the limit ends the search in a closure that refers to itself
 
 
+@torch.compiler.disable  # it would trace a copy as the original, without its changes
 def view(root: Module, changes: Changes) -> Module:
     """`root` with some attributes of some modules replaced. Neither making nor calling it changes `root`.
 
-    `changes` gives a module's new attributes, or None. Modules that get a mapping, even an empty one, are copied, and
-    so are those that contain them; all others are shared. A copy has the original's very parameters, also while a
-    sharding strategy swaps them, and its hooks, which still get the original as their `module`.
+    `changes` gives a module's new attributes, `__class__` among them, or None. Modules that get a mapping, even an
+    empty one, are copied, and so are those that contain them; all others are shared. A copy has the original's very
+    parameters, also while a sharding strategy swaps them, and its hooks, which still get the original as `module`.
 
     A view does not follow later changes to the tree. It is cheap, so make one for each use.
     """
@@ -34,8 +38,8 @@ def replica(root: Module, weight: Callable[[nn.Parameter], nn.Parameter], *, kee
 
     def changes(module: nn.Module) -> dict[str, object]:
         parameters = {name: p if p is None else weights[p] for name, p in module._parameters.items()}
-        hooks = [name for name, value in vars(module).items() if "_hooks" in name and isinstance(value, dict)]
-        return {"training": False, "_parameters": parameters} | {n: OrderedDict() for n in hooks if not keep_hooks}
+        dropped = [] if keep_hooks else [n for n, v in vars(module).items() if "_hooks" in n and isinstance(v, dict)]
+        return {"training": False, "_parameters": parameters, **{name: OrderedDict() for name in dropped}}
 
     return view(root, changes)
 
@@ -45,30 +49,31 @@ def is_dropout(module: nn.Module) -> bool:
 
 
 def _visit(module: Module, changes: Changes, copies: dict[nn.Module, Any]) -> Module:
+    if (changed := changes(module)) is SKIP:
+        return module
     children = {}
     for name, child in module._modules.items():
         if child is not None and (twin := _visit(child, changes, copies)) is not child:
             children[name] = twin
-    changed = changes(module)
     if changed is None and not children:
         return module
     if module in copies:  # it stands in two places
         return copies[module]
-    copy = copies[module] = object.__new__(type(module))
-    state = vars(copy)
-    state.update(vars(module))
+    attributes: dict[str, Any] = dict(changed or ())
+    copy = copies[module] = object.__new__(attributes.pop("__class__", type(module)))
+    state = dict(vars(module))
+    object.__setattr__(copy, "__dict__", state)
     if not _BOUND.isdisjoint(map(type, state.values())):
         state.update({name: _rebound(value, copies) for name, value in state.items() if type(value) in _BOUND})
-    state["_modules"], state["_buffers"] = dict(module._modules.items(), **children), dict(module._buffers.items())
+    state["_modules"], state["_buffers"] = {**state["_modules"], **children}, {**state["_buffers"]}
     for name in _CALL_HOOKS:
-        hooks = state[name]
-        own = state[name] = OrderedDict()
-        for key in tuple(hooks):
-            own[key] = partial(_call_hook, module, hooks, key)
+        hooks, state[name] = state[name], OrderedDict()
+        if hooks:
+            state[name].update((key, partial(_call_hook, module, hooks, key)) for key in tuple(hooks))
     if module._is_full_backward_hook is False:  # the graph holds such a hook, but its module only weakly
         for hook in state["_backward_hooks"].values():
             hook.keeps_alive = copy
-    state.update(changed or ())
+    state.update(attributes)
     return copy
 
 
@@ -101,7 +106,8 @@ def _rebound(value: object, copies: Mapping[nn.Module, nn.Module], depth: int = 
     if not new:
         return value
     if isinstance(value, partial):
-        return update_wrapper(partial(*(new.get(id(part), part) for part in held), **value.keywords), value)
+        called, *arguments = (new.get(id(part), part) for part in held)
+        return update_wrapper(partial(called, *arguments, **value.keywords), value)
     new_cells = {id(cell): CellType(new[id(cell.cell_contents)]) for cell in cells if id(cell.cell_contents) in new}
     closure = tuple(new_cells.get(id(cell), cell) for cell in value.__closure__ or ())
     defaults = tuple(new.get(id(part), part) for part in value.__defaults__ or ())

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from lit_rlhf.runtime.patches.modules import is_dropout, replica, view
+from lit_rlhf.runtime.patches.modules import SKIP, is_dropout, replica, view
 
 INPUTS = torch.arange(6.0).view(2, 3)
 
@@ -38,6 +38,7 @@ def test_only_changed_modules_and_their_parents_are_copied():
     assert torch.equal(found(INPUTS), 2 * model(INPUTS))
     assert [a is b for a, b in zip(found.modules(), model.modules(), strict=True)] == [False, False, True, True]
     assert view(model, lambda module: None) is model
+    assert view(model, lambda module: SKIP if module is model[0] else {})[0] is model[0]
 
 
 def test_a_module_that_stands_in_two_places_is_copied_once():
