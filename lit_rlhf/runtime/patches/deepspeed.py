@@ -52,7 +52,7 @@ def shard_while_loading(strategy: DeepSpeedStrategy) -> Iterator[None]:
 def correct_engine(engine: "DeepSpeedEngine") -> None:
     engine.backward = partial(engine.backward, scale_wrt_gas=False)  # Lightning has already divided the loss
     if engine.zero_optimization_stage() < 3:
-        engine.optimizer.check_grad_overflow = True  # off in bf16, where NaN would reach the weights
+        engine.optimizer.check_grad_overflow = True  # unless it is on, NaN reaches the weights
 
 
 def skip_next_step(engine: "DeepSpeedEngine") -> None:

@@ -1,5 +1,6 @@
 """Each correction, on a module that has none of our other code, beside the behaviour that it corrects."""
 
+import math
 import os
 import shutil
 
@@ -17,14 +18,10 @@ from tests.runs import make_trainer
 class Slope(L.LightningModule):
     """Each step has a gradient of 1, and so moves the weight by 0.5."""
 
-    def __init__(self, corrected=True, skipped=None, base=None):
+    def __init__(self, corrected=True, skipped=None, poisoned=None, base=None):
         super().__init__()
-        self.layer, self.corrected, self.skipped, self.base = (
-            torch.nn.Linear(1, 1, bias=False),
-            corrected,
-            skipped,
-            base,
-        )
+        self.corrected, self.skipped, self.poisoned, self.base = corrected, skipped, poisoned, base
+        self.layer = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.zeros_(self.layer.weight)
 
     def setup(self, stage):
@@ -36,14 +33,13 @@ class Slope(L.LightningModule):
             raise StopIteration([model.norm.weight.numel() for model in (inside, outside)])
 
     def on_fit_start(self):
-        self.checked_before = self.trainer.model.optimizer.check_grad_overflow
         if self.corrected:
             patches.correct_engine(self.trainer.model)
 
     def training_step(self, batch, batch_idx):
         if batch_idx == self.skipped:
             patches.skip_next_step(self.trainer.model)
-        return self.layer(batch).sum()
+        return self.layer(batch).sum() * (math.nan if batch_idx == self.poisoned else 1)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.5)
@@ -51,17 +47,15 @@ class Slope(L.LightningModule):
 
 def trained(strategy="zero2", **options):
     module = Slope(**options)
-    trainer = make_trainer(
-        strategy=make_strategy(strategy), devices=1, accumulate_grad_batches=2, precision="bf16-mixed"
-    )
+    trainer = make_trainer(strategy=make_strategy(strategy), devices=1, accumulate_grad_batches=2)
     trainer.fit(module, torch.utils.data.DataLoader(torch.ones(4, 1)))
-    return module.layer.weight.item(), module.checked_before, trainer.model.optimizer.check_grad_overflow
+    return module.layer.weight.item()
 
 
 def engines(base):
     from deepspeed.ops import __compatible_ops__
 
-    found = [trained(corrected=False), trained(), trained(skipped=1)]
+    found = [trained(corrected=False), trained(), trained(skipped=1), trained(poisoned=1)]
     try:
         trained("zero3", base=base)
     except StopIteration as stop:
@@ -70,10 +64,9 @@ def engines(base):
 
 @pytest.mark.slow
 def test_the_engine_divides_the_loss_once_skips_a_step_and_shards_what_loads(base):
-    (stock, corrected, skipping), sizes, shared_memory = launch(engines, 1, base)
-    assert stock == (-0.5, False, False)  # if this changes, the correction has to go
-    assert corrected == (-1.0, False, True)
-    assert skipping[0] == -0.5
+    (stock, corrected, skipping, poisoned), sizes, shared_memory = launch(engines, 1, base)
+    assert stock == -0.5  # if this changes, the correction has to go
+    assert (corrected, skipping, poisoned) == (-1.0, -0.5, -0.5)
     assert sizes == [0, 32] and not shared_memory
 
 
