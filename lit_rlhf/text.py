@@ -22,7 +22,7 @@ def encode_start(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids if ids[: len(opening)] == opening else opening + ids
 
 
-def opening_ids(tokenizer: Tokenizer) -> list[int]:
+def opening_ids(tokenizer: Tokenizer | PreTrainedTokenizerBase) -> list[int]:
     """The special tokens that the tokenizer puts before any text."""
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         return []

@@ -69,7 +69,7 @@ class Network(nn.Module):
 
     def noiseless_model(self) -> Any:
         """What a pass calls. After validation, Lightning restores train mode without calling `train`."""
-        return _eval_view(self.model) if self.needs_eval_mode and self.model.training else self.model
+        return eval_view(self.model) if self.needs_eval_mode and self.model.training else self.model
 
     def sampling_model(self, *, gather: bool) -> AbstractContextManager[nn.Module]:
         return sampling_model(self.model, gather=gather)
@@ -92,8 +92,8 @@ def packed_hidden(model: nn.Module, packing: Packing) -> Tensor:
 def sampling_model(model: nn.Module, *, gather: bool) -> Iterator[nn.Module]:
     """A stand-in for `model`, in eval mode. Gathering is a collective; after it, each rank runs alone."""
     with torch.no_grad():
-        yield replicate(model) if gather and is_sharded(model) else _eval_view(model)
+        yield replicate(model) if gather and is_sharded(model) else eval_view(model)
 
 
-def _eval_view(model: nn.Module) -> nn.Module:
+def eval_view(model: nn.Module) -> nn.Module:
     return view(model, lambda module: {}).eval()

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
 from lit_rlhf.models.loading import hub_options, quietly
+from lit_rlhf.models.network import eval_view
 from lit_rlhf.models.padded import with_pad_id
 from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding, check_template
 from lit_rlhf.rewards.messages import Content, text_of
@@ -68,7 +69,6 @@ class Classifier:
         rows = [
             row if row["input_ids"] else {key: [self._filler * (key == "input_ids")] for key in row} for row in rows
         ]
-        self.model.eval()
         if self._pads_safely is None:
             self._pads_safely = self._padding_changes_nothing()
 
@@ -90,7 +90,8 @@ class Classifier:
         return bool((alone - padded).abs().max() <= tolerance * alone.abs().max())
 
     def _forward(self, rows: list[Encoding]) -> Tensor:
-        model, pad = with_pad_id(self.model, [row["input_ids"][-1] for row in rows])
+        model = eval_view(self.model) if any(part.training for part in self.model.modules()) else self.model
+        model, pad = with_pad_id(model, [row["input_ids"][-1] for row in rows])
         device = self.model.device
         rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]
         width = max(len(row["input_ids"]) for row in rows)

@@ -55,6 +55,7 @@ def test_a_model_with_another_vocabulary_scores_as_by_hand_alone(side, pad_token
     expected = [by_hand(model, tokenizer.encode(f"<s><user>hi</s><assistant>{reply}</s>")).item() for reply in REPLIES]
     samples = [sample(reply, [{"role": "user", "content": "hi"}]) for reply in REPLIES]
     assert totals(RewardModel(model.train(), tokenizer=tokenizer), samples) == pytest.approx(expected, abs=1e-5)
+    assert model.training  # the pass was in eval mode, and the model was left alone
     assert model.config.pad_token_id == pad_token_id
 
 
