@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lit_rlhf.callbacks import ShowSamples, show_samples
 from tests.processes.jobs import LORA, train
-from tests.processes.launch import Job
+from tests.processes.launch import shared_ranks
 from tests.tiny import LETTERS, make_tokenizer, save_model
 
 
@@ -30,7 +30,7 @@ def completions(folder):
 @pytest.mark.parametrize(("strategy", "module"), [("fsdp2", {"lora": LORA}), ("zero3", {"lockstep": True})])
 def test_two_ranks_show_and_log_what_one_does(tmp_path, strategy, module):
     policy = save_model(tmp_path / "policy", tokenizer=make_tokenizer(LETTERS))
-    both = Job(watch, 2, policy, strategy, tmp_path / "two", module).results()
+    both = shared_ranks(strategy).run(watch, policy, strategy, tmp_path / "two", module)
     alone = watch(policy, "single", tmp_path / "one", {"lora": module.get("lora")})
     assert both == [alone, alone] and len(alone) == 2
     assert completions(tmp_path / "two") == completions(tmp_path / "one")

@@ -1,16 +1,19 @@
 """Any checkpoint becomes a folder that transformers loads alone, and a module again."""
 
 import functools
+import time
+from unittest import mock
 
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from lit_rlhf import GRPO, PPO, LoRA, UsageError
+from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints.export import export_checkpoint
 from tests.processes.jobs import LORA, SaveEachStep, set_up, train
-from tests.processes.launch import launch_shared
+from tests.processes.launch import launch_shared, shared_ranks
 from tests.runs import never_ties, sgd
 from tests.tiny import CHAT_TEMPLATE, LETTERS, make_model, make_tokenizer, save_model
 
@@ -78,6 +81,48 @@ def export_on_rank_zero_alone(base, strategy, folder):
 def test_one_rank_can_read_an_fsdp2_folder_without_the_others(base, tmp_path):
     launch_shared(export_on_rank_zero_alone, base, "fsdp2", tmp_path)
     assert torch.equal(logits(tmp_path / "saved"), logits(tmp_path / "live"))
+
+
+def exported_slowly(base, strategy, folder, by_callback):
+    """Whether the folder is whole when this rank goes on, though rank 0 is slow to write."""
+    save = PreTrainedModel.save_pretrained
+
+    def save_late(*arguments, **options):
+        time.sleep(0.5)
+        save(*arguments, **options)
+
+    callbacks = [ExportCallback(str(folder))] if by_callback else []
+    trainer, model, data, _ = set_up(base, strategy, max_steps=1, callbacks=callbacks)
+    with mock.patch.object(PreTrainedModel, "save_pretrained", save_late):
+        trainer.fit(model, datamodule=data)
+        if not by_callback:
+            model.export(folder)
+    return (folder / "model.safetensors").exists() and (folder / "tokenizer.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "by_callback"), [("ddp", True), ("zero3", False), ("fsdp2", False)])
+def test_no_rank_goes_on_before_the_export_is_whole(base, tmp_path, strategy, by_callback):
+    assert shared_ranks(strategy).run(exported_slowly, base, strategy, tmp_path, by_callback) == [True, True]
+
+
+def exported_where_needed(base, strategy, folder):
+    """Only sharded weights need every rank."""
+    trainer, model, data, _ = set_up(base, strategy, max_steps=1)
+    trainer.fit(model, datamodule=data)
+    try:
+        if trainer.is_global_zero or strategy != "ddp":
+            model.export(folder)
+    except UsageError as error:
+        return str(error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_a_folder_that_rank_zero_refuses_keeps_no_rank_waiting(base, tmp_path, strategy):
+    (tmp_path / "file").touch()
+    first, second = shared_ranks(strategy).run(exported_where_needed, base, strategy, tmp_path / "file")
+    assert "it is a file" in first and second is None
 
 
 def test_export_carries_the_datas_chat_template_and_leaves_training_as_it_was(base, tmp_path):

@@ -1,5 +1,6 @@
 """Slow imports and builds, done once in the process that all ranks are forked from. It must start no thread."""
 
+import contextlib
 import gc
 import importlib
 
@@ -13,11 +14,23 @@ MODULES = [
     "tests.processes.launch",
     "transformers.models.llama.modeling_llama",
 ]
+# What the libraries import in the middle of a run. Other versions of them may lack some.
+LAZY_MODULES = [
+    "deepspeed.module_inject.auto_ep_config",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.quantization.config",
+    "torch.distributed._tensor",
+    "torch.distributed.checkpoint.state_dict",
+    "transformers.optimization",
+]
 
 
 def load():
     for name in MODULES:
         importlib.import_module(name)
+    for name in LAZY_MODULES:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
 
     from deepspeed.ops import __compatible_ops__
     from deepspeed.ops.op_builder import CPUAdamBuilder
