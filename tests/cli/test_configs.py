@@ -75,10 +75,10 @@ def shrink_data(data, stand_ins):
 
 def fit_shrunk(paths, stand_ins):
     class Shrunk(CLI):
-        @staticmethod
-        def subcommands():
-            """Only those that the command needs in order to start, because each parser is slow to build."""
-            return {name: CLI.subcommands()[name] for name in ("fit", "predict")}
+        def setup_parser(self, *arguments):
+            """Only the subcommands that the command needs in order to start, because each is slow to build."""
+            self.subcommands = lambda: {name: CLI.subcommands()[name] for name in ("fit", "predict")}
+            super().setup_parser(*arguments)
 
         def before_instantiate_classes(self):
             super().before_instantiate_classes()
