@@ -55,6 +55,7 @@ class Mine(GRPO):
     [
         (GRPO, "learning_rate", "lr"),
         (GRPO, "kl_coeff", "kl_coef"),
+        (GRPO, "temperature", "sampling.temperature"),
         (PPO, "gae_lamda", "gae_lambda"),
         (SFT, "warmup", "warmup_steps"),
         (DPO, "betta", "beta"),
@@ -78,7 +79,7 @@ def test_a_subclass_may_take_keywords_of_its_own_and_they_are_its_hyperparameter
 def test_an_option_that_is_set_on_the_module_reaches_its_part():
     module = make_module()
     module.group_size, module.lr = 7, 0.5
-    assert (module.collector.group_size, module.optimization.lr) == (7, 0.5)
+    assert (module.collector.group_size, module._optimization.lr) == (7, 0.5)
 
 
 def test_the_version_is_a_release_number():

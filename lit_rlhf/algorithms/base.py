@@ -33,10 +33,13 @@ from lit_rlhf.runtime.callback import Runtime
 from lit_rlhf.runtime.guarded_io import describe_strategy
 from lit_rlhf.runtime.patches.lightning import constructor_arguments, instantiate, set_hyperparameters, trainer_of
 from lit_rlhf.runtime.protocols import Veto
+from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded, shard_fully
 from lit_rlhf.strategies.zero import finish_prefetch, match_engine_dtype, sharded_loading, zero_stage
+
+_NETWORKS = ("policy", "reference", "critic")
 
 
 @with_options
@@ -67,8 +70,9 @@ class PolicyModule(LightningModule):
     logs_each_step = False  # otherwise, `track`ed metrics are means over an epoch
     tokenizer, model_kwargs, lora = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
     gradient_checkpointing, fast_path, head_bytes = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
-    lr, weight_decay, lr_multipliers = OptionOf("optimization"), OptionOf("optimization"), OptionOf("optimization")
-    warmup_steps, lr_decay = OptionOf("optimization"), OptionOf("optimization")
+    lr, weight_decay, lr_multipliers = OptionOf("_optimization"), OptionOf("_optimization"), OptionOf("_optimization")
+    warmup_steps, lr_decay = OptionOf("_optimization"), OptionOf("_optimization")
+    optimizer_settings = OptionOf("_optimization")
 
     def __init__(
         self,
@@ -93,40 +97,54 @@ class PolicyModule(LightningModule):
         set_hyperparameters(self, plain(constructor_arguments(self)))
         if seed is not None:
             require_count("seed", seed, minimum=0)
-        self.optimization = Optimization(**options_of(Optimization, locals()))
+        self._optimization = Optimization(**options_of(Optimization, locals()))
         self.networks = self.networks_class(**options_of(Networks, locals()))
         self.heartbeat = Heartbeat()
         self.meters: dict[bool, Meters] = defaultdict(Meters)  # by whether the Trainer is training
         self.prompt_format: dict[str, Any] = {}  # of the data, for `generate` and `export`
         self.seed, self._given_seed = torch.initial_seed() if seed is None else seed, seed
-        self._paths_chosen = False
+        self._built = self._paths_chosen = False
         self._exact_buffers: dict[str, Tensor] = {}
 
     def __getattr__(self, name: str) -> Any:
-        networks = vars(self).get("networks")
-        if name not in ("policy", "reference", "critic") or networks is None or networks.loaded:
+        if name not in _NETWORKS or vars(self).get("_built", True) or name in dict(self.named_children()):
             return super().__getattr__(name)
-        if name == "policy" and isinstance(networks.source, nn.Module):  # it is in memory already
-            return networks.wrap_policy(unwrap(networks.source))
+        if name == "policy" and isinstance(self.networks.source, nn.Module) and not self.lora:  # nothing is to be added
+            return self.networks.wrap_policy(unwrap(self.networks.source))
         raise AttributeError(f"`{name}` is not loaded yet. A Trainer loads it, and so does `configure_model()`.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _NETWORKS and vars(self).get("_built"):  # or a replaced policy would train, and the old one sample
+            setattr(self.networks, name, value)
 
     @property
     def attached_trainer(self) -> Trainer | None:
         return trainer_of(self)
 
     def build(self) -> None:
-        """Load the networks, once. Each becomes a submodule, which is how strategies and checkpoints find it."""
-        if self.networks.loaded:
+        """Load the networks, once."""
+        if self._built:
             return
         self.seed = self.heartbeat.ranks.gather(torch.initial_seed() if self._given_seed is None else self.seed)[0]
-        self.networks.load(self.seed, partial(sharded_loading, self.attached_trainer))
-        self.policy, self.reference = self.networks.policy, self.networks.reference
-        if self.networks.critic:
-            self.critic = self.networks.critic
+        self._built, self.networks.loading = True, partial(sharded_loading, self.attached_trainer)
+        try:
+            with torch.inference_mode(False), seeded(self.seed, "new weights"):
+                self.build_networks()
+        except BaseException:
+            self._built = False
+            raise
+        finally:
+            self.networks.loading = nullcontext
         stored = nn.Module.state_dict(self)
         buffers = {name: b for name, b in self.named_buffers() if name not in stored and b.dtype == torch.float32}
         self._exact_buffers = {name: buffer.clone() for name, buffer in buffers.items()}
         match_engine_dtype(self, self.attached_trainer)
+
+    def build_networks(self) -> None:
+        """Subclasses add theirs after calling this. Each is a submodule, so that strategies and checkpoints find it."""
+        self.networks.load_policy()
+        self.policy, _ = self.networks.policy, self.tokenizer  # a wrong one is reported before more models load
 
     def configure_model(self) -> None:
         self.build()
@@ -192,12 +210,8 @@ class PolicyModule(LightningModule):
         """Whether to drop the gradients just accumulated. Called on every rank, which must all agree."""
         return False
 
-    @property
-    def optimizer_settings(self) -> list[dict[str, Any]]:
-        return self.optimization.group_settings
-
     def configure_optimizers(self) -> Any:
-        return self.optimization.configure(self.trainer, self, self.own_rates())
+        return self._optimization.configure(self.trainer, self, self.own_rates())
 
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None

@@ -15,8 +15,7 @@ from lit_rlhf.errors import require_number
 from lit_rlhf.experience import Batch
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
-from lit_rlhf.models.networks import ReferenceSpec
-from lit_rlhf.options import options_of, with_options
+from lit_rlhf.options import passed_on, with_options
 
 
 @with_options
@@ -51,9 +50,13 @@ class DPO(OfflineModule):
         lr_decay: Decay = "constant",
         lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(**options_of(PolicyModule, locals()))
+        super().__init__(**passed_on(PolicyModule, locals()))
         require_number("beta", beta, positive=True)
-        self.networks.reference_spec, self.beta = ReferenceSpec(reference), beta
+        self._reference_source, self.beta = [reference], beta  # in a list, a module is no submodule
+
+    def build_networks(self) -> None:
+        super().build_networks()
+        self.reference = self.networks.load_reference(*self._reference_source)
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         pairs = self.reader(settings).pairs(data, stage)

@@ -16,7 +16,7 @@ from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.functional.sequences import Aggregation
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
-from lit_rlhf.options import options_of, with_options
+from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.types import Sampler, Sampling
 
@@ -106,7 +106,7 @@ class GRPO(OnPolicyModule):
         lr_decay: Decay = "constant",
         lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(**options_of(OnPolicyModule, locals()))
+        super().__init__(**passed_on(OnPolicyModule, locals()))
         require_choice("advantage", advantage, _ADVANTAGES)
         require_choice("objective", objective, _OBJECTIVES)
         require(

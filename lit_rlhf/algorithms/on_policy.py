@@ -26,9 +26,8 @@ from lit_rlhf.functional.sequences import Aggregation
 from lit_rlhf.generation.sampler import LocalSampler
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
-from lit_rlhf.models.networks import ReferenceSpec
 from lit_rlhf.models.policy import PolicyOutput
-from lit_rlhf.options import OptionOf, options_of, with_options
+from lit_rlhf.options import OptionOf, passed_on, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.rewards.shaping import ScoreShaper
 from lit_rlhf.rollout.round import Group, Round
@@ -77,7 +76,7 @@ class OnPolicyModule(SamplingModule):
     """
 
     reference: Any
-    early_stop_kl, max_ratio = OptionOf("limits"), OptionOf("limits")
+    early_stop_kl, max_ratio = OptionOf("_step_limits"), OptionOf("_step_limits")
 
     def __init__(
         self,
@@ -127,7 +126,7 @@ class OnPolicyModule(SamplingModule):
         lr_decay: Decay = "constant",
         lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(**options_of(SamplingModule, locals()))
+        super().__init__(**passed_on(SamplingModule, locals()))
         require_number("entropy_coef", entropy_coef)
         require_choice("aggregation", aggregation, get_args(Aggregation))
         for name, limit in {"reward_clip": reward_clip, "importance_cap": importance_cap}.items():
@@ -143,13 +142,12 @@ class OnPolicyModule(SamplingModule):
                 "biased and can be exploited. Watch `kl/reference`, or set `kl_estimator: full`."
             )
         self.reference_refresh = 1 if kl_to == "sampler" else reference_refresh
-        if self.kl.needs_model:
-            self.networks.reference_spec = ReferenceSpec(reference, refreshed=bool(self.reference_refresh))
+        self._reference_source = [reference]  # in a list, a module is no submodule
         self.shaper = ScoreShaper(
             clip=reward_clip, normalize=normalize_rewards, missing_eos_penalty=missing_eos_penalty
         )
         self.entropy_coef, self.aggregation, self.mask_truncated = entropy_coef, aggregation, mask_truncated
-        self.importance_cap, self.limits = importance_cap, StepLimits(early_stop_kl, max_ratio)
+        self.importance_cap, self._step_limits = importance_cap, StepLimits(early_stop_kl, max_ratio)
         self._updates_per_round = 1
 
     @property
@@ -161,9 +159,14 @@ class OnPolicyModule(SamplingModule):
         require(not value or self.kl.initial_coef, "There is no reference: start with a `kl_coef` above 0.")
         self.kl.coef = value
 
+    def build_networks(self) -> None:
+        super().build_networks()
+        needed, refreshed = self.kl.needs_model, bool(self.reference_refresh)
+        self.reference = self.networks.load_reference(*self._reference_source, refreshed=refreshed) if needed else None
+
     def attach(self) -> None:
         super().attach()
-        self.limits.reset()
+        self._step_limits.reset()
 
     def default_callbacks(self) -> list[type[Callback]]:
         return [*super().default_callbacks(), RolloutCallback, SamplingProgress, SampleLogger, HealthCheck]
@@ -267,7 +270,7 @@ class OnPolicyModule(SamplingModule):
         current = output.logprobs.detach()
         old = current if batch.is_only_step and not batch.policy_lag else batch.old_logprobs
         ratio, drift = (current - old).clamp(max=MAX_LOG_RATIO).exp(), F.kl_k3(old, current)
-        self.limits.add(ratio, drift, batch.mask)
+        self._step_limits.add(ratio, drift, batch.mask)
         self.track("policy/entropy", output.entropy, batch.mask)
         self.track("policy/ratio", ratio, batch.mask)
         self.track("kl/old_policy", drift, batch.mask)
@@ -291,7 +294,7 @@ class OnPolicyModule(SamplingModule):
         return loss
 
     def vetoes_step(self) -> Veto:
-        return self.limits.veto(self.heartbeat.ranks)
+        return self._step_limits.veto(self.heartbeat.ranks)
 
     def run_state(self) -> dict[str, Any]:
         return super().run_state() | {"kl": self.kl.state_dict(), "scores": self.shaper.state_dict()}

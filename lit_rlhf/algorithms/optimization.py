@@ -46,7 +46,7 @@ class Optimization:
             _maker("optimizer", self.optimizer),
             _maker("lr_scheduler", self.lr_scheduler),
         )
-        self.group_settings: list[dict[str, Any]] = []  # of each parameter group, as configured
+        self.optimizer_settings: list[dict[str, Any]] = []  # of each parameter group, as configured
 
     @property
     def _has_schedule(self) -> bool:
@@ -68,7 +68,7 @@ class Optimization:
                 f"`optimizer` sets its own rate, {optimizer.defaults['lr']}; `lr` and `weight_decay` are not used."
             )
         keys = ("lr", "betas", "eps", "weight_decay", "momentum")
-        self.group_settings = [plain({k: group[k] for k in keys if k in group}) for group in optimizer.param_groups]
+        self.optimizer_settings = [plain({k: group[k] for k in keys if k in group}) for group in optimizer.param_groups]
         if self.lr_scheduler:
             scheduler = self.lr_scheduler(optimizer)
             require(

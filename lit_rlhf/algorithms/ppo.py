@@ -17,8 +17,7 @@ from lit_rlhf.functional.sequences import Aggregation
 from lit_rlhf.models.critic import Critic
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
-from lit_rlhf.models.networks import CriticSpec
-from lit_rlhf.options import options_of, with_options
+from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.strategies.zero import zero_stage
 from lit_rlhf.types import Sampler, Sampling
@@ -110,7 +109,7 @@ class PPO(OnPolicyModule):
         lr_decay: Decay = "constant",
         lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(**options_of(OnPolicyModule, locals()))
+        super().__init__(**passed_on(OnPolicyModule, locals()))
         require_number("gamma", gamma, at_most=1)
         require_number("gae_lambda", gae_lambda, at_most=1)
         require_number("value_coef", value_coef)
@@ -122,11 +121,16 @@ class PPO(OnPolicyModule):
         }.items():
             if value is not None:
                 require_number(name, value, positive=name != "critic_lr")
-        self.networks.critic_spec = CriticSpec(critic, pooled=pooled_value, orthogonal=value_init == "orthogonal")
+        self._critic_source = [critic]  # in a list, a module is no submodule
         self.clipping = Clipping(clip, clip_high, dual_clip, ratio_cap)
         self.gamma, self.gae_lambda, self.whiten_advantages = gamma, gae_lambda, whiten_advantages
         self.value_coef, self.value_clip, self.value_init = value_coef, value_clip, value_init
         self.pooled_value, self.critic_lr, self.critic_grad_clip = pooled_value, critic_lr, critic_grad_clip
+
+    def build_networks(self) -> None:
+        super().build_networks()
+        orthogonal = self.value_init == "orthogonal"
+        self.critic = self.networks.load_critic(*self._critic_source, pooled=self.pooled_value, orthogonal=orthogonal)
 
     def attach(self) -> None:
         require(

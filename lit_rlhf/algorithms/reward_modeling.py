@@ -18,7 +18,7 @@ from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.scoring import ScoringNetwork
 from lit_rlhf.models.scoring_networks import ScoringNetworks
-from lit_rlhf.options import options_of, with_options
+from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.reading.examples import ExampleReader, Labelled
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.rewards.classifier import length_limit
@@ -67,7 +67,7 @@ class RewardModeling(OfflineModule):
         lr_decay: Decay = "constant",
         lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(**options_of(PolicyModule, locals()))
+        super().__init__(**passed_on(PolicyModule, locals()))
         check_template(template)
         require(labels is None or bin_values is None, "Set `labels` or `bin_values`, not both.")
         for name, values in (("labels", labels), ("bin_values", bin_values)):

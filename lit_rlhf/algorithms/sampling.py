@@ -20,7 +20,7 @@ from lit_rlhf.errors import as_settings, require, require_count
 from lit_rlhf.metrics import pass_metrics, sample_metrics
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
-from lit_rlhf.options import OptionOf, options_of, with_options
+from lit_rlhf.options import OptionOf, passed_on, with_options
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rollout.collector import Collector, Key
 from lit_rlhf.rollout.round import Round
@@ -80,7 +80,7 @@ class SamplingModule(PolicyModule):
         lr_decay: Decay = "constant",
         lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(**options_of(PolicyModule, locals()))
+        super().__init__(**passed_on(PolicyModule, locals()))
         require_count("val_group_size", val_group_size)
         require_count("best_of", best_of)
         sampling = as_settings("sampling", sampling or Sampling(), Sampling)
@@ -104,16 +104,16 @@ class SamplingModule(PolicyModule):
             context=self._between_steps,
         )
 
-    def build(self) -> None:
-        self.networks.temperature = self.sampling.temperature
-        super().build()
+    def build_networks(self) -> None:
+        super().build_networks()
+        self.policy.temperature = self.sampling.temperature
 
-    @property
-    def prompt_room(self) -> int | None:
+    def prompt_room(self, sampling: Sampling | None = None) -> int | None:
         """The longest prompt that every network can still complete."""
-        return self._room(max(self.sampling.max_new_tokens, self.val_sampling.max_new_tokens))
-
-    def _room(self, new_tokens: int) -> int | None:
+        self.build()
+        new_tokens = max(
+            each.max_new_tokens for each in ([sampling] if sampling else [self.sampling, self.val_sampling])
+        )
         context = self.networks.context_length
         require(
             context is None or new_tokens < context,
@@ -164,7 +164,7 @@ class SamplingModule(PolicyModule):
     def _evaluate(self, batch: PromptBatch, stage: str) -> None:
         rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True)
         passes = pass_metrics(rollout, self.pass_score)
-        for name, values in {**rollout.metrics, **sample_metrics(rollout), **passes}.items():
+        for name, values in {**rollout.reward_metrics, **sample_metrics(rollout), **passes}.items():
             self.track(f"{stage}/{name}", values)
         if not self.trainer.sanity_checking:
             for observer in observers(self.trainer):
@@ -188,8 +188,7 @@ class SamplingModule(PolicyModule):
             seed: Another one gives other samples.
         """
         require_count("best_of", best_of)
-        self.build()
-        room = self._room(sampling.max_new_tokens) if sampling else self.prompt_room
+        room = self.prompt_room(sampling)
         rendered = PromptDataModule(**self.prompt_format).render(prompts, self.tokenizer, room=room)
         if not rendered:
             return []

@@ -15,7 +15,7 @@ from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
-from lit_rlhf.options import options_of, with_options
+from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.reading.examples import Demonstration
 
 
@@ -42,7 +42,7 @@ class SFT(OfflineModule):
         lr_decay: Decay = "constant",
         lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
-        super().__init__(**options_of(PolicyModule, locals()))
+        super().__init__(**passed_on(PolicyModule, locals()))
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         return [_example(each) for each in self.reader(settings).demonstrations(data, stage)]

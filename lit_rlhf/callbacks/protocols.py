@@ -21,12 +21,13 @@ class OnPolicyAlgorithm(Protocol):
     collector: Collector
     shaper: ScoreShaper
     seed: int
-    prompt_room: int | None
     prompt_format: dict[str, Any]
     kl_coef: float
     mask_truncated: bool
     importance_cap: float | None
     reference_refresh: int | None
+
+    def prompt_room(self) -> int | None: ...
 
     def roll_out(self, prompts: Sequence[Prompt], *, key: Key, held_out: bool = False, **options: object) -> Round: ...
 

@@ -2,7 +2,6 @@
 
 import copy
 import time
-from itertools import islice
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
@@ -14,6 +13,7 @@ from lit_rlhf.data.steps import planned_steps, trainer_state
 from lit_rlhf.errors import require
 from lit_rlhf.metrics import sample_metrics
 from lit_rlhf.rollout.round import Group
+from lit_rlhf.types import Prompt
 
 _PROMPTS_IN_ESTIMATE = 256
 
@@ -46,19 +46,26 @@ class RolloutCallback(Callback):
         self, trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule
     ) -> tuple[list[Group], int]:
         """The round, which is a list of its groups, and the prompt cursor after it."""
-        prompts, state = data.stream(data.cursor, module.seed), trainer_state(trainer)
+        cursor = data.cursor
+
+        def take(count: int) -> list[Prompt]:
+            nonlocal cursor
+            prompts, cursor = data.take(count, cursor=cursor, seed=module.seed)
+            return prompts
+
+        prompts, state = take(data.prompts_per_round), trainer_state(trainer)
         rollout = module.collector.collect(
-            prompts, data.prompts_per_round, seed=module.seed, number=data.rounds, state=state
+            prompts, seed=module.seed, number=data.rounds, more_prompts=take, state=state
         )
         tokens = sum(len(sample.episode.ids) for group in rollout.sampled for sample in group)
         timings = {f"time/{phase}": spent for phase, spent in rollout.seconds.items()}
         timings["speed/sampled_tokens"] = tokens / rollout.seconds["sample"]
-        for metrics in (rollout.metrics, sample_metrics(rollout.sampled), timings):  # of replaced groups too
+        for metrics in (rollout.reward_metrics, sample_metrics(rollout.sampled), timings):  # of replaced groups too
             for name, values in metrics.items():
                 module.track(name, values)
         for observer in observers(trainer):
             observer.on_samples(trainer, module, "train", rollout.sampled)
-        return rollout, data.cursor + len(rollout.sampled)
+        return rollout, cursor
 
 
 def _plan(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> str:
@@ -68,7 +75,7 @@ def _plan(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModul
     share = (rounds or 1) * data.prompts_per_round / data.num_prompts
     completions = -(-data.prompts_per_round * size // data.updates_per_round)
     rows = -(-completions // (trainer.world_size * trainer.accumulate_grad_batches))
-    prompts = islice(data.stream(0, module.seed), min(data.num_prompts, _PROMPTS_IN_ESTIMATE))
+    prompts, _ = data.take(min(data.num_prompts, _PROMPTS_IN_ESTIMATE), cursor=0, seed=module.seed)
     copies = min(rows, data.prompts_per_round, -(-(rows - 1) // size) + 1) if module.networks.policy.fast else rows
     tokens = copies * max(len(prompt.ids) for prompt in prompts) + rows * new_tokens
     return (

@@ -51,7 +51,9 @@ class ShowSamples(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, data = on_policy(pl_module), experience_data(trainer)
         if self.prompts:
-            self._rendered = data.render(self.prompts[: self.shown], module.networks.tokenizer, room=module.prompt_room)
+            self._rendered = data.render(
+                self.prompts[: self.shown], module.networks.tokenizer, room=module.prompt_room()
+            )
         else:
             training, _ = data.take(min(self.shown, data.num_prompts), cursor=0, seed=module.seed)
             self._rendered = data.held_out("validate")[: self.shown] or training

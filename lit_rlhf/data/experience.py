@@ -1,6 +1,5 @@
 """The data module of the on-policy algorithms."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, Literal, Protocol, cast
 
@@ -13,7 +12,7 @@ from lit_rlhf.data.prompt_module import Data, PromptDataModule
 from lit_rlhf.data.steps import Loader, micro_batches
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
-from lit_rlhf.options import options_of, with_options
+from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.seeds import permutation
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.types import Prompt, Tokenizer
@@ -26,9 +25,10 @@ class Learner(Protocol):
     """What the data module asks of a module."""
 
     tokenizer: Tokenizer
-    prompt_room: int | None
     group_size: int
     seed: int
+
+    def prompt_room(self) -> int | None: ...
 
     def loss_weights(self, step: Experience) -> Tensor: ...
 
@@ -67,7 +67,7 @@ class ExperienceDataModule(PromptDataModule):
         max_prompt_tokens: int | None = None,
         overlong: Literal["error", "drop", "cut"] = "error",
     ) -> None:
-        super().__init__(**options_of(PromptDataModule, locals()))
+        super().__init__(**passed_on(PromptDataModule, locals()))
         require_count("prompts_per_round", prompts_per_round)
         require_count("updates_per_round", updates_per_round)
         require_count("epochs_per_round", epochs_per_round)
@@ -91,7 +91,7 @@ class ExperienceDataModule(PromptDataModule):
         return self.val_prompts is not None or self.val_share > 0
 
     def attach(self, module: Learner) -> None:
-        self.open(module.tokenizer, room=module.prompt_room)
+        self.open(module.tokenizer, room=module.prompt_room())
         if self._trainer.state.fn != "fit":
             return
         require(self.num_prompts, "There is nothing to train on: set `prompts`.")
@@ -108,10 +108,6 @@ class ExperienceDataModule(PromptDataModule):
         taken = global_step - self._first_step
         inside = self.experience is not None and taken < self.steps_per_epoch()
         return (self.rounds - 1, taken) if inside else (self.rounds, 0)
-
-    def stream(self, cursor: int, seed: int) -> Iterator[Prompt]:
-        """The training prompts from `cursor` on, without end."""
-        return (self.take(1, cursor=position, seed=seed)[0][0] for position in itertools.count(cursor))
 
     def fill(self, experience: Experience, cursor: int) -> None:
         """Begin a round with this experience, which took the prompts up to `cursor`."""

@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sized
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -23,31 +22,18 @@ from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
 from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen_trainable
-from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import full_shape, full_tensor
 
 PROBE_VOCABULARY = 997
 
 
-@dataclass(frozen=True)
-class ReferenceSpec:
-    source: ModelSource | None = None  # by default, the policy as it starts
-    refreshed: bool = False  # whether it will be set to the policy during the run
-
-
-@dataclass(frozen=True)
-class CriticSpec:
-    source: ModelSource | None = None  # by default, a head on the policy's trunk
-    pooled: bool = False
-    orthogonal: bool = False
-
-
 class Networks:
-    """A policy, and the reference and critic that an algorithm asks for. Nothing is loaded before `load`.
+    """A policy, and the reference and critic that an algorithm asks for. Only the `load_` methods load a model.
 
     Attributes:
         fingerprints: By setting, a few values of the weights as they were loaded.
+        loading: Each model is read inside this context, where a strategy may shard it.
         snapshots: The names of frozen parameters that have no source to be loaded from again.
     """
 
@@ -68,15 +54,11 @@ class Networks:
         self.source, self._tokenizer_source = policy, tokenizer
         self.model_kwargs, self.lora = dict(model_kwargs or {}), lora and as_settings("lora", lora, LoRA)
         self.gradient_checkpointing, self.fast_path, self.head_bytes = gradient_checkpointing, fast_path, head_bytes
-        self.temperature = 1.0
-        self.reference_spec: ReferenceSpec | None = None
-        self.critic_spec: CriticSpec | None = None
         self.reference: Reference | None = None
         self.critic: Critic | None = None
         self.fingerprints: dict[str, Tensor] = {}
         self.snapshots: set[str] = set()
-        self.loaded = False
-        self._loading: Callable[[], AbstractContextManager] = nullcontext
+        self.loading: Callable[[], AbstractContextManager] = nullcontext
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -89,22 +71,9 @@ class Networks:
         base = adapters.adapter_base(name, self.model_kwargs) if name and os.path.isdir(name) else None
         return load_tokenizer(name if given is None else given, self.model_kwargs, fallback=base or name)
 
-    def load(self, seed: int = 0, loading: Callable[[], AbstractContextManager] = nullcontext) -> None:
-        """New weights follow from `seed`. Each model is read inside `loading()`, where a strategy may shard it."""
-        self._loading = loading
-        try:
-            with torch.inference_mode(False), seeded(seed, "new weights"):
-                self.policy = self._load_policy()
-                _ = self.tokenizer  # a wrong one is reported now, and not after the other models have loaded
-                self.reference = self._load_reference(self.reference_spec) if self.reference_spec else None
-                self.critic = self._load_critic(self.critic_spec) if self.critic_spec else None
-        finally:
-            self._loading = nullcontext
-        self.loaded = True
-
     def by_name(self) -> dict[str, Network]:
         """Those that hold a model of their own."""
-        found = {"policy": self.policy, "reference": self.reference, "critic": self.critic and self.critic.trunk}
+        found = {"policy": self.policy, "reference": self.reference, "critic": getattr(self.critic, "trunk", None)}
         return {name: network for name, network in found.items() if isinstance(network, Network)}
 
     @property
@@ -130,25 +99,25 @@ class Networks:
 
     def wrap_policy(self, model: nn.Module) -> Network:
         if "policy" not in vars(self) or self.policy.model is not model:
-            options: dict[str, Any] = {"temperature": self.temperature, "head_bytes": self.head_bytes}
-            self.policy = Policy(model, gradient_checkpointing=self.gradient_checkpointing, **options)
+            self.policy = Policy(model, head_bytes=self.head_bytes, gradient_checkpointing=self.gradient_checkpointing)
         return self.policy
 
-    def _load_policy(self) -> Network:
-        policy = self.wrap_policy(self._open("policy", self.source))
-        policy.zero_dropout()  # of an adapter that was added since a model in memory was wrapped
-        return policy
+    def load_policy(self) -> None:
+        self.policy = self.wrap_policy(self._open("policy", self.source))
+        self.policy.zero_dropout()  # of an adapter that was added since a model in memory was wrapped
 
-    def _load_reference(self, spec: ReferenceSpec) -> Reference:
-        """The cheapest one that is right: the policy's own base under LoRA, or else the source loaded again."""
-        policy, source = self.policy, spec.source
+    def load_reference(self, source: ModelSource | None = None, *, refreshed: bool = False) -> Reference:
+        """The cheapest one that is right: the policy's own base under LoRA, or else the source loaded again.
+
+        By default it is the policy as it starts. `refreshed` says that it will be set to the policy during the run.
+        """
+        policy = self.policy
         is_start = source is None or source is self.source or (isinstance(source, str) and source == self.source)
-        reference: Reference
         if is_start and adapters.has_adapter(policy.model):
             began_adapted = not vars(policy.model).pop("starts_as_base", False)
-            reference = AdapterReference(policy, copy_adapter=spec.refreshed or began_adapted)
+            self.reference = AdapterReference(policy, copy_adapter=refreshed or began_adapted)
         elif is_start and isinstance(self.source, nn.Module):
-            reference = FrozenPolicy(copy.deepcopy(policy.model), like=policy)
+            self.reference = FrozenPolicy(copy.deepcopy(policy.model), like=policy)
         else:
             model = self._open("reference", self.source if source is None else source, trains=False)
             sizes = vocabulary_size(model), vocabulary_size(policy.model)
@@ -156,25 +125,28 @@ class Networks:
                 None in sizes or sizes[0] == sizes[1],
                 f"`reference` has {sizes[0]} tokens, but the policy has {sizes[1]}.",
             )
-            reference = FrozenPolicy(model, like=policy)
-            if not spec.refreshed:
-                return reference
+            self.reference = FrozenPolicy(model, like=policy)
+            if not refreshed:
+                return self.reference
             require(
-                list(dict(reference.named_parameters())) == list(dict(policy.named_parameters())),
+                list(dict(self.reference.named_parameters())) == list(dict(policy.named_parameters())),
                 "To be refreshed, `reference` must be built like the policy; leave it unset.",
             )
-        holder = reference.named_parameters("reference") if isinstance(reference, FrozenPolicy) else None
-        own = set(map(id, reference.own_parameters()))
-        self.snapshots = {name for name, p in holder or policy.named_parameters("policy") if id(p) in own}
-        return reference
+        name, holder = ("reference", self.reference) if isinstance(self.reference, Policy) else ("policy", policy)
+        own = set(map(id, self.reference.own_parameters()))
+        self.snapshots = {key for key, parameter in holder.named_parameters(name) if id(parameter) in own}
+        return self.reference
 
-    def _load_critic(self, spec: CriticSpec) -> Critic:
-        trunk, score = (None, None) if spec.source is None else self._load_trunk(spec.source)
-        critic = Critic(self._hidden_size(trunk), trunk, pooled=spec.pooled, orthogonal=spec.orthogonal)
+    def load_critic(
+        self, source: ModelSource | None = None, *, pooled: bool = False, orthogonal: bool = False
+    ) -> Critic:
+        """By default, a head on the policy's trunk."""
+        trunk, score = (None, None) if source is None else self._load_trunk(source)
+        self.critic = Critic(self._hidden_size(trunk), trunk, pooled=pooled, orthogonal=orthogonal)
         with torch.no_grad():
             for name, parameter in score.named_parameters() if score else ():
-                critic.head.get_parameter(name).copy_(full_tensor(parameter))
-        return critic
+                self.critic.head.get_parameter(name).copy_(full_tensor(parameter))
+        return self.critic
 
     def _load_trunk(self, source: ModelSource) -> tuple[Trunk, nn.Linear | None]:
         """Also returns a reward model's scalar head."""
@@ -222,7 +194,7 @@ class Networks:
     ) -> Any:
         """The model that `setting` names, with its fingerprint noted and, if it trains, its adapter added."""
         options, frozen = {**self.model_kwargs, **(new_head or {})}, not trains or bool(self.lora)
-        with self._loading():
+        with self.loading():
             model = open_model(source, setting, options, kind=kind, frozen=frozen, new_head=bool(new_head))
         add_adapter = trains and self.lora and not adapters.has_adapter(model)
         # A module that trains whole is overwritten by the checkpoint, whatever its weights are now.

@@ -26,7 +26,7 @@ class ScoringNetworks(Networks):
     def wrap_policy(self, model: torch.nn.Module) -> ScoringNetwork:
         return ScoringNetwork(model, gradient_checkpointing=self.gradient_checkpointing)
 
-    def _load_policy(self) -> ScoringNetwork:
+    def load_policy(self) -> None:
         names = self._outputs
         head = {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
         model = self._open("policy", self.source, kind=transformers.AutoModelForSequenceClassification, new_head=head)
@@ -38,7 +38,7 @@ class ScoringNetworks(Networks):
         template = own if self._template == "auto" else self._template
         bins = self._bin_values and [float(value) for value in self._bin_values]
         model.config.update({**head, "problem_type": None, "reward_template": template, "bin_values": bins})
-        return self.wrap_policy(model)
+        self.policy = self.wrap_policy(model)
 
     def probe_batch(self) -> Experience:
         tokens = range(min(len(self.tokenizer), PROBE_VOCABULARY))

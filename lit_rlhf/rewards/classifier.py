@@ -90,7 +90,7 @@ class Classifier:
         return bool((alone - padded).abs().max() <= tolerance * alone.abs().max())
 
     def _forward(self, rows: list[Encoding]) -> Tensor:
-        model = eval_view(self.model) if any(part.training for part in self.model.modules()) else self.model
+        model: Any = eval_view(self.model) if any(part.training for part in self.model.modules()) else self.model
         model, pad = with_pad_id(model, [row["input_ids"][-1] for row in rows])
         device = self.model.device
         rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]

@@ -35,7 +35,7 @@ _BEFORE_TRAINING = TrainerState()
 class Collector:
     """Owns a round: it samples, scores and replaces tied groups. Every rank calls it with the same prompts.
 
-    The options are those of the modules. Besides them:
+    The `networks` must have been loaded. The options are those of the modules, and these:
 
     Args:
         heartbeat: Connects the ranks. By default there is one.
@@ -78,14 +78,21 @@ class Collector:
                 self.sampler.choose_loop(model, self.networks.probe_batch().prompts, ranks, try_engine=policy.fast)
 
     def collect(
-        self, prompts: Iterable[Prompt], size: int, *, seed: int, number: int, state: TrainerState = _BEFORE_TRAINING
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        seed: int,
+        number: int,
+        more_prompts: Callable[[int], Sequence[Prompt]] = lambda count: [],
+        state: TrainerState = _BEFORE_TRAINING,
     ) -> Round:
-        """Round `number` of a run: `size` groups. Further prompts replace tied ones, up to `refill_tries` times."""
-        stream, tries, varied = iter(prompts), list[Round](), list[bool]()
-        while len(tries) <= self.refill_tries and (taken := list(islice(stream, size - sum(varied)))):
-            tries.append(self.roll_out(taken, key=(seed, "round", number, len(tries)), state=state))
+        """Round `number` of a run. Up to `refill_tries` times, tied groups are replaced by those of `more_prompts`."""
+        size, tries, varied = len(prompts), list[Round](), list[bool]()
+        while not tries or prompts:
+            tries.append(self.roll_out(prompts, key=(seed, "round", number, len(tries)), state=state))
             varied += [not _is_tied(group) for group in tries[-1]]
-        require(len(varied) >= size, f"A round needs {size} prompts, but there are only {len(varied)}.")
+            refill = sum(varied) < size and len(tries) <= self.refill_tries
+            prompts = more_prompts(size - sum(varied)) if refill else []
         sampled = kept = [group for each in tries for group in each]
         if self.refill_tries:
             kept = [sampled[index] for index in sorted(range(len(sampled)), key=lambda index: not varied[index])[:size]]
@@ -96,8 +103,8 @@ class Collector:
                     "differ; tied ones fill the round. Check the reward, or raise `group_size` or `refill_tries`."
                 )
         seconds = {phase: sum(each.seconds[phase] for each in tries) for phase in tries[0].seconds}
-        metrics = _merged(each.metrics for each in tries)
-        return Round(kept, version=state.global_step, sampled=sampled, metrics=metrics, seconds=seconds)
+        metrics = _merged(each.reward_metrics for each in tries)
+        return Round(kept, version=state.global_step, sampled=sampled, reward_metrics=metrics, seconds=seconds)
 
     def roll_out(
         self,
@@ -115,6 +122,7 @@ class Collector:
 
         `from_reference` samples the reference, if there is one, in place of the policy.
         """
+        require(prompts, "There are no prompts to sample from.")
         self.networks.require_known(max(max(prompt.ids) for prompt in prompts))
         ranks, size, started = self.heartbeat.ranks, group_size or self.group_size, time.perf_counter()
         mine = range(ranks.rank, len(prompts), ranks.size)
@@ -140,7 +148,9 @@ class Collector:
             [Sample(prompt=prompt, **fields) for fields in islice(results[slot % ranks.size], size)]  # type: ignore[arg-type]
             for slot, prompt in enumerate(prompts)
         ]
-        return Round(groups, version=state.global_step, metrics=_merged(each for _, each in shares), seconds=seconds)
+        return Round(
+            groups, version=state.global_step, reward_metrics=_merged(each for _, each in shares), seconds=seconds
+        )
 
     def _sample(
         self, requests: list[Request], sampling: Sampling, prompts: Sequence[Prompt], from_reference: bool

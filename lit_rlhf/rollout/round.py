@@ -14,7 +14,7 @@ class Round(list[Group]):
     Attributes:
         version: Of the weights that sampled it: the number of optimizer steps that they had taken.
         sampled: Every group in the order of the prompts, with the tied ones that were replaced.
-        metrics: What the rewards counted or logged.
+        reward_metrics: What the rewards counted or logged.
         seconds: What sampling and scoring took on this rank.
     """
 
@@ -24,12 +24,12 @@ class Round(list[Group]):
         *,
         version: int,
         sampled: list[Group] | None = None,
-        metrics: Mapping[str, list[float]] | None = None,
+        reward_metrics: Mapping[str, list[float]] | None = None,
         seconds: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__(groups)
         self.version, self.sampled = version, sampled or list(self)
-        self.metrics, self.seconds = dict(metrics or {}), dict(seconds or {})
+        self.reward_metrics, self.seconds = dict(reward_metrics or {}), dict(seconds or {})
 
     @property
     def groups(self) -> list[Group]:

@@ -16,9 +16,7 @@ class Algorithm(Protocol):
     meters: dict[bool, Meters]
     logs_each_step: bool
     prompt_format: dict[str, Any]
-
-    @property
-    def optimizer_settings(self) -> list[dict[str, Any]]: ...
+    optimizer_settings: list[dict[str, Any]]
 
     def attach(self) -> None: ...
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from lit_rlhf import DPO, GRPO, PPO, SFT, LoRA, RewardModeling
-from lit_rlhf.models.networks import CriticSpec, Networks, ReferenceSpec
+from lit_rlhf.models.networks import Networks
 from tests.runs import fit, make_module, never_ties
 from tests.tiny import make_model
 
@@ -38,21 +38,25 @@ def test_no_attribute_read_loads_a_model(kind, base, loads):
     assert module.policy is module.networks.policy and len(loads) == len(module.networks.by_name())
 
 
-def test_a_model_in_memory_can_be_read_before_it_gets_its_adapter():
+def test_a_model_in_memory_can_be_read_at_once_unless_it_is_to_get_an_adapter():
     model = make_model(vocab_size=16)
-    module = make_module(policy=model, lora=LoRA(r=2, lora_dropout=0.5))
-    assert module.policy.model is model and not list(module.children())
-    assert fit(module).metrics[0]["policy/sampler_gap"] < 1e-5  # the adapter's dropout is off too
-    assert module.policy.fast and not module.policy.needs_eval_mode
+    module = make_module(policy=model)
+    policy = module.policy
+    assert policy.model is model and not list(module.children())
+    fit(module)
+    assert module.policy is policy and policy.fast
+    with pytest.raises(AttributeError, match="not loaded yet"):
+        _ = make_module(policy=model, lora=LoRA(r=2)).policy
 
 
 def test_they_load_without_a_module_and_survive_a_copy(base):
     networks = Networks(base)
-    networks.reference_spec, networks.critic_spec = ReferenceSpec(), CriticSpec(base)
     assert inspect.getmro(Networks) == (Networks, object)
     for each in (copy.deepcopy(networks), pickle.loads(pickle.dumps(networks))):
-        each.load()
+        each.load_policy()
+        each.load_reference()
+        each.load_critic(base)
         assert list(each.by_name()) == list(each.fingerprints) == ["policy", "reference", "critic"]
         batch = each.probe_batch()
         assert each.policy(batch).logprobs.tolist() == pytest.approx(each.reference(batch).logprobs.tolist(), abs=1e-6)
-    assert not networks.loaded
+    assert not networks.fingerprints

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lit_rlhf import Prompt, Sampling, UsageError
-from lit_rlhf.models.networks import Networks, ReferenceSpec
+from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.rollout.round import TrainerState
@@ -25,10 +25,10 @@ def id_sum(completion_ids):
     return [float(sum(ids)) for ids in completion_ids]
 
 
-def make_collector(reward=id_sum, reference=None, **options):
+def make_collector(reward=id_sum, **options):
     networks = Networks(make_model(vocab_size=16), TOKENIZER)
-    networks.reference_spec = reference
-    networks.load()
+    networks.load_policy()
+    networks.policy.temperature = 0.8
     sampling = Sampling(max_new_tokens=6, temperature=0.8)
     return Collector(networks, Scorer(reward), sampling=sampling, group_size=3, **options)
 
@@ -52,7 +52,7 @@ def test_prompts_become_a_scored_round_of_the_policys_samples(fast):
         collector.networks.choose_paths(Ranks())
         collector.choose_paths(Ranks())
     assert (collector.sampler.loop is None) == fast
-    groups = collector.collect(prompts("ab", "cde", "f"), 2, seed=0, number=0)
+    groups = collector.collect(prompts("ab", "cde"), seed=0, number=0)
     assert [[sample.prompt.text for sample in group] for group in groups] == [["ab"] * 3, ["cde"] * 3]
     assert_sampled_by(collector.networks.policy.model, groups)
     for sample in itertools.chain(*groups):
@@ -63,10 +63,10 @@ def test_prompts_become_a_scored_round_of_the_policys_samples(fast):
 def test_a_round_has_the_version_of_the_weights_that_sampled_it():
     collector = make_collector()
     model = collector.networks.policy.model
-    before, first = copy.deepcopy(model), collector.collect(prompts("ab"), 1, seed=0, number=0)
+    before, first = copy.deepcopy(model), collector.collect(prompts("ab"), seed=0, number=0)
     with torch.no_grad():
         model.lm_head.weight.mul_(3)
-    second = collector.collect(prompts("ab"), 1, seed=0, number=1, state=TrainerState(global_step=4))
+    second = collector.collect(prompts("ab"), seed=0, number=1, state=TrainerState(global_step=4))
     assert (first.version, second.version) == (0, 4)
     assert_sampled_by(before, first)
     assert_sampled_by(model, second)
@@ -74,7 +74,7 @@ def test_a_round_has_the_version_of_the_weights_that_sampled_it():
 
 def test_the_seed_and_the_rounds_number_decide_the_samples():
     def samples(seed, number):
-        return ids_of(make_collector().collect(prompts("ab", "ab"), 2, seed=seed, number=number))
+        return ids_of(make_collector().collect(prompts("ab", "ab"), seed=seed, number=number))
 
     first = samples(0, 0)
     assert first == samples(0, 0) and first[0] != first[1]
@@ -85,21 +85,23 @@ def test_tied_groups_are_replaced_by_the_next_prompts_and_no_more_are_taken():
     def ties_on_a(prompts, completion_ids):
         return [0.0 if prompt == "a" else score for prompt, score in zip(prompts, id_sum(completion_ids), strict=True)]
 
-    stream = iter(prompts("a", "b", "a", "c", "d"))
-    groups = make_collector(ties_on_a, refill_tries=5).collect(stream, 2, seed=0, number=0)
+    stream, collector = iter(prompts("a", "c", "d")), make_collector(ties_on_a, refill_tries=5)
+    groups = collector.collect(
+        prompts("a", "b"), seed=0, number=0, more_prompts=lambda n: list(itertools.islice(stream, n))
+    )
     assert [group[0].prompt.text for group in groups] == ["b", "c"]
     assert [group[0].prompt.text for group in groups.sampled] == ["a", "b", "a", "c"]
-    assert len(groups.metrics["reward/ties_on_a/unscored"]) == 12
+    assert len(groups.reward_metrics["reward/ties_on_a/unscored"]) == 12
     assert next(stream).text == "d"
 
 
-@pytest.mark.parametrize("texts", [[], ["ab"]])
-def test_too_few_prompts_are_refused(texts):
-    with pytest.raises(UsageError, match=f"needs 2 prompts, but there are only {len(texts)}"):
-        make_collector().collect(prompts(*texts), 2, seed=0, number=0)
+def test_a_round_without_prompts_is_refused():
+    with pytest.raises(UsageError, match="no prompts"):
+        make_collector().collect([], seed=0, number=0)
 
 
 def test_the_reference_can_be_sampled_in_the_policys_place():
     other = make_model("gpt2", vocab_size=16, seed=3)
-    collector = make_collector(reference=ReferenceSpec(other))
+    collector = make_collector()
+    collector.networks.load_reference(other)
     assert_sampled_by(other, collector.roll_out(prompts("ab", "c"), key=(0,), scored=False, from_reference=True))

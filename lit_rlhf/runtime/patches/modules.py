@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from functools import partial, update_wrapper
+from functools import lru_cache, partial, update_wrapper
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -16,16 +16,19 @@ SKIP: Mapping[str, object] = {}  # from `changes`: share this module, and look n
 
 _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _BOUND = frozenset({MethodType, partial, FunctionType})
+_LIBRARIES = ("torch.", "transformers.", "peft.")
+_ORIGINAL = "_lit_rlhf_original"
 _MOST_WRAPPERS = 8  # around one `forward`; the limit ends the search in a closure that refers to itself
 
 
 @torch.compiler.disable  # it would trace a copy as the original, without its changes
 def view(root: Module, changes: Changes) -> Module:
-    """`root` with some attributes of some modules replaced. Neither making nor calling it changes `root`.
+    """`root` with some attributes of some modules replaced. Those changes never reach `root`.
 
     `changes` gives a module's new attributes, `__class__` among them, or None. Modules that get a mapping, even an
     empty one, are copied, and so are those that contain them; all others are shared. A copy has the original's very
     parameters, also while a sharding strategy swaps them, and its hooks, which still get the original as `module`.
+    What a user's own `forward` stores on its module, such as an auxiliary loss, is stored on the original too.
 
     A view does not follow later changes to the tree. It is cheap, so make one for each use.
     """
@@ -39,7 +42,8 @@ def replica(root: Module, weight: Callable[[nn.Parameter], nn.Parameter], *, kee
     def changes(module: nn.Module) -> dict[str, object]:
         parameters = {name: p if p is None else weights[p] for name, p in module._parameters.items()}
         dropped = [] if keep_hooks else [n for n, v in vars(module).items() if "_hooks" in n and isinstance(v, dict)]
-        return {"training": False, "_parameters": parameters, **{name: OrderedDict() for name in dropped}}
+        apart = {"training": False, "_parameters": parameters, "_buffers": {**module._buffers}, _ORIGINAL: None}
+        return apart | {name: OrderedDict() for name in dropped}
 
     return view(root, changes)
 
@@ -60,12 +64,15 @@ def _visit(module: Module, changes: Changes, copies: dict[nn.Module, Any]) -> Mo
     if module in copies:  # it stands in two places
         return copies[module]
     attributes: dict[str, Any] = dict(changed or ())
-    copy = copies[module] = object.__new__(attributes.pop("__class__", type(module)))
-    state = dict(vars(module))
+    kind, state = attributes.pop("__class__", type(module)), dict(vars(module))
+    is_users = "forward" in state or not type(module).__module__.startswith(_LIBRARIES)
+    writes_through = is_users and _ORIGINAL not in attributes
+    copy = copies[module] = object.__new__(_writing_through(kind) if writes_through else kind)
+    state |= {_ORIGINAL: module} if writes_through else {"_buffers": {**state["_buffers"]}}
     object.__setattr__(copy, "__dict__", state)
     if not _BOUND.isdisjoint(map(type, state.values())):
         state.update({name: _rebound(value, copies) for name, value in state.items() if type(value) in _BOUND})
-    state["_modules"], state["_buffers"] = {**state["_modules"], **children}, {**state["_buffers"]}
+    state["_modules"] = {**state["_modules"], **children}
     for name in _CALL_HOOKS:
         hooks, state[name] = state[name], OrderedDict()
         if hooks:
@@ -77,12 +84,25 @@ def _visit(module: Module, changes: Changes, copies: dict[nn.Module, Any]) -> Mo
     return copy
 
 
+@lru_cache(maxsize=256)
+def _writing_through(kind: type[nn.Module]) -> Any:
+    def set_on_both(self: nn.Module, name: str, value: object) -> None:
+        kind.__setattr__(self, name, value)  # type: ignore[arg-type]
+        if name != "training" and (original := vars(self).get(_ORIGINAL)) is not None:
+            setattr(original, name, value)
+
+    return type(kind.__name__, (kind,), {"__setattr__": set_on_both, "__module__": kind.__module__})
+
+
 def _call_hook(
     original: nn.Module, hooks: Mapping[int, Callable[..., object]], key: int, copy: nn.Module, *arguments: object
 ) -> object:
     """ZeRO-3 keeps counters on the module that its hooks get, and users look modules up by identity."""
     if key not in hooks:  # removed since
         return None
+    shards = getattr(hooks[key], "__module__", "").startswith(("deepspeed.", "torch.distributed."))
+    if copy.training != original.training and not shards:  # a user's hook may add noise in train mode
+        return hooks[key](copy, *arguments)
     result = hooks[key](original, *arguments)
     # Pruning and `weight_norm` compute the weight in a hook, and leave it on the module.
     vars(copy).update({name: value for name, value in vars(original).items() if type(value) is Tensor})
