@@ -24,7 +24,7 @@ import torch
 
 DEADLINE = 120  # seconds
 
-# Each process is forked from one that has imported the libraries and run nothing, which saves ten seconds a rank.
+# Each process is forked from one that has imported the libraries and run nothing, which saves ten seconds per rank.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.processes.preload"])
 
