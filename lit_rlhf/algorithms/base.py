@@ -24,7 +24,7 @@ from lit_rlhf.checkpoints.settings import plain, require_stored
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.loading import TokenizerSource
-from lit_rlhf.models.lora import LoRA, unwrap
+from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.options import OptionOf, options_of, with_options
@@ -109,9 +109,12 @@ class PolicyModule(LightningModule):
     def __getattr__(self, name: str) -> Any:
         if name not in _NETWORKS or vars(self).get("_built", True) or name in dict(self.named_children()):
             return super().__getattr__(name)
-        if name == "policy" and isinstance(self.networks.source, nn.Module) and not self.lora:  # nothing is to be added
-            return self.networks.wrap_policy(unwrap(self.networks.source))
-        raise AttributeError(f"`{name}` is not loaded yet. A Trainer loads it, and so does `configure_model()`.")
+        if name != "policy" or not isinstance(self.networks.source, nn.Module):
+            raise AttributeError(f"`{name}` is not loaded yet. A Trainer loads it, and so does `configure_model()`.")
+        if self.networks.policy is None:  # the model is in memory, and is only wrapped
+            with torch.inference_mode(False), seeded(self.seed, "new weights"):
+                self.networks.load_policy()
+        return self.networks.policy
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -143,7 +146,8 @@ class PolicyModule(LightningModule):
 
     def build_networks(self) -> None:
         """Subclasses add theirs after calling this. Each is a submodule, so that strategies and checkpoints find it."""
-        self.networks.load_policy()
+        if self.networks.policy is None:
+            self.networks.load_policy()
         self.policy, _ = self.networks.policy, self.tokenizer  # a wrong one is reported before more models load
 
     def configure_model(self) -> None:

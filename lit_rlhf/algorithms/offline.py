@@ -50,7 +50,7 @@ class OfflineModule(PolicyModule):
         return F.loss_weights(step.mask, step.lengths, "sequence")
 
     def reduce_examples(self, batch: Batch, losses: Tensor, metrics: Mapping[str, Tensor]) -> Tensor:
-        """From one loss an example to the scalar that `training_step` returns. Logs it, and the `metrics` too."""
+        """From one loss per example to the scalar that `training_step` returns. Logs it, and the `metrics` too."""
         shares = F.sequence_sum(batch.weights, batch.lengths).view(len(losses), -1).sum(1)
         for name, values in {"loss/mean": losses, **metrics}.items():
             self.track(name, values, shares > 0)

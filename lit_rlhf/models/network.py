@@ -27,7 +27,7 @@ class Network(nn.Module):
     Attributes:
         model: The transformers model or the user's own module, whose code is unchanged.
         fast: Whether the packed pass has been proven on it.
-        needs_eval_mode: Whether it has noise in train mode that `zero_dropout` does not reach.
+        needs_eval_mode: Whether it has noise in train mode that is not a dropout rate.
         original_config: Its config as it came, for export.
     """
 
@@ -39,19 +39,10 @@ class Network(nn.Module):
         self.fast = False
         self.needs_eval_mode = False
         self.original_config = copy.deepcopy(model.config) if isinstance(model, PreTrainedModel) else None
-        self.zero_dropout()
+        _zero_dropout(model)
         stop_rescaling(model)
         set_checkpointing(model, enable=gradient_checkpointing)
         self.train()
-
-    def zero_dropout(self) -> None:
-        """Call it again after adding modules, such as adapters."""
-        for module in self.model.modules():
-            if is_dropout(module):
-                module.p = 0.0
-            for name, value in list(vars(module).items()):
-                if isinstance(value, float) and ("drop" in name or "jitter" in name):
-                    setattr(module, name, 0.0)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -81,6 +72,15 @@ class Network(nn.Module):
     def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
         """The (T,) numbers that the proof compares between the two paths. A `packing` forces the fast one."""
         raise NotImplementedError
+
+
+def _zero_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if is_dropout(module):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and ("drop" in name or "jitter" in name):
+                setattr(module, name, 0.0)
 
 
 def packed_hidden(model: nn.Module, packing: Packing) -> Tensor:

@@ -37,7 +37,7 @@ class Networks:
         snapshots: The names of frozen parameters that have no source to be loaded from again.
     """
 
-    policy: Any  # a `Policy`; under `ScoringNetworks`, a `ScoringNetwork`
+    policy: Any = None  # a `Policy`; under `ScoringNetworks`, a `ScoringNetwork`
 
     def __init__(
         self,
@@ -97,14 +97,9 @@ class Networks:
         for name, network in self.by_name().items():
             choose_path(network, name, batch, ranks, try_fast=self.fast_path)
 
-    def wrap_policy(self, model: nn.Module) -> Network:
-        if "policy" not in vars(self) or self.policy.model is not model:
-            self.policy = Policy(model, head_bytes=self.head_bytes, gradient_checkpointing=self.gradient_checkpointing)
-        return self.policy
-
     def load_policy(self) -> None:
-        self.policy = self.wrap_policy(self._open("policy", self.source))
-        self.policy.zero_dropout()  # of an adapter that was added since a model in memory was wrapped
+        model = self._open("policy", self.source)
+        self.policy = Policy(model, head_bytes=self.head_bytes, gradient_checkpointing=self.gradient_checkpointing)
 
     def load_reference(self, source: ModelSource | None = None, *, refreshed: bool = False) -> Reference:
         """The cheapest one that is right: the policy's own base under LoRA, or else the source loaded again.

@@ -23,9 +23,6 @@ class ScoringNetworks(Networks):
         if self.lora:
             self.lora = replace(self.lora, modules_to_save=sorted({*_HEADS, *(self.lora.modules_to_save or ())}))
 
-    def wrap_policy(self, model: torch.nn.Module) -> ScoringNetwork:
-        return ScoringNetwork(model, gradient_checkpointing=self.gradient_checkpointing)
-
     def load_policy(self) -> None:
         names = self._outputs
         head = {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
@@ -38,7 +35,7 @@ class ScoringNetworks(Networks):
         template = own if self._template == "auto" else self._template
         bins = self._bin_values and [float(value) for value in self._bin_values]
         model.config.update({**head, "problem_type": None, "reward_template": template, "bin_values": bins})
-        self.policy = self.wrap_policy(model)
+        self.policy = ScoringNetwork(model, gradient_checkpointing=self.gradient_checkpointing)
 
     def probe_batch(self) -> Experience:
         tokens = range(min(len(self.tokenizer), PROBE_VOCABULARY))

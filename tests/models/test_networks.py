@@ -38,15 +38,14 @@ def test_no_attribute_read_loads_a_model(kind, base, loads):
     assert module.policy is module.networks.policy and len(loads) == len(module.networks.by_name())
 
 
-def test_a_model_in_memory_can_be_read_at_once_unless_it_is_to_get_an_adapter():
+def test_a_model_in_memory_can_be_read_at_once_and_no_reference_is_copied_for_that():
     model = make_model(vocab_size=16)
-    module = make_module(policy=model)
+    module = make_module(policy=model, lora=LoRA(r=2), reference_refresh=1)
     policy = module.policy
-    assert policy.model is model and not list(module.children())
-    fit(module)
-    assert module.policy is policy and policy.fast
-    with pytest.raises(AttributeError, match="not loaded yet"):
-        _ = make_module(policy=model, lora=LoRA(r=2)).policy
+    assert policy.model is model and module.networks.reference is None
+    policy.model.model.layers[0].requires_grad_(False)
+    trained = fit(module).gradients[0]
+    assert module.policy is policy and len(trained) == 14 and all("layers.1" in name for name in trained)
 
 
 def test_they_load_without_a_module_and_survive_a_copy(base):

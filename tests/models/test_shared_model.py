@@ -78,9 +78,8 @@ def move_adapter(model):
 
 def adapted(fast=True, *, copy_adapter=False, **options):
     """A policy whose adapter has moved away from its reference."""
-    policy = Policy(make_model(), **options)
-    lora.add_adapter(policy.model, LoRA(r=2, lora_dropout=0.5, modules_to_save=["model.norm"]))
-    policy.zero_dropout()
+    lora.add_adapter(model := make_model(), LoRA(r=2, lora_dropout=0.5, modules_to_save=["model.norm"]))
+    policy = Policy(model, **options)
     reference = AdapterReference(policy, copy_adapter=copy_adapter)
     move_adapter(policy.model)
     return on_path(policy, fast), reference
