@@ -41,6 +41,7 @@ class CLI(ExtensibleCLI):
     def __init__(self, args: list[str] | None = None) -> None:
         for name in lit_rlhf.__all__:  # once imported, a class can be given by its bare name
             getattr(lit_rlhf, name)
+        self._first_argument = next(iter(sys.argv[1:] if args is None else args), None)
         super().__init__(
             args=args,
             seed_everything_default=0,  # Lightning's default draws a new seed at every start
@@ -59,10 +60,17 @@ class CLI(ExtensibleCLI):
         return parser
 
     def setup_parser(self, add_subcommands: bool, main_kwargs: dict, subparser_kwargs: dict) -> None:
+        """A subcommand's options are slow to gather, so once one is named the others are left out."""
+        offered = self.subcommands()
+        wanted = {name: skipped for name, skipped in offered.items() if name == self._first_argument} or offered
+        self.subcommands = lambda: wanted  # type: ignore[method-assign]
         super().setup_parser(add_subcommands, main_kwargs, subparser_kwargs)
-        predict = self.subcommand_parser("predict")
-        predict.add_argument("--output", type=str, help="The file. By default, predictions.jsonl in the log folder.")
-        predict.add_argument("--best_of", type=int, help="Keep the best of this many completions, by reward.")
+        if "predict" in wanted:
+            predict = self.subcommand_parser("predict")
+            predict.add_argument(
+                "--output", type=str, help="The file. By default, predictions.jsonl in the log folder."
+            )
+            predict.add_argument("--best_of", type=int, help="Keep the best of this many completions, by reward.")
         for name in _TOOLS:
             self.add_subcommand(name, _tool_parser(name))
 

@@ -75,11 +75,6 @@ def shrink_data(data, stand_ins):
 
 def fit_shrunk(paths, stand_ins):
     class Shrunk(CLI):
-        def setup_parser(self, *arguments):
-            """Only the subcommands that the command needs in order to start, because each is slow to build."""
-            self.subcommands = lambda: {name: CLI.subcommands()[name] for name in ("fit", "predict")}
-            super().setup_parser(*arguments)
-
         def before_instantiate_classes(self):
             super().before_instantiate_classes()
             config = self.config.fit

@@ -1,6 +1,7 @@
 """Slow imports and builds, done once in the process that all ranks are forked from. It must start no thread."""
 
 import contextlib
+import functools
 import gc
 import importlib
 
@@ -32,6 +33,7 @@ def load():
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
 
+    import cpuinfo
     from deepspeed.ops import __compatible_ops__
     from deepspeed.ops.op_builder import CPUAdamBuilder
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -41,6 +43,8 @@ def load():
     from tests import shortcuts
 
     shortcuts.take()
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # each CPU Adam asks, and the answer takes a second
+    cpuinfo.get_cpu_info()
     expose_ninja()
     dict(__compatible_ops__)
     CPUAdamBuilder().load(verbose=False)

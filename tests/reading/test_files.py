@@ -123,8 +123,8 @@ def test_what_python_s_json_module_writes_reads_back(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_encoding_is_judged_by_the_whole_file(tmp_path, encoding):
-    prompts = ["a" * 1_100_000, "£5 or €6?"]
-    assert contents(read(write(tmp_path / "a.txt", "\n".join(prompts).encode(encoding)))) == prompts
+    text = "a\n" + " " * 1_100_000 + "\n£5 or €6?"
+    assert contents(read(write(tmp_path / "a.txt", text.encode(encoding)))) == ["a", "£5 or €6?"]
 
 
 def test_no_row_vanishes_without_a_count(tmp_path, logged):

@@ -98,11 +98,11 @@ def test_under_slurm_the_job_is_requeued_after_the_save(base, tmp_path):
     )
 
 
-def wait_for(condition, job):
+def wait_for(condition, job, interval=0.0005):
     end = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < end and job.running()
-        time.sleep(0.0005)
+        time.sleep(interval)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp2"])
@@ -116,7 +116,7 @@ def test_kill_9_at_any_moment_leaves_a_checkpoint_that_resumes(base, tmp_path, s
         before = last.stat().st_mtime_ns if last.exists() else None
         job = Job(saving, 2, base, strategy, tmp_path, **options)
         try:
-            wait_for(lambda: last.exists() and last.stat().st_mtime_ns != before, job)  # noqa: B023
+            wait_for(lambda: last.exists() and last.stat().st_mtime_ns != before, job, 0.01)  # noqa: B023
             if during_save:
                 wait_for(lambda: not files.staging_path(last).exists(), job)
                 wait_for(files.staging_path(last).exists, job)
