@@ -77,7 +77,7 @@ class Network(nn.Module):
 def _zero_dropout(model: nn.Module) -> None:
     for module in model.modules():
         if is_dropout(module):
-            module.p = 0.0
+            vars(module)["p"] = 0.0
         for name, value in list(vars(module).items()):
             if isinstance(value, float) and ("drop" in name or "jitter" in name):
                 setattr(module, name, 0.0)
