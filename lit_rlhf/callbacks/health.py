@@ -75,9 +75,7 @@ class HealthCheck(SampleObserver):
 
     def _symptoms(self, module: OnPolicyAlgorithm, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
         tied, truncated, length, kl, entropy, gap = (means.get(name, float("nan")) for name in _WATCHED)
-        if (
-            tied > _NEARLY_ALL and not module.collector.refill_tries
-        ):  # with refills, the rollout has a warning of its own
+        if tied > _NEARLY_ALL and not module.collector.refill_tries:  # with refills, the collector warns
             yield (
                 "tied",
                 f"{tied:.0%} of the groups had equal scores, and those teach little. Check the reward and the prompts' "

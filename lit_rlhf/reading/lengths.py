@@ -40,9 +40,7 @@ class LengthLimit:
 
     def is_overlong(self, record: Record) -> bool:
         """Whether the prompt exceeds the limit. Raises if it does and `overlong` is "error"."""
-        spare = (self.max_tokens or 0) - self._overhead(
-            record
-        )  # this also tries the chat template on each kind of dialogue
+        spare = (self.max_tokens or 0) - self._overhead(record)  # also tries the chat template on each kind of dialogue
         if self.max_tokens is None:
             return False
         if isinstance(record.prompt, str) or all(len(turn) == 2 for turn in record.prompt):  # tool calls are not text

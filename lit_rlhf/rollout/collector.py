@@ -87,21 +87,22 @@ class Collector:
         state: TrainerState = _BEFORE_TRAINING,
     ) -> Round:
         """Round `number` of a run. Up to `refill_tries` times, tied groups are replaced by those of `more_prompts`."""
+        if not self.refill_tries:
+            return self.roll_out(prompts, key=(seed, "round", number, 0), state=state)
         size, tries, varied = len(prompts), list[Round](), list[bool]()
         while not tries or prompts:
             tries.append(self.roll_out(prompts, key=(seed, "round", number, len(tries)), state=state))
             varied += [not _is_tied(group) for group in tries[-1]]
             refill = sum(varied) < size and len(tries) <= self.refill_tries
             prompts = more_prompts(size - sum(varied)) if refill else []
-        sampled = kept = [group for each in tries for group in each]
-        if self.refill_tries:
-            kept = [sampled[index] for index in sorted(range(len(sampled)), key=lambda index: not varied[index])[:size]]
-            if sum(varied) < size and not self._warned_of_ties:
-                self._warned_of_ties = True
-                rank_zero_warn(
-                    f"After {self.refill_tries} `refill_tries`, only {sum(varied)} of {size} groups have scores that "
-                    "differ; tied ones fill the round. Check the reward, or raise `group_size` or `refill_tries`."
-                )
+        if sum(varied) < size and not self._warned_of_ties:
+            self._warned_of_ties = True
+            rank_zero_warn(
+                f"After {self.refill_tries} `refill_tries`, only {sum(varied)} of {size} groups have scores that "
+                "differ; tied ones fill the round. Check the reward, or raise `group_size` or `refill_tries`."
+            )
+        sampled = [group for each in tries for group in each]
+        kept = [sampled[index] for index in sorted(range(len(sampled)), key=lambda index: not varied[index])[:size]]
         seconds = {phase: sum(each.seconds[phase] for each in tries) for phase in tries[0].seconds}
         metrics = _merged(each.reward_metrics for each in tries)
         return Round(kept, version=state.global_step, sampled=sampled, reward_metrics=metrics, seconds=seconds)
