@@ -60,7 +60,8 @@ class OfflineModule(PolicyModule):
         """The Bradley-Terry loss of (N,) rewards: minus the log-probability that each chosen reply wins."""
         chosen, rejected = rewards.expand(2, 1) if batch.filler else rewards.view(-1, 2).T
         margins = chosen - rejected
-        wins = accuracy(torch.stack([rejected, chosen], 1), torch.ones_like(margins, dtype=torch.long))  # a tie loses
+        logits = torch.stack([torch.zeros_like(margins), margins.nan_to_num()], 1)  # a tie loses, and so does NaN
+        wins = accuracy(logits, torch.ones_like(margins, dtype=torch.long))
         metrics = {"chosen": chosen, "rejected": rejected, "margin": margins, "accuracy": wins}
         losses = -torch.nn.functional.logsigmoid(margins)
         return self.reduce_examples(batch, losses, {f"reward/{name}": values for name, values in metrics.items()})

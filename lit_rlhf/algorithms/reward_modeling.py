@@ -18,7 +18,7 @@ from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.scoring import ScoringNetwork
 from lit_rlhf.models.scoring_networks import ScoringNetworks
-from lit_rlhf.options import passed_on, with_options
+from lit_rlhf.options import OptionOf, passed_on, with_options
 from lit_rlhf.reading.examples import ExampleReader, Labelled
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.rewards.classifier import length_limit
@@ -44,6 +44,7 @@ class RewardModeling(OfflineModule):
     policy: ScoringNetwork  # type: ignore[assignment]
     networks: ScoringNetworks
     networks_class = ScoringNetworks
+    labels, bin_values, template = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
 
     def __init__(
         self,
@@ -75,8 +76,7 @@ class RewardModeling(OfflineModule):
                 values is None or len(set(values)) == len(values) > 1, f"`{name}` takes two or more, all different."
             )
         self.labels, self.bin_values, self.template = labels, bin_values, template
-        outputs = [str(name) for name in labels or bin_values or ["reward"]]
-        self.networks.set_head(outputs, bin_values, template, default=CLASSIFIER_TEMPLATE if labels else "auto")
+        self.networks.make_room_for_a_head(CLASSIFIER_TEMPLATE)
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         frames = settings["template"] and set(placeholders(settings["template"])) == {"prompt"}

@@ -36,9 +36,11 @@ class PolicyView:
 
 
 class LocalSampler:
-    """Attributes:
-    loop: The general loop in use; None for the engine.
-    replays: Whether the engine may record its steps and replay them.
+    """Samples with the policy's own weights, in this process.
+
+    Attributes:
+        loop: The general loop in use; None for the engine.
+        replays: Whether the engine may record its steps and replay them.
     """
 
     def __init__(

@@ -16,24 +16,30 @@ _HEADS = ("score", "classifier", "pre_classifier", "classification_head", "poole
 
 
 class ScoringNetworks(Networks):
-    def set_head(self, outputs: list[str], bin_values: list[float] | None, template: str, default: str) -> None:
-        """A `template` of "auto" means the model's own, and `default` if it has none."""
-        self._outputs, self._bin_values, self._template, self._default = outputs, bin_values, template, default
+    """`labels`, `bin_values` and `template` are the module's options of the same names."""
+
+    labels: list[str] | None
+    bin_values: list[float] | None
+    template: str
+
+    def make_room_for_a_head(self, classifier_template: str) -> None:
+        """With `labels`, a `template` of "auto" means `classifier_template`, unless the model has its own."""
+        self._classifier_template = classifier_template
         self.model_kwargs.setdefault("ignore_mismatched_sizes", True)  # a head of another size is replaced
         if self.lora:
             self.lora = replace(self.lora, modules_to_save=sorted({*_HEADS, *(self.lora.modules_to_save or ())}))
 
     def load_policy(self) -> None:
-        names = self._outputs
+        names = [str(name) for name in self.labels or self.bin_values or ["reward"]]
         head = {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
         model = self._open("policy", self.source, kind=transformers.AutoModelForSequenceClassification, new_head=head)
         require(
             type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == len(names),
             f"As a module, `policy` must be a transformers sequence classifier with {len(names)} output(s).",
         )
-        own = getattr(model.config, "reward_template", None) or self._default
-        template = own if self._template == "auto" else self._template
-        bins = self._bin_values and [float(value) for value in self._bin_values]
+        own = getattr(model.config, "reward_template", None) or (self._classifier_template if self.labels else "auto")
+        template = own if self.template == "auto" else self.template
+        bins = self.bin_values and [float(value) for value in self.bin_values]
         model.config.update({**head, "problem_type": None, "reward_template": template, "bin_values": bins})
         self.policy = ScoringNetwork(model, gradient_checkpointing=self.gradient_checkpointing)
 

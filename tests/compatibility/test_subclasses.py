@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lit_rlhf import GRPO, PPO, ExperienceDataModule, LoRA, OnPolicyModule
+from lit_rlhf import GRPO, PPO, ExperienceDataModule, LoRA, OnPolicyModule, RewardModeling
 from tests.algorithms.common import OwnModel
 from tests.runs import PROMPTS, fit, make_data, make_module
 from tests.tiny import make_model
@@ -103,6 +103,14 @@ def test_options_that_are_set_before_the_models_load_hold():
 
     options = {"reference_refresh": 1, "pooled_value": True, "value_init": "orthogonal"}
     torch.testing.assert_close(gradients({}, options), gradients(options, {}), rtol=0, atol=0)
+
+
+def test_a_reward_models_options_that_are_set_before_it_loads_hold(base):
+    module = RewardModeling(base)
+    module.bin_values, module.template = [1, 3, 5], "{response}"
+    module.configure_model()
+    config = module.policy.model.config
+    assert (config.num_labels, config.bin_values, config.reward_template) == (3, [1, 3, 5], "{response}")
 
 
 def test_a_second_base_class_gets_its_options_and_keeps_its_defaults():

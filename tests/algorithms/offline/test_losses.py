@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lit_rlhf import RewardModeling
 from lit_rlhf.models.packing import Packing
 from tests.algorithms.offline.common import (
     DIALOGUES,
@@ -166,3 +167,14 @@ def test_a_pair_reads_its_prompt_once(name, options):
     train(make_stage(name, **options), data)
     (batch,) = data.train_dataloader()
     assert Packing(batch, torch.device("cpu")).ids.shape == (1, 100 + len("yes") + len("no"))
+
+
+@pytest.mark.parametrize(("chosen", "rejected"), [(1.0, 1.0), (torch.nan, 1.0), (1.0, torch.nan)])
+def test_a_pair_that_ties_or_has_no_score_is_not_won(chosen, rejected):
+    class Fixed(RewardModeling):
+        def training_step(self, batch, batch_idx):
+            return self.preference_loss(batch, torch.tensor([chosen, rejected, 2.0, 1.0]))
+
+    data = make_examples("pairs", val_examples=PAIRS[:2])
+    (metrics,) = make_trainer().validate(Fixed(classifier(), tokenizer=TOKENIZER), datamodule=data, verbose=False)
+    assert metrics["val/reward/accuracy"] == 0.5
