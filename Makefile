@@ -19,7 +19,7 @@ test: install
 	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup
 
 test-quick: install
-	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup -m "not slow"
+	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup -m "not slow and not lengthy"
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -41,6 +41,7 @@ class StopWhenSolved(L.Callback):
 
 @pytest.mark.filterwarnings("ignore:After 1 `refill_tries`")
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.lengthy
 def test_solves_the_toy_task(recipe):
     algorithm, settings = RECIPES[recipe]
     policy = make_model(vocab_size=16, num_hidden_layers=1, initializer_range=0.02)

@@ -207,6 +207,7 @@ class TestLoRA:
         assert found["metrics"][-1]["kl/reference"] == expected["metrics"][-1]["kl/reference"] > 1e-3
         assert all(torch.equal(found["weights"][name], expected["weights"][name]) for name in expected["trained"])
 
+    @pytest.mark.lengthy
     def test_a_bf16_base_is_bit_identical_after_100_rounds_and_the_sampler_follows_the_adapter(self, base):
         from lit_rlhf import Sampling
 

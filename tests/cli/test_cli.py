@@ -54,6 +54,7 @@ def logged(version, name):
         return [float(row[name]) for row in csv.DictReader(file) if row[name]]
 
 
+@pytest.mark.lengthy
 def test_fit_resume_validate_predict_plot_and_export_print_no_warning():
     last = ("--config", "run.yaml", "--ckpt_path", "last")
     with warnings.catch_warnings():
@@ -82,6 +83,7 @@ def test_fit_resume_validate_predict_plot_and_export_print_no_warning():
 
 @pytest.mark.skipif(not DATA, reason="set LIT_RLHF_TEST_DATA to a folder of real data files")
 @pytest.mark.parametrize("path", DATA_FILES, ids=lambda path: path and path.name)
+@pytest.mark.lengthy
 def test_real_data_trains_for_a_round(path):
     column = ["--data.prompt_column=0"] if path.suffix == ".tsv" else []
     once = ("--data.val_prompts=null", "--data.overlong=drop", "--trainer.max_epochs=1")

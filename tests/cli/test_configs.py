@@ -95,6 +95,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: str(path.relative_to(CONFIGS)))
+@pytest.mark.lengthy
 def test_it_takes_a_step(path, stand_ins):
     cli = fit_shrunk(chain(path), stand_ins)
     assert cli.trainer.global_step == 1

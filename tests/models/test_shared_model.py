@@ -200,6 +200,7 @@ def test_a_forward_that_hides_its_module_is_refused_by_the_adapter_reference():
     assert not proven(policy).fast
 
 
+@pytest.mark.lengthy
 def test_a_compiled_module_is_compiled_once_and_not_for_each_view():
     policy, graphs = proven(Policy(make_model(num_hidden_layers=1))), []
     expected = policy(BATCH).logprobs
