@@ -131,12 +131,14 @@ class Batch(Experience):
         filler: True when there was no completion for this slot, and it holds one token of weight 0.
         policy_lag: The optimizer steps that have been taken since the round was sampled.
         is_only_step: Whether this optimizer step is the only one of its round.
+        source: The label of the held-out source that it comes from, where there are several.
     """
 
     weights: Tensor
     filler: bool
     policy_lag: int = 0
     is_only_step: bool = False
+    source: str = ""
 
     def reduce(self, token_losses: Tensor) -> Tensor:
         """(T,) to the scalar that `training_step` returns."""

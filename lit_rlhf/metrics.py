@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torchmetrics import MeanMetric
 from lit_rlhf.experience import Experience
 from lit_rlhf.functional import pass_at_k, tied
 from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.types import Sample
+from lit_rlhf.types import Sample, Score
 
 Values = Tensor | float | Sequence[float]
 
@@ -40,7 +40,7 @@ class Meters:
         return dict(sorted(means.items()))
 
 
-def sample_metrics(groups: Sequence[Sequence[Sample]]) -> dict[str, Values]:
+def sample_metrics(groups: Sequence[Sequence[Sample]], tie_reward: str | None = None) -> dict[str, Values]:
     """Of the raw scores, before any clipping or penalty."""
     samples = [sample for group in groups for sample in group]
     experience = Experience.from_samples(groups)
@@ -58,13 +58,20 @@ def sample_metrics(groups: Sequence[Sequence[Sample]]) -> dict[str, Values]:
         "completion/truncated": experience.truncated,
     }
     if len(samples) > len(groups):
-        metrics["completion/tied"] = tied(scores, experience.groups)
+        metrics["completion/tied"] = tied_groups(groups, tie_reward)
     return metrics
 
 
-def pass_metrics(groups: Sequence[Sequence[Sample]], threshold: float) -> dict[str, Values]:
-    """pass@k for each power of 2 up to the group size, and for the group size."""
+def tied_groups(groups: Sequence[Sequence[Sample]], reward: str | None = None) -> Tensor:
+    """(groups,): whether one reward's scores, or else the totals, are all equal."""
+    scores = [sample.score.of(reward) for group in groups for sample in group]
+    members = torch.tensor([index for index, group in enumerate(groups) for _ in group])
+    return tied(torch.tensor([torch.nan if score is None else score for score in scores], dtype=torch.float32), members)
+
+
+def pass_metrics(groups: Sequence[Sequence[Sample]], tests: Mapping[str, Callable[[Score], bool]]) -> dict[str, Values]:
+    """pass@k for each power of 2 up to the group size, and for the group size. A test's key ends the metric's name."""
     size = len(groups[0])
-    passed = [sum(s.score.total is not None and s.score.total >= threshold for s in group) for group in groups]
+    passed = {ending: [sum(test(each.score) for each in group) for group in groups] for ending, test in tests.items()}
     ks = sorted({size, *(2**power for power in range(size.bit_length()))})
-    return {f"pass@{k}": [pass_at_k(size, count, k) for count in passed] for k in ks}
+    return {f"pass@{k}{end}": [pass_at_k(size, count, k) for count in passed[end]] for end in passed for k in ks}

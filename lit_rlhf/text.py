@@ -7,6 +7,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lit_rlhf.types import Tokenizer
 
+_LONG_TEXT = 50_000  # characters
+_SPARE_TOKENS = 64  # more than a cut through a word can add
+
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
     """The ids of `text`, with no special token added."""
@@ -20,6 +23,16 @@ def encode_start(tokenizer: Tokenizer, text: str) -> list[int]:
     ids = encode(tokenizer, text)
     opening = opening_ids(tokenizer)
     return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def overflowing_start(tokenizer: Tokenizer, text: str, limit: int) -> str | None:
+    """Of a very long text, a start that already has over `limit` tokens. Tokenising it all would take seconds."""
+    size = 8 * (limit + _SPARE_TOKENS)
+    while len(text) > max(2 * size, _LONG_TEXT):
+        if len(encode(tokenizer, text[:size])) > limit + _SPARE_TOKENS:
+            return text[:size]
+        size *= 4
+    return None
 
 
 def opening_ids(tokenizer: Tokenizer | PreTrainedTokenizerBase) -> list[int]:

@@ -1,10 +1,10 @@
 """The values that pass between data, sampler and rewards."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
 
-from lit_rlhf.errors import require, require_count, require_number
+from lit_rlhf.errors import as_settings, require, require_count, require_number
 
 Message = dict[str, Any]
 
@@ -55,6 +55,38 @@ class Sampling:
         return bool(self.top_k) or self.top_p < 1 or self.min_p > 0
 
 
+Same = Literal["same"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingChanges:
+    """What a config or a dict gives as `val_sampling`. A field that is left out is the `same` as in `sampling`.
+
+    Args:
+        max_new_tokens: Longest completion.
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Draw among the k likeliest tokens only.
+        top_p: Draw among the fewest likeliest tokens that hold this much probability.
+        min_p: Draw among tokens at least this share as likely as the likeliest.
+        stop: Strings that end a completion.
+    """
+
+    max_new_tokens: int | Same = "same"
+    temperature: float | Same = "same"
+    top_k: int | Same | None = "same"
+    top_p: float | Same = "same"
+    min_p: float | Same = "same"
+    stop: list[str] | Same = "same"
+
+
+def changed_sampling(setting: str, base: Sampling, given: object) -> Sampling:
+    """A `Sampling` stands as it is. Of anything else, only the fields that are given replace those of `base`."""
+    if given is None or isinstance(given, Sampling):
+        return given or base
+    changes = vars(as_settings(setting, given, SamplingChanges))
+    return replace(base, **{name: value for name, value in changes.items() if value != "same"})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     """One row of the data, ready for the policy."""
@@ -64,6 +96,7 @@ class Prompt:
     content: str | list[Message]  # what rewards get as `prompts`
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row's own columns, and `ground_truth`
     prefill: str = ""  # the start of the reply, which ends `text` and opens what rewards read
+    source: str = ""  # the label of its source, where a stage is held out from several
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +125,11 @@ class Score:
     per_token: list[float] | None = None  # the part of `total` that per-token rewards gave, one float per token
     terms: dict[str, float | None] = field(default_factory=dict)  # each reward's own unweighted score, by name
     extras: dict[str, Any] = field(default_factory=dict)  # columns that rewards added by `log_extra`
+    failures: dict[str, str] = field(default_factory=dict)  # why a reward timed out or failed, by name
+
+    def of(self, reward: str | None) -> float | None:
+        """One reward's own score, or for None the total."""
+        return self.total if reward is None else self.terms[reward]
 
 
 @dataclass(frozen=True, kw_only=True)

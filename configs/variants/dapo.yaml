@@ -5,6 +5,7 @@ model:
     clip_high: 0.28
     aggregation: token
     refill_tries: 3
+    tie_reward: 0  # the first reward that has a weight: wrong answers of different lengths still tie
     kl_coef: 0.0
     reward+:
       - class_path: lit_rlhf.rewards.LengthReward

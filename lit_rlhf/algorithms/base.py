@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -17,10 +18,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_rlhf.algorithms.optimization import Decay, Optimization, clip_gradients
-from lit_rlhf.checkpoints import files, weights
-from lit_rlhf.checkpoints.export import describe_policy, whole_copy, write_model
+from lit_rlhf.callbacks.run_progress import RunProgress
+from lit_rlhf.checkpoints import files, hub, weights
+from lit_rlhf.checkpoints.export import DType, Form, Trained, local_models, whole_copy, write_model
 from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part
+from lit_rlhf.checkpoints.rebuilding import describe_policy, pack_tokenizer, policy_weights
 from lit_rlhf.checkpoints.settings import plain, require_stored
+from lit_rlhf.checkpoints.stamp import Stamp, new_id
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.loading import TokenizerSource
@@ -31,8 +35,15 @@ from lit_rlhf.options import OptionOf, options_of, with_options
 from lit_rlhf.runtime import wandb_run
 from lit_rlhf.runtime.callback import Runtime
 from lit_rlhf.runtime.guarded_io import describe_strategy
-from lit_rlhf.runtime.patches.lightning import constructor_arguments, instantiate, set_hyperparameters, trainer_of
+from lit_rlhf.runtime.patches.lightning import (
+    constructor_arguments,
+    instantiate,
+    logged_metrics,
+    set_hyperparameters,
+    trainer_of,
+)
 from lit_rlhf.runtime.protocols import Veto
+from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.ranks import Ranks
@@ -105,6 +116,7 @@ class PolicyModule(LightningModule):
         self.seed, self._given_seed = torch.initial_seed() if seed is None else seed, seed
         self._built = self._paths_chosen = False
         self._exact_buffers: dict[str, Tensor] = {}
+        self._stamp, self._launch = Stamp(), ""  # the weights as the `fit` in progress found them, and its id
 
     def __getattr__(self, name: str) -> Any:
         if name not in _NETWORKS or vars(self).get("_built", True) or name in dict(self.named_children()):
@@ -120,10 +132,26 @@ class PolicyModule(LightningModule):
         super().__setattr__(name, value)
         if name in _NETWORKS and vars(self).get("_built"):  # or a replaced policy would train, and the old one sample
             setattr(self.networks, name, value)
+        if name == "trainer" and isinstance(value, Trainer):  # no hook comes before `ckpt_path="last"` is resolved
+            RunFolder.of(value)
 
     @property
     def attached_trainer(self) -> Trainer | None:
         return trainer_of(self)
+
+    @property
+    def stamp(self) -> Stamp:
+        """Which run these weights come from, and how far it has got."""
+        stamp = self._stamp
+        if self._launch:
+            stamp = stamp.trained(self._launch, self.trainer.global_step)
+            stamp = replace(stamp, metrics=stamp.metrics | logged_metrics(self.trainer))
+        return replace(stamp, algorithm=type(self).__name__, sources=sorted(set(local_models(self.sources()))))
+
+    def sources(self) -> list[object]:
+        """Settings and names, among which are the folders of all the models that the run loads."""
+        models = [network.model for network in self.networks.by_name().values()]
+        return [plain(self.hparams), *(getattr(each, "name_or_path", None) for each in (*models, self.tokenizer))]
 
     def build(self) -> None:
         """Load the networks, once."""
@@ -161,7 +189,7 @@ class PolicyModule(LightningModule):
         return [kind() for kind in self.default_callbacks() if not any(isinstance(each, kind) for each in present)]
 
     def default_callbacks(self) -> list[type[Callback]]:
-        return [Runtime]
+        return [Runtime, RunProgress]
 
     def attach(self) -> None:
         """Runs in every Trainer's set-up."""
@@ -169,10 +197,14 @@ class PolicyModule(LightningModule):
         self._paths_chosen = False
         self.build()
         self.train()
+        if self.trainer.state.fn == "fit":  # a checkpoint that is loaded next replaces the new run's stamp
+            self._stamp, self._launch = self._stamp if self.trainer.global_step else Stamp(), new_id()
 
     def detach(self) -> None:
         """Runs when a Trainer ends. After it, a rank may call `generate` by itself."""
         self.heartbeat.ranks = Ranks()
+        if self._launch:
+            self._stamp, self._launch = self.stamp, ""
 
     def choose_paths(self) -> None:
         """Prove the fast paths, once the weights are where and what they will be."""
@@ -263,6 +295,8 @@ class PolicyModule(LightningModule):
             "strategy": describe_strategy(self.trainer),
             **weights.describe_weights(self, self.networks),
             "state": self.run_state(),
+            "run": dict(vars(self.stamp)),
+            "tokenizer": pack_tokenizer(self.networks),
         }
 
     def check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
@@ -273,6 +307,7 @@ class PolicyModule(LightningModule):
         self.check_checkpoint(checkpoint)
         weights.restore_frozen(self, self.networks, own_part(checkpoint))
         self.load_run_state(own_part(checkpoint)["state"])
+        self._stamp = Stamp.of(checkpoint)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -293,25 +328,56 @@ class PolicyModule(LightningModule):
             set_hyperparameters(module, saved | plain(kwargs))
         return module if map_location is None else module.to(map_location)
 
-    def export(self, folder: str | os.PathLike, *, adapter: bool = False) -> None:
+    def export(
+        self,
+        folder: str | os.PathLike,
+        *,
+        adapter: bool = False,
+        best: bool = False,
+        dtype: DType | None = None,
+        push_to_hub: str | None = None,
+    ) -> None:
         """Write the policy and tokenizer for `from_pretrained`. Under ZeRO-3 or FSDP2, call it on every rank.
 
         Args:
-            folder: Where to write.
+            folder: Where to write. A model that is there already is put aside.
             adapter: For a LoRA run, write the adapter alone instead of merging it.
+            best: Write the best checkpoint by its monitored metric, in place of the weights as they are.
+            dtype: Of the weights. By default they stay as they were trained, which is mostly float32.
+            push_to_hub: A repository on the Hugging Face Hub to upload the export to. A new one is private.
         """
         self.build()
-        trainer, sharded = self.attached_trainer, is_sharded(self.policy)
+        form, trainer, sharded = Form(adapter, dtype), self.attached_trainer, is_sharded(self.policy)
+        require(trainer or not best, "`best` needs the Trainer of the run; or use `lit-rlhf export --best true`.")
         if sharded:
             finish_prefetch(trainer)
         writes = trainer is None or trainer.is_global_zero
         replica = whole_copy(self.policy.model) if writes or sharded else None
         try:
-            if writes and replica is not None:
-                config, template = self.policy.original_config, self.prompt_format.get("chat_template")
-                write_model(
-                    replica, folder, config=config, tokenizer=self.tokenizer, chat_template=template, adapter=adapter
-                )
+            if writes:
+                checkpoint = RunFolder.of(self.trainer).best(self.stamp) if best else None
+                write_model(self._trained(replica, checkpoint), folder, form)
         finally:
             if sharded and trainer:  # a rank that went on and failed would have rank 0 killed while it writes
                 trainer.strategy.barrier("export")
+        if writes and push_to_hub:
+            hub.push(Path(folder), push_to_hub)
+
+    def _trained(self, replica: Any, checkpoint: Path | None) -> Trained:
+        stamp = self.stamp
+        if checkpoint:
+            loaded = files.read(checkpoint, weights_only=False)  # this run's own, with whatever its callbacks saved
+            for parameter in replica.parameters():  # on a CPU, they share memory with those that train
+                parameter.data = parameter.data.clone()
+            replica.load_state_dict(policy_weights(checkpoint, loaded), strict=False)
+            stamp = replace(Stamp.of(loaded), sources=stamp.sources)
+        return Trained(
+            replica=replica,
+            config=self.policy.exported_config,
+            resized=self.networks.is_resized,
+            tokenizer=self.tokenizer,
+            chat_template=self.prompt_format.get("chat_template"),
+            stamp=stamp,
+            base=describe_policy(self.networks)["source"],
+            settings=plain(self.hparams),
+        )

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.algorithms.offline import OfflineModule, family_of
+from lit_rlhf.algorithms.offline import family_of
 from lit_rlhf.algorithms.optimization import Decay
+from lit_rlhf.algorithms.text import TextModule
 from lit_rlhf.data.offline import Example
 from lit_rlhf.errors import require_number
 from lit_rlhf.experience import Batch
@@ -19,7 +20,7 @@ from lit_rlhf.options import passed_on, with_options
 
 
 @with_options
-class DPO(OfflineModule):
+class DPO(TextModule):
     """Fits preferences with the reward that the policy implies: `beta` times its log-ratio to a reference.
 
     Args:
@@ -60,7 +61,10 @@ class DPO(OfflineModule):
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         pairs = self.reader(settings).pairs(data, stage)
-        return [Example([p.prompt_ids], [[p.chosen_ids, p.rejected_ids]], family_of(p.prompt)) for p in pairs]
+        return [
+            Example([p.prompt_ids], [[p.chosen_ids, p.rejected_ids]], family_of(p.prompt), is_chat=p.is_chat)
+            for p in pairs
+        ]
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         reference_logprobs = self.reference(batch).logprobs

@@ -18,7 +18,7 @@ from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
-from lit_rlhf.types import Sampler, Sampling
+from lit_rlhf.types import Sampler, Sampling, SamplingChanges
 
 # From the round, its scores (N,) and its rewards (T,), both net of any KL in the reward, to advantages (T,).
 _ADVANTAGES: dict[str, Callable[[Experience, Tensor, Tensor], Tensor]] = {
@@ -66,14 +66,16 @@ class GRPO(OnPolicyModule):
         ratio_cap: float | None = None,
         group_size: int = 8,
         sampling: Sampling | None = None,
-        val_sampling: Sampling | None = None,
+        val_sampling: SamplingChanges | Sampling | None = None,
         val_group_size: int = 1,
         pass_score: float = 1.0,
+        pass_reward: int | str | None = None,
         best_of: int = 1,
         sampler: Sampler | None = None,
         cache_tokens: int = 65536,
         lockstep: bool = False,
         refill_tries: int = 0,
+        tie_reward: int | str | None = None,
         reference: str | nn.Module | None = None,
         reference_refresh: int | None = None,
         kl_estimator: Estimator = "k3",

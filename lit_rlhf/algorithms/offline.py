@@ -22,6 +22,7 @@ class OfflineModule(PolicyModule):
     """A stage subclasses this with `make_examples` and `training_step`, which validation runs too."""
 
     logs_each_step = True
+    _source = ""  # of the held-out batch at hand
 
     def attach(self) -> None:
         require(
@@ -73,12 +74,19 @@ class OfflineModule(PolicyModule):
             "validate",
             "test",
         )
-        super().track(f"{'test' if self.trainer.testing else 'val'}/{name}" if held_out else name, values, mask)
+        stage = "test" if held_out and self.trainer.testing else "val"
+        super().track(f"{stage}/{name}" if held_out else name, values, mask)
+        if held_out and self._source:
+            super().track(f"{stage}/{self._source}/{name}", values, mask)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.training_step(batch, batch_idx)
+        self._evaluate(batch, batch_idx)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate(batch, batch_idx)
+
+    def _evaluate(self, batch: Batch, batch_idx: int) -> None:
+        self._source = batch.source
         self.training_step(batch, batch_idx)
 
 

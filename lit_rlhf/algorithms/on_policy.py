@@ -33,7 +33,7 @@ from lit_rlhf.rewards.shaping import ScoreShaper
 from lit_rlhf.rollout.round import Group, Round
 from lit_rlhf.runtime.protocols import Veto
 from lit_rlhf.strategies.zero import finish_prefetch
-from lit_rlhf.types import Sampler, Sampling
+from lit_rlhf.types import Sampler, Sampling, SamplingChanges
 
 # A packed pass that keeps no activations has room for this many micro-batches, and so repeats fewer prompts.
 _JOINED_WITHOUT_GRADIENTS = 2
@@ -85,14 +85,16 @@ class OnPolicyModule(SamplingModule):
         *,
         group_size: int = 8,
         sampling: Sampling | None = None,
-        val_sampling: Sampling | None = None,
+        val_sampling: SamplingChanges | Sampling | None = None,
         val_group_size: int = 1,
         pass_score: float = 1.0,
+        pass_reward: int | str | None = None,
         best_of: int = 1,
         sampler: Sampler | None = None,
         cache_tokens: int = 65536,
         lockstep: bool = False,
         refill_tries: int = 0,
+        tie_reward: int | str | None = None,
         reference: str | nn.Module | None = None,
         reference_refresh: int | None = None,
         kl_coef: float = 0.0,
@@ -169,7 +171,8 @@ class OnPolicyModule(SamplingModule):
         self._step_limits.reset()
 
     def default_callbacks(self) -> list[type[Callback]]:
-        return [*super().default_callbacks(), RolloutCallback, SamplingProgress, SampleLogger, HealthCheck]
+        runtime, *others = super().default_callbacks()  # the plan comes before what the others print
+        return [runtime, RolloutCallback, *others, SamplingProgress, SampleLogger, HealthCheck]
 
     def prepare(self, experience: Experience) -> Experience:
         """Add what `training_step` needs, such as `advantages`. It gets the whole round, on the host."""

@@ -20,7 +20,7 @@ from lit_rlhf.models.lora import LoRA
 from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.strategies.zero import zero_stage
-from lit_rlhf.types import Sampler, Sampling
+from lit_rlhf.types import Sampler, Sampling, SamplingChanges
 
 
 @with_options
@@ -71,14 +71,16 @@ class PPO(OnPolicyModule):
         critic_lr: float | None = None,
         critic_grad_clip: float | None = None,
         sampling: Sampling | None = None,
-        val_sampling: Sampling | None = None,
+        val_sampling: SamplingChanges | Sampling | None = None,
         val_group_size: int = 1,
         pass_score: float = 1.0,
+        pass_reward: int | str | None = None,
         best_of: int = 1,
         sampler: Sampler | None = None,
         cache_tokens: int = 65536,
         lockstep: bool = False,
         refill_tries: int = 0,
+        tie_reward: int | str | None = None,
         reference: str | nn.Module | None = None,
         reference_refresh: int | None = None,
         kl_to: Literal["reference", "sampler"] = "reference",

@@ -17,16 +17,17 @@ from lit_rlhf.data.experience import PromptBatch
 from lit_rlhf.data.prompt_module import PromptDataModule
 from lit_rlhf.data.steps import trainer_state
 from lit_rlhf.errors import as_settings, require, require_count
-from lit_rlhf.metrics import pass_metrics, sample_metrics
+from lit_rlhf.metrics import Values, pass_metrics, sample_metrics
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.options import OptionOf, passed_on, with_options
+from lit_rlhf.rewards.passing import Passing
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rollout.collector import Collector, Key
-from lit_rlhf.rollout.round import Round
+from lit_rlhf.rollout.round import Group, Round
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.zero import finish_prefetch, zero_stage
-from lit_rlhf.types import Prompt, Sample, Sampler, Sampling
+from lit_rlhf.types import Prompt, Sample, Sampler, Sampling, SamplingChanges, changed_sampling
 
 
 @with_options
@@ -37,18 +38,23 @@ class SamplingModule(PolicyModule):
         reward: A function, its import path, a `Reward`, or a list of those, whose weighted scores are summed.
         group_size: Completions sampled for each prompt.
         sampling: How training samples are drawn.
-        val_sampling: How validation, test, prediction and `generate` draw; it may be greedy. By default, `sampling`.
+        val_sampling: How validation, test, prediction and `generate` draw; it may be greedy. In a config or a dict,
+            what is left out follows `sampling`.
         val_group_size: Completions for each held-out prompt, and the largest k of pass@k.
-        pass_score: The lowest total reward that counts as a pass.
+        pass_score: The lowest score that counts as a pass.
+        pass_reward: The reward that decides a pass: its name, or its place from 0 among those with a weight. By
+            default, the only one that does not judge format, length or repetition.
         best_of: `predict` keeps the best of this many completions, by reward.
         sampler: Replaces the built-in sampler.
         cache_tokens: Most tokens whose keys and values the built-in sampler holds at once.
         lockstep: Under ZeRO-3, sample from the shards. It is slower, and for a model too large for one device.
         refill_tries: Replace groups whose scores tie with fresh prompts, up to this many times per round.
+        tie_reward: The reward on which ties are judged, by name or place. By default, the total.
     """
 
     sampling, group_size, refill_tries = OptionOf("collector"), OptionOf("collector"), OptionOf("collector")
     scorer, sampler, lockstep = OptionOf("collector"), OptionOf("collector"), OptionOf("collector")
+    tie_reward = OptionOf("collector")
 
     def __init__(
         self,
@@ -57,14 +63,16 @@ class SamplingModule(PolicyModule):
         *,
         group_size: int = 8,
         sampling: Sampling | None = None,
-        val_sampling: Sampling | None = None,
+        val_sampling: SamplingChanges | Sampling | None = None,
         val_group_size: int = 1,
         pass_score: float = 1.0,
+        pass_reward: int | str | None = None,
         best_of: int = 1,
         sampler: Sampler | None = None,
         cache_tokens: int = 65536,
         lockstep: bool = False,
         refill_tries: int = 0,
+        tie_reward: int | str | None = None,
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
@@ -88,7 +96,7 @@ class SamplingModule(PolicyModule):
             sampling.temperature > 0,
             "`sampling.temperature` must be above 0: greedy samples give no gradient. `val_sampling` may be greedy.",
         )
-        self.val_sampling = as_settings("val_sampling", val_sampling or sampling, Sampling)
+        self.val_sampling = changed_sampling("val_sampling", sampling, val_sampling)
         self.val_group_size, self.pass_score, self.best_of = val_group_size, pass_score, best_of
         self.heartbeat.on_progress = self._show_progress
         self.collector = Collector(
@@ -97,29 +105,27 @@ class SamplingModule(PolicyModule):
             sampling=sampling,
             group_size=group_size,
             refill_tries=refill_tries,
+            tie_reward=tie_reward,
             sampler=sampler,
             cache_tokens=cache_tokens,
             lockstep=lockstep,
             heartbeat=self.heartbeat,
             context=self._between_steps,
         )
+        self.pass_reward, self.passing = pass_reward, Passing(self.scorer, pass_reward)
 
     def build_networks(self) -> None:
         super().build_networks()
         self.policy.temperature = self.sampling.temperature
 
+    def sources(self) -> list[object]:
+        return [*super().sources(), *self.scorer.sources()]
+
     def prompt_room(self, sampling: Sampling | None = None) -> int | None:
         """The longest prompt that every network can still complete."""
         self.build()
-        new_tokens = max(
-            each.max_new_tokens for each in ([sampling] if sampling else [self.sampling, self.val_sampling])
-        )
-        context = self.networks.context_length
-        require(
-            context is None or new_tokens < context,
-            f"`max_new_tokens` is {new_tokens}, which leaves no room for a prompt in the model's context of {context}.",
-        )
-        return None if context is None else context - new_tokens
+        both = [sampling] if sampling else [self.sampling, self.val_sampling]
+        return self.networks.prompt_room(max(each.max_new_tokens for each in both))
 
     def attach(self) -> None:
         require(not self.lockstep or zero_stage(self.trainer) == 3, "`lockstep` is for DeepSpeed ZeRO-3 only.")
@@ -163,12 +169,17 @@ class SamplingModule(PolicyModule):
 
     def _evaluate(self, batch: PromptBatch, stage: str) -> None:
         rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True)
-        passes = pass_metrics(rollout, self.pass_score)
-        for name, values in {**rollout.reward_metrics, **sample_metrics(rollout), **passes}.items():
+        for name, values in {**rollout.reward_metrics, **self.held_out_metrics(rollout)}.items():
             self.track(f"{stage}/{name}", values)
+        for source in dict.fromkeys(prompt.source for prompt in batch.prompts if prompt.source):
+            for name, values in self.held_out_metrics([g for g in rollout if g[0].prompt.source == source]).items():
+                self.track(f"{stage}/{source}/{name}", values)
         if not self.trainer.sanity_checking:
             for observer in observers(self.trainer):
                 observer.on_samples(self.trainer, on_policy(self), stage, rollout)
+
+    def held_out_metrics(self, groups: Sequence[Group]) -> dict[str, Values]:
+        return sample_metrics(groups, self.tie_reward) | pass_metrics(groups, self.passing.tests(self.pass_score))
 
     def predict_step(self, batch: PromptBatch, batch_idx: int) -> list[dict[str, Any]]:
         best = self._best(batch.prompts, self.best_of, key=("generate", 0), first=batch.start, scored=True)
@@ -188,6 +199,7 @@ class SamplingModule(PolicyModule):
             seed: Another one gives other samples.
         """
         require_count("best_of", best_of)
+        sampling = sampling and changed_sampling("sampling", self.val_sampling, sampling)
         room = self.prompt_room(sampling)
         rendered = PromptDataModule(**self.prompt_format).render(prompts, self.tokenizer, room=room)
         if not rendered:

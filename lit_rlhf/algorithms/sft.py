@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.algorithms.offline import OfflineModule
 from lit_rlhf.algorithms.optimization import Decay
+from lit_rlhf.algorithms.text import TextModule
 from lit_rlhf.data.offline import Example
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch, Experience
@@ -20,7 +20,7 @@ from lit_rlhf.reading.examples import Demonstration
 
 
 @with_options
-class SFT(OfflineModule):
+class SFT(TextModule):
     """Cross-entropy on the assistant's turns and their stop tokens, as a mean over those tokens of a step."""
 
     def __init__(
@@ -61,5 +61,5 @@ def _example(demonstration: Demonstration) -> Example:
     ids, mask = demonstration.ids, demonstration.mask
     require(any(mask[1:]), f"A demonstration has no token to learn after its first; its ids are {ids}.")
     start = mask.index(True, 1)
-    is_bare_text = start == 1
-    return Example([ids[:start]], [[ids[start:]]], ids if is_bare_text else ids[:start], {"mask": mask[start:]})
+    family = ids if start == 1 else ids[:start]  # a bare text has no prompt
+    return Example([ids[:start]], [[ids[start:]]], family, {"mask": mask[start:]}, demonstration.is_chat)

@@ -6,6 +6,7 @@ from lit_rlhf.callbacks.health import HealthCheck
 from lit_rlhf.callbacks.observer import SampleObserver
 from lit_rlhf.callbacks.progress import SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
+from lit_rlhf.callbacks.run_progress import RunProgress
 from lit_rlhf.callbacks.sample_logger import SampleLogger
 from lit_rlhf.callbacks.show_samples import ShowSamples
 
@@ -14,6 +15,7 @@ __all__ = [
     "ExportCallback",
     "HealthCheck",
     "RolloutCallback",
+    "RunProgress",
     "SampleLogger",
     "SampleObserver",
     "SamplingProgress",

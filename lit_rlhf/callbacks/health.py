@@ -1,5 +1,6 @@
-"""Says so, once, when a run is going wrong."""
+"""Says so, once, when a run is going wrong, and stops one whose reward is down."""
 
+import math
 import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args
@@ -8,16 +9,19 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rlhf.callbacks.observer import SampleObserver
-from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, on_policy
-from lit_rlhf.errors import require_choice, require_count
+from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
+from lit_rlhf.data.steps import planned_steps
+from lit_rlhf.errors import UsageError, require_choice, require_count
+from lit_rlhf.runtime.signals import save_at_the_end
 from lit_rlhf.types import Sample
 
-Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap"]
+Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap", "reward_down"]
 
 _NEARLY_ALL = 0.9
 _KL_PER_COMPLETION, _KL_PER_TOKEN = 30.0, 0.5  # nats; it has run away when it is past both
 _ENTROPY_LEFT = 0.1  # as a share of the first round's
 _SAMPLER_GAP = 0.1  # nats per token
+_ROUNDS_WITHOUT_A_REWARD = 3
 _WATCHED = (
     "completion/tied",
     "completion/truncated",
@@ -30,6 +34,8 @@ _WATCHED = (
 
 class HealthCheck(SampleObserver):
     """Warns once of each symptom of a failing run, and names the setting to change. The modules install one.
+
+    When a reward times out or fails on every completion of three rounds in a row, it saves and stops the run.
 
     Args:
         rounds: A symptom must show in the mean of this many rounds.
@@ -45,6 +51,7 @@ class HealthCheck(SampleObserver):
         self._warned: set[str] = set()
         self._first_entropy: float | None = None
         self._must_end = False
+        self._rounds_down: dict[str, int] = {}  # by reward
 
     def state_dict(self) -> dict[str, Any]:
         return {"first_entropy": self._first_entropy}
@@ -54,11 +61,31 @@ class HealthCheck(SampleObserver):
 
     def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
         """A reply or an answer must end. A continuation of plain text is meant to run to the limit."""
+        if "reward_down" not in self.ignore and (stage == "train" or trainer.state.fn != "fit"):
+            self._stop_if_a_reward_is_down(trainer, module, [sample for group in groups for sample in group])
         if stage == "train":
             prompts = [group[0].prompt for group in groups]
             asked = any(isinstance(p.content, list) or p.columns.get("ground_truth") is not None for p in prompts)
             settings = (module.collector.sampling.stop, module.mask_truncated, module.shaper.missing_eos_penalty)
             self._must_end = bool(asked or module.prompt_format.get("chat") or any(settings))
+
+    def _stop_if_a_reward_is_down(self, trainer: Trainer, module: OnPolicyAlgorithm, samples: list[Sample]) -> None:
+        """Every rank has all the samples, so all stop together."""
+        weighted = getattr(module.collector.scorer, "weighted", ())
+        down = [name for name in weighted if all(name in sample.score.failures for sample in samples)]
+        self._rounds_down = {name: self._rounds_down.get(name, 0) + 1 for name in down}
+        is_fit, steps = trainer.state.fn == "fit", planned_steps(trainer) or math.inf
+        patience = min(_ROUNDS_WITHOUT_A_REWARD, steps / experience_data(trainer).steps_per_epoch()) if is_fit else 1
+        for name in (name for name, rounds in self._rounds_down.items() if rounds >= patience):
+            if is_fit and trainer.global_step:
+                save_at_the_end(trainer)
+            span = f" of {self._rounds_down[name]} round(s) in a row" if is_fit else ""
+            self._rounds_down = {}
+            raise UsageError(
+                f"The reward `{name}` failed on every completion{span}, so the run stops. The last cause: "
+                f"{samples[-1].score.failures[name].strip().splitlines()[-1]}. To go on regardless, add "
+                "`HealthCheck(ignore=['reward_down'])`."
+            )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = trainer.callback_metrics

@@ -10,12 +10,13 @@ from lit_rlhf.callbacks.observer import observers
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.data.steps import planned_steps, trainer_state
-from lit_rlhf.errors import require
+from lit_rlhf.errors import memory_advice, require
 from lit_rlhf.metrics import sample_metrics
 from lit_rlhf.rollout.round import Group
 from lit_rlhf.types import Prompt
 
 _PROMPTS_IN_ESTIMATE = 256
+_MEMORY_ADVICE = "while preparing the round: raise `accumulate_grad_batches`, or lower `head_bytes`."
 
 
 class RolloutCallback(Callback):
@@ -35,7 +36,8 @@ class RolloutCallback(Callback):
         try:
             groups, cursor = self.collect(trainer, module, data)
             started = time.perf_counter()
-            experience = module.make_experience(groups, data)
+            with memory_advice(_MEMORY_ADVICE):
+                experience = module.make_experience(groups, data)
             module.track("time/prepare", time.perf_counter() - started)
         except BaseException:
             module.load_run_state(before)  # a checkpoint taken now must not have seen half a round
@@ -60,7 +62,8 @@ class RolloutCallback(Callback):
         tokens = sum(len(sample.episode.ids) for group in rollout.sampled for sample in group)
         timings = {f"time/{phase}": spent for phase, spent in rollout.seconds.items()}
         timings["speed/sampled_tokens"] = tokens / rollout.seconds["sample"]
-        for metrics in (rollout.reward_metrics, sample_metrics(rollout.sampled), timings):  # of replaced groups too
+        sampled = sample_metrics(rollout.sampled, module.collector.tie_reward)  # of replaced groups too
+        for metrics in (rollout.reward_metrics, sampled, timings):
             for name, values in metrics.items():
                 module.track(name, values)
         for observer in observers(trainer):

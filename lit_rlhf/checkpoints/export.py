@@ -1,81 +1,101 @@
 """To a folder that transformers, or peft, loads alone."""
 
 import copy
-import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
-import transformers
+from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from lit_rlhf.checkpoints import files
-from lit_rlhf.checkpoints.format import own_part, require_same_sources
-from lit_rlhf.checkpoints.settings import plain
-from lit_rlhf.errors import require
+from lit_rlhf.checkpoints import files, hub, model_folder
+from lit_rlhf.checkpoints.card import model_card
+from lit_rlhf.checkpoints.finding import locate
+from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
+from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.errors import memory_advice, require, require_choice
 from lit_rlhf.models import lora
 from lit_rlhf.models.adapter import ModuleAdapter
-from lit_rlhf.models.loading import load_tokenizer, quietly
-from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.sources import base_parameters, fingerprint, open_model
-from lit_rlhf.strategies.sharding import replicate
+from lit_rlhf.models.loading import quietly
+from lit_rlhf.strategies.sharding import has_finite_weights, replicate
 from lit_rlhf.types import Tokenizer
 
-_ADAPTER_FIELDS = [
-    "r",
-    "lora_alpha",
-    "lora_dropout",
-    "target_modules",
-    "modules_to_save",
-    "use_rslora",
-    "use_dora",
-    "bias",
-    "rank_pattern",
-    "alpha_pattern",
-    "layers_to_transform",
-    "fan_in_fan_out",
-]
+DType = Literal["float32", "bfloat16", "float16"]
+_ADVICE = "while exporting, which needs the whole model in the host's memory: under LoRA, export with `adapter`."
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a model is written."""
+
+    adapter: bool = False
+    dtype: DType | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+            require_choice("dtype", self.dtype, get_args(DType))
+
+    def require_fits(self, model: nn.Module) -> None:
+        require(not self.adapter or lora.has_adapter(model), "`adapter` is for runs that trained with `lora`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    """All that an export holds. Writing it changes `replica`."""
+
+    replica: Any
+    config: PreTrainedConfig | None
+    resized: bool  # whether its vocabulary differs from its base's
+    tokenizer: Tokenizer
+    chat_template: str | None
+    stamp: Stamp
+    base: str | None
+    settings: Mapping[str, Any]
 
 
 def whole_copy(model: nn.Module) -> Any:
     """On the host. A collective if the model is sharded."""
-    return replicate(model, lambda weight: weight.cpu())
+    with memory_advice(_ADVICE):
+        return replicate(model, lambda weight: weight.cpu())
 
 
-def write_model(
-    replica: nn.Module,
-    folder: str | os.PathLike,
-    *,
-    config: PreTrainedConfig | None,
-    tokenizer: Tokenizer,
-    chat_template: str | None,
-    adapter: bool,
-) -> None:
-    folder = Path(folder)
-    require(not folder.is_file(), f"Cannot export to {folder}: it is a file.")
-    require(not adapter or lora.has_adapter(replica), "`adapter` is for runs that trained with `lora`.")
-    # transformers would load an adapter found there in place of the model, or on top of it.
-    clash = folder / ("config.json" if adapter else "adapter_config.json")
-    require(
-        not clash.exists(),
-        f"{folder} already holds {'a whole model' if adapter else 'an adapter'}; use another folder.",
-    )
-    folder.mkdir(parents=True, exist_ok=True)
-    with quietly():
-        if adapter:
-            _write_adapter(replica, folder)
+def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None:
+    replica = trained.replica
+    form.require_fits(replica)
+    if not has_finite_weights(replica.parameters()):
+        raise FloatingPointError(
+            "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
+        )
+    with model_folder.replacing(Path(folder), trained.stamp, vars(form)) as staged, quietly(), memory_advice(_ADVICE):
+        if not form.adapter and lora.has_adapter(replica):
+            lora.merge_adapter(replica)
+        if form.dtype:
+            _round(replica, form.dtype)
+        if form.adapter:
+            _write_adapter(replica, staged, with_embeddings=trained.resized)
         else:
-            if lora.has_adapter(replica):
-                lora.merge_adapter(replica)
-            _write_whole(replica, folder, config)
-        if hasattr(tokenizer, "save_pretrained"):
-            tokenizer = copy.deepcopy(tokenizer) if chat_template else tokenizer
-            if chat_template:
-                tokenizer.chat_template = chat_template  # type: ignore[attr-defined]
-            tokenizer.save_pretrained(folder)
+            _write_whole(replica, staged, trained.config)
+        if hasattr(trained.tokenizer, "save_pretrained"):
+            tokenizer: Any = copy.deepcopy(trained.tokenizer) if trained.chat_template else trained.tokenizer
+            if trained.chat_template:
+                tokenizer.chat_template = trained.chat_template
+            tokenizer.save_pretrained(staged)
+        card = model_card(trained.stamp, base=trained.base, settings=trained.settings, adapter=form.adapter)
+        (staged / model_folder.CARD).write_text(card, "utf-8")
+
+
+def _round(replica: nn.Module, dtype: str) -> None:
+    """The weights alone: buffers such as rotary frequencies need their precision."""
+    for parameter in replica.parameters():
+        parameter.data = parameter.data.to(getattr(torch, dtype)) if parameter.is_floating_point() else parameter.data
+    require(has_finite_weights(replica.parameters()), f"Some weights are too large for {dtype}; use bfloat16.")
 
 
 def _write_whole(replica: nn.Module, folder: Path, config: PreTrainedConfig | None) -> None:
@@ -89,15 +109,27 @@ def _write_whole(replica: nn.Module, folder: Path, config: PreTrainedConfig | No
     if getattr(config, "tie_word_embeddings", False) and head is not None:
         # LoRA on either end parts them, and a loader that believed the config would drop the head.
         replica.config.tie_word_embeddings = torch.equal(head.weight, embeddings.get_parameter("weight"))
-    replica.save_pretrained(folder)
+    with _generation_config_as_it_is(replica, folder):
+        replica.save_pretrained(folder)
 
 
-def _write_adapter(replica: Any, folder: Path) -> None:
+@contextmanager
+def _generation_config_as_it_is(replica: Any, folder: Path) -> Iterator[None]:
+    """transformers loads configs that it refuses to save, such as a `temperature` without `do_sample`."""
+    own = getattr(replica, "generation_config", None)
+    if own is not None:
+        replica.generation_config = GenerationConfig()
+    yield
+    if own is not None:
+        own.to_json_file(folder / "generation_config.json")
+
+
+def _write_adapter(replica: Any, folder: Path, *, with_embeddings: bool) -> None:
     from peft import get_peft_model_state_dict
     from safetensors.torch import save_file
 
-    weights = get_peft_model_state_dict(replica, adapter_name=lora.TRAINED, save_embedding_layers=False)
-    renamed = {f"base_model.model.{name}": value.contiguous() for name, value in weights.items()}
+    weights = get_peft_model_state_dict(replica, adapter_name=lora.TRAINED, save_embedding_layers=with_embeddings)
+    renamed = {f"base_model.model.{name}": value.contiguous().clone() for name, value in weights.items()}
     save_file(renamed, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     config = copy.deepcopy(replica.peft_config[lora.TRAINED])
     config.base_model_name_or_path, config.inference_mode = replica.name_or_path or None, True
@@ -105,81 +137,59 @@ def _write_adapter(replica: Any, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def describe_policy(networks: Networks) -> dict:
-    """What `export_checkpoint` needs to rebuild the policy, without the module, its reward or its reference."""
-    model, config = networks.policy.model, networks.policy.original_config
-    adapter = model.peft_config[lora.TRAINED] if lora.has_adapter(model) else None
-    generation = getattr(model, "generation_config", None)
-    given, tokenizer = networks.source, networks.tokenizer
-    return plain(
-        {
-            "source": (getattr(model, "name_or_path", None) or None) if isinstance(given, nn.Module) else given,
-            "tokenizer": getattr(tokenizer, "name_or_path", None) or None,
-            "chat_template": getattr(tokenizer, "chat_template", None),
-            "model_kwargs": networks.model_kwargs,
-            "class": type(model).__name__,
-            "config": config and config.to_json_string(use_diff=False),
-            "generation_config": generation and generation.to_json_string(),
-            "partly_frozen": not all(parameter.requires_grad for parameter in model.parameters()),
-            "lora": adapter and {name: getattr(adapter, name) for name in _ADAPTER_FIELDS},
-        }
-    )
-
-
 def export_checkpoint(
-    checkpoint: str, folder: str, *, adapter: bool = False, policy: str | None = None, tokenizer: str | None = None
+    checkpoint: str,
+    folder: str,
+    *,
+    adapter: bool = False,
+    policy: str | None = None,
+    tokenizer: str | None = None,
+    best: bool = False,
+    dtype: DType | None = None,
+    push_to_hub: str | None = None,
 ) -> None:
     """Write a checkpoint's policy as a folder that transformers loads alone.
 
     Args:
-        checkpoint: A checkpoint file, or a ZeRO or FSDP2 folder.
-        folder: Where to write.
+        checkpoint: A checkpoint file, a ZeRO or FSDP2 folder, or a run's folder for its last checkpoint.
+        folder: Where to write. A model that is there already is put aside.
         adapter: For a LoRA run, write the adapter alone instead of merging it.
         policy: The model that the run started from, if it has moved or was given as an object.
-        tokenizer: The run's tokenizer, if it has moved or was given as an object.
+        tokenizer: Replaces the run's tokenizer.
+        best: Take the run's best checkpoint by its monitored metric.
+        dtype: Of the weights. By default they stay as they were trained, which is mostly float32.
+        push_to_hub: A repository on the Hugging Face Hub to upload the export to. A new one is private.
     """
-    loaded = files.read(checkpoint)
-    saved = own_part(loaded)
-    recipe: Mapping[str, Any] = saved["state"]["policy"]
-    require(
-        recipe["config"], "The policy is not a transformers model: use `load_from_checkpoint` and `export` in Python."
-    )
-    weights = files.read_weights(checkpoint, loaded)
-    weights = {name.removeprefix("policy.model."): v for name, v in weights.items() if name.startswith("policy.model.")}
-    model = _rebuild(recipe, policy or recipe["source"], saved["fingerprints"])
-    report = model.load_state_dict(weights, strict=False)
-    require(not report.unexpected_keys, f"The checkpoint's weights do not fit `policy`: {report.unexpected_keys[:3]}.")
-    source = tokenizer or recipe["tokenizer"] or policy
-    require(source, "The run's tokenizer was a Python object: pass `--tokenizer` with a folder that holds it.")
-    write_model(
-        whole_copy(model),
-        folder,
+    form, path = Form(adapter, dtype), locate(Path(checkpoint), want_best=best)
+    loaded = files.read(path)
+    state, stamp = own_part(loaded)["state"], Stamp.of(loaded)
+    recipe, settings = state["policy"], loaded.get("hyper_parameters", {})
+    named = [*local_models(settings), recipe["source"], recipe["tokenizer"], policy, tokenizer, path]
+    stamp = replace(stamp, sources=[*stamp.sources, *map(str, filter(None, named))])
+    model_folder.require_writable(Path(folder), stamp)
+    model = saved_policy(path, loaded, policy)
+    trained = Trained(
+        replica=whole_copy(model),
         config=model.config,
-        tokenizer=load_tokenizer(source, recipe["model_kwargs"]),
-        chat_template=saved["state"]["prompt_format"].get("chat_template") or recipe["chat_template"],
-        adapter=adapter,
+        resized=recipe.get("resized", False),
+        tokenizer=saved_tokenizer(loaded, tokenizer, policy),
+        chat_template=state["prompt_format"].get("chat_template") or recipe["chat_template"],
+        stamp=replace(stamp, sources=[*stamp.sources, model.name_or_path]),
+        base=policy or recipe["source"],
+        settings=settings,
     )
+    write_model(trained, folder, form)
+    rank_zero_info(f"Exported step {stamp.step} from {path} to {folder}")
+    if push_to_hub:
+        hub.push(Path(folder), push_to_hub)
 
 
-def _rebuild(recipe: Mapping[str, Any], source: str | None, fingerprints: Mapping[str, torch.Tensor]) -> Any:
-    """The policy before training, or an empty one where the checkpoint has every weight."""
-    kind = getattr(transformers, recipe["class"], None)
-    if kind is not None and not recipe["partly_frozen"]:
-        with quietly():
-            model = kind(kind.config_class.from_dict(json.loads(recipe["config"])))
-        if recipe["generation_config"]:
-            model.generation_config = transformers.GenerationConfig.from_dict(json.loads(recipe["generation_config"]))
-        return model
-    require(
-        source, "The checkpoint leaves out frozen weights: pass `--policy` with the model that the run started from."
-    )
-    assert source is not None
-    options = {key: value for key, value in recipe["model_kwargs"].items() if key not in ("dtype", "torch_dtype")}
-    if kind is not None:
-        options["config"] = kind.config_class.from_dict(json.loads(recipe["config"]))
-    kind = kind or transformers.AutoModelForCausalLM
-    model = open_model(source, "policy", options, kind=kind, new_head=not recipe["generation_config"])
-    require_same_sources(fingerprints, {"policy": fingerprint(base_parameters(model))})
-    if recipe["lora"] and not lora.has_adapter(model):
-        lora.add_adapter(model, recipe["lora"])
-    return model
+def local_models(settings: object) -> Iterator[str]:
+    """The folders, anywhere among some settings, that hold a model or a tokenizer."""
+    if isinstance(settings, Mapping | list):
+        for value in settings.values() if isinstance(settings, Mapping) else settings:
+            yield from local_models(value)
+    elif (
+        isinstance(settings, str) and settings and os.path.isdir(settings) and any(Path(settings).glob("*config.json"))
+    ):
+        yield os.path.realpath(settings)

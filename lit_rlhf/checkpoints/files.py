@@ -1,31 +1,40 @@
-"""Checkpoints on disk: single files, and the folders of DeepSpeed and FSDP2."""
+"""Reading checkpoints: single files, and the folders of DeepSpeed and FSDP2."""
 
 import contextlib
-import ctypes
 import io
 import os
 import pickle
-import shutil
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lit_rlhf.checkpoints.checksums import digest, first_damaged
 from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.runtime.patches.distributed_checkpoint import read_state_dict
+from lit_rlhf.strategies.ranks import Ranks
 
 SIDE_FILE = "lit_rlhf.pt"  # in a folder: all but the weights and optimizer state, written once
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_DAMAGED = "is truncated, damaged or no checkpoint; use an earlier one."
 
 
-def read(path: str | os.PathLike, weights_only: bool | None = None) -> dict[str, Any]:
-    """A file's whole checkpoint, mapped and not yet read; or a folder's, without its weights and optimizer state."""
+def read(path: str | os.PathLike, weights_only: bool | None = None, ranks: Ranks | None = None) -> dict[str, Any]:
+    """A file's whole checkpoint, mapped; or a folder's, without weights and optimizer state. Damage is refused."""
     path = Path(path)
-    require(path.exists(), f"There is no checkpoint at {path}.")
-    file = path / SIDE_FILE if path.is_dir() else path
-    require(file.exists(), f"{path} is not a complete lit_rlhf checkpoint: it has no {SIDE_FILE}.")
+    saved = own_part(outline(path))
+    for name, size in saved.get("files", {}).items():
+        whole = (path / name).is_file() and (path / name).stat().st_size == size
+        require(whole, f"{path / name} is truncated or missing; use an earlier checkpoint.")
+    for name, expected in saved.get("digests", {}).items():
+        require(digest(path / name) == expected, f"{path / name} {_DAMAGED}")
+    damaged = first_damaged(path, ranks or Ranks())
+    require(not damaged, f"{damaged} is damaged: its checksum does not match. Use an earlier checkpoint.")
+    file = _main_file(path)
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only is not False, mmap=True)
     except pickle.UnpicklingError as error:
@@ -34,11 +43,62 @@ def read(path: str | os.PathLike, weights_only: bool | None = None) -> dict[str,
             f"`weights_only=False`. {error}"
         ) from error
     except (RuntimeError, OSError, EOFError, ValueError) as error:
-        raise UsageError(f"{file} is truncated, damaged or no checkpoint; use an earlier one.") from error
-    for name, size in own_part(checkpoint).get("files", {}).items():
-        whole = (path / name).is_file() and (path / name).stat().st_size == size
-        require(whole, f"{path / name} is truncated or missing; use an earlier checkpoint.")
+        raise UsageError(f"{file} {_DAMAGED}") from error
+    own_part(checkpoint)["run"] = saved["run"]
     return checkpoint
+
+
+def outline(path: str | os.PathLike) -> dict[str, Any]:
+    """A checkpoint's plain values, with a placeholder for each tensor or other object. It is quick and runs no code."""
+    path = Path(path)
+    file = _main_file(path)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            member = next(each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
+            if not member.CRC:  # torch can be told to write none
+                del member.CRC
+            checkpoint = _PlainValues(io.BytesIO(archive.read(member))).load()
+    except Exception as error:  # a damaged pickle may raise anything
+        raise UsageError(f"{file} {_DAMAGED}") from error
+    saved = own_part(checkpoint)
+    if "run" not in saved:  # its content stands in for the id of its run
+        parts = [path / name for name in saved.get("files", ()) if (path / name).is_file()]
+        content = zlib.crc32(repr([digest(each) for each in (file, *parts)]).encode())
+        saved["run"] = {"lineage": [(f"{content:08x}", checkpoint["global_step"])]}
+    return checkpoint
+
+
+def read_stamp(path: Path) -> Stamp | None:
+    """None for anything but a readable checkpoint of ours."""
+    try:
+        return Stamp.of(outline(path))
+    except UsageError:
+        return None
+
+
+def _main_file(path: Path) -> Path:
+    require(path.exists(), f"There is no checkpoint at {path}.")
+    file = path / SIDE_FILE if path.is_dir() else path
+    require(file.exists(), f"{path} is not a complete lit_rlhf checkpoint: it has no {SIDE_FILE}.")
+    return file
+
+
+class _Placeholder:
+    def __init__(self, *arguments: object, **options: object) -> None:
+        pass
+
+    __setstate__ = __setitem__ = append = extend = add = __init__
+
+    def __call__(self, *arguments: object) -> "_Placeholder":
+        return self
+
+
+class _PlainValues(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return _Placeholder
+
+    def persistent_load(self, storage: object) -> None:
+        return None
 
 
 def read_weights(path: str | os.PathLike, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
@@ -54,38 +114,7 @@ def read_weights(path: str | os.PathLike, checkpoint: dict[str, Any]) -> dict[st
 
 
 def write_side_file(folder: Path, checkpoint: dict[str, Any]) -> None:
-    sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
-    own_part(checkpoint)["files"] = {name: size for name, size in sizes.items() if not name.endswith(".py")}
+    shards = {str(f.relative_to(folder)): f for f in folder.rglob("*") if f.is_file() and f.suffix != ".py"}
+    own_part(checkpoint)["files"] = {name: file.stat().st_size for name, file in shards.items()}
+    own_part(checkpoint)["digests"] = {name: digest(file) for name, file in shards.items()}
     torch.save(checkpoint, folder / SIDE_FILE)
-
-
-def staging_path(target: Path) -> Path:
-    """Beside the target, so on its file system, under a name that `ckpt_path="last"` passes over."""
-    return target.with_name(f".{target.name}.partial")
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def publish(staged: Path, target: Path) -> None:
-    """At every moment there is a whole checkpoint that `ckpt_path="last"` finds."""
-    previous = target.with_name(f"{target.stem}.previous{target.suffix}")
-    if not os.path.lexists(target) or not (staged.is_dir() or target.is_dir()):
-        os.replace(staged, target)
-    elif _exchange(staged, target):
-        remove(staged)
-    else:  # a rename cannot replace a folder, and this file system cannot swap two
-        remove(previous)
-        os.replace(target, previous)
-        os.replace(staged, target)
-        os.replace(previous, staged)
-        remove(staged)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from lit_rlhf.checkpoints.format import require_same_shapes, require_same_sources
+from lit_rlhf.errors import require
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.reference import AdapterReference
 from lit_rlhf.strategies.sharding import assign, full_shape, full_tensor
@@ -18,18 +19,20 @@ def frozen_names(module: nn.Module) -> set[str]:
 
 
 def describe_weights(module: nn.Module, networks: Networks) -> dict[str, Any]:
+    kept = networks.without_source()
     return {
         "fingerprints": networks.fingerprints,
         "shapes": _trained_shapes(module),
-        "snapshots": {
-            name: full_tensor(p).cpu() for name, p in module.named_parameters() if name in networks.snapshots
-        },
+        "snapshots": {name: full_tensor(p).cpu() for name, p in module.named_parameters() if name in kept},
         "bare_reference": isinstance(networks.reference, AdapterReference) and networks.reference.is_bare,
     }
 
 
 def require_same_weights(module: nn.Module, networks: Networks, saved: Mapping[str, Any]) -> None:
     require_same_shapes(saved["shapes"], _trained_shapes(module))
+    for name, parameter in module.named_parameters():
+        shape = list(saved["snapshots"][name].shape) if name in saved["snapshots"] else full_shape(parameter)
+        require(shape == full_shape(parameter), f"In the checkpoint, {name} has shape {shape}: resize `policy` to it.")
     require_same_sources(saved["fingerprints"], networks.fingerprints)
 
 

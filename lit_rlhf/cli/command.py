@@ -2,25 +2,27 @@
 
 import sys
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities import rank_zero_info
 
 import lit_rlhf
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.checkpoints.export import export_checkpoint
+from lit_rlhf.cli.compare import compare
 from lit_rlhf.cli.parser import Parser
 from lit_rlhf.cli.plot import plot
 from lit_rlhf.cli.predictions import PredictionWriter
+from lit_rlhf.cli.saved_config import SaveConfig
 from lit_rlhf.cli.shipped import ConfigOption, show_configs
+from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.errors import UsageError, require, require_count
 from lit_rlhf.runtime.patches.cli import ExtensibleCLI, replace_deepspeed
 from lit_rlhf.runtime.patches.console import ignore_resume_warnings
+from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.strategies import DeepSpeedStrategy
 from lit_rlhf.tasks import new_model
 
@@ -35,6 +37,10 @@ _MORE_HELP = (
     "A class's options are listed by --model.help GRPO (or PPO, SFT, RewardModeling, DPO) and --data.help "
     "ExperienceDataModule (or ExampleDataModule). Set one as in --model.lr 1e-5."
 )
+_COMPARE = {
+    "description": "Compare models on a config's rewards and held-out prompts, with the same random numbers.",
+    "epilog": _MORE_HELP,
+}
 
 
 class CLI(ExtensibleCLI):
@@ -45,6 +51,7 @@ class CLI(ExtensibleCLI):
         super().__init__(
             args=args,
             seed_everything_default=0,  # Lightning's default draws a new seed at every start
+            save_config_callback=SaveConfig,
             save_config_kwargs={"overwrite": True},
             auto_configure_optimizers=False,
             trainer_defaults={"log_every_n_steps": 1},
@@ -62,7 +69,8 @@ class CLI(ExtensibleCLI):
     def setup_parser(self, add_subcommands: bool, main_kwargs: dict, subparser_kwargs: dict) -> None:
         """A subcommand's options are slow to gather, so once one is named the others are left out."""
         offered = self.subcommands()
-        wanted = {name: skipped for name, skipped in offered.items() if name == self._first_argument} or offered
+        wanted = {name: skipped for name, skipped in offered.items() if name == self._first_argument}
+        wanted = wanted if wanted or self._first_argument == "compare" else offered
         self.subcommands = lambda: wanted  # type: ignore[method-assign]
         super().setup_parser(add_subcommands, main_kwargs, subparser_kwargs)
         if "predict" in wanted:
@@ -71,6 +79,8 @@ class CLI(ExtensibleCLI):
                 "--output", type=str, help="The file. By default, predictions.jsonl in the log folder."
             )
             predict.add_argument("--best_of", type=int, help="Keep the best of this many completions, by reward.")
+        if self._first_argument == "compare" or len(wanted) > 1:
+            self.add_subcommand("compare", _with_compare_options(self.parser_for_a_config("compare", **_COMPARE)))
         for name in _TOOLS:
             self.add_subcommand(name, _tool_parser(name))
 
@@ -94,9 +104,18 @@ class CLI(ExtensibleCLI):
 
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
         config = {**self.config_init[self.subcommand]["trainer"], **kwargs}
+        if self.subcommand == "compare":  # it samples on one device, and trains, logs and saves nothing
+            return Trainer(
+                accelerator=config["accelerator"],
+                precision=config["precision"],
+                devices=1,
+                logger=False,
+                enable_checkpointing=False,
+            )
         config["strategy"] = replace_deepspeed(config["strategy"], DeepSpeedStrategy)  # ours also runs on a CPU
         if config["logger"] in (None, True):  # needs no account or package, whatever else is installed
-            config["logger"] = CSVLogger(config["default_root_dir"] or ".", flush_logs_every_n_steps=1)
+            config["default_root_dir"] = config["default_root_dir"] or "."
+            config["logger"] = CSVLogger(config["default_root_dir"], flush_logs_every_n_steps=1)
         config["callbacks"] = _with_default_callbacks(config)
         if self.subcommand == "validate" and config["limit_val_batches"] == 0:  # which is meant for `fit`
             config["limit_val_batches"] = None
@@ -111,15 +130,21 @@ class CLI(ExtensibleCLI):
         if self.subcommand == "predict":
             self._set_best_of()
         require(self.datamodule is not None, "The config has no `data`.")
-        arguments, is_fit = self.config_init[self.subcommand], self.subcommand == "fit"
-        if arguments.get("ckpt_path") == "last":
-            arguments["ckpt_path"] = _newest_last(self.trainer)
-            if not arguments["ckpt_path"]:
-                require(is_fit, "`ckpt_path` is last, but there is no last.ckpt yet.")
-                rank_zero_info("There is no last.ckpt yet, so the run starts from the beginning.")
-        if arguments.get("ckpt_path"):
-            monitors = any(getattr(saver, "monitor", None) for saver in self.trainer.checkpoint_callbacks)
-            ignore_resume_warnings(keeps_best=is_fit and monitors)
+        arguments = self.config_init[self.subcommand]
+        if arguments.get("ckpt_path") == "last" and self.subcommand != "fit":
+            found = (
+                RunFolder.of(self.trainer).resolve("last") != "last" or RunFolder.of(self.trainer).is_left_to_lightning
+            )
+            require(found, "`ckpt_path` is last, but there is no last.ckpt yet.")
+        ignore_resume_warnings()
+
+    def compare(self) -> None:
+        if not isinstance(self.model, OnPolicyModule) or not isinstance(self.datamodule, ExperienceDataModule):
+            raise UsageError("`compare` needs the rewards and prompts of a PPO or GRPO config.")
+        options = self.config["compare"]
+        compare(
+            options["models"], self.model, self.datamodule, self.trainer, best=options["best"], output=options["output"]
+        )
 
     def _set_best_of(self) -> None:
         if not isinstance(self.model, OnPolicyModule):
@@ -127,6 +152,16 @@ class CLI(ExtensibleCLI):
         if (best_of := self.config["predict.best_of"]) is not None:
             require_count("best_of", best_of)
             self.model.best_of = best_of
+
+
+def _with_compare_options(parser: LightningArgumentParser) -> LightningArgumentParser:
+    about = "Two or more checkpoints, runs' folders, exports or hub ids. The others are compared with the first."
+    parser.add_argument("models", nargs="+", help=about)
+    parser.add_argument("--output", type=str, default="comparison.html", help="The page of completions to write.")
+    parser.add_argument("--best", type=bool, default=False, help="Of a run's folder, take the best checkpoint.")
+    for name in ("ckpt_path", "weights_only"):  # a config for `fit` may have them
+        parser.add_argument(f"--{name}", type=Any, help="Has no effect here.")
+    return parser
 
 
 def _tool_parser(name: str) -> LightningArgumentParser:
@@ -147,25 +182,4 @@ def _with_default_callbacks(config: dict[str, Any]) -> list[Callback]:
     callbacks = [*given] if isinstance(given, list) else [given]
     if config["enable_checkpointing"] is not False and not any(isinstance(each, Checkpoint) for each in callbacks):
         callbacks.append(ModelCheckpoint(filename="last", enable_version_counter=False))
-    shows_bar = config["enable_progress_bar"] is not False
-    if shows_bar and not sys.stdout.isatty() and not any(isinstance(each, ProgressBar) for each in callbacks):
-        callbacks.append(TQDMProgressBar())  # rich's writes nothing to a pipe or a log until the end
     return callbacks
-
-
-def _newest_last(trainer: Trainer) -> str | None:
-    """Lightning looks only in the new run's folder, which is empty when the logger numbers its versions."""
-    found: list[Path] = []
-    for saver in trainer.checkpoint_callbacks:
-        if isinstance(saver, ModelCheckpoint):
-            name = f"{saver.CHECKPOINT_NAME_LAST}*{saver.FILE_EXTENSION}"
-            if saver.dirpath and "://" in str(saver.dirpath):
-                return "last"
-            if saver.dirpath or trainer.logger is None:
-                found += Path(saver.dirpath or Path(trainer.default_root_dir, "checkpoints")).glob(name)
-            else:
-                root = Path(trainer.logger.save_dir or trainer.default_root_dir, str(trainer.logger.name))
-                found += root.glob(f"*/checkpoints/{name}")
-    intact = [path for path in found if path.exists()]  # `save_last: link` can leave a link to a deleted checkpoint
-    require(intact or not found, f"{found and found[0]} links to a deleted checkpoint: give `ckpt_path` one beside it.")
-    return str(max(intact, key=lambda path: path.stat().st_mtime_ns)) if intact else None

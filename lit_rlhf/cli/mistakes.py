@@ -1,6 +1,7 @@
 """Finds a user's mistake in an exception, and states it in one message."""
 
 import difflib
+import errno
 import re
 from argparse import ArgumentError
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ _UNKNOWN_KEY = re.compile(
     r"(?:Group '(?P<group>.+?)' does not accept option '|does not accept option '|Option '(?=.+' is not accepted)"
     r"|unrecognized arguments: --)(?P<key>[^'=\s]+)"
 )
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _MAX_MESSAGE_LENGTH = 600
 
 _Chain = list[BaseException]  # from the outermost exception to one that has no cause
@@ -28,7 +30,7 @@ def explain(error: BaseException) -> str | None:
     for cause in (cause for chain in chains for cause in chain):
         if isinstance(cause, _SELF_EXPLAINING) or is_out_of_memory(cause):
             return str(cause)
-    if isinstance(error, PermissionError | NotADirectoryError):
+    if isinstance(error, PermissionError | NotADirectoryError) or getattr(error, "errno", None) in _CANNOT_WRITE:
         return str(error)
     if not isinstance(error, ArgumentError):
         return None

@@ -17,7 +17,7 @@ from lit_rlhf.seeds import permutation
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.types import Prompt, Tokenizer
 
-_HELD_OUT_PROMPTS_PER_DEVICE = 256
+HELD_OUT_PROMPTS_PER_DEVICE = 256
 _SANITY_CHECK_PROMPTS = 2
 
 
@@ -161,7 +161,7 @@ class ExperienceDataModule(PromptDataModule):
 
     def _held_out_loader(self, stage: Literal["validate", "test", "predict"]) -> Loader:
         """Every rank gets all the prompts, and the module shares them out."""
-        prompts, size = self.held_out(stage), _HELD_OUT_PROMPTS_PER_DEVICE * self._trainer.world_size
+        prompts, size = self.held_out(stage), HELD_OUT_PROMPTS_PER_DEVICE * self._trainer.world_size
         settings = {"validate": "`val_prompts` or `val_share`", "test": "`test_prompts`", "predict": "`test_prompts`"}
         require(prompts, f"There are no prompts to {stage} on: set {settings[stage]}.")
 
@@ -176,6 +176,7 @@ class ExperienceDataModule(PromptDataModule):
         return {
             "stepped_data": "rounds",
             "prompts": self.fingerprint(),
+            "columns": self.column_digests(),
             "rounds": self.rounds,
             "cursor": self.cursor,
             "first_step": self._first_step,
@@ -194,6 +195,14 @@ class ExperienceDataModule(PromptDataModule):
             "The checkpoint was made from other `prompts`, or another template, so its place in them means nothing. "
             "Resume with the same data, or export the model and start a new run from it.",
         )
+        for then, now in zip(state_dict.get("columns", ()), self.column_digests(), strict=False):
+            renamed = {digest for name, digest in now.items() if name not in then}
+            edited = [name for name, digest in then.items() if now.get(name) != digest and digest not in renamed]
+            require(
+                not edited,
+                f"The checkpoint was made from other `prompts`: their column {' and '.join(map(repr, edited))} has "
+                "changed. Resume with the same data, or export the model and start a new run from it.",
+            )
         self.rounds, self.cursor, self._first_step = (state_dict[key] for key in ("rounds", "cursor", "first_step"))
         saved = state_dict["experience"]  # one without a version was sampled at its first step
         self.experience = saved and Experience(**{"policy_version": self._first_step, **saved}).to("cpu")

@@ -3,7 +3,8 @@
 import hashlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Literal, Protocol, cast, runtime_checkable
 
 import torch
@@ -16,6 +17,7 @@ from lit_rlhf.errors import require, require_choice, require_count, require_numb
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.options import with_options
 from lit_rlhf.reading.examples import ExampleReader
+from lit_rlhf.reading.sources import as_sources, labels_of
 from lit_rlhf.seeds import derive_seed, permutation
 from lit_rlhf.strategies.ranks import Ranks
 
@@ -30,6 +32,8 @@ class Example:
     completions: list[list[list[int]]]  # of each prompt
     family: object  # examples of one family are never divided between training and validation
     fields: dict[str, list[Any]] = field(default_factory=dict)  # a value for each token, or for each completion
+    is_chat: bool = False  # whether a chat template wrote it
+    source: str = ""  # the label of its source, where a stage is held out from several
 
 
 @runtime_checkable
@@ -110,7 +114,17 @@ class ExampleDataModule(LightningDataModule):
         require(task != "predict", f"{name} predicts nothing; export it, and load the folder.")
 
         def read(data: Data | None, stage: str) -> list[Example]:
-            return [] if data is None else module.read_examples(data, stage, self._reading)
+            if data is None:
+                return []
+            sources = as_sources(data)
+            if len(sources) == 1 or (stage == "train" and not self.val_share):
+                return module.read_examples(data, stage, self._reading)
+            parts = zip(sources, labels_of(sources), strict=True)
+            return [
+                replace(each, source=label)
+                for part, label in parts
+                for each in module.read_examples(part, stage, self._reading)
+            ]
 
         if task == "test":
             self._read = {"test": read(self.test_examples, "test")}
@@ -130,13 +144,21 @@ class ExampleDataModule(LightningDataModule):
         self._fingerprint = digest.hexdigest()
 
     def format_settings(self) -> dict[str, Any]:
-        return {"chat_template": self._reading["chat_template"]}
+        """Arguments for a `PromptDataModule` that formats a prompt as the examples' were."""
+        names = ("prompt_column", "template", "system_prompt", "chat", "chat_template", "chat_template_kwargs")
+        settings = {name: self._reading[name] for name in names}
+        examples = [example for each in self._read.values() for example in each]
+        if examples and all(example.is_chat for example in examples):
+            settings["chat"] = True  # a model must be asked the way it was trained, even by a bare string
+        if self.examples is not None and len(own := {source.template for source in as_sources(self.examples)}) == 1:
+            settings["template"] = own.pop() or settings["template"]
+        return settings
 
     def steps_per_epoch(self) -> int:
-        return self._steps("train")
+        return self._steps(self._read["train"])
 
-    def _steps(self, stage: str) -> int:
-        return -(-len(self._read[stage]) // self.examples_per_step)
+    def _steps(self, examples: Sequence[Example]) -> int:
+        return -(-len(examples) // self.examples_per_step)
 
     def has_validation(self) -> bool:
         return self.val_examples is not None or self.val_share > 0
@@ -163,8 +185,16 @@ class ExampleDataModule(LightningDataModule):
 
     def _held_out_loader(self, stage: str, settings: str) -> Loader:
         require(self._read[stage], f"There are no examples to {stage} on: set {settings}.")
-        length = self._steps(stage) * self._trainer.accumulate_grad_batches
-        return Loader(lambda: self._batches(self._read[stage]), lambda: length)
+        by_source = [(label, list(part)) for label, part in groupby(self._read[stage], lambda each: each.source)]
+        length = sum(self._steps(part) for _, part in by_source) * self._trainer.accumulate_grad_batches
+
+        def batches() -> Iterator[Batch]:
+            for label, part in by_source:
+                for batch in self._batches(part):
+                    batch.source = label
+                    yield batch
+
+        return Loader(batches, lambda: length)
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         trainer = self._trainer

@@ -20,7 +20,7 @@ from lit_rlhf.reading.pools import PromptPool
 from lit_rlhf.reading.records import read_row
 from lit_rlhf.reading.rows import error_at
 from lit_rlhf.reading.schemas import Columns, RowParser
-from lit_rlhf.reading.sources import Source, as_sources
+from lit_rlhf.reading.sources import Source, as_sources, labels_of
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.seeds import permutation
 from lit_rlhf.types import Prompt
@@ -144,11 +144,15 @@ class PromptDataModule(LightningDataModule):
         stages = {"validate": opened.validate, "test": opened.test}
         stages["predict"] = opened.test or opened.validate or opened.train
         require_choice("stage", stage, stages)
-        rows = [(pool, index) for pool, indices in stages[stage] for index in indices]
+        labels = labels_of([pool.source for pool, _ in stages[stage]])
+        rows = [
+            (pool, index, label) for (pool, kept), label in zip(stages[stage], labels, strict=True) for index in kept
+        ]
         if stage == "validate" and self.max_val_prompts is not None:
             # Not the first ones: files are often sorted by subject or difficulty.
             rows = [rows[at] for at in np.sort(permutation(len(rows), "validation")[: self.max_val_prompts])]
-        return _with_columns_of(opened.train + stages[stage], [pool.prompt(index) for pool, index in rows])
+        prompts = [replace(pool.prompt(index), source=label) for pool, index, label in rows]
+        return _with_columns_of(opened.train + stages[stage], prompts)
 
     @property
     def num_prompts(self) -> int:
@@ -167,6 +171,10 @@ class PromptDataModule(LightningDataModule):
         for pool, indices in self._opened.train:
             digest.update(f"{len(indices)} of {pool.digest}, weight {float(pool.source.weight or 0)}".encode())
         return digest.hexdigest()
+
+    def column_digests(self) -> list[dict[str, str]]:
+        """Of each training source, by column: rewards may read any of them."""
+        return [pool.column_digests for pool, _ in self._opened.train]
 
     def render(self, rows: Sequence[Any], tokenizer: Any, *, room: int | None) -> list[Prompt]:
         """One prompt for each string, list of messages or dict, formatted as the training prompts are."""

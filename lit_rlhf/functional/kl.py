@@ -1,9 +1,12 @@
 """One-sample estimates of KL(policy || reference), for tokens drawn from the policy (Schulman 2020)."""
 
+import math
+
 from torch import Tensor
 
 # Clamping before exp() keeps the gradient finite too, which clamping its result does not.
 MAX_LOG_RATIO = 20.0
+_STEEPEST = 4.0
 _ROUNDING = 1e-4  # about how far two fp32 passes of one model differ in a log-prob
 
 
@@ -24,10 +27,14 @@ def kl_k2(logprobs: Tensor, reference: Tensor) -> Tensor:
 
 
 def kl_k3(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """r - 1 - log r for r = reference / policy: unbiased, and never negative."""
-    log_r = -kl_k1(logprobs, reference)
-    log_r = log_r.clamp(max=MAX_LOG_RATIO)
-    return log_r.expm1() - log_r
+    """r - 1 - log r for r = reference / policy: unbiased, and never negative.
+
+    Its gradient is r - 1, with which one rare token would outweigh a whole batch. So that stops growing at log r = 4.
+    """
+    log_r = (-kl_k1(logprobs, reference)).clamp(max=MAX_LOG_RATIO)
+    exact = log_r.expm1() - log_r
+    bounded = exact.detach() + math.expm1(_STEEPEST) * (log_r - log_r.detach())
+    return bounded.where(log_r > _STEEPEST, exact)
 
 
 def adapt_kl_coef(coef: float, kl: float, *, target: float, completions: int, horizon: int) -> float:

@@ -50,6 +50,10 @@ class LocalSampler:
         self.loop: Loop | None = LOOPS[-1]
         self.replays = False
 
+    @property
+    def path(self) -> str:
+        return "general" if self.loop else "fast with replay" if self.replays else "fast"
+
     def sample(self, policy: PolicyView, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
         sequences = Sequences(sampling, policy.tokenizer, policy.stop_ids, self.on_forward)
         return self._sample(policy.model, requests, sequences)

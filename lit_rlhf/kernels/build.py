@@ -26,7 +26,7 @@ def library() -> ctypes.CDLL | None:
         compiler = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS]
         try:
             return _load(compiler, _cache_folder())
-        except OSError:  # a home that cannot be written, or a damaged file
+        except OSError:  # a home that cannot be written
             with tempfile.TemporaryDirectory() as folder:
                 return _load(compiler, Path(folder))
     except (OSError, ValueError, subprocess.SubprocessError) as error:
@@ -48,12 +48,20 @@ def _load(compiler: list[str], folder: Path) -> ctypes.CDLL:
     texts = [path.read_text(encoding="utf-8") for path in (*sources, *sorted(_SOURCES.glob("*.h")))]
     digest = hashlib.sha256("\n".join([*compiler, *sorted(macros.splitlines()), *texts]).encode()).hexdigest()
     built = folder.absolute() / f"kernels-{digest[:16]}.so"
-    if not built.exists():
+    if not _is_whole(built):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:  # no lock: ranks may race, and a kill leaves none
             _run([*compiler, "-shared", *map(str, sources), "-o", f"{scratch}/kernels.so"])
+            with open(f"{scratch}/kernels.so", "r+b") as file:
+                file.write(hashlib.sha256(file.read()).digest())  # the loader ignores what follows the library
             os.replace(f"{scratch}/kernels.so", built)
     return ctypes.CDLL(str(built))
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a truncated library raises nothing: it kills the process."""
+    content = library.read_bytes() if library.exists() else b""
+    return content[-32:] == hashlib.sha256(content[:-32]).digest()
 
 
 def _run(command: list[str]) -> str:

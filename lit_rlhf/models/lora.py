@@ -71,10 +71,15 @@ def adapter_base(source: str, model_kwargs: Mapping[str, Any]) -> str | None:
     return base
 
 
-def load_adapter(model: nn.Module, source: str, setting: str) -> None:
-    from peft import PeftModel
+def load_adapter(model: Any, source: str, setting: str) -> None:
+    from peft import PeftModel, load_peft_weights
 
     with loading(setting, source):
+        embeddings = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+        for name, weight in load_peft_weights(source, device="cpu").items():  # its run may have added tokens
+            is_embedding = name.replace(".base_layer", "").endswith(f"{embeddings}.weight")
+            if is_embedding and len(weight) != model.config.get_text_config().vocab_size:
+                model.resize_token_embeddings(len(weight), mean_resizing=False)
         unwrap(PeftModel.from_pretrained(model, source, is_trainable=True))
 
 

@@ -51,6 +51,13 @@ class Network(nn.Module):
         return self
 
     @property
+    def exported_config(self) -> Any:
+        """`original_config`, with the vocabulary that the model has now."""
+        if self.original_config is not None:
+            self.original_config.get_text_config().vocab_size = self.model.config.get_text_config().vocab_size
+        return self.original_config
+
+    @property
     def context_length(self) -> int | None:
         """None for a model without a limit, such as a recurrent one."""
         config = getattr(self.model, "config", None)

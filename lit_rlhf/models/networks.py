@@ -15,7 +15,7 @@ from lit_rlhf.errors import as_settings, require, require_count
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora as adapters
 from lit_rlhf.models.critic import Critic, Trunk
-from lit_rlhf.models.loading import ModelSource, TokenizerSource, hub_options, load_tokenizer, loading
+from lit_rlhf.models.loading import ModelSource, TokenizerSource, hub_options, load_tokenizer, loading, quietly
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.policy import Policy
@@ -80,6 +80,40 @@ class Networks:
     def context_length(self) -> int | None:
         """The shortest of the models'."""
         return min(filter(None, (network.context_length for network in self.by_name().values())), default=None)
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether the policy has another number of tokens than the model that it was loaded from."""
+        return self._source_vocabulary not in (None, vocabulary_size(self.policy.model))
+
+    @cached_property
+    def _source_vocabulary(self) -> int | None:
+        model, options = self.policy.model, hub_options(self.model_kwargs) | {"local_files_only": True}
+        if not getattr(model, "name_or_path", None):
+            return None
+        try:
+            with quietly():
+                return (
+                    transformers.AutoConfig.from_pretrained(model.name_or_path, **options).get_text_config().vocab_size
+                )
+        except (OSError, ValueError):  # it has moved, or needs code that only its user trusted
+            return None
+
+    def without_source(self) -> set[str]:
+        """`snapshots`, and the frozen embeddings of a resized policy."""
+        model = self.policy.model
+        ends = (model.get_input_embeddings(), model.get_output_embeddings()) if self.is_resized else ()
+        frozen = {id(p) for end in ends if end is not None for p in end.parameters() if not p.requires_grad}
+        return self.snapshots | {name for name, p in self.policy.named_parameters("policy") if id(p) in frozen}
+
+    def prompt_room(self, new_tokens: int) -> int | None:
+        """The longest prompt that every network can still complete."""
+        context = self.context_length
+        require(
+            context is None or new_tokens < context,
+            f"`max_new_tokens` is {new_tokens}, which leaves no room for a prompt in the model's context of {context}.",
+        )
+        return None if context is None else context - new_tokens
 
     def require_known(self, token: int) -> None:
         size = vocabulary_size(self.policy.model)

@@ -11,7 +11,7 @@ from lit_rlhf.reading.records import Records
 from lit_rlhf.reading.rows import error_at
 from lit_rlhf.reading.schemas import Columns, Record
 from lit_rlhf.reading.sources import as_sources
-from lit_rlhf.text import decode, encode, encode_start
+from lit_rlhf.text import decode, encode, encode_start, overflowing_start
 from lit_rlhf.types import Message, Tokenizer
 
 Example = TypeVar("Example")
@@ -21,6 +21,7 @@ Example = TypeVar("Example")
 class Demonstration:
     ids: list[int]
     mask: list[bool]  # True where the assistant wrote the token, each turn's closing stop token included
+    is_chat: bool = False  # whether a chat template wrote it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class Pair:
     chosen: str
     rejected: str
     columns: Mapping[str, Any]
+    is_chat: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,12 +131,13 @@ class ExampleReader:
             prompt_ids, (reply_ids,) = self._tokenise(turn, [reply])
             mask = found.pop().mask if found and prompt_ids[: len(found[-1].ids)] == found[-1].ids else []
             mask = mask + [False] * (len(prompt_ids) - len(mask)) + [True] * len(reply_ids)
-            found.append(Demonstration(ids=prompt_ids + reply_ids, mask=mask))
+            found.append(Demonstration(ids=prompt_ids + reply_ids, mask=mask, is_chat=self._formatter.uses_chat(turn)))
         return found
 
     def _bare_text(self, text: str) -> Demonstration:
-        ids = self._with_stop_token(encode_start(self.tokenizer, text))
-        if self._exceeds(len(ids)):
+        start = self.max_tokens and overflowing_start(self.tokenizer, text, self.max_tokens)
+        ids = self._with_stop_token(encode_start(self.tokenizer, start or text))
+        if self._exceeds(None if start else len(ids)):
             ids = ids[: self.max_tokens]  # no stop token: the text does not end here
         return Demonstration(ids=ids, mask=[index > 0 for index in range(len(ids))])
 
@@ -147,6 +150,7 @@ class ExampleReader:
         prompt_ids, reply_ids = self._tokenise(record, replies)
         ids = dict(zip(replies, reply_ids, strict=True))
         shared: dict[str, Any] = {"prompt": self._formatter.content(record), "columns": record.columns}
+        shared["is_chat"] = self._formatter.uses_chat(record)
         return [
             Pair(prompt_ids=prompt_ids, chosen_ids=ids[a], rejected_ids=ids[b], chosen=a, rejected=b, **shared)
             for a, b in texts
@@ -158,28 +162,36 @@ class ExampleReader:
         prompt = self._formatter.content(record)
         return [Labelled(prompt=prompt, reply=record.reply, label=record.label, columns=record.columns)]
 
-    def _exceeds(self, tokens: int) -> bool:
-        """Whether an example has to be truncated. Raises if it is too long and `overlong` is not "cut"."""
-        if self.max_tokens is None or tokens <= self.max_tokens:
+    def _exceeds(self, tokens: int | None) -> bool:
+        """Whether an example has to be truncated. Raises if it is too long and `overlong` is not "cut".
+
+        None stands for too many tokens to count.
+        """
+        if self.max_tokens is None or (tokens is not None and tokens <= self.max_tokens):
             return False
         if self.overlong == "drop":
             raise _Dropped(f"dropped as over {self.max_tokens:,} tokens")
         require(
             self.overlong == "cut",
-            f"the example has {tokens:,} tokens, but `max_tokens` allows {self.max_tokens:,}. Raise it, or set "
-            "`overlong` to 'drop' or 'cut'.",
+            f"the example has {f'{tokens:,}' if tokens else 'far more'} tokens, but `max_tokens` allows "
+            f"{self.max_tokens:,}. Raise it, or set `overlong` to 'drop' or 'cut'.",
         )
         return True
 
     def _truncated(self, record: Record, replies: list[str]) -> Record:
         if self.max_tokens is None:
             return record
+        if any(overflowing_start(self.tokenizer, reply, self.max_tokens) for reply in replies) and self._exceeds(None):
+            return self._cut(record, 0)
+        if self._formatter.overflows(record, self.max_tokens) and self._exceeds(None):
+            record = self._cut(record, self.max_tokens)
         prompt_ids, reply_ids = self._tokenise(record, replies)
         longest = max(map(len, reply_ids))
-        if not self._exceeds(len(prompt_ids) + longest):
-            return record
+        return self._cut(record, self.max_tokens - longest) if self._exceeds(len(prompt_ids) + longest) else record
+
+    def _cut(self, record: Record, room: int) -> Record:
         try:
-            return self._formatter.cut(record, self.max_tokens - longest)
+            return self._formatter.cut(record, room)
         except UsageError:
             raise _Dropped(f"dropped because the reply leaves the prompt none of {self.max_tokens:,} tokens") from None
 

@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.schemas import Record
 from lit_rlhf.reading.templates import fill
-from lit_rlhf.text import encode, encode_start
+from lit_rlhf.text import encode, encode_start, overflowing_start
 from lit_rlhf.types import Message, Prompt, Tokenizer
 
 
@@ -98,6 +98,10 @@ class Formatter:
         ids = self.ids(record, text)
         return Prompt(ids=ids, text=text, content=self.content(record), columns=columns, prefill=prefill)
 
+    def overflows(self, record: Record, limit: int) -> bool:
+        """A quick test for a prompt that is far over the limit. False does not mean that it fits."""
+        return overflowing_start(self.tokenizer, self.text(record), limit) is not None
+
     def cut(self, record: Record, limit: int) -> Record:
         """The record truncated from the left, by turns and then by characters. Templates stay whole."""
         prompt = record.prompt
@@ -111,7 +115,7 @@ class Formatter:
             return replace(record, prompt=kept)
 
         def fits(candidate: Record) -> bool:
-            return len(self.prompt(candidate).ids) <= limit
+            return not self.overflows(candidate, limit) and len(self.prompt(candidate).ids) <= limit
 
         whole = bisect_left(starts, True, key=lambda turn: fits(shortened(turn)))
         if whole < len(starts):

@@ -50,27 +50,33 @@ class LengthLimit:
                 return False
             if len(text) < 16 * spare and 1.1 * sum(map(self._tokens_per_word.__getitem__, text.split(" "))) <= spare:
                 return False
-        return self._exceeds(self.formatter.prompt(record))
+        return self._fitting(record) is None
 
     def prompt(self, record: Record) -> Prompt | None:
         """The prompt, truncated if it has to be; None if it is to be dropped."""
-        prompt = self.formatter.prompt(record)
-        require(prompt.ids, "the prompt has no tokens.")
-        if self.max_tokens is None or not self._exceeds(prompt):
-            return prompt
-        return self.formatter.prompt(self.formatter.cut(record, self.max_tokens)) if self.overlong == "cut" else None
+        prompt = self._fitting(record)
+        if prompt is None and self.overlong == "cut" and self.max_tokens is not None:
+            return self.formatter.prompt(self.formatter.cut(record, self.max_tokens))
+        require(prompt is None or prompt.ids, "the prompt has no tokens.")
+        return prompt
 
-    def _exceeds(self, prompt: Prompt) -> bool:
-        exceeds = self.max_tokens is not None and len(prompt.ids) > self.max_tokens
-        if exceeds and self.overlong == "error":
+    def _fitting(self, record: Record) -> Prompt | None:
+        """The whole prompt, or None if it is too long. Raises if it is and `overlong` is "error"."""
+        if self.max_tokens is None:
+            return self.formatter.prompt(record)
+        prompt = None if self.formatter.overflows(record, self.max_tokens) else self.formatter.prompt(record)
+        if prompt and len(prompt.ids) <= self.max_tokens:
+            return prompt
+        if self.overlong == "error":
             cause = (
                 "the model's context less `max_new_tokens`" if self.max_tokens == self.room else "`max_prompt_tokens`"
             )
+            size = f"{len(prompt.ids):,} tokens" if prompt else f"{len(self.formatter.text(record)):,} characters"
             raise UsageError(
-                f"the prompt has {len(prompt.ids):,} tokens, but {cause} allows {self.max_tokens:,}. Set `overlong` to "
-                "'drop' or 'cut', or make room through `max_new_tokens` and `max_prompt_tokens`."
+                f"the prompt has {size}, but {cause} allows {self.max_tokens:,}{'' if prompt else ' tokens'}. Set "
+                "`overlong` to 'drop' or 'cut', or make room through `max_new_tokens` and `max_prompt_tokens`."
             )
-        return exceeds
+        return None
 
     def _overhead(self, record: Record) -> int:
         """The tokens that templates add to a prompt with these turns."""

@@ -5,7 +5,9 @@ import os
 import pickle
 import tempfile
 import weakref
+import zlib
 from array import array
+from collections.abc import Mapping, Set
 
 import numpy as np
 
@@ -67,6 +69,7 @@ class PromptPool:
         self.schemas: dict[str, None] = {}
         self.columns: dict[str, None] = {}  # those that any row has
         digest, split_hashes = hashlib.sha256(), bytearray()
+        column_sums: dict[str, int] = {}
         for location, row, record in records:
             if not self._accepts(location, record, min_chars):
                 continue
@@ -84,12 +87,16 @@ class PromptPool:
             # Other objects may print their address, which differs from one process to the next.
             answer = record.ground_truth if isinstance(record.ground_truth, (str, int, float)) else None
             digest.update(f"{prompt}\0{record.template}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))
+            for name, value in record.columns.items() if stage == "train" else ():
+                if value is not None:
+                    column_sums[name] = zlib.crc32(_as_bytes(len(self), value), column_sums.get(name, 0))
             if val_share:
                 split_hashes += hashlib.sha256((record.split_key or prompt).encode()).digest()[:8]
         if self.stats.counts[_NO_ANSWER] == len(self):  # worth reporting only where the other rows have one
             del self.stats.counts[_NO_ANSWER]
         require(len(self), "; ".join([f"No prompts in {source.name}", *self.stats.notes()]) + ".")
         self.digest = digest.hexdigest()
+        self.column_digests = {str(name): f"{total:08x}" for name, total in column_sums.items()}
         held = (
             _hold_out(np.frombuffer(split_hashes, "<u8"), val_share) if val_share else np.zeros(len(self), dtype=bool)
         )
@@ -121,6 +128,24 @@ class PromptPool:
         if prompt is None:
             raise UsageError(f"A prompt of {self.source.name} has grown past its limit since it was first read.")
         return prompt
+
+
+def _as_bytes(row: int, value: object) -> bytes:
+    """The same from a table, where all is text, as from JSON."""
+    text = value if type(value) in (str, int, float) else _stable(value)
+    return f"{row}\0{text}\0".encode("utf-8", "replace")
+
+
+def _stable(value: object) -> object:
+    """Without what differs from one process or format to the next: addresses, a set's order, and absent fields."""
+    if isinstance(value, Mapping):
+        return sorted((str(key), _stable(item)) for key, item in value.items() if item is not None)
+    if isinstance(value, Set):
+        return sorted(repr(_stable(item)) for item in value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_stable(item) for item in value]
+    return value if isinstance(value, str | bytes | int | float | None) else type(value).__name__
 
 
 def _serialize(messages: list[Message]) -> str:

@@ -17,6 +17,7 @@ from lit_rlhf.reading.files import SUFFIXES, find_files, read_file, suffix_of
 from lit_rlhf.reading.rows import ReadStats, Rows, listing
 
 DEFAULT_SPLITS = {"train": ("train",), "validate": ("validation", "test"), "test": ("test",)}
+_NO_LABELS = ("source", "reward", "completion", "loss")  # these tell nothing, or begin the names of pooled metrics
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Source:
         answer_column: Overrides the data module's setting for this source.
         template: Overrides the data module's setting for this source.
         encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        label: Names its own validation and test metrics, when there are several sources. By default, the file's name.
     """
 
     path: str | Dataset | Path
@@ -43,6 +45,7 @@ class Source:
     answer_column: int | str | None = None
     template: str = ""
     encoding: str | None = None
+    label: str = ""
 
     def __post_init__(self) -> None:
         if self.weight is not None:
@@ -65,6 +68,17 @@ def as_sources(data: Any) -> list[Source]:
     weighted = {source.weight is not None for source in sources}
     require(len(weighted) == 1, "Give every source of a mixture a `weight`, or give none a weight.")
     return sources
+
+
+def labels_of(sources: Sequence[Source]) -> list[str]:
+    """A different one for each source, fit for a metric's name. A single source needs none."""
+    labels: list[str] = []
+    for number, source in enumerate(sources, 1):
+        is_named = isinstance(source.path, str | os.PathLike)
+        parts = (Path(source.name).name.split(".")[0], source.config, source.split) if is_named else ()
+        label = re.sub(r"[^\w.-]+", "_", source.label or "_".join(filter(None, parts))).strip("_") or "source"
+        labels.append(f"{label}_{number}" if label in (*labels, *_NO_LABELS) else label)
+    return labels if len(labels) > 1 else [""] * len(labels)
 
 
 def _lists_sources(data: object) -> bool:

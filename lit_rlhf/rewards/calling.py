@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import inspect
 import math
 import os
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, MutableSequence, MutableSet, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from lit_rlhf.errors import UsageError
@@ -19,6 +21,7 @@ Value = float | list[float] | None
 LOGGERS = ("log_metric", "log_extra")
 # These cost time to make, or would surprise a function that takes all its `**kwargs` for columns of the data.
 BY_NAME_ONLY = ("token_offsets", "sample_seeds")
+_CONTAINERS = (MutableSequence, MutableSet, dict, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outc
 
     loggers = {key: logger for key, logger in zip(LOGGERS, (log_metric, log_extra), strict=True) if keywords.takes(key)}
     try:
-        result = fn(**{**{key: list(values) for key, values in batch.columns.items()}, **batch.shared, **loggers})
+        result = fn(**{**{key: _copied([*values]) for key, values in batch.columns.items()}, **batch.shared, **loggers})
         if inspect.isawaitable(result):
             result = wait_for(result)
     except SystemExit as error:  # or the run would end silently, and perhaps with the status of a success
@@ -113,6 +116,15 @@ def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outc
         except ValueError as error:
             outcome.error = str(error)
     return outcomes
+
+
+def _copied(value: object) -> Any:
+    """A function may change what it gets, and a group shares one row. Objects other than containers stay themselves."""
+    if type(value) in (list, tuple):
+        return type(value)([_copied(item) for item in value])  # type: ignore[call-arg, attr-defined]
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return copy.deepcopy(value) if isinstance(value, _CONTAINERS) else value
 
 
 def name_of(fn: Callable) -> str:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any, Literal
 
 import torch
@@ -22,6 +23,13 @@ class _ModelReward:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._classifier: Classifier | None = None
+
+    @property
+    def model_sources(self) -> list[object]:
+        given = (self._settings.model, self._settings.tokenizer)
+        return [
+            str(each) if isinstance(each, str | PathLike) else getattr(each, "name_or_path", None) for each in given
+        ]
 
     def setup(self, device: torch.device | str) -> None:
         """Load the model, once, and move it to `device`."""

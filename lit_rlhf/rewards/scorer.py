@@ -1,6 +1,5 @@
 """Scores samples with all of a run's rewards."""
 
-import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -32,9 +31,27 @@ class Scorer:
             candidates = itertools.chain([each.name], (f"{each.name}_{number}" for number in itertools.count(2)))
             self.names.append(next(name for name in candidates if name not in (*self.names, *_TOTALS)))
 
+    @property
+    def weighted(self) -> dict[str, Reward]:
+        """The rewards that count in the total, by name."""
+        return {name: reward for name, reward in zip(self.names, self._rewards, strict=True) if reward.weight}
+
+    def name_of(self, reward: int | str | None, setting: str) -> str | None:
+        """From a name, or a place among the `weighted`."""
+        if type(reward) is int and 0 <= reward < len(self.weighted):
+            return list(self.weighted)[reward]
+        require(
+            reward is None or reward in self.names, f"`{setting}` is {reward!r}; choose one of {', '.join(self.names)}."
+        )
+        return None if reward is None else str(reward)
+
     def setup(self, device: torch.device | str) -> None:
         for reward in self._rewards:
             reward.setup(device)
+
+    def sources(self) -> list[object]:
+        """What the reward models and their tokenizers are loaded from."""
+        return [source for reward in self._rewards for source in getattr(reward.fn, "model_sources", ())]
 
     def close(self) -> None:
         for reward in self._rewards:
@@ -50,8 +67,8 @@ class Scorer:
 
         metrics: dict[str, list[float]] = defaultdict(list)
         by_reward = []
+        columns = {**self._keywords(samples), **shared}
         for name, reward in zip(self.names, self._rewards, strict=True):
-            columns = {**self._keywords(samples), **shared}
             outcomes = reward.outcomes(Batch(len(samples), columns, {"trainer_state": trainer_state}))
             by_reward.append(outcomes)
             metrics[f"reward/{name}/unscored"] = [float(outcome.value is None) for outcome in outcomes]
@@ -64,18 +81,17 @@ class Scorer:
         return [self._combine(outcomes) for outcomes in zip(*by_reward, strict=True)], dict(metrics)
 
     def _keywords(self, samples: Sequence[Sample]) -> dict[str, list[Any]]:
-        """Made anew for each reward: functions append to message lists, and must not reach the trained ids."""
         names = dict.fromkeys(key for sample in samples for key in sample.prompt.columns if isinstance(key, str))
         return {
             **{key: [sample.prompt.columns.get(key) for sample in samples] for key in names},
-            "prompts": [copy.deepcopy(sample.prompt.content) for sample in samples],
+            "prompts": [sample.prompt.content for sample in samples],
             "completions": [
                 sample.text
                 if isinstance(sample.prompt.content, str)
                 else [{"role": "assistant", "content": sample.text}]
                 for sample in samples
             ],
-            "completion_ids": [list(sample.episode.ids) for sample in samples],
+            "completion_ids": [sample.episode.ids for sample in samples],
             "completion_texts": [sample.text for sample in samples],
             "truncated": [sample.episode.truncated for sample in samples],
         }
@@ -85,8 +101,11 @@ class Scorer:
         per_token: list[float] | None = None
         terms: dict[str, float | None] = {}
         extras: dict[str, Any] = {}
+        failures: dict[str, str] = {}
         for name, reward, outcome in zip(self.names, self._rewards, outcomes, strict=True):
             extras.update(outcome.extras)
+            if outcome.timed_out or outcome.error is not None:
+                failures[name] = outcome.error or f"it took longer than its `timeout` of {reward.timeout:g} s"
             term = outcome.value
             if isinstance(term, list):
                 earlier = per_token or [0.0] * len(term)
@@ -96,4 +115,5 @@ class Scorer:
             # A reward of weight 0 is only logged: alone, it must not turn "no score" into 0.
             if term is not None and reward.weight:
                 total = (total or 0.0) + reward.weight * term
-        return Score(total=total, per_token=None if total is None else per_token, terms=terms, extras=extras)
+        per_token = None if total is None else per_token
+        return Score(total=total, per_token=per_token, terms=terms, extras=extras, failures=failures)

@@ -13,9 +13,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_rlhf.errors import memory_advice, require, require_count
-from lit_rlhf.experience import Experience
-from lit_rlhf.functional import tied
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.metrics import tied_groups
 from lit_rlhf.models.loading import stop_ids
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Scorer
@@ -45,11 +44,12 @@ class Collector:
     def __init__(
         self,
         networks: Networks,
-        scorer: Scorer,
+        scorer: Scorer | None,
         *,
         sampling: Sampling,
         group_size: int,
         refill_tries: int = 0,
+        tie_reward: int | str | None = None,
         sampler: Sampler | None = None,
         cache_tokens: int = 65536,
         lockstep: bool = False,
@@ -66,6 +66,7 @@ class Collector:
         )
         self.networks, self.scorer, self.context = networks, scorer, context
         self.sampling, self.group_size, self.refill_tries, self.lockstep = sampling, group_size, refill_tries, lockstep
+        self.tie_reward = scorer and scorer.name_of(tie_reward, "tie_reward")
         self.heartbeat = heartbeat or Heartbeat()
         self.sampler: Sampler = sampler or LocalSampler(cache_tokens, self.heartbeat.on_forward)
         self._warned_of_ties = False
@@ -92,7 +93,7 @@ class Collector:
         size, tries, varied = len(prompts), list[Round](), list[bool]()
         while not tries or prompts:
             tries.append(self.roll_out(prompts, key=(seed, "round", number, len(tries)), state=state))
-            varied += [not _is_tied(group) for group in tries[-1]]
+            varied += (~tied_groups(tries[-1], self.tie_reward)).tolist()
             refill = sum(varied) < size and len(tries) <= self.refill_tries
             prompts = more_prompts(size - sum(varied)) if refill else []
         if sum(varied) < size and not self._warned_of_ties:
@@ -184,8 +185,8 @@ class Collector:
             memory_advice("while scoring: lower the reward model's `batch_size`, or set its `dtype`."),
             torch.autocast(device.type, enabled=False),  # Lightning validates inside autocast
         ):
-            if not samples:
-                return [], {}
+            if not samples or self.scorer is None:
+                return samples, {}
             seeds = [derive_seed(seed, "reward") for request in requests for seed in request.seeds]
             tokenizer = self.networks.tokenizer
             scores, metrics = self.scorer.score(samples, tokenizer=tokenizer, seeds=seeds, trainer_state=state)
@@ -198,10 +199,6 @@ def _merged(shares: Iterable[_Metrics]) -> _Metrics:
         for name, values in share.items():
             merged[name] += values
     return merged
-
-
-def _is_tied(group: Group) -> bool:
-    return bool(tied(Experience.from_samples([group]).scores, torch.zeros(len(group), dtype=torch.long))[0])
 
 
 def _check(episodes: list[Episode], requests: list[Request], sampler: Sampler) -> None:

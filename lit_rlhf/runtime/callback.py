@@ -21,12 +21,19 @@ from lit_rlhf.runtime.patches.allocator import keep_freed_memory, release_freed_
 from lit_rlhf.runtime.patches.deepspeed import correct_engine
 from lit_rlhf.runtime.protocols import Algorithm
 from lit_rlhf.runtime.resume import Resume
+from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.runtime.signals import SaveOnSignal, save_at_the_end
 from lit_rlhf.runtime.step_guard import StepGuard
 from lit_rlhf.strategies.heartbeat import Interrupted
 from lit_rlhf.strategies.zero import configure_strategy, zero_stage
 
 _ON_THE_BAR = ("reward/mean", "val/reward/mean", "kl/reference", "loss/mean", "val/loss/mean")
+_MEMORY_ADVICE = {
+    "load": "while loading the models: try `lora`, `kl_coef=0` (no reference) or ZeRO-3.",
+    "train": "while training: raise `accumulate_grad_batches`, which leaves the result unchanged; then try "
+    "`gradient_checkpointing`, a lower `head_bytes`, `lora` or a ZeRO stage.",
+    "evaluate": "while evaluating: raise `accumulate_grad_batches`, or lower `head_bytes`.",
+}
 
 
 class Runtime(Callback):
@@ -59,6 +66,9 @@ class Runtime(Callback):
             engine.destroy()  # an earlier run's, whose hooks on the module would fight the new engine's
         configure_strategy(trainer)
         GuardedIO.install(trainer)
+        folder = RunFolder.of(trainer)
+        if stage == "fit":
+            folder.claim()
         module.attach()
         if data := stepped_data(trainer):
             data.attach(pl_module)
@@ -75,8 +85,12 @@ class Runtime(Callback):
             wandb_run.report_other_run(self._wandb_id, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        RunFolder.of(trainer).claim_dirpaths()
         if zero_stage(trainer):
             correct_engine(trainer.model)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._resume.report_if_complete(trainer)
 
     def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if zero_stage(trainer):
@@ -87,6 +101,7 @@ class Runtime(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resume.start(trainer, self._module.optimizer_settings)
+        RunFolder.of(trainer).begin(self._module.stamp)
         self._signals.install(trainer, self._module.heartbeat)
         self._guard.start()
         self._start(trainer, pl_module)
@@ -143,6 +158,7 @@ class Runtime(Callback):
         if self._keeps_memory:
             self._keeps_memory = False
             release_freed_memory()
+        RunFolder.of(trainer).release()
         cast(Algorithm, pl_module).detach()  # also after an error before `setup`
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -152,13 +168,9 @@ class Runtime(Callback):
         finally:
             self._signals.uninstall()
         self.teardown(trainer, pl_module, "")
-        advise_on_memory(
-            exception,
-            "while training: raise `accumulate_grad_batches`, which leaves the result unchanged; then try "
-            "`gradient_checkpointing`, a lower `head_bytes`, `lora` or a ZeRO stage."
-            if trainer.state.stage == "train" and trainer.train_dataloader is not None
-            else "while loading the models: try `lora`, `kl_coef=0` (no reference) or ZeRO-3.",
-        )
+        is_loading = trainer.train_dataloader is None and not (trainer.val_dataloaders or trainer.test_dataloaders)
+        phase = "load" if is_loading else "train" if trainer.training else "evaluate"
+        advise_on_memory(exception, _MEMORY_ADVICE[phase])
         launcher: Any = trainer.strategy.launcher
         if getattr(launcher, "procs", None) and not isinstance(exception, Interrupted):
             atexit.register(launcher.kill, signal.SIGKILL)  # over NCCL, the others would wait for us until the timeout

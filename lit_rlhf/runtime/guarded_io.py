@@ -1,6 +1,6 @@
-"""Makes any strategy's saves atomic, and checks a checkpoint before the strategy loads weights from it.
+"""Holds any strategy's saves to the rule of `safekeeping`, and checks a checkpoint before it is loaded.
 
-DeepSpeed and FSDP2 bypass Lightning's `CheckpointIO`, so this wraps the strategy's own two methods.
+DeepSpeed and FSDP2 bypass Lightning's `CheckpointIO`, so this wraps the strategy's own methods.
 """
 
 import os
@@ -12,9 +12,14 @@ from lightning.fabric.plugins.io import TorchCheckpointIO
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lit_rlhf.checkpoints import files
+from lit_rlhf.checkpoints import files, safekeeping
 from lit_rlhf.checkpoints.format import KEY, own_part
-from lit_rlhf.errors import require
+from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.errors import memory_advice, require
+from lit_rlhf.runtime.patches.lightning import before_linking
+from lit_rlhf.runtime.run_folder import RunFolder, savers
+from lit_rlhf.runtime.step_guard import require_finite_weights
+from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import assign
 from lit_rlhf.strategies.zero import zero_stage
 
@@ -30,12 +35,16 @@ class GuardedIO:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._save, self._load = trainer.strategy.save_checkpoint, trainer.strategy.load_checkpoint
+        self._remove = trainer.strategy.remove_checkpoint
 
     @classmethod
     def install(cls, trainer: Trainer) -> None:
         if "save_checkpoint" not in vars(trainer.strategy):
             guarded = cls(trainer)
             vars(trainer.strategy).update(save_checkpoint=guarded.save, load_checkpoint=guarded.load)
+            vars(trainer.strategy).update(remove_checkpoint=guarded.remove)
+            for saver in savers(trainer):
+                before_linking(saver, guarded.make_way_for_a_link)
 
     def _applies(self, path: str | os.PathLike) -> bool:
         """Remote paths and users' own `CheckpointIO` plugins are left to Lightning."""
@@ -45,31 +54,51 @@ class GuardedIO:
     def save(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: object = None) -> None:
         if not self._applies(filepath):
             return self._save(checkpoint, filepath, storage_options)
-        strategy = self._trainer.strategy
-        target = Path(strategy.broadcast(os.fspath(filepath)))
+        trainer, ranks, folder = self._trainer, Ranks.of(self._trainer), RunFolder.of(self._trainer)
+        target = Path(trainer.strategy.broadcast(os.fspath(filepath)))
         replaceable = not target.is_dir() or (target / files.SIDE_FILE).exists() or not any(target.iterdir())
         require(replaceable, f"Cannot save to {target}: it is a folder that holds something other than a checkpoint.")
-        staged = files.staging_path(target)
-        if strategy.is_global_zero:
-            files.remove(staged)
-        strategy.barrier()
+        require_finite_weights(trainer)
+        stamp = folder.stamp(Stamp.of(checkpoint), filepath, resumable=bool(checkpoint.get("optimizer_states")))
+        own_part(checkpoint)["run"] = dict(vars(stamp))
+        staged = safekeeping.staging_path(target)
+        with ranks.sharing_errors(), safekeeping.writing(target, staged):
+            if trainer.is_global_zero:
+                safekeeping.remove(staged)
+                target.parent.mkdir(parents=True, exist_ok=True)
         side = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
-        if zero_stage(self._trainer):  # ZeRO-3 would write the round and the snapshots once per rank
-            large = (KEY, type(getattr(self._trainer, "datamodule", None)).__qualname__)
+        if zero_stage(trainer):  # ZeRO-3 would write the round and the snapshots once per rank
+            large = (KEY, type(getattr(trainer, "datamodule", None)).__qualname__)
             checkpoint = {key: value for key, value in checkpoint.items() if key not in large}
-        with warnings.catch_warnings():
+        advice = memory_advice("while saving, which copies the checkpoint on the host: try `lora`, ZeRO or FSDP2.")
+        with warnings.catch_warnings(), advice, safekeeping.writing(target, staged):
             warnings.filterwarnings("ignore", "When saving the DeepSpeed Stage 3 checkpoint")
             self._save(checkpoint, staged, storage_options)
-        strategy.barrier()
-        if strategy.is_global_zero:
-            if staged.is_dir():
-                files.write_side_file(staged, side)
-            files.publish(staged, target)
+        trainer.strategy.barrier()
+        with ranks.sharing_errors(), safekeeping.writing(target, staged):
+            if trainer.is_global_zero:
+                if staged.is_dir():
+                    files.write_side_file(staged, side)
+                folder.record(stamp, target)
+                safekeeping.make_way(stamp, target)
+                safekeeping.publish(staged, target)
+
+    def remove(self, filepath: str | Path) -> None:
+        """`ModelCheckpoint` goes by the name, under which another run's work, or a later step, may lie by now."""
+        module: Any = self._trainer.lightning_module
+        guards = self._applies(filepath) and self._trainer.is_global_zero
+        if not guards or safekeeping.supersedes(module.stamp, Path(filepath)):
+            self._remove(filepath)
+
+    def make_way_for_a_link(self, linkpath: str) -> None:
+        module: Any = self._trainer.lightning_module
+        if self._applies(linkpath) and self._trainer.is_global_zero:
+            safekeeping.make_way(module.stamp, Path(linkpath))
 
     def load(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         if not self._applies(checkpoint_path):
             return self._load(checkpoint_path, weights_only)
-        trainer, checkpoint = self._trainer, files.read(checkpoint_path, weights_only)
+        trainer, checkpoint = self._trainer, files.read(checkpoint_path, weights_only, Ranks.of(self._trainer))
         module: Any = trainer.lightning_module
         module.check_checkpoint(checkpoint)
         saved, current = own_part(checkpoint)["strategy"], describe_strategy(trainer)
@@ -87,7 +116,7 @@ class GuardedIO:
             f"{_name(current)}. {_EXPORT_INSTEAD}",
         )
         loaded = self._load(checkpoint_path, weights_only)
-        return {**loaded, **checkpoint} if "state_dict" not in checkpoint else loaded
+        return {**loaded, **checkpoint} if "state_dict" not in checkpoint else {**loaded, KEY: checkpoint[KEY]}
 
 
 def _name(strategy: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
+from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.strategies.heartbeat import Heartbeat
 
@@ -17,6 +18,9 @@ class Algorithm(Protocol):
     logs_each_step: bool
     prompt_format: dict[str, Any]
     optimizer_settings: list[dict[str, Any]]
+
+    @property
+    def stamp(self) -> Stamp: ...
 
     def attach(self) -> None: ...
 

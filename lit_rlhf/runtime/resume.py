@@ -17,7 +17,7 @@ from lit_rlhf.strategies.zero import zero_stage
 class Resume:
     def __init__(self) -> None:
         self._saved_optimizer: list[dict[str, Any]] | None = None
-        self._between_epochs = False
+        self._between_epochs, self._changes = False, ""
 
     def load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         self._saved_optimizer = own_part(checkpoint)["state"]["optimizer"]
@@ -31,12 +31,25 @@ class Resume:
             (epoch, steps), accumulation = data.position(checkpoint["global_step"]), trainer.accumulate_grad_batches
             set_loop_progress(checkpoint, epoch=epoch, steps_into_epoch=steps, accumulation=accumulation)
             self._between_epochs = steps == 0
-        if changes:
-            rank_zero_info(f"These settings differ from the checkpoint's, and the new ones hold: {'; '.join(changes)}.")
+        self._changes = "; ".join(changes)
+
+    def report_if_complete(self, trainer: Trainer) -> None:
+        """Lightning skips training without a word when a checkpoint has reached the end."""
+        if self._saved_optimizer is None:
+            return
+        self._saved_optimizer = None
+        unused = f" The changed settings had no effect: {self._changes}." if self._changes else ""
+        rank_zero_info(
+            f"This run is complete at optimizer step {trainer.global_step}, so nothing was trained.{unused} To train "
+            "on, raise `max_epochs` or `max_steps`. To start another run, leave out `ckpt_path`, or give it its own "
+            "`default_root_dir`."
+        )
 
     def start(self, trainer: Trainer, optimizer_settings: list[dict[str, Any]]) -> None:
         if self._saved_optimizer is None:
             return
+        if self._changes:
+            rank_zero_info(f"These settings differ from the checkpoint's, and the new ones hold: {self._changes}.")
         if self._between_epochs:
             start_a_new_epoch(trainer)
         _apply_new_settings(trainer, self._saved_optimizer, optimizer_settings)

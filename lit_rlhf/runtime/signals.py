@@ -10,7 +10,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rlhf.runtime.patches.lightning import has_saved_this_step, requeue_signal
+from lit_rlhf.runtime.patches.lightning import has_saved_this_step, mark_saved, requeue_signal
+from lit_rlhf.runtime.run_folder import savers
 from lit_rlhf.strategies.heartbeat import Heartbeat, Interrupted
 
 
@@ -32,8 +33,12 @@ class SaveOnSignal:
 
     def save(self, trainer: Trainer, interrupt: Interrupted) -> None:
         saver = _saver_of_last(trainer) or trainer.checkpoint_callback
-        path = _save_last(trainer, saver) if isinstance(saver, ModelCheckpoint) else None
-        where = f"resume with ckpt_path={path}" if path else "checkpointing is off, so nothing was saved"
+        if not trainer.global_step or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            where = "there was nothing to save"  # and an earlier run in this folder stays the last
+        elif isinstance(saver, ModelCheckpoint):
+            where = f"resume with ckpt_path={_save_last(trainer, saver)}"
+        else:
+            where = "checkpointing is off, so nothing was saved"
         rank_zero_info(f"\nStopped by {interrupt.signal.name} at optimizer step {trainer.global_step}; {where}.")
         requeue = self._earlier_handlers.get(interrupt.signal)
         if interrupt.signal == requeue_signal(trainer) and callable(requeue):
@@ -51,12 +56,14 @@ def save_at_the_end(trainer: Trainer) -> None:
     saver = _saver_of_last(trainer)
     if saver and not trainer.fast_dev_run and not has_saved_this_step(saver, trainer):  # type: ignore[attr-defined]
         _save_last(trainer, saver)
+        mark_saved(saver, trainer)
 
 
 def _saver_of_last(trainer: Trainer) -> ModelCheckpoint | None:
     """The callback that keeps a `last.ckpt`."""
-    savers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
-    return next((saver for saver in savers if saver.save_last or saver.filename == saver.CHECKPOINT_NAME_LAST), None)
+    return next(
+        (each for each in savers(trainer) if each.save_last or each.filename == each.CHECKPOINT_NAME_LAST), None
+    )
 
 
 def last_path(trainer: Trainer, saver: ModelCheckpoint | None = None) -> str | None:

@@ -14,10 +14,22 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.runtime.patches.deepspeed import skip_next_step
 from lit_rlhf.runtime.patches.lightning import is_accumulating
 from lit_rlhf.runtime.protocols import Algorithm
+from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.strategies.sharding import has_finite_weights
 from lit_rlhf.strategies.zero import zero_stage
 
 _MOST_NON_FINITE_IN_A_ROW = 25  # fp16's loss scale needs up to 16 steps to come down
 _ADVICE = "Lower `lr`, check the scale of the rewards, or use bf16 in place of fp16."
+
+
+def require_finite_weights(trainer: Trainer) -> None:
+    """A collective."""
+    trained = (parameter for parameter in trainer.lightning_module.parameters() if parameter.requires_grad)
+    if Ranks.of(trainer).max(not has_finite_weights(trained))[0]:
+        raise FloatingPointError(
+            f"Some weights are NaN or infinite at optimizer step {trainer.global_step}. They were not saved, so the "
+            f"last checkpoint is still good. {_ADVICE}"
+        )
 
 
 class StepGuard:
@@ -73,6 +85,8 @@ class StepGuard:
         module.track("optimizer/grad_norm", torch.nan if self._skipped or self._norm is None else float(self._norm))
         if self._vetoed:
             return
+        if self._skipped:  # which all ranks agree on
+            require_finite_weights(trainer)
         self._non_finite_in_a_row = self._non_finite_in_a_row + 1 if self._skipped else 0
         if self._non_finite_in_a_row >= _MOST_NON_FINITE_IN_A_ROW:
             raise FloatingPointError(

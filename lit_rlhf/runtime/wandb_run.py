@@ -20,7 +20,7 @@ def rejoin(trainer: Trainer) -> None:
     logger = _logger(trainer)
     if logger and logger.version is None and trainer.state.fn == "fit" and (path := requested_checkpoint()):
         with suppress(UsageError):  # remote, or unusable, which loading it will report
-            set_wandb_id(logger, _saved_id(files.read(path)))
+            set_wandb_id(logger, _saved_id(files.outline(path)))
 
 
 def current_id(trainer: Trainer) -> str | None:

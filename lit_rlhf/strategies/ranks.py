@@ -1,5 +1,7 @@
 """The few collectives that we need, which cost nothing on one process."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -7,6 +9,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
+
+from lit_rlhf.errors import UsageError
 
 T = TypeVar("T")
 
@@ -41,3 +45,14 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """For work with no collective in it: one rank's `UsageError` is raised on all, so that none is left waiting."""
+        try:
+            yield
+        except UsageError as error:
+            self.gather(str(error))
+            raise
+        if message := next(filter(None, self.gather("")), None):
+            raise UsageError(message)

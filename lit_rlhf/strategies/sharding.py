@@ -1,6 +1,6 @@
 """Reading and writing weights that ZeRO-3 or FSDP2 may have sharded. On sharded ones, every call is a collective."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import cast
 
 import torch
@@ -36,6 +36,13 @@ def full_tensor(parameter: Tensor) -> Tensor:
         with GatheredParameters([parameter]):
             return parameter.detach().clone()
     return parameter.detach()
+
+
+def has_finite_weights(parameters: Iterable[Tensor]) -> bool:
+    """Of this rank's shards, so it alone is no collective."""
+    shards = (p.detach().to_local() if isinstance(p, DTensor) else getattr(p, "ds_tensor", p) for p in parameters)  # type: ignore[attr-defined]
+    extremes = (torch.stack(shard.detach().aminmax()) for shard in shards if shard.numel())
+    return all(each.isfinite().all() for each in extremes)
 
 
 @torch.no_grad()

@@ -22,6 +22,17 @@ class ExtensibleCLI(LightningCLI):
         subcommands: Any = self.parser._subcommands_action
         subcommands.add_subcommand(name, parser, help=parser.description)
 
+    def parser_for_a_config(self, name: str, **kwargs: object) -> LightningArgumentParser:
+        """For a subcommand that takes a model, data and a Trainer, and is run by the CLI's method of that name."""
+        self._subcommand_parsers[name] = parser = self.init_parser(**kwargs)
+        self._add_arguments(parser)
+        return parser
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        if hasattr(self.trainer, subcommand):
+            return super()._run_subcommand(subcommand)
+        getattr(self, subcommand)()
+
     def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: object) -> None:
         """Lightning lists each subcommand with the Trainer's docstring, whatever its parser's description."""
         super()._add_subcommands(parser, **kwargs)

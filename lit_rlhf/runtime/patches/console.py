@@ -30,8 +30,7 @@ def quiet_console() -> Iterator[None]:
             logging.getLogger(name).removeFilter(_is_not_noise)
 
 
-def ignore_resume_warnings(*, keeps_best: bool) -> None:
-    """ModelCheckpoint gives both on every resume. The second matters only to a run that keeps its best checkpoints."""
+def ignore_resume_warnings() -> None:
+    """ModelCheckpoint gives both on every resume. Neither holds here: its folder is guarded, and its ranking kept."""
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-    if not keeps_best:
-        warnings.filterwarnings("ignore", "The dirpath has changed")
+    warnings.filterwarnings("ignore", "The dirpath has changed")

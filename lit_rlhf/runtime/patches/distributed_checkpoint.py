@@ -1,13 +1,14 @@
-"""torch's public converter for FSDP2's folders reads the optimizer's state too, and writes a second file."""
+"""The private parts of the folders that FSDP2 saves."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 
 def read_state_dict(folder: str | os.PathLike) -> dict[str, Tensor]:
-    """The whole weights. It is no collective, so one rank may ask."""
+    """The whole weights, by no collective. torch's converter reads the optimizer's state too, and writes a file."""
     from torch.distributed.checkpoint import FileSystemReader
     from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
@@ -17,3 +18,13 @@ def read_state_dict(folder: str | os.PathLike) -> dict[str, Tensor]:
     loaded: dict[str, Any] = {}
     _load_state_dict(loaded, reader, planner=_EmptyStateDictLoadPlanner(keys=names), no_dist=True)
     return loaded["state_dict"]
+
+
+def stored_ranges(folder: Path) -> list[tuple[Path, int, int]]:
+    """The file, start and length of each piece, which `torch.save` wrote. A folder of another kind has none."""
+    if not (folder / ".metadata").exists():
+        return []
+    from torch.distributed.checkpoint import FileSystemReader
+
+    pieces = FileSystemReader(folder).read_metadata().storage_data.values()
+    return sorted((folder / piece.relative_path, piece.offset, piece.length) for piece in pieces)

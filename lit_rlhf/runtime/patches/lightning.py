@@ -1,6 +1,8 @@
 """The private parts of Lightning that we rely on."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
 from inspect import currentframe
 from signal import Signals
 from traceback import walk_stack
@@ -10,7 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.core.saving import _load_state
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.parsing import _get_init_args
 
@@ -83,3 +85,42 @@ def requested_checkpoint() -> str | None:
 
 def set_wandb_id(logger: WandbLogger, run_id: str | None) -> None:
     logger._id = logger._wandb_init["id"] = run_id
+
+
+def resolve_checkpoint_names(trainer: Trainer, resolve: Callable[[str], str | None]) -> None:
+    """`resolve` turns "last" and "best" into a path, into None for no checkpoint, or leaves the name to Lightning."""
+    connector = trainer._checkpoint_connector
+    vars(connector)["_parse_ckpt_path"] = partial(_parse_ckpt_path, connector, resolve)
+
+
+def _parse_ckpt_path(connector: Any, resolve: Callable, state_fn: object, ckpt_path: object, **known: bool) -> object:
+    if ckpt_path in ("last", "best") and (ckpt_path := resolve(ckpt_path)) is None:
+        return None
+    return type(connector)._parse_ckpt_path(connector, state_fn, ckpt_path, **known)
+
+
+def before_linking(saver: ModelCheckpoint, make_way: Callable[[str], None]) -> None:
+    """`save_last="link"` deletes whatever is where the link goes, and not through the strategy."""
+    vars(saver)["_link_checkpoint"] = partial(_link_checkpoint, make_way, type(saver)._link_checkpoint)
+
+
+def _link_checkpoint(make_way: Callable, link: Callable, trainer: Trainer, filepath: str, linkpath: str) -> None:
+    if os.path.abspath(filepath) != os.path.abspath(linkpath):
+        make_way(linkpath)
+    link(trainer, filepath, linkpath)
+
+
+def named_version(logger: Logger) -> str | None:
+    """The version that the user named. Asking a logger for its `version` makes it choose one."""
+    version = getattr(logger, "_version", None) or getattr(logger, "_id", None)
+    return version if isinstance(version, str) else None
+
+
+def logged_metrics(trainer: Trainer) -> dict[str, float]:
+    """`callback_metrics` as they stand. Reading that property may compute some, which is a collective."""
+    logged = trainer._logger_connector._callback_metrics
+    return {name: float(value) for name, value in logged.items() if value.numel() == 1}
+
+
+def mark_saved(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    saver._last_global_step_saved = trainer.global_step

@@ -1,0 +1,37 @@
+"""The offline stages whose policy writes text."""
+
+from collections.abc import Sequence
+
+from lit_rlhf.algorithms.offline import OfflineModule
+from lit_rlhf.data.prompt_module import PromptDataModule
+from lit_rlhf.rollout.collector import Collector
+from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.strategies.zero import finish_prefetch
+from lit_rlhf.types import Sampling, changed_sampling
+
+
+class TextModule(OfflineModule):
+    def generate(self, prompts: Sequence[object], *, sampling: Sampling | None = None, seed: int = 0) -> list[str]:
+        """One completion for each prompt, formatted as the training examples were.
+
+        Args:
+            prompts: Strings, lists of messages, or rows.
+            sampling: How to draw. By default, `Sampling()`.
+            seed: Another one gives other samples.
+        """
+        self.build()
+        sampling = changed_sampling("sampling", Sampling(), sampling)
+        room = self.networks.prompt_room(sampling.max_new_tokens)
+        rendered = PromptDataModule(**self.prompt_format).render(prompts, self.tokenizer, room=room)
+        if not rendered:
+            return []
+        with self.heartbeat.no_sync():  # users call this on one rank
+            if self.attached_trainer is None or self.trainer.state.status != "running":
+                self.to(self.device)  # the networks may have loaded after the module was moved
+            self.choose_paths()
+            finish_prefetch(self.attached_trainer)
+            options = {"heartbeat": self.heartbeat, "context": self.autocast}
+            collector = Collector(self.networks, None, sampling=sampling, group_size=1, **options)  # type: ignore[arg-type]
+            collector.choose_paths(Ranks(device=self.device))
+            groups = collector.roll_out(rendered, key=(self.seed, "generate", seed), scored=False)
+        return [group[0].text for group in groups]

@@ -1,0 +1,143 @@
+"""Puts an export in place. The folder then holds that model alone, beside whatever is not a model's file."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_info
+
+from lit_rlhf.checkpoints import safekeeping
+from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.errors import UsageError, require
+
+MANIFEST = "lit_rlhf.json"  # whose weights the folder holds, in which form, and the files as they were written
+CARD, SECOND_CARD = "README.md", "model_card.md"
+_OPENERS = ("config.json", "adapter_config.json", "weights.pt")  # without these, nothing loads the folder
+_MODEL_FILES = (  # what transformers or peft would read
+    *_OPENERS,
+    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "generation_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "*processor_config.json"),
+)
+
+
+def require_writable(folder: Path, stamp: Stamp) -> None:
+    require(not folder.is_file(), f"Cannot export to {folder}: it is a file.")
+    safekeeping.require_no_source(folder, stamp.sources)
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UsageError(f"Cannot export to {folder}: {error.strerror}.") from error
+
+
+def holds(folder: Path, stamp: Stamp, form: Mapping[str, object]) -> bool:
+    """Whether the folder is a whole export of these very weights, in this form."""
+    manifest = _manifest(folder)
+    same = manifest.get("lineage") == [list(launch) for launch in stamp.lineage] and manifest["form"] == form
+    sizes = {name: size for name, (size, _) in manifest.get("files", {}).items() if name not in (CARD, SECOND_CARD)}
+    return same and all((folder / name).is_file() and (folder / name).stat().st_size == sizes[name] for name in sizes)
+
+
+def is_model_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in _MODEL_FILES)
+
+
+def exported_files(folder: Path) -> list[str]:
+    return list(_manifest(folder)["files"])
+
+
+@contextmanager
+def replacing(folder: Path, stamp: Stamp, form: Mapping[str, object]) -> Iterator[Path]:
+    """Gives a folder to write the model's files to. They reach `folder` only if all were written."""
+    require_writable(folder, stamp)
+    earlier = _manifest(folder)
+    if earlier and _stamp_of(earlier).lineage == stamp.lineage:  # the user wants both forms, not one for the other
+        held = "an adapter" if earlier["form"]["adapter"] else "a whole model"
+        require(earlier["form"]["adapter"] == form["adapter"], f"{folder} already holds {held}; use another folder.")
+    target = folder.resolve()
+    exists = target.exists()  # and may be a mount point, in a parent that cannot be written
+    staged = safekeeping.staging_path(target / "export" if exists else target)
+    with safekeeping.writing(folder, staged):
+        safekeeping.remove(staged)
+        staged.mkdir(parents=True)
+        yield staged
+        if (staged / CARD).exists() and (target / CARD).exists() and CARD not in _model_files(target, earlier):
+            (staged / CARD).rename(staged / SECOND_CARD)
+        written = {name: _state(staged / name) for name in _names(staged, "**/*")}
+        manifest = {"lineage": stamp.lineage, "form": form, "files": written}
+        (staged / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
+        if exists:
+            _clear(target, stamp, earlier, incoming=set(written))
+            _move_in(staged, target)
+        else:
+            staged.rename(target)
+
+
+def _clear(folder: Path, stamp: Stamp, manifest: Mapping[str, Any], incoming: set[str]) -> None:
+    names = _model_files(folder, manifest) | {name for name in incoming if (folder / name).exists()}
+    found = _stamp_of(manifest) if manifest else None
+    untouched = all(manifest.get("files", {}).get(name) == _state(folder / name) for name in names)
+    # An export of an earlier `fit` may have been shipped, or be another run's base.
+    if names and not (found and untouched and found.launch == stamp.launch and stamp.continues(found)):
+        aside = safekeeping.place_aside(folder, found)
+        staged = safekeeping.staging_path(aside)
+        with safekeeping.writing(aside, staged):
+            safekeeping.remove(staged)
+            for name in names | ({MANIFEST} if manifest else set()):
+                _duplicate(folder / name, staged / name)
+            staged.rename(aside)
+        rank_zero_info(f"{folder} held another model. It is now {aside}.")
+    for name in sorted(names, key=lambda name: name not in _OPENERS):
+        (folder / name).unlink()
+
+
+def _duplicate(file: Path, copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(file.resolve(), copy)
+    except OSError:  # another file system, or one without links
+        shutil.copy2(file, copy)
+
+
+def _move_in(staged: Path, folder: Path) -> None:
+    for name in sorted(_names(staged, "**/*"), key=lambda name: (name in _OPENERS, name != MANIFEST)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(staged / name, folder / name)
+    shutil.rmtree(staged)
+
+
+def _model_files(folder: Path, manifest: Mapping[str, Any]) -> set[str]:
+    names = {name for pattern in _MODEL_FILES for name in _names(folder, pattern)}
+    if names and (folder / CARD).is_file() and (folder / CARD).read_bytes().startswith(b"---"):  # a card's metadata
+        names.add(CARD)
+    return names | {name for name in manifest.get("files", ()) if (folder / name).is_file()}
+
+
+def _names(folder: Path, pattern: str) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.glob(pattern) if path.is_file()]
+
+
+def _state(file: Path) -> list[int]:
+    return [file.stat().st_size, file.stat().st_mtime_ns]
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that we did not write. A downloaded one is not trusted to name files outside itself."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text("utf-8"))
+        inside = all(not Path(name).is_absolute() and ".." not in Path(name).parts for name in manifest["files"])
+        return manifest if inside and _stamp_of(manifest).run.isalnum() and "adapter" in manifest["form"] else {}
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
+
+
+def _stamp_of(manifest: Mapping[str, Any]) -> Stamp:
+    return Stamp([(str(launch), int(step)) for launch, step in manifest["lineage"]])

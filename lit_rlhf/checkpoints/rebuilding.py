@@ -1,0 +1,145 @@
+"""A checkpoint's policy and tokenizer, without its module, reward or reference."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from lit_rlhf.checkpoints import files
+from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_weights
+from lit_rlhf.checkpoints.settings import plain
+from lit_rlhf.errors import require
+from lit_rlhf.models import lora
+from lit_rlhf.models.loading import load_tokenizer, quietly
+from lit_rlhf.models.networks import Networks
+from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size
+
+_ADAPTER_FIELDS = (
+    *("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora", "bias"),
+    *("rank_pattern", "alpha_pattern", "layers_to_transform", "fan_in_fan_out"),
+)
+_PREFIX = "policy.model."
+_packed: WeakKeyDictionary[Networks, tuple[object, dict[str, Tensor]]] = WeakKeyDictionary()
+
+
+def describe_policy(networks: Networks) -> dict:
+    model, config = networks.policy.model, networks.policy.exported_config
+    adapter = model.peft_config[lora.TRAINED] if lora.has_adapter(model) else None
+    generation = getattr(model, "generation_config", None)
+    given, tokenizer = networks.source, networks.tokenizer
+    return plain(
+        {
+            "source": (getattr(model, "name_or_path", None) or None) if isinstance(given, nn.Module) else given,
+            "tokenizer": getattr(tokenizer, "name_or_path", None) or None,
+            "chat_template": getattr(tokenizer, "chat_template", None),
+            "model_kwargs": networks.model_kwargs,
+            "class": type(model).__name__,
+            "config": config and config.to_json_string(use_diff=False),
+            "generation_config": generation and generation.to_json_string(),
+            "partly_frozen": not all(parameter.requires_grad for parameter in model.parameters()),
+            "resized": networks.is_resized,
+            "lora": adapter and {name: getattr(adapter, name) for name in _ADAPTER_FIELDS},
+        }
+    )
+
+
+def pack_tokenizer(networks: Networks) -> dict[str, Tensor]:
+    """Its files, as bytes. The source's may lack tokens that were added since."""
+    tokenizer = networks.tokenizer
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        return {}
+    state = (id(tokenizer), len(tokenizer), repr(tokenizer.special_tokens_map), repr(tokenizer.chat_template))
+    if networks not in _packed or _packed[networks][0] != state:
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            found = {str(f.relative_to(folder)): f.read_bytes() for f in Path(folder).rglob("*") if f.is_file()}
+        packed = {name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in found.items() if data}
+        _packed[networks] = state, packed
+    return _packed[networks][1]
+
+
+def saved_tokenizer(checkpoint: Mapping[str, Any], source: str | None, fallback: str | None) -> Any:
+    """`source` replaces the checkpoint's, and `fallback` stands in where the checkpoint names none."""
+    saved = own_part(checkpoint)
+    recipe, packed = saved["state"]["policy"], saved.get("tokenizer")
+    if source or not packed:
+        source = source or recipe["tokenizer"] or fallback
+        require(source, "The run's tokenizer was a Python object: pass `--tokenizer` with a folder that holds it.")
+        return load_tokenizer(source, recipe["model_kwargs"])
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in packed.items():
+            require(Path(folder, name).resolve().is_relative_to(Path(folder).resolve()), "The checkpoint is damaged.")
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_bytes(data.numpy().tobytes())
+        return load_tokenizer(folder, {"trust_remote_code": recipe["model_kwargs"].get("trust_remote_code", False)})
+
+
+def policy_weights(path: str | os.PathLike, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+    return _of_policy(files.read_weights(path, checkpoint))
+
+
+def _of_policy(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(_PREFIX): value for name, value in weights.items() if name.startswith(_PREFIX)}
+
+
+def saved_policy(path: str | os.PathLike, checkpoint: dict[str, Any], source: str | None = None) -> Any:
+    """The trained model. `source` replaces the one that the run started from."""
+    saved = own_part(checkpoint)
+    recipe = saved["state"]["policy"]
+    require(
+        recipe["config"], "The policy is not a transformers model: use `load_from_checkpoint` and `export` in Python."
+    )
+    model = _untrained(saved, source or recipe["source"])
+    report = model.load_state_dict(policy_weights(path, checkpoint), strict=False)
+    require(not report.unexpected_keys, f"The checkpoint's weights do not fit `policy`: {report.unexpected_keys[:3]}.")
+    return model
+
+
+def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
+    """The policy before training, or an empty one where the checkpoint has every weight."""
+    recipe = saved["state"]["policy"]
+    kind = getattr(transformers, recipe["class"], None)
+    config = json.loads(recipe["config"])
+    if kind is not None and not recipe["partly_frozen"]:
+        with quietly():
+            model = kind(kind.config_class.from_dict(config))
+    else:
+        require(
+            source,
+            "The checkpoint leaves out frozen weights: pass `--policy` with the model that the run started from.",
+        )
+        options = {key: value for key, value in recipe["model_kwargs"].items() if key not in ("dtype", "torch_dtype")}
+        if kind is not None and not recipe.get("resized"):
+            options["config"] = kind.config_class.from_dict(config)
+        kind = kind or transformers.AutoModelForCausalLM
+        model = open_model(str(source), "policy", options, kind=kind, new_head=not recipe["generation_config"])
+        _complete(model, saved, config)
+    if recipe["generation_config"]:
+        with quietly():
+            model.generation_config = transformers.GenerationConfig.from_dict(json.loads(recipe["generation_config"]))
+    return model
+
+
+def _complete(model: Any, saved: Mapping[str, Any], config: dict[str, Any]) -> None:
+    """Give the source's model the run's vocabulary and adapter, and check that it is the right one."""
+    recipe, as_loaded = saved["state"]["policy"], fingerprint(base_parameters(model))
+    if recipe.get("resized"):
+        config_class = type(model.config)
+        size = config_class.from_dict(config).get_text_config().vocab_size
+        if size != vocabulary_size(model):
+            model.resize_token_embeddings(size, mean_resizing=False)
+        model.config = config_class.from_dict(config)
+    if recipe["lora"] and not lora.has_adapter(model):
+        lora.add_adapter(model, recipe["lora"])
+    model.load_state_dict(_of_policy(saved["snapshots"]), strict=False)
+    # The run may have resized the model before it took the fingerprint, or after.
+    if not same_weights(saved["fingerprints"].get("policy", as_loaded), as_loaded):
+        current = fingerprint(base_parameters(model)) if recipe.get("resized") else as_loaded
+        require_same_sources(saved["fingerprints"], {"policy": current})

@@ -1,0 +1,61 @@
+"""Which run a checkpoint or an export comes from, and how far that run had got."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+from lit_rlhf.checkpoints.format import own_part
+
+
+def new_id() -> str:
+    return secrets.token_hex(4)  # not from the seeded generators, or two runs of one config would share it
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """The identity of a set of weights.
+
+    Attributes:
+        lineage: The run's id at step 0, then the id of each `fit` that trained them, with the step that it reached.
+        metrics: As last logged.
+        sources: The local folders of the models that the run loads.
+        started: When the `fit` that saved the checkpoint began.
+        away: Whether a logger put the checkpoint outside its run's `default_root_dir`.
+        resumable: Whether it holds the optimizer's state.
+        scores: By metric, the value and the mode for which a `ModelCheckpoint` kept it.
+    """
+
+    lineage: list[tuple[str, int]] = field(default_factory=lambda: [(new_id(), 0)])
+    algorithm: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)
+    sources: list[str] = field(default_factory=list)
+    started: float = 0.0
+    away: bool = False
+    resumable: bool = True
+    scores: dict[str, tuple[float, str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: Mapping[str, Any]) -> Self:
+        saved = own_part(checkpoint).get("run") or {"lineage": [(new_id(), checkpoint["global_step"])]}
+        return cls(**{each.name: saved[each.name] for each in fields(cls) if each.name in saved})
+
+    @property
+    def run(self) -> str:
+        return self.lineage[0][0]
+
+    @property
+    def launch(self) -> str:
+        return self.lineage[-1][0]
+
+    @property
+    def step(self) -> int:
+        return self.lineage[-1][1]
+
+    def trained(self, launch: str, step: int) -> Self:
+        """Of the weights after `launch` has taken them to `step`."""
+        return replace(self, lineage=[*self.lineage, (launch, step)]) if step > self.step else self
+
+    def continues(self, other: "Stamp") -> bool:
+        """Whether these weights are the other's, or were trained on from them."""
+        return dict(self.lineage).get(other.launch, -1) >= other.step

@@ -1,0 +1,130 @@
+"""`lit-rlhf compare`: several models on the same prompts, with the same random numbers."""
+
+import gc
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from lit_rlhf.algorithms.sampling import SamplingModule
+from lit_rlhf.checkpoints import files
+from lit_rlhf.checkpoints.finding import locate
+from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
+from lit_rlhf.cli.comparison import Comparison
+from lit_rlhf.data.experience import HELD_OUT_PROMPTS_PER_DEVICE, ExperienceDataModule
+from lit_rlhf.errors import UsageError, memory_advice, require
+from lit_rlhf.models.networks import Networks
+from lit_rlhf.rollout.collector import Collector
+from lit_rlhf.rollout.round import Group
+from lit_rlhf.strategies.heartbeat import Heartbeat
+from lit_rlhf.strategies.ranks import Ranks
+
+_FOR_ANY_MODEL = ("trust_remote_code", "cache_dir", "local_files_only", "token")  # unlike a `revision`
+
+
+def compare(
+    names: Sequence[str],
+    module: SamplingModule,
+    data: ExperienceDataModule,
+    trainer: Trainer,
+    *,
+    best: bool,
+    output: str,
+) -> None:
+    """`module` lends its rewards and settings, and is never built. One model is in memory at a time."""
+    require(2 <= len(names) <= 26, "`compare` takes from 2 to 26 models.")
+    require(
+        data.test_prompts is not None or data.has_validation(),
+        "There are no prompts to compare on: set `test_prompts`, `val_prompts` or `val_share`.",
+    )
+    checkpoints = [_checkpoint(name, module, best=best) for name in names]  # a wrong name is reported before sampling
+    try:
+        Path(output).parent.mkdir(parents=True, exist_ok=True)
+        Path(output).open("a").close()
+    except OSError as error:
+        raise UsageError(f"Cannot write {output}: {error.strerror}.") from error
+    module.scorer.setup(trainer.strategy.root_device)
+    results: list[list[Group]] = []
+    try:
+        for name, checkpoint in zip(names, checkpoints, strict=True):
+            rank_zero_info(f"Sampling {checkpoint or name}")
+            with memory_advice("while loading a model: `compare` holds each on one device, in fp32."):
+                results.append(_sample(_networks(name, checkpoint, module), module, data, trainer, results[:1]))
+            gc.collect()
+    finally:
+        module.scorer.close()
+    shown = [str(checkpoint or name) for name, checkpoint in zip(names, checkpoints, strict=True)]
+    comparison = Comparison(shown, results, module.held_out_metrics)
+    print(comparison.as_text())
+    Path(output).write_text(comparison.as_html(), "utf-8")
+    print(f"The completions, side by side: {output}")
+
+
+def _checkpoint(name: str, module: SamplingModule, *, best: bool) -> Path | None:
+    """None for an export or a hub id."""
+    is_model = any(Path(name, file).exists() for file in ("config.json", "adapter_config.json"))
+    if not is_model and (os.path.exists(name) or name.endswith(".ckpt")):
+        path = locate(Path(name), want_best=best and not name.endswith(".ckpt"))
+        files.outline(path)
+        return path
+    try:
+        _networks(name, None, module).tokenizer  # noqa: B018
+    except UsageError as error:
+        raise UsageError(f"{name!r} is no checkpoint, export or hub id that can be loaded. {error}") from error
+    return None
+
+
+def _networks(name: str, checkpoint: Path | None, module: SamplingModule) -> Networks:
+    options: dict[str, Any] = {"fast_path": module.fast_path}
+    if checkpoint is None:
+        if name == module.networks.source:
+            return Networks(name, module.tokenizer, model_kwargs=module.model_kwargs, **options)
+        shared = {key: value for key, value in module.model_kwargs.items() if key in _FOR_ANY_MODEL}
+        return Networks(name, model_kwargs=shared, **options)
+    loaded = files.read(checkpoint)
+    tokenizer = saved_tokenizer(loaded, None, None)
+    if template := own_part(loaded)["state"]["prompt_format"].get("chat_template"):  # as its export would have
+        tokenizer.chat_template = template
+    return Networks(saved_policy(checkpoint, loaded), tokenizer, **options)
+
+
+@torch.no_grad()
+def _sample(
+    networks: Networks, module: SamplingModule, data: ExperienceDataModule, trainer: Trainer, earlier: list[list[Group]]
+) -> list[Group]:
+    """With the random numbers of `lit-rlhf test`, or else of `validate`."""
+    networks.load_policy()
+    require(getattr(networks.policy.model, "can_generate", lambda: True)(), "A reward model writes no text to compare.")
+    data.open(networks.tokenizer, room=networks.prompt_room(module.val_sampling.max_new_tokens))
+    is_test = data.test_prompts is not None
+    prompts = data.held_out("test" if is_test else "validate")
+    require(
+        all([group[0].prompt.content for group in groups] == [each.content for each in prompts] for groups in earlier),
+        "The models' tokenizers or contexts drop or cut different prompts. Leave out the prompts that are too long.",
+    )
+    ranks = Ranks(device=trainer.strategy.root_device)
+    networks.policy.to(ranks.device).eval()
+    networks.choose_paths(ranks)
+    collector = Collector(
+        networks,
+        module.scorer,
+        sampling=module.val_sampling,
+        group_size=module.val_group_size,
+        cache_tokens=module.hparams.get("cache_tokens", 65536),
+        heartbeat=Heartbeat(ranks),
+        context=lambda: _autocast(trainer),
+    )
+    collector.choose_paths(ranks)
+    key, size = (module.seed, "test" if is_test else "val"), HELD_OUT_PROMPTS_PER_DEVICE
+    starts = range(0, len(prompts), size)
+    return [group for at in starts for group in collector.roll_out(prompts[at : at + size], key=key, first=at)]
+
+
+def _autocast(trainer: Trainer) -> torch.autocast:
+    dtype = torch.float16 if trainer.precision.startswith("16") else torch.bfloat16
+    return torch.autocast(trainer.strategy.root_device.type, dtype, enabled="16" in trainer.precision)

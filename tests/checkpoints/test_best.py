@@ -1,0 +1,72 @@
+"""The best checkpoint by a monitored metric, over restarts."""
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+
+from lit_rlhf import UsageError
+from lit_rlhf.callbacks import ExportCallback
+from lit_rlhf.checkpoints.export import export_checkpoint
+from tests.checkpoints.common import keeps_last, logits, prepared, run
+from tests.processes.launch import launch_shared
+
+SCORES = {1: 0.2, 2: 0.9, 3: 0.4, 4: 0.5, 5: 0.1}  # by step
+
+
+class Scored(L.Callback):
+    def __init__(self, sign=1):
+        self.sign = sign
+
+    def on_train_epoch_end(self, trainer, module):
+        module.log("score", self.sign * SCORES[trainer.global_step])
+
+
+@pytest.fixture(scope="module")
+def at_step_2(base, tmp_path_factory):
+    return logits(run(base, tmp_path_factory.mktemp("two"), 2).policy.model)
+
+
+@pytest.mark.filterwarnings("ignore:The dirpath has changed", "ignore:Checkpoint directory")
+@pytest.mark.parametrize(("mode", "logged", "first"), [("max", True, 3), ("min", False, 2), ("max", True, 1)])
+def test_the_best_outlasts_a_restart_and_everything_can_ask_for_it(base, tmp_path, at_step_2, mode, logged, first):
+    def options(*more):
+        best = ModelCheckpoint(filename="best", monitor="score", mode=mode, enable_version_counter=False)
+        callbacks = [Scored(1 if mode == "max" else -1), keeps_last(), best, *more]  # `last` is saved before `best`
+        return {"callbacks": callbacks, "logger": logged and CSVLogger(tmp_path), "data": {"test_prompts": ["ab"]}}
+
+    run(base, tmp_path, first, **options())
+    model = run(base, tmp_path, 5, ckpt_path="last", **options(ExportCallback(best=True)))
+    export_checkpoint(tmp_path, tmp_path / "from_folder", best=True)
+    export_checkpoint(model.trainer.checkpoint_callback.best_model_path, tmp_path / "from_last", best=True)
+    for name in ("export", "from_folder", "from_last"):
+        assert torch.equal(logits(tmp_path / name), at_step_2)
+    assert not torch.equal(logits(model.policy.model), at_step_2)  # the module keeps its last weights
+
+    trainer, fresh, data = prepared(base, tmp_path, 5, **options())
+    trainer.test(fresh, datamodule=data, ckpt_path="best", verbose=False)
+    assert torch.equal(logits(fresh.policy.model), at_step_2)
+
+
+def stopped_early(base, strategy, root):
+    callbacks = [Scored(), keeps_last(), EarlyStopping("score", mode="max", patience=2), ExportCallback(best=True)]
+    assert run(base, root, 5, strategy, callbacks=callbacks).global_step == 4
+
+
+@pytest.mark.parametrize("strategy", ["single", *(pytest.param(s, marks=pytest.mark.slow) for s in ("zero3", "fsdp2"))])
+def test_early_stopping_is_enough_to_export_the_best(base, tmp_path, at_step_2, strategy):
+    if strategy == "single":
+        stopped_early(base, strategy, tmp_path)
+    else:
+        launch_shared(stopped_early, base, strategy, tmp_path)
+    torch.testing.assert_close(logits(tmp_path / "export"), at_step_2, atol=1e-4, rtol=0)
+
+
+def test_without_a_monitor_there_is_no_best(base, tmp_path):
+    with pytest.raises(UsageError, match="`best` needs a `ModelCheckpoint` with a `monitor`"):
+        run(base, tmp_path, 1, callbacks=[keeps_last(), ExportCallback(best=True)])
+    run(base, tmp_path, 1)
+    trainer, model, data = prepared(base, tmp_path, 1)
+    with pytest.raises(UsageError, match="There is no best checkpoint"):
+        trainer.test(model, datamodule=data, ckpt_path="best")

@@ -1,0 +1,311 @@
+"""No ordinary command loses a checkpoint."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
+
+from lit_rlhf import GRPO, UsageError
+from lit_rlhf.callbacks import ExportCallback
+from lit_rlhf.checkpoints import files, finding
+from lit_rlhf.checkpoints.export import export_checkpoint
+from lit_rlhf.checkpoints.stamp import Stamp
+from tests.checkpoints.common import StopAt, contents, keeps_last, logits, messages, prepared, run, saved_states
+from tests.processes.launch import launch_shared, shared_ranks
+
+SHARDED = [pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "zero3", "fsdp2")]
+
+
+def on(strategy, function, base, *arguments):
+    return (
+        function(base, strategy, *arguments)
+        if strategy == "single"
+        else launch_shared(function, base, strategy, *arguments)
+    )
+
+
+def test_weights_continue_their_own_past_and_nothing_else():
+    start = Stamp()
+    at_5, at_9 = start.trained("a", 5), start.trained("a", 9)
+    branch = at_5.trained("b", 12)
+    assert at_9.continues(at_5) and at_9.continues(at_9) and branch.continues(at_5) and branch.continues(start)
+    assert not at_5.continues(at_9) and not branch.continues(at_9) and not at_9.continues(branch)
+    assert not Stamp().trained("c", 20).continues(at_5) and at_5.trained("b", 5) == at_5
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("kind", ["csv", "tensorboard", "wandb"])
+def test_experiments_that_share_a_logger_each_find_their_own(base, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+
+    def launch(root, steps):
+        if kind == "wandb":
+            logger = WandbLogger(project="shared", offline=True)
+        else:
+            logger = {"csv": CSVLogger, "tensorboard": TensorBoardLogger}[kind]("logs")
+        try:
+            return run(base, root, steps, logger=logger, ckpt_path="last").stamp
+        finally:
+            getattr(logger.experiment, "finish", list)()
+
+    first, second, resumed = launch("a", 2), launch("b", 1), launch("a", 3)
+    assert first.run == resumed.run != second.run and [step for _, step in resumed.lineage] == [0, 2, 3]
+    assert {(first.run, 3), (second.run, 1)} <= set(saved_states(tmp_path))
+    assert [files.read_stamp(finding.locate(Path(root))).step for root in "ab"] == [3, 1]
+
+
+def rerun_and_resume_early(base, strategy, root):
+    dirpath = root / "checkpoints"
+    every = ModelCheckpoint(dirpath, "{step}", save_top_k=-1, every_n_train_steps=1, enable_version_counter=False)
+    first = run(base, root, 2, strategy, callbacks=[keeps_last(dirpath), every]).stamp
+    second = run(base, root, 1, strategy, callbacks=[keeps_last(dirpath)]).stamp
+    resumed = run(base, root, 2, strategy, callbacks=[keeps_last(dirpath)], ckpt_path="last").stamp
+    return first, second, resumed
+
+
+@pytest.mark.parametrize("strategy", ["single", *SHARDED])
+def test_another_runs_checkpoint_is_put_aside_and_the_own_is_replaced(base, tmp_path, strategy):
+    first, second, resumed = on(strategy, rerun_and_resume_early, base, tmp_path)
+    assert resumed.continues(second) and not resumed.continues(first)
+    assert saved_states(tmp_path) == sorted([(first.run, 1), (first.run, 2), (first.run, 2), (second.run, 2)])
+    assert GRPO.load_from_checkpoint(tmp_path / f"checkpoints/earlier/{first.run}-step2/last.ckpt").stamp.step == 2
+
+
+def test_a_later_step_survives_a_resume_from_an_earlier_one(base, tmp_path):
+    def saving():
+        return [
+            keeps_last(),
+            ModelCheckpoint(filename="{step}", save_top_k=-1, every_n_train_steps=1, enable_version_counter=False),
+        ]
+
+    straight = run(base, tmp_path, 3, callbacks=saving())
+    with messages() as said:
+        branch = run(base, tmp_path, 2, callbacks=saving(), ckpt_path=tmp_path / "checkpoints/step=1.ckpt")
+    aside = tmp_path / f"checkpoints/earlier/{straight.stamp.run}-step3/last.ckpt"
+    assert torch.equal(logits(GRPO.load_from_checkpoint(aside).policy.model), logits(straight.policy.model))
+    assert any(f"It is now {aside}" in line for line in said)
+    assert files.read_stamp(finding.locate(tmp_path)).lineage == branch.stamp.lineage
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_ctrl_c_on_a_new_start_leaves_the_trained_run_as_the_last(base, tmp_path, logged):
+    def options():
+        return {"logger": logged and CSVLogger(tmp_path)}
+
+    trained = run(base, tmp_path, 2, **options()).stamp
+    with messages() as said:
+        run(base, tmp_path, 2, callbacks=[keeps_last(), StopAt(0)], **options())
+    (path,) = tmp_path.rglob("*.ckpt")
+    assert any(f"at step 2, which is kept; to continue that one, pass ckpt_path={path}" in line for line in said)
+    assert run(base, tmp_path, 3, ckpt_path="last", **options()).stamp.continues(trained)
+
+
+def test_neither_a_link_nor_a_deletion_takes_another_runs_checkpoint(base, tmp_path):
+    first = run(base, tmp_path, 1).stamp
+    linking = ModelCheckpoint(filename="{step}", save_last="link", enable_version_counter=False)
+    trainer, model, data = prepared(base, tmp_path, 2, callbacks=[linking])
+    trainer.fit(model, datamodule=data)
+    trainer.strategy.remove_checkpoint(tmp_path / f"checkpoints/earlier/{first.run}-step1/last.ckpt")
+    assert saved_states(tmp_path) == sorted([(first.run, 1), (model.stamp.run, 2)])
+
+
+def test_weights_alone_do_not_replace_a_checkpoint_that_can_be_resumed(base, tmp_path):
+    model = run(base, tmp_path, 1)
+    model.trainer.save_checkpoint(tmp_path / "checkpoints/last.ckpt", weights_only=True)
+    assert sorted(files.read_stamp(path).resumable for path in tmp_path.rglob("*.ckpt")) == [False, True]
+
+
+def test_fast_dev_run_writes_nothing(base, tmp_path):
+    run(base, tmp_path, 2, callbacks=[keeps_last(), ExportCallback()])
+    before = contents(tmp_path)
+    for stop in ([], [StopAt(0)]):
+        run(base, tmp_path, 2, callbacks=[keeps_last(), ExportCallback(), *stop], fast_dev_run=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_finished_run_says_so(base, tmp_path):
+    run(base, tmp_path, 1)
+    with messages() as said:
+        run(base, tmp_path, 1, ckpt_path="last", module={"lr": 0.5})
+    (line,) = [line for line in said if "lr 0.01 -> 0.5" in line]
+    assert "This run is complete at optimizer step 1" in line and "To start another run" in line
+
+
+class Poison(L.Callback):
+    def on_train_batch_end(self, trainer, module, *rest):
+        if trainer.global_step == 2 and trainer.global_rank == trainer.world_size - 1:
+            weight = module.policy.model.model.norm.weight
+            shard = weight.data.to_local() if hasattr(weight, "to_local") else getattr(weight, "ds_tensor", weight)
+            shard.data[0] = torch.nan
+
+
+def poisoned(base, strategy, root):
+    with pytest.raises(FloatingPointError, match="NaN or infinite at optimizer step 2"):
+        run(base, root, 3, strategy, callbacks=[keeps_last(), Poison(), ExportCallback()])
+
+
+@pytest.mark.parametrize("strategy", ["single", *SHARDED])
+def test_a_nan_weight_stops_the_run_before_it_is_saved(base, tmp_path, strategy):
+    on(strategy, poisoned, base, tmp_path)
+    assert [step for _, step in saved_states(tmp_path)] == [1] and not (tmp_path / "export").exists()
+    assert logits(GRPO.load_from_checkpoint(tmp_path / "checkpoints/last.ckpt").policy.model).isfinite().all()
+
+
+def test_a_nan_weight_is_not_exported(base, tmp_path):
+    with pytest.raises(FloatingPointError, match="nothing was exported"):
+        run(base, tmp_path, 2, callbacks=[Poison(), ExportCallback()], enable_checkpointing=False)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("stamped", [True, False], ids=["now", "without stamps"])
+def test_last_goes_by_content(base, tmp_path, stamped):
+    for version, steps in ((9, 1), (10, 2)):
+        run(base, tmp_path, steps, logger=CSVLogger(tmp_path, version=version), ckpt_path="last")
+    older, newer = (tmp_path / f"lightning_logs/version_{number}/checkpoints/last.ckpt" for number in (9, 10))
+    for path in () if stamped else (older, newer):
+        checkpoint = torch.load(path)
+        del checkpoint["lit_rlhf"]["run"]
+        torch.save(checkpoint, path)
+    os.utime(newer, (0, 0))
+    assert run(base, tmp_path, 2, logger=CSVLogger(tmp_path), ckpt_path="last").trainer.ckpt_path == str(newer)
+    newer.write_bytes(newer.read_bytes()[:1000])
+    with pytest.raises(UsageError, match="version_10.*truncated"):
+        run(base, tmp_path, 2, logger=CSVLogger(tmp_path), ckpt_path="last")
+
+
+def trained_once(base, strategy, root):
+    run(base, root, 1, strategy)
+
+
+def resumed(base, strategy, root):
+    with pytest.raises(UsageError, match="damaged"):
+        run(base, root, 2, strategy, ckpt_path="last")
+
+
+def zero_a_weight(file, weight):
+    """Returns whether the file holds it."""
+    content, wanted = file.read_bytes(), weight[:2].detach().numpy().tobytes()
+    file.write_bytes(content.replace(wanted, bytes(len(wanted))))
+    return wanted in content
+
+
+@pytest.mark.parametrize("strategy", ["single", *SHARDED])
+def test_zeros_inside_a_tensor_are_refused(base, tmp_path, strategy):
+    on(strategy, trained_once, base, tmp_path)
+    path = tmp_path / "checkpoints/last.ckpt"
+    weight = GRPO.load_from_checkpoint(path).policy.model.model.layers[0].mlp.up_proj.weight
+    assert any([zero_a_weight(file, weight) for file in (path, *path.rglob("*")) if file.is_file()])
+    on(strategy, resumed, base, tmp_path)
+    with pytest.raises(UsageError, match="checksum"):
+        export_checkpoint(path, tmp_path / "out")
+
+
+def test_no_changed_byte_gives_other_values(base, tmp_path):
+    run(base, tmp_path, 1)
+    path, generator, refused = tmp_path / "checkpoints/last.ckpt", random.Random(0), 0
+    whole, expected = path.read_bytes(), torch.load(path)["state_dict"]
+    for at in generator.sample(range(len(whole)), 100):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :])
+        try:
+            torch.testing.assert_close(files.read(path)["state_dict"], expected, rtol=0, atol=0)
+        except UsageError:
+            refused += 1
+    assert refused > 80  # the others fell between the archive's members
+
+
+@pytest.mark.slow
+def test_a_whole_shard_of_another_save_is_refused(base, tmp_path):
+    for name in "ab":
+        launch_shared(run_with_seed, base, "fsdp2", tmp_path / name, ord(name))
+    shutil.copy(*(tmp_path / name / "checkpoints/last.ckpt/__1_0.distcp" for name in "ab"))
+    with pytest.raises(UsageError, match="__1_0.distcp is truncated, damaged"):
+        files.read(tmp_path / "b/checkpoints/last.ckpt")
+
+
+def run_with_seed(base, strategy, root, seed):
+    run(base, root, 1, strategy, module={"seed": seed})
+
+
+@pytest.mark.parametrize("layout", ["no logger", "logger", "dirpath"])
+def test_a_second_live_run_is_refused_and_a_later_one_is_not(base, tmp_path, layout):
+    def launch(name, *callbacks):
+        root, dirpath = (tmp_path / name, tmp_path / "shared") if layout == "dirpath" else (tmp_path, None)
+        return run(
+            base, root, 1, callbacks=[keeps_last(dirpath), *callbacks], logger=layout == "logger" and CSVLogger(root)
+        )
+
+    class Intrude(L.Callback):
+        def on_train_end(self, trainer, module):
+            with pytest.raises(UsageError, match="Another run is training in"):
+                launch("b")
+
+    first, third = launch("a", Intrude()), launch("b")
+    assert saved_states(tmp_path) == sorted([(first.stamp.run, 1), (third.stamp.run, 1)])
+
+
+def test_live_runs_with_loggers_of_their_own_names_may_share_a_root(base, tmp_path):
+    class Another(L.Callback):
+        def on_train_end(self, trainer, module):
+            run(base, tmp_path, 1, logger=CSVLogger(tmp_path, name="b"))
+
+    run(base, tmp_path, 1, callbacks=[keeps_last(), Another()], logger=CSVLogger(tmp_path, name="a"))
+    assert len(saved_states(tmp_path)) == 2
+
+
+@contextmanager
+def file_size_limit(size):
+    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def save_too_much(base, strategy, root):
+    model, path = run(base, root, 1, strategy), root / "checkpoints/last.ckpt"
+    with file_size_limit(4000), pytest.raises(UsageError) as failure:
+        model.trainer.save_checkpoint(path)
+    return str(failure.value)
+
+
+@pytest.mark.parametrize("strategy", ["single", *SHARDED])
+def test_a_failed_save_is_one_line_and_leaves_the_last(base, tmp_path, strategy):
+    arguments = (base, strategy, tmp_path)
+    said = (
+        [save_too_much(*arguments)] if strategy == "single" else shared_ranks(strategy).run(save_too_much, *arguments)
+    )
+    path = tmp_path / "checkpoints/last.ckpt"
+    assert set(said) == {f"Cannot write {path}: File too large."}
+    assert list(path.parent.iterdir()) == [path] and files.read(path)["global_step"] == 1
+
+
+def test_a_failed_export_is_one_line_and_leaves_the_last(base, tmp_path):
+    model = run(base, tmp_path / "run", 1)
+    model.export(tmp_path / "out/old")
+    before = contents(tmp_path / "out")
+    for name in ("old", "new"):
+        with file_size_limit(4000), pytest.raises(UsageError, match=f"^Cannot write .*out/{name}: File too large.$"):
+            model.export(tmp_path / "out" / name)
+    assert contents(tmp_path / "out") == before and os.listdir(tmp_path / "out") == ["old"]
+
+
+@pytest.mark.parametrize("column", ["tests", "weight"])
+def test_an_edited_column_is_noticed(base, tmp_path, column):
+    rows = [{"prompt": "ab", "tests": ["a", {"b": 1}], "weight": 1}, {"prompt": "cd", "tests": [], "weight": 2}]
+    run(base, tmp_path, 1, data={"prompts": rows})
+    edited = [{**rows[0], column: {"tests": ["a", {"b": 2}], "weight": 3}[column]}, rows[1]]
+    with pytest.raises(UsageError, match=f"their column '{column}' has changed"):
+        run(base, tmp_path, 2, data={"prompts": edited}, ckpt_path="last")
+    annotated = [{**row, "note": object(), "weight": str(row["weight"])} for row in rows]  # as a table would give it
+    assert run(base, tmp_path, 2, data={"prompts": annotated}, ckpt_path="last").stamp.step == 2
