@@ -65,8 +65,9 @@ def sample_metrics(groups: Sequence[Sequence[Sample]], tie_reward: str | None = 
 def tied_groups(groups: Sequence[Sequence[Sample]], reward: str | None = None) -> Tensor:
     """(groups,): whether one reward's scores, or else the totals, are all equal."""
     scores = [sample.score.of(reward) for group in groups for sample in group]
-    members = torch.tensor([index for index, group in enumerate(groups) for _ in group])
-    return tied(torch.tensor([torch.nan if score is None else score for score in scores], dtype=torch.float32), members)
+    sizes = torch.tensor([len(group) for group in groups])
+    values = torch.tensor([torch.nan if score is None else score for score in scores], dtype=torch.float32)
+    return tied(values, torch.repeat_interleave(sizes))[sizes.cumsum(0) - 1]
 
 
 def pass_metrics(groups: Sequence[Sequence[Sample]], tests: Mapping[str, Callable[[Score], bool]]) -> dict[str, Values]:

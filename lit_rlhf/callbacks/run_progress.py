@@ -56,6 +56,9 @@ class RunProgress(Callback):
     ) -> None:
         if left := self._time_left(trainer):
             trainer.progress_bar_metrics["time_left"] = left  # type: ignore[assignment]
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
+        """By now the last step's metrics are logged, whatever the order of the callbacks."""
         is_due = pl_module.logs_each_step and time.monotonic() - self._printed_at >= self.seconds
         if is_due and trainer.global_step > self._printed_step:
             self._print(trainer, f"step {_out_of(trainer.global_step, planned_steps(trainer))}", _OF_A_STEP)

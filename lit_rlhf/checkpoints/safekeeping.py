@@ -66,14 +66,15 @@ def staging_path(target: Path) -> Path:
 
 
 @contextmanager
-def writing(target: Path, staged: Path) -> Iterator[None]:
+def writing(target: Path, staged: Path, *, cleans: bool = True) -> Iterator[None]:
     """A failure leaves nothing at `staged`. If it is the file system's, it becomes one line with the path and cause."""
     try:
         yield
     except (Exception, CheckpointException) as error:
         cause = _cause(error, staged)
         with suppress(OSError):
-            remove(staged)
+            if cleans:  # of several ranks, only one does
+                remove(staged)
         if cause is None:
             raise
         raise UsageError(f"Cannot write {target}: {cause}.") from error
@@ -93,7 +94,7 @@ def _cause(error: BaseException, staged: Path) -> str | None:
                 opened.write(bytes(2**20))
     except OSError as again:
         return again.strerror
-    return str(error).splitlines()[0]
+    return "the write broke off; check the space on the disk"
 
 
 def publish(staged: Path, target: Path) -> None:

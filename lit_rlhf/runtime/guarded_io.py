@@ -5,6 +5,7 @@ DeepSpeed and FSDP2 bypass Lightning's `CheckpointIO`, so this wraps the strateg
 
 import os
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,9 @@ class GuardedIO:
             large = (KEY, type(getattr(trainer, "datamodule", None)).__qualname__)
             checkpoint = {key: value for key, value in checkpoint.items() if key not in large}
         advice = memory_advice("while saving, which copies the checkpoint on the host: try `lora`, ZeRO or FSDP2.")
-        with warnings.catch_warnings(), advice, safekeeping.writing(target, staged):
+        shared = nullcontext() if zero_stage(trainer) else ranks.sharing_errors()  # DeepSpeed's save has barriers
+        writing = safekeeping.writing(target, staged, cleans=trainer.is_global_zero)
+        with warnings.catch_warnings(), shared, advice, writing:
             warnings.filterwarnings("ignore", "When saving the DeepSpeed Stage 3 checkpoint")
             self._save(checkpoint, staged, storage_options)
         trainer.strategy.barrier()

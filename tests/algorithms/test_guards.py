@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lit_rlhf import GRPO, PPO, Episode, Sampling, UsageError
+from lit_rlhf.callbacks import ExportCallback
 from tests.algorithms.common import Scripted, Witness, weights_of
 from tests.runs import fit, make_data, make_module, sgd
 from tests.tiny import make_model
@@ -145,9 +146,23 @@ def test_running_out_of_memory_names_the_setting_to_change(monkeypatch, phase, s
         monkeypatch.setattr(module.sampler, "sample", run_out_of_memory)
     elif phase != "scoring":
         monkeypatch.setattr(module, "prepare" if phase == "preparing" else "evaluate", run_out_of_memory)
-    with pytest.raises(Exception, match=f"(?s)out of memory.*`{setting}`") as caught:
+    with pytest.raises(Exception, match=f"(?s)out of memory.*while {phase}.*`{setting}`") as caught:
         fit(module)
     assert str(caught.value).count("Memory ran out") == 1
+
+
+@pytest.mark.parametrize(
+    ("phase", "where"),
+    [
+        ("loading", "lit_rlhf.models.networks.open_model"),
+        ("saving", "torch.save"),
+        ("exporting", "transformers.PreTrainedModel.save_pretrained"),
+    ],
+)
+def test_running_out_of_memory_outside_a_round_names_the_phase(monkeypatch, tmp_path, phase, where):
+    monkeypatch.setattr(where, run_out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError, match=f"Memory ran out while {phase}.*`(lora|adapter)`"):
+        fit(make_module(), callbacks=[ExportCallback()], default_root_dir=tmp_path, enable_checkpointing=True)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import os
 import signal
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import torch
@@ -52,7 +53,8 @@ def prepared(base, root, steps, strategy="single", *, callbacks=None, module=Non
 def run(*arguments, ckpt_path=None, **options):
     trainer, model, data = prepared(*arguments, **options)
     try:
-        trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
+        with mock.patch.dict(os.environ):  # Lightning takes WORLD_SIZE away when a run ends
+            trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
     except SystemExit as stop:
         assert stop.code == 128 + signal.SIGINT
     return model

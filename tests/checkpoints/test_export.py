@@ -153,6 +153,9 @@ def test_objects_that_a_checkpoint_cannot_store_are_asked_for(tmp_path):
     )
     assert loaded.generate(["ab", "c"]) == model.generate(["ab", "c"]) and loaded.sampling == model.sampling
 
+    checkpoint = torch.load(path)
+    del checkpoint["lit_rlhf"]["tokenizer"]  # as for a tokenizer that is not from transformers
+    torch.save(checkpoint, path)
     with pytest.raises(UsageError, match="pass `--tokenizer`"):
         export_checkpoint(path, tmp_path / "out")
     tokenizer.save_pretrained(tmp_path / "tokenizer")

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+import yaml
 
-from lit_rlhf import GRPO, UsageError
+from lit_rlhf import GRPO, Sampling, UsageError
 from lit_rlhf.cli import main
 from lit_rlhf.cli.plot import read_run
 from tests.tiny import save_model
@@ -195,3 +196,42 @@ def test_plot_names_what_it_cannot_draw():
     assert "No run logged nope. Give `--metrics` from: reward/mean." in run("plot", "run", "--metrics", "nope")
     with pytest.raises(UsageError, match="no `step` column"):
         read_run("run.yaml")
+
+
+def test_overlays_change_part_of_val_sampling_and_the_kind_of_a_source(capsys):
+    def printed(*overlays):
+        arguments = [part for overlay in overlays for part in ("--config", json.dumps(overlay))]
+        assert run(*FIT, *arguments, "--print_config") is None
+        return yaml.safe_load(capsys.readouterr().out)
+
+    source, task = {"path": "org/set", "split": "test"}, {"class_path": "lit_rlhf.tasks.Arithmetic"}
+    source, task = ({"data": {"init_args": {"prompts": each}}} for each in (source, task))
+    assert printed(source, task) == printed(task)
+    replaced, alone = (each["data"]["init_args"]["prompts"] for each in (printed(task, source), printed(source)))
+    assert replaced == {"class_path": "lit_rlhf.reading.sources.Source", "init_args": alone}
+
+    greedy = {"model": {"init_args": {"val_sampling": {"temperature": 0}}}}
+    assert run(*FIT, "--config", json.dumps(greedy), "--model.val_sampling.top_k=3") is None
+    loaded = GRPO.load_from_checkpoint("run/lightning_logs/version_0/checkpoints/last.ckpt")
+    assert loaded.val_sampling == Sampling(max_new_tokens=4, temperature=0, top_k=3)
+
+
+def test_a_rerun_into_one_folder_keeps_the_first_runs_checkpoint_and_config():
+    unlogged = (*FIT, "--trainer.logger=false")
+    assert run(*unlogged) is None
+    first = Path("run/config.yaml").read_text()
+    assert run(*unlogged, "--model.lr=0.5") is None
+    assert Path("run/earlier/unknown/config.yaml").read_text() == first != Path("run/config.yaml").read_text()
+    assert len(list(Path("run/checkpoints").rglob("last.ckpt"))) == 2
+    edited = Path("run/config.yaml").read_text() + "# mine\n"
+    Path("run/config.yaml").write_text(edited)
+    assert run("fit", "--config=run/config.yaml", "--ckpt_path=last") is None
+    assert Path("run/config.yaml").read_text() == edited
+
+
+def test_test_takes_the_best_checkpoint_or_says_that_there_is_none():
+    tested = ("test", "--config=run.yaml", "--data.test_prompts=[x]", "--ckpt_path=best")
+    assert "There is no best checkpoint" in run(*tested)
+    best = "{class_path: ModelCheckpoint, init_args: {monitor: val/reward/mean, mode: max}}"
+    assert run(*FIT, f"--trainer.callbacks=[{best}]") is None and run(*tested) is None
+    assert len(logged(1, "test/reward/mean")) == 1

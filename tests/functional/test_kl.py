@@ -35,6 +35,15 @@ def test_k1_and_k3_average_to_the_exact_kl(estimator):
     assert float(POLICY @ estimator(POLICY.log(), REFERENCE.log())) == pytest.approx(exact)
 
 
+def test_the_slope_of_k3_is_bounded_and_its_value_is_not():
+    gaps = [-12.0, 1.0, 3.9, 4.1, 12.0]  # the reference's log-prob less the policy's
+    logprobs = tensor([-15.0] * 5, requires_grad=True)
+    kl = F.kl_k3(logprobs, tensor(gaps) - 15)
+    kl.sum().backward()
+    assert kl.tolist() == pytest.approx([math.exp(gap) - 1 - gap for gap in gaps], rel=1e-5)
+    assert logprobs.grad.tolist() == pytest.approx([1 - math.exp(min(gap, 4)) for gap in gaps], rel=1e-5)
+
+
 def test_abs_does_not_push_on_rounding_noise():
     logprobs = tensor([1e-6, -1e-6, 1e-3], requires_grad=True)
     F.kl_abs(logprobs, torch.zeros(3)).sum().backward()

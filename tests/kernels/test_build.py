@@ -1,6 +1,7 @@
 """Whatever goes wrong with the compiler or its cache, training goes on."""
 
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,6 +34,15 @@ def test_a_build_is_kept_until_the_source_or_the_compiler_changes(sources, monke
     assert fresh_library().answer() == 2
     monkeypatch.setenv("CXX", "g++ -DOTHER")
     assert fresh_library().answer() == 2 and len(built()) == 3
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: bytes(4096) + data[4096:]])
+def test_a_damaged_library_is_built_again(sources, monkeypatch, damage):
+    monkeypatch.setattr(build.ctypes, "CDLL", Path)  # loading a truncated one would kill this process
+    library = fresh_library()
+    whole = library.read_bytes()
+    library.write_bytes(damage(whole))
+    assert fresh_library() == library and library.read_bytes() == whole
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(sources):

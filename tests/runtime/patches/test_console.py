@@ -36,14 +36,14 @@ def test_a_warning_is_one_line_and_lightnings_loaders_give_none():
     assert warnings.formatwarning is before
 
 
-@pytest.mark.parametrize(("keeps_best", "shown"), [(None, 2), (True, 1), (False, 0)])
-def test_a_resume_warns_only_of_what_matters_to_the_run(tmp_path, keeps_best, shown):
+@pytest.mark.parametrize(("ignored", "shown"), [(False, 2), (True, 0)])
+def test_a_resume_gives_none_of_the_two_warnings(tmp_path, ignored, shown):
     (tmp_path / "last.ckpt").touch()
     saver = ModelCheckpoint(tmp_path)
     trainer = Trainer(logger=False, callbacks=[saver])
     with warnings.catch_warnings(record=True, action="always") as caught:
-        if keeps_best is not None:
-            ignore_resume_warnings(keeps_best=keeps_best)
+        if ignored:
+            ignore_resume_warnings()
         saver.setup(trainer, None, "fit")
         saver.load_state_dict({"dirpath": "elsewhere", "best_model_path": ""})
     assert len(caught) == shown

@@ -7,7 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lit_rlhf.runtime.patches import lightning as patches
@@ -103,3 +103,37 @@ def test_a_wandb_logger_starts_the_run_that_it_is_given(tmp_path, monkeypatch):
     assert logger.version == "earlier"
     with pytest.raises(LookupError, match="earlier"):
         _ = logger.experiment
+
+
+def test_last_and_best_can_be_resolved_by_us(tmp_path):
+    fitted(Plain(), max_steps=1).save_checkpoint(path := str(tmp_path / "a.ckpt"))
+    for name, expected in (("best", path), ("last", None), (path, path)):
+        trainer, module = make_trainer(max_steps=2), Plain()
+        patches.resolve_checkpoint_names(trainer, {"best": path, "last": None}.__getitem__)
+        trainer.fit(module, ckpt_path=name)
+        assert module.requested == expected
+
+
+def test_a_link_is_announced_before_it_replaces_a_file(tmp_path):
+    (tmp_path / "last.ckpt").write_text("earlier")
+    saver, seen = ModelCheckpoint(tmp_path, save_last="link", enable_version_counter=False), []
+    patches.before_linking(saver, lambda path: seen.append((tmp_path / path).read_text()))
+    make_trainer(callbacks=[saver], enable_checkpointing=True).fit(Plain())
+    assert seen == ["earlier"] and (tmp_path / "last.ckpt").is_symlink()
+
+
+@pytest.mark.parametrize("kind", [CSVLogger, TensorBoardLogger, WandbLogger])
+def test_a_named_version_is_told_from_one_still_to_be_chosen(tmp_path, kind):
+    assert patches.named_version(kind(save_dir=tmp_path)) is None
+    assert patches.named_version(kind(save_dir=tmp_path, version="mine")) == "mine"
+
+
+def test_the_logged_metrics_and_a_step_marked_as_saved():
+    class Logging(Plain):
+        def on_train_epoch_end(self):
+            self.log("score", 0.5)
+
+    trainer, saver = fitted(Logging(), max_steps=1), ModelCheckpoint()
+    assert patches.logged_metrics(trainer) == {"score": 0.5} and not patches.has_saved_this_step(saver, trainer)
+    patches.mark_saved(saver, trainer)
+    assert saver._should_skip_saving_checkpoint(trainer) and patches.has_saved_this_step(saver, trainer)
