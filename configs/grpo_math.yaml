@@ -16,9 +16,7 @@ model:
       top_p: 0.95
       stop: [</answer>]
     val_sampling:
-      max_new_tokens: 512
       temperature: 0.0
-      stop: [</answer>]
     clip: 0.2
     ratio_cap: 10.0
     kl_coef: 0.01

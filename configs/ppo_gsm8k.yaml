@@ -13,7 +13,6 @@ model:
     sampling:
       max_new_tokens: 512
     val_sampling:
-      max_new_tokens: 512
       temperature: 0.0
     cache_tokens: 1000000
     kl_coef: 0.001

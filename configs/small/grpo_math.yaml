@@ -4,8 +4,6 @@ model:
     policy: HuggingFaceTB/SmolLM2-135M-Instruct
     sampling:
       max_new_tokens: 32
-    val_sampling:
-      max_new_tokens: 32
 data:
   init_args:
     prompts:

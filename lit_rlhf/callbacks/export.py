@@ -38,18 +38,19 @@ class ExportCallback(Callback):
     ) -> None:
         self.folder, self.adapter, self.best = folder, adapter, best
         self.dtype, self.push_to_hub = Form(adapter, dtype).dtype, push_to_hub
-        self._is_due = False
+        self._is_due = True
 
     def destination(self, trainer: Trainer) -> Path:
         return Path(self.folder or os.path.join(trainer.default_root_dir, "export"))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._is_due = stage == "fit" and not trainer.fast_dev_run  # type: ignore[attr-defined]
-        if self._is_due and self.best and not any(saver.monitor and saver.save_top_k for saver in savers(trainer)):
+        is_kept = any(saver.monitor and saver.save_top_k for saver in savers(trainer))
+        if stage == "fit" and self.best and not is_kept:
             _keep_the_best(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         """What would make the export fail should not wait for the end of training."""
+        self._is_due = not trainer.fast_dev_run  # type: ignore[attr-defined]
         if self._is_due:
             Form(self.adapter).require_fits(pl_module.policy.model)
             with Ranks.of(trainer).sharing_errors():

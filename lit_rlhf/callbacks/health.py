@@ -51,7 +51,11 @@ class HealthCheck(SampleObserver):
         self._warned: set[str] = set()
         self._first_entropy: float | None = None
         self._must_end = False
-        self._rounds_down: dict[str, int] = {}  # by reward
+        self._down: dict[str, list[str]] = {}  # by reward, a cause for each of the latest batches that it failed whole
+        self._batches = 0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._down, self._batches = {}, 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"first_entropy": self._first_entropy}
@@ -61,31 +65,40 @@ class HealthCheck(SampleObserver):
 
     def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
         """A reply or an answer must end. A continuation of plain text is meant to run to the limit."""
-        if "reward_down" not in self.ignore and (stage == "train" or trainer.state.fn != "fit"):
-            self._stop_if_a_reward_is_down(trainer, module, [sample for group in groups for sample in group])
+        if stage == "train" or trainer.state.fn != "fit":
+            self._note_failures(module, [sample for group in groups for sample in group])
         if stage == "train":
+            rounds = (planned_steps(trainer) or math.inf) / experience_data(trainer).steps_per_epoch()
+            self._stop_if_a_reward_is_down(trainer, min(_ROUNDS_WITHOUT_A_REWARD, rounds))
             prompts = [group[0].prompt for group in groups]
             asked = any(isinstance(p.content, list) or p.columns.get("ground_truth") is not None for p in prompts)
             settings = (module.collector.sampling.stop, module.mask_truncated, module.shaper.missing_eos_penalty)
             self._must_end = bool(asked or module.prompt_format.get("chat") or any(settings))
 
-    def _stop_if_a_reward_is_down(self, trainer: Trainer, module: OnPolicyAlgorithm, samples: list[Sample]) -> None:
-        """Every rank has all the samples, so all stop together."""
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._stop_if_a_reward_is_down(trainer, self._batches)
+
+    on_test_end = on_validation_end
+
+    def _note_failures(self, module: OnPolicyAlgorithm, samples: list[Sample]) -> None:
         weighted = getattr(module.collector.scorer, "weighted", ())
         down = [name for name in weighted if all(name in sample.score.failures for sample in samples)]
-        self._rounds_down = {name: self._rounds_down.get(name, 0) + 1 for name in down}
-        is_fit, steps = trainer.state.fn == "fit", planned_steps(trainer) or math.inf
-        patience = min(_ROUNDS_WITHOUT_A_REWARD, steps / experience_data(trainer).steps_per_epoch()) if is_fit else 1
-        for name in (name for name, rounds in self._rounds_down.items() if rounds >= patience):
-            if is_fit and trainer.global_step:
-                save_at_the_end(trainer)
-            span = f" of {self._rounds_down[name]} round(s) in a row" if is_fit else ""
-            self._rounds_down = {}
-            raise UsageError(
-                f"The reward `{name}` failed on every completion{span}, so the run stops. The last cause: "
-                f"{samples[-1].score.failures[name].strip().splitlines()[-1]}. To go on regardless, add "
-                "`HealthCheck(ignore=['reward_down'])`."
-            )
+        self._down = {name: [*self._down.get(name, ()), samples[-1].score.failures[name]] for name in down}
+        self._batches += 1
+
+    def _stop_if_a_reward_is_down(self, trainer: Trainer, batches: float) -> None:
+        """Every rank has all the samples, so all stop together."""
+        for name, causes in self._down.items():
+            if len(causes) >= batches and "reward_down" not in self.ignore:
+                if trainer.training and trainer.global_step:
+                    save_at_the_end(trainer)
+                span = f" of {len(causes)} round(s) in a row" if trainer.training else ""
+                raise UsageError(
+                    f"The reward `{name}` failed on every completion{span}, so the run stops. The last cause: "
+                    f"{causes[-1].strip().splitlines()[-1]}. To go on regardless, give the Trainer a `HealthCheck` "
+                    "with `ignore: [reward_down]`."
+                )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = trainer.callback_metrics

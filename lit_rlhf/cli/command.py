@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger
 
@@ -182,4 +182,7 @@ def _with_default_callbacks(config: dict[str, Any]) -> list[Callback]:
     callbacks = [*given] if isinstance(given, list) else [given]
     if config["enable_checkpointing"] is not False and not any(isinstance(each, Checkpoint) for each in callbacks):
         callbacks.append(ModelCheckpoint(filename="last", enable_version_counter=False))
+    shows_bar = config["enable_progress_bar"] is not False
+    if shows_bar and not sys.stdout.isatty() and not any(isinstance(each, ProgressBar) for each in callbacks):
+        callbacks.append(TQDMProgressBar(refresh_rate=0))  # a log gets the lines of `RunProgress` in its place
     return callbacks

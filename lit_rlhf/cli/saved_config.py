@@ -17,6 +17,8 @@ class SaveConfig(SaveConfigCallback):
         """Not yet: a second live run is refused during the set-up."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.already_saved:
+            return
         folder = str(trainer.log_dir)  # a collective
         target = Path(folder, self.config_filename)
         is_given = any(Path(str(each)).resolve() == target.resolve() for each in self.config.get("config") or ())

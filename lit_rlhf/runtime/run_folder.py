@@ -196,7 +196,8 @@ class RunFolder:
                 with (self._root / finding.RECORD).open("a", encoding="utf-8") as file:
                     file.write(f"\n{json.dumps(line)}" if file.tell() else json.dumps(line))
             except OSError as error:
-                raise UsageError(f"Cannot write {self._root / finding.RECORD}: {error.strerror}.") from error
+                if not all(map(self._dirpath, savers(self._trainer))):  # a `dirpath` is found without the record
+                    raise UsageError(f"Cannot write {self._root / finding.RECORD}: {error.strerror}.") from error
             self._is_recorded = True
 
 
