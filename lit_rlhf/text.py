@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lit_rlhf.types import Tokenizer
 
-_LONG_TEXT = 50_000  # characters
+LONG_TEXT = 50_000  # characters
 _SPARE_TOKENS = 64  # more than a cut through a word can add
 
 
@@ -28,7 +28,7 @@ def encode_start(tokenizer: Tokenizer, text: str) -> list[int]:
 def overflowing_start(tokenizer: Tokenizer, text: str, limit: int) -> str | None:
     """Of a very long text, a start that already has over `limit` tokens. Tokenising it all would take seconds."""
     size = 8 * (limit + _SPARE_TOKENS)
-    while len(text) > max(2 * size, _LONG_TEXT):
+    while len(text) > max(2 * size, LONG_TEXT):
         if len(encode(tokenizer, text[:size])) > limit + _SPARE_TOKENS:
             return text[:size]
         size *= 4

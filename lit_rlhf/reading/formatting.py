@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.schemas import Record
 from lit_rlhf.reading.templates import fill
-from lit_rlhf.text import encode, encode_start, overflowing_start
+from lit_rlhf.text import LONG_TEXT, encode, encode_start, overflowing_start
 from lit_rlhf.types import Message, Prompt, Tokenizer
 
 
@@ -121,7 +121,10 @@ class Formatter:
         if whole < len(starts):
             return shortened(starts[whole])
         size = len(turns[starts[-1]]["content"])
-        character = bisect_left(range(size), True, key=lambda at: fits(shortened(starts[-1], at)))
+        tail = size if size < LONG_TEXT else 4 * limit + 1  # of a very long text, search the end alone
+        while tail < size and fits(shortened(starts[-1], size - tail)):
+            tail *= 2
+        character = bisect_left(range(size), True, max(0, size - tail), key=lambda at: fits(shortened(starts[-1], at)))
         require(
             character < size,
             f"the prompt cannot be cut to {limit} tokens: its templates, system prompt and prefill fill them. Raise "
