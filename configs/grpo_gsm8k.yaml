@@ -37,5 +37,5 @@ trainer:
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {filename: last, every_n_epochs: 15, enable_version_counter: false}
+      init_args: {filename: last, every_n_epochs: 15, save_on_train_epoch_end: true, enable_version_counter: false}
     - class_path: lit_rlhf.callbacks.ExportCallback

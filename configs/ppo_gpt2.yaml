@@ -37,4 +37,4 @@ trainer:
     - class_path: lit_rlhf.callbacks.ShowSamples
       init_args: {every_n_rounds: 10}
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {filename: last, every_n_epochs: 10, enable_version_counter: false}
+      init_args: {filename: last, every_n_epochs: 10, save_on_train_epoch_end: true, enable_version_counter: false}

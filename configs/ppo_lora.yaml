@@ -58,5 +58,5 @@ trainer:
           - What should I ask before I rent a flat?
           - Write a polite note that declines an invitation.
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {filename: last, every_n_epochs: 100, enable_version_counter: false}
+      init_args: {filename: last, every_n_epochs: 100, save_on_train_epoch_end: true, enable_version_counter: false}
     - class_path: lit_rlhf.callbacks.ExportCallback

@@ -49,5 +49,5 @@ trainer:
   strategy: deepspeed_stage_2_offload
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {filename: last, every_n_epochs: 50, enable_version_counter: false}
+      init_args: {filename: last, every_n_epochs: 50, save_on_train_epoch_end: true, enable_version_counter: false}
     - class_path: lit_rlhf.callbacks.ExportCallback

@@ -34,4 +34,4 @@ trainer:
   callbacks:
     - class_path: lit_rlhf.callbacks.BeforeAfter
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {filename: last, every_n_epochs: 12, enable_version_counter: false}
+      init_args: {filename: last, every_n_epochs: 12, save_on_train_epoch_end: true, enable_version_counter: false}

@@ -43,7 +43,7 @@ class SamplingModule(PolicyModule):
         val_group_size: Completions for each held-out prompt, and the largest k of pass@k.
         pass_score: The lowest score that counts as a pass.
         pass_reward: The reward that decides a pass: its name, or its place from 0 among those with a weight. By
-            default, the only one that does not judge format, length or repetition.
+            default, the only one that does not judge form, such as format or length.
         best_of: `predict` keeps the best of this many completions, by reward.
         sampler: Replaces the built-in sampler.
         cache_tokens: Most tokens whose keys and values the built-in sampler holds at once.

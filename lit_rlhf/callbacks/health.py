@@ -15,7 +15,7 @@ from lit_rlhf.errors import UsageError, require_choice, require_count
 from lit_rlhf.runtime.signals import save_at_the_end
 from lit_rlhf.types import Sample
 
-Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap", "reward_down"]
+Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap", "unscored", "reward_down"]
 
 _NEARLY_ALL = 0.9
 _KL_PER_COMPLETION, _KL_PER_TOKEN = 30.0, 0.5  # nats; it has run away when it is past both
@@ -23,6 +23,7 @@ _ENTROPY_LEFT = 0.1  # as a share of the first round's
 _SAMPLER_GAP = 0.1  # nats per token
 _ROUNDS_WITHOUT_A_REWARD = 3
 _WATCHED = (
+    "reward/unscored",
     "completion/tied",
     "completion/truncated",
     "completion/length",
@@ -114,8 +115,14 @@ class HealthCheck(SampleObserver):
                 rank_zero_warn(f"Over the last {self.rounds} rounds, {message}")
 
     def _symptoms(self, module: OnPolicyAlgorithm, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
-        tied, truncated, length, kl, entropy, gap = (means.get(name, float("nan")) for name in _WATCHED)
-        if tied > _NEARLY_ALL and not module.collector.refill_tries:  # with refills, the collector warns
+        unscored, tied, truncated, length, kl, entropy, gap = (means.get(name, float("nan")) for name in _WATCHED)
+        if unscored > _NEARLY_ALL:
+            yield (
+                "unscored",
+                f"{unscored:.0%} of the completions got no score from any reward, and those teach nothing. Check what "
+                "the reward returns, and the ground truth.",
+            )
+        elif tied > _NEARLY_ALL and not module.collector.refill_tries:  # with refills, the collector warns
             yield (
                 "tied",
                 f"{tied:.0%} of the groups had equal scores, and those teach little. Check the reward and the prompts' "

@@ -121,7 +121,7 @@ def _describe_model(trainer: Trainer, module: Any) -> str:
 
 def _describe_files(trainer: Trainer) -> str:
     exports = [each for each in trainer.callbacks if isinstance(each, ExportCallback)]  # type: ignore[attr-defined]
-    places = {
+    places: dict[str, list] = {
         "checkpoints": [saver.dirpath for saver in savers(trainer)],
         "logs": [logger.log_dir or logger.save_dir for logger in trainer.loggers],
         "export": [each.destination(trainer) for each in exports],

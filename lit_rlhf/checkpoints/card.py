@@ -22,6 +22,8 @@ def model_card(stamp: Stamp, *, base: str | None, settings: Mapping[str, Any], a
     if base and _HUB_ID.fullmatch(base) and not os.path.exists(base):  # the hub refuses a card that names a folder
         metadata["base_model"] = base
     training = {"base_model": base, "algorithm": stamp.algorithm or None, "steps": stamp.step, "run": stamp.run}
+    if not stamp.step:  # or trained in other processes, under `ddp_spawn`
+        del training["steps"], training["run"]
     metrics = {name: float(f"{value:.6g}") for name, value in sorted(stamp.metrics.items())}
     sections: dict[str, Mapping[str, Any]] = {
         "Training": training,

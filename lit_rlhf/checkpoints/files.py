@@ -6,6 +6,7 @@ import os
 import pickle
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +72,24 @@ def outline(path: str | os.PathLike) -> dict[str, Any]:
 def read_stamp(path: Path) -> Stamp | None:
     """None for anything but a readable checkpoint of ours."""
     try:
-        return Stamp.of(outline(path))
+        stamp = Stamp.of(outline(path))
     except UsageError:
         return None
+    return stamp if stamp.started else replace(stamp, scores=_scores_in_callbacks(path))
+
+
+def _scores_in_callbacks(path: Path) -> dict[str, tuple[float, str]]:
+    """Of a checkpoint without a stamp: `ModelCheckpoint` saves the score of each file that it keeps."""
+    try:
+        states = torch.load(_main_file(path), map_location="cpu", weights_only=True, mmap=True).get("callbacks", {})
+    except (pickle.UnpicklingError, RuntimeError, OSError):
+        return {}
+    return {
+        state["monitor"]: (float(score), "max" if "'mode': 'max'" in key else "min")
+        for key, state in states.items()
+        for file, score in (state.get("best_k_models", {}) if isinstance(state, dict) else {}).items()
+        if Path(file).name == path.name
+    }
 
 
 def _main_file(path: Path) -> Path:

@@ -16,9 +16,10 @@ RECORD = "runs.jsonl"  # in a run's `default_root_dir`: a line for each `fit` th
 Found = Mapping[Path, Stamp | None]  # None for one that cannot be read
 
 
-def scan(folders: Iterable[Path], suffix: str = ".ckpt") -> dict[Path, Stamp | None]:
-    """The checkpoints in these folders, with those that were put aside."""
-    patterns = (f"[!.]*{suffix}", f"{ASIDE}/*/*{suffix}")
+def scan(folders: Iterable[Path], suffix: str = ".ckpt", depth: int = 0) -> dict[Path, Stamp | None]:
+    """The checkpoints in these folders, with those that were put aside. Each slash in a `filename` adds `depth`."""
+    levels = ["[!.]*/" * level for level in range(depth + 1)]
+    patterns = [f"{level}{place}[!.]*{suffix}" for level in levels for place in ("", f"{ASIDE}/*/")]
     paths = {path for folder in folders for pattern in patterns for path in folder.resolve().glob(pattern)}
     return {path: files.read_stamp(path) for path in sorted(paths)}
 
@@ -55,21 +56,24 @@ def _version(path: Path) -> int:
     return int(numbers[-1]) if numbers else -1
 
 
-def ranked(found: Found, run: str, monitor: str | None = None) -> dict[Path, float]:
+def ranked(found: Found, run: Stamp, monitor: str | None = None) -> dict[Path, float]:
     """The checkpoints of a run that were kept for a metric, best first, with their values."""
-    scored = {path: s for path, s in found.items() if s and s.run == run and s.scores and not path.is_symlink()}
-    monitors = list(dict.fromkeys(name for stamp in scored.values() for name in stamp.scores))
-    require(monitor or len(monitors) < 2, f"The run monitors {' and '.join(monitors)}: give the checkpoint's path.")
-    monitor = monitor or next(iter(monitors), None)
+    scored = {
+        path: stamp
+        for path, stamp in found.items()
+        if stamp and stamp.scores and not path.is_symlink()
+        if stamp.run == run.run or (run.lacks_a_start and not stamp.started)
+    }
+    monitor = monitor or next((stamp.monitor or next(iter(stamp.scores)) for stamp in scored.values()), "")
     entries = [(path, stamp.step, *stamp.scores[monitor]) for path, stamp in scored.items() if monitor in stamp.scores]
     entries.sort(key=lambda entry: (entry[2] if entry[3] == "min" else -entry[2], entry[1]))
     return {path: value for path, _, value, _ in entries}
 
 
-def best(found: Found, run: str | None = None, monitor: str | None = None) -> Path:
+def best(found: Found, run: Stamp | None = None, monitor: str | None = None) -> Path:
     """Over all restarts of a run; by default, of the latest one."""
     latest = max(filter(None, found.values()), key=lambda stamp: stamp.started, default=None)
-    candidates = ranked(found, run or latest.run, monitor) if latest else {}
+    candidates = ranked(found, run or latest, monitor) if latest else {}
     require(
         candidates,
         "There is no best checkpoint: none was kept for a metric. Train with a `ModelCheckpoint` that has a `monitor` "
@@ -89,13 +93,13 @@ def locate(path: Path, *, want_best: bool = False) -> Path:
     if not path.is_dir() or (path / files.SIDE_FILE).exists() or path.suffix == ".ckpt":
         if not want_best:
             return path
-        folder = path.absolute().parent
-        versions = folder.parent.parent.glob("*/checkpoints") if folder.name == "checkpoints" else ()
-        return best(scan([folder, *versions]), Stamp.of(files.outline(path)).run)
+        home = next((each for each in path.absolute().parents[:3] if each.name == "checkpoints"), path.parent)
+        versions = home.parent.parent.glob("*/checkpoints") if home.name == "checkpoints" else ()
+        return best(scan([home, *versions], depth=2), Stamp.of(files.outline(path)))
     launches = recorded(path)
     starts = {launch["started"] for launch in launches}
     inside = scan({each.parent for each in path.rglob("*.ckpt") if ASIDE not in each.parts[-3:-2]})
-    away = scan(Path(launch["away"]) for launch in launches if launch.get("away"))
+    away = scan((path / launch["away"] for launch in launches if launch.get("away")), depth=2)
     found = inside | {each: stamp for each, stamp in away.items() if stamp and stamp.started in starts}
     if (chosen := best(found) if want_best and found else last(found)) is None:
         raise UsageError(f"{path} is no checkpoint, and holds none.")

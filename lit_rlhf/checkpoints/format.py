@@ -41,7 +41,8 @@ def require_same_sources(saved: Mapping[str, Tensor], current: Mapping[str, Tens
         require(
             not len(saved[name]) or not len(current[name]) or same_weights(saved[name], current[name]),
             f"The checkpoint was made from another base model: `{name}` does not have the weights that its run "
-            f"started from. Give the same `{name}` as then.",
+            f"started from. Give the same `{name}` as then. If that was an export which has been replaced, it is "
+            "now in `earlier` beside it.",
         )
 
 

@@ -24,7 +24,7 @@ def push(folder: Path, repo_id: str) -> None:
         repo_id = api.create_repo(repo_id, private=True, exist_ok=True).repo_id
         files = {CARD if name == SECOND_CARD else name: folder / name for name in exported_files(folder)}
         stale = [name for name in api.list_repo_files(repo_id) if is_model_file(name) and name not in files]
-        changes = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*each) for each in files.items())]
+        changes: list = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*each) for each in files.items())]
         commit = api.create_commit(repo_id, changes, commit_message="Upload a model trained with lit_rlhf")
     rank_zero_info(f"Pushed the model to {commit.commit_url}")
 

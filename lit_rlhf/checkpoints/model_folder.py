@@ -43,7 +43,11 @@ def holds(folder: Path, stamp: Stamp, form: Mapping[str, object]) -> bool:
     manifest = _manifest(folder)
     same = manifest.get("lineage") == [list(launch) for launch in stamp.lineage] and manifest["form"] == form
     sizes = {name: size for name, (size, _) in manifest.get("files", {}).items() if name not in (CARD, SECOND_CARD)}
-    return same and all((folder / name).is_file() and (folder / name).stat().st_size == sizes[name] for name in sizes)
+    weights = [name for name in sizes if name.endswith((".safetensors", ".pt"))]  # users may edit the others
+    is_whole = all((folder / name).is_file() for name in sizes) and all(
+        _state(folder / n)[0] == sizes[n] for n in weights
+    )
+    return same and is_whole
 
 
 def is_model_file(name: str) -> bool:
@@ -94,7 +98,7 @@ def _clear(folder: Path, stamp: Stamp, manifest: Mapping[str, Any], incoming: se
             for name in names | ({MANIFEST} if manifest else set()):
                 _duplicate(folder / name, staged / name)
             staged.rename(aside)
-        rank_zero_info(f"{folder} held another model. It is now {aside}.")
+        rank_zero_info(f"{folder} held another model, or files named like a model's. They are now in {aside}.")
     for name in sorted(names, key=lambda name: name not in _OPENERS):
         (folder / name).unlink()
 

@@ -32,14 +32,16 @@ def supersedes(stamp: Stamp, checkpoint: Path) -> bool:
     if not (any(checkpoint.iterdir()) if checkpoint.is_dir() else checkpoint.stat().st_size):
         return True
     found = files.read_stamp(checkpoint)
-    return found is not None and stamp.continues(found) and (stamp.resumable or not found.resumable)
+    if found is None or found.home != stamp.home:  # a copy of a run's folder is another experiment
+        return False
+    return stamp.continues(found) and (stamp.resumable or not found.resumable)
 
 
 def make_way(stamp: Stamp, checkpoint: Path) -> None:
     if not supersedes(stamp, checkpoint):
         aside = place_aside(checkpoint, files.read_stamp(checkpoint))
         os.rename(checkpoint, aside)
-        rank_zero_info(f"{checkpoint} held work that this run does not continue. It is now {aside}.")
+        rank_zero_info(f"{checkpoint} held other work, which was moved. To continue that, pass ckpt_path={aside}")
 
 
 def place_aside(target: Path, found: Stamp | None) -> Path:

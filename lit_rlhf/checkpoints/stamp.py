@@ -21,9 +21,10 @@ class Stamp:
         metrics: As last logged.
         sources: The local folders of the models that the run loads.
         started: When the `fit` that saved the checkpoint began.
-        away: Whether a logger put the checkpoint outside its run's `default_root_dir`.
+        home: Its run's `default_root_dir`, if the checkpoint lies outside it, as under W&B.
         resumable: Whether it holds the optimizer's state.
         scores: By metric, the value and the mode for which a `ModelCheckpoint` kept it.
+        monitor: The metric by which its run's best checkpoint is chosen.
     """
 
     lineage: list[tuple[str, int]] = field(default_factory=lambda: [(new_id(), 0)])
@@ -31,9 +32,10 @@ class Stamp:
     metrics: dict[str, float] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)
     started: float = 0.0
-    away: bool = False
+    home: str = ""
     resumable: bool = True
     scores: dict[str, tuple[float, str]] = field(default_factory=dict)
+    monitor: str = ""
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any]) -> Self:
@@ -51,6 +53,11 @@ class Stamp:
     @property
     def step(self) -> int:
         return self.lineage[-1][1]
+
+    @property
+    def lacks_a_start(self) -> bool:
+        """Whether the lineage begins at a checkpoint that had no stamp."""
+        return self.lineage[0][1] > 0
 
     def trained(self, launch: str, step: int) -> Self:
         """Of the weights after `launch` has taken them to `step`."""

@@ -23,6 +23,7 @@ from lit_rlhf.errors import UsageError, require, require_count
 from lit_rlhf.runtime.patches.cli import ExtensibleCLI, replace_deepspeed
 from lit_rlhf.runtime.patches.console import ignore_resume_warnings
 from lit_rlhf.runtime.run_folder import RunFolder
+from lit_rlhf.runtime.signals import BESIDE_THE_BEST
 from lit_rlhf.strategies import DeepSpeedStrategy
 from lit_rlhf.tasks import new_model
 
@@ -180,9 +181,22 @@ def _tool_parser(name: str) -> LightningArgumentParser:
 def _with_default_callbacks(config: dict[str, Any]) -> list[Callback]:
     given = config["callbacks"] or []
     callbacks = [*given] if isinstance(given, list) else [given]
-    if config["enable_checkpointing"] is not False and not any(isinstance(each, Checkpoint) for each in callbacks):
-        callbacks.append(ModelCheckpoint(filename="last", enable_version_counter=False))
+    savers = [each for each in callbacks if isinstance(each, Checkpoint)]
+    if config["enable_checkpointing"] is not False and all(getattr(each, "monitor", None) for each in savers):
+        callbacks.append(_saver_of_last([each for each in savers if isinstance(each, ModelCheckpoint)]))
     shows_bar = config["enable_progress_bar"] is not False
     if shows_bar and not sys.stdout.isatty() and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks.append(TQDMProgressBar(refresh_rate=0))  # a log gets the lines of `RunProgress` in its place
     return callbacks
+
+
+def _saver_of_last(monitors: list[ModelCheckpoint]) -> ModelCheckpoint:
+    """With a `monitor`, Lightning writes even `last.ckpt` only when the metric improves."""
+    is_taken = any(each.save_last or each.filename == each.CHECKPOINT_NAME_LAST for each in monitors)
+    return ModelCheckpoint(
+        monitors[0].dirpath if monitors else None,
+        BESIDE_THE_BEST if is_taken else "last",
+        every_n_epochs=(monitors[0].every_n_epochs or 1) if monitors else None,
+        save_on_train_epoch_end=True,  # or it would wait for a validation
+        enable_version_counter=False,
+    )

@@ -55,6 +55,7 @@ def compare(
             rank_zero_info(f"Sampling {checkpoint or name}")
             with memory_advice("while loading a model: `compare` holds each on one device, in fp32."):
                 results.append(_sample(_networks(name, checkpoint, module), module, data, trainer, results[:1]))
+            _require_scores(results[-1], module)
             gc.collect()
     finally:
         module.scorer.close()
@@ -63,6 +64,14 @@ def compare(
     print(comparison.as_text())
     Path(output).write_text(comparison.as_html(), "utf-8")
     print(f"The completions, side by side: {output}")
+
+
+def _require_scores(groups: list[Group], module: SamplingModule) -> None:
+    scores = [sample.score for group in groups for sample in group]
+    for name in module.scorer.weighted:
+        if all(name in score.failures for score in scores):
+            cause = scores[-1].failures[name].strip().splitlines()[-1]
+            raise UsageError(f"The reward `{name}` failed on every completion. The last cause: {cause}")
 
 
 def _checkpoint(name: str, module: SamplingModule, *, best: bool) -> Path | None:

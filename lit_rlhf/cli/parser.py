@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lit_rlhf.cli.overlays import forget_replaced_data
 from lit_rlhf.runtime.patches.cli import ShortHelpFormatter
 from lit_rlhf.runtime.patches.verbatim import VerbatimParser
 
@@ -15,3 +17,7 @@ class Parser(VerbatimParser, LightningArgumentParser):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**_DEFAULTS | kwargs)
+
+    def before_option(self, config: Namespace, option: str, value: object) -> None:
+        if option.startswith("--data."):
+            forget_replaced_data(config, f"data: {{{option.rpartition('.')[2]}: {value}}}")

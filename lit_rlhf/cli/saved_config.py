@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import SaveConfigCallback
+from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints.safekeeping import place_aside
 
@@ -28,7 +29,9 @@ class SaveConfig(SaveConfigCallback):
             with tempfile.TemporaryDirectory() as scratch:
                 self.parser.save(self.config, f"{scratch}/config.yaml", skip_none=False, multifile=False)
                 if not filecmp.cmp(f"{scratch}/config.yaml", target, shallow=False):
-                    target.rename(place_aside(target, None))
+                    rank_zero_info(
+                        f"{target} held another config. It is now {target.rename(place_aside(target, None))}."
+                    )
         super().setup(trainer, pl_module, str(trainer.state.fn))
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start

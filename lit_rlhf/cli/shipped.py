@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jsonargparse import ActionConfigFile
 
+from lit_rlhf.cli.overlays import forget_replaced_data
 from lit_rlhf.errors import UsageError
 
 
@@ -45,4 +46,7 @@ class ConfigOption(ActionConfigFile):
         given = str(value)
         is_file = os.path.exists(os.path.expanduser(given)) and not os.path.isdir(given)
         is_inline = ":" in given or given in ("-", "{}")
-        super().__call__(parser, cfg, given if is_file or is_inline else str(_find(given)), option_string)
+        given = given if is_file or is_inline else str(_find(given))
+        file = Path(os.path.expanduser(given))
+        forget_replaced_data(cfg, file.read_text("utf-8", "replace") if os.path.isfile(file) else given)  # type: ignore[arg-type]
+        super().__call__(parser, cfg, given, option_string)

@@ -32,9 +32,13 @@ class Scorer:
             self.names.append(next(name for name in candidates if name not in (*self.names, *_TOTALS)))
 
     @property
+    def by_name(self) -> dict[str, Reward]:
+        return dict(zip(self.names, self._rewards, strict=True))
+
+    @property
     def weighted(self) -> dict[str, Reward]:
         """The rewards that count in the total, by name."""
-        return {name: reward for name, reward in zip(self.names, self._rewards, strict=True) if reward.weight}
+        return {name: reward for name, reward in self.by_name.items() if reward.weight}
 
     def name_of(self, reward: int | str | None, setting: str) -> str | None:
         """From a name, or a place among the `weighted`."""

@@ -66,7 +66,7 @@ class Collector:
         )
         self.networks, self.scorer, self.context = networks, scorer, context
         self.sampling, self.group_size, self.refill_tries, self.lockstep = sampling, group_size, refill_tries, lockstep
-        self.tie_reward = scorer and scorer.name_of(tie_reward, "tie_reward")
+        self.tie_reward = scorer.name_of(tie_reward, "tie_reward") if scorer else None
         self.heartbeat = heartbeat or Heartbeat()
         self.sampler: Sampler = sampler or LocalSampler(cache_tokens, self.heartbeat.on_forward)
         self._warned_of_ties = False

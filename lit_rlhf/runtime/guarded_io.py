@@ -57,6 +57,8 @@ class GuardedIO:
             return self._save(checkpoint, filepath, storage_options)
         trainer, ranks, folder = self._trainer, Ranks.of(self._trainer), RunFolder.of(self._trainer)
         target = Path(trainer.strategy.broadcast(os.fspath(filepath)))
+        if trainer.fast_dev_run and any(str(filepath) == saver.last_model_path for saver in savers(trainer)):  # type: ignore[attr-defined]
+            return None  # `save_last` saves when training ends, even under `fast_dev_run`
         replaceable = not target.is_dir() or (target / files.SIDE_FILE).exists() or not any(target.iterdir())
         require(replaceable, f"Cannot save to {target}: it is a folder that holds something other than a checkpoint.")
         require_finite_weights(trainer)
@@ -88,15 +90,17 @@ class GuardedIO:
 
     def remove(self, filepath: str | Path) -> None:
         """`ModelCheckpoint` goes by the name, under which another run's work, or a later step, may lie by now."""
-        module: Any = self._trainer.lightning_module
         guards = self._applies(filepath) and self._trainer.is_global_zero
-        if not guards or safekeeping.supersedes(module.stamp, Path(filepath)):
+        if not guards or safekeeping.supersedes(self._stamp_for(filepath), Path(filepath)):
             self._remove(filepath)
 
     def make_way_for_a_link(self, linkpath: str) -> None:
-        module: Any = self._trainer.lightning_module
         if self._applies(linkpath) and self._trainer.is_global_zero:
-            safekeeping.make_way(module.stamp, Path(linkpath))
+            safekeeping.make_way(self._stamp_for(linkpath), Path(linkpath))
+
+    def _stamp_for(self, path: str | Path) -> Stamp:
+        module: Any = self._trainer.lightning_module
+        return RunFolder.of(self._trainer).stamp(module.stamp, path)
 
     def load(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         if not self._applies(checkpoint_path):

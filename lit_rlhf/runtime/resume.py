@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -32,6 +33,13 @@ class Resume:
             set_loop_progress(checkpoint, epoch=epoch, steps_into_epoch=steps, accumulation=accumulation)
             self._between_epochs = steps == 0
         self._changes = "; ".join(changes)
+        stoppers = [each for each in trainer.callbacks if isinstance(each, EarlyStopping)]  # type: ignore[attr-defined]
+        states = [(each, checkpoint.get("callbacks", {}).get(each.state_key)) for each in stoppers]
+        # Lightning would train one more round at each start, and stop again.
+        trainer.should_stop = any(state and 0 < state["wait_count"] >= each.patience for each, state in states)
+        for stopper, state in states:
+            if state:
+                state["patience"] = stopper.patience  # the new value holds, as for any setting
 
     def report_if_complete(self, trainer: Trainer) -> None:
         """Lightning skips training without a word when a checkpoint has reached the end."""
@@ -39,9 +47,10 @@ class Resume:
             return
         self._saved_optimizer = None
         unused = f" The changed settings had no effect: {self._changes}." if self._changes else ""
+        limit = "the `patience` of `EarlyStopping`" if trainer.should_stop else "`max_epochs` or `max_steps`"
         rank_zero_info(
             f"This run is complete at optimizer step {trainer.global_step}, so nothing was trained.{unused} To train "
-            "on, raise `max_epochs` or `max_steps`. To start another run, leave out `ckpt_path`, or give it its own "
+            f"on, raise {limit}. To start another run, leave out `ckpt_path`, or give it its own "
             "`default_root_dir`."
         )
 

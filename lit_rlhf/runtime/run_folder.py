@@ -13,9 +13,10 @@ from filelock import BaseFileLock, FileLock, Timeout
 from lightning.fabric.plugins.io import TorchCheckpointIO
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rlhf.checkpoints import files, finding
+from lit_rlhf.checkpoints.settings import differences, plain
 from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.errors import UsageError
 from lit_rlhf.runtime.patches.lightning import named_version, resolve_checkpoint_names
@@ -34,7 +35,7 @@ class RunFolder:
         self._version = trainer.logger and named_version(trainer.logger)
         self._locks: dict[Path, BaseFileLock] = {}
         self._started, self._is_recorded = time.time(), False
-        self._run: str | None = None  # the one that this Trainer has trained
+        self._run: Stamp | None = None  # the one that this Trainer has trained
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
@@ -49,11 +50,12 @@ class RunFolder:
         """The path that "last" or "best" stands for."""
         if self.is_left_to_lightning:
             return name
-        found = {path: s for path, s in self.checkpoints().items() if not self._run or (s and s.run == self._run)}
+        found = self.checkpoints()
         if name == "best":
             known = getattr(self._trainer.checkpoint_callback, "best_model_path", None)
             is_scored = self._monitor and any(stamp and stamp.scores for stamp in found.values())
-            return name if known and not is_scored else str(finding.best(found, monitor=self._monitor))
+            return name if known and not is_scored else str(finding.best(found, self._run, self._monitor))
+        found = {path: s for path, s in found.items() if not self._run or (s and s.run == self._run.run)}
         if (path := finding.last(found)) is None and self._trainer.state.fn == "fit":
             rank_zero_info("There is no last.ckpt yet, so the run starts from the beginning.")
             return None
@@ -61,7 +63,7 @@ class RunFolder:
 
     def best(self, stamp: Stamp) -> Path:
         """The best checkpoint of the run that `stamp` belongs to."""
-        return finding.best(self.checkpoints(), stamp.run, self._monitor)
+        return finding.best(self.checkpoints(), stamp, self._monitor)
 
     @property
     def _monitor(self) -> str | None:
@@ -73,17 +75,25 @@ class RunFolder:
 
         def is_own(path: Path, stamp: Stamp | None) -> bool:
             if stamp is None or not stamp.started:  # it does not say whose it is
-                return not (self._is_away(path) and starts)
-            return stamp.started in starts if stamp.away else not self._is_away(path)
+                return not self._is_away(path) or (stamp is not None and self._has_the_same_settings(path))
+            return stamp.started in starts if stamp.home else not self._is_away(path)
 
         found: dict[Path, Stamp | None] = {}
         for saver in savers(self._trainer):
-            scanned = finding.scan(self._folders(saver), saver.FILE_EXTENSION)
+            scanned = finding.scan(self._folders(saver), saver.FILE_EXTENSION, (saver.filename or "").count("/"))
             found |= {path: s for path, s in scanned.items() if self._dirpath(saver) or is_own(path, s)}
         for other in self._trainer.checkpoint_callbacks:  # Lightning's `OnExceptionCheckpoint`
             if (path := getattr(other, "ckpt_path", None)) and os.path.exists(path):
                 found[Path(path)] = files.read_stamp(Path(path))
         return found
+
+    def _has_the_same_settings(self, path: Path) -> bool:
+        """`val_sampling` is left out, since it is stored in two ways."""
+        module, saved = self._trainer.lightning_module, files.outline(path).get("hyper_parameters", {})
+        changes = differences(saved, plain(module.hparams)) if module else []
+        if changes := [change for change in changes if not change.startswith("val_sampling")]:
+            rank_zero_warn(f"{path} names no run and has other settings ({changes[0]}). To use it, give its path.")
+        return not changes
 
     def _folders(self, saver: ModelCheckpoint) -> Iterator[Path]:
         if dirpath := self._dirpath(saver):
@@ -162,7 +172,7 @@ class RunFolder:
         trainer = self._trainer
         if not self._saves or self.is_left_to_lightning:
             return
-        found, run = trainer.strategy.broadcast((self.checkpoints() if trainer.is_global_zero else {}, stamp.run))
+        found, run = trainer.strategy.broadcast((self.checkpoints() if trainer.is_global_zero else {}, stamp))
         self._run = run
         trained = {path: each for path, each in found.items() if each and each.step}
         # The clocks of two nodes may differ, and this `fit` must still count as the latest.
@@ -170,27 +180,29 @@ class RunFolder:
         if not stamp.step and (earlier := finding.last(trained)):
             rank_zero_info(
                 f"This is a new run. The folder holds an earlier one at step {trained[earlier].step}, which is kept; "
-                f"to continue that one, pass ckpt_path={earlier}."
+                f"to continue that one, stop now and pass ckpt_path={earlier}. Should this run need that name, "
+                "a line will say where the file has moved."
             )
         for saver in savers(trainer):
             if saver.monitor and saver.save_top_k:
                 _restore_ranking(saver, finding.ranked(found, run, saver.monitor), trainer.strategy.root_device)
 
-    def stamp(self, stamp: Stamp, target: str | Path, *, resumable: bool) -> Stamp:
+    def stamp(self, stamp: Stamp, target: str | Path, *, resumable: bool = True) -> Stamp:
         """For the checkpoint that is about to be written to `target`."""
         scores = {
             saver.monitor: (float(saver.best_k_models[str(target)]), saver.mode)
             for saver in savers(self._trainer)
             if saver.monitor and str(target) in saver.best_k_models
         }
-        return replace(
-            stamp, started=self._started, away=self._is_away(Path(target)), resumable=resumable, scores=scores
-        )
+        home = str(self._root) if self._is_away(Path(target)) else ""
+        placed = replace(stamp, started=self._started, home=home, resumable=resumable)
+        return replace(placed, scores=scores, monitor=self._monitor or "")
 
     def record(self, stamp: Stamp, target: Path) -> None:
         """Before the first checkpoint of a `fit` is in place, so that none is ever without an owner."""
         if self._root_is_given and self._locks and not self._is_recorded:
-            line = {"run": stamp.run, "started": stamp.started, "away": stamp.away and str(target.parent.resolve())}
+            away = stamp.home and os.path.relpath(target.parent.resolve(), self._root)  # the project may be moved
+            line = {"run": stamp.run, "started": stamp.started, "away": away}
             try:
                 self._root.mkdir(parents=True, exist_ok=True)
                 with (self._root / finding.RECORD).open("a", encoding="utf-8") as file:

@@ -14,6 +14,8 @@ from lit_rlhf.runtime.patches.lightning import has_saved_this_step, mark_saved, 
 from lit_rlhf.runtime.run_folder import savers
 from lit_rlhf.strategies.heartbeat import Heartbeat, Interrupted
 
+BESIDE_THE_BEST = "last-step"  # for the last checkpoint, where `last.ckpt` follows a monitored metric
+
 
 class SaveOnSignal:
     def __init__(self) -> None:
@@ -60,20 +62,25 @@ def save_at_the_end(trainer: Trainer) -> None:
 
 
 def _saver_of_last(trainer: Trainer) -> ModelCheckpoint | None:
-    """The callback that keeps a `last.ckpt`."""
-    return next(
-        (each for each in savers(trainer) if each.save_last or each.filename == each.CHECKPOINT_NAME_LAST), None
-    )
+    """The callback that keeps a `last.ckpt`. One with a `monitor` keeps the best, whatever it calls it."""
+    named = (each for each in savers(trainer) if _is_named_last(each))
+    return next(named, None) or next((each for each in savers(trainer) if each.save_last), None)
+
+
+def _is_named_last(saver: ModelCheckpoint) -> bool:
+    return not saver.monitor and saver.filename in (saver.CHECKPOINT_NAME_LAST, BESIDE_THE_BEST)
 
 
 def last_path(trainer: Trainer, saver: ModelCheckpoint | None = None) -> str | None:
     saver = saver or _saver_of_last(trainer)
     if saver is None:
         return None
-    named = saver.last_model_path or (saver.filename == saver.CHECKPOINT_NAME_LAST and saver.best_model_path)
+    named = saver.last_model_path or (_is_named_last(saver) and saver.best_model_path)
     if named and os.path.dirname(named) == saver.dirpath:
         return named
-    return os.path.join(saver.dirpath or trainer.default_root_dir, saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION)
+    is_taken = saver.filename == (saver.CHECKPOINT_NAME_LAST if saver.monitor else BESIDE_THE_BEST)
+    name = BESIDE_THE_BEST if is_taken else saver.CHECKPOINT_NAME_LAST
+    return os.path.join(saver.dirpath or trainer.default_root_dir, name + saver.FILE_EXTENSION)
 
 
 def _save_last(trainer: Trainer, saver: ModelCheckpoint) -> str:

@@ -27,8 +27,8 @@ def require_finite_weights(trainer: Trainer) -> None:
     trained = (parameter for parameter in trainer.lightning_module.parameters() if parameter.requires_grad)
     if Ranks.of(trainer).max(not has_finite_weights(trained))[0]:
         raise FloatingPointError(
-            f"Some weights are NaN or infinite at optimizer step {trainer.global_step}. They were not saved, so the "
-            f"last checkpoint is still good. {_ADVICE}"
+            f"Some weights are NaN or infinite at optimizer step {trainer.global_step}. They were not saved, and "
+            f"replaced no checkpoint. {_ADVICE}"
         )
 
 

@@ -34,6 +34,8 @@ def validated(module, val_prompts=("ab",), **data):
         ([constant(0, "logged", 0), constant(1, "a"), constant(0, "b")], {"pass_reward": 0}, 1),
         ([constant(1, "correct"), constant(1, "format")], {"pass_score": 2}, 1),
         ([constant(0, "correct"), constant(1, "format", 2)], {"pass_score": 2}, 0),
+        ([constant(0, "correct", 0), constant(1, "format")], {}, 0),
+        ([constant(1, "correct"), constant(-0.1, "brevity")], {}, 1),
         ([constant(0.5, "only", 2), constant(0, "logged", 0)], {}, 1),
         ([lambda completions, ground_truth: [0] * len(completions), constant(1, "tags")], {}, 0),
     ],
@@ -129,3 +131,8 @@ def test_a_reward_that_always_times_out_is_named(act):
     slow = Reward(lambda completions: time.sleep(60), "slow", timeout=0.02, workers=2)
     with pytest.raises(UsageError, match="`slow` failed on every completion.*its `timeout` of 0.02 s"):
         act(make_module(reward=slow))
+
+
+def test_a_reward_that_scores_nothing_is_not_taken_for_a_tie():
+    with pytest.warns(UserWarning, match="100% of the completions got no score"):
+        fit(make_module(reward=constant(None, "silent")), max_epochs=5)

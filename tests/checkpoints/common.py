@@ -66,6 +66,14 @@ def saved_states(folder):
     return sorted((stamp.run, stamp.step) for stamp in stamps)
 
 
+def remove_stamps(folder):
+    """As a71feed saved them."""
+    for path in Path(folder).rglob("*.ckpt"):
+        checkpoint = torch.load(path)
+        del checkpoint["lit_rlhf"]["run"]
+        torch.save(checkpoint, path)
+
+
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lit_rlhf import UsageError
 from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints.export import export_checkpoint
-from tests.checkpoints.common import keeps_last, logits, prepared, run
+from tests.checkpoints.common import keeps_last, logits, messages, prepared, remove_stamps, run
 from tests.processes.launch import launch_shared
 
 SCORES = {1: 0.2, 2: 0.9, 3: 0.4, 4: 0.5, 5: 0.1}  # by step
@@ -70,3 +70,31 @@ def test_without_a_monitor_there_is_no_best(base, tmp_path):
     trainer, model, data = prepared(base, tmp_path, 1)
     with pytest.raises(UsageError, match="There is no best checkpoint"):
         trainer.test(model, datamodule=data, ckpt_path="best")
+
+
+@pytest.mark.filterwarnings("ignore:The dirpath has changed", "ignore:Checkpoint directory")
+@pytest.mark.parametrize("case", ["named last", "a slash in the name", "no stamps", "two monitors"])
+def test_the_best_is_found_however_it_was_saved(base, tmp_path, at_step_2, case):
+    def launch(steps):
+        name = {"named last": "last", "a slash in the name": "{step}-{reward/mean:.1f}"}.get(case)
+        savers = [ModelCheckpoint(filename=name, monitor="score", mode="max", enable_version_counter=False)]
+        savers += [ModelCheckpoint(filename="long", monitor="completion/length")] * (case == "two monitors")
+        savers += [] if name else [keeps_last()]
+        return run(base, tmp_path, steps, callbacks=[Scored(), *savers], logger=CSVLogger(tmp_path), ckpt_path="last")
+
+    launch(3)
+    if case == "no stamps":
+        remove_stamps(tmp_path)
+    assert launch(4).trainer.ckpt_path
+    export_checkpoint(tmp_path, tmp_path / "out", best=True)
+    assert torch.equal(logits(tmp_path / "out"), at_step_2)
+
+
+def test_a_run_that_stopped_early_is_complete_until_its_patience_grows(base, tmp_path):
+    def launch(patience):
+        callbacks = [Scored(), keeps_last(), EarlyStopping("score", mode="max", patience=patience)]
+        return run(base, tmp_path, 5, callbacks=callbacks, ckpt_path="last").global_step
+
+    with messages() as said:
+        assert [launch(1), launch(1), launch(3)] == [3, 3, 5]
+    assert sum("is complete at optimizer step 3" in line and "`patience`" in line for line in said) == 1

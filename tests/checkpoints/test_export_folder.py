@@ -125,6 +125,8 @@ def lose_the_export(base, strategy, root):
         (root / "export/model.safetensors").unlink()
     trainer.strategy.barrier()
     launch()
+    if trainer.is_global_zero:
+        (root / "export/generation_config.json").write_text("{}")  # a user's edit stays
     written = (root / "export/model.safetensors").stat().st_mtime_ns
     launch()
     assert (root / "export/model.safetensors").stat().st_mtime_ns == written

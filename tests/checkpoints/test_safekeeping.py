@@ -19,7 +19,17 @@ from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints import files, finding
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.checkpoints.stamp import Stamp
-from tests.checkpoints.common import StopAt, contents, keeps_last, logits, messages, prepared, run, saved_states
+from tests.checkpoints.common import (
+    StopAt,
+    contents,
+    keeps_last,
+    logits,
+    messages,
+    prepared,
+    remove_stamps,
+    run,
+    saved_states,
+)
 from tests.processes.launch import launch_shared, shared_ranks
 
 SHARDED = [pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "zero3", "fsdp2")]
@@ -92,7 +102,7 @@ def test_a_later_step_survives_a_resume_from_an_earlier_one(base, tmp_path):
         branch = run(base, tmp_path, 2, callbacks=saving(), ckpt_path=tmp_path / "checkpoints/step=1.ckpt")
     aside = tmp_path / f"checkpoints/earlier/{straight.stamp.run}-step3/last.ckpt"
     assert torch.equal(logits(GRPO.load_from_checkpoint(aside).policy.model), logits(straight.policy.model))
-    assert any(f"It is now {aside}" in line for line in said)
+    assert any(f"To continue that, pass ckpt_path={aside}" in line for line in said)
     assert files.read_stamp(finding.locate(tmp_path)).lineage == branch.stamp.lineage
 
 
@@ -105,7 +115,9 @@ def test_ctrl_c_on_a_new_start_leaves_the_trained_run_as_the_last(base, tmp_path
     with messages() as said:
         run(base, tmp_path, 2, callbacks=[keeps_last(), StopAt(0)], **options())
     (path,) = tmp_path.rglob("*.ckpt")
-    assert any(f"at step 2, which is kept; to continue that one, pass ckpt_path={path}" in line for line in said)
+    assert any(
+        f"at step 2, which is kept; to continue that one, stop now and pass ckpt_path={path}" in line for line in said
+    )
     assert run(base, tmp_path, 3, ckpt_path="last", **options()).stamp.continues(trained)
 
 
@@ -129,6 +141,7 @@ def test_fast_dev_run_writes_nothing(base, tmp_path):
     before = contents(tmp_path)
     for stop in ([], [StopAt(0)]):
         run(base, tmp_path, 2, callbacks=[keeps_last(), ExportCallback(), *stop], fast_dev_run=True)
+    run(base, tmp_path, 2, callbacks=[ModelCheckpoint(save_last=True)], fast_dev_run=True)
     assert contents(tmp_path) == before
 
 
@@ -170,11 +183,9 @@ def test_a_nan_weight_is_not_exported(base, tmp_path):
 def test_last_goes_by_content(base, tmp_path, stamped):
     for version, steps in ((9, 1), (10, 2)):
         run(base, tmp_path, steps, logger=CSVLogger(tmp_path, version=version), ckpt_path="last")
-    older, newer = (tmp_path / f"lightning_logs/version_{number}/checkpoints/last.ckpt" for number in (9, 10))
-    for path in () if stamped else (older, newer):
-        checkpoint = torch.load(path)
-        del checkpoint["lit_rlhf"]["run"]
-        torch.save(checkpoint, path)
+    newer = tmp_path / "lightning_logs/version_10/checkpoints/last.ckpt"
+    if not stamped:
+        remove_stamps(tmp_path)
     os.utime(newer, (0, 0))
     assert run(base, tmp_path, 2, logger=CSVLogger(tmp_path), ckpt_path="last").trainer.ckpt_path == str(newer)
     newer.write_bytes(newer.read_bytes()[:1000])
@@ -313,3 +324,34 @@ def test_an_edited_column_is_noticed(base, tmp_path, column):
         run(base, tmp_path, 2, data={"prompts": edited}, ckpt_path="last")
     annotated = [{**row, "note": object(), "weight": str(row["weight"])} for row in rows]  # as a table would give it
     assert run(base, tmp_path, 2, data={"prompts": annotated}, ckpt_path="last").stamp.step == 2
+
+
+def away(base, root, steps, **options):
+    """With its checkpoints outside `root`, in one folder for all its starts, as under W&B."""
+    return run(base, root, steps, logger=CSVLogger(root.parent / "logs", version="id"), ckpt_path="last", **options)
+
+
+def test_a_copy_of_a_runs_folder_leaves_the_original_its_checkpoint(base, tmp_path):
+    away(base, tmp_path / "project/a", 1)
+    shutil.copytree(tmp_path / "project/a", tmp_path / "project/b")
+    away(base, tmp_path / "project/b", 3)
+    moved = (tmp_path / "project").rename(tmp_path / "moved")
+    assert [files.read_stamp(finding.locate(moved / name)).step for name in "ab"] == [1, 3]
+    assert [step for _, step in away(base, moved / "a", 2).stamp.lineage] == [0, 1, 2]
+
+
+def test_a_checkpoint_without_a_stamp_in_a_shared_folder_is_never_taken_from_its_run(base, tmp_path):
+    away(base, tmp_path / "old", 2)
+    shutil.rmtree(tmp_path / "old")
+    remove_stamps(tmp_path)
+    with pytest.warns(UserWarning, match="names no run and has other settings \\(lr 0.01 -> 0.3"):
+        assert not away(base, tmp_path / "other", 1, module={"lr": 0.3}).stamp.lacks_a_start
+    for root in ("twin", "old"):
+        assert [step for _, step in away(base, tmp_path / root, 3).stamp.lineage] == [2, 3]
+
+
+def test_a_numbered_version_is_a_run_of_its_own(base, tmp_path):
+    runs = [
+        run(base, tmp_path, 1, logger=CSVLogger(tmp_path, version=n), ckpt_path="last").stamp.run for n in (0, 1, 0)
+    ]
+    assert runs[0] == runs[2] != runs[1]

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-import yaml
 
 from lit_rlhf import GRPO, Sampling, UsageError
+from lit_rlhf.checkpoints.finding import locate
 from lit_rlhf.cli import main
 from lit_rlhf.cli.plot import read_run
 from tests.tiny import save_model
@@ -198,18 +198,25 @@ def test_plot_names_what_it_cannot_draw():
         read_run("run.yaml")
 
 
-def test_overlays_change_part_of_val_sampling_and_the_kind_of_a_source(capsys):
-    def printed(*overlays):
-        arguments = [part for overlay in overlays for part in ("--config", json.dumps(overlay))]
-        assert run(*FIT, *arguments, "--print_config") is None
-        return yaml.safe_load(capsys.readouterr().out)
+@pytest.mark.parametrize("by", ["file", "option"])
+def test_a_data_set_and_a_source_replace_each_other_whole(by, monkeypatch):
+    said = []
+    monkeypatch.setattr("lit_rlhf.data.prompt_module.rank_zero_info", said.append)
 
-    source, task = {"path": "org/set", "split": "test"}, {"class_path": "lit_rlhf.tasks.Arithmetic"}
-    source, task = ({"data": {"init_args": {"prompts": each}}} for each in (source, task))
-    assert printed(source, task) == printed(task)
-    replaced, alone = (each["data"]["init_args"]["prompts"] for each in (printed(task, source), printed(source)))
-    assert replaced == {"class_path": "lit_rlhf.reading.sources.Source", "init_args": alone}
+    def first_prompt(earlier, later):
+        for name, value in (("earlier", earlier), ("later", later)):
+            Path(f"{name}.yaml").write_text(json.dumps({"data": {"init_args": {"prompts": value}}}))
+        override = "--config=later.yaml" if by == "file" else f"--data.prompts={json.dumps(later)}"
+        assert run(*FIT, "--config=earlier.yaml", override, "--trainer.max_epochs=1") is None
+        return said[-2].rpartition("The first reads ")[2]
 
+    Path("train.txt").write_text("from a file\n")
+    task = {"class_path": "lit_rlhf.tasks.Arithmetic", "init_args": {"size": 4}}
+    assert "What is" in first_prompt({"path": "org/set", "split": "test", "template": "{prompt}!"}, task)
+    assert first_prompt(task | {"init_args": {"split": "train"}}, {"path": "train.txt"}) == "'from a file'"
+
+
+def test_overlays_change_part_of_val_sampling():
     greedy = {"model": {"init_args": {"val_sampling": {"temperature": 0}}}}
     assert run(*FIT, "--config", json.dumps(greedy), "--model.val_sampling.top_k=3") is None
     loaded = GRPO.load_from_checkpoint("run/lightning_logs/version_0/checkpoints/last.ckpt")
@@ -235,3 +242,23 @@ def test_test_takes_the_best_checkpoint_or_says_that_there_is_none():
     best = "{class_path: ModelCheckpoint, init_args: {monitor: val/reward/mean, mode: max}}"
     assert run(*FIT, f"--trainer.callbacks=[{best}]") is None and run(*tested) is None
     assert len(logged(1, "test/reward/mean")) == 1
+
+
+def crash_in_round_four(completion_ids, trainer_state):
+    if trainer_state.global_step == 3:
+        raise UsageError("crashed")
+    return [-trainer_state.global_step + ids[0] / 1000 for ids in completion_ids]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--trainer.check_val_every_n_epoch=5",
+        "--trainer.callbacks=[{class_path: ModelCheckpoint, "
+        "init_args: {monitor: reward/mean, mode: max, save_last: true}}]",
+    ],
+)
+def test_a_crash_costs_no_finished_round(option):
+    crashing = ("--model.reward=tests.cli.test_cli.crash_in_round_four", "--data.val_prompts=null")
+    assert "crashed" in run(*FIT, *crashing, "--trainer.max_epochs=9", option)
+    assert torch.load(locate(Path("run")))["global_step"] == 3

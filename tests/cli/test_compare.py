@@ -99,3 +99,12 @@ def test_the_page_has_the_largest_change_first_and_text_stays_text():
     shown = hostile.replace("\x1b", "\\x1b").replace("\ud800", "\\ud800")
     assert page.texts == ["<b>1", "b", shown, "<b>0", "a", "d", "<b>2", "c", "f"]
     assert not page.tags & {"script", "img", "i", "link"} and "http" not in html.replace("http-equiv", "")
+
+
+def down(completions):
+    raise ConnectionError("no judge")
+
+
+def test_a_reward_that_is_down_is_named(model):  # noqa: F811
+    reward = "{class_path: lit_rlhf.rewards.Reward, init_args: {fn: tests.cli.test_compare.down, on_error: skip}}"
+    assert "`down` failed on every completion" in run("compare", model, model, *CONFIG, f"--model.reward={reward}")

@@ -111,9 +111,9 @@ def _link_checkpoint(make_way: Callable, link: Callable, trainer: Trainer, filep
 
 
 def named_version(logger: Logger) -> str | None:
-    """The version that the user named. Asking a logger for its `version` makes it choose one."""
-    version = getattr(logger, "_version", None) or getattr(logger, "_id", None)
-    return version if isinstance(version, str) else None
+    """The folder of the version that the user named. Asking a logger for its `version` makes it choose one."""
+    version = getattr(logger, "_version", getattr(logger, "_id", None))
+    return f"version_{version}" if isinstance(version, int) else version
 
 
 def logged_metrics(trainer: Trainer) -> dict[str, float]:

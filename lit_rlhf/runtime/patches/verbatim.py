@@ -1,21 +1,16 @@
-"""Text in a config stays text, and a data set and a source replace each other.
+"""Text in a config stays text.
 
 jsonargparse reads a string as YAML once more unless its option is a plain `str`. For `str | None` the value
 "### Human:" is then a comment, for `int | str` "007" is 7, and without an annotation "Q: a" is a dict.
-It also takes the fields of an earlier `{path: ...}` for arguments of a later `class_path`, and the reverse.
 """
 
 from argparse import Action
-from contextlib import suppress
 from contextvars import ContextVar
-from inspect import signature
-from pkgutil import resolve_name
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from jsonargparse import ArgumentParser, Namespace
 from jsonargparse._typehints import ActionTypeHint, accepts_any_value
-from yaml import YAMLError, safe_load
 
 _SCALARS = (str, int, float, bool, NoneType)
 # The value on the command line that is being parsed. All is text there, so `0` and `false` do have to be read.
@@ -24,6 +19,9 @@ _typed: ContextVar[object] = ContextVar("typed", default=None)
 
 class VerbatimParser(ArgumentParser):
     """jsonargparse makes the parsers of nested classes from the same class."""
+
+    def before_option(self, config: Namespace, option: str, value: object) -> None:
+        """Is told of each typed option on the command line, before it is applied."""
 
     def add_argument(self, *args: str, **kwargs: Any) -> Action:
         action = super().add_argument(*args, **kwargs)
@@ -34,6 +32,8 @@ class VerbatimParser(ArgumentParser):
 
 class _Verbatim(ActionTypeHint):
     def __call__(self, *args: object, **kwargs: object) -> Any:
+        if len(args) > 3 and isinstance(args[0], VerbatimParser):
+            args[0].before_option(args[1], str(args[3]), args[2])  # type: ignore[arg-type]
         token = _typed.set(args[2] if args else None)  # argparse's parser, namespace, value and option
         try:
             return super().__call__(*args, **kwargs)
@@ -50,9 +50,6 @@ class _Verbatim(ActionTypeHint):
     ) -> object:
         if self._is_verbatim(value) and (value != _typed.get() or str(value).lstrip().startswith("#")):
             return value
-        source = next((kind for kind in get_args(self._typehint) if getattr(kind, "__name__", "") == "Source"), None)
-        if source and cfg and not append and (spec := _of_another_kind(value, cfg.get(self.dest), source)):
-            value, prior_init_args = spec, prior_init_args or "discard"
         return super()._check_type(value, append, cfg, mode, prior_init_args)
 
     def serialize(self, value: object, dump_kwargs: dict | None = None) -> object:
@@ -68,16 +65,3 @@ class _Verbatim(ActionTypeHint):
             return any(map(accepts_any_value, kinds)) or (str in kinds and all(kind in _SCALARS for kind in kinds))
         is_options = all(kind in (dict[str, Any], NoneType) for kind in kinds)
         return is_options and type(value) is dict and all(type(item) in _SCALARS for item in value.values())
-
-
-def _of_another_kind(value: object, earlier: object, source: type) -> dict | None:
-    """`value` with its class named, if it is a data set over a source, or a source over a data set."""
-    with suppress(YAMLError):
-        value = safe_load(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
-    if not isinstance(value, dict) or not isinstance(earlier, Namespace):
-        return None
-    kind = resolve_name(earlier["class_path"]) if "class_path" in earlier else source
-    if kind is source:
-        return None if value.get("class_path", "Source").endswith("Source") else value
-    is_source = "path" in value and "path" not in signature(kind).parameters
-    return {"class_path": f"{source.__module__}.Source", "init_args": value} if is_source else None
