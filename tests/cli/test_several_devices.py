@@ -142,7 +142,9 @@ def test_an_exception_on_the_second_rank_ends_both_with_an_error():
     assert files.read(last(0))["global_step"] == 1
 
 
-def test_a_link_to_a_deleted_checkpoint_does_not_restart_the_run():
+def test_a_link_to_a_deleted_checkpoint_does_not_restart_the_run(monkeypatch):
+    # A second rank that failed would have Lightning kill this process, some tests later.
+    monkeypatch.setattr("subprocess.Popen", lambda *arguments, **options: pytest.fail("it started another rank"))
     last(0).parent.mkdir(parents=True)
     last(0).symlink_to("gone.ckpt")
     with pytest.raises(SystemExit, match="last.ckpt links to a deleted checkpoint"):
