@@ -1,12 +1,14 @@
 """Text to token ids and back, for transformers' tokenizers and users' own alike."""
 
+import re
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
 from lit_rlhf.types import Tokenizer
 
+_TAG = re.compile(r"(?i)[<\[][^\s<>\[\]]{0,16}(?:think|tool|channel)[^\s<>\[\]]{0,16}[>\]]|<\|message\|>|\[ARGS\]")
 LONG_TEXT = 50_000  # characters
 _SPARE_TOKENS = 64  # more than a cut through a word can add
 
@@ -45,9 +47,18 @@ def opening_ids(tokenizer: Tokenizer | PreTrainedTokenizerBase) -> list[int]:
 
 
 def decode(tokenizer: Tokenizer, ids: Sequence[int], *, keep_special: bool = False) -> str:
+    """Without special tokens, but for the tags of reasoning and tool calls, which rewards need to see."""
     if isinstance(tokenizer, PreTrainedTokenizerBase):
-        options: dict[str, Any] = {"skip_special_tokens": not keep_special, "clean_up_tokenization_spaces": False}
-        return str(tokenizer.decode(list(ids), **options))
+        spell = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        whole = str(spell(list(ids), skip_special_tokens=False))
+        if keep_special:
+            return whole
+        plain = str(spell(list(ids), skip_special_tokens=True))
+        if len(_TAG.findall(whole)) == len(_TAG.findall(plain)):
+            return plain
+        hidden = {token for token in set(ids) if not spell([token], skip_special_tokens=True)}
+        hidden -= {token for token in hidden if _TAG.fullmatch(tag := str(spell([token]))) or not tag}
+        return str(spell([token for token in ids if token not in hidden], skip_special_tokens=False))
     eos = getattr(tokenizer, "eos_token_id", None)
     return tokenizer.decode([token for token in ids if keep_special or token != eos])
 

@@ -138,7 +138,7 @@ class Sample:
 
     prompt: Prompt
     episode: Episode
-    text: str  # the prefill, then the decoded completion without special tokens
+    text: str  # the prefill, then the decoded completion, with no special token but think and tool tags
     score: Score = field(default_factory=Score)
 
 

@@ -20,7 +20,7 @@ from lit_rlhf.errors import UsageError
 Value = float | list[float] | None
 LOGGERS = ("log_metric", "log_extra")
 # These cost time to make, or would surprise a function that takes all its `**kwargs` for columns of the data.
-BY_NAME_ONLY = ("token_offsets", "sample_seeds")
+BY_NAME_ONLY = ("token_offsets", "sample_seeds", "opens_reasoning", "completion_reasonings", "completion_answers")
 _CONTAINERS = (MutableSequence, MutableSet, dict, np.ndarray)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from lit_rlhf.errors import require, require_choice
 from lit_rlhf.rewards.answers import final_answers, is_unfinished_sum, plain_number, reference_answer
 from lit_rlhf.rewards.messages import Content, text_of
+from lit_rlhf.rewards.reasoning import split_reasoning
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.runtime.patches.math_verify import silenced
 
@@ -47,9 +48,15 @@ class _Grader:
     def setup(self, device: object) -> None:
         _check_installation()
 
-    def __call__(self, completions: Sequence[Content], ground_truth: Sequence[object]) -> list[float | None]:
+    def __call__(
+        self,
+        completions: Sequence[Content],
+        ground_truth: Sequence[object],
+        opens_reasoning: Sequence[bool] | None = None,
+    ) -> list[float | None]:
         require(isinstance(ground_truth, list), "`ground_truth` must be a list with one entry per completion.")
-        return [self._grade(text_of(text), truth) for text, truth in zip(completions, ground_truth, strict=True)]
+        rows = zip(completions, opens_reasoning or [False] * len(completions), ground_truth, strict=True)
+        return [self._grade(split_reasoning(text_of(text), opened).answer, truth) for text, opened, truth in rows]
 
     def _grade(self, text: str, truth: object) -> float | None:
         accepted = truth if isinstance(truth, list | tuple) else [truth]

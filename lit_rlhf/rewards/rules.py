@@ -8,7 +8,7 @@ from lit_rlhf.rewards.messages import Content, text_of
 
 
 class ThinkFormatReward:
-    """1 for one `<think>` block with something in it, followed by a reply; otherwise 0. The prefill counts.
+    """1 for one `<think>` block with something in it, followed by a reply; otherwise 0. The prompt may open it.
 
     Args:
         answer_tag: The reply must be one `<answer>` block and nothing else.
@@ -18,8 +18,11 @@ class ThinkFormatReward:
         self._pattern = r"\s*<think>(.*)</think>" + (r"\s*<answer>(.*)</answer>\s*" if answer_tag else "(.*)")
         self._tags = ["<think>", "</think>", *(["<answer>", "</answer>"] if answer_tag else [])]
 
-    def __call__(self, *, completions: Sequence[Content], **_: object) -> list[float]:
-        return [float(self._conforms(text_of(completion))) for completion in completions]
+    def __call__(
+        self, *, completions: Sequence[Content], opens_reasoning: Sequence[bool] | None = None, **_: object
+    ) -> list[float]:
+        rows = zip(completions, opens_reasoning or [False] * len(completions), strict=True)
+        return [float(self._conforms("<think>" * opened + text_of(completion))) for completion, opened in rows]
 
     def _conforms(self, text: str) -> bool:
         match = all(text.count(tag) == 1 for tag in self._tags) and re.fullmatch(self._pattern, text, re.DOTALL)

@@ -10,6 +10,7 @@ import torch
 from lit_rlhf.errors import require
 from lit_rlhf.rewards.calling import Batch, Outcome
 from lit_rlhf.rewards.importing import CallableSpec
+from lit_rlhf.rewards.reasoning import opens_reasoning, split_reasoning
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.spans import token_offsets
 from lit_rlhf.types import Sample, Score, Tokenizer
@@ -86,6 +87,8 @@ class Scorer:
 
     def _keywords(self, samples: Sequence[Sample]) -> dict[str, list[Any]]:
         names = dict.fromkeys(key for sample in samples for key in sample.prompt.columns if isinstance(key, str))
+        opened = [opens_reasoning(sample.prompt) for sample in samples]
+        parts = [split_reasoning(sample.text, is_open) for sample, is_open in zip(samples, opened, strict=True)]
         return {
             **{key: [sample.prompt.columns.get(key) for sample in samples] for key in names},
             "prompts": [sample.prompt.content for sample in samples],
@@ -97,6 +100,9 @@ class Scorer:
             ],
             "completion_ids": [sample.episode.ids for sample in samples],
             "completion_texts": [sample.text for sample in samples],
+            "opens_reasoning": opened,
+            "completion_reasonings": [each.reasoning for each in parts],
+            "completion_answers": [each.answer for each in parts],
             "truncated": [sample.episode.truncated for sample in samples],
         }
 
