@@ -63,6 +63,19 @@ def decode(tokenizer: Tokenizer, ids: Sequence[int], *, keep_special: bool = Fal
     return tokenizer.decode([token for token in ids if keep_special or token != eos])
 
 
+def spelling(tokenizer: Tokenizer, token: int) -> str:
+    return decode(tokenizer, [token], keep_special=True)
+
+
+def is_special(tokenizer: Tokenizer, token: int, *, tags: bool = True) -> bool:
+    """`tags` counts those of reasoning and tool calls too."""
+    if token == getattr(tokenizer, "unk_token_id", None) != tokenizer.eos_token_id or not spelling(tokenizer, token):
+        return False
+    if tags and isinstance(tokenizer, PreTrainedTokenizerBase):
+        return not tokenizer.decode([token], skip_special_tokens=True)
+    return not decode(tokenizer, [token])
+
+
 def decode_completion(tokenizer: Tokenizer, prompt_ids: Sequence[int], ids: Sequence[int]) -> str:
     """A completion's text as it reads after its prompt: SentencePiece drops a leading space when decoding alone."""
     context = decode(tokenizer, prompt_ids[-4:])

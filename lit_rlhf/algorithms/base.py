@@ -25,6 +25,7 @@ from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part
 from lit_rlhf.checkpoints.rebuilding import describe_policy, pack_tokenizer, policy_weights
 from lit_rlhf.checkpoints.settings import plain, require_stored
 from lit_rlhf.checkpoints.stamp import Stamp, new_id
+from lit_rlhf.data.prompt_module import end_of_turn
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.loading import TokenizerSource
@@ -214,6 +215,7 @@ class PolicyModule(LightningModule):
         for name, exact in self._exact_buffers.items():  # rotary frequencies in bf16 would blur long positions
             owner, _, leaf = name.rpartition(".")
             setattr(self.get_submodule(owner), leaf, exact.to(self.get_buffer(name).device))
+        self.networks.end_of_turn = end_of_turn(self.prompt_format, self.tokenizer)
         self._prove(replace(self.heartbeat.ranks, device=self.device))
         self._paths_chosen = True
 
@@ -365,6 +367,9 @@ class PolicyModule(LightningModule):
 
     def _trained(self, replica: Any, checkpoint: Path | None) -> Trained:
         stamp = self.stamp
+        self.networks.end_of_turn = end_of_turn(self.prompt_format, self.tokenizer)
+        if (generation := self.networks.generation_config) is not None:
+            replica.generation_config = generation
         if checkpoint:
             loaded = files.read(checkpoint, weights_only=False)  # this run's own, with whatever its callbacks saved
             for parameter in replica.parameters():  # on a CPU, they share memory with those that train

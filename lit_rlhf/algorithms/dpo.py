@@ -17,6 +17,7 @@ from lit_rlhf.experience import Batch
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.options import passed_on, with_options
+from lit_rlhf.reading.examples import Pair
 
 
 @with_options
@@ -60,13 +61,17 @@ class DPO(TextModule):
         self.reference = self.networks.load_reference(*self._reference_source)
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
-        pairs = self.reader(settings).pairs(data, stage)
-        return [
-            Example([p.prompt_ids], [[p.chosen_ids, p.rejected_ids]], family_of(p.prompt), is_chat=p.is_chat)
-            for p in pairs
-        ]
+        return [_example(pair) for pair in self.reader(settings).pairs(data, stage)]
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         reference_logprobs = self.reference(batch).logprobs
-        log_ratios = F.sequence_sum(self.policy(batch).logprobs - reference_logprobs, batch.lengths)  # (N,)
+        log_ratios = F.sequence_sum(
+            (self.policy(batch).logprobs - reference_logprobs) * batch.mask, batch.lengths
+        )  # (N,)
         return self.preference_loss(batch, self.beta * log_ratios)
+
+
+def _example(pair: Pair) -> Example:
+    fields = {"mask": [*pair.masks[0], *pair.masks[1]]} if pair.masks else {}
+    replies = [pair.chosen_ids, pair.rejected_ids]
+    return Example([pair.prompt_ids], [replies], family_of(pair.prompt), fields, pair.is_chat)

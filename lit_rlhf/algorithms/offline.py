@@ -37,8 +37,8 @@ class OfflineModule(PolicyModule):
 
     def read_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         examples = self.make_examples(data, stage, settings)
-        highest = max(max(ids) for each in examples for group in (each.prompts, *each.completions) for ids in group)
-        self.networks.require_known(highest)
+        sequences = (ids for each in examples for group in (each.prompts, *each.completions) for ids in group)
+        self.networks.require_known(max(map(max, sequences), default=0))
         return examples
 
     def reader(self, settings: Mapping[str, Any]) -> ExampleReader:

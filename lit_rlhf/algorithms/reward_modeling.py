@@ -19,13 +19,16 @@ from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.scoring import ScoringNetwork
 from lit_rlhf.models.scoring_networks import ScoringNetworks
 from lit_rlhf.options import OptionOf, passed_on, with_options
+from lit_rlhf.reading.conversation import reply_of, transcript
 from lit_rlhf.reading.examples import ExampleReader, Labelled
+from lit_rlhf.reading.formatting import describe_loss
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.rewards.classifier import length_limit
 from lit_rlhf.rewards.classifier_input import ClassifierInput, check_template
 from lit_rlhf.rewards.models import CLASSIFIER_TEMPLATE, label_index
+from lit_rlhf.types import Message
 
-_Row = tuple[Any, list[str], dict[str, list[int]]]  # a prompt, its one or two replies, and the batch's fields
+_Row = tuple[Any, list[list[Message]], dict[str, list[int]]]  # a prompt, its one or two replies, and the batch's fields
 
 
 @with_options
@@ -90,14 +93,14 @@ class RewardModeling(OfflineModule):
         if self.labels or self.bin_values:
             rows = [self._labelled_row(each) for each in reader.labelled(data, stage)]
         else:
-            rows = [(pair.prompt, [pair.chosen, pair.rejected], {}) for pair in reader.pairs(data, stage)]
+            rows = [(pair.prompt, list(pair.turns), {}) for pair in reader.pairs(data, stage, tokenised=False)]
         return self._tokenise(rows, settings["max_tokens"], settings["overlong"])
 
     def _labelled_row(self, labelled: Labelled) -> _Row:
         """A text that answers nothing stands where the rewards will put a completion."""
         prompt, reply = ("", labelled.prompt) if labelled.reply is None else (labelled.prompt, labelled.reply)
         require(isinstance(reply, str), "A labelled dialogue must end with the assistant's reply.")
-        return prompt, [str(reply)], {"labels": [self._target(labelled.label)]}
+        return prompt, [reply_of(str(reply))], {"labels": [self._target(labelled.label)]}
 
     def _target(self, label: str | float) -> int:
         if not self.bin_values:
@@ -113,6 +116,8 @@ class RewardModeling(OfflineModule):
         limit = min(filter(None, (max_tokens, length_limit(self.policy.model, self.tokenizer))), default=None)
         template = self.policy.model.config.reward_template
         encode = ClassifierInput(self.tokenizer, template, limit if overlong == "cut" else None)
+        if any(getattr(prompt, "tools", None) and not encode.shows_tools(prompt) for prompt, *_ in rows):
+            rank_zero_info(f"Some rows come {describe_loss('tools')}.")
         examples = []
         for prompt, replies, fields in rows:
             texts = [encode(prompt, reply) for reply in replies]
@@ -120,12 +125,14 @@ class RewardModeling(OfflineModule):
             fits = limit is None or max(lengths) <= limit
             require(
                 fits or overlong == "drop",
-                f"The example that ends {replies[0][-40:]!r} has {max(lengths):,} tokens, but the model and "
-                f"`max_tokens` allow {limit}. Set `overlong` to 'drop' or 'cut'.",
+                f"The example that ends {transcript(replies[0])[-40:]!r} has {max(lengths):,} tokens, but the "
+                f"model and `max_tokens` allow {limit}. Set `overlong` to 'drop' or 'cut'.",
             )
             if fits and all(lengths):
                 prompts, completions, token_fields = self.policy.arrange(texts)
-                examples.append(Example(prompts, completions, family_of(prompt) or replies[0], fields | token_fields))
+                examples.append(
+                    Example(prompts, completions, family_of(prompt) or transcript(replies[0]), fields | token_fields)
+                )
         if len(examples) < len(rows):
             summary = f"{len(rows) - len(examples):,} of {len(rows):,} examples were empty or over {limit} tokens."
             require(examples, summary)

@@ -78,11 +78,14 @@ def _plan(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModul
     share = (rounds or 1) * data.prompts_per_round / data.num_prompts
     completions = -(-data.prompts_per_round * size // data.updates_per_round)
     rows = -(-completions // (trainer.world_size * trainer.accumulate_grad_batches))
-    prompts, _ = data.take(min(data.num_prompts, _PROMPTS_IN_ESTIMATE), cursor=0, seed=module.seed)
+    prompts, _ = data.take(
+        min(data.num_prompts, _PROMPTS_IN_ESTIMATE), cursor=data.cursor if data.stream else 0, seed=module.seed
+    )
     copies = min(rows, data.prompts_per_round, -(-(rows - 1) // size) + 1) if module.networks.policy.fast else rows
     tokens = copies * max(len(prompt.ids) for prompt in prompts) + rows * new_tokens
+    covering = f"covering {share:.0%} of the {data.num_prompts:,} prompts{'' if rounds else ' each'}"
     return (
-        f"Plan: {span} of {data.prompts_per_round} prompts x {size}, covering {share:.0%} of the "
-        f"{data.num_prompts:,} prompts{'' if rounds else ' each'}; {data.steps_per_epoch()} optimizer step(s) per "
+        f"Plan: {span} of {data.prompts_per_round} prompts x {size}, {'from a stream' if data.stream else covering}; "
+        f"{data.steps_per_epoch()} optimizer step(s) per "
         f"round, of {completions} completions; up to about {tokens:,} tokens per micro-batch; seed {module.seed}."
     )

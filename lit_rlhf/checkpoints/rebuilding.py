@@ -32,7 +32,7 @@ _packed: WeakKeyDictionary[Networks, tuple[object, dict[str, Tensor]]] = WeakKey
 def describe_policy(networks: Networks) -> dict:
     model, config = networks.policy.model, networks.policy.exported_config
     adapter = model.peft_config[lora.TRAINED] if lora.has_adapter(model) else None
-    generation = getattr(model, "generation_config", None)
+    generation = networks.generation_config
     given, tokenizer = networks.source, networks.tokenizer
     return plain(
         {

@@ -16,6 +16,7 @@ from lit_rlhf.cli.compare import compare
 from lit_rlhf.cli.parser import Parser
 from lit_rlhf.cli.plot import plot
 from lit_rlhf.cli.predictions import PredictionWriter
+from lit_rlhf.cli.preview import preview
 from lit_rlhf.cli.saved_config import SaveConfig
 from lit_rlhf.cli.shipped import ConfigOption, show_configs
 from lit_rlhf.data.experience import ExperienceDataModule
@@ -38,9 +39,9 @@ _MORE_HELP = (
     "A class's options are listed by --model.help GRPO (or PPO, SFT, RewardModeling, DPO) and --data.help "
     "ExperienceDataModule (or ExampleDataModule). Set one as in --model.lr 1e-5."
 )
-_COMPARE = {
-    "description": "Compare models on a config's rewards and held-out prompts, with the same random numbers.",
-    "epilog": _MORE_HELP,
+_ON_A_CONFIG = {  # subcommands that are not the Trainer's
+    "compare": "Compare models on a config's rewards and held-out prompts, with the same random numbers.",
+    "preview": "Print the first rows of the training data as the model will get them. It loads no weights.",
 }
 
 
@@ -71,7 +72,7 @@ class CLI(ExtensibleCLI):
         """A subcommand's options are slow to gather, so once one is named the others are left out."""
         offered = self.subcommands()
         wanted = {name: skipped for name, skipped in offered.items() if name == self._first_argument}
-        wanted = wanted if wanted or self._first_argument == "compare" else offered
+        wanted = wanted if wanted or self._first_argument in _ON_A_CONFIG else offered
         self.subcommands = lambda: wanted  # type: ignore[method-assign]
         super().setup_parser(add_subcommands, main_kwargs, subparser_kwargs)
         if "predict" in wanted:
@@ -80,8 +81,10 @@ class CLI(ExtensibleCLI):
                 "--output", type=str, help="The file. By default, predictions.jsonl in the log folder."
             )
             predict.add_argument("--best_of", type=int, help="Keep the best of this many completions, by reward.")
-        if self._first_argument == "compare" or len(wanted) > 1:
-            self.add_subcommand("compare", _with_compare_options(self.parser_for_a_config("compare", **_COMPARE)))
+        for name, about in _ON_A_CONFIG.items():
+            if self._first_argument == name or len(wanted) > 1:
+                parser = self.parser_for_a_config(name, description=about, epilog=_MORE_HELP)
+                self.add_subcommand(name, _with_own_options(name, parser))
         for name in _TOOLS:
             self.add_subcommand(name, _tool_parser(name))
 
@@ -105,10 +108,10 @@ class CLI(ExtensibleCLI):
 
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
         config = {**self.config_init[self.subcommand]["trainer"], **kwargs}
-        if self.subcommand == "compare":  # it samples on one device, and trains, logs and saves nothing
+        if self.subcommand in _ON_A_CONFIG:  # these use one device at most, and train, log and save nothing
             return Trainer(
-                accelerator=config["accelerator"],
-                precision=config["precision"],
+                accelerator=config["accelerator"] if self.subcommand == "compare" else "cpu",
+                precision=config["precision"] if self.subcommand == "compare" else None,
                 devices=1,
                 logger=False,
                 enable_checkpointing=False,
@@ -146,6 +149,9 @@ class CLI(ExtensibleCLI):
             options["models"], self.model, self.datamodule, self.trainer, best=options["best"], output=options["output"]
         )
 
+    def preview(self) -> None:
+        preview(self.model, self.datamodule, self.config["preview.rows"])
+
     def _set_best_of(self) -> None:
         if not isinstance(self.model, OnPolicyModule):
             raise UsageError(f"`predict` is for PPO and GRPO, not {type(self.model).__name__}.")
@@ -154,11 +160,14 @@ class CLI(ExtensibleCLI):
             self.model.best_of = best_of
 
 
-def _with_compare_options(parser: LightningArgumentParser) -> LightningArgumentParser:
-    about = "Two or more checkpoints, runs' folders, exports or hub ids. The others are compared with the first."
-    parser.add_argument("models", nargs="+", help=about)
-    parser.add_argument("--output", type=str, default="comparison.html", help="The page of completions to write.")
-    parser.add_argument("--best", type=bool, default=False, help="Of a run's folder, take the best checkpoint.")
+def _with_own_options(subcommand: str, parser: LightningArgumentParser) -> LightningArgumentParser:
+    if subcommand == "preview":
+        parser.add_argument("--rows", type=int, default=3, help="How many rows to print.")
+    else:
+        about = "Two or more checkpoints, runs' folders, exports or hub ids. The others are compared with the first."
+        parser.add_argument("models", nargs="+", help=about)
+        parser.add_argument("--output", type=str, default="comparison.html", help="The page of completions to write.")
+        parser.add_argument("--best", type=bool, default=False, help="Of a run's folder, take the best checkpoint.")
     for name in ("ckpt_path", "weights_only"):  # a config for `fit` may have them
         parser.add_argument(f"--{name}", type=Any, help="Has no effect here.")
     return parser

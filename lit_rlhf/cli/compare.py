@@ -17,6 +17,7 @@ from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
 from lit_rlhf.cli.comparison import Comparison
 from lit_rlhf.data.experience import HELD_OUT_PROMPTS_PER_DEVICE, ExperienceDataModule
+from lit_rlhf.data.prompt_module import end_of_turn
 from lit_rlhf.errors import UsageError, memory_advice, require
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rollout.collector import Collector
@@ -110,6 +111,7 @@ def _sample(
     networks.load_policy()
     require(getattr(networks.policy.model, "can_generate", lambda: True)(), "A reward model writes no text to compare.")
     data.open(networks.tokenizer, room=networks.prompt_room(module.val_sampling.max_new_tokens))
+    networks.end_of_turn = end_of_turn(data.format_settings(), networks.tokenizer)
     is_test = data.test_prompts is not None
     prompts = data.held_out("test" if is_test else "validate")
     require(

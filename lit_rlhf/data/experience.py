@@ -66,6 +66,7 @@ class ExperienceDataModule(PromptDataModule):
         min_prompt_chars: int = 0,
         max_prompt_tokens: int | None = None,
         overlong: Literal["error", "drop", "cut"] = "error",
+        ignore: list[str] | None = None,
     ) -> None:
         super().__init__(**passed_on(PromptDataModule, locals()))
         require_count("prompts_per_round", prompts_per_round)
@@ -113,6 +114,8 @@ class ExperienceDataModule(PromptDataModule):
         """Begin a round with this experience, which took the prompts up to `cursor`."""
         self.experience, self.cursor, self._first_step = experience, cursor, self._trainer.global_step
         self.rounds += 1
+        if self.stream:
+            self.stream.release(cursor)
 
     def abandon_round(self) -> None:
         """The round's remaining steps get fillers only, which the module must skip."""
@@ -177,6 +180,7 @@ class ExperienceDataModule(PromptDataModule):
             "stepped_data": "rounds",
             "prompts": self.fingerprint(),
             "columns": self.column_digests(),
+            "stream": self.stream and self.stream.state_dict(self.cursor),
             "rounds": self.rounds,
             "cursor": self.cursor,
             "first_step": self._first_step,
@@ -191,7 +195,7 @@ class ExperienceDataModule(PromptDataModule):
         if self.trainer is None or self.trainer.state.fn != "fit":
             return
         require(
-            state_dict["prompts"] == self.fingerprint(),
+            state_dict["prompts"] == self.fingerprint() and bool(state_dict.get("stream")) == bool(self.stream),
             "The checkpoint was made from other `prompts`, or another template, so its place in them means nothing. "
             "Resume with the same data, or export the model and start a new run from it.",
         )
@@ -204,6 +208,8 @@ class ExperienceDataModule(PromptDataModule):
                 "changed. Resume with the same data, or export the model and start a new run from it.",
             )
         self.rounds, self.cursor, self._first_step = (state_dict[key] for key in ("rounds", "cursor", "first_step"))
+        if self.stream:
+            self.stream.load_state_dict(state_dict["stream"])
         saved = state_dict["experience"]  # one without a version was sampled at its first step
         self.experience = saved and Experience(**{"policy_version": self._first_step, **saved}).to("cpu")
 

@@ -4,19 +4,25 @@ import hashlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal, Protocol, cast, runtime_checkable
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lit_rlhf.data.prompt_module import Data
 from lit_rlhf.data.steps import Loader, micro_batches
+from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.errors import require, require_choice, require_count, require_number
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.options import with_options
+from lit_rlhf.reading.chat import template_text
 from lit_rlhf.reading.examples import ExampleReader
+from lit_rlhf.reading.records import training_stream
+from lit_rlhf.reading.schemas import Columns
 from lit_rlhf.reading.sources import as_sources, labels_of
 from lit_rlhf.seeds import derive_seed, permutation
 from lit_rlhf.strategies.ranks import Ranks
@@ -52,21 +58,24 @@ class ExampleDataModule(LightningDataModule):
     """Serves demonstrations, preference pairs or labelled texts, whichever the module trains on.
 
     Args:
-        examples: A file, folder, glob or hub id; a list of rows; a map-style dataset; a `Source`; or a list of sources.
+        examples: A file, folder, glob or hub id; a list of rows; a dataset or stream; a `Source`; or a list of sources.
         val_examples: Examples to validate on, in any of the same forms.
         test_examples: Examples to test on, in any of the same forms.
         val_share: The share of `examples` to hold out for validation, in place of `val_examples`.
         examples_per_step: Demonstrations, pairs or texts in one optimizer step, over all devices.
         shuffle: Draw each epoch in a new order.
+        stream_steps: A stream has no length, and starts again when it runs out. This many steps count as its epoch.
         prompt_column: The prompt's column, by name or by position from 0, if it is not recognised.
         answer_column: The column of the reply to imitate, or of the label, if it is not recognised.
         template: Text in which {prompt} stands for the prompt, and any column's name in braces for its value.
         system_prompt: Opens every prompt that has no system message of its own.
         chat: Whether to apply the chat template. The default is that of `ExperienceDataModule`.
-        chat_template: A Jinja template to use in place of the tokenizer's. An export keeps it.
+        chat_template: A Jinja template to use in place of the tokenizer's, or `chatml_tools` for ours. An export keeps
+            it.
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
         max_tokens: The longest prompt and reply together. The model's context sets a limit as well.
         overlong: What to do with a longer example: stop with an error, drop it, or cut its prompt from the left.
+        ignore: Columns, fields of messages and types of parts that the model is not meant to see.
     """
 
     def __init__(
@@ -78,6 +87,7 @@ class ExampleDataModule(LightningDataModule):
         val_share: float = 0.0,
         examples_per_step: int = 16,
         shuffle: bool = True,
+        stream_steps: int = 100,
         prompt_column: int | str | None = None,
         answer_column: int | str | None = None,
         template: str = "",
@@ -87,11 +97,14 @@ class ExampleDataModule(LightningDataModule):
         chat_template_kwargs: dict[str, Any] | None = None,
         max_tokens: int | None = None,
         overlong: Literal["error", "drop", "cut"] = "error",
+        ignore: list[str] | None = None,
     ) -> None:
         super().__init__()
+        chat_template = template_text(chat_template)
         require_number("val_share", val_share, at_most=1)
         require(not val_share or val_examples is None, "Set `val_share` or `val_examples`, not both.")
         require_count("examples_per_step", examples_per_step)
+        require_count("stream_steps", stream_steps)
         require_choice("overlong", overlong, ("error", "drop", "cut"))
         if max_tokens is not None:
             require_count("max_tokens", max_tokens)
@@ -99,7 +112,11 @@ class ExampleDataModule(LightningDataModule):
         self.val_share, self.examples_per_step, self.shuffle = val_share, examples_per_step, shuffle
         self._reading = {name: value for name, value in locals().items() if name in _READER_OPTIONS}
         self._read: dict[str, list[Example]] = {}
-        self._fingerprint = ""
+        self._fingerprint, self.stream_steps = "", stream_steps
+        self._stream: Streamed[Example] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_stream": None}  # an open iterator does not travel
 
     @property
     def _trainer(self) -> Trainer:
@@ -130,7 +147,17 @@ class ExampleDataModule(LightningDataModule):
             self._read = {"test": read(self.test_examples, "test")}
             return
         self._read = {"train": [], "validate": read(self.val_examples, "validate")}
-        for example in read(self.examples, "train") if task == "fit" or self.val_share else ():
+        self._stream = self._open_stream(module) if task == "fit" else None
+        if self._stream:
+            rank_zero_info(f"The examples are a stream, of which {self.stream_steps} `stream_steps` count as an epoch.")
+        unsplit = (
+            self._stream.head
+            if self._stream
+            else read(self.examples, "train")
+            if task == "fit" or self.val_share
+            else ()
+        )
+        for example in unsplit:
             held_out = derive_seed(str(example.family), "validation") < self.val_share * 2**63
             self._read["validate" if held_out else "train"].append(example)
         require(
@@ -143,9 +170,31 @@ class ExampleDataModule(LightningDataModule):
             digest.update(repr((example.prompts, example.completions, example.fields)).encode())
         self._fingerprint = digest.hexdigest()
 
+    def _open_stream(self, module: Learner) -> Streamed[Example] | None:
+        columns = Columns(
+            self._reading["prompt_column"], self._reading["answer_column"], self._reading["template"] or None
+        )
+        source = None if self.examples is None else training_stream(self.examples, columns, val_share=self.val_share)
+        read = partial(module.read_examples, stage="train", settings=self._reading)
+        return Streamed(source, read, shuffle=self.shuffle) if source else None
+
+    def first_examples(self, module: Learner) -> Sequence[Example]:
+        """All of `examples` in their own order, or a stream's first block. It needs no Trainer."""
+        require(self.examples is not None, "There is nothing to train on: set `examples`.")
+        stream = self._open_stream(module)
+        return stream.head if stream else module.read_examples(self.examples, "train", self._reading)
+
     def format_settings(self) -> dict[str, Any]:
         """Arguments for a `PromptDataModule` that formats a prompt as the examples' were."""
-        names = ("prompt_column", "template", "system_prompt", "chat", "chat_template", "chat_template_kwargs")
+        names = (
+            "prompt_column",
+            "template",
+            "system_prompt",
+            "chat",
+            "chat_template",
+            "chat_template_kwargs",
+            "ignore",
+        )
         settings = {name: self._reading[name] for name in names}
         examples = [example for each in self._read.values() for example in each]
         if examples and all(example.is_chat for example in examples):
@@ -155,7 +204,7 @@ class ExampleDataModule(LightningDataModule):
         return settings
 
     def steps_per_epoch(self) -> int:
-        return self._steps(self._read["train"])
+        return self.stream_steps if self._stream else self._steps(self._read["train"])
 
     def _steps(self, examples: Sequence[Example]) -> int:
         return -(-len(examples) // self.examples_per_step)
@@ -172,10 +221,18 @@ class ExampleDataModule(LightningDataModule):
     def _rest_of_epoch(self) -> Iterator[Batch]:
         module = cast(Learner, self._trainer.lightning_module)
         epoch, taken = self.position(self._trainer.global_step)
+        if self._stream:
+            return self._streamed(self._stream, self.stream_steps - taken, module.seed)
         examples = self._read["train"]
         if self.shuffle:
             examples = [examples[index] for index in permutation(len(examples), module.seed, "examples", epoch)]
         return self._batches(examples[taken * self.examples_per_step :])
+
+    def _streamed(self, stream: Streamed[Example], steps: int, seed: int) -> Iterator[Batch]:
+        first, size = self._trainer.global_step, self.examples_per_step
+        for step in range(first, first + steps):
+            stream.release(step * size)
+            yield from self._batches(stream.take(step * size, size, seed))
 
     def val_dataloader(self) -> Loader:
         return self._held_out_loader("validate", "`val_examples` or `val_share`")
@@ -210,6 +267,7 @@ class ExampleDataModule(LightningDataModule):
             "stepped_data": "examples",
             "examples": self._fingerprint,
             "examples_per_step": self.examples_per_step,
+            "stream": self._stream and self._stream.state_dict(self._trainer.global_step * self.examples_per_step),
             "settings": {"shuffle": self.shuffle},
         }
 
@@ -222,10 +280,23 @@ class ExampleDataModule(LightningDataModule):
                 f"The checkpoint's run had other `{name}`, so its step marks no place in this data. Resume with the "
                 "same data and templates, or export the model and start a new run from it.",
             )
+        require(
+            bool(state_dict.get("stream")) == bool(self._stream), "Only one of the two runs streams its `examples`."
+        )
+        if self._stream:
+            self._stream.load_state_dict(state_dict["stream"])
+
+
+def _field(example: Example, name: str) -> list[Any]:
+    """Without a mask, every token counts."""
+    if name == "mask" and name not in example.fields:
+        return [True] * sum(len(ids) for group in example.completions for ids in group)
+    return example.fields[name]
 
 
 def _collate(examples: Sequence[Example]) -> Experience:
     prompts = [prompt for each in examples for prompt in each.prompts]
     step = Experience.from_ids(prompts, [group for each in examples for group in each.completions])
-    fields = {name: [value for each in examples for value in each.fields[name]] for name in examples[0].fields}
+    names = dict.fromkeys(name for each in examples for name in each.fields)
+    fields = {name: [value for each in examples for value in _field(each, name)] for name in names}
     return step.replace(**{name: torch.tensor(values) for name, values in fields.items()})

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
@@ -13,17 +13,20 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import Dataset
 
 from lit_rlhf.data.mixture import Order
+from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
+from lit_rlhf.reading.chat import template_text
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.reading.lengths import LengthLimit
 from lit_rlhf.reading.pools import PromptPool
-from lit_rlhf.reading.records import read_row
-from lit_rlhf.reading.rows import error_at
+from lit_rlhf.reading.records import read_row, training_stream
+from lit_rlhf.reading.rows import error_at, ignored_names
 from lit_rlhf.reading.schemas import Columns, RowParser
 from lit_rlhf.reading.sources import Source, as_sources, labels_of
+from lit_rlhf.reading.streams import Block
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.seeds import permutation
-from lit_rlhf.types import Prompt
+from lit_rlhf.types import Prompt, Tokenizer
 
 # Plain `dict`: under `dict[str, Any]`, jsonargparse would read a row's "007" again, as a number.
 # `Path` stops it from loading a data file as a nested config, and comes last because it would print anything.
@@ -39,13 +42,14 @@ class _Opened:
     train: list[_Part]
     validate: list[_Part]
     test: list[_Part]
+    stream: Streamed[Prompt] | None  # with one, `train` is its first block
 
 
 class PromptDataModule(LightningDataModule):
     """Reads prompts, formats them for a tokenizer and hands them out in a reproducible order.
 
     Args:
-        prompts: A file, folder, glob or hub id; a list of strings or dicts; a map-style dataset; a `Source`; or a
+        prompts: A file, folder, glob or hub id; a list of strings or dicts; a dataset or stream; a `Source`; or a
             list of sources to mix.
         val_prompts: Prompts to validate on, in any of the same forms.
         test_prompts: Prompts to test and predict on, in any of the same forms.
@@ -59,11 +63,12 @@ class PromptDataModule(LightningDataModule):
         prefill: The start of every reply, such as <think>.
         chat: Whether to apply the chat template. By default it applies to messages, questions, problems and
             instructions that have no `template`, and wherever there is a `system_prompt` or a `chat_template`.
-        chat_template: A Jinja template to use in place of the tokenizer's.
+        chat_template: A Jinja template to use in place of the tokenizer's, or `chatml_tools` for ours.
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
         min_prompt_chars: Drop prompts with fewer characters than this.
         max_prompt_tokens: The longest prompt, templates included. The model's context sets a limit as well.
         overlong: What to do with a longer prompt: stop with an error, drop it, or cut it from the left.
+        ignore: Columns, fields of messages and types of parts that the model is not meant to see.
     """
 
     def __init__(
@@ -87,6 +92,7 @@ class PromptDataModule(LightningDataModule):
         min_prompt_chars: int = 0,
         max_prompt_tokens: int | None = None,
         overlong: Literal["error", "drop", "cut"] = "error",
+        ignore: list[str] | None = None,
     ) -> None:
         super().__init__()
         require_number("val_share", val_share, at_most=1)
@@ -97,10 +103,7 @@ class PromptDataModule(LightningDataModule):
             if count is not None:
                 require_count(name, count)
         require(not template or placeholders(template), "`template` must hold {prompt} or a column in braces.")
-        require(
-            not chat_template or "{{" in chat_template or "{%" in chat_template,
-            "`chat_template` must be the text of a Jinja template. For text around {prompt}, set `template`.",
-        )
+        chat_template = template_text(chat_template)
         require(not (chat is False and chat_template), "`chat_template` has no effect when `chat` is false.")
         self.prompts, self.val_prompts, self.test_prompts = prompts, val_prompts, test_prompts
         self.val_share, self.max_val_prompts, self.shuffle = val_share, max_val_prompts, shuffle
@@ -108,6 +111,7 @@ class PromptDataModule(LightningDataModule):
         self.system_prompt, self.prefill = system_prompt or "", prefill or ""
         self.chat, self.chat_template, self.chat_template_kwargs = chat, chat_template or "", chat_template_kwargs
         self.min_prompt_chars, self.max_prompt_tokens, self.overlong = min_prompt_chars, max_prompt_tokens, overlong
+        self.ignore = sorted(ignored_names(ignore))
         self._loaded: _Opened | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -121,19 +125,49 @@ class PromptDataModule(LightningDataModule):
             return
         require(not self.val_share or self.val_prompts is None, "Set `val_share` or `val_prompts`, not both.")
         length_limit = self._length_limit(tokenizer, room, self.chat, self.overlong)
-        pools = self._read(self.prompts, "train", length_limit)
+        stream, pools = self._stream(length_limit)
+        pools = pools or self._read(self.prompts, "train", length_limit)
         train = [(pool, pool.kept) for pool in pools]
         validate = [(pool, pool.held) for pool in pools if len(pool.held)]
         validate += [(pool, pool.kept) for pool in self._read(self.val_prompts, "validate", length_limit)]
         test = [(pool, pool.kept) for pool in self._read(self.test_prompts, "test", length_limit)]
         weights = [pool.source.weight for pool in pools if pool.source.weight is not None]
         order = Order([len(kept) for _, kept in train], weights, shuffle=self.shuffle)
-        self._loaded = _Opened(inputs, length_limit, order, train, validate, test)
+        self._loaded = _Opened(inputs, length_limit, order, train, validate, test, stream)
+
+    def _stream(self, length_limit: LengthLimit) -> tuple[Streamed[Prompt] | None, list[PromptPool]]:
+        source = (
+            None if self.prompts is None else training_stream(self.prompts, self._columns, val_share=self.val_share)
+        )
+        first: list[PromptPool] = []
+
+        def convert(block: Source) -> list[Prompt]:
+            pool = PromptPool(block, "train", self._columns, length_limit, min_chars=self.min_prompt_chars, val_share=0)
+            if cast(Block, block.path).has_news([*pool.stats.counts, *pool.stats.remarks]):
+                rank_zero_info(_summary(pool, "train"))
+            first.extend([pool] if len(pool) and not first else [])
+            return _with_columns_of([(pool, pool.kept)], [pool.prompt(index) for index in range(len(pool))])
+
+        return Streamed(source, convert, shuffle=self.shuffle) if source else None, first
+
+    @property
+    def stream(self) -> Streamed[Prompt] | None:
+        return self._opened.stream
+
+    @property
+    def _columns(self) -> Columns:
+        return Columns(self.prompt_column, self.answer_column, self.template or None, ignore=frozenset(self.ignore))
+
+    def first_prompts(self, count: int) -> list[Prompt]:
+        """Of each source to train on, in the order of the data."""
+        return [pool.prompt(index) for pool, kept in self._opened.train for index in kept[:count]]
 
     def take(self, count: int, *, cursor: int, seed: int) -> tuple[list[Prompt], int]:
         """The `count` training prompts from `cursor` on, and the cursor after them."""
         train, order = self._opened.train, self._opened.order
         require(train, "There is nothing to train on: set `prompts`.")
+        if self.stream:
+            return _with_columns_of(train, self.stream.take(cursor, count, seed)), cursor + count
         drawn = (order.at(position, seed) for position in range(cursor, cursor + count))
         prompts = [train[source][0].prompt(train[source][1][index]) for source, index in drawn]
         return _with_columns_of(train, prompts), cursor + count
@@ -156,7 +190,7 @@ class PromptDataModule(LightningDataModule):
 
     @property
     def num_prompts(self) -> int:
-        """The number of prompts to train on."""
+        """The number of prompts to train on. Of a stream, those of its first block."""
         return sum(len(indices) for _, indices in self._opened.train)
 
     @property
@@ -183,7 +217,15 @@ class PromptDataModule(LightningDataModule):
         overlong = "cut" if self.overlong == "cut" else "error"
         settings = self.format_settings()
         length_limit = self._length_limit(tokenizer, room, settings["chat"], overlong)
-        parser = RowParser(Columns(self.prompt_column, None, settings["template"] or None, guard_answer=False))
+        parser = RowParser(
+            Columns(
+                self.prompt_column,
+                None,
+                settings["template"] or None,
+                guard_answer=False,
+                ignore=frozenset(self.ignore),
+            )
+        )
         prompts = []
         for index, row in enumerate(rows):
             location = ("the prompts", "index", index)
@@ -197,7 +239,7 @@ class PromptDataModule(LightningDataModule):
     def format_settings(self) -> dict[str, Any]:
         """Plain arguments for a data module whose `render` formats prompts as this one does."""
         names = "prompt_column template system_prompt prefill chat chat_template chat_template_kwargs"
-        settings = {name: getattr(self, name) for name in [*names.split(), "max_prompt_tokens", "overlong"]}
+        settings = {name: getattr(self, name) for name in [*names.split(), "max_prompt_tokens", "overlong", "ignore"]}
         if self._loaded and (pools := [pool for pool, _ in self._loaded.train or self._loaded.validate]):
             # A model must be asked the way it was trained, even by a bare string.
             if all(self._loaded.length_limit.formatter.uses_chat(pool.record(0)) for pool in pools):
@@ -214,15 +256,16 @@ class PromptDataModule(LightningDataModule):
 
     def _length_limit(self, tokenizer: Any, room: int | None, chat: bool | None, overlong: str) -> LengthLimit:
         options = dict(self.chat_template_kwargs or {})
-        formatter = Formatter(tokenizer, self.system_prompt, self.prefill, chat, self.chat_template, options)
+        formatter = Formatter(
+            tokenizer, self.system_prompt, self.prefill, chat, self.chat_template, options, frozenset(self.ignore)
+        )
         return LengthLimit(formatter, room=room, max_prompt_tokens=self.max_prompt_tokens, overlong=overlong)
 
     def _read(self, data: Any, stage: str, length_limit: LengthLimit) -> list[PromptPool]:
         if data is None:
             return []
-        columns = Columns(self.prompt_column, self.answer_column, self.template or None)
         options: dict[str, Any] = {"min_chars": self.min_prompt_chars, "val_share": self.val_share * (stage == "train")}
-        pools = [PromptPool(source, stage, columns, length_limit, **options) for source in as_sources(data)]
+        pools = [PromptPool(source, stage, self._columns, length_limit, **options) for source in as_sources(data)]
         for pool in pools:
             rank_zero_info(_summary(pool, stage))
         return pools
@@ -235,8 +278,16 @@ def _with_columns_of(parts: list[_Part], prompts: list[Prompt]) -> list[Prompt]:
 
 
 def _summary(pool: PromptPool, stage: str) -> str:
-    text = pool.prompt(pool.kept[0]).text
+    text = pool.prompt(pool.kept[0]).text if len(pool) else ""
     shown = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
     head = f"{len(pool.kept):,} prompts to {stage} on from {pool.source.name}, schema {' and '.join(pool.schemas)}"
     held = [f"{len(pool.held):,} more held out for validation"] if len(pool.held) else []
     return "; ".join([head, *held, *pool.stats.notes()]) + f". The first reads {shown!r}"
+
+
+def end_of_turn(prompt_format: Mapping[str, Any], tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens with which the chat template of a `format_settings()` ends the assistant's turn."""
+    chat, template, variables = (prompt_format.get(name) for name in ("chat", "chat_template", "chat_template_kwargs"))
+    return Formatter(
+        tokenizer, chat=chat, chat_template=template or "", chat_template_kwargs=variables or {}
+    ).stop_ids()

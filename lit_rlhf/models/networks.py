@@ -15,7 +15,15 @@ from lit_rlhf.errors import as_settings, require, require_count
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora as adapters
 from lit_rlhf.models.critic import Critic, Trunk
-from lit_rlhf.models.loading import ModelSource, TokenizerSource, hub_options, load_tokenizer, loading, quietly
+from lit_rlhf.models.loading import (
+    ModelSource,
+    TokenizerSource,
+    hub_options,
+    load_tokenizer,
+    loading,
+    quietly,
+    stop_ids,
+)
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.policy import Policy
@@ -32,6 +40,7 @@ class Networks:
     """A policy, and the reference and critic that an algorithm asks for. Only the `load_` methods load a model.
 
     Attributes:
+        end_of_turn: The chat template's stop tokens, which a base model does not declare.
         fingerprints: By setting, a few values of the weights as they were loaded.
         loading: Each model is read inside this context, where a strategy may shard it.
         snapshots: The names of frozen parameters that have no source to be loaded from again.
@@ -58,6 +67,7 @@ class Networks:
         self.critic: Critic | None = None
         self.fingerprints: dict[str, Tensor] = {}
         self.snapshots: set[str] = set()
+        self.end_of_turn: frozenset[int] = frozenset()
         self.loading: Callable[[], AbstractContextManager] = nullcontext
 
     @cached_property
@@ -105,6 +115,22 @@ class Networks:
         ends = (model.get_input_embeddings(), model.get_output_embeddings()) if self.is_resized else ()
         frozen = {id(p) for end in ends if end is not None for p in end.parameters() if not p.requires_grad}
         return self.snapshots | {name for name, p in self.policy.named_parameters("policy") if id(p) in frozen}
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return stop_ids(self.policy.model, self.tokenizer) | self.end_of_turn
+
+    @property
+    def generation_config(self) -> Any:
+        """The policy's, for an export that stops where the run's samples did."""
+        own = getattr(self.policy.model, "generation_config", None)
+        declared = [] if own is None or own.eos_token_id is None else own.eos_token_id
+        declared = [declared] if isinstance(declared, int) else list(declared)
+        if own is None or self.end_of_turn <= set(declared):
+            return own
+        config = copy.deepcopy(own)
+        config.eos_token_id = [*declared, *sorted(self.stop_ids - set(declared))]
+        return config
 
     def prompt_room(self, new_tokens: int) -> int | None:
         """The longest prompt that every network can still complete."""

@@ -1,17 +1,21 @@
 """Demonstrations, preference pairs and labelled texts, from the same sources and schemas as prompts."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
-from lit_rlhf.reading.formatting import Formatter, separator
+from lit_rlhf.reading.chat import template_text
+from lit_rlhf.reading.conversation import Conversation, as_text, is_trained, transcript
+from lit_rlhf.reading.formatting import Formatter, describe_loss, separator
 from lit_rlhf.reading.records import Records
-from lit_rlhf.reading.rows import error_at
+from lit_rlhf.reading.rows import error_at, ignored_names
 from lit_rlhf.reading.schemas import Columns, Record
 from lit_rlhf.reading.sources import as_sources
-from lit_rlhf.text import decode, encode, encode_start, overflowing_start
+from lit_rlhf.reading.streams import Block
+from lit_rlhf.text import encode, encode_start, is_special, overflowing_start
 from lit_rlhf.types import Message, Tokenizer
 
 Example = TypeVar("Example")
@@ -34,6 +38,8 @@ class Pair:
     rejected: str
     columns: Mapping[str, Any]
     is_chat: bool = False
+    masks: tuple[list[bool], list[bool]] | None = None  # of each reply, if it holds tokens that are not trained
+    turns: tuple[list[Message], ...] = ()  # the replies that `chosen` and `rejected` spell
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +80,7 @@ class ExampleReader:
         chat_template_kwargs: dict[str, Any] | None = None,
         max_tokens: int | None = None,
         overlong: str = "error",
+        ignore: Sequence[str] | None = None,
         report: Callable[[str], None] = _print_to_stderr,
     ) -> None:
         require_choice("overlong", overlong, ("error", "drop", "cut"))
@@ -82,16 +89,23 @@ class ExampleReader:
         self.tokenizer, self.max_tokens, self.overlong = tokenizer, max_tokens, overlong
         self.num_dropped = 0  # rows, over every reading so far
         self._report = report
-        self._columns = Columns(prompt_column, answer_column, template or None)
-        self._formatter = Formatter(tokenizer, system_prompt, "", chat, chat_template, chat_template_kwargs or {})
+        ignored, chat_template = ignored_names(ignore), template_text(chat_template)
+        self._columns = Columns(prompt_column, answer_column, template or None, wants_replies=True, ignore=ignored)
+        self._formatter = Formatter(
+            tokenizer, system_prompt, "", chat, chat_template, chat_template_kwargs or {}, ignored
+        )
+        self._remarks: dict[str, None] = {}  # on the row at hand
 
     def demonstrations(self, data: object, stage: str = "train") -> list[Demonstration]:
         """One for each row, or for each reply where the template rewrites earlier turns. A bare text is all target."""
         return self._read(data, stage, "demonstrations", self._demonstrations, self._columns)
 
-    def pairs(self, data: object, stage: str = "train") -> list[Pair]:
-        """One for each `chosen` and `rejected`, and for every two ranked replies to an OpenAssistant message."""
-        return self._read(data, stage, "pairs", self._pairs, self._columns)
+    def pairs(self, data: object, stage: str = "train", *, tokenised: bool = True) -> list[Pair]:
+        """One for each `chosen` and `rejected`, and for every two ranked replies to an OpenAssistant message.
+
+        Unless they are `tokenised`, their ids are empty: a classifier has its own input format.
+        """
+        return self._read(data, stage, "pairs", self._pairs if tokenised else self._bare_pairs, self._columns)
 
     def labelled(self, data: object, stage: str = "train") -> list[Labelled]:
         """Texts with a `label`, `labels` or `score`. They are not tokenised: a classifier has its own input format."""
@@ -109,29 +123,44 @@ class ExampleReader:
             for location, _, record in records:
                 schemas[record.schema] = True
                 try:
+                    self._remarks = {}
                     examples += convert(record)
+                    for remark in self._remarks:
+                        records.stats.add(remark, location, _size(record) if remark.startswith("cut to") else None)
                 except _Dropped as cause:
-                    records.stats.add(str(cause), location)
+                    records.stats.add(str(cause), location, _size(record) if "tokens" in str(cause) else None)
                 except UsageError as error:
                     raise error_at(location, error) from None
             self.num_dropped += records.stats.num_dropped
             head = f"{len(examples) - before:,} {kind} from {source.name}, schema {' and '.join(schemas) or 'unknown'}"
             summary = "; ".join([head, *records.stats.notes()]) + "."
-            require(len(examples) > before, summary)
-            self._report(summary)
+            block = source.path if isinstance(source.path, Block) else None
+            require(len(examples) > before or block, summary)
+            if block is None or block.has_news([*records.stats.counts, *records.stats.remarks]):
+                self._report(summary)
         return examples
 
     def _demonstrations(self, record: Record) -> list[Demonstration]:
         if record.reply is None and isinstance(record.prompt, str) and (record.schema == "text" or not record.columns):
             return [self._bare_text(record.prompt)]
-        if not (record.reply or "").strip():
+        if not record.reply or not any(as_text(turn).strip() for turn in record.reply):
             raise _Dropped("dropped for lack of a reply, such as a `completion` or a closing assistant's message")
+        *earlier, last = record.reply
+        if earlier:
+            prompt = [
+                turn if record.imitate_history else turn | {"weight": 0} for turn in Conversation.of(record.prompt)
+            ]
+            record = replace(record, prompt=[*prompt, *earlier], imitate_history=True)
         found: list[Demonstration] = []
-        for turn, reply in _replies(self._truncated(record, [str(record.reply)])):
-            prompt_ids, (reply_ids,) = self._tokenise(turn, [reply])
+        for asked, turn in _replies(self._truncated(record, [[last]]), last):
+            prompt_ids, reply_ids = self._tokenise(asked, turn)
+            if self.max_tokens and len(prompt_ids + reply_ids) > self.max_tokens:  # later turns lack its reasoning
+                prompt_ids, reply_ids = self._tokenise(self._truncated(asked, [[turn]]), turn)
             mask = found.pop().mask if found and prompt_ids[: len(found[-1].ids)] == found[-1].ids else []
             mask = mask + [False] * (len(prompt_ids) - len(mask)) + [True] * len(reply_ids)
-            found.append(Demonstration(ids=prompt_ids + reply_ids, mask=mask, is_chat=self._formatter.uses_chat(turn)))
+            found.append(Demonstration(ids=prompt_ids + reply_ids, mask=mask, is_chat=self._formatter.uses_chat(asked)))
+        if not found:
+            raise _Dropped("dropped because every reply has a `weight` of 0")
         return found
 
     def _bare_text(self, text: str) -> Demonstration:
@@ -141,26 +170,62 @@ class ExampleReader:
             ids = ids[: self.max_tokens]  # no stop token: the text does not end here
         return Demonstration(ids=ids, mask=[index > 0 for index in range(len(ids))])
 
-    def _pairs(self, record: Record) -> list[Pair]:
-        texts = [(chosen, rejected) for chosen, rejected in record.pairs if chosen != rejected]
-        if not texts:
+    def _bare_pairs(self, record: Record) -> list[Pair]:
+        pair = partial(
+            Pair,
+            prompt_ids=[],
+            chosen_ids=[],
+            rejected_ids=[],
+            prompt=self._formatter.content(record),
+            columns=record.columns,
+        )
+        found = [pair(chosen=transcript(a), rejected=transcript(b), turns=(a, b)) for a, b in record.pairs if a != b]
+        if not found:
             raise _Dropped("dropped for lack of differing `chosen` and `rejected` replies to one prompt")
-        replies = list(dict.fromkeys(reply for pair in texts for reply in pair))
-        record = self._truncated(record, replies)
-        prompt_ids, reply_ids = self._tokenise(record, replies)
-        ids = dict(zip(replies, reply_ids, strict=True))
-        shared: dict[str, Any] = {"prompt": self._formatter.content(record), "columns": record.columns}
-        shared["is_chat"] = self._formatter.uses_chat(record)
-        return [
-            Pair(prompt_ids=prompt_ids, chosen_ids=ids[a], rejected_ids=ids[b], chosen=a, rejected=b, **shared)
-            for a, b in texts
-        ]
+        return found
+
+    def _pairs(self, record: Record) -> list[Pair]:
+        replies = {repr(reply): reply for pair in self._bare_pairs(record) for reply in pair.turns}
+        record = self._truncated(record, list(replies.values()))
+        tokenised = {key: self._continuation(record, reply) for key, reply in replies.items()}
+        shared: dict[str, Any] = {"prompt_ids": self._formatter.prompt(record).ids}
+        found = []
+        for pair in self._bare_pairs(record):
+            (chosen, chosen_mask), (rejected, rejected_mask) = (tokenised[repr(reply)] for reply in pair.turns)
+            shared["masks"] = None if all(chosen_mask + rejected_mask) else (chosen_mask, rejected_mask)
+            found.append(
+                replace(
+                    pair, chosen_ids=chosen, rejected_ids=rejected, is_chat=self._formatter.uses_chat(record), **shared
+                )
+            )
+        return found
+
+    def _continuation(self, record: Record, turns: list[Message]) -> tuple[list[int], list[bool]]:
+        """The ids that follow the prompt, and which of them the assistant wrote."""
+        ids, mask = list[int](), list[bool]()
+        for index, turn in enumerate(turns):
+            if turn["role"] == "assistant":
+                asked = replace(record, prompt=[*Conversation.of(record.prompt), *turns[:index]]) if index else record
+                prompt_ids, reply_ids = self._tokenise(asked, turn)
+                if prompt_ids[: len(ids)] != ids:
+                    raise _Dropped("dropped because the template rewrites earlier turns of a reply that has several")
+                mask += [False] * (len(prompt_ids) - len(ids) if index else 0)
+                mask += [bool(turn.get("weight", 1))] * len(reply_ids)
+                ids = prompt_ids + reply_ids
+        return ids[len(ids) - len(mask) :], mask
 
     def _labelled(self, record: Record) -> list[Labelled]:
         if record.label is None or (isinstance(record.label, str) and not record.label.strip()):
             raise _Dropped("dropped for lack of a `label`, or of the `answer_column`")
         prompt = self._formatter.content(record)
-        return [Labelled(prompt=prompt, reply=record.reply, label=record.label, columns=record.columns)]
+        return [
+            Labelled(
+                prompt=prompt,
+                reply=transcript(record.reply) if record.reply else None,
+                label=record.label,
+                columns=record.columns,
+            )
+        ]
 
     def _exceeds(self, tokens: int | None) -> bool:
         """Whether an example has to be truncated. Raises if it is too long and `overlong` is not "cut".
@@ -176,17 +241,20 @@ class ExampleReader:
             f"the example has {f'{tokens:,}' if tokens else 'far more'} tokens, but `max_tokens` allows "
             f"{self.max_tokens:,}. Raise it, or set `overlong` to 'drop' or 'cut'.",
         )
+        self._remarks[f"cut to {self.max_tokens:,} tokens"] = None
         return True
 
-    def _truncated(self, record: Record, replies: list[str]) -> Record:
+    def _truncated(self, record: Record, replies: list[list[Message]]) -> Record:
         if self.max_tokens is None:
             return record
-        if any(overflowing_start(self.tokenizer, reply, self.max_tokens) for reply in replies) and self._exceeds(None):
+        if any(
+            overflowing_start(self.tokenizer, transcript(reply), self.max_tokens) for reply in replies
+        ) and self._exceeds(None):
             return self._cut(record, 0)
         if self._formatter.overflows(record, self.max_tokens) and self._exceeds(None):
             record = self._cut(record, self.max_tokens)
-        prompt_ids, reply_ids = self._tokenise(record, replies)
-        longest = max(map(len, reply_ids))
+        prompt_ids = self._formatter.prompt(record).ids
+        longest = max(len(self._continuation(record, reply)[0]) for reply in replies)
         return self._cut(record, self.max_tokens - longest) if self._exceeds(len(prompt_ids) + longest) else record
 
     def _cut(self, record: Record, room: int) -> Record:
@@ -195,46 +263,50 @@ class ExampleReader:
         except UsageError:
             raise _Dropped(f"dropped because the reply leaves the prompt none of {self.max_tokens:,} tokens") from None
 
-    def _tokenise(self, record: Record, replies: list[str]) -> tuple[list[int], list[list[int]]]:
+    def _tokenise(self, record: Record, turn: Message) -> tuple[list[int], list[int]]:
+        """The prompt's ids, and those of the assistant's turn that follows it."""
         prompt = self._formatter.prompt(record)
-        reply_ids = []
-        for reply in replies:
-            tail = self._reply_text(record, prompt.text, reply)
-            # In context where the prompt's ids allow it: SentencePiece opens a text of its own with a space.
-            joined = self._formatter.ids(record, prompt.text + tail)
-            in_context = joined[: len(prompt.ids)] == prompt.ids
-            reply_ids.append(
-                self._with_stop_token(joined[len(prompt.ids) :] if in_context else encode(self.tokenizer, tail))
-            )
-        return prompt.ids, reply_ids
+        tail = self._reply_text(record, prompt.text, turn)
+        # In context where the prompt's ids allow it: SentencePiece opens a text of its own with a space.
+        joined = self._formatter.ids(record, prompt.text + tail)
+        in_context = joined[: len(prompt.ids)] == prompt.ids
+        return prompt.ids, self._with_stop_token(
+            joined[len(prompt.ids) :] if in_context else encode(self.tokenizer, tail)
+        )
 
-    def _reply_text(self, record: Record, prompt: str, reply: str) -> str:
-        if not self._formatter.uses_chat(record):
-            return separator(prompt, reply) + reply if record.is_request and not record.prefill else reply
-        whole = self._formatter.chat_text(record, record.prefill + reply)
-        if whole.startswith(prompt):
-            return whole[len(prompt) :].rstrip()  # the line break after the stop token is never sampled
-        # The generation prompt holds something that a finished turn does not, such as an opening <think>.
-        marker = "\ue000"
-        return reply + self._formatter.chat_text(record, marker).rpartition(marker)[2].rstrip()
+    def _reply_text(self, record: Record, prompt: str, turn: Message) -> str:
+        formatter, text = self._formatter, as_text(turn)
+        lost = formatter.losses(record, turn)
+        require("tool_calls" not in lost, f"the row comes {describe_loss('tool_calls')}.")
+        if turn.get("weight", 1) not in (0, 1):
+            self._remarks["with a `weight` other than 0 or 1, which counts as 1"] = None
+        if formatter.uses_chat(record):
+            turn = turn | {"content": record.prefill + turn["content"]}
+            start = prompt.removesuffix(record.prefill) if prompt.endswith(record.prefill) else prompt
+            text, lost_reasoning = formatter.template.reply(formatter.conversation(record), start, turn)
+            text = text.removeprefix(prompt[len(start) :])
+            lost = [*lost, "reasoning"] if lost_reasoning and "reasoning" not in formatter.ignore else lost
+        elif record.is_request and not record.prefill:
+            text = separator(prompt, text) + text
+        self._remarks |= dict.fromkeys(map(describe_loss, lost))
+        return text
 
     def _with_stop_token(self, ids: list[int]) -> list[int]:
         """The ids with an EOS, unless a chat template has closed them with a special token of its own."""
         eos = self.tokenizer.eos_token_id
-        unknown = getattr(self.tokenizer, "unk_token_id", None)
-        closed = ids and (ids[-1] == eos or (ids[-1] != unknown and _is_special(self.tokenizer, ids[-1])))
+        closed = ids and (ids[-1] == eos or is_special(self.tokenizer, ids[-1]))
         return ids if closed or eos is None else [*ids, eos]
 
 
-def _is_special(tokenizer: Tokenizer, token: int) -> bool:
-    return not decode(tokenizer, [token]) and bool(decode(tokenizer, [token], keep_special=True))
+def _size(record: Record) -> int:
+    return len(transcript([*Conversation.of(record.prompt), *(record.reply or ())]))
 
 
-def _replies(record: Record) -> Iterator[tuple[Record, str]]:
-    """Each reply to imitate, with the record whose prompt it answers."""
+def _replies(record: Record, last: Message) -> Iterator[tuple[Record, Message]]:
+    """Each turn to imitate, with the record whose prompt it answers."""
     if record.imitate_history and isinstance(record.prompt, list):
         for index, turn in enumerate(record.prompt):
-            asked = index > 0 and record.prompt[index - 1]["role"] in ("user", "tool")
-            if turn["role"] == "assistant" and asked and turn["content"].strip() and "tool_calls" not in turn:
-                yield replace(record, prompt=record.prompt[:index]), turn["content"]
-    yield record, str(record.reply)
+            if index > 0 and record.prompt[index - 1]["role"] in ("user", "tool") and is_trained(turn):
+                yield replace(record, prompt=record.prompt[:index]), turn
+    if last.get("weight", 1):
+        yield record, last

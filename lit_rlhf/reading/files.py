@@ -10,7 +10,7 @@ from pathlib import Path
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.delimited import is_table, read_delimited
 from lit_rlhf.reading.jsonfile import read_json
-from lit_rlhf.reading.rows import ReadStats, Rows, listing
+from lit_rlhf.reading.rows import ReadStats, Rows, listing, without_padding
 from lit_rlhf.reading.textfile import TextFile, open_bytes
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
@@ -90,7 +90,7 @@ def _read_parquet(path: Path) -> Rows:
         try:
             # Parquet is read out of order, which a gzip stream does only by starting over.
             file = pyarrow.parquet.ParquetFile(io.BytesIO(stream.read()) if path.suffix == ".gz" else stream)
-            rows = (row for batch in file.iter_batches(batch_size=2048) for row in batch.to_pylist())
+            rows = (without_padding(row) for batch in file.iter_batches(batch_size=2048) for row in batch.to_pylist())
             yield from (((name, "row", number), row) for number, row in enumerate(rows, 1))
         except pyarrow.ArrowException as error:
             raise UsageError(f"{path} cannot be read as Parquet: {error}") from error

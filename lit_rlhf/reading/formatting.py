@@ -2,19 +2,18 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, cast
+from functools import cached_property
+from typing import Any
 
-from jinja2 import TemplateError
-
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf.errors import require
+from lit_rlhf.reading.chat import WITH_TOOLS, ChatTemplate
+from lit_rlhf.reading.conversation import Conversation, as_text
 from lit_rlhf.reading.schemas import Record
 from lit_rlhf.reading.templates import fill
 from lit_rlhf.text import LONG_TEXT, encode, encode_start, overflowing_start
 from lit_rlhf.types import Message, Prompt, Tokenizer
 
-
-class _ChatTokenizer(Protocol):
-    def apply_chat_template(self, messages: list[Message], /, **options: object) -> str: ...
+_OF_TOOLS = ("tools", "tool_calls", "tool turns")
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Formatter:
     chat: bool | None = None
     chat_template: str = ""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    ignore: frozenset[str] = frozenset()
 
     def uses_chat(self, record: Record) -> bool:
         if self.chat is not None or self.chat_template:
@@ -37,11 +37,11 @@ class Formatter:
         has_template = self.chat_template or getattr(self.tokenizer, "chat_template", True)
         return bool(has_template) and hasattr(self.tokenizer, "apply_chat_template")
 
-    def messages(self, record: Record) -> list[Message]:
+    def messages(self, record: Record) -> Conversation:
         """The prompt as turns, without its template. A system message of the row's own wins over `system_prompt`."""
-        turns = [{"role": "user", "content": record.prompt}] if isinstance(record.prompt, str) else record.prompt
+        turns = Conversation.of(record.prompt, record.tools)
         if self.system_prompt and not (turns and turns[0]["role"] in ("system", "developer")):
-            return [{"role": "system", "content": self.system_prompt}, *turns]
+            turns.insert(0, {"role": "system", "content": self.system_prompt})
         return turns
 
     def content(self, record: Record) -> str | list[Message]:
@@ -51,36 +51,47 @@ class Formatter:
     def text(self, record: Record) -> str:
         """The formatted prompt, without the prefill."""
         if self.uses_chat(record):
-            return self.chat_text(record)
+            return self.template.render(self.conversation(record), to_continue=True)
         pieces = []
         for turn in self.messages(record):
             if turn["role"] in ("system", "developer"):
                 pieces.append(turn["content"] + "\n\n")
             elif turn["role"] == "assistant":
-                pieces.append(separator(pieces[-1] if pieces else "", turn["content"]) + turn["content"] + "\n")
+                pieces.append(separator(pieces[-1] if pieces else "", as_text(turn)) + as_text(turn) + "\n")
+            elif turn["role"] == "tool":
+                pieces.append(turn["content"] + "\n" if record.template else turn["content"])
             else:
                 pieces.append(_apply_template(record, turn["content"]))
         return "".join(pieces)
 
-    def chat_text(self, record: Record, reply: str | None = None) -> str:
-        """The chat template's text, which ends with the generation prompt or else with the whole of `reply`."""
+    @cached_property
+    def template(self) -> ChatTemplate:
         require(
             self._can_chat(),
             "the tokenizer has no chat template. Set `chat_template`, or a plain `template` such as "
             "'Human: {prompt}\\nAssistant:'.",
         )
-        turns = list(self.messages(record))
-        if record.template is not None and turns:
-            turns[-1] = {**turns[-1], "content": _apply_template(record, turns[-1]["content"])}
-        if reply is not None:
-            turns.append({"role": "assistant", "content": reply})
-        options = {**self.chat_template_kwargs, "tokenize": False, "add_generation_prompt": reply is None}
-        if self.chat_template:
-            options["chat_template"] = self.chat_template
-        try:
-            return str(cast(_ChatTokenizer, self.tokenizer).apply_chat_template(turns, **options))
-        except TemplateError as error:
-            raise UsageError(f"the chat template failed: {error}") from None
+        return ChatTemplate(self.tokenizer, self.chat_template, self.chat_template_kwargs)
+
+    def conversation(self, record: Record) -> Conversation:
+        """What the chat template gets: `messages`, with the user's last turn in any `template`."""
+        turns = self.messages(record)
+        asked = [index for index, turn in enumerate(turns) if turn["role"] != "tool" and "tool_calls" not in turn]
+        if record.template is not None and asked:
+            turns[asked[-1]] = {**turns[asked[-1]], "content": _apply_template(record, turns[asked[-1]]["content"])}
+        return turns
+
+    def losses(self, record: Record, reply: Message | None = None) -> list[str]:
+        """The names of what the model would not see of a prompt and its reply, but for those that the user ignores."""
+        if isinstance(record.prompt, str) and not (record.tools or self.system_prompt or len(reply or ()) > 2):
+            return []
+        turns = self.messages(record)
+        lost = self.template.losses(turns, reply) if self.uses_chat(record) else ["tools"] * bool(turns.tools)
+        return [name for name in lost if name not in self.ignore]
+
+    def stop_ids(self) -> frozenset[int]:
+        """The chat template's ends of turn, if all prompts are in it."""
+        return self.template.stop_ids() if (self.chat or self.chat_template) and self._can_chat() else frozenset()
 
     def ids(self, record: Record, text: str) -> list[int]:
         # A chat template writes the special tokens that its model was trained with, and no others belong there.
@@ -131,6 +142,18 @@ class Formatter:
             "`max_prompt_tokens` or lower `max_new_tokens`.",
         )
         return shortened(starts[-1], character)
+
+
+def describe_loss(name: str) -> str:
+    """As the cause under which rows are counted."""
+    way_in = (
+        f"set `chat_template` to {WITH_TOOLS} or another that has"
+        if name in _OF_TOOLS
+        else "use a `chat_template` that has"
+    )
+    if name == "reasoning":
+        way_in = "turn thinking on in `chat_template_kwargs`, write it in <think> tags, or " + way_in
+    return f"with `{name}`, for which the model's template has no place: {way_in}, or add {name!r} to `ignore`"
 
 
 def separator(before: str, after: str) -> str:

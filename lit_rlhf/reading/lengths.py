@@ -43,7 +43,8 @@ class LengthLimit:
         spare = (self.max_tokens or 0) - self._overhead(record)  # also tries the chat template on each kind of dialogue
         if self.max_tokens is None:
             return False
-        if isinstance(record.prompt, str) or all(len(turn) == 2 for turn in record.prompt):  # tool calls are not text
+        is_text = isinstance(record.prompt, str) or all(len(turn) == 2 for turn in record.prompt)
+        if is_text and not record.tools:
             copies = len(placeholders(record.template)) if record.template else 1
             text = text_of(record.prompt) * copies + record.prefill
             if len(text.encode()) <= spare:  # a token holds at least a byte
@@ -85,6 +86,6 @@ class LengthLimit:
         key = (roles, record.template, record.is_request)
         if key not in self._overheads:
             stub = "a" if isinstance(prompt, str) else [{**turn, "content": "a"} for turn in prompt]
-            ids = self.formatter.prompt(replace(record, prompt=stub, prefill="")).ids
+            ids = self.formatter.prompt(replace(record, prompt=stub, prefill="", tools=())).ids
             self._overheads[key] = len(ids) + _BOUNDARY_TOKENS * len(stub)
         return self._overheads[key]

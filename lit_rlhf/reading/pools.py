@@ -7,17 +7,18 @@ import tempfile
 import weakref
 import zlib
 from array import array
-from collections.abc import Mapping, Set
 
 import numpy as np
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.dialogues import text_of
+from lit_rlhf.reading.formatting import describe_loss
 from lit_rlhf.reading.lengths import LengthLimit
 from lit_rlhf.reading.records import Records
-from lit_rlhf.reading.rows import Location, error_at
+from lit_rlhf.reading.rows import Location, error_at, stable
 from lit_rlhf.reading.schemas import Columns, Record
 from lit_rlhf.reading.sources import Source
+from lit_rlhf.reading.streams import Block
 from lit_rlhf.types import Message, Prompt
 
 _NO_ANSWER = "kept without an answer"
@@ -94,13 +95,16 @@ class PromptPool:
                 split_hashes += hashlib.sha256((record.split_key or prompt).encode()).digest()[:8]
         if self.stats.counts[_NO_ANSWER] == len(self):  # worth reporting only where the other rows have one
             del self.stats.counts[_NO_ANSWER]
-        require(len(self), "; ".join([f"No prompts in {source.name}", *self.stats.notes()]) + ".")
+        is_block = isinstance(source.path, Block)  # of a stream, whose next one may have some
+        require(len(self) or is_block, "; ".join([f"No prompts in {source.name}", *self.stats.notes()]) + ".")
         self.digest = digest.hexdigest()
         self.column_digests = {str(name): f"{total:08x}" for name, total in column_sums.items()}
         held = (
             _hold_out(np.frombuffer(split_hashes, "<u8"), val_share) if val_share else np.zeros(len(self), dtype=bool)
         )
-        require(not held.all(), f"`val_share` of {val_share} leaves {source.name} no prompt to train on.")
+        require(
+            not val_share or not held.all(), f"`val_share` of {val_share} leaves {source.name} no prompt to train on."
+        )
         self.kept, self.held = np.flatnonzero(~held), np.flatnonzero(held)
 
     def _accepts(self, location: Location, record: Record, min_chars: int) -> bool:
@@ -108,13 +112,16 @@ class PromptPool:
             self.stats.add("dropped as shorter than `min_prompt_chars`", location)
             return False
         try:
+            for name in self._length_limit.formatter.losses(record):
+                self.stats.add(describe_loss(name), location)
             if not self._length_limit.is_overlong(record):
                 return True
             # Truncate now, so that a prompt that cannot be truncated stops the run before training.
             cut = self._length_limit.overlong == "cut" and self._length_limit.prompt(record) is not None
         except UsageError as error:
             raise error_at(location, error) from None
-        self.stats.add(f"{'cut to' if cut else 'dropped as over'} {self._length_limit.max_tokens:,} tokens", location)
+        cause = f"{'cut to' if cut else 'dropped as over'} {self._length_limit.max_tokens:,} tokens"
+        self.stats.add(cause, location, len(text_of(record.prompt)))
         return cut
 
     def __len__(self) -> int:
@@ -132,20 +139,8 @@ class PromptPool:
 
 def _as_bytes(row: int, value: object) -> bytes:
     """The same from a table, where all is text, as from JSON."""
-    text = value if type(value) in (str, int, float) else _stable(value)
+    text = value if type(value) in (str, int, float) else stable(value)
     return f"{row}\0{text}\0".encode("utf-8", "replace")
-
-
-def _stable(value: object) -> object:
-    """Without what differs from one process or format to the next: addresses, a set's order, and absent fields."""
-    if isinstance(value, Mapping):
-        return sorted((str(key), _stable(item)) for key, item in value.items() if item is not None)
-    if isinstance(value, Set):
-        return sorted(repr(_stable(item)) for item in value)
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple):
-        return [_stable(item) for item in value]
-    return value if isinstance(value, str | bytes | int | float | None) else type(value).__name__
 
 
 def _serialize(messages: list[Message]) -> str:

@@ -1,41 +1,63 @@
 """A source as records: the one way in, for prompts, demonstrations and pairs alike."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.dialogues import text_of
 from lit_rlhf.reading.oasst import is_oasst, prompter_turns
-from lit_rlhf.reading.rows import MAX_RECORD_CHARS, Location, ReadStats, Rows, error_at, too_large
+from lit_rlhf.reading.rows import MAX_RECORD_CHARS, Location, ReadStats, Rows, error_at, listing, too_large
 from lit_rlhf.reading.schemas import Columns, Record, RowParser
-from lit_rlhf.reading.sources import Source, open_source
+from lit_rlhf.reading.sources import Source, as_sources, open_source, stream_of
 from lit_rlhf.types import Message
+
+_WAY_OUT = "name one in `template` to put it in the prompt, or in `ignore` to hear no more of it"
+_UNREAD_BY_PROMPTS = "only rewards get the columns {}: " + _WAY_OUT
+_UNREAD_BY_EXAMPLES = "the columns {} are not read: " + _WAY_OUT
 
 
 class Records:
     """One pass over a source. Rows without a prompt are counted in `stats`, and broken ones raise."""
 
     def __init__(self, source: Source, stage: str, columns: Columns) -> None:
-        own = {name: getattr(source, name) for name in ("prompt_column", "answer_column", "template")}
-        columns = replace(columns, **{name: value for name, value in own.items() if value not in (None, "")})
+        columns = _with_own_settings(source, columns)
         self.stats, self.parser = ReadStats(), RowParser(columns)
         rows, self.dataset = open_source(
             source, stage, self.stats, names=columns.header_names(), by_position=columns.by_position
         )
+        self._note_of_unread = _UNREAD_BY_EXAMPLES if columns.wants_replies else _UNREAD_BY_PROMPTS
         head = list(islice(rows, 1))
         self._rows: Rows = chain(head, rows)
         if head and is_oasst(head[0][1]) and columns.prompt_column is None:
             self._rows, self.dataset = prompter_turns(self._rows, self.stats), None
 
     def __iter__(self) -> Iterator[tuple[Location, Any, Record]]:
+        unread: dict[Hashable, None] = {}
         for location, row in self._rows:
             record = read_row(self.parser, location, row)
+            if record.unread:
+                unread |= {key: None for key in record.unread if key not in unread and row[key] is not None}
             if _has_prompt(record.prompt):
                 yield location, row, record
             else:
                 self.stats.add("dropped for an empty prompt", location)
+        if unread:
+            self.stats.remarks.append(self._note_of_unread.format(listing(unread)))
+
+
+def _with_own_settings(source: Source, columns: Columns) -> Columns:
+    own = {name: getattr(source, name) for name in ("prompt_column", "answer_column", "template")}
+    return replace(columns, **{name: value for name, value in own.items() if value not in (None, "")})
+
+
+def training_stream(data: object, columns: Columns, *, val_share: float) -> Source | None:
+    """None unless the data to train on is a stream."""
+    columns = _with_own_settings(as_sources(data)[0], columns)
+    stream = stream_of(data, names=columns.header_names(), by_position=columns.by_position)
+    require(not (stream and val_share), "A stream cannot be split by `val_share`: give the held-out data apart.")
+    return stream
 
 
 def _has_prompt(prompt: str | list[Message]) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import lru_cache
 from typing import Any
 
@@ -43,6 +43,31 @@ def normalize_name(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
+def ignored_names(ignore: Iterable[str] | None) -> frozenset[str]:
+    return frozenset([ignore] if isinstance(ignore, str) else ignore or ())
+
+
+def without_padding(row: Any, depth: int = 0) -> Any:
+    """Arrow gives a nested object the keys of all the others in its column, as None. A row keeps its own columns."""
+    if type(row) is list and row and not isinstance(row[0], str | int | float):
+        return [without_padding(item, depth + 1) for item in row]
+    if type(row) is dict:
+        return {key: without_padding(item, depth + 1) for key, item in row.items() if item is not None or not depth}
+    return row
+
+
+def stable(value: object) -> object:
+    """Without what differs from one process or format to the next: addresses, a set's order, and absent fields."""
+    if isinstance(value, Mapping):
+        return sorted((str(key), stable(item)) for key, item in value.items() if item is not None)
+    if isinstance(value, Set):
+        return sorted(repr(stable(item)) for item in value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [stable(item) for item in value]
+    return value if isinstance(value, str | bytes | int | float | None) else type(value).__name__
+
+
 class ReadStats:
     """Counts the rows that were skipped, dropped or truncated, by cause, with the location of the first of each."""
 
@@ -50,8 +75,12 @@ class ReadStats:
         self.counts: Counter[str] = Counter()
         self.first: dict[str, Location] = {}
         self.remarks: list[str] = []
+        self._sizes: dict[str, tuple[int, int]] = {}
 
-    def add(self, cause: str, location: Location) -> None:
+    def add(self, cause: str, location: Location, characters: int | None = None) -> None:
+        if characters is not None:
+            least, most = self._sizes.get(cause, (characters, characters))
+            self._sizes[cause] = min(least, characters), max(most, characters)
         self.counts[cause] += 1
         self.first.setdefault(cause, location)
 
@@ -61,5 +90,9 @@ class ReadStats:
         return sum(count for cause, count in self.counts.items() if "dropped" in cause)
 
     def notes(self) -> list[str]:
-        counted = [f"{count:,} {cause} (first: {describe(self.first[cause])})" for cause, count in self.counts.items()]
+        sizes = {cause: f", of {least:,} to {most:,} characters" for cause, (least, most) in self._sizes.items()}
+        counted = [
+            f"{count:,} {cause} (first: {describe(self.first[cause])}){sizes.get(cause, '')}"
+            for cause, count in self.counts.items()
+        ]
         return counted + self.remarks

@@ -1,6 +1,6 @@
 """Which columns hold the prompt, the answer and the replies, inferred from their names."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import combinations
@@ -8,9 +8,19 @@ from typing import Any
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.reading.answers import final_answer
-from lit_rlhf.reading.dialogues import is_transcript, parse_messages, parse_transcript, split_reply
+from lit_rlhf.reading.conversation import Conversation, as_text, is_plain, reply_of
+from lit_rlhf.reading.dialogues import (
+    is_an_episode,
+    is_dialogue,
+    is_transcript,
+    parse_messages,
+    parse_transcript,
+    shared_start,
+    split_reply,
+)
+from lit_rlhf.reading.messages import parse_tools
 from lit_rlhf.reading.rows import listing, normalize_name
-from lit_rlhf.reading.templates import fill, placeholders
+from lit_rlhf.reading.templates import cell_text, column_text, fill, placeholders
 from lit_rlhf.types import Message
 
 # Each in order of preference.
@@ -20,6 +30,8 @@ _PROMPTS = ("prompt", *_DIALOGUES, *_REQUESTS, "chosen", "text", "sentence", "in
 _ANSWERS = ("ground_truth", "final_answer", "answer", "solution", "target")
 _REPLIES = ("completion", "response", "output")
 _LABELS = ("label", "labels", "score")
+_TOOLS = ("tools", "functions")
+_OF_VERL = ("data_source", "ability", "extra_info")
 _SCALARS = (str, int, float)
 
 
@@ -35,10 +47,12 @@ class Record:
     prefill: str = ""
     ground_truth: Any = None
     label: Any = None
-    reply: str | None = None  # a reply to imitate
+    tools: Sequence[dict] = ()
+    reply: list[Message] | None = None  # the turns to imitate, which end with the assistant's
     imitate_history: bool = False  # whether the assistant's earlier turns are worth imitating too
-    pairs: tuple[tuple[str, str], ...] = ()  # (chosen, rejected) replies
+    pairs: tuple[tuple[list[Message], list[Message]], ...] = ()  # (chosen, rejected) replies
     split_key: str | None = None  # rows that share one are never divided between training and validation
+    unread: tuple[Hashable, ...] = ()  # the columns that have no part in any of this
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,8 @@ class Columns:
     template: str | None = None
     labelled: bool = False  # `answer_column` holds a label, and so is no reply
     guard_answer: bool = True  # refuse a template that names the answer
+    wants_replies: bool = False  # for demonstrations and pairs, as opposed to prompts
+    ignore: frozenset[str] = frozenset()  # columns, fields of messages and types of parts
 
     def header_names(self) -> set[str]:
         """Names that mark a table's header."""
@@ -65,7 +81,9 @@ class RowParser:
     """Turns rows into records. The rows of one source need not all have the same columns."""
 
     def __init__(self, settings: Columns) -> None:
-        unnamed = Columns(template=settings.template, guard_answer=False)  # for strings and lists of messages
+        unnamed = Columns(
+            template=settings.template, guard_answer=False, ignore=settings.ignore
+        )  # for strings and lists of messages
         self._schema = lru_cache(maxsize=1000)(partial(_Schema, settings=settings))
         self._bare_schema = lru_cache(partial(_Schema, settings=unnamed))
         fields = set(placeholders(settings.template))
@@ -86,7 +104,8 @@ class _Schema:
     """How to read the rows that have one set of columns."""
 
     def __init__(self, keys: tuple[Hashable, ...], settings: Columns) -> None:
-        self.keys, self.template = keys, settings.template
+        self.keys, self.template, self.ignore = keys, settings.template, settings.ignore
+        self.wants_replies = settings.wants_replies
         self.named: dict[str, list[Any]] = {}
         for key in keys:
             self.named.setdefault(normalize_name(key), []).append(key)
@@ -109,8 +128,23 @@ class _Schema:
         self.context = self._other("input", "context") if kind == "instruction" else None
         self.history = self._other("history") if kind == "instruction" else None
         self.oasst = {"message_id", "messages", "ranked_replies"}.issubset(keys)
+        self.tools = self._other(*(name for name in _TOOLS if name not in (*self.fields, *self.ignore)))
+        self.dialogue = self._other(*_DIALOGUES) if self.wants_replies and kind not in _DIALOGUES else None
         self.kind, self.name = kind, self._name(kind)
         self._check_template(settings.guard_answer)
+        read = [
+            self.prompt,
+            self.answer,
+            self.reply,
+            self.chosen,
+            self.rejected,
+            self.system,
+            self.context,
+            self.history,
+        ]
+        read += [self.reward_model, self.tools, self.dialogue, self.label]
+        known = {*self.fields, *map(normalize_name, self.ignore), *(_OF_VERL if self.name == "verl" else ())}
+        self.unread = () if self.oasst else tuple(k for k in keys if k not in read and normalize_name(k) not in known)
 
     def _first(self, *names: str) -> Any:
         keys = next((self.named[name] for name in names if name in self.named), [None])
@@ -164,16 +198,21 @@ class _Schema:
                 raise UsageError(f"`template` would put the answer, {{{name}}}, in the prompt. {other} {literal}")
 
     def read(self, row: Mapping[str, Any]) -> Record:
-        record = Record(self.name, "", row, is_request=self.kind in _REQUESTS)
+        record = Record(self.name, "", row, is_request=self.kind in _REQUESTS, unread=self.unread)
         if self.reply is not None:
-            record.reply = _reply_text(row[self.reply])
+            record.reply = self._turns(row[self.reply])
         if self.kind == "chosen":
             self._read_dialogue_pair(row, record)
         else:
             if self.prompt is not None:
                 self._read_prompt(row, record)
             if self.chosen is not None and self.rejected is not None:
-                _set_pair(record, _reply_text(row[self.chosen]), _reply_text(row[self.rejected]))
+                _set_pair(record, self._turns(row[self.chosen]), self._turns(row[self.rejected]))
+            if record.reply is None and self.dialogue is not None and is_dialogue(row[self.dialogue]):
+                record.reply = self._turns(row[self.dialogue])
+            self._find_the_prompts_end(record)
+        if self.tools is not None:
+            self._read_tools(row[self.tools], record)
         if self.template is not None:
             self._apply_template(self.template, row, record)
         if self.system is not None and isinstance(row[self.system], str) and "system" not in self.fields:
@@ -189,30 +228,74 @@ class _Schema:
         if value is None or (isinstance(value, str) and not value):
             return
         if isinstance(value, _SCALARS) and self.kind not in _DIALOGUES:
-            record.prompt = _cell(value)
-            if self.context is not None and (context := _cell(row[self.context])).strip():
+            record.prompt = cell_text(value)
+            if self.context is not None and (context := cell_text(row[self.context])).strip():
                 record.prompt += "\n\n" + context
             if self.history is not None and row[self.history]:
                 record.prompt = [*_history(row[self.history]), {"role": "user", "content": record.prompt}]
             return
-        record.prompt, reply = split_reply(parse_messages(value))
+        record.prompt, reply = split_reply(parse_messages(value, self.ignore))
         record.is_request = True
         if self.kind == "prompt":  # a column of prompts holds no answer: as in TRL, the reply goes on from there
-            record.prefill = reply or ""
+            record.prefill = as_text(reply) if reply else ""
         elif reply is not None:
-            record.reply, record.imitate_history = reply, True
+            record.reply, record.imitate_history = [reply], True
 
     def _read_dialogue_pair(self, row: Mapping[str, Any], record: Record) -> None:
         keys = [key for key in (self.chosen, self.rejected) if key is not None]
         if any(isinstance(row[key], str) and not is_transcript(row[key]) and row[key][:1] != "[" for key in keys):
             raise UsageError("without a `prompt` column, `chosen` and `rejected` must be whole dialogues.")
-        sides = [parse_transcript(row[key]) if is_transcript(row[key]) else parse_messages(row[key]) for key in keys]
-        record.prompt, record.reply = split_reply(sides[0])
-        record.is_request = record.imitate_history = True
+        sides = [
+            parse_transcript(row[key]) if is_transcript(row[key]) else parse_messages(row[key], self.ignore)
+            for key in keys
+        ]
+        record.prompt, reply = split_reply(sides[0])
+        record.reply, record.is_request, record.imitate_history = [reply] if reply else None, True, True
         if len(sides) == 2:
             history, rejected = split_reply(sides[1])
-            if history == record.prompt:  # replies to different histories are no pair
-                _set_pair(record, record.reply, rejected)
+            start, rests = shared_start(sides)
+            if history == record.prompt:
+                _set_pair(record, record.reply, [rejected] if rejected else None)
+            # Episodes with tools part at a call. Replies to different words of the user are no pair.
+            elif self.wants_replies and start and all(map(is_an_episode, rests)):
+                record.prompt = start
+                _set_pair(record, *rests)
+
+    def _turns(self, value: object) -> list[Message] | None:
+        """A column's reply, or its whole dialogue."""
+        if isinstance(value, _SCALARS):
+            return reply_of(cell_text(value))
+        given = [value] if isinstance(value, Mapping) else value
+        last = given[-1] if isinstance(given, list | tuple) and given else None
+        if not isinstance(last, Mapping) or not ("role" in last or "from" in last):
+            return None  # any other object is for the rewards
+        before, reply = split_reply(parse_messages(given, self.ignore))
+        return [*before, reply] if reply else None
+
+    def _find_the_prompts_end(self, record: Record) -> None:
+        """Replies that are whole dialogues bring their own prompt: the start that they share."""
+        sides = list(record.pairs[0]) if record.pairs else [record.reply] if record.reply else []
+        if not sides or all(map(is_plain, sides)):
+            return
+        if all(side[0]["role"] != "assistant" for side in sides):
+            start, rests = shared_start(sides)
+            if not start or not all(rest and rest[0]["role"] == "assistant" for rest in rests):
+                record.pairs = ()  # they answer different words
+                start, rests = shared_start(sides[:1])
+            if self.wants_replies or len(start) > 1:
+                record.prompt, record.is_request, record.imitate_history = start, True, True
+            record.reply, record.pairs = rests[0], ((rests[0], rests[1]),) if record.pairs else ()
+        elif self.wants_replies and isinstance(record.prompt, str) and record.prompt:
+            record.prompt, record.is_request = [{"role": "user", "content": record.prompt}], True
+
+    def _read_tools(self, value: object, record: Record) -> None:
+        tools = parse_tools(value)
+        if tools is None:
+            record.unread = (*record.unread, self.tools)
+        elif tools:
+            record.tools, record.is_request = tools, True
+            if self.wants_replies and record.prompt:
+                record.prompt = Conversation.of(record.prompt)
 
     def _apply_template(self, template: str, row: Mapping[str, Any], record: Record) -> None:
         if not self.composed:
@@ -220,7 +303,7 @@ class _Schema:
             return
         prompt = record.prompt
         last = prompt if isinstance(prompt, str) else prompt[-1]["content"] if prompt else ""
-        values = {name: last if name == "prompt" else _cell(row[self._first(name)]) for name in self.fields}
+        values = {name: last if name == "prompt" else column_text(name, row[self._first(name)]) for name in self.fields}
         text = fill(template, values.__getitem__) if any(map(str.strip, values.values())) else ""
         record.prompt = [*prompt[:-1], {"role": "user", "content": text}] if isinstance(prompt, list) else text
         record.template = "{prompt}"
@@ -234,25 +317,11 @@ class _Schema:
         if isinstance(value, str):
             return final_answer(value) or None
         if type(value) in (int, float) and self.answer != "ground_truth":
-            return _cell(value) or None  # one type for a column that mixes numbers and text
+            return cell_text(value) or None  # one type for a column that mixes numbers and text
         return value
 
 
-def _cell(value: object) -> str:
-    return "" if value is None or (isinstance(value, float) and value != value) else str(value)
-
-
-def _reply_text(value: object) -> str | None:
-    if isinstance(value, _SCALARS):
-        return _cell(value)
-    turns = [value] if isinstance(value, Mapping) else value
-    last = turns[-1] if isinstance(turns, list | tuple) and turns else None
-    if isinstance(last, Mapping) and ("role" in last or "from" in last):
-        return split_reply(parse_messages(turns))[1]
-    return None  # any other object is for the rewards
-
-
-def _set_pair(record: Record, chosen: str | None, rejected: str | None) -> None:
+def _set_pair(record: Record, chosen: list[Message] | None, rejected: list[Message] | None) -> None:
     if chosen is not None and rejected is not None:
         record.reply, record.pairs = chosen, ((chosen, rejected),)
 
@@ -262,7 +331,7 @@ def _history(exchanges: object) -> list[Message]:
         raise UsageError("`history` must be a list of [instruction, response] pairs.")
     roles = ("user", "assistant")
     return [
-        {"role": role, "content": _cell(said)} for pair in exchanges for role, said in zip(roles, pair, strict=True)
+        {"role": role, "content": cell_text(said)} for pair in exchanges for role, said in zip(roles, pair, strict=True)
     ]
 
 
@@ -276,6 +345,8 @@ def _add_system(record: Record, system: str) -> None:
 def _read_ranking(row: Mapping[str, Any], record: Record) -> None:
     replies = row["ranked_replies"]
     ranked = [reply for reply in replies if reply["rank"] is not None]
-    record.reply = replies[0]["text"] if replies else None
-    record.pairs = tuple((a["text"], b["text"]) for a, b in combinations(ranked, 2) if a["rank"] < b["rank"])
+    record.reply = reply_of(replies[0]["text"]) if replies else None
+    record.pairs = tuple(
+        (reply_of(a["text"]), reply_of(b["text"])) for a, b in combinations(ranked, 2) if a["rank"] < b["rank"]
+    )
     record.split_key = row["messages"][0]["content"]

@@ -4,9 +4,9 @@ import codecs
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from itertools import chain
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lit_rlhf.errors import UsageError, require, require_number
 from lit_rlhf.reading.files import SUFFIXES, find_files, read_file, suffix_of
-from lit_rlhf.reading.rows import ReadStats, Rows, listing
+from lit_rlhf.reading.rows import ReadStats, Rows, listing, without_padding
+from lit_rlhf.reading.streams import Block, is_stream, rows_of
 
 DEFAULT_SPLITS = {"train": ("train",), "validate": ("validation", "test"), "test": ("test",)}
+_MOST_HELD_OUT_ROWS = 100_000
 _NO_LABELS = ("source", "reward", "completion", "loss")  # these tell nothing, or begin the names of pooled metrics
 
 
@@ -34,6 +36,7 @@ class Source:
         template: Overrides the data module's setting for this source.
         encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
         label: Names its own validation and test metrics, when there are several sources. By default, the file's name.
+        streaming: Read the files or the hub data set as training goes, and not whole at the start.
     """
 
     path: str | Dataset | Path
@@ -46,6 +49,7 @@ class Source:
     template: str = ""
     encoding: str | None = None
     label: str = ""
+    streaming: bool = False
 
     def __post_init__(self) -> None:
         if self.weight is not None:
@@ -57,6 +61,14 @@ class Source:
 
     @property
     def name(self) -> str:
+        if isinstance(self.path, Block):
+            place = self.path.place
+            return (
+                f"the {'first ' * (not place['row'])}{len(self.path)} rows of {self.path.name}"
+                + f" after row {place['row']:,}" * bool(place["row"])
+            )
+        if isinstance(self.path, _FileStream):
+            return self.path.name
         return str(self.path) if isinstance(self.path, str | os.PathLike) else f"the {type(self.path).__name__}"
 
 
@@ -81,6 +93,38 @@ def labels_of(sources: Sequence[Source]) -> list[str]:
     return labels if len(labels) > 1 else [""] * len(labels)
 
 
+def stream_of(data: object, *, names: Collection[str], by_position: bool) -> Source | None:
+    """The source with a stream as its `path`, if `data` is a single one to train on."""
+    source, *others = as_sources(data)
+    if not any(each.streaming or is_stream(each.path) for each in (source, *others)):
+        return None
+    require(
+        not others, "A stream must be the only source to train on. Mix streams with `datasets.interleave_datasets`."
+    )
+    if not isinstance(source.path, str | os.PathLike):
+        return source if is_stream(source.path) else None
+    path = os.path.expanduser(source.path)
+    if files := [] if source.config else _find(path, source.split, DEFAULT_SPLITS["train"]):
+        options: dict[str, Any] = {"encoding": source.encoding, "names": names, "by_position": by_position}
+        return replace(
+            source,
+            path=_FileStream(
+                source.name, lambda: (row for file in files for _, row in read_file(file, ReadStats(), **options))
+            ),
+        )
+    return replace(source, path=_load_dataset(path, source, "train", saved=False))
+
+
+class _FileStream(IterableDataset):
+    """The rows of some files, read anew for each pass."""
+
+    def __init__(self, name: str, rows: Callable[[], Iterator[object]]) -> None:
+        self.name, self._rows = name, rows
+
+    def __iter__(self) -> Iterator[object]:
+        return self._rows()
+
+
 def _lists_sources(data: object) -> bool:
     if not isinstance(data, list | tuple) or not data:
         return False
@@ -99,6 +143,8 @@ def open_source(
 ) -> tuple[Rows, Any | None]:
     """The source's rows, and the dataset that gives them again by index, if there is one."""
     data: Any = source.path
+    if isinstance(data, Block):
+        return (((data.name, "index", index), row) for index, row in enumerate(data, data.place["row"])), None
     if isinstance(data, str | os.PathLike):
         path = os.path.expanduser(data)
         require(path.strip(), "The path of the data is empty.")
@@ -109,10 +155,23 @@ def open_source(
             return chain.from_iterable(read_file(file, stats, **options) for file in files), None
         data = _load_dataset(path, source, stage, saved=saved)
     data = _indexable(data, source, stage)
-    # Hugging Face's datasets iterate in batches, many times faster than by index; torch's need not iterate at all.
-    rows = data if _is_instance(data, "datasets", "Dataset") else map(data.__getitem__, range(len(data)))
+    data = _ArrowRows(data) if _is_instance(data, "datasets", "Dataset") else data
+    rows = data if isinstance(data, _ArrowRows) else map(data.__getitem__, range(len(data)))  # torch's need not iterate
     name = source.name
     return (((name, "index", index), row) for index, row in enumerate(rows)), data
+
+
+class _ArrowRows:
+    """One of Hugging Face's datasets. They iterate in batches, many times faster than by index."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[object]:
+        return map(without_padding, self._dataset)
+
+    def __getitem__(self, index: int) -> object:
+        return without_padding(self._dataset[index])
 
 
 def _find(path: str, split: str | None, default_splits: Sequence[str]) -> list[Path]:
@@ -136,14 +195,16 @@ def _load_dataset(path: str, source: Source, stage: str, *, saved: bool) -> Any:
         if saved:
             return datasets.load_from_disk(path)
         split = source.split or ("train" if stage == "train" else None)
-        return datasets.load_dataset(path, source.config, split=split)
+        return datasets.load_dataset(
+            path, source.config, split=split, **{"streaming": True} if source.streaming else {}
+        )
     except Exception as error:  # the hub client, the network and Arrow share no base class
         kind = "The folder cannot" if os.path.isdir(path) else "There is no such file or folder, and it cannot"
         raise UsageError(f"{path}: {kind} be loaded as a Hugging Face data set: {error}") from error
 
 
 def _indexable(data: Any, source: Source, stage: str) -> Any:
-    if _is_instance(data, "datasets", "DatasetDict"):
+    if _is_instance(data, "datasets", "DatasetDict") or _is_instance(data, "datasets", "IterableDatasetDict"):
         wanted = [source.split] if source.split else DEFAULT_SPLITS[stage]
         split = next((name for name in wanted if name in data), None)
         require(split, f"{source.name} has no split {wanted[0]!r}. Set `Source.split` to one of {listing(data)}.")
@@ -156,11 +217,17 @@ def _indexable(data: Any, source: Source, stage: str) -> Any:
         not isinstance(data, DataLoader),
         "A DataLoader cannot be used, because the data module orders and batches the rows. Pass `loader.dataset`.",
     )
-    streams = isinstance(data, IterableDataset) or _is_instance(data, "datasets", "IterableDataset")
+    if is_stream(data):
+        require(stage != "train", "A stream must be the only source to train on, without `val_share` or a `weight`.")
+        rows = list(islice(rows_of(data), _MOST_HELD_OUT_ROWS + 1))
+        require(
+            len(rows) <= _MOST_HELD_OUT_ROWS, f"A stream to {stage} on may have at most {_MOST_HELD_OUT_ROWS:,} rows."
+        )
+        return rows
     require(
-        hasattr(data, "__len__") and hasattr(data, "__getitem__") and not streams and not isinstance(data, Mapping),
-        f"Rows cannot be read by index from a {type(data).__name__}. Pass a path, a hub id, a map-style dataset, or a "
-        "list of strings or dicts; of a stream, pass `list(itertools.islice(stream, n))`.",
+        hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, Mapping),
+        f"Rows cannot be read by index from a {type(data).__name__}. Pass a path, a hub id, a map-style dataset, an "
+        "`IterableDataset`, or a list of strings or dicts.",
     )
     return data
 

@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 from transformers import PreTrainedTokenizerBase
 
-from lit_rlhf.errors import require
+from lit_rlhf.errors import UsageError, require
+from lit_rlhf.reading.chat import ChatTemplate
+from lit_rlhf.reading.conversation import Conversation, as_text, reply_of
+from lit_rlhf.reading.dialogues import parse_messages
 from lit_rlhf.rewards.messages import Content, content_of, prompt_text
 from lit_rlhf.text import opening_ids
 
@@ -31,6 +34,7 @@ class ClassifierInput:
             "`template` is chat, but the reward model's tokenizer has no chat template. Use pair or a text template.",
         )
         self.tokenizer, self.template, self.max_length = tokenizer, template, max_length
+        self._chat = ChatTemplate(tokenizer)  # type: ignore[arg-type]
         self._opening = opening_ids(tokenizer)
         bare = len(self._encode("", "")["input_ids"])
         require(
@@ -38,22 +42,28 @@ class ClassifierInput:
             f"`max_length` is {max_length}, but the reward model's template alone takes {bare} tokens.",
         )
 
-    def __call__(self, prompt: Content, reply: str) -> Encoding:
+    def __call__(self, prompt: Content, reply: Content) -> Encoding:
         encoding = self._encode(prompt, reply)
         if self._fits(encoding):
             return encoding
         # Text is cut, not ids, so that the template and the special tokens stay whole.
         if not self._fits(self._encode("", reply)):
-            return self._least_cut(len(reply), lambda cut: self._encode("", reply[: len(reply) - cut]))
+            said = prompt_text(reply)
+            return self._least_cut(len(said), lambda cut: self._encode("", said[: len(said) - cut]))
         if self.template != "chat" or isinstance(prompt, str):
             text = prompt_text(prompt)
             return self._least_cut(len(text), lambda cut: self._encode(text[cut:], reply))
         system = [turn for turn in prompt[:1] if turn["role"] == "system"]
         starts = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
         for start in starts:  # whole exchanges go first, because templates insist that roles alternate
-            if self._fits(encoding := self._encode([*system, *prompt[start:]], reply)):
+            if self._fits(
+                encoding := self._encode(Conversation.of(prompt).with_turns([*system, *prompt[start:]]), reply)
+            ):
                 return encoding
         return self(content_of(prompt[starts[-1]]) if starts else "", reply)
+
+    def shows_tools(self, prompt: Conversation) -> bool:
+        return self.template == "chat" and "tools" not in self._chat.losses(prompt.with_turns(prompt[:1]))
 
     def _fits(self, encoding: Encoding) -> bool:
         return self.max_length is None or len(encoding["input_ids"]) <= self.max_length
@@ -61,11 +71,14 @@ class ClassifierInput:
     def _least_cut(self, most: int, encode: Callable[[int], Encoding]) -> Encoding:
         return encode(bisect.bisect_left(range(most), True, key=lambda cut: self._fits(encode(cut))))
 
-    def _encode(self, prompt: Content, reply: str) -> Encoding:
+    def _encode(self, prompt: Content, reply: Content) -> Encoding:
         if self.template == "chat":
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            text = self.tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": reply}], tokenize=False)
-            return self._tokenize(str(text), add_special_tokens=False)
+            asked = Conversation.of(prompt)
+            turns = parse_messages(asked) + (reply_of(reply) if isinstance(reply, str) else list(reply))
+            if any(len(turn) > 2 for turn in turns) and not self._renders_all(asked.with_turns(turns)):
+                turns = [{"role": turn["role"].replace("tool", "user"), "content": as_text(turn)} for turn in turns]
+            return self._tokenize(self._chat.render(asked.with_turns(turns)), add_special_tokens=False)
+        reply = prompt_text(reply)
         if self.template == "pair":
             return self._tokenize(prompt_text(prompt), reply)
         fields = {"{prompt}": prompt_text(prompt), "{response}": reply}
@@ -74,6 +87,15 @@ class ClassifierInput:
         if self._opening and encoding["input_ids"][: 2 * len(self._opening)] == 2 * self._opening:
             return {key: values[len(self._opening) :] for key, values in encoding.items()}  # the template has a BOS too
         return encoding
+
+    def _renders_all(self, turns: Conversation) -> bool:
+        """If not, calls and reasoning reach the model as text, which is how a policy's completion has them."""
+        try:
+            text = self._chat.render(turns)
+            lost = set(self._chat.losses(turns.with_turns(turns[:-1]), turns[-1])) & {"tool_calls", "tool turns"}
+        except UsageError:
+            return False
+        return not lost and turns[-1].get("reasoning_content", "").strip() in text
 
     def _tokenize(self, *texts: str, add_special_tokens: bool = True) -> Encoding:
         # As a batch of one, because a single call takes an empty second text for none.

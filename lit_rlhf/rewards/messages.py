@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lit_rlhf.reading.conversation import transcript
 from lit_rlhf.types import Message
 
 Content = str | Sequence[Message]
@@ -21,8 +22,4 @@ def text_of(completion: Content) -> str:
 
 def prompt_text(prompt: Content) -> str:
     """A dialogue as text for a model with no chat template: all its turns, with the roles named after the first."""
-    if isinstance(prompt, str):
-        return prompt
-    speakers = {"user": "Human", "assistant": "Assistant"}
-    later = (f"{speakers.get(turn['role'], turn['role'].title())}: {content_of(turn)}" for turn in prompt[1:])
-    return "\n\n".join([*map(content_of, prompt[:1]), *later])
+    return prompt if isinstance(prompt, str) else transcript(prompt)

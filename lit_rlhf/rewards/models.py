@@ -181,7 +181,8 @@ def label_index(config: PreTrainedConfig, label: object) -> int:
     wanted = str(label.item() if hasattr(label, "item") else label)
     by_name = [index for index, name in names.items() if name == wanted]
     by_name += [index for index, name in names.items() if name.casefold() == wanted.casefold()]
-    by_index = [index for index in names if str(index) == wanted]
-    found = by_name + by_index if isinstance(label, str) else by_index + by_name
+    place = {"false": "0", "true": "1"}.get(wanted.casefold(), wanted) if len(names) == 2 else wanted
+    by_index = [index for index in names if str(index) == place]
+    found = by_name + by_index if isinstance(label, str) or place != wanted else by_index + by_name
     require(found, f"The classifier has no label {label!r}; its labels are {names}.")
     return found[0]

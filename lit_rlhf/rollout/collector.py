@@ -15,7 +15,6 @@ from torch import nn
 from lit_rlhf.errors import memory_advice, require, require_count
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
 from lit_rlhf.metrics import tied_groups
-from lit_rlhf.models.loading import stop_ids
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.round import Group, Round, TrainerState
@@ -163,7 +162,7 @@ class Collector:
         advice = memory_advice("while sampling: lower `cache_tokens`, or under ZeRO-3 set `lockstep`.")
         with advice, self.context(), lent as model:
             sampler = self._sampler_for(model, reference.fast, prompts, sampling) if reference else self.sampler
-            policy = PolicyView(model, networks.tokenizer, stop_ids(networks.policy.model, networks.tokenizer))
+            policy = PolicyView(model, networks.tokenizer, networks.stop_ids)
             if isinstance(sampler, LocalSampler) and is_sharded(model):
                 idle = partial(sampler.idle_forward, policy, prompts[0].ids[0])
             with self.heartbeat.join(idle):

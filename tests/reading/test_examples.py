@@ -39,8 +39,8 @@ OPENS_THINK = CHAT_TEMPLATE.replace("<assistant>", "<assistant><think>")
             turns(*"abcd"),
             {"chat_template": OPENS_THINK},
             [
-                "<s><user>a</s><assistant><think>[b</s>]",
-                "<s><user>a</s><assistant>b</s><user>c</s><assistant><think>[d</s>]",
+                "<s><user>a</s><assistant><think>[</think>\n\nb</s>]",
+                "<s><user>a</s><assistant>b</s><user>c</s><assistant><think>[</think>\n\nd</s>]",
             ],
         ),
         (

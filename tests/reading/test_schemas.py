@@ -34,7 +34,7 @@ SCHEMAS = [
 
 @pytest.mark.parametrize(("schema", "row", "content", "truth"), SCHEMAS)
 def test_schemas_are_recognised_and_keep_the_answer_out_of_the_prompt(logged, schema, row, content, truth):
-    (prompt,) = read([row])
+    (prompt,) = read([row], ignore=["id"])
     assert prompt.content == content
     assert prompt.columns == (row if truth is None else {**row, "ground_truth": truth})
     assert "SECRET" not in prompt.text
@@ -127,7 +127,11 @@ def test_other_columns_are_named_or_joined_by_a_template():
         ({"question": "a", "answer": "b"}, {"template": r"{question} \boxed{answer}"}, "would put the answer"),
         ({"task": "a"}, {"prompt_column": 0, "answer_column": "task"}, "both the prompt and the answer"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, {}, "message 1 has the role 'narrator'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "other than text"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            {},
+            "a part of type 'image', which is not text",
+        ),
         ({"chosen": "yes", "rejected": "no"}, {}, "must be whole dialogues"),
         ({"path": "a.jsonl", "wieght": 1}, {}, "meant as a `Source`"),
     ],

@@ -95,7 +95,7 @@ def test_a_file_that_changes_after_it_was_read_changes_no_prompt(tmp_path):
     ("prompts", "way_out"),
     [
         (torch.utils.data.DataLoader(["a"]), r"Pass `loader.dataset`"),
-        (itertools.repeat("a"), "islice"),
+        (itertools.repeat("a"), "an `IterableDataset`"),
         ({"prompt": ["a"]}, "list of strings or dicts"),
         ("missing.jsonl", "No data file matches 'missing.jsonl'"),
         ("What is 2 + 2?", "Prompts themselves go in a list"),

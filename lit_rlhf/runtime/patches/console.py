@@ -1,6 +1,7 @@
 """The log filters and warning filters that keep the command's output to what its user can act on."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,19 @@ def quiet_console() -> Iterator[None]:
         warnings.formatwarning = format_warning
         for name in NOISE:
             logging.getLogger(name).removeFilter(_is_not_noise)
+
+
+@contextmanager
+def info_on_stdout() -> Iterator[None]:
+    """What `rank_zero_info` is given becomes the command's own output."""
+    logger, handler = logging.getLogger("lightning.pytorch.utilities.rank_zero"), logging.StreamHandler(sys.stdout)
+    propagated, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagated
 
 
 def ignore_resume_warnings() -> None:

@@ -1,0 +1,114 @@
+"""`lit-rlhf preview`: a config's training data, as the model will get it."""
+
+import itertools
+import os
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from lit_rlhf.algorithms.base import PolicyModule
+from lit_rlhf.algorithms.offline import OfflineModule
+from lit_rlhf.algorithms.reward_modeling import RewardModeling
+from lit_rlhf.algorithms.sampling import SamplingModule
+from lit_rlhf.data.offline import Example, ExampleDataModule
+from lit_rlhf.data.prompt_module import PromptDataModule
+from lit_rlhf.errors import UsageError, require, require_count
+from lit_rlhf.models.loading import hub_options, loading
+from lit_rlhf.models.lora import adapter_base
+from lit_rlhf.runtime.patches.console import info_on_stdout
+from lit_rlhf.text import decode, printable
+
+_MEASURED = 10_000  # prompts are tokenised when they are drawn, so the lengths are those of a sample
+_OPEN, _CLOSE = "⟦", "⟧"
+
+
+def preview(module: object, data: object, rows: int) -> None:
+    require_count("rows", rows)
+    with info_on_stdout():  # the readers' own lines count what was kept, cut and dropped
+        if isinstance(module, SamplingModule) and isinstance(data, PromptDataModule):
+            _without_weights(module)
+            _show_prompts(module, data, rows)
+        elif isinstance(module, OfflineModule) and isinstance(data, ExampleDataModule):
+            _without_weights(module)
+            _show_examples(module, data.first_examples(module), rows)
+        else:
+            raise UsageError(f"{type(module).__name__} does not train on a {type(data).__name__}.")
+
+
+def _without_weights(module: PolicyModule) -> None:
+    """The readers ask the model for its context and vocabulary, which its config gives."""
+    networks = module.networks
+    networks.tokenizer  # noqa: B018 (while the source still names it)
+    if isinstance(networks.source, str | os.PathLike):
+        name = os.fspath(networks.source)
+        with loading("policy", name), torch.device("meta"):
+            options = hub_options(networks.model_kwargs)
+            config = transformers.AutoConfig.from_pretrained(adapter_base(name, options) or name, **options)
+            kind: Any = transformers.AutoModelForCausalLM
+            if isinstance(module, RewardModeling):
+                kind = transformers.AutoModelForSequenceClassification
+                config.num_labels = len(module.labels or module.bin_values or [0])
+            networks.source = kind.from_config(config, trust_remote_code=options["trust_remote_code"])
+    networks.lora = None
+    networks.load_policy()
+
+
+def _show_prompts(module: SamplingModule, data: PromptDataModule, rows: int) -> None:
+    new_tokens = max(module.sampling.max_new_tokens, module.val_sampling.max_new_tokens)
+    data.open(module.tokenizer, room=module.networks.prompt_room(new_tokens))
+    require(data.num_prompts, "There is nothing to train on: set `prompts`.")
+    for number, prompt in enumerate(data.first_prompts(rows), 1):
+        text = decode(module.tokenizer, prompt.ids, keep_special=True)
+        print(
+            f"\nPrompt {number}, {len(prompt.ids):,} tokens:\n{_shown(text)}{_OPEN}the model writes from here{_CLOSE}"
+        )
+        if (answer := prompt.columns.get("ground_truth")) is not None:
+            print(f"ground_truth: {printable(str(answer))}")
+    sample, _ = data.take(min(data.num_prompts, _MEASURED), cursor=0, seed=0)
+    print(f"\nTokens in {len(sample):,} prompts that were kept: {_spread([len(prompt.ids) for prompt in sample])}.")
+
+
+def _show_examples(module: OfflineModule, examples: Sequence[Example], rows: int) -> None:
+    scores = isinstance(module, RewardModeling)
+    print("\nThe model scores each whole text." if scores else f"\nTrained text stands in {_OPEN} {_CLOSE}.")
+    for number, example in enumerate(examples[:rows], 1):
+        sequences = list(_sequences(example))
+        for name, (ids, mask) in zip(
+            ["", ""] if len(sequences) == 1 else [", chosen", ", rejected"], sequences, strict=False
+        ):
+            label = f", label {example.fields['labels'][0]}" if "labels" in example.fields else ""
+            print(f"\nExample {number}{name}{label}, {len(ids):,} tokens:")
+            print(_shown(_marked(module, ids, [flag and not scores for flag in mask])))
+    masks = [mask for example in examples for _, mask in _sequences(example)]
+    print(f"\nTokens in the {len(masks):,} texts that were kept: {_spread([len(mask) for mask in masks])}.")
+    if not scores:
+        print(f"Trained tokens: {_spread([sum(mask) for mask in masks])}.")
+
+
+def _sequences(example: Example) -> Iterator[tuple[list[int], list[bool]]]:
+    flags = iter(example.fields.get("mask") or itertools.repeat(True))
+    for prompt, completions in zip(example.prompts, example.completions, strict=True):
+        for ids in completions:
+            yield prompt + ids, [False] * len(prompt) + list(itertools.islice(flags, len(ids)))
+
+
+def _marked(module: OfflineModule, ids: list[int], mask: list[bool]) -> str:
+    """Each run is decoded after all before it, since alone it may lose its opening space."""
+    pieces, end, before = [], 0, ""
+    for trained, run in itertools.groupby(mask):
+        end += len(list(run))
+        text = decode(module.tokenizer, ids[:end], keep_special=True)
+        pieces.append(f"{_OPEN}{text[len(before) :]}{_CLOSE}" if trained else text[len(before) :])
+        before = text
+    return "".join(pieces)
+
+
+def _shown(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def _spread(lengths: list[int]) -> str:
+    return f"{min(lengths):,} to {max(lengths):,}, median {statistics.median_low(lengths):,}, {sum(lengths):,} in all"

@@ -1,0 +1,63 @@
+"""The one form that every schema is read into, and that every stage renders from."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from lit_rlhf.types import Message
+
+
+class Conversation(list[Message]):
+    """Turns in OpenAI's form, and the tools on offer. It is a list, because rewards get it as their `prompts`.
+
+    Every turn has a `role`, and its text as `content`. Where they apply, it also has:
+
+    - `reasoning_content`: what the assistant thought before it answered.
+    - `tool_calls`: each a `function` with a `name` and, as a dict, its `arguments`.
+    - `tool_call_id` and `name`: in a tool's turn, the call that it answers.
+    - `weight`: 0 for an assistant's turn that is read and not trained.
+
+    Attributes:
+        tools: The JSON schema of each, under `function`.
+    """
+
+    def __init__(self, turns: Iterable[Message] = (), tools: Sequence[dict] = ()) -> None:
+        super().__init__(turns)
+        self.tools = list(tools)
+
+    @classmethod
+    def of(cls, prompt: str | Sequence[Message], tools: Sequence[dict] = ()) -> "Conversation":
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return cls(turns, tools or getattr(prompt, "tools", ()))
+
+    def with_turns(self, turns: Iterable[Message]) -> "Conversation":
+        return Conversation(turns, self.tools)
+
+
+def reply_of(text: str) -> list[Message]:
+    return [{"role": "assistant", "content": text}]
+
+
+def is_trained(turn: Message) -> bool:
+    says = turn["content"].strip() or "tool_calls" in turn
+    return bool(turn["role"] == "assistant" and says and turn.get("weight", 1))
+
+
+def is_plain(turns: Sequence[Message]) -> bool:
+    """Whether this is one turn of text alone."""
+    return len(turns) == 1 and not turns[0].keys() & {"tool_calls", "reasoning_content"}
+
+
+def as_text(turn: Message) -> str:
+    """For a model that has no chat template: reasoning and calls stand in the tags that most models use."""
+    content = turn.get("content") or ""
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.get("tool_calls") or ()]
+    text = "\n".join([*[text] * bool(text or not calls), *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)])
+    return f"<think>\n{turn['reasoning_content']}\n</think>\n\n{text}" if turn.get("reasoning_content") else text
+
+
+def transcript(turns: Sequence[Message]) -> str:
+    """Several turns as text, with the roles named after the first."""
+    speakers = {"user": "Human", "assistant": "Assistant"}
+    later = (f"{speakers.get(turn['role'], turn['role'].title())}: {as_text(turn)}" for turn in turns[1:])
+    return "\n\n".join([*map(as_text, turns[:1]), *later])

@@ -1,0 +1,137 @@
+"""One message, as OpenAI, Anthropic, ShareGPT, TRL or LLaMA-Factory write it, to the turns of a `Conversation`."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from lit_rlhf.errors import UsageError, require
+from lit_rlhf.reading.rows import listing
+from lit_rlhf.types import Message
+
+ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    "system": "system",
+    "developer": "developer",
+}
+REASONING = ("reasoning_content", "reasoning", "thinking")
+_OPENING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+
+
+def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message]:
+    """One turn, but for a user's message that holds the results of tools. Errors continue "message 3 ..."."""
+    if not isinstance(message, Mapping):
+        raise UsageError(f"is {str(message)[:40]!r}, not an object with `role` and `content`.")
+    speaker, said = ("role", "content") if "role" in message else ("from", "value")
+    name, content = str(message.get(speaker)).strip().lower(), message.get(said)
+    if len(message) == 2 and type(content) is str and name in ROLES and name != "function_call":
+        return [{"role": ROLES[name], "content": content}]
+    fields = {key: value for key, value in message.items() if value is not None and key not in (speaker, said)}
+    if speaker not in message or (
+        content is None and not any(map(fields.get, ("tool_calls", "function_call", *REASONING)))
+    ):
+        given = listing(key for key in message if message[key] is not None)
+        raise UsageError(f"needs `role` and `content`, or `from` and `value`; it has only {given}.")
+    require(name in ROLES, f"has the role {message[speaker]!r}; use system, user, assistant or tool.")
+    thoughts = [fields.pop(key) for key in REASONING if isinstance(fields.get(key), str)][:1]
+    calls = [*_calls(fields.pop("tool_calls", ())), *_calls(fields.pop("function_call", ()))]
+    texts, results = [], []
+    for kind, part in _parts(content, is_call=name == "function_call"):
+        if kind in ("text", "input_text", "output_text"):
+            texts.append(_text(part))
+        elif kind in REASONING:
+            thoughts.append(_text(part))
+        elif kind in ("tool_call", "tool_use", "function_call"):
+            calls += _calls(part.get("value", part))
+        elif kind == "tool_result":
+            result = {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
+            results += parse_message(result, ignore)
+        else:
+            require(
+                kind in ignore,
+                f"holds a part of type {kind!r}, which is not text. To leave it out, add it to `ignore`.",
+            )
+    if "loss_weight" in fields:
+        fields["weight"] = fields.pop("loss_weight")
+    turn = {"role": ROLES[name], "content": "".join(texts), **{k: v for k, v in fields.items() if k not in ignore}}
+    if "weight" in turn:
+        turn["weight"] = _weight(turn["weight"])
+    if "".join(thoughts).strip() and not any(key in ignore for key in REASONING):
+        turn["reasoning_content"] = "\n".join(thoughts)
+    if calls and "tool_calls" not in ignore:
+        turn["tool_calls"] = calls
+    return results if results and not texts else [*results, turn]
+
+
+def _parts(content: object, *, is_call: bool) -> list[tuple[object, Mapping]]:
+    if is_call:  # LLaMA-Factory lets reasoning stand before the JSON
+        thought = _OPENING_THOUGHT.match(content) if isinstance(content, str) else None
+        call = thought.string[thought.end() :] if thought else content
+        return [
+            *[("reasoning", {"text": each[1].strip()}) for each in [thought] if each],
+            ("tool_call", {"value": call}),
+        ]
+    if content is None or isinstance(content, str | int | float):
+        return [] if content is None else [("text", {"text": str(content)})]
+    if isinstance(content, Mapping) and "type" not in content:  # a tool's result, as the object that it returned
+        return [("text", {"text": json.dumps(content, ensure_ascii=False, default=str)})]
+    parts: Any = [content] if isinstance(content, Mapping) else content
+    is_parts = isinstance(parts, list | tuple) and all(isinstance(part, Mapping) for part in parts)
+    require(is_parts, "holds something other than text.")
+    return [(part.get("type") or "text", {k: v for k, v in part.items() if v is not None}) for part in parts]
+
+
+def _text(part: Mapping) -> str:
+    text = next((part[key] for key in ("text", "value", *REASONING) if key in part), None)
+    require(isinstance(text, str), "holds something other than text.")
+    return str(text)
+
+
+def _weight(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise UsageError(f"has the `weight` {value!r}; use 0 for a turn that is not trained, or else 1.") from None
+
+
+def _calls(given: object) -> list[dict]:
+    calls = []
+    for call in _listed(given, "has a tool call that"):
+        function = (call.get("function") or call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise UsageError(f"has a tool call without a `name`: {str(call)[:60]}.")
+        arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+        arguments = _parsed(arguments, f"calls {function['name']!r} with `arguments` that")
+        require(isinstance(arguments, Mapping), f"calls {function['name']!r} with `arguments` that are no object.")
+        named = {"id": call["id"]} if call.get("id") else {}
+        calls.append({**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
+    return calls
+
+
+def parse_tools(given: object) -> list[dict] | None:
+    """The schemas in a `tools` column. None if it holds something else, which is then a column like any other."""
+    try:
+        tools = _listed(given, "")
+    except UsageError:
+        return None
+    functions = [tool.get("function") or tool if isinstance(tool, Mapping) else {} for tool in tools]
+    if not all(isinstance(function, Mapping) and "name" in function for function in functions):
+        return None
+    renamed = [{"parameters" if k == "input_schema" else k: v for k, v in f.items() if k != "type"} for f in functions]
+    return [{"type": "function", "function": function} for function in renamed]
+
+
+def _listed(given: object, subject: str) -> list:
+    given = _parsed(given, subject) if not isinstance(given, str) or given.strip() else None
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+def _parsed(value: object, subject: str) -> Any:
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise UsageError(f"{subject} cannot be read as JSON: {value[:60]!r}.") from None

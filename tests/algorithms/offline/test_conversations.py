@@ -1,0 +1,96 @@
+"""Each stage trains on conversations with tools, and a base model learns where its turn ends."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lit_rlhf import DPO, SFT, Episode, ExampleDataModule, RewardModeling
+from lit_rlhf.checkpoints.export import export_checkpoint
+from lit_rlhf.reading.chat import template_text
+from tests.algorithms.offline.common import classifier, train
+from tests.reading.common import turns
+from tests.reading.test_conversations import CALLS, EPISODE, TOKENIZER, TOOLS, WRITTEN
+from tests.runs import fit, make_data, make_module, make_trainer
+from tests.tiny import make_model, make_tokenizer, save_model
+
+END = TOKENIZER.convert_tokens_to_ids("<|im_end|>")
+SIZES = {"vocab_size": len(TOKENIZER), "max_position_embeddings": 1024}
+
+
+def test_a_base_models_export_keeps_the_template_and_stops_at_its_end_of_turn(tmp_path):
+    base = save_model(tmp_path / "base", tokenizer=TOKENIZER, num_hidden_layers=1)
+    module = SFT(base, lr=2e-2, seed=0)
+    trainer = train(module, ExampleDataModule([turns("q", "yes")], chat_template="chatml_tools"), max_epochs=40)
+    assert module.generate(["q"], sampling={"temperature": 0, "max_new_tokens": 20}) == ["yes"]
+    module.export(tmp_path / "live")
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    export_checkpoint(tmp_path / "last.ckpt", tmp_path / "saved")
+    for folder in (tmp_path / "live", tmp_path / "saved"):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        asked = tokenizer.apply_chat_template(turns("q"), add_generation_prompt=True, return_tensors="pt")
+        ids = AutoModelForCausalLM.from_pretrained(folder).generate(**asked, max_new_tokens=20)
+        assert tokenizer.decode(ids[0, asked["input_ids"].shape[1] :]) == "yes<|im_end|>"
+        assert tokenizer.chat_template == template_text("chatml_tools")
+
+
+@pytest.mark.parametrize(("template", "stops"), [("chatml_tools", {0, END}), ("", {0})])
+def test_grpo_stops_at_the_end_of_turn_of_the_template_in_use(template, stops):
+    class Sampler:
+        def sample(self, policy, requests, sampling):
+            self.stop_ids = policy.stop_ids
+            return [Episode(ids=[0]) for request in requests for _ in request.seeds]
+
+    sampler = Sampler()
+    fit(
+        make_module(policy=make_model(**SIZES, eos_token_id=0), tokenizer=TOKENIZER, sampler=sampler),
+        make_data(chat_template=template),
+    )
+    assert sampler.stop_ids == stops
+
+
+def test_dpo_counts_the_assistants_tokens_of_an_episode_alone():
+    policy, reference = make_model(**SIZES), make_model(**SIZES, seed=1)
+    rows = [
+        {"chosen": EPISODE, "rejected": turns("q", "No.")},
+        {"chosen": turns("q", "a"), "rejected": turns("q", "b")},
+    ]
+    asked = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+    result = f"{WRITTEN}<|im_end|>\n" + asked.replace("q", "<tool_response>\n2\n</tool_response>")
+
+    @torch.no_grad()
+    def log_ratio(context, reply):
+        ids, count = torch.tensor([TOKENIZER.encode(f"{context}{reply}<|im_end|>")]), len(TOKENIZER.encode(reply)) + 1
+        each = [
+            model.eval()(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+            for model in (policy, reference)
+        ]
+        return float((each[0] - each[1])[-count:].sum())
+
+    expected = (log_ratio(asked, WRITTEN) + log_ratio(asked + result, "Two.") + log_ratio(asked, "a")) / 2
+    module = DPO(policy, reference=reference, tokenizer=TOKENIZER, beta=1.0)
+    data = ExampleDataModule(val_examples=rows, chat_template="chatml_tools")
+    assert make_trainer().validate(module, data, verbose=False)[0]["val/reward/chosen"] == pytest.approx(
+        expected, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("template", ["own tools", "no tools", "{prompt}|{response}"])
+def test_a_reward_model_reads_a_call_in_any_template(template):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = template_text("chatml_tools") if template == "own tools" else tokenizer.chat_template
+    module = RewardModeling(
+        classifier(max_position_embeddings=1024),
+        tokenizer=tokenizer,
+        template="chat" if "tools" in template else template,
+    )
+    row = {"prompt": turns("q"), "chosen": [CALLS], "rejected": EPISODE[3:], "tools": TOOLS}
+    (example,) = ExampleDataModule([row]).first_examples(module)
+    chosen = tokenizer.decode(example.prompts[0] + example.completions[0][0])
+    assert WRITTEN in chosen and ("Adds." in chosen) == (template == "own tools")
+
+
+@pytest.mark.parametrize("labels", [(False, True), ("false", "TRUE")])
+def test_boolean_labels_are_the_first_and_second_class(labels):
+    module = RewardModeling(classifier(2), tokenizer=make_tokenizer(), labels=["no", "yes"])
+    examples = ExampleDataModule([{"text": "a", "label": label} for label in labels]).first_examples(module)
+    assert [example.fields["labels"] for example in examples] == [[0], [1]]

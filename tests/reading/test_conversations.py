@@ -1,0 +1,233 @@
+"""Tool calls, reasoning and masked turns are read as they were written, in whichever schema."""
+
+import json
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from lit_rlhf import UsageError
+from lit_rlhf.reading.examples import ExampleReader
+from tests.reading.common import opened, read, turns
+from tests.tiny import make_tokenizer
+
+TOKENIZER = make_tokenizer()
+TOKENIZER.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+SCHEMA = {
+    "name": "add",
+    "description": "Adds.",
+    "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}},
+}
+TOOLS = [{"type": "function", "function": SCHEMA}]
+CALL = {"name": "add", "arguments": {"a": 1}}
+WRITTEN = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+CALLS = {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": CALL}]}
+EPISODE = [*turns("q"), CALLS, {"role": "tool", "content": "2"}, {"role": "assistant", "content": "Two."}]
+
+
+def reader(**options):
+    said = []
+    return ExampleReader(TOKENIZER, **{"chat_template": "chatml_tools", "report": said.append, **options}), said
+
+
+def trained(ids, mask):
+    return TOKENIZER.decode([token for token, flag in zip(ids, mask, strict=True) if flag])
+
+
+def parts(role, *content):
+    return {"role": role, "content": [{"type": kind, "value": value} for kind, value in content]}
+
+
+WAYS = {
+    "trl": {"messages": [EPISODE[0], CALLS | {"thinking": "Hm."}, *EPISODE[2:]], "tools": TOOLS},
+    "trl, in two columns": {
+        "prompt": EPISODE[:1],
+        "completion": [CALLS | {"thinking": "Hm."}, *EPISODE[2:]],
+        "tools": json.dumps(TOOLS),
+    },
+    "openai": {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "q"}]},
+            {
+                "role": "assistant",
+                "reasoning_content": "Hm.",
+                "tool_calls": [{"id": "c1", "type": "function", "function": CALL | {"arguments": '{"a":1}'}}],
+            },
+            {"role": "tool", "tool_call_id": "c1", "content": "2"},
+            EPISODE[3] | {"weight": 1},
+        ],
+        "tools": TOOLS,
+    },
+    "older openai": {
+        "messages": [
+            EPISODE[0],
+            {"role": "assistant", "content": "<think>Hm.</think>", "function_call": CALL},
+            {"role": "function", "name": "add", "content": "2"},
+            EPISODE[3],
+        ],
+        "functions": [SCHEMA],
+    },
+    "sharegpt": {
+        "conversations": [
+            {"from": name, "value": value}
+            for name, value in [
+                ("human", "q"),
+                ("function_call", "<think>Hm.</think>" + json.dumps(CALL)),
+                ("observation", "2"),
+                ("gpt", "Two."),
+            ]
+        ],
+        "tools": json.dumps([SCHEMA]),
+    },
+    "llama-factory": {
+        "messages": [
+            parts("user", ("text", "q")) | {"loss_weight": 0.0},
+            parts("assistant", ("reasoning", "Hm."), ("tool_call", json.dumps(CALL))) | {"loss_weight": 1.0},
+            parts("tool", ("text", "2")) | {"loss_weight": 0.0},
+            parts("assistant", ("text", "Two.")),
+        ],
+        "tools": json.dumps(TOOLS),
+    },
+    "anthropic": {
+        "messages": [
+            EPISODE[0],
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "Hm."},
+                    {"type": "tool_use", "id": "c1", "name": "add", "input": {"a": 1}},
+                ],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "2"}]},
+            EPISODE[3],
+        ],
+        "tools": [{"name": "add", "description": "Adds.", "input_schema": SCHEMA["parameters"]}],
+    },
+    "beside its prompt": {
+        "prompt": "q",
+        "messages": [EPISODE[0], CALLS | {"reasoning": "Hm."}, *EPISODE[2:]],
+        "tools": TOOLS,
+    },
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_of_writing_a_conversation_gives_the_same_ids_and_mask(way):
+    examples, said = reader()
+    (found,) = examples.demonstrations([WAYS[way]])
+    assert TOKENIZER.decode(found.ids) == (
+        f"<|im_start|>system\nYou can call these tools:\n<tools>\n{json.dumps(TOOLS[0])}\n</tools>\n"
+        "To call one, write:\n"
+        '<tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call><|im_end|>\n<|im_start|>user\nq<|im_end|>\n'
+        f"<|im_start|>assistant\n<think>\nHm.\n</think>\n\n{WRITTEN}<|im_end|>\n"
+        "<|im_start|>user\n<tool_response>\n2\n</tool_response><|im_end|>\n<|im_start|>assistant\nTwo.<|im_end|>"
+    )
+    assert trained(found.ids, found.mask) == f"<think>\nHm.\n</think>\n\n{WRITTEN}<|im_end|>Two.<|im_end|>"
+    assert ";" not in said[0]
+
+
+@pytest.mark.parametrize("key", ["weight", "loss_weight"])
+@pytest.mark.parametrize(("masked", "expected"), [(1, "d<|im_end|>"), (3, "b<|im_end|>")])
+def test_a_turn_of_weight_0_is_only_read(key, masked, expected):
+    dialogue = turns(*"abcd")
+    dialogue[masked][key] = 0
+    (found,) = reader()[0].demonstrations([dialogue])
+    assert trained(found.ids, found.mask) == expected and "assistant\nb" in TOKENIZER.decode(found.ids)
+
+
+def test_a_completion_of_several_turns_is_read_whole():
+    (found,) = reader()[0].demonstrations([{"prompt": turns(*"abc"), "completion": turns(*"cdef")[1:]}])
+    assert trained(found.ids, found.mask) == "d<|im_end|>f<|im_end|>" and "user\ne" in TOKENIZER.decode(found.ids)
+
+
+def test_a_pair_may_be_a_call_or_a_whole_episode():
+    rows = [
+        {"prompt": turns("q"), "chosen": [CALLS], "rejected": EPISODE[3:]},
+        {"chosen": EPISODE, "rejected": turns("q", "No.")},
+    ]
+    call, episode = reader()[0].pairs(rows)
+    assert TOKENIZER.decode(call.chosen_ids) == f"{WRITTEN}<|im_end|>" and call.masks is None
+    assert episode.prompt_ids == call.prompt_ids and "<tool_response>" in TOKENIZER.decode(episode.chosen_ids)
+    assert trained(episode.chosen_ids, episode.masks[0]) == f"{WRITTEN}<|im_end|>Two.<|im_end|>"
+
+
+def test_whole_dialogues_beside_a_prompt_bring_their_shared_start():
+    row = {"prompt": "c", "chosen": turns(*"abcd"), "rejected": turns(*"abce")}
+    (pair,) = reader(chat_template="")[0].pairs([row])
+    assert TOKENIZER.decode(pair.prompt_ids) == "<s><user>a</s><assistant>b</s><user>c</s><assistant>"
+    assert (pair.chosen, pair.rejected, read([row])[0].ids) == ("d", "e", pair.prompt_ids)
+
+
+def test_a_prompt_has_its_tools_and_earlier_calls():
+    options = {"tokenizer": TOKENIZER, "chat_template": "chatml_tools"}
+    asked, midway = read([{"prompt": "q", "tools": TOOLS}, {"messages": EPISODE, "tools": TOOLS}], **options)
+    assert json.dumps(TOOLS[0]) in asked.text and asked.content == "q"
+    assert midway.text.startswith(asked.text + WRITTEN) and midway.content.tools == TOOLS
+
+
+@pytest.mark.parametrize("kind", ["parquet", "dataset"])
+def test_arrows_padding_does_not_reach_a_call_or_the_ground_truth(tmp_path, kind):
+    def row(arguments):
+        call = CALLS | {"tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}
+        return {"messages": [EPISODE[0], call], "ground_truth": arguments, "note": None}
+
+    rows = [row({"a": 1}), row({"b": "x"})]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    data = tmp_path / "a.parquet" if kind == "parquet" else datasets.Dataset(pyarrow.Table.from_pylist(rows))
+    assert reader()[0].demonstrations(data) == reader()[0].demonstrations(rows)
+    assert [(each.columns["ground_truth"], each.columns["note"]) for each in read(data)] == [
+        ({"a": 1}, None),
+        ({"b": "x"}, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        ({"question": "q", "answer": "a", "choices": ["a", "b"]}, "choices"),
+        ({"Question": "q", "answer": "a", "Body": "b"}, "Body"),
+        ({"prompt": "q", "completion": "a", "images": ["a.png"]}, "images"),
+        ({"messages": turns("q", "a"), "tools": TOOLS}, "tools"),
+        ({"messages": turns("q", "a"), "tools": ["a hammer"]}, "tools"),
+        ({"messages": [{"role": "user", "content": "q", "name": "Al"}, *turns("q", "a")[1:]]}, "name"),
+        ({"messages": [*turns("q"), {"role": "assistant", "content": "a", "reasoning_content": "Hm."}]}, "reasoning"),
+    ],
+)
+def test_what_the_model_will_not_see_is_named_once_unless_it_is_ignored(row, name, logged):
+    for ignore in ([], [name]):
+        examples, said = reader(chat_template="", ignore=ignore)
+        examples.demonstrations([row] * 3)
+        opened([row] * 3, ignore=ignore)
+        for line in [said[0], *[logged[-1]] * (name != "reasoning")]:
+            assert line.count(f"{name}'") == line.count("`ignore`") == (not ignore)
+
+
+def test_a_call_without_a_place_and_an_image_are_refused_unless_they_are_ignored():
+    image = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "q"}]}, EPISODE[3]]
+    for dialogue, name, message in (
+        (EPISODE, "tool_calls", "set `chat_template` to chatml_tools"),
+        (image, "image", "type 'image'"),
+    ):
+        with pytest.raises(UsageError, match=f"{message}.*`ignore`"):
+            reader(chat_template="")[0].demonstrations([dialogue])
+        (found,) = reader(chat_template="", ignore=[name])[0].demonstrations([dialogue])
+        assert trained(found.ids, found.mask) == "Two.</s>"
+
+
+@pytest.mark.parametrize(
+    "choices", [["x", "y"], ["A. x", "B. y"], {"text": ["x", "y"], "label": ["A", "B"]}, {"A": "x", "B": "y"}]
+)
+def test_a_template_shows_choices_as_lettered_lines(choices):
+    assert read([{"question": "q", "choices": choices}], template="{prompt}\n{choices}")[0].text == "q\nA. x\nB. y"
+
+
+def test_an_earlier_turn_that_is_too_long_with_its_reasoning_is_not_let_through():
+    last_only = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.reasoning_content if loop.last }}{{ m.content }}</s>{% endfor %}"
+    )
+    template = last_only + "{{ '<assistant>' if add_generation_prompt }}"
+    dialogue = turns(*"abcd")
+    dialogue[1]["reasoning_content"] = "long " * 30
+    with pytest.raises(UsageError, match="`max_tokens` allows 60"):
+        reader(chat_template=template, max_tokens=60)[0].demonstrations([dialogue])
