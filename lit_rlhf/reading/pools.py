@@ -86,7 +86,7 @@ class PromptPool:
                 self.columns["ground_truth"] = None
             prompt = record.prompt if isinstance(record.prompt, str) else _serialize(record.prompt)
             # Other objects may print their address, which differs from one process to the next.
-            answer = record.ground_truth if isinstance(record.ground_truth, (str, int, float)) else None
+            answer = record.answer_key if isinstance(record.answer_key, (str, int, float)) else None
             digest.update(f"{prompt}\0{record.template}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))
             for name, value in record.columns.items() if stage == "train" else ():
                 if value is not None:

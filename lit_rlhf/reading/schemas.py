@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.reading.answers import final_answer
+from lit_rlhf.reading.answers import answer_key, final_answer
 from lit_rlhf.reading.conversation import Conversation, as_text, is_plain, reply_of
 from lit_rlhf.reading.dialogues import (
     is_an_episode,
@@ -46,6 +46,7 @@ class Record:
     is_request: bool = False  # put to an assistant, as opposed to a text to continue
     prefill: str = ""
     ground_truth: Any = None
+    answer_key: Any = None  # stands for it in the digest of the prompts
     label: Any = None
     tools: Sequence[dict] = ()
     reply: list[Message] | None = None  # the turns to imitate, which end with the assistant's
@@ -220,6 +221,9 @@ class _Schema:
         if self.oasst:
             _read_ranking(row, record)
         record.ground_truth = self._ground_truth(row)
+        is_list = isinstance(record.ground_truth, str) and ", " in record.ground_truth and self.answer is not None
+        is_extracted = is_list and final_answer(str(row[self.answer])) == record.ground_truth
+        record.answer_key = answer_key(row[self.answer]) if is_extracted else record.ground_truth
         record.label = None if self.label is None else row[self.label]
         return record
 

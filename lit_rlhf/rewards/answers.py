@@ -5,15 +5,19 @@ math-verify's own search picks one candidate, so it takes "41 or 42" for 42, and
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from decimal import Decimal
+
+from lit_rlhf.reading.answers import Span, boxes, last_boxes
 
 _NUMBER = r"(?:\d{1,3}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?|\.\d+"
 _SIGNED = rf"-?(?:\\?[$€£])?-?(?:{_NUMBER})"
-_TERM = rf"{_SIGNED}(?: ?\\?%)?"
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE = rf"(?:\s|\\[, ]|\\text\s*\{{)*({'|'.join(_SCALES)})\b"
+_TERM = rf"{_SIGNED}(?: ?\\?%| (?:{'|'.join(_SCALES)})\b)?"
 _GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>[\s\S]{1,500}?)\\\]|\\\((?P<c>.{1,500}?)\\\)"
+    r"|\$ ?(?P<e>\\[a-z][^$\n]*?) ?\$(?!\d)"
     r"|(?<![\\\d])\$(?P<d>[^\s$](?:[^$\n]*[^\s$\\=])?)\$(?!\d)"  # "$5 and $6" are prices, not maths
     rf"|-?\d*(?:\\(?:[dt]?frac|sqrt|pi)\b(?:{_GROUP})*)+"
     rf"|(?<![\w.])(?:(?<!\))|(?!-)){_TERM}(?: *(?:[-+*/^×÷]|x(?= )|\\times|\\cdot) *{_TERM})*"
@@ -31,15 +35,12 @@ _LIST = re.compile(r" *[,;|]? *(?:and|to)? *")
 _RETRACTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correction|oops)\b", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class _Value:
-    start: int
-    end: int
-    text: str
-
-
 def plain_number(text: str) -> Decimal | None:
     """The value of a text that is one decimal number, perhaps with a currency sign and thousands separators."""
+    if (scaled := re.fullmatch(rf"(.{{1,40}}?){_SCALE}[a-z\s}}.]*", text)) and (
+        digits := plain_number(scaled[1])
+    ) is not None:
+        return digits.scaleb(_SCALES[scaled[2]])
     if not re.fullmatch(rf"\s*\+?{_SIGNED}\.?\s*", text) or text.count("-") - text.lower().count("e-") > 1:
         return None
     return Decimal(re.sub(r"[^-+\d.eE]", "", text).rstrip("."))
@@ -57,7 +58,7 @@ def final_answers(text: str, *, marked_only: bool, numeric: bool) -> list[str]:
 
     `numeric` says that a number is expected, so that words around it can be dropped.
     """
-    text = text.rpartition("</think>")[2].replace("−", "-")
+    text = text.replace("−", "-")
     found = _unretracted(text, sorted(_marked(text, numeric), key=lambda claim: claim[0]))
     if found or marked_only:
         return found
@@ -66,6 +67,9 @@ def final_answers(text: str, *, marked_only: bool, numeric: bool) -> list[str]:
 
 def reference_answer(text: str) -> str:
     """A ground truth, which may be a whole solution or be wrapped in a box or in dollars."""
+    text = text.rpartition("</think>")[2]
+    if len(listed := last_boxes(text)) > 1:
+        return ", ".join(listed)
     found = final_answers(text, marked_only=not _PHRASE.search(text), numeric=False)
     return found[-1] if found else _without_markup(text.replace("−", "-"))
 
@@ -82,32 +86,19 @@ def _unretracted(text: str, claims: list[tuple[int, list[str]]]) -> list[str]:
 
 
 def _marked(text: str, numeric: bool) -> Iterator[tuple[int, list[str]]]:
-    for box in _boxes(text):
+    for box in boxes(text):
         yield box.start, [box.text, *_beside_mark(text, box)]
     for tag in re.finditer(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL):
-        if not any(_boxes(tag[1])):
-            yield tag.start(), _unmarked(tag[1], numeric) + _beside_mark(text, _Value(*tag.span(), ""))
+        if not any(boxes(tag[1])):
+            yield tag.start(), _unmarked(tag[1], numeric) + _beside_mark(text, Span(*tag.span(), ""))
     for line in re.finditer(r"(?<!#)####(?!#)\s*(.+)", text):
         # "#### Step 1" and "#### 2. Add them" are Markdown headings.
         heading = re.match(r"\d+[.)] +\W*[A-Za-z]|\W*[A-Za-z]{2}", line[1]) and text[line.end() :].strip()
-        if not heading and not any(_boxes(line[1])):
+        if not heading and not any(boxes(line[1])):
             yield line.start(), _opening(line[1], numeric) or _unmarked(line[1], numeric)
 
 
-def _boxes(text: str) -> Iterator[_Value]:
-    """The innermost boxes that are closed and not empty."""
-    box, depth = None, 0
-    for token in re.finditer(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", text):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
-        if token[1]:
-            box, depth = token, 1
-        elif box and not depth:
-            if content := text[box.end() : token.start()].strip():
-                yield _Value(box.start(), token.end(), content)
-            box = None
-
-
-def _beside_mark(text: str, mark: _Value) -> list[str]:
+def _beside_mark(text: str, mark: Span) -> list[str]:
     """The numbers in `41 or \\boxed{42}` and `\\boxed{42}, or maybe 43`."""
     before = _MARKUP.sub(" ", text[max(0, mark.start - 80) : mark.start])
     after = _MARKUP.sub(" ", text[mark.end : mark.end + 80].split("\n\n")[0])
@@ -127,6 +118,10 @@ def _beside_mark(text: str, mark: _Value) -> list[str]:
 
 def _unmarked(text: str, numeric: bool) -> list[str]:
     claims = []
+    last_line = text.rstrip().rpartition("\n")[2]
+    text = (
+        last_line if re.match(r"A: *[-$]?\d", last_line) else text
+    )  # as GSM8K closes a solution, whatever came before
     for phrase in _PHRASE.finditer(text):
         rest = text[phrase.end() : phrase.end() + 500].lstrip(":* \t\n")
         offered = _opening(rest, numeric)
@@ -169,7 +164,7 @@ def _opening(text: str, numeric: bool) -> list[str]:
     return [value.text for value in offered]
 
 
-def _are_alternatives(text: str, first: _Value, second: _Value) -> bool:
+def _are_alternatives(text: str, first: Span, second: Span) -> bool:
     gap = _MARKUP.sub(" ", text[first.end : second.start])
     subjects = [value.text.rpartition("=")[0].strip() for value in (first, second)]
     if len(gap) > 60 or subjects[1] not in ("", subjects[0]):  # "$2x = 84$, or $x = 42$" is one step of the working
@@ -181,10 +176,10 @@ def _are_alternatives(text: str, first: _Value, second: _Value) -> bool:
     return on_lines_of_their_own or bool(_LIST.fullmatch(gap))
 
 
-def _values(text: str) -> list[_Value]:
+def _values(text: str) -> list[Span]:
     matches = _VALUE.finditer(text)
     return [
-        _Value(*match.span(), next(filter(None, match.groups()), match[0]).strip().rstrip(".,;")) for match in matches
+        Span(*match.span(), next(filter(None, match.groups()), match[0]).strip().rstrip(".,;")) for match in matches
     ]
 
 

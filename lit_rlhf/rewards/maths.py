@@ -12,6 +12,10 @@ from lit_rlhf.rewards.reasoning import split_reasoning
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.runtime.patches.math_verify import silenced
 
+_CHOICE = re.compile(r"(?:\\(?:text|math)(?:bf|rm)?\s*\{\s*)?\(([A-E])\)(?:[\s~]|\\[ ,]|\})+(\S.*)")
+_BOUND = r"(?:[^a-zA-Z<>\\]|\\[a-z]+(?![a-z]))+"
+_SOLVED = re.compile(rf"(?:{_BOUND}[<>]=?)?[a-zA-Z](?:[<>]=?{_BOUND})?")
+
 
 class MathReward(Reward):
     """1 if the completion's final answer equals `ground_truth`, by math-verify, and 0 if it is wrong or hedged.
@@ -61,19 +65,35 @@ class _Grader:
     def _grade(self, text: str, truth: object) -> float | None:
         accepted = truth if isinstance(truth, list | tuple) else [truth]
         golds = [reference_answer(str(gold)) for gold in accepted if gold is not None and gold == gold]  # not NaN
-        return float(any(self._is_right(text, gold) for gold in golds if gold)) if any(golds) else None
+        forms = [form for gold in golds if gold for form in _forms(gold)]
+        return float(any(self._is_right(text, form) for form in forms)) if forms else None
 
     def _is_right(self, text: str, gold: str) -> bool:
         numeric = plain_number(gold) is not None
         answers = final_answers(text, marked_only=self._marked_only, numeric=numeric)
         if answers and all(_equal(gold, answer) for answer in answers):
             return True
+        if len(answers) == 2 and re.search(rf"(?<![\d,]){re.escape(','.join(answers))}(?![\d,])", text) and numeric:
+            return _equal(gold, ".".join(answers))  # a decimal comma
         return len(answers) > 1 and not numeric and _equal(gold, ", ".join(answers))  # each root in its own box
+
+
+def _forms(gold: str) -> list[str]:
+    """A choice may be given by its letter or its value, and a number without the unit in brackets after it."""
+    if choice := _CHOICE.fullmatch(gold):
+        return [gold, choice[1], choice[2]]
+    return (
+        [unit[1]]
+        if (unit := re.fullmatch(r"(.+?) +\([A-Za-z .]{3,}\)", gold)) and plain_number(unit[1]) is not None
+        else [gold]
+    )
 
 
 def _equal(gold: str, answer: str) -> bool:
     if gold == answer:
         return True
+    if (choices := [_CHOICE.fullmatch(each) for each in (gold, answer)])[0] and choices[1]:
+        return choices[0][1] == choices[1][1] and _equal(choices[0][2], choices[1][2])
     wanted, given = plain_number(gold), plain_number(answer)
     if wanted is not None:
         if given is not None:
@@ -90,7 +110,22 @@ def _verify(gold: str, answer: str) -> bool:
 
     # Its own timeouts are alarms, which raise outside the main thread and cannot interrupt a huge power.
     with silenced():
-        return verify(_parse(gold), _parse(answer), timeout_seconds=None)
+        wanted, given = _parse(gold), _parse(answer)
+        # A solved inequality is its interval. Were any inequality, copying the question would score.
+        is_solved = bool(_SOLVED.fullmatch(re.sub(r"\\(?:[lg]eq?|[lg]t)(?![a-z])", "<", answer).replace(" ", "")))
+        equal = verify(wanted, given, allow_set_relation_comp=is_solved, timeout_seconds=None)
+        return equal and not _differ_though_tiny(wanted[0], given[0])
+
+
+def _differ_though_tiny(*values: Any) -> bool:
+    """math-verify compares by decimal places, so it takes any two small numbers for the same."""
+    if not all(getattr(value, "is_number", False) for value in values):
+        return False
+    try:
+        first, second = (value.doit().evalf(20) for value in values)
+        return bool(1e-100 < max(abs(first), abs(second)) < 1e-4 and abs(first - second) > 0.01 * abs(first))
+    except (TypeError, ValueError):
+        return False
 
 
 @functools.lru_cache(maxsize=256)  # a group shares its ground truth, and often its answers

@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_rlhf.errors import UsageError
+from lit_rlhf.reading.answers import final_answer
 from lit_rlhf.rewards import MathReward, Reward, maths
 from lit_rlhf.rewards.answers import final_answers, is_unfinished_sum, plain_number, reference_answer
+from tests.reading.common import opened
 from tests.rewards.samples import real_rows, sample, score, totals
 
 PROSE = " That took 3 steps, and we checked it 2 times with care." * 20
@@ -53,6 +55,15 @@ MARKED_RIGHT = [
     (r"\boxed{18}", "9 * 2 = 18 in all.\n#### 18"),
     (r"\boxed{18}", "9 * 2 = 18 in all.\nA: 18"),
     (r"\boxed{18}", ["17", "18"]),
+    (r"Find \boxed{\phantom{1}}. So \boxed{12}.", "12"),
+    (r"\boxed{9}", "9 (apples)"),
+    *((text, r"\textbf{(C) } 12") for text in (r"\boxed{12}", r"\boxed{C}", r"\boxed{\text{(C)}\ 12.0}")),
+    (r"\boxed{1 \le x < 3}", "[1,3)"),
+    (r"\boxed{x \geq \frac{1}{2}}", r"[0.5, \infty)"),
+    (r"\boxed{3^{-50}}", r"\frac{1}{3^{50}}"),
+    (r"\boxed{4 \text{ million}}", "4000000"),
+    (r"\boxed{5, 2}", r"\boxed{2} and \boxed{5}"),
+    (r"\boxed{5}", r"First $\boxed{2}$. Adding 3 gives $\boxed{5}$."),
 ]
 UNMARKED_RIGHT = [
     ("42", "42"),
@@ -76,6 +87,10 @@ UNMARKED_RIGHT = [
     ("She ate 1/2 of it.", "0.5"),
     (r"It comes to $\frac{\sqrt{8}}{2}$ in the end.", r"\sqrt2"),
     ("The answer is x + 1.", "1+x"),
+    ("The answer is 1.5 million dollars.", "1,500,000"),
+    ("It costs 2,74 in all.", "2.74"),
+    ("The answer is 3 boxes of 14.\nA: 42", "42"),
+    (r"It is $ \begin{pmatrix} 1 \\ 2 \end{pmatrix} $.", r"\begin{pmatrix}1\\2\end{pmatrix}"),
     ("The roots are -2 and 3.", "-2, 3"),
 ]
 NOT_42 = [
@@ -162,6 +177,29 @@ def test_an_unmarked_right_answer_passes_only_when_lenient(graders, text, truth)
 @pytest.mark.parametrize("text", NOT_42)
 def test_wrong_hedged_and_unfinished_answers_earn_nothing(graders, text):
     assert graders(text, "42") == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "truth"),
+    [
+        (r"\boxed{\frac{1}{3^{49}}}", r"\frac{1}{3^{50}}"),
+        (r"\boxed{0.0}", r"\frac{1}{10^{9}}"),
+        ("The answer is 4 million.", "4"),
+        (r"\boxed{4\text{ billion}}", "4"),
+        (r"\boxed{5}", r"\boxed{2} and \boxed{5}"),
+        (r"\boxed{5}", final_answer(r"So $x = \boxed{2}$ or $x = \boxed{5}$.")),
+        (r"\boxed{x^2 < 4}", "(-2, 2)"),
+        (r"\boxed{1 < x < 3}", "[1,3)"),
+        (r"\boxed{\textbf{(B) } 12}", r"\textbf{(C) } 12"),
+    ],
+)
+def test_a_near_miss_earns_nothing(graders, text, truth):
+    assert graders(text, truth) == (0, 0)
+
+
+def test_a_checkpoints_digest_of_an_answer_in_several_boxes_is_that_of_the_last():
+    several, last = ([{"question": "q", "solution": text}] for text in (r"\boxed{2} and \boxed{5}", r"\boxed{5}"))
+    assert opened(several).fingerprint() == opened(last).fingerprint()
 
 
 @pytest.mark.parametrize("piece", ["1", "1 ", "$", r"\boxed{", "<answer>", "#### "])
