@@ -21,7 +21,6 @@ from lit_rlhf.models.scoring_networks import ScoringNetworks
 from lit_rlhf.options import OptionOf, passed_on, with_options
 from lit_rlhf.reading.conversation import reply_of, transcript
 from lit_rlhf.reading.examples import ExampleReader, Labelled
-from lit_rlhf.reading.formatting import describe_loss
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.rewards.classifier import length_limit
 from lit_rlhf.rewards.classifier_input import ClassifierInput, check_template
@@ -117,7 +116,10 @@ class RewardModeling(OfflineModule):
         template = self.policy.model.config.reward_template
         encode = ClassifierInput(self.tokenizer, template, limit if overlong == "cut" else None)
         if any(getattr(prompt, "tools", None) and not encode.shows_tools(prompt) for prompt, *_ in rows):
-            rank_zero_info(f"Some rows come {describe_loss('tools')}.")
+            rank_zero_info(
+                "The reward model does not see the rows' `tools`: give it a tokenizer whose chat template has a place "
+                "for them, or add 'tools' to `ignore`."
+            )
         examples = []
         for prompt, replies, fields in rows:
             texts = [encode(prompt, reply) for reply in replies]

@@ -135,7 +135,7 @@ class CLI(ExtensibleCLI):
             self._set_best_of()
         require(self.datamodule is not None, "The config has no `data`.")
         arguments = self.config_init[self.subcommand]
-        if (name := arguments.get("ckpt_path")) in ("last", "best") and hasattr(self.trainer, self.subcommand):
+        if (name := arguments.get("ckpt_path")) in ("last", "best") and self.subcommand not in _ON_A_CONFIG:
             folder = RunFolder.of(self.trainer)  # asked now, so that a mistake starts no other process
             found = folder.resolve(name) != name or folder.is_left_to_lightning or self.subcommand == "fit"
             require(found, "`ckpt_path` is last, but there is no last.ckpt yet.")

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lit_rlhf.data.prompt_module import Data, PromptDataModule
-from lit_rlhf.data.steps import Loader, micro_batches
+from lit_rlhf.data.steps import Loader, micro_batches, warn_of_unchecked_data
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.options import passed_on, with_options
@@ -194,6 +194,9 @@ class ExperienceDataModule(PromptDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn != "fit":
             return
+        if "stream" not in state_dict and state_dict["prompts"] != self.fingerprint() and self.has_structured_prompts:
+            warn_of_unchecked_data("prompts")
+            state_dict = state_dict | {"prompts": self.fingerprint()}
         require(
             state_dict["prompts"] == self.fingerprint() and bool(state_dict.get("stream")) == bool(self.stream),
             "The checkpoint was made from other `prompts`, or another template, so its place in them means nothing. "

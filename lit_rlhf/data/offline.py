@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lit_rlhf.data.prompt_module import Data
-from lit_rlhf.data.steps import Loader, micro_batches
+from lit_rlhf.data.steps import Loader, micro_batches, warn_of_unchecked_data
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.errors import require, require_choice, require_count, require_number
 from lit_rlhf.experience import Batch, Experience
@@ -196,7 +196,9 @@ class ExampleDataModule(LightningDataModule):
             "ignore",
         )
         settings = {name: self._reading[name] for name in names}
-        examples = [example for each in self._read.values() for example in each]
+        examples = [
+            example for each in self._read.values() for example in each if len(example.prompts[0]) > 1
+        ]  # no bare text
         if examples and all(example.is_chat for example in examples):
             settings["chat"] = True  # a model must be asked the way it was trained, even by a bare string
         if self.examples is not None and len(own := {source.template for source in as_sources(self.examples)}) == 1:
@@ -274,6 +276,10 @@ class ExampleDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn != "fit":
             return
+        is_misread = "stream" not in state_dict and any(example.is_chat for example in self._read["train"])
+        if is_misread and state_dict.get("examples") not in (None, self._fingerprint):
+            warn_of_unchecked_data("examples")
+            state_dict = state_dict | {"examples": self._fingerprint}
         for name, now in (("examples", self._fingerprint), ("examples_per_step", self.examples_per_step)):
             require(
                 state_dict.get(name) == now,

@@ -198,6 +198,11 @@ class PromptDataModule(LightningDataModule):
         """The number of rows of `prompts` that were dropped as empty, too short, too long or deleted."""
         return sum(pool.stats.num_dropped for pool, _ in self._opened.train)
 
+    @property
+    def has_structured_prompts(self) -> bool:
+        """Whether any has tool calls or reasoning, comes from a reply's dialogue, or has a list in its template."""
+        return any(pool.is_structured for pool, _ in self._opened.train)
+
     def fingerprint(self) -> str:
         """A digest of the training prompts, their answers, weights and formatting, wherever they are stored."""
         wording = [self.system_prompt, self.prefill, self.chat, self.chat_template, self.chat_template_kwargs or {}]

@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lit_rlhf.data.balance import balance
@@ -35,6 +36,14 @@ class SteppedData(Protocol):
     def position(self, global_step: int) -> tuple[int, int]:
         """The epochs that are over, and the optimizer steps taken in the next."""
         ...
+
+
+def warn_of_unchecked_data(setting: str) -> None:
+    """Conversations are read in another way than when a checkpoint without a stamp took its digest of them."""
+    rank_zero_warn(
+        f"The `{setting}` do not give the tokens that they gave the checkpoint's run. Either they have changed, or the "
+        "lit_rlhf that saved it misread their tool calls, reasoning, dialogues or lists. The run goes on from its step."
+    )
 
 
 def stepped_data(trainer: Trainer) -> SteppedData | None:

@@ -39,9 +39,10 @@ def last_boxes(solution: str) -> list[str]:
 
 
 def _is_listing(gap: str) -> bool:
-    words = re.sub(r"\\[a-z]+|\b[a-z] *=", " ", gap)
-    return not re.search(r"[\d=.<>+*/:-]", words) and (
-        len(re.findall("[A-Za-z]+", words)) <= 2 * bool(re.search(r"\b(and|or)\b", words))
+    """A bare "or" gives one answer in two forms, as in 2 hours or 120 minutes. "Or x =" gives another root."""
+    words = re.sub(r"\\[a-z]+|(\bor\W+)?\b[a-z] *=", " ", gap)
+    return not re.search(r"[\d=.<>+*/:-]", words) and len(re.findall("[A-Za-z]+", words)) <= 2 * (
+        "and" in words.split()
     )
 
 

@@ -134,11 +134,10 @@ class ChatTemplate:
             whole = self.render(history.with_turns([*history, candidate]))
             if whole.startswith(prompt):
                 return whole[len(prompt) :]
-            # The header may be the same, and only the earlier turns be written in another way.
+            # The turn may start as the prompt ends, and only the earlier ones be written in another way.
             header = self.render(history.with_turns([*history, _SAID])).partition(_TEXT)[0]
-            return (
-                whole[len(header) :] if header.endswith(prompt[-_HEADER_CHARS:]) and whole.startswith(header) else None
-            )
+            end = header.rfind(prompt[-_HEADER_CHARS:], max(0, len(header) - 4 * _HEADER_CHARS)) + _HEADER_CHARS
+            return whole[end:] if end >= _HEADER_CHARS and whole.startswith(header[:end]) else None
 
         marked = after_prompt(turn | {"reasoning_content": _THOUGHT}) if thought or opens else None
         has_place = marked is not None and _THOUGHT in marked

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from itertools import groupby
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.reading.messages import ROLES, parse_message
@@ -33,10 +35,27 @@ def parse_messages(value: object, ignore: Collection[str] = ()) -> list[Message]
         except UsageError as error:
             raise UsageError(f"message {number} {error}") from None
         # ShareGPT writes what the assistant says and each call that it then makes as turns of their own.
-        if "tool_calls" in parsed[0] and not parsed[0]["content"] and turns and turns[-1]["role"] == "assistant":
+        if "tool_calls" in parsed[0] and not parsed[0]["content"] and turns and _go_together(turns[-1], parsed[0]):
             parsed = [_joined([turns.pop(), *parsed])]
         turns += parsed
-    return turns
+    return _results_in_order(turns) if any("tool_call_id" in turn for turn in turns) else turns
+
+
+def _go_together(earlier: Message, later: Message) -> bool:
+    return earlier["role"] == later["role"] == "assistant" and bool(earlier.get("weight", 1)) == bool(
+        later.get("weight", 1)
+    )
+
+
+def _results_in_order(turns: list[Message]) -> list[Message]:
+    """Most templates print no ids, so a result is known by its place."""
+    ordered: list[Message] = []
+    for is_result, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        group, ids = list(run), [call.get("id") for call in ordered[-1].get("tool_calls", ())] if ordered else []
+        if is_result and all(turn.get("tool_call_id", 0) in ids for turn in group):
+            group.sort(key=lambda turn, ids=ids: ids.index(turn["tool_call_id"]))  # type: ignore[misc]
+        ordered += group
+    return ordered
 
 
 def _joined(turns: list[Message]) -> Message:
@@ -49,6 +68,16 @@ def _joined(turns: list[Message]) -> Message:
     return joined | {
         key: value for key, value in (("reasoning_content", "\n\n".join(thoughts)), ("tool_calls", calls)) if value
     }
+
+
+def as_dialogue(value: object) -> object:
+    """A dialogue that is written as text, in JSON or as a transcript, as its messages. Anything else as it is."""
+    if is_transcript(value) and "\n\nAssistant:" in str(value):
+        return parse_transcript(str(value))
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            return parsed if is_dialogue(parsed := json.loads(value)) else value
+    return value
 
 
 def is_transcript(text: object) -> bool:
@@ -72,7 +101,7 @@ def parse_transcript(text: str) -> list[Message]:
 def split_reply(messages: list[Message]) -> tuple[list[Message], Message | None]:
     """The turns before the assistant's final reply, and that reply; None if the last turn is not the assistant's."""
     end = len(messages)
-    while end and messages[end - 1]["role"] == "assistant":
+    while end and _go_together(messages[end - 1], messages[-1]):
         end -= 1
     return messages[:end], _joined(messages[end:]) if end < len(messages) else None
 

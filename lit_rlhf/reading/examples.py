@@ -1,5 +1,6 @@
 """Demonstrations, preference pairs and labelled texts, from the same sources and schemas as prompts."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
-from lit_rlhf.reading.chat import template_text
+from lit_rlhf.reading.chat import WITH_TOOLS, template_text
 from lit_rlhf.reading.conversation import Conversation, as_text, is_trained, transcript
 from lit_rlhf.reading.formatting import Formatter, describe_loss, separator
 from lit_rlhf.reading.records import Records
@@ -16,9 +17,10 @@ from lit_rlhf.reading.schemas import Columns, Record
 from lit_rlhf.reading.sources import as_sources
 from lit_rlhf.reading.streams import Block
 from lit_rlhf.text import encode, encode_start, is_special, overflowing_start
-from lit_rlhf.types import Message, Tokenizer
+from lit_rlhf.types import Message, Prompt, Tokenizer
 
 Example = TypeVar("Example")
+_ONE_BLOCK = re.compile(r"\s*(<think>)?((?!</?think>).)*</think>((?!</?think>).)*", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +97,7 @@ class ExampleReader:
             tokenizer, system_prompt, "", chat, chat_template, chat_template_kwargs or {}, ignored
         )
         self._remarks: dict[str, None] = {}  # on the row at hand
+        self._last_prompt: tuple[Record, Prompt] | None = None
 
     def demonstrations(self, data: object, stage: str = "train") -> list[Demonstration]:
         """One for each row, or for each reply where the template rewrites earlier turns. A bare text is all target."""
@@ -188,7 +191,7 @@ class ExampleReader:
         replies = {repr(reply): reply for pair in self._bare_pairs(record) for reply in pair.turns}
         record = self._truncated(record, list(replies.values()))
         tokenised = {key: self._continuation(record, reply) for key, reply in replies.items()}
-        shared: dict[str, Any] = {"prompt_ids": self._formatter.prompt(record).ids}
+        shared: dict[str, Any] = {"prompt_ids": self._prompt(record).ids}
         found = []
         for pair in self._bare_pairs(record):
             (chosen, chosen_mask), (rejected, rejected_mask) = (tokenised[repr(reply)] for reply in pair.turns)
@@ -208,7 +211,7 @@ class ExampleReader:
                 asked = replace(record, prompt=[*Conversation.of(record.prompt), *turns[:index]]) if index else record
                 prompt_ids, reply_ids = self._tokenise(asked, turn)
                 if prompt_ids[: len(ids)] != ids:
-                    raise _Dropped("dropped because the template rewrites earlier turns of a reply that has several")
+                    raise _Dropped(f"dropped because the template rewrites a reply's turns, as {WITH_TOOLS} does not")
                 mask += [False] * (len(prompt_ids) - len(ids) if index else 0)
                 mask += [bool(turn.get("weight", 1))] * len(reply_ids)
                 ids = prompt_ids + reply_ids
@@ -253,7 +256,7 @@ class ExampleReader:
             return self._cut(record, 0)
         if self._formatter.overflows(record, self.max_tokens) and self._exceeds(None):
             record = self._cut(record, self.max_tokens)
-        prompt_ids = self._formatter.prompt(record).ids
+        prompt_ids = self._prompt(record).ids
         longest = max(len(self._continuation(record, reply)[0]) for reply in replies)
         return self._cut(record, self.max_tokens - longest) if self._exceeds(len(prompt_ids) + longest) else record
 
@@ -263,9 +266,15 @@ class ExampleReader:
         except UsageError:
             raise _Dropped(f"dropped because the reply leaves the prompt none of {self.max_tokens:,} tokens") from None
 
+    def _prompt(self, record: Record) -> Prompt:
+        """A row's replies share it, and it is most of the work."""
+        if self._last_prompt is None or self._last_prompt[0] is not record:
+            self._last_prompt = record, self._formatter.prompt(record)
+        return self._last_prompt[1]
+
     def _tokenise(self, record: Record, turn: Message) -> tuple[list[int], list[int]]:
         """The prompt's ids, and those of the assistant's turn that follows it."""
-        prompt = self._formatter.prompt(record)
+        prompt = self._prompt(record)
         tail = self._reply_text(record, prompt.text, turn)
         # In context where the prompt's ids allow it: SentencePiece opens a text of its own with a space.
         joined = self._formatter.ids(record, prompt.text + tail)
@@ -278,13 +287,18 @@ class ExampleReader:
         formatter, text = self._formatter, as_text(turn)
         lost = formatter.losses(record, turn)
         require("tool_calls" not in lost, f"the row comes {describe_loss('tool_calls')}.")
+        if "think>" in text and not _ONE_BLOCK.fullmatch(text) and not record.prefill:
+            self._remarks["with <think> tags that are not one block at the reply's start, which a template may cut"] = (
+                None
+            )
         if turn.get("weight", 1) not in (0, 1):
             self._remarks["with a `weight` other than 0 or 1, which counts as 1"] = None
         if formatter.uses_chat(record):
             turn = turn | {"content": record.prefill + turn["content"]}
-            start = prompt.removesuffix(record.prefill) if prompt.endswith(record.prefill) else prompt
+            start = prompt.removesuffix(record.prefill)
             text, lost_reasoning = formatter.template.reply(formatter.conversation(record), start, turn)
-            text = text.removeprefix(prompt[len(start) :])
+            if prefill := prompt[len(start) :]:  # the template may have trimmed it, or put something before it
+                text = text.partition(prefill if prefill in text else prefill.strip())[2] or text
             lost = [*lost, "reasoning"] if lost_reasoning and "reasoning" not in formatter.ignore else lost
         elif record.is_request and not record.prefill:
             text = separator(prompt, text) + text
@@ -306,7 +320,8 @@ def _replies(record: Record, last: Message) -> Iterator[tuple[Record, Message]]:
     """Each turn to imitate, with the record whose prompt it answers."""
     if record.imitate_history and isinstance(record.prompt, list):
         for index, turn in enumerate(record.prompt):
-            if index > 0 and record.prompt[index - 1]["role"] in ("user", "tool") and is_trained(turn):
+            is_asked = any(each["role"] in ("user", "tool") for each in record.prompt[:index])
+            if is_asked and is_trained(turn) and not is_trained(record.prompt[index - 1]):
                 yield replace(record, prompt=record.prompt[:index]), turn
     if last.get("weight", 1):
         yield record, last

@@ -17,6 +17,7 @@ ROLES = {
     "developer": "developer",
 }
 REASONING = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENTS = ("arguments", "args", "parameters", "input")
 _OPENING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -26,6 +27,8 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
         raise UsageError(f"is {str(message)[:40]!r}, not an object with `role` and `content`.")
     speaker, said = ("role", "content") if "role" in message else ("from", "value")
     name, content = str(message.get(speaker)).strip().lower(), message.get(said)
+    if ignore and isinstance(content, str) and ROLES.get(name) == "assistant" and "reasoning" in ignore:
+        content = re.sub(r"(?s)\A\s*<think>.*?</think>\s*", "", content)
     if len(message) == 2 and type(content) is str and name in ROLES and name != "function_call":
         return [{"role": ROLES[name], "content": content}]
     fields = {key: value for key, value in message.items() if value is not None and key not in (speaker, said)}
@@ -35,7 +38,9 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
         given = listing(key for key in message if message[key] is not None)
         raise UsageError(f"needs `role` and `content`, or `from` and `value`; it has only {given}.")
     require(name in ROLES, f"has the role {message[speaker]!r}; use system, user, assistant or tool.")
-    thoughts = [fields.pop(key) for key in REASONING if isinstance(fields.get(key), str)][:1]
+    thoughts = [*filter(None, [fields.pop(key) for key in REASONING if isinstance(fields.get(key), str)])][:1]
+    if ROLES[name] == "tool" and not isinstance(content, str | None) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)  # the object that the tool returned
     calls = [*_calls(fields.pop("tool_calls", ())), *_calls(fields.pop("function_call", ()))]
     texts, results = [], []
     for kind, part in _parts(content, is_call=name == "function_call"):
@@ -53,8 +58,9 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
                 kind in ignore,
                 f"holds a part of type {kind!r}, which is not text. To leave it out, add it to `ignore`.",
             )
-    if "loss_weight" in fields:
-        fields["weight"] = fields.pop("loss_weight")
+    for key in fields.keys() & {"loss_weight", "loss", "train", "training"}:
+        if key == "loss_weight" or type(fields[key]) is bool:
+            fields["weight"] = fields.pop(key)
     turn = {"role": ROLES[name], "content": "".join(texts), **{k: v for k, v in fields.items() if k not in ignore}}
     if "weight" in turn:
         turn["weight"] = _weight(turn["weight"])
@@ -75,12 +81,19 @@ def _parts(content: object, *, is_call: bool) -> list[tuple[object, Mapping]]:
         ]
     if content is None or isinstance(content, str | int | float):
         return [] if content is None else [("text", {"text": str(content)})]
-    if isinstance(content, Mapping) and "type" not in content:  # a tool's result, as the object that it returned
-        return [("text", {"text": json.dumps(content, ensure_ascii=False, default=str)})]
     parts: Any = [content] if isinstance(content, Mapping) else content
     is_parts = isinstance(parts, list | tuple) and all(isinstance(part, Mapping) for part in parts)
     require(is_parts, "holds something other than text.")
     return [(part.get("type") or "text", {k: v for k, v in part.items() if v is not None}) for part in parts]
+
+
+def _are_parts(content: object) -> bool:
+    kinds = ("text", "input_text", "output_text", "image", "image_url")
+    return (
+        isinstance(content, list)
+        and bool(content)
+        and all(isinstance(p, Mapping) and p.get("type") in kinds for p in content)
+    )
 
 
 def _text(part: Mapping) -> str:
@@ -102,7 +115,11 @@ def _calls(given: object) -> list[dict]:
         function = (call.get("function") or call) if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise UsageError(f"has a tool call without a `name`: {str(call)[:60]}.")
-        arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+        others = [
+            key for key, value in function.items() if value and key not in (*_ARGUMENTS, "name", "id", "type", "index")
+        ]
+        arguments: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+        require(arguments or not others, f"has a tool call with {listing(others)}, and no `arguments`.")
         arguments = _parsed(arguments, f"calls {function['name']!r} with `arguments` that")
         require(isinstance(arguments, Mapping), f"calls {function['name']!r} with `arguments` that are no object.")
         named = {"id": call["id"]} if call.get("id") else {}
@@ -113,7 +130,7 @@ def _calls(given: object) -> list[dict]:
 def parse_tools(given: object) -> list[dict] | None:
     """The schemas in a `tools` column. None if it holds something else, which is then a column like any other."""
     try:
-        tools = _listed(given, "")
+        tools = [_parsed(tool, "") for tool in _listed(given, "")]
     except UsageError:
         return None
     functions = [tool.get("function") or tool if isinstance(tool, Mapping) else {} for tool in tools]

@@ -69,6 +69,7 @@ class PromptPool:
         self._positions = array("q")
         self.schemas: dict[str, None] = {}
         self.columns: dict[str, None] = {}  # those that any row has
+        self.is_structured = False
         digest, split_hashes = hashlib.sha256(), bytearray()
         column_sums: dict[str, int] = {}
         for location, row, record in records:
@@ -78,6 +79,7 @@ class PromptPool:
                 self._rows.append(row)
             self._positions.append(len(self._positions) if records.dataset is None else location[2])
             self.schemas[record.schema] = None
+            self.is_structured = self.is_structured or _is_structured(record)
             if not self.columns.keys() >= record.columns.keys():
                 self.columns |= dict.fromkeys(record.columns)
             if record.ground_truth is None:
@@ -135,6 +137,12 @@ class PromptPool:
         if prompt is None:
             raise UsageError(f"A prompt of {self.source.name} has grown past its limit since it was first read.")
         return prompt
+
+
+def _is_structured(record: Record) -> bool:
+    if isinstance(record.prompt, str):
+        return record.template == "{prompt}" and any(isinstance(v, list | dict) for v in record.columns.values())
+    return bool(record.pairs) or any(len(turn) > 2 for turn in record.prompt)
 
 
 def _as_bytes(row: int, value: object) -> bytes:

@@ -11,6 +11,7 @@ from lit_rlhf.reading.oasst import is_oasst, prompter_turns
 from lit_rlhf.reading.rows import MAX_RECORD_CHARS, Location, ReadStats, Rows, error_at, listing, too_large
 from lit_rlhf.reading.schemas import Columns, Record, RowParser
 from lit_rlhf.reading.sources import Source, as_sources, open_source, stream_of
+from lit_rlhf.reading.streams import Block
 from lit_rlhf.types import Message
 
 _WAY_OUT = "name one in `template` to put it in the prompt, or in `ignore` to hear no more of it"
@@ -31,6 +32,9 @@ class Records:
         head = list(islice(rows, 1))
         self._rows: Rows = chain(head, rows)
         if head and is_oasst(head[0][1]) and columns.prompt_column is None:
+            require(
+                not isinstance(source.path, Block), "OpenAssistant's trees are joined in memory, and cannot stream."
+            )
             self._rows, self.dataset = prompter_turns(self._rows, self.stats), None
 
     def __iter__(self) -> Iterator[tuple[Location, Any, Record]]:
@@ -38,7 +42,7 @@ class Records:
         for location, row in self._rows:
             record = read_row(self.parser, location, row)
             if record.unread:
-                unread |= {key: None for key in record.unread if key not in unread and row[key] is not None}
+                unread |= {key: None for key in record.unread if key not in unread and row.get(key) is not None}
             if _has_prompt(record.prompt):
                 yield location, row, record
             else:

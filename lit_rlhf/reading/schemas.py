@@ -10,6 +10,7 @@ from lit_rlhf.errors import UsageError
 from lit_rlhf.reading.answers import answer_key, final_answer
 from lit_rlhf.reading.conversation import Conversation, as_text, is_plain, reply_of
 from lit_rlhf.reading.dialogues import (
+    as_dialogue,
     is_an_episode,
     is_dialogue,
     is_transcript,
@@ -17,6 +18,7 @@ from lit_rlhf.reading.dialogues import (
     parse_transcript,
     shared_start,
     split_reply,
+    text_of,
 )
 from lit_rlhf.reading.messages import parse_tools
 from lit_rlhf.reading.rows import listing, normalize_name
@@ -208,9 +210,13 @@ class _Schema:
             if self.prompt is not None:
                 self._read_prompt(row, record)
             if self.chosen is not None and self.rejected is not None:
-                _set_pair(record, self._turns(row[self.chosen]), self._turns(row[self.rejected]))
-            if record.reply is None and self.dialogue is not None and is_dialogue(row[self.dialogue]):
-                record.reply = self._turns(row[self.dialogue])
+                _set_pair(record, *(self._turns(as_dialogue(row[key])) for key in (self.chosen, self.rejected)))
+            if (
+                record.reply is None
+                and self.dialogue is not None
+                and is_dialogue(whole := as_dialogue(row[self.dialogue]))
+            ):
+                record.reply = self._turns(whole)
             self._find_the_prompts_end(record)
         if self.tools is not None:
             self._read_tools(row[self.tools], record)
@@ -284,13 +290,21 @@ class _Schema:
         if all(side[0]["role"] != "assistant" for side in sides):
             start, rests = shared_start(sides)
             if not start or not all(rest and rest[0]["role"] == "assistant" for rest in rests):
-                record.pairs = ()  # they answer different words
-                start, rests = shared_start(sides[:1])
-            if self.wants_replies or len(start) > 1:
-                record.prompt, record.is_request, record.imitate_history = start, True, True
+                start, rests = [], [side[-1:] for side in sides]  # they differ before the reply: the column decides
+            self._take_start(start, record)
             record.reply, record.pairs = rests[0], ((rests[0], rests[1]),) if record.pairs else ()
         elif self.wants_replies and isinstance(record.prompt, str) and record.prompt:
             record.prompt, record.is_request = [{"role": "user", "content": record.prompt}], True
+
+    def _take_start(self, start: list[Message], record: Record) -> None:
+        """In place of the prompt, unless that says more."""
+        own = Conversation.of(record.prompt)
+        is_within = all(turn["content"].strip() in text_of(start) for turn in own)
+        if len(start) > len(own) or (start and is_within and self.wants_replies):
+            is_text = len(start) == 1 and len(start[0]) == 2 and isinstance(record.prompt, str)
+            record.prompt = start[0]["content"] if is_text else start
+            record.is_request = record.imitate_history = True
+            record.unread = record.unread if is_within else (*record.unread, self.prompt)
 
     def _read_tools(self, value: object, record: Record) -> None:
         tools = parse_tools(value)

@@ -96,6 +96,8 @@ def labels_of(sources: Sequence[Source]) -> list[str]:
 def stream_of(data: object, *, names: Collection[str], by_position: bool) -> Source | None:
     """The source with a stream as its `path`, if `data` is a single one to train on."""
     source, *others = as_sources(data)
+    if _is_instance(splits := source.path, "datasets", "IterableDatasetDict") and (source.split or "train") in splits:  # type: ignore[operator]
+        source = replace(source, path=splits[source.split or "train"])  # type: ignore[index]
     if not any(each.streaming or is_stream(each.path) for each in (source, *others)):
         return None
     require(

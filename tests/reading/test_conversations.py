@@ -231,3 +231,41 @@ def test_an_earlier_turn_that_is_too_long_with_its_reasoning_is_not_let_through(
     dialogue[1]["reasoning_content"] = "long " * 30
     with pytest.raises(UsageError, match="`max_tokens` allows 60"):
         reader(chat_template=template, max_tokens=60)[0].demonstrations([dialogue])
+
+
+@pytest.mark.parametrize(
+    ("row", "asked"),
+    [
+        ({"prompt": turns(*"hiq")}, "<user>h</s><assistant>i</s><user>q</s>"),
+        ({"instruction": "q", "input": "IN"}, "<user>q\n\nIN</s>"),
+        ({"prompt": "q"}, "<user>q</s>"),
+    ],
+)
+@pytest.mark.parametrize("written", [list, json.dumps])
+def test_dialogues_do_not_replace_a_prompt_that_says_more(row, asked, written):
+    (pair,) = reader(chat_template="")[0].pairs(
+        [row | {"chosen": written(turns(*"qa")), "rejected": written(turns(*"qb"))}]
+    )
+    assert (TOKENIZER.decode(pair.prompt_ids), pair.chosen, pair.rejected) == (f"<s>{asked}<assistant>", "a", "b")
+
+
+def test_dialogues_that_differ_before_their_replies_are_a_pair_for_the_prompt_beside_them():
+    (pair,) = reader()[0].pairs([{"prompt": "q", "chosen": turns("q", "a"), "rejected": turns("q ", "b")}])
+    assert (pair.prompt, pair.chosen, pair.rejected) == ("q", "a", "b")
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}])
+def test_a_masked_turn_is_not_joined_to_a_trained_one(flag):
+    dialogue = [*turns("q"), {"role": "assistant", "content": "BAD", **flag}, CALLS, *EPISODE[2:]]
+    (found,) = reader()[0].demonstrations([dialogue])
+    assert trained(found.ids, found.mask) == f"{WRITTEN}<|im_end|>Two.<|im_end|>"
+
+
+def test_results_are_put_in_the_order_of_their_calls_and_objects_stay_whole():
+    calls = [{"id": name, "name": "add", "args": {"a": name}} for name in "xy"]
+    results = [{"role": "tool", "tool_call_id": name, "content": [{"text": name, "likes": 5}]} for name in "yx"]
+    (prompt,) = read([[*turns("q"), CALLS | {"tool_calls": calls}, *results]], chat_template="chatml_tools")
+    assert [call["function"]["arguments"] for call in prompt.content[1]["tool_calls"]] == [{"a": "x"}, {"a": "y"}]
+    assert [json.loads(turn["content"]) for turn in prompt.content[2:]] == [
+        [{"text": name, "likes": 5}] for name in "xy"
+    ]

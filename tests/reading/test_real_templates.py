@@ -49,6 +49,10 @@ CONVERSATIONS = {
         *(user("THEIRS-b"), assistant("MINE-d", reasoning_content="MINE-c")),
     ],
     "inline": [user("THEIRS-a"), assistant("<think>\nMINE-a\n</think>\n\nMINE-b")],
+    "agent": [
+        *(user("THEIRS-a"), assistant("", tool_calls=[CALL], reasoning_content="MINE-c")),
+        *({"role": "tool", "tool_call_id": "abc123xyz", "name": "weather", "content": "THEIRS-b"}, assistant("MINE-b")),
+    ],
     "tools": [
         *(user("THEIRS-a"), assistant("", tool_calls=[CALL])),
         *({"role": "tool", "tool_call_id": "abc123xyz", "name": "weather", "content": "THEIRS-b"}, assistant("MINE-b")),
@@ -96,7 +100,7 @@ def spans(tokenizer, demonstration):
 
 @pytest.mark.parametrize("kind", CONVERSATIONS)
 def test_the_assistants_tokens_are_trained_in_the_context_that_they_are_sampled_in(kind):
-    turns, tools, failures = CONVERSATIONS[kind], TOOLS if kind == "tools" else None, {}
+    turns, tools, failures = CONVERSATIONS[kind], TOOLS if kind in ("tools", "agent") else None, {}
     assert len(TEMPLATES) > 100
     for name in TEMPLATES:
         try:
@@ -104,6 +108,20 @@ def test_the_assistants_tokens_are_trained_in_the_context_that_they_are_sampled_
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {error}"[:400]
     assert not failures
+
+
+def test_a_prefill_is_not_trained_again():
+    row = {"prompt": [user("q"), assistant(" THEIRS")], "completion": [assistant(" MINE")]}
+    for name in TEMPLATES:
+        (found,) = ExampleReader(tokenizer := tokenizer_for(name), report=str).demonstrations([row])
+        ((context, ids),) = spans(tokenizer, found)
+        assert tokenizer.decode(context).endswith(" THEIRS") and tokenizer.decode(ids).startswith(" MINE"), name
+
+
+def test_a_turn_keeps_its_header_where_the_template_drops_the_reasoning_of_a_call():
+    tokenizer = tokenizer_for("gptoss")
+    *_, found = ExampleReader(tokenizer, report=str).demonstrations([CONVERSATIONS["agent"]])
+    assert tokenizer.decode(spans(tokenizer, found)[-1][1]) == "<|channel|>final<|message|>MINE-b<|return|>"
 
 
 def check(name, turns, tools):

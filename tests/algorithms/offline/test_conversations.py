@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lit_rlhf import DPO, SFT, Episode, ExampleDataModule, RewardModeling
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.reading.chat import template_text
-from tests.algorithms.offline.common import classifier, train
+from tests.algorithms.offline.common import classifier, make_examples, make_stage, train
 from tests.reading.common import turns
 from tests.reading.test_conversations import CALLS, EPISODE, TOKENIZER, TOOLS, WRITTEN
 from tests.runs import fit, make_data, make_module, make_trainer
@@ -94,3 +94,13 @@ def test_boolean_labels_are_the_first_and_second_class(labels):
     module = RewardModeling(classifier(2), tokenizer=make_tokenizer(), labels=["no", "yes"])
     examples = ExampleDataModule([{"text": "a", "label": label} for label in labels]).first_examples(module)
     assert [example.fields["labels"] for example in examples] == [[0], [1]]
+
+
+def test_a_checkpoint_that_read_the_dialogues_in_another_way_resumes_with_a_warning(tmp_path):
+    train(make_stage("sft"), make_examples("sft")).save_checkpoint(path := tmp_path / "last.ckpt")
+    checkpoint = torch.load(path)
+    checkpoint["ExampleDataModule"]["examples"] = "another digest"
+    del checkpoint["ExampleDataModule"]["stream"]  # as a71feed saved it
+    torch.save(checkpoint, path)
+    with pytest.warns(UserWarning, match="do not give the tokens that they gave"):
+        assert train(make_stage("sft"), make_examples("sft"), path, max_epochs=2).global_step == 6
