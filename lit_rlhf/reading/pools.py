@@ -78,7 +78,7 @@ class PromptPool:
             if records.dataset is None:
                 self._rows.append(row)
             self._positions.append(len(self._positions) if records.dataset is None else location[2])
-            self.schemas[record.schema] = None
+            self.schemas[record.schema], number = None, len(self._positions)
             self.is_structured = self.is_structured or _is_structured(record)
             if not self.columns.keys() >= record.columns.keys():
                 self.columns |= dict.fromkeys(record.columns)
@@ -91,8 +91,9 @@ class PromptPool:
             answer = record.answer_key if isinstance(record.answer_key, (str, int, float)) else None
             digest.update(f"{prompt}\0{record.template}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))
             for name, value in record.columns.items() if stage == "train" else ():
-                if value is not None:
-                    column_sums[name] = zlib.crc32(_as_bytes(len(self), value), column_sums.get(name, 0))
+                if value != record.prompt if type(value) is str else value is not None:  # the prompt has its own digest
+                    text = value if type(value) is str else _as_text(value)
+                    column_sums[name] = zlib.crc32(text.encode("utf-8", "replace"), column_sums.get(name, 0) ^ number)
             if val_share:
                 split_hashes += hashlib.sha256((record.split_key or prompt).encode()).digest()[:8]
         if self.stats.counts[_NO_ANSWER] == len(self):  # worth reporting only where the other rows have one
@@ -145,10 +146,9 @@ def _is_structured(record: Record) -> bool:
     return bool(record.pairs) or any(len(turn) > 2 for turn in record.prompt)
 
 
-def _as_bytes(row: int, value: object) -> bytes:
+def _as_text(value: object) -> str:
     """The same from a table, where all is text, as from JSON."""
-    text = value if type(value) in (str, int, float) else stable(value)
-    return f"{row}\0{text}\0".encode("utf-8", "replace")
+    return str(value if type(value) in (int, float) else stable(value))
 
 
 def _serialize(messages: list[Message]) -> str:

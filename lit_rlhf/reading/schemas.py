@@ -227,7 +227,7 @@ class _Schema:
         if self.oasst:
             _read_ranking(row, record)
         record.ground_truth = self._ground_truth(row)
-        is_list = isinstance(record.ground_truth, str) and ", " in record.ground_truth and self.answer is not None
+        is_list = type(record.ground_truth) is str and ", " in record.ground_truth and self.answer is not None
         is_extracted = is_list and final_answer(str(row[self.answer])) == record.ground_truth
         record.answer_key = answer_key(row[self.answer]) if is_extracted else record.ground_truth
         record.label = None if self.label is None else row[self.label]
