@@ -185,6 +185,8 @@ class RunFolder:
             )
         for saver in savers(trainer):
             if saver.monitor and saver.save_top_k:
+                # A name that Lightning remembers may hold another run's checkpoint by now.
+                saver.best_k_models = {p: v for p, v in saver.best_k_models.items() if not found.get(Path(p))}
                 _restore_ranking(saver, finding.ranked(found, run, saver.monitor), trainer.strategy.root_device)
 
     def stamp(self, stamp: Stamp, target: str | Path, *, resumable: bool = True) -> Stamp:

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from lit_rlhf import UsageError
+from lit_rlhf import GRPO, UsageError
 from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints.export import export_checkpoint
 from tests.checkpoints.common import keeps_last, logits, messages, prepared, remove_stamps, run
@@ -98,3 +98,15 @@ def test_a_run_that_stopped_early_is_complete_until_its_patience_grows(base, tmp
     with messages() as said:
         assert [launch(1), launch(1), launch(3)] == [3, 3, 5]
     assert sum("is complete at optimizer step 3" in line and "`patience`" in line for line in said) == 1
+
+
+def test_a_best_whose_name_another_run_took_is_still_the_best(base, tmp_path, at_step_2):
+    def launch(steps, **options):
+        best = ModelCheckpoint(filename="best", monitor="score", mode="max", enable_version_counter=False)
+        return run(base, tmp_path, steps, callbacks=[Scored(), best, keeps_last()], **options)
+
+    first = launch(3).stamp
+    launch(1, module={"seed": 1})
+    resumed = launch(4, ckpt_path=tmp_path / f"checkpoints/earlier/{first.run}-step3/last.ckpt")
+    best = GRPO.load_from_checkpoint(resumed.trainer.checkpoint_callback.best_model_path)
+    assert torch.equal(logits(best.policy.model), at_step_2)
