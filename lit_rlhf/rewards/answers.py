@@ -13,7 +13,7 @@ _NUMBER = r"(?:\d{1,3}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[e
 _SIGNED = rf"-?(?:\\?[$€£])?-?(?:{_NUMBER})"
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = rf"(?:\s|\\[, ]|\\text\s*\{{)*({'|'.join(_SCALES)})\b"
-_TERM = rf"{_SIGNED}(?: ?\\?%| (?:{'|'.join(_SCALES)})\b)?"
+_TERM = rf"(?:-?\d+,\d\d?(?!,?\d)|{_SIGNED})(?: ?\\?%| (?:{'|'.join(_SCALES)})\b)?"
 _GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>[\s\S]{1,500}?)\\\]|\\\((?P<c>.{1,500}?)\\\)"

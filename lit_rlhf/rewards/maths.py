@@ -73,8 +73,6 @@ class _Grader:
         answers = final_answers(text, marked_only=self._marked_only, numeric=numeric)
         if answers and all(_equal(gold, answer) for answer in answers):
             return True
-        if len(answers) == 2 and re.search(rf"(?<![\d,]){re.escape(','.join(answers))}(?![\d,])", text) and numeric:
-            return _equal(gold, ".".join(answers))  # a decimal comma
         return len(answers) > 1 and not numeric and _equal(gold, ", ".join(answers))  # each root in its own box
 
 
@@ -110,7 +108,8 @@ def _verify(gold: str, answer: str) -> bool:
 
     # Its own timeouts are alarms, which raise outside the main thread and cannot interrupt a huge power.
     with silenced():
-        wanted, given = _parse(gold), _parse(answer)
+        wanted = _parse(gold)
+        given = _parse(answer, as_prose=plain_number(gold) is not None and bool(re.fullmatch(r"-?\d+,\d+", answer)))
         # A solved inequality is its interval. Were any inequality, copying the question would score.
         is_solved = bool(_SOLVED.fullmatch(re.sub(r"\\(?:[lg]eq?|[lg]t)(?![a-z])", "<", answer).replace(" ", "")))
         equal = verify(wanted, given, allow_set_relation_comp=is_solved, timeout_seconds=None)
@@ -129,10 +128,13 @@ def _differ_though_tiny(*values: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)  # a group shares its ground truth, and often its answers
-def _parse(latex: str) -> list[Any]:
+def _parse(text: str, *, as_prose: bool = False) -> list[Any]:
+    """In prose, `2,74` has a decimal comma. In LaTeX, it is a list."""
     from math_verify import LatexExtractionConfig, parse
 
-    return parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
+    if as_prose:
+        return parse(text, parsing_timeout=None)
+    return parse(f"\\boxed{{{text}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
 
 
 @functools.cache
