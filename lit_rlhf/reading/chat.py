@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib.resources import files
-from itertools import count, product
+from itertools import chain, count, product, repeat
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -22,6 +22,7 @@ from lit_rlhf.text import encode, is_special, spelling
 from lit_rlhf.types import Message, Tokenizer
 
 WITH_TOOLS = "chatml_tools"  # the template that we ship
+PARALLEL_CALLS = "parallel calls"
 _MARK = "QZX{}XZQ"
 _TEXT, _THOUGHT = _MARK.format("text"), _MARK.format("thought")
 _ASKED: Message = {"role": "user", "content": _MARK.format("asked")}
@@ -246,7 +247,8 @@ def _marked(turn: Message, names: dict[str, str]) -> Message:
     if turn["content"]:
         marked["content"] = _mark("text beside calls" if "tool_calls" in turn else f"{turn['role']} turns", names)
     if "tool_calls" in turn:
-        functions = ({"name": "f", "arguments": {"x": _mark("tool_calls", names)}} for _ in count())
+        kinds = chain(["tool_calls"], repeat(PARALLEL_CALLS))
+        functions = ({"name": "f", "arguments": {"x": _mark(kind, names)}} for kind in kinds)
         marked["tool_calls"] = [call | {"function": next(functions)} for call in turn["tool_calls"]]
     return marked
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
-from lit_rlhf.reading.chat import WITH_TOOLS, template_text
+from lit_rlhf.reading.chat import PARALLEL_CALLS, WITH_TOOLS, template_text
 from lit_rlhf.reading.conversation import Conversation, as_text, is_trained, transcript
 from lit_rlhf.reading.formatting import Formatter, describe_loss, separator
 from lit_rlhf.reading.records import Records
@@ -154,6 +154,9 @@ class ExampleReader:
                 turn if record.imitate_history else turn | {"weight": 0} for turn in Conversation.of(record.prompt)
             ]
             record = replace(record, prompt=[*prompt, *earlier], imitate_history=True)
+        if not (replies := list(_replies(record, last))):
+            raise _Dropped("dropped because every reply has a `weight` of 0")
+        record, last = replies[-1]  # what follows the last trained turn must not take its room
         found: list[Demonstration] = []
         for asked, turn in _replies(self._truncated(record, [[last]]), last):
             prompt_ids, reply_ids = self._tokenise(asked, turn)
@@ -162,8 +165,6 @@ class ExampleReader:
             mask = found.pop().mask if found and prompt_ids[: len(found[-1].ids)] == found[-1].ids else []
             mask = mask + [False] * (len(prompt_ids) - len(mask)) + [True] * len(reply_ids)
             found.append(Demonstration(ids=prompt_ids + reply_ids, mask=mask, is_chat=self._formatter.uses_chat(asked)))
-        if not found:
-            raise _Dropped("dropped because every reply has a `weight` of 0")
         return found
 
     def _bare_text(self, text: str) -> Demonstration:
@@ -286,7 +287,8 @@ class ExampleReader:
     def _reply_text(self, record: Record, prompt: str, turn: Message) -> str:
         formatter, text = self._formatter, as_text(turn)
         lost = formatter.losses(record, turn)
-        require("tool_calls" not in lost, f"the row comes {describe_loss('tool_calls')}.")
+        for name in ("tool_calls", PARALLEL_CALLS):
+            require(name not in lost, f"the row comes {describe_loss(name)}.")
         if "think>" in text and not _ONE_BLOCK.fullmatch(text) and not record.prefill:
             self._remarks["with <think> tags that are not one block at the reply's start, which a template may cut"] = (
                 None

@@ -6,14 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from lit_rlhf.errors import require
-from lit_rlhf.reading.chat import WITH_TOOLS, ChatTemplate
+from lit_rlhf.reading.chat import PARALLEL_CALLS, WITH_TOOLS, ChatTemplate
 from lit_rlhf.reading.conversation import Conversation, as_text
 from lit_rlhf.reading.schemas import Record
 from lit_rlhf.reading.templates import fill
 from lit_rlhf.text import LONG_TEXT, encode, encode_start, overflowing_start
 from lit_rlhf.types import Message, Prompt, Tokenizer
 
-_OF_TOOLS = ("tools", "tool_calls", "tool turns")
+_OF_TOOLS = ("tools", "tool_calls", PARALLEL_CALLS, "tool turns")
+_THINK = "<think>"
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,9 @@ class Formatter:
         text, prefill = self.text(record), record.prefill or self.prefill
         if prefill.strip() and self.uses_chat(record) and text.rstrip().endswith(prefill.strip()):
             prefill = text[text.rindex(prefill.strip()) :]  # reasoning models' templates open <think> themselves
+        elif prefill.lstrip().startswith(_THINK) and self.uses_chat(record) and text.rstrip().endswith(_THINK):
+            prefill = text[text.rindex(_THINK) :] + (rest := prefill.lstrip().removeprefix(_THINK).lstrip("\n"))
+            text += rest
         else:
             text += prefill
         columns = dict(record.columns)
@@ -114,16 +118,20 @@ class Formatter:
         return overflowing_start(self.tokenizer, self.text(record), limit) is not None
 
     def cut(self, record: Record, limit: int) -> Record:
-        """The record truncated from the left, by turns and then by characters. Templates stay whole."""
+        """The record truncated from the left, by exchanges and then by characters. Templates and calls stay whole."""
         prompt = record.prompt
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         system = turns[:1] if len(turns) > 1 and turns[0]["role"] in ("system", "developer") else []
         starts = [index for index, turn in enumerate(turns) if turn["role"] == "user"] or [len(system)]
 
-        def shortened(turn: int, character: int = 0) -> Record:
-            first = {**turns[turn], "content": turns[turn]["content"][character:]}
-            kept = first["content"] if isinstance(prompt, str) else [*system, first, *turns[turn + 1 :]]
-            return replace(record, prompt=kept)
+        def shortened(start: int, longest: int | None = None) -> Record:
+            kept = [
+                turn | {"content": turn["content"][-longest:]}
+                if longest and (not at or turn["role"] == "tool")
+                else turn
+                for at, turn in enumerate(turns[start:])
+            ]
+            return replace(record, prompt=kept[0]["content"] if isinstance(prompt, str) else [*system, *kept])
 
         def fits(candidate: Record) -> bool:
             return not self.overflows(candidate, limit) and len(self.prompt(candidate).ids) <= limit
@@ -131,17 +139,20 @@ class Formatter:
         whole = bisect_left(starts, True, key=lambda turn: fits(shortened(turn)))
         if whole < len(starts):
             return shortened(starts[whole])
-        size = len(turns[starts[-1]]["content"])
+        last, *later = turns[starts[-1] :]  # of the question and the tools' results, the longest are cut first
+        size = max(len(turn["content"]) for turn in [last, *(turn for turn in later if turn["role"] == "tool")])
         tail = size if size < LONG_TEXT else 4 * limit + 1  # of a very long text, search the end alone
-        while tail < size and fits(shortened(starts[-1], size - tail)):
+        while tail < size and fits(shortened(starts[-1], tail)):
             tail *= 2
-        character = bisect_left(range(size), True, max(0, size - tail), key=lambda at: fits(shortened(starts[-1], at)))
+        character = bisect_left(
+            range(size), True, max(0, size - tail), key=lambda at: fits(shortened(starts[-1], size - at))
+        )
         require(
             character < size,
             f"the prompt cannot be cut to {limit} tokens: its templates, system prompt and prefill fill them. Raise "
             "`max_prompt_tokens` or lower `max_new_tokens`.",
         )
-        return shortened(starts[-1], character)
+        return shortened(starts[-1], size - character)
 
 
 def describe_loss(name: str) -> str:
@@ -153,7 +164,8 @@ def describe_loss(name: str) -> str:
     )
     if name == "reasoning":
         way_in = "turn thinking on in `chat_template_kwargs`, write it in <think> tags, or " + way_in
-    return f"with `{name}`, for which the model's template has no place: {way_in}, or add {name!r} to `ignore`"
+    way_out = "write one call in each turn" if name == PARALLEL_CALLS else f"add {name!r} to `ignore`"
+    return f"with `{name}`, for which the model's template has no place: {way_in}, or {way_out}"
 
 
 def separator(before: str, after: str) -> str:

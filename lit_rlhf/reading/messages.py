@@ -9,10 +9,11 @@ from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.rows import listing
 from lit_rlhf.types import Message
 
+_CALLERS = ("function_call", "tool_call")  # roles whose text is a call
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", *_CALLERS), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
     "system": "system",
     "developer": "developer",
 }
@@ -29,7 +30,7 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
     name, content = str(message.get(speaker)).strip().lower(), message.get(said)
     if ignore and isinstance(content, str) and ROLES.get(name) == "assistant" and "reasoning" in ignore:
         content = re.sub(r"(?s)\A\s*<think>.*?</think>\s*", "", content)
-    if len(message) == 2 and type(content) is str and name in ROLES and name != "function_call":
+    if len(message) == 2 and type(content) is str and name in ROLES and name not in _CALLERS:
         return [{"role": ROLES[name], "content": content}]
     fields = {key: value for key, value in message.items() if value is not None and key not in (speaker, said)}
     if speaker not in message or (
@@ -43,7 +44,7 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
         content = json.dumps(content, ensure_ascii=False, default=str)  # the object that the tool returned
     calls = [*_calls(fields.pop("tool_calls", ())), *_calls(fields.pop("function_call", ()))]
     texts, results = [], []
-    for kind, part in _parts(content, is_call=name == "function_call"):
+    for kind, part in _parts(content, is_call=name in _CALLERS):
         if kind in ("text", "input_text", "output_text"):
             texts.append(_text(part))
         elif kind in REASONING:

@@ -1,7 +1,7 @@
 """Which columns hold the prompt, the answer and the replies, inferred from their names."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import combinations
 from typing import Any
@@ -84,9 +84,8 @@ class RowParser:
     """Turns rows into records. The rows of one source need not all have the same columns."""
 
     def __init__(self, settings: Columns) -> None:
-        unnamed = Columns(
-            template=settings.template, guard_answer=False, ignore=settings.ignore
-        )  # for strings and lists of messages
+        # For strings and lists of messages.
+        unnamed = replace(settings, prompt_column=None, answer_column=None, labelled=False, guard_answer=False)
         self._schema = lru_cache(maxsize=1000)(partial(_Schema, settings=settings))
         self._bare_schema = lru_cache(partial(_Schema, settings=unnamed))
         fields = set(placeholders(settings.template))
@@ -244,7 +243,16 @@ class _Schema:
             if self.history is not None and row[self.history]:
                 record.prompt = [*_history(row[self.history]), {"role": "user", "content": record.prompt}]
             return
-        record.prompt, reply = split_reply(parse_messages(value, self.ignore))
+        turns = parse_messages(value, self.ignore)
+        while (
+            self.wants_replies
+            and self.kind in _DIALOGUES
+            and not record.reply
+            and turns
+            and turns[-1]["role"] == "tool"
+        ):
+            turns.pop()  # the call is the last thing to learn; nobody answers its result
+        record.prompt, reply = split_reply(turns)
         record.is_request = True
         if self.kind == "prompt":  # a column of prompts holds no answer: as in TRL, the reply goes on from there
             record.prefill = as_text(reply) if reply else ""

@@ -10,6 +10,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from lit_rlhf.errors import UsageError, require, require_choice
+from lit_rlhf.reading.conversation import Conversation
+from lit_rlhf.reading.messages import parse_tools
 from lit_rlhf.rewards.classifier import Classifier, DType, Settings
 from lit_rlhf.rewards.messages import Content
 from lit_rlhf.seeds import derive_seed
@@ -100,8 +102,9 @@ class RewardModel(_ModelReward):
         completions: Sequence[Content],
         prompts: Sequence[Content] | None = None,
         sample_seeds: Sequence[int] | None = None,
+        tools: Sequence[object] | None = None,
     ) -> list[float]:
-        logits = self._loaded().logits(prompts, completions)
+        logits = self._loaded().logits(_with_tools(prompts, tools), completions)
         if not self._bin_values:
             return logits[:, 0].tolist()
         probabilities = logits.softmax(-1)
@@ -168,11 +171,19 @@ class ClassifierReward(_ModelReward):
             require(column in columns, f"`label_column` is {column!r}, which is not among {', '.join(columns)}.")
             labels = columns[column]
         indices = [None if label is None else label_index(classifier.config, label) for label in labels]
-        scores = classifier.logits(prompts, completions)
+        scores = classifier.logits(_with_tools(prompts, columns.get("tools")), completions)
         if self._output == "probability":
             independent = scores.shape[1] == 1 or classifier.config.problem_type == "multi_label_classification"
             scores = scores.sigmoid() if independent else scores.softmax(-1)
         return [None if index is None else row[index] for row, index in zip(scores.tolist(), indices, strict=True)]
+
+
+def _with_tools(prompts: Sequence[Content] | None, column: Sequence[object] | None) -> Sequence[Content] | None:
+    """A prompt of text does not carry its row's tools, as a `Conversation` does."""
+    if prompts is None or column is None:
+        return prompts
+    rows = zip(prompts, map(parse_tools, column), strict=True)
+    return [Conversation.of(prompt, tools) if tools and isinstance(prompt, str) else prompt for prompt, tools in rows]
 
 
 def label_index(config: PreTrainedConfig, label: object) -> int:

@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 
 from lit_rlhf import ExampleDataModule, Source, UsageError
 from lit_rlhf.reading import streams
+from lit_rlhf.strategies.sharding import full_tensor
 from tests.algorithms.offline.common import assert_same_weights, make_stage, train
 from tests.processes import jobs
 from tests.processes.launch import launch_shared
@@ -99,11 +100,25 @@ def test_grpo_resumes_exactly(base, tmp_path):
         assert jobs.largest_difference(straight, grpo(base, "single", tmp_path / name, tmp_path / f"{name}.ckpt")) == 0
 
 
+def sft(base, strategy, folder, ckpt_path=None):
+    streams.BLOCK_ROWS = 5
+    trainer, *_ = jobs.set_up(base, strategy, callbacks=[jobs.SaveEachStep(folder)], max_steps=9)
+    module, data = make_stage("sft", str(base)), ExampleDataModule(Stateful(), examples_per_step=3, stream_steps=5)
+    trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, jobs.Recorder)]
+    try:
+        trainer.fit(module, datamodule=data, ckpt_path=ckpt_path)
+    finally:
+        streams.BLOCK_ROWS = 256
+    return {"weights": {name: full_tensor(parameter) for name, parameter in module.named_parameters()}}
+
+
 @pytest.mark.slow
-def test_two_ranks_make_the_same_run_and_resume_it(base, tmp_path):
-    alone, both = grpo(base, "single", tmp_path / "alone"), launch_shared(grpo, base, "ddp", tmp_path)
-    resumed = launch_shared(grpo, base, "ddp", tmp_path / "again", tmp_path / "step-5.ckpt")
-    assert alone["rounds"] == both["rounds"] and jobs.largest_difference(both, resumed) == 0
+@pytest.mark.parametrize(("run", "strategy"), [(grpo, "ddp"), (grpo, "fsdp2"), (sft, "ddp"), (sft, "zero2")])
+def test_two_ranks_make_the_same_run_and_resume_it(base, tmp_path, run, strategy):
+    alone, both = run(base, "single", tmp_path / "alone"), launch_shared(run, base, strategy, tmp_path)
+    resumed = launch_shared(run, base, strategy, tmp_path / "again", tmp_path / "step-7.ckpt")
+    assert alone.get("rounds") == both.get("rounds") and jobs.largest_difference(alone, both) < 1e-5
+    assert jobs.largest_difference(both, resumed) == 0
 
 
 def test_sft_takes_a_stream_as_it_would_the_list_and_resumes_exactly(tmp_path):

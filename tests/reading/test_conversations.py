@@ -269,3 +269,37 @@ def test_results_are_put_in_the_order_of_their_calls_and_objects_stay_whole():
     assert [json.loads(turn["content"]) for turn in prompt.content[2:]] == [
         [{"text": name, "likes": 5}] for name in "xy"
     ]
+
+
+def test_calls_and_results_may_be_roles_of_their_own():
+    dialogue = [
+        *turns("q"),
+        {"role": "tool_call", "content": json.dumps(CALL)},
+        {"role": "tool_response", "content": "2"},
+    ]
+    assert reader()[0].demonstrations([[*dialogue, EPISODE[3]]]) == reader()[0].demonstrations([EPISODE])
+
+
+def test_a_dialogue_that_ends_with_a_result_teaches_its_call():
+    (found,) = reader()[0].demonstrations([EPISODE[:3]])
+    assert trained(found.ids, found.mask) == f"{WRITTEN}<|im_end|>"
+
+
+def test_a_cut_shortens_a_long_result_and_keeps_the_question_and_the_call():
+    dialogue = [*turns("What is it?"), CALLS, {"role": "tool", "content": "x" * 900 + "END"}, EPISODE[3]]
+    (found,) = reader(max_tokens=250, overlong="cut")[0].demonstrations([dialogue])
+    assert len(found.ids) == 250 and trained(found.ids, found.mask) == f"{WRITTEN}<|im_end|>Two.<|im_end|>"
+    (prompt,) = read(
+        [dialogue], tokenizer=TOKENIZER, chat_template="chatml_tools", max_prompt_tokens=250, overlong="cut"
+    )
+    for text in (TOKENIZER.decode(found.ids), prompt.text):
+        assert "What is it?" in text and WRITTEN in text and "xEND" in text
+
+
+@pytest.mark.parametrize("overlong", ["cut", "error"])
+def test_masked_turns_after_the_last_trained_one_take_no_room(overlong):
+    dialogue = turns("q", "a", "long " * 30, "BAD")
+    dialogue[3]["weight"] = 0
+    assert reader(max_tokens=60, overlong=overlong)[0].demonstrations([dialogue]) == reader()[0].demonstrations(
+        [dialogue[:2]]
+    )

@@ -124,6 +124,20 @@ def test_a_turn_keeps_its_header_where_the_template_drops_the_reasoning_of_a_cal
     assert tokenizer.decode(spans(tokenizer, found)[-1][1]) == "<|channel|>final<|message|>MINE-b<|return|>"
 
 
+def test_parallel_calls_are_refused_by_that_name_where_the_template_prints_only_one():
+    with pytest.raises(UsageError, match="`parallel calls`.*one call in each turn"):
+        ExampleReader(tokenizer_for("gptoss")).demonstrations([[user("q"), assistant("", tool_calls=[CALL, CALL])]])
+
+
+def test_a_prefill_that_opens_reasoning_does_not_double_the_templates_tag():
+    row = {"prompt": [user("q"), assistant("<think>\nTHEIRS")], "completion": [assistant(" MINE\n</think>\n\nYes.")]}
+    for name in ("deepseek_r1_distill", "qwen3", "chatml_tools"):
+        (found,) = ExampleReader(tokenizer := tokenizer_for(name), report=str).demonstrations([row])
+        context, reply = map(tokenizer.decode, *spans(tokenizer, found))
+        assert context.count("<think>") == 1 and context.endswith("<think>\nTHEIRS"), name
+        assert reply.startswith(" MINE\n</think>\n\nYes."), name
+
+
 def check(name, turns, tools):
     tokenizer, said = tokenizer_for(name), []
     reader = ExampleReader(tokenizer, report=said.append)

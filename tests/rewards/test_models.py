@@ -6,6 +6,7 @@ import transformers
 from tokenizers import processors
 
 from lit_rlhf.errors import UsageError
+from lit_rlhf.reading.chat import template_text
 from lit_rlhf.rewards import ClassifierReward, Reward, RewardModel
 from lit_rlhf.rewards.classifier_input import ClassifierInput
 from lit_rlhf.rewards.scorer import Scorer
@@ -201,3 +202,14 @@ def test_a_missing_or_untrained_model_fails_at_setup(tmp_path):
 def test_a_setting_that_does_not_fit_the_model_is_named(kind, settings, message):
     with pytest.raises(UsageError, match=message):
         kind(classifier(**MOODS), tokenizer=make_tokenizer(), **settings).setup("cpu")
+
+
+def test_a_reward_model_sees_the_tools_of_a_prompt_of_text():
+    tokenizer, tools = make_tokenizer(), [{"type": "function", "function": {"name": "add"}}]
+    tokenizer.chat_template = template_text("chatml_tools")
+    model = classifier("llama", vocab_size=len(tokenizer), max_position_embeddings=1024)
+    dialogue = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ok"}]
+    ids = tokenizer.apply_chat_template(dialogue, tools=tools, return_dict=False)
+    samples = [sample("ok", "hi", tools=given) for given in (tools, None)]
+    offered, bare = totals(RewardModel(model, tokenizer=tokenizer), samples)
+    assert offered == pytest.approx(by_hand(model, ids).item(), abs=1e-5) and offered != bare
