@@ -7,7 +7,7 @@ from typing import NamedTuple
 _LAST_LINE = re.compile(r"(?:####|\nA:)[ \t]*([^\n#][^\n]*)\Z")
 _GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _BRACES = re.compile(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
-_BLANK = re.compile(r"(?:\s|\\[,;: ]|\\q?quad|\\[hv]?phantom\s*\{.*\}|\?)*")
+_BLANK = re.compile(r"(?:\s|\\[,;: ]|\\q?quad|\\[hv]?phantom\s*\{.*\}|\?|\.\.\.|(?i:(?:your |final )?answer))*")
 
 
 class Span(NamedTuple):

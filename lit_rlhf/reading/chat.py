@@ -30,7 +30,8 @@ _SAID: Message = {"role": "assistant", "content": _TEXT}
 _RESULT: Message = {"role": "tool", "content": _MARK.format("result")}
 _CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": _MARK.format("argument")}}}
 _CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_INLINE = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
+# Data for templates that open the block lacks the first tag. A last one between spaces or quotes is only mentioned.
+_INLINE = re.compile(r"""\s*(?:<think>|(?!.*[ `'"]</think>[ `'"]))(.*?)</think>\s*(.*)""", re.DOTALL)
 _HEADER_CHARS = 16
 _STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "weight"}
 

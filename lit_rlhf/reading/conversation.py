@@ -38,7 +38,7 @@ def reply_of(text: str) -> list[Message]:
 
 
 def is_trained(turn: Message) -> bool:
-    says = turn["content"].strip() or "tool_calls" in turn
+    says = turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn
     return bool(turn["role"] == "assistant" and says and turn.get("weight", 1))
 
 

@@ -102,6 +102,8 @@ def split_reply(messages: list[Message]) -> tuple[list[Message], Message | None]
     """The turns before the assistant's final reply, and that reply; None if the last turn is not the assistant's."""
     end = len(messages)
     while end and _go_together(messages[end - 1], messages[-1]):
+        if "tool_calls" in messages[end - 1] and any(later["content"] for later in messages[end:]):
+            break  # in one turn, the text would stand before the call
         end -= 1
     return messages[:end], _joined(messages[end:]) if end < len(messages) else None
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from lit_rlhf.errors import UsageError, require, require_choice, require_count
@@ -156,6 +157,9 @@ class ExampleReader:
             record = replace(record, prompt=[*prompt, *earlier], imitate_history=True)
         if not (replies := list(_replies(record, last))):
             raise _Dropped("dropped because every reply has a `weight` of 0")
+        opening = takewhile(lambda turn: turn["role"] not in ("user", "tool"), Conversation.of(record.prompt))
+        if record.imitate_history and any(map(is_trained, opening)):
+            self._remarks["with a turn of the assistant before any question, which is read and not trained"] = None
         record, last = replies[-1]  # what follows the last trained turn must not take its room
         found: list[Demonstration] = []
         for asked, turn in _replies(self._truncated(record, [[last]]), last):
@@ -323,7 +327,7 @@ def _replies(record: Record, last: Message) -> Iterator[tuple[Record, Message]]:
     if record.imitate_history and isinstance(record.prompt, list):
         for index, turn in enumerate(record.prompt):
             is_asked = any(each["role"] in ("user", "tool") for each in record.prompt[:index])
-            if is_asked and is_trained(turn) and not is_trained(record.prompt[index - 1]):
+            if is_asked and is_trained(turn):
                 yield replace(record, prompt=record.prompt[:index]), turn
     if last.get("weight", 1):
         yield record, last

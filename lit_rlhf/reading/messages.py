@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from lit_rlhf.errors import UsageError, require
@@ -19,6 +20,9 @@ ROLES = {
 }
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENTS = ("arguments", "args", "parameters", "input")
+_WEIGHTS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "masked")
+_READ_OF_PARTS = {"type", "text", "value", "thought", "content", "tool_use_id", *REASONING}
+_WRAPPED_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 _OPENING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -30,6 +34,8 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
     name, content = str(message.get(speaker)).strip().lower(), message.get(said)
     if ignore and isinstance(content, str) and ROLES.get(name) == "assistant" and "reasoning" in ignore:
         content = re.sub(r"(?s)\A\s*<think>.*?</think>\s*", "", content)
+    if ROLES.get(name) == "tool" and isinstance(content, str) and (found := _wrapped_results(content)):
+        return [turn for result in found for turn in parse_message({**message, said: result}, ignore)]
     if len(message) == 2 and type(content) is str and name in ROLES and name not in _CALLERS:
         return [{"role": ROLES[name], "content": content}]
     fields = {key: value for key, value in message.items() if value is not None and key not in (speaker, said)}
@@ -39,29 +45,34 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
         given = listing(key for key in message if message[key] is not None)
         raise UsageError(f"needs `role` and `content`, or `from` and `value`; it has only {given}.")
     require(name in ROLES, f"has the role {message[speaker]!r}; use system, user, assistant or tool.")
-    thoughts = [*filter(None, [fields.pop(key) for key in REASONING if isinstance(fields.get(key), str)])][:1]
+    thoughts = [
+        *filter(None, dict.fromkeys([fields.pop(key) for key in REASONING if isinstance(fields.get(key), str)]))
+    ]
     if ROLES[name] == "tool" and not isinstance(content, str | None) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)  # the object that the tool returned
     calls = [*_calls(fields.pop("tool_calls", ())), *_calls(fields.pop("function_call", ()))]
     texts, results = [], []
-    for kind, part in _parts(content, is_call=name in _CALLERS):
-        if kind in ("text", "input_text", "output_text"):
-            texts.append(_text(part))
-        elif kind in REASONING:
-            thoughts.append(_text(part))
+    parts = _parts(content, is_call=name in _CALLERS)
+    for kind, part in parts:
+        others = {key: value for key, value in part.items() if key not in _READ_OF_PARTS and key not in ignore}
+        if kind in ("text", "input_text", "output_text", *REASONING):
+            (thoughts if kind in REASONING or part.get("thought") else texts).append(_text(part))
+            is_alike = all(other.get(key) == part[key] for key in others if key in _WEIGHTS for _, other in parts)
+            require(is_alike, "has parts of different weights. A turn is trained whole or not at all: split it.")
+            fields |= {key: value for key, value in others.items() if value or key in _WEIGHTS}
         elif kind in ("tool_call", "tool_use", "function_call"):
             calls += _calls(part.get("value", part))
         elif kind == "tool_result":
             result = {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
-            results += parse_message(result, ignore)
+            results += parse_message(result | {key: value for key, value in others.items() if value}, ignore)
         else:
             require(
                 kind in ignore,
                 f"holds a part of type {kind!r}, which is not text. To leave it out, add it to `ignore`.",
             )
-    for key in fields.keys() & {"loss_weight", "loss", "train", "training"}:
-        if key == "loss_weight" or type(fields[key]) is bool:
-            fields["weight"] = fields.pop(key)
+    for key in _WEIGHTS[1:]:
+        if key in fields and (key == "loss_weight" or fields[key] in (0, 1)):
+            fields["weight"] = not fields.pop(key) if key == "masked" else fields.pop(key)
     turn = {"role": ROLES[name], "content": "".join(texts), **{k: v for k, v in fields.items() if k not in ignore}}
     if "weight" in turn:
         turn["weight"] = _weight(turn["weight"])
@@ -70,6 +81,12 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
     if calls and "tool_calls" not in ignore:
         turn["tool_calls"] = calls
     return results if results and not texts else [*results, turn]
+
+
+def _wrapped_results(content: str) -> list[str]:
+    """Hermes's data has the tags that a template would add again."""
+    pieces = _WRAPPED_RESULT.split(content) if content.rstrip().endswith("</tool_response>") else [content]
+    return [] if any(pieces[::2]) else pieces[1::2]
 
 
 def _parts(content: object, *, is_call: bool) -> list[tuple[object, Mapping]]:
@@ -126,6 +143,15 @@ def _calls(given: object) -> list[dict]:
         named = {"id": call["id"]} if call.get("id") else {}
         calls.append({**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return calls
+
+
+def as_calls(value: object) -> list[dict]:
+    """The calls in a column that is a list of them, perhaps as JSON text. Empty if it is anything else."""
+    with suppress(UsageError):
+        calls = _parsed(value, "")
+        if isinstance(calls, list) and all(isinstance(call, Mapping) and "arguments" in call for call in calls):
+            return _calls(calls)
+    return []
 
 
 def parse_tools(given: object) -> list[dict] | None:

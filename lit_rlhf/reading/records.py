@@ -43,6 +43,8 @@ class Records:
             record = read_row(self.parser, location, row)
             if record.unread:
                 unread |= {key: None for key in record.unread if key not in unread and row.get(key) is not None}
+            for remark in record.remarks:
+                self.stats.add(remark, location)
             if _has_prompt(record.prompt):
                 yield location, row, record
             else:
@@ -67,7 +69,9 @@ def training_stream(data: object, columns: Columns, *, val_share: float) -> Sour
 def _has_prompt(prompt: str | list[Message]) -> bool:
     if isinstance(prompt, str):
         return bool(prompt.strip())
-    return bool(prompt) and (prompt[-1]["role"] == "tool" or bool(prompt[-1]["content"].strip()))
+    return bool(prompt) and (
+        prompt[-1]["role"] == "tool" or "tool_calls" in prompt[-1] or bool(prompt[-1]["content"].strip())
+    )
 
 
 def read_row(parser: RowParser, location: Location, row: object) -> Record:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from lit_rlhf.errors import UsageError
 
 MAX_RECORD_CHARS = 16_000_000
@@ -47,8 +49,14 @@ def ignored_names(ignore: Iterable[str] | None) -> frozenset[str]:
     return frozenset([ignore] if isinstance(ignore, str) else ignore or ())
 
 
+def is_array_of_objects(value: object) -> bool:
+    """As pandas makes of a list in a Parquet file."""
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
 def without_padding(row: Any, depth: int = 0) -> Any:
     """Arrow gives a nested object the keys of all the others in its column, as None. A row keeps its own columns."""
+    row = row.tolist() if is_array_of_objects(row) else row
     if type(row) is list and row and not isinstance(row[0], str | int | float):
         return [without_padding(item, depth + 1) for item in row]
     if type(row) is dict:

@@ -1,5 +1,6 @@
 """Which columns hold the prompt, the answer and the replies, inferred from their names."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -20,7 +21,7 @@ from lit_rlhf.reading.dialogues import (
     split_reply,
     text_of,
 )
-from lit_rlhf.reading.messages import parse_tools
+from lit_rlhf.reading.messages import as_calls, parse_tools
 from lit_rlhf.reading.rows import listing, normalize_name
 from lit_rlhf.reading.templates import cell_text, column_text, fill, placeholders
 from lit_rlhf.types import Message
@@ -56,6 +57,7 @@ class Record:
     pairs: tuple[tuple[list[Message], list[Message]], ...] = ()  # (chosen, rejected) replies
     split_key: str | None = None  # rows that share one are never divided between training and validation
     unread: tuple[Hashable, ...] = ()  # the columns that have no part in any of this
+    remarks: tuple[str, ...] = ()  # on what else was left out
 
 
 @dataclass(frozen=True)
@@ -131,9 +133,12 @@ class _Schema:
         self.history = self._other("history") if kind == "instruction" else None
         self.oasst = {"message_id", "messages", "ranked_replies"}.issubset(keys)
         self.tools = self._other(*(name for name in _TOOLS if name not in (*self.fields, *self.ignore)))
+        if self.reply is None and self.tools is not None and self.wants_replies:
+            self.reply = self._other("answers")  # xLAM's calls
         self.dialogue = self._other(*_DIALOGUES) if self.wants_replies and kind not in _DIALOGUES else None
         self.kind, self.name = kind, self._name(kind)
         self._check_template(settings.guard_answer)
+        is_for_replies = self.wants_replies and not settings.labelled
         read = [
             self.prompt,
             self.answer,
@@ -144,9 +149,14 @@ class _Schema:
             self.context,
             self.history,
         ]
-        read += [self.reward_model, self.tools, self.dialogue, self.label]
+        read += [self.reward_model, self.tools, self.dialogue, None if is_for_replies else self.label]
         known = {*self.fields, *map(normalize_name, self.ignore), *(_OF_VERL if self.name == "verl" else ())}
+        self.known = known
         self.unread = () if self.oasst else tuple(k for k in keys if k not in read and normalize_name(k) not in known)
+
+    def _leave_unread(self, key: Hashable, record: Record) -> None:
+        if normalize_name(key) not in self.known:
+            record.unread = (*record.unread, key)
 
     def _first(self, *names: str) -> Any:
         keys = next((self.named[name] for name in names if name in self.named), [None])
@@ -210,12 +220,11 @@ class _Schema:
                 self._read_prompt(row, record)
             if self.chosen is not None and self.rejected is not None:
                 _set_pair(record, *(self._turns(as_dialogue(row[key])) for key in (self.chosen, self.rejected)))
-            if (
-                record.reply is None
-                and self.dialogue is not None
-                and is_dialogue(whole := as_dialogue(row[self.dialogue]))
-            ):
-                record.reply = self._turns(whole)
+            if self.dialogue is not None and is_dialogue(whole := as_dialogue(row[self.dialogue])):
+                if record.reply is None:
+                    record.reply = self._turns(whole)
+                elif (turns := self._turns(whole)) is None or not _is_within(turns, [record.prompt, record.reply]):
+                    self._leave_unread(self.dialogue, record)
             self._find_the_prompts_end(record)
         if self.tools is not None:
             self._read_tools(row[self.tools], record)
@@ -223,6 +232,10 @@ class _Schema:
             self._apply_template(self.template, row, record)
         if self.system is not None and isinstance(row[self.system], str) and "system" not in self.fields:
             _add_system(record, row[self.system])
+            if row[self.system].strip() not in text_of(record.prompt):
+                self._leave_unread(self.system, record)
+        if record.tools and _lists_tools(record.prompt, record.tools):
+            record.tools = ()
         if self.oasst:
             _read_ranking(row, record)
         record.ground_truth = self._ground_truth(row)
@@ -257,6 +270,8 @@ class _Schema:
         if self.kind == "prompt":  # a column of prompts holds no answer: as in TRL, the reply goes on from there
             record.prefill = as_text(reply) if reply else ""
         elif reply is not None:
+            if self.wants_replies and record.reply and not _is_within(record.reply, [[reply]]):
+                self._leave_unread(self.reply, record)
             record.reply, record.imitate_history = [reply], True
 
     def _read_dialogue_pair(self, row: Mapping[str, Any], record: Record) -> None:
@@ -281,6 +296,8 @@ class _Schema:
 
     def _turns(self, value: object) -> list[Message] | None:
         """A column's reply, or its whole dialogue."""
+        if self.tools is not None and self.wants_replies and (calls := as_calls(value)):
+            return [{"role": "assistant", "content": "", "tool_calls": calls}]
         if isinstance(value, _SCALARS):
             return reply_of(cell_text(value))
         given = [value] if isinstance(value, Mapping) else value
@@ -299,6 +316,10 @@ class _Schema:
             start, rests = shared_start(sides)
             if not start or not all(rest and rest[0]["role"] == "assistant" for rest in rests):
                 start, rests = [], [side[-1:] for side in sides]  # they differ before the reply: the column decides
+                if not all(_is_within(side[:-1], [record.prompt]) for side in sides):
+                    record.remarks = (
+                        "with dialogues that differ before their last replies, of which only those are read",
+                    )
             self._take_start(start, record)
             record.reply, record.pairs = rests[0], ((rests[0], rests[1]),) if record.pairs else ()
         elif self.wants_replies and isinstance(record.prompt, str) and record.prompt:
@@ -307,12 +328,13 @@ class _Schema:
     def _take_start(self, start: list[Message], record: Record) -> None:
         """In place of the prompt, unless that says more."""
         own = Conversation.of(record.prompt)
-        is_within = all(turn["content"].strip() in text_of(start) for turn in own)
-        if len(start) > len(own) or (start and is_within and self.wants_replies):
+        is_within, says_more = _is_within(own, [start]), len(own) > len(start) or _is_within(start, [own])
+        if len(start) > len(own) or (start and self.wants_replies and (is_within or not says_more)):
             is_text = len(start) == 1 and len(start[0]) == 2 and isinstance(record.prompt, str)
             record.prompt = start[0]["content"] if is_text else start
             record.is_request = record.imitate_history = True
-            record.unread = record.unread if is_within else (*record.unread, self.prompt)
+            if not is_within:
+                self._leave_unread(self.prompt, record)
 
     def _read_tools(self, value: object, record: Record) -> None:
         tools = parse_tools(value)
@@ -345,6 +367,18 @@ class _Schema:
         if type(value) in (int, float) and self.answer != "ground_truth":
             return cell_text(value) or None  # one type for a column that mixes numbers and text
         return value
+
+
+def _is_within(turns: list[Message], others: list[str | list[Message]]) -> bool:
+    text = "".join(map(text_of, others))
+    return all(turn["content"].strip() in text for turn in turns)
+
+
+def _lists_tools(prompt: str | list[Message], tools: Sequence[dict]) -> bool:
+    """Whether the system's turn has their schemas already, as in Hermes's data."""
+    system = prompt[0]["content"] if prompt and isinstance(prompt, list) and prompt[0]["role"] == "system" else ""
+    names = (re.escape(str(tool["function"]["name"])) for tool in tools)
+    return all(re.search(rf"""["']name["']: *["']{name}["']""", system) for name in names)
 
 
 def _set_pair(record: Record, chosen: list[Message] | None, rejected: list[Message] | None) -> None:

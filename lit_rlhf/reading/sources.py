@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lit_rlhf.errors import UsageError, require, require_number
 from lit_rlhf.reading.files import SUFFIXES, find_files, read_file, suffix_of
-from lit_rlhf.reading.rows import ReadStats, Rows, listing, without_padding
+from lit_rlhf.reading.rows import ReadStats, Rows, is_array_of_objects, listing, without_padding
 from lit_rlhf.reading.streams import Block, is_stream, rows_of
 
 DEFAULT_SPLITS = {"train": ("train",), "validate": ("validation", "test"), "test": ("test",)}
@@ -212,7 +212,8 @@ def _indexable(data: Any, source: Source, stage: str) -> Any:
         require(split, f"{source.name} has no split {wanted[0]!r}. Set `Source.split` to one of {listing(data)}.")
         data = data[split]
     if _is_instance(data, "pandas", "DataFrame"):
-        return data.astype(object).where(data.notna(), None).to_dict("records")
+        rows = data.astype(object).where(data.notna(), None).to_dict("records")
+        return [without_padding(row) if any(map(is_array_of_objects, row.values())) else row for row in rows]
     if _is_instance(data, "pandas", "Series"):
         return data.tolist()
     require(

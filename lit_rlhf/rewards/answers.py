@@ -33,6 +33,10 @@ _OR = re.compile(
 )
 _LIST = re.compile(r" *[,;|]? *(?:and|to)? *")
 _RETRACTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correction|oops)\b", re.IGNORECASE)
+_SECOND_THOUGHT = re.compile(
+    rf"(?:{_RETRACTION.pattern}|\b{_DOUBT}\b).{{0,100}}?\banswer is\b", re.IGNORECASE | re.DOTALL
+)
+_MARKED_UP_NUMBER = re.compile(rf"(\$|\*\*)([\d.,]{{1,40}})\1(?= (?:{'|'.join(_SCALES)})\b)")
 
 
 def plain_number(text: str) -> Decimal | None:
@@ -58,8 +62,11 @@ def final_answers(text: str, *, marked_only: bool, numeric: bool) -> list[str]:
 
     `numeric` says that a number is expected, so that words around it can be dropped.
     """
-    text = text.replace("−", "-")
-    found = _unretracted(text, sorted(_marked(text, numeric), key=lambda claim: claim[0]))
+    text = _MARKED_UP_NUMBER.sub(r"\2", text.replace("−", "-"))
+    text = re.sub(r"√(\d+)", r"\\sqrt{\1}", re.sub(r"(?<=\d)π", r"\\pi ", text))
+    claims = sorted(_marked(text, numeric), key=lambda claim: claim[0])
+    if (found := _unretracted(text, claims)) and (doubt := _SECOND_THOUGHT.search(text, claims[-1][0])):
+        found += _opening(text[doubt.end() : doubt.end() + 500].lstrip(":* "), numeric=True)
     if found or marked_only:
         return found
     return _unmarked(text, numeric)

@@ -66,12 +66,15 @@ class _Grader:
         accepted = truth if isinstance(truth, list | tuple) else [truth]
         golds = [reference_answer(str(gold)) for gold in accepted if gold is not None and gold == gold]  # not NaN
         forms = [form for gold in golds if gold for form in _forms(gold)]
-        return float(any(self._is_right(text, form) for form in forms)) if forms else None
+        return float(any(self._is_right(text, form, len(forms) <= len(golds)) for form in forms)) if forms else None
 
-    def _is_right(self, text: str, gold: str) -> bool:
+    def _is_right(self, text: str, gold: str, is_alone: bool) -> bool:
+        """Unless `gold` is the only form of the truth, half of a choice is not enough: the other half may be wrong."""
         numeric = plain_number(gold) is not None
         answers = final_answers(text, marked_only=self._marked_only, numeric=numeric)
-        if answers and all(_equal(gold, answer) for answer in answers):
+        if answers and all(
+            any(_equal(gold, form) for form in (_forms(each) if is_alone else [each])) for each in answers
+        ):
             return True
         return len(answers) > 1 and not numeric and _equal(gold, ", ".join(answers))  # each root in its own box
 
@@ -82,7 +85,7 @@ def _forms(gold: str) -> list[str]:
         return [gold, choice[1], choice[2]]
     return (
         [unit[1]]
-        if (unit := re.fullmatch(r"(.+?) +\([A-Za-z .]{3,}\)", gold)) and plain_number(unit[1]) is not None
+        if (unit := re.fullmatch(r"(.+?) +\([A-Za-z .]+\)", gold)) and plain_number(unit[1]) is not None
         else [gold]
     )
 
@@ -121,9 +124,9 @@ def _differ_though_tiny(*values: Any) -> bool:
     if not all(getattr(value, "is_number", False) for value in values):
         return False
     try:
-        first, second = (value.doit().evalf(20) for value in values)
-        return bool(1e-100 < max(abs(first), abs(second)) < 1e-4 and abs(first - second) > 0.01 * abs(first))
-    except (TypeError, ValueError):
+        first, second = (value.doit().evalf(20, strict=True) for value in values)
+        return bool(max(abs(first), abs(second)) < 1e-4 and abs(first - second) > 0.01 * abs(first))
+    except (TypeError, ValueError, ArithmeticError):  # the last for a difference that cancels to 0
         return False
 
 

@@ -166,18 +166,19 @@ def test_a_prompt_has_its_tools_and_earlier_calls():
     assert midway.text.startswith(asked.text + WRITTEN) and midway.content.tools == TOOLS
 
 
-@pytest.mark.parametrize("kind", ["parquet", "dataset"])
+@pytest.mark.parametrize("kind", ["parquet", "dataset", "frame"])
 def test_arrows_padding_does_not_reach_a_call_or_the_ground_truth(tmp_path, kind):
     def row(arguments):
         call = CALLS | {"tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}
         return {"messages": [EPISODE[0], call], "ground_truth": arguments, "note": None}
 
-    rows = [row({"a": 1}), row({"b": "x"})]
+    rows = [row({"a": "1"}), row({"b": "x"})]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     data = tmp_path / "a.parquet" if kind == "parquet" else datasets.Dataset(pyarrow.Table.from_pylist(rows))
+    data = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pandas() if kind == "frame" else data
     assert reader()[0].demonstrations(data) == reader()[0].demonstrations(rows)
     assert [(each.columns["ground_truth"], each.columns["note"]) for each in read(data)] == [
-        ({"a": 1}, None),
+        ({"a": "1"}, None),
         ({"b": "x"}, None),
     ]
 
@@ -303,3 +304,57 @@ def test_masked_turns_after_the_last_trained_one_take_no_room(overlong):
     assert reader(max_tokens=60, overlong=overlong)[0].demonstrations([dialogue]) == reader()[0].demonstrations(
         [dialogue[:2]]
     )
+
+
+def said(text, **fields):
+    return {"role": "assistant", "content": text, **fields}
+
+
+@pytest.mark.parametrize(
+    ("dialogue", "expected"),
+    [
+        ([*turns("q", "a"), said("b"), *turns("r", "c")], "a<|im_end|>b<|im_end|>c<|im_end|>"),
+        ([*turns("q"), CALLS, said("b")], f"{WRITTEN}<|im_end|>b<|im_end|>"),
+        (turns("q", "Close it with </think> and go on."), "Close it with </think> and go on.<|im_end|>"),
+        (turns("q", [{"text": "hm", "thought": True}, {"text": "a"}]), "<think>\nhm\n</think>\n\na<|im_end|>"),
+        (turns("q", [{"text": "BAD", "weight": 0}], "r", "a"), "a<|im_end|>"),
+        *(
+            ([*turns("q"), said("BAD", **flag), *turns("r", "a")], "a<|im_end|>")
+            for flag in ({"train": 0}, {"loss_mask": 0}, {"masked": True})
+        ),
+    ],
+)
+def test_the_assistants_turns_are_trained_as_they_stand(dialogue, expected):
+    (found,) = reader()[0].demonstrations([dialogue])
+    assert trained(found.ids, found.mask) == expected
+
+
+def test_a_turn_that_is_masked_in_part_is_refused():
+    with pytest.raises(UsageError, match="message 2 has parts of different weights"):
+        reader()[0].demonstrations([turns("q", [{"text": "BAD", "weight": 0}, {"text": "a"}])])
+
+
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        ({"prompt": "other", "messages": turns("q", "a")}, "'prompt'"),
+        ({"system": "other", "messages": [{"role": "system", "content": "s"}, *turns("q", "a")]}, "'system'"),
+        ({"response": "other", "messages": turns("q", "a")}, "'response'"),
+        ({"prompt": "q", "completion": "a", "messages": turns("q", "other")}, "'messages'"),
+        ({"prompt": "q", "completion": "a", "label": False}, "'label'"),
+        ({"messages": turns([{"text": "q", "lang": "other"}], "a")}, "'lang'"),
+        ({"messages": [said("Hello."), *turns("q", "a")]}, "before any question"),
+    ],
+)
+def test_of_two_columns_that_disagree_the_one_that_is_left_out_is_named(row, name):
+    examples, lines = reader()
+    (found,) = examples.demonstrations([row])
+    assert name in lines[0] and "other" not in TOKENIZER.decode(found.ids)
+
+
+def test_hermes_tags_and_tool_lists_are_not_doubled_and_xlams_answers_are_calls():
+    system, result = {"role": "system", "content": f"<tools>{TOOLS}</tools>"}, "<tool_response>\n2\n</tool_response>\n"
+    hermes = {"messages": [system, *EPISODE[:2], {"role": "tool", "content": result}, EPISODE[3]], "tools": TOOLS}
+    assert reader()[0].demonstrations([hermes]) == reader()[0].demonstrations([[system, *EPISODE]])
+    xlam = {"query": "q", "answers": json.dumps([CALL]), "tools": json.dumps([SCHEMA])}
+    assert reader()[0].demonstrations([xlam]) == reader()[0].demonstrations([{"messages": EPISODE[:2], "tools": TOOLS}])
