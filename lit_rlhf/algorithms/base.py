@@ -47,6 +47,7 @@ from lit_rlhf.runtime.protocols import Veto
 from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.heartbeat import Heartbeat
+from lit_rlhf.strategies.precision import mixed_dtype
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded, shard_fully
 from lit_rlhf.strategies.zero import finish_prefetch, match_engine_dtype, sharded_loading, zero_stage
@@ -62,7 +63,7 @@ class PolicyModule(LightningModule):
         policy: A hub id, a folder, a LoRA adapter's folder, or a module, which is then trained in place.
         tokenizer: A hub id, a folder or a tokenizer. By default, the policy's.
         model_kwargs: For `from_pretrained`: revision, trust_remote_code (off by default), and the dtype of frozen
-            weights. Weights that train are fp32, unless the Trainer's precision says otherwise.
+            weights, which otherwise follows the Trainer's precision. Those that train are fp32, unless it is `-true`.
         lora: Train low-rank adapters in place of the weights.
         gradient_checkpointing: Recompute each layer in backward, to save memory.
         fast_path: Use the packed pass and the grouped sampler wherever they prove equal to the model's own forward.
@@ -160,6 +161,7 @@ class PolicyModule(LightningModule):
             return
         self.seed = self.heartbeat.ranks.gather(torch.initial_seed() if self._given_seed is None else self.seed)[0]
         self._built, self.networks.loading = True, partial(sharded_loading, self.attached_trainer)
+        self.networks.frozen_dtype = mixed_dtype(self.attached_trainer)
         try:
             with torch.inference_mode(False), seeded(self.seed, "new weights"):
                 self.build_networks()
@@ -220,7 +222,8 @@ class PolicyModule(LightningModule):
         self._paths_chosen = True
 
     def _prove(self, ranks: Ranks) -> None:
-        self.networks.choose_paths(ranks)
+        with self.autocast():
+            self.networks.choose_paths(ranks)
 
     def autocast(self) -> AbstractContextManager:
         """The Trainer's mixed precision, for passes outside its steps."""

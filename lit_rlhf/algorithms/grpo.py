@@ -72,7 +72,7 @@ class GRPO(OnPolicyModule):
         pass_reward: int | str | None = None,
         best_of: int = 1,
         sampler: Sampler | None = None,
-        cache_tokens: int = 65536,
+        cache_tokens: int | None = None,
         lockstep: bool = False,
         refill_tries: int = 0,
         tie_reward: int | str | None = None,

@@ -46,7 +46,8 @@ class SamplingModule(PolicyModule):
             default, the only one that does not judge form, such as format or length.
         best_of: `predict` keeps the best of this many completions, by reward.
         sampler: Replaces the built-in sampler.
-        cache_tokens: Most tokens whose keys and values the built-in sampler holds at once.
+        cache_tokens: Most tokens whose keys and values the built-in sampler holds at once. By default, what fits
+            in a GPU's free memory, and elsewhere 65,536.
         lockstep: Under ZeRO-3, sample from the shards. It is slower, and for a model too large for one device.
         refill_tries: Replace groups whose scores tie with fresh prompts, up to this many times per round.
         tie_reward: The reward on which ties are judged, by name or place. By default, the total.
@@ -69,7 +70,7 @@ class SamplingModule(PolicyModule):
         pass_reward: int | str | None = None,
         best_of: int = 1,
         sampler: Sampler | None = None,
-        cache_tokens: int = 65536,
+        cache_tokens: int | None = None,
         lockstep: bool = False,
         refill_tries: int = 0,
         tie_reward: int | str | None = None,

@@ -126,7 +126,7 @@ def _sample(
         module.scorer,
         sampling=module.val_sampling,
         group_size=module.val_group_size,
-        cache_tokens=module.hparams.get("cache_tokens", 65536),
+        cache_tokens=module.hparams.get("cache_tokens"),
         heartbeat=Heartbeat(ranks),
         context=lambda: _autocast(trainer),
     )

@@ -1,46 +1,61 @@
-"""The KV cache. The engine has two: one with a slot per prompt, and one with a slot per sequence."""
+"""The KV cache: one pool of pages, from which prompts and completions take what they need."""
 
-import torch
-import torch.nn.functional as F
+from collections.abc import Sequence
+
 from torch import Tensor
 
-_MIN_GROWTH = 32  # tokens
+PAGE_TOKENS = 32
 
 
 class KVCache:
-    """For each layer, keys and values of shape (slots, heads, width, D)."""
+    """For each layer, keys and values of shape (heads, slots, D). Page p is the slots from `p * page_tokens` on.
+
+    Page 0 is never handed out: padding writes there. A slot that was never written holds garbage, NaN included.
+    """
 
     def __init__(self) -> None:
         self.layers: list[list[Tensor]] = []
-        self.slots = self.width = 0
-        self.version = 0  # changes whenever the tensors are replaced
+        self.page_tokens = PAGE_TOKENS
+        self.pages = 0  # not counting page 0
+        self._free: list[int] = []
 
-    def allocate(self, layer: int, like: list[Tensor]) -> None:
-        """Only a forward pass shows a layer's sizes. `like` are its keys and values, (tokens, heads, D)."""
-        if layer == len(self.layers):
-            self.layers.append([new.new_zeros(self.slots, new.shape[1], self.width, new.shape[2]) for new in like])
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
 
-    def resize(self, slots: int, width: int) -> None:
-        """Keeps what lies within both the old size and the new."""
-        if (slots, width) != (self.slots, self.width):
-            padding = (0, 0, 0, width - self.width, 0, 0, 0, slots - self.slots)
-            for layer in self.layers:
-                layer[:] = [F.pad(cached, padding).contiguous() for cached in layer]
-            self.slots, self.width, self.version = slots, width, self.version + 1
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(cached[:, 0].nbytes for layer in self.layers for cached in layer)
 
-    def reserve(self, width: int, limit: int) -> None:
-        if width > self.width:
-            self.resize(self.slots, min(max(width, self.width * 5 // 4) + _MIN_GROWTH, limit))
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
 
-    def write(self, layer: int, slots: Tensor, offsets: Tensor, new: list[Tensor]) -> list[Tensor]:
-        """Stores keys and values of shape (tokens, heads, D). Returns the layer's tensors."""
+    def take(self, count: int) -> list[int]:
+        return [self._free.pop() for _ in range(count)]
+
+    def give_back(self, pages: list[int]) -> None:
+        """Empties the list. The last to come back are taken first, so a CPU touches little of a large pool."""
+        self._free += reversed(pages)
+        pages.clear()
+
+    def slots(self, pages: Sequence[int], start: int, stop: int) -> list[int]:
+        return [pages[at // self.page_tokens] * self.page_tokens + at % self.page_tokens for at in range(start, stop)]
+
+    def grow(self, pages: int) -> None:
+        self._free[:0] = range(pages, self.pages, -1)
+        self.pages = pages
+        for layer in self.layers:
+            for index, old in enumerate(layer):
+                layer[index] = self._empty(old)
+                layer[index][:, : old.shape[1]] = old
+
+    def _empty(self, like: Tensor) -> Tensor:
+        return like.new_empty(like.shape[0], (self.pages + 1) * self.page_tokens, like.shape[2])
+
+    def write(self, layer: int, slots: Tensor, new: Sequence[Tensor]) -> list[Tensor]:
+        """Stores keys and values of shape (heads, tokens, D). Returns the layer's tensors."""
+        if layer == len(self.layers):  # only a forward pass shows a layer's sizes
+            self.layers.append([self._empty(tokens) for tokens in new])
         for cached, tokens in zip(self.layers[layer], new, strict=True):
-            cached[slots, :, offsets] = tokens
+            cached[:, slots] = tokens
         return self.layers[layer]
-
-    def reorder(self, order: list[int]) -> None:
-        """Slot i gets what slot `order[i]` held."""
-        if moves := [(slot, source) for slot, source in enumerate(order) if slot != source]:
-            to, source = torch.tensor([*zip(*moves, strict=True)], device=self.layers[0][0].device)
-            for keys, values in self.layers:
-                keys[to], values[to] = keys[source], values[source]

@@ -26,8 +26,12 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
-def draw_fused(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """`draw`, in one pass where a kernel can do it."""
+def draw_fused(logits: Tensor, uniforms: Tensor, sampling: Sampling, *, triton: bool = False) -> tuple[Tensor, Tensor]:
+    """`draw`, in one call where a kernel can do it."""
+    if sampling.temperature and triton:
+        from lit_rlhf.kernels import triton_draw
+
+        return triton_draw.draw(logits, uniforms, sampling)
     if sampling.temperature and not sampling.narrows and ops.available(logits):
         return ops.draw(logits, uniforms, 1 / sampling.temperature)
     return draw(logits, uniforms, sampling)

@@ -1,8 +1,7 @@
-"""The engine: continuous batching over a KV cache in which a group's sequences share their prompt."""
+"""The engine: continuous batching over a paged KV cache, in which a group's sequences share their prompt."""
 
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
@@ -11,18 +10,19 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Experience
+from lit_rlhf.generation.decode import Decode, DecodeShape, Kernel, kernel_for
 from lit_rlhf.generation.drawing import draw_fused
-from lit_rlhf.generation.layouts import Decode, DecodeShape, Extend, Prefill, Row
+from lit_rlhf.generation.layouts import Extend, Prefill
 from lit_rlhf.generation.replay import Recorder, Replayed
-from lit_rlhf.generation.scheduler import Scheduler
+from lit_rlhf.generation.scheduler import MAX_ROWS, Scheduler
 from lit_rlhf.generation.sequence import Sequence, Sequences
-from lit_rlhf.models.attention import run_trunk
+from lit_rlhf.models.attention import LayerSettings, run_trunk
 from lit_rlhf.models.head import LogitRule
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.types import Request
 
 _GPU_STEPS_PER_READ = 8  # reading the tokens makes the host wait for the GPU
-_MIN_RECORDED_WIDTH = 64  # completion tokens
+_MIN_RECORDED_TOKENS = 64  # of a completion
 
 
 class Engine:
@@ -36,19 +36,21 @@ class Engine:
         cache_tokens: int,
         steps_per_read: int | None = None,
         recorder: Recorder | None = None,
+        triton: bool = False,
     ) -> None:
         self._model, self._sequences, self._max_new_tokens = model, sequences, sequences.sampling.max_new_tokens
         self._head, self._rule = model.get_output_embeddings(), LogitRule.of(model.config)
-        self._device = next(model.parameters()).device
-        self._steps_per_read = steps_per_read or (_GPU_STEPS_PER_READ if self._device.type == "cuda" else 1)
-        self._forward, self._recorded_width = partial(_decode_forward, model), _MIN_RECORDED_WIDTH
+        self._device, self.triton = next(model.parameters()).device, triton
+        self._steps_per_read = steps_per_read or (1 if self._device.type == "cpu" else _GPU_STEPS_PER_READ)
+        self._forward, self._recorded_shape = partial(_decode_forward, model), DecodeShape(0, 0, 0, 0, 0)
         self.replayed = Replayed(self._forward, recorder)
         self.scheduler = Scheduler(cache_tokens, self._max_new_tokens)
-        self._caches = self.scheduler.prompts, self.scheduler.completions
+        self.cache, self.vocabulary = self.scheduler.cache, model.config.get_text_config().vocab_size
+        self.layers: list[tuple[int, LayerSettings]] = []  # each one's query heads too, as the last prefill found them
 
     @property
     def ready(self) -> bool:
-        """Whether `step` has work. Queued requests may also be waiting for the slots of paused sequences."""
+        """Whether `step` has work. Queued requests may also be waiting for the pages of paused sequences."""
         return self.scheduler.ready
 
     def add(self, request: Request) -> list[Sequence]:
@@ -60,15 +62,13 @@ class Engine:
     @torch.no_grad()
     def step(self) -> list[Sequence]:
         """One prefill, or else one decode. Returns the sequences that stopped in it, which are now paused."""
-        self.scheduler.free_released()
-        if batch := self.scheduler.extended():
-            self._prefill_replies(batch)
+        if batch := self.scheduler.unread():
+            self._prefill_unread(batch)
         elif groups := self.scheduler.admit():
             batch = self._prefill(groups)
         else:
-            batch = self.scheduler.running()
-            require(batch, "The engine has nothing to run: add a request, or extend or release a paused sequence.")
-            self._decode(batch)
+            require(self.ready, "The engine has nothing to run: add a request, or extend or release a paused sequence.")
+            batch = self._decode(self.scheduler.decodable())
         return [sequence for sequence in batch if sequence.status == "paused"]
 
     def extend(self, sequence: Sequence, ids: list[int]) -> None:
@@ -83,62 +83,65 @@ class Engine:
         require(sequence.status == "paused", f"Only a paused sequence can be released; this one is {sequence.status}.")
         sequence.status = "released"
 
+    def finish(self, requests: Iterable[Request] = ()) -> None:
+        """Samples one turn for each of these, and for all that is under way."""
+        for request in requests:
+            self.add(request)
+        while self.ready:
+            for sequence in self.step():
+                self.release(sequence)
+
     def _prefill(self, groups: list[list[Sequence]]) -> list[Sequence]:
         prompts = [group[0].prompt for group in groups]
         packing = Packing(Experience.from_ids(prompts, [[[0]]] * len(prompts)), self._device)  # the prompts alone
-        layout = Prefill(*self._caches, packing, first_slot=len(self.scheduler.groups) - len(groups))
+        layout = Prefill(self.cache, [group[0] for group in groups], packing)
         self._sequences.before_forward()
         logits = self._logits(run_trunk(self._model, packing.ids, packing.positions, layout)[0, packing.predictors])
-        batch = [sequence for group in groups for sequence in group]
-        self._sequences.draw_next(batch, logits[[index for index, group in enumerate(groups) for _ in group]])
+        batch, self.layers = [sequence for group in groups for sequence in group], layout.layers
+        rows = torch.tensor([index for index, group in enumerate(groups) for _ in group], device=self._device)
+        for start in range(0, len(batch), MAX_ROWS):
+            self._sequences.draw_next(batch[start : start + MAX_ROWS], logits[rows[start : start + MAX_ROWS]])
         return batch
 
-    def _prefill_replies(self, batch: list[Sequence]) -> None:
-        lengths = [len(sequence.ids) - sequence.cached for sequence in batch]
+    def _prefill_unread(self, batch: list[Sequence]) -> None:
         ids = torch.tensor([[token for s in batch for token in s.ids[s.cached :]]], device=self._device)
-        self.scheduler.completions.reserve(max(len(sequence.ids) for sequence in batch), self._max_new_tokens)
-        layout = Extend(*self._caches, self._rows(batch), lengths, self._device)
+        layout = Extend(self.cache, batch, self._device)
         self._sequences.before_forward()
-        hidden = run_trunk(self._model, ids, layout.positions, layout)[0, [end - 1 for end in accumulate(lengths)]]
-        self._sequences.draw_next(batch, self._logits(hidden))
+        hidden = run_trunk(self._model, ids, layout.positions, layout)[0]
+        self._sequences.draw_next(batch, self._logits(hidden[[end - 1 for end in accumulate(layout.lengths)]]))
 
-    def _decode(self, batch: list[Sequence]) -> None:
-        steps = min(self._steps_per_read, *(sequence.room for sequence in batch))
-        rows, shape, forward = self._plan_decode(batch, steps)
-        self.scheduler.completions.reserve(shape.completion_width, self._max_new_tokens)
-        layout = Decode(*self._caches, rows, shape, self._device)
+    def _decode(self, batch: list[Sequence]) -> list[Sequence]:
+        steps = min([self._steps_per_read, *(sequence.room for sequence in batch)])
+        if not (batch := self.scheduler.make_room(batch, steps)):  # a longer sequence, which is next, needs the pages
+            return batch
+        shape, forward = self._plan_decode(DecodeShape.of(batch))
+        layout = Decode(self.cache, batch, shape, self._kernel, self._device)
         tokens = torch.tensor([sequence.ids[-1] for sequence in batch], device=self._device)
-        drawn = []
+        drawn, draw = [], partial(draw_fused, sampling=self._sequences.sampling, triton=self.triton)
         for uniforms in self._sequences.next_uniforms(batch, steps, self._device):
             self._sequences.before_forward()
-            tokens, logprobs = draw_fused(self._logits(forward(tokens, layout)), uniforms, self._sequences.sampling)
+            tokens, logprobs = draw(self._logits(forward(tokens, layout)), uniforms)
             drawn.append((tokens, logprobs))
             layout.advance(len(batch))
         self._sequences.append(batch, *(torch.stack(steps, 1) for steps in zip(*drawn, strict=True)))
+        return batch
 
-    def _plan_decode(
-        self, batch: list[Sequence], steps: int
-    ) -> tuple[list[Row], DecodeShape, Callable[[Tensor, Decode], Tensor]]:
-        scheduler, (prompts, completions) = self.scheduler, self._caches
-        # A new shape costs a recording, so pauses do not change the rows, and the width only doubles.
-        padded = self.replayed.padded(completions.slots if scheduler.waiting else len(scheduler.sequences))
-        # A padded step writes to paused sequences' slots too: at their next offset, which `extend` will overwrite.
-        rows = self._rows(scheduler.sequences if padded else batch)
-        prompt_slots, prompt_lengths, offsets, _ = zip(*rows, strict=True)
-        width = max(offsets) + steps
-        if not padded:
-            size = max(Counter(prompt_slots).values())
-            return rows, DecodeShape(len(rows), len(scheduler.groups), size, max(prompt_lengths), width), self._forward
-        while self._recorded_width < width:
-            self._recorded_width *= 2
-        padded, width = min(padded, completions.slots), min(self._recorded_width, self._max_new_tokens)
-        shape = DecodeShape(padded, min(padded, prompts.slots), scheduler.group_size, prompts.width, width)
-        return rows, shape, self.replayed
+    @cached_property
+    def _kernel(self) -> Kernel | None:
+        return kernel_for(self.cache, triton=self.triton)
 
-    def _rows(self, batch: list[Sequence]) -> list[Row]:
-        prompt_slots = {sequence: slot for slot, group in enumerate(self.scheduler.groups) for sequence in group}
-        slots = {sequence: slot for slot, sequence in enumerate(self.scheduler.sequences)}
-        return [Row(prompt_slots[s], len(s.prompt), s.cached, slots[s]) for s in batch]
+    def _plan_decode(self, needed: DecodeShape) -> tuple[DecodeShape, Callable[[Tensor, Decode], Tensor]]:
+        """A new shape costs a recording, so its sizes only double. A kernel reads no page that a row does not have."""
+        if not (rows := self.replayed.padded(needed.rows)):
+            return needed, self._forward
+        most = self.cache.pages_for(self._max_new_tokens)
+        least = most if self._kernel else self.cache.pages_for(_MIN_RECORDED_TOKENS)
+        needed = needed._replace(own_pages=max(needed.own_pages, least))
+        sizes = (max(old, 1 << (new - 1).bit_length()) for old, new in zip(self._recorded_shape, needed, strict=True))
+        shape = self._recorded_shape = DecodeShape._make(sizes)
+        return shape._replace(
+            rows=rows, groups=min(rows, shape.groups), own_pages=min(shape.own_pages, most)
+        ), self.replayed
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._rule.apply_(self._head(hidden).float())

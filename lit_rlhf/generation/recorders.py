@@ -12,6 +12,7 @@ from lit_rlhf.kernels import ops
 from lit_rlhf.runtime.patches.tracing import trace
 
 _CPU_ROWS = (16, 32, 48, 64)  # the linear kernel works on 16 at once; with more than 64, Python's share is small
+_GPU_ROWS = (16, 64, 128, 256, 512)  # a step of few rows takes the time of reading the weights, whatever their number
 _GRAPH_TOLERANCE = 0.02  # of the largest number: a few roundings in bf16
 
 
@@ -24,10 +25,10 @@ def recorder_for(model: nn.Module) -> Recorder | None:
 
 class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._is_checked = device, False
 
     def padded(self, rows: int) -> int | None:
-        return 1 << (rows - 1).bit_length()
+        return next((size for size in _GPU_ROWS if size >= rows), None)
 
     def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         stream, current = _recording_stream(self._device), torch.cuda.current_stream(self._device)
@@ -35,12 +36,13 @@ class CudaRecorder:
         stream.wait_stream(current)
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(stream):  # a failed capture would not restore it
-                expected = warm_up(run)
+                expected = run() if self._is_checked else warm_up(run)  # the check takes many steps' time
+                self._is_checked = True
                 # Other threads, such as NCCL's, go on using the GPU meanwhile.
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     output = run()
                 graph.replay()
-                # The set-up proof runs without autocast, so each graph is also compared with its warm-up.
+                # The set-up proof covers one shape, so each graph is also compared with its warm-up.
                 if not (output - expected).abs().max() <= _GRAPH_TOLERANCE * expected.abs().max():
                     raise RuntimeError("a CUDA graph differs from the step that it recorded")
         finally:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.errors import is_out_of_memory
-from lit_rlhf.generation.layouts import Decode
+from lit_rlhf.generation.decode import Decode
 
 
 class Recorder(Protocol):
@@ -35,19 +35,21 @@ class Replayed:
 
     def __init__(self, step: Callable[[Tensor, Decode], Tensor], recorder: Recorder | None) -> None:
         self._step, self._recorder = step, recorder
-        self._last: _Recording | None = None
+        self._recordings: dict[int, _Recording] = {}  # by rows
         self.failure: str | None = None  # why a step could not be recorded; none is tried after that
 
     def padded(self, rows: int) -> int | None:
         return self._recorder.padded(rows) if self._recorder else None
 
     def __call__(self, tokens: Tensor, layout: Decode) -> Tensor:
-        if self._last is None or self._last.layout.signature != layout.signature:
-            self._last = None  # its memory serves the next
-            self._last = self._record(tokens, layout)
-        self._last.tokens[: len(tokens)] = tokens
-        self._last.layout.copy_(layout)
-        return self._last.replay()[: len(tokens)]
+        rows = layout.shape.rows
+        if rows not in self._recordings or not self._recordings[rows].layout.has_the_sizes_of(layout):
+            self._recordings.pop(rows, None)  # its memory serves the next
+            self._recordings[rows] = self._record(tokens, layout)
+        recording = self._recordings[rows]
+        recording.tokens[: len(tokens)] = tokens
+        recording.layout.copy_(layout)
+        return recording.replay()[: len(tokens)]
 
     def _record(self, tokens: Tensor, layout: Decode) -> _Recording:
         tokens = torch.cat([tokens, tokens[:1].expand(layout.shape.rows - len(tokens))])

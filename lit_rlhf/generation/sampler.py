@@ -13,14 +13,17 @@ from transformers import PreTrainedModel
 from lit_rlhf.experience import Experience
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.general import LOOPS, Loop, run_loop
+from lit_rlhf.generation.memory import DEFAULT_CACHE_TOKENS, cache_tokens_for
+from lit_rlhf.generation.proof import arithmetic_mismatch
 from lit_rlhf.generation.recorders import recorder_for
+from lit_rlhf.generation.scheduler import MAX_ROWS
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.generation.weights import for_decoding
 from lit_rlhf.models.attention import fast_view
 from lit_rlhf.models.loading import quietly
 from lit_rlhf.models.network import sampling_model as sampling_model
 from lit_rlhf.models.padded import logits_and_hidden, pad
-from lit_rlhf.models.proof import mismatch, verdict
+from lit_rlhf.models.proof import in_each_precision, mismatch, verdict
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
@@ -40,19 +43,22 @@ class LocalSampler:
 
     Attributes:
         loop: The general loop in use; None for the engine.
+        triton: Whether the engine attends and draws with our Triton kernels.
         replays: Whether the engine may record its steps and replay them.
     """
 
     def __init__(
-        self, cache_tokens: int, on_forward: Callable[[int, int], None] = lambda finished, total: None
+        self, cache_tokens: int | None, on_forward: Callable[[int, int], None] = lambda finished, total: None
     ) -> None:
         self.cache_tokens, self.on_forward = cache_tokens, on_forward
         self.loop: Loop | None = LOOPS[-1]
-        self.replays = False
+        self.triton = self.replays = False
+        self._bytes_per_token = 0  # of the KV cache, as the proof found it
 
     @property
     def path(self) -> str:
-        return "general" if self.loop else "fast with replay" if self.replays else "fast"
+        aids = " and ".join(["Triton"] * self.triton + ["replay"] * self.replays)
+        return "general" if self.loop else f"fast with {aids}" if aids else "fast"
 
     def sample(self, policy: PolicyView, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
         sequences = Sequences(sampling, policy.tokenizer, policy.stop_ids, self.on_forward)
@@ -65,14 +71,10 @@ class LocalSampler:
     def _sample(self, model: nn.Module, requests: Sequence[Request], sequences: Sequences) -> list[Episode]:
         if self.loop is not None:
             queued = [sequence for request in requests for sequence in sequences.start(request)]
-            run_loop(model, sequences, queued, self.loop, cache_tokens=self.cache_tokens)
+            run_loop(model, sequences, queued, self.loop, cache_tokens=self.cache_tokens or DEFAULT_CACHE_TOKENS)
         else:
             with self.engine(model, sequences) as engine:
-                for request in requests:
-                    engine.add(request)
-                while engine.ready:
-                    for sequence in engine.step():
-                        engine.release(sequence)
+                engine.finish(requests)
         return sequences.episodes()
 
     @contextmanager
@@ -82,9 +84,12 @@ class LocalSampler:
         model = fast_view(model) if sharded else for_decoding(model)
         assert isinstance(model, PreTrainedModel)
         recorder = recorder_for(model) if self.replays and not sharded else None
-        engine = Engine(model, sequences, cache_tokens=self.cache_tokens, recorder=recorder)
+        logits = MAX_ROWS * model.config.get_text_config().vocab_size
+        tokens = self.cache_tokens or cache_tokens_for(next(model.parameters()).device, self._bytes_per_token, logits)
+        engine = Engine(model, sequences, cache_tokens=tokens, recorder=recorder, triton=self.triton)
         with nullcontext() if sharded else torch.inference_mode():
             yield engine
+        self._bytes_per_token = engine.cache.bytes_per_token or self._bytes_per_token
         if engine.replayed.failure:
             self._stop_recording(engine.replayed.failure)
 
@@ -93,32 +98,44 @@ class LocalSampler:
         rank_zero_info(f"Sampling does not replay its steps, which is slower: {reason}.")
 
     def choose_loop(self, model: nn.Module, prompts: list[list[int]], ranks: Ranks, *, try_engine: bool) -> None:
-        def attempt(loop: Loop | None) -> str | None:
-            self.loop = loop
-            requests = [
-                Request(prompt_ids=prompt, seeds=[2 * index, 2 * index + 1]) for index, prompt in enumerate(prompts)
-            ]
-            episodes = self._sample(model, requests, Sequences(Sampling(max_new_tokens=4)))
-            device = next(model.parameters()).device
-            drawn = Experience.from_ids([p for p in prompts for _ in range(2)], [[e.ids] for e in episodes]).to(device)
-            logprobs = logits_and_hidden(model, pad(drawn, device))[0].log_softmax(-1)
-            expected = logprobs.gather(1, drawn.ids[:, None])[:, 0].cpu()
-            found = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs or ()])
-            return mismatch(found, expected, model, spread=float(logprobs.clamp(min=-100).std()))
-
+        """Call it in the run's precision."""
         candidates: list[Loop | None] = (
             [*[None] * try_engine, *LOOPS[:-1]] if isinstance(model, PreTrainedModel) else []
         )
-        self.replays = False
-        with quietly(), torch.autocast(torch.device(ranks.device).type, enabled=False):
-            for loop in candidates:
-                reason = verdict(partial(attempt, loop), ranks)
-                if reason is None and loop is None:
-                    self.replays = all(ranks.gather(not is_sharded(model) and recorder_for(model) is not None))
-                    if self.replays and (objection := verdict(partial(attempt, None), ranks)):
-                        self._stop_recording(objection)
+        attempt = partial(self._attempt, model, prompts)
+        self.triton = self.replays = False
+        with quietly():
+            for self.loop in candidates:
+                reason = verdict(partial(in_each_precision, attempt, torch.device(ranks.device)), ranks)
                 if reason is None:
-                    return
-                if loop is None:
+                    return None if self.loop else self._choose_aids(model, attempt, ranks)
+                if self.loop is None:
                     rank_zero_info(f"Sampling takes the general path, which is slower: {reason}.")
         self.loop = LOOPS[-1]
+
+    def _choose_aids(self, model: nn.Module, attempt: Callable[[], str | None], ranks: Ranks) -> None:
+        is_whole = not is_sharded(model)  # a rank that failed in a kernel would leave the others in a collective
+        self.triton = is_whole and next(model.parameters()).is_cuda
+        if self.triton and (objection := verdict(attempt, ranks)):
+            self.triton = False
+            rank_zero_info(f"Sampling runs without its Triton kernels, which is slower: {objection}.")
+        self.replays = all(ranks.gather(is_whole and recorder_for(model) is not None))
+        if self.replays and (objection := verdict(attempt, ranks)):
+            self._stop_recording(objection)
+
+    def _attempt(self, model: nn.Module, prompts: list[list[int]]) -> str | None:
+        """Why the present settings do not give the model's own log-probs, if they do not."""
+        requests = [Request(prompt_ids=prompt, seeds=[2 * at, 2 * at + 1]) for at, prompt in enumerate(prompts)]
+        sequences, device, reason = Sequences(Sampling(max_new_tokens=4)), next(model.parameters()).device, None
+        if self.loop:
+            self._sample(model, requests, sequences)
+        else:
+            with self.engine(model, sequences) as engine:
+                engine.finish(requests)
+                reason = None if self.replays else arithmetic_mismatch(engine)
+        episodes = sequences.episodes()
+        drawn = Experience.from_ids([p for p in prompts for _ in range(2)], [[e.ids] for e in episodes]).to(device)
+        logprobs = logits_and_hidden(model, pad(drawn, device))[0].log_softmax(-1)
+        expected = logprobs.gather(1, drawn.ids[:, None])[:, 0].cpu()
+        found = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs or ()])
+        return reason or mismatch(found, expected, model, spread=float(logprobs.clamp(min=-100).std()))

@@ -1,110 +1,136 @@
-"""Decides which sequences run next, and which slots of the KV cache they hold."""
+"""Decides which sequences run next, and which pages of the KV cache they hold."""
 
 from collections import deque
-from typing import NamedTuple, TypeVar
 
 from lit_rlhf.generation.cache import KVCache
 from lit_rlhf.generation.sequence import Sequence
 
 MAX_ROWS = 512  # bounds the (rows, vocabulary) logits of one step
 _PREFILL_TOKENS = 4096  # a prefill takes no further prompt or reply once it has this many
-
-T = TypeVar("T")
-
-
-class _Capacity(NamedTuple):
-    sequences: int
-    groups: int
-    group_size: int
-    prompt_length: int
+_LEAST_CLAIM = 256  # tokens
 
 
 class Scheduler:
-    """A sequence keeps its slot until it is released, so one that is extended never has to wait."""
+    """A sequence becomes active when the cache could hold every active one at twice its length.
+
+    Most stop long before `max_new_tokens`, so reserving that much would leave the cache mostly empty. If pages do run
+    out, a sequence is preempted: it gives its own back, and later reads its completion again in one prefill.
+    """
 
     def __init__(self, cache_tokens: int, max_new_tokens: int) -> None:
-        self._cache_tokens, self._max_new_tokens = cache_tokens, max_new_tokens
-        self._capacity: _Capacity | None = None
-        self.prompts, self.completions = KVCache(), KVCache()
-        self.waiting: deque[list[Sequence]] = deque()
-        self.groups: list[list[Sequence]] = []  # by slot of `prompts`
-        self.sequences: list[Sequence] = []  # by slot of `completions`
-        self.group_size = 0  # at least that of any group with a slot
+        self.cache, self._max_new_tokens = KVCache(), max_new_tokens
+        self._most_pages = cache_tokens // self.cache.page_tokens - 1
+        self._whole_completion = self.cache.pages_for(max_new_tokens)
+        self._waiting: deque[list[Sequence]] = deque()
+        self._groups: list[list[Sequence]] = []  # whose prompts are in the cache
+        self._active: set[Sequence] = set()  # that may hold pages of their own
+        self._is_planned = True
 
     def add(self, group: list[Sequence]) -> None:
-        self.waiting.append(group)
-        self._capacity = None
+        self._waiting.append(group)
+        self._is_planned = False
 
     @property
     def ready(self) -> bool:
-        return any(s.status in ("running", "extended") for s in self.sequences) or self._admissible() > 0
+        self._free_released()
+        return bool(self._runnable()) or self._admissible() > 0
 
-    def free_released(self) -> None:
-        held = [sequence.status != "released" for sequence in self.sequences]
-        if not all(held):
-            self.sequences = _move_to_front(self.sequences, held, self.completions, drop_others=True)
-            held = [any(sequence.status != "released" for sequence in group) for group in self.groups]
-            self.groups = _move_to_front(self.groups, held, self.prompts, drop_others=True)
-
-    def extended(self) -> list[Sequence]:
-        """The sequences whose replies the next prefill reads."""
+    def unread(self) -> list[Sequence]:
+        """The sequences whose replies, or after a preemption whose whole completions, the next prefill reads."""
+        self._free_released()
+        self._activate()
         batch, tokens = [], 0
-        for sequence in self.sequences:
-            if sequence.status == "extended" and tokens < _PREFILL_TOKENS:
+        for sequence in self._runnable():
+            if sequence in self._active and len(sequence.ids) > sequence.cached + 1 and tokens < _PREFILL_TOKENS:
                 batch.append(sequence)
                 tokens += len(sequence.ids) - sequence.cached
-        return batch
+        return self.make_room(batch[:MAX_ROWS], 1)
 
     def admit(self) -> list[list[Sequence]]:
-        """Gives the next free slots to waiting groups, and returns those."""
-        admitted = [self.waiting.popleft() for _ in range(self._admissible())]
-        if admitted and (capacity := self._capacity):  # what the caches hold is now within it, so they may shrink too
-            self.completions.resize(capacity.sequences, self.completions.width)
-            self.prompts.resize(capacity.groups, capacity.prompt_length)
-            self.group_size = capacity.group_size
-            self.groups += admitted
-            self.sequences += [sequence for group in admitted for sequence in group]
+        """Gives pages to the prompts of the next waiting groups, and returns those."""
+        admitted = [self._waiting.popleft() for _ in range(self._admissible())]
+        for group in admitted:
+            group[0].prompt_pages += self.cache.take(self._prompt_pages(group))  # the group shares this list
+            self._groups.append(list(group))
         return admitted
 
-    def running(self) -> list[Sequence]:
-        """Puts the running sequences in the first slots, where a decode step wants them."""
-        running = [sequence.status == "running" for sequence in self.sequences]
-        if not all(running):
-            self.sequences = _move_to_front(self.sequences, running, self.completions, drop_others=False)
-        return self.sequences[: sum(running)]
+    def decodable(self) -> list[Sequence]:
+        """A group's sequences are neighbours."""
+        return [s for s in self._runnable() if s in self._active and len(s.ids) == s.cached + 1][:MAX_ROWS]
+
+    def make_room(self, batch: list[Sequence], steps: int) -> list[Sequence]:
+        """Gives each the pages for drawing `steps` tokens. Returns those that were not preempted for it."""
+        missing = {s: self.cache.pages_for(len(s.ids) - 1 + steps) - len(s.pages) for s in batch}
+        while sum(count for count in missing.values() if count > 0) > self.cache.free_pages:
+            active = (s for group in self._groups for s in group if s in self._active)
+            preempted = min(active, key=lambda s: (s.status != "paused", len(s.ids)))  # the cheapest to read again
+            self._deactivate(preempted)
+            missing.pop(preempted, None)
+        for sequence, count in missing.items():
+            if count > 0:
+                sequence.pages += self.cache.take(count)
+        return list(missing)
+
+    def _runnable(self) -> list[Sequence]:
+        return [s for group in self._groups for s in group if s.status in ("running", "extended")]
+
+    def _deactivate(self, sequence: Sequence) -> None:
+        self._active.discard(sequence)
+        self.cache.give_back(sequence.pages)
+        sequence.cached = 0
+
+    def _free_released(self) -> None:
+        for group in self._groups:
+            for sequence in [sequence for sequence in group if sequence.status == "released"]:
+                self._deactivate(sequence)
+                group.remove(sequence)
+                if not group:
+                    self.cache.give_back(sequence.prompt_pages)
+        self._groups = [group for group in self._groups if group]
+
+    def _activate(self) -> None:
+        runnable = self._runnable()
+        if inactive := [sequence for sequence in runnable if sequence not in self._active]:
+            spare, is_idle = self._unclaimed_pages(), len(inactive) == len(runnable)
+            for sequence in inactive:
+                spare -= self._claim(sequence)
+                if not is_idle and (spare < 0 or len(self._active) >= MAX_ROWS):
+                    break
+                self._active.add(sequence)
+                is_idle = False
 
     def _admissible(self) -> int:
-        """How many of the waiting groups the next prefill can take."""
-        if not self.waiting:
+        """How many of the waiting groups the next prefill can take. The last may only have room to begin."""
+        if not self._waiting or not self._active.issuperset(self._runnable()):
             return 0
-        held = [live for group in self.groups if (live := [s for s in group if s.status != "released"])]
-        capacity = self._capacity = self._capacity or self._plan(held)
-        count, rows, tokens = 0, sum(map(len, held)), 0
-        for group in self.waiting:
-            rows += len(group)
-            if rows > capacity.sequences or len(held) + count >= capacity.groups or tokens >= _PREFILL_TOKENS:
-                break
-            count, tokens = count + 1, tokens + len(group[0].prompt)
-        return count
+        self._plan()
+        spare, rows, tokens = self._unclaimed_pages(), len(self._active), 0
+        for_prompts = self.cache.pages - self._whole_completion - sum(map(self._prompt_pages, self._groups))
+        for count, group in enumerate(self._waiting):
+            spare, for_prompts = spare - self._prompt_pages(group), for_prompts - self._prompt_pages(group)
+            if spare < self._claim(group[0]) or for_prompts < 0 or rows >= MAX_ROWS or tokens >= _PREFILL_TOKENS:
+                return count
+            spare -= len(group) * self._claim(group[0])
+            rows, tokens = rows + len(group), tokens + len(group[0].prompt)
+        return len(self._waiting)
 
-    def _plan(self, held: list[list[Sequence]]) -> _Capacity:
-        """Shares `cache_tokens` between the two caches, orders the queue and splits groups too large to run at once."""
-        waiting = sorted(self.waiting, key=lambda group: -len(group[0].prompt))  # similar lengths run together
-        groups, new = held + waiting, self._max_new_tokens
-        longest, size, total = max(len(g[0].prompt) for g in groups), max(map(len, groups)), sum(map(len, groups))
-        fits = len(groups) * longest + total * new <= self._cache_tokens
-        # Stragglers keep their prompts, so there is room for twice the prompts that full groups would need.
-        rows = min(total if fits else max(1, int(self._cache_tokens / (new + 2 * longest / size))), total, MAX_ROWS)
-        self.waiting = deque(group[start : start + rows] for group in waiting for start in range(0, len(group), rows))
-        return _Capacity(rows, min(len(held) + len(self.waiting), max(1, 2 * rows // size)), min(size, rows), longest)
+    def _plan(self) -> None:
+        """Orders the queue, and sizes the cache: within its budget, unless one sequence alone needs more."""
+        if self._is_planned:
+            return
+        self._waiting, self._is_planned = deque(sorted(self._waiting, key=lambda group: -len(group[0].prompt))), True
+        groups, cache = [*self._groups, *self._waiting], self.cache
+        useful = sum(map(self._prompt_pages, groups)) + min(sum(map(len, groups)), MAX_ROWS) * self._whole_completion
+        least = max(map(self._prompt_pages, groups)) + self._whole_completion
+        if max(least, min(useful, self._most_pages)) > cache.pages:
+            cache.grow(max(least, min(max(useful, 2 * cache.pages), self._most_pages)))
 
+    def _prompt_pages(self, group: list[Sequence]) -> int:
+        return self.cache.pages_for(len(group[0].prompt))
 
-def _move_to_front(by_slot: list[T], wanted: list[bool], cache: KVCache, *, drop_others: bool) -> list[T]:
-    """Swaps as few slots as it can. Returns what each slot then holds."""
-    count, order = sum(wanted), list(range(len(wanted)))
-    gaps = [slot for slot in order[:count] if not wanted[slot]]
-    for gap, slot in zip(gaps, [slot for slot in order[count:] if wanted[slot]], strict=True):
-        order[gap], order[slot] = slot, gap
-    order = order[:count] if drop_others else order
-    cache.reorder(order)
-    return [by_slot[slot] for slot in order]
+    def _claim(self, sequence: Sequence) -> int:
+        tokens = min(self._max_new_tokens, max(2 * len(sequence.ids), _LEAST_CLAIM))
+        return max(self.cache.pages_for(tokens), len(sequence.pages))
+
+    def _unclaimed_pages(self) -> int:
+        return self.cache.pages - sum(map(self._prompt_pages, self._groups)) - sum(map(self._claim, self._active))

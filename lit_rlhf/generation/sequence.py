@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.generation.drawing import draw
-from lit_rlhf.text import decode
+from lit_rlhf.generation.stop_strings import stop_strings
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 
 
@@ -17,10 +17,12 @@ from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 class Sequence:
     prompt: list[int]
     uniforms: np.ndarray  # one per position after the prompt, from this sequence's seed
+    prompt_pages: list[int] = field(default_factory=list)  # of the KV cache; one list for the whole group
+    pages: list[int] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # 0 for a reply's tokens
     replies: list[range] = field(default_factory=list)  # the parts of `ids` that the policy did not choose
-    cached: int = 0  # how many of `ids` have been through the model: never the last one drawn
+    cached: int = 0  # how many of `ids` are in the KV cache: never the last one drawn
     stopped: bool = False  # the last turn ended on a stop token or string, and not at `max_new_tokens`
     status: Literal["waiting", "running", "paused", "extended", "released"] = "waiting"
 
@@ -47,11 +49,15 @@ class Sequences:
     def __post_init__(self) -> None:
         self._all: list[Sequence] = []
         self._finished = 0
-        self._stop_tokens = max((len(text.encode()) + 2 for text in self.sampling.stop), default=0)  # 1 byte at worst
+        stop = self.sampling.stop
+        self._stop_strings = stop_strings(self.tokenizer, stop) if stop and self.tokenizer is not None else None
 
     def start(self, request: Request) -> list[Sequence]:
-        generators = map(np.random.default_rng, request.seeds)
-        group = [Sequence(request.prompt_ids, g.random(self.sampling.max_new_tokens, np.float32)) for g in generators]
+        uniforms = (
+            np.random.default_rng(seed).random(self.sampling.max_new_tokens, np.float32) for seed in request.seeds
+        )
+        prompt_pages: list[int] = []
+        group = [Sequence(request.prompt_ids, each, prompt_pages) for each in uniforms]
         self._all += group
         return group
 
@@ -69,12 +75,15 @@ class Sequences:
 
     def append(self, batch: list[Sequence], tokens: Tensor, logprobs: Tensor) -> None:
         """Takes (R, steps) of each, and drops what was drawn past a stop."""
+        strings = self._stop_strings
         for sequence, new_tokens, new_logprobs in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
             sequence.status = "running"
             for token, logprob in zip(new_tokens, new_logprobs, strict=True):
                 sequence.ids.append(token)
                 sequence.logprobs.append(logprob)
-                sequence.stopped = token in self.stop_ids or self._ends_on_a_stop_string(sequence)
+                sequence.stopped = token in self.stop_ids or bool(
+                    strings and strings.may_end[token] and self._is_ended(sequence)
+                )
                 if sequence.stopped or not sequence.room:
                     sequence.status = "paused"
                     self._finished += 1
@@ -88,14 +97,9 @@ class Sequences:
         sequence.stopped, sequence.status = False, "extended"
         self._finished -= 1
 
-    def _ends_on_a_stop_string(self, sequence: Sequence) -> bool:
-        if not self._stop_tokens or self.tokenizer is None:
-            return False
+    def _is_ended(self, sequence: Sequence) -> bool:
         turn = sequence.replies[-1].stop if sequence.replies else 0  # a reply or an earlier turn stops nothing
-        tail = decode(
-            self.tokenizer, sequence.ids[max(turn, len(sequence.ids) - self._stop_tokens) :], keep_special=True
-        )
-        return any(text in tail for text in self.sampling.stop)
+        return self._stop_strings is not None and self._stop_strings.found_at_end(sequence.ids, turn)
 
     def episodes(self) -> list[Episode]:
         """In the order of the requests."""

@@ -8,29 +8,74 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lit_rlhf.generation.memory import total_bytes
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.attention import fast_view
+from lit_rlhf.models.lora import mergeable_layers
+from lit_rlhf.models.narrow import NarrowLinear
 from lit_rlhf.strategies.sharding import replicate
 
 _MOST_ROWS = 128  # with more, torch's matmul is as fast as the kernel
+_MOST_MERGED = 0.25  # of the device's memory. Not of what is free: the samples' rounding must not depend on that
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32
 
 
+@torch.no_grad()
 def for_decoding(model: nn.Module) -> nn.Module:
     """Autocast would cast every weight again for each token, and a CPU would rearrange it for each matmul."""
     replica = replicate(model)
+    device = next(replica.parameters()).device
+    narrow = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    with torch.autocast(device.type, enabled=False):
+        _merge_adapter(replica, device, narrow)
     for layer in replica.modules():
-        if type(layer) not in (nn.Linear, Conv1D):
+        if not _is_plain(layer):
             continue
         weight: Any = layer.weight
         bias: Any = layer.bias
-        device = weight.device.type
-        if torch.is_autocast_enabled(device):
+        if narrow:
             for name, parameter in list(layer.named_parameters()):
-                setattr(layer, name, nn.Parameter(parameter.to(torch.get_autocast_dtype(device)), requires_grad=False))
+                setattr(layer, name, nn.Parameter(parameter.to(narrow), requires_grad=False))
         elif ops.available(weight) and min(weight.shape) >= ops.FEWEST_OUTPUTS:
             by_output = ops.transpose(weight) if type(layer) is Conv1D else weight.contiguous()
             layer.forward = partial(_linear, by_output, bias)
     return fast_view(replica)
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Not a subclass of someone else's, such as a quantised layer."""
+    return type(layer) in (nn.Linear, Conv1D) or isinstance(layer, NarrowLinear)
+
+
+def _merge_adapter(replica: nn.Module, device: torch.device, narrow: torch.dtype | None) -> None:
+    """Into copies of the base's weights, if there is room for those. An adapter triples a layer's matmuls."""
+    layers = [
+        (layer, base, adapter, narrow or (torch.float32 if isinstance(base, NarrowLinear) else base.weight.dtype))
+        for layer, adapter in mergeable_layers(replica)
+        if _is_plain(base := layer.get_base_layer())
+    ]
+    needed = sum(base.weight.numel() * dtype.itemsize for _, base, adapter, dtype in layers if adapter)
+    if not layers or needed > _MOST_MERGED * total_bytes(device):
+        return
+    for layer, base, adapter, dtype in layers:
+        if adapter:
+            seen = base.weight.to(dtype)  # by the learner
+            merged = _rounded_without_bias(layer.get_delta_weight(adapter).float().add(seen), dtype)
+            base.weight = nn.Parameter(merged, requires_grad=False)
+        layer.forward = base.__call__
+
+
+def _rounded_without_bias(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """The nearest 16-bit float to a weight plus a small update is the weight, so the sampler would lag the learner.
+
+    A fixed dither rounds up as often as the update calls for, and leaves a weight without an update as it is.
+    """
+    if dtype not in _DROPPED_BITS:
+        return matrix.to(dtype)
+    size, generator = 1 << _DROPPED_BITS[dtype], torch.Generator().manual_seed(0)
+    dither = torch.randint(size, (sum(matrix.shape),), generator=generator, dtype=torch.int32).to(matrix.device)
+    bits = (dither[: len(matrix), None] ^ dither[len(matrix) :]).add_(matrix.view(torch.int32))
+    return bits.bitwise_and_(-size).view(torch.float32).to(dtype)
 
 
 def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:

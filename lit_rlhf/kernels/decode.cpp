@@ -6,6 +6,8 @@ namespace {
 constexpr Index TOGETHER = 4;  // independent sums, to hide the latency of each
 constexpr Index FEWEST_IN_A_BLOCK = 6;  // queries of one prompt; fewer are faster one by one
 
+using Spans = std::vector<Span>;
+
 void score(const float* query, Span span, float* scores, Index width) {
     for (Index first = 0; first < span.tokens; first += TOGETHER) {
         Floats sums[TOGETHER] = {};
@@ -32,14 +34,14 @@ Floats mix(const float* weights, Span span, Index width, Index at, Index count) 
 }
 
 // `output` may already hold the result over other keys, whose softmax had the denominator exp(log_total).
-void attend_once(const float* query, Span prompt, Span own, float* output, float log_total, Index width, float scale,
+void attend_once(const float* query, const Spans& spans, float* output, float log_total, Index width, float scale,
                  float soft_cap) {
-    Index tokens = prompt.tokens + own.tokens;
+    Index tokens = 0, done = 0;
+    for (Span span : spans) tokens += span.tokens;
     thread_local std::vector<float> room;
     room.resize(std::max<size_t>(room.size(), tokens + TOGETHER));
     float* scores = room.data();
-    score(query, prompt, scores, width);
-    score(query, own, scores + prompt.tokens, width);
+    for (Span span : spans) score(query, span, scores + done, width), done += span.tokens;
     for (Index token = 0; token < tokens; token++) scores[token] *= scale;
     if (soft_cap)
         for (Index token = 0; token < tokens; token++) scores[token] = soft_cap * std::tanh(scores[token] / soft_cap);
@@ -51,7 +53,9 @@ void attend_once(const float* query, Span prompt, Span own, float* output, float
         total += weights;
     });
     each_vector(width, [&](Index at, Index count) {
-        Floats mixed = mix(scores, prompt, width, at, count) + mix(scores + prompt.tokens, own, width, at, count);
+        Floats mixed = {};
+        const float* weights = scores;
+        for (Span span : spans) mixed += mix(weights, span, width, at, count), weights += span.tokens;
         if (earlier) mixed += earlier * load(output + at, count);
         store(output + at, mixed / (sum(total) + earlier), count);
     });
@@ -60,43 +64,58 @@ void attend_once(const float* query, Span prompt, Span own, float* output, float
 }  // namespace
 
 // query and output: (rows, heads * sharing, width). key and value: (rows, heads, width), which go into the KV cache.
-// KV caches: (slots, heads, capacity, width). table: (3, rows), each row's prompt slot, prompt length and position
-// in its completion.
-extern "C" void attend(Index threads, const float* query, const float* key, const float* value,
-                       const float* prompt_keys, const float* prompt_values, float* own_keys, float* own_values,
-                       const Index* table, float* output, Index rows, Index heads, Index sharing, Index width,
-                       Index prompt_capacity, Index own_capacity, Index window, float scale, float soft_cap) {
-    std::vector<std::vector<Index>> members(*std::max_element(table, table + rows) + 1);
-    for (Index row = 0; row < rows; row++) members[table[row]].push_back(row);
+// keys and values: (heads, slots, width). table and pages: as `PageTable` in ops.py describes them.
+extern "C" void attend(Index threads, const float* query, const float* key, const float* value, float* keys,
+                       float* values, const Index* table, const Index* pages, float* output, Index rows, Index heads,
+                       Index sharing, Index width, Index slots, Index columns, Index prompt_pages, Index page_tokens,
+                       Index window, float scale, float soft_cap) {
+    const Index *prompt_lengths = table, *offsets = table + rows, *members = table + 2 * rows, *sizes = table + 3 * rows;
     std::vector<float> log_totals(rows * heads * sharing, -INFINITY);
-    auto prompt_of = [&](Index row, Index head) {
-        Index at = (table[row] * heads + head) * prompt_capacity * width;
-        return Span{prompt_keys + at, prompt_values + at, table[rows + row]};
+    auto place = [&](const Index* own_pages, Index head, Index token) {
+        return (head * slots + own_pages[token / page_tokens] * page_tokens + token % page_tokens) * width;
     };
-    auto in_blocks = [&](Index slot) { return !window && !soft_cap && members[slot].size() * sharing >= FEWEST_IN_A_BLOCK; };
+    auto add_spans = [&](Spans& spans, const Index* own_pages, Index head, Index start, Index stop) {
+        for (Index token = std::max<Index>(start, 0), count; token < stop; token += count) {
+            Index at = place(own_pages, head, token);
+            count = std::min(page_tokens - token % page_tokens, stop - token);
+            if (!spans.empty() && spans.back().keys + spans.back().tokens * width == keys + at) spans.back().tokens += count;
+            else spans.push_back({keys + at, values + at, count});
+        }
+    };
+    auto in_blocks = [&](Index row) {
+        return !window && !soft_cap && prompt_lengths[row] && sizes[row] * sharing >= FEWEST_IN_A_BLOCK;
+    };
 #pragma omp parallel num_threads(threads)
     {
         Queries block{width};
-#pragma omp for collapse(2) schedule(dynamic)
-        for (size_t slot = 0; slot < members.size(); slot++)
-            for (Index head = 0; head < heads; head++)
-                for (Index at = 0, size = in_blocks(slot) ? members[slot].size() * sharing : 0; at < size; at++) {
-                    Index row = members[slot][at / sharing];
-                    block.add((row * heads + head) * sharing + at % sharing, table[rows + row]);
-                    if (block.count < QUERIES && at + 1 < size) continue;
-                    block.attend(query, {prompt_of(row, head)}, scale, output, log_totals.data());
-                    block.count = 0;
-                }
+        Spans spans;
+#pragma omp for schedule(dynamic)
+        for (Index unit = 0; unit < rows * heads; unit++) {
+            Index first = unit / heads, head = unit % heads, size = sizes[first] * sharing;
+            if (members[first] || !in_blocks(first)) continue;
+            spans.clear(), add_spans(spans, pages + first * columns, head, 0, prompt_lengths[first]);
+            for (Index at = 0; at < size; at++) {
+                block.add(((first + at / sharing) * heads + head) * sharing + at % sharing, prompt_lengths[first]);
+                if (block.count < QUERIES && at + 1 < size) continue;
+                block.attend(query, spans, scale, output, log_totals.data());
+                block.count = 0;
+            }
+        }
 #pragma omp for schedule(dynamic, 4) nowait
         for (Index unit = 0; unit < rows * heads; unit++) {
-            Index row = unit / heads, position = table[2 * rows + row], own_at = unit * own_capacity * width;
-            std::copy_n(key + unit * width, width, own_keys + own_at + position * width);
-            std::copy_n(value + unit * width, width, own_values + own_at + position * width);
-            Span prompt = prompt_of(row, unit % heads), own{own_keys + own_at, own_values + own_at, position + 1};
-            Index first = window ? prompt.tokens + own.tokens - window : in_blocks(table[row]) ? prompt.tokens : 0;
-            own = own.slice(first - prompt.tokens, own.tokens, width), prompt = prompt.slice(first, prompt.tokens, width);
+            Index row = unit / heads, head = unit % heads, prompt = prompt_lengths[row], own = offsets[row] + 1;
+            if (!prompt) {  // padding
+                std::fill_n(output + unit * sharing * width, sharing * width, 0.f);
+                continue;
+            }
+            const Index* own_pages = pages + row * columns + prompt_pages;
+            std::copy_n(key + unit * width, width, keys + place(own_pages, head, own - 1));
+            std::copy_n(value + unit * width, width, values + place(own_pages, head, own - 1));
+            Index first = window ? prompt + own - window : in_blocks(row) ? prompt : 0;
+            spans.clear(), add_spans(spans, pages + row * columns, head, first, prompt);
+            add_spans(spans, own_pages, head, first - prompt, own);
             for (Index at = unit * sharing; at < (unit + 1) * sharing; at++)
-                attend_once(query + at * width, prompt, own, output + at * width, log_totals[at], width, scale, soft_cap);
+                attend_once(query + at * width, spans, output + at * width, log_totals[at], width, scale, soft_cap);
         }
     }
 }

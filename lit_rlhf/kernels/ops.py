@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 _SIGNATURES = {  # after the count of threads: pointers, whole numbers, floats
     "linear": "ppppiii",
     "transpose": "ppii",
-    "attend": "pppppppppiiiiiiiff",
+    "attend": "ppppppppiiiiiiiiiff",
     "attend_packed": "ppppppiiiiiif",
     "attend_packed_backward": "ppppppppppiiiiiiiif",
     "gelu": "ppi",
@@ -81,24 +81,32 @@ def transpose(matrix: Tensor) -> Tensor:
     return result
 
 
+class PageTable(NamedTuple):
+    """Where each of R rows has its keys and values. The rows of a group are neighbours."""
+
+    rows: Tensor  # (4 or more, R): prompt length, own tokens in the cache, place in the group, and the group's size
+    pages: Tensor  # (R, columns): the prompt's, and from column `prompt_pages` on the row's own
+    prompt_pages: int
+    page_tokens: int
+
+
 def attend(
     new: tuple[Tensor, Tensor, Tensor],
-    prompts: Sequence[Tensor],
-    own: Sequence[Tensor],
-    table: Tensor,
+    cache: Sequence[Tensor],
+    table: PageTable,
     settings: tuple[float, int | None, float | None],
 ) -> Tensor:
-    """One token's query, key and value, (R, heads, 1, D) each, to (R, 1, heads, D). Stores the key and value in `own`.
+    """One token's query, key and value, (R, heads, 1, D) each, to (R, 1, heads, D). Stores the key and value.
 
-    `prompts` and `own` are KV caches, (slots, heads, tokens, D). `table` (3, R) has each row's prompt slot,
-    prompt length and position in its completion. `settings` are the scale, window and soft cap.
+    `cache` has keys and values of shape (heads, slots, D). `settings` are the scale, window and soft cap.
     """
     query, key, value = (tensor.contiguous() for tensor in new)
-    (rows, queries, _, width), heads = query.shape, key.shape[1]
+    (rows, queries, _, width), (heads, slots, _) = query.shape, cache[0].shape
     scale, window, soft_cap = settings
     output = query.new_empty(rows, 1, queries, width)
-    sizes = (rows, heads, queries // heads, width, prompts[0].shape[2], own[0].shape[2], window or 0)
-    call("attend", (query, key, value, *prompts, *own, table, output), *sizes, scale, soft_cap or 0)
+    sizes = (rows, heads, queries // heads, width, slots, table.pages.shape[1], table.prompt_pages, table.page_tokens)
+    tensors = (query, key, value, *cache, table.rows, table.pages, output)
+    call("attend", tensors, *sizes, window or 0, scale, soft_cap or 0)
     return output
 
 

@@ -72,8 +72,8 @@ struct Queries {
     }
 
     // Calls `use(keys)` for each few keys that some query sees, with their scores filled in and -inf where hidden.
-    template <class Use>
-    void each_scored(std::initializer_list<Span> spans, Use use) {
+    template <class Spans = std::initializer_list<Span>, class Use>
+    void each_scored(const Spans& spans, Use use) {
         Index earliest = positions[0][0], latest = positions[(count - 1) / LANES][(count - 1) % LANES], offset = 0;
         scores.reserve(KEYS);
         for (Span span : spans) {
@@ -98,7 +98,8 @@ struct Queries {
     }
 
     // Writes each query's output, and the log of its softmax's denominator. Positions must not fall.
-    void attend(const float* query, std::initializer_list<Span> spans, float scale, float* output, float* log_totals) {
+    template <class Spans = std::initializer_list<Span>>
+    void attend(const float* query, const Spans& spans, float scale, float* output, float* log_totals) {
         Floats top[2] = {Floats{} - 1e30f, Floats{} - 1e30f}, total[2] = {};
         gather(query, queries, scale);
         sums.zero(width);

@@ -34,6 +34,10 @@ def _gelu(module: NewGELUActivation, inputs: Tensor) -> Tensor:
 
 def _norm(module: LlamaRMSNorm, inputs: Tensor) -> Tensor:
     weight = module.weight
+    if not inputs.is_cpu and weight.dtype == inputs.dtype and weight.shape == inputs.shape[-1:]:
+        return F.rms_norm(inputs, weight.shape, weight, module.variance_epsilon).to(
+            inputs.dtype
+        )  # one launch, of eight
     if not (ops.available(inputs) and ops.available(weight) and weight.shape == inputs.shape[-1:]):
         return LlamaRMSNorm.forward(module, inputs)
     return (RMSNorm.apply if torch.is_grad_enabled() else rms_norm)(inputs, weight, module.variance_epsilon)

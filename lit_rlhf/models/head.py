@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from lit_rlhf.kernels.differentiable import Context
-from lit_rlhf.models.softmax import Gradients, statistics, to_gradient_
+from lit_rlhf.models.softmax import Gradients, slab_to_gradient_, statistics, to_gradient_
 from lit_rlhf.runtime.patches.modules import view
 
 # Half of the byte budget keeps softmaxes for backward; the other half is working space for the chunk in hand.
@@ -49,6 +49,11 @@ class Distribution(NamedTuple):
             return self.rule.apply_(self.inputs[rows].to(torch.float32, copy=True))
         return self.rule.apply_(F.linear(self.inputs[rows], self.weight, self.bias).float())
 
+    def of_tokens(self, tokens: slice) -> Self:
+        """Its logits for this part of the vocabulary."""
+        assert self.weight is not None
+        return self._replace(weight=self.weight[tokens], bias=None if self.bias is None else self.bias[tokens])
+
     def logprobs(self, rows: slice) -> Tensor:
         return self.logits(rows).log_softmax(-1)
 
@@ -83,17 +88,28 @@ def chunked_statistics(
     inputs, weight, bias, rule = in_working_dtype(distribution)
     assert weight is not None
     max_rows = max(1, budget // (_CHUNKS_IN_BUDGET * 4 * len(weight)))
-    size = math.ceil(len(targets) / math.ceil(len(targets) / max_rows))  # a short last chunk makes a slow matmul
-    chunks = [slice(start, start + size) for start in range(0, len(targets), size)]
-    keep = _CHUNKS_KEPT if torch.is_grad_enabled() else 0
-    return _ChunkedHead.apply(inputs, weight, bias, rule, targets, other, chunks, keep)
+    chunks, slabs = _even_slices(len(targets), max_rows, aligned=weight.itemsize < 4), None
+    # A 16-bit matmul cannot add to an fp32 gradient in place, so each chunk would rewrite all of it.
+    if weight.requires_grad and weight.itemsize < 4 and len(chunks) > 1 and (other is None or other.weight is not None):
+        slabs = _even_slices(len(weight), max(1, budget // (_CHUNKS_IN_BUDGET * 4 * len(targets))), aligned=True)
+    keep = _CHUNKS_KEPT if torch.is_grad_enabled() and not slabs else 0
+    return _ChunkedHead.apply(inputs, weight, bias, rule, targets, other, chunks, slabs, keep)
+
+
+def _even_slices(total: int, most: int, *, aligned: bool) -> list[slice]:
+    """A short last one would make a slow matmul, and so would a size that does not fill tensor cores' tiles."""
+    unit = next(unit for unit in (64, 8, 1) if unit <= most) if aligned else 1
+    size = unit * math.ceil(total / math.ceil(total / (most - most % unit)) / unit)
+    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
 
 
 class _HeadContext(Context, Protocol):
     kept: dict[int, Tensor]  # logits, by chunk
     rule: LogitRule
     other: Distribution | None
-    chunks: list[slice]
+    chunks: list[slice]  # of the rows
+    slabs: list[slice] | None  # of the vocabulary, if backward goes by those
+    log_totals: Tensor  # (2, T) of the softmax's denominator, and of the other's; with `slabs` only
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -107,47 +123,71 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
         other: Distribution | None,
         chunks: list[slice],
+        slabs: list[slice] | None,
         keep: int,
     ) -> tuple[Tensor, Tensor, Tensor]:
         found = inputs.new_empty(3, len(targets), dtype=torch.float32)
-        ctx.kept = {}
+        ctx.kept, ctx.log_totals = {}, torch.empty_like(found[:2])
         with torch.autocast(inputs.device.type, enabled=False):
             for index, rows in enumerate(chunks):
                 logits = Distribution(inputs, weight, bias, rule).logits(rows)  # (chunk, V)
-                found[:, rows] = statistics(logits, targets[rows], None if other is None else other.logits(rows))
+                other_logits = None if other is None else other.logits(rows)
+                found[:, rows] = statistics(logits, targets[rows], other_logits)
+                if slabs:
+                    ctx.log_totals[0, rows] = logits.gather(1, targets[rows, None])[:, 0] - found[0, rows]
+                    ctx.log_totals[1, rows] = 0 if other_logits is None else other_logits.logsumexp(-1)
                 if index < keep:
                     ctx.kept[index] = logits
-                del logits
+                del logits, other_logits
         ctx.save_for_backward(inputs, weight, bias, targets, found)
-        ctx.rule, ctx.other, ctx.chunks = rule, other, chunks
+        ctx.rule, ctx.other, ctx.chunks, ctx.slabs = rule, other, chunks, slabs
         ctx.set_materialize_grads(False)
         return found[0].clone(), found[1].clone(), found[2].clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: _HeadContext, d_chosen: Tensor | None, d_entropy: Tensor | None, d_kl: Tensor | None) -> Any:
-        inputs, weight, bias, targets, found = ctx.saved_tensors
-        rule = ctx.rule
+        rule, found = ctx.rule, ctx.saved_tensors[-1]
         # The rule's factor goes on these, which spares a pass over the logits.
         outer = (torch.zeros_like(found[0]) if d_chosen is None else d_chosen, d_entropy, d_kl)
         given = Gradients._make(None if each is None else each * (rule.scale / rule.temperature) for each in outer)
         cap = rule.soft_cap and rule.soft_cap / rule.temperature
-        d_inputs, d_weight, d_bias = torch.empty_like(inputs), None, None
-        with torch.autocast(inputs.device.type, enabled=False):
-            for index, rows in enumerate(ctx.chunks):
-                chunk = (
-                    ctx.kept.pop(index) if index in ctx.kept else Distribution(inputs, weight, bias, rule).logits(rows)
-                )
-                other_logits = None if d_kl is None or ctx.other is None else ctx.other.logits(rows)
-                to_gradient_(chunk, targets[rows], other_logits, found[:, rows], given.at(rows), cap)
-                chunk = chunk.to(weight.dtype)
-                torch.mm(chunk, weight, out=d_inputs[rows])
-                if ctx.needs_input_grad[1]:
-                    d_weight = _add_matmul(d_weight, chunk.T, inputs[rows])
-                if ctx.needs_input_grad[2]:
-                    d_bias = chunk.sum(0, dtype=torch.float32) + (0 if d_bias is None else d_bias)
-                del chunk, other_logits
-        return d_inputs, d_weight, d_bias, None, None, None, None, None
+        with torch.autocast(found.device.type, enabled=False):
+            return *(_backward_by_slabs if ctx.slabs else _backward_by_chunks)(ctx, given, cap), *[None] * 6
+
+
+def _backward_by_chunks(ctx: _HeadContext, given: Gradients, cap: float | None) -> tuple[Tensor | None, ...]:
+    inputs, weight, bias, targets, found = ctx.saved_tensors
+    d_inputs, d_weight, d_bias = torch.empty_like(inputs), None, None
+    for index, rows in enumerate(ctx.chunks):
+        chunk = ctx.kept.pop(index) if index in ctx.kept else Distribution(inputs, weight, bias, ctx.rule).logits(rows)
+        other_logits = None if given.kl is None or ctx.other is None else ctx.other.logits(rows)
+        to_gradient_(chunk, targets[rows], other_logits, found[:, rows], given.at(rows), cap)
+        chunk = chunk.to(weight.dtype)
+        torch.mm(chunk, weight, out=d_inputs[rows])
+        if ctx.needs_input_grad[1]:
+            d_weight = _add_matmul(d_weight, chunk.T, inputs[rows])
+        if ctx.needs_input_grad[2]:
+            d_bias = chunk.sum(0, dtype=torch.float32) + (0 if d_bias is None else d_bias)
+        del chunk, other_logits
+    return d_inputs, d_weight, d_bias
+
+
+def _backward_by_slabs(ctx: _HeadContext, given: Gradients, cap: float | None) -> tuple[Tensor | None, ...]:
+    """Each row of the weight's gradient is written once. What is summed over slabs is the inputs' gradient, (T, H)."""
+    inputs, weight, bias, targets, found = ctx.saved_tensors
+    d_inputs, d_weight, d_bias, every_row = None, torch.empty_like(weight), [], slice(None)
+    for tokens in ctx.slabs or ():
+        slab = Distribution(inputs, weight, bias, ctx.rule).of_tokens(tokens).logits(every_row)  # (T, slab)
+        other = None if given.kl is None or ctx.other is None else ctx.other.of_tokens(tokens).logits(every_row)
+        slab_to_gradient_(slab, targets - tokens.start, other, ctx.log_totals, found, given, cap)
+        slab = slab.to(weight.dtype)
+        torch.mm(slab.T, inputs, out=d_weight[tokens])
+        d_inputs = _add_matmul(d_inputs, slab, weight[tokens])
+        if ctx.needs_input_grad[2]:
+            d_bias.append(slab.sum(0, dtype=torch.float32))
+        del slab, other
+    return d_inputs, d_weight, torch.cat(d_bias) if d_bias else None
 
 
 def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

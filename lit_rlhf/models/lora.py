@@ -144,6 +144,17 @@ def with_adapter(model: nn.Module, name: str | None) -> nn.Module:
     return view(model, lambda module: switches if is_adapter_layer(module) else None)
 
 
+def mergeable_layers(model: nn.Module) -> list[tuple[Any, str | None]]:
+    """The linear layers that only add a low-rank update, each with the adapter that it applies, if any."""
+    if not has_adapter(model):
+        return []
+    from peft.tuners.lora import Linear
+
+    layers = [layer for layer in model.modules() if type(layer) is Linear and "forward" not in vars(layer)]
+    plain = [layer for layer in layers if not (layer.merged or layer.lora_variant or any(layer.lora_bias.values()))]
+    return [(layer, None if layer.disable_adapters else layer.active_adapters[0]) for layer in plain]
+
+
 def merge_adapter(replica: nn.Module) -> None:
     """Fold the trained adapter into fp32 copies of a replica's weights, and take peft's layers out of it."""
     from peft.tuners.tuners_utils import BaseTunerLayer

@@ -17,8 +17,8 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.models.attention import run_trunk, set_checkpointing
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.runtime.patches.modules import is_dropout, view
-from lit_rlhf.runtime.patches.transformers import stop_rescaling
-from lit_rlhf.strategies.sharding import is_sharded, replicate
+from lit_rlhf.runtime.patches.transformers import keep_soft_cap, keeping_kernels, stop_rescaling, use_training_kernels
+from lit_rlhf.strategies.sharding import gathered_dtype, is_sharded, replicate
 
 
 class Network(nn.Module):
@@ -41,13 +41,16 @@ class Network(nn.Module):
         self.original_config = copy.deepcopy(model.config) if isinstance(model, PreTrainedModel) else None
         _zero_dropout(model)
         stop_rescaling(model)
+        keep_soft_cap(model)
+        use_training_kernels(model)
         set_checkpointing(model, enable=gradient_checkpointing)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.needs_eval_mode:
-            self.model.eval()
+        with keeping_kernels(self.model):
+            super().train(mode)
+            if self.needs_eval_mode:
+                self.model.eval()
         return self
 
     @property
@@ -99,8 +102,10 @@ def packed_hidden(model: nn.Module, packing: Packing) -> Tensor:
 def sampling_model(model: nn.Module, *, gather: bool) -> Iterator[nn.Module]:
     """A stand-in for `model`, in eval mode. Gathering is a collective; after it, each rank runs alone."""
     with torch.no_grad():
-        yield replicate(model) if gather and is_sharded(model) else eval_view(model)
+        yield replicate(model, dtype=gathered_dtype(model)) if gather and is_sharded(model) else eval_view(model)
 
 
 def eval_view(model: nn.Module) -> nn.Module:
-    return view(model, lambda module: {}).eval()
+    copy = view(model, lambda module: {})
+    with keeping_kernels(copy):
+        return copy.eval()

@@ -25,6 +25,7 @@ from lit_rlhf.models.loading import (
     stop_ids,
 )
 from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.narrow import narrow_frozen
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
@@ -42,6 +43,7 @@ class Networks:
     Attributes:
         end_of_turn: The chat template's stop tokens, which a base model does not declare.
         fingerprints: By setting, a few values of the weights as they were loaded.
+        frozen_dtype: Under mixed precision, the dtype in which frozen models that we load keep their linear layers.
         loading: Each model is read inside this context, where a strategy may shard it.
         snapshots: The names of frozen parameters that have no source to be loaded from again.
     """
@@ -68,6 +70,7 @@ class Networks:
         self.fingerprints: dict[str, Tensor] = {}
         self.snapshots: set[str] = set()
         self.end_of_turn: frozenset[int] = frozenset()
+        self.frozen_dtype: torch.dtype | None = None
         self.loading: Callable[[], AbstractContextManager] = nullcontext
 
     @cached_property
@@ -172,7 +175,9 @@ class Networks:
             began_adapted = not vars(policy.model).pop("starts_as_base", False)
             self.reference = AdapterReference(policy, copy_adapter=refreshed or began_adapted)
         elif is_start and isinstance(self.source, nn.Module):
-            self.reference = FrozenPolicy(copy.deepcopy(policy.model), like=policy)
+            self.reference = FrozenPolicy(
+                self._narrowed(copy.deepcopy(policy.model).requires_grad_(False)), like=policy
+            )
         else:
             model = self._open("reference", self.source if source is None else source, trains=False)
             sizes = vocabulary_size(model), vocabulary_size(policy.model)
@@ -260,4 +265,11 @@ class Networks:
             adapters.add_adapter(model.base_model if trunk_only else model, self.lora)
         if trains:
             widen_trainable(model.base_model if trunk_only else model)
+        if isinstance(source, nn.Module):  # its owner may have other uses for it
+            return model
+        return self._narrowed(model if trains else model.requires_grad_(False))
+
+    def _narrowed(self, model: nn.Module) -> nn.Module:
+        if self.frozen_dtype and not self.model_kwargs.keys() & {"dtype", "torch_dtype"}:
+            narrow_frozen(model, self.frozen_dtype)
         return model

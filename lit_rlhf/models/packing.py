@@ -45,8 +45,9 @@ class Block:
         if query.shape[1] != key.shape[1] and (layer.soft_cap or not query.is_cpu):
             key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
         if layer.soft_cap:
-            scores = torch.tanh(query @ key.mT * (layer.scale / layer.soft_cap)) * layer.soft_cap
-            output = (scores + self._mask(window, scores)).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+            with torch.autocast(query.device.type, enabled=False):  # fp32 scores, as in decoding
+                scores = torch.tanh(query.float() @ key.float().mT * (layer.scale / layer.soft_cap)) * layer.soft_cap
+            output = (scores + self._mask(window, scores)).softmax(-1).to(value.dtype) @ value
         else:
             mask = self._mask(window, query) if self.prefix or window else None
             grouped = query.shape[1] != key.shape[1]

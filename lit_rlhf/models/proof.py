@@ -12,10 +12,11 @@ from lit_rlhf.errors import is_out_of_memory, require
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import varlen
 from lit_rlhf.models.attention import LayerSettings, Layout, is_checkpointing
+from lit_rlhf.models.narrow import working_dtypes
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.policy import Policy
-from lit_rlhf.runtime.patches.transformers import takes_attention_function
+from lit_rlhf.runtime.patches.transformers import takes_attention_function, use_training_kernels
 from lit_rlhf.strategies.ranks import Ranks
 
 # Largest error, as a share of the spread of the numbers compared.
@@ -35,10 +36,18 @@ def probe_batch(vocabulary: list[int]) -> Experience:
 
 
 def mismatch(found: Tensor, expected: Tensor, model: nn.Module, *, spread: float | None = None) -> str | None:
-    tolerance = max(_TOLERANCES.get(parameter.dtype, _FP32_TOLERANCE) for parameter in model.parameters())
+    tolerance = max(_TOLERANCES.get(dtype, _FP32_TOLERANCE) for dtype in working_dtypes(model))
     error = float((found - expected).abs().max())
     allowed = tolerance * (spread or float(expected.std())) + 1e-5
     return None if error <= allowed else f"it differs from the model's own forward by {error:.2g}"
+
+
+def in_each_precision(attempt: Callable[[], str | None], device: torch.device) -> str | None:
+    """Without autocast, where small errors show, and then with any that the run uses."""
+    with torch.autocast(device.type, enabled=False):
+        exact = attempt()
+    mixed = attempt() if torch.is_autocast_enabled(device.type) else None  # whatever `exact` is: it may be a collective
+    return exact or (mixed and f"in mixed precision, {mixed}")
 
 
 def verdict(attempt: Callable[[], str | None], ranks: Ranks) -> str | None:
@@ -54,8 +63,9 @@ def verdict(attempt: Callable[[], str | None], ranks: Ranks) -> str | None:
 
 @torch.no_grad()
 def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *, try_fast: bool) -> None:
-    """Sets `network.fast`, and refuses a model that is not causal."""
+    """Sets `network.fast`, and refuses a model that is not causal. Call it in the run's precision."""
     network.fast = False
+    use_training_kernels(network.model)  # of the device that it is on by now
     network.train()
     with torch.autocast(batch.ids.device.type, enabled=False):
         expected = network.probe(batch)
@@ -70,18 +80,15 @@ def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *,
                 )
         if network.must_be_causal:
             _require_causal(network, name, batch, expected)
-        if not try_fast:
-            return
+    if not try_fast:
+        return
 
-        def attempt() -> str | None:
-            packing = Packing(batch, batch.ids.device)
-            return (
-                _obstacle(network)
-                or mismatch(network.probe(batch, packing), expected, network)
-                or _unseen_window(network, packing.windows)
-            )
+    def attempt() -> str | None:
+        packing = Packing(batch, batch.ids.device)
+        own = network.probe(batch) if torch.is_autocast_enabled(batch.ids.device.type) else expected
+        return mismatch(network.probe(batch, packing), own, network) or _unseen_window(network, packing.windows)
 
-        reason = verdict(attempt, ranks)
+    reason = verdict(lambda: _obstacle(network) or in_each_precision(attempt, batch.ids.device), ranks)
     network.fast = reason is None
     if reason:
         rank_zero_info(f"The {name} takes the general path, which is slower: {reason}.")

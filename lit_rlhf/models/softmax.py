@@ -47,18 +47,49 @@ def to_gradient_(
         ops.statistics_backward_(logits, targets, given.chosen, d_entropy)
         return
     for strip in _strips(logits):
-        (_, entropy, kl), d = found[:, strip, None], given.at(strip)
-        logprobs = logits[strip].log_softmax(-1)
-        factor = -d.chosen[:, None]  # of the softmax, in the gradient
-        if d.entropy is not None:
-            factor = (logprobs + entropy).mul_(-d.entropy[:, None]).add_(factor)
-        if d.kl is not None and other_logits is not None:
-            factor = other_logits[strip].log_softmax(-1).sub_(logprobs).add_(kl).mul_(-d.kl[:, None]).add_(factor)
-        slope = logits[strip].div(cap).square_().neg_().add_(1) if cap else None
-        gradient = torch.mul(logprobs.exp_(), factor, out=logits[strip])
-        gradient.scatter_add_(1, targets[strip, None], d.chosen[:, None])
-        if slope is not None:
-            gradient.mul_(slope)
+        other = None if other_logits is None else other_logits[strip].log_softmax(-1)
+        chosen = targets[strip, None], given.chosen[strip, None]
+        _overwrite(logits[strip], logits[strip].log_softmax(-1), other, chosen, found[:, strip], given.at(strip), cap)
+
+
+def slab_to_gradient_(
+    logits: Tensor,
+    targets: Tensor,
+    other_logits: Tensor | None,
+    log_totals: Tensor,
+    found: Tensor,
+    given: Gradients,
+    cap: float | None,
+) -> None:
+    """`to_gradient_` for some columns of the logits, from whose first `targets` count. They may lie outside."""
+    is_inside = ((targets >= 0) & (targets < logits.shape[1]))[:, None]
+    columns, logprobs = targets[:, None].where(is_inside, 0), logits - log_totals[0, :, None]
+    # As forward had them: a matmul of another shape may round a logit the other way, which counts most for these.
+    logprobs.scatter_(1, columns, found[0, :, None].where(is_inside, logprobs[:, :1]))
+    other = None if other_logits is None else other_logits.sub_(log_totals[1, :, None])
+    _overwrite(logits, logprobs, other, (columns, given.chosen[:, None] * is_inside), found, given, cap)
+
+
+def _overwrite(
+    logits: Tensor,
+    logprobs: Tensor,
+    other_logprobs: Tensor | None,
+    chosen: tuple[Tensor, Tensor],
+    found: Tensor,
+    given: Gradients,
+    cap: float | None,
+) -> None:
+    """`chosen` are the targets' columns and their own terms, (T, 1) each. Both log-probs are overwritten too."""
+    _, entropy, kl = found[:, :, None]
+    factor = -given.chosen[:, None]  # of the softmax, in the gradient
+    if given.entropy is not None:
+        factor = (logprobs + entropy).mul_(-given.entropy[:, None]).add_(factor)
+    if given.kl is not None and other_logprobs is not None:
+        factor = other_logprobs.sub_(logprobs).add_(kl).mul_(-given.kl[:, None]).add_(factor)
+    slope = logits.div(cap).square_().neg_().add_(1) if cap else None
+    torch.mul(logprobs.exp_(), factor, out=logits).scatter_add_(1, *chosen)
+    if slope is not None:
+        logits.mul_(slope)
 
 
 def _strips(logits: Tensor) -> list[slice]:

@@ -51,7 +51,7 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
     if ROLES[name] == "tool" and not isinstance(content, str | None) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)  # the object that the tool returned
     calls = [*_calls(fields.pop("tool_calls", ())), *_calls(fields.pop("function_call", ()))]
-    texts, results = [], []
+    texts, results = list[str](), list[Message]()
     parts = _parts(content, is_call=name in _CALLERS)
     for kind, part in parts:
         others = {key: value for key, value in part.items() if key not in _READ_OF_PARTS and key not in ignore}

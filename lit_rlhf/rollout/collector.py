@@ -50,13 +50,14 @@ class Collector:
         refill_tries: int = 0,
         tie_reward: int | str | None = None,
         sampler: Sampler | None = None,
-        cache_tokens: int = 65536,
+        cache_tokens: int | None = None,
         lockstep: bool = False,
         heartbeat: Heartbeat | None = None,
         context: Callable[[], AbstractContextManager] = nullcontext,
     ) -> None:
         require_count("group_size", group_size)
-        require_count("cache_tokens", cache_tokens)
+        if cache_tokens is not None:
+            require_count("cache_tokens", cache_tokens)
         require_count("refill_tries", refill_tries, minimum=0)
         require(not refill_tries or group_size > 1, "`refill_tries` needs a `group_size` of at least 2.")
         require(

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
@@ -64,6 +64,9 @@ class Runtime(Callback):
         )
         if (engine := vars(pl_module).pop("_deepspeed_engine", None)) is not None:
             engine.destroy()  # an earlier run's, whose hooks on the module would fight the new engine's
+        if isinstance(trainer.strategy, ModelParallelStrategy):  # FSDP2 cannot gather into inference tensors
+            for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+                loop.inference_mode = False
         configure_strategy(trainer)
         GuardedIO.install(trainer)
         folder = RunFolder.of(trainer)

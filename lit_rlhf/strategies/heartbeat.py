@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.strategies.ranks import PendingMax, Ranks
 
 _SECONDS_BETWEEN_SYNCS = 0.5
 
@@ -38,17 +38,35 @@ class Heartbeat:
         self.on_progress: Callable[[int, int], None] | None = None
         self._lockstep = self._local = False
         self._synced_at = time.monotonic()
+        self._pending: PendingMax | None = None
 
     def on_forward(self, finished: int, total: int) -> None:
-        """Called before each forward pass of sampling."""
+        """Called before each forward pass of sampling. Unless in lockstep, it never waits for another rank."""
+        if self._pending and self._pending.is_done():
+            self._receive()
         if self._lockstep or time.monotonic() - self._synced_at > _SECONDS_BETWEEN_SYNCS:
-            self.sync(busy=True)
+            self._synced_at = time.monotonic()
+            if not self._pending:
+                self._send(busy=True)
+            if self._lockstep or self.ranks.size == 1:
+                self._receive()
             if self.on_progress:
                 self.on_progress(finished, total)
 
     def sync(self, *, busy: bool = False) -> bool:
         """Raise on every rank if one got a signal or failed. Returns whether any is still busy."""
-        anyone_busy, number, failed = self.ranks.max(busy, 0 if self._local else self.signal, 0)
+        self._receive()
+        self._send(busy=busy)
+        return self._receive()
+
+    def _send(self, *, busy: bool) -> None:
+        self._pending = self.ranks.start_max(busy, 0 if self._local else self.signal, 0)
+
+    def _receive(self) -> bool:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return False
+        anyone_busy, number, failed = pending.result()
         self._synced_at = time.monotonic()
         if failed:
             reason = self.ranks.gather("")[failed - 1]  # our exit may kill that rank before it has printed anything
@@ -61,10 +79,11 @@ class Heartbeat:
     def no_sync(self) -> Iterator[None]:
         """For work that the other ranks may not be doing: no collective is made, and a signal waits."""
         ranks, self.ranks, self._local = self.ranks, Ranks(device=self.ranks.device), True
+        pending, self._pending = self._pending, None
         try:
             yield
         finally:
-            self.ranks, self._local = ranks, False
+            self.ranks, self._local, self._pending = ranks, False, pending
 
     @contextmanager
     def join(self, idle_forward: Callable[[], object] | None = None) -> Iterator[None]:
@@ -76,6 +95,7 @@ class Heartbeat:
             raise
         except Exception as error:
             if not self._lockstep:  # there the others may be waiting inside a forward, and only our exit frees them
+                self._receive()
                 self.ranks.max(0, 0, self.ranks.rank + 1)
                 self.ranks.gather(str(error) if isinstance(error, UsageError) else traceback.format_exc())
             raise

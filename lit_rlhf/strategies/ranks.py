@@ -16,6 +16,20 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class PendingMax:
+    values: Tensor
+    work: dist.Work | None
+
+    def is_done(self) -> bool:
+        return self.work is None or self.work.is_completed()
+
+    def result(self) -> list[int]:
+        if self.work is not None:
+            self.work.wait()
+        return self.values.tolist()
+
+
+@dataclass(frozen=True)
 class Ranks:
     rank: int = 0
     size: int = 1
@@ -33,11 +47,13 @@ class Ranks:
         return values.cpu()
 
     def max(self, *values: int) -> list[int]:
-        if self.size == 1:
-            return list(values)
-        highest = torch.tensor(values, dtype=torch.long, device=self.device)
-        dist.all_reduce(highest, dist.ReduceOp.MAX)
-        return highest.tolist()
+        return self.start_max(*values).result()
+
+    def start_max(self, *values: int) -> PendingMax:
+        highest = torch.tensor(values, dtype=torch.long, device=self.device if self.size > 1 else "cpu")
+        return PendingMax(
+            highest, dist.all_reduce(highest, dist.ReduceOp.MAX, async_op=True) if self.size > 1 else None
+        )
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -7,11 +7,14 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lit_rlhf.errors import require
 from lit_rlhf.runtime.patches.modules import Module, replica
+from lit_rlhf.strategies.precision import mixed_dtype
+
+_GATHERED_DTYPE = "lit_rlhf_gathered_dtype"
 
 
 def is_zero3(parameter: Tensor) -> bool:
@@ -20,6 +23,11 @@ def is_zero3(parameter: Tensor) -> bool:
 
 def is_sharded(module: nn.Module) -> bool:
     return any(is_zero3(parameter) or isinstance(parameter, DTensor) for parameter in module.parameters())
+
+
+def gathered_dtype(module: nn.Module) -> torch.dtype | None:
+    """That to which FSDP2 casts this model's fp32 shards before it gathers them; None if it casts none."""
+    return vars(module).get(_GATHERED_DTYPE)
 
 
 def full_shape(parameter: Tensor) -> list[int]:
@@ -60,13 +68,16 @@ def assign(parameter: Tensor, value: Tensor) -> None:
         parameter.copy_(value)
 
 
-def replicate(root: Module, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Module:
+def replicate(
+    root: Module, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor, *, dtype: torch.dtype | None = None
+) -> Module:
     """A second tree of modules, in eval mode, over whole weights. Changing the tree leaves the first as it is.
 
-    Weights that are neither sharded nor converted are not copied.
+    Weights that are neither sharded nor converted are not copied. Shards are cast to any `dtype` before they travel.
     """
 
     def whole(parameter: Tensor) -> nn.Parameter:
+        parameter = parameter.detach().to(dtype) if dtype and parameter.is_floating_point() else parameter
         return nn.Parameter(convert(full_tensor(parameter)), requires_grad=False)
 
     copy = replica(root, whole, keep_hooks=not is_sharded(root))  # hooks that gather would hang a rank that runs alone
@@ -88,9 +99,13 @@ def shard_fully(module: nn.Module, trainer: Trainer, networks: Collection[nn.Mod
             shard_fully(child, trainer, networks)
         return
     mesh = init_device_mesh(trainer.strategy.root_device.type, (trainer.world_size,))
+    dtype = mixed_dtype(trainer) if module in networks else None  # a value head stays in fp32
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32 if dtype else None, cast_forward_inputs=False)
+    for child in module.children():
+        vars(child)[_GATHERED_DTYPE] = dtype
     for block in _blocks(module):
-        fully_shard(block, mesh=mesh)
-    fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

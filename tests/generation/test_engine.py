@@ -35,24 +35,15 @@ def without_gradients():
 def sample(model, loop=None, *, requests=REQUESTS, sampling=SAMPLING, stop_ids=(EOS,), cache_tokens=65536, **options):
     sequences = Sequences(sampling, TOKENIZER, frozenset(stop_ids))
     if loop is None:
-        run_to_the_end(Engine(model, sequences, cache_tokens=cache_tokens, **options), requests)
+        Engine(model, sequences, cache_tokens=cache_tokens, **options).finish(requests)
     else:
         queued = [sequence for request in requests for sequence in sequences.start(request)]
         run_loop(model, sequences, queued, loop, cache_tokens=cache_tokens)
     return sequences.episodes()
 
 
-def run_to_the_end(engine, requests=()):
-    for request in requests:
-        engine.add(request)
-    while engine.ready:
-        for sequence in engine.step():
-            engine.release(sequence)
-
-
 def tokens_in_cache(engine):
-    keys = [cache.layers[0][0] for cache in (engine.scheduler.prompts, engine.scheduler.completions)]
-    return sum(cached.shape[0] * cached.shape[2] for cached in keys)
+    return engine.cache.layers[0][0].shape[1]
 
 
 def assert_same_episodes(found, expected):
@@ -99,7 +90,7 @@ def test_the_budget_and_the_steps_per_read_change_no_sample(cache_tokens, steps_
 def test_the_cache_stays_within_its_budget(cache_tokens):
     sequences = Sequences(SAMPLING, TOKENIZER, frozenset([EOS]))
     engine = Engine(model_and_episodes("llama")[0], sequences, cache_tokens=cache_tokens)
-    run_to_the_end(engine, REQUESTS)
+    engine.finish(REQUESTS)
     assert tokens_in_cache(engine) <= cache_tokens
 
 

@@ -64,13 +64,14 @@ def test_replays_sample_what_the_general_loop_does(family):
         assert recorder.recorded
 
 
-@pytest.mark.usefixtures("with_and_without_kernels")
-def test_long_completions_take_few_recordings():
+@pytest.mark.parametrize(("fixture", "recordings"), [("kernels", 1), ("no_kernels", 3)])
+def test_long_completions_take_few_recordings(request, fixture, recordings):
+    request.getfixturevalue(fixture)
     model, recorder = model_and_episodes("qwen2")[0], LikeCuda()
     requests = [Request(prompt_ids=[3, 4, 5], seeds=[0, 1, 2])]
     options = {"requests": requests, "sampling": Sampling(max_new_tokens=140), "stop_ids": ()}
     assert_same_episodes(sample(model, recorder=recorder, steps_per_read=8, **options), sample(model, **options))
-    assert recorder.recorded == 3  # for 64, 128 and 140 completion tokens
+    assert recorder.recorded == recordings  # without a kernel, for 64, 128 and 140 completion tokens
 
 
 @pytest.mark.usefixtures("with_and_without_kernels")

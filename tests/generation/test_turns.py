@@ -17,7 +17,6 @@ from tests.generation.test_engine import (
     TOKENIZER,
     assert_same_episodes,
     model_and_episodes,
-    run_to_the_end,
     tokens_in_cache,
 )
 from tests.generation.test_replay import Counting, LikeCuda, Refusing
@@ -153,20 +152,12 @@ def test_ever_longer_prompts_join_running_sequences_within_the_budget(cache_toke
     assert max(sizes) <= cache_tokens
 
 
-def test_a_step_is_recorded_again_when_a_long_reply_has_moved_the_cache():
+def test_a_step_is_recorded_again_when_a_late_request_has_moved_the_cache():
     def episodes(recorder):
-        sequences = Sequences(Sampling(max_new_tokens=200))
-        engine = Engine(model_and_episodes("llama")[0], sequences, cache_tokens=65536, recorder=recorder)
-        short, long = engine.add(REQUESTS[2])
-        engine.step()
-        sequences.stop_ids = frozenset(range(16))
-        engine.step()
-        engine.extend(long, [3] * 120)
-        engine.release(*engine.step())
-        engine.extend(short, [4, 6, 7])
-        sequences.stop_ids = frozenset()
-        engine.step(), engine.step()  # a decode step of the same shape as the first
-        return sequences.episodes()
+        engine = start(stops=frozenset(), recorder=recorder)
+        engine.finish([REQUESTS[1], REQUESTS[3]])
+        engine.finish([REQUESTS[1], REQUESTS[1]])  # more rows, in a step of the same padded shape
+        return engine._sequences.episodes()
 
     assert_same_episodes(episodes(recorder := Counting()), episodes(None))
     assert recorder.recorded == 2
@@ -205,9 +196,9 @@ def test_a_stop_string_counts_only_within_the_turn_being_sampled():
     assert engine.step() == [] and found.ids == sequence.ids
 
 
-def test_paused_sequences_that_fill_the_cache_hold_up_the_queue_until_one_is_released():
-    engine = start(stops=frozenset(range(16)), cache_tokens=1)
-    first, second = engine.add(Request(prompt_ids=[3, 4], seeds=[0, 1]))
+def test_paused_sequences_that_fill_the_cache_hold_up_the_queue_until_they_are_released():
+    engine = start(sampling=Sampling(max_new_tokens=4), stops=frozenset(range(16)), cache_tokens=1)
+    (first,), (second,) = (engine.add(Request(prompt_ids=[3, 4], seeds=[seed])) for seed in (0, 1))
     assert engine.step() == [first] and not engine.ready
     with pytest.raises(UsageError, match="nothing to run.*extend or release"):
         engine.step()
@@ -273,5 +264,5 @@ def test_progress_counts_a_sequence_as_finished_only_while_it_is_stopped():
     engine = Engine(model, sequences, cache_tokens=65536)
     engine.add(REQUESTS[0])
     engine.extend(engine.step()[0], [3])
-    run_to_the_end(engine)
+    engine.finish()
     assert heard == [(0, 3), (2, 3)]

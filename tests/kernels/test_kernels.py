@@ -11,6 +11,7 @@ from lit_rlhf.kernels import build, ops
 from lit_rlhf.kernels.differentiable import GELU, RMSNorm
 from lit_rlhf.models.attention import LayerSettings
 from lit_rlhf.models.packing import Packing
+from tests.kernels.paged import assert_attends_like_sdpa
 
 NARROWER = {"up to AVX2": "-mno-avx512f", "SSE": "-mno-avx"} if platform.machine() == "x86_64" else {}
 
@@ -118,18 +119,7 @@ def test_packed_attention_is_that_of_a_dense_mask(heads, key_heads, width, windo
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (20, None), (None, 1.5)])
 @pytest.mark.parametrize(("heads", "key_heads", "width"), [(2, 2, 8), (9, 3, 64), (5, 1, 42)])
 def test_one_new_token_attends_to_its_prompt_and_its_own_past(heads, key_heads, width, window, cap):
-    groups, lengths = [2, *[0] * 7, 1, *[0] * 6, 1], [210, 3, 1]
-    table = torch.tensor([(group, lengths[group], 7 * row % 31) for row, group in enumerate(groups)]).T.contiguous()
-    prompts, own = torch.randn(2, 4, key_heads, 220, width), torch.randn(2, 17, key_heads, 31, width)
-    query, key, value = (torch.randn(len(groups), count, 1, width) for count in (heads, key_heads, key_heads))
-    stored = own.clone()
-    found = ops.attend((query, key, value), list(prompts), list(own), table, (width**-0.5, window, cap))
-    for row, (group, length, place) in enumerate(table.T.tolist()):
-        stored[:, row, :, place] = torch.stack([key[row, :, 0], value[row, :, 0]])
-        keys, values = torch.cat([prompts[:, group, :, :length], stored[:, row, :, : place + 1]], 2).double()
-        visible = torch.arange(length + place + 1).flip(0) < (window or 999)
-        assert_close([found[row, 0]], [attention(query[row].double(), keys, values, visible, width**-0.5, cap)[:, 0]])
-    assert torch.equal(own, stored)
+    assert_attends_like_sdpa(ops.attend, torch.float32, heads, key_heads, width, window, cap, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("size", [1, 31, 50257])

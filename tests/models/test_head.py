@@ -55,6 +55,23 @@ def test_values_and_gradients_are_autograds(monkeypatch, rule, rows, used):
     assert_same_tensors(gradients(found), gradients(expected), tolerance=1e-5)
 
 
+@pytest.mark.parametrize("rule", [LogitRule(), LogitRule(0.7, 2.0, 1.3)], ids=str)
+@pytest.mark.parametrize("used", [[0], [1], [2]], ids=["logprobs", "entropy", "kl"])
+def test_in_16_bits_each_row_of_the_weights_gradient_is_written_once(rule, used):
+    own, other = (random_distribution(seed, rule) for seed in (0, 1))
+    targets, found = torch.arange(TOKENS) * 5 % VOCABULARY, []
+    for rows in (64, 9):
+        with torch.autocast("cpu", torch.float16):
+            outputs = chunked_statistics(own, targets, head.in_working_dtype(other), budget_for(rows, VOCABULARY))
+        with WidestTensors(VOCABULARY) as seen:
+            found.append(torch.autograd.grad(outputs[used[0]] @ torch.arange(TOKENS).cos(), own[:3]))
+    node = outputs[0].grad_fn
+    assert [[each.stop - each.start for each in cut] for cut in (node.chunks, node.slabs)] == [[8, 8, 7], [8, 8, 8, 7]]
+    assert seen.projected == 0
+    for whole, by_slabs in zip(*found, strict=True):
+        assert (whole - by_slabs).abs().max() < 2e-3 * whole.abs().max()  # two roundings of fp16
+
+
 class WidestTensors(TorchDispatchMode):
     """Notes the rows of every tensor that an operation makes with one column for each token of the vocabulary."""
 

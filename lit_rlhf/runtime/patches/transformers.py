@@ -59,6 +59,36 @@ def stop_rescaling(model: nn.Module) -> None:
         rwkv.config.rescale_every = 0
 
 
+def keep_soft_cap(model: nn.Module) -> None:
+    """SDPA ignores a soft cap on attention scores, and transformers 5.17 still chooses it for Gemma 2."""
+    if not isinstance(model, PreTrainedModel):
+        return
+    if getattr(model.config, "attn_logit_softcapping", None) and attention_name(model.config) == "sdpa":
+        model.set_attn_implementation("eager")
+
+
+def use_training_kernels(model: nn.Module) -> None:
+    """Hub kernels are chosen for a device and a mode. Those for inference, as loaded, may have no backward."""
+    if isinstance(model, PreTrainedModel) and vars(model).get("_use_kernels"):
+        from kernels import Mode
+
+        if model.device.type != "cpu" or vars(model).get("_kernels_mode") != Mode.TRAINING:
+            model.set_use_kernels(True, mode=Mode.TRAINING)
+
+
+@contextmanager
+def keeping_kernels(model: nn.Module) -> Iterator[None]:
+    """`eval` would choose inference kernels, also for a view's original, and Lightning would not call `train` after."""
+    if not vars(model).get("_use_kernels"):
+        yield
+        return
+    vars(model)["_use_kernels"] = False
+    try:
+        yield
+    finally:
+        vars(model)["_use_kernels"] = True
+
+
 def forget_adapters(model: nn.Module) -> None:
     """After this, `save_pretrained` writes the whole model and not an adapter."""
     vars(model).pop("peft_config", None)

@@ -6,6 +6,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lit_rlhf.runtime.patches import transformers as patches
+from lit_rlhf.runtime.patches.transformers import attention_name, keep_soft_cap
 from tests.tiny import make_config, make_model
 
 IDS = torch.tensor([[3, 4, 5]])
@@ -69,3 +70,10 @@ def test_a_model_that_forgot_its_adapters_is_saved_whole(tmp_path):
     patches.forget_adapters(model)
     model.save_pretrained(tmp_path)
     assert (tmp_path / "config.json").exists() and not (tmp_path / "adapter_config.json").exists()
+
+
+def test_a_soft_cap_that_sdpa_would_ignore_is_kept():
+    model = make_model("gemma2")
+    model.config._attn_implementation = "sdpa"  # as transformers 5.17 leaves it
+    keep_soft_cap(model)
+    assert attention_name(model.config) == "eager"

@@ -1,0 +1,198 @@
+"""Decode attention on a GPU, over a paged KV cache.
+
+Three launches: the groups' prompts, the rows' own tokens, and a join that also stores the new token. The first two
+write partial results, each a softmax-weighted mean of values with the log of its denominator.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lit_rlhf.kernels.ops import PageTable
+
+_PROGRAMS = 1024  # enough to fill a GPU; with fewer, long contexts are split
+_LEAST_SPLIT = 256  # tokens
+_MOST_SPLITS = 16
+_PROMPT_QUERIES = 64  # that read a prompt together
+_SMALLEST_DOT = 16
+
+
+def attend(
+    new: tuple[Tensor, Tensor, Tensor],
+    cache: Sequence[Tensor],
+    table: PageTable,
+    settings: tuple[float, int | None, float | None],
+) -> Tensor:
+    """As `ops.attend`, in any floating dtype. Scores and sums are fp32."""
+    query, key, value = (tensor.contiguous() for tensor in new)
+    (rows, query_heads, _, width), (heads, slots, _) = query.shape, cache[0].shape
+    scale, window, soft_cap = settings
+    sharing, columns = query_heads // heads, table.pages.shape[1]
+    together = max(1, _PROMPT_QUERIES // sharing)
+    prompt_splits = _splits(table.prompt_pages * table.page_tokens, triton.cdiv(rows, together) * heads)
+    own_splits = _splits((columns - table.prompt_pages) * table.page_tokens, rows * heads)
+    parts = prompt_splits + own_splits
+    means = query.new_empty((rows, query_heads, parts, width), dtype=torch.float32)
+    log_totals = query.new_empty((rows, query_heads, parts), dtype=torch.float32)
+    output = query.new_empty(rows, 1, query_heads, width)
+    shared = (*cache, table.rows, table.pages, means, log_totals, slots, columns, table.prompt_pages, parts, scale)
+    sizes = {"SHARING": sharing, "D": width, "BLOCK_D": _block(width), "PAGE": table.page_tokens, "CAP": soft_cap or 0}
+    with torch.cuda.device_of(query):
+        for is_prompt, tile, splits in ((True, together, prompt_splits), (False, 1, own_splits)):
+            _attend_to_cached[rows, heads, splits](
+                query,
+                *shared,
+                **sizes,
+                WINDOW=window or 0,
+                IS_PROMPT=is_prompt,
+                TILE_ROWS=tile,
+                BLOCK_Q=_block(tile * sharing),
+                BLOCK_K=64 if width * query.itemsize <= 256 else 32,  # within a small GPU's shared memory
+            )
+        _join[rows, query_heads](query, key, value, output, *shared, **sizes, BLOCK_P=triton.next_power_of_2(parts))
+    return output
+
+
+def _splits(tokens: int, programs: int) -> int:
+    return min(triton.cdiv(_PROGRAMS, programs), triton.cdiv(tokens, _LEAST_SPLIT), _MOST_SPLITS)
+
+
+def _block(size: int) -> int:
+    return max(_SMALLEST_DOT, triton.next_power_of_2(size))
+
+
+_SIZES = ("slots", "columns", "prompt_pages", "parts")  # they vary between rounds, and must not cost a compilation
+
+
+@triton.jit
+def _capped(scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    if CAP != 0:
+        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # tanh
+    return scores
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _attend_to_cached(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    pages: tl.tensor,
+    means: tl.tensor,
+    log_totals: tl.tensor,
+    slots: tl.int64,
+    columns: tl.int32,
+    prompt_pages: tl.int32,
+    parts: tl.int32,
+    scale: tl.float32,
+    SHARING: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PAGE: tl.constexpr,
+    CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    IS_PROMPT: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One key head's queries, of up to TILE_ROWS rows of a group, over one split of their prompt or own tokens."""
+    row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    rows, heads, splits = tl.num_programs(0), tl.num_programs(1), tl.num_programs(2)
+    member = tl.load(table + 2 * rows + row)
+    if member % TILE_ROWS != 0:  # an earlier row's program does this one's queries too
+        return
+    lanes, features = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)
+    is_live = lanes // SHARING < tl.minimum(tl.load(table + 3 * rows + row) - member, TILE_ROWS)
+    units = ((row + lanes // SHARING) * heads + head) * SHARING + lanes % SHARING
+    in_block = is_live[:, None] & (features < D)[None, :]
+    query = tl.load(queries + units[:, None] * D + features[None, :], in_block, 0.0)
+
+    # Positions count from the start of what this launch reads.
+    positions = tl.load(table + rows + row + lanes // SHARING, is_live, 0).to(tl.int32)
+    pages += row * columns
+    if IS_PROMPT:
+        length = tl.load(table + row).to(tl.int32)
+        positions += length
+        part = split
+    else:
+        length = tl.load(table + rows + row).to(tl.int32)
+        pages += prompt_pages
+        part = parts - splits + split
+    earliest = tl.zeros_like(positions)
+    if WINDOW > 0:
+        earliest = tl.maximum(positions - WINDOW + 1, 0)
+    first = tl.minimum(tl.min(tl.where(is_live, earliest, length)), length)
+    share = tl.cdiv(tl.cdiv(length - first, splits), BLOCK_K) * BLOCK_K
+    start = first + split * share
+    stop = tl.minimum(start + share, length)
+
+    top = tl.full([BLOCK_Q], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_Q], tl.float32)
+    sums = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
+    for block in range(start, stop, BLOCK_K):
+        places = block + tl.arange(0, BLOCK_K)
+        is_cached = places < stop
+        slot = head * slots + tl.load(pages + places // PAGE, is_cached, 0) * PAGE + places % PAGE
+        where, readable = slot[:, None] * D + features[None, :], is_cached[:, None] & (features < D)[None, :]
+        key, value = tl.load(keys + where, readable, 0.0), tl.load(values + where, readable, 0.0)
+        scores = _capped(tl.dot(query, tl.trans(key), input_precision="ieee") * scale, CAP)
+        scores = tl.where(is_cached[None, :] & (places[None, :] >= earliest[:, None]), scores, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        sums = tl.dot(weights.to(value.dtype), value, sums * shrink[:, None], input_precision="ieee")
+        top, total = higher, total * shrink + tl.sum(weights, 1)
+    total = tl.maximum(total, 1.0)  # it is at least that if any key was seen; if none was, `top` makes it weigh nothing
+    tl.store(means + (units * parts + part)[:, None] * D + features[None, :], sums / total[:, None], in_block)
+    tl.store(log_totals + units * parts + part, top + tl.log(total), is_live)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _join(
+    queries: tl.tensor,
+    new_keys: tl.tensor,
+    new_values: tl.tensor,
+    outputs: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    pages: tl.tensor,
+    means: tl.tensor,
+    log_totals: tl.tensor,
+    slots: tl.int64,
+    columns: tl.int32,
+    prompt_pages: tl.int32,
+    parts: tl.int32,
+    scale: tl.float32,
+    SHARING: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PAGE: tl.constexpr,
+    CAP: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+) -> None:
+    """One query's partial results, and its own new token."""
+    row, query_head = tl.program_id(0), tl.program_id(1)
+    unit, features, each = row * tl.num_programs(1) + query_head, tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_P)
+    is_feature = features < D
+    query = tl.load(queries + unit * D + features, is_feature, 0.0)
+    key = tl.load(new_keys + unit // SHARING * D + features, is_feature, 0.0)
+    value = tl.load(new_values + unit // SHARING * D + features, is_feature, 0.0)
+    if query_head % SHARING == 0:
+        offset = tl.load(table + tl.num_programs(0) + row)
+        page = tl.load(pages + row * columns + prompt_pages + offset // PAGE)
+        where = (query_head // SHARING * slots + page * PAGE + offset % PAGE) * D + features
+        tl.store(keys + where, key, is_feature)
+        tl.store(values + where, value, is_feature)
+
+    score = _capped(tl.sum(query.to(tl.float32) * key.to(tl.float32)) * scale, CAP)
+    logs = tl.load(log_totals + unit * parts + each, each < parts, float("-inf"))
+    in_block = (each < parts)[:, None] & is_feature[None, :]
+    partial = tl.load(means + (unit * parts + each)[:, None] * D + features[None, :], in_block, 0.0)
+    top = tl.maximum(tl.max(logs), score)
+    weights, own = tl.exp(logs - top), tl.exp(score - top)
+    mean = (tl.sum(partial * weights[:, None], 0) + own * value.to(tl.float32)) / (tl.sum(weights) + own)
+    tl.store(outputs + unit * D + features, mean.to(outputs.dtype.element_ty), is_feature)

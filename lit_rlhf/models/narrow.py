@@ -1,0 +1,39 @@
+"""Frozen weights, kept in the 16-bit dtype that autocast would round them to in every pass."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lit_rlhf.strategies.sharding import gathered_dtype
+
+
+class NarrowLinear(nn.Linear):
+    """Under autocast, it gives the very results of the fp32 layer. Outside, it still takes fp32 inputs."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        weight = self.weight if torch.is_autocast_enabled(inputs.device.type) else self.weight.to(inputs.dtype)
+        return F.linear(inputs, weight, self.bias)
+
+
+def narrow_frozen(model: nn.Module, dtype: torch.dtype) -> None:
+    """The trunk's linear layers. Embeddings and norms stay, so a reference still equals the policy that it copies."""
+    if not isinstance(model, PreTrainedModel):
+        return
+    for name, layer in model.base_model.named_modules():
+        is_plain = type(layer) is nn.Linear and "lora_" not in name and "modules_to_save" not in name
+        if is_plain and not layer.weight.requires_grad and layer.weight.dtype == torch.float32:
+            layer.weight.data, layer.__class__ = layer.weight.data.to(dtype), NarrowLinear
+
+
+def working_dtypes(model: nn.Module) -> Iterator[torch.dtype]:
+    """Those in which a pass would compute now."""
+    for module in model.modules():
+        if dtype := gathered_dtype(module):
+            yield dtype
+        if not isinstance(module, NarrowLinear):
+            yield from (parameter.dtype for parameter in module.parameters(recurse=False))
+    if torch.is_autocast_enabled(device := next(model.parameters()).device.type):
+        yield torch.get_autocast_dtype(device)

@@ -1,0 +1,86 @@
+"""Sampling in 16 bits stays as close to the learner as its rounding allows, and is proven in them."""
+
+import pytest
+import torch
+
+from lit_rlhf import LoRA, Sampling
+from lit_rlhf.generation.decode import Decode
+from lit_rlhf.generation.general import LOOPS
+from lit_rlhf.generation.weights import _rounded_without_bias, for_decoding
+from lit_rlhf.models import lora
+from lit_rlhf.models.packing import Packing
+from tests.generation.test_engine import assert_same_episodes, sample
+from tests.runs import fit, make_module
+from tests.tiny import make_model
+
+
+def with_large_scores(**options):
+    """As in Qwen2, large biases give every score of a query a common part of thousands."""
+    model = make_model(
+        "qwen2", vocab_size=16, hidden_size=64, num_attention_heads=2, rope_parameters={"rope_theta": 1e9}, **options
+    )
+    for name, parameter in model.named_parameters():
+        if name.endswith(("q_proj.bias", "k_proj.bias")):
+            parameter.data[15::16] = 80.0  # the features that turn most slowly
+    return model
+
+
+def run(**options):
+    module = make_module(policy=with_large_scores(), sampling=Sampling(max_new_tokens=24), **options)
+    return module, fit(module, precision="bf16-mixed").metrics[0]["policy/sampler_gap"]
+
+
+def test_large_attention_scores_leave_the_sampler_close_to_the_learner():
+    module, gap = run()
+    assert module.sampler.loop is None and gap < 0.03
+
+
+def test_the_proof_refuses_decode_attention_that_rounds_its_scores(monkeypatch, caplog):
+    exact = Decode._group_matmul
+
+    def rounding(self, rows, shared):
+        return exact(self, rows, shared).to(self._cache.layers[0][0].dtype).to(rows.dtype)
+
+    monkeypatch.setattr(Decode, "_group_matmul", rounding)
+    module = make_module()  # its own scores are too small to show it
+    fit(module, precision="bf16-mixed")
+    assert module.policy.fast and module.sampler.loop is not None
+    assert "in mixed precision, its decode attention is off" in caplog.text
+
+
+def test_the_proof_refuses_a_packed_pass_that_is_only_wrong_in_16_bits(monkeypatch):
+    attend = Packing.attend
+    monkeypatch.setattr(Packing, "attend", lambda own, q, *rest: attend(own, q, *rest) * (-1) ** (q.itemsize == 2))
+    modules = [make_module(), make_module()]
+    fit(modules[0]), fit(modules[1], precision="bf16-mixed")
+    assert [module.policy.fast for module in modules] == [True, False]
+
+
+@pytest.mark.parametrize("adapter", [lora.TRAINED, None])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+def test_an_adapter_is_merged_for_decoding_and_the_base_stays_as_it_is(family, adapter):
+    model, calls = make_model(family, vocab_size=16).eval(), []
+    lora.add_adapter(model, LoRA(r=2))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.copy_(torch.arange(parameter.numel()).sin().view_as(parameter) / 50)
+    before = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    with torch.no_grad():
+        expected = sample(view := lora.with_adapter(model, adapter), LOOPS[-1])
+        for name, layer in model.named_modules():
+            if "lora_" in name:
+                layer.register_forward_hook(lambda *_: calls.append(1))
+        assert_same_episodes(sample(for_decoding(view)), expected)
+    assert not calls
+    torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_update_too_small_for_16_bits_survives_the_merge_on_average(dtype):
+    weight = (0.02 + torch.rand(500, 400, generator=torch.Generator().manual_seed(0)) / 100).to(dtype)
+    weight[::2] *= -1
+    update = 0.002 * torch.finfo(dtype).eps
+    assert torch.equal((weight.float() + update).to(dtype), weight)
+    assert torch.equal(_rounded_without_bias(weight.float(), dtype), weight)
+    kept = _rounded_without_bias(weight.float() + update, dtype).float() - weight
+    assert [float(kept[sign::2].mean()) for sign in (0, 1)] == pytest.approx([update] * 2, rel=0.1)

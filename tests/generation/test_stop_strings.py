@@ -1,0 +1,53 @@
+"""Stop strings are found where decoding at every token would find them, with little decoding."""
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from lit_rlhf import Request, Sampling
+from lit_rlhf.generation import stop_strings
+from lit_rlhf.generation.sequence import Sequences
+from lit_rlhf.text import decode
+from tests.reading.common import seeded
+
+TEXT = "the answer is é 猫 Question: then\n\nthe end. </answer> and so on"
+
+
+def train(split, decoder, **options):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = split, decoder
+    core.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=45, show_progress=False, **options))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+TOKENIZERS = [
+    train(pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()),
+    train(pre_tokenizers.Metaspace(), decoders.Metaspace()),
+    train(pre_tokenizers.WhitespaceSplit(), decoders.WordPiece(cleanup=False), continuing_subword_prefix="##"),
+]
+
+
+def until_stopped(tokenizer, stop, ids):
+    sequences = Sequences(Sampling(max_new_tokens=999, stop=[stop]), tokenizer)
+    batch = sequences.start(Request(prompt_ids=[0], seeds=[0]))
+    sequences.append(batch, torch.tensor([ids]), torch.zeros(1, len(ids)))
+    return batch[0].ids
+
+
+@seeded
+@pytest.mark.parametrize("tokenizer", TOKENIZERS, ids=["bytes", "sentencepiece", "wordpiece"])
+@given(st.integers(1, len(TEXT) - 1), st.integers(1, 9))
+def test_a_sequence_stops_at_the_token_that_completes_the_string(tokenizer, start, length):
+    ids, stop = tokenizer.encode(TEXT), TEXT[start : start + length]
+    ends = (end for end in range(len(ids)) if stop in decode(tokenizer, ids[:end], keep_special=True))
+    assert until_stopped(tokenizer, stop, ids) == ids[: next(ends, None)]
+
+
+def test_only_tokens_that_could_end_the_string_cost_a_decode(monkeypatch):
+    tokenizer, calls = TOKENIZERS[0], []
+    monkeypatch.setattr(stop_strings, "decode", lambda *given, **options: calls.append(1) or decode(*given, **options))
+    ids = tokenizer.encode("the answer is the end. " * 9 + "Question:")
+    assert until_stopped(tokenizer, "Question:", ids) == ids and len(calls) == 1
