@@ -17,6 +17,8 @@ import torch
 from benchmarks.workloads import WORKLOADS, peak_bytes, prompts
 
 PEERS = Path(".venv-peers")
+# lit_rlhf tells glibc this by itself. Both sides get it from the environment, so that neither has an edge.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**11)}
 PHASES = ("sample", "reward", "prepare", "train")
 
 
@@ -30,7 +32,7 @@ def peer_path(version: str) -> Path:
 
 
 def measure(side: str, name: str, arguments: argparse.Namespace) -> dict:
-    environment = dict(os.environ)
+    environment = os.environ | KEEP_FREED_MEMORY
     if side == "peer":
         environment["PYTHONPATH"] = str(
             peer_path("1.12" if WORKLOADS[name].ppo else "1.20")

@@ -1,6 +1,7 @@
 """Times lit_rlhf's rounds, and counts the arithmetic that they need."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -57,16 +58,23 @@ def needed_flops(module: Any, experience: Any, workload: Workload) -> dict[str, 
         pairs += (length - 1) * (len(experience.prompts[group]) + length / 2)
     trunk += 4 * model.config.hidden_size * model.config.num_hidden_layers * pairs
     policy, critic = trunk + 2 * head * tokens, trunk * workload.ppo
-    return {
+    return {  # frozen weights need no gradient of their own
         "sample": policy,
         "reward": critic,
         "prepare": policy + critic,
-        "train": 3 * workload.passes * (policy + critic),
+        "train": (2 if module.lora else 3) * workload.passes * (policy + critic),
     }
 
 
 def time_rounds(
-    workload: Workload, rows: list[dict], device: str, *, policy: Any = None, precision: Any = "32-true", **options: Any
+    workload: Workload,
+    rows: list[dict],
+    device: str,
+    *,
+    policy: Any = None,
+    precision: Any = "32-true",
+    callbacks: Sequence[L.Callback] = (),
+    **options: Any,
 ) -> list[dict]:
     options |= {"group_size": workload.group_size, "lr": LR, "kl_coef": KL_COEF, "seed": 0}
     options["sampling"] = Sampling(max_new_tokens=workload.new_tokens)
@@ -89,7 +97,7 @@ def time_rounds(
         max_epochs=len(rows) // workload.prompts,
         accumulate_grad_batches=workload.micro_batches,
         gradient_clip_val=1.0,
-        callbacks=[clock],
+        callbacks=[clock, *callbacks],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

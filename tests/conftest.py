@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +19,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The other folders import libraries that a GPU's image may lack."""
+    if config.option.markexpr == "cuda" and collection_path.parent == Path(__file__).parent:
+        return collection_path.name != "cuda" or None
 
 
 @pytest.hookimpl(tryfirst=True)

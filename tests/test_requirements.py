@@ -22,7 +22,8 @@ def test_every_imported_package_is_declared():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    assert imported - declared - sys.stdlib_module_names == {"lit_rlhf"}
+    # torch's CUDA build brings triton, and only a model that uses `kernels` makes us import it.
+    assert imported - declared - sys.stdlib_module_names == {"lit_rlhf", "triton", "kernels"}
 
 
 @pytest.mark.slow
@@ -36,7 +37,9 @@ ABSENT, available = ["deepspeed", "wandb", "datasets", "jsonargparse", "math_ver
 sys.modules.update(dict.fromkeys(ABSENT))
 RequirementCache.__bool__ = lambda self: not any(name in str(self.requirement) for name in ABSENT) and available(self)
 
-import benchmarks.growth, tests.cuda.test_cuda
+import benchmarks.gpu_rounds, pytest
+
+assert pytest.main(["-m", "cuda", "--collect-only", "-qq"]) == 0
 from tests.runs import fit, make_module
 
 print(len(fit(make_module(), max_epochs=2).rounds))

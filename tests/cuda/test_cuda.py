@@ -5,11 +5,14 @@ import importlib.util
 import pytest
 import torch
 
+from benchmarks.growth import Numbers
 from lit_rlhf import GRPO, PPO, Experience, LoRA, Sampling
 from lit_rlhf.models import varlen
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.proof import choose_attention
 from lit_rlhf.strategies.ranks import Ranks
+from tests.generation.test_precision import with_large_scores
+from tests.kernels.triton_cases import *  # noqa: F403 (here they run on the GPU)
 from tests.models.common import awkward_batch, gradients, proven
 from tests.runs import fit, make_data, make_module, sgd
 from tests.tiny import FAST_FAMILIES, make_model
@@ -30,7 +33,7 @@ def test_in_fp32_a_gpu_gives_the_cpus_completions_and_weights(family, algorithm)
     on_cpu, on_gpu = (
         fit(m, max_epochs=2, accumulate_grad_batches=2, **d) for m, d in zip(modules, ({}, ON_GPU), strict=True)
     )
-    assert modules[1].policy.fast and modules[1].sampler.loop is None and modules[1].sampler.replays
+    assert modules[1].policy.fast and modules[1].sampler.path == "fast with Triton and replay"
     assert [r.ids.tolist() for r in on_gpu.rounds] == [r.ids.tolist() for r in on_cpu.rounds]
     torch.testing.assert_close(weights(modules[1]), weights(modules[0]), atol=1e-5, rtol=0)
 
@@ -47,8 +50,18 @@ def test_mixed_precision_learns_on_the_fast_path(algorithm, precision, lora):
         module, make_data(prompts_per_round=16), max_epochs=40, precision=precision, gradient_clip_val=1.0, **ON_GPU
     )
     assert module.policy.fast and run.metrics[0]["policy/sampler_gap"] < 0.02
-    assert module.sampler.replays
+    assert module.sampler.path == "fast with Triton and replay"
     assert run.metrics[-1]["reward/mean"] > run.metrics[0]["reward/mean"] + 0.5
+
+
+@pytest.mark.parametrize("cache_tokens", [None, 2000], ids=["all at once", "preempted"])
+def test_long_completions_with_large_scores_stay_close_to_the_learner(cache_tokens):
+    model = with_large_scores(max_position_embeddings=1024, eos_token_id=None)
+    module = make_module(
+        policy=model, tokenizer=Numbers(), sampling=Sampling(max_new_tokens=700), cache_tokens=cache_tokens
+    )
+    run = fit(module, make_data(["3 4 5", "6"], prompts_per_round=2), precision="bf16-mixed", **ON_GPU)
+    assert module.sampler.path == "fast with Triton and replay" and run.metrics[0]["policy/sampler_gap"] < 0.03
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])

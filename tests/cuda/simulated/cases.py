@@ -1,0 +1,146 @@
+"""Every module on the simulated device."""
+
+import sys
+
+import pytest
+import torch
+
+import lit_rlhf.kernels
+from lit_rlhf import GRPO, PPO, LoRA, Request, Sampling
+from lit_rlhf.generation.engine import Engine
+from lit_rlhf.generation.sampler import LocalSampler
+from lit_rlhf.generation.sequence import Sequences
+from lit_rlhf.models import lora
+from lit_rlhf.models.packing import Packing
+from lit_rlhf.strategies.ranks import Ranks
+from tests.algorithms.offline.common import STAGES, assert_same_weights, make_examples, make_stage, train
+from tests.cuda.simulated import cuda
+from tests.cuda.simulated.device import DEVICE, NAME, state
+from tests.generation.test_engine import assert_same_episodes
+from tests.runs import PROMPTS, fit, make_data, make_module, sgd
+from tests.tiny import make_model
+
+cuda.install()
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    """Its interpreter is slow, and a GPU may lack it."""
+    monkeypatch.setitem(sys.modules, "lit_rlhf.kernels.triton_attention", None)
+    monkeypatch.delattr(lit_rlhf.kernels, "triton_attention", raising=False)
+
+
+@pytest.fixture
+def like_apples(monkeypatch):
+    monkeypatch.setattr(state, "has_float64", False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", False)
+
+
+def test_the_device_notices_what_it_is_there_for(like_apples):
+    ones, stalls = torch.ones(3, device=DEVICE), len(state.stalls)
+    with pytest.raises(RuntimeError, match="two devices"):
+        ones + torch.ones(3)
+    with pytest.raises(TypeError, match="no float64"):
+        ones.double()
+    ones.sum().item(), ones.tolist(), ones[ones > 0], torch.ones(3).to(DEVICE)
+    assert len(state.stalls) == stalls + 4
+    with (graph := cuda.Graph()).capturing():
+        ones.exp()
+    del ones
+    with pytest.raises(AssertionError, match="has been freed"):
+        graph.replay()
+
+
+@pytest.mark.parametrize("kind", ["without_triton", "like_apples"])
+@pytest.mark.parametrize(("algorithm", "family"), [(GRPO, "gemma2"), (PPO, "gpt2")])
+def test_in_fp32_it_gives_the_cpus_completions_and_weights(request, kind, algorithm, family):
+    request.getfixturevalue(kind)
+    options = {"optimizer": sgd, "sampling": Sampling(max_new_tokens=10, top_p=0.95), "normalize_rewards": True}
+    modules = [make_module(algorithm, make_model(family, vocab_size=16), **options) for _ in range(2)]
+    on_cpu, on_device = (
+        fit(module, make_data(val_prompts=PROMPTS[:2]), accumulate_grad_batches=2, gradient_clip_val=1.0, **where)
+        for module, where in zip(modules, ({}, cuda.on_device()), strict=True)
+    )
+    assert modules[1].policy.fast and modules[1].sampler.path == (
+        "fast" if kind == "like_apples" else "fast with replay"
+    )
+    assert on_device.rounds[0].ids.tolist() == on_cpu.rounds[0].ids.tolist()
+    assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
+
+
+@pytest.mark.usefixtures("like_apples")
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_offline_modules_give_the_cpus_weights(stage):
+    modules = [make_stage(stage) for _ in range(2)]
+    for module, where in zip(modules, ({}, cuda.on_device()), strict=True):
+        train(
+            module, make_examples(stage, val_examples=STAGES[stage][3][:2]), max_steps=2, val_check_interval=2, **where
+        )
+    assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
+
+
+@pytest.mark.usefixtures("without_triton")
+@pytest.mark.parametrize(
+    ("algorithm", "precision", "options"),
+    [
+        (GRPO, "bf16-mixed", {"lora": LoRA(r=2), "gradient_checkpointing": True}),
+        (PPO, "16-mixed", {"head_bytes": 2**12}),
+    ],
+)
+def test_mixed_precision_stays_on_the_fast_path(base, algorithm, precision, options):
+    module = make_module(algorithm, base, **options)
+    metrics = fit(module, max_epochs=2, **cuda.on_device(precision)).metrics
+    assert module.policy.fast and module.sampler.path == "fast with replay"
+    assert max(each["policy/sampler_gap"] for each in metrics) < 0.03
+
+
+def test_a_tensor_that_is_left_on_the_host_fails(monkeypatch, without_triton):
+    start = Packing.__init__
+
+    def forgetful(self, batch, device):
+        start(self, batch, device)
+        self.predictors = self.predictors.cpu()
+
+    monkeypatch.setattr(Packing, "__init__", forgetful)
+    fit(module := make_module(), **cuda.on_device())
+    assert not module.policy.fast
+
+
+def sampled(sampler, model, on_forward=lambda *_: None):
+    sequences = Sequences(Sampling(max_new_tokens=10, top_k=9, top_p=0.9), on_forward=on_forward)
+    with torch.no_grad(), sampler.engine(model, sequences) as engine:
+        engine.finish([Request(prompt_ids=[3, 4, 5], seeds=[0, 1]), Request(prompt_ids=[6], seeds=[2])])
+    return sequences.episodes()
+
+
+@pytest.mark.parametrize("triton", [False, True])
+def test_the_host_does_not_wait_inside_the_decode_loop(request, monkeypatch, triton):
+    if not triton:
+        request.getfixturevalue("without_triton")
+    monkeypatch.setattr("lit_rlhf.generation.recorders._GPU_ROWS", (4,))  # the interpreter runs row after row
+    model = make_model("mistral", vocab_size=16, num_hidden_layers=1, num_key_value_heads=1).eval()
+    expected, sampler, stalls = sampled(LocalSampler(None), model), LocalSampler(None), []
+    with torch.no_grad():
+        sampler.choose_loop(model.to(DEVICE), [[3, 4, 5], [6]], Ranks(device=DEVICE), try_engine=True)
+    assert sampler.path == ("fast with Triton and replay" if triton else "fast with replay")
+    assert_same_episodes(sampled(sampler, model, lambda *_: stalls.append(len(state.stalls))), expected)
+    _prefill, _captured, first, *replayed, _next_read = stalls
+    assert len(replayed) == 6 and state.stalls[first : replayed[-1]] == []
+
+
+@pytest.mark.parametrize("adapter", [None, LoRA(r=2)], ids=["whole", "lora"])
+def test_a_decode_step_launches_few_kernels_per_layer(monkeypatch, adapter):
+    def launches(layers):
+        model, counts = make_model("qwen2", vocab_size=16, num_hidden_layers=layers).eval(), []
+        if adapter:
+            lora.add_adapter(model, adapter)
+        (sampler := LocalSampler(None)).triton = True
+        with torch.autocast(NAME, torch.bfloat16):
+            sampled(sampler, model.to(DEVICE), lambda *_: counts.append(state.launches))
+        return counts[3] - counts[2]
+
+    monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *_, **__: None)  # only counted
+    monkeypatch.setattr(Engine, "_logits", lambda self, hidden: torch.zeros(len(hidden), 16, device=DEVICE))
+    monkeypatch.setattr("lit_rlhf.kernels.triton_draw.draw", lambda logits, *_: logits.max(1)[::-1])
+    monkeypatch.setattr("torch.nn.functional.rms_norm", lambda inputs, *_: inputs.clone())  # CUDA has one kernel for it
+    assert launches(2) - launches(1) <= 33
