@@ -14,7 +14,6 @@ model:
       max_new_tokens: 512
     val_sampling:
       temperature: 0.0
-    cache_tokens: 1000000
     kl_coef: 0.001
     lr: 1.0e-6
     critic: Qwen/Qwen2.5-0.5B-Instruct
