@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -58,14 +59,16 @@ def machine(device: str) -> Iterator[dict]:
 def tests(device: str) -> Iterator[dict]:
     """They are small and mostly wait for the host, so several share the GPU."""
     shared = ["-n", "6"] if device == "cuda" and importlib.util.find_spec("xdist") else []
-    command = [sys.executable, "-m", "pytest", "-m", "cuda", "-q", "--tb=short", "--show-capture=no", *shared]
-    lines = []
+    command = [sys.executable, "-m", "pytest", "-m", "cuda", "-v", "--tb=short", "--show-capture=no", *shared]
+    passed, failed, line = 0, [], ""
     with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
             print(line, end="")
-            lines.append(line.strip())
-    failed = [line[:300] for line in lines if line.startswith(("FAILED", "ERROR"))]
-    yield {"summary": lines[-1:], "failed": failed or bool(process.returncode)}
+            if outcome := re.search(r"\b(PASSED|FAILED|ERROR)\b.*\d+%\]|\d+%\] (PASSED|FAILED|ERROR)\b", line):
+                passed += "PASSED" in outcome.groups()
+                failed += [line.strip()[:300]] * ("PASSED" not in outcome.groups())
+                yield {"passed": passed, "failed": failed}  # at once, since the time may run out
+    yield {"summary": line.strip("= \n"), "failed": failed or bool(process.returncode)}
 
 
 def strategies(device: str) -> Iterator[dict]:

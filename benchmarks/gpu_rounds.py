@@ -41,6 +41,10 @@ SHAPES = {"1.5B": Shape(1536, 8960, 12, 2, 151936, 40), "7B": Shape(3584, 18944,
 TOY = {"hidden": 32, "intermediate": 48, "heads": 4, "key_heads": 2, "vocabulary": 1000, "micro_batches": 2}
 TOY |= {"layers": 2, "prompts": 2, "prompt_tokens": 10, "mean_tokens": 10, "new_tokens": 40}
 GROUP_SIZE, SHORT_TOKENS = 8, 25
+FASTEST_PATHS = {
+    "cuda": {"policy_is_fast": True, "sampler": "fast with Triton and replay", "varlen": True},
+    "cpu": {"policy_is_fast": True, "sampler": "fast", "varlen": False},
+}
 
 
 def make_model(shape: Shape, device: str) -> Any:
@@ -81,6 +85,7 @@ def rounds(name: str, folder: Path, device: str) -> Iterator[dict]:
     options = {"tokenizer": Numbers(), "lora": LoRA() if shape.lora else None, "callbacks": [kept]}
     (timed,) = time_rounds(workload, rows, device, policy=make_model(shape, device), precision="bf16-mixed", **options)
     module, experience, phases = kept.module, kept.experience, ("sample", "prepare", "train")
+    paths = {"policy_is_fast": module.policy.fast, "sampler": module.sampler.path, "varlen": bool(varlen.PROVEN)}
     yield {
         "completions": len(experience),
         "tokens": timed["tokens"],
@@ -93,8 +98,8 @@ def rounds(name: str, folder: Path, device: str) -> Iterator[dict]:
         "recording_seconds": timed["recording"],
         "peak_bytes": kept.peak,
         "sampler_gap": kept.gap,
-        "paths": {"policy_is_fast": module.policy.fast, "sampler": module.sampler.path, "varlen": bool(varlen.PROVEN)},
-        "failed": not (kept.gap < 0.03 and module.policy.fast and module.sampler.loop is None),
+        "paths": paths,
+        "failed": not (kept.gap < 0.03 and paths == FASTEST_PATHS[device]),
     }
     module.zero_grad()
     module.to(device)
@@ -147,5 +152,5 @@ def generate_rate(module: Any, prompts: list[list[int]], device: str) -> float:
             lambda: model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens), device
         )
 
-    seconds(1)
+    seconds(1 + 2 * SHORT_TOKENS)  # some of torch's attention backends plan once for each length
     return len(ids) * 2 * SHORT_TOKENS / (seconds(1 + 2 * SHORT_TOKENS) - seconds(1))

@@ -1,10 +1,14 @@
 """Drawing tokens by inverse CDF, from one uniform number each."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from lit_rlhf.kernels import ops
 from lit_rlhf.types import Sampling
+
+Draw = Callable[[Tensor, Tensor, Sampling], tuple[Tensor, Tensor]]
 
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

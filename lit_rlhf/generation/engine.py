@@ -41,6 +41,7 @@ class Engine:
         self._model, self._sequences, self._max_new_tokens = model, sequences, sequences.sampling.max_new_tokens
         self._head, self._rule = model.get_output_embeddings(), LogitRule.of(model.config)
         self._device, self.triton = next(model.parameters()).device, triton
+        self._draw = partial(draw_fused, triton=triton)
         self._steps_per_read = steps_per_read or (1 if self._device.type == "cpu" else _GPU_STEPS_PER_READ)
         self._forward, self._recorded_shape = partial(_decode_forward, model), DecodeShape(0, 0, 0, 0, 0)
         self.replayed = Replayed(self._forward, recorder)
@@ -100,7 +101,8 @@ class Engine:
         batch, self.layers = [sequence for group in groups for sequence in group], layout.layers
         rows = torch.tensor([index for index, group in enumerate(groups) for _ in group], device=self._device)
         for start in range(0, len(batch), MAX_ROWS):
-            self._sequences.draw_next(batch[start : start + MAX_ROWS], logits[rows[start : start + MAX_ROWS]])
+            part = slice(start, start + MAX_ROWS)
+            self._sequences.draw_next(batch[part], logits[rows[part]], self._draw)
         return batch
 
     def _prefill_unread(self, batch: list[Sequence]) -> None:
@@ -108,7 +110,8 @@ class Engine:
         layout = Extend(self.cache, batch, self._device)
         self._sequences.before_forward()
         hidden = run_trunk(self._model, ids, layout.positions, layout)[0]
-        self._sequences.draw_next(batch, self._logits(hidden[[end - 1 for end in accumulate(layout.lengths)]]))
+        last = hidden[[end - 1 for end in accumulate(layout.lengths)]]
+        self._sequences.draw_next(batch, self._logits(last), self._draw)
 
     def _decode(self, batch: list[Sequence]) -> list[Sequence]:
         steps = min([self._steps_per_read, *(sequence.room for sequence in batch)])
@@ -117,10 +120,10 @@ class Engine:
         shape, forward = self._plan_decode(DecodeShape.of(batch))
         layout = Decode(self.cache, batch, shape, self._kernel, self._device)
         tokens = torch.tensor([sequence.ids[-1] for sequence in batch], device=self._device)
-        drawn, draw = [], partial(draw_fused, sampling=self._sequences.sampling, triton=self.triton)
+        drawn = []
         for uniforms in self._sequences.next_uniforms(batch, steps, self._device):
             self._sequences.before_forward()
-            tokens, logprobs = draw(self._logits(forward(tokens, layout)), uniforms)
+            tokens, logprobs = self._draw(self._logits(forward(tokens, layout)), uniforms, self._sequences.sampling)
             drawn.append((tokens, logprobs))
             layout.advance(len(batch))
         self._sequences.append(batch, *(torch.stack(steps, 1) for steps in zip(*drawn, strict=True)))

@@ -5,6 +5,7 @@ import torch
 
 DEFAULT_CACHE_TOKENS = 65536
 _CACHE_SHARE = 0.85  # of free memory; the rest is for prefills, graphs and the allocator's gaps
+_SHARE_WITHOUT_KERNEL = 0.3  # torch's attention copies a layer's keys and values, padded to the longest row
 _LOGIT_COPIES = 6  # of fp32, while tokens are drawn without a kernel
 
 
@@ -12,12 +13,13 @@ def total_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[1] if _is_cuda(device) else psutil.virtual_memory().total
 
 
-def cache_tokens_for(device: torch.device, bytes_per_token: int, logits: int) -> int:
+def cache_tokens_for(device: torch.device, bytes_per_token: int, logits: int, *, triton: bool) -> int:
     """What fits on a GPU beside a step's `logits`. A CPU's memory is shared, and more rows gain it little."""
     if not _is_cuda(device) or not bytes_per_token:
         return DEFAULT_CACHE_TOKENS
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    tokens = max(1, int(_CACHE_SHARE * max(free / 2, free - 4 * _LOGIT_COPIES * logits) / bytes_per_token))
+    share = _CACHE_SHARE if triton else _SHARE_WITHOUT_KERNEL
+    tokens = max(1, int(share * max(free / 2, free - 4 * _LOGIT_COPIES * logits) / bytes_per_token))
     step = 1 << max(0, tokens.bit_length() - 4)  # coarse, so that a little more or less memory changes no batch
     return tokens // step * step
 

@@ -51,7 +51,8 @@ def attention_mismatch(like: Tensor, sharing: int, layer: LayerSettings, *, trit
             drawn[..., 0] = offset
         return drawn.to(like.dtype)
 
-    offset, slots = (_SCORE / layer.scale) ** 0.5, (cache.pages + 1) * cache.page_tokens
+    offset = 0 if layer.soft_cap else (_SCORE / layer.scale) ** 0.5  # a cap would make all such scores equal
+    slots = (cache.pages + 1) * cache.page_tokens
     query = noise(len(batch), heads * sharing, 1, offset=offset)
     keys, values = noise(heads, slots, offset=offset), noise(heads, slots)
     seen = [cache.slots(s.prompt_pages, 0, len(s.prompt)) + cache.slots(s.pages, 0, s.cached + 1) for s in batch]

@@ -36,13 +36,14 @@ class CudaRecorder:
         stream.wait_stream(current)
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(stream):  # a failed capture would not restore it
-                expected = run() if self._is_checked else warm_up(run)  # the check takes many steps' time
-                self._is_checked = True
+                if not self._is_checked:  # the check takes many steps' time
+                    warm_up(run)
+                expected, self._is_checked = run(), True
                 # Other threads, such as NCCL's, go on using the GPU meanwhile.
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     output = run()
                 graph.replay()
-                # The set-up proof covers one shape, so each graph is also compared with its warm-up.
+                # The set-up proof covers one shape, so each graph is also compared with a plain run.
                 if not (output - expected).abs().max() <= _GRAPH_TOLERANCE * expected.abs().max():
                     raise RuntimeError("a CUDA graph differs from the step that it recorded")
         finally:
@@ -60,10 +61,10 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def warm_up(run: Callable[[], Tensor]) -> Tensor:
+def warm_up(run: Callable[[], Tensor]) -> None:
     """Lets libraries set up, and refuses a step that reads values before it can spoil a capture. Keeps no tensor."""
     with trace(deque(maxlen=0)):
-        return run()
+        run()
 
 
 class CpuRecorder:

@@ -43,8 +43,9 @@ class Replayed:
 
     def __call__(self, tokens: Tensor, layout: Decode) -> Tensor:
         rows = layout.shape.rows
-        if rows not in self._recordings or not self._recordings[rows].layout.has_the_sizes_of(layout):
-            self._recordings.pop(rows, None)  # its memory serves the next
+        if rows in self._recordings and not self._recordings[rows].layout.has_the_sizes_of(layout):
+            self._recordings.clear()  # all: a dropped CUDA graph frees the cuBLAS workspace that the others use
+        if rows not in self._recordings:
             self._recordings[rows] = self._record(tokens, layout)
         recording = self._recordings[rows]
         recording.tokens[: len(tokens)] = tokens

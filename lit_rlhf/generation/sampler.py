@@ -84,8 +84,8 @@ class LocalSampler:
         model = fast_view(model) if sharded else for_decoding(model)
         assert isinstance(model, PreTrainedModel)
         recorder = recorder_for(model) if self.replays and not sharded else None
-        logits = MAX_ROWS * model.config.get_text_config().vocab_size
-        tokens = self.cache_tokens or cache_tokens_for(next(model.parameters()).device, self._bytes_per_token, logits)
+        device, logits = next(model.parameters()).device, MAX_ROWS * model.config.get_text_config().vocab_size
+        tokens = self.cache_tokens or cache_tokens_for(device, self._bytes_per_token, logits, triton=self.triton)
         engine = Engine(model, sequences, cache_tokens=tokens, recorder=recorder, triton=self.triton)
         with nullcontext() if sharded else torch.inference_mode():
             yield engine

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_rlhf.generation.drawing import draw
+from lit_rlhf.generation.drawing import Draw, draw
 from lit_rlhf.generation.stop_strings import stop_strings
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 
@@ -68,7 +68,7 @@ class Sequences:
         """(steps, R)."""
         return torch.from_numpy(np.stack([s.uniforms[len(s.ids) : len(s.ids) + steps] for s in batch], 1)).to(device)
 
-    def draw_next(self, batch: list[Sequence], logits: Tensor) -> None:
+    def draw_next(self, batch: list[Sequence], logits: Tensor, draw: Draw = draw) -> None:
         """One more token for each."""
         tokens, logprobs = draw(logits, self.next_uniforms(batch, 1, logits.device)[0], self.sampling)
         self.append(batch, tokens[:, None], logprobs[:, None])

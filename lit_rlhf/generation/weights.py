@@ -17,6 +17,7 @@ from lit_rlhf.strategies.sharding import replicate
 
 _MOST_ROWS = 128  # with more, torch's matmul is as fast as the kernel
 _MOST_MERGED = 0.25  # of the device's memory. Not of what is free: the samples' rounding must not depend on that
+_LARGE_BIAS = 2
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32
 
 
@@ -54,6 +55,7 @@ def _merge_adapter(replica: nn.Module, device: torch.device, narrow: torch.dtype
         for layer, adapter in mergeable_layers(replica)
         if _is_plain(base := layer.get_base_layer())
     ]
+    layers = [(layer, base, adapter, dtype) for layer, base, adapter, dtype in layers if _merges_well(base, dtype)]
     needed = sum(base.weight.numel() * dtype.itemsize for _, base, adapter, dtype in layers if adapter)
     if not layers or needed > _MOST_MERGED * total_bytes(device):
         return
@@ -63,6 +65,15 @@ def _merge_adapter(replica: nn.Module, device: torch.device, narrow: torch.dtype
             merged = _rounded_without_bias(layer.get_delta_weight(adapter).float().add(seen), dtype)
             base.weight = nn.Parameter(merged, requires_grad=False)
         layer.forward = base.__call__
+
+
+def _merges_well(base: nn.Module, dtype: torch.dtype) -> bool:
+    """A large bias, as on Qwen2's queries and keys, leaves few of 16 bits for the rest of the output.
+
+    The sampler must then round as the learner does: before the adapter's part is added, and again after.
+    """
+    bias = base.bias
+    return dtype not in _DROPPED_BITS or not isinstance(bias, Tensor) or bool(bias.abs().max() <= _LARGE_BIAS)
 
 
 def _rounded_without_bias(matrix: Tensor, dtype: torch.dtype) -> Tensor:

@@ -52,7 +52,7 @@ def attend(
                 BLOCK_Q=_block(tile * sharing),
                 BLOCK_K=64 if width * query.itemsize <= 256 else 32,  # within a small GPU's shared memory
             )
-        _join[rows, query_heads](query, key, value, output, *shared, **sizes, BLOCK_P=triton.next_power_of_2(parts))
+        _join[rows, query_heads](query, key, value, output, *shared, **sizes, BLOCK_P=2 * _MOST_SPLITS)
     return output
 
 

@@ -1,6 +1,7 @@
 """Frozen weights, kept in the 16-bit dtype that autocast would round them to in every pass."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatch
 
 import torch
 import torch.nn.functional as F
@@ -19,12 +20,18 @@ class NarrowLinear(nn.Linear):
 
 
 def narrow_frozen(model: nn.Module, dtype: torch.dtype) -> None:
-    """The trunk's linear layers. Embeddings and norms stay, so a reference still equals the policy that it copies."""
+    """The linear layers that tensor parallelism could split, which a model only ever calls.
+
+    It may compute with other weights itself, as with a router's or Mamba's. Those stay, and so do embeddings and norms,
+    so a reference still equals the policy that it copies.
+    """
     if not isinstance(model, PreTrainedModel):
         return
+    plan = model.config.get_text_config().base_model_tp_plan or {}
+    split = [f"*{pattern}" for pattern, style in plan.items() if "colwise" in style or "rowwise" in style]
     for name, layer in model.base_model.named_modules():
-        is_plain = type(layer) is nn.Linear and "lora_" not in name and "modules_to_save" not in name
-        if is_plain and not layer.weight.requires_grad and layer.weight.dtype == torch.float32:
+        is_called = type(layer) is nn.Linear and any(fnmatch(name.removesuffix(".base_layer"), each) for each in split)
+        if is_called and not layer.weight.requires_grad and layer.weight.dtype == torch.float32:
             layer.weight.data, layer.__class__ = layer.weight.data.to(dtype), NarrowLinear
 
 

@@ -53,6 +53,13 @@ def test_other_causal_models_train_correctly_by_the_general_path(family):
     assert run.metrics[0]["policy/sampler_gap"] < 1e-5
 
 
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_other_causal_models_start_at_their_reference_in_bf16_mixed(family):
+    module = make_module(policy=make_model(family, vocab_size=16, **OTHER_FAMILIES[family]), lr=0.0)
+    metrics = fit(module, precision="bf16-mixed").metrics[0]
+    assert metrics["kl/reference"] == pytest.approx(0, abs=1e-6) and metrics["optimizer/grad_norm"] > 0
+
+
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
 def test_a_module_and_a_tokenizer_of_the_users_own_train_correctly(algorithm):
     policy, extra = OwnModel(shows_hidden=algorithm is PPO), {"tokenizer": OwnTokenizer()}

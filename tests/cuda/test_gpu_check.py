@@ -24,6 +24,7 @@ def test_every_part_passes_and_reports_its_figures(tmp_path):
     assert code == 0, (report, (tmp_path / "log.txt").read_text()[-5000:])
     assert list(report) == ["machine", "1.5B", "tests", "strategies", "7B"]
     assert {"ddp", "fsdp2", "zero1", "zero2", "zero3"} <= report["strategies"].keys()
+    assert f"{report['tests']['passed']} passed" in report["tests"]["summary"]
     for entry in (report["1.5B"], report["7B"]):
         assert entry["completions"] < entry["tokens"] < entry["completions"] * entry["longest"]
         assert 0 < entry["tokens_per_second"]["sample"] < entry["bandwidth_limit"]

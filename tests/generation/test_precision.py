@@ -1,5 +1,6 @@
 """Sampling in 16 bits stays as close to the learner as its rounding allows, and is proven in them."""
 
+import lightning as L
 import pytest
 import torch
 
@@ -33,6 +34,18 @@ def run(**options):
 def test_large_attention_scores_leave_the_sampler_close_to_the_learner():
     module, gap = run()
     assert module.sampler.loop is None and gap < 0.03
+
+
+def test_so_do_they_with_a_merged_adapter():
+    class Trained(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            for name, parameter in module.named_parameters():
+                if "lora_B" in name:
+                    parameter.data.copy_(torch.arange(parameter.numel()).sin().view_as(parameter) / 50)
+
+    module = make_module(policy=with_large_scores(), sampling=Sampling(max_new_tokens=24), lora=LoRA(r=2))
+    metrics = fit(module, max_epochs=2, callbacks=[Trained()], precision="bf16-mixed").metrics[1]
+    assert module.sampler.loop is None and metrics["kl/reference"] > 1e-4 and metrics["policy/sampler_gap"] < 0.03
 
 
 def test_the_proof_refuses_decode_attention_that_rounds_its_scores(monkeypatch, caplog):

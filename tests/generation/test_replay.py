@@ -1,6 +1,7 @@
 """Replayed decode steps. Without the kernels, a CPU replays the very operations that a CUDA graph would hold."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lit_rlhf import Request, Sampling
 from lit_rlhf.generation.general import LOOPS
 from lit_rlhf.generation.recorders import CpuRecorder, CudaRecorder, warm_up
+from lit_rlhf.generation.replay import Replayed
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.generation.weights import for_decoding
@@ -74,6 +76,17 @@ def test_long_completions_take_few_recordings(request, fixture, recordings):
     assert recorder.recorded == recordings  # without a kernel, for 64, 128 and 140 completion tokens
 
 
+def test_no_recording_outlives_one_that_is_replaced():
+    def step(rows, version):
+        layout = SimpleNamespace(shape=SimpleNamespace(rows=rows), version=version, copy_=lambda other: None)
+        layout.has_the_sizes_of = lambda other: other.version == version
+        replayed(torch.zeros(rows), layout)
+        return recorder.recorded
+
+    replayed = Replayed(lambda tokens, layout: tokens + 1, recorder := Counting())
+    assert [step(16, 0), step(32, 0), step(16, 0), step(32, 1), step(16, 0)] == [1, 2, 2, 3, 4]
+
+
 @pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("cache_tokens", [1000, 65536])
 def test_a_large_batch_is_replayed_as_it_shrinks(cache_tokens):
@@ -119,10 +132,12 @@ def test_a_warm_up_keeps_no_intermediate():
         first = torch.ones(3).exp()
         held, second = weakref.ref(first), first + 1
         del first
-        assert held() is None
+        freed.append(held() is None)
         return second
 
-    assert warm_up(run).shape == (3,)
+    freed = []
+    warm_up(run)
+    assert freed == [True]
 
 
 def test_ranks_meet_as_often_and_replay_together_when_one_has_no_kernels(kernels, request):

@@ -78,4 +78,5 @@ def test_on_a_gpu_the_cache_is_sized_from_free_memory(monkeypatch, free, least, 
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free - 1e9, 80e9))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 11e9)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 10e9)
-    assert least < memory.cache_tokens_for(torch.device("cpu"), 28672, 512 * 151936) < most
+    tokens = [memory.cache_tokens_for(torch.device("cpu"), 28672, 512 * 151936, triton=each) for each in (True, False)]
+    assert least < tokens[0] < most and tokens[1] < tokens[0] / 2
