@@ -9,11 +9,11 @@ from decimal import Decimal
 
 from lit_rlhf.reading.answers import Span, boxes, last_boxes
 
-_NUMBER = r"(?:\d{1,3}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?|\.\d+"
+_NUMBER = r"(?:[1-9]\d{0,2}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?|\.\d+"
 _SIGNED = rf"-?(?:\\?[$€£])?-?(?:{_NUMBER})"
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = rf"(?:\s|\\[, ]|\\text\s*\{{)*({'|'.join(_SCALES)})\b"
-_TERM = rf"(?:-?\d+,\d\d?(?!,?\d)|{_SIGNED})(?: ?\\?%| (?:{'|'.join(_SCALES)})\b)?"
+_TERM = rf"(?:-?(?:0,\d+|\d+,\d\d?)(?!,?\d)|{_SIGNED})(?: ?\\?%| (?:{'|'.join(_SCALES)})\b)?"
 _GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>[\s\S]{1,500}?)\\\]|\\\((?P<c>.{1,500}?)\\\)"

@@ -13,6 +13,7 @@ from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.runtime.patches.math_verify import silenced
 
 _CHOICE = re.compile(r"(?:\\(?:text|math)(?:bf|rm)?\s*\{\s*)?\(([A-E])\)(?:[\s~]|\\[ ,]|\})+(\S.*)")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _BOUND = r"(?:[^a-zA-Z<>\\]|\\[a-z]+(?![a-z]))+"
 _SOLVED = re.compile(rf"(?:{_BOUND}[<>]=?)?[a-zA-Z](?:[<>]=?{_BOUND})?")
 
@@ -102,6 +103,8 @@ def _equal(gold: str, answer: str) -> bool:
         # math-verify would work out a copied question, and would drop "or 43" as if it were a unit.
         if is_unfinished_sum(answer) or re.search(r"(?<![a-z])or(?![a-z])\D*\d|^\d+ +\d+$", answer):
             return False
+    elif given is not None and _DECIMAL_COMMA.fullmatch(gold):
+        return given == plain_number(gold.replace(",", "."))
     _check_installation()
     return _verify(gold if wanted is None else f"{wanted:f}", answer if given is None else f"{given:f}")
 
@@ -112,7 +115,7 @@ def _verify(gold: str, answer: str) -> bool:
     # Its own timeouts are alarms, which raise outside the main thread and cannot interrupt a huge power.
     with silenced():
         wanted = _parse(gold)
-        given = _parse(answer, as_prose=plain_number(gold) is not None and bool(re.fullmatch(r"-?\d+,\d+", answer)))
+        given = _parse(answer, as_prose=plain_number(gold) is not None and bool(_DECIMAL_COMMA.fullmatch(answer)))
         # A solved inequality is its interval. Were any inequality, copying the question would score.
         is_solved = bool(_SOLVED.fullmatch(re.sub(r"\\(?:[lg]eq?|[lg]t)(?![a-z])", "<", answer).replace(" ", "")))
         equal = verify(wanted, given, allow_set_relation_comp=is_solved, timeout_seconds=None)
