@@ -51,13 +51,20 @@ def supervise(name: str, report: dict, folder: Path, device: str, seconds: float
                 entry["status"] = "failed" if code or entry.get("failed") else "passed"
             elif entry["seconds"] >= seconds:
                 entry["status"] = "timed out"
-            (folder / "report.tmp").write_text(json.dumps(report, indent=2))
-            (folder / "report.tmp").replace(folder / "report.json")
+            write(report, folder)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with whatever it started, which would keep the GPU's memory
         process.wait()
         results.unlink()
+        if entry["status"] == "running":
+            entry["status"] = "interrupted"
+            write(report, folder)
+
+
+def write(report: dict, folder: Path) -> None:
+    (folder / "report.tmp").write_text(json.dumps(report, indent=2))
+    (folder / "report.tmp").replace(folder / "report.json")
 
 
 def main() -> None:
@@ -71,9 +78,13 @@ def main() -> None:
     folder = arguments.out.resolve()
     if arguments.inside:
         return run_part(arguments.inside, folder, arguments.device)
+    if folder.is_file() or (folder / "report.json").exists():
+        parser.error(f"{folder} is a file, or holds a report already. Name another folder.")
+    if not arguments.seconds > 0:
+        parser.error("--seconds must be above 0.")
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "log.txt").write_text("")
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(ending, lambda number, frame: sys.exit(128 + number))
     report, end = {}, time.monotonic() + arguments.seconds
     for index, name in enumerate(arguments.parts):
         share = PARTS[name] / sum(PARTS[later] for later in arguments.parts[index:])

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from lit_rlhf.types import Tokenizer
 
 _TAG = re.compile(r"(?i)[<\[][^\s<>\[\]]{0,16}(?:think|tool|channel)[^\s<>\[\]]{0,16}[>\]]|<\|message\|>|\[ARGS\]")
+_LATER_BYTE = re.compile(r"<0x[89AB][0-9A-F]>")  # of a character in UTF-8
 LONG_TEXT = 50_000  # characters
 _SPARE_TOKENS = 64  # more than a cut through a word can add
 
@@ -76,10 +77,23 @@ def is_special(tokenizer: Tokenizer, token: int, *, tags: bool = True) -> bool:
     return not decode(tokenizer, [token])
 
 
+def character_start(tokenizer: Tokenizer, ids: Sequence[int], index: int) -> int:
+    """Back from `index` to where a character begins. SentencePiece garbles a run of bytes that starts within one."""
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        while 0 < index < len(ids) and _LATER_BYTE.fullmatch(str(tokenizer.convert_ids_to_tokens(ids[index]))):
+            index -= 1
+    return max(index, 0)
+
+
+def last_ids(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
+    """Enough of them that what follows decodes as it does after them all."""
+    return list(ids[character_start(tokenizer, ids, len(ids) - 4) :])
+
+
 def decode_completion(tokenizer: Tokenizer, prompt_ids: Sequence[int], ids: Sequence[int]) -> str:
     """A completion's text as it reads after its prompt: SentencePiece drops a leading space when decoding alone."""
-    context = decode(tokenizer, prompt_ids[-4:])
-    joined = decode(tokenizer, [*prompt_ids[-4:], *ids])
+    before = last_ids(tokenizer, prompt_ids)
+    context, joined = decode(tokenizer, before), decode(tokenizer, [*before, *ids])
     return joined[len(context) :] if joined.startswith(context) else decode(tokenizer, ids)
 
 

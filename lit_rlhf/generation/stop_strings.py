@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from transformers import PreTrainedTokenizerBase
 
-from lit_rlhf.text import decode, spelling
+from lit_rlhf.text import character_start, decode, spelling
 from lit_rlhf.types import Tokenizer
 
 
@@ -34,7 +34,8 @@ class StopStrings:
 
     def found_at_end(self, ids: list[int], start: int) -> bool:
         """Within `ids[start:]`."""
-        tail = decode(self._tokenizer, ids[max(start, len(ids) - self._longest) :], keep_special=True)
+        start = max(start, character_start(self._tokenizer, ids, len(ids) - self._longest))
+        tail = decode(self._tokenizer, ids[start:], keep_special=True)
         return any(text in tail for text in self._strings)
 
 

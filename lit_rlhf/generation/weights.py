@@ -50,8 +50,9 @@ def _is_plain(layer: nn.Module) -> bool:
 
 def _merge_adapter(replica: nn.Module, device: torch.device, narrow: torch.dtype | None) -> None:
     """Into copies of the base's weights, if there is room for those. An adapter triples a layer's matmuls."""
+    activations = next(replica.parameters()).dtype  # the embeddings'
     layers = [
-        (layer, base, adapter, narrow or (torch.float32 if isinstance(base, NarrowLinear) else base.weight.dtype))
+        (layer, base, adapter, narrow or (activations if isinstance(base, NarrowLinear) else base.weight.dtype))
         for layer, adapter in mergeable_layers(replica)
         if _is_plain(base := layer.get_base_layer())
     ]

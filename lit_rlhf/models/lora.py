@@ -161,10 +161,10 @@ def merge_adapter(replica: nn.Module) -> None:
     from peft.utils import ModulesToSaveWrapper
 
     layer: Any
-    for name, layer in list(replica.named_modules()):
+    for name, layer in reversed(list(replica.named_modules())):  # inner ones first: experts have one for each weight
         if isinstance(layer, BaseTunerLayer):
-            base: Any = layer.get_base_layer()
-            base.weight = nn.Parameter(base.weight.detach().clone().float(), requires_grad=False)
+            base, own = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+            setattr(base, own, nn.Parameter(getattr(base, own).detach().clone().float(), requires_grad=False))
             layer.merged_adapters = []  # the list is shared with the model that trains
             layer.merge(adapter_names=[TRAINED])
             replica.set_submodule(name, base)

@@ -110,6 +110,7 @@ class Packing:
     def _bounds(self) -> Tensor:
         return torch.tensor([[tokens.start, tokens.stop, prefix.start, prefix.stop] for tokens, prefix in self._runs])
 
+    @torch.compiler.disable  # the runs differ from row to row
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         self.windows.append(layer.window)
         if ops.available(query) and not layer.soft_cap and self._fits_kernel(query, key, value):

@@ -138,7 +138,9 @@ def _require_causal(network: Network, name: str, batch: Experience, expected: Te
 def _obstacle(network: Network) -> str | None:
     model = network.model
     if not isinstance(model, PreTrainedModel):
-        return "it is not a transformers model"
+        wraps = any(isinstance(part, PreTrainedModel) for part in model.modules())
+        advice = ", but wraps one, and exports as `weights.pt`; to compile a model, call its own `compile()`"
+        return "it is not a transformers model" + advice * wraps
     if not takes_attention_function(model):
         return f"{type(model).__name__} does not take another attention function"
     if set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

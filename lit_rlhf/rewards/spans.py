@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lit_rlhf.errors import require
-from lit_rlhf.text import decode
+from lit_rlhf.text import decode, last_ids
 from lit_rlhf.types import Sample, Tokenizer
 
 
@@ -43,7 +43,7 @@ def token_offsets(tokenizer: Tokenizer, sample: Sample) -> list[tuple[int, int]]
     offsets = []
     piece_start = end = len(sample.prompt.prefill)
     # Tokens are decoded after the last finished piece: alone they may lose a space, and all from the start is slow.
-    context, pending = list(sample.prompt.ids[-4:]), []
+    context, pending = last_ids(tokenizer, sample.prompt.ids), []
     for token in sample.episode.ids:
         pending.append(token)
         before, joined = decode(tokenizer, context), decode(tokenizer, context + pending)

@@ -197,6 +197,15 @@ class TestLoRA:
         torch.testing.assert_close(logits(merged), logits(model.policy.model), atol=1e-5, rtol=0)
         assert merged.config.tie_word_embeddings == tied and (logits(merged) - logits(gpt2)).abs().max() > 1e-2
 
+    def test_merging_into_experts_keeps_the_logits_and_the_model_that_trains(self, tmp_path):
+        sizes = {"num_local_experts": 3, "intermediate_size": 48, "num_key_value_heads": 2, "num_hidden_layers": 1}
+        mixtral = save_model(tmp_path / "mixtral", "mixtral", tokenizer=make_tokenizer(LETTERS), **sizes)
+        _, model = trained_here(mixtral, "grpo", lora=LoRA(r=2))
+        expected = logits(model.policy.model)
+        model.export(tmp_path / "out")
+        torch.testing.assert_close(logits(tmp_path / "out"), expected, atol=1e-5, rtol=0)
+        assert torch.equal(logits(model.policy.model), expected) and (expected - logits(mixtral)).abs().max() > 1e-2
+
     def test_an_adapter_that_an_earlier_run_trained_in_place_is_the_reference(self):
         policy = make_model(vocab_size=16)
         train(policy, module={"lora": LORA, "kl_coef": 0})

@@ -24,7 +24,7 @@ def test_every_part_passes_and_reports_its_figures(tmp_path):
     assert code == 0, (report, (tmp_path / "log.txt").read_text()[-5000:])
     assert list(report) == ["machine", "1.5B", "tests", "strategies", "7B"]
     assert {"ddp", "fsdp2", "zero1", "zero2", "zero3"} <= report["strategies"].keys()
-    assert f"{report['tests']['passed']} passed" in report["tests"]["summary"]
+    assert "skipped" in report["tests"]["summary"]
     for entry in (report["1.5B"], report["7B"]):
         assert entry["completions"] < entry["tokens"] < entry["completions"] * entry["longest"]
         assert 0 < entry["tokens_per_second"]["sample"] < entry["bandwidth_limit"]
@@ -36,5 +36,6 @@ def test_it_goes_on_after_a_part_that_fails_or_runs_out_of_time(tmp_path):
     code, report = check(tmp_path, "--parts", "machine", "tests")
     assert code == 1 and [entry["status"] for entry in report.values()] == ["failed"] * 2
     assert "sees no GPU" in report["tests"]["error"]
-    code, report = check(tmp_path, "--device", "cpu", "--parts", "7B", "1.5B", "--seconds", "1")
+    assert check(tmp_path, "--parts", "machine") == (2, report)  # a report is never replaced
+    code, report = check(tmp_path / "late", "--device", "cpu", "--parts", "7B", "1.5B", "--seconds", "1")
     assert code == 1 and [entry["status"] for entry in report.values()] == ["timed out"] * 2

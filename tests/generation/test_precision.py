@@ -9,7 +9,9 @@ from lit_rlhf.generation.decode import Decode
 from lit_rlhf.generation.general import LOOPS
 from lit_rlhf.generation.weights import _rounded_without_bias, for_decoding
 from lit_rlhf.models import lora
+from lit_rlhf.models.narrow import narrow_frozen
 from lit_rlhf.models.packing import Packing
+from lit_rlhf.strategies.sharding import replicate
 from tests.generation.test_engine import assert_same_episodes, sample
 from tests.runs import fit, make_module
 from tests.tiny import make_model
@@ -86,6 +88,14 @@ def test_an_adapter_is_merged_for_decoding_and_the_base_stays_as_it_is(family, a
         assert_same_episodes(sample(for_decoding(view)), expected)
     assert not calls
     torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
+
+
+def test_a_model_that_was_gathered_in_16_bits_is_merged_in_them():
+    model = make_model(vocab_size=16).eval()
+    lora.add_adapter(model, LoRA(r=2))
+    narrow_frozen(model, torch.bfloat16)
+    merged = for_decoding(replicate(model, dtype=torch.bfloat16))
+    assert {parameter.dtype for parameter in merged.parameters()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

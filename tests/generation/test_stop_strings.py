@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from lit_rlhf import Request, Sampling
 from lit_rlhf.generation import stop_strings
 from lit_rlhf.generation.sequence import Sequences
-from lit_rlhf.text import decode
+from lit_rlhf.text import decode, decode_completion
 from tests.reading.common import seeded
 
 TEXT = "the answer is é 猫 Question: then\n\nthe end. </answer> and so on"
@@ -20,6 +20,14 @@ def train(split, decoder, **options):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = split, decoder
     core.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=45, show_progress=False, **options))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def with_byte_fallback():
+    """As Llama 2's and Mistral's, it spells line breaks and rare characters in bytes."""
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *" abcdefghijklmnopqrstuvwxyz"]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], byte_fallback=True))
+    core.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
 
 
@@ -44,6 +52,15 @@ def test_a_sequence_stops_at_the_token_that_completes_the_string(tokenizer, star
     ids, stop = tokenizer.encode(TEXT), TEXT[start : start + length]
     ends = (end for end in range(len(ids)) if stop in decode(tokenizer, ids[:end], keep_special=True))
     assert until_stopped(tokenizer, stop, ids) == ids[: next(ends, None)]
+
+
+@pytest.mark.parametrize("stop", ["\n", "\n\n", "\nQ:"])
+@pytest.mark.parametrize("before", ["é", "猫猫", "🙂"])
+def test_text_that_is_spelt_in_bytes_is_never_read_from_the_middle_of_a_character(before, stop):
+    tokenizer = with_byte_fallback()
+    prompt, completion = tokenizer.encode(f"so {before}{stop}"), tokenizer.encode(f"{before}\nthe end")
+    assert until_stopped(tokenizer, stop, prompt + completion) == prompt
+    assert decode_completion(tokenizer, prompt, completion) == f"{before}\nthe end"
 
 
 def test_only_tokens_that_could_end_the_string_cost_a_decode(monkeypatch):

@@ -15,9 +15,9 @@ def test_torch_compile_gives_the_same_run(compiled):
         return graph
 
     torch.compiler.reset()
-    fit(modules[0])
+    fit(modules[0], max_epochs=3)
     if compiled == "model":
         modules[1].networks.source.compile(backend=backend)
-    fit(torch.compile(modules[1], backend=backend) if compiled == "module" else modules[1])
+    fit(torch.compile(modules[1], backend=backend) if compiled == "module" else modules[1], max_epochs=3)
     assert graphs and modules[1].policy.fast and modules[1].sampler.loop is None
     assert_same_weights(*modules, atol=1e-5)
