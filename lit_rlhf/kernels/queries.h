@@ -19,7 +19,7 @@ struct Span {
 // c[i][:] = sum over k of a[i * a_row + k * a_step] * b[k][:], or += with `adds`. Rows of b and c have QUERIES floats.
 inline void matmul(const float* a, Index a_row, Index a_step, const float* b, Index b_row, float* c, Index c_row,
                    Index rows, Index steps, bool adds) {
-    constexpr Index TILE = REGISTERS == 32 ? 8 : 4;
+    constexpr Index TILE = REGISTERS == 32 ? 8 : 6;
     for (Index first = 0; first < rows; first += TILE) {
         Floats sums[TILE][2] = {};
         const float* factors[TILE];

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -50,6 +51,7 @@ def _attention(
     return lit_rlhf_layout.attend(query.to(value.dtype), key.to(value.dtype), value, layer), None
 
 
+@torch.compiler.disable  # torch 2.11 would lose the attributes of the copied config
 def fast_view(model: Module) -> Module:
     """A view of a transformers model with our attention and fused modules, for `run_trunk`."""
     stock = vars(model)["config"]
