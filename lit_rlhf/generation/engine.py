@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Experience
 from lit_rlhf.generation.decode import Decode, DecodeShape, Kernel, kernel_for
-from lit_rlhf.generation.drawing import draw_fused
+from lit_rlhf.generation.drawing import draw, draw_fused
 from lit_rlhf.generation.layouts import Extend, Prefill
 from lit_rlhf.generation.replay import Recorder, Replayed
 from lit_rlhf.generation.scheduler import MAX_ROWS, Scheduler
@@ -100,9 +100,10 @@ class Engine:
         logits = self._logits(run_trunk(self._model, packing.ids, packing.positions, layout)[0, packing.predictors])
         batch, self.layers = [sequence for group in groups for sequence in group], layout.layers
         rows = torch.tensor([index for index, group in enumerate(groups) for _ in group], device=self._device)
+        first_draw = self._draw if self.triton else draw  # the CPU kernel's rounding would change a seed's samples
         for start in range(0, len(batch), MAX_ROWS):
             part = slice(start, start + MAX_ROWS)
-            self._sequences.draw_next(batch[part], logits[rows[part]], self._draw)
+            self._sequences.draw_next(batch[part], logits[rows[part]], first_draw)
         return batch
 
     def _prefill_unread(self, batch: list[Sequence]) -> None:
