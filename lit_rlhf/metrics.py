@@ -10,6 +10,7 @@ from torchmetrics import MeanMetric
 
 from lit_rlhf.experience import Experience
 from lit_rlhf.functional import pass_at_k, tied
+from lit_rlhf.functional.routing import expert_load
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.types import Sample, Score
 
@@ -21,6 +22,7 @@ class Meters:
 
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}  # total and count; they stay on the device, so that a GPU never waits
+        self._routed: Tensor | None = None  # (layers, experts)
 
     def track(self, name: str, values: Values, mask: Tensor | None = None) -> None:
         """NaN stands for "no value", and is left out like what `mask` hides."""
@@ -29,11 +31,19 @@ class Meters:
         sums = torch.stack([values.where(counted, 0).sum(), counted.sum()])
         self._sums[name] = sums + self._sums[name].to(sums.device) if name in self._sums else sums
 
+    def count_routed(self, counts: Tensor) -> None:
+        """The tokens that each expert got. Its load is taken from the sum, so that micro-batches do not change it."""
+        self._routed = counts.detach() if self._routed is None else self._routed + counts.detach()
+
     def collect(self, ranks: Ranks) -> dict[str, MeanMetric]:
         """The means since the last call. One collective serves all names, where each metric would make six."""
-        sums, self._sums = self._sums, {}
+        sums, routed, self._sums, self._routed = self._sums, self._routed, {}, None
         means: dict[str, MeanMetric] = defaultdict(lambda: MeanMetric(sync_on_compute=False))
-        for share in ranks.gather({name: pair.tolist() for name, pair in sums.items()}):
+        own = {name: pair.tolist() for name, pair in sums.items()}, None if routed is None else routed.tolist()
+        shares, counts = zip(*ranks.gather(own), strict=True)
+        if (counts := torch.tensor([each for each in counts if each])).any():
+            shares += ({f"experts/{name}": (float(value), 1) for name, value in expert_load(counts.sum(0)).items()},)
+        for share in shares:
             for name, (total, count) in share.items():
                 if count and not math.isnan(total):
                     means[name].update(total / count, count)

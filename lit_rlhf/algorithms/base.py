@@ -22,7 +22,8 @@ from lit_rlhf.callbacks.run_progress import RunProgress
 from lit_rlhf.checkpoints import files, hub, weights
 from lit_rlhf.checkpoints.export import DType, Form, Trained, local_models, whole_copy, write_model
 from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part
-from lit_rlhf.checkpoints.rebuilding import describe_policy, pack_tokenizer, policy_weights
+from lit_rlhf.checkpoints.processor import processor_files
+from lit_rlhf.checkpoints.rebuilding import describe_policy, loads_as_causal_lm, pack_tokenizer, policy_weights
 from lit_rlhf.checkpoints.settings import plain, require_stored
 from lit_rlhf.checkpoints.stamp import Stamp, new_id
 from lit_rlhf.data.prompt_module import end_of_turn
@@ -31,6 +32,7 @@ from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.networks import Networks
+from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.options import OptionOf, options_of, with_options
 from lit_rlhf.runtime import wandb_run
@@ -38,6 +40,7 @@ from lit_rlhf.runtime.callback import Runtime
 from lit_rlhf.runtime.guarded_io import describe_strategy
 from lit_rlhf.runtime.patches.lightning import (
     constructor_arguments,
+    incoming_checkpoint,
     instantiate,
     logged_metrics,
     set_hyperparameters,
@@ -49,7 +52,7 @@ from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.precision import mixed_dtype
 from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.strategies.sharding import is_sharded, shard_fully
+from lit_rlhf.strategies.sharding import is_sharded, shard_fully, shards_weights
 from lit_rlhf.strategies.zero import finish_prefetch, match_engine_dtype, sharded_loading, zero_stage
 
 _NETWORKS = ("policy", "reference", "critic")
@@ -65,6 +68,7 @@ class PolicyModule(LightningModule):
         model_kwargs: For `from_pretrained`: revision, trust_remote_code (off by default), and the dtype of frozen
             weights, which otherwise follows the Trainer's precision. Those that train are fp32, unless it is `-true`.
         lora: Train low-rank adapters in place of the weights.
+        quantization: With `lora`, keep the frozen base in 4 bits (QLoRA). It needs bitsandbytes.
         gradient_checkpointing: Recompute each layer in backward, to save memory.
         fast_path: Use the packed pass and the grouped sampler wherever they prove equal to the model's own forward.
         head_bytes: Memory that the logits of a training pass may take.
@@ -83,6 +87,7 @@ class PolicyModule(LightningModule):
     logs_each_step = False  # otherwise, `track`ed metrics are means over an epoch
     tokenizer, model_kwargs, lora = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
     gradient_checkpointing, fast_path, head_bytes = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
+    quantization = OptionOf("networks")
     lr, weight_decay, lr_multipliers = OptionOf("_optimization"), OptionOf("_optimization"), OptionOf("_optimization")
     warmup_steps, lr_decay = OptionOf("_optimization"), OptionOf("_optimization")
     optimizer_settings = OptionOf("_optimization")
@@ -94,6 +99,7 @@ class PolicyModule(LightningModule):
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
+        quantization: Quantization | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
@@ -161,7 +167,9 @@ class PolicyModule(LightningModule):
             return
         self.seed = self.heartbeat.ranks.gather(torch.initial_seed() if self._given_seed is None else self.seed)[0]
         self._built, self.networks.loading = True, partial(sharded_loading, self.attached_trainer)
-        self.networks.frozen_dtype = mixed_dtype(self.attached_trainer)
+        self.networks.frozen_dtype = mixed_dtype(trainer := self.attached_trainer)
+        self.networks.quantizing_device = trainer.strategy.root_device if trainer else self.device
+        self.networks.loads_as_causal_lm = loads_as_causal_lm(incoming_checkpoint())
         try:
             with torch.inference_mode(False), seeded(self.seed, "new weights"):
                 self.build_networks()
@@ -196,6 +204,10 @@ class PolicyModule(LightningModule):
 
     def attach(self) -> None:
         """Runs in every Trainer's set-up."""
+        require(
+            not (self.quantization and shards_weights(self.trainer)),
+            "ZeRO-3 and FSDP2 cannot shard the 4-bit weights of `quantization`. Use DDP, or ZeRO stage 1 or 2.",
+        )
         self.heartbeat.ranks, self.heartbeat.signal = Ranks.of(self.trainer), 0
         self._paths_chosen = False
         self.build()
@@ -388,4 +400,5 @@ class PolicyModule(LightningModule):
             stamp=stamp,
             base=describe_policy(self.networks)["source"],
             settings=plain(self.hparams),
+            processor=processor_files(self.policy.model, self.model_kwargs),
         )

@@ -16,6 +16,7 @@ from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.functional.sequences import Aggregation
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.types import Sampler, Sampling, SamplingChanges
@@ -85,6 +86,7 @@ class GRPO(OnPolicyModule):
         kl_horizon: int = 10000,
         kl_clamp: float | None = None,
         entropy_coef: float = 0.0,
+        router_aux_loss_coef: float = 0.0,
         aggregation: Aggregation = "token",
         reward_clip: float | None = None,
         normalize_rewards: bool = False,
@@ -96,6 +98,7 @@ class GRPO(OnPolicyModule):
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
+        quantization: Quantization | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
@@ -128,7 +131,7 @@ class GRPO(OnPolicyModule):
             scores = scores - self.kl_coef * F.sequence_sum(experience.kl, experience.lengths)
         advantages = _ADVANTAGES[self.advantage](experience, scores, self.shaped_rewards(experience))
         experience = experience.replace(advantages=advantages.where(experience.mask, 0))
-        if self.kl.in_loss or self.entropy_coef or self._is_extended():
+        if self.kl.in_loss or self.entropy_coef or self.router_aux_loss_coef or self._is_extended():
             return experience
         moves = F.sequence_sum((experience.advantages != 0).long(), experience.lengths) > 0
         return experience.replace(forwarded=moves)

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
+from lit_rlhf.algorithms.balancing import require_routers, router_loss, track_routing
 from lit_rlhf.algorithms.kl_penalty import Estimator, KLPenalty
 from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.algorithms.sampling import SamplingModule
@@ -26,6 +27,7 @@ from lit_rlhf.functional.sequences import Aggregation
 from lit_rlhf.generation.sampler import LocalSampler
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.policy import PolicyOutput
 from lit_rlhf.options import OptionOf, passed_on, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
@@ -64,6 +66,7 @@ class OnPolicyModule(SamplingModule):
         kl_horizon: Completions over which the adapted coefficient moves by up to 20%.
         kl_clamp: Bounds each token's KL term to plus and minus this.
         entropy_coef: Weight of the entropy bonus.
+        router_aux_loss_coef: For a mixture of experts, the weight of the loss that evens out their load.
         aggregation: How token losses are averaged: over all tokens of the step; over each completion and then over
             completions; or summed, over completions times `max_new_tokens`.
         reward_clip: Bounds scores to plus and minus this.
@@ -105,6 +108,7 @@ class OnPolicyModule(SamplingModule):
         kl_horizon: int = 10000,
         kl_clamp: float | None = None,
         entropy_coef: float = 0.0,
+        router_aux_loss_coef: float = 0.0,
         aggregation: Aggregation = "token",
         reward_clip: float | None = None,
         normalize_rewards: bool = False,
@@ -116,6 +120,7 @@ class OnPolicyModule(SamplingModule):
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
+        quantization: Quantization | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
@@ -130,6 +135,7 @@ class OnPolicyModule(SamplingModule):
     ) -> None:
         super().__init__(**passed_on(SamplingModule, locals()))
         require_number("entropy_coef", entropy_coef)
+        require_number("router_aux_loss_coef", router_aux_loss_coef)
         require_choice("aggregation", aggregation, get_args(Aggregation))
         for name, limit in {"reward_clip": reward_clip, "importance_cap": importance_cap}.items():
             if limit is not None:
@@ -150,7 +156,7 @@ class OnPolicyModule(SamplingModule):
         )
         self.entropy_coef, self.aggregation, self.mask_truncated = entropy_coef, aggregation, mask_truncated
         self.importance_cap, self._step_limits = importance_cap, StepLimits(early_stop_kl, max_ratio)
-        self._updates_per_round = 1
+        self.router_aux_loss_coef, self._updates_per_round = router_aux_loss_coef, 1
 
     @property
     def kl_coef(self) -> float:
@@ -163,6 +169,7 @@ class OnPolicyModule(SamplingModule):
 
     def build_networks(self) -> None:
         super().build_networks()
+        require_routers(self.policy, self.router_aux_loss_coef)
         needed, refreshed = self.kl.needs_model, bool(self.reference_refresh)
         self.reference = self.networks.load_reference(*self._reference_source, refreshed=refreshed) if needed else None
 
@@ -269,7 +276,8 @@ class OnPolicyModule(SamplingModule):
     def evaluate(self, batch: Batch) -> tuple[PolicyOutput, Tensor]:
         """The policy's pass and the old log-probs, with the standard diagnostics and guards."""
         full = self.kl.in_loss and self.kl.is_full
-        output = self.policy(batch, kl_to=self.reference.distribution(batch) if full else None)
+        output = self.policy.routed(batch, kl_to=self.reference.distribution(batch) if full else None)
+        track_routing(self, batch, output)
         current = output.logprobs.detach()
         old = current if batch.is_only_step and not batch.policy_lag else batch.old_logprobs
         ratio, drift = (current - old).clamp(max=MAX_LOG_RATIO).exp(), F.kl_k3(old, current)
@@ -288,8 +296,10 @@ class OnPolicyModule(SamplingModule):
         return F.importance_weights(old_logprobs, batch.sampler_logprobs, cap=self.importance_cap)
 
     def regularizer(self, batch: Batch, output: PolicyOutput, old_logprobs: Tensor) -> Tensor | float:
-        """(T,): any KL in the loss, less any entropy bonus."""
-        loss = -self.entropy_coef * output.entropy if self.entropy_coef else 0.0
+        """(T,): any KL and auxiliary router loss, less any entropy bonus."""
+        loss = router_loss(output, self.router_aux_loss_coef)
+        if self.entropy_coef:
+            loss = loss - self.entropy_coef * output.entropy
         if self.kl.in_loss:
             anchor = batch.reference_logprobs if self.kl.anchor == "reference" else old_logprobs
             require(anchor is not None, "This round was sampled without a reference: change `kl_coef` between rounds.")

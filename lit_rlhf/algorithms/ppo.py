@@ -17,6 +17,7 @@ from lit_rlhf.functional.sequences import Aggregation
 from lit_rlhf.models.critic import Critic
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.strategies.zero import zero_stage
@@ -88,6 +89,7 @@ class PPO(OnPolicyModule):
         kl_horizon: int = 10000,
         kl_clamp: float | None = None,
         entropy_coef: float = 0.0,
+        router_aux_loss_coef: float = 0.0,
         aggregation: Aggregation = "token",
         reward_clip: float | None = None,
         normalize_rewards: bool = False,
@@ -99,6 +101,7 @@ class PPO(OnPolicyModule):
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
+        quantization: Quantization | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,

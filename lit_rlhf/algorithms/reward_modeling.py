@@ -16,6 +16,7 @@ from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.scoring import ScoringNetwork
 from lit_rlhf.models.scoring_networks import ScoringNetworks
 from lit_rlhf.options import OptionOf, passed_on, with_options
@@ -59,6 +60,7 @@ class RewardModeling(OfflineModule):
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
+        quantization: Quantization | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,

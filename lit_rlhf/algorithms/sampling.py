@@ -20,6 +20,7 @@ from lit_rlhf.errors import as_settings, require, require_count
 from lit_rlhf.metrics import Values, pass_metrics, sample_metrics
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.options import OptionOf, passed_on, with_options
 from lit_rlhf.rewards.passing import Passing
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
@@ -77,6 +78,7 @@ class SamplingModule(PolicyModule):
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
+        quantization: Quantization | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,

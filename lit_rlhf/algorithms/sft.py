@@ -7,30 +7,38 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
+from lit_rlhf.algorithms.balancing import require_routers, router_loss, track_routing
 from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.algorithms.text import TextModule
 from lit_rlhf.data.offline import Example
-from lit_rlhf.errors import require
+from lit_rlhf.errors import require, require_number
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
+from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.reading.examples import Demonstration
 
 
 @with_options
 class SFT(TextModule):
-    """Cross-entropy on the assistant's turns and their stop tokens, as a mean over those tokens of a step."""
+    """Cross-entropy on the assistant's turns and their stop tokens, as a mean over those tokens of a step.
+
+    Args:
+        router_aux_loss_coef: For a mixture of experts, the weight of the loss that evens out their load.
+    """
 
     def __init__(
         self,
         policy: str | nn.Module,
         *,
         lr: float = 2e-5,
+        router_aux_loss_coef: float = 0.0,
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
+        quantization: Quantization | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
@@ -43,6 +51,12 @@ class SFT(TextModule):
         lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
         super().__init__(**passed_on(PolicyModule, locals()))
+        require_number("router_aux_loss_coef", router_aux_loss_coef)
+        self.router_aux_loss_coef = router_aux_loss_coef
+
+    def build_networks(self) -> None:
+        super().build_networks()
+        require_routers(self.policy, self.router_aux_loss_coef)
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         return [_example(each) for each in self.reader(settings).demonstrations(data, stage)]
@@ -51,9 +65,10 @@ class SFT(TextModule):
         return F.loss_weights(step.mask, step.lengths, "token")
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        losses = -self.policy(batch).logprobs
-        self.track("loss/mean", losses, batch.mask)
-        return batch.reduce(losses)
+        output = self.policy.routed(batch)
+        track_routing(self, batch, output)
+        self.track("loss/mean", -output.logprobs, batch.mask)
+        return batch.reduce(router_loss(output, self.router_aux_loss_coef) - output.logprobs)
 
 
 def _example(demonstration: Demonstration) -> Example:

@@ -15,6 +15,7 @@ from lit_rlhf.callbacks.export import ExportCallback
 from lit_rlhf.data.steps import planned_steps, stepped_data
 from lit_rlhf.errors import require_number
 from lit_rlhf.models.lora import has_adapter
+from lit_rlhf.models.nf4 import parameter_shapes
 from lit_rlhf.runtime.run_folder import savers
 from lit_rlhf.strategies.sharding import full_shape
 
@@ -106,7 +107,8 @@ def _out_of(done: int, total: int | None) -> str:
 
 def _describe_model(trainer: Trainer, module: Any) -> str:
     networks, model = module.networks, module.policy.model
-    total = sum(math.prod(full_shape(parameter)) for parameter in model.parameters())
+    packed = parameter_shapes(model)
+    total = sum(math.prod(packed.get(parameter) or full_shape(parameter)) for parameter in model.parameters())
     trained = sum(math.prod(full_shape(parameter)) for parameter in model.parameters() if parameter.requires_grad)
     source = networks.source if isinstance(networks.source, str) else getattr(model, "name_or_path", None)
     paths = [f"{name} {'fast' if each.fast else 'general'}" for name, each in networks.by_name().items()]
@@ -114,7 +116,8 @@ def _describe_model(trainer: Trainer, module: Any) -> str:
         paths.append(f"sampler {getattr(sampler, 'path', type(sampler).__name__)}")
     return (
         f"Model: {f'{source}, a ' if source else 'a '}{type(model).__name__}; {trained:,} of {total:,} parameters train"
-        f"{' with LoRA' if has_adapter(model) else ''}; precision {trainer.precision} on {trainer.world_size} x "
+        f"{' with LoRA' if has_adapter(model) else ''}{' on an NF4 base' if packed else ''}; "
+        f"precision {trainer.precision} on {trainer.world_size} x "
         f"{trainer.strategy.root_device.type}; paths proven: {', '.join(paths)}."
     )
 

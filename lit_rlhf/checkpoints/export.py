@@ -17,10 +17,11 @@ from lit_rlhf.checkpoints import files, hub, model_folder
 from lit_rlhf.checkpoints.card import model_card
 from lit_rlhf.checkpoints.finding import locate
 from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.processor import copy_processor, processor_files
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
 from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.errors import memory_advice, require, require_choice
-from lit_rlhf.models import lora
+from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.adapter import ModuleAdapter
 from lit_rlhf.models.loading import quietly
 from lit_rlhf.strategies.sharding import has_finite_weights, replicate
@@ -58,6 +59,7 @@ class Trained:
     stamp: Stamp
     base: str | None
     settings: Mapping[str, Any]
+    processor: list[Path]
 
 
 def whole_copy(model: nn.Module) -> Any:
@@ -75,6 +77,7 @@ def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None
         )
     with model_folder.replacing(Path(folder), trained.stamp, vars(form)) as staged, quietly(), memory_advice(_ADVICE):
         if not form.adapter and lora.has_adapter(replica):
+            nf4.dequantize(replica)
             lora.merge_adapter(replica)
         if form.dtype:
             _round(replica, form.dtype)
@@ -87,6 +90,7 @@ def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None
             if trained.chat_template:
                 tokenizer.chat_template = trained.chat_template
             tokenizer.save_pretrained(staged)
+        copy_processor(trained.processor, staged)
         card = model_card(trained.stamp, base=trained.base, settings=trained.settings, adapter=form.adapter)
         (staged / model_folder.CARD).write_text(card, "utf-8")
 
@@ -105,6 +109,8 @@ def _write_whole(replica: nn.Module, folder: Path, config: PreTrainedConfig | No
         own = replica.module if isinstance(replica, ModuleAdapter) else replica
         return torch.save(own.state_dict(), folder / "weights.pt")
     replica.config = copy.deepcopy(config or replica.config)
+    for part in filter(None, (getattr(replica.config, name, None) for name in replica.config.sub_configs)):
+        part.dtype = replica.dtype  # `save_pretrained` sets only the outer one
     head, embeddings = replica.get_output_embeddings(), replica.get_input_embeddings()
     if getattr(config, "tie_word_embeddings", False) and head is not None:
         # LoRA on either end parts them, and a loader that believed the config would drop the head.
@@ -177,6 +183,7 @@ def export_checkpoint(
         stamp=replace(stamp, sources=[*stamp.sources, model.name_or_path]),
         base=policy or recipe["source"],
         settings=settings,
+        processor=processor_files(model, recipe["model_kwargs"]),
     )
     write_model(trained, folder, form)
     rank_zero_info(f"Exported step {stamp.step} from {path} to {folder}")

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_weights
 from lit_rlhf.checkpoints.settings import plain
-from lit_rlhf.errors import require
-from lit_rlhf.models import lora
+from lit_rlhf.errors import UsageError, require
+from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import load_tokenizer, quietly
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size
+from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen
 
 _ADAPTER_FIELDS = (
     *("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora", "bias"),
-    *("rank_pattern", "alpha_pattern", "layers_to_transform", "fan_in_fan_out"),
+    *("rank_pattern", "alpha_pattern", "layers_to_transform", "fan_in_fan_out", "exclude_modules", "target_parameters"),
 )
 _PREFIX = "policy.model."
 _packed: WeakKeyDictionary[Networks, tuple[object, dict[str, Tensor]]] = WeakKeyDictionary()
@@ -44,10 +44,21 @@ def describe_policy(networks: Networks) -> dict:
             "config": config and config.to_json_string(use_diff=False),
             "generation_config": generation and generation.to_json_string(),
             "partly_frozen": not all(parameter.requires_grad for parameter in model.parameters()),
+            "loads_as_causal_lm": networks.loads_as_causal_lm,
+            "quantization": networks.quantization,
             "resized": networks.is_resized,
             "lora": adapter and {name: getattr(adapter, name) for name in _ADAPTER_FIELDS},
         }
     )
+
+
+def loads_as_causal_lm(checkpoint: str | os.PathLike | Mapping[str, Any] | None) -> bool:
+    """The `Networks` attribute for a run that goes on from this. A damaged file is reported when it loads."""
+    try:
+        saved = checkpoint if isinstance(checkpoint, Mapping) else checkpoint and files.outline(checkpoint)
+        return bool(saved) and own_part(saved)["state"]["policy"].get("loads_as_causal_lm", True)  # type: ignore[arg-type]
+    except (UsageError, OSError):
+        return False
 
 
 def pack_tokenizer(networks: Networks) -> dict[str, Tensor]:
@@ -96,17 +107,29 @@ def saved_policy(path: str | os.PathLike, checkpoint: dict[str, Any], source: st
     require(
         recipe["config"], "The policy is not a transformers model: use `load_from_checkpoint` and `export` in Python."
     )
+    if recipe["lora"] and "target_parameters" not in recipe["lora"]:  # of a run that did not record them
+        recipe["lora"] |= {"target_parameters": _adapted_experts(saved["shapes"])}
     model = _untrained(saved, source or recipe["source"])
     report = model.load_state_dict(policy_weights(path, checkpoint), strict=False)
     require(not report.unexpected_keys, f"The checkpoint's weights do not fit `policy`: {report.unexpected_keys[:3]}.")
     return model
 
 
+def _adapted_experts(trained: Iterable[str]) -> list[str] | None:
+    """What peft's "all-linear" made of a mixture of experts."""
+    return ["gate.weight", "gate_up_proj", "down_proj"] if any(".experts.lora_A." in name for name in trained) else None
+
+
+def _with_infinities(entry: dict[str, Any]) -> object:
+    """JSON has none, so transformers writes `{"__float__": "Infinity"}`, as in Mamba's configs."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
+
+
 def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
     """The policy before training, or an empty one where the checkpoint has every weight."""
     recipe = saved["state"]["policy"]
     kind = getattr(transformers, recipe["class"], None)
-    config = json.loads(recipe["config"])
+    config = json.loads(recipe["config"], object_hook=_with_infinities)
     if kind is not None and not recipe["partly_frozen"]:
         with quietly():
             model = kind(kind.config_class.from_dict(config))
@@ -115,12 +138,19 @@ def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
             source,
             "The checkpoint leaves out frozen weights: pass `--policy` with the model that the run started from.",
         )
-        options = {key: value for key, value in recipe["model_kwargs"].items() if key not in ("dtype", "torch_dtype")}
+        options, quantized = dict(recipe["model_kwargs"]), bool(recipe.get("quantization"))
         if kind is not None and not recipe.get("resized"):
             options["config"] = kind.config_class.from_dict(config)
         kind = kind or transformers.AutoModelForCausalLM
-        model = open_model(str(source), "policy", options, kind=kind, new_head=not recipe["generation_config"])
+        if not quantized:  # which must start from the very values that the run quantised
+            options = {key: value for key, value in options.items() if key not in ("dtype", "torch_dtype")}
+        new_head = not recipe["generation_config"]
+        model = open_model(str(source), "policy", options, kind=kind, frozen=quantized, new_head=new_head)
         _complete(model, saved, config)
+        if quantized:
+            nf4.require_usable(recipe["quantization"])
+            nf4.quantize(model, torch.device("cpu"))
+            widen(model, frozen_too=True)
     if recipe["generation_config"]:
         with quietly():
             model.generation_config = transformers.GenerationConfig.from_dict(json.loads(recipe["generation_config"]))

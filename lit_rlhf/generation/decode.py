@@ -11,9 +11,11 @@ from torch import Tensor
 
 from lit_rlhf.generation.cache import KVCache
 from lit_rlhf.generation.sequence import Sequence
+from lit_rlhf.generation.states import States
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import PageTable
 from lit_rlhf.models.attention import LayerSettings
+from lit_rlhf.models.mixers import Mixer
 
 Kernel = Callable[[tuple[Tensor, Tensor, Tensor], list[Tensor], PageTable, LayerSettings], Tensor]
 
@@ -52,10 +54,17 @@ class Decode:
     """R sequences of G groups, each group's side by side. Rows beyond `batch` are padding, and see only themselves."""
 
     def __init__(
-        self, cache: KVCache, batch: list[Sequence], shape: DecodeShape, kernel: Kernel | None, device: torch.device
+        self,
+        cache: KVCache,
+        states: States,
+        batch: list[Sequence],
+        shape: DecodeShape,
+        kernel: Kernel | None,
+        device: torch.device,
     ) -> None:
-        self._cache, self.shape, self._kernel = cache, shape, kernel
-        self._cache_pages = cache.pages  # when they change, so do the cache's addresses
+        self._cache, self.states, self.shape, self._kernel = cache, states, shape, kernel
+        states.arrange(batch, shape.rows)
+        self._capacity = cache.pages, states.slots  # when these change, so do the addresses
         columns = shape.prompt_pages + shape.own_pages
         sizes = [5 * shape.rows, shape.rows * columns, shape.groups * shape.group_size]
         numbers = np.zeros(sum(sizes), np.int64)  # one array, so that one copy takes it to the device
@@ -78,14 +87,14 @@ class Decode:
         self._members = on_device[2].view(members.shape)
 
     def has_the_sizes_of(self, other: Self) -> bool:
-        return (self.shape, self._cache_pages) == (other.shape, other._cache_pages)
+        return (self.shape, self._capacity) == (other.shape, other._capacity)
 
     def copy_(self, other: Self) -> None:
         self._numbers.copy_(other._numbers)
 
     def begin(self) -> Tensor:
         """Start a pass through the layers. Returns the positions, (R, 1)."""
-        self._layers = count()
+        self._layers, self._mixers = count(), count()
         self._positions = (self._prompt_lengths + self._offsets)[:, None]
         if self._kernel is None:
             self._find_slots()
@@ -94,6 +103,9 @@ class Decode:
     def advance(self, rows: int) -> None:
         """Moves the first `rows` on to their next token."""
         self._offsets[:rows].add_(1)
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        return mixer(hidden, self.states.of(next(self._mixers), slice(self.shape.rows)))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         index = next(self._layers)
@@ -112,7 +124,10 @@ class Decode:
         scores = scores.mul_(layer.scale)
         if layer.soft_cap:
             scores = scores.div_(layer.soft_cap).tanh_().mul_(layer.soft_cap)
-        weights = scores.masked_fill_(self._hidden(layer.window), -torch.inf).softmax(-1).to(value.dtype)
+        weights = scores.masked_fill_(self._hidden(layer), -torch.inf).softmax(-1)
+        if layer.sinks is not None:
+            weights *= (scores.logsumexp(-1) - layer.sinks.view(len(scores), 1, -1)).sigmoid()[..., None]
+        weights = weights.to(value.dtype)
         width = prompt_keys.shape[2]
         output = self._group_matmul(weights[..., :width], prompt_values).add_(weights[..., width:] @ values)
         return rearrange(output, "h r q d -> r 1 (h q) d")
@@ -133,12 +148,12 @@ class Decode:
         # How far back each key lies; negative where it is not the row's to see.
         behind_prompt = (self._positions - in_prompt).masked_fill(in_prompt >= self._prompt_lengths[:, None], -1)
         self._behind = torch.cat([behind_prompt, self._offsets[:, None] - in_own], 1)[:, None]
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[tuple[int | None, bool], Tensor] = {}
 
-    def _hidden(self, window: int | None) -> Tensor:
-        if window not in self._masks:
-            self._masks[window] = (self._behind < 0) | (self._behind >= window) if window else self._behind < 0
-        return self._masks[window]
+    def _hidden(self, layer: LayerSettings) -> Tensor:
+        if (kind := (layer.window, layer.chunked)) not in self._masks:
+            self._masks[kind] = layer.hides(self._behind, self._positions[:, None])
+        return self._masks[kind]
 
     def _group_matmul(self, rows: Tensor, shared: Tensor) -> Tensor:
         """(h, R, q, a) times (h, G, a, b) of each row's group, which is read once for the whole group."""

@@ -16,6 +16,7 @@ from lit_rlhf.generation.layouts import Extend, Prefill
 from lit_rlhf.generation.replay import Recorder, Replayed
 from lit_rlhf.generation.scheduler import MAX_ROWS, Scheduler
 from lit_rlhf.generation.sequence import Sequence, Sequences
+from lit_rlhf.generation.states import States
 from lit_rlhf.models.attention import LayerSettings, run_trunk
 from lit_rlhf.models.head import LogitRule
 from lit_rlhf.models.packing import Packing
@@ -37,15 +38,17 @@ class Engine:
         steps_per_read: int | None = None,
         recorder: Recorder | None = None,
         triton: bool = False,
+        max_rows: int = MAX_ROWS,
     ) -> None:
         self._model, self._sequences, self._max_new_tokens = model, sequences, sequences.sampling.max_new_tokens
         self._head, self._rule = model.get_output_embeddings(), LogitRule.of(model.config)
-        self._device, self.triton = next(model.parameters()).device, triton
+        self.device, self.triton = next(model.parameters()).device, triton
         self._draw = partial(draw_fused, triton=triton)
-        self._steps_per_read = steps_per_read or (1 if self._device.type == "cpu" else _GPU_STEPS_PER_READ)
+        self._steps_per_read = steps_per_read or (1 if self.device.type == "cpu" else _GPU_STEPS_PER_READ)
         self._forward, self._recorded_shape = partial(_decode_forward, model), DecodeShape(0, 0, 0, 0, 0)
         self.replayed = Replayed(self._forward, recorder)
-        self.scheduler = Scheduler(cache_tokens, self._max_new_tokens)
+        self.scheduler = Scheduler(cache_tokens, self._max_new_tokens, max_rows)
+        self.states = States()
         self.cache, self.vocabulary = self.scheduler.cache, model.config.get_text_config().vocab_size
         self.layers: list[tuple[int, LayerSettings]] = []  # each one's query heads too, as the last prefill found them
 
@@ -94,12 +97,12 @@ class Engine:
 
     def _prefill(self, groups: list[list[Sequence]]) -> list[Sequence]:
         prompts = [group[0].prompt for group in groups]
-        packing = Packing(Experience.from_ids(prompts, [[[0]]] * len(prompts)), self._device)  # the prompts alone
+        packing = Packing(Experience.from_ids(prompts, [[[0]]] * len(prompts)), self.device)  # the prompts alone
         layout = Prefill(self.cache, [group[0] for group in groups], packing)
         self._sequences.before_forward()
         logits = self._logits(run_trunk(self._model, packing.ids, packing.positions, layout)[0, packing.predictors])
         batch, self.layers = [sequence for group in groups for sequence in group], layout.layers
-        rows = torch.tensor([index for index, group in enumerate(groups) for _ in group], device=self._device)
+        rows = torch.tensor([index for index, group in enumerate(groups) for _ in group], device=self.device)
         first_draw = self._draw if self.triton else draw  # the CPU kernel's rounding would change a seed's samples
         for start in range(0, len(batch), MAX_ROWS):
             part = slice(start, start + MAX_ROWS)
@@ -107,8 +110,8 @@ class Engine:
         return batch
 
     def _prefill_unread(self, batch: list[Sequence]) -> None:
-        ids = torch.tensor([[token for s in batch for token in s.ids[s.cached :]]], device=self._device)
-        layout = Extend(self.cache, batch, self._device)
+        ids = torch.tensor([[token for s in batch for token in s.ids[s.cached :]]], device=self.device)
+        layout = Extend(self.cache, self.states, batch, self.device)
         self._sequences.before_forward()
         hidden = run_trunk(self._model, ids, layout.positions, layout)[0]
         last = hidden[[end - 1 for end in accumulate(layout.lengths)]]
@@ -119,10 +122,10 @@ class Engine:
         if not (batch := self.scheduler.make_room(batch, steps)):  # a longer sequence, which is next, needs the pages
             return batch
         shape, forward = self._plan_decode(DecodeShape.of(batch))
-        layout = Decode(self.cache, batch, shape, self._kernel, self._device)
-        tokens = torch.tensor([sequence.ids[-1] for sequence in batch], device=self._device)
+        layout = Decode(self.cache, self.states, batch, shape, self._kernel, self.device)
+        tokens = torch.tensor([sequence.ids[-1] for sequence in batch], device=self.device)
         drawn = []
-        for uniforms in self._sequences.next_uniforms(batch, steps, self._device):
+        for uniforms in self._sequences.next_uniforms(batch, steps, self.device):
             self._sequences.before_forward()
             tokens, logprobs = self._draw(self._logits(forward(tokens, layout)), uniforms, self._sequences.sampling)
             drawn.append((tokens, logprobs))

@@ -30,7 +30,7 @@ class CudaRecorder:
     def padded(self, rows: int) -> int | None:
         return next((size for size in _GPU_ROWS if size >= rows), None)
 
-    def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, run: Callable[[], Tensor], rewind: Callable[[], None] = lambda: None) -> Callable[[], Tensor]:
         stream, current = _recording_stream(self._device), torch.cuda.current_stream(self._device)
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(current)
@@ -38,10 +38,12 @@ class CudaRecorder:
             with torch.cuda.device(self._device), torch.cuda.stream(stream):  # a failed capture would not restore it
                 if not self._is_checked:  # the check takes many steps' time
                     warm_up(run)
+                    rewind()
                 expected, self._is_checked = run(), True
                 # Other threads, such as NCCL's, go on using the GPU meanwhile.
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     output = run()
+                rewind()
                 graph.replay()
                 # The set-up proof covers one shape, so each graph is also compared with a plain run.
                 if not (output - expected).abs().max() <= _GRAPH_TOLERANCE * expected.abs().max():
@@ -71,7 +73,7 @@ class CpuRecorder:
     def padded(self, rows: int) -> int | None:
         return next((size for size in _CPU_ROWS if size >= rows), None)
 
-    def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, run: Callable[[], Tensor], rewind: Callable[[], None] = lambda: None) -> Callable[[], Tensor]:
         calls: list[Callable[[], object]] = []
         with trace(calls), ops.recording(calls):
             output = run()

@@ -19,8 +19,11 @@ class Recorder(Protocol):
         """The rows to record for, so that there are few shapes; None if a recording would not pay."""
         ...
 
-    def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A function that repeats the operations of `run`, without its Python. Each call overwrites the last result."""
+    def record(self, run: Callable[[], Tensor], rewind: Callable[[], None]) -> Callable[[], Tensor]:
+        """A function that repeats the operations of `run`, without its Python. Each call overwrites the last result.
+
+        After `rewind`, a run gives what the first one gave.
+        """
         ...
 
 
@@ -31,7 +34,7 @@ class _Recording(NamedTuple):
 
 
 class Replayed:
-    """A step from tokens (R,) to hidden states (R, H). Running one twice must change nothing."""
+    """A step from tokens (R,) to hidden states (R, H)."""
 
     def __init__(self, step: Callable[[Tensor, Decode], Tensor], recorder: Recorder | None) -> None:
         self._step, self._recorder = step, recorder
@@ -54,11 +57,13 @@ class Replayed:
 
     def _record(self, tokens: Tensor, layout: Decode) -> _Recording:
         tokens = torch.cat([tokens, tokens[:1].expand(layout.shape.rows - len(tokens))])
-        run = partial(self._step, tokens, layout)
+        run, rewind = partial(self._step, tokens, layout), layout.states.rewinding(layout.shape.rows)
         try:
-            return _Recording(tokens, layout, self._recorder.record(run) if self._recorder else run)
+            return _Recording(tokens, layout, self._recorder.record(run, rewind) if self._recorder else run)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
             self._recorder, self.failure = None, (str(error).splitlines() or [repr(error)])[0][:200]
             return _Recording(tokens, layout, run)
+        finally:
+            rewind()

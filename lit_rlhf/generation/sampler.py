@@ -10,20 +10,19 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 from transformers import PreTrainedModel
 
-from lit_rlhf.experience import Experience
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.general import LOOPS, Loop, run_loop
-from lit_rlhf.generation.memory import DEFAULT_CACHE_TOKENS, cache_tokens_for
-from lit_rlhf.generation.proof import arithmetic_mismatch
+from lit_rlhf.generation.memory import DEFAULT_CACHE_TOKENS, cache_tokens_for, rows_for
+from lit_rlhf.generation.proof import arithmetic_mismatch, converse, logprob_mismatch
 from lit_rlhf.generation.recorders import recorder_for
 from lit_rlhf.generation.scheduler import MAX_ROWS
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.generation.weights import for_decoding
 from lit_rlhf.models.attention import fast_view
 from lit_rlhf.models.loading import quietly
+from lit_rlhf.models.mixers import has_mixers
 from lit_rlhf.models.network import sampling_model as sampling_model
-from lit_rlhf.models.padded import logits_and_hidden, pad
-from lit_rlhf.models.proof import in_each_precision, mismatch, verdict
+from lit_rlhf.models.proof import in_each_precision, past_ties
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
@@ -53,7 +52,7 @@ class LocalSampler:
         self.cache_tokens, self.on_forward = cache_tokens, on_forward
         self.loop: Loop | None = LOOPS[-1]
         self.triton = self.replays = False
-        self._bytes_per_token = 0  # of the KV cache, as the proof found it
+        self._bytes_per_token = self._bytes_per_state = 0  # of the KV cache and of a sequence, as the proof found them
 
     @property
     def path(self) -> str:
@@ -85,11 +84,15 @@ class LocalSampler:
         assert isinstance(model, PreTrainedModel)
         recorder = recorder_for(model) if self.replays and not sharded else None
         device, logits = next(model.parameters()).device, MAX_ROWS * model.config.get_text_config().vocab_size
-        tokens = self.cache_tokens or cache_tokens_for(device, self._bytes_per_token, logits, triton=self.triton)
-        engine = Engine(model, sequences, cache_tokens=tokens, recorder=recorder, triton=self.triton)
+        rows = rows_for(device, self._bytes_per_state, MAX_ROWS)
+        tokens = self.cache_tokens or cache_tokens_for(
+            device, self._bytes_per_token, logits, triton=self.triton, state_bytes=rows * self._bytes_per_state
+        )
+        engine = Engine(model, sequences, cache_tokens=tokens, max_rows=rows, recorder=recorder, triton=self.triton)
         with nullcontext() if sharded else torch.inference_mode():
             yield engine
         self._bytes_per_token = engine.cache.bytes_per_token or self._bytes_per_token
+        self._bytes_per_state = engine.states.bytes_per_sequence or self._bytes_per_state
         if engine.replayed.failure:
             self._stop_recording(engine.replayed.failure)
 
@@ -102,40 +105,41 @@ class LocalSampler:
         candidates: list[Loop | None] = (
             [*[None] * try_engine, *LOOPS[:-1]] if isinstance(model, PreTrainedModel) else []
         )
-        attempt = partial(self._attempt, model, prompts)
+        attempt, device = partial(self._attempt, prompts), torch.device(ranks.device)
         self.triton = self.replays = False
         with quietly():
             for self.loop in candidates:
-                reason = verdict(partial(in_each_precision, attempt, torch.device(ranks.device)), ranks)
+                reason = past_ties(lambda tried: in_each_precision(partial(attempt, tried), device), model, ranks)
                 if reason is None:
                     return None if self.loop else self._choose_aids(model, attempt, ranks)
                 if self.loop is None:
                     rank_zero_info(f"Sampling takes the general path, which is slower: {reason}.")
         self.loop = LOOPS[-1]
 
-    def _choose_aids(self, model: nn.Module, attempt: Callable[[], str | None], ranks: Ranks) -> None:
+    def _choose_aids(self, model: nn.Module, attempt: Callable[[nn.Module], str | None], ranks: Ranks) -> None:
         is_whole = not is_sharded(model)  # a rank that failed in a kernel would leave the others in a collective
         self.triton = is_whole and next(model.parameters()).is_cuda
-        if self.triton and (objection := verdict(attempt, ranks)):
+        if self.triton and (objection := past_ties(attempt, model, ranks)):
             self.triton = False
             rank_zero_info(f"Sampling runs without its Triton kernels, which is slower: {objection}.")
         self.replays = all(ranks.gather(is_whole and recorder_for(model) is not None))
-        if self.replays and (objection := verdict(attempt, ranks)):
+        if self.replays and (objection := past_ties(attempt, model, ranks)):
             self._stop_recording(objection)
 
-    def _attempt(self, model: nn.Module, prompts: list[list[int]]) -> str | None:
+    def _attempt(self, prompts: list[list[int]], model: nn.Module) -> str | None:
         """Why the present settings do not give the model's own log-probs, if they do not."""
         requests = [Request(prompt_ids=prompt, seeds=[2 * at, 2 * at + 1]) for at, prompt in enumerate(prompts)]
-        sequences, device, reason = Sequences(Sampling(max_new_tokens=4)), next(model.parameters()).device, None
+        sequences = Sequences(Sampling(max_new_tokens=4))
         if self.loop:
             self._sample(model, requests, sequences)
-        else:
-            with self.engine(model, sequences) as engine:
-                engine.finish(requests)
-                reason = None if self.replays else arithmetic_mismatch(engine)
+            return logprob_mismatch(model, requests, sequences.episodes())
+        with self.engine(model, sequences) as engine:
+            engine.finish(requests)
+            reason = None if self.replays else arithmetic_mismatch(engine)
         episodes = sequences.episodes()
-        drawn = Experience.from_ids([p for p in prompts for _ in range(2)], [[e.ids] for e in episodes]).to(device)
-        logprobs = logits_and_hidden(model, pad(drawn, device))[0].log_softmax(-1)
-        expected = logprobs.gather(1, drawn.ids[:, None])[:, 0].cpu()
-        found = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs or ()])
-        return reason or mismatch(found, expected, model, spread=float(logprobs.clamp(min=-100).std()))
+        if has_mixers(model):  # whether they take up a state again is up to their own code
+            every_token = frozenset(range(engine.vocabulary))
+            with self.engine(model, sequences := Sequences(Sampling(max_new_tokens=7), None, every_token)) as engine:
+                converse(engine, requests, reply=prompts[0][:2])
+            requests, episodes = 2 * requests, episodes + sequences.episodes()
+        return logprob_mismatch(model, requests, episodes) or reason

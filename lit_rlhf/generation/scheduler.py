@@ -17,8 +17,8 @@ class Scheduler:
     out, a sequence is preempted: it gives its own back, and later reads its completion again in one prefill.
     """
 
-    def __init__(self, cache_tokens: int, max_new_tokens: int) -> None:
-        self.cache, self._max_new_tokens = KVCache(), max_new_tokens
+    def __init__(self, cache_tokens: int, max_new_tokens: int, max_rows: int = MAX_ROWS) -> None:
+        self.cache, self._max_new_tokens, self._max_rows = KVCache(), max_new_tokens, max_rows
         self._most_pages = cache_tokens // self.cache.page_tokens - 1
         self._whole_completion = self.cache.pages_for(max_new_tokens)
         self._waiting: deque[list[Sequence]] = deque()
@@ -44,7 +44,7 @@ class Scheduler:
             if sequence in self._active and len(sequence.ids) > sequence.cached + 1 and tokens < _PREFILL_TOKENS:
                 batch.append(sequence)
                 tokens += len(sequence.ids) - sequence.cached
-        return self.make_room(batch[:MAX_ROWS], 1)
+        return self.make_room(batch[: self._max_rows], 1)
 
     def admit(self) -> list[list[Sequence]]:
         """Gives pages to the prompts of the next waiting groups, and returns those."""
@@ -56,7 +56,7 @@ class Scheduler:
 
     def decodable(self) -> list[Sequence]:
         """A group's sequences are neighbours."""
-        return [s for s in self._runnable() if s in self._active and len(s.ids) == s.cached + 1][:MAX_ROWS]
+        return [s for s in self._runnable() if s in self._active and len(s.ids) == s.cached + 1][: self._max_rows]
 
     def make_room(self, batch: list[Sequence], steps: int) -> list[Sequence]:
         """Gives each the pages for drawing `steps` tokens. Returns those that were not preempted for it."""
@@ -86,6 +86,7 @@ class Scheduler:
                 group.remove(sequence)
                 if not group:
                     self.cache.give_back(sequence.prompt_pages)
+                    sequence.prompt_states.clear()
         self._groups = [group for group in self._groups if group]
 
     def _activate(self) -> None:
@@ -94,7 +95,7 @@ class Scheduler:
             spare, is_idle = self._unclaimed_pages(), len(inactive) == len(runnable)
             for sequence in inactive:
                 spare -= self._claim(sequence)
-                if not is_idle and (spare < 0 or len(self._active) >= MAX_ROWS):
+                if not is_idle and (spare < 0 or len(self._active) >= self._max_rows):
                     break
                 self._active.add(sequence)
                 is_idle = False
@@ -108,7 +109,7 @@ class Scheduler:
         for_prompts = self.cache.pages - self._whole_completion - sum(map(self._prompt_pages, self._groups))
         for count, group in enumerate(self._waiting):
             spare, for_prompts = spare - self._prompt_pages(group), for_prompts - self._prompt_pages(group)
-            if spare < self._claim(group[0]) or for_prompts < 0 or rows >= MAX_ROWS or tokens >= _PREFILL_TOKENS:
+            if spare < self._claim(group[0]) or for_prompts < 0 or rows >= self._max_rows or tokens >= _PREFILL_TOKENS:
                 return count
             spare -= len(group) * self._claim(group[0])
             rows, tokens = rows + len(group), tokens + len(group[0].prompt)
@@ -120,7 +121,8 @@ class Scheduler:
             return
         self._waiting, self._is_planned = deque(sorted(self._waiting, key=lambda group: -len(group[0].prompt))), True
         groups, cache = [*self._groups, *self._waiting], self.cache
-        useful = sum(map(self._prompt_pages, groups)) + min(sum(map(len, groups)), MAX_ROWS) * self._whole_completion
+        rows = min(sum(map(len, groups)), self._max_rows)
+        useful = sum(map(self._prompt_pages, groups)) + rows * self._whole_completion
         least = max(map(self._prompt_pages, groups)) + self._whole_completion
         if max(least, min(useful, self._most_pages)) > cache.pages:
             cache.grow(max(least, min(max(useful, 2 * cache.pages), self._most_pages)))

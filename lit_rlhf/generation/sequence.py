@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_rlhf.generation.drawing import Draw, draw
 from lit_rlhf.generation.stop_strings import stop_strings
+from lit_rlhf.models.mixers import State
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 
 
@@ -19,6 +20,7 @@ class Sequence:
     uniforms: np.ndarray  # one per position after the prompt, from this sequence's seed
     prompt_pages: list[int] = field(default_factory=list)  # of the KV cache; one list for the whole group
     pages: list[int] = field(default_factory=list)
+    prompt_states: list[State] = field(default_factory=list)  # of each recurrent layer; one list for the whole group
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # 0 for a reply's tokens
     replies: list[range] = field(default_factory=list)  # the parts of `ids` that the policy did not choose
@@ -57,7 +59,8 @@ class Sequences:
             np.random.default_rng(seed).random(self.sampling.max_new_tokens, np.float32) for seed in request.seeds
         )
         prompt_pages: list[int] = []
-        group = [Sequence(request.prompt_ids, each, prompt_pages) for each in uniforms]
+        states: list[State] = []
+        group = [Sequence(request.prompt_ids, each, prompt_pages, prompt_states=states) for each in uniforms]
         self._all += group
         return group
 
@@ -77,7 +80,7 @@ class Sequences:
         """Takes (R, steps) of each, and drops what was drawn past a stop."""
         strings = self._stop_strings
         for sequence, new_tokens, new_logprobs in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
-            sequence.status = "running"
+            sequence.status, reached = "running", len(sequence.ids) + len(new_tokens)
             for token, logprob in zip(new_tokens, new_logprobs, strict=True):
                 sequence.ids.append(token)
                 sequence.logprobs.append(logprob)
@@ -88,7 +91,8 @@ class Sequences:
                     sequence.status = "paused"
                     self._finished += 1
                     break
-            sequence.cached = len(sequence.ids) - 1
+            overshot = sequence.prompt_states and len(sequence.ids) < reached  # a recurrent state cannot be taken back
+            sequence.cached = 0 if overshot else len(sequence.ids) - 1
 
     def append_reply(self, sequence: Sequence, ids: list[int]) -> None:
         sequence.replies.append(range(len(sequence.ids), len(sequence.ids) + len(ids)))

@@ -11,8 +11,10 @@ from transformers.pytorch_utils import Conv1D
 from lit_rlhf.generation.memory import total_bytes
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.attention import fast_view
+from lit_rlhf.models.experts import casting_class
 from lit_rlhf.models.lora import mergeable_layers
 from lit_rlhf.models.narrow import NarrowLinear
+from lit_rlhf.models.parts import stacked_experts
 from lit_rlhf.strategies.sharding import replicate
 
 _MOST_ROWS = 128  # with more, torch's matmul is as fast as the kernel
@@ -29,18 +31,26 @@ def for_decoding(model: nn.Module) -> nn.Module:
     narrow = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
     with torch.autocast(device.type, enabled=False):
         _merge_adapter(replica, device, narrow)
+    for experts in stacked_experts(replica) if narrow else ():
+        experts.__class__ = casting_class(experts.__class__)
+        _cast(experts, narrow)
     for layer in replica.modules():
         if not _is_plain(layer):
             continue
         weight: Any = layer.weight
         bias: Any = layer.bias
         if narrow:
-            for name, parameter in list(layer.named_parameters()):
-                setattr(layer, name, nn.Parameter(parameter.to(narrow), requires_grad=False))
+            _cast(layer, narrow)
         elif ops.available(weight) and min(weight.shape) >= ops.FEWEST_OUTPUTS:
             by_output = ops.transpose(weight) if type(layer) is Conv1D else weight.contiguous()
             layer.forward = partial(_linear, by_output, bias)
     return fast_view(replica)
+
+
+def _cast(layer: nn.Module, dtype: torch.dtype | None) -> None:
+    for name, parameter in list(layer.named_parameters(recurse=False)):
+        if parameter.is_floating_point():
+            setattr(layer, name, nn.Parameter(parameter.to(dtype), requires_grad=False))
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -51,12 +61,12 @@ def _is_plain(layer: nn.Module) -> bool:
 def _merge_adapter(replica: nn.Module, device: torch.device, narrow: torch.dtype | None) -> None:
     """Into copies of the base's weights, if there is room for those. An adapter triples a layer's matmuls."""
     activations = next(replica.parameters()).dtype  # the embeddings'
-    layers = [
-        (layer, base, adapter, narrow or (activations if isinstance(base, NarrowLinear) else base.weight.dtype))
-        for layer, adapter in mergeable_layers(replica)
-        if _is_plain(base := layer.get_base_layer())
-    ]
-    layers = [(layer, base, adapter, dtype) for layer, base, adapter, dtype in layers if _merges_well(base, dtype)]
+    layers = []
+    for layer, adapter in mergeable_layers(replica):
+        base = layer.get_base_layer()
+        dtype = narrow or (activations if isinstance(base, NarrowLinear) else base.weight.dtype)
+        if _is_plain(base) and _merges_well(base, dtype):
+            layers.append((layer, base, adapter, dtype))
     needed = sum(base.weight.numel() * dtype.itemsize for _, base, adapter, dtype in layers if adapter)
     if not layers or needed > _MOST_MERGED * total_bytes(device):
         return

@@ -35,7 +35,7 @@ Floats mix(const float* weights, Span span, Index width, Index at, Index count) 
 
 // `output` may already hold the result over other keys, whose softmax had the denominator exp(log_total).
 void attend_once(const float* query, const Spans& spans, float* output, float log_total, Index width, float scale,
-                 float soft_cap) {
+                 float soft_cap, float sink) {
     Index tokens = 0, done = 0;
     for (Span span : spans) tokens += span.tokens;
     thread_local std::vector<float> room;
@@ -45,7 +45,8 @@ void attend_once(const float* query, const Spans& spans, float* output, float lo
     for (Index token = 0; token < tokens; token++) scores[token] *= scale;
     if (soft_cap)
         for (Index token = 0; token < tokens; token++) scores[token] = soft_cap * std::tanh(scores[token] / soft_cap);
-    float top = std::max(largest(scores, tokens), log_total), earlier = std::exp(log_total - top);
+    float top = std::max({largest(scores, tokens), log_total, sink});
+    float earlier = std::exp(log_total - top), sunk = std::exp(sink - top);
     Floats total = {};
     each_vector(tokens, [&](Index at, Index count) {
         Floats weights = exp(load(scores + at, count, -INFINITY) - top);
@@ -57,7 +58,7 @@ void attend_once(const float* query, const Spans& spans, float* output, float lo
         const float* weights = scores;
         for (Span span : spans) mixed += mix(weights, span, width, at, count), weights += span.tokens;
         if (earlier) mixed += earlier * load(output + at, count);
-        store(output + at, mixed / (sum(total) + earlier), count);
+        store(output + at, mixed / (sum(total) + earlier + sunk), count);
     });
 }
 
@@ -65,10 +66,11 @@ void attend_once(const float* query, const Spans& spans, float* output, float lo
 
 // query and output: (rows, heads * sharing, width). key and value: (rows, heads, width), which go into the KV cache.
 // keys and values: (heads, slots, width). table and pages: as `PageTable` in ops.py describes them.
+// sinks: (heads * sharing), or null.
 extern "C" void attend(Index threads, const float* query, const float* key, const float* value, float* keys,
-                       float* values, const Index* table, const Index* pages, float* output, Index rows, Index heads,
-                       Index sharing, Index width, Index slots, Index columns, Index prompt_pages, Index page_tokens,
-                       Index window, float scale, float soft_cap) {
+                       float* values, const Index* table, const Index* pages, const float* sinks, float* output,
+                       Index rows, Index heads, Index sharing, Index width, Index slots, Index columns,
+                       Index prompt_pages, Index page_tokens, Index window, Index chunked, float scale, float soft_cap) {
     const Index *prompt_lengths = table, *offsets = table + rows, *members = table + 2 * rows, *sizes = table + 3 * rows;
     std::vector<float> log_totals(rows * heads * sharing, -INFINITY);
     auto place = [&](const Index* own_pages, Index head, Index token) {
@@ -111,11 +113,13 @@ extern "C" void attend(Index threads, const float* query, const float* key, cons
             const Index* own_pages = pages + row * columns + prompt_pages;
             std::copy_n(key + unit * width, width, keys + place(own_pages, head, own - 1));
             std::copy_n(value + unit * width, width, values + place(own_pages, head, own - 1));
-            Index first = window ? prompt + own - window : in_blocks(row) ? prompt : 0;
+            Index seen = chunked ? (prompt + own - 1) % window + 1 : window;
+            Index first = window ? prompt + own - seen : in_blocks(row) ? prompt : 0;
             spans.clear(), add_spans(spans, pages + row * columns, head, first, prompt);
             add_spans(spans, own_pages, head, first - prompt, own);
             for (Index at = unit * sharing; at < (unit + 1) * sharing; at++)
-                attend_once(query + at * width, spans, output + at * width, log_totals[at], width, scale, soft_cap);
+                attend_once(query + at * width, spans, output + at * width, log_totals[at], width, scale, soft_cap,
+                            sinks ? sinks[at % (heads * sharing)] : -INFINITY);
         }
     }
 }

@@ -72,24 +72,35 @@ def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 class PackedAttention(torch.autograd.Function):
     """Takes contiguous queries (S, heads, D), keys and values (key heads, S, D), and (runs, 4) bounds: each run's start
-    and stop, and its prefix's. The runs cover the row. Returns (S, heads, D).
+    and stop, and its prefix's. The runs cover the row. `sinks` are (heads,). Returns (S, heads, D).
     """
 
     @staticmethod
     def forward(
-        ctx: Context, query: Tensor, key: Tensor, value: Tensor, runs: Tensor, window: int, scale: float
+        ctx: Context,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        runs: Tensor,
+        window: int,
+        scale: float,
+        sinks: Tensor | None,
     ) -> Tensor:
         (tokens, queries, width), heads = query.shape, len(key)
         output, log_totals = torch.empty_like(query), query.new_empty(tokens, queries)
         ctx.numbers = (len(runs), tokens, heads, queries // heads, width, window, scale)
-        ctx.save_for_backward(query, key, value, runs, output, log_totals)
         call("attend_packed", (query, key, value, runs, output, log_totals), *ctx.numbers)
+        sunk = None  # (S, heads) the weight that the sink takes
+        if sinks is not None:  # with the whole softmax's output and denominator, the backward kernel holds as it is
+            output *= (log_totals - sinks).sigmoid()[..., None]
+            sunk, log_totals = (sinks - log_totals).sigmoid(), log_totals.logaddexp(sinks)
+        ctx.save_for_backward(query, key, value, runs, output, log_totals, sunk)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Context, d_output: Tensor) -> Any:
-        saved = [tensor.contiguous() for tensor in ctx.saved_tensors]
+        *saved, sunk = (tensor if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors)
         (heads, tokens, width), threads = saved[1].shape, torch.get_num_threads()
         parts = min(threads // math.gcd(threads, heads), _MAX_COPIES)
         padded = math.ceil(width / _MAX_BLOCK_WIDTH) * _MAX_BLOCK_WIDTH
@@ -98,4 +109,5 @@ class PackedAttention(torch.autograd.Function):
         *sizes, scale = ctx.numbers
         call("attend_packed_backward", tensors, *sizes, parts, padded, scale)
         d_key, d_value = (d_pair.sum(1) if parts > 1 else d_pair[:, 0])[..., :width]
-        return d_query, d_key, d_value, None, None, None
+        d_sinks = None if sunk is None else -(sunk * (saved[4] * d_output).sum(-1)).sum(0)
+        return d_query, d_key, d_value, None, None, None, d_sinks

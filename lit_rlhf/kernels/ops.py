@@ -18,7 +18,7 @@ _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 _SIGNATURES = {  # after the count of threads: pointers, whole numbers, floats
     "linear": "ppppiii",
     "transpose": "ppii",
-    "attend": "ppppppppiiiiiiiiiff",
+    "attend": "pppppppppiiiiiiiiiiff",
     "attend_packed": "ppppppiiiiiif",
     "attend_packed_backward": "ppppppppppiiiiiiiif",
     "gelu": "ppi",
@@ -90,23 +90,24 @@ class PageTable(NamedTuple):
     page_tokens: int
 
 
+AttentionSettings = tuple[float, int | None, float | None, bool, Tensor | None]
+
+
 def attend(
-    new: tuple[Tensor, Tensor, Tensor],
-    cache: Sequence[Tensor],
-    table: PageTable,
-    settings: tuple[float, int | None, float | None],
+    new: tuple[Tensor, Tensor, Tensor], cache: Sequence[Tensor], table: PageTable, settings: AttentionSettings
 ) -> Tensor:
     """One token's query, key and value, (R, heads, 1, D) each, to (R, 1, heads, D). Stores the key and value.
 
-    `cache` has keys and values of shape (heads, slots, D). `settings` are the scale, window and soft cap.
+    `cache` has keys and values of shape (heads, slots, D). `settings` are the scale, the window, the soft cap, whether
+    windows are chunks, and each head's sink.
     """
     query, key, value = (tensor.contiguous() for tensor in new)
     (rows, queries, _, width), (heads, slots, _) = query.shape, cache[0].shape
-    scale, window, soft_cap = settings
+    scale, window, soft_cap, chunked, sinks = settings
     output = query.new_empty(rows, 1, queries, width)
     sizes = (rows, heads, queries // heads, width, slots, table.pages.shape[1], table.prompt_pages, table.page_tokens)
-    tensors = (query, key, value, *cache, table.rows, table.pages, output)
-    call("attend", tensors, *sizes, window or 0, scale, soft_cap or 0)
+    tensors = (query, key, value, *cache, table.rows, table.pages, sinks, output)
+    call("attend", tensors, *sizes, window or 0, chunked, scale, soft_cap or 0)
     return output
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lit_rlhf.kernels.ops import PageTable
+from lit_rlhf.kernels.ops import AttentionSettings, PageTable
 
 _PROGRAMS = 1024  # enough to fill a GPU; with fewer, long contexts are split
 _LEAST_SPLIT = 256  # tokens
@@ -21,15 +21,12 @@ _SMALLEST_DOT = 16
 
 
 def attend(
-    new: tuple[Tensor, Tensor, Tensor],
-    cache: Sequence[Tensor],
-    table: PageTable,
-    settings: tuple[float, int | None, float | None],
+    new: tuple[Tensor, Tensor, Tensor], cache: Sequence[Tensor], table: PageTable, settings: AttentionSettings
 ) -> Tensor:
     """As `ops.attend`, in any floating dtype. Scores and sums are fp32."""
     query, key, value = (tensor.contiguous() for tensor in new)
     (rows, query_heads, _, width), (heads, slots, _) = query.shape, cache[0].shape
-    scale, window, soft_cap = settings
+    scale, window, soft_cap, chunked, sinks = settings
     sharing, columns = query_heads // heads, table.pages.shape[1]
     together = max(1, _PROMPT_QUERIES // sharing)
     prompt_splits = _splits(table.prompt_pages * table.page_tokens, triton.cdiv(rows, together) * heads)
@@ -47,12 +44,13 @@ def attend(
                 *shared,
                 **sizes,
                 WINDOW=window or 0,
+                CHUNKED=chunked,
                 IS_PROMPT=is_prompt,
                 TILE_ROWS=tile,
                 BLOCK_Q=_block(tile * sharing),
                 BLOCK_K=64 if width * query.itemsize <= 256 else 32,  # within a small GPU's shared memory
             )
-        _join[rows, query_heads](query, key, value, output, *shared, **sizes, BLOCK_P=2 * _MOST_SPLITS)
+        _join[rows, query_heads](query, key, value, sinks, output, *shared, **sizes, BLOCK_P=2 * _MOST_SPLITS)
     return output
 
 
@@ -94,6 +92,7 @@ def _attend_to_cached(
     PAGE: tl.constexpr,
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     IS_PROMPT: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     BLOCK_Q: tl.constexpr,
@@ -123,7 +122,10 @@ def _attend_to_cached(
         pages += prompt_pages
         part = parts - splits + split
     earliest = tl.zeros_like(positions)
-    if WINDOW > 0:
+    if CHUNKED:
+        before = 0 if IS_PROMPT else tl.load(table + row).to(tl.int32)
+        earliest = tl.maximum(positions - (before + positions) % WINDOW, 0)
+    elif WINDOW > 0:
         earliest = tl.maximum(positions - WINDOW + 1, 0)
     first = tl.minimum(tl.min(tl.where(is_live, earliest, length)), length)
     share = tl.cdiv(tl.cdiv(length - first, splits), BLOCK_K) * BLOCK_K
@@ -155,6 +157,7 @@ def _join(
     queries: tl.tensor,
     new_keys: tl.tensor,
     new_values: tl.tensor,
+    sinks: tl.tensor,
     outputs: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -194,5 +197,8 @@ def _join(
     partial = tl.load(means + (unit * parts + each)[:, None] * D + features[None, :], in_block, 0.0)
     top = tl.maximum(tl.max(logs), score)
     weights, own = tl.exp(logs - top), tl.exp(score - top)
-    mean = (tl.sum(partial * weights[:, None], 0) + own * value.to(tl.float32)) / (tl.sum(weights) + own)
+    total = tl.sum(weights) + own
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + query_head) - top)  # an overflow gives the right mean, 0
+    mean = (tl.sum(partial * weights[:, None], 0) + own * value.to(tl.float32)) / total
     tl.store(outputs + unit * D + features, mean.to(outputs.dtype.element_ty), is_feature)

@@ -1,8 +1,8 @@
-"""Routes a stock model's attention to a layout of ours, through transformers' `AttentionInterface`."""
+"""Routes a stock model's attention and recurrent layers to a layout of ours, which knows the sequences in a row."""
 
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,10 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.errors import require
 from lit_rlhf.models.fusion import fused_class
+from lit_rlhf.models.mixers import Mixer, is_mixer, mixing_class
+from lit_rlhf.models.parts import trunk_of
 from lit_rlhf.runtime.patches.modules import SKIP, Module, view
-from lit_rlhf.runtime.patches.transformers import attention_name, checkpoint_layers_with, with_attention
+from lit_rlhf.runtime.patches.transformers import checkpoint_layers_with, with_attention
 
 _NAME = "lit_rlhf"  # no mask function goes by this name, so transformers builds no mask
 
@@ -21,6 +23,14 @@ class LayerSettings(NamedTuple):
     scale: float
     window: int | None  # a token sees itself and the window - 1 before it
     soft_cap: float | None
+    chunked: bool = False  # windows do not slide, but start at each multiple of their size
+    sinks: Tensor | None = None  # (heads,) in fp32: for each, the score of one more key, whose value is 0
+
+    def hides(self, behind: Tensor, positions: Tensor) -> Tensor:
+        """Whether the queries at `positions` cannot see the keys that lie so far `behind` them."""
+        if not self.window:
+            return behind < 0
+        return (behind < 0) | (behind > (positions % self.window if self.chunked else self.window - 1))
 
 
 class Layout(Protocol):
@@ -30,53 +40,87 @@ class Layout(Protocol):
         """(B, heads, S, D) each, to (B, S, heads, D)."""
         ...
 
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """(B, S, H) through a recurrent layer, each sequence with its own state."""
+        ...
+
+
+class _Route:
+    """Holds the layout of a view's current pass, since not every model hands keywords on to its recurrent layers."""
+
+    layout: Layout
+
+    def __call__(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        return self.layout.mix(mixer, hidden)
+
 
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     *,
     lit_rlhf_layout: Layout,
+    lit_rlhf_positions: Tensor,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or others.get("dropout") or others.get("s_aux") is not None:
-        raise NotImplementedError("its attention has a mask, dropout or sinks of its own")
-    layer = LayerSettings(scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    if attention_mask is not None or others.get("dropout"):
+        raise NotImplementedError("its attention has a mask or dropout of its own")
+    if vars(module).get("scales_by_position"):
+        steps = (lit_rlhf_positions[:, None, :, None] + 1) // module.floor_scale
+        query = query * (steps.float().log1p() * module.attn_scale + 1)
+    chunk, sinks = vars(module).get("chunk_size_of_attention"), None if s_aux is None else s_aux.float()
+    layer = LayerSettings(scaling or query.shape[-1] ** -0.5, chunk or sliding_window, softcap, bool(chunk), sinks)
     # Under autocast, rotary embeddings hand back fp32 queries and keys beside bf16 values.
     return lit_rlhf_layout.attend(query.to(value.dtype), key.to(value.dtype), value, layer), None
 
 
 @torch.compiler.disable  # torch 2.11 would lose the attributes of the copied config
 def fast_view(model: Module) -> Module:
-    """A view of a transformers model with our attention and fused modules, for `run_trunk`."""
-    stock = vars(model)["config"]
-    if attention_name(stock) == _NAME:
+    """A view of a transformers model with our attention, recurrent layers and fused modules, for `run_trunk`."""
+    if "lit_rlhf_route" in vars(model):
         return model
-    routed = {"config": with_attention(stock, _NAME, _attention)}
+    stock, route = vars(model)["config"], _Route()
+    text = stock.get_text_config()
+    routed = {id(config): with_attention(config, _NAME, _attention) for config in (stock, text)}
+    vars(routed[id(stock)]).update({name: routed[id(text)] for name, part in vars(stock).items() if part is text})
 
     def changes(module: nn.Module) -> Mapping[str, object] | None:
         attributes = vars(module)
-        if attributes.get("config") is stock:
-            return routed
         if "lora_alpha" in attributes:  # most of an adapted model's modules lie inside its LoRA layers
             return SKIP
-        kind: type = type(module)
-        fused = fused_class(kind)
+        if is_mixer(module):
+            return {"__class__": mixing_class(module.__class__), "lit_rlhf_mix": route}
+        if config := routed.get(id(attributes.get("config"))):
+            return {"config": config, **({"lit_rlhf_route": route} if module is model else _by_position(module))}
+        fused = fused_class(module.__class__)
         return None if fused is None else {"__class__": fused}
 
     return view(model, changes)
 
 
+def _by_position(module: Any) -> dict[str, object]:
+    """What Llama 4 does through its mask and through a token's place in the row, which is not its position here."""
+    attributes, changes = vars(module), dict[str, object]()
+    if (chunk := getattr(module.config, "attention_chunk_size", None)) and "layer_idx" in attributes:
+        is_chunked = module.config.layer_types[module.layer_idx] == "chunked_attention"
+        changes["chunk_size_of_attention"] = chunk if is_chunked else None
+    if attributes.get("attn_temperature_tuning") and not module.use_rope:
+        changes |= {"attn_temperature_tuning": False, "scales_by_position": True}
+    return changes
+
+
 def run_trunk(model: nn.Module, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
     """The last hidden states (B, S, H). A caller with many small passes gives a `fast_view` that it has kept."""
-    trunk = fast_view(model).base_model
-    assert isinstance(trunk, nn.Module)
-    return trunk(input_ids=ids, position_ids=positions, use_cache=False, lit_rlhf_layout=layout).last_hidden_state
+    model = fast_view(model)
+    vars(model)["lit_rlhf_route"].layout = layout
+    ours = {"lit_rlhf_layout": layout, "lit_rlhf_positions": positions}
+    return trunk_of(model)(input_ids=ids, position_ids=positions, use_cache=False, **ours).last_hidden_state
 
 
 def is_checkpointing(model: nn.Module) -> bool:

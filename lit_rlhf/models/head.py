@@ -27,7 +27,9 @@ class LogitRule(NamedTuple):
 
     @classmethod
     def of(cls, config: PreTrainedConfig, temperature: float = 1.0) -> Self:
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        config = config.get_text_config()
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+        scale /= getattr(config, "logits_scaling", None) or 1.0
         return cls(scale, getattr(config, "final_logit_softcapping", None), temperature)
 
     def apply_(self, logits: Tensor) -> Tensor:

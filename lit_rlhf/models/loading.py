@@ -1,5 +1,6 @@
 """Models and tokenizers from a hub id or a folder."""
 
+import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from lit_rlhf.errors import UsageError, require
+from lit_rlhf.models.parts import is_wrapper
 from lit_rlhf.runtime.patches.transformers import quietly as quietly
 from lit_rlhf.types import Tokenizer
 
@@ -31,7 +34,7 @@ def loading(setting: str, source: object) -> Iterator[None]:
             yield
     except UsageError:
         raise
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, ImportError) as error:
         cause = " ".join(str(error).split())[:400]
         raise UsageError(f"`{setting}`: cannot load {str(source)!r} as a local folder or a hub id. {cause}") from error
 
@@ -41,16 +44,26 @@ def load_model(
     setting: str,
     model_kwargs: Mapping[str, Any],
     *,
-    kind: type = transformers.AutoModelForCausalLM,
+    kind: type | None = None,
     frozen: bool = False,
     new_head: bool = False,
 ) -> nn.Module:
-    """Weights that will train load as fp32; `model_kwargs["dtype"]` holds for `frozen` ones."""
+    """Weights that will train load as fp32; `model_kwargs["dtype"]` holds for `frozen` ones.
+
+    Without a `kind`, it is a language model of the class that its config names.
+    """
     options = {"trust_remote_code": False, **model_kwargs}
     wanted = options.pop("dtype", None) or options.pop("torch_dtype", None)
     with loading(setting, source):
-        dtype = wanted if frozen and wanted else torch.float32
+        config = options.get("config") or source
+        if not isinstance(config, transformers.PreTrainedConfig):
+            gguf = {key: options[key] for key in ("gguf_file",) if key in options}
+            config = transformers.AutoConfig.from_pretrained(config, **hub_options(options), **gguf)
+        if "quantization_config" not in options:
+            options |= _dequantizing(config, f"`{setting}`: {source!r}", frozen=frozen)
+        dtype, kind = wanted if frozen and wanted else torch.float32, kind or _declared_class(config)
         model, report = kind.from_pretrained(source, dtype=dtype, output_loading_info=True, **options)  # type: ignore[attr-defined]
+    _forget_quantization(model)
     missing = sorted(report["missing_keys"])
     if new_head:
         missing = [name for name in missing if name.startswith(model.base_model_prefix + ".") and "pooler" not in name]
@@ -59,6 +72,45 @@ def load_model(
         f"`{setting}`: {source!r} lacks weights that {type(model).__name__} needs, such as {', '.join(missing[:3])}.",
     )
     return model
+
+
+def _declared_class(config: transformers.PreTrainedConfig) -> type:
+    """`AutoModelForCausalLM` would leave a wrapper's towers behind, or refuse it."""
+    for name in config.architectures or () if is_wrapper(config) else ():
+        kind = getattr(transformers, name, None)
+        if kind is not None and kind.can_generate() and kind.config_class is type(config):
+            return kind
+    return transformers.AutoModelForCausalLM
+
+
+def _quantization_of(config: transformers.PreTrainedConfig) -> Any:
+    return getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+
+
+def _dequantizing(config: transformers.PreTrainedConfig, named: str, *, frozen: bool) -> dict[str, Any]:
+    """The options that load a quantised source as floats. Under an adapter, bitsandbytes' layers can stay."""
+    if not (declared := _quantization_of(config)):
+        return {}
+    declared = declared if isinstance(declared, dict) else declared.to_dict()
+    method = declared.get("quant_method", "an unnamed method")
+    if method == "bitsandbytes" and frozen:
+        return {}
+    kind = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
+    require(
+        kind is not None and "dequantize" in inspect.signature(kind).parameters,
+        f"{named} is quantised with {method}, which transformers cannot turn back into weights that train. Start from "
+        "the model that it was made from; `quantization: nf4` saves as much memory.",
+    )
+    return {"quantization_config": kind.from_dict(declared | {"dequantize": True})}
+
+
+def _forget_quantization(model: transformers.PreTrainedModel) -> None:
+    """Or an export of the floats would still say that they are quantised."""
+    if not getattr(model, "is_quantized", False):
+        for config in (model.config, model.config.get_text_config()):
+            vars(config).pop("quantization_config", None)
 
 
 def load_tokenizer(source: object, model_kwargs: Mapping[str, Any], *, fallback: str | None = None) -> Any:

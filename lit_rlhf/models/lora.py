@@ -1,6 +1,7 @@
 """LoRA through peft. The adapters are injected into the stock model, which stays the module that we call."""
 
 import copy
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from transformers.utils import find_adapter_config_file
 
 from lit_rlhf.errors import UsageError, require, require_count, require_number
 from lit_rlhf.models.loading import hub_options, loading
+from lit_rlhf.models.parts import linears, plain_linears, routers, towers
 from lit_rlhf.runtime.patches.modules import view
 from lit_rlhf.runtime.patches.peft import adapter_switches, is_adapter_layer
 from lit_rlhf.runtime.patches.transformers import forget_adapters
@@ -25,10 +27,12 @@ class LoRA:
     Args:
         r: Rank of the update.
         lora_alpha: The update is scaled by lora_alpha / r.
-        target_modules: Ends of module names, a regular expression, or "all-linear" for all but the output head.
+        target_modules: Ends of module names, a regular expression, or "all-linear" for the text model's linear
+            layers, without its output head, its routers, and those whose weight the model reads without calling them.
         lora_dropout: Kept in an exported adapter's config. Training here runs without dropout.
         use_rslora: Scale by lora_alpha / sqrt(r) instead.
         modules_to_save: Modules that train whole, beside the adapters.
+        target_parameters: Ends of the names of stacked experts' weights, such as "experts.gate_up_proj".
     """
 
     r: int = 16
@@ -37,6 +41,7 @@ class LoRA:
     lora_dropout: float = 0.0
     use_rslora: bool = False
     modules_to_save: list[str] | None = None
+    target_parameters: list[str] | None = None
 
     def __post_init__(self) -> None:
         require_count("lora.r", self.r)
@@ -53,7 +58,16 @@ def unwrap(model: nn.Module) -> nn.Module:
         return model
     require(list(configs) == [TRAINED], f"`policy` must have one adapter, named {TRAINED!r}.")
     require(configs[TRAINED].peft_type == "LORA", "Of peft's methods, only LoRA is supported.")
-    return getattr(model, "get_base_model", lambda: model)()
+    _spell_out_targets(inner := getattr(model, "get_base_model", lambda: model)())
+    return inner
+
+
+def _spell_out_targets(model: Any) -> None:
+    """peft shortens the layers' names, and in a mixture of experts then takes "down_proj" to mean the experts' too."""
+    if routers(model):
+        layers = ((name, vars(layer)) for name, layer in model.named_modules())
+        names = {name for name, layer in layers if "lora_alpha" in layer and "parameter_name" not in layer}
+        model.peft_config[TRAINED].target_modules = names
 
 
 def adapter_base(source: str, model_kwargs: Mapping[str, Any]) -> str | None:
@@ -83,15 +97,28 @@ def load_adapter(model: Any, source: str, setting: str) -> None:
         unwrap(PeftModel.from_pretrained(model, source, is_trainable=True))
 
 
-def add_adapter(model: nn.Module, settings: LoRA | Mapping[str, Any]) -> None:
+def peft_fields(model: nn.Module, settings: LoRA) -> dict[str, Any]:
+    """peft's own "all-linear" takes in towers, routers and experts, and layers that it then refuses."""
+    fields, plain = asdict(settings), plain_linears(model)
+    if settings.target_modules == "all-linear" and (routers(model) or plain != linears(model)):
+        saved = set(settings.modules_to_save or ())
+        fields["target_modules"] = [name for name in plain if saved.isdisjoint(name.split("."))]
+    elif names := list(towers(model)):
+        fields["exclude_modules"] = rf"({'|'.join(map(re.escape, names))})(\..*)?"
+    return fields
+
+
+def add_adapter(model: Any, settings: LoRA | Mapping[str, Any]) -> None:
+    """A mapping goes to peft as it is."""
     from peft import LoraConfig, inject_adapter_in_model
 
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
-    fields = asdict(settings) if isinstance(settings, LoRA) else settings
+    fields = peft_fields(model, settings) if isinstance(settings, LoRA) else settings
     try:
         inject_adapter_in_model(LoraConfig(**{"fan_in_fan_out": transposed, **fields}), model, TRAINED)
     except ValueError as error:
         raise UsageError(f"`lora`: {error}") from error
+    _spell_out_targets(model)
     vars(model)["starts_as_base"] = True  # a new adapter adds 0, so the bare base is the starting policy
 
 
@@ -103,7 +130,8 @@ def add_frozen_adapter(model: nn.Module) -> None:
     configs = vars(model).pop("peft_config")  # or peft warns of a second adapter
     config = copy.deepcopy(configs[TRAINED])
     config.init_lora_weights = True  # other initialisations rewrite the base
-    inject_adapter_in_model(config, model, FROZEN)
+    # Shown the config of a mixture of experts, peft would move the second adapter from shared experts to routed ones.
+    inject_adapter_in_model(config, nn.ModuleDict(model.named_children()) if routers(model) else model, FROZEN)
     model.peft_config = configs
     for layer in _adapter_layers(model):
         vars(layer).update(adapter_switches(TRAINED))

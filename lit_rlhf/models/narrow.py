@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lit_rlhf.models.experts import casting_class
+from lit_rlhf.models.parts import plain_linears, stacked_experts
 from lit_rlhf.strategies.sharding import gathered_dtype
 
 
@@ -20,7 +22,7 @@ class NarrowLinear(nn.Linear):
 
 
 def narrow_frozen(model: nn.Module, dtype: torch.dtype) -> None:
-    """The linear layers that tensor parallelism could split, which a model only ever calls.
+    """The linear layers that tensor parallelism could split, which a model only ever calls, and stacked experts.
 
     It may compute with other weights itself, as with a router's or Mamba's. Those stay, and so do embeddings and norms,
     so a reference still equals the policy that it copies.
@@ -29,10 +31,17 @@ def narrow_frozen(model: nn.Module, dtype: torch.dtype) -> None:
         return
     plan = model.config.get_text_config().base_model_tp_plan or {}
     split = [f"*{pattern}" for pattern, style in plan.items() if "colwise" in style or "rowwise" in style]
-    for name, layer in model.base_model.named_modules():
-        is_called = type(layer) is nn.Linear and any(fnmatch(name.removesuffix(".base_layer"), each) for each in split)
-        if is_called and not layer.weight.requires_grad and layer.weight.dtype == torch.float32:
+    for name, layer in plain_linears(model).items():
+        is_split = any(fnmatch(name.removesuffix(".base_layer"), each) for each in split)
+        if type(layer) is nn.Linear and is_split and _is_frozen_fp32(layer.weight):
             layer.weight.data, layer.__class__ = layer.weight.data.to(dtype), NarrowLinear
+    for experts in stacked_experts(model):
+        for weight in filter(_is_frozen_fp32, experts.parameters(recurse=False)):
+            weight.data, experts.__class__ = weight.data.to(dtype), casting_class(experts.__class__)
+
+
+def _is_frozen_fp32(weight: Tensor) -> bool:
+    return not weight.requires_grad and weight.dtype == torch.float32
 
 
 def working_dtypes(model: nn.Module) -> Iterator[torch.dtype]:
@@ -40,7 +49,7 @@ def working_dtypes(model: nn.Module) -> Iterator[torch.dtype]:
     for module in model.modules():
         if dtype := gathered_dtype(module):
             yield dtype
-        if not isinstance(module, NarrowLinear):
+        if not (isinstance(module, NarrowLinear) or hasattr(module, "stock_class")):  # those follow their input
             yield from (parameter.dtype for parameter in module.parameters(recurse=False))
     if torch.is_autocast_enabled(device := next(model.parameters()).device.type):
         yield torch.get_autocast_dtype(device)

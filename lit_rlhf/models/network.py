@@ -11,11 +11,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.attention import run_trunk, set_checkpointing
+from lit_rlhf.models.experts import with_cast_experts
+from lit_rlhf.models.mixers import is_mixer
 from lit_rlhf.models.packing import Packing
+from lit_rlhf.models.parts import routers
+from lit_rlhf.runtime.patches.deepspeed import gather_as_one
 from lit_rlhf.runtime.patches.modules import is_dropout, view
 from lit_rlhf.runtime.patches.transformers import keep_soft_cap, keeping_kernels, stop_rescaling, use_training_kernels
 from lit_rlhf.strategies.sharding import gathered_dtype, is_sharded, replicate
@@ -28,6 +32,7 @@ class Network(nn.Module):
         model: The transformers model or the user's own module, whose code is unchanged.
         fast: Whether the packed pass has been proven on it.
         needs_eval_mode: Whether it has noise in train mode that is not a dropout rate.
+        has_experts: Whether it is a mixture of experts.
         original_config: Its config as it came, for export.
     """
 
@@ -38,11 +43,13 @@ class Network(nn.Module):
         self.model: Any = model
         self.fast = False
         self.needs_eval_mode = False
+        self.has_experts = bool(routers(model))
         self.original_config = copy.deepcopy(model.config) if isinstance(model, PreTrainedModel) else None
         _zero_dropout(model)
         stop_rescaling(model)
         keep_soft_cap(model)
         use_training_kernels(model)
+        gather_as_one(filter(is_mixer, model.modules()))
         set_checkpointing(model, enable=gradient_checkpointing)
         self.train()
 
@@ -64,13 +71,15 @@ class Network(nn.Module):
     def context_length(self) -> int | None:
         """None for a model without a limit, such as a recurrent one."""
         config = getattr(self.model, "config", None)
+        config = config.get_text_config() if isinstance(config, PreTrainedConfig) else config
         if getattr(config, "model_type", None) == "rwkv":
             return None
         return getattr(config, "max_position_embeddings", None) or getattr(self.model, "context_length", None)
 
     def noiseless_model(self) -> Any:
         """What a pass calls. After validation, Lightning restores train mode without calling `train`."""
-        return eval_view(self.model) if self.needs_eval_mode and self.model.training else self.model
+        model = eval_view(self.model) if self.needs_eval_mode and self.model.training else self.model
+        return with_cast_experts(model) if self.has_experts and torch.is_autocast_enabled(model.device.type) else model
 
     def sampling_model(self, *, gather: bool) -> AbstractContextManager[nn.Module]:
         return sampling_model(self.model, gather=gather)

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sized
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from lit_rlhf.errors import as_settings, require, require_count
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora as adapters
+from lit_rlhf.models import nf4
 from lit_rlhf.models.critic import Critic, Trunk
 from lit_rlhf.models.loading import (
     ModelSource,
@@ -27,10 +29,12 @@ from lit_rlhf.models.loading import (
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.narrow import narrow_frozen
 from lit_rlhf.models.network import Network
+from lit_rlhf.models.nf4 import Quantization
+from lit_rlhf.models.parts import trunk_of
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
-from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen_trainable
+from lit_rlhf.models.sources import base_parameters, fingerprint, freeze_towers, open_model, vocabulary_size, widen
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import full_shape, full_tensor
 
@@ -45,6 +49,9 @@ class Networks:
         fingerprints: By setting, a few values of the weights as they were loaded.
         frozen_dtype: Under mixed precision, the dtype in which frozen models that we load keep their linear layers.
         loading: Each model is read inside this context, where a strategy may shard it.
+        loads_as_causal_lm: Whether the run began when `AutoModelForCausalLM` loaded every model, towers trained, and
+            peft chose the layers for "all-linear". Its checkpoints have those parameters, so it goes on that way.
+        quantizing_device: Where weights are quantised, one at a time.
         snapshots: The names of frozen parameters that have no source to be loaded from again.
     """
 
@@ -57,11 +64,15 @@ class Networks:
         *,
         model_kwargs: Mapping[str, Any] | None = None,
         lora: LoRA | None = None,
+        quantization: Quantization | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
     ) -> None:
         require_count("head_bytes", head_bytes)
+        if quantization is not None:
+            nf4.require_usable(quantization)
+        self.quantization, self.quantizing_device, self.loads_as_causal_lm = quantization, torch.device("cpu"), False
         self.source, self._tokenizer_source = policy, tokenizer
         self.model_kwargs, self.lora = dict(model_kwargs or {}), lora and as_settings("lora", lora, LoRA)
         self.gradient_checkpointing, self.fast_path, self.head_bytes = gradient_checkpointing, fast_path, head_bytes
@@ -213,7 +224,7 @@ class Networks:
         if isinstance(source, nn.Module):
             whole: Any = adapters.unwrap(source)
             whole = copy.deepcopy(whole) if whole is self.policy.model else whole
-            model = self._open("critic", getattr(whole, "base_model", whole))
+            model = self._open("critic", trunk_of(whole) if hasattr(whole, "base_model") else whole)
         else:
             with loading("critic", source):
                 config = transformers.AutoConfig.from_pretrained(os.fspath(source), **hub_options(self.model_kwargs))
@@ -247,29 +258,53 @@ class Networks:
         setting: str,
         source: ModelSource,
         *,
-        kind: type = transformers.AutoModelForCausalLM,
+        kind: type | None = None,
         trains: bool = True,
         trunk_only: bool = False,
         new_head: Mapping[str, Any] | None = None,
     ) -> Any:
         """The model that `setting` names, with its fingerprint noted and, if it trains, its adapter added."""
         options, frozen = {**self.model_kwargs, **(new_head or {})}, not trains or bool(self.lora)
+        as_stored = bool(self.quantization) and not (isinstance(source, nn.Module) or self._has_dtype)
+        if as_stored:  # in fp32, a base that needs quantising might not fit the host
+            options["dtype"] = "auto"
+        kind = kind or (transformers.AutoModelForCausalLM if self.loads_as_causal_lm else None)
         with self.loading():
             model = open_model(source, setting, options, kind=kind, frozen=frozen, new_head=bool(new_head))
+        if not self.loads_as_causal_lm:
+            freeze_towers(model)
+        trained = model.base_model if trunk_only else model
         add_adapter = trains and self.lora and not adapters.has_adapter(model)
         # A module that trains whole is overwritten by the checkpoint, whatever its weights are now.
         replaced = isinstance(source, nn.Module) and trains and not add_adapter
         kept = (parameter for parameter in base_parameters(model) if not (replaced and parameter.requires_grad))
-        self.fingerprints[setting] = fingerprint(kept)
+        self.fingerprints[setting] = vars(model).get("fingerprint_before_quantizing", fingerprint(kept))
         if self.lora and add_adapter:
-            adapters.add_adapter(model.base_model if trunk_only else model, self.lora)
-        if trains:
-            widen_trainable(model.base_model if trunk_only else model)
-        if isinstance(source, nn.Module):  # its owner may have other uses for it
-            return model
-        return self._narrowed(model if trains else model.requires_grad_(False))
+            adapters.add_adapter(trained, asdict(self.lora) if self.loads_as_causal_lm else self.lora)
+        if not (trains or isinstance(source, nn.Module)):
+            model.requires_grad_(False)
+        if self.quantization:
+            self._quantize(setting, model, trained if trains else None)
+        if trains or as_stored:
+            widen(trained, frozen_too=as_stored or not adapters.has_adapter(trained))
+        return model if isinstance(source, nn.Module) else self._narrowed(model)  # its owner may have other uses for it
+
+    def _quantize(self, setting: str, model: nn.Module, trained: Any) -> None:
+        if trained is not None:
+            require(adapters.has_adapter(trained), "`quantization` needs `lora`: 4-bit weights cannot train.")
+            adapter = trained.peft_config[adapters.TRAINED]
+            require(
+                not (adapter.use_dora or adapter.target_parameters),
+                "`quantization` cannot be used with DoRA or `target_parameters`, which read the base's weights.",
+            )
+        vars(model)["fingerprint_before_quantizing"] = self.fingerprints[setting]  # a later run may get this module
+        nf4.quantize(model, self.quantizing_device)
+
+    @property
+    def _has_dtype(self) -> bool:
+        return bool(self.model_kwargs.keys() & {"dtype", "torch_dtype"})
 
     def _narrowed(self, model: nn.Module) -> nn.Module:
-        if self.frozen_dtype and not self.model_kwargs.keys() & {"dtype", "torch_dtype"}:
+        if self.frozen_dtype and not self._has_dtype:
             narrow_frozen(model, self.frozen_dtype)
         return model

@@ -18,8 +18,11 @@ from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.differentiable import PackedAttention
 from lit_rlhf.models import varlen
 from lit_rlhf.models.attention import LayerSettings
+from lit_rlhf.models.mixers import Mixer
+from lit_rlhf.models.unpacking import WholeSequences
 
 _MIN_BLOCK_FILL = 0.7  # of a block's length; less wastes work on padding; more makes many small attention calls
+_SINK_FEATURES = 8  # one would do, but a GPU's kernels take multiples of 8
 
 
 class _Run(NamedTuple):
@@ -36,33 +39,49 @@ class Block:
     runs: int
     length: int
     prefix: int
-    masks: dict[tuple[int | None, torch.dtype], Tensor] = field(default_factory=dict)
+    masks: dict[tuple, Tensor] = field(default_factory=dict)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         query, key, value = (rearrange(x, "(n s) h d -> n h s d", n=self.runs) for x in (query, key, value))
-        window = layer.window if layer.window and layer.window < self.prefix + self.length else None
+        layer, width = _without_idle_window(layer, self.prefix + self.length), value.shape[-1]
+        if layer.sinks is not None:
+            query, key, value = _with_sink(query, key, value, layer.sinks / layer.scale)
         # Only the CPU's fused kernel takes grouped heads together with a mask.
         if query.shape[1] != key.shape[1] and (layer.soft_cap or not query.is_cpu):
             key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
         if layer.soft_cap:
             with torch.autocast(query.device.type, enabled=False):  # fp32 scores, as in decoding
                 scores = torch.tanh(query.float() @ key.float().mT * (layer.scale / layer.soft_cap)) * layer.soft_cap
-            output = (scores + self._mask(window, scores)).softmax(-1).to(value.dtype) @ value
+            output = (scores + self._mask(layer, scores)).softmax(-1).to(value.dtype) @ value
         else:
-            mask = self._mask(window, query) if self.prefix or window else None
+            mask = self._mask(layer, query) if self.prefix or layer.window or layer.sinks is not None else None
             grouped = query.shape[1] != key.shape[1]
             output = F.scaled_dot_product_attention(
                 query, key, value, mask, is_causal=mask is None, scale=layer.scale, enable_gqa=grouped
             )
-        return rearrange(output, "n h s d -> (n s) h d")
+        return rearrange(output[..., :width], "n h s d -> (n s) h d")
 
-    def _mask(self, window: int | None, like: Tensor) -> Tensor:
-        if (window, like.dtype) not in self.masks:
+    def _mask(self, layer: LayerSettings, like: Tensor) -> Tensor:
+        kind = (layer.window, layer.chunked, layer.sinks is None, like.dtype)
+        if kind not in self.masks:
             keys = torch.arange(self.prefix + self.length, device=like.device)
-            distance = keys[self.prefix :, None] - keys  # (length, prefix + length)
-            hidden = (distance < 0) | (distance >= (window or len(keys)))
-            self.masks[window, like.dtype] = like.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
-        return self.masks[window, like.dtype]
+            positions = keys[self.prefix :, None]
+            hidden = layer.hides(positions - keys, positions)  # (length, prefix + length)
+            mask = like.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+            self.masks[kind] = mask if layer.sinks is None else F.pad(mask, (1, 0))
+        return self.masks[kind]
+
+
+def _without_idle_window(layer: LayerSettings, longest: int) -> LayerSettings:
+    return layer if layer.window and layer.window < longest else layer._replace(window=None, chunked=False)
+
+
+def _with_sink(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One more key, first, which alone reads a further feature of the queries. So fused attention needs no change."""
+    extra = F.pad(sinks[:, None, None], (0, _SINK_FEATURES - 1)).to(query.dtype).expand(*query.shape[:3], -1)
+    key, value = (F.pad(x, (0, _SINK_FEATURES, 1, 0)) for x in (key, value))
+    key[:, :, 0, -_SINK_FEATURES].fill_(1)
+    return torch.cat([query, extra], -1), key, value
 
 
 class Packing:
@@ -96,7 +115,7 @@ class Packing:
         self.ids, self.positions = torch.tensor([ids], device=device), torch.tensor([positions], device=device)
         self.predictors = torch.tensor(predictors, device=device)
         self.windows: list[int | None] = []
-        self._runs = runs
+        self._runs, self._longest = runs, max(positions) + 1
 
     @cached_property
     def by_blocks(self) -> "_Blocks":
@@ -107,17 +126,26 @@ class Packing:
         return varlen.Varlen(self._runs, self.ids.device)
 
     @cached_property
+    def _whole_sequences(self) -> WholeSequences:
+        return WholeSequences(self._runs, self.ids.device)
+
+    @cached_property
     def _bounds(self) -> Tensor:
         return torch.tensor([[tokens.start, tokens.stop, prefix.start, prefix.stop] for tokens, prefix in self._runs])
 
     @torch.compiler.disable  # the runs differ from row to row
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         self.windows.append(layer.window)
-        if ops.available(query) and not layer.soft_cap and self._fits_kernel(query, key, value):
+        layer = _without_idle_window(layer, self._longest) if layer.chunked else layer
+        if ops.available(query) and not (layer.soft_cap or layer.chunked) and self._fits_kernel(query, key, value):
             tensors = (x.contiguous() for x in (query.squeeze(0).transpose(0, 1), key.squeeze(0), value.squeeze(0)))
-            return PackedAttention.apply(*tensors, self._bounds, layer.window or 0, layer.scale).unsqueeze(0)
+            settings = (self._bounds, layer.window or 0, layer.scale, layer.sinks)
+            return PackedAttention.apply(*tensors, *settings).unsqueeze(0)
         layout = self.by_varlen if varlen.applies(query, value, layer) else self.by_blocks
         return layout.attend(query, key, value, layer)
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        return self._whole_sequences.mix(mixer, hidden)
 
     def _fits_kernel(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
         shape = (1, key.shape[1], self.ids.shape[1], query.shape[3])

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
+from lit_rlhf.models.experts import Routing, routing_of, watching_routers
 from lit_rlhf.models.head import (
     Distribution,
     LogitRule,
@@ -18,7 +19,7 @@ from lit_rlhf.models.head import (
 )
 from lit_rlhf.models.network import Network, packed_hidden
 from lit_rlhf.models.packing import Packing
-from lit_rlhf.models.padded import logits_and_hidden, pad
+from lit_rlhf.models.padded import Padded, logits_and_hidden, pad
 from lit_rlhf.strategies.sharding import is_sharded
 
 
@@ -29,6 +30,12 @@ class PolicyOutput(NamedTuple):
     entropy: Tensor  # (T,)
     kl: Tensor  # (T,) over the whole vocabulary, to the distribution given as `kl_to`; 0 without one
     hidden: Tensor | None  # (T, H) before the token was chosen; None if a user's module does not show it
+
+
+class RoutedOutput(PolicyOutput):
+    """That of a mixture of experts. It unpacks into the same four values."""
+
+    routing: Routing
 
 
 class Policy(Network):
@@ -48,6 +55,15 @@ class Policy(Network):
     ) -> PolicyOutput:
         """`adapter` names the LoRA adapter that this pass applies; None is the bare base."""
         return super().__call__(batch, "statistics", kl_to, adapter)
+
+    def routed(self, batch: Experience, *, kl_to: Distribution | None = None) -> PolicyOutput:
+        """The same pass. For a mixture of experts, it gives a `RoutedOutput`."""
+        if not self.has_experts:
+            return self(batch, kl_to=kl_to)
+        statistics, routing = super().__call__(batch, "routed statistics", kl_to)
+        output = RoutedOutput(*statistics)
+        output.routing = routing
+        return output
 
     def distribution(self, batch: Experience, *, adapter: str | None = lora.TRAINED) -> Distribution:
         """The whole next-token distribution, without gradients, as another policy's `kl_to`."""
@@ -74,9 +90,20 @@ class Policy(Network):
         model = self.noiseless_model()
         if adapter != lora.TRAINED:
             model = lora.with_adapter(model, adapter)
-        if packing := packing or self.pack(batch):
-            return self._chunked_head(model, packed_hidden(model, packing), batch, wanted, kl_to)
-        return self._padded(model, batch, wanted, kl_to)
+        rows = packing or self.pack(batch) or pad(batch, batch.ids.device)
+        if wanted != "routed statistics":
+            return self._pass(model, rows, batch, wanted, kl_to)
+        with watching_routers(model) as (watched, choices):
+            output = self._pass(watched, rows, batch, "statistics", kl_to)
+        predictors = rows.predictors if isinstance(rows, Packing) else rows.predicts.flatten().nonzero()[:, 0]
+        return output, routing_of(choices, predictors, batch)
+
+    def _pass(
+        self, model: Any, rows: Packing | Padded, batch: Experience, wanted: str, kl_to: Distribution | None
+    ) -> Any:
+        if isinstance(rows, Packing):
+            return self._chunked_head(model, packed_hidden(model, rows), batch, wanted, kl_to)
+        return self._dense_head(*logits_and_hidden(model, rows), batch, wanted, kl_to)
 
     def _chunked_head(
         self, model: PreTrainedModel, hidden: Tensor, batch: Experience, wanted: str, kl_to: Distribution | None
@@ -96,8 +123,9 @@ class Policy(Network):
         result = through_head(head, hidden, compute)
         return PolicyOutput._make([*result, hidden]) if wanted == "statistics" else result
 
-    def _padded(self, model: nn.Module, batch: Experience, wanted: str, kl_to: Distribution | None) -> Any:
-        logits, hidden = logits_and_hidden(model, pad(batch, batch.ids.device))
+    def _dense_head(
+        self, logits: Tensor, hidden: Tensor | None, batch: Experience, wanted: str, kl_to: Distribution | None
+    ) -> Any:
         if wanted == "statistics":
             return PolicyOutput(*dense_statistics(logits / self.temperature, batch.ids, kl_to), hidden)
         return (

@@ -1,7 +1,9 @@
 """Before a fast path is used, a few tokens go through it and through the model's own forward."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -11,11 +13,15 @@ from transformers import PreTrainedModel
 from lit_rlhf.errors import is_out_of_memory, require
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import varlen
-from lit_rlhf.models.attention import LayerSettings, Layout, is_checkpointing
+from lit_rlhf.models.attention import LayerSettings, is_checkpointing
+from lit_rlhf.models.experts import with_fixed_routing
+from lit_rlhf.models.mixers import has_mixers
 from lit_rlhf.models.narrow import working_dtypes
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing
+from lit_rlhf.models.parts import routers
 from lit_rlhf.models.policy import Policy
+from lit_rlhf.runtime.patches.modules import Module
 from lit_rlhf.runtime.patches.transformers import takes_attention_function, use_training_kernels
 from lit_rlhf.strategies.ranks import Ranks
 
@@ -23,6 +29,9 @@ from lit_rlhf.strategies.ranks import Ranks
 _TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}
 _FP32_TOLERANCE = 5e-3
 _VARLEN_TOLERANCE = 0.03  # of the largest number; bf16 rounds to 0.004 of each
+# Of a config's `layer_types`. Others, such as sparse attention, may differ only beyond the few tokens of a proof.
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_RECURRENT = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 
 
 def probe_batch(vocabulary: list[int]) -> Experience:
@@ -61,6 +70,15 @@ def verdict(attempt: Callable[[], str | None], ranks: Ranks) -> str | None:
     return next((reason for reason in ranks.gather(reason) if reason), None)
 
 
+def past_ties(attempt: Callable[[Module], str | None], root: Module, ranks: Ranks) -> str | None:
+    """The `verdict` on a model or a network. Where two experts nearly tie, rounding alone may send a token to either.
+
+    So a mixture of experts that fails is tried again with its routing fixed. No path changes a router.
+    """
+    reason, model = verdict(partial(attempt, root), ranks), root.model if isinstance(root, Network) else root
+    return verdict(partial(attempt, with_fixed_routing(root, model)), ranks) if reason and routers(model) else reason
+
+
 @torch.no_grad()
 def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *, try_fast: bool) -> None:
     """Sets `network.fast`, and refuses a model that is not causal. Call it in the run's precision."""
@@ -79,16 +97,18 @@ def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *,
                     f"`gradient_checkpointing` does nothing in eval mode: set the {name}'s dropout to 0 in its config."
                 )
         if network.must_be_causal:
-            _require_causal(network, name, batch, expected)
+            _require_causal(network, name, batch, expected, ranks)
     if not try_fast:
         return
 
-    def attempt() -> str | None:
-        packing = Packing(batch, batch.ids.device)
-        own = network.probe(batch) if torch.is_autocast_enabled(batch.ids.device.type) else expected
-        return mismatch(network.probe(batch, packing), own, network) or _unseen_window(network, packing.windows)
+    def attempt(tried: Network) -> str | None:
+        packing, is_known = Packing(batch, batch.ids.device), tried is network
+        own = expected if is_known and not torch.is_autocast_enabled(batch.ids.device.type) else tried.probe(batch)
+        return mismatch(tried.probe(batch, packing), own, tried) or _unseen_window(tried, packing.windows)
 
-    reason = verdict(lambda: _obstacle(network) or in_each_precision(attempt, batch.ids.device), ranks)
+    reason = past_ties(
+        lambda tried: _obstacle(tried) or in_each_precision(partial(attempt, tried), batch.ids.device), network, ranks
+    )
     network.fast = reason is None
     if reason:
         rank_zero_info(f"The {name} takes the general path, which is slower: {reason}.")
@@ -99,7 +119,7 @@ def choose_attention(device: torch.device, ranks: Ranks) -> None:
     packing = Packing(probe_batch([0]), device)
     shape = (1, 4, packing.ids.shape[1], 64)
 
-    def results(layout: Layout, given: Tensor, window: int | None) -> list[Tensor]:
+    def results(layout: Any, given: Tensor, window: int | None) -> list[Tensor]:
         inputs = [tensor.clone().requires_grad_() for tensor in (given[0], given[1, :, :2], given[2, :, :2])]
         output = layout.attend(inputs[0], inputs[1], inputs[2], LayerSettings(0.2, window, None))
         return [output.detach(), *torch.autograd.grad(output, inputs, given[3].transpose(1, 2))]
@@ -125,14 +145,19 @@ def choose_attention(device: torch.device, ranks: Ranks) -> None:
         varlen.PROVEN.add(packing.ids.device)
 
 
-def _require_causal(network: Network, name: str, batch: Experience, expected: Tensor) -> None:
+def _require_causal(network: Network, name: str, batch: Experience, expected: Tensor, ranks: Ranks) -> None:
     rows, starts = torch.arange(len(batch), device=batch.ids.device), batch.lengths.cumsum(0) - batch.lengths
     first_tokens = batch.select(rows, starts).replace(lengths=torch.ones_like(batch.lengths))
-    alone = expected.index_copy(0, starts, network.probe(first_tokens))
     require(
         expected.isfinite().all(), f"The {name} gives NaN or infinity on ordinary tokens; check its weights and dtype."
     )
-    require(not mismatch(alone, expected, network), f"`{name}` must be a causal model, but this one sees later tokens.")
+
+    def attempt(tried: Network) -> str | None:
+        whole = expected if tried is network else tried.probe(batch)
+        return mismatch(whole.index_copy(0, starts, tried.probe(first_tokens)), whole, tried)
+
+    reason = past_ties(attempt, network, ranks) if routers(network.model) else attempt(network)
+    require(not reason, f"`{name}` must be a causal model, but this one sees later tokens.")
 
 
 def _obstacle(network: Network) -> str | None:
@@ -141,19 +166,24 @@ def _obstacle(network: Network) -> str | None:
         wraps = any(isinstance(part, PreTrainedModel) for part in model.modules())
         advice = ", but wraps one, and exports as `weights.pt`; to compile a model, call its own `compile()`"
         return "it is not a transformers model" + advice * wraps
-    if not takes_attention_function(model):
+    if not (takes_attention_function(model) or has_mixers(model)):
         return f"{type(model).__name__} does not take another attention function"
-    if set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return "some of its layers are neither full nor sliding-window attention"
+    if unknown := set(_layer_types(model)) - _ATTENTION - (_RECURRENT if has_mixers(model) else set()):
+        return f"it has layers of type {', '.join(sorted(unknown))}"
     if isinstance(network, Policy) and type(model.get_output_embeddings()) is not nn.Linear:
         return "its output head is not a plain linear layer"
     return None
 
 
+def _layer_types(model: PreTrainedModel) -> list[str]:
+    return list(getattr(model.config.get_text_config(), "layer_types", None) or ())
+
+
 def _unseen_window(network: Network, windows: list[int | None]) -> str | None:
     """A few tokens cannot show a long window, so the config's must be the one that attention was told of."""
-    config = network.model.config
-    window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    declared = [window if kind == "sliding_attention" else None for kind in kinds]
-    return "its sliding window lives in the mask alone" if window and windows != declared else None
+    config = network.model.config.get_text_config()
+    window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
+    kinds = [kind for kind in _layer_types(network.model) if kind in _ATTENTION or kind == "hybrid"]
+    sizes = {"sliding_attention": window, "chunked_attention": chunk}
+    declared = [sizes.get(kind) for kind in kinds] if kinds else [window] * len(windows)
+    return "its sliding window lives in the mask alone" if (window or chunk) and windows != declared else None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lit_rlhf.errors import require
 from lit_rlhf.models import lora
 from lit_rlhf.models.loading import ModelSource, load_model
+from lit_rlhf.models.parts import towers
 from lit_rlhf.strategies.sharding import full_tensor
 
 _VALUES_PER_TENSOR = 32
@@ -21,7 +22,7 @@ def open_model(
     setting: str,
     model_kwargs: Mapping[str, Any],
     *,
-    kind: type = transformers.AutoModelForCausalLM,
+    kind: type | None = None,
     frozen: bool = False,
     new_head: bool = False,
 ) -> Any:
@@ -54,12 +55,16 @@ def fingerprint(parameters: Iterable[Tensor]) -> Tensor:
     return torch.cat(values)
 
 
-def widen_trainable(model: nn.Module) -> None:
-    """To fp32, because bf16 rounds a small update away. Under LoRA the frozen base stays as it is."""
+def freeze_towers(model: nn.Module) -> None:
+    """Text never reaches them. DDP would wait for their gradients, and ZeRO would decay them."""
+    for tower in towers(model).values():
+        tower.requires_grad_(False)
+
+
+def widen(model: nn.Module, *, frozen_too: bool) -> None:
+    """To fp32, because bf16 rounds a small update away."""
     for parameter in model.parameters():
-        if parameter.dtype in (torch.bfloat16, torch.float16) and (
-            parameter.requires_grad or not lora.has_adapter(model)
-        ):
+        if parameter.dtype in (torch.bfloat16, torch.float16) and (parameter.requires_grad or frozen_too):
             parameter.data = parameter.data.float()
 
 

@@ -20,8 +20,9 @@ _MAX_HEAD_DIM = 128  # backward takes wider ones on some GPUs only
 
 def applies(query: Tensor, value: Tensor, layer: LayerSettings) -> bool:
     width = query.shape[-1]
-    fits = width == value.shape[-1] and width % 8 == 0 and width <= _MAX_HEAD_DIM and not layer.soft_cap
-    return query.device in PROVEN and query.dtype in DTYPES and fits
+    fits = width == value.shape[-1] and width % 8 == 0 and width <= _MAX_HEAD_DIM
+    is_plain = not (layer.soft_cap or layer.chunked) and layer.sinks is None
+    return query.device in PROVEN and query.dtype in DTYPES and fits and is_plain
 
 
 class Varlen:

@@ -5,6 +5,7 @@ from typing import cast
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from lit_rlhf.errors import require
 from lit_rlhf.runtime.patches.modules import Module, replica
 from lit_rlhf.strategies.precision import mixed_dtype
+from lit_rlhf.strategies.zero import zero_stage
 
 _GATHERED_DTYPE = "lit_rlhf_gathered_dtype"
 
@@ -23,6 +25,10 @@ def is_zero3(parameter: Tensor) -> bool:
 
 def is_sharded(module: nn.Module) -> bool:
     return any(is_zero3(parameter) or isinstance(parameter, DTensor) for parameter in module.parameters())
+
+
+def shards_weights(trainer: Trainer) -> bool:
+    return zero_stage(trainer) == 3 or isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy)
 
 
 def gathered_dtype(module: nn.Module) -> torch.dtype | None:

@@ -50,7 +50,7 @@ def match_engine_dtype(module: torch.nn.Module, trainer: Trainer | None) -> None
     if trainer is not None and zero_stage(trainer):
         dtype = {"bf16": torch.bfloat16, "16": torch.float16}.get(trainer.precision.split("-")[0], torch.float32)
         for parameter in module.parameters():
-            parameter.data = parameter.data.to(dtype)
+            parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
 
 
 def sharded_loading(trainer: Trainer | None) -> AbstractContextManager:

@@ -195,7 +195,7 @@ class PlainGRPO:
 
     def step(self, rows, lr):
         """One step of SGD. Returns its gradient."""
-        parameters = self.parameters()
+        parameters = {name: p for name, p in self.parameters().items() if p.requires_grad}
         found = torch.autograd.grad(self.loss(rows), list(parameters.values()), allow_unused=True)
         gradient = {name: g for name, g in zip(parameters, found, strict=True) if g is not None}
         with torch.no_grad():
@@ -223,7 +223,10 @@ class PlainPPO(PlainGRPO):
         return super().parameters() | trunk | {f"critic.head.{name}": p for name, p in self.head.named_parameters()}
 
     def values(self, rows):
-        states = forward(self.critic or getattr(self.policy, "base_model", self.policy), rows, "last_hidden_state")
+        trunk = getattr(self.policy, "base_model", self.policy)
+        if getattr(getattr(trunk, "config", None), "model_type", "").startswith("llama4"):  # it has the head too
+            trunk = getattr(trunk, "language_model", trunk).model
+        states = forward(self.critic or trunk, rows, "last_hidden_state")
         return [self.head(s.mean(0).expand_as(s) if self.pooled_value else s)[:, 0] for s in states]
 
     def set_advantages(self, rows):

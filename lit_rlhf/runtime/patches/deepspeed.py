@@ -2,7 +2,7 @@
 
 import os
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -47,6 +47,15 @@ def shard_while_loading(strategy: DeepSpeedStrategy) -> Iterator[None]:
     finally:
         del alive
         unset_hf_deepspeed_config()
+
+
+def gather_as_one(modules: Iterable[torch.nn.Module]) -> None:
+    """ZeRO-3 then gathers all of each module's weights when it is called, however often it calls its parts, if at all.
+
+    This is what `set_z3_leaf_modules` sets, without the seconds that importing DeepSpeed takes.
+    """
+    for module in modules:
+        vars(module)["_z3_leaf"] = True
 
 
 def correct_engine(engine: "DeepSpeedEngine") -> None:

@@ -83,6 +83,12 @@ def requested_checkpoint() -> str | None:
     return next((frame.f_locals["ckpt_path"] for frame in frames), None)
 
 
+def incoming_checkpoint() -> str | Mapping | None:
+    """The path, or else the content, of the checkpoint that will be loaded once the module has built its networks."""
+    frames = (frame for frame, _ in walk_stack(currentframe()) if frame.f_code is _load_state.__code__)
+    return next((frame.f_locals["checkpoint"] for frame in frames), None) or requested_checkpoint()
+
+
 def set_wandb_id(logger: WandbLogger, run_id: str | None) -> None:
     logger._id = logger._wandb_init["id"] = run_id
 

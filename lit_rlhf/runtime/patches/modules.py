@@ -48,6 +48,13 @@ def replica(root: Module, weight: Callable[[nn.Parameter], nn.Parameter], *, kee
     return view(root, changes)
 
 
+def with_parameters(module: Module, tensors: Mapping[str, Tensor]) -> Module:
+    """A copy of one module, for one call to its `forward`, that has these tensors in place of its parameters."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _parameters={**module._parameters, **tensors})
+    return copy
+
+
 def is_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd)
 

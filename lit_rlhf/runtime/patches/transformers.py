@@ -1,12 +1,13 @@
-"""transformers' private attributes, its registry of attention functions, and its logging."""
+"""transformers' private attributes, its registry of attention functions, its recurrent cache, and its logging."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel, logging
+from torch import Tensor, nn
+from transformers import AttentionInterface, Cache, PreTrainedConfig, PreTrainedModel, logging
+from transformers.cache_utils import LinearAttentionLayer
 
 # For the view of a model whose config asks for hidden states. It would hook the shared layers anew in every pass.
 NO_OUTPUT_CAPTURE = {"_output_capturing_hooks_installed": True}
@@ -43,6 +44,23 @@ def takes_attention_function(model: PreTrainedModel) -> bool:
     return model._supports_attention_backend
 
 
+def cache_holding(state: Mapping[str, Tensor], layer_index: int, convolutions: int) -> Cache:
+    """A cache for one recurrent layer, which updates the very tensors that `states_in` gave. Empty for a new one."""
+    layer = LinearAttentionLayer(number_of_states=convolutions)
+    for key, tensor in state.items():
+        kind, index = key[:-1], int(key[-1])
+        getattr(layer, kind)[index], getattr(layer, f"is_{kind}_initialized")[index] = tensor, True
+        layer.has_previous_state[index] = True
+        if kind == "conv_states":
+            layer.conv_kernel_size[index] = tensor.shape[-1]
+    return Cache(layers=[layer] * (layer_index + 1))
+
+
+def states_in(cache: Cache) -> dict[str, Tensor]:
+    held = {kind: getattr(cache.layers[0], kind) for kind in ("conv_states", "recurrent_states")}
+    return {f"{kind}{index}": tensor for kind in held for index, tensor in held[kind].items() if tensor is not None}
+
+
 def checkpoint_layers_with(model: PreTrainedModel, checkpoint: Callable[..., object]) -> None:
     """The public method also hooks the embeddings, and would make a frozen base's activations require gradients."""
     model._set_gradient_checkpointing(True, checkpoint)
@@ -63,7 +81,8 @@ def keep_soft_cap(model: nn.Module) -> None:
     """SDPA ignores a soft cap on attention scores, and transformers 5.17 still chooses it for Gemma 2."""
     if not isinstance(model, PreTrainedModel):
         return
-    if getattr(model.config, "attn_logit_softcapping", None) and attention_name(model.config) == "sdpa":
+    config = model.config.get_text_config()
+    if getattr(config, "attn_logit_softcapping", None) and attention_name(config) == "sdpa":
         model.set_attn_implementation("eager")
 
 

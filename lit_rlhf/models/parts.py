@@ -1,0 +1,102 @@
+"""Finds a model's parts by its config and the structure of its modules, and never by its family's name."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+_WEIGHT_READ = re.compile(r"(\w+)\.(\w+)\.weight\b(?!\[|\.(?:dtype|device|shape|size))")
+
+
+def is_wrapper(config: PreTrainedConfig) -> bool:
+    """Whether the text model is one of several, as beside a vision tower."""
+    return config.get_text_config() is not config and not getattr(config, "is_encoder_decoder", False)
+
+
+def trunk_of(model: Any) -> Any:
+    """All but the output head. Llama 4's `base_model` still has it."""
+    trunk = model.base_model
+    if not (isinstance(trunk, PreTrainedModel) and trunk.can_generate()):
+        return trunk
+    text = type(trunk.config.get_text_config())
+    inner = (child for child in trunk.children() if isinstance(child, PreTrainedModel) and type(child.config) is text)
+    return trunk if (child := next(inner, None)) is None else trunk_of(child)
+
+
+def towers(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, what a wrapper holds for other inputs than text: encoders and their projectors."""
+    if not (isinstance(model, PreTrainedModel) and is_wrapper(model.config)):
+        return {}
+    kind = type(model.config.get_text_config())
+    inner = (part for part in model.modules() if isinstance(part, PreTrainedModel) and type(part.config) is kind)
+    if (text := next(inner, None)) is None:
+        return {}
+    heads = (model.get_output_embeddings(), getattr(model, "score", None))
+
+    def beside(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in module.named_children():
+            if not any(part is text for part in child.modules()):
+                yield from [] if child in heads else [(prefix + name, child)]
+            elif child is not text:
+                yield from beside(child, f"{prefix}{name}.")
+
+    return dict(beside(model, ""))
+
+
+def routers(model: nn.Module) -> list[nn.Module]:
+    """In each mixture of experts, the module that chooses among them."""
+    found = (dict(block.named_children()) for block in _blocks_of_experts(model))
+    return [router for parts in found if (router := parts.get("router", parts.get("gate"))) is not None]
+
+
+def stacked_experts(model: nn.Module) -> list[nn.Module]:
+    """The modules that hold all of a layer's experts in a few tensors, and have no adapter."""
+    found: Iterator[Any] = (block.experts for block in _blocks_of_experts(model))
+    return [experts for experts in found if next(experts.parameters(recurse=False), None) is not None]
+
+
+def _blocks_of_experts(model: nn.Module) -> list[nn.Module]:
+    if not isinstance(model, PreTrainedModel):
+        return []
+    return [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
+
+
+def linears(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, all the linear layers but the output head."""
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    layers = model.named_modules()
+    return {name: layer for name, layer in layers if isinstance(layer, nn.Linear | Conv1D) and layer is not head}
+
+
+def plain_linears(model: nn.Module) -> dict[str, nn.Module]:
+    """The text model's linear layers that it only ever calls, without the routers."""
+    apart: list[Any] = [*towers(model).values(), *routers(model)]
+    apart += [getattr(block, "shared_expert_gate", None) for block in _blocks_of_experts(model)]
+    left_alone = {part for module in apart if module is not None for part in module.modules()}
+    layers = linears(model).items()
+    return {name: layer for name, layer in layers if layer not in left_alone and not _is_read(model, name)}
+
+
+def _is_read(model: nn.Module, name: str) -> bool:
+    """Whether code around a layer uses its weight as a tensor, and so would pass over an adapter on it.
+
+    Mamba does for its GPU kernels, Gemma 3n only while it trains, and RWKV only while it does not. No pass shows all.
+    """
+    *path, leaf = name.removesuffix(".base_layer").split(".")
+    around = [model.get_submodule(".".join(path[:depth])).__class__ for depth in range(len(path) + 1)]
+    by_parent = ("self", leaf) in _weights_read_by(around[-1])
+    return by_parent or any((*path[-1:], leaf) in _weights_read_by(kind) for kind in around)
+
+
+@lru_cache(maxsize=256)
+def _weights_read_by(kind: type) -> frozenset[tuple[str, str]]:
+    """Each `a.b` whose `.weight` a class of transformers uses for more than its shape, dtype or device."""
+    functions = inspect.getmembers(kind, inspect.isfunction)
+    methods = (inspect.unwrap(each) for name, each in functions if "init" not in name)
+    stock = (inspect.getsource(each) for each in methods if each.__module__.startswith("transformers.models."))
+    return frozenset(_WEIGHT_READ.findall("".join(stock)))

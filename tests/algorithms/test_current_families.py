@@ -1,0 +1,94 @@
+"""Each current family through PPO and GRPO, whole and with the default adapter. docs/models.md has its table."""
+
+import copy
+import json
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from peft import PeftModel
+
+from lit_rlhf import GRPO, PPO, LoRA
+from lit_rlhf.checkpoints.export import export_checkpoint
+from lit_rlhf.models.lora import add_adapter
+from tests.algorithms.common import check_against_plain, weights_of
+from tests.checkpoints.common import logits
+from tests.families import FAMILIES, PROCESSOR, load_as_named, make_family, save_family
+from tests.processes.jobs import SaveEachStep
+from tests.runs import fit, make_data, make_module
+
+pytestmark = pytest.mark.lengthy
+
+RUNS = {"ppo": (PPO, None), "grpo": (GRPO, None), "lora": (GRPO, LoRA())}
+TOWERS = ("visual", "vision", "projector")
+LEFT_ALONE = (*TOWERS, "router", ".gate.", "shared_expert_gate", ".experts.", "mamba.out_proj", "mixer.out_proj")
+
+
+def stock_twin(policy):
+    """On transformers' plainest attention and experts."""
+    twin = copy.deepcopy(policy)
+    twin.set_attn_implementation("eager")
+    twin.set_experts_implementation("eager")
+    if hasattr(twin.config, "rescale_every"):
+        twin.config.rescale_every = 0
+    return twin
+
+
+def adapted(model):
+    """With an adapter that changes something, so that both of its halves have a gradient."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        add_adapter(model, LoRA())
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(std=0.02)
+    return model
+
+
+@pytest.mark.parametrize(("algorithm", "lora"), RUNS.values(), ids=RUNS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_trains_as_its_own_forward_would_resumes_and_exports(family, algorithm, lora, tmp_path):
+    policy = adapted(make_family(family)) if lora else make_family(family)
+    module, run, _ = check_against_plain(algorithm, policy, stock=stock_twin(policy), lr=0.002, entropy_coef=0.1)
+    assert module.policy.fast and module.reference.fast and module.sampler.loop is None
+    assert run.metrics[0]["policy/sampler_gap"] < 1e-5
+    assert ("experts/max_load" in run.metrics[0]) == ("experts" in FAMILIES[family].kinds)
+
+    base = save_family(tmp_path / "base", family)
+    new_module = partial(make_module, algorithm, base, lora=lora)
+    whole, resumed = new_module(), new_module()
+    fit(whole, make_data(updates_per_round=2), callbacks=[SaveEachStep(tmp_path)], max_epochs=2)
+    fit(resumed, make_data(updates_per_round=2), ckpt_path=tmp_path / "step-1.ckpt", max_epochs=2)
+    torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
+    trained = [name for name, parameter in whole.named_parameters() if parameter.requires_grad]
+    assert not [name for name in trained if any(part in name for part in (LEFT_ALONE if lora else TOWERS))]
+
+    start, expected = load_as_named(base), logits(whole.policy.model)
+    assert (logits(start) - expected).abs().max() > 1e-2
+    whole.export(tmp_path / "python")
+    export_checkpoint(str(tmp_path / "end-4.ckpt"), str(tmp_path / "command"))
+    for folder in (tmp_path / "python", tmp_path / "command"):
+        exported = load_as_named(folder)
+        assert type(exported) is type(start)
+        assert exported.config.to_dict() == start.config.to_dict() | {"_name_or_path": str(folder)}
+        torch.testing.assert_close(logits(exported), expected, rtol=0, atol=1e-4)
+        if FAMILIES[family].wrapper:
+            towers = {name: value for name, value in start.state_dict().items() if any(t in name for t in TOWERS)}
+            assert towers and all(torch.equal(exported.state_dict()[name], value) for name, value in towers.items())
+            assert json.loads((folder / "preprocessor_config.json").read_text()) == PROCESSOR
+    if lora:
+        export_checkpoint(str(tmp_path / "end-4.ckpt"), str(tmp_path / "adapter"), adapter=True)
+        with warnings.catch_warnings(action="error", category=UserWarning):  # as of keys that it misses
+            loaded = PeftModel.from_pretrained(load_as_named(base), tmp_path / "adapter")
+        assert sum("lora_" in name for name, _ in loaded.named_parameters()) == len(trained)
+        torch.testing.assert_close(logits(loaded), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_keeps_its_paths_and_starts_at_its_reference_in_bf16_mixed(family, tmp_path):
+    module = make_module(PPO, save_family(tmp_path, family), lr=0.0, gradient_checkpointing=True)
+    metrics = fit(module, make_data(epochs_per_round=2), precision="bf16-mixed").metrics[0]
+    assert module.policy.fast and module.reference.fast and module.sampler.loop is None
+    assert metrics["kl/reference"] == pytest.approx(0, abs=1e-6) and metrics["optimizer/grad_norm"] > 0
+    assert metrics["policy/sampler_gap"] < 0.02
