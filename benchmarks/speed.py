@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
 import torch
 
-from benchmarks.workloads import WORKLOADS, peak_bytes, prompts
+from benchmarks.workloads import WORKLOADS, build_model, peak_bytes, prompts
 
 PEERS = Path(".venv-peers")
 # lit_rlhf tells glibc this by itself. Both sides get it from the environment, so that neither has an edge.
@@ -31,14 +32,14 @@ def peer_path(version: str) -> Path:
     return folder
 
 
-def measure(side: str, name: str, arguments: argparse.Namespace) -> dict:
+def measure(side: str, name: str, model: str, arguments: argparse.Namespace) -> dict:
     environment = os.environ | KEEP_FREED_MEMORY
     if side == "peer":
         environment["PYTHONPATH"] = str(
             peer_path("1.12" if WORKLOADS[name].ppo else "1.20")
         )  # 1.12 is the last with PPO
     options = [f"--{key}={getattr(arguments, key)}" for key in ("rounds", "device", "gsm8k")]
-    command = [sys.executable, "-m", "benchmarks.speed", name, f"--side={side}", *options]
+    command = [sys.executable, "-m", "benchmarks.speed", name, f"--side={side}", f"--model={model}", *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=3600)
     if done.returncode:
         sys.exit(f"{side} failed on {name}:\n{done.stderr[-3000:]}")
@@ -103,9 +104,10 @@ def main() -> None:
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="hub id, or a JSON Lines file of its test split")
     parser.add_argument("--no-peer", action="store_true", help="time lit_rlhf alone")
     parser.add_argument("--side", choices=["ours", "peer"], help=argparse.SUPPRESS)
+    parser.add_argument("--model", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
-        workload = WORKLOADS[arguments.workloads[0]]
+        workload = replace(WORKLOADS[arguments.workloads[0]], model=arguments.model)
         time_rounds = importlib.import_module(f"benchmarks.speed_{arguments.side}").time_rounds
         rounds = time_rounds(workload, prompts(workload, arguments.rounds, arguments.gsm8k), arguments.device)
         print("\n" + json.dumps({"rounds": rounds, "peak": peak_bytes(arguments.device)}))
@@ -115,8 +117,13 @@ def main() -> None:
     if arguments.device == "cpu":
         print(warm_up(), flush=True)
     for name in arguments.workloads:
-        ours = measure("ours", name, arguments)
-        report(name, ours, None if arguments.no_peer else measure("peer", name, arguments), rate)
+        with tempfile.TemporaryDirectory() as folder:
+            workload = WORKLOADS[name]
+            if workload.config:
+                build_model(workload, folder)
+            model = folder if workload.config else workload.model
+            ours = measure("ours", name, model, arguments)
+            report(name, ours, None if arguments.no_peer else measure("peer", name, model, arguments), rate)
 
 
 if __name__ == "__main__":

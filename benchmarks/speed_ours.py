@@ -13,6 +13,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
 from lit_rlhf import GRPO, PPO, ExperienceDataModule, Sampling
 from lit_rlhf.generation.replay import Replayed
+from lit_rlhf.models.mixers import is_mixer
+from lit_rlhf.models.parts import stacked_experts
 from lit_rlhf.rewards import RewardModel
 
 
@@ -51,12 +53,15 @@ def needed_flops(module: Any, experience: Any, workload: Workload) -> dict[str, 
     head = model.get_output_embeddings().weight.numel()
     embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
     body = sum(p.numel() for p in model.base_model.parameters() if p.ndim == 2 and id(p) not in embeddings)
+    if stacked := sum(p.numel() for experts in stacked_experts(model) for p in experts.parameters()):
+        body += stacked * model.config.num_experts_per_tok / model.config.num_experts
+    attending = model.config.num_hidden_layers - sum(map(is_mixer, model.modules()))
     tokens = len(experience.ids)
     trunk = 2 * body * (sum(map(len, experience.prompts)) + tokens - len(experience))
     pairs = sum(len(prompt) * (len(prompt) + 1) / 2 for prompt in experience.prompts)  # of a query and a key it sees
     for group, length in zip(experience.groups.tolist(), experience.lengths.tolist(), strict=True):
         pairs += (length - 1) * (len(experience.prompts[group]) + length / 2)
-    trunk += 4 * model.config.hidden_size * model.config.num_hidden_layers * pairs
+    trunk += 4 * model.config.hidden_size * attending * pairs
     policy, critic = trunk + 2 * head * tokens, trunk * workload.ppo
     return {  # frozen weights need no gradient of their own
         "sample": policy,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import transformers
 
 from lit_rlhf.tasks import ReviewOpenings
 
@@ -24,14 +25,38 @@ class Workload:
     shots: int | None = None  # worked examples before a GSM8K question; None for review openings
     passes: int = 1
     ppo: bool = False
+    config: dict | None = (
+        None  # of a model with random weights, which takes the place of `model` and keeps its tokenizer
+    )
 
+
+# Qwen3.5's layers, three of linear attention to one of full, and Qwen3-MoE's. Each has about 100 million parameters.
+_WIDTHS = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+HYBRID = _WIDTHS | {"model_type": "qwen3_5_text", "num_hidden_layers": 16, "intermediate_size": 1792}
+HYBRID |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+EXPERTS = _WIDTHS | {"model_type": "qwen3_moe", "num_hidden_layers": 8, "moe_intermediate_size": 192}
+EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4, "norm_topk_prob": True}
 
 WORKLOADS = {
     "short": Workload(GPT2, 4, 8, 24, micro_batches=1),
     "maths": Workload(SMOL, 2, 8, 192, micro_batches=4, shots=0),
     "long": Workload(SMOL, 2, 8, 64, micro_batches=4, shots=3),
     "ppo": Workload(GPT2, 32, 1, 24, micro_batches=1, passes=2, ppo=True),
+    "hybrid": Workload(SMOL, 2, 8, 128, micro_batches=4, shots=0, config=HYBRID),
+    "moe": Workload(SMOL, 2, 8, 128, micro_batches=4, shots=0, config=EXPERTS),
 }
+
+
+def build_model(workload: Workload, folder: str) -> None:
+    """Saves the seeded model of a workload's `config`, for both sides to load."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
+    tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    config = transformers.AutoConfig.for_model(
+        **workload.config, **tokens, vocab_size=len(tokenizer), tie_word_embeddings=True
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def prompts(workload: Workload, rounds: int, gsm8k: str) -> list[dict]:

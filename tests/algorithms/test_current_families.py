@@ -22,7 +22,7 @@ pytestmark = pytest.mark.lengthy
 
 RUNS = {"ppo": (PPO, None), "grpo": (GRPO, None), "lora": (GRPO, LoRA())}
 TOWERS = ("visual", "vision", "projector")
-LEFT_ALONE = (*TOWERS, "router", ".gate.", "shared_expert_gate", ".experts.", "mamba.out_proj", "mixer.out_proj")
+LEFT_ALONE = (*TOWERS, ".router.", ".gate.", "shared_expert_gate", ".experts.", "mamba.out_proj", "mixer.out_proj")
 
 
 def stock_twin(policy):

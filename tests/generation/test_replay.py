@@ -30,9 +30,9 @@ def without_gradients():
 class Counting(CpuRecorder):
     recorded = 0
 
-    def record(self, run):
+    def record(self, run, rewind):
         self.recorded += 1
-        return super().record(run)
+        return super().record(run, rewind)
 
 
 class HostTraffic(TorchDispatchMode):
@@ -49,11 +49,11 @@ class HostTraffic(TorchDispatchMode):
 class LikeCuda(Counting):
     padded = CudaRecorder.padded
 
-    def record(self, run):
+    def record(self, run, rewind):
         with HostTraffic() as traffic:
             run()
         assert traffic.count == 0
-        return super().record(run)
+        return super().record(run, rewind)
 
 
 @pytest.mark.usefixtures("with_and_without_kernels")
@@ -156,13 +156,13 @@ def test_ranks_meet_as_often_and_replay_together_when_one_has_no_kernels(kernels
 
 
 class Stale(CpuRecorder):
-    def record(self, run):
+    def record(self, run, rewind):
         output = run()
         return lambda: output
 
 
 class Refusing(CpuRecorder):
-    def record(self, run):
+    def record(self, run, rewind):
         raise RuntimeError("operation not permitted when stream is capturing")
 
 

@@ -11,7 +11,20 @@ GROUPS = [(1, [0]), (210, [7 * row % 31 for row in range(13)]), (3, [16, 47]), (
 
 
 def assert_attends_like_sdpa(
-    attend, dtype, heads, key_heads, width, window, cap, *, tolerance, groups=GROUPS, device="cpu", common=0.0
+    attend,
+    dtype,
+    heads,
+    key_heads,
+    width,
+    window,
+    cap,
+    *,
+    tolerance,
+    groups=GROUPS,
+    device="cpu",
+    common=0.0,
+    chunked=False,
+    has_sinks=False,
 ):
     """`common` is a feature that all queries and keys share, which makes every score large."""
     generator, rows = torch.Generator().manual_seed(0), sum(len(own) for _, own in groups)
@@ -42,17 +55,20 @@ def assert_attends_like_sdpa(
     expected, cache = cache.clone(), cache.to(device)
     on_device = [torch.tensor(table).T.contiguous().to(device), torch.tensor(pages).to(device)]
     new = tuple(each.to(device) for each in (query, key, value))
-    found = attend(new, list(cache), PageTable(*on_device, columns[0], PAGE), (width**-0.5, window, cap)).cpu()
+    sinks = 2 * torch.randn(heads, generator=generator) if has_sinks else None
+    settings = (width**-0.5, window, cap, chunked, None if sinks is None else sinks.to(device))
+    found = attend(new, list(cache), PageTable(*on_device, columns[0], PAGE), settings).cpu()
     assert found.isfinite().all()
     for row, slots in enumerate(seen):
         if not table[row][0]:
             continue
         expected[:, :, slots[-1]] = torch.stack([key[row, :, 0], value[row, :, 0]])
-        keys, values = (
-            expected[:, :, slots[-(window or len(slots)) :]].double().repeat_interleave(heads // key_heads, 1)
-        )
+        visible = slots[(len(slots) - 1) // window * window :] if chunked else slots[-(window or len(slots)) :]
+        keys, values = expected[:, :, visible].double().repeat_interleave(heads // key_heads, 1)
         scores = query[row].double() @ keys.mT * width**-0.5
         capping = cap * (scores / cap).tanh() - scores if cap else None
         wanted = F.scaled_dot_product_attention(query[row].double(), keys, values, capping)[:, 0]
+        if has_sinks:
+            wanted *= 1 - torch.cat([scores[:, 0], sinks[:, None]], 1).softmax(1)[:, -1:]
         assert (found[row, 0] - wanted).abs().max() <= tolerance * wanted.abs().max(), row
     torch.testing.assert_close(cache.cpu()[:, :, PAGE:], expected[:, :, PAGE:], rtol=0, atol=0, equal_nan=True)

@@ -26,6 +26,13 @@ def test_attention_with_windows_and_soft_caps(window, cap):
     attends(torch.float32, 4, 2, 24, window, cap, tolerance=1e-5, groups=FEW)
 
 
+@pytest.mark.parametrize(
+    ("window", "chunked", "has_sinks"), [(None, False, True), (20, False, True), (24, True, False)]
+)
+def test_attention_with_sinks_and_chunks(window, chunked, has_sinks):
+    attends(torch.float32, 4, 2, 24, window, None, tolerance=1e-5, groups=FEW, chunked=chunked, has_sinks=has_sinks)
+
+
 @pytest.mark.parametrize("window", [None, 225])
 def test_attention_of_a_group_larger_than_one_tile(window):
     attends(torch.float32, 7, 1, 16, window, None, tolerance=1e-5)
