@@ -71,6 +71,7 @@ def _grpo(workload: Workload, rows: list[dict], model: Any, tokenizer: Any, cloc
         max_completion_length=workload.new_tokens,
         max_steps=len(rows) // workload.prompts,
         beta=KL_COEF,
+        router_aux_loss_coef=0.0,  # ours has none by default
         disable_dropout=True,
         shuffle_dataset=False,
         pad_to_multiple_of=None,

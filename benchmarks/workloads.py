@@ -25,9 +25,7 @@ class Workload:
     shots: int | None = None  # worked examples before a GSM8K question; None for review openings
     passes: int = 1
     ppo: bool = False
-    config: dict | None = (
-        None  # of a model with random weights, which takes the place of `model` and keeps its tokenizer
-    )
+    config: dict | None = None  # of a random model, which takes the place of `model` and keeps its tokenizer
 
 
 # Qwen3.5's layers, three of linear attention to one of full, and Qwen3-MoE's. Each has about 100 million parameters.

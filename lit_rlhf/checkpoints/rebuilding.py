@@ -141,7 +141,6 @@ def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
         options, quantized = dict(recipe["model_kwargs"]), bool(recipe.get("quantization"))
         if kind is not None and not recipe.get("resized"):
             options["config"] = kind.config_class.from_dict(config)
-        kind = kind or transformers.AutoModelForCausalLM
         if not quantized:  # which must start from the very values that the run quantised
             options = {key: value for key, value in options.items() if key not in ("dtype", "torch_dtype")}
         new_head = not recipe["generation_config"]

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 import lit_rlhf
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.checkpoints.export import export_checkpoint
+from lit_rlhf.cli.check import check
 from lit_rlhf.cli.compare import compare
 from lit_rlhf.cli.parser import Parser
 from lit_rlhf.cli.plot import plot
@@ -28,7 +29,13 @@ from lit_rlhf.runtime.signals import BESIDE_THE_BEST
 from lit_rlhf.strategies import DeepSpeedStrategy
 from lit_rlhf.tasks import new_model
 
-_TOOLS: dict[str, Any] = {"export": export_checkpoint, "new-model": new_model, "plot": plot, "configs": show_configs}
+_TOOLS: dict[str, Any] = {
+    "check": check,
+    "export": export_checkpoint,
+    "new-model": new_model,
+    "plot": plot,
+    "configs": show_configs,
+}
 _SUMMARIES = {
     "fit": "Train, or with --ckpt_path go on training.",
     "validate": "Score the validation data.",

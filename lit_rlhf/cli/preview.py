@@ -16,7 +16,7 @@ from lit_rlhf.algorithms.sampling import SamplingModule
 from lit_rlhf.data.offline import Example, ExampleDataModule
 from lit_rlhf.data.prompt_module import PromptDataModule
 from lit_rlhf.errors import UsageError, require, require_count
-from lit_rlhf.models.loading import hub_options, loading
+from lit_rlhf.models.loading import declared_class, hub_options, loading
 from lit_rlhf.models.lora import adapter_base
 from lit_rlhf.runtime.patches.console import info_on_stdout
 from lit_rlhf.text import decode, printable
@@ -47,12 +47,13 @@ def _without_weights(module: PolicyModule) -> None:
         with loading("policy", name), torch.device("meta"):
             options = hub_options(networks.model_kwargs)
             config = transformers.AutoConfig.from_pretrained(adapter_base(name, options) or name, **options)
-            kind: Any = transformers.AutoModelForCausalLM
+            kind: Any = declared_class(config)
             if isinstance(module, RewardModeling):
                 kind = transformers.AutoModelForSequenceClassification
                 config.num_labels = len(module.labels or module.bin_values or [0])
-            networks.source = kind.from_config(config, trust_remote_code=options["trust_remote_code"])
-    networks.lora = None
+            is_auto, trusted = hasattr(kind, "from_config"), options["trust_remote_code"]
+            networks.source = kind.from_config(config, trust_remote_code=trusted) if is_auto else kind(config)
+    networks.lora = networks.quantization = None
     networks.load_policy()
 
 

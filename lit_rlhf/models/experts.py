@@ -73,9 +73,10 @@ def routing_of(choices: list[Choice], predictors: Tensor, batch: Experience) -> 
 
 def with_fixed_routing(root: Module, model: nn.Module) -> Module:
     """A view of `root` in which the routers of `model` see zeros, so that no rounding can change their choice."""
-    pinned = view(root, {router: {} for router in routers(model)}.get)
+    copied: dict[nn.Module, dict[str, object]] = {router: {} for router in routers(model)}
+    pinned = view(root, copied.get)
     for original, copy in zip(root.modules(), pinned.modules(), strict=True):
-        if original in routers(model):
+        if original in copied:
             copy.register_forward_pre_hook(lambda _, inputs: (torch.zeros_like(inputs[0]), *inputs[1:]))
     return pinned
 

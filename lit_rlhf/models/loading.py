@@ -61,7 +61,7 @@ def load_model(
             config = transformers.AutoConfig.from_pretrained(config, **hub_options(options), **gguf)
         if "quantization_config" not in options:
             options |= _dequantizing(config, f"`{setting}`: {source!r}", frozen=frozen)
-        dtype, kind = wanted if frozen and wanted else torch.float32, kind or _declared_class(config)
+        dtype, kind = wanted if frozen and wanted else torch.float32, kind or declared_class(config)
         model, report = kind.from_pretrained(source, dtype=dtype, output_loading_info=True, **options)  # type: ignore[attr-defined]
     _forget_quantization(model)
     missing = sorted(report["missing_keys"])
@@ -74,7 +74,7 @@ def load_model(
     return model
 
 
-def _declared_class(config: transformers.PreTrainedConfig) -> type:
+def declared_class(config: transformers.PreTrainedConfig) -> type:
     """`AutoModelForCausalLM` would leave a wrapper's towers behind, or refuse it."""
     for name in config.architectures or () if is_wrapper(config) else ():
         kind = getattr(transformers, name, None)

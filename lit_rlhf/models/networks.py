@@ -160,8 +160,10 @@ class Networks:
         require(not size or token < size, f"`tokenizer` gave the id {token}, but `policy` has {size} tokens.")
 
     def probe_batch(self) -> Experience:
-        known = len(self.tokenizer) if isinstance(self.tokenizer, Sized) else getattr(self.tokenizer, "vocab_size", 2)
-        return probe_batch(list(range(min(vocabulary_size(self.policy.model) or known, PROBE_VOCABULARY))))
+        known = vocabulary_size(self.policy.model) or (
+            len(self.tokenizer) if isinstance(self.tokenizer, Sized) else getattr(self.tokenizer, "vocab_size", 2)
+        )
+        return probe_batch(list(range(min(known, PROBE_VOCABULARY))))
 
     def choose_paths(self, ranks: Ranks) -> None:
         """Prove the fast paths on `ranks.device`, once the weights are where and what they will be."""

@@ -118,6 +118,7 @@ def check_against_plain(
     temperature=0.8,
     stock=None,
     extra=None,
+    compare_frozen=True,
     **settings,
 ):
     """Train by SGD, and compare each step's gradient and the last weights with the plain computation's.
@@ -151,5 +152,6 @@ def check_against_plain(
             share = rows if updates == 1 else [by_content[group, tuple(ids)] for group, ids in witness.steps[step]]
             assert_same_tensors(run.gradients[step], plain.step(share, lr))
     for name, parameter in plain.parameters().items():
-        torch.testing.assert_close(module.get_parameter(name), parameter, rtol=0, atol=1e-5)
+        if compare_frozen or parameter.requires_grad:
+            torch.testing.assert_close(module.get_parameter(name), parameter, rtol=0, atol=1e-5)
     return module, run, plain

@@ -11,6 +11,7 @@ from lit_rlhf.models import varlen
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.proof import choose_attention
 from lit_rlhf.strategies.ranks import Ranks
+from tests.families import make_family
 from tests.generation.test_precision import with_large_scores
 from tests.kernels.triton_cases import *  # noqa: F403 (here they run on the GPU)
 from tests.models.common import awkward_batch, gradients, proven
@@ -36,6 +37,15 @@ def test_in_fp32_a_gpu_gives_the_cpus_completions_and_weights(family, algorithm)
     assert modules[1].policy.fast and modules[1].sampler.path == "fast with Triton and replay"
     assert [r.ids.tolist() for r in on_gpu.rounds] == [r.ids.tolist() for r in on_cpu.rounds]
     torch.testing.assert_close(weights(modules[1]), weights(modules[0]), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "falcon_h1", "gpt_oss", "llama4_text"])
+def test_current_families_stay_on_the_fast_path(family, precision):
+    module = make_module(GRPO, make_family(family), lr=1e-4, sampling=Sampling(max_new_tokens=20))
+    metrics = fit(module, max_epochs=2, precision=precision, **ON_GPU).metrics
+    assert module.policy.fast and module.sampler.path.startswith("fast with Triton")
+    assert max(each["policy/sampler_gap"] for each in metrics) < (1e-4 if precision == "32-true" else 0.03)
 
 
 @pytest.mark.parametrize("lora", [None, LoRA(r=2)], ids=["full", "lora"])

@@ -122,6 +122,12 @@ def test_one_new_token_attends_to_its_prompt_and_its_own_past(heads, key_heads, 
     assert_attends_like_sdpa(ops.attend, torch.float32, heads, key_heads, width, window, cap, tolerance=1e-5)
 
 
+@pytest.mark.parametrize(("window", "chunked", "sinks"), [(None, False, True), (20, False, True), (24, True, False)])
+def test_one_new_token_attends_with_sinks_and_within_its_chunk(window, chunked, sinks):
+    options = {"tolerance": 1e-5, "chunked": chunked, "has_sinks": sinks}
+    assert_attends_like_sdpa(ops.attend, torch.float32, 9, 3, 64, window, None, **options)
+
+
 @pytest.mark.parametrize("size", [1, 31, 50257])
 def test_softmax_statistics_and_their_gradient(size):
     logits, targets = torch.randn(5, size) * torch.tensor([[0.1], [1], [4], [10], [50]]) - 100, torch.arange(5) % size

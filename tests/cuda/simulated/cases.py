@@ -1,6 +1,7 @@
 """Every module on the simulated device."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from lit_rlhf.strategies.ranks import Ranks
 from tests.algorithms.offline.common import STAGES, assert_same_weights, make_examples, make_stage, train
 from tests.cuda.simulated import cuda
 from tests.cuda.simulated.device import DEVICE, NAME, state
+from tests.families import make_family
 from tests.generation.test_engine import assert_same_episodes
 from tests.runs import PROMPTS, fit, make_data, make_module, sgd
 from tests.tiny import make_model
@@ -64,6 +66,17 @@ def test_in_fp32_it_gives_the_cpus_completions_and_weights(request, kind, algori
     assert modules[1].policy.fast and modules[1].sampler.path == (
         "fast" if kind == "like_apples" else "fast with replay"
     )
+    assert on_device.rounds[0].ids.tolist() == on_cpu.rounds[0].ids.tolist()
+    assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
+
+
+@pytest.mark.usefixtures("without_triton")
+@pytest.mark.parametrize("family", ["qwen3_5", "falcon_h1", "rwkv", "gpt_oss", "llama4_text"])
+def test_current_families_give_the_cpus_completions_and_weights(family):
+    options = {"optimizer": partial(torch.optim.SGD, lr=0.002), "sampling": Sampling(max_new_tokens=10)}
+    modules = [make_module(GRPO, make_family(family), **options) for _ in range(2)]
+    on_cpu, on_device = (fit(module, **where) for module, where in zip(modules, ({}, cuda.on_device()), strict=True))
+    assert modules[1].policy.fast and modules[1].sampler.path == "fast with replay"
     assert on_device.rounds[0].ids.tolist() == on_cpu.rounds[0].ids.tolist()
     assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
 

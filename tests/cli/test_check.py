@@ -1,0 +1,36 @@
+"""`lit-rlhf check`."""
+
+import pytest
+
+from tests.cli.test_cli import folder, model, run  # noqa: F401
+from tests.families import make_family
+from tests.tiny import make_model
+
+
+@pytest.fixture
+def checked(capsys, tmp_path):
+    def check(built, *options):
+        built.save_pretrained(tmp_path / "model")  # without a tokenizer, which the proofs do not need
+        assert run("check", str(tmp_path / "model"), "--accelerator=cpu", *options) is None
+        return capsys.readouterr().out
+
+    return check
+
+
+@pytest.mark.parametrize("options", [[], ["--precision=bf16-mixed", "--quantization=nf4"]], ids=["whole", "qlora"])
+def test_it_names_the_parts_and_the_paths(checked, options):
+    output = checked(make_family("qwen3_5_moe"), *options)
+    assert "a Qwen3_5MoeForConditionalGeneration" in output and "Layers with experts: 2." in output
+    assert "Recurrent layers: 1 (Qwen3_5MoeGatedDeltaNet)" in output and "as they are: model.visual." in output
+    assert "leaves alone: mlp.shared_expert_gate, the routers, the stacked experts." in output
+    assert "Training: fast" in output and "Sampling: fast" in output and "self_attn.q_proj" in output
+
+
+def test_it_gives_the_reason_for_a_general_path(checked):
+    output = checked(make_model("bloom"))
+    assert "BloomForCausalLM does not take another attention function" in output
+    assert "Training: general" in output and "Sampling: general, prompts of equal length together" in output
+
+
+def test_a_model_that_does_not_load_is_one_message():
+    assert "cannot load './nowhere'" in run("check", "./nowhere")

@@ -1,0 +1,134 @@
+"""The auxiliary loss, the load of the experts, near ties, and adapters on stacked experts."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+from lit_rlhf import DPO, GRPO, SFT, ExampleDataModule, LoRA, UsageError
+from lit_rlhf.checkpoints.export import export_checkpoint
+from lit_rlhf.models.parts import routers
+from lit_rlhf.models.policy import Policy
+from tests.algorithms.common import assert_same_tensors
+from tests.checkpoints.common import logits
+from tests.families import load_as_named, make_family, of_kind, save_family
+from tests.models.common import awkward_batch, gradients, proven
+from tests.processes.jobs import SaveEachStep
+from tests.runs import Recorder, fit, make_module, make_trainer, sgd
+from tests.tiny import LETTERS, make_tokenizer
+
+
+def stock_routing(model, batch, family="qwen3_moe"):
+    """transformers' own loss for each layer and completion alone, as (N,), and the (layers, experts) counts."""
+    losses, counts, seen = [], 0, []
+    hooks = [router.register_forward_hook(lambda _, __, output: seen.append(output)) for router in routers(model)]
+    for group, ids in zip(batch.groups, batch.ids.split(batch.lengths.tolist()), strict=True):
+        seen.clear()
+        model(torch.tensor([batch.prompts[group] + ids[:-1].tolist()]))
+        scores = [output[1 if "llama4" in family else 0][-len(ids) :] for output in seen]
+        scores = [each.log() for each in scores] if family == "gemma4" else scores
+        losses.append(sum(load_balancing_loss_func((each,), each.shape[1], 2) for each in scores) / len(scores))
+        counts += torch.stack([each.topk(2).indices.flatten().bincount(minlength=each.shape[1]) for each in scores])
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(losses), counts
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("fast", [True, False], ids=["fast", "general"])
+@pytest.mark.parametrize("family", of_kind("experts"))
+def test_the_auxiliary_loss_and_its_gradient_are_transformers_for_each_layer_and_completion(family, fast):
+    model, batch = make_family(family), awkward_batch(16)
+    expected, counts = stock_routing(model, batch, family)
+    policy = proven(Policy(twin := copy.deepcopy(model), gradient_checkpointing=True))
+    policy.fast = fast
+    routing = policy.routed(batch).routing
+    found = torch.stack([each.mean() for each in routing.balance_loss.split(batch.lengths.tolist())])
+    torch.testing.assert_close(found, expected)
+    assert routing.counts.tolist() == counts.tolist()
+    assert_same_tensors(gradients(found.sum(), twin), gradients(expected.sum(), model))
+
+
+def test_the_option_adds_that_gradient_and_the_load_is_the_rounds_whatever_the_micro_batches():
+    runs = [
+        fit(make_module(GRPO, make_family("qwen3_moe"), router_aux_loss_coef=coef), accumulate_grad_batches=parts)
+        for coef, parts in ((0, 1), (0.5, 3))
+    ]
+    model, batch = make_family("qwen3_moe"), runs[0].rounds[0]
+    losses, counts = stock_routing(model, batch)
+    mean = (losses * batch.lengths).sum() / batch.lengths.sum()
+    expected = {f"policy.model.{name}": each for name, each in gradients(0.5 * mean, model).items()}
+    assert_same_tensors({name: runs[1].gradients[0][name] - runs[0].gradients[0][name] for name in expected}, expected)
+    for run in runs:
+        assert run.metrics[0]["loss/router_aux"] == pytest.approx(mean.item())
+        assert run.metrics[0]["experts/max_load"] == pytest.approx(float((counts.amax(1) / counts.sum(1)).mean() * 5))
+
+
+@pytest.mark.parametrize("kind", [SFT, DPO])
+def test_the_offline_stages_take_the_option(kind):
+    def step(coefficient):
+        module = kind(make_family("olmoe"), tokenizer=make_tokenizer(LETTERS), router_aux_loss_coef=coefficient)
+        replies = {"completion": "cdefg"} if kind is SFT else {"chosen": "cde", "rejected": "fgh"}
+        data, run = ExampleDataModule([{"prompt": "ab", **replies}], examples_per_step=1, chat=False), Recorder()
+        run.on_train_batch_start = lambda trainer, module, batch, index: run.rounds.append(batch)
+        make_trainer(callbacks=[run]).fit(module, datamodule=data)
+        return run
+
+    without, with_it, model = step(0), step(2), make_family("olmoe")
+    loss = 2 * stock_routing(model, without.rounds[0])[0].mean()
+    expected = {f"policy.model.{name}": each for name, each in gradients(loss, model).items()}
+    assert_same_tensors({name: with_it.gradients[0][name] - without.gradients[0][name] for name in expected}, expected)
+    assert with_it.metrics[0]["experts/max_load"] >= 1
+
+
+def test_the_option_is_refused_without_a_router():
+    with pytest.raises(UsageError, match="LlamaForCausalLM has no router"):
+        fit(make_module(router_aux_loss_coef=0.01))
+
+
+def nearly_tied(seed):
+    """All experts' logits agree but for rounding, and the experts differ greatly."""
+    model = make_family("qwen3_moe", seed=seed)
+    for layer in model.model.layers:
+        weight = layer.mlp.gate.weight.data
+        weight.copy_(weight[0] * (1 + 1e-7 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))))
+        layer.mlp.experts.down_proj.data.mul_(30)
+    return model
+
+
+def paths_of(model):
+    module = make_module(policy=model, kl_coef=0)
+    try:
+        module.choose_paths()
+    except UsageError:
+        return "taken for not causal"
+    return module.policy.fast, module.sampler.path
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("seed", range(3))
+def test_near_ties_fail_no_proof(seed, monkeypatch):
+    assert paths_of(nearly_tied(seed)) == (True, "fast with replay")
+    monkeypatch.setattr("lit_rlhf.models.proof.with_fixed_routing", lambda root, model: root)
+    assert paths_of(nearly_tied(seed)) != (True, "fast with replay")
+
+
+def test_fixed_routing_hides_no_other_fault(monkeypatch):
+    monkeypatch.setattr("lit_rlhf.models.packing.Packing.mix", lambda self, mixer, hidden: mixer(hidden, None))
+    assert paths_of(make_family("qwen3_next")) == (False, "general")
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
+def test_stacked_experts_take_an_adapter_when_they_are_named(family, tmp_path):
+    base, lora = save_family(tmp_path / "base", family), LoRA(r=2, target_parameters=["experts.down_proj"])
+    module = make_module(GRPO, base, lora=lora, optimizer=partial(sgd))
+    run = fit(module, callbacks=[SaveEachStep(tmp_path)], max_epochs=2)
+    assert module.policy.fast and run.metrics[1]["policy/sampler_gap"] < 1e-5
+    assert any(".experts.lora_A" in name and gradient.any() for name, gradient in run.gradients[1].items())
+    for adapter in (False, True):
+        export_checkpoint(str(tmp_path / "end-2.ckpt"), folder := str(tmp_path / str(adapter)), adapter=adapter)
+        loaded = PeftModel.from_pretrained(load_as_named(base), folder) if adapter else load_as_named(folder)
+        torch.testing.assert_close(logits(loaded), logits(module.policy.model))
