@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[1]
 def test_every_imported_package_is_declared():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
-    names = re.findall(r"(?m)^[\w-]+", config["options"]["install_requires"])
+    extras = config["options.extras_require"]
+    names = re.findall(r"(?m)^[\w-]+", config["options"]["install_requires"] + extras["qlora"])
     declared = {{"pyyaml": "yaml"}.get(name, name.replace("-", "_")) for name in names}
     imported = set()
     for file in (ROOT / "lit_rlhf").rglob("*.py"):

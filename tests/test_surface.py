@@ -11,6 +11,7 @@ import lit_rlhf
 from lit_rlhf import DPO, GRPO, PPO, SFT, ExampleDataModule, RewardModeling
 from lit_rlhf.cli import CLI
 from lit_rlhf.cli.parser import Parser
+from tests.families import make_family
 from tests.runs import make_data, make_module, make_trainer
 from tests.tiny import make_tokenizer, save_model
 
@@ -78,6 +79,8 @@ def metric_names():
         kind.__name__: logged(make_module(kind, val_group_size=2), make_data(val_prompts=["ab"]))
         for kind in (GRPO, PPO)
     }
+    routed = logged(make_module(GRPO, make_family("olmoe")), make_data())
+    names["experts"] = [name for name in routed if name not in names["GRPO"]]
     pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, tokenizer=make_tokenizer(chat=False))

@@ -80,19 +80,23 @@ def _parts(model: nn.Module) -> Iterator[str]:
         yield f"Recurrent layers: {len(mixers)} ({_listed(type(each).__name__ for each in mixers)})."
     if routers(model):
         yield f"Layers with experts: {len(routers(model))}."
-    if frozen := tuple(f"{name}." for name in towers(model)):
+    if towers(model):
         yield f"Frozen, and exported as they are: {', '.join(towers(model))}."
-    names = {name: name.removesuffix(".base_layer") for name in linears(model) if ".lora_" not in name}
+    yield f"LoRA() adapts: {_listed(_end(name) for name in plain_linears(model) if '.lora_' not in name)}."
+    if others := left_alone(model):
+        yield f"LoRA() leaves alone: {others}."
+
+
+def left_alone(model: nn.Module) -> str:
+    """What `LoRA()` does not adapt in the text model, besides its head."""
+    named = {part for module in [*towers(model).values(), *routers(model)] for part in module.modules()}
     plain = plain_linears(model)
-    yield f"LoRA() adapts: {_listed(_end(own) for name, own in names.items() if name in plain)}."
-    others = [_end(own) for name, own in names.items() if name not in plain and not name.startswith(frozen)]
-    others += ["the routers"] * bool(routers(model)) + ["the stacked experts"] * bool(stacked_experts(model))
-    if others:
-        yield f"LoRA() leaves alone: {_listed(others)}."
+    others = [_end(name) for name, layer in linears(model).items() if name not in plain and layer not in named]
+    return _listed(others + ["routers"] * bool(routers(model)) + ["stacked experts"] * bool(stacked_experts(model)))
 
 
 def _end(name: str) -> str:
-    return ".".join(part for part in name.split(".")[-2:] if not part.isdigit())
+    return ".".join(part for part in name.removesuffix(".base_layer").split(".")[-2:] if not part.isdigit())
 
 
 def _listed(names: Iterable[str]) -> str:

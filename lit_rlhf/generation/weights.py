@@ -32,7 +32,7 @@ def for_decoding(model: nn.Module) -> nn.Module:
     with torch.autocast(device.type, enabled=False):
         _merge_adapter(replica, device, narrow)
     for experts in stacked_experts(replica) if narrow else ():
-        experts.__class__ = casting_class(experts.__class__)
+        experts.__class__ = casting_class(experts)
         _cast(experts, narrow)
     for layer in replica.modules():
         if not _is_plain(layer):

@@ -18,6 +18,7 @@ _LEAST_SPLIT = 256  # tokens
 _MOST_SPLITS = 16
 _PROMPT_QUERIES = 64  # that read a prompt together
 _SMALLEST_DOT = 16
+_TILE_BYTES = 2**14  # of keys, and twice that of queries: within a small GPU's shared memory
 
 
 def attend(
@@ -28,7 +29,8 @@ def attend(
     (rows, query_heads, _, width), (heads, slots, _) = query.shape, cache[0].shape
     scale, window, soft_cap, chunked, sinks = settings
     sharing, columns = query_heads // heads, table.pages.shape[1]
-    together = max(1, _PROMPT_QUERIES // sharing)
+    fitting = _TILE_BYTES // (_block(width) * query.itemsize)
+    together = max(1, min(_PROMPT_QUERIES, 2 * fitting) // sharing)
     prompt_splits = _splits(table.prompt_pages * table.page_tokens, triton.cdiv(rows, together) * heads)
     own_splits = _splits((columns - table.prompt_pages) * table.page_tokens, rows * heads)
     parts = prompt_splits + own_splits
@@ -48,7 +50,7 @@ def attend(
                 IS_PROMPT=is_prompt,
                 TILE_ROWS=tile,
                 BLOCK_Q=_block(tile * sharing),
-                BLOCK_K=64 if width * query.itemsize <= 256 else 32,  # within a small GPU's shared memory
+                BLOCK_K=_block(min(64, fitting)),
             )
         _join[rows, query_heads](query, key, value, sinks, output, *shared, **sizes, BLOCK_P=2 * _MOST_SPLITS)
     return output

@@ -92,13 +92,14 @@ def fast_view(model: Module) -> Module:
 
     def changes(module: nn.Module) -> Mapping[str, object] | None:
         attributes = vars(module)
+        kind: type = module.__class__
         if "lora_alpha" in attributes:  # most of an adapted model's modules lie inside its LoRA layers
             return SKIP
         if is_mixer(module):
-            return {"__class__": mixing_class(module.__class__), "lit_rlhf_mix": route}
+            return {"__class__": mixing_class(kind), "lit_rlhf_mix": route}
         if config := routed.get(id(attributes.get("config"))):
             return {"config": config, **({"lit_rlhf_route": route} if module is model else _by_position(module))}
-        fused = fused_class(module.__class__)
+        fused = fused_class(kind)
         return None if fused is None else {"__class__": fused}
 
     return view(model, changes)

@@ -81,18 +81,25 @@ def with_fixed_routing(root: Module, model: nn.Module) -> Module:
     return pinned
 
 
+def with_steady_routers(model: Module) -> Module:
+    """A view with its routers in eval mode. Phi's jitter cannot be set to 0, since eval mode uses it too."""
+    return view(model, {router: {"training": False} for router in routers(model)}.get)
+
+
 def with_cast_experts(model: Module) -> Module:
     """A view whose experts follow autocast, which passes over the grouped matmul that they use."""
-    changes = {experts: {"__class__": casting_class(experts.__class__)} for experts in stacked_experts(model)}
+    changes = {experts: {"__class__": casting_class(experts)} for experts in stacked_experts(model)}
     return view(model, changes.get)
 
 
-@lru_cache(maxsize=64)
-def casting_class(kind: Any) -> type[nn.Module]:
+def casting_class(experts: nn.Module) -> type[nn.Module]:
     """Experts that compute in autocast's dtype or else their input's, however their weights are stored."""
-    if hasattr(kind, "stock_class"):
-        return kind
+    kind: type = experts.__class__
+    return kind if hasattr(kind, "stock_class") else _casting_class(kind)
 
+
+@lru_cache(maxsize=64)
+def _casting_class(kind: type[nn.Module]) -> type[nn.Module]:
     def run(self: nn.Module, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor:
         device, packed = hidden_states.device.type, vars(self).get("unpack", {})
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden_states.dtype

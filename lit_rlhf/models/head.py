@@ -28,7 +28,8 @@ class LogitRule(NamedTuple):
     @classmethod
     def of(cls, config: PreTrainedConfig, temperature: float = 1.0) -> Self:
         config = config.get_text_config()
-        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+        factors = (getattr(config, name, None) for name in ("logit_scale", "lm_head_multiplier", "output_multiplier"))
+        scale = next(filter(None, factors), 1.0)
         scale /= getattr(config, "logits_scaling", None) or 1.0
         return cls(scale, getattr(config, "final_logit_softcapping", None), temperature)
 

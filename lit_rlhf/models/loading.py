@@ -62,7 +62,15 @@ def load_model(
         if "quantization_config" not in options:
             options |= _dequantizing(config, f"`{setting}`: {source!r}", frozen=frozen)
         dtype, kind = wanted if frozen and wanted else torch.float32, kind or declared_class(config)
-        model, report = kind.from_pretrained(source, dtype=dtype, output_loading_info=True, **options)  # type: ignore[attr-defined]
+        if kind is transformers.AutoModelForSequenceClassification and not getattr(config, "auto_map", None):
+            require(
+                type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+                f"`{setting}`: transformers has no sequence classifier for {config.model_type} models, so {source!r} "
+                "cannot be a reward model. Use one of another family.",
+            )
+        _import_parts(config)
+        with torch.random.fork_rng(devices=[], enabled=not new_head):  # under ZeRO-3, some models draw as they load
+            model, report = kind.from_pretrained(source, dtype=dtype, output_loading_info=True, **options)  # type: ignore[attr-defined]
     _forget_quantization(model)
     missing = sorted(report["missing_keys"])
     if new_head:
@@ -83,6 +91,14 @@ def declared_class(config: transformers.PreTrainedConfig) -> type:
     return transformers.AutoModelForCausalLM
 
 
+def _import_parts(config: transformers.PreTrainedConfig) -> None:
+    """A class that is first imported while ZeRO-3 builds a wrapper loses what its decorators add to `__init__`."""
+    for part in (getattr(config, name, None) for name in config.sub_configs):
+        if isinstance(part, transformers.PreTrainedConfig):
+            transformers.MODEL_MAPPING.get(type(part), None)
+            _import_parts(part)
+
+
 def _quantization_of(config: transformers.PreTrainedConfig) -> Any:
     return getattr(config, "quantization_config", None) or getattr(
         config.get_text_config(), "quantization_config", None
@@ -97,7 +113,7 @@ def _dequantizing(config: transformers.PreTrainedConfig, named: str, *, frozen: 
     method = declared.get("quant_method", "an unnamed method")
     if method == "bitsandbytes" and frozen:
         return {}
-    kind = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
+    kind: Any = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
     require(
         kind is not None and "dequantize" in inspect.signature(kind).parameters,
         f"{named} is quantised with {method}, which transformers cannot turn back into weights that train. Start from "

@@ -131,7 +131,7 @@ def add_frozen_adapter(model: nn.Module) -> None:
     config = copy.deepcopy(configs[TRAINED])
     config.init_lora_weights = True  # other initialisations rewrite the base
     # Shown the config of a mixture of experts, peft would move the second adapter from shared experts to routed ones.
-    inject_adapter_in_model(config, nn.ModuleDict(model.named_children()) if routers(model) else model, FROZEN)
+    inject_adapter_in_model(config, nn.ModuleDict(dict(model.named_children())) if routers(model) else model, FROZEN)
     model.peft_config = configs
     for layer in _adapter_layers(model):
         vars(layer).update(adapter_switches(TRAINED))

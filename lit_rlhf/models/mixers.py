@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lit_rlhf.models.parts import is_mamba
 from lit_rlhf.runtime.patches.transformers import cache_holding, states_in
 
 State = dict[str, Tensor]  # of one layer, each (B, ...). An empty one starts new sequences, and is filled in
@@ -23,8 +24,9 @@ _RWKV_START = {"numerator": 0.0, "denominator": 0.0, "maximum": -1e30}
 
 def is_mixer(module: nn.Module) -> bool:
     """Those that use transformers' cache all begin with a causal convolution. RWKV's shift their input instead."""
+    kind: type = module.__class__
     if "layer_idx" in vars(module):
-        return _convolutions(module) > 0 and _cache_name(module.__class__) is not None
+        return _convolutions(module) > 0 and _cache_name(kind) is not None
     return "layer_id" in vars(module) and hasattr(module, "time_shift")
 
 
@@ -59,7 +61,7 @@ def _convolutions(module: nn.Module) -> int:
 def _convolving(module: Any, stock: Callable, cache_name: str, hidden: Tensor, state: State | None) -> Tensor:
     if state is None:
         return stock(hidden)
-    if state and hidden.shape[1] > 1 and hasattr(module, "D") and module.A_log.ndim > 1:
+    if state and hidden.shape[1] > 1 and is_mamba(module) and module.A_log.ndim > 1:
         # Given several tokens, Mamba 1 silently starts from an empty state.
         return torch.cat([_convolving(module, stock, cache_name, token, state) for token in hidden.split(1, 1)], 1)
     cache = cache_holding(state, module.layer_idx, _convolutions(module))

@@ -37,7 +37,7 @@ def narrow_frozen(model: nn.Module, dtype: torch.dtype) -> None:
             layer.weight.data, layer.__class__ = layer.weight.data.to(dtype), NarrowLinear
     for experts in stacked_experts(model):
         for weight in filter(_is_frozen_fp32, experts.parameters(recurse=False)):
-            weight.data, experts.__class__ = weight.data.to(dtype), casting_class(experts.__class__)
+            weight.data, experts.__class__ = weight.data.to(dtype), casting_class(experts)
 
 
 def _is_frozen_fp32(weight: Tensor) -> bool:

@@ -15,11 +15,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.attention import run_trunk, set_checkpointing
-from lit_rlhf.models.experts import with_cast_experts
-from lit_rlhf.models.mixers import is_mixer
+from lit_rlhf.models.experts import with_cast_experts, with_steady_routers
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.parts import routers
-from lit_rlhf.runtime.patches.deepspeed import gather_as_one
 from lit_rlhf.runtime.patches.modules import is_dropout, view
 from lit_rlhf.runtime.patches.transformers import keep_soft_cap, keeping_kernels, stop_rescaling, use_training_kernels
 from lit_rlhf.strategies.sharding import gathered_dtype, is_sharded, replicate
@@ -49,7 +47,6 @@ class Network(nn.Module):
         stop_rescaling(model)
         keep_soft_cap(model)
         use_training_kernels(model)
-        gather_as_one(filter(is_mixer, model.modules()))
         set_checkpointing(model, enable=gradient_checkpointing)
         self.train()
 
@@ -79,7 +76,10 @@ class Network(nn.Module):
     def noiseless_model(self) -> Any:
         """What a pass calls. After validation, Lightning restores train mode without calling `train`."""
         model = eval_view(self.model) if self.needs_eval_mode and self.model.training else self.model
-        return with_cast_experts(model) if self.has_experts and torch.is_autocast_enabled(model.device.type) else model
+        if not self.has_experts:
+            return model
+        model = with_steady_routers(model)
+        return with_cast_experts(model) if torch.is_autocast_enabled(self.model.device.type) else model
 
     def sampling_model(self, *, gather: bool) -> AbstractContextManager[nn.Module]:
         return sampling_model(self.model, gather=gather)
@@ -94,7 +94,7 @@ class Network(nn.Module):
 
 
 def _zero_dropout(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in set(model.modules()) - set(routers(model)):
         if is_dropout(module):
             vars(module)["p"] = 0.0
         for name, value in list(vars(module).items()):

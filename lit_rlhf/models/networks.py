@@ -34,7 +34,7 @@ from lit_rlhf.models.parts import trunk_of
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
-from lit_rlhf.models.sources import base_parameters, fingerprint, freeze_towers, open_model, vocabulary_size, widen
+from lit_rlhf.models.sources import base_parameters, fingerprint, freeze_unreached, open_model, vocabulary_size, widen
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import full_shape, full_tensor
 
@@ -233,7 +233,7 @@ class Networks:
             scores = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
             kind = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModel
             whole = self._open("critic", source, kind=kind, trunk_only=True)
-            model = whole.base_model
+            model = trunk_of(whole)
         sizes = vocabulary_size(model), vocabulary_size(self.policy.model)
         if sizes[0] and sizes[1]:
             require(sizes[0] >= sizes[1], f"`critic` reads the policy's {sizes[1]} tokens, but has only {sizes[0]}.")
@@ -274,8 +274,8 @@ class Networks:
         with self.loading():
             model = open_model(source, setting, options, kind=kind, frozen=frozen, new_head=bool(new_head))
         if not self.loads_as_causal_lm:
-            freeze_towers(model)
-        trained = model.base_model if trunk_only else model
+            freeze_unreached(model)
+        trained = trunk_of(model) if trunk_only else model
         add_adapter = trains and self.lora and not adapters.has_adapter(model)
         # A module that trains whole is overwritten by the checkpoint, whatever its weights are now.
         replaced = isinstance(source, nn.Module) and trains and not add_adapter

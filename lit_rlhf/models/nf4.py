@@ -63,7 +63,7 @@ def quantize(model: nn.Module, device: torch.device) -> None:
         for name, weight in list(layer.named_parameters(recurse=False)):
             if weight.ndim == 3 and not weight.requires_grad:
                 _pack(layer, name, weight, device)
-                layer.__class__ = casting_class(layer.__class__)
+                layer.__class__ = casting_class(layer)
 
 
 def _pack(layer: nn.Module, name: str, weight: Tensor, device: torch.device) -> None:

@@ -2,12 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 _WEIGHT_READ = re.compile(r"(\w+)\.(\w+)\.weight\b(?!\[|\.(?:dtype|device|shape|size))")
@@ -54,6 +54,12 @@ def routers(model: nn.Module) -> list[nn.Module]:
     return [router for parts in found if (router := parts.get("router", parts.get("gate"))) is not None]
 
 
+def indexers(model: nn.Module) -> list[nn.Module]:
+    """In each layer of sparse attention, the module that chooses the keys. Its choice has no gradient."""
+    layers = model.named_modules() if isinstance(model, PreTrainedModel) else ()
+    return [module for name, module in layers if name.endswith(".indexer")]
+
+
 def stacked_experts(model: nn.Module) -> list[nn.Module]:
     """The modules that hold all of a layer's experts in a few tensors, and have no adapter."""
     found: Iterator[Any] = (block.experts for block in _blocks_of_experts(model))
@@ -66,6 +72,10 @@ def _blocks_of_experts(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
 
 
+def is_mamba(module: nn.Module) -> bool:
+    return hasattr(module, "A_log") and hasattr(module, "D")
+
+
 def linears(model: nn.Module) -> dict[str, nn.Module]:
     """By name, all the linear layers but the output head."""
     head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
@@ -74,12 +84,22 @@ def linears(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def plain_linears(model: nn.Module) -> dict[str, nn.Module]:
-    """The text model's linear layers that it only ever calls, without the routers."""
-    apart: list[Any] = [*towers(model).values(), *routers(model)]
+    """The text model's ordinary linear layers that it only ever calls, without the routers."""
+    apart: list[Any] = [*towers(model).values(), *routers(model), *indexers(model)]
     apart += [getattr(block, "shared_expert_gate", None) for block in _blocks_of_experts(model)]
+    apart += [getattr(mamba, "out_proj", None) for mamba in model.modules() if is_mamba(mamba)]  # peft refuses it
+    apart += [layer for layer in linears(model).values() if "n_groups" in vars(layer)]  # block-diagonal
     left_alone = {part for module in apart if module is not None for part in module.modules()}
     layers = linears(model).items()
     return {name: layer for name, layer in layers if layer not in left_alone and not _is_read(model, name)}
+
+
+def readers_of_weights(model: nn.Module, *, besides: Collection[nn.Module]) -> list[nn.Module]:
+    """The blocks that use a linear layer's weight without calling the layer, other than within `besides`."""
+    known = {part for module in besides for part in module.modules()}
+    read = {layer for name, layer in linears(model).items() if layer not in known and _is_read(model, name)}
+    blocks = (block for block in model.modules() if isinstance(block, GradientCheckpointingLayer))
+    return [block for block in blocks if not read.isdisjoint(block.modules())]
 
 
 def _is_read(model: nn.Module, name: str) -> bool:
@@ -88,7 +108,7 @@ def _is_read(model: nn.Module, name: str) -> bool:
     Mamba does for its GPU kernels, Gemma 3n only while it trains, and RWKV only while it does not. No pass shows all.
     """
     *path, leaf = name.removesuffix(".base_layer").split(".")
-    around = [model.get_submodule(".".join(path[:depth])).__class__ for depth in range(len(path) + 1)]
+    around: list[type] = [model.get_submodule(".".join(path[:depth])).__class__ for depth in range(len(path) + 1)]
     by_parent = ("self", leaf) in _weights_read_by(around[-1])
     return by_parent or any((*path[-1:], leaf) in _weights_read_by(kind) for kind in around)
 

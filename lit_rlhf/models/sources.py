@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lit_rlhf.errors import require
 from lit_rlhf.models import lora
 from lit_rlhf.models.loading import ModelSource, load_model
-from lit_rlhf.models.parts import towers
+from lit_rlhf.models.parts import indexers, towers
 from lit_rlhf.strategies.sharding import full_tensor
 
 _VALUES_PER_TENSOR = 32
@@ -49,16 +49,20 @@ def base_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
 def fingerprint(parameters: Iterable[Tensor]) -> Tensor:
     """A few values from every tensor. Unlike a hash, they can be compared with weights loaded in another precision."""
     values = [torch.zeros(0)]
-    for parameter in parameters:
+    for parameter in (each for each in parameters if not each.is_meta):  # `preview` loads no weights
         flat = full_tensor(parameter).flatten()
         values.append(flat[:: max(1, len(flat) // _VALUES_PER_TENSOR) | 1][:_VALUES_PER_TENSOR].float().cpu())
     return torch.cat(values)
 
 
-def freeze_towers(model: nn.Module) -> None:
-    """Text never reaches them. DDP would wait for their gradients, and ZeRO would decay them."""
-    for tower in towers(model).values():
-        tower.requires_grad_(False)
+def freeze_unreached(model: nn.Module) -> None:
+    """What text gives no gradient. DDP would wait for one, and ZeRO would decay the weights."""
+    found = towers(model)
+    for part in [*found.values(), *indexers(model)]:
+        part.requires_grad_(False)
+    for holder in {name.rpartition(".")[0] for name in found}:
+        for parameter in model.get_submodule(holder).parameters(recurse=False):  # as LLaVA's `image_newline`
+            parameter.requires_grad_(False)
 
 
 def widen(model: nn.Module, *, frozen_too: bool) -> None:

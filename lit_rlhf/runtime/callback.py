@@ -15,10 +15,12 @@ from torch.optim import Optimizer
 
 from lit_rlhf.data.steps import SteppedData, stepped_data
 from lit_rlhf.errors import advise_on_memory, require
+from lit_rlhf.models.mixers import is_mixer
+from lit_rlhf.models.parts import readers_of_weights
 from lit_rlhf.runtime import wandb_run
 from lit_rlhf.runtime.guarded_io import GuardedIO
 from lit_rlhf.runtime.patches.allocator import keep_freed_memory, release_freed_memory
-from lit_rlhf.runtime.patches.deepspeed import correct_engine
+from lit_rlhf.runtime.patches.deepspeed import correct_engine, gather_as_one
 from lit_rlhf.runtime.protocols import Algorithm
 from lit_rlhf.runtime.resume import Resume
 from lit_rlhf.runtime.run_folder import RunFolder
@@ -98,6 +100,10 @@ class Runtime(Callback):
     def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if zero_stage(trainer):
             vars(pl_module)["_deepspeed_engine"] = trainer.model  # not as an attribute, which would be a submodule
+        if zero_stage(trainer) == 3:
+            mixers = list(filter(is_mixer, pl_module.modules()))  # ranks call their parts unequally often
+            for whole in mixers + readers_of_weights(pl_module, besides=mixers):
+                gather_as_one(whole)
         self._module.choose_paths()
 
     on_validation_start = on_test_start = on_predict_start = _start

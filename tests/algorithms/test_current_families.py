@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from peft import PeftModel
 
 from lit_rlhf import GRPO, PPO, LoRA
 from lit_rlhf.checkpoints.export import export_checkpoint
+from lit_rlhf.cli.check import left_alone
 from lit_rlhf.models.lora import add_adapter
 from tests.algorithms.common import check_against_plain, weights_of
 from tests.checkpoints.common import logits
@@ -20,6 +22,7 @@ from tests.runs import fit, make_data, make_module
 
 pytestmark = pytest.mark.lengthy
 
+DOCS = Path(__file__).parents[2] / "docs" / "models.md"
 RUNS = {"ppo": (PPO, None), "grpo": (GRPO, None), "lora": (GRPO, LoRA())}
 TOWERS = ("visual", "vision", "projector")
 LEFT_ALONE = (*TOWERS, ".router.", ".gate.", "shared_expert_gate", ".experts.", "mamba.out_proj", "mixer.out_proj")
@@ -44,6 +47,12 @@ def adapted(model):
             if "lora_B" in name:
                 parameter.normal_(std=0.02)
     return model
+
+
+def table_row(family, module, exported):
+    paths = ["fast" if module.policy.fast else "general", "general" if module.sampler.loop else "engine"]
+    cells = [FAMILIES[family].title, f"`{type(exported).__name__}`", FAMILIES[family].kinds, *paths]
+    return f"| {' | '.join(cells)} | {left_alone(module.policy.model) or '-'} |"
 
 
 @pytest.mark.parametrize(("algorithm", "lora"), RUNS.values(), ids=RUNS)
@@ -77,6 +86,7 @@ def test_a_family_trains_as_its_own_forward_would_resumes_and_exports(family, al
             towers = {name: value for name, value in start.state_dict().items() if any(t in name for t in TOWERS)}
             assert towers and all(torch.equal(exported.state_dict()[name], value) for name, value in towers.items())
             assert json.loads((folder / "preprocessor_config.json").read_text()) == PROCESSOR
+    assert table_row(family, whole, exported) in DOCS.read_text("utf-8").splitlines()
     if lora:
         export_checkpoint(str(tmp_path / "end-4.ckpt"), str(tmp_path / "adapter"), adapter=True)
         with warnings.catch_warnings(action="error", category=UserWarning):  # as of keys that it misses

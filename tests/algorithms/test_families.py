@@ -18,6 +18,7 @@ OTHER_FAMILIES = {
     "mamba": {"state_size": 4},
     "rwkv": {"num_hidden_layers": 8, "hidden_size": 8, "intermediate_size": 8, "attention_hidden_size": 8},
 }
+RECURRENT = ("mamba", "rwkv")  # they would take the fast path
 
 
 @pytest.mark.parametrize("family", FAST_FAMILIES)
@@ -44,10 +45,10 @@ def test_fast_families_take_the_fast_path_in_bf16_mixed(family):
 @pytest.mark.parametrize("family", OTHER_FAMILIES)
 def test_other_causal_models_train_correctly_by_the_general_path(family):
     policy = make_model(family, vocab_size=16, **OTHER_FAMILIES[family])
-    stock = copy.deepcopy(policy)
+    stock, extra = copy.deepcopy(policy), {"fast_path": family not in RECURRENT}
     if family == "rwkv":
         stock.config.rescale_every = 0
-    module, run, _ = check_against_plain(PPO, policy, stock=stock, lr=0.002, entropy_coef=0.1)
+    module, run, _ = check_against_plain(PPO, policy, stock=stock, lr=0.002, entropy_coef=0.1, extra=extra)
     assert not module.policy.fast
     assert module.sampler.loop.cached
     assert run.metrics[0]["policy/sampler_gap"] < 1e-5

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.test_cli import folder, model, run  # noqa: F401
+from tests.families import save_family
 from tests.reading.common import turns
 
 
@@ -55,3 +56,10 @@ def test_pairs(previewed, kind, chosen):
         kind, {}, "ExampleDataModule", {"examples": [{"prompt": "q", "chosen": "good", "rejected": "bad"}]}
     )
     assert chosen in output.partition(", chosen")[2].partition(", rejected")[0] and "bad" in output
+
+
+def test_a_wrappers_limit_is_its_text_models(previewed, tmp_path):
+    wrapper = save_family(tmp_path / "wrapper", "mistral3", max_position_embeddings=20)
+    options = {"policy": wrapper, "reward": "tests.runs.never_ties", "sampling": {"max_new_tokens": 10}}
+    data = {"prompts": ["ab", "abcdefghijkl"], "overlong": "drop", "chat": False}
+    assert "1 dropped as over 10 tokens" in previewed("GRPO", options, "ExperienceDataModule", data)

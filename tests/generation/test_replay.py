@@ -13,6 +13,7 @@ from lit_rlhf.generation.recorders import CpuRecorder, CudaRecorder, warm_up
 from lit_rlhf.generation.replay import Replayed
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
 from lit_rlhf.generation.sequence import Sequences
+from lit_rlhf.generation.states import States
 from lit_rlhf.generation.weights import for_decoding
 from lit_rlhf.strategies.ranks import Ranks
 from tests.generation.test_engine import REQUESTS, SAMPLING, TOKENIZER, assert_same_episodes, model_and_episodes, sample
@@ -79,7 +80,7 @@ def test_long_completions_take_few_recordings(request, fixture, recordings):
 def test_no_recording_outlives_one_that_is_replaced():
     def step(rows, version):
         layout = SimpleNamespace(shape=SimpleNamespace(rows=rows), version=version, copy_=lambda other: None)
-        layout.has_the_sizes_of = lambda other: other.version == version
+        layout.has_the_sizes_of, layout.states = lambda other: other.version == version, States()
         replayed(torch.zeros(rows), layout)
         return recorder.recorded
 

@@ -5,6 +5,7 @@ import torch
 
 from lit_rlhf import Sampling
 from lit_rlhf.kernels.ops import PageTable
+from lit_rlhf.models.attention import LayerSettings
 from tests.processes.apart import pytest_apart
 
 triton = pytest.importorskip("triton")
@@ -40,14 +41,20 @@ def compiled(monkeypatch, tmp_path):
 
 @pytest.mark.lengthy
 @pytest.mark.parametrize(
-    ("dtype", "width", "window", "cap"), [(torch.bfloat16, 128, None, None), (torch.float32, 24, 9, 5.0)]
+    ("dtype", "width", "layer"),
+    [
+        (torch.bfloat16, 128, LayerSettings(0.1, None, None)),
+        (torch.float32, 24, LayerSettings(0.1, 9, 5.0)),
+        (torch.bfloat16, 256, LayerSettings(0.1, 9, None, chunked=True, sinks=torch.zeros(12))),
+        (torch.bfloat16, 512, LayerSettings(0.1, None, None)),  # as wide as Gemma 4's global layers
+    ],
 )
-def test_attention_compiles_for_sm_90(compiled, dtype, width, window, cap):
+def test_attention_compiles_for_sm_90(compiled, dtype, width, layer):
     from lit_rlhf.kernels.triton_attention import attend
 
     new = tuple(torch.zeros(16, heads, 1, width, dtype=dtype) for heads in (12, 2, 2))
     table = PageTable(torch.zeros(5, 16, dtype=torch.long), torch.zeros(16, 80, dtype=torch.long), 16, 32)
-    attend(new, list(torch.zeros(2, 2, 64, width, dtype=dtype)), table, (0.1, window, cap))
+    attend(new, list(torch.zeros(2, 2, 64, width, dtype=dtype)), table, layer)
     assert len(compiled) == 3 and all(kernel.asm["cubin"] for kernel in compiled)
     assert max(kernel.metadata.shared for kernel in compiled) < 99 * 1024  # what a consumer GPU has
     assert all(("mma" in kernel.asm["ptx"]) == (dtype == torch.bfloat16) for kernel in compiled[:2])

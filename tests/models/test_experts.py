@@ -15,10 +15,10 @@ from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors
 from tests.checkpoints.common import logits
 from tests.families import load_as_named, make_family, of_kind, save_family
-from tests.models.common import awkward_batch, gradients, proven
+from tests.models.common import awkward_batch, eager, gradients, proven, row_by_row
 from tests.processes.jobs import SaveEachStep
 from tests.runs import Recorder, fit, make_module, make_trainer, sgd
-from tests.tiny import LETTERS, make_tokenizer
+from tests.tiny import LETTERS, make_model, make_tokenizer
 
 
 def stock_routing(model, batch, family="qwen3_moe"):
@@ -132,3 +132,12 @@ def test_stacked_experts_take_an_adapter_when_they_are_named(family, tmp_path):
         export_checkpoint(str(tmp_path / "end-2.ckpt"), folder := str(tmp_path / str(adapter)), adapter=adapter)
         loaded = PeftModel.from_pretrained(load_as_named(base), folder) if adapter else load_as_named(folder)
         torch.testing.assert_close(logits(loaded), logits(module.policy.model))
+
+
+def test_a_router_loses_its_noise_and_keeps_what_its_jitter_does_in_eval_mode():
+    small = {"num_key_value_heads": 2, "intermediate_size": 8, "num_local_experts": 4}
+    model, batch = make_model("phimoe", router_jitter_noise=0.2, input_jitter_noise=0.1, **small), awkward_batch()
+    expected = row_by_row(eager(model), batch).log_softmax(-1).gather(1, batch.ids[:, None])[:, 0]
+    policy = proven(Policy(model))
+    assert policy.fast and not policy.needs_eval_mode
+    torch.testing.assert_close(policy(batch).logprobs, expected)

@@ -62,9 +62,11 @@ def test_it_starts_at_its_reference_resumes_exactly_and_exports(algorithm, famil
     base = save(tmp_path / "base", family)
     whole, resumed = (make_module(algorithm, base, **QLORA) for _ in range(2))
     run = partial(fit, max_epochs=2, precision=precision)
-    metrics = run(whole, make_data(updates_per_round=2), callbacks=[SaveEachStep(tmp_path)]).metrics
+    first = run(whole, make_data(updates_per_round=2), callbacks=[SaveEachStep(tmp_path)])
+    metrics, rounds = first.metrics, first.rounds
     assert whole.policy.fast and whole.sampler.loop is None and whole.reference.is_bare
-    assert metrics[0]["kl/reference"] == pytest.approx(0, abs=1e-5) and abs(metrics[1]["kl/reference"]) > 1e-3
+    assert metrics[0]["kl/reference"] == pytest.approx(0, abs=1e-5)
+    assert (rounds[1].old_logprobs - rounds[1].reference_logprobs).abs().max() > 1e-3
     run(resumed, make_data(updates_per_round=2), ckpt_path=tmp_path / "step-1.ckpt")
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
 

@@ -18,12 +18,13 @@ RUNS = {
     "gemma3": ("ppo", {"value_init": "orthogonal"}),
     "qwen3_5_moe": ("grpo", {"lora": LoRA(r=2), "router_aux_loss_coef": 0.1}),
     "falcon_h1": ("grpo", {"gradient_checkpointing": True}),
+    "rwkv": ("ppo", {"lora": LoRA(r=2)}),
     "gpt_oss": ("grpo", {"router_aux_loss_coef": 0.1, "gradient_checkpointing": True}),
 }
 
 
 def assert_same_on_two_ranks(folder, family, strategy, **more):
-    base, (algorithm, module) = save_family(folder / "base", family), RUNS[family]
+    base, (algorithm, module) = save_family(folder / "base", family), RUNS.get(family, ("grpo", {}))
     options = {"algorithm": algorithm, "module": {"optimizer": SGD, **module, **more}}
     found = launch_shared(train, base, strategy, export=folder / "two", **options)
     options["module"].pop("lockstep", None)
@@ -40,6 +41,11 @@ def assert_same_on_two_ranks(folder, family, strategy, **more):
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])
 def test_sharded_weights_give_the_run_and_the_export_of_one_process(family, strategy, tmp_path):
     assert_same_on_two_ranks(tmp_path, family, strategy)
+
+
+@pytest.mark.parametrize("family", ["mistral3", "gemma3n_text"])
+def test_zero3_takes_parts_that_are_imported_as_they_load_and_weights_that_are_read_in_passing(family, tmp_path):
+    assert_same_on_two_ranks(tmp_path, family, "zero3")
 
 
 def test_a_hybrid_samples_from_the_shards(tmp_path):

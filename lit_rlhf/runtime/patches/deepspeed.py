@@ -2,10 +2,11 @@
 
 import os
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
+from unittest.mock import patch
 
 import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy
@@ -38,24 +39,44 @@ def init_distributed(strategy: DeepSpeedStrategy) -> None:
 @contextmanager
 def shard_while_loading(strategy: DeepSpeedStrategy) -> Iterator[None]:
     """Under ZeRO-3, `from_pretrained` then shards each layer as it builds it."""
+    from transformers import PreTrainedModel
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+    def initialize_if_not_loaded(model: PreTrainedModel, module: torch.nn.Module, *_: object, **__: object) -> None:
+        initialize(model, module, True)  # or it would run on empty shards, where RWKV's fails
+
+    initialize = PreTrainedModel._initialize_weights
     strategy._init_config_if_needed()
     alive = HfDeepSpeedConfig(strategy.config)  # transformers holds it by a weak reference
     try:
-        yield
+        with patch.object(PreTrainedModel, "_initialize_weights", initialize_if_not_loaded):
+            yield
     finally:
         del alive
         unset_hf_deepspeed_config()
 
 
-def gather_as_one(modules: Iterable[torch.nn.Module]) -> None:
-    """ZeRO-3 then gathers all of each module's weights when it is called, however often it calls its parts, if at all.
+def gather_as_one(module: torch.nn.Module) -> None:
+    """A built ZeRO-3 engine then gathers all the weights for a call, however often that calls the module's parts.
 
-    This is what `set_z3_leaf_modules` sets, without the seconds that importing DeepSpeed takes.
+    DeepSpeed's own leaf modules reduce their gradients too early if their input is a keyword or needs no gradient.
     """
-    for module in modules:
-        vars(module)["_z3_leaf"] = True
+    from deepspeed.runtime.zero import register_external_parameter
+
+    for part in (part for child in module.children() for part in child.modules()):
+        for hooks in (part._forward_pre_hooks, part._forward_hooks):
+            for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("deepspeed.")]:
+                del hooks[key]
+        for parameter in part.parameters(recurse=False):
+            register_external_parameter(module, parameter)
+    if _by_position not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_by_position, with_kwargs=True, prepend=True)
+
+
+def _by_position(module: torch.nn.Module, args: tuple, kwargs: dict[str, object]) -> tuple[tuple, dict[str, object]]:
+    """In backward, ZeRO-3 frees a module's weights at the gradient of a positional input, or else only at the end."""
+    others = dict(kwargs)
+    return (others.pop("hidden_states"),) if not args and "hidden_states" in others else args, others
 
 
 def correct_engine(engine: "DeepSpeedEngine") -> None:

@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from lit_rlhf.runtime.patches import deepspeed as patches
+from lit_rlhf.strategies.sharding import full_tensor
 from tests.processes.jobs import make_strategy
-from tests.processes.launch import launch
+from tests.processes.launch import launch, launch_shared
 from tests.runs import make_trainer
 
 
@@ -98,3 +99,48 @@ def test_ninja_is_found_outside_an_active_environment(monkeypatch):
     assert shutil.which("ninja") is None
     patches.expose_ninja()
     assert shutil.which("ninja")
+
+
+class Reader(torch.nn.Module):
+    """Calls one part as often as it is told, and only reads the other's weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.called, self.read = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False)
+
+    def forward(self, hidden_states, calls):
+        return sum(self.called(hidden_states) for _ in range(calls)) + hidden_states * self.read.weight
+
+
+class Uneven(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.first, self.reader, self.held = torch.nn.Linear(1, 1, bias=False), Reader(), []
+        for parameter in self.parameters():
+            torch.nn.init.ones_(parameter)
+
+    def setup(self, stage):
+        self.trainer.strategy.config.update(train_micro_batch_size_per_gpu=1)
+        self.trainer.strategy.config["zero_optimization"].update(stage3_max_reuse_distance=0)
+
+    def on_train_start(self):
+        patches.gather_as_one(self.reader)
+
+    def training_step(self, batch, batch_idx):
+        inputs = self.first(batch.requires_grad_())
+        batch.register_hook(lambda _: self.held.append(self.reader.read.weight.numel()))
+        return self.reader(hidden_states=inputs, calls=1 + 2 * self.global_rank).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.25)
+
+
+def uneven_step(_, strategy):
+    trainer = make_trainer(strategy=make_strategy(strategy), devices=2)
+    trainer.fit(module := Uneven(), torch.utils.data.DataLoader(torch.ones(2, 1)))
+    return [full_tensor(parameter).item() for parameter in module.parameters()], module.held
+
+
+@pytest.mark.slow
+def test_a_module_is_gathered_and_freed_as_one_whatever_it_does_with_its_parts():
+    assert launch_shared(uneven_step, None, "zero3") == ([0.25, 0.5, 0.75], [0])

@@ -137,3 +137,14 @@ def test_the_logged_metrics_and_a_step_marked_as_saved():
     assert patches.logged_metrics(trainer) == {"score": 0.5} and not patches.has_saved_this_step(saver, trainer)
     patches.mark_saved(saver, trainer)
     assert saver._should_skip_saving_checkpoint(trainer) and patches.has_saved_this_step(saver, trainer)
+
+
+def test_the_checkpoint_that_a_module_is_loaded_from_shows_while_it_is_built(tmp_path):
+    class Watching(Plain):
+        def configure_model(self):
+            self.incoming = patches.incoming_checkpoint()
+
+    (trainer := make_trainer()).fit(module := Watching())
+    trainer.save_checkpoint(tmp_path / "one.ckpt")
+    assert module.incoming is None
+    assert Watching.load_from_checkpoint(tmp_path / "one.ckpt").incoming["global_step"] == trainer.global_step

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from lit_rlhf.runtime.patches.modules import SKIP, is_dropout, replica, view
+from lit_rlhf.runtime.patches.modules import SKIP, is_dropout, replica, view, with_parameters
 
 INPUTS = torch.arange(6.0).view(2, 3)
 
@@ -139,3 +139,9 @@ def test_copies_are_freed_without_the_garbage_collector(request):
 def test_every_kind_of_dropout_is_known():
     kinds = [getattr(nn, name) for name in dir(nn) if "Dropout" in name]
     assert all(is_dropout(kind()) for kind in kinds) and not is_dropout(nn.Identity())
+
+
+def test_other_parameters_hold_for_the_copy_alone():
+    layer = nn.Linear(3, 3)
+    before, copy = layer(INPUTS), with_parameters(layer, {"weight": torch.eye(3)})
+    assert torch.equal(copy.forward(INPUTS), INPUTS + layer.bias) and torch.equal(layer(INPUTS), before)

@@ -77,3 +77,12 @@ def test_a_soft_cap_that_sdpa_would_ignore_is_kept():
     model.config._attn_implementation = "sdpa"  # as transformers 5.17 leaves it
     keep_soft_cap(model)
     assert attention_name(model.config) == "eager"
+
+
+def test_a_recurrent_layer_goes_on_in_the_tensors_that_it_is_given():
+    mixer, hidden = make_model("mamba", state_size=4).backbone.layers[1].mixer, torch.eye(5, 32)[None]
+    with torch.no_grad():
+        mixer(hidden[:, :3], cache := patches.cache_holding({}, 1, 1))
+        state = patches.states_in(cache)
+        steps = [mixer(hidden[:, at : at + 1], patches.cache_holding(state, 1, 1)) for at in (3, 4)]
+        torch.testing.assert_close(torch.cat(steps, 1), mixer(hidden)[:, 3:])

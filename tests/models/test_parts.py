@@ -1,0 +1,55 @@
+"""What is frozen and what `LoRA()` adapts, in models whose layout differs from that of the listed families."""
+
+import pytest
+import torch
+import transformers
+
+from lit_rlhf import PPO, LoRA, RewardModeling, UsageError
+from lit_rlhf.experience import Experience
+from lit_rlhf.models.networks import Networks
+from tests.families import save_family
+from tests.runs import fit, make_module
+from tests.tiny import make_config, make_model
+
+_SPARSE = {"index_topk": 4, "index_n_heads": 2, "index_head_dim": 16, "q_lora_rank": 8, "qk_rope_head_dim": 8}
+_SPARSE |= {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+_LATENT = {"kv_lora_rank": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "num_key_value_heads": 4, "intermediate_size": 8}
+
+
+def llava_next():
+    vision = {"model_type": "clip_vision_model", "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.LlavaNextConfig(text_config=make_config(), vision_config=vision | {"intermediate_size": 8})
+    return transformers.LlavaNextForConditionalGeneration(config)
+
+
+MODELS = {
+    "a bare parameter for images": llava_next,
+    "an indexer": lambda: make_model("deepseek_v32", **_SPARSE, **_LATENT),
+    "a block-diagonal layer": lambda: make_model("deepseek_v4", **_SPARSE, head_dim=16, o_groups=2, o_lora_rank=4),
+    "a layer that peft refuses": lambda: make_model("falcon_mamba", state_size=4),
+}
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("lora", [None, LoRA()], ids=["whole", "lora"])
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_all_that_trains_gets_a_gradient(make, lora):
+    (networks := Networks(make(), lora=lora)).load_policy()
+    networks.policy(Experience.from_ids([[5] * 130], [[[6, 7]]])).logprobs.sum().backward()
+    trained = {name: weight for name, weight in networks.policy.named_parameters() if weight.requires_grad}
+    assert len(trained) >= 4 and [name for name, weight in trained.items() if weight.grad is None] == []
+    assert all(torch.isfinite(weight.grad).all() for weight in trained.values())
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("family", ["llama4", "qwen3_5"])
+def test_a_wrapper_is_a_critic_without_its_head_and_towers(family, tmp_path):
+    base = save_family(tmp_path, family)
+    fit(module := make_module(PPO, base, critic=base, lora=LoRA()))
+    trained = [name for name, weight in module.critic.trunk.named_parameters() if weight.requires_grad]
+    assert module.critic.trunk.fast and trained and all(".layers." in name and "lora_" in name for name in trained)
+
+
+def test_a_family_without_a_classifier_is_refused_as_a_reward_model(tmp_path):
+    with pytest.raises(UsageError, match="no sequence classifier for lfm2 models"):
+        RewardModeling(save_family(tmp_path, "lfm2")).build()
