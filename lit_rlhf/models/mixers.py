@@ -35,7 +35,7 @@ def has_mixers(model: nn.Module) -> bool:
 
 
 @lru_cache(maxsize=64)
-def mixing_class(kind: type[nn.Module]) -> type[nn.Module]:
+def mixing_class(kind: Any) -> type[nn.Module]:
     """A subclass that hands its input to the `Mix` in its attribute `lit_rlhf_mix`."""
     cache_name = _cache_name(kind)
 

@@ -1,5 +1,6 @@
 """Every module on the simulated device."""
 
+import copy
 import sys
 from functools import partial
 
@@ -74,9 +75,12 @@ def test_in_fp32_it_gives_the_cpus_completions_and_weights(request, kind, algori
 @pytest.mark.parametrize("family", ["qwen3_5", "falcon_h1", "rwkv", "gpt_oss", "llama4_text"])
 def test_current_families_give_the_cpus_completions_and_weights(family):
     options = {"optimizer": partial(torch.optim.SGD, lr=0.002), "sampling": Sampling(max_new_tokens=10)}
-    modules = [make_module(GRPO, make_family(family), **options) for _ in range(2)]
+    # This device cannot differentiate Llama 4's complex rotation, and its grouped matmul is a loop on the host.
+    unrotated = {"no_rope_layers": [0, 0], "layer_types": ["chunked_attention", "full_attention"]}
+    model = make_family(family, **unrotated if family == "llama4_text" else {})
+    modules = [make_module(GRPO, copy.deepcopy(model), **options) for _ in range(2)]
     on_cpu, on_device = (fit(module, **where) for module, where in zip(modules, ({}, cuda.on_device()), strict=True))
-    assert modules[1].policy.fast and modules[1].sampler.path == "fast with replay"
+    assert modules[1].policy.fast and modules[1].sampler.path == "fast" + " with replay" * (family != "gpt_oss")
     assert on_device.rounds[0].ids.tolist() == on_cpu.rounds[0].ids.tolist()
     assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
 

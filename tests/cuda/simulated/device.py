@@ -122,6 +122,11 @@ def _run(operation, *arguments, **options):
     return returned(unwritten.fill_(torch.nan) if unwritten.is_floating_point() else unwritten)
 
 
+def _histc(values, *limits):
+    """CUDA's counts integers too."""
+    return _run(aten.histc.default, values.float(), *limits).to(values.dtype)
+
+
 def _copy(source, target, non_blocking=False):
     if target.is_cpu or (source.is_cpu and not non_blocking):
         stall("a copy to the host" if target.is_cpu else "a blocking copy to the device")
@@ -141,7 +146,9 @@ def _register():
             operation = overload(name)
             moves_no_data = operation.is_view or operation.overloadpacket.__name__ in ("set_", "is_set_to")
             kernel = partial(operation.redispatch, _ON_CPU) if moves_no_data else partial(_run, operation)
-            library.impl(operation, kernel, "PrivateUse1")
+            library.impl(operation, _histc if operation is aten.histc.default else kernel, "PrivateUse1")
+    for operation in (aten.convolution.default, aten.convolution_backward.default):  # they pick a backend by device
+        library.impl(operation, partial(_run, operation), "PrivateUse1")
     library.impl("_copy_from", _copy, "PrivateUse1")
 
 
