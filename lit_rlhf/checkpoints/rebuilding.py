@@ -143,6 +143,8 @@ def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
             options["config"] = kind.config_class.from_dict(config)
         if not quantized:  # which must start from the very values that the run quantised
             options = {key: value for key, value in options.items() if key not in ("dtype", "torch_dtype")}
+        elif not options.keys() & {"dtype", "torch_dtype"}:
+            options["dtype"] = "auto"
         new_head = not recipe["generation_config"]
         model = open_model(str(source), "policy", options, kind=kind, frozen=quantized, new_head=new_head)
         _complete(model, saved, config)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lit_rlhf.generation.replay import Recorder
 from lit_rlhf.kernels import ops
+from lit_rlhf.models.narrow import like_activations
 from lit_rlhf.runtime.patches.tracing import trace
 
 _CPU_ROWS = (16, 32, 48, 64)  # the linear kernel works on 16 at once; with more than 64, Python's share is small
@@ -17,7 +18,7 @@ _GRAPH_TOLERANCE = 0.02  # of the largest number: a few roundings in bf16
 
 
 def recorder_for(model: nn.Module) -> Recorder | None:
-    weight = next(model.parameters())
+    weight = like_activations(model)
     if weight.is_cuda:
         return CudaRecorder(weight.device)
     return CpuRecorder() if ops.available(weight) and not torch.is_autocast_enabled("cpu") else None

@@ -13,7 +13,7 @@ from lit_rlhf.kernels import ops
 from lit_rlhf.models.attention import fast_view
 from lit_rlhf.models.experts import casting_class
 from lit_rlhf.models.lora import mergeable_layers
-from lit_rlhf.models.narrow import NarrowLinear
+from lit_rlhf.models.narrow import NarrowLinear, like_activations
 from lit_rlhf.models.parts import stacked_experts
 from lit_rlhf.strategies.sharding import replicate
 
@@ -34,6 +34,8 @@ def for_decoding(model: nn.Module) -> nn.Module:
     for experts in stacked_experts(replica) if narrow else ():
         experts.__class__ = casting_class(experts)
         _cast(experts, narrow)
+    if not narrow and isinstance(head := replica.get_output_embeddings(), NarrowLinear):  # type: ignore[operator]
+        _cast(head, like_activations(replica).dtype)
     for layer in replica.modules():
         if not _is_plain(layer):
             continue
@@ -60,7 +62,7 @@ def _is_plain(layer: nn.Module) -> bool:
 
 def _merge_adapter(replica: nn.Module, device: torch.device, narrow: torch.dtype | None) -> None:
     """Into copies of the base's weights, if there is room for those. An adapter triples a layer's matmuls."""
-    activations = next(replica.parameters()).dtype  # the embeddings'
+    activations = like_activations(replica).dtype
     layers = []
     for layer, adapter in mergeable_layers(replica):
         base = layer.get_base_layer()

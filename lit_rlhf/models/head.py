@@ -71,7 +71,8 @@ def in_working_dtype(distribution: Distribution) -> Distribution:
     inputs, weight, bias, rule = distribution
     assert weight is not None
     device = inputs.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    own = torch.promote_types(inputs.dtype, weight.dtype)
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else own
     return Distribution(inputs.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype), rule)
 
 

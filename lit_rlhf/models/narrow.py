@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from fnmatch import fnmatch
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_rlhf.models.experts import casting_class
-from lit_rlhf.models.parts import plain_linears, stacked_experts
+from lit_rlhf.models.parts import plain_linears, reads_its_head, stacked_experts, towers
 from lit_rlhf.strategies.sharding import gathered_dtype
 
 
@@ -19,6 +20,42 @@ class NarrowLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         weight = self.weight if torch.is_autocast_enabled(inputs.device.type) else self.weight.to(inputs.dtype)
         return F.linear(inputs, weight, self.bias)
+
+
+class NarrowEmbedding(nn.Embedding):
+    """Gives its rows in the dtype of `like`, a weight that the Trainer's precision casts with the model."""
+
+    like: list[Tensor]
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = F.embedding(ids, self.weight).to(self.like[0].dtype)
+        return rows if (scale := getattr(self, "embed_scale", None)) is None else rows * scale
+
+
+def narrow_ends(model: Any) -> None:
+    """The frozen embeddings, head and towers that 16 bits hold exactly, which would outweigh a 4-bit base."""
+    for weight in (weight for tower in towers(model).values() for weight in tower.parameters()):
+        _narrow_exactly(weight)
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    like = [weight for weight in model.parameters() if weight.ndim == 1 and weight.dtype == torch.float32][-1:]
+    if like and _is_table(table) and type(head) in (nn.Linear, type(None)) and not reads_its_head(model):
+        tables: list[Any] = list(filter(_is_table, _in_use(model)))
+        for layer in (each for each in tables if each.num_embeddings == table.num_embeddings):
+            if _narrow_exactly(layer.weight):
+                layer.like, layer.__class__ = like, NarrowEmbedding
+        if head is not None and _narrow_exactly(head.weight):
+            head.__class__ = NarrowLinear
+
+
+def _is_table(layer: nn.Module) -> bool:
+    return type(layer) is nn.Embedding or type(layer).__name__.endswith("ScaledWordEmbedding")
+
+
+def _narrow_exactly(weight: Tensor) -> bool:
+    if _is_frozen_fp32(weight):
+        copies = (weight.data.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+        weight.data = next((copy for copy in copies if torch.equal(copy.float(), weight)), weight.data)
+    return weight.itemsize == 2
 
 
 def narrow_frozen(model: nn.Module, dtype: torch.dtype) -> None:
@@ -44,12 +81,23 @@ def _is_frozen_fp32(weight: Tensor) -> bool:
     return not weight.requires_grad and weight.dtype == torch.float32
 
 
+def like_activations(model: nn.Module) -> Tensor:
+    """A weight of their dtype and device outside autocast: as a rule, the embeddings."""
+    first = next(module for module in _in_use(model) if next(module.parameters(recurse=False), None) is not None)
+    return first.like[0] if isinstance(first, NarrowEmbedding) else next(first.parameters(recurse=False))
+
+
+def _in_use(model: nn.Module) -> list[nn.Module]:
+    idle = {part for whole in model.modules() for tower in towers(whole).values() for part in tower.modules()}
+    return [module for module in model.modules() if module not in idle]
+
+
 def working_dtypes(model: nn.Module) -> Iterator[torch.dtype]:
     """Those in which a pass would compute now."""
-    for module in model.modules():
+    for module in _in_use(model):
         if dtype := gathered_dtype(module):
             yield dtype
-        if not (isinstance(module, NarrowLinear) or hasattr(module, "stock_class")):  # those follow their input
+        if not (isinstance(module, NarrowLinear | NarrowEmbedding) or hasattr(module, "stock_class")):
             yield from (parameter.dtype for parameter in module.parameters(recurse=False))
     if torch.is_autocast_enabled(device := next(model.parameters()).device.type):
         yield torch.get_autocast_dtype(device)

@@ -27,7 +27,7 @@ from lit_rlhf.models.loading import (
     stop_ids,
 )
 from lit_rlhf.models.lora import LoRA
-from lit_rlhf.models.narrow import narrow_frozen
+from lit_rlhf.models.narrow import narrow_ends, narrow_frozen
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.parts import trunk_of
@@ -35,6 +35,7 @@ from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
 from lit_rlhf.models.sources import base_parameters, fingerprint, freeze_unreached, open_model, vocabulary_size, widen
+from lit_rlhf.runtime.patches.transformers import widen_buffers
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import full_shape, full_tensor
 
@@ -273,6 +274,8 @@ class Networks:
         kind = kind or (transformers.AutoModelForCausalLM if self.loads_as_causal_lm else None)
         with self.loading():
             model = open_model(source, setting, options, kind=kind, frozen=frozen, new_head=bool(new_head))
+        if as_stored:
+            widen_buffers(model)
         if not self.loads_as_causal_lm:
             freeze_unreached(model)
         trained = trunk_of(model) if trunk_only else model
@@ -289,6 +292,8 @@ class Networks:
             self._quantize(setting, model, trained if trains else None)
         if trains or as_stored:
             widen(trained, frozen_too=as_stored or not adapters.has_adapter(trained))
+        if as_stored:
+            narrow_ends(model)
         return model if isinstance(source, nn.Module) else self._narrowed(model)  # its owner may have other uses for it
 
     def _quantize(self, setting: str, model: nn.Module, trained: Any) -> None:

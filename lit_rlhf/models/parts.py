@@ -102,6 +102,12 @@ def readers_of_weights(model: nn.Module, *, besides: Collection[nn.Module]) -> l
     return [block for block in blocks if not read.isdisjoint(block.modules())]
 
 
+def reads_its_head(model: nn.Module) -> bool:
+    """As Mamba does, which rounds its last hidden states to the head's dtype."""
+    kind: type = model.__class__
+    return "lm_head.weight" in _stock_source(kind)
+
+
 def _is_read(model: nn.Module, name: str) -> bool:
     """Whether code around a layer uses its weight as a tensor, and so would pass over an adapter on it.
 
@@ -116,7 +122,11 @@ def _is_read(model: nn.Module, name: str) -> bool:
 @lru_cache(maxsize=256)
 def _weights_read_by(kind: type) -> frozenset[tuple[str, str]]:
     """Each `a.b` whose `.weight` a class of transformers uses for more than its shape, dtype or device."""
+    return frozenset(_WEIGHT_READ.findall(_stock_source(kind)))
+
+
+def _stock_source(kind: type) -> str:
     functions = inspect.getmembers(kind, inspect.isfunction)
     methods = (inspect.unwrap(each) for name, each in functions if "init" not in name)
     stock = (inspect.getsource(each) for each in methods if each.__module__.startswith("transformers.models."))
-    return frozenset(_WEIGHT_READ.findall("".join(stock)))
+    return "".join(stock)

@@ -16,7 +16,7 @@ from lit_rlhf.models import varlen
 from lit_rlhf.models.attention import LayerSettings, is_checkpointing
 from lit_rlhf.models.experts import with_fixed_routing
 from lit_rlhf.models.mixers import has_mixers
-from lit_rlhf.models.narrow import working_dtypes
+from lit_rlhf.models.narrow import NarrowLinear, working_dtypes
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.parts import routers
@@ -170,7 +170,7 @@ def _obstacle(network: Network) -> str | None:
         return f"{type(model).__name__} does not take another attention function"
     if unknown := set(_layer_types(model)) - _ATTENTION - (_RECURRENT if has_mixers(model) else set()):
         return f"it has layers of type {', '.join(sorted(unknown))}"
-    if isinstance(network, Policy) and type(model.get_output_embeddings()) is not nn.Linear:
+    if isinstance(network, Policy) and type(model.get_output_embeddings()) not in (nn.Linear, NarrowLinear):
         return "its output head is not a plain linear layer"
     return None
 

@@ -107,6 +107,37 @@ def test_the_base_takes_a_fraction_of_its_bytes(family, tmp_path):
     assert sum(each.nbytes for each in held) <= 0.35 * 4 * load_as_named(base).num_parameters()
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        ("gemma4", "32-true"),
+        ("gemma3", "bf16-mixed"),
+        ("llama4", "32-true"),
+        ("lfm2", "bf16-true"),
+        ("mamba", "32-true"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*fp32")
+def test_embeddings_and_towers_keep_the_16_bits_of_their_file_and_change_nothing(family, precision, tmp_path):
+    base = save_family(tmp_path / "base", family)
+    load_as_named(base).bfloat16().save_pretrained(base)
+    kept, wide = (
+        make_module(PPO, base, critic=base, model_kwargs=more, **QLORA) for more in ({}, {"dtype": "float32"})
+    )
+    runs = [fit(kept, precision=precision, callbacks=[SaveEachStep(tmp_path / "kept")]), fit(wide, precision=precision)]
+    assert kept.policy.fast and kept.sampler.path == wide.sampler.path != "general"
+    assert torch.equal(runs[0].rounds[0].sampler_logprobs, runs[1].rounds[0].sampler_logprobs)
+    large = [weight for name, weight in kept.policy.named_parameters() if "embed" in name or "vision" in name]
+    assert {weight.itemsize for weight in large} - {1} == {4 if family == "mamba" else 2}
+    if precision == "32-true":
+        kept.export(tmp_path / "python")
+        export_checkpoint(str(tmp_path / "kept" / "end-1.ckpt"), str(tmp_path / "command"))
+        for name in ("python", "command"):
+            found = logits(load_as_named(tmp_path / name))
+            torch.testing.assert_close(found, logits(kept.policy.model), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

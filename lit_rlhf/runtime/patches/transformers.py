@@ -108,6 +108,17 @@ def keeping_kernels(model: nn.Module) -> Iterator[None]:
         vars(model)["_use_kernels"] = True
 
 
+def widen_buffers(model: PreTrainedModel) -> None:
+    """Of a model just loaded in 16 bits. Those that it computes, as Gemma's embedding scale, are computed again."""
+    for module in model.modules():
+        for buffer in (
+            each for each in module.buffers(recurse=False) if each.is_floating_point() and each.itemsize == 2
+        ):
+            buffer.data = buffer.data.float()
+            vars(module)["_is_hf_initialized"] = False
+    model.initialize_weights()  # it passes over what was loaded
+
+
 def forget_adapters(model: nn.Module) -> None:
     """After this, `save_pretrained` writes the whole model and not an adapter."""
     vars(model).pop("peft_config", None)

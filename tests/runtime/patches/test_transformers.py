@@ -1,5 +1,7 @@
 """What we rely on in transformers beyond its public API."""
 
+from functools import partial
+
 import peft
 import torch
 import transformers
@@ -7,6 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lit_rlhf.runtime.patches import transformers as patches
 from lit_rlhf.runtime.patches.transformers import attention_name, keep_soft_cap
+from tests.families import make_family
 from tests.tiny import make_config, make_model
 
 IDS = torch.tensor([[3, 4, 5]])
@@ -86,3 +89,12 @@ def test_a_recurrent_layer_goes_on_in_the_tensors_that_it_is_given():
         state = patches.states_in(cache)
         steps = [mixer(hidden[:, at : at + 1], patches.cache_holding(state, 1, 1)) for at in (3, 4)]
         torch.testing.assert_close(torch.cat(steps, 1), mixer(hidden)[:, 3:])
+
+
+def test_widened_buffers_are_as_if_loaded_in_fp32_and_no_weight_changes(tmp_path):
+    make_family("gemma4").bfloat16().save_pretrained(tmp_path)
+    load = partial(transformers.AutoModelForImageTextToText.from_pretrained, tmp_path)
+    model, expected = load(dtype="auto"), load(dtype=torch.float32)
+    patches.widen_buffers(model)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
+    torch.testing.assert_close(model.float().state_dict(), expected.state_dict(), rtol=0, atol=0)
