@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from tests.tiny import BOS, EOS, LETTERS, make_tokenizer
 
@@ -124,6 +125,11 @@ def save_family(folder, name, **overrides):
     if FAMILIES[name].wrapper:
         Path(folder, "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
     return str(folder)
+
+
+def tensor_names(folder):
+    """As a server that maps them itself finds them."""
+    return set(load_file(Path(folder, "model.safetensors")))
 
 
 def load_as_named(folder):

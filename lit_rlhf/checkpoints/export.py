@@ -45,6 +45,10 @@ class Form:
 
     def require_fits(self, model: nn.Module) -> None:
         require(not self.adapter or lora.has_adapter(model), "`adapter` is for runs that trained with `lora`.")
+        require(
+            self.adapter or not getattr(model, "is_quantized", False),
+            "An adapter cannot be merged into a base that was loaded quantised: export with `adapter`.",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

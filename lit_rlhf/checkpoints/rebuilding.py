@@ -17,7 +17,7 @@ from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_wei
 from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.models import lora, nf4
-from lit_rlhf.models.loading import load_tokenizer, quietly
+from lit_rlhf.models.loading import AS_STORED, load_tokenizer, quantized_like, quietly
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen
 
@@ -111,7 +111,8 @@ def saved_policy(path: str | os.PathLike, checkpoint: dict[str, Any], source: st
         recipe["lora"] |= {"target_parameters": _adapted_experts(saved["shapes"])}
     model = _untrained(saved, source or recipe["source"])
     report = model.load_state_dict(policy_weights(path, checkpoint), strict=False)
-    require(not report.unexpected_keys, f"The checkpoint's weights do not fit `policy`: {report.unexpected_keys[:3]}.")
+    unknown = sorted(report.unexpected_keys - model.state_dict().keys())  # bitsandbytes saves scales and takes none
+    require(not unknown, f"The checkpoint's weights do not fit `policy`: {unknown[:3]}.")
     return model
 
 
@@ -140,13 +141,14 @@ def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
         )
         options, quantized = dict(recipe["model_kwargs"]), bool(recipe.get("quantization"))
         if kind is not None and not recipe.get("resized"):
-            options["config"] = kind.config_class.from_dict(config)
+            base = lora.adapter_base(str(source), options) or str(source)
+            options["config"] = quantized_like(base, kind.config_class.from_dict(config), options)
         if not quantized:  # which must start from the very values that the run quantised
             options = {key: value for key, value in options.items() if key not in ("dtype", "torch_dtype")}
         elif not options.keys() & {"dtype", "torch_dtype"}:
-            options["dtype"] = "auto"
+            options["dtype"] = AS_STORED
         new_head = not recipe["generation_config"]
-        model = open_model(str(source), "policy", options, kind=kind, frozen=quantized, new_head=new_head)
+        model = open_model(str(source), "policy", options, kind=kind, frozen=bool(recipe["lora"]), new_head=new_head)
         _complete(model, saved, config)
         if quantized:
             nf4.require_usable(recipe["quantization"])

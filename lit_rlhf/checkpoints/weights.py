@@ -33,6 +33,12 @@ def require_same_weights(module: nn.Module, networks: Networks, saved: Mapping[s
     for name, parameter in module.named_parameters():
         shape = list(saved["snapshots"][name].shape) if name in saved["snapshots"] else full_shape(parameter)
         require(shape == full_shape(parameter), f"In the checkpoint, {name} has shape {shape}: resize `policy` to it.")
+    before = saved["state"].get("policy", {}).get("quantization")
+    require(
+        before == networks.quantization,
+        f"The checkpoint was made with `quantization` {before}, and its base differs from one with "
+        f"{networks.quantization}. To change it, export the adapter and start a new run from that.",
+    )
     require_same_sources(saved["fingerprints"], networks.fingerprints)
 
 

@@ -151,7 +151,7 @@ class Engine:
         ), self.replayed
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self._rule.apply_(self._head(hidden).float())
+        return self._rule.apply_(self._head(hidden.to(self._head.weight.dtype)).float())
 
 
 def _decode_forward(model: nn.Module, tokens: Tensor, layout: Decode) -> Tensor:

@@ -14,11 +14,14 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.models.parts import is_wrapper
+from lit_rlhf.runtime.patches.transformers import keep_used_renamings, widen_buffers
 from lit_rlhf.runtime.patches.transformers import quietly as quietly
 from lit_rlhf.types import Tokenizer
 
 ModelSource = str | os.PathLike | nn.Module
 TokenizerSource = str | transformers.PreTrainedTokenizerBase | Tokenizer
+
+AS_STORED = "as stored"  # a `dtype`: the file's for the weights, and fp32 for the buffers
 
 _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "local_files_only", "subfolder", "token")
 
@@ -55,10 +58,7 @@ def load_model(
     options = {"trust_remote_code": False, **model_kwargs}
     wanted = options.pop("dtype", None) or options.pop("torch_dtype", None)
     with loading(setting, source):
-        config = options.get("config") or source
-        if not isinstance(config, transformers.PreTrainedConfig):
-            gguf = {key: options[key] for key in ("gguf_file",) if key in options}
-            config = transformers.AutoConfig.from_pretrained(config, **hub_options(options), **gguf)
+        config = _config_of(source, options)
         if "quantization_config" not in options:
             options |= _dequantizing(config, f"`{setting}`: {source!r}", frozen=frozen)
         dtype, kind = wanted if frozen and wanted else torch.float32, kind or declared_class(config)
@@ -69,8 +69,12 @@ def load_model(
                 "cannot be a reward model. Use one of another family.",
             )
         _import_parts(config)
+        options |= {"dtype": "auto" if dtype == AS_STORED else dtype, "output_loading_info": True}
         with torch.random.fork_rng(devices=[], enabled=not new_head):  # under ZeRO-3, some models draw as they load
-            model, report = kind.from_pretrained(source, dtype=dtype, output_loading_info=True, **options)  # type: ignore[attr-defined]
+            model, report = kind.from_pretrained(source, **options)  # type: ignore[attr-defined]
+            if dtype == AS_STORED:
+                widen_buffers(model)
+    keep_used_renamings(model)
     _forget_quantization(model)
     missing = sorted(report["missing_keys"])
     if new_head:
@@ -82,13 +86,23 @@ def load_model(
     return model
 
 
+def _config_of(source: str, options: Mapping[str, Any]) -> transformers.PreTrainedConfig:
+    config = options.get("config") or source
+    if isinstance(config, transformers.PreTrainedConfig):
+        return config
+    gguf = {key: options[key] for key in ("gguf_file",) if key in options}
+    return transformers.AutoConfig.from_pretrained(config, **hub_options(options), **gguf)
+
+
 def declared_class(config: transformers.PreTrainedConfig) -> type:
     """`AutoModelForCausalLM` would leave a wrapper's towers behind, or refuse it."""
     for name in config.architectures or () if is_wrapper(config) else ():
         kind = getattr(transformers, name, None)
         if kind is not None and kind.can_generate() and kind.config_class is type(config):
             return kind
-    return transformers.AutoModelForCausalLM
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and is_wrapper(config)
+    return transformers.AutoModelForImageTextToText if sees and not is_causal else transformers.AutoModelForCausalLM
 
 
 def _import_parts(config: transformers.PreTrainedConfig) -> None:
@@ -105,6 +119,14 @@ def _quantization_of(config: transformers.PreTrainedConfig) -> Any:
     )
 
 
+def quantized_like(source: str, config: Any, model_kwargs: Mapping[str, Any]) -> Any:
+    """`config`, of a model that was loaded as floats, as it must be to load `source` again."""
+    with loading("policy", source):
+        if declared := _quantization_of(_config_of(source, model_kwargs)):
+            config.quantization_config = declared
+    return config
+
+
 def _dequantizing(config: transformers.PreTrainedConfig, named: str, *, frozen: bool) -> dict[str, Any]:
     """The options that load a quantised source as floats. Under an adapter, bitsandbytes' layers can stay."""
     if not (declared := _quantization_of(config)):
@@ -117,7 +139,9 @@ def _dequantizing(config: transformers.PreTrainedConfig, named: str, *, frozen: 
     require(
         kind is not None and "dequantize" in inspect.signature(kind).parameters,
         f"{named} is quantised with {method}, which transformers cannot turn back into weights that train. Start from "
-        "the model that it was made from; `quantization: nf4` saves as much memory.",
+        "the model that it was made from; `quantization: nf4` saves as much memory."
+        + " With `lora`, it can stay as it is."
+        * (method == "bitsandbytes"),
     )
     return {"quantization_config": kind.from_dict(declared | {"dequantize": True})}
 

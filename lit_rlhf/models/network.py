@@ -10,12 +10,14 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.attention import run_trunk, set_checkpointing
 from lit_rlhf.models.experts import with_cast_experts, with_steady_routers
+from lit_rlhf.models.nf4 import keep_packing
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.parts import routers
 from lit_rlhf.runtime.patches.modules import is_dropout, view
@@ -46,6 +48,7 @@ class Network(nn.Module):
         _zero_dropout(model)
         stop_rescaling(model)
         keep_soft_cap(model)
+        keep_packing(model)
         use_training_kernels(model)
         set_checkpointing(model, enable=gradient_checkpointing)
         self.train()
@@ -86,11 +89,25 @@ class Network(nn.Module):
 
     def pack(self, batch: Experience) -> Packing | None:
         """None on the general path."""
+        if self.original_config is not None:
+            _warn_of_longrope(self.original_config.get_text_config(), batch)
         return Packing(batch, batch.ids.device) if self.fast else None
 
     def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
         """The (T,) numbers that the proof compares between the two paths. A `packing` forces the fast one."""
         raise NotImplementedError
+
+
+def _warn_of_longrope(config: PreTrainedConfig, batch: Experience) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        limit = rope["original_max_position_embeddings"]
+        rows = zip(batch.groups.tolist(), batch.lengths.tolist(), strict=True)
+        if any(len(batch.prompts[group]) + length > limit for group, length in rows):
+            rank_zero_warn(
+                f"A sequence is longer than {limit:,} tokens. LongRoPE then changes the positions of all that share a "
+                "pass with it, so log-probs depend on the batch. Lower `max_prompt_tokens` or `max_new_tokens`."
+            )
 
 
 def _zero_dropout(model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from lit_rlhf.models import lora as adapters
 from lit_rlhf.models import nf4
 from lit_rlhf.models.critic import Critic, Trunk
 from lit_rlhf.models.loading import (
+    AS_STORED,
     ModelSource,
     TokenizerSource,
     hub_options,
@@ -35,7 +36,6 @@ from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
 from lit_rlhf.models.sources import base_parameters, fingerprint, freeze_unreached, open_model, vocabulary_size, widen
-from lit_rlhf.runtime.patches.transformers import widen_buffers
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import full_shape, full_tensor
 
@@ -270,12 +270,10 @@ class Networks:
         options, frozen = {**self.model_kwargs, **(new_head or {})}, not trains or bool(self.lora)
         as_stored = bool(self.quantization) and not (isinstance(source, nn.Module) or self._has_dtype)
         if as_stored:  # in fp32, a base that needs quantising might not fit the host
-            options["dtype"] = "auto"
+            options["dtype"] = AS_STORED
         kind = kind or (transformers.AutoModelForCausalLM if self.loads_as_causal_lm else None)
         with self.loading():
             model = open_model(source, setting, options, kind=kind, frozen=frozen, new_head=bool(new_head))
-        if as_stored:
-            widen_buffers(model)
         if not self.loads_as_causal_lm:
             freeze_unreached(model)
         trained = trunk_of(model) if trunk_only else model
@@ -302,7 +300,8 @@ class Networks:
             adapter = trained.peft_config[adapters.TRAINED]
             require(
                 not (adapter.use_dora or adapter.target_parameters),
-                "`quantization` cannot be used with DoRA or `target_parameters`, which read the base's weights.",
+                "`quantization` cannot be used with DoRA or `target_parameters`, which read the base's weights. peft "
+                "may take down_proj in `target_modules` to mean stacked experts too; the default leaves them alone.",
             )
         vars(model)["fingerprint_before_quantizing"] = self.fingerprints[setting]  # a later run may get this module
         nf4.quantize(model, self.quantizing_device)

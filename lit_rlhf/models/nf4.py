@@ -45,6 +45,13 @@ class NF4Linear(nn.Linear):
         return matmul_4bit(inputs, self.weight, self.unpack["weight"].beside(self.weight), bias=bias)
 
 
+def keep_packing(model: nn.Module) -> None:
+    """Of bitsandbytes' own layers, in a source that was quantised before."""
+    for layer in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(layer):
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+
+
 def require_usable(quantization: Quantization) -> None:
     require_choice("quantization", quantization, get_args(Quantization))
     require(find_spec("bitsandbytes"), "`quantization` needs bitsandbytes: pip install 'lit_rlhf[qlora]'.")

@@ -169,7 +169,7 @@ def _obstacle(network: Network) -> str | None:
     if not (takes_attention_function(model) or has_mixers(model)):
         return f"{type(model).__name__} does not take another attention function"
     if unknown := set(_layer_types(model)) - _ATTENTION - (_RECURRENT if has_mixers(model) else set()):
-        return f"it has layers of type {', '.join(sorted(unknown))}"
+        return f"we cannot keep sequences apart in its layers of type {', '.join(sorted(unknown))}"
     if isinstance(network, Policy) and type(model.get_output_embeddings()) not in (nn.Linear, NarrowLinear):
         return "its output head is not a plain linear layer"
     return None

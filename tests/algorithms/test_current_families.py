@@ -16,7 +16,7 @@ from lit_rlhf.cli.check import left_alone
 from lit_rlhf.models.lora import add_adapter
 from tests.algorithms.common import check_against_plain, weights_of
 from tests.checkpoints.common import logits
-from tests.families import FAMILIES, PROCESSOR, load_as_named, make_family, save_family
+from tests.families import FAMILIES, PROCESSOR, load_as_named, make_family, save_family, tensor_names
 from tests.processes.jobs import SaveEachStep
 from tests.runs import fit, make_data, make_module
 
@@ -79,7 +79,7 @@ def test_a_family_trains_as_its_own_forward_would_resumes_and_exports(family, al
     export_checkpoint(str(tmp_path / "end-4.ckpt"), str(tmp_path / "command"))
     for folder in (tmp_path / "python", tmp_path / "command"):
         exported = load_as_named(folder)
-        assert type(exported) is type(start)
+        assert type(exported) is type(start) and tensor_names(folder) == tensor_names(base)
         assert exported.config.to_dict() == start.config.to_dict() | {"_name_or_path": str(folder)}
         torch.testing.assert_close(logits(exported), expected, rtol=0, atol=1e-4)
         if FAMILIES[family].wrapper:

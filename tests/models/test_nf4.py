@@ -79,6 +79,17 @@ def test_it_starts_at_its_reference_resumes_exactly_and_exports(algorithm, famil
         torch.testing.assert_close(logits(model), expected, rtol=0, atol=1e-4)
 
 
+def test_an_exported_adapter_goes_on_as_it_was_and_a_checkpoint_keeps_its_quantization(tmp_path):
+    base = save_family(tmp_path / "base", "gemma3")
+    load_as_named(base).bfloat16().save_pretrained(base)
+    fit(first := make_module(policy=base, **QLORA), callbacks=[SaveEachStep(tmp_path)])
+    first.export(tmp_path / "adapter", adapter=True)
+    (second := make_module(policy=str(tmp_path / "adapter"), quantization="nf4")).build()
+    torch.testing.assert_close(logits(second.policy.model), logits(first.policy.model), rtol=0, atol=0)
+    with pytest.raises(UsageError, match="made with `quantization` nf4"):
+        fit(make_module(policy=base, lora=QLORA["lora"]), ckpt_path=tmp_path / "end-1.ckpt", max_epochs=2)
+
+
 def test_a_module_that_an_earlier_run_quantised_resumes(tmp_path):
     model = make_model(vocab_size=16)
     fit(whole := make_module(policy=model, **QLORA), callbacks=[SaveEachStep(tmp_path)], max_epochs=2)

@@ -1,4 +1,8 @@
-"""What is frozen and what `LoRA()` adapts, in models whose layout differs from that of the listed families."""
+"""Models whose layout differs from that of the listed families."""
+
+import json
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +11,7 @@ import transformers
 from lit_rlhf import PPO, LoRA, RewardModeling, UsageError
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.networks import Networks
+from lit_rlhf.models.policy import Policy
 from tests.families import save_family
 from tests.runs import fit, make_module
 from tests.tiny import make_config, make_model
@@ -53,3 +58,24 @@ def test_a_wrapper_is_a_critic_without_its_head_and_towers(family, tmp_path):
 def test_a_family_without_a_classifier_is_refused_as_a_reward_model(tmp_path):
     with pytest.raises(UsageError, match="no sequence classifier for lfm2 models"):
         RewardModeling(save_family(tmp_path, "lfm2")).build()
+
+
+def test_a_wrapper_whose_config_names_no_class_loads(tmp_path):
+    config = Path(save_family(tmp_path, "mistral3"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": None}))
+    (networks := Networks(tmp_path)).load_policy()
+    assert type(networks.policy.model) is transformers.Mistral3ForConditionalGeneration
+
+
+def test_mamba_stays_in_the_engine_with_16_bit_weights(tmp_path):
+    module = make_module(policy=save_family(tmp_path, "mamba2"), lora=LoRA(), model_kwargs={"dtype": "bfloat16"})
+    assert fit(module).metrics[0]["policy/sampler_gap"] < 0.02 and module.sampler.loop is None
+
+
+def test_a_sequence_that_switches_longrope_is_warned_of():
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 8}
+    policy = Policy(make_model(rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}))
+    with warnings.catch_warnings(action="error"):
+        policy(Experience.from_ids([[5] * 6], [[[6, 7]]]))
+    with pytest.warns(UserWarning, match="longer than 8 tokens"):
+        policy(Experience.from_ids([[5] * 7], [[[6, 7]]]))

@@ -1,15 +1,21 @@
 """Stand-ins for FP8 and MXFP4 repositories, written by hand from the formats."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from lit_rlhf import LoRA, UsageError
+from lit_rlhf.checkpoints.export import export_checkpoint
 from tests.checkpoints.common import logits
 from tests.families import load_as_named, save_family
+from tests.models.common import row_by_row
+from tests.processes.jobs import SaveEachStep
 from tests.runs import fit, make_module
 from tests.tiny import LETTERS, make_tokenizer, save_model
 
@@ -59,11 +65,33 @@ def test_it_trains_from_the_values_that_it_stands_for_and_exports_as_floats(sour
     module.configure_model()
     loaded = {name.replace(".base_layer", ""): p for name, p in module.policy.model.named_parameters()}
     torch.testing.assert_close({name: loaded[name].detach() for name in meant}, meant, rtol=0, atol=0)
-    metrics = fit(module).metrics[0]
+    metrics = fit(module, callbacks=[SaveEachStep(tmp_path)]).metrics[0]
     assert module.policy.fast and metrics["kl/reference"] == pytest.approx(0, abs=1e-5)
     module.export(tmp_path / "export")
-    assert "quantization_config" not in (tmp_path / "export" / "config.json").read_text()
-    torch.testing.assert_close(logits(load_as_named(tmp_path / "export")), logits(module.policy.model))
+    export_checkpoint(str(tmp_path / "end-1.ckpt"), str(tmp_path / "command"))
+    for folder in (tmp_path / "export", tmp_path / "command"):
+        assert "quantization_config" not in (folder / "config.json").read_text()
+        torch.testing.assert_close(logits(load_as_named(folder)), logits(module.policy.model))
+
+
+@pytest.mark.lengthy
+def test_a_bitsandbytes_source_stays_as_it_is_under_an_adapter(tmp_path):
+    floats = save_model(tmp_path / "floats", tokenizer=make_tokenizer(LETTERS), hidden_size=64, intermediate_size=64)
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, device_map="cpu")
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    load(floats, quantization_config=four_bits).save_pretrained(base := tmp_path / "base")
+    module = make_module(policy=str(base), tokenizer=floats, lora=LoRA(r=2))
+    batch = fit(module, callbacks=[SaveEachStep(tmp_path)]).rounds[0]
+    expected = row_by_row(load(base).train(), batch).log_softmax(-1).gather(1, batch.ids[:, None])[:, 0]
+    for found in (batch.reference_logprobs, batch.sampler_logprobs):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    resumed = make_module(policy=str(base), tokenizer=floats, lora=LoRA(r=2))
+    assert len(fit(resumed, ckpt_path=tmp_path / "end-1.ckpt", max_epochs=2).rounds) == 1
+    with pytest.raises(UsageError, match="export with `adapter`"):
+        module.export(tmp_path / "merged")
+    export_checkpoint(str(tmp_path / "end-1.ckpt"), str(tmp_path / "adapter"), adapter=True)
+    loaded = PeftModel.from_pretrained(load(base), tmp_path / "adapter").train()
+    torch.testing.assert_close(loaded(batch.ids[None]).logits, module.policy.model(batch.ids[None]).logits)
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes", "never-heard-of"])

@@ -7,7 +7,7 @@ import torch
 
 from lit_rlhf import LoRA
 from tests.checkpoints.common import logits
-from tests.families import load_as_named, save_family
+from tests.families import load_as_named, save_family, tensor_names
 from tests.processes.jobs import largest_difference, train
 from tests.processes.launch import launch_shared
 
@@ -33,6 +33,7 @@ def assert_same_on_two_ranks(folder, family, strategy, **more):
     assert largest_difference(found, expected) < 1e-5
     for name in {"optimizer/grad_norm", "loss/router_aux", "experts/max_load"} & expected["metrics"][-1].keys():
         assert found["metrics"][-1][name] == pytest.approx(expected["metrics"][-1][name], rel=1e-3), name
+    assert tensor_names(folder / "two") == tensor_names(base)
     start, one, two = (logits(load_as_named(folder / name)) for name in ("base", "one", "two"))
     assert (two - one).abs().max() < 1e-4 and (one - start).abs().max() > 1e-2
 

@@ -109,14 +109,18 @@ def keeping_kernels(model: nn.Module) -> Iterator[None]:
 
 
 def widen_buffers(model: PreTrainedModel) -> None:
-    """Of a model just loaded in 16 bits. Those that it computes, as Gemma's embedding scale, are computed again."""
+    """Computes buffers such as Gemma's embedding scale again, in fp32. It would draw any weight added since loading."""
     for module in model.modules():
-        for buffer in (
-            each for each in module.buffers(recurse=False) if each.is_floating_point() and each.itemsize == 2
-        ):
-            buffer.data = buffer.data.float()
-            vars(module)["_is_hf_initialized"] = False
-    model.initialize_weights()  # it passes over what was loaded
+        vars(module).pop("_is_hf_initialized", None)
+    for buffer in (each for each in model.buffers() if each.is_floating_point() and each.itemsize == 2):
+        buffer.data = buffer.data.float()
+    model.initialize_weights()
+
+
+def keep_used_renamings(model: PreTrainedModel) -> None:
+    """Saving undoes each renaming of loading. Under ZeRO-3, transformers also lists those that matched no weight."""
+    if conversions := vars(model).get("_weight_conversions"):
+        vars(model)["_weight_conversions"] = [each for each in conversions if each.was_used()]
 
 
 def forget_adapters(model: nn.Module) -> None:

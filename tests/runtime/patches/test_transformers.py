@@ -3,13 +3,14 @@
 from functools import partial
 
 import peft
+import pytest
 import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lit_rlhf.runtime.patches import transformers as patches
 from lit_rlhf.runtime.patches.transformers import attention_name, keep_soft_cap
-from tests.families import make_family
+from tests.families import FAMILIES, make_family
 from tests.tiny import make_config, make_model
 
 IDS = torch.tensor([[3, 4, 5]])
@@ -91,9 +92,11 @@ def test_a_recurrent_layer_goes_on_in_the_tensors_that_it_is_given():
         torch.testing.assert_close(torch.cat(steps, 1), mixer(hidden)[:, 3:])
 
 
-def test_widened_buffers_are_as_if_loaded_in_fp32_and_no_weight_changes(tmp_path):
-    make_family("gemma4").bfloat16().save_pretrained(tmp_path)
-    load = partial(transformers.AutoModelForImageTextToText.from_pretrained, tmp_path)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_widened_buffers_are_as_if_loaded_in_fp32_and_no_weight_changes(family, tmp_path):
+    model = make_family(family, **{"ssm_multipliers": [0.3] * 5} if family == "falcon_h1" else {})
+    model.bfloat16().save_pretrained(tmp_path)
+    load = partial(type(model).from_pretrained, tmp_path)
     model, expected = load(dtype="auto"), load(dtype=torch.float32)
     patches.widen_buffers(model)
     torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
