@@ -75,7 +75,8 @@ def load_model(
             if dtype == AS_STORED:
                 widen_buffers(model)
     keep_used_renamings(model)
-    _forget_quantization(model)
+    if "quantization_config" in options and not getattr(model, "is_quantized", False):
+        _as_floats(model, dtype)
     missing = sorted(report["missing_keys"])
     if new_head:
         missing = [name for name in missing if name.startswith(model.base_model_prefix + ".") and "pooler" not in name]
@@ -146,11 +147,12 @@ def _dequantizing(config: transformers.PreTrainedConfig, named: str, *, frozen: 
     return {"quantization_config": kind.from_dict(declared | {"dequantize": True})}
 
 
-def _forget_quantization(model: transformers.PreTrainedModel) -> None:
-    """Or an export of the floats would still say that they are quantised."""
-    if not getattr(model, "is_quantized", False):
-        for config in (model.config, model.config.get_text_config()):
-            vars(config).pop("quantization_config", None)
+def _as_floats(model: transformers.PreTrainedModel, dtype: object) -> None:
+    """Or an export would still say that they are quantised. transformers 5.17 also leaves MXFP4's in bf16."""
+    for config in (model.config, model.config.get_text_config()):
+        vars(config).pop("quantization_config", None)
+    if dtype in (torch.float32, "float32"):
+        model.float()
 
 
 def load_tokenizer(source: object, model_kwargs: Mapping[str, Any], *, fallback: str | None = None) -> Any:

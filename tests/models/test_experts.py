@@ -28,7 +28,9 @@ def stock_routing(model, batch, family="qwen3_moe"):
     for group, ids in zip(batch.groups, batch.ids.split(batch.lengths.tolist()), strict=True):
         seen.clear()
         model(torch.tensor([batch.prompts[group] + ids[:-1].tolist()]))
-        scores = [output[1 if "llama4" in family else 0][-len(ids) :] for output in seen]
+        # In transformers 5.17, Granite's router returns its logits last.
+        at = 1 if "llama4" in family else 0 if seen[0][0].is_floating_point() else -1
+        scores = [output[at][-len(ids) :] for output in seen]
         scores = [each.log() for each in scores] if family == "gemma4" else scores
         losses.append(sum(load_balancing_loss_func((each,), each.shape[1], 2) for each in scores) / len(scores))
         counts += torch.stack([each.topk(2).indices.flatten().bincount(minlength=each.shape[1]) for each in scores])

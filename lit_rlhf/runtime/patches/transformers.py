@@ -119,7 +119,10 @@ def widen_buffers(model: PreTrainedModel) -> None:
 
 def keep_used_renamings(model: PreTrainedModel) -> None:
     """Saving undoes each renaming of loading. Under ZeRO-3, transformers also lists those that matched no weight."""
-    if conversions := vars(model).get("_weight_conversions"):
+    conversions = vars(model).get("_weight_conversions") or ()
+    if any("Dequantize" in type(step).__name__ for each in conversions for step in getattr(each, "operations", ())):
+        del vars(model)["_weight_conversions"]  # or transformers 5.17 would quantise the weights again
+    elif conversions:
         vars(model)["_weight_conversions"] = [each for each in conversions if each.was_used()]
 
 
