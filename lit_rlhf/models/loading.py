@@ -136,13 +136,12 @@ def _dequantizing(config: transformers.PreTrainedConfig, named: str, *, frozen: 
     method = declared.get("quant_method", "an unnamed method")
     if method == "bitsandbytes" and frozen:
         return {}
+    other_way = " With `lora`, it can stay as it is." if method == "bitsandbytes" else ""
     kind: Any = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
     require(
         kind is not None and "dequantize" in inspect.signature(kind).parameters,
         f"{named} is quantised with {method}, which transformers cannot turn back into weights that train. Start from "
-        "the model that it was made from; `quantization: nf4` saves as much memory."
-        + " With `lora`, it can stay as it is."
-        * (method == "bitsandbytes"),
+        f"the model that it was made from; `quantization: nf4` saves as much memory.{other_way}",
     )
     return {"quantization_config": kind.from_dict(declared | {"dequantize": True})}
 
