@@ -291,9 +291,7 @@ class PolicyModule(LightningModule):
         report = super().load_state_dict(state_dict, strict=False, assign=assign)
         frozen = weights.frozen_names(self)
         report.missing_keys[:] = [name for name in report.missing_keys if name not in frozen]
-        # bitsandbytes saves a frozen weight's scales, as `weight.absmax`, and takes none back.
-        owners = {key: key.partition(".weight.")[0] + ".weight" for key in report.unexpected_keys}
-        report.unexpected_keys[:] = [key for key, owner in owners.items() if owner not in frozen]
+        report.unexpected_keys[:] = weights.unknown_names(self, report.unexpected_keys)
         require(not strict or not (report.missing_keys or report.unexpected_keys), f"The weights do not fit: {report}")
         return report
 

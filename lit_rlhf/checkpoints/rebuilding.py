@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_weights
 from lit_rlhf.checkpoints.settings import plain
+from lit_rlhf.checkpoints.weights import unknown_names
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.models import lora, nf4
-from lit_rlhf.models.loading import AS_STORED, load_tokenizer, quantized_like, quietly
+from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, load_tokenizer, quantized_like, quietly
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen
 
@@ -111,7 +112,7 @@ def saved_policy(path: str | os.PathLike, checkpoint: dict[str, Any], source: st
         recipe["lora"] |= {"target_parameters": _adapted_experts(saved["shapes"])}
     model = _untrained(saved, source or recipe["source"])
     report = model.load_state_dict(policy_weights(path, checkpoint), strict=False)
-    unknown = sorted(report.unexpected_keys - model.state_dict().keys())  # bitsandbytes saves scales and takes none
+    unknown = unknown_names(model, report.unexpected_keys)
     require(not unknown, f"The checkpoint's weights do not fit `policy`: {unknown[:3]}.")
     return model
 
@@ -144,8 +145,8 @@ def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
             base = lora.adapter_base(str(source), options) or str(source)
             options["config"] = quantized_like(base, kind.config_class.from_dict(config), options)
         if not quantized:  # which must start from the very values that the run quantised
-            options = {key: value for key, value in options.items() if key not in ("dtype", "torch_dtype")}
-        elif not options.keys() & {"dtype", "torch_dtype"}:
+            options = {key: value for key, value in options.items() if key not in DTYPE_OPTIONS}
+        elif not options.keys() & DTYPE_OPTIONS:
             options["dtype"] = AS_STORED
         new_head = not recipe["generation_config"]
         model = open_model(str(source), "policy", options, kind=kind, frozen=bool(recipe["lora"]), new_head=new_head)

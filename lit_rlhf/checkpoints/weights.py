@@ -18,6 +18,12 @@ def frozen_names(module: nn.Module) -> set[str]:
     return frozen | {name for name, _ in module.named_buffers() if name.startswith("reference.")}
 
 
+def unknown_names(module: nn.Module, unexpected: list[str]) -> list[str]:
+    """Of the keys that a load did not take. bitsandbytes saves a frozen weight's scales, and takes none back."""
+    own = nn.Module.state_dict(module) if unexpected else ()
+    return [name for name in unexpected if name not in own]
+
+
 def describe_weights(module: nn.Module, networks: Networks) -> dict[str, Any]:
     kept = networks.without_source()
     return {

@@ -21,6 +21,7 @@ from lit_rlhf.types import Tokenizer
 ModelSource = str | os.PathLike | nn.Module
 TokenizerSource = str | transformers.PreTrainedTokenizerBase | Tokenizer
 
+DTYPE_OPTIONS = frozenset({"dtype", "torch_dtype"})
 AS_STORED = "as stored"  # a `dtype`: the file's for the weights, and fp32 for the buffers
 
 _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "local_files_only", "subfolder", "token")

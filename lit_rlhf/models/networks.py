@@ -19,6 +19,7 @@ from lit_rlhf.models import nf4
 from lit_rlhf.models.critic import Critic, Trunk
 from lit_rlhf.models.loading import (
     AS_STORED,
+    DTYPE_OPTIONS,
     ModelSource,
     TokenizerSource,
     hub_options,
@@ -308,7 +309,7 @@ class Networks:
 
     @property
     def _has_dtype(self) -> bool:
-        return bool(self.model_kwargs.keys() & {"dtype", "torch_dtype"})
+        return bool(self.model_kwargs.keys() & DTYPE_OPTIONS)
 
     def _narrowed(self, model: nn.Module) -> nn.Module:
         if self.frozen_dtype and not self._has_dtype:

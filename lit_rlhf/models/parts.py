@@ -85,13 +85,13 @@ def linears(model: nn.Module) -> dict[str, nn.Module]:
 
 def plain_linears(model: nn.Module) -> dict[str, nn.Module]:
     """The text model's ordinary linear layers that it only ever calls, without the routers."""
+    layers = linears(model)
     apart: list[Any] = [*towers(model).values(), *routers(model), *indexers(model)]
     apart += [getattr(block, "shared_expert_gate", None) for block in _blocks_of_experts(model)]
     apart += [getattr(mamba, "out_proj", None) for mamba in model.modules() if is_mamba(mamba)]  # peft refuses it
-    apart += [layer for layer in linears(model).values() if "n_groups" in vars(layer)]  # block-diagonal
+    apart += [layer for layer in layers.values() if "n_groups" in vars(layer)]  # block-diagonal
     left_alone = {part for module in apart if module is not None for part in module.modules()}
-    layers = linears(model).items()
-    return {name: layer for name, layer in layers if layer not in left_alone and not _is_read(model, name)}
+    return {name: layer for name, layer in layers.items() if layer not in left_alone and not _is_read(model, name)}
 
 
 def readers_of_weights(model: nn.Module, *, besides: Collection[nn.Module]) -> list[nn.Module]:

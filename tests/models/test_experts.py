@@ -10,6 +10,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from lit_rlhf import DPO, GRPO, SFT, ExampleDataModule, LoRA, UsageError
 from lit_rlhf.checkpoints.export import export_checkpoint
+from lit_rlhf.experience import Experience
 from lit_rlhf.models.parts import routers
 from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors
@@ -52,6 +53,14 @@ def test_the_auxiliary_loss_and_its_gradient_are_transformers_for_each_layer_and
     torch.testing.assert_close(found, expected)
     assert routing.counts.tolist() == counts.tolist()
     assert_same_tensors(gradients(found.sum(), twin), gradients(expected.sum(), model))
+
+
+def test_the_load_leaves_out_the_tokens_that_do_not_train():
+    model, prompts = make_family("olmoe"), [[3, 4, 5]]
+    batch = Experience.from_ids(prompts, [[[6, 7, 8, 9], [10, 11, 12]]])
+    masked = batch.replace(mask=torch.tensor([1, 1, 0, 0, 1, 1, 0]).bool())
+    expected = stock_routing(model, Experience.from_ids(prompts, [[[6, 7], [10, 11]]]))[1]
+    assert proven(Policy(model)).routed(masked).routing.counts.tolist() == expected.tolist()
 
 
 def test_the_option_adds_that_gradient_and_the_load_is_the_rounds_whatever_the_micro_batches():

@@ -66,7 +66,7 @@ def test_it_starts_at_its_reference_resumes_exactly_and_exports(algorithm, famil
     metrics, rounds = first.metrics, first.rounds
     assert whole.policy.fast and whole.sampler.loop is None and whole.reference.is_bare
     assert metrics[0]["kl/reference"] == pytest.approx(0, abs=1e-5)
-    assert (rounds[1].old_logprobs - rounds[1].reference_logprobs).abs().max() > 1e-3
+    assert (rounds[1].old_logprobs - rounds[1].reference_logprobs).abs().mean() > 1e-3
     run(resumed, make_data(updates_per_round=2), ckpt_path=tmp_path / "step-1.ckpt")
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
 
@@ -130,7 +130,7 @@ def test_the_base_takes_a_fraction_of_its_bytes(family, tmp_path):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*fp32")
-def test_embeddings_and_towers_keep_the_16_bits_of_their_file_and_change_nothing(family, precision, tmp_path):
+def test_embeddings_and_towers_keep_the_16_bits_of_their_file_and_change_no_logit(family, precision, tmp_path):
     base = save_family(tmp_path / "base", family)
     load_as_named(base).bfloat16().save_pretrained(base)
     kept, wide = (
