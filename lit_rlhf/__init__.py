@@ -17,6 +17,8 @@ _HOMES = {
     "ExperienceDataModule": "data.experience",
     "ExampleDataModule": "data.offline",
     "Source": "reading.sources",
+    "Environment": "environments.base",
+    "Step": "environments.base",
     "UsageError": "errors",
     "Batch": "experience",
     "Experience": "experience",
@@ -29,7 +31,7 @@ _HOMES = {
     "Sampler": "types",
     "Sampling": "types",
 }
-_PACKAGES = ("callbacks", "functional", "rewards", "strategies", "tasks")
+_PACKAGES = ("callbacks", "environments", "functional", "rewards", "strategies", "tasks")
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
     from lit_rlhf.callbacks.rollout import RolloutCallback as RolloutCallback
     from lit_rlhf.data.experience import ExperienceDataModule as ExperienceDataModule
     from lit_rlhf.data.offline import ExampleDataModule as ExampleDataModule
+    from lit_rlhf.environments.base import Environment as Environment
+    from lit_rlhf.environments.base import Step as Step
     from lit_rlhf.errors import UsageError as UsageError
     from lit_rlhf.experience import Batch as Batch
     from lit_rlhf.experience import Experience as Experience

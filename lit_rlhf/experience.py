@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
+from os.path import commonprefix
 from typing import Any, Self
 
 import torch
@@ -58,13 +60,15 @@ class Experience:
 
     @classmethod
     def from_samples(cls, groups: Sequence[Sequence[Sample]]) -> Self:
+        prompts = [_shared_prompt(group) for group in groups]
+        groups = [[_after(prompt, sample) for sample in group] for prompt, group in zip(prompts, groups, strict=True)]
         samples = [sample for group in groups for sample in group]
         episodes = [sample.episode for sample in samples]
         reported = [episode.logprobs for episode in episodes if episode.logprobs is not None]
-        experience = cls.from_ids(
-            [group[0].prompt.ids for group in groups], [[sample.episode.ids for sample in group] for group in groups]
-        )
+        experience = cls.from_ids(prompts, [[sample.episode.ids for sample in group] for group in groups])
         chosen = torch.tensor([flag for episode in episodes for flag in episode.chosen or [True] * len(episode.ids)])
+        if any(sample.fault for sample in samples):  # what such an episode read is not all here
+            chosen &= experience.per_token(torch.tensor([not sample.fault for sample in samples]))
         return experience.replace(
             chosen=chosen,
             mask=chosen,
@@ -145,6 +149,26 @@ class Batch(Experience):
         shapes = f"{tuple(self.weights.shape)}, not {tuple(token_losses.shape)}"
         require(token_losses.shape == self.weights.shape, f"`reduce` takes one loss per token, of shape {shapes}.")
         return (token_losses.float().where(self.weights > 0, 0) * self.weights).sum()
+
+
+def _shared_prompt(group: Sequence[Sample]) -> list[int]:
+    """An environment may have given each of a group's episodes another prompt. They then share only its start."""
+    prompts = [sample.prompt.ids for sample in group if sample.turns and not sample.fault] or [group[0].prompt.ids]
+    shared = list(commonprefix(prompts))  # noqa: RUF071 (these are no paths)
+    require(shared, "The prompts of a group must start with the same token, as in a chat template with headers.")
+    return shared
+
+
+def _after(shared: list[int], sample: Sample) -> Sample:
+    """The rest of its own prompt opens the episode, like a reply."""
+    if not sample.turns or sample.fault or not (rest := sample.prompt.ids[len(shared) :]):
+        return sample
+    episode, score, zeros = sample.episode, sample.score, [0.0] * len(rest)
+    chosen = [False] * len(rest) + (episode.chosen or [True] * len(episode.ids))
+    episode = replace(
+        episode, ids=rest + episode.ids, logprobs=episode.logprobs and zeros + episode.logprobs, chosen=chosen
+    )
+    return replace(sample, episode=episode, score=replace(score, per_token=score.per_token and zeros + score.per_token))
 
 
 def _floats(rows: Sequence[Sequence[float]]) -> Tensor:

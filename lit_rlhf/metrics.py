@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.functional import pass_at_k, tied
 from lit_rlhf.functional.routing import expert_load
 from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.types import Sample, Score
+from lit_rlhf.types import Ending, Sample, Score
 
 Values = Tensor | float | Sequence[float]
 
@@ -64,12 +65,35 @@ def sample_metrics(groups: Sequence[Sequence[Sample]], tie_reward: str | None = 
         "reward/mean": scores,
         "reward/std": (scores - scores.nanmean()).square().nanmean().sqrt(),
         "reward/unscored": scores.isnan(),
-        "completion/length": experience.lengths,
+        "completion/length": [torch.nan if sample.fault else sample.episode.num_chosen for sample in samples],
         "completion/truncated": experience.truncated,
+        **_turn_metrics(samples),
     }
     if len(samples) > len(groups):
         metrics["completion/tied"] = tied_groups(groups, tie_reward)
     return metrics
+
+
+def _turn_metrics(samples: Sequence[Sample]) -> dict[str, Values]:
+    """For each episode."""
+    played = [(sample.turns, sample.episode) for sample in samples if sample.turns]
+    if not played:
+        return {}
+    counted = ("calls", "errors", "timeouts", "cut_replies", "seconds")
+    return {
+        "episode/turns": [sum(message["role"] == "assistant" for message in turns.messages) for turns, _ in played],
+        "episode/reply_tokens": [len(each.ids) - each.num_chosen if turns.messages else 0 for turns, each in played],
+        **{f"tools/{name}": [getattr(turns, name) for turns, _ in played] for name in counted},
+        **{f"ended/{ending}": [turns.ended == ending for turns, _ in played] for ending in get_args(Ending)},
+    }
+
+
+def by_source(groups: Sequence[Sequence[Sample]]) -> dict[str, list[list[Sample]]]:
+    """The groups of each task or source, where there are several."""
+    found = defaultdict(list)
+    for group in (group for group in groups if group[0].prompt.source):
+        found[group[0].prompt.source].append(list(group))
+    return found
 
 
 def tied_groups(groups: Sequence[Sequence[Sample]], reward: str | None = None) -> Tensor:

@@ -71,7 +71,7 @@ class OptionOf:
         return self if instance is None else getattr(getattr(instance, self.part), self.name)
 
     def __set__(self, instance: object, value: object) -> None:
-        if self.part in vars(instance):  # what is set before our constructor runs, that constructor replaces
+        if hasattr(instance, self.part):  # what is set before our constructor runs, that constructor replaces
             setattr(getattr(instance, self.part), self.name, value)
 
 

@@ -77,6 +77,11 @@ def is_special(tokenizer: Tokenizer, token: int, *, tags: bool = True) -> bool:
     return not decode(tokenizer, [token])
 
 
+def is_tag(text: str) -> bool:
+    """Whether it spells a tag of reasoning or of tool calls."""
+    return bool(_TAG.fullmatch(text))
+
+
 def character_start(tokenizer: Tokenizer, ids: Sequence[int], index: int) -> int:
     """Back from `index` to where a character begins. SentencePiece garbles a run of bytes that starts within one."""
     if isinstance(tokenizer, PreTrainedTokenizerBase):

@@ -96,7 +96,7 @@ class Prompt:
     content: str | list[Message]  # what rewards get as `prompts`
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row's own columns, and `ground_truth`
     prefill: str = ""  # the start of the reply, which ends `text` and opens what rewards read
-    source: str = ""  # the label of its source, where a stage is held out from several
+    source: str = ""  # the name of its task in a mix, or else its source's label where a stage is held out from several
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +116,10 @@ class Episode:
     logprobs: list[float] | None = None  # under softmax(logits / temperature); None if the sampler cannot tell
     chosen: list[bool] | None = None  # False where a token is not the policy's (a tool's reply); None is all True
 
+    @property
+    def num_chosen(self) -> int:
+        return len(self.ids) if self.chosen is None else sum(self.chosen)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
@@ -132,6 +136,27 @@ class Score:
         return self.total if reward is None else self.terms[reward]
 
 
+Ending = Literal["answer", "done", "max_turns", "max_tokens", "fault"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turns:
+    """How an episode with tools or an environment went."""
+
+    messages: list[Message]  # all that follows the prompt. The last is the policy's
+    tools: list[dict]  # the schemas of those on offer
+    ended: Ending
+    last_start: int = 0  # where the last turn starts in the episode's ids
+    last_reply: str = ""  # the environment's, which the policy did not read
+    rewards: list[float] | None = None  # the environment's, one float per token
+    calls: int = 0
+    errors: int = 0  # calls that got an error reply
+    timeouts: int = 0
+    cut_replies: int = 0
+    seconds: float = 0.0  # spent waiting for tools and steps
+    fault: str = ""  # why the environment failed
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sample:
     """A prompt, one completion of it and its score."""
@@ -140,6 +165,11 @@ class Sample:
     episode: Episode
     text: str  # the prefill, then the decoded completion, with no special token but think and tool tags
     score: Score = field(default_factory=Score)
+    turns: Turns | None = None  # with these, `text` is the last turn alone
+
+    @property
+    def fault(self) -> str:
+        return self.turns.fault if self.turns else ""
 
 
 class Sampler(Protocol):

@@ -11,6 +11,7 @@ from lit_rlhf.algorithms.clipping import Clipping
 from lit_rlhf.algorithms.kl_penalty import Estimator
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.algorithms.optimization import Decay
+from lit_rlhf.environments.tasks import EnvironmentSpec, ToolsSpec
 from lit_rlhf.errors import require, require_choice
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.functional.sequences import Aggregation
@@ -56,7 +57,7 @@ class GRPO(OnPolicyModule):
     def __init__(
         self,
         policy: str | nn.Module,
-        reward: RewardSpec,
+        reward: RewardSpec | None = None,
         *,
         kl_coef: float = 0.04,
         advantage: Literal["grpo", "dr_grpo", "rloo", "reinforce++"] = "grpo",
@@ -77,6 +78,11 @@ class GRPO(OnPolicyModule):
         lockstep: bool = False,
         refill_tries: int = 0,
         tie_reward: int | str | None = None,
+        tools: ToolsSpec | None = None,
+        environment_factory: EnvironmentSpec | None = None,
+        max_turns: int | None = None,
+        tool_timeout: float | None = 60.0,
+        max_reply_chars: int = 10_000,
         reference: str | nn.Module | None = None,
         reference_refresh: int | None = None,
         kl_estimator: Estimator = "k3",

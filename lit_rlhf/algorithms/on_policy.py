@@ -20,6 +20,7 @@ from lit_rlhf.callbacks.progress import SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
 from lit_rlhf.callbacks.sample_logger import SampleLogger
 from lit_rlhf.data.steps import micro_batches
+from lit_rlhf.environments.tasks import EnvironmentSpec, ToolsSpec
 from lit_rlhf.errors import require, require_choice, require_count, require_number
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.functional.kl import MAX_LOG_RATIO
@@ -84,7 +85,7 @@ class OnPolicyModule(SamplingModule):
     def __init__(
         self,
         policy: str | nn.Module,
-        reward: RewardSpec,
+        reward: RewardSpec | None = None,
         *,
         group_size: int = 8,
         sampling: Sampling | None = None,
@@ -98,6 +99,11 @@ class OnPolicyModule(SamplingModule):
         lockstep: bool = False,
         refill_tries: int = 0,
         tie_reward: int | str | None = None,
+        tools: ToolsSpec | None = None,
+        environment_factory: EnvironmentSpec | None = None,
+        max_turns: int | None = None,
+        tool_timeout: float | None = 60.0,
+        max_reply_chars: int = 10_000,
         reference: str | nn.Module | None = None,
         reference_refresh: int | None = None,
         kl_coef: float = 0.0,
@@ -220,9 +226,11 @@ class OnPolicyModule(SamplingModule):
         full_precision = self.trainer.precision == "32-true" and all(
             p.dtype == torch.float32 for p in self.policy.parameters()
         )
-        exact = full_precision and isinstance(self.sampler, LocalSampler)
+        # With turns, the sampler's rounding may depend on which tool answered first, and the weights must not.
+        exact = full_precision and isinstance(self.sampler, LocalSampler) and not self.tasks
         full_in_reward = kl.in_reward and kl.is_full
-        recompute = sampled is None or full_in_reward or (not exact and not stale and (several_steps or kl.in_reward))
+        needs_old = several_steps or kl.in_reward or bool(self.tasks and kl.target)
+        recompute = sampled is None or full_in_reward or (not exact and not stale and needs_old)
         use_reference = self.reference is not None and kl.anchor == "reference"
 
         def passes(batch: Batch) -> dict[str, Tensor]:
@@ -237,7 +245,8 @@ class OnPolicyModule(SamplingModule):
         old, reference = experience.old_logprobs, experience.reference_logprobs
         if reference is not None:
             nats = F.sequence_sum(F.kl_k1(old, reference).where(experience.chosen, 0), experience.lengths)
-            kl.begin_round(float(nats.mean()), len(experience))
+            nats = nats[F.sequence_sum(experience.chosen.long(), experience.lengths) > 0]  # without the faults
+            kl.begin_round(float(nats.mean()), len(nats))
             self.track("kl/reference", nats)
         if kl.coef:
             self.track("kl/coef", kl.coef)

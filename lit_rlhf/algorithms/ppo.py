@@ -11,6 +11,7 @@ from lit_rlhf.algorithms.clipping import Clipping
 from lit_rlhf.algorithms.kl_penalty import Estimator
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.algorithms.optimization import Decay
+from lit_rlhf.environments.tasks import EnvironmentSpec, ToolsSpec
 from lit_rlhf.errors import require, require_choice, require_number
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.functional.sequences import Aggregation
@@ -51,7 +52,7 @@ class PPO(OnPolicyModule):
     def __init__(
         self,
         policy: str | nn.Module,
-        reward: RewardSpec,
+        reward: RewardSpec | None = None,
         *,
         critic: str | nn.Module | None = None,
         group_size: int = 1,
@@ -82,6 +83,11 @@ class PPO(OnPolicyModule):
         lockstep: bool = False,
         refill_tries: int = 0,
         tie_reward: int | str | None = None,
+        tools: ToolsSpec | None = None,
+        environment_factory: EnvironmentSpec | None = None,
+        max_turns: int | None = None,
+        tool_timeout: float | None = 60.0,
+        max_reply_chars: int = 10_000,
         reference: str | nn.Module | None = None,
         reference_refresh: int | None = None,
         kl_to: Literal["reference", "sampler"] = "reference",

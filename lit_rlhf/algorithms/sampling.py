@@ -13,19 +13,22 @@ from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.callbacks.observer import observers
 from lit_rlhf.callbacks.protocols import on_policy
+from lit_rlhf.callbacks.records import as_example
 from lit_rlhf.data.experience import PromptBatch
 from lit_rlhf.data.prompt_module import PromptDataModule
 from lit_rlhf.data.steps import trainer_state
+from lit_rlhf.environments.tasks import EnvironmentSpec, Tasks, ToolsSpec
 from lit_rlhf.errors import as_settings, require, require_count
-from lit_rlhf.metrics import Values, pass_metrics, sample_metrics
+from lit_rlhf.metrics import Values, by_source, pass_metrics, sample_metrics
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
-from lit_rlhf.options import OptionOf, passed_on, with_options
+from lit_rlhf.options import OptionOf, options_of, passed_on, with_options
+from lit_rlhf.reading.conversation import reply_of
 from lit_rlhf.rewards.passing import Passing
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rollout.collector import Collector, Key
-from lit_rlhf.rollout.round import Group, Round
+from lit_rlhf.rollout.round import Group, Round, require_played
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.zero import finish_prefetch, zero_stage
 from lit_rlhf.types import Prompt, Sample, Sampler, Sampling, SamplingChanges, changed_sampling
@@ -37,6 +40,7 @@ class SamplingModule(PolicyModule):
 
     Args:
         reward: A function, its import path, a `Reward`, or a list of those, whose weighted scores are summed.
+            An environment that scores is one more, and may be the only one.
         group_size: Completions sampled for each prompt.
         sampling: How training samples are drawn.
         val_sampling: How validation, test, prediction and `generate` draw; it may be greedy. In a config or a dict,
@@ -52,16 +56,24 @@ class SamplingModule(PolicyModule):
         lockstep: Under ZeRO-3, sample from the shards. It is slower, and for a model too large for one device.
         refill_tries: Replace groups whose scores tie with fresh prompts, up to this many times per round.
         tie_reward: The reward on which ties are judged, by name or place. By default, the total.
+        tools: Functions that the policy may call, or their import paths; or such a list for each task, by name.
+        environment_factory: Makes each episode's `Environment`, or its instance of a class in TRL's style; or one
+            factory for each task, by name. A row names its task in an `environment` column.
+        max_turns: Most turns of the policy in an episode. Calls in the last one do not run. `max_new_tokens` bounds
+            the whole episode in any case.
+        tool_timeout: Seconds allowed for a call of a tool, or of an environment's method.
+        max_reply_chars: A longer reply of a tool or an environment is cut, and says so.
     """
 
     sampling, group_size, refill_tries = OptionOf("collector"), OptionOf("collector"), OptionOf("collector")
     scorer, sampler, lockstep = OptionOf("collector"), OptionOf("collector"), OptionOf("collector")
-    tie_reward = OptionOf("collector")
+    tie_reward, tasks = OptionOf("collector"), OptionOf("collector")
+    max_turns, tool_timeout, max_reply_chars = OptionOf("tasks"), OptionOf("tasks"), OptionOf("tasks")
 
     def __init__(
         self,
         policy: str | nn.Module,
-        reward: RewardSpec,
+        reward: RewardSpec | None = None,
         *,
         group_size: int = 8,
         sampling: Sampling | None = None,
@@ -75,6 +87,11 @@ class SamplingModule(PolicyModule):
         lockstep: bool = False,
         refill_tries: int = 0,
         tie_reward: int | str | None = None,
+        tools: ToolsSpec | None = None,
+        environment_factory: EnvironmentSpec | None = None,
+        max_turns: int | None = None,
+        tool_timeout: float | None = 60.0,
+        max_reply_chars: int = 10_000,
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
@@ -102,9 +119,10 @@ class SamplingModule(PolicyModule):
         self.val_sampling = changed_sampling("val_sampling", sampling, val_sampling)
         self.val_group_size, self.pass_score, self.best_of = val_group_size, pass_score, best_of
         self.heartbeat.on_progress = self._show_progress
+        tasks = Tasks(**options_of(Tasks, locals()))
         self.collector = Collector(
             self.networks,
-            Scorer(reward),
+            Scorer(reward, environment_scores=tasks.scores),
             sampling=sampling,
             group_size=group_size,
             refill_tries=refill_tries,
@@ -112,6 +130,7 @@ class SamplingModule(PolicyModule):
             sampler=sampler,
             cache_tokens=cache_tokens,
             lockstep=lockstep,
+            tasks=tasks,
             heartbeat=self.heartbeat,
             context=self._between_steps,
         )
@@ -172,10 +191,12 @@ class SamplingModule(PolicyModule):
 
     def _evaluate(self, batch: PromptBatch, stage: str) -> None:
         rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True)
+        if self.trainer.state.fn != "fit":  # a run goes on until a round of its own fails
+            require_played(rollout)
         for name, values in {**rollout.reward_metrics, **self.held_out_metrics(rollout)}.items():
             self.track(f"{stage}/{name}", values)
-        for source in dict.fromkeys(prompt.source for prompt in batch.prompts if prompt.source):
-            for name, values in self.held_out_metrics([g for g in rollout if g[0].prompt.source == source]).items():
+        for source, groups in by_source(rollout).items():
+            for name, values in self.held_out_metrics(groups).items():
                 self.track(f"{stage}/{source}/{name}", values)
         if not self.trainer.sanity_checking:
             for observer in observers(self.trainer):
@@ -188,23 +209,30 @@ class SamplingModule(PolicyModule):
         best = self._best(batch.prompts, self.best_of, key=("generate", 0), first=batch.start, scored=True)
         for observer in observers(self.trainer):
             observer.on_samples(self.trainer, on_policy(self), "predict", [[sample] for sample in best])
-        return [{"prompt": s.prompt.content, "completion": s.text, "reward": s.score.total} for s in best]
+        return [as_example(sample) for sample in best]
 
     def generate(
-        self, prompts: Sequence[object], best_of: int = 1, *, sampling: Sampling | None = None, seed: int = 0
-    ) -> list[str]:
-        """One completion for each prompt, formatted as the training prompts were.
+        self,
+        prompts: Sequence[object],
+        best_of: int = 1,
+        *,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+        transcripts: bool = False,
+    ) -> list[Any]:
+        """One completion for each prompt, formatted as the training prompts were. Of an episode, its last turn.
 
         Args:
             prompts: Strings, lists of messages, or rows whose other columns reach the reward.
             best_of: Sample this many, and keep the one with the highest reward.
             sampling: Replaces `val_sampling`.
             seed: Another one gives other samples.
+            transcripts: Return each as a list of messages, with every turn and reply.
         """
         require_count("best_of", best_of)
         sampling = sampling and changed_sampling("sampling", self.val_sampling, sampling)
         room = self.prompt_room(sampling)
-        rendered = PromptDataModule(**self.prompt_format).render(prompts, self.tokenizer, room=room)
+        rendered = PromptDataModule(**self.prompt_format).render(prompts, self.tokenizer, room=room, tasks=self.tasks)
         if not rendered:
             return []
         running = self._is_running
@@ -218,6 +246,8 @@ class SamplingModule(PolicyModule):
             finally:
                 if not running:
                     self.scorer.close()
+        if transcripts:
+            return [sample.turns.messages if sample.turns else reply_of(sample.text) for sample in best]
         return [sample.text for sample in best]
 
     def _best(
@@ -234,4 +264,7 @@ class SamplingModule(PolicyModule):
         if count > 1 and sampling.temperature == 0:  # greedy candidates would all be the same
             sampling = replace(sampling, temperature=self.sampling.temperature)
         groups = self.roll_out(prompts, key=key, first=first, group_size=count, sampling=sampling, scored=scored)
-        return [max(group, key=lambda s: -math.inf if s.score.total is None else s.score.total) for group in groups]
+        require_played(groups)
+        return [
+            max(g, key=lambda s: (not s.fault, -math.inf if s.score.total is None else s.score.total)) for g in groups
+        ]

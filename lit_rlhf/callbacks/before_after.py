@@ -10,6 +10,7 @@ from rich.text import Text
 
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.errors import require_count
+from lit_rlhf.reading import conversation
 from lit_rlhf.runtime.signals import last_path
 from lit_rlhf.text import printable
 
@@ -49,7 +50,9 @@ class BeforeAfter(Callback):
             return {}
         groups = module.roll_out(prompts, key=("val",), held_out=True)
         scores = [sample.score.total for group in groups for sample in group if sample.score.total is not None]
-        examples = [(group[0].prompt.text, group[0].text, group[0].score.total) for group in groups[: self.shown]]
+        examples = [
+            (first.prompt.text, conversation.shown(first), first.score.total) for first, *_ in groups[: self.shown]
+        ]
         return {"reward": statistics.fmean(scores or [float("nan")]), "count": len(scores), "examples": examples}
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -67,7 +67,7 @@ class HealthCheck(SampleObserver):
     def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
         """A reply or an answer must end. A continuation of plain text is meant to run to the limit."""
         if stage == "train" or trainer.state.fn != "fit":
-            self._note_failures(module, [sample for group in groups for sample in group])
+            self._note_failures(module, [sample for group in groups for sample in group if not sample.fault])
         if stage == "train":
             rounds = (planned_steps(trainer) or math.inf) / experience_data(trainer).steps_per_epoch()
             self._stop_if_a_reward_is_down(trainer, min(_ROUNDS_WITHOUT_A_REWARD, rounds))
@@ -84,7 +84,7 @@ class HealthCheck(SampleObserver):
 
     def _note_failures(self, module: OnPolicyAlgorithm, samples: list[Sample]) -> None:
         weighted = getattr(module.collector.scorer, "weighted", ())
-        down = [name for name in weighted if all(name in sample.score.failures for sample in samples)]
+        down = [name for name in weighted if samples and all(name in sample.score.failures for sample in samples)]
         self._down = {name: [*self._down.get(name, ()), samples[-1].score.failures[name]] for name in down}
         self._batches += 1
 

@@ -8,20 +8,29 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
+from lit_rlhf.reading.records import TASK_COLUMN
 from lit_rlhf.text import printable
 from lit_rlhf.types import Sample
 
 
+def as_example(sample: Sample) -> dict[str, Any]:
+    """A row that SFT reads."""
+    row = {"prompt": sample.prompt.content, "completion": sample.text, "reward": sample.score.total}
+    if turns := sample.turns:
+        row |= {"completion": turns.messages, **({"tools": turns.tools} if turns.tools else {})}
+    return row
+
+
 def as_record(sample: Sample) -> dict[str, Any]:
     record = {
-        "prompt": sample.prompt.content,
-        "completion": sample.text,
-        "reward": sample.score.total,
+        **as_example(sample),
         "rewards": sample.score.terms,
         "tokens": len(sample.episode.ids),
         "truncated": sample.episode.truncated,
     }
     optional = {"ground_truth": sample.prompt.columns.get("ground_truth"), "extras": sample.score.extras or None}
+    if turns := sample.turns:
+        optional |= {TASK_COLUMN: sample.prompt.source or None, "ended": turns.ended, "fault": turns.fault or None}
     return record | {name: value for name, value in optional.items() if value is not None}
 
 

@@ -11,8 +11,9 @@ from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_
 from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.data.steps import planned_steps, trainer_state
 from lit_rlhf.errors import memory_advice, require
-from lit_rlhf.metrics import sample_metrics
-from lit_rlhf.rollout.round import Group
+from lit_rlhf.metrics import by_source, sample_metrics
+from lit_rlhf.rollout.round import Group, OnlyFaults
+from lit_rlhf.runtime.signals import save_at_the_end
 from lit_rlhf.types import Prompt
 
 _PROMPTS_IN_ESTIMATE = 256
@@ -39,8 +40,10 @@ class RolloutCallback(Callback):
             with memory_advice(_MEMORY_ADVICE):
                 experience = module.make_experience(groups, data)
             module.track("time/prepare", time.perf_counter() - started)
-        except BaseException:
+        except BaseException as error:
             module.load_run_state(before)  # a checkpoint taken now must not have seen half a round
+            if isinstance(error, OnlyFaults) and trainer.global_step:  # every rank has this one, so they can save
+                save_at_the_end(trainer)
             raise
         data.fill(experience, cursor)
 
@@ -59,10 +62,12 @@ class RolloutCallback(Callback):
         rollout = module.collector.collect(
             prompts, seed=module.seed, number=data.rounds, more_prompts=take, state=state
         )
-        tokens = sum(len(sample.episode.ids) for group in rollout.sampled for sample in group)
+        tokens = sum(sample.episode.num_chosen for group in rollout.sampled for sample in group)
         timings = {f"time/{phase}": spent for phase, spent in rollout.seconds.items()}
         timings["speed/sampled_tokens"] = tokens / rollout.seconds["sample"]
         sampled = sample_metrics(rollout.sampled, module.collector.tie_reward)  # of replaced groups too
+        for task, groups in by_source(rollout.sampled).items():
+            sampled |= {f"train/{task}/{n}": v for n, v in sample_metrics(groups, module.collector.tie_reward).items()}
         for metrics in (rollout.reward_metrics, sampled, timings):
             for name, values in metrics.items():
                 module.track(name, values)
@@ -84,8 +89,9 @@ def _plan(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModul
     copies = min(rows, data.prompts_per_round, -(-(rows - 1) // size) + 1) if module.networks.policy.fast else rows
     tokens = copies * max(len(prompt.ids) for prompt in prompts) + rows * new_tokens
     covering = f"covering {share:.0%} of the {data.num_prompts:,} prompts{'' if rounds else ' each'}"
+    origin = "from the environment" if data.prompts is None else "from a stream" if data.stream else covering
     return (
-        f"Plan: {span} of {data.prompts_per_round} prompts x {size}, {'from a stream' if data.stream else covering}; "
+        f"Plan: {span} of {data.prompts_per_round} prompts x {size}, {origin}; "
         f"{data.steps_per_epoch()} optimizer step(s) per "
         f"round, of {completions} completions; up to about {tokens:,} tokens per micro-batch; seed {module.seed}."
     )

@@ -11,6 +11,7 @@ from lit_rlhf.callbacks.observer import SampleObserver
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm
 from lit_rlhf.callbacks.records import as_record, json_line, log_table
 from lit_rlhf.errors import require_count
+from lit_rlhf.reading.conversation import shown
 from lit_rlhf.types import Sample
 
 
@@ -61,7 +62,7 @@ def _log_folder(trainer: Trainer, logger: Logger) -> str:
 
 
 def _row(sample: Sample) -> dict[str, Any]:
-    row: dict[str, Any] = {"prompt": sample.prompt.text, "completion": sample.text, "reward": sample.score.total}
+    row: dict[str, Any] = {"prompt": sample.prompt.text, "completion": shown(sample), "reward": sample.score.total}
     row |= {f"reward/{name}": term for name, term in sample.score.terms.items()}
     notes = {"ground_truth": sample.prompt.columns.get("ground_truth"), **sample.score.extras}
     return {**row, **{name: str(value) for name, value in notes.items() if value is not None and name not in row}}

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.callbacks.records import log_table
 from lit_rlhf.errors import require, require_count
+from lit_rlhf.reading import conversation
 from lit_rlhf.text import printable
 from lit_rlhf.types import Prompt
 
@@ -87,7 +88,10 @@ class ShowSamples(Callback):
 
     def _sample(self, module: OnPolicyAlgorithm, *, from_reference: bool = False) -> list[str]:
         options = {"group_size": 1, "scored": False, "from_reference": from_reference}
-        return [group[0].text for group in module.roll_out(self._rendered, key=("shown",), held_out=True, **options)]
+        return [
+            conversation.shown(group[0])
+            for group in module.roll_out(self._rendered, key=("shown",), held_out=True, **options)
+        ]
 
     def _sample_reference(self, trainer: Trainer, module: OnPolicyAlgorithm) -> None:
         at_hand = module.networks.reference is not None or trainer.global_step == 0

@@ -88,6 +88,7 @@ class CLI(ExtensibleCLI):
                 "--output", type=str, help="The file. By default, predictions.jsonl in the log folder."
             )
             predict.add_argument("--best_of", type=int, help="Keep the best of this many completions, by reward.")
+            predict.add_argument("--min_reward", type=float, help="Write only completions with at least this reward.")
         for name, about in _ON_A_CONFIG.items():
             if self._first_argument == name or len(wanted) > 1:
                 parser = self.parser_for_a_config(name, description=about, epilog=_MORE_HELP)
@@ -131,7 +132,9 @@ class CLI(ExtensibleCLI):
         if self.subcommand == "validate" and config["limit_val_batches"] == 0:  # which is meant for `fit`
             config["limit_val_batches"] = None
         if self.subcommand == "predict":
-            config["callbacks"].append(PredictionWriter(self.config["predict.output"]))
+            config["callbacks"].append(
+                PredictionWriter(self.config["predict.output"], self.config["predict.min_reward"])
+            )
         try:
             return super().instantiate_trainer(**config)
         except (ValueError, TypeError) as error:  # how the Trainer refuses some settings

@@ -21,7 +21,7 @@ from lit_rlhf.data.prompt_module import end_of_turn
 from lit_rlhf.errors import UsageError, memory_advice, require
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rollout.collector import Collector
-from lit_rlhf.rollout.round import Group
+from lit_rlhf.rollout.round import Group, require_played
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.ranks import Ranks
 
@@ -51,11 +51,12 @@ def compare(
         raise UsageError(f"Cannot write {output}: {error.strerror}.") from error
     module.scorer.setup(trainer.strategy.root_device)
     results: list[list[Group]] = []
+    asked: list[list[object]] = []  # each model's prompts
     try:
         for name, checkpoint in zip(names, checkpoints, strict=True):
             rank_zero_info(f"Sampling {checkpoint or name}")
             with memory_advice("while loading a model: `compare` holds each on one device, in fp32."):
-                results.append(_sample(_networks(name, checkpoint, module), module, data, trainer, results[:1]))
+                results.append(_sample(_networks(name, checkpoint, module), module, data, trainer, asked))
             _require_scores(results[-1], module)
             gc.collect()
     finally:
@@ -68,7 +69,8 @@ def compare(
 
 
 def _require_scores(groups: list[Group], module: SamplingModule) -> None:
-    scores = [sample.score for group in groups for sample in group]
+    require_played(groups)
+    scores = [sample.score for group in groups for sample in group if not sample.fault]
     for name in module.scorer.weighted:
         if all(name in score.failures for score in scores):
             cause = scores[-1].failures[name].strip().splitlines()[-1]
@@ -105,17 +107,18 @@ def _networks(name: str, checkpoint: Path | None, module: SamplingModule) -> Net
 
 @torch.no_grad()
 def _sample(
-    networks: Networks, module: SamplingModule, data: ExperienceDataModule, trainer: Trainer, earlier: list[list[Group]]
+    networks: Networks, module: SamplingModule, data: ExperienceDataModule, trainer: Trainer, asked: list[list[object]]
 ) -> list[Group]:
     """With the random numbers of `lit-rlhf test`, or else of `validate`."""
     networks.load_policy()
     require(getattr(networks.policy.model, "can_generate", lambda: True)(), "A reward model writes no text to compare.")
-    data.open(networks.tokenizer, room=networks.prompt_room(module.val_sampling.max_new_tokens))
+    data.open(networks.tokenizer, room=networks.prompt_room(module.val_sampling.max_new_tokens), tasks=module.tasks)
     networks.end_of_turn = end_of_turn(data.format_settings(), networks.tokenizer)
     is_test = data.test_prompts is not None
     prompts = data.held_out("test" if is_test else "validate")
+    asked.append([each.content for each in prompts])
     require(
-        all([group[0].prompt.content for group in groups] == [each.content for each in prompts] for groups in earlier),
+        asked[-1] == asked[0],
         "The models' tokenizers or contexts drop or cut different prompts. Leave out the prompts that are too long.",
     )
     ranks = Ranks(device=trainer.strategy.root_device)
@@ -127,6 +130,7 @@ def _sample(
         sampling=module.val_sampling,
         group_size=module.val_group_size,
         cache_tokens=module.hparams.get("cache_tokens"),
+        tasks=module.tasks,
         heartbeat=Heartbeat(ranks),
         context=lambda: _autocast(trainer),
     )

@@ -11,6 +11,7 @@ import torch
 
 from lit_rlhf.functional.statistics import paired_difference
 from lit_rlhf.metrics import Values
+from lit_rlhf.reading import conversation
 from lit_rlhf.rollout.round import Group
 from lit_rlhf.text import printable
 
@@ -69,7 +70,7 @@ class Comparison:
             prompts.append((size, groups[0][0].prompt, list(zip(groups, rewards, changes, strict=True))))
         prompts.sort(key=lambda entry: -entry[0])
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        environment.filters.update(number=_number, shown=_shown)
+        environment.filters.update(number=_number, completion=conversation.shown, shown=_shown)
         page = environment.from_string(files(__package__).joinpath("comparison.html").read_text("utf-8"))
         return page.render(models=self.models, summary=self.summary, table=self.table(), prompts=prompts)
 

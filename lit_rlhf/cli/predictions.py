@@ -14,8 +14,9 @@ from lit_rlhf.types import Sample
 class PredictionWriter(SampleObserver):
     """One line of JSON per prompt, in the order of the data."""
 
-    def __init__(self, path: str | None) -> None:
-        self._path, self._count = path or "", 0
+    def __init__(self, path: str | None, min_reward: float | None = None) -> None:
+        self._path, self._min_reward = path or "", min_reward
+        self._count = self._left_out = 0
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._path = self._path or str(Path(trainer.log_dir or ".", "predictions.jsonl"))
@@ -28,10 +29,15 @@ class PredictionWriter(SampleObserver):
 
     def on_samples(self, trainer: Trainer, module: object, stage: str, groups: list[list[Sample]]) -> None:
         if trainer.is_global_zero:
+            kept = [sample for sample, *_ in groups if self._is_kept(sample.score.total)]
             with open(self._path, "a", encoding="utf-8") as file:
-                file.writelines(json_line(as_record(group[0])) for group in groups)
-            self._count += len(groups)
+                file.writelines(json_line(as_record(sample)) for sample in kept)
+            self._count, self._left_out = self._count + len(kept), self._left_out + len(groups) - len(kept)
+
+    def _is_kept(self, reward: float | None) -> bool:
+        return self._min_reward is None or (reward is not None and reward >= self._min_reward)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         weights = trainer.ckpt_path or "`policy` as it is, since no `ckpt_path` was given"
-        rank_zero_info(f"Wrote {self._count:,} completions to {self._path}, from {weights}.")
+        left_out = f" {self._left_out:,} more were below `min_reward`." * bool(self._left_out)
+        rank_zero_info(f"Wrote {self._count:,} completions to {self._path}, from {weights}.{left_out}")

@@ -59,7 +59,7 @@ def _without_weights(module: PolicyModule) -> None:
 
 def _show_prompts(module: SamplingModule, data: PromptDataModule, rows: int) -> None:
     new_tokens = max(module.sampling.max_new_tokens, module.val_sampling.max_new_tokens)
-    data.open(module.tokenizer, room=module.networks.prompt_room(new_tokens))
+    data.open(module.tokenizer, room=module.networks.prompt_room(new_tokens), tasks=module.tasks)
     require(data.num_prompts, "There is nothing to train on: set `prompts`.")
     for number, prompt in enumerate(data.first_prompts(rows), 1):
         text = decode(module.tokenizer, prompt.ids, keep_special=True)

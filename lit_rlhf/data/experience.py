@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lit_rlhf.data.prompt_module import Data, PromptDataModule
+from lit_rlhf.data.prompt_module import Data, HeldOut, PromptDataModule, TaskTable
 from lit_rlhf.data.steps import Loader, micro_batches, warn_of_unchecked_data
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
@@ -27,6 +27,7 @@ class Learner(Protocol):
     tokenizer: Tokenizer
     group_size: int
     seed: int
+    tasks: TaskTable
 
     def prompt_room(self) -> int | None: ...
 
@@ -50,8 +51,8 @@ class ExperienceDataModule(PromptDataModule):
         prompts_per_round: int = 16,
         updates_per_round: int = 1,
         epochs_per_round: int = 1,
-        val_prompts: Data | None = None,
-        test_prompts: Data | None = None,
+        val_prompts: HeldOut | None = None,
+        test_prompts: HeldOut | None = None,
         val_share: float = 0.0,
         max_val_prompts: int | None = None,
         shuffle: bool = True,
@@ -92,7 +93,7 @@ class ExperienceDataModule(PromptDataModule):
         return self.val_prompts is not None or self.val_share > 0
 
     def attach(self, module: Learner) -> None:
-        self.open(module.tokenizer, room=module.prompt_room())
+        self.open(module.tokenizer, room=module.prompt_room(), tasks=module.tasks)
         if self._trainer.state.fn != "fit":
             return
         require(self.num_prompts, "There is nothing to train on: set `prompts`.")

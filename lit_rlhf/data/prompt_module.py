@@ -4,8 +4,9 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
@@ -21,7 +22,7 @@ from lit_rlhf.reading.lengths import LengthLimit
 from lit_rlhf.reading.pools import PromptPool
 from lit_rlhf.reading.records import read_row, training_stream
 from lit_rlhf.reading.rows import error_at, ignored_names
-from lit_rlhf.reading.schemas import Columns, RowParser
+from lit_rlhf.reading.schemas import Columns, Record, RowParser
 from lit_rlhf.reading.sources import Source, as_sources, labels_of
 from lit_rlhf.reading.streams import Block
 from lit_rlhf.reading.templates import placeholders
@@ -31,7 +32,16 @@ from lit_rlhf.types import Prompt, Tokenizer
 # Plain `dict`: under `dict[str, Any]`, jsonargparse would read a row's "007" again, as a number.
 # `Path` stops it from loading a data file as a nested config, and comes last because it would print anything.
 Data = str | Source | list[Source] | list[str | dict | list[dict]] | Dataset | Path
+HeldOut = int | Data  # a number counts the tasks that an environment supplies
 _Part = tuple[PromptPool, np.ndarray]  # some of a pool's prompts, by index
+
+
+class TaskTable(Protocol):
+    """What the rows get from the module's tools and environments."""
+
+    def assign(self, record: Record, label: str) -> Record: ...
+
+    def blank_rows(self) -> list[dict[str, str]]: ...
 
 
 @dataclass
@@ -50,9 +60,9 @@ class PromptDataModule(LightningDataModule):
 
     Args:
         prompts: A file, folder, glob or hub id; a list of strings or dicts; a dataset or stream; a `Source`; or a
-            list of sources to mix.
-        val_prompts: Prompts to validate on, in any of the same forms.
-        test_prompts: Prompts to test and predict on, in any of the same forms.
+            list of sources to mix. An environment that writes the prompts needs none.
+        val_prompts: Prompts to validate on, in any of the same forms; or how many tasks the environment is to supply.
+        test_prompts: Prompts to test and predict on, in any of the forms of `val_prompts`.
         val_share: The share of `prompts` to hold out for validation, in place of `val_prompts`.
         max_val_prompts: Validate on at most this many prompts, always the same ones.
         shuffle: Draw each pass over the prompts in a new order.
@@ -75,8 +85,8 @@ class PromptDataModule(LightningDataModule):
         self,
         prompts: Data | None = None,
         *,
-        val_prompts: Data | None = None,
-        test_prompts: Data | None = None,
+        val_prompts: HeldOut | None = None,
+        test_prompts: HeldOut | None = None,
         val_share: float = 0.0,
         max_val_prompts: int | None = None,
         shuffle: bool = True,
@@ -113,20 +123,23 @@ class PromptDataModule(LightningDataModule):
         self.min_prompt_chars, self.max_prompt_tokens, self.overlong = min_prompt_chars, max_prompt_tokens, overlong
         self.ignore = sorted(ignored_names(ignore))
         self._loaded: _Opened | None = None
+        self._tasks: TaskTable | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loaded": None}  # temporary files do not travel; each process opens its own
+        return {**self.__dict__, "_loaded": None, "_tasks": None}  # temporary files do not travel
 
-    def open(self, tokenizer: Any, *, room: int | None) -> None:
+    def open(self, tokenizer: Any, *, room: int | None, tasks: TaskTable | None = None) -> None:
         """Read and check every source. `room` is the most tokens that the model's context leaves for a prompt."""
-        inputs = (tokenizer, self.prompts, self.val_prompts, self.test_prompts)
+        self._tasks = tasks or None
+        inputs = (tokenizer, self._tasks, self.prompts, self.val_prompts, self.test_prompts)
         last = self._loaded
         if last and last.length_limit.room == room and all(a is b for a, b in zip(inputs, last.inputs, strict=True)):
             return
         require(not self.val_share or self.val_prompts is None, "Set `val_share` or `val_prompts`, not both.")
         length_limit = self._length_limit(tokenizer, room, self.chat, self.overlong)
         stream, pools = self._stream(length_limit)
-        pools = pools or self._read(self.prompts, "train", length_limit)
+        prompts = (tasks.blank_rows() or None) if tasks and self.prompts is None else self.prompts
+        pools = pools or self._read(prompts, "train", length_limit)
         train = [(pool, pool.kept) for pool in pools]
         validate = [(pool, pool.held) for pool in pools if len(pool.held)]
         validate += [(pool, pool.kept) for pool in self._read(self.val_prompts, "validate", length_limit)]
@@ -156,7 +169,13 @@ class PromptDataModule(LightningDataModule):
 
     @property
     def _columns(self) -> Columns:
-        return Columns(self.prompt_column, self.answer_column, self.template or None, ignore=frozenset(self.ignore))
+        return Columns(self.prompt_column, self.answer_column, self.template or None, **self._shared(self._tasks))
+
+    def _shared(self, tasks: TaskTable | None) -> dict[str, Any]:
+        require(
+            not tasks or self.chat is not False, "Tools and environments need a chat template, and `chat` is false."
+        )
+        return {"ignore": frozenset(self.ignore), "assign_task": tasks.assign if tasks else None}
 
     def first_prompts(self, count: int) -> list[Prompt]:
         """Of each source to train on, in the order of the data."""
@@ -185,7 +204,7 @@ class PromptDataModule(LightningDataModule):
         if stage == "validate" and self.max_val_prompts is not None:
             # Not the first ones: files are often sorted by subject or difficulty.
             rows = [rows[at] for at in np.sort(permutation(len(rows), "validation")[: self.max_val_prompts])]
-        prompts = [replace(pool.prompt(index), source=label) for pool, index, label in rows]
+        prompts = [replace(p := pool.prompt(index), source=p.source or label) for pool, index, label in rows]
         return _with_columns_of(opened.train + stages[stage], prompts)
 
     @property
@@ -215,21 +234,18 @@ class PromptDataModule(LightningDataModule):
         """Of each training source, by column: rewards may read any of them."""
         return [pool.column_digests for pool, _ in self._opened.train]
 
-    def render(self, rows: Sequence[Any], tokenizer: Any, *, room: int | None) -> list[Prompt]:
+    def render(
+        self, rows: Sequence[Any], tokenizer: Any, *, room: int | None, tasks: TaskTable | None = None
+    ) -> list[Prompt]:
         """One prompt for each string, list of messages or dict, formatted as the training prompts are."""
         require(not isinstance(rows, str | dict), "Pass a list of prompts, even for a single one.")
         # The caller needs a prompt for each row, so none can be dropped.
         overlong = "cut" if self.overlong == "cut" else "error"
         settings = self.format_settings()
         length_limit = self._length_limit(tokenizer, room, settings["chat"], overlong)
+        shared = self._shared(tasks or self._tasks)
         parser = RowParser(
-            Columns(
-                self.prompt_column,
-                None,
-                settings["template"] or None,
-                guard_answer=False,
-                ignore=frozenset(self.ignore),
-            )
+            Columns(self.prompt_column, None, settings["template"] or None, guard_answer=False, **shared)
         )
         prompts = []
         for index, row in enumerate(rows):
@@ -269,6 +285,11 @@ class PromptDataModule(LightningDataModule):
     def _read(self, data: Any, stage: str, length_limit: LengthLimit) -> list[PromptPool]:
         if data is None:
             return []
+        if isinstance(data, int):
+            blank = self._tasks.blank_rows() if self._tasks else []
+            require(blank, f"To {stage} on {data} tasks, the module needs an `environment_factory` that supplies them.")
+            require_count("val_prompts" if stage == "validate" else "test_prompts", data)
+            data = list(islice(cycle(blank), data))
         options: dict[str, Any] = {"min_chars": self.min_prompt_chars, "val_share": self.val_share * (stage == "train")}
         pools = [PromptPool(source, stage, self._columns, length_limit, **options) for source in as_sources(data)]
         for pool in pools:
@@ -284,6 +305,8 @@ def _with_columns_of(parts: list[_Part], prompts: list[Prompt]) -> list[Prompt]:
 
 def _summary(pool: PromptPool, stage: str) -> str:
     text = pool.prompt(pool.kept[0]).text if len(pool) else ""
+    if len(pool) and not pool.record(0).prompt:
+        return f"The environment writes the prompts to {stage} on, which it puts in {text[-400:]!r}"
     shown = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
     head = f"{len(pool.kept):,} prompts to {stage} on from {pool.source.name}, schema {' and '.join(pool.schemas)}"
     held = [f"{len(pool.held):,} more held out for validation"] if len(pool.held) else []

@@ -77,10 +77,10 @@ class LocalSampler:
         return sequences.episodes()
 
     @contextmanager
-    def engine(self, model: nn.Module, sequences: Sequences) -> Iterator[Engine]:
+    def engine(self, model: nn.Module, sequences: Sequences, *, batch_invariant: bool = False) -> Iterator[Engine]:
         """An engine on the model's current weights, for as long as they stay the same. Needs `loop` to be None."""
         sharded = is_sharded(model)  # ZeRO-3 keeps what it gathers, so that needs ordinary tensors
-        model = fast_view(model) if sharded else for_decoding(model)
+        model = fast_view(model) if sharded else for_decoding(model, batch_invariant=batch_invariant)
         assert isinstance(model, PreTrainedModel)
         recorder = recorder_for(model) if self.replays and not sharded else None
         device, logits = next(model.parameters()).device, MAX_ROWS * model.config.get_text_config().vocab_size

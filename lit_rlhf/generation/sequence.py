@@ -14,6 +14,14 @@ from lit_rlhf.models.mixers import State
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 
 
+@dataclass(frozen=True, kw_only=True)
+class LaterTurn(Request):
+    """Its seed is the turn's own. Our loops go on with the episode's instead, and so draw what the engine would."""
+
+    first_seed: int
+    position: int  # how many tokens of `prompt_ids` follow the episode's prompt
+
+
 @dataclass(eq=False)
 class Sequence:
     prompt: list[int]
@@ -55,9 +63,9 @@ class Sequences:
         self._stop_strings = stop_strings(self.tokenizer, stop) if stop and self.tokenizer is not None else None
 
     def start(self, request: Request) -> list[Sequence]:
-        uniforms = (
-            np.random.default_rng(seed).random(self.sampling.max_new_tokens, np.float32) for seed in request.seeds
-        )
+        seeds, used = ([request.first_seed], request.position) if isinstance(request, LaterTurn) else (request.seeds, 0)
+        count = used + self.sampling.max_new_tokens
+        uniforms = (np.random.default_rng(seed).random(count, np.float32)[used:] for seed in seeds)
         prompt_pages: list[int] = []
         states: list[State] = []
         group = [Sequence(request.prompt_ids, each, prompt_pages, prompt_states=states) for each in uniforms]

@@ -1,5 +1,6 @@
 """The sampler's own view of the model, made once per round for many matmuls with few rows."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -24,8 +25,11 @@ _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32
 
 
 @torch.no_grad()
-def for_decoding(model: nn.Module) -> nn.Module:
-    """Autocast would cast every weight again for each token, and a CPU would rearrange it for each matmul."""
+def for_decoding(model: nn.Module, *, batch_invariant: bool = False) -> nn.Module:
+    """Autocast would cast every weight again for each token, and a CPU would rearrange it for each matmul.
+
+    `batch_invariant` uses the CPU kernel for any number of rows, because it rounds a row the same in every batch.
+    """
     replica = replicate(model)
     device = next(replica.parameters()).device
     narrow = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
@@ -45,7 +49,7 @@ def for_decoding(model: nn.Module) -> nn.Module:
             _cast(layer, narrow)
         elif ops.available(weight) and min(weight.shape) >= ops.FEWEST_OUTPUTS:
             by_output = ops.transpose(weight) if type(layer) is Conv1D else weight.contiguous()
-            layer.forward = partial(_linear, by_output, bias)
+            layer.forward = partial(_linear, by_output, bias, math.inf if batch_invariant else _MOST_ROWS)
     return fast_view(replica)
 
 
@@ -102,6 +106,6 @@ def _rounded_without_bias(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return bits.bitwise_and_(-size).view(torch.float32).to(dtype)
 
 
-def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    few = inputs.numel() <= _MOST_ROWS * weight.shape[1]
+def _linear(weight: Tensor, bias: Tensor | None, most_rows: float, inputs: Tensor) -> Tensor:
+    few = inputs.numel() <= most_rows * weight.shape[1]
     return ops.linear(inputs, weight, bias) if few else F.linear(inputs, weight, bias)

@@ -68,6 +68,10 @@ class ChatTemplate:
         self._options = {**(variables or {}), **({"chat_template": template} if template else {})}
         self._losses: dict[tuple, list[str]] = {}
 
+    @property
+    def source(self) -> str:
+        return str(self._options.get("chat_template") or getattr(self._tokenizer, "chat_template", ""))
+
     def render(self, conversation: Conversation, *, to_continue: bool = False) -> str:
         """`to_continue` ends it with the generation prompt."""
         turns: Sequence[Message] = conversation
@@ -165,11 +169,11 @@ class ChatTemplate:
 
     def _ended(self, turn: Message, text: str) -> str:
         """Up to the token at which sampling stops. The line break after it is never sampled."""
-        text = text.rstrip().removesuffix(self._closing[1]).rstrip()
-        return text + self._openers["tool_calls" in turn]
+        text = text.rstrip().removesuffix(self.closing[1]).rstrip()
+        return text + self.openers["tool_calls" in turn]
 
     @cached_property
-    def _openers(self) -> tuple[str, str]:
+    def openers(self) -> tuple[str, str]:
         """After text, and after a call. GLM has no end of turn: it stops at the token that opens the next one."""
 
         def opener(turn: Message, following: Message, dialect: _Dialect | None = None) -> str:
@@ -184,10 +188,10 @@ class ChatTemplate:
                 else ""
             )
 
-        return "" if self._closing[0] else opener(_SAID, _ASKED), opener(_CALLED, _RESULT, self._dialect)
+        return "" if self.closing[0] else opener(_SAID, _ASKED), opener(_CALLED, _RESULT, self._dialect)
 
     @cached_property
-    def _closing(self) -> tuple[str, str]:
+    def closing(self) -> tuple[str, str]:
         """What ends a turn of text, and what some templates add after that: an EOS, or the next turn's header."""
         closing = self._probe(_SAID).partition(_TEXT)[2]
         ids, tokenizer = encode(self._tokenizer, closing.rstrip()), self._tokenizer

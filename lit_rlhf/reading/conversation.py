@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from lit_rlhf.types import Message
+from lit_rlhf.types import Message, Sample
 
 
 class Conversation(list[Message]):
@@ -31,6 +31,18 @@ class Conversation(list[Message]):
 
     def with_turns(self, turns: Iterable[Message]) -> "Conversation":
         return Conversation(turns, self.tools)
+
+
+class Transcript(list[Message]):
+    """The messages that follow the prompt of an episode with turns, as rewards get them.
+
+    Attributes:
+        text: The last turn as it was sampled, which is what a reward of text reads.
+    """
+
+    def __init__(self, turns: Iterable[Message] = (), text: str = "") -> None:
+        super().__init__(turns)
+        self.text = text
 
 
 def reply_of(text: str) -> list[Message]:
@@ -61,3 +73,13 @@ def transcript(turns: Sequence[Message]) -> str:
     speakers = {"user": "Human", "assistant": "Assistant"}
     later = (f"{speakers.get(turn['role'], turn['role'].title())}: {as_text(turn)}" for turn in turns[1:])
     return "\n\n".join([*map(as_text, turns[:1]), *later])
+
+
+def shown(sample: Sample) -> str:
+    """A completion for people. An episode with turns has each under its role, and at the end why it ended."""
+    if (turns := sample.turns) is None:
+        return sample.text
+    messages = [*turns.messages, *[{"role": "user", "content": turns.last_reply}] * bool(turns.last_reply)]
+    lines = [f"[{' '.join(filter(None, (turn['role'], turn.get('name'))))}] {as_text(turn)}" for turn in messages]
+    text = "\n".join([*lines, f"[ended: {turns.ended}] {turns.fault}".strip()])
+    return text.encode(errors="backslashreplace").decode()  # JSON can spell half a character

@@ -10,6 +10,8 @@ from lit_rlhf.reading.chat import PARALLEL_CALLS, WITH_TOOLS, ChatTemplate
 from lit_rlhf.reading.conversation import Conversation, as_text
 from lit_rlhf.reading.schemas import Record
 from lit_rlhf.reading.templates import fill
+from lit_rlhf.reading.turns import TurnFormat
+from lit_rlhf.reading.untrusted import encode_after, pieces
 from lit_rlhf.text import LONG_TEXT, encode, encode_start, overflowing_start
 from lit_rlhf.types import Message, Prompt, Tokenizer
 
@@ -28,7 +30,7 @@ class Formatter:
     ignore: frozenset[str] = frozenset()
 
     def uses_chat(self, record: Record) -> bool:
-        if self.chat is not None or self.chat_template:
+        if self.chat is not None or self.chat_template or record.task is not None:
             return self.chat is not False
         if record.template is None and isinstance(record.prompt, list):
             return True
@@ -47,32 +49,38 @@ class Formatter:
 
     def content(self, record: Record) -> str | list[Message]:
         """What rewards get. Its type follows the data and not the tokenizer, so a change of model breaks no reward."""
+        if record.task is not None:
+            return self.conversation(record)
         return record.prompt if isinstance(record.prompt, str) else self.messages(record)
 
     def text(self, record: Record) -> str:
         """The formatted prompt, without the prefill."""
         if self.uses_chat(record):
             return self.template.render(self.conversation(record), to_continue=True)
-        pieces = []
+        parts = []
         for turn in self.messages(record):
             if turn["role"] in ("system", "developer"):
-                pieces.append(turn["content"] + "\n\n")
+                parts.append(turn["content"] + "\n\n")
             elif turn["role"] == "assistant":
-                pieces.append(separator(pieces[-1] if pieces else "", as_text(turn)) + as_text(turn) + "\n")
+                parts.append(separator(parts[-1] if parts else "", as_text(turn)) + as_text(turn) + "\n")
             elif turn["role"] == "tool":
-                pieces.append(turn["content"] + "\n" if record.template else turn["content"])
+                parts.append(turn["content"] + "\n" if record.template else turn["content"])
             else:
-                pieces.append(_apply_template(record, turn["content"]))
-        return "".join(pieces)
+                parts.append(_apply_template(record, turn["content"]))
+        return "".join(parts)
 
     @cached_property
     def template(self) -> ChatTemplate:
         require(
             self._can_chat(),
-            "the tokenizer has no chat template. Set `chat_template`, or a plain `template` such as "
-            "'Human: {prompt}\\nAssistant:'.",
+            f"the tokenizer has no chat template. Set `chat_template`, which may be {WITH_TOOLS}, or for single turns "
+            "a plain `template` such as 'Human: {prompt}\\nAssistant:'.",
         )
         return ChatTemplate(self.tokenizer, self.chat_template, self.chat_template_kwargs)
+
+    @cached_property
+    def turn_format(self) -> TurnFormat:
+        return TurnFormat(self.tokenizer, self.template)
 
     def conversation(self, record: Record) -> Conversation:
         """What the chat template gets: `messages`, with the user's last turn in any `template`."""
@@ -110,7 +118,9 @@ class Formatter:
         columns = dict(record.columns)
         if record.ground_truth is not None:
             columns["ground_truth"] = record.ground_truth
-        ids = self.ids(record, text)
+        first, *others = [text] if record.task is None else pieces(text)  # an environment's text stays text
+        ids = self.ids(record, first) + [token for piece in others for token in encode_after(self.tokenizer, piece)]
+        text = "".join([first, *others])
         return Prompt(ids=ids, text=text, content=self.content(record), columns=columns, prefill=prefill)
 
     def overflows(self, record: Record, limit: int) -> bool:

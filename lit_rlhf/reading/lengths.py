@@ -6,6 +6,7 @@ from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.dialogues import text_of
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.reading.schemas import Record
+from lit_rlhf.reading.task_prompt import TaskPrompt
 from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.text import encode
 from lit_rlhf.types import Prompt, Tokenizer
@@ -57,9 +58,15 @@ class LengthLimit:
         """The prompt, truncated if it has to be; None if it is to be dropped."""
         prompt = self._fitting(record)
         if prompt is None and self.overlong == "cut" and self.max_tokens is not None:
-            return self.formatter.prompt(self.formatter.cut(record, self.max_tokens))
+            prompt = self.formatter.prompt(self.formatter.cut(record, self.max_tokens))
         require(prompt is None or prompt.ids, "the prompt has no tokens.")
-        return prompt
+        if prompt is None or record.task is None:
+            return prompt
+        turns = self.formatter.turn_format
+        if record.tools:
+            turns.responses.require_calls()
+        prompt = replace(prompt, source=record.task)
+        return TaskPrompt(**vars(prompt), record=record, turn_format=turns, format=self.prompt)
 
     def _fitting(self, record: Record) -> Prompt | None:
         """The whole prompt, or None if it is too long. Raises if it is and `overlong` is "error"."""

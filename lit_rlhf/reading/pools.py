@@ -111,7 +111,7 @@ class PromptPool:
         self.kept, self.held = np.flatnonzero(~held), np.flatnonzero(held)
 
     def _accepts(self, location: Location, record: Record, min_chars: int) -> bool:
-        if min_chars and len(text_of(record.prompt).strip()) < min_chars:
+        if min_chars and record.needs_prompt and len(text_of(record.prompt).strip()) < min_chars:
             self.stats.add("dropped as shorter than `min_prompt_chars`", location)
             return False
         try:

@@ -14,6 +14,7 @@ from lit_rlhf.reading.sources import Source, as_sources, open_source, stream_of
 from lit_rlhf.reading.streams import Block
 from lit_rlhf.types import Message
 
+TASK_COLUMN = "environment"  # as in TRL
 _WAY_OUT = "name one in `template` to put it in the prompt, or in `ignore` to hear no more of it"
 _UNREAD_BY_PROMPTS = "only rewards get the columns {}: " + _WAY_OUT
 _UNREAD_BY_EXAMPLES = "the columns {} are not read: " + _WAY_OUT
@@ -45,7 +46,7 @@ class Records:
                 unread |= {key: None for key in record.unread if key not in unread and row.get(key) is not None}
             for remark in record.remarks:
                 self.stats.add(remark, location)
-            if _has_prompt(record.prompt):
+            if has_prompt(record.prompt) or not record.needs_prompt:
                 yield location, row, record
             else:
                 self.stats.add("dropped for an empty prompt", location)
@@ -54,7 +55,7 @@ class Records:
 
 
 def _with_own_settings(source: Source, columns: Columns) -> Columns:
-    own = {name: getattr(source, name) for name in ("prompt_column", "answer_column", "template")}
+    own = {name: getattr(source, name) for name in ("prompt_column", "answer_column", "template", "label")}
     return replace(columns, **{name: value for name, value in own.items() if value not in (None, "")})
 
 
@@ -66,7 +67,7 @@ def training_stream(data: object, columns: Columns, *, val_share: float) -> Sour
     return stream
 
 
-def _has_prompt(prompt: str | list[Message]) -> bool:
+def has_prompt(prompt: str | list[Message]) -> bool:
     if isinstance(prompt, str):
         return bool(prompt.strip())
     return bool(prompt) and (

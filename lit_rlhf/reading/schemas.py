@@ -1,7 +1,7 @@
 """Which columns hold the prompt, the answer and the replies, inferred from their names."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import combinations
@@ -22,7 +22,7 @@ from lit_rlhf.reading.dialogues import (
     text_of,
 )
 from lit_rlhf.reading.messages import as_calls, parse_tools
-from lit_rlhf.reading.rows import listing, normalize_name
+from lit_rlhf.reading.rows import listing, normalize_name, stable
 from lit_rlhf.reading.templates import cell_text, column_text, fill, placeholders
 from lit_rlhf.types import Message
 
@@ -36,6 +36,7 @@ _LABELS = ("label", "labels", "score")
 _TOOLS = ("tools", "functions")
 _OF_VERL = ("data_source", "ability", "extra_info")
 _SCALARS = (str, int, float)
+_NO_PROMPT = "without a prompt"
 
 
 @dataclass(slots=True)
@@ -58,6 +59,8 @@ class Record:
     split_key: str | None = None  # rows that share one are never divided between training and validation
     unread: tuple[Hashable, ...] = ()  # the columns that have no part in any of this
     remarks: tuple[str, ...] = ()  # on what else was left out
+    task: str | None = None  # None for a single turn; empty in a run that has turns and mixes no tasks
+    needs_prompt: bool = True  # False where an environment may write it
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class Columns:
     guard_answer: bool = True  # refuse a template that names the answer
     wants_replies: bool = False  # for demonstrations and pairs, as opposed to prompts
     ignore: frozenset[str] = frozenset()  # columns, fields of messages and types of parts
+    assign_task: Callable[[Record, str], Record] | None = None  # in a run with turns. It also gets `label`
+    label: str = ""  # of the source
 
     def header_names(self) -> set[str]:
         """Names that mark a table's header."""
@@ -92,8 +97,20 @@ class RowParser:
         self._bare_schema = lru_cache(partial(_Schema, settings=unnamed))
         fields = set(placeholders(settings.template))
         self._bare_name = fields.pop() if len(fields) == 1 else "prompt"  # a string fills a template's only placeholder
+        self._settings = settings
 
     def __call__(self, row: object) -> Record:
+        record, assign = self._read(row), self._settings.assign_task
+        if assign is None:
+            return record
+        record = assign(record, self._settings.label)
+        if not record.prompt and isinstance(row, Mapping):
+            if record.needs_prompt and record.schema == _NO_PROMPT:
+                raise UsageError(f"no column of {listing(row)} is known to hold prompts. Set `prompt_column`.")
+            record.split_key = str(stable(row))
+        return record
+
+    def _read(self, row: object) -> Record:
         if isinstance(row, (dict, Mapping)):
             return self._schema(tuple(row)).read(row)
         if not isinstance(row, str | list | tuple):
@@ -118,8 +135,8 @@ class _Schema:
         self.fields = placeholders(self.template)
         self.composed = not set(self.fields) <= {"prompt"}  # the template builds the prompt, rather than wrapping it
         if self.prompt is None and (not self.composed or "prompt" in self.fields):
-            self.prompt = self._require_prompt()
-        kind = normalize_name(self.prompt) if self.prompt is not None else "template"
+            self.prompt = self._find_prompt(required=settings.assign_task is None)
+        kind = normalize_name(self.prompt) if self.prompt is not None else "template" if self.composed else _NO_PROMPT
         self.answer = self._other(*_ANSWERS, *_REPLIES) if self.given_answer is None else self.given_answer
         self.reply = self._other(*_REPLIES, "solution", "answer")
         if self.given_answer is not None and not settings.labelled:
@@ -176,9 +193,9 @@ class _Schema:
             raise UsageError(f"`{setting}` is {column!r}, but the columns are {listing(self.keys)}.")
         return self._first(normalize_name(column))
 
-    def _require_prompt(self) -> Any:
+    def _find_prompt(self, *, required: bool) -> Any:
         key = self._first(*(name for name in _PROMPTS if name != normalize_name(self.given_answer)))
-        if key is None:
+        if key is None and required:
             way_out = "Set `prompt_column`, or a `template` that names columns in braces."
             if "path" in self.keys:  # in a config, a source with a mistyped setting is taken for a row
                 way_out += " If this is meant as a `Source`, check its settings, and give every source a `path`."
@@ -193,7 +210,7 @@ class _Schema:
         known = {"messages": "OpenAI messages", "conversations": "ShareGPT", "instruction": "Alpaca"}
         if kind in known or kind == "chosen":
             return known.get(kind, "hh-rlhf")
-        return kind if self.answer is None else f"{kind}/{normalize_name(self.answer)}"
+        return kind if self.answer is None or kind == _NO_PROMPT else f"{kind}/{normalize_name(self.answer)}"
 
     def _check_template(self, guard_answer: bool) -> None:
         if self.prompt is not None and self.prompt == self.given_answer:

@@ -9,6 +9,7 @@ import math
 import os
 import threading
 from collections.abc import Awaitable, Callable, Mapping, MutableSequence, MutableSet, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,14 @@ from lit_rlhf.errors import UsageError
 Value = float | list[float] | None
 LOGGERS = ("log_metric", "log_extra")
 # These cost time to make, or would surprise a function that takes all its `**kwargs` for columns of the data.
-BY_NAME_ONLY = ("token_offsets", "sample_seeds", "opens_reasoning", "completion_reasonings", "completion_answers")
+BY_NAME_ONLY = (
+    "token_offsets",
+    "sample_seeds",
+    "opens_reasoning",
+    "completion_reasonings",
+    "completion_answers",
+    "step_rewards",
+)
 _CONTAINERS = (MutableSequence, MutableSet, dict, np.ndarray)
 
 
@@ -105,7 +113,7 @@ def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outc
 
     loggers = {key: logger for key, logger in zip(LOGGERS, (log_metric, log_extra), strict=True) if keywords.takes(key)}
     try:
-        result = fn(**{**{key: _copied([*values]) for key, values in batch.columns.items()}, **batch.shared, **loggers})
+        result = fn(**{**{key: copied([*values]) for key, values in batch.columns.items()}, **batch.shared, **loggers})
         if inspect.isawaitable(result):
             result = wait_for(result)
     except SystemExit as error:  # or the run would end silently, and perhaps with the status of a success
@@ -118,12 +126,12 @@ def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outc
     return outcomes
 
 
-def _copied(value: object) -> Any:
+def copied(value: object) -> Any:
     """A function may change what it gets, and a group shares one row. Objects other than containers stay themselves."""
     if type(value) in (list, tuple):
-        return type(value)([_copied(item) for item in value])  # type: ignore[call-arg, attr-defined]
+        return type(value)([copied(item) for item in value])  # type: ignore[call-arg, attr-defined]
     if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: copied(item) for key, item in value.items()}
     return copy.deepcopy(value) if isinstance(value, _CONTAINERS) else value
 
 
@@ -165,7 +173,7 @@ def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
-def wait_for(result: Awaitable) -> Any:
+def start_async(result: Awaitable) -> Future:
     """One lasting loop in its own thread: clients stay bound to their first loop, and a notebook's is busy."""
     fresh = None if os.getpid() in _loops else asyncio.new_event_loop()
     if fresh and _loops.setdefault(os.getpid(), fresh) is fresh:
@@ -174,7 +182,11 @@ def wait_for(result: Awaitable) -> Any:
     async def awaited() -> Any:
         return await result
 
-    future = asyncio.run_coroutine_threadsafe(awaited(), _loops[os.getpid()])
+    return asyncio.run_coroutine_threadsafe(awaited(), _loops[os.getpid()])
+
+
+def wait_for(result: Awaitable) -> Any:
+    future = start_async(result)
     try:
         return future.result()
     finally:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lit_rlhf.reading.conversation import transcript
+from lit_rlhf.reading.conversation import Transcript, transcript
 from lit_rlhf.types import Message
 
 Content = str | Sequence[Message]
@@ -14,9 +14,11 @@ def content_of(message: Message) -> str:
 
 
 def text_of(completion: Content) -> str:
-    """What the policy wrote."""
+    """What the policy wrote. Of an episode with turns, that is the last."""
     if isinstance(completion, str):
         return completion
+    if isinstance(completion, Transcript):
+        return completion.text
     return "\n".join(content_of(message) for message in completion if message.get("role", "assistant") == "assistant")
 
 

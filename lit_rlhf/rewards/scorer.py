@@ -8,24 +8,32 @@ from typing import Any, TypeAlias
 import torch
 
 from lit_rlhf.errors import require
+from lit_rlhf.reading.conversation import Transcript, reply_of
 from lit_rlhf.rewards.calling import Batch, Outcome
 from lit_rlhf.rewards.importing import CallableSpec
 from lit_rlhf.rewards.reasoning import opens_reasoning, split_reasoning
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.spans import token_offsets
-from lit_rlhf.types import Sample, Score, Tokenizer
+from lit_rlhf.types import Message, Sample, Score, Tokenizer
 
 RewardSpec: TypeAlias = list[CallableSpec] | CallableSpec  # the order matters, as in CallableSpec
 
 _TOTALS = ("mean", "std", "min", "max", "unscored")  # `reward/<these>` describe the total
 
 
+def environment(step_rewards: list[list[float] | None]) -> list[list[float] | None]:
+    """The environment's own rewards, each on the last token of the turn that earned it."""
+    return step_rewards
+
+
 class Scorer:
     """Calls each reward and sums the weighted terms. It is no module, so strategies leave reward models alone."""
 
-    def __init__(self, reward: RewardSpec) -> None:
-        specs = reward if isinstance(reward, list | tuple) else [reward]
-        require(specs, "`reward` is an empty list; give at least one reward.")
+    def __init__(self, reward: RewardSpec | None, *, environment_scores: bool = False) -> None:
+        specs = [] if reward is None else list(reward) if isinstance(reward, list | tuple) else [reward]
+        specs += [environment] * environment_scores
+        require(specs or reward is None, "`reward` is an empty list; give at least one reward.")
+        require(specs, "Give a `reward`, or an `environment_factory` whose environment scores.")
         self._rewards = [Reward(spec) for spec in specs]
         self.names: list[str] = []
         for each in self._rewards:
@@ -63,10 +71,19 @@ class Scorer:
             reward.close()
 
     def score(
-        self, samples: Sequence[Sample], *, tokenizer: Tokenizer, seeds: Sequence[int], trainer_state: object
+        self,
+        samples: Sequence[Sample],
+        *,
+        tokenizer: Tokenizer,
+        seeds: Sequence[int],
+        trainer_state: object,
+        environments: Sequence[object] = (),
     ) -> tuple[list[Score], dict[str, list[float]]]:
         """Each sample's score, and the values to average for each further metric."""
         shared: dict[str, Sequence[Any]] = {"sample_seeds": seeds}
+        if environments:
+            shared["environments"] = environments
+            shared["step_rewards"] = [sample.turns and sample.turns.rewards for sample in samples]
         if any(reward.keywords.takes("token_offsets") for reward in self._rewards):
             shared["token_offsets"] = [token_offsets(tokenizer, sample) for sample in samples]
 
@@ -92,12 +109,7 @@ class Scorer:
         return {
             **{key: [sample.prompt.columns.get(key) for sample in samples] for key in names},
             "prompts": [sample.prompt.content for sample in samples],
-            "completions": [
-                sample.text
-                if isinstance(sample.prompt.content, str)
-                else [{"role": "assistant", "content": sample.text}]
-                for sample in samples
-            ],
+            "completions": [_completion(sample) for sample in samples],
             "completion_ids": [sample.episode.ids for sample in samples],
             "completion_texts": [sample.text for sample in samples],
             "opens_reasoning": opened,
@@ -127,3 +139,9 @@ class Scorer:
                 total = (total or 0.0) + reward.weight * term
         per_token = None if total is None else per_token
         return Score(total=total, per_token=per_token, terms=terms, extras=extras, failures=failures)
+
+
+def _completion(sample: Sample) -> str | list[Message]:
+    if sample.turns:
+        return Transcript(sample.turns.messages, sample.text)
+    return sample.text if isinstance(sample.prompt.content, str) else reply_of(sample.text)

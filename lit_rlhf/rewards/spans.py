@@ -40,11 +40,12 @@ def token_offsets(tokenizer: Tokenizer, sample: Sample) -> list[tuple[int, int]]
     They come from decoding, since encoding the text again may give other tokens than those sampled.
     """
     text = sample.text
-    offsets = []
-    piece_start = end = len(sample.prompt.prefill)
+    start = sample.turns.last_start if sample.turns else 0  # `text` is the last turn, and earlier ones have none of it
+    offsets = [(0, 0)] * start
+    piece_start = end = 0 if start else len(sample.prompt.prefill)
     # Tokens are decoded after the last finished piece: alone they may lose a space, and all from the start is slow.
-    context, pending = last_ids(tokenizer, sample.prompt.ids), []
-    for token in sample.episode.ids:
+    context, pending = last_ids(tokenizer, sample.episode.ids[:start] or sample.prompt.ids), []
+    for token in sample.episode.ids[start:]:
         pending.append(token)
         before, joined = decode(tokenizer, context), decode(tokenizer, context + pending)
         piece = joined[len(before) :] if joined.startswith(before) else decode(tokenizer, pending)

@@ -2,31 +2,40 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from lit_rlhf.errors import memory_advice, require, require_count
+from lit_rlhf.environments.tasks import Tasks
+from lit_rlhf.errors import UsageError, memory_advice, require, require_count
+from lit_rlhf.generation.resubmit import Resubmitter
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.metrics import tied_groups
 from lit_rlhf.models.networks import Networks
+from lit_rlhf.reading.task_prompt import TaskPrompt
 from lit_rlhf.rewards.scorer import Scorer
-from lit_rlhf.rollout.round import Group, Round, TrainerState
+from lit_rlhf.rollout.episodes import Episodes
+from lit_rlhf.rollout.play import Play
+from lit_rlhf.rollout.round import Group, Round, TrainerState, require_played
 from lit_rlhf.seeds import derive_seed
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded
-from lit_rlhf.text import decode_completion
-from lit_rlhf.types import Episode, Prompt, Request, Sample, Sampler, Sampling
+from lit_rlhf.text import decode_completion, printable
+from lit_rlhf.types import Episode, Prompt, Request, Sample, Sampler, Sampling, Score
 
 Key = tuple[int | str, ...]  # the run's seed, and what the samples are for
 _Metrics = Mapping[str, list[float]]
+_Lent = tuple[Sampler, PolicyView]
+_Lend = Callable[[], AbstractContextManager[_Lent]]
 _BEFORE_TRAINING = TrainerState()
 
 
@@ -36,6 +45,7 @@ class Collector:
     The `networks` must have been loaded. The options are those of the modules, and these:
 
     Args:
+        tasks: The tools and environments. With them, the prompts must come from a data module that has them too.
         heartbeat: Connects the ranks. By default there is one.
         context: Is entered around every use of the models, for autocast and the like.
     """
@@ -52,6 +62,7 @@ class Collector:
         sampler: Sampler | None = None,
         cache_tokens: int | None = None,
         lockstep: bool = False,
+        tasks: Tasks | None = None,
         heartbeat: Heartbeat | None = None,
         context: Callable[[], AbstractContextManager] = nullcontext,
     ) -> None:
@@ -69,7 +80,8 @@ class Collector:
         self.tie_reward = scorer.name_of(tie_reward, "tie_reward") if scorer else None
         self.heartbeat = heartbeat or Heartbeat()
         self.sampler: Sampler = sampler or LocalSampler(cache_tokens, self.heartbeat.on_forward)
-        self._warned_of_ties = False
+        self.tasks = Tasks() if tasks is None else tasks
+        self._warned_of_ties = self._warned_of_faults = False
 
     def choose_paths(self, ranks: Ranks) -> None:
         """Prove the built-in sampler's fast path, after the networks'. Until then it takes the general one."""
@@ -89,21 +101,25 @@ class Collector:
     ) -> Round:
         """Round `number` of a run. Up to `refill_tries` times, tied groups are replaced by those of `more_prompts`."""
         if not self.refill_tries:
-            return self.roll_out(prompts, key=(seed, "round", number, 0), state=state)
+            rollout = self.roll_out(prompts, key=(seed, "round", number, 0), state=state)
+            require_played(rollout)
+            return rollout
         size, tries, varied = len(prompts), list[Round](), list[bool]()
         while not tries or prompts:
             tries.append(self.roll_out(prompts, key=(seed, "round", number, len(tries)), state=state))
             varied += (~tied_groups(tries[-1], self.tie_reward)).tolist()
             refill = sum(varied) < size and len(tries) <= self.refill_tries
             prompts = more_prompts(size - sum(varied)) if refill else []
+        sampled = [group for each in tries for group in each]
+        require_played(sampled)
         if sum(varied) < size and not self._warned_of_ties:
             self._warned_of_ties = True
             rank_zero_warn(
                 f"After {self.refill_tries} `refill_tries`, only {sum(varied)} of {size} groups have scores that "
                 "differ; tied ones fill the round. Check the reward, or raise `group_size` or `refill_tries`."
             )
-        sampled = [group for each in tries for group in each]
-        kept = [sampled[index] for index in sorted(range(len(sampled)), key=lambda index: not varied[index])[:size]]
+        order = sorted(range(len(sampled)), key=lambda at: (not varied[at], all(each.fault for each in sampled[at])))
+        kept = [sampled[index] for index in order[:size]]
         seconds = {phase: sum(each.seconds[phase] for each in tries) for phase in tries[0].seconds}
         metrics = _merged(each.reward_metrics for each in tries)
         return Round(kept, version=state.global_step, sampled=sampled, reward_metrics=metrics, seconds=seconds)
@@ -127,49 +143,88 @@ class Collector:
         require(prompts, "There are no prompts to sample from.")
         self.networks.require_known(max(max(prompt.ids) for prompt in prompts))
         ranks, size, started = self.heartbeat.ranks, group_size or self.group_size, time.perf_counter()
-        mine = range(ranks.rank, len(prompts), ranks.size)
-        requests = [
-            Request(prompt_ids=prompts[slot].ids, seeds=[derive_seed(*key, first + slot, i) for i in range(size)])
-            for slot in mine
-        ]
-        episodes = self._sample(requests, sampling or self.sampling, prompts, from_reference)
-        sampled = time.perf_counter()
+        mine, sampling = range(ranks.rank, len(prompts), ranks.size), sampling or self.sampling
+        seeds = {slot: [derive_seed(*key, first + slot, i) for i in range(size)] for slot in mine}
+        lend = partial(self._lend, prompts, sampling, from_reference)
+        with ExitStack() as environments_open:
+            if self.tasks:
+                groups = [self._plays(prompts[slot], seeds[slot], (*key, first + slot)) for slot in mine]
+                episodes = Episodes(groups, self.heartbeat.on_wait)
+                environments_open.enter_context(episodes.closing())
+                samples, instances = self._play(episodes, lend, sampling), episodes.instances
+            else:
+                samples, instances = self._sample([(prompts[slot], seeds[slot]) for slot in mine], lend, sampling), []
+            sampled, metrics = time.perf_counter(), dict[str, list[float]]()
+            if scored:
+                samples, metrics = self._score(samples, [*chain(*seeds.values())], instances, state)
+            seconds = {"sample": sampled - started, "reward": time.perf_counter() - sampled}
 
-        tokenizer = self.networks.tokenizer
-        samples = [
-            Sample(prompt=p, episode=e, text=p.prefill + decode_completion(tokenizer, p.ids, e.ids))
-            for p, e in zip((prompts[slot] for slot in mine for _ in range(size)), episodes, strict=True)
-        ]
-        samples, metrics = self._score(samples, requests, state) if scored else (samples, {})
-        seconds = {"sample": sampled - started, "reward": time.perf_counter() - sampled}
-
-        # Prompts stay behind: every rank has them, and their columns may be any object.
-        shares = ranks.gather(([{"episode": s.episode, "text": s.text, "score": s.score} for s in samples], metrics))
+        shares = ranks.gather(([_to_send(sample) for sample in samples], metrics))
         results = [iter(share) for share, _ in shares]
-        groups = [
-            [Sample(prompt=prompt, **fields) for fields in islice(results[slot % ranks.size], size)]  # type: ignore[arg-type]
-            for slot, prompt in enumerate(prompts)
-        ]
-        return Round(
-            groups, version=state.global_step, reward_metrics=_merged(each for _, each in shares), seconds=seconds
+        rollout = Round(
+            (
+                [_received(each, p) for each in islice(results[slot % ranks.size], size)]
+                for slot, p in enumerate(prompts)
+            ),
+            version=state.global_step,
+            reward_metrics=_merged(each for _, each in shares),
+            seconds=seconds,
         )
+        if not self._warned_of_faults and (fault := next((s.fault for g in rollout for s in g if s.fault), None)):
+            self._warned_of_faults = True
+            rank_zero_warn(
+                f"An episode gets no score, and further faults are only counted. Its cause: {printable(fault)}"
+            )
+        return rollout
 
-    def _sample(
-        self, requests: list[Request], sampling: Sampling, prompts: Sequence[Prompt], from_reference: bool
-    ) -> list[Episode]:
+    @contextmanager
+    def _lend(self, prompts: Sequence[Prompt], sampling: Sampling, from_reference: bool) -> Iterator[_Lent]:
+        """The weights to sample with. No rank leaves before the others."""
         networks, idle = self.networks, None
         reference = networks.reference if from_reference else None
         lent = (reference or networks.policy).sampling_model(gather=not self.lockstep)
         advice = memory_advice("while sampling: lower `cache_tokens`, or under ZeRO-3 set `lockstep`.")
         with advice, self.context(), lent as model:
             sampler = self._sampler_for(model, reference.fast, prompts, sampling) if reference else self.sampler
-            policy = PolicyView(model, networks.tokenizer, networks.stop_ids)
+            end_of_turn = prompts[0].turn_format.stop_ids if isinstance(prompts[0], TaskPrompt) else frozenset()
+            policy = PolicyView(model, networks.tokenizer, networks.stop_ids | end_of_turn)
             if isinstance(sampler, LocalSampler) and is_sharded(model):
                 idle = partial(sampler.idle_forward, policy, prompts[0].ids[0])
             with self.heartbeat.join(idle):
-                episodes = list(sampler.sample(policy, requests, sampling)) if requests else []
-                _check(episodes, requests, sampler)
-        return episodes
+                yield sampler, policy
+
+    def _sample(self, mine: list[tuple[Prompt, list[int]]], lend: _Lend, sampling: Sampling) -> Group:
+        requests = [Request(prompt_ids=prompt.ids, seeds=seeds) for prompt, seeds in mine]
+        with lend() as (sampler, policy):
+            episodes = _checked(sampler, policy, requests, sampling) if requests else []
+        return [
+            Sample(prompt=p, episode=e, text=p.prefill + decode_completion(policy.tokenizer, p.ids, e.ids))
+            for p, e in zip((prompt for prompt, seeds in mine for _ in seeds), episodes, strict=True)
+        ]
+
+    def _plays(self, prompt: Prompt, seeds: list[int], key: Key) -> list[Play]:
+        if not isinstance(prompt, TaskPrompt):
+            raise UsageError(
+                "With tools or environments, make the prompts by a data module's `render(..., tasks=...)`."
+            )
+        task_seed = derive_seed(*key, "environment") % 2**31  # which any library takes
+        return [Play(prompt, self.tasks, seed=seed, task_seed=task_seed) for seed in seeds]
+
+    def _play(self, episodes: Episodes, lend: _Lend, sampling: Sampling) -> Group:
+        with self.heartbeat.join():
+            episodes.open()
+        with lend() as (sampler, policy):
+            in_order = self.lockstep or torch.are_deterministic_algorithms_enabled()
+            if isinstance(sampler, LocalSampler) and sampler.loop is None:
+                sequences = Sequences(sampling, policy.tokenizer, policy.stop_ids, sampler.on_forward)
+                with sampler.engine(policy.model, sequences, batch_invariant=True) as engine:
+                    episodes.play(engine, policy.stop_ids, in_order=in_order)
+            else:  # the general loops round a row by the batch that it is in
+                resubmitter = Resubmitter(partial(_checked, sampler, policy), sampling)
+                episodes.play(resubmitter, policy.stop_ids, in_order=in_order or isinstance(sampler, LocalSampler))
+        with self.heartbeat.join():
+            episodes.finish()
+        return [play.sample() for play in episodes.plays]
 
     def _sampler_for(self, model: nn.Module, fast: bool, prompts: Sequence[Prompt], sampling: Sampling) -> LocalSampler:
         """The reference may be of another architecture than the policy, so it gets a sampler and a proof of its own."""
@@ -178,7 +233,10 @@ class Collector:
         sampler.choose_loop(model, self.networks.probe_batch().prompts, self.heartbeat.ranks, try_engine=fast)
         return sampler
 
-    def _score(self, samples: Group, requests: list[Request], state: TrainerState) -> tuple[Group, _Metrics]:
+    def _score(
+        self, samples: Group, seeds: list[int], instances: list[object], state: TrainerState
+    ) -> tuple[Group, dict[str, list[float]]]:
+        """No reward sees an episode whose environment failed."""
         device = torch.device(self.heartbeat.ranks.device)
         with (
             self.heartbeat.join(),
@@ -187,10 +245,30 @@ class Collector:
         ):
             if not samples or self.scorer is None:
                 return samples, {}
-            seeds = [derive_seed(seed, "reward") for request in requests for seed in request.seeds]
-            tokenizer = self.networks.tokenizer
-            scores, metrics = self.scorer.score(samples, tokenizer=tokenizer, seeds=seeds, trainer_state=state)
-            return [replace(sample, score=score) for sample, score in zip(samples, scores, strict=True)], metrics
+            whole = [at for at, sample in enumerate(samples) if not sample.fault]
+            scores, metrics = self.scorer.score(
+                [samples[at] for at in whole],
+                tokenizer=self.networks.tokenizer,
+                seeds=[derive_seed(seeds[at], "reward") for at in whole],
+                trainer_state=state,
+                environments=instances and [instances[at] for at in whole],
+            )
+            found, unscored = dict(zip(whole, scores, strict=True)), Score(terms=dict.fromkeys(self.scorer.names))
+            return [replace(sample, score=found.get(at, unscored)) for at, sample in enumerate(samples)], metrics
+
+
+def _to_send(sample: Sample) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Every rank has the prompts, whose columns may be any object. Only what an environment changes is sent."""
+    changed = ("ids", "text", "content", "prefill") if sample.turns else ()
+    fields = {name: value for name, value in vars(sample).items() if name != "prompt"}
+    return fields, {name: getattr(sample.prompt, name) for name in changed}
+
+
+def _received(sent: tuple[dict[str, Any], dict[str, Any]], prompt: Prompt) -> Sample:
+    fields, changed = sent
+    return Sample(
+        prompt=Prompt(columns=prompt.columns, source=prompt.source, **changed) if changed else prompt, **fields
+    )
 
 
 def _merged(shares: Iterable[_Metrics]) -> _Metrics:
@@ -201,7 +279,8 @@ def _merged(shares: Iterable[_Metrics]) -> _Metrics:
     return merged
 
 
-def _check(episodes: list[Episode], requests: list[Request], sampler: Sampler) -> None:
+def _checked(sampler: Sampler, policy: PolicyView, requests: list[Request], sampling: Sampling) -> list[Episode]:
+    episodes = list(sampler.sample(policy, requests, sampling))
     name, wanted = f"`sampler` ({type(sampler).__name__})", sum(len(request.seeds) for request in requests)
     require(len(episodes) == wanted, f"{name} returned {len(episodes)} episodes for {wanted} seeds.")
     for episode in episodes:
@@ -209,3 +288,4 @@ def _check(episodes: list[Episode], requests: list[Request], sampler: Sampler) -
         require(len(episode.ids), f"{name} returned an empty episode; one that stops at once holds its stop token.")
         for setting, values in (("logprobs", episode.logprobs), ("chosen", episode.chosen)):
             require(values is None or len(values) == len(episode.ids), f"{name} must give `{setting}` for each token.")
+    return episodes

@@ -1,8 +1,11 @@
 """What a collector hands back."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from lit_rlhf.errors import UsageError
+from lit_rlhf.text import printable
 from lit_rlhf.types import Sample
 
 Group = list[Sample]  # the completions of one prompt
@@ -34,6 +37,17 @@ class Round(list[Group]):
     @property
     def groups(self) -> list[Group]:
         return list(self)
+
+
+class OnlyFaults(UsageError):
+    """The environment failed in every episode."""
+
+
+def require_played(groups: Iterable[Group]) -> None:
+    faults = Counter(sample.fault for group in groups for sample in group)
+    if "" not in faults:
+        cause = printable(faults.most_common(1)[0][0])
+        raise OnlyFaults(f"The environment failed in all {faults.total()} episodes. The most common cause: {cause}")
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,11 @@ class Heartbeat:
         self._lockstep = self._local = False
         self._synced_at = time.monotonic()
         self._pending: PendingMax | None = None
+        self._progress = 0, 0
 
     def on_forward(self, finished: int, total: int) -> None:
         """Called before each forward pass of sampling. Unless in lockstep, it never waits for another rank."""
+        self._progress = finished, total
         if self._pending and self._pending.is_done():
             self._receive()
         if self._lockstep or time.monotonic() - self._synced_at > _SECONDS_BETWEEN_SYNCS:
@@ -50,8 +52,13 @@ class Heartbeat:
                 self._send(busy=True)
             if self._lockstep or self.ranks.size == 1:
                 self._receive()
-            if self.on_progress:
+            if self.on_progress and total:
                 self.on_progress(finished, total)
+
+    def on_wait(self) -> None:
+        """Called while sampling waits for tools. In lockstep the others would take a message for a forward pass."""
+        if not self._lockstep:
+            self.on_forward(*self._progress)
 
     def sync(self, *, busy: bool = False) -> bool:
         """Raise on every rank if one got a signal or failed. Returns whether any is still busy."""
@@ -88,7 +95,7 @@ class Heartbeat:
     @contextmanager
     def join(self, idle_forward: Callable[[], object] | None = None) -> Iterator[None]:
         """No rank leaves before the others. With `idle_forward`, a waiting rank matches each forward of theirs."""
-        self._lockstep = idle_forward is not None
+        self._lockstep, self._progress = idle_forward is not None, (0, 0)
         try:
             yield
         except OtherRankFailed:

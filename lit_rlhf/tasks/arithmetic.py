@@ -8,7 +8,7 @@ from typing import Any
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.tasks.rows import Rows, Split, draw
 
-_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 class Arithmetic(Rows[dict[str, Any]]):
@@ -41,7 +41,7 @@ class Arithmetic(Rows[dict[str, Any]]):
         require_count("largest", largest, minimum=smallest)
         require_count("operands", operands, minimum=2)
         signs = sorted(set(operations))
-        require(signs and set(signs) <= set(_OPERATIONS), f"`operations` is {operations!r}; use some of +, - and *.")
+        require(signs and set(signs) <= set(OPERATIONS), f"`operations` is {operations!r}; use some of +, - and *.")
         require("{problem}" in template, f"`template` must hold {{problem}}, and {template!r} does not.")
         span = largest - smallest + 1
         total = len(signs) * span**operands
@@ -55,5 +55,5 @@ class Arithmetic(Rows[dict[str, Any]]):
         for number in draw(total, split, size, seed, lambda number: sorted(problem(number)[1])):
             sign, values = problem(number)
             question = template.replace("{problem}", f" {sign} ".join(map(str, values)))
-            answer = functools.reduce(_OPERATIONS[sign], values)
+            answer = functools.reduce(OPERATIONS[sign], values)
             self._rows.append({"prompt": [{"role": "user", "content": question}], "answer": str(answer)})

@@ -1,0 +1,28 @@
+# GRPO learns to win the guessing game, from the export of sft_guessing.yaml. The game supplies the training tasks.
+seed_everything: 0
+model:
+  class_path: lit_rlhf.GRPO
+  init_args:
+    policy: runs/sft_guessing/export
+    environment_factory: lit_rlhf.tasks.GuessingGame
+    sampling: {max_new_tokens: 64}
+    val_group_size: 4
+    kl_coef: 0.0
+    lr: 3.0e-4
+    lr_decay: linear
+data:
+  class_path: lit_rlhf.ExperienceDataModule
+  init_args:
+    val_prompts:
+      class_path: lit_rlhf.tasks.GuessingTasks
+      init_args: {split: validation}
+    test_prompts:
+      class_path: lit_rlhf.tasks.GuessingTasks
+      init_args: {split: test}
+    prompts_per_round: 32
+    updates_per_round: 2
+trainer:
+  default_root_dir: runs/grpo_guessing
+  max_epochs: 100
+  check_val_every_n_epoch: 25
+  gradient_clip_val: 1.0

@@ -1,0 +1,64 @@
+"""OpenEnv's environments, on a server or in this process."""
+
+import json
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+from lit_rlhf.environments.base import Environment, Step
+from lit_rlhf.environments.extras import extra
+from lit_rlhf.errors import require
+from lit_rlhf.rewards.importing import resolve, resolve_factory
+
+_NOT_SHOWN = {"done", "reward", "metadata"}
+
+
+class OpenEnv(Environment):
+    """Each turn is an action, and each observation a reply.
+
+    Args:
+        env: A server's URL, which must allow a session for each episode. Or what makes a client or an environment.
+        action: The field of the action that takes the policy's text. Or a function from the text to the action, whose
+            `ValueError` is told to the policy; in a config, its import path.
+        observation: The field of the observation that the policy reads. By default, all of them as JSON.
+    """
+
+    def __init__(self, env: str | Callable, action: str | Callable = "message", observation: str = "") -> None:
+        if isinstance(env, str) and "://" in env:
+            self.env = extra("openenv.core", "openenv").GenericEnvClient(base_url=env)
+        else:
+            self.env = resolve_factory(env, "OpenEnv environment")()
+        self._action = action if isinstance(action, str) and action.isidentifier() else resolve(action, "action")
+        self._field = observation
+
+    def reset(self, seed: int) -> str:
+        return self._read(self.env.reset(seed=seed)).reply
+
+    def step(self, message: str) -> Step:
+        try:
+            action = self._make_action(message)
+        except ValueError as error:  # pydantic's too
+            return Step(f"Error: {error}")
+        return self._read(self.env.step(action))
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _make_action(self, message: str) -> object:
+        if not isinstance(self._action, str):
+            return self._action(message)
+        if hasattr(self.env, "connect"):  # a client
+            return {self._action: message}
+        kind = get_type_hints(self.env.step).get("action")
+        if self._action not in getattr(kind, "model_fields", ()):
+            raise TypeError(f"`step` names no type of action with a field {self._action!r}: set `action`.")
+        return kind(**{self._action: message})  # type: ignore[misc]
+
+    def _read(self, result: Any) -> Step:
+        """A client wraps the observation in a result."""
+        observation = getattr(result, "observation", result)
+        fields = observation if isinstance(observation, dict) else observation.model_dump(mode="json")
+        shown = {name: value for name, value in fields.items() if name not in _NOT_SHOWN}
+        require(not self._field or self._field in shown, f"`observation` is {self._field!r}, not one of {[*shown]}.")
+        value = shown[self._field] if self._field else shown
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return Step(text, result.reward or 0.0, result.done)

@@ -1,0 +1,157 @@
+"""One episode's tools and environment. Its methods block, and the rollout calls them from threads."""
+
+import inspect
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from lit_rlhf.environments.base import Step
+from lit_rlhf.environments.tasks import Task
+from lit_rlhf.environments.threads import TimedOut, Worker, in_thread, run
+from lit_rlhf.rewards.calling import copied
+
+log = logging.getLogger(__name__)
+
+
+class Fault(Exception):
+    """The environment failed, and the policy is not to blame."""
+
+
+class Result(NamedTuple):
+    """Of a tool call."""
+
+    text: str
+    failed: bool = False
+    timed_out: bool = False
+
+
+class Session:
+    """`open` it, have it `answer` calls and take each `step`, and `close` it.
+
+    Attributes:
+        instance: The environment, once `open` has made it.
+        seconds: Spent waiting for tools and steps.
+    """
+
+    def __init__(self, task: Task, timeout: float | None) -> None:
+        self.task, self._timeout = task, timeout
+        self.instance: Any = None
+        self.seconds = 0.0
+        self._exit = ExitStack()
+        self._worker = self._exit.enter_context(Worker()) if task.factory else None
+
+    def open(self, row: Mapping[str, Any], seed: int) -> str:
+        """Returns what the environment adds to the prompt."""
+        if (factory := self.task.factory) is None:
+            return ""
+        self._own("the factory", lambda: setattr(self, "instance", factory()))
+        keywords = self.task.reset_keywords
+        given = {key: copied(value) for key, value in row.items() if key in keywords.named or keywords.takes_all}
+        if "seed" in keywords.named and given.get("seed") is None:
+            given["seed"] = seed
+        opening = self._own("reset", partial(self.instance.reset, **given))
+        return "" if opening is None else _text(opening)
+
+    def step(self, message: str) -> Step:
+        with self._timed():
+            step = self._own("step", partial(self.instance.step, message))
+        if not isinstance(step, Step):
+            raise Fault(f"step returned {step!r:.80}, which is no `Step`.")
+        return Step("" if step.reply is None else _text(step.reply), _reward("step", step.reward), bool(step.done))
+
+    def final_reward(self) -> float | None:
+        if not hasattr(self.instance, "get_reward"):
+            return None
+        reward = self._own("get_reward", self.instance.get_reward)
+        return None if reward is None else _reward("get_reward", reward)
+
+    def answer(self, calls: Sequence[Mapping[str, Any]], offered: Sequence[str]) -> list[Result]:
+        """The calls run together, but for the environment's sync methods: they share its state, and go in order."""
+        with self._timed():
+            jobs = [partial(self._call, call["name"], call["arguments"], offered) for call in calls]
+            started = [
+                None if self._is_sync_method(c["name"]) else in_thread(j) for c, j in zip(calls, jobs, strict=True)
+            ]
+            try:
+                return [future.result() if future else job() for future, job in zip(started, jobs, strict=True)]
+            finally:
+                wait(filter(None, started))
+
+    def close(self) -> None:
+        with self._exit:
+            if not self._worker or not self.task.closes:
+                return
+            try:
+                if self.instance is None:  # a factory that hangs may still return
+                    self._worker.submit(lambda: self.instance and run(self.instance.close, self._timeout))
+                else:
+                    run(self.instance.close, self._timeout, None if self._worker.is_busy else self._worker)
+            except Exception as error:
+                log.warning("An environment's `close` failed: %s", _cause(error))
+
+    def _is_sync_method(self, name: str) -> bool:
+        tool = self.task.tools.get(name)
+        return bool(tool and not tool.function and not inspect.iscoroutinefunction(getattr(self.instance, name)))
+
+    def _call(self, name: str, arguments: dict[str, Any], offered: Sequence[str]) -> Result:
+        if name not in offered:
+            return mistake(f"there is no tool {name!r}. The tools are: {', '.join(offered)}.")
+        tool = self.task.tools[name]
+        if objection := tool.objection(arguments):
+            return mistake(objection)
+        function = partial(tool.function or getattr(self.instance, name), **copied(arguments))
+        try:
+            return Result(_text(run(function, self._timeout, self._worker if self._is_sync_method(name) else None)))
+        except Exception as error:
+            timed_out = isinstance(error, TimedOut)
+            if _lost_connection(error) or (timed_out and not tool.function):  # the environment's state is then unknown
+                raise Fault(f"{name}: {_cause(error)}") from error
+            return mistake(f"{name}: {_cause(error)}")._replace(timed_out=timed_out)
+
+    def _own(self, name: str, method: Callable[[], object]) -> Any:
+        try:
+            return run(method, self._timeout, self._worker)
+        except Exception as error:
+            raise Fault(f"{name}: {_cause(error)}") from error
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += time.perf_counter() - started
+
+
+def mistake(cause: str) -> Result:
+    return Result(_text(f"Error: {cause}"), failed=True)
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, TimedOut) else f"{type(error).__name__}: {error}"
+
+
+def _lost_connection(error: BaseException | None) -> bool:
+    """By name, because requests, httpx, aiohttp and openai each have their own class. urllib's has it as `reason`."""
+    kinds = (*type(error).__mro__, *type(getattr(error, "reason", None)).__mro__)
+    return error is not None and (
+        any("Connect" in kind.__name__ for kind in kinds) or _lost_connection(error.__cause__)
+    )
+
+
+def _text(value: object) -> str:
+    """As in TRL, a list may hold parts of a message. No tokenizer takes half a character."""
+    if isinstance(value, list) and value and all(isinstance(p, dict) and p.get("type") == "text" for p in value):
+        value = "".join(part["text"] for part in value)
+    return str(value).encode(errors="replace").decode()
+
+
+def _reward(method: str, value: Any) -> float:
+    if not hasattr(value, "__float__") or not math.isfinite(value):
+        raise Fault(f"{method} gave the reward {value!r:.80}, which is no finite number.")
+    return float(value)

@@ -1,0 +1,81 @@
+"""Turns for a sampler that keeps no cache: a later turn is a request whose prompt is the episode so far."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from lit_rlhf.errors import require
+from lit_rlhf.generation.sequence import LaterTurn
+from lit_rlhf.seeds import derive_seed
+from lit_rlhf.types import Episode, Request, Sampling
+
+
+@dataclass(eq=False)
+class Resubmitted:
+    """An episode, with what the rollout reads of the engine's `Sequence`."""
+
+    prompt: list[int]
+    seed: int
+    room: int
+    so_far: Episode
+
+    @property
+    def ids(self) -> list[int]:
+        return self.so_far.ids
+
+    @property
+    def stopped(self) -> bool:
+        return not self.so_far.truncated
+
+    def episode(self) -> Episode:
+        return self.so_far
+
+    def append(self, more: Episode) -> None:
+        old, self.room = self.so_far, self.room - len(more.ids)
+        self.so_far = Episode(
+            ids=[*old.ids, *more.ids],
+            truncated=more.truncated,
+            logprobs=None if old.logprobs is None or more.logprobs is None else [*old.logprobs, *more.logprobs],
+            chosen=[*(old.chosen or ()), *(more.chosen or [True] * len(more.ids))],
+        )
+
+
+class Resubmitter:
+    """The engine's interface, over any `sample`. Each request asks for just the tokens that its episode has left."""
+
+    def __init__(self, sample: Callable[[list[Request], Sampling], list[Episode]], sampling: Sampling) -> None:
+        self._sample, self._sampling = sample, sampling
+        self._waiting: dict[int, list[tuple[Request, list[Resubmitted]]]] = {}  # by the tokens left
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, request: Request) -> list[Resubmitted]:
+        room = self._sampling.max_new_tokens
+        group = [Resubmitted(request.prompt_ids, seed, room, Episode(ids=[], logprobs=[])) for seed in request.seeds]
+        self._waiting.setdefault(room, []).append((request, group))
+        return list(group)
+
+    def step(self) -> list[Resubmitted]:
+        room = max(self._waiting)  # those behind go first, and may catch up with others
+        requests, groups = zip(*self._waiting.pop(room), strict=True)
+        batch = [sequence for group in groups for sequence in group]
+        turns = self._sample(list(requests), replace(self._sampling, max_new_tokens=room))
+        for sequence, turn in zip(batch, turns, strict=True):
+            require(len(turn.ids) <= room, f"`sampler` returned {len(turn.ids)} tokens where {room} were asked for.")
+            sequence.append(turn)
+        return batch
+
+    def extend(self, sequence: Resubmitted, ids: list[int]) -> None:
+        sequence.append(Episode(ids=ids, logprobs=[0.0] * len(ids), chosen=[False] * len(ids)))
+        position = len(sequence.ids)
+        request = LaterTurn(
+            prompt_ids=[*sequence.prompt, *sequence.ids],
+            seeds=[derive_seed(sequence.seed, position)],
+            first_seed=sequence.seed,
+            position=position,
+        )
+        self._waiting.setdefault(sequence.room, []).append((request, [sequence]))
+
+    def release(self, sequence: Resubmitted) -> None:
+        """There is nothing to free."""

@@ -1,0 +1,104 @@
+"""What a chat template puts between two of the policy's turns.
+
+It is found by rendering the replies after a stand-in for the turn. The episode itself is never rendered, so its ids
+stay as they were sampled, and a reply costs the same however long the episode is.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from lit_rlhf.errors import UsageError, require
+from lit_rlhf.reading.chat import ChatTemplate
+from lit_rlhf.reading.conversation import Conversation
+from lit_rlhf.reading.responses import ResponseReader, Sampled
+from lit_rlhf.reading.untrusted import Untrusted, encode_after
+from lit_rlhf.text import encode, is_special, is_tag, spelling
+from lit_rlhf.types import Message, Tokenizer
+
+_MARK = "QZXturnXZQ"
+_ASKED: Message = {"role": "user", "content": "Go on."}
+
+
+class Bridge(NamedTuple):
+    """From the end of a turn, through the replies, to the end of the generation prompt."""
+
+    text: str
+    ids: list[int]
+
+
+class _Ending(NamedTuple):
+    """How the template ends a turn."""
+
+    tail: str  # of what the policy writes: the rest of a call, say
+    stop: str  # at which sampling stops
+
+
+class TurnFormat:
+    """Reads the policy's turns, and writes the replies to them."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self.tokenizer, self._template = tokenizer, template
+        self.responses = ResponseReader(tokenizer, template)
+        self.defuse = Untrusted(tokenizer, template.source, _MARK).defuse
+        self._endings: dict[bool, _Ending] = {}
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return self._template.stop_ids()
+
+    def bridge(self, prompt: Conversation, turn: Sampled, replies: Sequence[Message]) -> Bridge:
+        """`replies` are one user's turn, or a tool's turn for each call, with its `name`."""
+        called = replies[0]["role"] == "tool"
+        replies = [{key: self.defuse(text) for key, text in reply.items()} for reply in replies]
+        try:
+            rest = self._after_turn(prompt, replies)
+        except UsageError:  # a template may refuse several calls in a turn, which the policy can still write
+            rest = self._after_turn(prompt, [replies[0] | {"content": "\n".join(r["content"] for r in replies)}])
+        tail, stop = self._ending(called)
+        require(rest.startswith(tail), "The chat template ends a turn in another way once a reply follows it.")
+        rest = rest[len(tail) :]
+        if not rest.lstrip().startswith(stop):  # gpt-oss ends its last turn with another token than earlier ones
+            stop = self._special(encode(self.tokenizer, rest.lstrip())[:1])
+        gap, _, following = rest.partition(stop) if stop else ("", "", rest)
+        # GLM's and Gemma's stop tokens open the reply, so no other can stand in for them.
+        is_replaced = self._special(encode(self.tokenizer, stop)) and not (
+            self._template.openers[called] or is_tag(stop)
+        )
+        if turn.stop_token and (turn.stop_token == stop or is_replaced):
+            text = following
+        else:
+            text = _unwritten(turn.text + turn.stop_token, gap + stop) + following
+        return Bridge(text, encode_after(self.tokenizer, text, turn.stop_token or "\n"))
+
+    def _after_turn(self, prompt: Conversation, replies: list[Message]) -> str:
+        system = [turn for turn in prompt[:1] if turn["role"] in ("system", "developer")]
+        turn = _stand_in([reply["name"] for reply in replies if reply["role"] == "tool"])
+        whole = self._template.render(prompt.with_turns([*system, _ASKED, turn, *replies]), to_continue=True)
+        require(_MARK in whole, "The chat template leaves out the policy's earlier turns.")
+        return whole.rpartition(_MARK)[2]
+
+    def _ending(self, called: bool) -> _Ending:
+        if called not in self._endings:
+            history = Conversation([_ASKED])
+            prompt = self._template.render(history, to_continue=True)
+            text = self._template.reply(history, prompt, _stand_in(["f"] * called)).text.rpartition(_MARK)[2]
+            stop = self._special(encode(self.tokenizer, text)[-1:]) or self._template.closing[0].strip()
+            self._endings[called] = _Ending(text.removesuffix(stop).rstrip(), stop)
+        return self._endings[called]
+
+    def _special(self, ids: list[int]) -> str:
+        """The spelling of one special token, and nothing for any other ids."""
+        return spelling(self.tokenizer, ids[0]) if len(ids) == 1 and is_special(self.tokenizer, ids[0]) else ""
+
+
+def _stand_in(names: list[str]) -> Message:
+    calls = [{"type": "function", "function": {"name": name, "arguments": {"x": _MARK}}} for name in names]
+    return (
+        {"role": "assistant", "content": "", "tool_calls": calls} if calls else {"role": "assistant", "content": _MARK}
+    )
+
+
+def _unwritten(written: str, ending: str) -> str:
+    """What is missing of `ending`, after a turn that a stop string ended."""
+    return next(ending[size:] for size in range(len(ending), -1, -1) if written.endswith(ending[:size]))

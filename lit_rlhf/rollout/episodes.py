@@ -1,0 +1,103 @@
+"""Plays a rank's episodes: the sampler goes on with some while the others wait for their tools."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from lit_rlhf.environments.randomness import global_seed
+from lit_rlhf.environments.session import Fault
+from lit_rlhf.environments.threads import TimedOut, in_thread
+from lit_rlhf.generation.engine import Engine
+from lit_rlhf.generation.resubmit import Resubmitter
+from lit_rlhf.rollout.play import Answer, Play
+from lit_rlhf.types import Request
+
+T = TypeVar("T")
+_SECONDS_BETWEEN_HEARTBEATS = 0.25
+
+
+class Episodes:
+    """Call `open`, `play` and `finish` inside `closing`. `on_wait` is called now and then while nothing can run."""
+
+    def __init__(self, groups: Sequence[Sequence[Play]], on_wait: Callable[[], None]) -> None:
+        self._groups, self._on_wait = groups, on_wait
+        self.plays = [play for group in groups for play in group]
+
+    @property
+    def instances(self) -> list[object]:
+        """Each episode's environment, or None."""
+        return [play.session.instance for play in self.plays]
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            wait([in_thread(play.session.close) for play in self.plays if play.session.task.factory])
+
+    def open(self) -> None:
+        """A `reset` that takes no `seed` gets the global generators seeded, so those run one at a time, as in TRL."""
+        futures: dict[Play, Future[str]] = {}
+        with_environment = [play for play in self.plays if play.session.task.factory]
+        for play in (play for play in with_environment if "seed" not in play.session.task.reset_keywords.named):
+            with global_seed(play.task_seed):
+                futures[play] = in_thread(play.open)
+                self._wait_for([futures[play]])
+            if (fault := futures[play].exception()) and isinstance(fault.__cause__, TimedOut):
+                break  # if all hang, they do so together
+        futures |= {play: in_thread(play.open) for play in with_environment if play not in futures}
+        self._wait_for(futures.values())
+        for play in self.plays:
+            with _faults_end(play):
+                play.begin(futures[play].result() if play in futures else "")
+
+    def play(self, engine: Engine | Resubmitter, stop_ids: frozenset[int], *, in_order: bool) -> None:
+        """`in_order` takes the replies to a turn all at once, so that no batch depends on which tool was quicker."""
+        by_sequence = self._add_to(engine)
+        paused: dict[Future[Answer], Any] = {}
+        while (ready := engine.ready) or paused:
+            if ready:
+                paused |= {in_thread(by_sequence[each].end_turn(stop_ids)): each for each in engine.step()}
+            else:
+                self._wait_for(paused, every=in_order)
+            for future in [] if ready and in_order else [future for future in paused if future.done()]:
+                sequence, ids = paused.pop(future), None
+                with _faults_end(by_sequence[sequence]):
+                    ids = by_sequence[sequence].reply_ids(future.result())
+                engine.release(sequence) if ids is None else engine.extend(sequence, ids)
+
+    def _add_to(self, engine: Engine | Resubmitter) -> dict[Any, Play]:
+        for group in self._groups:
+            alike: dict[tuple[int, ...], list[Play]] = {}  # a group shares its prompt, unless the resets differed
+            for play in (play for play in group if not play.ended):
+                alike.setdefault(tuple(play.prompt.ids), []).append(play)
+            for ids, plays in alike.items():
+                sequences = engine.add(Request(prompt_ids=list(ids), seeds=[play.seed for play in plays]))
+                for index, play in enumerate(plays):
+                    play.sequence = sequences[index]
+        return {play.sequence: play for play in self.plays if play.sequence}
+
+    def finish(self) -> None:
+        scored = [play for play in self.plays if play.ended != "fault" and hasattr(play.session.instance, "get_reward")]
+        futures = {play: in_thread(play.session.final_reward) for play in scored}
+        self._wait_for(futures.values())
+        for play, future in futures.items():
+            with _faults_end(play):
+                play.add_final_reward(future.result())
+
+    def _wait_for(self, futures: Iterable[Future[T]], *, every: bool = True) -> None:
+        pending = set(futures)
+        while pending:
+            done, pending = wait(pending, _SECONDS_BETWEEN_HEARTBEATS, FIRST_COMPLETED)
+            self._on_wait()
+            if done and not every:
+                return
+
+
+@contextmanager
+def _faults_end(play: Play) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        play.fail(fault)

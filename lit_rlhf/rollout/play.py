@@ -1,0 +1,153 @@
+"""One episode with turns: what follows each of the policy's, and what the episode leaves behind."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from lit_rlhf.environments.base import Step
+from lit_rlhf.environments.session import Fault, Result, Session, mistake
+from lit_rlhf.environments.tasks import Tasks
+from lit_rlhf.errors import UsageError
+from lit_rlhf.generation.resubmit import Resubmitted
+from lit_rlhf.generation.sequence import Sequence
+from lit_rlhf.reading.responses import Sampled
+from lit_rlhf.reading.task_prompt import TaskPrompt
+from lit_rlhf.text import decode, decode_completion, last_ids, spelling
+from lit_rlhf.types import Ending, Episode, Message, Prompt, Sample, Turns
+
+Answer = list[Result] | Step | None
+_UNNAMED = "unknown"  # stands for the tool, in the reply to a call that cannot be read
+
+
+class Play:
+    """Only the sampling thread touches it, and its tokenizer. What may block is handed out as a function to call.
+
+    Attributes:
+        prompt: With what the environment added to it.
+        seed: Of its samples.
+        task_seed: Of its environment, and the same for a whole group.
+        ended: None while it goes on.
+    """
+
+    sequence: Sequence | Resubmitted | None = None
+
+    def __init__(self, prompt: TaskPrompt, tasks: Tasks, *, seed: int, task_seed: int) -> None:
+        self._given, self._tasks, self._format = prompt, tasks, prompt.turn_format
+        self.prompt: Prompt = prompt
+        self.seed, self.task_seed = seed, task_seed
+        self.session = Session(tasks.by_name[prompt.task], tasks.tool_timeout)
+        self.ended: Ending | None = None
+        self._messages: list[Message] = []
+        self._counts = Counter[str]()
+        self._rewards: dict[int, float] = {}  # by the position of a turn's last token
+        self._start = 0  # of the latest turn, in the episode's ids
+        self._turn, self._names = Sampled("", ""), list[str]()
+        self._before = self._fault = self._last_reply = ""
+
+    def open(self) -> str:
+        return self.session.open(self._given.row, self.task_seed)
+
+    def begin(self, opening: str) -> None:
+        """With what `open` returned."""
+        try:
+            self.prompt = self._given.opened(opening, "\n\n" if self.session.task.is_dialogue else "")
+        except UsageError as error:
+            raise Fault(f"reset: {error}") from error
+        self._before = self.prompt.text.removesuffix(self.prompt.prefill)
+
+    def fail(self, fault: Fault) -> None:
+        self.ended, self._fault = "fault", str(fault)
+
+    def end_turn(self, stop_ids: frozenset[int]) -> Callable[[], Answer]:
+        """Reads the turn that has just been sampled, and returns what finds the answer to it."""
+        assert self.sequence is not None
+        tokenizer, ids, stopped = self._format.tokenizer, self.sequence.ids[self._start :], self.sequence.stopped
+        stop_token = spelling(tokenizer, ids.pop()) if ids[-1] in stop_ids else ""
+        context = self._context()
+        text = decode(tokenizer, context + ids, keep_special=True)[len(decode(tokenizer, context, keep_special=True)) :]
+        self._turn = Sampled(self._before, self._prefill + text, stop_token)
+        tools = self._given.conversation.tools
+        message, cause = self._format.responses.read(self._turn, tools if stopped else ())  # no half call may run
+        self._messages.append(message)
+        self._counts["turns"] += 1
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        self._names = [call["name"].encode(errors="replace").decode()[:100] for call in calls] or [_UNNAMED]
+        if (calls or cause) and self._counts["turns"] != self._tasks.max_turns:
+            offered = [schema["function"]["name"] for schema in tools]
+            return partial(self.session.answer, calls, offered) if calls else lambda: [mistake(cause)]
+        if not stopped or calls or cause:
+            self.ended = "max_turns" if stopped else "max_tokens"
+        if self.session.task.is_dialogue:  # it also judges a last turn that was cut, or that episode would score 0
+            return partial(self.session.step, message["content"])
+        return lambda: None
+
+    def reply_ids(self, answer: Answer) -> list[int] | None:
+        """The tokens to go on from, or None if the episode is over."""
+        assert self.sequence is not None
+        if isinstance(answer, list):
+            self._counts.update(
+                calls=len(answer), errors=sum(r.failed for r in answer), timeouts=sum(r.timed_out for r in answer)
+            )
+            named = zip(self._names, answer, strict=True)
+            replies = [{"role": "tool", "name": name, "content": self._cut(result.text)} for name, result in named]
+        elif answer is None:
+            self.ended = self.ended or "answer"
+        else:
+            self._rewards[len(self.sequence.ids) - 1] = answer.reward
+            replies = [{"role": "user", "content": self._cut(answer.reply)}]
+            is_last = self._counts["turns"] == self._tasks.max_turns
+            self.ended = self.ended or ("done" if answer.done else "max_turns" if is_last else None)
+            self._last_reply = replies[0]["content"] if self.ended else ""
+        if self.ended:
+            return None
+        bridge = self._format.bridge(self._given.conversation, self._turn, replies)
+        if len(bridge.ids) >= self.sequence.room:
+            self.ended = "max_tokens"
+            return None
+        self._messages += replies
+        self._before, self._start = bridge.text, len(self.sequence.ids) + len(bridge.ids)
+        return bridge.ids
+
+    def add_final_reward(self, reward: float | None) -> None:
+        if reward is not None and self.sequence is not None:
+            last = len(self.sequence.ids) - 1
+            self._rewards[last] = self._rewards.get(last, 0.0) + reward
+
+    def sample(self) -> Sample:
+        if self.sequence is None:  # it never began. A round's arrays have a token for every episode
+            episode, text = Episode(ids=self.prompt.ids[-1:], logprobs=[0.0], chosen=[False]), ""
+        else:
+            episode = replace(self.sequence.episode(), truncated=self.ended == "max_tokens")
+            text = self._prefill + decode_completion(
+                self._format.tokenizer, self._context(), episode.ids[self._start :]
+            )
+        assert self.ended is not None
+        turns = Turns(
+            messages=self._messages,
+            tools=self._given.conversation.tools,
+            ended=self.ended,
+            last_start=self._start,
+            last_reply=self._last_reply,
+            rewards=[self._rewards.get(at, 0.0) for at in range(len(episode.ids))] if self._rewards else None,
+            seconds=self.session.seconds,
+            fault=self._fault,
+            **{name: self._counts[name] for name in ("calls", "errors", "timeouts", "cut_replies")},
+        )
+        return Sample(prompt=self.prompt, episode=episode, text=text, turns=turns)
+
+    @property
+    def _prefill(self) -> str:
+        return "" if self._start else self.prompt.prefill
+
+    def _context(self) -> list[int]:
+        """The last tokens before the latest turn."""
+        assert self.sequence is not None
+        return last_ids(self._format.tokenizer, self.sequence.ids[: self._start] or self.prompt.ids)
+
+    def _cut(self, text: str) -> str:
+        limit = self._tasks.max_reply_chars
+        if len(text) <= limit:
+            return text
+        self._counts["cut_replies"] += 1
+        return f"{text[:limit]}\n[{len(text) - limit:,} more characters were cut]"
