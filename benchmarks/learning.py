@@ -1,12 +1,15 @@
 """Runs the shipped configs and reports what they learn, on prompts that they never trained on.
 
     python benchmarks/learning.py dates
+    python benchmarks/learning.py calculator --tuning
     python benchmarks/learning.py ppo_lora --hh hh_rlhf.jsonl --oasst oasst1_messages.jsonl
 
+A config with `test_prompts` is judged on those, unless `--tuning` asks for its `val_prompts`.
 Further arguments go to the last stage's `lit-rlhf fit`. A stage whose export is already under runs/ is not run again.
 """
 
 import argparse
+import functools
 import json
 import statistics
 import time
@@ -21,7 +24,7 @@ from lightning.pytorch import Callback, Trainer
 from lit_rlhf import PPO, Sampling
 from lit_rlhf.cli import CLI
 from lit_rlhf.rewards import ClassifierReward
-from lit_rlhf.tasks import Dates, exact_match, new_model
+from lit_rlhf.tasks import Dates, calculator, exact_match, new_model
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SHOWN = 8
@@ -35,17 +38,26 @@ def compare(name: str, before: list[float], after: list[float]) -> None:
     print(f"{name}: {means} ({statistics.fmean(changes):+.3f} +- {error:.3f}, {len(changes)} prompts)", flush=True)
 
 
+def written(sample: Any) -> object:
+    return (
+        [turn.get("tool_calls") or turn["content"] for turn in sample.turns.messages] if sample.turns else sample.text
+    )
+
+
 class Evidence(Callback):
     """Samples the held-out prompts before and after training, with the same random numbers."""
 
+    tuning = False
+
     def sample(self, trainer: Any, module: Any) -> tuple[dict[str, list[float]], list[Any]]:
-        prompts = trainer.datamodule.held_out("validate")
+        data = trainer.datamodule
+        prompts = (not self.tuning and data.held_out("test")) or data.held_out("validate")
         groups = module.roll_out(prompts, key=("val",), held_out=True).groups
         scores = defaultdict(list)
         for group in groups:
             for name in group[0].score.terms:
                 scores[name].append(statistics.fmean(sample.score.terms[name] or 0.0 for sample in group))
-            scores["tokens"].append(statistics.fmean(len(sample.episode.ids) for sample in group))
+            scores["tokens"].append(statistics.fmean(sample.episode.num_chosen for sample in group))
         greedy = replace(module.val_sampling, temperature=0.0)
         for (sample,) in module.roll_out(prompts, key=("val",), sampling=greedy, group_size=1).groups:
             for name, term in sample.score.terms.items():
@@ -58,7 +70,7 @@ class Evidence(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         (old, old_samples), (new, new_samples) = self.before, self.sample(trainer, pl_module)
         for first, second in zip(old_samples, new_samples, strict=True):
-            print(f"{first.prompt.text[-100:]!r}\n    before {first.text!r}\n    after  {second.text!r}")
+            print(f"{first.prompt.text[-100:]!r}\n    before {written(first)!r}\n    after  {written(second)!r}")
         for name in old:
             compare(name, old[name], new[name])
         print(f"optimizer: {type(trainer.optimizers[0]).__name__}, strategy: {type(trainer.strategy).__name__}")
@@ -109,12 +121,31 @@ def best_of_four() -> None:
     compare("exact_match, one sample -> best of 4", one, best)
 
 
+@functools.wraps(calculator)
+def switched_off(expression: str) -> int:
+    raise RuntimeError("it is switched off.")
+
+
+def without_the_calculator(tuning: bool) -> None:
+    """The trained policy, greedy: with a calculator that only fails, and with none on offer."""
+    run = ["validate" if tuning else "test", f"--config={CONFIGS / 'grpo_calculator.yaml'}"]
+    run += ["--model.policy=runs/grpo_calculator/export", "--model.val_sampling={temperature: 0}"]
+    for tools in ("[__main__.switched_off]", "null"):
+        print(f"tools: {tools}", flush=True)
+        CLI([*run, f"--model.tools={tools}", "--trainer.enable_progress_bar=false"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("task", choices=["dates", "dates_rwkv", "arithmetic", "ppo_gpt2", "ppo_lora", "best_of_4"])
+    agents = ["calculator", "grpo_guessing", "ppo_guessing"]
+    parser.add_argument(
+        "task", choices=["dates", "dates_rwkv", "arithmetic", "ppo_gpt2", "ppo_lora", "best_of_4", *agents]
+    )
+    parser.add_argument("--tuning", action="store_true", help="judge on val_prompts, to choose settings")
     parser.add_argument("--hh", default="Anthropic/hh-rlhf", help="path or hub id, for ppo_lora")
     parser.add_argument("--oasst", default="OpenAssistant/oasst1", help="path or hub id, for ppo_lora")
     arguments, options = parser.parse_known_args()
+    Evidence.tuning = arguments.tuning
     if arguments.task in ("dates", "dates_rwkv", "best_of_4"):
         prepare_dates(rwkv=arguments.task == "dates_rwkv")
     match arguments.task:
@@ -126,6 +157,14 @@ def main() -> None:
             best_of_four()
         case "arithmetic":
             fit("grpo_arithmetic", options=options)
+        case "calculator":
+            stage("sft_calculator", "sft_calculator")
+            fit("grpo_calculator", options=options)
+            without_the_calculator(arguments.tuning)
+        case "grpo_guessing" | "ppo_guessing":
+            new_model("runs/guessing_scratch", layers=3)
+            stage("sft_guessing", "sft_guessing")
+            fit(arguments.task, options=options)
         case "ppo_gpt2":
             fit("ppo_gpt2", options=options)
         case "ppo_lora":

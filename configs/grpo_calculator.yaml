@@ -30,3 +30,5 @@ trainer:
   max_epochs: 12
   check_val_every_n_epoch: 12
   gradient_clip_val: 1.0
+  callbacks:
+    - class_path: lit_rlhf.callbacks.ExportCallback

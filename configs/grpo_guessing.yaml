@@ -26,3 +26,5 @@ trainer:
   max_epochs: 100
   check_val_every_n_epoch: 25
   gradient_clip_val: 1.0
+  callbacks:
+    - class_path: lit_rlhf.callbacks.ExportCallback

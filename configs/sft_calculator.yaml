@@ -12,6 +12,9 @@ data:
     examples:
       class_path: lit_rlhf.tasks.CalculatorDialogues
       init_args: {size: 100, with_tool: 0.4}
+    val_examples:
+      class_path: lit_rlhf.tasks.CalculatorDialogues
+      init_args: {split: validation, size: 10}
     chat_template: chatml_tools  # SmolLM2's own has no place for tools. The export keeps this one
     examples_per_step: 5
 trainer:

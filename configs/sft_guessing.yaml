@@ -14,6 +14,9 @@ data:
     examples:
       class_path: lit_rlhf.tasks.GuessingDialogues
       init_args: {size: 40000}
+    val_examples:
+      class_path: lit_rlhf.tasks.GuessingDialogues
+      init_args: {size: 256, seed: 1}
     # A token is a character here, so headers are short. The export keeps this template.
     chat_template: >-
       {% for turn in messages %}{{ '>' if turn.role == 'assistant' else '<' }}{{ turn.content }}{{ eos_token }}{% endfor

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.chat import ChatTemplate
 from lit_rlhf.reading.conversation import Conversation
-from lit_rlhf.reading.responses import ResponseReader, Sampled
+from lit_rlhf.reading.responses import Response, ResponseReader, Sampled
 from lit_rlhf.reading.untrusted import Untrusted, encode_after
 from lit_rlhf.text import encode, is_special, is_tag, spelling
 from lit_rlhf.types import Message, Tokenizer
@@ -27,10 +27,11 @@ class Bridge(NamedTuple):
     ids: list[int]
 
 
-class _Ending(NamedTuple):
-    """How the template ends a turn."""
+class _Markup(NamedTuple):
+    """What the policy writes around a turn's text, or around a call's last argument."""
 
-    tail: str  # of what the policy writes: the rest of a call, say
+    head: str
+    tail: str
     stop: str  # at which sampling stops
 
 
@@ -41,21 +42,27 @@ class TurnFormat:
         self.tokenizer, self._template = tokenizer, template
         self.responses = ResponseReader(tokenizer, template)
         self.defuse = Untrusted(tokenizer, template.source, _MARK).defuse
-        self._endings: dict[bool, _Ending] = {}
+        self._markups: dict[bool, _Markup] = {}
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         return self._template.stop_ids()
 
-    def bridge(self, prompt: Conversation, turn: Sampled, replies: Sequence[Message]) -> Bridge:
-        """`replies` are one user's turn, or a tool's turn for each call, with its `name`."""
+    def read(self, turn: Sampled, tools: Sequence[dict]) -> Response:
+        """Without the markup that some templates put around a turn's text, and their response template may leave."""
+        (message, mistake), (head, tail, _) = self.responses.read(turn, tools), self._markup(False)
+        content = message["content"].removeprefix(head.strip()).removesuffix(tail.strip()).strip()
+        return Response(message | {"content": content}, mistake)
+
+    def bridge(self, history: Conversation, turn: Sampled, replies: Sequence[Message]) -> Bridge:
+        """`history` precedes the turn. `replies` are one user's turn, or a tool's turn for each call, with its `name`."""
         called = replies[0]["role"] == "tool"
         replies = [{key: self.defuse(text) for key, text in reply.items()} for reply in replies]
         try:
-            rest = self._after_turn(prompt, replies)
+            rest = self._after_turn(history, replies)
         except UsageError:  # a template may refuse several calls in a turn, which the policy can still write
-            rest = self._after_turn(prompt, [replies[0] | {"content": "\n".join(r["content"] for r in replies)}])
-        tail, stop = self._ending(called)
+            rest = self._after_turn(history, [replies[0] | {"content": "\n".join(r["content"] for r in replies)}])
+        _, tail, stop = self._markup(called)
         require(rest.startswith(tail), "The chat template ends a turn in another way once a reply follows it.")
         rest = rest[len(tail) :]
         if not rest.lstrip().startswith(stop):  # gpt-oss ends its last turn with another token than earlier ones
@@ -68,24 +75,27 @@ class TurnFormat:
         if turn.stop_token and (turn.stop_token == stop or is_replaced):
             text = following
         else:
-            text = _unwritten(turn.text + turn.stop_token, gap + stop) + following
+            missing = ("" if called or turn.stop_token else tail) + gap + stop
+            text = _unwritten(turn.text + turn.stop_token, missing) + following
         return Bridge(text, encode_after(self.tokenizer, text, turn.stop_token or "\n"))
 
-    def _after_turn(self, prompt: Conversation, replies: list[Message]) -> str:
-        system = [turn for turn in prompt[:1] if turn["role"] in ("system", "developer")]
+    def _after_turn(self, history: Conversation, replies: list[Message]) -> str:
+        before = [*(turn for turn in history[:1] if turn["role"] in ("system", "developer")), _ASKED]
+        if any(turn["role"] == "tool" for turn in history):  # DeepSeek's opens only the first result with a header
+            before += [_stand_in(["f"]), {"role": "tool", "name": "f", "content": "Done."}]
         turn = _stand_in([reply["name"] for reply in replies if reply["role"] == "tool"])
-        whole = self._template.render(prompt.with_turns([*system, _ASKED, turn, *replies]), to_continue=True)
+        whole = self._template.render(history.with_turns([*before, turn, *replies]), to_continue=True)
         require(_MARK in whole, "The chat template leaves out the policy's earlier turns.")
         return whole.rpartition(_MARK)[2]
 
-    def _ending(self, called: bool) -> _Ending:
-        if called not in self._endings:
+    def _markup(self, called: bool) -> _Markup:
+        if called not in self._markups:
             history = Conversation([_ASKED])
             prompt = self._template.render(history, to_continue=True)
-            text = self._template.reply(history, prompt, _stand_in(["f"] * called)).text.rpartition(_MARK)[2]
+            head, _, text = self._template.reply(history, prompt, _stand_in(["f"] * called)).text.rpartition(_MARK)
             stop = self._special(encode(self.tokenizer, text)[-1:]) or self._template.closing[0].strip()
-            self._endings[called] = _Ending(text.removesuffix(stop).rstrip(), stop)
-        return self._endings[called]
+            self._markups[called] = _Markup(head, text.removesuffix(stop).rstrip(), stop)
+        return self._markups[called]
 
     def _special(self, ids: list[int]) -> str:
         """The spelling of one special token, and nothing for any other ids."""

@@ -68,7 +68,7 @@ class Play:
         text = decode(tokenizer, context + ids, keep_special=True)[len(decode(tokenizer, context, keep_special=True)) :]
         self._turn = Sampled(self._before, self._prefill + text, stop_token)
         tools = self._given.conversation.tools
-        message, cause = self._format.responses.read(self._turn, tools if stopped else ())  # no half call may run
+        message, cause = self._format.read(self._turn, tools if stopped else ())  # no half call may run
         self._messages.append(message)
         self._counts["turns"] += 1
         calls = [call["function"] for call in message.get("tool_calls", ())]
@@ -101,7 +101,8 @@ class Play:
             self._last_reply = replies[0]["content"] if self.ended else ""
         if self.ended:
             return None
-        bridge = self._format.bridge(self._given.conversation, self._turn, replies)
+        given = self._given.conversation
+        bridge = self._format.bridge(given.with_turns([*given, *self._messages[:-1]]), self._turn, replies)
         if len(bridge.ids) >= self.sequence.room:
             self.ended = "max_tokens"
             return None
