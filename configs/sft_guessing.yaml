@@ -13,7 +13,7 @@ data:
   init_args:
     examples:
       class_path: lit_rlhf.tasks.GuessingDialogues
-      init_args: {size: 40000}
+      init_args: {size: 32000}
     val_examples:
       class_path: lit_rlhf.tasks.GuessingDialogues
       init_args: {size: 256, seed: 1}

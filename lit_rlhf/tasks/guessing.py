@@ -10,22 +10,20 @@ from lit_rlhf.seeds import derive_seed
 from lit_rlhf.tasks.rows import Rows
 
 Split = Literal["train", "validation", "test"]
-_NUMBERS, _GUESSES = 15, 4  # so that halving the range always wins
-_LOWS = range(10, 101 - _NUMBERS)
+_NUMBERS, _GUESSES = 10, 4  # so that halving the range always wins
+_LOWS = range(1000, 10_000, _NUMBERS)
 
 
 @functools.cache
 def _tasks(split: Split) -> list[dict[str, int]]:
-    """A range with its secret belongs to one split. A sixth each is held out for validation and for testing."""
+    """Each range belongs to one split, with all its secrets."""
     require_choice("split", split, get_args(Split))
-    every = [{"low": low, "secret": secret} for low in _LOWS for secret in range(low, low + _NUMBERS)]
-    return [
-        task for task in every if {0: "validation", 1: "test"}.get(derive_seed(*task.values()) % 6, "train") == split
-    ]
+    lows = [low for low in _LOWS if {0: "validation", 1: "test"}.get(derive_seed(low) % 20, "train") == split]
+    return [{"low": low, "secret": secret} for low in lows for secret in range(low, low + _NUMBERS)]
 
 
 class GuessingGame(Environment):
-    """Four guesses at one of 15 numbers. A win scores 1. Without a row, the seed picks a task of the train split."""
+    """Four guesses at one of ten numbers. A win scores 1. Without a row, the seed picks a task of the train split."""
 
     def reset(self, seed: int, low: int | None = None, secret: int | None = None) -> str:
         if low is None or secret is None:
@@ -46,7 +44,7 @@ class GuessingTasks(Rows[dict[str, int]]):
     """Every task of a split, as rows for `GuessingGame`.
 
     Args:
-        split: train, validation or test. No two share a task.
+        split: train, validation or test. No two share a range.
     """
 
     def __init__(self, split: Split = "validation") -> None:
@@ -62,7 +60,7 @@ class GuessingDialogues(Rows[dict[str, Any]]):
         seed: Chooses the games.
     """
 
-    def __init__(self, *, size: int = 20_000, careless: float = 0.3, seed: int = 0) -> None:
+    def __init__(self, *, size: int = 20_000, careless: float = 0.6, seed: int = 0) -> None:
         require_count("size", size)
         require_number("careless", careless, at_most=1)
         chance = random.Random(derive_seed(seed, "guessing"))

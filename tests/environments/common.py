@@ -1,7 +1,11 @@
 """Scripted players, and small tools and environments."""
 
 import json
+import random
 import string
+import time
+
+import torch
 
 from lit_rlhf import GRPO, Environment, Episode, ExperienceDataModule, Sampling, Step
 from lit_rlhf.reading.chat import template_text
@@ -18,7 +22,7 @@ def chatml_tokenizer():
     return tokenizer
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
@@ -89,3 +93,24 @@ class Echo(Environment):
     def step(self, message):
         self.steps += 1
         return Step(f"You said {message}", reward=len(message) / 10, done=self.steps == 3)
+
+
+LOOK_UP = call("look_up")
+
+
+def look_up() -> str:
+    """Answers after a time that no seed fixes."""
+    time.sleep(random.SystemRandom().random() / 50)
+    return "Nothing."
+
+
+def save_caller(folder, layers=1):
+    """A random model that often calls `look_up`, because one token spells the whole call, and often ends its turn."""
+    tokenizer = chatml_tokenizer()
+    tokenizer.add_tokens([LOOK_UP])
+    model = make_model("phi", vocab_size=len(tokenizer), max_position_embeddings=1024, num_hidden_layers=layers)
+    with torch.no_grad():
+        model.lm_head.bias.fill_(-30.0)[tokenizer.convert_tokens_to_ids([LOOK_UP, END, "a", "b"])] = torch.tensor([1.0, 0, 0, 0])
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
