@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.caller import build_caller
 from benchmarks.workloads import WORKLOADS, build_model, peak_bytes, prompts
 
 PEERS = Path(".venv-peers")
@@ -81,6 +82,7 @@ def report(name: str, ours: dict, peer: dict | None, rate: float) -> None:
                 f"{per_token(run, 'seconds'):6.1f} ms per token ({each[0]:.1f} to {each[-1]:.1f}; "
                 f"{per_token(run, 'sample'):.1f} sampling), "
                 f"peak {run['peak'] / 1e9:.2f} GB"
+                + (f", {median(one['calls'] for one in run['rounds']):.0f} calls" if WORKLOADS[name].tool else "")
             )
     if peer:
         whole, sampling = (per_token(peer, key) / per_token(ours, key) for key in ("seconds", "sample"))
@@ -121,7 +123,9 @@ def main() -> None:
             workload = WORKLOADS[name]
             if workload.config:
                 build_model(workload, folder)
-            model = folder if workload.config else workload.model
+            if workload.tool:
+                build_caller(workload.model, folder)
+            model = folder if workload.config or workload.tool else workload.model
             ours = measure("ours", name, model, arguments)
             report(name, ours, None if arguments.no_peer else measure("peer", name, model, arguments), rate)
 

@@ -10,6 +10,7 @@ import lightning as L
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from benchmarks.caller import CALLS, TOOLS
 from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
 from lit_rlhf import GRPO, PPO, ExperienceDataModule, Sampling
 from lit_rlhf.generation.replay import Replayed
@@ -44,7 +45,9 @@ class Clock(L.Callback):
         }
         phases["recording"] = self._recording  # a part of sampling
         flops = needed_flops(module, experience, self.workload)
-        self.rounds.append({"seconds": seconds, "tokens": len(experience.ids), **phases, "flops": flops})
+        calls = float(trainer.callback_metrics.get("tools/calls", 0)) * len(experience)
+        counts = {"tokens": int(experience.mask.sum()), "calls": calls}
+        self.rounds.append({"seconds": seconds, **counts, **phases, "flops": flops})
 
 
 def needed_flops(module: Any, experience: Any, workload: Workload) -> dict[str, float]:
@@ -83,6 +86,8 @@ def time_rounds(
 ) -> list[dict]:
     options |= {"group_size": workload.group_size, "lr": LR, "kl_coef": KL_COEF, "seed": 0}
     options["sampling"] = Sampling(max_new_tokens=workload.new_tokens)
+    if workload.tool:
+        options |= {"tools": [TOOLS[workload.tool]], "max_turns": CALLS + 1}
     if workload.ppo:
         scorer = AutoModelForSequenceClassification.from_pretrained(workload.model, num_labels=1)
         reward = RewardModel(

@@ -9,6 +9,7 @@ import transformers
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from benchmarks.caller import CALLS, TOOLS
 from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
 
 
@@ -17,6 +18,7 @@ class Clock(transformers.TrainerCallback):
 
     def __init__(self, model: Any, stop_id: int | None) -> None:
         self.rounds: list[dict] = []
+        self._rows: list[int] = []  # of each call to `generate`: all but the first are of episodes that called a tool
         self._tokens, self._sampling, self._started = 0, 0.0, time.perf_counter()
         self._generate, self._stop_id, model.generate = model.generate, stop_id, self.generate
 
@@ -27,6 +29,7 @@ class Clock(transformers.TrainerCallback):
         config.max_new_tokens = wanted
         new = getattr(output, "sequences", output)[:, options["input_ids"].shape[1] :].tolist()
         self._tokens += sum(row.index(self._stop_id) + 1 if self._stop_id in row else len(row) for row in new)
+        self._rows.append(len(new))
         self._sampling += time.perf_counter() - started
         return output
 
@@ -34,8 +37,9 @@ class Clock(transformers.TrainerCallback):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         now = time.perf_counter()
-        self.rounds.append({"seconds": now - self._started, "tokens": self._tokens, "sample": self._sampling})
-        self._tokens, self._sampling, self._started = 0, 0.0, now
+        counts = {"tokens": self._tokens, "calls": sum(self._rows[1:])}
+        self.rounds.append({"seconds": now - self._started, **counts, "sample": self._sampling})
+        self._tokens, self._sampling, self._started, self._rows = 0, 0.0, now, []
 
 
 def time_rounds(workload: Workload, rows: list[dict], device: str) -> list[dict]:
@@ -75,11 +79,13 @@ def _grpo(workload: Workload, rows: list[dict], model: Any, tokenizer: Any, cloc
         disable_dropout=True,
         shuffle_dataset=False,
         pad_to_multiple_of=None,
+        max_tool_calling_iterations=CALLS,
         model_init_kwargs={"dtype": "float32"},
         **shared,
     )
+    tools = [TOOLS[workload.tool]] if workload.tool else None
     return GRPOTrainer(
-        model, free_reward, config, Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock]
+        model, free_reward, config, Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock], tools=tools
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from benchmarks.caller import question
 from lit_rlhf.tasks import ReviewOpenings
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +27,7 @@ class Workload:
     passes: int = 1
     ppo: bool = False
     config: dict | None = None  # of a random model, which takes the place of `model` and keeps its tokenizer
+    tool: str | None = None  # a key of `caller.TOOLS`
 
 
 # Qwen3.5's layers, three of linear attention to one of full, and Qwen3-MoE's. Each has about 100 million parameters.
@@ -42,6 +44,8 @@ WORKLOADS = {
     "ppo": Workload(GPT2, 32, 1, 24, micro_batches=1, passes=2, ppo=True),
     "hybrid": Workload(SMOL, 2, 8, 128, micro_batches=4, shots=0, config=HYBRID),
     "moe": Workload(SMOL, 2, 8, 128, micro_batches=4, shots=0, config=EXPERTS),
+    "tools": Workload(SMOL, 2, 8, 256, micro_batches=4, tool="async"),
+    "sync_tools": Workload(SMOL, 2, 8, 256, micro_batches=4, tool="sync"),
 }
 
 
@@ -60,6 +64,8 @@ def build_model(workload: Workload, folder: str) -> None:
 def prompts(workload: Workload, rounds: int, gsm8k: str) -> list[dict]:
     """Rows for a light warm-up round, and then for the timed ones."""
     count = workload.prompts * rounds
+    if workload.tool:
+        return [{"prompt": [question(number)[1]]} for number in range(workload.prompts + count)]
     if workload.shots is None:
         openings = itertools.cycle(row if isinstance(row, str) else row["prompt"] for row in ReviewOpenings("train"))
         return [{"prompt": text} for text in itertools.islice(openings, workload.prompts + count)]

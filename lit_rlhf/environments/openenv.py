@@ -1,8 +1,10 @@
 """OpenEnv's environments, on a server or in this process."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any, get_type_hints
+from urllib.request import urlopen
 
 from lit_rlhf.environments.base import Environment, Step
 from lit_rlhf.environments.extras import extra
@@ -23,7 +25,8 @@ class OpenEnv(Environment):
     """
 
     def __init__(self, env: str | Callable, action: str | Callable = "message", observation: str = "") -> None:
-        if isinstance(env, str) and "://" in env:
+        self._url = env if isinstance(env, str) and "://" in env else ""
+        if self._url:
             self.env = extra("openenv.core", "openenv").GenericEnvClient(base_url=env)
         else:
             self.env = resolve_factory(env, "OpenEnv environment")()
@@ -38,7 +41,15 @@ class OpenEnv(Environment):
             action = self._make_action(message)
         except ValueError as error:  # pydantic's too
             return Step(f"Error: {error}")
-        return self._read(self.env.step(action))
+        try:
+            return self._read(self.env.step(action))
+        except RuntimeError as error:  # all that a client raises for a server's error
+            if "VALIDATION_ERROR" not in str(error):
+                raise
+        if self._url and isinstance(self._action, str):
+            with urlopen(f"{re.sub('^ws', 'http', self._url).rstrip('/')}/schema", timeout=30) as schemas:
+                self._require_field(json.load(schemas)["action"].get("properties", ()))
+        return Step("Error: that is no valid action.")
 
     def close(self) -> None:
         self.env.close()
@@ -49,9 +60,13 @@ class OpenEnv(Environment):
         if hasattr(self.env, "connect"):  # a client
             return {self._action: message}
         kind = get_type_hints(self.env.step).get("action")
-        if self._action not in getattr(kind, "model_fields", ()):
-            raise TypeError(f"`step` names no type of action with a field {self._action!r}: set `action`.")
+        self._require_field(getattr(kind, "model_fields", ()))
         return kind(**{self._action: message})  # type: ignore[misc]
+
+    def _require_field(self, fields: Collection[str]) -> None:
+        """Otherwise every turn would pass for the policy's mistake."""
+        if self._action not in fields:
+            raise TypeError(f"`action` is {self._action!r}, but the fields of the step's action are {[*fields]}.")
 
     def _read(self, result: Any) -> Step:
         """A client wraps the observation in a result."""

@@ -55,7 +55,7 @@ class TurnFormat:
         return Response(message | {"content": content}, mistake)
 
     def bridge(self, history: Conversation, turn: Sampled, replies: Sequence[Message]) -> Bridge:
-        """`history` precedes the turn. `replies` are one user's turn, or a tool's turn for each call, with its `name`."""
+        """`history` precedes the turn. `replies` are a user's turn, or a named tool's turn for each call."""
         called = replies[0]["role"] == "tool"
         replies = [{key: self.defuse(text) for key, text in reply.items()} for reply in replies]
         try:

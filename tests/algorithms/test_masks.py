@@ -170,3 +170,31 @@ def test_a_stop_string_ends_a_completion_without_truncating_it():
     stopped = [sample for group in witness.rounds[0] for sample in group if set(sample.text) & set("ac")]
     assert stopped
     assert not any(sample.episode.truncated or set(sample.text[:-1]) & set("ac") for sample in stopped)
+
+
+@pytest.mark.parametrize(("algorithm", "settings"), [(PPO, {"gamma": 0.9, "gae_lambda": 0.7}), (GRPO, {})])
+@pytest.mark.parametrize("aggregation", ["token", "sequence"])
+def test_credit_and_the_losss_weights_are_the_same_across_replies_of_any_length(algorithm, settings, aggregation):
+    def by_token(ids):
+        """Huge at a reply's token, 15."""
+        return torch.where(ids == 15, 1e3, ids / 10)
+
+    def prepared(*spans):
+        turns = [[3, 4], [5], [6, 7]], [[8], [9, 10], [11]]
+        rows = [[token for turn, n in zip(each, spans, strict=True) for token in turn + [15] * n] for each in turns]
+        sampler = Scripted(*(Episode(ids=ids, chosen=[token != 15 for token in ids]) for ids in rows))
+        options = {"sampler": sampler, "group_size": 2, "kl_in": "reward", "kl_coef": 0.5, "aggregation": aggregation}
+        module, batches = make_module(algorithm, reward=scores_of(1.0, -2.0), **options, **settings), []
+        module.measure = lambda x, _: x.replace(
+            old_values=-by_token(x.ids), old_logprobs=-x.ids / 10, reference_logprobs=-by_token(x.ids) / 2
+        )
+        module.on_train_batch_start = lambda batch, _: batches.append(batch)
+        fit(module, make_data(["a"], prompts_per_round=1))
+        (batch,) = batches
+        assert not batch.weights[~batch.mask].any()
+        return torch.stack([batch.advantages[batch.mask], batch.weights[batch.mask]])
+
+    without = prepared(0, 0, 0)
+    assert without[0].unique().numel() > 1
+    torch.testing.assert_close(prepared(1, 0, 1), without)
+    torch.testing.assert_close(prepared(7, 2, 5), without)

@@ -11,6 +11,7 @@ from jsonargparse import Namespace
 from lit_rlhf import Source
 from lit_rlhf.cli import CLI
 from lit_rlhf.rewards import LengthReward
+from tests.environments.common import save_caller
 from tests.tiny import save_model
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -30,11 +31,12 @@ def stand_ins(tmp_path_factory):
     root = tmp_path_factory.mktemp("stand_ins")
     rows = [{"prompt": f"What is {number} times two?", **ROW} for number in range(8)]
     (root / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    long = {"max_position_embeddings": 512}
+    long = {"max_position_embeddings": 1024}
     scorer = {"kind": transformers.AutoModelForSequenceClassification, **long}
     return {
         "rows": str(root / "rows.jsonl"),
         "llama": save_model(root / "llama", **long),
+        "caller": save_caller(root / "caller"),
         "rwkv": save_model(root / "rwkv", "rwkv"),
         "RewardModel": save_model(root / "reward", num_labels=1, **scorer),
         "ClassifierReward": save_model(root / "classes", id2label=dict(enumerate(["a", "POSITIVE", "c"])), **scorer),
@@ -44,7 +46,7 @@ def stand_ins(tmp_path_factory):
 def shrink_model(model, stand_ins):
     for name in ("policy", "critic"):
         if model.get(name):
-            model[name] = stand_ins["rwkv" if "rwkv" in model[name] else "llama"]
+            model[name] = stand_ins["rwkv" if "rwkv" in model[name] else "caller" if model.get("tools") else "llama"]
     rewards = model.get("reward")
     for reward in rewards if isinstance(rewards, list) else [rewards]:
         if isinstance(reward, Namespace | dict) and "model" in reward.get("init_args", {}):
@@ -64,7 +66,7 @@ def shrink_data(data, stand_ins):
             source["init_args"]["size"] = 8
         return source
 
-    for name in ("prompts", "val_prompts", "examples", "val_examples"):
+    for name in ("prompts", "val_prompts", "test_prompts", "examples", "val_examples"):
         if data.get(name):
             data[name] = stand_in(data[name])
     smaller = {"prompts_per_round": 4, "updates_per_round": 1, "epochs_per_round": 1, "max_val_prompts": 2}

@@ -34,7 +34,7 @@ class Player:
 
     def sample(self, policy, requests, sampling):
         episodes = []
-        for request in (request for request in requests for _ in request.seeds):
+        for request in (each for each in requests for _ in each.seeds):
             turn = self.script(policy.tokenizer.decode(request.prompt_ids))
             ids = policy.tokenizer.encode(turn + self.end, add_special_tokens=False) if isinstance(turn, str) else turn
             kept = ids[: sampling.max_new_tokens]
@@ -110,7 +110,9 @@ def save_caller(folder, layers=1):
     tokenizer.add_tokens([LOOK_UP])
     model = make_model("phi", vocab_size=len(tokenizer), max_position_embeddings=1024, num_hidden_layers=layers)
     with torch.no_grad():
-        model.lm_head.bias.fill_(-30.0)[tokenizer.convert_tokens_to_ids([LOOK_UP, END, "a", "b"])] = torch.tensor([1.0, 0, 0, 0])
+        model.lm_head.bias.fill_(-30.0)[tokenizer.convert_tokens_to_ids([LOOK_UP, END, "a", "b"])] = torch.tensor(
+            [1.0, 0, 0, 0]
+        )
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -67,7 +67,14 @@ class Shop:
 
 def test_a_class_written_for_trl_works_unchanged():
     def likes_tea(environments, completions, **_):
-        assert [each["role"] for each in completions[0]] == ["assistant", "tool", "tool", "assistant", "tool", "assistant"]
+        assert [each["role"] for each in completions[0]] == [
+            "assistant",
+            "tool",
+            "tool",
+            "assistant",
+            "tool",
+            "assistant",
+        ]
         assert environments[0].row == {"prompt": row["prompt"], "shelf": 3}
         return [10.0 * ("tea" in each.bought) for each in environments]
 
@@ -187,7 +194,11 @@ def test_mixed_tasks_get_their_own_tools_and_metrics():
     trainer_run = fit(module, make_data(rows, val_prompts=rows, prompts_per_round=2))
     metrics = trainer_run.metrics[0]
     for stage in ("train", "val"):
-        found = [metrics[f"{stage}/{task}/{name}"] for task in ("sums", "echo") for name in ("reward/mean", "tools/calls", "episode/turns")]
+        found = [
+            metrics[f"{stage}/{task}/{name}"]
+            for task in ("sums", "echo")
+            for name in ("reward/mean", "tools/calls", "episode/turns")
+        ]
         assert found == pytest.approx([5, 1, 2, 0.6, 0, 3])
     with pytest.raises(UsageError, match="its task is 'other'. Name one of echo, sums"):
         roll_out(module, [{"prompt": "Go.", "environment": "other"}])

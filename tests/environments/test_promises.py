@@ -2,21 +2,18 @@
 
 import threading
 import time
-from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
-import torch
 import transformers
 
-from lit_rlhf import GRPO, PPO, Environment, Episode, Sampling, Step
+from lit_rlhf import GRPO, PPO, Environment, Sampling, Step
 from lit_rlhf.generation import engine
-from tests.algorithms.common import Scripted, check_against_plain
-from tests.environments.common import END, Echo, Player, add, call, look_up, roll_out, save_caller
+from tests.algorithms.common import check_against_plain
+from tests.environments.common import END, Echo, Player, look_up, roll_out, save_caller
 from tests.processes.jobs import SaveEachStep, largest_difference, train
 from tests.processes.launch import launch_shared
-from tests.runs import fit, make_data, make_module, never_ties, sgd
-from tests.tiny import EOS
+from tests.runs import make_module, sgd
 
 CALLING = {"tools": [look_up], "max_turns": 4, "sampling": Sampling(max_new_tokens=200), "optimizer": sgd}
 
@@ -118,7 +115,12 @@ def last_word(text):
 @pytest.mark.slow
 def test_later_turns_of_an_outside_sampler_reach_their_own_episode_on_two_ranks(caller):
     rows = [{"word": word, "turns": turns} for word, turns in zip("abcd", (4, 1, 3, 1), strict=True)]
-    module = {"environment_factory": Relay, "sampler": Player(last_word), "reward": None, "sampling": CALLING["sampling"]}
+    module = {
+        "environment_factory": Relay,
+        "sampler": Player(last_word),
+        "reward": None,
+        "sampling": CALLING["sampling"],
+    }
     settings = {"module": module, "data": {"prompts": rows, "shuffle": False, "prompts_per_round": 4}, "max_epochs": 1}
     found, expected = launch_shared(train, caller, "ddp", **settings), train(caller, **settings)
     assert found["metrics"][0]["reward/mean"] == 9 / 4 and found["rounds"] == expected["rounds"]
@@ -150,7 +152,7 @@ def test_an_episode_goes_on_while_another_waits(caller):
                 waited.append(finished.wait(20))
             elif self.steps == 2:
                 finished.set()
-            return super().step(message)
+            return super().step("")
 
     module = make_module(GRPO, caller, environment_factory=Race, sampling=CALLING["sampling"])
     roll_out(module, [{"prompt": "Go.", "slow": slow} for slow in (True, False)])

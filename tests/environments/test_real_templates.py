@@ -131,7 +131,7 @@ def reading(tokenizer, messages):
 
 
 def differ(found, expected):
-    at = max(0, len(os.path.commonprefix([found, expected])) - 20)
+    at = max(0, len(os.path.commonprefix([found, expected])) - 20)  # noqa: RUF071
     return f"{found[at : at + 90]!r} is not {expected[at : at + 90]!r}"
 
 

@@ -5,13 +5,25 @@ import functools
 import socket
 import threading
 import urllib.request
+from itertools import chain
 
 import pytest
 
 from lit_rlhf import Sampling, UsageError
 from lit_rlhf.environments.tools import schema_of
 from lit_rlhf.metrics import sample_metrics
-from tests.environments.common import END, Player, add, call, chatml_tokenizer, make_agent, play, replies, roll_out, says
+from tests.environments.common import (
+    END,
+    Player,
+    add,
+    call,
+    chatml_tokenizer,
+    make_agent,
+    play,
+    replies,
+    roll_out,
+    says,
+)
 
 THREE_TURNS = (call("add", a=1), call("add", a=2, b=3), "It is 5.")
 
@@ -26,7 +38,9 @@ def test_an_episode_has_every_message_and_only_the_policys_tokens_are_chosen():
     assert (sample.text, sample.score.total, sample.turns.ended, sample.turns.calls) == ("It is 5.", 5, "answer", 2)
     chosen = [token for token, own in zip(sample.episode.ids, sample.episode.chosen, strict=True) if own]
     assert tokenizer.decode(chosen) == END.join([*THREE_TURNS, ""])
-    whole = tokenizer.apply_chat_template([*sample.prompt.content, *sample.turns.messages], [schema_of(add)], tokenize=False)
+    whole = tokenizer.apply_chat_template(
+        [*sample.prompt.content, *sample.turns.messages], [schema_of(add)], tokenize=False
+    )
     assert sample.prompt.ids + sample.episode.ids == tokenizer.encode(whole.rstrip())
 
 
@@ -39,7 +53,7 @@ def test_the_trained_ids_are_the_sampled_ones_however_oddly_they_spell():
     sample = play(player, tools=[add])
     episode = sample.episode
     assert replies(sample) == ["2", "2"] and len(episode.ids) == len(episode.chosen) == len(episode.logprobs)
-    assert [t for t, own in zip(episode.ids, episode.chosen, strict=True) if own] == sum(player.returned, [])
+    assert [t for t, own in zip(episode.ids, episode.chosen, strict=True) if own] == [*chain(*player.returned)]
     for (context, _), turn in zip(player.asked, player.returned, strict=True):
         assert (sample.prompt.ids + episode.ids)[: len(context) + len(turn)] == context + turn
 
@@ -196,14 +210,19 @@ def test_a_row_chooses_among_the_tools():
 
     row = {"prompt": [{"role": "user", "content": "Go."}], "tools": [schema_of(add)]}
     sample = play(says(call("other"), "Oh."), [row], tools=[add, other])
-    assert "not for this row" not in sample.prompt.text and replies(sample) == ["Error: there is no tool 'other'. The tools are: add."]
+    assert "not for this row" not in sample.prompt.text and replies(sample) == [
+        "Error: there is no tool 'other'. The tools are: add."
+    ]
     with pytest.raises(UsageError, match="`tools` has no function"):
         play(says("Oh."), [row], tools=[other])
 
 
 def test_what_a_partial_binds_is_hidden_from_the_policy():
     sample = play(says(call("add", a=1), call("add", a=1, b=1), "So."), tools=[functools.partial(add, b=40)])
-    assert replies(sample) == ["41", "Error: add has no argument 'b'. It takes: a."] and "Another" not in sample.prompt.text
+    assert (
+        replies(sample) == ["41", "Error: add has no argument 'b'. It takes: a."]
+        and "Another" not in sample.prompt.text
+    )
 
 
 def undescribed(a: int): ...

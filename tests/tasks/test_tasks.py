@@ -6,7 +6,18 @@ import re
 import pytest
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.tasks import Arithmetic, Dates, ReviewOpenings, exact_match, word_reward
+from lit_rlhf.tasks import (
+    Arithmetic,
+    CalculatorDialogues,
+    Dates,
+    GuessingDialogues,
+    GuessingGame,
+    GuessingTasks,
+    ReviewOpenings,
+    calculator,
+    exact_match,
+    word_reward,
+)
 from tests.rewards.samples import sample, score, totals
 
 
@@ -106,3 +117,43 @@ def test_word_rewards_follow_the_recipe_and_land_on_each_words_last_token():
 def test_a_wrong_setting_is_named(task, settings):
     with pytest.raises(UsageError, match=f"`{next(iter(settings))}`"):
         task(**settings)
+
+
+def test_the_calculator_takes_two_numbers_and_no_code():
+    assert [calculator(text) for text in ("123 * 456", " 7-9 ", "-2+-3")] == [56088, -2, -5]
+    for text in ("2 ** 3", "1 + 2 + 3", "__import__('os')", "9" * 101 + "*2", ""):
+        with pytest.raises(ValueError, match="two whole numbers"):
+            calculator(text)
+
+
+def test_the_stated_share_of_dialogues_calls_the_calculator_and_repeats_its_answer():
+    rows = [row["messages"] for row in CalculatorDialogues(size=50, with_tool=0.4)]
+    right = [turns for turns in rows if numbers(turns[-1]["content"]) == [math.prod(numbers(turns[0]["content"]))]]
+    assert len(right) == 20 and [turns for turns in rows if len(turns) == 4] == right
+    for _, asking, reply, _ in right:
+        assert str(calculator(**asking["tool_calls"][0]["function"]["arguments"])) == reply["content"]
+
+
+def test_no_range_of_the_guessing_game_is_in_two_splits_and_training_keeps_to_its_own():
+    train, validation, test = (
+        {row["low"] for row in GuessingTasks(split)} for split in ("train", "validation", "test")
+    )
+    assert len(train | validation | test) == len(train) + len(validation) + len(test) == 900
+    assert min(len(validation), len(test)) > 30
+    assert {numbers(GuessingGame().reset(seed))[0] for seed in range(300)} <= train
+    assert {numbers(row["messages"][0]["content"])[0] for row in GuessingDialogues(size=300)} <= train
+
+
+@pytest.mark.parametrize("secret", range(1000, 1010))
+def test_halving_the_range_wins_the_guessing_game_and_a_fifth_guess_is_not_allowed(secret):
+    game, low, high = GuessingGame(), 1000, 1009
+    assert game.reset(0, low, secret) == "Guess 1000 to 1009."
+    while not (step := game.step(str(guess := (low + high) // 2))).done:
+        low, high = (guess + 1, high) if step.reply == "higher" else (low, guess - 1)
+    assert (step.reward, guess) == (1, secret)
+    game.reset(0, 1000, secret)
+    steps = [game.step(text) for text in ("what", "²", "0", "9999")]
+    assert [(s.reply, s.reward, s.done) for s in steps] == [("a number", 0, False)] * 2 + [
+        ("higher", 0, False),
+        ("lower", 0, True),
+    ]
