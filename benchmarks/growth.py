@@ -5,6 +5,8 @@ python -m benchmarks.growth [--device cuda]
 
 import argparse
 import multiprocessing
+import string
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
@@ -15,8 +17,9 @@ import transformers
 
 from benchmarks.speed_ours import time_rounds
 from benchmarks.workloads import Workload, peak_bytes
-from lit_rlhf import GRPO, Experience
+from lit_rlhf import GRPO, Environment, Experience, Sampling, Step
 from lit_rlhf.runtime.patches.allocator import keep_freed_memory
+from lit_rlhf.tasks import new_model
 
 HEAD_BYTES = 2**28
 
@@ -56,6 +59,27 @@ def rounds_of(scale: int, device: str, precision: str = "32-true") -> str:
     return f"{workload.prompts} prompts per round, {precision}: {per_token:.3f} ms per token, peak {peak:.2f} GB"
 
 
+class Chatter(Environment):
+    def step(self, message: str) -> Step:
+        return Step("Go on, please.")
+
+
+def turns_of(turns: int, device: str) -> str:
+    """A token is a character, and a digit ends a turn."""
+    with tempfile.TemporaryDirectory() as folder:
+        new_model(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{{ eos_token }}{% endfor %}"
+    model = make_model(len(tokenizer), *((1024, 12) if device == "cuda" else (256, 4)))
+    workload = Workload("", 2, 8, 100 * turns, micro_batches=4)
+    sampling = Sampling(max_new_tokens=workload.new_tokens, stop=list(string.digits))
+    options = {"tokenizer": tokenizer, "environment_factory": Chatter, "max_turns": turns, "sampling": sampling}
+    rounds = time_rounds(workload, [{"prompt": "Talk."}] * 12, device, policy=model, **options)
+    seconds, sampled = (median(one[key] for one in rounds) for key in ("seconds", "sample"))
+    needed = median(sum(one["flops"].values()) for one in rounds) / 1e9
+    return f"{turns} turns: {seconds:.2f} s per round, {sampled:.2f} s of it sampling; it needs {needed:.0f} GFLOP"
+
+
 def long_completion(device: str) -> str:
     module = GRPO(make_model(150_000, 32, 1), len, tokenizer=Numbers(), kl_coef=0, head_bytes=HEAD_BYTES)
     module.build()
@@ -79,5 +103,6 @@ if __name__ == "__main__":
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:  # for its own peak
         tasks = [(rounds_of, 1, device), (rounds_of, 10, device), (long_completion, device)]
+        tasks += [(turns_of, 4, device), (turns_of, 40, device)]
         for task in tasks + [(rounds_of, 10, device, "bf16-mixed")] * (device == "cuda"):
             print(pool.submit(*task).result(timeout=1800), flush=True)

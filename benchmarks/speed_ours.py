@@ -85,7 +85,7 @@ def time_rounds(
     **options: Any,
 ) -> list[dict]:
     options |= {"group_size": workload.group_size, "lr": LR, "kl_coef": KL_COEF, "seed": 0}
-    options["sampling"] = Sampling(max_new_tokens=workload.new_tokens)
+    options.setdefault("sampling", Sampling(max_new_tokens=workload.new_tokens))
     if workload.tool:
         options |= {"tools": [TOOLS[workload.tool]], "max_turns": CALLS + 1}
     if workload.ppo:

@@ -16,7 +16,10 @@ from tests.runs import make_data, make_module, make_trainer
 from tests.tiny import make_tokenizer, save_model
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = ["lit_rlhf", *(f"lit_rlhf.{name}" for name in ("callbacks", "functional", "rewards", "strategies", "tasks"))]
+PACKAGES = [
+    "lit_rlhf",
+    *(f"lit_rlhf.{name}" for name in ("callbacks", "environments", "functional", "rewards", "strategies", "tasks")),
+]
 METHODS = {
     "lit_rlhf.OnPolicyModule": "evaluate export generate load_from_checkpoint measure prepare regularizer "
     "load_run_state run_state sampler_weights shaped_rewards track",

@@ -12,6 +12,7 @@ import pytest
 import transformers
 
 from lit_rlhf import Sampling
+from tests.environments.common import chatml_tokenizer
 from tests.manual.pages import ROOT, examples
 from tests.runs import never_ties
 from tests.tiny import make_model, make_tokenizer, save_model
@@ -37,7 +38,8 @@ def make_stand_ins(code):
             labels = dict(enumerate(["NEGATIVE", "POSITIVE"] if "sst-2" in name else ["reward"]))
             save_model(name, kind=transformers.AutoModelForSequenceClassification, id2label=labels, pad_token_id=0)
         elif LANGUAGE_MODELS.search(name):
-            save_model(name, tokenizer=make_tokenizer(), max_position_embeddings=1024)
+            tokenizer = chatml_tokenizer() if "tools=" in code else make_tokenizer()
+            save_model(name, tokenizer=tokenizer, vocab_size=len(tokenizer), max_position_embeddings=1024)
 
 
 def readers_own_objects():

@@ -15,6 +15,7 @@ TINY = {
     "1_quickstart": "POLICY, JUDGE, ROUNDS = 'policy', 'judge', 2",
     "2_your_own_reward": "ROUNDS = 4",
     "3_sft_reward_model_ppo": "DEMONSTRATIONS, PAIRS, ROUNDS = 32, 32, 2",
+    "4_an_agent": "GAMES, ROUNDS = 32, 2",
 }
 
 
