@@ -39,7 +39,7 @@ def make_stand_ins(code):
             save_model(name, kind=transformers.AutoModelForSequenceClassification, id2label=labels, pad_token_id=0)
         elif LANGUAGE_MODELS.search(name):
             tokenizer = chatml_tokenizer() if "tools=" in code else make_tokenizer()
-            save_model(name, tokenizer=tokenizer, vocab_size=len(tokenizer), max_position_embeddings=1024)
+            save_model(name, tokenizer=tokenizer, max_position_embeddings=1024)
 
 
 def readers_own_objects():
