@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 from transformers import PreTrainedModel
 
+from lit_rlhf.errors import require
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.general import LOOPS, Loop, run_loop
 from lit_rlhf.generation.memory import DEFAULT_CACHE_TOKENS, cache_tokens_for, rows_for
@@ -25,7 +26,7 @@ from lit_rlhf.models.network import sampling_model as sampling_model
 from lit_rlhf.models.proof import in_each_precision, past_ties
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded
-from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
+from lit_rlhf.types import Episode, Request, Sampler, Sampling, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -143,3 +144,16 @@ class LocalSampler:
                 converse(engine, requests, reply=prompts[0][:2])
             requests, episodes = 2 * requests, episodes + sequences.episodes()
         return logprob_mismatch(model, requests, episodes) or reason
+
+
+def checked_sample(sampler: Sampler, policy: PolicyView, requests: list[Request], sampling: Sampling) -> list[Episode]:
+    """Any sampler's episodes, or an error that says what is wrong with them."""
+    episodes = list(sampler.sample(policy, requests, sampling))
+    name, wanted = f"`sampler` ({type(sampler).__name__})", sum(len(request.seeds) for request in requests)
+    require(len(episodes) == wanted, f"{name} returned {len(episodes)} episodes for {wanted} seeds.")
+    for episode in episodes:
+        require(isinstance(episode, Episode), f"{name} must return `Episode`s, not {type(episode).__name__}.")
+        require(len(episode.ids), f"{name} returned an empty episode; one that stops at once holds its stop token.")
+        for setting, values in (("logprobs", episode.logprobs), ("chosen", episode.chosen)):
+            require(values is None or len(values) == len(episode.ids), f"{name} must give `{setting}` for each token.")
+    return episodes

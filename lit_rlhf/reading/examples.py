@@ -282,11 +282,11 @@ class ExampleReader:
         prompt = self._prompt(record)
         tail = self._reply_text(record, prompt.text, turn)
         # In context where the prompt's ids allow it: SentencePiece opens a text of its own with a space.
-        joined = self._formatter.ids(record, prompt.text + tail)
-        in_context = joined[: len(prompt.ids)] == prompt.ids
-        return prompt.ids, self._with_stop_token(
-            joined[len(prompt.ids) :] if in_context else encode(self.tokenizer, tail)
-        )
+        joined, start = self._formatter.ids(record, prompt.text + tail), prompt.ids
+        if joined[: len(start)] != start:  # a tool may have spelled a control token, which `start` has as text
+            start = self._formatter.ids(record, prompt.text)
+        in_context = joined[: len(start)] == start
+        return prompt.ids, self._with_stop_token(joined[len(start) :] if in_context else encode(self.tokenizer, tail))
 
     def _reply_text(self, record: Record, prompt: str, turn: Message) -> str:
         formatter, text = self._formatter, as_text(turn)

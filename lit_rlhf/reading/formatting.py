@@ -54,9 +54,11 @@ class Formatter:
         return record.prompt if isinstance(record.prompt, str) else self.messages(record)
 
     def text(self, record: Record) -> str:
-        """The formatted prompt, without the prefill."""
+        """The formatted prompt, without the prefill. In a chat, what tools wrote is defused."""
         if self.uses_chat(record):
-            return self.template.render(self.conversation(record), to_continue=True)
+            turns = self.conversation(record)
+            defused = (t | {"content": self.turn_format.defuse(t["content"])} if _is_result(t) else t for t in turns)
+            return self.template.render(turns.with_turns(defused), to_continue=True)
         parts = []
         for turn in self.messages(record):
             if turn["role"] in ("system", "developer"):
@@ -118,7 +120,8 @@ class Formatter:
         columns = dict(record.columns)
         if record.ground_truth is not None:
             columns["ground_truth"] = record.ground_truth
-        first, *others = [text] if record.task is None else pieces(text)  # an environment's text stays text
+        is_defused = record.task is not None or any(map(_is_result, Conversation.of(record.prompt)))
+        first, *others = pieces(text) if is_defused and self.uses_chat(record) else [text]
         ids = self.ids(record, first) + [token for piece in others for token in encode_after(self.tokenizer, piece)]
         text = "".join([first, *others])
         return Prompt(ids=ids, text=text, content=self.content(record), columns=columns, prefill=prefill)
@@ -181,6 +184,10 @@ def describe_loss(name: str) -> str:
 def separator(before: str, after: str) -> str:
     """The space between a plain-text prompt and its reply, unless either has one."""
     return " " if before[-1:].strip() and after[:1].strip() else ""
+
+
+def _is_result(turn: Message) -> bool:
+    return turn["role"] == "tool"
 
 
 def _apply_template(record: Record, text: str) -> str:

@@ -1,13 +1,11 @@
 """Prompts to a scored round. Each group is sampled and scored on one rank, and then every rank gets them all."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
-from typing import Any
+from itertools import chain
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
@@ -16,7 +14,7 @@ from torch import nn
 from lit_rlhf.environments.tasks import Tasks
 from lit_rlhf.errors import UsageError, memory_advice, require, require_count
 from lit_rlhf.generation.resubmit import Resubmitter
-from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.generation.sampler import LocalSampler, PolicyView, checked_sample
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.metrics import tied_groups
 from lit_rlhf.models.networks import Networks
@@ -25,15 +23,15 @@ from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.episodes import Episodes
 from lit_rlhf.rollout.play import Play
 from lit_rlhf.rollout.round import Group, Round, TrainerState, require_played
+from lit_rlhf.rollout.sharing import gather_groups, merged
 from lit_rlhf.seeds import derive_seed
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded
 from lit_rlhf.text import decode_completion, printable
-from lit_rlhf.types import Episode, Prompt, Request, Sample, Sampler, Sampling, Score
+from lit_rlhf.types import Prompt, Request, Sample, Sampler, Sampling, Score
 
 Key = tuple[int | str, ...]  # the run's seed, and what the samples are for
-_Metrics = Mapping[str, list[float]]
 _Lent = tuple[Sampler, PolicyView]
 _Lend = Callable[[], AbstractContextManager[_Lent]]
 _BEFORE_TRAINING = TrainerState()
@@ -121,7 +119,7 @@ class Collector:
         order = sorted(range(len(sampled)), key=lambda at: (not varied[at], all(each.fault for each in sampled[at])))
         kept = [sampled[index] for index in order[:size]]
         seconds = {phase: sum(each.seconds[phase] for each in tries) for phase in tries[0].seconds}
-        metrics = _merged(each.reward_metrics for each in tries)
+        metrics = merged(each.reward_metrics for each in tries)
         return Round(kept, version=state.global_step, sampled=sampled, reward_metrics=metrics, seconds=seconds)
 
     def roll_out(
@@ -148,8 +146,8 @@ class Collector:
         lend = partial(self._lend, prompts, sampling, from_reference)
         with ExitStack() as environments_open:
             if self.tasks:
-                groups = [self._plays(prompts[slot], seeds[slot], (*key, first + slot)) for slot in mine]
-                episodes = Episodes(groups, self.heartbeat.on_wait)
+                plays = [self._plays(prompts[slot], seeds[slot], (*key, first + slot)) for slot in mine]
+                episodes = Episodes(plays, self.heartbeat.on_wait)
                 environments_open.enter_context(episodes.closing())
                 samples, instances = self._play(episodes, lend, sampling), episodes.instances
             else:
@@ -159,17 +157,8 @@ class Collector:
                 samples, metrics = self._score(samples, [*chain(*seeds.values())], instances, state)
             seconds = {"sample": sampled - started, "reward": time.perf_counter() - sampled}
 
-        shares = ranks.gather(([_to_send(sample) for sample in samples], metrics))
-        results = [iter(share) for share, _ in shares]
-        rollout = Round(
-            (
-                [_received(each, p) for each in islice(results[slot % ranks.size], size)]
-                for slot, p in enumerate(prompts)
-            ),
-            version=state.global_step,
-            reward_metrics=_merged(each for _, each in shares),
-            seconds=seconds,
-        )
+        groups, merged_metrics = gather_groups(ranks, prompts, size, samples, metrics)
+        rollout = Round(groups, version=state.global_step, reward_metrics=merged_metrics, seconds=seconds)
         if not self._warned_of_faults and (fault := next((s.fault for g in rollout for s in g if s.fault), None)):
             self._warned_of_faults = True
             rank_zero_warn(
@@ -196,7 +185,7 @@ class Collector:
     def _sample(self, mine: list[tuple[Prompt, list[int]]], lend: _Lend, sampling: Sampling) -> Group:
         requests = [Request(prompt_ids=prompt.ids, seeds=seeds) for prompt, seeds in mine]
         with lend() as (sampler, policy):
-            episodes = _checked(sampler, policy, requests, sampling) if requests else []
+            episodes = checked_sample(sampler, policy, requests, sampling) if requests else []
         return [
             Sample(prompt=p, episode=e, text=p.prefill + decode_completion(policy.tokenizer, p.ids, e.ids))
             for p, e in zip((prompt for prompt, seeds in mine for _ in seeds), episodes, strict=True)
@@ -220,7 +209,7 @@ class Collector:
                 with sampler.engine(policy.model, sequences, batch_invariant=True) as engine:
                     episodes.play(engine, policy.stop_ids, in_order=in_order)
             else:  # the general loops round a row by the batch that it is in
-                resubmitter = Resubmitter(partial(_checked, sampler, policy), sampling)
+                resubmitter = Resubmitter(partial(checked_sample, sampler, policy), sampling)
                 episodes.play(resubmitter, policy.stop_ids, in_order=in_order or isinstance(sampler, LocalSampler))
         with self.heartbeat.join():
             episodes.finish()
@@ -255,37 +244,3 @@ class Collector:
             )
             found, unscored = dict(zip(whole, scores, strict=True)), Score(terms=dict.fromkeys(self.scorer.names))
             return [replace(sample, score=found.get(at, unscored)) for at, sample in enumerate(samples)], metrics
-
-
-def _to_send(sample: Sample) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Every rank has the prompts, whose columns may be any object. Only what an environment changes is sent."""
-    changed = ("ids", "text", "content", "prefill") if sample.turns else ()
-    fields = {name: value for name, value in vars(sample).items() if name != "prompt"}
-    return fields, {name: getattr(sample.prompt, name) for name in changed}
-
-
-def _received(sent: tuple[dict[str, Any], dict[str, Any]], prompt: Prompt) -> Sample:
-    fields, changed = sent
-    return Sample(
-        prompt=Prompt(columns=prompt.columns, source=prompt.source, **changed) if changed else prompt, **fields
-    )
-
-
-def _merged(shares: Iterable[_Metrics]) -> _Metrics:
-    merged: dict[str, list[float]] = defaultdict(list)
-    for share in shares:
-        for name, values in share.items():
-            merged[name] += values
-    return merged
-
-
-def _checked(sampler: Sampler, policy: PolicyView, requests: list[Request], sampling: Sampling) -> list[Episode]:
-    episodes = list(sampler.sample(policy, requests, sampling))
-    name, wanted = f"`sampler` ({type(sampler).__name__})", sum(len(request.seeds) for request in requests)
-    require(len(episodes) == wanted, f"{name} returned {len(episodes)} episodes for {wanted} seeds.")
-    for episode in episodes:
-        require(isinstance(episode, Episode), f"{name} must return `Episode`s, not {type(episode).__name__}.")
-        require(len(episode.ids), f"{name} returned an empty episode; one that stops at once holds its stop token.")
-        for setting, values in (("logprobs", episode.logprobs), ("chosen", episode.chosen)):
-            require(values is None or len(values) == len(episode.ids), f"{name} must give `{setting}` for each token.")
-    return episodes

@@ -108,7 +108,7 @@ def test_cutting_keeps_both_ends_of_a_text_template_and_the_prefill():
 
 
 def test_messages_need_a_template_of_some_kind():
-    with pytest.raises(UsageError, match="no chat template. Set `chat_template`, or a plain `template`"):
+    with pytest.raises(UsageError, match="no chat template. Set `chat_template`, .* a plain `template`"):
         opened([turns("a")], tokenizer=make_tokenizer(chat=False))
     with pytest.raises(UsageError, match="index 1: the chat template failed: one turn only"):
         template = "{{ raise_exception('one turn only') if messages[1:] else messages[0].content }}"
