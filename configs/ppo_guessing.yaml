@@ -8,7 +8,7 @@ model:
     sampling: {max_new_tokens: 64}
     val_group_size: 4
     kl_coef: 0.0
-    lr: 3.0e-4
+    lr: 5.0e-4
     lr_decay: linear
 data:
   class_path: lit_rlhf.ExperienceDataModule
@@ -23,7 +23,7 @@ data:
     updates_per_round: 2
 trainer:
   default_root_dir: runs/ppo_guessing
-  max_epochs: 100
+  max_epochs: 150
   check_val_every_n_epoch: 25
   gradient_clip_val: 1.0
   callbacks:
