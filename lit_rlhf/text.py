@@ -105,3 +105,8 @@ def decode_completion(tokenizer: Tokenizer, prompt_ids: Sequence[int], ids: Sequ
 def printable(text: str) -> str:
     """For a terminal: line breaks, escape codes and other control characters are shown, and not obeyed."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def printable_lines(text: str) -> str:
+    """The same, but line breaks are obeyed."""
+    return "\n".join(map(printable, text.split("\n")))

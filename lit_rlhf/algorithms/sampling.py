@@ -24,7 +24,7 @@ from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.options import OptionOf, options_of, passed_on, with_options
-from lit_rlhf.reading.conversation import reply_of
+from lit_rlhf.reading.conversation import Conversation, reply_of
 from lit_rlhf.rewards.passing import Passing
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rollout.collector import Collector, Key
@@ -227,7 +227,7 @@ class SamplingModule(PolicyModule):
             best_of: Sample this many, and keep the one with the highest reward.
             sampling: Replaces `val_sampling`.
             seed: Another one gives other samples.
-            transcripts: Return each as a list of messages, with every turn and reply.
+            transcripts: Return each as a list of messages: the prompt's, and then every turn and reply.
         """
         require_count("best_of", best_of)
         sampling = sampling and changed_sampling("sampling", self.val_sampling, sampling)
@@ -247,7 +247,10 @@ class SamplingModule(PolicyModule):
                 if not running:
                     self.scorer.close()
         if transcripts:
-            return [sample.turns.messages if sample.turns else reply_of(sample.text) for sample in best]
+            return [
+                [*Conversation.of(each.prompt.content), *(each.turns.messages if each.turns else reply_of(each.text))]
+                for each in best
+            ]
         return [sample.text for sample in best]
 
     def _best(

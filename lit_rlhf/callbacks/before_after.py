@@ -51,7 +51,8 @@ class BeforeAfter(Callback):
         groups = module.roll_out(prompts, key=("val",), held_out=True)
         scores = [sample.score.total for group in groups for sample in group if sample.score.total is not None]
         examples = [
-            (first.prompt.text, conversation.shown(first), first.score.total) for first, *_ in groups[: self.shown]
+            (conversation.shown_prompt(first), conversation.shown(first), first.score.total)
+            for first, *_ in groups[: self.shown]
         ]
         return {"reward": statistics.fmean(scores or [float("nan")]), "count": len(scores), "examples": examples}
 

@@ -12,8 +12,8 @@ from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_
 from lit_rlhf.callbacks.records import log_table
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.reading import conversation
-from lit_rlhf.text import printable
-from lit_rlhf.types import Prompt
+from lit_rlhf.text import printable, printable_lines
+from lit_rlhf.types import Prompt, Sample
 
 
 class ShowSamples(Callback):
@@ -68,10 +68,11 @@ class ShowSamples(Callback):
         if module.networks.reference is not None and module.reference_refresh:
             self._sample_reference(trainer, module)
         truths = [prompt.columns.get("ground_truth") for prompt in self._rendered]
+        samples = self._sample(module)
         columns = {
-            "Prompt": [prompt.text for prompt in self._rendered],
+            "Prompt": [*map(conversation.shown_prompt, samples)],
             "Reference": self._reference.get("completions", []),
-            "Policy": self._sample(module),
+            "Policy": [*map(conversation.shown, samples)],
             "Ground truth": ["" if truth is None else str(truth) for truth in truths],
         }
         columns = {name: cells for name, cells in columns.items() if any(cells) or (cells and name != "Ground truth")}
@@ -81,19 +82,17 @@ class ShowSamples(Callback):
             table = Table(title=f"After round {rounds}", show_lines=True)
             for name in columns:
                 table.add_column(name, overflow="fold")
+            escaped = printable_lines if samples[0].turns else printable
             for row in rows:
-                table.add_row(*(Text(printable(cell)) for cell in row.values()))
+                table.add_row(*(Text(escaped(cell)) for cell in row.values()))
             with tqdm.external_write_mode():
                 get_console().print(table)  # the console of Lightning's rich bar
 
-    def _sample(self, module: OnPolicyAlgorithm, *, from_reference: bool = False) -> list[str]:
+    def _sample(self, module: OnPolicyAlgorithm, *, from_reference: bool = False) -> list[Sample]:
         options = {"group_size": 1, "scored": False, "from_reference": from_reference}
-        return [
-            conversation.shown(group[0])
-            for group in module.roll_out(self._rendered, key=("shown",), held_out=True, **options)
-        ]
+        return [group[0] for group in module.roll_out(self._rendered, key=("shown",), held_out=True, **options)]
 
     def _sample_reference(self, trainer: Trainer, module: OnPolicyAlgorithm) -> None:
         at_hand = module.networks.reference is not None or trainer.global_step == 0
-        completions = self._sample(module, from_reference=True) if at_hand else []
+        completions = [*map(conversation.shown, self._sample(module, from_reference=True))] if at_hand else []
         self._reference = {"prompts": [prompt.text for prompt in self._rendered], "completions": completions}

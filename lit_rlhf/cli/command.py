@@ -88,7 +88,9 @@ class CLI(ExtensibleCLI):
                 "--output", type=str, help="The file. By default, predictions.jsonl in the log folder."
             )
             predict.add_argument("--best_of", type=int, help="Keep the best of this many completions, by reward.")
-            predict.add_argument("--min_reward", type=float, help="Write only completions with at least this reward.")
+            predict.add_argument(
+                "--min_reward", type=float, help="Write only whole completions with at least this reward."
+            )
         for name, about in _ON_A_CONFIG.items():
             if self._first_argument == name or len(wanted) > 1:
                 parser = self.parser_for_a_config(name, description=about, epilog=_MORE_HELP)

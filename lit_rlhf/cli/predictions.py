@@ -29,15 +29,17 @@ class PredictionWriter(SampleObserver):
 
     def on_samples(self, trainer: Trainer, module: object, stage: str, groups: list[list[Sample]]) -> None:
         if trainer.is_global_zero:
-            kept = [sample for sample, *_ in groups if self._is_kept(sample.score.total)]
+            kept = [sample for sample, *_ in groups if self._is_kept(sample)]
             with open(self._path, "a", encoding="utf-8") as file:
                 file.writelines(json_line(as_record(sample)) for sample in kept)
             self._count, self._left_out = self._count + len(kept), self._left_out + len(groups) - len(kept)
 
-    def _is_kept(self, reward: float | None) -> bool:
+    def _is_kept(self, sample: Sample) -> bool:
+        """SFT on one that was cut would teach the model to stop there."""
+        reward = None if sample.episode.truncated else sample.score.total
         return self._min_reward is None or (reward is not None and reward >= self._min_reward)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         weights = trainer.ckpt_path or "`policy` as it is, since no `ckpt_path` was given"
-        left_out = f" {self._left_out:,} more were below `min_reward`." * bool(self._left_out)
+        left_out = f" {self._left_out:,} more were below `min_reward`, or cut short." * bool(self._left_out)
         rank_zero_info(f"Wrote {self._count:,} completions to {self._path}, from {weights}.{left_out}")

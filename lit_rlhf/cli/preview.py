@@ -15,11 +15,11 @@ from lit_rlhf.algorithms.reward_modeling import RewardModeling
 from lit_rlhf.algorithms.sampling import SamplingModule
 from lit_rlhf.data.offline import Example, ExampleDataModule
 from lit_rlhf.data.prompt_module import PromptDataModule
-from lit_rlhf.errors import UsageError, require, require_count
+from lit_rlhf.errors import UsageError, require_count
 from lit_rlhf.models.loading import declared_class, hub_options, loading
 from lit_rlhf.models.lora import adapter_base
 from lit_rlhf.runtime.patches.console import info_on_stdout
-from lit_rlhf.text import decode, printable
+from lit_rlhf.text import decode, printable, printable_lines
 
 _MEASURED = 10_000  # prompts are tokenised when they are drawn, so the lengths are those of a sample
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -60,16 +60,15 @@ def _without_weights(module: PolicyModule) -> None:
 def _show_prompts(module: SamplingModule, data: PromptDataModule, rows: int) -> None:
     new_tokens = max(module.sampling.max_new_tokens, module.val_sampling.max_new_tokens)
     data.open(module.tokenizer, room=module.networks.prompt_room(new_tokens), tasks=module.tasks)
-    require(data.num_prompts, "There is nothing to train on: set `prompts`.")
-    for number, prompt in enumerate(data.first_prompts(rows), 1):
-        text = decode(module.tokenizer, prompt.ids, keep_special=True)
-        print(
-            f"\nPrompt {number}, {len(prompt.ids):,} tokens:\n{_shown(text)}{_OPEN}the model writes from here{_CLOSE}"
-        )
+    data.require_prompts()
+    for number, prompt in enumerate(module.collector.opened(data.first_prompts(rows)), 1):
+        text = printable_lines(decode(module.tokenizer, prompt.ids, keep_special=True))
+        print(f"\nPrompt {number}, {len(prompt.ids):,} tokens:\n{text}{_OPEN}the model writes from here{_CLOSE}")
         if (answer := prompt.columns.get("ground_truth")) is not None:
             print(f"ground_truth: {printable(str(answer))}")
     sample, _ = data.take(min(data.num_prompts, _MEASURED), cursor=0, seed=0)
-    print(f"\nTokens in {len(sample):,} prompts that were kept: {_spread([len(prompt.ids) for prompt in sample])}.")
+    kept = "that were kept" + ", without what an environment adds" * module.tasks.has_environment
+    print(f"\nTokens in {len(sample):,} prompts {kept}: {_spread([len(prompt.ids) for prompt in sample])}.")
 
 
 def _show_examples(module: OfflineModule, examples: Sequence[Example], rows: int) -> None:
@@ -82,7 +81,7 @@ def _show_examples(module: OfflineModule, examples: Sequence[Example], rows: int
         ):
             label = f", label {example.fields['labels'][0]}" if "labels" in example.fields else ""
             print(f"\nExample {number}{name}{label}, {len(ids):,} tokens:")
-            print(_shown(_marked(module, ids, [flag and not scores for flag in mask])))
+            print(printable_lines(_marked(module, ids, [flag and not scores for flag in mask])))
     masks = [mask for example in examples for _, mask in _sequences(example)]
     print(f"\nTokens in the {len(masks):,} texts that were kept: {_spread([len(mask) for mask in masks])}.")
     if not scores:
@@ -105,10 +104,6 @@ def _marked(module: OfflineModule, ids: list[int], mask: list[bool]) -> str:
         pieces.append(f"{_OPEN}{text[len(before) :]}{_CLOSE}" if trained else text[len(before) :])
         before = text
     return "".join(pieces)
-
-
-def _shown(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
 
 
 def _spread(lengths: list[int]) -> str:

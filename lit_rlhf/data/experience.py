@@ -96,7 +96,7 @@ class ExperienceDataModule(PromptDataModule):
         self.open(module.tokenizer, room=module.prompt_room(), tasks=module.tasks)
         if self._trainer.state.fn != "fit":
             return
-        require(self.num_prompts, "There is nothing to train on: set `prompts`.")
+        self.require_prompts()
         completions = self.prompts_per_round * module.group_size
         require(
             self.updates_per_round <= completions,

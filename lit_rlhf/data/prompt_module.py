@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils.data import Dataset
 
 from lit_rlhf.data.mixture import Order
@@ -38,6 +38,9 @@ _Part = tuple[PromptPool, np.ndarray]  # some of a pool's prompts, by index
 
 class TaskTable(Protocol):
     """What the rows get from the module's tools and environments."""
+
+    @property
+    def names(self) -> list[str]: ...
 
     def assign(self, record: Record, label: str) -> Record: ...
 
@@ -141,6 +144,11 @@ class PromptDataModule(LightningDataModule):
         prompts = (tasks.blank_rows() or None) if tasks and self.prompts is None else self.prompts
         pools = pools or self._read(prompts, "train", length_limit)
         train = [(pool, pool.kept) for pool in pools]
+        if tasks and pools and not stream and (unplayed := set(tasks.names).difference(*(p.tasks for p in pools))):
+            rank_zero_warn(
+                f"No row of `prompts` has the task {', '.join(sorted(unplayed))}, so it is not trained. If its "
+                "environment writes the prompts, add a source such as `Source([{}], label=the_task, weight=1)`."
+            )
         validate = [(pool, pool.held) for pool in pools if len(pool.held)]
         validate += [(pool, pool.kept) for pool in self._read(self.val_prompts, "validate", length_limit)]
         test = [(pool, pool.kept) for pool in self._read(self.test_prompts, "test", length_limit)]
@@ -181,10 +189,15 @@ class PromptDataModule(LightningDataModule):
         """Of each source to train on, in the order of the data."""
         return [pool.prompt(index) for pool, kept in self._opened.train for index in kept[:count]]
 
+    def require_prompts(self) -> None:
+        names = self._tasks.names if self._tasks else []
+        otherwise = f", or give each of the tasks {', '.join(names)} an environment" * bool(names)
+        require(self._opened.train, f"There is nothing to train on: set `prompts`{otherwise}.")
+
     def take(self, count: int, *, cursor: int, seed: int) -> tuple[list[Prompt], int]:
         """The `count` training prompts from `cursor` on, and the cursor after them."""
         train, order = self._opened.train, self._opened.order
-        require(train, "There is nothing to train on: set `prompts`.")
+        self.require_prompts()
         if self.stream:
             return _with_columns_of(train, self.stream.take(cursor, count, seed)), cursor + count
         drawn = (order.at(position, seed) for position in range(cursor, cursor + count))
@@ -238,7 +251,7 @@ class PromptDataModule(LightningDataModule):
         self, rows: Sequence[Any], tokenizer: Any, *, room: int | None, tasks: TaskTable | None = None
     ) -> list[Prompt]:
         """One prompt for each string, list of messages or dict, formatted as the training prompts are."""
-        require(not isinstance(rows, str | dict), "Pass a list of prompts, even for a single one.")
+        require(not isinstance(rows, str | dict | int | None), "Pass a list of prompts, even for a single one.")
         # The caller needs a prompt for each row, so none can be dropped.
         overlong = "cut" if self.overlong == "cut" else "error"
         settings = self.format_settings()

@@ -22,7 +22,7 @@ class Step:
 class Environment:
     """A dialogue with the policy. Each episode gets its own instance, and any method may be async.
 
-    `reset(self, seed, **row)` starts the episode. It gets the keywords that it names, of the row's columns, `prompt`
+    `reset(self, seed, **row)` starts the episode. It gets those that it takes of the row's columns, `prompt`
     and `seed`, which a group's episodes share. Any text that it returns is added to the prompt, or is the prompt.
 
     `step(self, message)` gets the text of each turn that calls no tool, without its reasoning, and returns a `Step`.

@@ -9,6 +9,7 @@ from urllib.request import urlopen
 from lit_rlhf.environments.base import Environment, Step
 from lit_rlhf.environments.extras import extra
 from lit_rlhf.errors import require
+from lit_rlhf.rewards.calling import Keywords
 from lit_rlhf.rewards.importing import resolve, resolve_factory
 
 _NOT_SHOWN = {"done", "reward", "metadata"}
@@ -34,7 +35,9 @@ class OpenEnv(Environment):
         self._field = observation
 
     def reset(self, seed: int) -> str:
-        return self._read(self.env.reset(seed=seed)).reply
+        keywords = Keywords(self.env.reset)
+        takes_seed = "seed" in keywords.named or keywords.takes_all
+        return self._read(self.env.reset(seed=seed) if takes_seed else self.env.reset()).reply
 
     def step(self, message: str) -> Step:
         try:

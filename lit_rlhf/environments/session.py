@@ -3,19 +3,22 @@
 import inspect
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from lit_rlhf.environments.base import Step
 from lit_rlhf.environments.tasks import Task
 from lit_rlhf.environments.threads import TimedOut, Worker, in_thread, run
+from lit_rlhf.environments.tools import BadArguments
 from lit_rlhf.rewards.calling import copied
 
 log = logging.getLogger(__name__)
+_LOST = re.compile(r"Connect(ion)?(Error|Closed|Timeout)$|^(Network|RemoteProtocol)Error$|^IncompleteRead$")
 
 
 class Fault(Exception):
@@ -52,9 +55,11 @@ class Session:
         self._own("the factory", lambda: setattr(self, "instance", factory()))
         keywords = self.task.reset_keywords
         given = {key: copied(value) for key, value in row.items() if key in keywords.named or keywords.takes_all}
-        if "seed" in keywords.named and given.get("seed") is None:
+        if self.task.takes_seed and given.get("seed") is None:
             given["seed"] = seed
         opening = self._own("reset", partial(self.instance.reset, **given))
+        if not (opening is None or isinstance(opening, str) or _is_text_parts(opening)):
+            raise Fault(f"reset returned {opening!r:.80}, which is no text.")
         return "" if opening is None else _text(opening)
 
     def step(self, message: str) -> Step:
@@ -102,9 +107,10 @@ class Session:
         if name not in offered:
             return mistake(f"there is no tool {name!r}. The tools are: {', '.join(offered)}.")
         tool = self.task.tools[name]
-        if objection := tool.objection(arguments):
-            return mistake(objection)
-        function = partial(tool.function or getattr(self.instance, name), **copied(arguments))
+        try:
+            function = partial(tool.function or getattr(self.instance, name), **tool.checked(arguments))
+        except BadArguments as error:
+            return mistake(str(error))
         try:
             return Result(_text(run(function, self._timeout, self._worker if self._is_sync_method(name) else None)))
         except Exception as error:
@@ -140,15 +146,20 @@ def _lost_connection(error: BaseException | None) -> bool:
     """By name, because requests, httpx, aiohttp and openai each have their own class. urllib's has it as `reason`."""
     kinds = (*type(error).__mro__, *type(getattr(error, "reason", None)).__mro__)
     return error is not None and (
-        any("Connect" in kind.__name__ for kind in kinds) or _lost_connection(error.__cause__)
+        any(_LOST.search(kind.__name__) for kind in kinds) or _lost_connection(error.__cause__)
     )
 
 
 def _text(value: object) -> str:
-    """As in TRL, a list may hold parts of a message. No tokenizer takes half a character."""
-    if isinstance(value, list) and value and all(isinstance(p, dict) and p.get("type") == "text" for p in value):
-        value = "".join(part["text"] for part in value)
-    return str(value).encode(errors="replace").decode()
+    """No tokenizer takes half a character."""
+    text = "".join(part["text"] for part in value) if _is_text_parts(value) else str(value)
+    return text.encode(errors="replace").decode()
+
+
+def _is_text_parts(value: object) -> TypeGuard[list[dict]]:
+    """As in TRL, a list may hold the parts of a message."""
+    parts = value if isinstance(value, list) else []
+    return bool(parts) and all(isinstance(part, dict) and part.get("type") == "text" for part in parts)
 
 
 def _reward(method: str, value: Any) -> float:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from lit_rlhf.environments.base import Environment
 from lit_rlhf.environments.threads import Worker, run
-from lit_rlhf.environments.tools import Tool, schema_of
+from lit_rlhf.environments.tools import Tool
 from lit_rlhf.errors import UsageError, require, require_count, require_number
 from lit_rlhf.reading.records import TASK_COLUMN
 from lit_rlhf.reading.schemas import Record
@@ -39,6 +39,11 @@ class Task:
     @functools.cached_property
     def reset_keywords(self) -> Keywords:
         return Keywords(_method(self.kind, "reset"))
+
+    @property
+    def takes_seed(self) -> bool:
+        """TRL passes a class no `seed`, so one of its style has to name it."""
+        return "seed" in self.reset_keywords.named or (self.is_dialogue and self.reset_keywords.takes_all)
 
     @functools.cached_property
     def closes(self) -> bool:
@@ -78,6 +83,14 @@ class Tasks:
     def scores(self) -> bool:
         return any(task.scores for task in self.by_name.values())
 
+    @property
+    def has_environment(self) -> bool:
+        return any(task.factory for task in self.by_name.values())
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.by_name if name]
+
     def blank_rows(self) -> list[dict[str, str]]:
         """A row for each task, if their environments can all write the prompt."""
         has_all = all(task.factory for task in self.by_name.values())
@@ -103,7 +116,7 @@ class Tasks:
 
     def _task(self, functions: object, environment: object) -> Task:
         require(functions is None or isinstance(functions, list | tuple), "`tools` takes a list of functions.")
-        tools = [Tool(schema_of(each), each) for each in (resolve(spec, "tool") for spec in functions or ())]  # type: ignore[attr-defined]
+        tools = [Tool.of(each, each) for each in (resolve(spec, "tool") for spec in functions or ())]  # type: ignore[attr-defined]
         require(not isinstance(environment, Environment), _NOT_AN_INSTANCE)
         factory = None if environment is None else resolve_factory(environment, "environment")
         kind = factory and self._kind(factory)
@@ -113,7 +126,10 @@ class Tasks:
             require(hasattr(kind, "reset"), f"The environment {kind.__name__} needs a method `reset(self, **row)`.")
             own = {"reset", "get_reward", *["close"] * _closes(kind)}
             methods = (name for name, _ in inspect.getmembers(kind, inspect.isfunction) if name not in own)
-            tools += [Tool(schema_of(_method(kind, name)), None) for name in methods if not name.startswith("_")]
+            try:
+                tools += [Tool.of(_method(kind, name), None) for name in methods if not name.startswith("_")]
+            except UsageError as error:
+                raise UsageError(f"{_METHODS_ARE_TOOLS.format(kind.__name__)} {error}") from None
         names = [tool.name for tool in tools]
         require(len(set(names)) == len(names), f"Two tools have the same name, among {', '.join(names)}.")
         return Task(dict(zip(names, tools, strict=True)), factory, kind or None)
@@ -133,6 +149,7 @@ class Tasks:
         return type(instance)
 
 
+_METHODS_ARE_TOOLS = "Each public method of {} is a tool. For a `step` that answers turns, subclass `Environment`."
 _NOT_AN_INSTANCE = (
     "`environment_factory` makes an instance for each episode. Give the class, or with arguments "
     "`functools.partial(TheClass, ...)`."

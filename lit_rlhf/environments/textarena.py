@@ -39,4 +39,6 @@ class TextArena(Environment):
     def _news(self) -> str:
         """From the state: the game's wrappers would repeat the history, which the episode already holds."""
         own = self._library.ObservationType.PLAYER_ACTION
-        return "\n".join(text for _, text, kind in self.game.state.get_current_player_observation() if kind != own)
+        news = self.game.state.get_current_player_observation()
+        # Some games log the player's move with its arguments swapped, so that a number stands for the text.
+        return "\n".join(text for _, text, kind in news if kind != own and isinstance(text, str))

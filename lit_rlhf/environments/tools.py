@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_type_hints
@@ -15,50 +16,66 @@ from transformers.utils.chat_template_utils import (
 from lit_rlhf.errors import UsageError
 from lit_rlhf.rewards.calling import name_of
 
-_JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "array": (list,),
-}
+
+class BadArguments(Exception):
+    """Its message is for the policy."""
 
 
 @dataclass(frozen=True)
 class Tool:
     schema: dict[str, Any]
+    hints: dict[str, Any]
     function: Callable | None  # None for a method of the episode's environment
+
+    @classmethod
+    def of(cls, described: Callable, function: Callable | None) -> "Tool":
+        return cls(schema_of(described), _hints(_unbound(described)[0]), function)
 
     @property
     def name(self) -> str:
         return self.schema["function"]["name"]
 
-    def objection(self, arguments: Mapping[str, object]) -> str:
-        """Why the arguments do not fit the schema; empty if they do."""
+    def checked(self, arguments: Mapping[str, object]) -> dict[str, Any]:
+        """A copy in the types that the function names, such as an Enum or a tuple."""
+        from pydantic import TypeAdapter, ValidationError  # training without tools does without it
+
         parameters = self.schema["function"]["parameters"]
-        known = parameters["properties"]
+        known, checked = parameters["properties"], {}
         if surplus := [name for name in arguments if name not in known]:
-            return f"{self.name} has no argument {surplus[0]!r}. It takes: {', '.join(known) or 'none'}."
+            raise BadArguments(f"{self.name} has no argument {surplus[0]!r}. It takes: {', '.join(known) or 'none'}.")
         if missing := [name for name in parameters.get("required", ()) if name not in arguments]:
-            return f"{self.name} needs the argument {missing[0]!r}."
+            raise BadArguments(f"{self.name} needs the argument {missing[0]!r}.")
         for name, value in arguments.items():
-            kind, may_be_none = str(known[name].get("type")), known[name].get("nullable")
-            if kind in _JSON_TYPES and type(value) not in _JSON_TYPES[kind] and not (value is None and may_be_none):
-                return f"the argument {name!r} of {self.name} must be of type {kind}."
-        return ""
+            wrong = f"the argument {name!r} of {self.name} is wrong"
+            try:
+                checked[name] = TypeAdapter(self.hints[name]).validate_json(json.dumps(value), strict=True)
+            except ValidationError as error:
+                raise BadArguments(f"{wrong}. {error.errors()[0]['msg']}.") from None
+            if value is not None and value not in known[name].get("enum", [value]):  # a docstring may list choices
+                raise BadArguments(f"{wrong}. Input should be one of {known[name]['enum']}.")
+        return checked
+
+
+def _unbound(function: Callable) -> tuple[Callable, set[str]]:
+    """What is inside any `partial`, and the keywords that it has bound."""
+    bound = set[str]()
+    while isinstance(function, functools.partial):
+        bound |= function.keywords.keys()
+        function = function.func
+    return function, bound
+
+
+def _hints(function: Callable) -> dict[str, Any]:
+    return get_type_hints(function if inspect.isroutine(function) else type(function).__call__)
 
 
 def schema_of(function: Callable) -> dict[str, Any]:
     """By `get_json_schema`. What a `partial` has bound is hidden from the policy, and `Args:` may be left out."""
-    name, inner = name_of(function), function
-    bound = set[str]()
-    while isinstance(inner, functools.partial):
-        bound |= inner.keywords.keys()
-        inner = inner.func
+    name, (inner, bound) = name_of(function), _unbound(function)
     try:
         given = inspect.signature(function).parameters.values()
         parameters = [p for p in given if p.name not in bound and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        hints = get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__)
+        hints = _hints(inner)
         described = inspect.getdoc(inner) or ""
         if described and parameters and "Args:" not in described:
             summary, returns, result = described.partition("Returns:")

@@ -80,6 +80,15 @@ def shown(sample: Sample) -> str:
     if (turns := sample.turns) is None:
         return sample.text
     messages = [*turns.messages, *[{"role": "user", "content": turns.last_reply}] * bool(turns.last_reply)]
+    return _with_roles(messages, f"[ended: {turns.ended}] {turns.fault}".strip())
+
+
+def shown_prompt(sample: Sample) -> str:
+    """Of an episode with turns, the messages alone: the tools' schemas would bury them."""
+    return _with_roles(Conversation.of(sample.prompt.content)) if sample.turns else sample.prompt.text
+
+
+def _with_roles(messages: Sequence[Message], *last: str) -> str:
     lines = [f"[{' '.join(filter(None, (turn['role'], turn.get('name'))))}] {as_text(turn)}" for turn in messages]
-    text = "\n".join([*lines, f"[ended: {turns.ended}] {turns.fault}".strip()])
+    text = "\n".join([*lines, *last])
     return text.encode(errors="backslashreplace").decode()  # JSON can spell half a character

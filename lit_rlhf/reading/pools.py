@@ -69,6 +69,7 @@ class PromptPool:
         self._positions = array("q")
         self.schemas: dict[str, None] = {}
         self.columns: dict[str, None] = {}  # those that any row has
+        self.tasks: set[str | None] = set()
         self.is_structured = False
         digest, split_hashes = hashlib.sha256(), bytearray()
         column_sums: dict[str, int] = {}
@@ -79,6 +80,7 @@ class PromptPool:
                 self._rows.append(row)
             self._positions.append(len(self._positions) if records.dataset is None else location[2])
             self.schemas[record.schema], number = None, len(self._positions)
+            self.tasks.add(record.task)
             self.is_structured = self.is_structured or _is_structured(record)
             if not self.columns.keys() >= record.columns.keys():
                 self.columns |= dict.fromkeys(record.columns)

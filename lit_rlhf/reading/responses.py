@@ -82,6 +82,14 @@ class ResponseReader:
             return Response(_as_text(sampled, found), f"The tool call cannot be read: {cause}")
         return Response(message)
 
+    def opens_call(self, sampled: Sampled) -> bool:
+        """Whether the turn has a call, even one that is cut or cannot be read."""
+        assert self._format is not None
+        try:
+            return "region_open" in _call_events(sampled, self._format)
+        except Exception:  # of the call's own parser
+            return True
+
 
 def _prefix(sampled: Sampled, template: dict[str, Any]) -> str:
     if template.get("start_anchor") != ANCHOR:
@@ -112,10 +120,14 @@ def _is_left_open(sampled: Sampled, template: dict[str, Any]) -> bool:
     """`parse_response` closes at the end of the text whatever is open, and so would accept half a call."""
     if not template["fields"]["tool_calls"].keys() & {"close", "close_pattern"}:
         return False
+    kinds = _call_events(sampled, template)
+    return kinds.count("region_open") > kinds.count("region_close")
+
+
+def _call_events(sampled: Sampled, template: dict[str, Any]) -> list[str]:
     parser = ResponseParser(template, prefix=_prefix(sampled, template))
     events = [*parser.initial_events, *parser.feed(f"{sampled.text}{sampled.stop_token}\0")]
-    kinds = [event["type"] for event in events if event["field"] == "tool_calls"]
-    return kinds.count("region_open") > kinds.count("region_close")
+    return [event["type"] for event in events if event["field"] == "tool_calls"]
 
 
 def _as_text(sampled: Sampled, template: dict[str, Any]) -> Message:

@@ -166,6 +166,17 @@ class Collector:
             )
         return rollout
 
+    def opened(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """With what their environments add, on this rank alone. Nothing is sampled."""
+        if not self.tasks.has_environment:
+            return list(prompts)
+        episodes = Episodes([self._plays(each, [0], ("opened", at)) for at, each in enumerate(prompts)], lambda: None)
+        with episodes.closing():
+            episodes.open()
+        for play in episodes.plays:
+            require(not play.ended, f"The environment failed: {printable(play.fault)}")
+        return [play.prompt for play in episodes.plays]
+
     @contextmanager
     def _lend(self, prompts: Sequence[Prompt], sampling: Sampling, from_reference: bool) -> Iterator[_Lent]:
         """The weights to sample with. No rank leaves before the others."""

@@ -1,13 +1,15 @@
 """Plays a rank's episodes: the sampler goes on with some while the others wait for their tools."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from lit_rlhf.environments.randomness import global_seed
+from lit_rlhf.environments.randomness import seeded_globals
 from lit_rlhf.environments.session import Fault
 from lit_rlhf.environments.threads import TimedOut, in_thread
+from lit_rlhf.errors import require
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.resubmit import Resubmitter
 from lit_rlhf.rollout.play import Answer, Play
@@ -15,6 +17,10 @@ from lit_rlhf.types import Request
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_HEARTBEATS = 0.25
+_RACE = (
+    "A global random generator was used while several environments were being reset. If their tasks depend on it, a "
+    "group's may differ: in `reset`, draw from `random.Random(seed)`."
+)
 
 
 class Episodes:
@@ -37,20 +43,37 @@ class Episodes:
             wait([in_thread(play.session.close) for play in self.plays if play.session.task.factory])
 
     def open(self) -> None:
-        """A `reset` that takes no `seed` gets the global generators seeded, so those run one at a time, as in TRL."""
+        by_task: dict[int, list[Play]] = {}
+        for play in (play for play in self.plays if play.session.task.factory):
+            by_task.setdefault(id(play.session.task), []).append(play)
         futures: dict[Play, Future[str]] = {}
-        with_environment = [play for play in self.plays if play.session.task.factory]
-        for play in (play for play in with_environment if "seed" not in play.session.task.reset_keywords.named):
-            with global_seed(play.task_seed):
-                futures[play] = in_thread(play.open)
-                self._wait_for([futures[play]])
-            if (fault := futures[play].exception()) and isinstance(fault.__cause__, TimedOut):
-                break  # if all hang, they do so together
-        futures |= {play: in_thread(play.open) for play in with_environment if play not in futures}
-        self._wait_for(futures.values())
+        for plays in by_task.values():
+            futures |= self._open_in_turn(plays)
+        others = [play for plays in by_task.values() for play in plays if play not in futures]
+        if others:
+            with seeded_globals(others[0].task_seed) as were_used:
+                futures |= {play: in_thread(play.open) for play in others}
+                self._wait_for(futures.values())
+                if were_used():
+                    warnings.warn(_RACE, stacklevel=1)
+        made = [id(instance) for instance in self.instances if instance is not None]
+        require(len(set(made)) == len(made), "`environment_factory` must make a new instance each time it is called.")
         for play in self.plays:
             with _faults_end(play):
                 play.begin(futures[play].result() if play in futures else "")
+
+    def _open_in_turn(self, plays: list[Play]) -> dict[Play, Future[str]]:
+        """One at a time, with the global generators seeded, until a `reset` shows that it needs only its `seed`."""
+        futures, needs_globals = {}, not plays[0].session.task.takes_seed
+        for play in plays:
+            with seeded_globals(play.task_seed) as were_used:
+                futures[play] = in_thread(play.open)
+                self._wait_for([futures[play]])
+                needs_globals = needs_globals or were_used()
+            fault = futures[play].exception()
+            if isinstance(fault.__cause__, TimedOut) if fault else not needs_globals:  # if all hang, then together
+                break
+        return futures
 
     def play(self, engine: Engine | Resubmitter, stop_ids: frozenset[int], *, in_order: bool) -> None:
         """`in_order` takes the replies to a turn all at once, so that no batch depends on which tool was quicker."""

@@ -42,8 +42,8 @@ class Play:
         self._counts = Counter[str]()
         self._rewards: dict[int, float] = {}  # by the position of a turn's last token
         self._start = 0  # of the latest turn, in the episode's ids
-        self._turn, self._names = Sampled("", ""), list[str]()
-        self._before = self._fault = self._last_reply = ""
+        self._turn, self._names, self._is_calling = Sampled("", ""), list[str](), False
+        self._before = self.fault = self._last_reply = ""
 
     def open(self) -> str:
         return self.session.open(self._given.row, self.task_seed)
@@ -57,7 +57,7 @@ class Play:
         self._before = self.prompt.text.removesuffix(self.prompt.prefill)
 
     def fail(self, fault: Fault) -> None:
-        self.ended, self._fault = "fault", str(fault)
+        self.ended, self.fault = "fault", str(fault)
 
     def end_turn(self, stop_ids: frozenset[int]) -> Callable[[], Answer]:
         """Reads the turn that has just been sampled, and returns what finds the answer to it."""
@@ -72,6 +72,9 @@ class Play:
         self._messages.append(message)
         self._counts["turns"] += 1
         calls = [call["function"] for call in message.get("tool_calls", ())]
+        self._is_calling = bool(
+            calls or cause or (tools and not stopped and self._format.responses.opens_call(self._turn))
+        )
         self._names = [call["name"].encode(errors="replace").decode()[:100] for call in calls] or [_UNNAMED]
         if (calls or cause) and self._counts["turns"] != self._tasks.max_turns:
             offered = [schema["function"]["name"] for schema in tools]
@@ -79,7 +82,7 @@ class Play:
         if not stopped or calls or cause:
             self.ended = "max_turns" if stopped else "max_tokens"
         if self.session.task.is_dialogue:  # it also judges a last turn that was cut, or that episode would score 0
-            return partial(self.session.step, message["content"])
+            return partial(self.session.step, "" if self._is_calling else message["content"])
         return lambda: None
 
     def reply_ids(self, answer: Answer) -> list[int] | None:
@@ -120,9 +123,7 @@ class Play:
             episode, text = Episode(ids=self.prompt.ids[-1:], logprobs=[0.0], chosen=[False]), ""
         else:
             episode = replace(self.sequence.episode(), truncated=self.ended == "max_tokens")
-            text = self._prefill + decode_completion(
-                self._format.tokenizer, self._context(), episode.ids[self._start :]
-            )
+            text = "" if self._is_calling else self._last_text(episode)  # or its arguments would pass for an answer
         assert self.ended is not None
         turns = Turns(
             messages=self._messages,
@@ -132,10 +133,13 @@ class Play:
             last_reply=self._last_reply,
             rewards=[self._rewards.get(at, 0.0) for at in range(len(episode.ids))] if self._rewards else None,
             seconds=self.session.seconds,
-            fault=self._fault,
+            fault=self.fault,
             **{name: self._counts[name] for name in ("calls", "errors", "timeouts", "cut_replies")},
         )
         return Sample(prompt=self.prompt, episode=episode, text=text, turns=turns)
+
+    def _last_text(self, episode: Episode) -> str:
+        return self._prefill + decode_completion(self._format.tokenizer, self._context(), episode.ids[self._start :])
 
     @property
     def _prefill(self) -> str:

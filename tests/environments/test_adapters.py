@@ -45,6 +45,12 @@ def test_a_textarena_game_is_the_packages_own_game_for_the_seed():
     assert len({group[0].text for group in rollout}) > 2
 
 
+def test_a_game_that_logs_the_move_in_its_own_way_is_played():
+    game = TextArena("Countdown-v0")
+    game.reset(seed=3)
+    assert "Available numbers" in game.step("[0 1 +]").reply
+
+
 def test_an_invalid_move_is_judged_by_the_game():
     sample = play(says("No."), [{}], reward=None, environment_factory=partial(TextArena, "GuessTheNumber-v0"))
     assert sample.turns.ended == "done" and sample.score.total <= 0 and "invalid move" in replies(sample)[0]
@@ -143,6 +149,11 @@ def test_each_openenv_episode_has_a_session_of_its_own_which_is_closed(env, coun
     while countdown[0].alive and time.monotonic() < deadline:
         time.sleep(0.01)
     assert not countdown[0].alive
+
+
+def test_an_openenv_environment_need_not_take_a_seed(countdown):
+    plain = type("Plain", (countdown[0],), {"reset": lambda self: countdown[2](left=7)})
+    assert OpenEnv(plain, "count").reset(seed=0) == '{"left": 7}'
 
 
 def test_text_that_is_no_action_is_the_policys_mistake(env):

@@ -4,11 +4,13 @@ import functools
 import random
 import sqlite3
 import threading
+import time
 
+import numpy as np
 import pytest
 import torch
 
-from lit_rlhf import GRPO, PPO, Environment, Sampling, Step, UsageError
+from lit_rlhf import GRPO, PPO, Environment, Sampling, Source, Step, UsageError
 from tests.environments.common import END, Echo, Player, add, call, make_agent, play, replies, roll_out, says
 from tests.runs import fit, make_data, sgd
 
@@ -92,7 +94,67 @@ class Seeded(Echo):
         return f"Task {seed}."
 
 
-@pytest.mark.parametrize("kind", [Seeded, Shop])
+class SeedsGlobally(Echo):
+    def reset(self, seed):
+        super().reset()
+        random.seed(seed)
+        time.sleep(0.01)
+        return f"Task {random.random()}."
+
+
+class IgnoresItsSeed(Echo):
+    def reset(self, seed):
+        super().reset()
+        return f"Task {torch.rand(1).item()}, {np.random.rand()}."
+
+
+class TakesAll(Seeded):
+    def reset(self, **row):
+        return super().reset(row["seed"])
+
+
+def test_resets_that_need_only_their_seed_run_together_and_a_race_is_told():
+    others = threading.Barrier(3, timeout=20)
+
+    class Slow(Seeded):
+        def reset(self, seed, wait):
+            if wait:
+                others.wait()
+                random.random()
+            return super().reset(seed)
+
+    with pytest.warns(UserWarning, match="draw from `random.Random"):
+        groups = roll_out(make_agent(says("a"), environment_factory=Slow), [{"wait": n} for n in range(4)])
+    assert [group[0].turns.ended for group in groups] == ["done"] * 4
+
+
+def test_a_factory_that_shares_its_instance_is_refused():
+    shared = Seeded()
+    with pytest.raises(UsageError, match="a new instance each time"):
+        roll_out(make_agent(says("a"), environment_factory=lambda: shared), [{}], group_size=2)
+
+
+@pytest.mark.parametrize("opening", [Step("Guess."), [{"role": "user", "content": "Guess."}]])
+def test_a_reset_that_returns_no_text_is_a_fault(opening):
+    sample = play(says("a"), environment_factory=type("Odd", (Echo,), {"reset": lambda self: opening}))
+    assert "which is no text" in sample.fault
+
+
+def test_a_task_without_rows_is_named_and_a_blank_row_has_it_played():
+    def played(*sources):
+        module = make_agent(says("a"), tools={"sums": [add]}, environment_factory={"echo": Seeded})
+        metrics = fit(module, make_data(list(sources), prompts_per_round=2)).metrics[0]
+        return "train/echo/reward/mean" in metrics
+
+    sums = Source(["Add.", "Sum."], label="sums", weight=1)
+    with pytest.warns(UserWarning, match="No row of `prompts` has the task echo"):
+        assert not played(sums)
+    assert played(sums, Source([{}], label="echo", weight=1))
+    with pytest.raises(UsageError, match="give each of the tasks echo, ecko an environment"):
+        fit(make_agent(tools={"ecko": [add]}, environment_factory={"echo": Seeded}), make_data(None))
+
+
+@pytest.mark.parametrize("kind", [Seeded, Shop, SeedsGlobally, IgnoresItsSeed, TakesAll])
 def test_an_environment_supplies_tasks_that_a_group_shares_and_the_seed_fixes(kind):
     def tasks(seed):
         instances = []
@@ -215,6 +277,7 @@ def test_a_system_prompt_opens_a_task_that_the_environment_supplies():
     [
         (Echo(), "Give the class"),
         (Environment, "needs a method `step"),
+        (type("Game", (), {"reset": Echo.reset, "step": Echo.step}), "subclass `Environment`"),
         (dict, "needs a method `reset"),
         (lambda: 1 / 0, "`environment_factory` failed: ZeroDivisionError"),
     ],

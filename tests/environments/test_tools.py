@@ -1,13 +1,16 @@
 """Plain functions as tools: what the policy is told, whatever it writes and whatever they do."""
 
 import asyncio
+import enum
 import functools
 import json
 import socket
 import threading
 import urllib.request
 from itertools import chain
+from typing import Literal
 
+import httpx
 import pytest
 
 from lit_rlhf import Sampling, UsageError
@@ -15,6 +18,7 @@ from lit_rlhf.callbacks.records import as_record, json_line
 from lit_rlhf.environments.tools import schema_of
 from lit_rlhf.metrics import sample_metrics
 from lit_rlhf.reading.examples import ExampleReader
+from lit_rlhf.rewards import MathReward, align_spans
 from tests.environments.common import (
     END,
     Player,
@@ -65,6 +69,64 @@ def tagged(text):
     return f"<tool_call>\n{text}\n</tool_call>"
 
 
+class Unit(enum.Enum):
+    C = "c"
+
+
+@pytest.mark.parametrize(
+    ("hint", "good", "arrives", "bad"),
+    [
+        (Literal["c", "f"], "f", "f", "kelvin"),
+        (Unit | None, "c", Unit.C, "C"),
+        (list[Unit], ["c"], [Unit.C], "c"),
+        (dict[str, int], {"a": 1}, {"a": 1}, {"a": "1"}),
+        (list[str], ["1"], ["1"], [1, 2]),
+        (tuple[int, float], [1, 2], (1, 2.0), [1]),
+        (int | str, "1", "1", [1]),
+        (str, "b", "b", "z"),
+    ],
+)
+def test_an_argument_arrives_in_the_type_of_its_hint_or_the_call_does_not_run(hint, good, arrives, bad):
+    got = []
+
+    def take(value: hint) -> None:
+        got.append(value)
+
+    take.__doc__ = "Takes.\n\nArgs:\n    value: It." + ' (choices: ["a", "b"])' * (hint is str)
+    sample = play(says(call("take", value=good), call("take", value=bad), "Oh."), tools=[take])
+    assert repr(got) == repr([arrives]) and "Error: the argument 'value' of take is wrong" in replies(sample)[1]
+
+
+@pytest.mark.parametrize("limits", [{"max_turns": 1}, *({"sampling": Sampling(max_new_tokens=n)} for n in (44, 50))])
+def test_the_arguments_of_a_last_call_are_no_answer(limits):
+    def dense(completion_texts, token_offsets):
+        return [align_spans(completion_texts[0], token_offsets[0], [(0, 0, 1.0)])]
+
+    rewards, rows = [MathReward(mode="lenient"), dense], [{"prompt": "Go.", "answer": "42"}]
+    sample = play(says(call("add", a=42)), rows, reward=rewards, tools=[add], **limits)
+    assert "42" in chatml_tokenizer().decode(sample.episode.ids)
+    assert (sample.text, *sample.score.terms.values()) == ("", 0, 1)
+
+
+@pytest.mark.filterwarnings("ignore:An episode gets no score")
+@pytest.mark.parametrize(
+    ("error", "ended"),
+    [
+        (httpx.RemoteProtocolError("Server disconnected."), "fault"),
+        (httpx.ReadError("Reset."), "fault"),
+        (httpx.ConnectTimeout("Late."), "fault"),
+        (httpx.UnsupportedProtocol("The policy's URL."), "answer"),
+        (type("NotConnectedGraph", (ValueError,), {})(), "answer"),
+    ],
+)
+def test_a_dropped_connection_is_told_from_other_errors(error, ended):
+    def fails() -> str:
+        """Fails."""
+        raise error
+
+    assert play(says(call("fails"), "Oh."), tools=[fails]).turns.ended == ended
+
+
 @pytest.mark.parametrize(
     ("turn", "told"),
     [
@@ -80,8 +142,8 @@ def tagged(text):
         (call("\ud800"), "there is no tool"),
         (call("add"), "needs the argument 'a'"),
         (call("add", a=1, c=2), "has no argument 'c'. It takes: a, b."),
-        (call("add", a="one"), "must be of type integer"),
-        (call("add", a=True), "must be of type integer"),
+        (call("add", a="one"), "should be a valid integer"),
+        (call("add", a=True), "should be a valid integer"),
     ],
 )
 def test_a_bad_call_gets_an_error_reply_and_does_not_run(turn, told):

@@ -93,7 +93,10 @@ def test_sft_reads_the_best_episodes_as_they_were_sampled(configure, caller):
     least = sorted(row["reward"] for row in every)[6]
     assert run("predict", *CONFIG, "--best_of=2", f"--min_reward={least}", "--output=best.jsonl") is None
     best = [json.loads(line) for line in Path("best.jsonl").read_text().splitlines()]
-    assert best == [row for row in every if row["reward"] >= least] and 0 < len(best) < len(every) == 12
+    assert (
+        best == [row for row in every if row["reward"] >= least and not row["truncated"]]
+        and 0 < len(best) < len(every) == 12
+    )
 
     data = ExampleDataModule("best.jsonl", examples_per_step=len(best))
     trainer, batches = make_trainer(), []
@@ -107,10 +110,28 @@ def test_sft_reads_the_best_episodes_as_they_were_sampled(configure, caller):
     assert all("look_up" in module.tokenizer.decode(prompt) for prompt in batch.prompts)
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("task", ["", "two."])
+def test_the_command_line_sets_an_environments_argument_and_preview_shows_its_task(configure, task, capsys):
+    factory = counter(2, pay=3)
+    configure({"environment_factory": {"two": factory, "one": counter(1)} if task else factory}, {"val_prompts": 2})
+    assert run("preview", *CONFIG) is None and "Count from" in capsys.readouterr().out
+    assert run("validate", *CONFIG, f"--model.environment_factory.{task}init_args.steps", "4") is None
+    assert logged()["val/two/reward/mean" if task else "val/reward/mean"] == 12
+
+
+def test_the_terminal_shows_the_task_that_an_environment_supplies(capsys):
+    module = make_agent(says("One."), None, environment_factory=lambda: Counter(2), kl_coef=0.0)
+    fit(module, make_data(None, prompts_per_round=1), callbacks=[ShowSamples(1, shown=1)])
+    terminal = capsys.readouterr().out
+    assert "[user] Count from" in terminal and "\\n" not in terminal.partition("After round")[2]
+
+
 def test_generate_gives_the_last_turn_or_the_transcript():
     module = make_agent(says(call("add", a=2, b=3), "Five."), tools=[add])
     assert module.generate(["2 + 3?"]) == ["Five."]
-    ((asking, reply, answer),) = module.generate(["2 + 3?"], best_of=2, transcripts=True)
+    ((question, asking, reply, answer),) = module.generate(["2 + 3?"], best_of=2, transcripts=True)
+    assert question == {"role": "user", "content": "2 + 3?"}
     assert asking["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 2, "b": 3}}
     assert (reply["role"], reply["content"], answer["content"]) == ("tool", "5", "Five.")
 

@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from jsonargparse import ArgumentParser, Namespace
-from jsonargparse._typehints import ActionTypeHint, accepts_any_value
+from jsonargparse._typehints import ActionTypeHint, NestedArg, accepts_any_value
 
 _SCALARS = (str, int, float, bool, NoneType)
 # The value on the command line that is being parsed. All is text there, so `0` and `false` do have to be read.
@@ -48,6 +48,8 @@ class _Verbatim(ActionTypeHint):
         mode: str | None = None,
         prior_init_args: str | None = None,
     ) -> object:
+        if isinstance(value, NestedArg) and cfg is not None:
+            value = _with_init_arg(cfg.get(self.dest), str(value.key), value.val) or value
         if self._is_verbatim(value) and (value != _typed.get() or str(value).lstrip().startswith("#")):
             return value
         return super()._check_type(value, append, cfg, mode, prior_init_args)
@@ -65,3 +67,19 @@ class _Verbatim(ActionTypeHint):
             return any(map(accepts_any_value, kinds)) or (str in kinds and all(kind in _SCALARS for kind in kinds))
         is_options = all(kind in (dict[str, Any], NoneType) for kind in kinds)
         return is_options and type(value) is dict and all(type(item) in _SCALARS for item in value.values())
+
+
+def _with_init_arg(spec: object, key: str, value: object) -> dict[str, Any] | None:
+    """For a class that is kept as a plain dict, where jsonargparse would set the key beside `class_path`."""
+    head, _, rest = key.partition(".")
+    if not isinstance(spec, dict) or key in ("init_args", "class_path") or head == "dict_kwargs":
+        return None
+    if "class_path" in spec:
+        return spec | {"init_args": _with_key(spec.get("init_args"), key.removeprefix("init_args."), value)}
+    inner = _with_init_arg(spec.get(head), rest, value) if rest else None  # one class for each task
+    return inner and spec | {head: inner}
+
+
+def _with_key(options: dict[str, Any] | None, key: str, value: object) -> dict[str, Any]:
+    options, (head, _, rest) = options or {}, key.partition(".")
+    return options | {head: _with_key(options.get(head), rest, value) if rest else value}
