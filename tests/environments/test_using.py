@@ -118,6 +118,10 @@ def test_the_command_line_sets_an_environments_argument_and_preview_shows_its_ta
     assert run("preview", *CONFIG) is None and "Count from" in capsys.readouterr().out
     assert run("validate", *CONFIG, f"--model.environment_factory.{task}init_args.steps", "4") is None
     assert logged()["val/two/reward/mean" if task else "val/reward/mean"] == 12
+    assert run("validate", *CONFIG, f"--model.environment_factory.{task}init_args={{pay: 5}}") is None
+    assert logged(1)["val/two/reward/mean" if task else "val/reward/mean"] == 10
+    assert run("validate", *CONFIG, f"--model.environment_factory={json.dumps(counter(7))}") is None
+    assert logged(2)["val/reward/mean"] == 7
 
 
 def test_the_terminal_shows_the_task_that_an_environment_supplies(capsys):

@@ -7,10 +7,11 @@ jsonargparse reads a string as YAML once more unless its option is a plain `str`
 from argparse import Action
 from contextvars import ContextVar
 from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Union, cast, get_args, get_origin
 
+import yaml
 from jsonargparse import ArgumentParser, Namespace
-from jsonargparse._typehints import ActionTypeHint, NestedArg, accepts_any_value
+from jsonargparse._typehints import ActionTypeHint, accepts_any_value
 
 _SCALARS = (str, int, float, bool, NoneType)
 # The value on the command line that is being parsed. All is text there, so `0` and `false` do have to be read.
@@ -34,6 +35,13 @@ class _Verbatim(ActionTypeHint):
     def __call__(self, *args: object, **kwargs: object) -> Any:
         if len(args) > 3 and isinstance(args[0], VerbatimParser):
             args[0].before_option(args[1], str(args[3]), args[2])  # type: ignore[arg-type]
+            config, key = cast(Namespace, args[1]), str(args[3]).partition(f"--{self.dest}.")[2]
+            if type(spec := config.get(self.dest)) is dict:
+                if changed := _with_init_arg(spec, key, args[2]):
+                    config[self.dest] = changed
+                    return None
+                if "class_path" in spec and not key:  # it would be taken for a Namespace
+                    config[self.dest] = None
         token = _typed.set(args[2] if args else None)  # argparse's parser, namespace, value and option
         try:
             return super().__call__(*args, **kwargs)
@@ -48,8 +56,6 @@ class _Verbatim(ActionTypeHint):
         mode: str | None = None,
         prior_init_args: str | None = None,
     ) -> object:
-        if isinstance(value, NestedArg) and cfg is not None:
-            value = _with_init_arg(cfg.get(self.dest), str(value.key), value.val) or value
         if self._is_verbatim(value) and (value != _typed.get() or str(value).lstrip().startswith("#")):
             return value
         return super()._check_type(value, append, cfg, mode, prior_init_args)
@@ -72,14 +78,18 @@ class _Verbatim(ActionTypeHint):
 def _with_init_arg(spec: object, key: str, value: object) -> dict[str, Any] | None:
     """For a class that is kept as a plain dict, where jsonargparse would set the key beside `class_path`."""
     head, _, rest = key.partition(".")
-    if not isinstance(spec, dict) or key in ("init_args", "class_path") or head == "dict_kwargs":
+    if not isinstance(spec, dict) or not key:
         return None
+    if key == "class_path" and key in spec:
+        return spec if value == spec[key] else {key: value}
     if "class_path" in spec:
-        return spec | {"init_args": _with_key(spec.get("init_args"), key.removeprefix("init_args."), value)}
-    inner = _with_init_arg(spec.get(head), rest, value) if rest else None  # one class for each task
+        return _with_key(spec, key if head in ("init_args", "dict_kwargs") else f"init_args.{key}", value)
+    inner = _with_init_arg(spec.get(head), rest, value)  # one class for each task
     return inner and spec | {head: inner}
 
 
 def _with_key(options: dict[str, Any] | None, key: str, value: object) -> dict[str, Any]:
     options, (head, _, rest) = options or {}, key.partition(".")
+    if key in ("init_args", "dict_kwargs"):
+        value = options.get(key, {}) | yaml.safe_load(str(value))
     return options | {head: _with_key(options.get(head), rest, value) if rest else value}
