@@ -44,7 +44,6 @@ def build_caller(model: str, folder: str) -> None:
     """A short SFT, since the model has never seen a tool."""
     from lit_rlhf import SFT, ExampleDataModule
     from lit_rlhf.environments.tools import schema_of
-    from lit_rlhf.reading.response_templates import RESPONSE_TEMPLATES
 
     rows = []
     for cities, asked in map(question, range(1000, 1040)):
@@ -58,8 +57,4 @@ def build_caller(model: str, folder: str) -> None:
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     data = ExampleDataModule(rows, examples_per_step=1, chat_template="chatml_tools")
     L.Trainer(max_epochs=1, devices=1, gradient_clip_val=1.0, **quiet).fit(module, datamodule=data)
-    # TRL needs the tokenizer to bring its own.
-    module.tokenizer.response_template = RESPONSE_TEMPLATES["Hermes and Qwen"] | {
-        "start_anchor": "<|im_start|>assistant\n"
-    }
     module.export(folder)

@@ -84,6 +84,10 @@ def _grpo(workload: Workload, rows: list[dict], model: Any, tokenizer: Any, cloc
         **shared,
     )
     tools = [TOOLS[workload.tool]] if workload.tool else None
+    if tools:
+        from trl.chat_template_utils import qwen3_template
+
+        tokenizer.response_template = qwen3_template  # the calls are in that format
     return GRPOTrainer(
         model, free_reward, config, Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock], tools=tools
     )
