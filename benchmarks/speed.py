@@ -33,6 +33,17 @@ def peer_path(version: str) -> Path:
     return folder
 
 
+def model_for(name: str, models: Path) -> str:
+    """What both sides load. The workloads with tools share theirs."""
+    workload = WORKLOADS[name]
+    folder = models / ("caller" if workload.tool else name)
+    if workload.config:
+        build_model(workload, str(folder))
+    elif workload.tool and not folder.exists():
+        build_caller(workload.model, str(folder))
+    return str(folder) if folder.exists() else workload.model
+
+
 def measure(side: str, name: str, model: str, arguments: argparse.Namespace) -> dict:
     environment = os.environ | KEEP_FREED_MEMORY
     if side == "peer":
@@ -118,14 +129,9 @@ def main() -> None:
     print(f"{arguments.device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s", flush=True)
     if arguments.device == "cpu":
         print(warm_up(), flush=True)
-    for name in arguments.workloads:
-        with tempfile.TemporaryDirectory() as folder:
-            workload = WORKLOADS[name]
-            if workload.config:
-                build_model(workload, folder)
-            if workload.tool:
-                build_caller(workload.model, folder)
-            model = folder if workload.config or workload.tool else workload.model
+    with tempfile.TemporaryDirectory() as models:
+        for name in arguments.workloads:
+            model = model_for(name, Path(models))
             ours = measure("ours", name, model, arguments)
             report(name, ours, None if arguments.no_peer else measure("peer", name, model, arguments), rate)
 
