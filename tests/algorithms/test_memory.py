@@ -15,9 +15,9 @@ from tests.tiny import make_model
 def test_a_step_begins_without_the_samplers_weights_or_the_last_gradients(family, monkeypatch, request):
     held, replicate, steps = [], sampler.for_decoding, []
 
-    def watched(model):
+    def watched(model, **options):
         assert all(parameter.grad is None for parameter in model.parameters())
-        replica = replicate(model)
+        replica = replicate(model, **options)
         held.extend(weakref.ref(part) for part in (*replica.modules(), *replica.parameters()))
         return replica
 

@@ -29,6 +29,8 @@ def test_the_samplers_module_keeps_what_a_sampler_of_ones_own_imports():
 def test_every_call_means_what_it_did():
     for path, entry in NAMES.items():
         then, now = entry["parameters"], parameters(pkgutil.resolve_name(path))
+        required = {name for name, _, default in then if default is None}  # no call changes if one gains a default
+        now = [[name, kind, None if name in required else default] for name, kind, default in now]
         assert [each for each in then if each not in now] == [], path
         positional = [each for each in then if each[1].startswith("POSITIONAL")]
         assert now[: len(positional)] == positional, path

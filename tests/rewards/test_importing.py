@@ -92,7 +92,7 @@ def test_a_users_class_may_be_wrapped_in_plain_values():
         (ours("MathReward", mdoe="strict"), "mdoe"),
         (ours("LengthReward"), "max_tokens"),
         ([], "empty list"),
-        (None, "not None"),
+        (None, "Give a `reward`, or an `environment_factory`"),
     ],
 )
 def test_a_wrong_config_is_refused_with_the_cause(spec, message):
