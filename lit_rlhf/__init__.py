@@ -24,6 +24,7 @@ _HOMES = {
     "Experience": "experience",
     "LoRA": "models.lora",
     "ModuleAdapter": "models.adapter",
+    "VLLMSampler": "generation.vllm.sampler",
     "Episode": "types",
     "Prompt": "types",
     "Request": "types",
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from lit_rlhf.errors import UsageError as UsageError
     from lit_rlhf.experience import Batch as Batch
     from lit_rlhf.experience import Experience as Experience
+    from lit_rlhf.generation.vllm.sampler import VLLMSampler as VLLMSampler
     from lit_rlhf.models.adapter import ModuleAdapter as ModuleAdapter
     from lit_rlhf.models.lora import LoRA as LoRA
     from lit_rlhf.reading.sources import Source as Source

@@ -12,6 +12,10 @@ class UsageError(ValueError):
     """A setting, file or checkpoint that cannot be used. The message names the cause and the way out."""
 
 
+class SamplerDown(UsageError):
+    """The sampler's servers do not answer. Every rank raises it, so the run can still be saved."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

@@ -29,12 +29,13 @@ class Experience:
         truncated: (N,) True for a completion that ran out of tokens.
         token_rewards: (T,) the part of `scores` that per-token rewards gave.
         sampler_logprobs: (T,) as the sampler reported them; None if it did not.
-        old_logprobs: (T,) under the weights that sampled the round.
+        old_logprobs: (T,) under the learner's weights as the round begins.
         reference_logprobs: (T,) None without a reference.
         kl: (T,) the estimate that goes into the reward; None when KL is not in the reward.
         forwarded: (N,) False for a completion that counts in the loss's denominator but cannot have a gradient.
         abandoned: Whether the round was stopped early.
         policy_version: The optimizer steps that the weights had taken when they sampled the round.
+        is_stale: Whether the learner has taken steps between those weights and the round's beginning.
     """
 
     sampler_logprobs: Tensor | None = None
@@ -42,6 +43,7 @@ class Experience:
     kl: Tensor | None = None
     abandoned: bool = False
     policy_version: int = 0
+    is_stale: bool = False
 
     def __init__(self, prompts: list[list[int]], *, groups: Tensor, lengths: Tensor, ids: Tensor, **more: Any) -> None:
         self.prompts, self.groups, self.lengths, self.ids = prompts, groups, lengths, ids

@@ -173,7 +173,11 @@ class Sample:
 
 
 class Sampler(Protocol):
-    """Turns prompts into episodes with the policy's current weights."""
+    """Turns prompts into episodes with the policy's current weights.
+
+    One that keeps its own copy of them also has `update_weights(weights)`. It gets no `policy.model`, and may be asked
+    to sample on another thread, beside training. Any may have a `close()`, which is called when a run ends.
+    """
 
     # `policy` is `Any` because jsonargparse refuses a sampler whose annotation of it differs from this one.
     def sample(self, policy: Any, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:

@@ -1,5 +1,6 @@
 """The base of PPO, GRPO and users' own algorithms: from scored samples to experience that a loss can use."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Protocol, get_args
 
@@ -40,6 +41,7 @@ from lit_rlhf.types import Sampler, Sampling, SamplingChanges
 
 # A packed pass that keeps no activations has room for this many micro-batches, and so repeats fewer prompts.
 _JOINED_WITHOUT_GRADIENTS = 2
+_CAP_WHEN_STALE = 2.0
 
 
 class Schedule(Protocol):
@@ -74,7 +76,8 @@ class OnPolicyModule(SamplingModule):
         normalize_rewards: Standardise scores by their running mean and deviation.
         missing_eos_penalty: Taken from the score of a completion that ran out of tokens.
         mask_truncated: Leave completions that ran out of tokens out of the loss.
-        importance_cap: Weight tokens by learner over sampler probability, up to this much.
+        importance_cap: Weight tokens by learner over sampler probability, up to this much. A round that was
+            sampled ahead is always weighted, by default up to 2.
         early_stop_kl: Skip the rest of a round from the step whose mean KL per token to the old policy exceeds this.
         max_ratio: Skip a step whose mean probability ratio to the old policy exceeds this.
     """
@@ -197,6 +200,7 @@ class OnPolicyModule(SamplingModule):
         self._updates_per_round = schedule.updates_per_round
         experience = Experience.from_samples(groups)
         experience.policy_version = groups.version if isinstance(groups, Round) else self.global_step
+        experience.is_stale = experience.policy_version != self.global_step
         scores = self.shaper(experience.scores, experience.truncated)
         counted = ~scores.isnan() & ~(experience.truncated & self.mask_truncated)
         experience = experience.replace(scores=scores, mask=experience.mask & experience.per_token(counted))
@@ -221,37 +225,41 @@ class OnPolicyModule(SamplingModule):
         require(
             sampled is not None or not self.importance_cap, "`importance_cap` needs a `sampler` that gives `logprobs`."
         )
-        stale = experience.policy_version != self.global_step  # a pass now would not give the old log-probs
+        stale = experience.is_stale
         require(sampled is not None or not stale, "A round from earlier weights needs the `sampler`'s `logprobs`.")
         full_precision = self.trainer.precision == "32-true" and all(
             p.dtype == torch.float32 for p in self.policy.parameters()
         )
         # With turns, the sampler's rounding may depend on which tool answered first, and the weights must not.
-        exact = full_precision and isinstance(self.sampler, LocalSampler) and not self.tasks
+        exact = full_precision and isinstance(self.sampler, LocalSampler) and not (self.tasks or stale)
         full_in_reward = kl.in_reward and kl.is_full
-        needs_old = several_steps or kl.in_reward or bool(self.tasks and kl.target)
-        recompute = sampled is None or full_in_reward or (not exact and not stale and needs_old)
+        needs_old = several_steps or kl.in_reward or bool((self.tasks or stale) and kl.target)
+        needs_old = needs_old or (stale and self._is_extended())
+        recompute = sampled is None or full_in_reward or (not exact and needs_old)
         use_reference = self.reference is not None and kl.anchor == "reference"
 
         def passes(batch: Batch) -> dict[str, Tensor]:
             found = {"reference_logprobs": self.reference(batch).logprobs} if use_reference else {}
             if recompute:
                 output = self.policy(batch, kl_to=self.reference.distribution(batch) if full_in_reward else None)
-                found |= {"old_logprobs": batch.old_logprobs if stale else output.logprobs, "kl": output.kl}
+                found |= {"old_logprobs": output.logprobs, "kl": output.kl}
             return found
 
-        experience = experience.replace(old_logprobs=sampled)
+        experience = experience.replace(old_logprobs=None if stale else sampled)
         experience = self.measure(experience, passes) if recompute or use_reference else experience
         old, reference = experience.old_logprobs, experience.reference_logprobs
-        if reference is not None:
-            nats = F.sequence_sum(F.kl_k1(old, reference).where(experience.chosen, 0), experience.lengths)
-            nats = nats[F.sequence_sum(experience.chosen.long(), experience.lengths) > 0]  # without the faults
-            kl.begin_round(float(nats.mean()), len(nats))
+        if reference is not None and old is not None:
+            nats = _nats_to_reference(experience, old)
+            kl.begin_round(float(nats.nanmean()), int(nats.isfinite().sum()))
             self.track("kl/reference", nats)
         if kl.coef:
             self.track("kl/coef", kl.coef)
         penalty = kl.estimate(old, reference, experience.kl).where(experience.chosen, 0) if kl.in_reward else None
         return experience.replace(kl=penalty)
+
+    def _is_extended(self) -> bool:
+        """Whether code that is not ours may read any field of the experience."""
+        return True
 
     def measure(self, experience: Experience, passes: Callable[[Batch], Mapping[str, Tensor]]) -> Experience:
         """Run networks over the whole round, in micro-batches shared among the ranks, and add their (T,) results."""
@@ -288,7 +296,9 @@ class OnPolicyModule(SamplingModule):
         output = self.policy.routed(batch, kl_to=self.reference.distribution(batch) if full else None)
         track_routing(self, batch, output)
         current = output.logprobs.detach()
-        old = current if batch.is_only_step and not batch.policy_lag else batch.old_logprobs
+        old = current if batch.is_only_step else batch.old_logprobs
+        if batch.old_logprobs is None and batch.reference_logprobs is not None and not batch.filler:
+            self.track("kl/reference", _nats_to_reference(batch, old))  # a stale round's only pass is this one
         ratio, drift = (current - old).clamp(max=MAX_LOG_RATIO).exp(), F.kl_k3(old, current)
         self._step_limits.add(ratio, drift, batch.mask)
         self.track("policy/entropy", output.entropy, batch.mask)
@@ -300,9 +310,14 @@ class OnPolicyModule(SamplingModule):
 
     def sampler_weights(self, batch: Batch, old_logprobs: Tensor) -> Tensor | float:
         """What the policy loss is multiplied by, to correct for a sampler that differs from the learner."""
-        if not self.importance_cap or batch.sampler_logprobs is None:
+        cap = self.importance_cap or (_CAP_WHEN_STALE if batch.is_stale else None)
+        if not cap or batch.sampler_logprobs is None:
             return 1.0
-        return F.importance_weights(old_logprobs, batch.sampler_logprobs, cap=self.importance_cap)
+        weights = F.importance_weights(old_logprobs, batch.sampler_logprobs, cap=cap)
+        self.track("importance/mean", weights, batch.mask)
+        self.track("importance/spread", (weights - 1).abs(), batch.mask)
+        self.track("importance/capped", old_logprobs - batch.sampler_logprobs > math.log(cap), batch.mask)
+        return weights
 
     def regularizer(self, batch: Batch, output: PolicyOutput, old_logprobs: Tensor) -> Tensor | float:
         """(T,): any KL and auxiliary router loss, less any entropy bonus."""
@@ -325,3 +340,11 @@ class OnPolicyModule(SamplingModule):
         super().load_run_state(state)
         self.kl.load_state_dict(state["kl"])
         self.shaper.load_state_dict(state["scores"])
+
+
+def _nats_to_reference(experience: Experience, logprobs: Tensor) -> Tensor:
+    """(N,), with NaN for an episode whose environment failed."""
+    assert experience.reference_logprobs is not None
+    chosen, lengths = experience.chosen, experience.lengths
+    nats = F.sequence_sum(F.kl_k1(logprobs, experience.reference_logprobs).where(chosen, 0), lengths)
+    return nats.where(F.sequence_sum(chosen.long(), lengths) > 0, torch.nan)

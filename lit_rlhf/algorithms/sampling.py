@@ -27,8 +27,8 @@ from lit_rlhf.options import OptionOf, options_of, passed_on, with_options
 from lit_rlhf.reading.conversation import Conversation, reply_of
 from lit_rlhf.rewards.passing import Passing
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
-from lit_rlhf.rollout.collector import Collector, Key
-from lit_rlhf.rollout.round import Group, Round, require_played
+from lit_rlhf.rollout.collector import Collector
+from lit_rlhf.rollout.round import Group, Key, Round, require_played
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.zero import finish_prefetch, zero_stage
 from lit_rlhf.types import Prompt, Sample, Sampler, Sampling, SamplingChanges, changed_sampling
@@ -50,7 +50,7 @@ class SamplingModule(PolicyModule):
         pass_reward: The reward that decides a pass: its name, or its place from 0 among those with a weight. By
             default, the only one that does not judge form, such as format or length.
         best_of: `predict` keeps the best of this many completions, by reward.
-        sampler: Replaces the built-in sampler.
+        sampler: Replaces the built-in sampler, as a `VLLMSampler` does.
         cache_tokens: Most tokens whose keys and values the built-in sampler holds at once. By default, what fits
             in a GPU's free memory, and elsewhere 65,536.
         lockstep: Under ZeRO-3, sample from the shards. It is slower, and for a model too large for one device.
@@ -155,8 +155,8 @@ class SamplingModule(PolicyModule):
         self.scorer.setup(self.trainer.strategy.root_device)
 
     def detach(self) -> None:
+        self.collector.close()
         super().detach()
-        self.scorer.close()
 
     def _prove(self, ranks: Ranks) -> None:
         super()._prove(ranks)
@@ -245,7 +245,7 @@ class SamplingModule(PolicyModule):
                 best = self._best(rendered, best_of, key=("generate", seed), sampling=sampling, scored=best_of > 1)
             finally:
                 if not running:
-                    self.scorer.close()
+                    self.collector.close()
         if transcripts:
             return [
                 [*Conversation.of(each.prompt.content), *(each.turns.messages if each.turns else reply_of(each.text))]

@@ -11,8 +11,8 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.metrics import Values
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.shaping import ScoreShaper
-from lit_rlhf.rollout.collector import Collector, Key
-from lit_rlhf.rollout.round import Group, Round
+from lit_rlhf.rollout.collector import Collector
+from lit_rlhf.rollout.round import Group, Key, Round
 from lit_rlhf.types import Prompt
 
 

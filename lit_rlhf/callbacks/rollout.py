@@ -2,6 +2,7 @@
 
 import copy
 import time
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
@@ -28,9 +29,15 @@ class RolloutCallback(Callback):
             isinstance(getattr(trainer, "datamodule", None), ExperienceDataModule),
             f"{type(pl_module).__name__} makes its own batches: pass `datamodule=ExperienceDataModule(prompts, ...)`.",
         )
+        module = on_policy(pl_module)
+        corrects = experience_data(trainer).rounds_ahead or module.importance_cap
+        module.collector.needs_logprobs = stage == "fit" and bool(corrects)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         rank_zero_info(_plan(trainer, on_policy(pl_module), experience_data(trainer)))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        experience_data(trainer).finish_rounds_ahead()  # for a later save, or another `fit`
 
     def refill(self, trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> None:
         before = copy.deepcopy(module.run_state())
@@ -51,29 +58,41 @@ class RolloutCallback(Callback):
         self, trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule
     ) -> tuple[list[Group], int]:
         """The round, which is a list of its groups, and the prompt cursor after it."""
-        cursor = data.cursor
-
-        def take(count: int) -> list[Prompt]:
-            nonlocal cursor
-            prompts, cursor = data.take(count, cursor=cursor, seed=module.seed)
-            return prompts
-
-        prompts, state = take(data.prompts_per_round), trainer_state(trainer)
-        rollout = module.collector.collect(
-            prompts, seed=module.seed, number=data.rounds, more_prompts=take, state=state
-        )
+        if data.rounds and len(data.ahead) < data.rounds_ahead:
+            rank_zero_info(
+                f"{len(data.ahead)} round(s) had been sampled ahead, and `rounds_ahead` is {data.rounds_ahead}. The "
+                "others are sampled by the weights as they are now, and so have less lag."
+            )
+        while data.rounds_ahead and len(data.ahead) <= data.rounds_ahead:
+            data.ahead.append(module.collector.begin(**_next_round(trainer, module, data)))
+        rollout = data.ahead.due() if data.ahead else module.collector.collect(**_next_round(trainer, module, data))
         tokens = sum(sample.episode.num_chosen for group in rollout.sampled for sample in group)
         timings = {f"time/{phase}": spent for phase, spent in rollout.seconds.items()}
         timings["speed/sampled_tokens"] = tokens / rollout.seconds["sample"]
         sampled = sample_metrics(rollout.sampled, module.collector.tie_reward)  # of replaced groups too
+        if data.ahead:
+            sampled["policy/lag"] = trainer.global_step - rollout.version
         for task, groups in by_source(rollout.sampled).items():
             sampled |= {f"train/{task}/{n}": v for n, v in sample_metrics(groups, module.collector.tie_reward).items()}
-        for metrics in (rollout.reward_metrics, sampled, timings):
+        for metrics in (rollout.reward_metrics, sampled, timings, module.collector.take_metrics()):
             for name, values in metrics.items():
                 module.track(name, values)
         for observer in observers(trainer):
             observer.on_samples(trainer, module, "train", rollout.sampled)
-        return rollout, cursor
+        return rollout, data.cursor + len(rollout.sampled)
+
+
+def _next_round(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> dict[str, Any]:
+    """What the collector needs for the round after all that have been begun."""
+    cursor = data.cursor + data.ahead.prompts_taken()
+
+    def take(count: int) -> list[Prompt]:
+        nonlocal cursor
+        prompts, cursor = data.take(count, cursor=cursor, seed=module.seed)
+        return prompts
+
+    place = {"seed": module.seed, "number": data.rounds + len(data.ahead), "state": trainer_state(trainer)}
+    return {"prompts": take(data.prompts_per_round), "more_prompts": take, **place}
 
 
 def _plan(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> str:
@@ -90,8 +109,9 @@ def _plan(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModul
     tokens = copies * max(len(prompt.ids) for prompt in prompts) + rows * new_tokens
     covering = f"covering {share:.0%} of the {data.num_prompts:,} prompts{'' if rounds else ' each'}"
     origin = "from the environment" if data.prompts is None else "from a stream" if data.stream else covering
+    ahead = f", sampled {data.rounds_ahead} round(s) ahead" if data.rounds_ahead else ""
     return (
-        f"Plan: {span} of {data.prompts_per_round} prompts x {size}, {origin}; "
+        f"Plan: {span} of {data.prompts_per_round} prompts x {size}, {origin}{ahead}; "
         f"{data.steps_per_epoch()} optimizer step(s) per "
         f"round, of {completions} completions; up to about {tokens:,} tokens per micro-batch; seed {module.seed}."
     )

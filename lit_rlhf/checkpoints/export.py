@@ -3,15 +3,13 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from lit_rlhf.checkpoints import files, hub, model_folder
 from lit_rlhf.checkpoints.card import model_card
@@ -21,9 +19,9 @@ from lit_rlhf.checkpoints.processor import copy_processor, processor_files
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
 from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.errors import memory_advice, require, require_choice
-from lit_rlhf.models import lora, nf4
-from lit_rlhf.models.adapter import ModuleAdapter
+from lit_rlhf.models import lora
 from lit_rlhf.models.loading import quietly
+from lit_rlhf.models.writing import merge_any_adapter, round_weights, write_adapter, write_whole
 from lit_rlhf.strategies.sharding import has_finite_weights, replicate
 from lit_rlhf.types import Tokenizer
 
@@ -80,15 +78,14 @@ def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None
             "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
         )
     with model_folder.replacing(Path(folder), trained.stamp, vars(form)) as staged, quietly(), memory_advice(_ADVICE):
-        if not form.adapter and lora.has_adapter(replica):
-            nf4.dequantize(replica)
-            lora.merge_adapter(replica)
+        if not form.adapter:
+            merge_any_adapter(replica)
         if form.dtype:
-            _round(replica, form.dtype)
+            round_weights(replica, form.dtype)
         if form.adapter:
-            _write_adapter(replica, staged, with_embeddings=trained.resized)
+            write_adapter(replica, staged, with_embeddings=trained.resized)
         else:
-            _write_whole(replica, staged, trained.config)
+            write_whole(replica, staged, trained.config)
         if hasattr(trained.tokenizer, "save_pretrained"):
             tokenizer: Any = copy.deepcopy(trained.tokenizer) if trained.chat_template else trained.tokenizer
             if trained.chat_template:
@@ -97,54 +94,6 @@ def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None
         copy_processor(trained.processor, staged)
         card = model_card(trained.stamp, base=trained.base, settings=trained.settings, adapter=form.adapter)
         (staged / model_folder.CARD).write_text(card, "utf-8")
-
-
-def _round(replica: nn.Module, dtype: str) -> None:
-    """The weights alone: buffers such as rotary frequencies need their precision."""
-    for parameter in replica.parameters():
-        parameter.data = parameter.data.to(getattr(torch, dtype)) if parameter.is_floating_point() else parameter.data
-    require(has_finite_weights(replica.parameters()), f"Some weights are too large for {dtype}; use bfloat16.")
-
-
-def _write_whole(replica: nn.Module, folder: Path, config: PreTrainedConfig | None) -> None:
-    if len({parameter.dtype for parameter in replica.parameters()}) > 1:
-        replica.float()  # rounding merged weights to a bf16 base would lose most of a small update
-    if not isinstance(replica, PreTrainedModel):
-        own = replica.module if isinstance(replica, ModuleAdapter) else replica
-        return torch.save(own.state_dict(), folder / "weights.pt")
-    replica.config = copy.deepcopy(config or replica.config)
-    for part in filter(None, (getattr(replica.config, name, None) for name in replica.config.sub_configs)):
-        part.dtype = replica.dtype  # `save_pretrained` sets only the outer one
-    head, embeddings = replica.get_output_embeddings(), replica.get_input_embeddings()
-    if getattr(config, "tie_word_embeddings", False) and head is not None:
-        # LoRA on either end parts them, and a loader that believed the config would drop the head.
-        replica.config.tie_word_embeddings = torch.equal(head.weight, embeddings.get_parameter("weight"))
-    with _generation_config_as_it_is(replica, folder):
-        replica.save_pretrained(folder)
-
-
-@contextmanager
-def _generation_config_as_it_is(replica: Any, folder: Path) -> Iterator[None]:
-    """transformers loads configs that it refuses to save, such as a `temperature` without `do_sample`."""
-    own = getattr(replica, "generation_config", None)
-    if own is not None:
-        replica.generation_config = GenerationConfig()
-    yield
-    if own is not None:
-        own.to_json_file(folder / "generation_config.json")
-
-
-def _write_adapter(replica: Any, folder: Path, *, with_embeddings: bool) -> None:
-    from peft import get_peft_model_state_dict
-    from safetensors.torch import save_file
-
-    weights = get_peft_model_state_dict(replica, adapter_name=lora.TRAINED, save_embedding_layers=with_embeddings)
-    renamed = {f"base_model.model.{name}": value.contiguous().clone() for name, value in weights.items()}
-    save_file(renamed, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    config = copy.deepcopy(replica.peft_config[lora.TRAINED])
-    config.base_model_name_or_path, config.inference_mode = replica.name_or_path or None, True
-    config.task_type = config.task_type or ("CAUSAL_LM" if replica.can_generate() else "SEQ_CLS")
-    config.save_pretrained(folder)
 
 
 def export_checkpoint(

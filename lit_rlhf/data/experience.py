@@ -13,12 +13,17 @@ from lit_rlhf.data.steps import Loader, micro_batches, warn_of_unchecked_data
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.options import passed_on, with_options
+from lit_rlhf.rollout.ahead import RoundsAhead
+from lit_rlhf.rollout.round import Round
+from lit_rlhf.rollout.stored import dump_round, load_round
 from lit_rlhf.seeds import permutation
+from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.types import Prompt, Tokenizer
 
 HELD_OUT_PROMPTS_PER_DEVICE = 256
 _SANITY_CHECK_PROMPTS = 2
+_SETTINGS = ("prompts_per_round", "updates_per_round", "epochs_per_round", "rounds_ahead", "shuffle")
 
 
 class Learner(Protocol):
@@ -28,6 +33,7 @@ class Learner(Protocol):
     group_size: int
     seed: int
     tasks: TaskTable
+    heartbeat: Heartbeat
 
     def prompt_room(self) -> int | None: ...
 
@@ -42,6 +48,8 @@ class ExperienceDataModule(PromptDataModule):
         prompts_per_round: Prompts sampled in a round, over all devices. One round is one Lightning epoch.
         updates_per_round: Optimizer steps that one pass over the round's completions is cut into.
         epochs_per_round: Passes over the round's completions.
+        rounds_ahead: Sample each round with the weights of this many rounds before, so that its scoring, and a
+            server's sampling, go on while those rounds train. Importance weights correct for the lag.
     """
 
     def __init__(
@@ -51,6 +59,7 @@ class ExperienceDataModule(PromptDataModule):
         prompts_per_round: int = 16,
         updates_per_round: int = 1,
         epochs_per_round: int = 1,
+        rounds_ahead: int = 0,
         val_prompts: HeldOut | None = None,
         test_prompts: HeldOut | None = None,
         val_share: float = 0.0,
@@ -73,11 +82,13 @@ class ExperienceDataModule(PromptDataModule):
         require_count("prompts_per_round", prompts_per_round)
         require_count("updates_per_round", updates_per_round)
         require_count("epochs_per_round", epochs_per_round)
-        self.prompts_per_round = prompts_per_round
+        require_count("rounds_ahead", rounds_ahead, minimum=0)
+        self.prompts_per_round, self.rounds_ahead = prompts_per_round, rounds_ahead
         self.updates_per_round, self.epochs_per_round = updates_per_round, epochs_per_round
         self.experience: Experience | None = None  # the whole round, on every rank's host
-        self.rounds = 0  # sampled so far
-        self.cursor = 0  # prompts taken so far
+        self.rounds = 0  # begun to be trained on
+        self.cursor = 0  # prompts that those rounds took
+        self.ahead = RoundsAhead()  # the rounds after them
         self._first_step = 0  # the optimizer step that first uses `experience`
 
     @property
@@ -105,6 +116,8 @@ class ExperienceDataModule(PromptDataModule):
         )
         if self._trainer.global_step == 0:  # a new run, or one whose checkpoint is about to be restored
             self.experience, self.rounds, self.cursor, self._first_step = None, 0, 0, 0
+            self.ahead = RoundsAhead()
+        self.ahead.drop_failed()
 
     def position(self, global_step: int) -> tuple[int, int]:
         taken = global_step - self._first_step
@@ -115,6 +128,7 @@ class ExperienceDataModule(PromptDataModule):
         """Begin a round with this experience, which took the prompts up to `cursor`."""
         self.experience, self.cursor, self._first_step = experience, cursor, self._trainer.global_step
         self.rounds += 1
+        self.ahead.release()
         if self.stream:
             self.stream.release(cursor)
 
@@ -186,11 +200,16 @@ class ExperienceDataModule(PromptDataModule):
             "cursor": self.cursor,
             "first_step": self._first_step,
             "experience": dict(vars(self.experience)) if inside else None,
-            "settings": {
-                name: getattr(self, name)
-                for name in ("prompts_per_round", "updates_per_round", "epochs_per_round", "shuffle")
-            },
+            "ahead": [dump_round(each) for each in self.finish_rounds_ahead()],
+            "settings": {name: getattr(self, name) for name in _SETTINGS},
         }
+
+    def finish_rounds_ahead(self) -> list[Round]:
+        """A collective. The signal that a save answers must not interrupt it."""
+        if not self.ahead:
+            return []
+        with cast(Learner, self._trainer.lightning_module).heartbeat.holding_signals():
+            return self.ahead.finished()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn != "fit":
@@ -212,6 +231,7 @@ class ExperienceDataModule(PromptDataModule):
                 "changed. Resume with the same data, or export the model and start a new run from it.",
             )
         self.rounds, self.cursor, self._first_step = (state_dict[key] for key in ("rounds", "cursor", "first_step"))
+        self.ahead = RoundsAhead(map(load_round, state_dict.get("ahead", ())))
         if self.stream:
             self.stream.load_state_dict(state_dict["stream"])
         saved = state_dict["experience"]  # one without a version was sampled at its first step

@@ -20,10 +20,10 @@ class TimedOut(Exception):
 class Worker:
     """One thread that takes calls in order. Some objects, such as SQLite's, work only in the thread that made them."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "lit_rlhf tools") -> None:
         self._calls: SimpleQueue[tuple[Callable, Future] | None] = SimpleQueue()
         self._latest: Future | None = None
-        threading.Thread(target=self._serve, name="lit_rlhf tools", daemon=True).start()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def __enter__(self) -> Self:
         return self

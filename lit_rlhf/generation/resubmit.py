@@ -1,12 +1,17 @@
 """Turns for a sampler that keeps no cache: a later turn is a request whose prompt is the episode so far."""
 
+import contextlib
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from queue import Empty, SimpleQueue
 
 from lit_rlhf.errors import require
 from lit_rlhf.generation.sequence import LaterTurn
 from lit_rlhf.seeds import derive_seed
 from lit_rlhf.types import Episode, Request, Sampling
+
+_SECONDS_PER_STEP = 0.01
 
 
 @dataclass(eq=False)
@@ -53,7 +58,7 @@ class Resubmitter:
     def add(self, request: Request) -> list[Resubmitted]:
         room = self._sampling.max_new_tokens
         group = [Resubmitted(request.prompt_ids, seed, room, Episode(ids=[], logprobs=[])) for seed in request.seeds]
-        self._waiting.setdefault(room, []).append((request, group))
+        self._ask(request, group)
         return list(group)
 
     def step(self) -> list[Resubmitted]:
@@ -75,7 +80,46 @@ class Resubmitter:
             first_seed=sequence.seed,
             position=position,
         )
-        self._waiting.setdefault(sequence.room, []).append((request, [sequence]))
+        self._ask(request, [sequence])
 
     def release(self, sequence: Resubmitted) -> None:
         """There is nothing to free."""
+
+    def _ask(self, request: Request, group: list[Resubmitted]) -> None:
+        self._waiting.setdefault(group[0].room, []).append((request, group))
+
+
+class Submitter(Resubmitter):
+    """For a sampler that takes requests while it works on others, so that no episode waits for another."""
+
+    def __init__(
+        self,
+        submit: Callable[[Request, Sampling], list[Future[Episode]]],
+        sampling: Sampling,
+        on_step: Callable[[int, int], None],
+    ) -> None:
+        self._submit, self._sampling, self._on_step = submit, sampling, on_step
+        self._asked: dict[Future[Episode], Resubmitted] = {}
+        self._answered = SimpleQueue[Future[Episode]]()
+        self._all: set[Resubmitted] = set()
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._asked)
+
+    def step(self) -> list[Resubmitted]:
+        """It soon returns, with or without a turn, because a tool may have answered."""
+        self._on_step(len(self._all) - len(self._asked), len(self._all))
+        batch = []
+        with contextlib.suppress(Empty):
+            while future := self._answered.get(block=not batch, timeout=_SECONDS_PER_STEP):
+                batch.append(self._asked.pop(future))
+                batch[-1].append(future.result())
+        return batch
+
+    def _ask(self, request: Request, group: list[Resubmitted]) -> None:
+        futures = self._submit(request, replace(self._sampling, max_new_tokens=group[0].room))
+        self._asked |= zip(futures, group, strict=True)
+        self._all.update(group)
+        for future in futures:
+            future.add_done_callback(self._answered.put)

@@ -33,7 +33,7 @@ from lit_rlhf.types import Episode, Request, Sampler, Sampling, Tokenizer
 class PolicyView:
     """What a sampler is given."""
 
-    model: nn.Module  # in eval mode, with the current weights; whole unless sampling runs in lockstep
+    model: nn.Module  # in eval mode, with the current weights; whole unless in lockstep; None after `update_weights`
     tokenizer: Tokenizer
     stop_ids: frozenset[int]
 

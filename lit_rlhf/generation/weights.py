@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf.generation.memory import total_bytes
-from lit_rlhf.kernels import ops
+from lit_rlhf.kernels import matmul, ops
 from lit_rlhf.models.attention import fast_view
 from lit_rlhf.models.experts import casting_class
 from lit_rlhf.models.lora import mergeable_layers
@@ -108,4 +107,4 @@ def _rounded_without_bias(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _linear(weight: Tensor, bias: Tensor | None, most_rows: float, inputs: Tensor) -> Tensor:
     few = inputs.numel() <= most_rows * weight.shape[1]
-    return ops.linear(inputs, weight, bias) if few else F.linear(inputs, weight, bias)
+    return ops.linear(inputs, weight, bias) if few else matmul.linear(inputs, weight, bias)

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from lit_rlhf.errors import require
-from lit_rlhf.models.fusion import fused_class
+from lit_rlhf.kernels import matmul
+from lit_rlhf.models.fusion import fused_class, with_faster_matmul
 from lit_rlhf.models.mixers import Mixer, is_mixer, mixing_class
 from lit_rlhf.models.parts import trunk_of
 from lit_rlhf.runtime.patches.modules import SKIP, Module, view
@@ -90,16 +91,18 @@ def fast_view(model: Module) -> Module:
     routed = {id(config): with_attention(config, _NAME, _attention) for config in (stock, text)}
     vars(routed[id(stock)]).update({name: routed[id(text)] for name, part in vars(stock).items() if part is text})
 
+    onednn = not torch.compiler.is_compiling() and matmul.prefers_onednn() and next(model.parameters()).is_cpu
+
     def changes(module: nn.Module) -> Mapping[str, object] | None:
         attributes = vars(module)
         kind: type = module.__class__
-        if "lora_alpha" in attributes:  # most of an adapted model's modules lie inside its LoRA layers
+        if "lora_alpha" in attributes and not onednn:  # most of an adapted model's modules lie inside its LoRA layers
             return SKIP
         if is_mixer(module):
             return {"__class__": mixing_class(kind), "lit_rlhf_mix": route}
         if config := routed.get(id(attributes.get("config"))):
             return {"config": config, **({"lit_rlhf_route": route} if module is model else _by_position(module))}
-        fused = fused_class(kind)
+        fused = fused_class(kind) or (with_faster_matmul(module) if onednn else None)
         return None if fused is None else {"__class__": fused}
 
     return view(model, changes)

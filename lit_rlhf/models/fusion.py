@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.kernels import ops
+from lit_rlhf.kernels import matmul, ops
 from lit_rlhf.kernels.differentiable import GELU, RMSNorm, rms_norm
 
 
@@ -21,6 +22,25 @@ def fused_class(kind: type[nn.Module]) -> type[nn.Module] | None:
     if _code(kind.forward) == _code(LlamaRMSNorm.forward):
         return type(kind.__name__, (kind,), {"forward": _norm})
     return None
+
+
+def with_faster_matmul(layer: nn.Module) -> type[nn.Module] | None:
+    """A subclass for a large linear layer. The sizes are its own, because ZeRO-3 leaves the weight empty."""
+    if type(layer) is nn.Linear and layer.in_features * layer.out_features >= matmul.FEWEST_WEIGHTS:
+        return _Linear
+    return _Conv1D if type(layer) is Conv1D and layer.nx * layer.nf >= matmul.FEWEST_WEIGHTS else None
+
+
+class _Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return matmul.linear(inputs, self.weight, self.bias)
+
+
+class _Conv1D(Conv1D):
+    def forward(self, inputs: Tensor) -> Tensor:
+        if matmul.is_faster(inputs, self.weight):
+            return matmul.linear(inputs, self.weight, self.bias, transposed=True)
+        return super().forward(inputs)
 
 
 def _code(function: object) -> tuple | None:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from lit_rlhf.kernels import matmul
 from lit_rlhf.kernels.differentiable import Context
 from lit_rlhf.models.softmax import Gradients, slab_to_gradient_, statistics, to_gradient_
 from lit_rlhf.runtime.patches.modules import view
@@ -50,7 +50,7 @@ class Distribution(NamedTuple):
     def logits(self, rows: slice) -> Tensor:
         if self.weight is None:
             return self.rule.apply_(self.inputs[rows].to(torch.float32, copy=True))
-        return self.rule.apply_(F.linear(self.inputs[rows], self.weight, self.bias).float())
+        return self.rule.apply_(matmul.linear(self.inputs[rows], self.weight, self.bias).float())
 
     def of_tokens(self, tokens: slice) -> Self:
         """Its logits for this part of the vocabulary."""
@@ -168,7 +168,10 @@ def _backward_by_chunks(ctx: _HeadContext, given: Gradients, cap: float | None) 
         other_logits = None if given.kl is None or ctx.other is None else ctx.other.logits(rows)
         to_gradient_(chunk, targets[rows], other_logits, found[:, rows], given.at(rows), cap)
         chunk = chunk.to(weight.dtype)
-        torch.mm(chunk, weight, out=d_inputs[rows])
+        if matmul.is_faster(chunk, weight):
+            d_inputs[rows] = matmul.linear(chunk, weight, transposed=True)
+        else:
+            torch.mm(chunk, weight, out=d_inputs[rows])
         if ctx.needs_input_grad[1]:
             d_weight = _add_matmul(d_weight, chunk.T, inputs[rows])
         if ctx.needs_input_grad[2]:

@@ -159,6 +159,8 @@ class Reward:
         message = f"The reward `{self.name}` failed on {where}: {outcome.error}"
         if "string indices must be integers" in str(outcome.error):  # TRL's examples read `completion[0]["content"]`
             message += "\n`prompts` and `completions` are strings unless the data holds messages."
+        if "main thread" in str(outcome.error) or "threaded environment" in str(outcome.error):  # Python, math-verify
+            message += "\nWith `rounds_ahead`, rewards run on a thread. Give this one Reward(..., workers=1)."
         if self.on_error == "raise":
             raise RewardError(f'{message}\nTo count that as no score, use Reward(..., on_error="skip").') from cause
         if not self._reported:

@@ -1,39 +1,30 @@
 """Prompts to a scored round. Each group is sampled and scored on one rank, and then every rank gets them all."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
-from itertools import chain
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import nn
 
 from lit_rlhf.environments.tasks import Tasks
-from lit_rlhf.errors import UsageError, memory_advice, require, require_count
-from lit_rlhf.generation.resubmit import Resubmitter
-from lit_rlhf.generation.sampler import LocalSampler, PolicyView, checked_sample
-from lit_rlhf.generation.sequence import Sequences
-from lit_rlhf.metrics import tied_groups
+from lit_rlhf.errors import require, require_count
+from lit_rlhf.generation.sampler import LocalSampler
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.reading.task_prompt import TaskPrompt
 from lit_rlhf.rewards.scorer import Scorer
+from lit_rlhf.rollout.background import Background
 from lit_rlhf.rollout.episodes import Episodes
-from lit_rlhf.rollout.play import Play
-from lit_rlhf.rollout.round import Group, Round, TrainerState, require_played
-from lit_rlhf.rollout.sharing import gather_groups, merged
-from lit_rlhf.seeds import derive_seed
+from lit_rlhf.rollout.gathering import gather_groups
+from lit_rlhf.rollout.lending import Lender, with_logprobs
+from lit_rlhf.rollout.pending import PendingRound
+from lit_rlhf.rollout.round import Key, Round, TrainerState
+from lit_rlhf.rollout.share import Share, plays_of
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.strategies.sharding import is_sharded
-from lit_rlhf.text import decode_completion, printable
-from lit_rlhf.types import Prompt, Request, Sample, Sampler, Sampling, Score
+from lit_rlhf.text import printable
+from lit_rlhf.types import Prompt, Sampler, Sampling
 
-Key = tuple[int | str, ...]  # the run's seed, and what the samples are for
-_Lent = tuple[Sampler, PolicyView]
-_Lend = Callable[[], AbstractContextManager[_Lent]]
 _BEFORE_TRAINING = TrainerState()
 
 
@@ -46,7 +37,12 @@ class Collector:
         tasks: The tools and environments. With them, the prompts must come from a data module that has them too.
         heartbeat: Connects the ranks. By default there is one.
         context: Is entered around every use of the models, for autocast and the like.
+
+    Attributes:
+        needs_logprobs: Whether the loss will read the sampler's.
     """
+
+    needs_logprobs = False
 
     def __init__(
         self,
@@ -79,7 +75,11 @@ class Collector:
         self.heartbeat = heartbeat or Heartbeat()
         self.sampler: Sampler = sampler or LocalSampler(cache_tokens, self.heartbeat.on_forward)
         self.tasks = Tasks() if tasks is None else tasks
-        self._warned_of_ties = self._warned_of_faults = False
+        self._lender = Lender(networks, self.heartbeat, context)
+        self._background: Background | None = None
+        self._pending: list[PendingRound] = []
+        self._metrics: dict[str, float] = defaultdict(float)
+        self._warned: set[str] = set()
 
     def choose_paths(self, ranks: Ranks) -> None:
         """Prove the built-in sampler's fast path, after the networks'. Until then it takes the general one."""
@@ -98,29 +98,48 @@ class Collector:
         state: TrainerState = _BEFORE_TRAINING,
     ) -> Round:
         """Round `number` of a run. Up to `refill_tries` times, tied groups are replaced by those of `more_prompts`."""
-        if not self.refill_tries:
-            rollout = self.roll_out(prompts, key=(seed, "round", number, 0), state=state)
-            require_played(rollout)
-            return rollout
-        size, tries, varied = len(prompts), list[Round](), list[bool]()
-        while not tries or prompts:
-            tries.append(self.roll_out(prompts, key=(seed, "round", number, len(tries)), state=state))
-            varied += (~tied_groups(tries[-1], self.tie_reward)).tolist()
-            refill = sum(varied) < size and len(tries) <= self.refill_tries
-            prompts = more_prompts(size - sum(varied)) if refill else []
-        sampled = [group for each in tries for group in each]
-        require_played(sampled)
-        if sum(varied) < size and not self._warned_of_ties:
-            self._warned_of_ties = True
-            rank_zero_warn(
-                f"After {self.refill_tries} `refill_tries`, only {sum(varied)} of {size} groups have scores that "
-                "differ; tied ones fill the round. Check the reward, or raise `group_size` or `refill_tries`."
-            )
-        order = sorted(range(len(sampled)), key=lambda at: (not varied[at], all(each.fault for each in sampled[at])))
-        kept = [sampled[index] for index in order[:size]]
-        seconds = {phase: sum(each.seconds[phase] for each in tries) for phase in tries[0].seconds}
-        metrics = merged(each.reward_metrics for each in tries)
-        return Round(kept, version=state.global_step, sampled=sampled, reward_metrics=metrics, seconds=seconds)
+
+        def sample(prompts: Sequence[Prompt], retry: int) -> Round:
+            return self.roll_out(prompts, key=(seed, "round", number, retry), state=state)
+
+        return self._tries(prompts, sample, more_prompts).result()
+
+    def begin(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        seed: int,
+        number: int,
+        more_prompts: Callable[[int], Sequence[Prompt]] = lambda count: [],
+        state: TrainerState = _BEFORE_TRAINING,
+    ) -> PendingRound:
+        """The same round, for later. The weights may change once this returns, while the rest goes on beside them."""
+        remote = self._lender.is_remote(self.sampler)
+        self._background = background = self._background or Background(self.heartbeat, self._metrics)
+        if remote:
+            self._send_weights(state)
+        if self.tasks.has_environment:  # a `reset` may need the global generators to itself
+            background.wait_until_scored()
+        first = self._share(prompts, key=(seed, "round", number, 0), state=state)
+        with ExitStack() as on_error:
+            on_error.callback(first.close)
+            self._open(first)
+            if not remote:
+                self._sample_here(first, ahead=True)
+            background.start(first, partial(self._sample_there, first) if remote else None, partial(self._score, first))
+            on_error.pop_all()
+
+        def sample(prompts: Sequence[Prompt], retry: int) -> Round:
+            if retry:  # a remote sampler still has the first try's weights
+                return self._run(self._share(prompts, key=(seed, "round", number, retry), state=state), ahead=True)
+            background.hand_back(first)
+            return self._gather(first)
+
+        pending = self._tries(prompts, sample, more_prompts)
+        self._pending = [*(each for each in self._pending if not each.is_over), pending]
+        if self.refill_tries and not remote:
+            pending.result()
+        return pending
 
     def roll_out(
         self,
@@ -138,120 +157,134 @@ class Collector:
 
         `from_reference` samples the reference, if there is one, in place of the policy.
         """
-        require(prompts, "There are no prompts to sample from.")
-        self.networks.require_known(max(max(prompt.ids) for prompt in prompts))
-        ranks, size, started = self.heartbeat.ranks, group_size or self.group_size, time.perf_counter()
-        mine, sampling = range(ranks.rank, len(prompts), ranks.size), sampling or self.sampling
-        seeds = {slot: [derive_seed(*key, first + slot, i) for i in range(size)] for slot in mine}
-        lend = partial(self._lend, prompts, sampling, from_reference)
-        with ExitStack() as environments_open:
-            if self.tasks:
-                plays = [self._plays(prompts[slot], seeds[slot], (*key, first + slot)) for slot in mine]
-                episodes = Episodes(plays, self.heartbeat.on_wait)
-                environments_open.enter_context(episodes.closing())
-                samples, instances = self._play(episodes, lend, sampling), episodes.instances
-            else:
-                samples, instances = self._sample([(prompts[slot], seeds[slot]) for slot in mine], lend, sampling), []
-            sampled, metrics = time.perf_counter(), dict[str, list[float]]()
-            if scored:
-                samples, metrics = self._score(samples, [*chain(*seeds.values())], instances, state)
-            seconds = {"sample": sampled - started, "reward": time.perf_counter() - sampled}
-
-        groups, merged_metrics = gather_groups(ranks, prompts, size, samples, metrics)
-        rollout = Round(groups, version=state.global_step, reward_metrics=merged_metrics, seconds=seconds)
-        if not self._warned_of_faults and (fault := next((s.fault for g in rollout for s in g if s.fault), None)):
-            self._warned_of_faults = True
-            rank_zero_warn(
-                f"An episode gets no score, and further faults are only counted. Its cause: {printable(fault)}"
-            )
-        return rollout
+        share = self._share(prompts, key=key, first=first, group_size=group_size, sampling=sampling, state=state)
+        from_reference = from_reference and self.networks.reference is not None
+        if self._background:  # no sampler or reward is called from two threads at once
+            self._background.wait_until_scored()
+        if self._lender.is_remote(self.sampler) and not from_reference:
+            self._send_weights(state)
+        return self._run(share, scored=scored, from_reference=from_reference)
 
     def opened(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         """With what their environments add, on this rank alone. Nothing is sampled."""
         if not self.tasks.has_environment:
             return list(prompts)
-        episodes = Episodes([self._plays(each, [0], ("opened", at)) for at, each in enumerate(prompts)], lambda: None)
-        with episodes.closing():
+        plays = [plays_of(each, self.tasks, [0], ("opened", at)) for at, each in enumerate(prompts)]
+        with closing(Episodes(plays, lambda: None)) as episodes:
             episodes.open()
         for play in episodes.plays:
             require(not play.ended, f"The environment failed: {printable(play.fault)}")
         return [play.prompt for play in episodes.plays]
 
-    @contextmanager
-    def _lend(self, prompts: Sequence[Prompt], sampling: Sampling, from_reference: bool) -> Iterator[_Lent]:
-        """The weights to sample with. No rank leaves before the others."""
-        networks, idle = self.networks, None
-        reference = networks.reference if from_reference else None
-        lent = (reference or networks.policy).sampling_model(gather=not self.lockstep)
-        advice = memory_advice("while sampling: lower `cache_tokens`, or under ZeRO-3 set `lockstep`.")
-        with advice, self.context(), lent as model:
-            sampler = self._sampler_for(model, reference.fast, prompts, sampling) if reference else self.sampler
-            end_of_turn = prompts[0].turn_format.stop_ids if isinstance(prompts[0], TaskPrompt) else frozenset()
-            policy = PolicyView(model, networks.tokenizer, networks.stop_ids | end_of_turn)
-            if isinstance(sampler, LocalSampler) and is_sharded(model):
-                idle = partial(sampler.idle_forward, policy, prompts[0].ids[0])
-            with self.heartbeat.join(idle):
-                yield sampler, policy
+    def take_metrics(self) -> dict[str, float]:
+        """Of the syncs and waits since the last call, which belong to no one round."""
+        metrics = dict(self._metrics)
+        self._metrics.clear()
+        return metrics
 
-    def _sample(self, mine: list[tuple[Prompt, list[int]]], lend: _Lend, sampling: Sampling) -> Group:
-        requests = [Request(prompt_ids=prompt.ids, seeds=seeds) for prompt, seeds in mine]
-        with lend() as (sampler, policy):
-            episodes = checked_sample(sampler, policy, requests, sampling) if requests else []
-        return [
-            Sample(prompt=p, episode=e, text=p.prefill + decode_completion(policy.tokenizer, p.ids, e.ids))
-            for p, e in zip((prompt for prompt, seeds in mine for _ in seeds), episodes, strict=True)
-        ]
+    def close(self) -> None:
+        """Ends the threads, the rewards' workers and the sampler's connections. The next use starts new ones."""
+        background, self._background = self._background, None
+        while self._pending:
+            self._pending.pop().cancel()
+        if background:
+            background.close()
+        self._lender.forget()
+        for part in (self.sampler, self.scorer):
+            getattr(part, "close", lambda: None)()
 
-    def _plays(self, prompt: Prompt, seeds: list[int], key: Key) -> list[Play]:
-        if not isinstance(prompt, TaskPrompt):
-            raise UsageError(
-                "With tools or environments, make the prompts by a data module's `render(..., tasks=...)`."
-            )
-        task_seed = derive_seed(*key, "environment") % 2**31  # which any library takes
-        return [Play(prompt, self.tasks, seed=seed, task_seed=task_seed) for seed in seeds]
+    def _tries(
+        self,
+        prompts: Sequence[Prompt],
+        sample: Callable[[Sequence[Prompt], int], Round],
+        more_prompts: Callable[[int], Sequence[Prompt]],
+    ) -> PendingRound:
+        warn = partial(self._warn_once, "ties")
+        return PendingRound(prompts, sample, more_prompts, self.refill_tries, self.tie_reward, warn)
 
-    def _play(self, episodes: Episodes, lend: _Lend, sampling: Sampling) -> Group:
-        with self.heartbeat.join():
-            episodes.open()
-        with lend() as (sampler, policy):
-            in_order = self.lockstep or torch.are_deterministic_algorithms_enabled()
-            if isinstance(sampler, LocalSampler) and sampler.loop is None:
-                sequences = Sequences(sampling, policy.tokenizer, policy.stop_ids, sampler.on_forward)
-                with sampler.engine(policy.model, sequences, batch_invariant=True) as engine:
-                    episodes.play(engine, policy.stop_ids, in_order=in_order)
-            else:  # the general loops round a row by the batch that it is in
-                resubmitter = Resubmitter(partial(checked_sample, sampler, policy), sampling)
-                episodes.play(resubmitter, policy.stop_ids, in_order=in_order or isinstance(sampler, LocalSampler))
-        with self.heartbeat.join():
-            episodes.finish()
-        return [play.sample() for play in episodes.plays]
+    def _share(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        key: Key,
+        state: TrainerState,
+        first: int = 0,
+        group_size: int | None = None,
+        sampling: Sampling | None = None,
+    ) -> Share:
+        require(prompts, "There are no prompts to sample from.")
+        self.networks.require_known(max(max(prompt.ids) for prompt in prompts))
+        size, sampling, tasks = group_size or self.group_size, sampling or self.sampling, self.tasks
+        return Share(
+            prompts, self.heartbeat, key=key, first=first, group_size=size, sampling=sampling, tasks=tasks, state=state
+        )
 
-    def _sampler_for(self, model: nn.Module, fast: bool, prompts: Sequence[Prompt], sampling: Sampling) -> LocalSampler:
-        """The reference may be of another architecture than the policy, so it gets a sampler and a proof of its own."""
-        tokens = sum(len(prompt.ids) + sampling.max_new_tokens for prompt in prompts)
-        sampler = LocalSampler(tokens, self.heartbeat.on_forward)
-        sampler.choose_loop(model, self.networks.probe_batch().prompts, self.heartbeat.ranks, try_engine=fast)
-        return sampler
+    def _send_weights(self, state: TrainerState) -> None:
+        def make_way() -> None:
+            if self._background:
+                self._background.wait_until_sampled()
+            for pending in self._pending if self.refill_tries else ():
+                pending.result()
 
-    def _score(
-        self, samples: Group, seeds: list[int], instances: list[object], state: TrainerState
-    ) -> tuple[Group, dict[str, list[float]]]:
-        """No reward sees an episode whose environment failed."""
-        device = torch.device(self.heartbeat.ranks.device)
-        with (
-            self.heartbeat.join(),
-            memory_advice("while scoring: lower the reward model's `batch_size`, or set its `dtype`."),
-            torch.autocast(device.type, enabled=False),  # Lightning validates inside autocast
-        ):
-            if not samples or self.scorer is None:
-                return samples, {}
-            whole = [at for at, sample in enumerate(samples) if not sample.fault]
-            scores, metrics = self.scorer.score(
-                [samples[at] for at in whole],
-                tokenizer=self.networks.tokenizer,
-                seeds=[derive_seed(seeds[at], "reward") for at in whole],
-                trainer_state=state,
-                environments=instances and [instances[at] for at in whole],
-            )
-            found, unscored = dict(zip(whole, scores, strict=True)), Score(terms=dict.fromkeys(self.scorer.names))
-            return [replace(sample, score=found.get(at, unscored)) for at, sample in enumerate(samples)], metrics
+        self._metrics |= self._lender.send(
+            self.sampler,
+            self.sampling,
+            version=state.global_step,
+            needs_logprobs=self.needs_logprobs,
+            make_way=make_way,
+        )
+
+    def _run(self, share: Share, *, scored: bool = True, from_reference: bool = False, ahead: bool = False) -> Round:
+        """On this thread."""
+        with closing(share):
+            self._open(share)
+            if self._lender.is_remote(self.sampler) and not from_reference:
+                with self.heartbeat.join():
+                    self._sample_there(share)
+            else:
+                self._sample_here(share, from_reference=from_reference, ahead=ahead)
+            if scored:
+                with self.heartbeat.join():
+                    self._score(share)
+        return self._gather(share)
+
+    def _open(self, share: Share) -> None:
+        if self.tasks:
+            with share.timing("sample"), self.heartbeat.join():
+                share.open()
+
+    def _sample_here(self, share: Share, *, from_reference: bool = False, ahead: bool = False) -> None:
+        """The log-probs of a round that is `ahead` go into the loss, so even their rounding must follow the seed."""
+        in_order = ahead or self.lockstep or torch.are_deterministic_algorithms_enabled()
+        options = {"from_reference": from_reference, "lockstep": self.lockstep}
+        with share.timing("sample"):
+            with self._lender.lend(self.sampler, share.prompts, share.sampling, **options) as (sampler, policy):
+                share.sample(sampler, policy, in_order=in_order)
+                if ahead and not self.lockstep:
+                    share.samples = [with_logprobs(s, policy.model, share.sampling.temperature) for s in share.samples]
+            if self.tasks:
+                with self.heartbeat.join():
+                    share.finish()
+
+    def _sample_there(self, share: Share) -> None:
+        with share.timing("sample"):
+            share.sample(self.sampler, self._lender.view(share.prompts), in_order=self.needs_logprobs)
+            share.finish()
+
+    def _score(self, share: Share) -> None:
+        if self.scorer:
+            with share.timing("reward"):
+                share.score(self.scorer, self.networks.tokenizer, torch.device(self.heartbeat.ranks.device))
+
+    def _gather(self, share: Share) -> Round:
+        ranks = self.heartbeat.ranks
+        groups, metrics = gather_groups(ranks, share.prompts, share.group_size, share.samples, share.metrics)
+        if fault := next((sample.fault for group in groups for sample in group if sample.fault), None):
+            message = f"An episode gets no score, and further faults are only counted. Its cause: {printable(fault)}"
+            self._warn_once("faults", message)
+        return Round(groups, version=share.state.global_step, reward_metrics=metrics, seconds=share.seconds)
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            rank_zero_warn(message)

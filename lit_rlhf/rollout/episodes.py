@@ -13,10 +13,10 @@ from lit_rlhf.errors import require
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.resubmit import Resubmitter
 from lit_rlhf.rollout.play import Answer, Play
+from lit_rlhf.strategies.heartbeat import SECONDS_BETWEEN_WAITS
 from lit_rlhf.types import Request
 
 T = TypeVar("T")
-_SECONDS_BETWEEN_HEARTBEATS = 0.25
 _RACE = (
     "A global random generator was used while several environments were being reset. If their tasks depend on it, a "
     "group's may differ: in `reset`, draw from `random.Random(seed)`."
@@ -24,7 +24,7 @@ _RACE = (
 
 
 class Episodes:
-    """Call `open`, `play` and `finish` inside `closing`. `on_wait` is called now and then while nothing can run."""
+    """Call `open`, `play` and `finish`, and `close` in any case. `on_wait` is called while nothing can run."""
 
     def __init__(self, groups: Sequence[Sequence[Play]], on_wait: Callable[[], None]) -> None:
         self._groups, self._on_wait = groups, on_wait
@@ -35,12 +35,8 @@ class Episodes:
         """Each episode's environment, or None."""
         return [play.session.instance for play in self.plays]
 
-    @contextmanager
-    def closing(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            wait([in_thread(play.session.close) for play in self.plays if play.session.task.factory])
+    def close(self) -> None:
+        wait([in_thread(play.session.close) for play in self.plays if play.session.task.factory])
 
     def open(self) -> None:
         by_task: dict[int, list[Play]] = {}
@@ -112,7 +108,7 @@ class Episodes:
     def _wait_for(self, futures: Iterable[Future[T]], *, every: bool = True) -> None:
         pending = set(futures)
         while pending:
-            done, pending = wait(pending, _SECONDS_BETWEEN_HEARTBEATS, FIRST_COMPLETED)
+            done, pending = wait(pending, SECONDS_BETWEEN_WAITS, FIRST_COMPLETED)
             self._on_wait()
             if done and not every:
                 return

@@ -124,19 +124,26 @@ class Play:
         else:
             episode = replace(self.sequence.episode(), truncated=self.ended == "max_tokens")
             text = "" if self._is_calling else self._last_text(episode)  # or its arguments would pass for an answer
+        return Sample(prompt=self.prompt, episode=episode, text=text, turns=self.turns())
+
+    def turns(self) -> Turns:
         assert self.ended is not None
-        turns = Turns(
+        return Turns(
             messages=self._messages,
             tools=self._given.conversation.tools,
             ended=self.ended,
             last_start=self._start,
             last_reply=self._last_reply,
-            rewards=[self._rewards.get(at, 0.0) for at in range(len(episode.ids))] if self._rewards else None,
+            rewards=self._token_rewards(),
             seconds=self.session.seconds,
             fault=self.fault,
             **{name: self._counts[name] for name in ("calls", "errors", "timeouts", "cut_replies")},
         )
-        return Sample(prompt=self.prompt, episode=episode, text=text, turns=turns)
+
+    def _token_rewards(self) -> list[float] | None:
+        if self.sequence is None or not self._rewards:
+            return None
+        return [self._rewards.get(at, 0.0) for at in range(len(self.sequence.ids))]
 
     def _last_text(self, episode: Episode) -> str:
         return self._prefill + decode_completion(self._format.tokenizer, self._context(), episode.ids[self._start :])

@@ -9,6 +9,7 @@ from lit_rlhf.text import printable
 from lit_rlhf.types import Sample
 
 Group = list[Sample]  # the completions of one prompt
+Key = tuple[int | str, ...]  # the run's seed, and what the samples are for
 
 
 class Round(list[Group]):

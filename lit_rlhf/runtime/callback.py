@@ -6,7 +6,7 @@ import time
 from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, OnExceptionCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_rlhf.data.steps import SteppedData, stepped_data
-from lit_rlhf.errors import advise_on_memory, require
+from lit_rlhf.errors import SamplerDown, advise_on_memory, require
 from lit_rlhf.models.mixers import is_mixer
 from lit_rlhf.models.parts import readers_of_weights
 from lit_rlhf.runtime import wandb_run
@@ -24,7 +24,7 @@ from lit_rlhf.runtime.patches.deepspeed import correct_engine, gather_as_one
 from lit_rlhf.runtime.protocols import Algorithm
 from lit_rlhf.runtime.resume import Resume
 from lit_rlhf.runtime.run_folder import RunFolder
-from lit_rlhf.runtime.signals import SaveOnSignal, save_at_the_end
+from lit_rlhf.runtime.signals import SaveOnSignal, save_and_report, save_at_the_end
 from lit_rlhf.runtime.step_guard import StepGuard
 from lit_rlhf.strategies.heartbeat import Interrupted
 from lit_rlhf.strategies.zero import configure_strategy, zero_stage
@@ -174,6 +174,10 @@ class Runtime(Callback):
         try:
             if isinstance(exception, Interrupted):
                 self._signals.save(trainer, exception)
+            elif isinstance(exception, SamplerDown) and trainer.state.fn == "fit":
+                save_and_report(trainer, "for want of a sampler")
+            elif isinstance(exception, Exception) and _saves_on_exception(trainer):  # after the teardown below
+                getattr(stepped_data(trainer), "finish_rounds_ahead", list)()
         finally:
             self._signals.uninstall()
         self.teardown(trainer, pl_module, "")
@@ -195,6 +199,14 @@ def _check_fit(trainer: Trainer, data: SteppedData) -> None:
     )
     if trainer.precision in ("bf16-true", "16-true") and not zero_stage(trainer):
         rank_zero_warn(f"`precision={trainer.precision}` rounds small updates away; `bf16-mixed` keeps fp32 weights.")
+
+
+def _saves_on_exception(trainer: Trainer) -> bool:
+    """Of several ranks, the others may know of no exception."""
+    return trainer.world_size == 1 and any(
+        isinstance(each, OnExceptionCheckpoint) or getattr(each, "save_on_exception", False)
+        for each in trainer.checkpoint_callbacks
+    )
 
 
 def _free_gradients(trainer: Trainer) -> None:

@@ -34,14 +34,7 @@ class SaveOnSignal:
         self._earlier_handlers = {number: signal.signal(number, note) for number in numbers if number}
 
     def save(self, trainer: Trainer, interrupt: Interrupted) -> None:
-        saver = _saver_of_last(trainer) or trainer.checkpoint_callback
-        if not trainer.global_step or trainer.fast_dev_run:  # type: ignore[attr-defined]
-            where = "there was nothing to save"  # and an earlier run in this folder stays the last
-        elif isinstance(saver, ModelCheckpoint):
-            where = f"resume with ckpt_path={_save_last(trainer, saver)}"
-        else:
-            where = "checkpointing is off, so nothing was saved"
-        rank_zero_info(f"\nStopped by {interrupt.signal.name} at optimizer step {trainer.global_step}; {where}.")
+        save_and_report(trainer, f"by {interrupt.signal.name}")
         requeue = self._earlier_handlers.get(interrupt.signal)
         if interrupt.signal == requeue_signal(trainer) and callable(requeue):
             requeue(interrupt.signal, None)  # Lightning's, which is safe now
@@ -52,6 +45,18 @@ class SaveOnSignal:
         while self._earlier_handlers:
             number, handler = self._earlier_handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def save_and_report(trainer: Trainer, cause: str) -> None:
+    """For a stop that every rank knows of."""
+    saver = _saver_of_last(trainer) or trainer.checkpoint_callback
+    if not trainer.global_step or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        where = "there was nothing to save"  # and an earlier run in this folder stays the last
+    elif isinstance(saver, ModelCheckpoint):
+        where = f"resume with ckpt_path={_save_last(trainer, saver)}"
+    else:
+        where = "checkpointing is off, so nothing was saved"
+    rank_zero_info(f"\nStopped {cause} at optimizer step {trainer.global_step}; {where}.")
 
 
 def save_at_the_end(trainer: Trainer) -> None:

@@ -6,10 +6,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.errors import SamplerDown, UsageError
 from lit_rlhf.strategies.ranks import PendingMax, Ranks
 
 _SECONDS_BETWEEN_SYNCS = 0.5
+SECONDS_BETWEEN_WAITS = 0.25  # how often one that waits calls `on_wait`
 
 
 class Interrupted(SystemExit):
@@ -21,6 +22,10 @@ class Interrupted(SystemExit):
 
 
 class OtherRankFailed(RuntimeError):
+    pass
+
+
+class _OtherSamplerDown(OtherRankFailed, SamplerDown):
     pass
 
 
@@ -36,7 +41,7 @@ class Heartbeat:
         self.ranks = ranks or Ranks()
         self.signal = 0
         self.on_progress: Callable[[int, int], None] | None = None
-        self._lockstep = self._local = False
+        self._lockstep = self._holds_signals = False
         self._synced_at = time.monotonic()
         self._pending: PendingMax | None = None
         self._progress = 0, 0
@@ -67,7 +72,7 @@ class Heartbeat:
         return self._receive()
 
     def _send(self, *, busy: bool) -> None:
-        self._pending = self.ranks.start_max(busy, 0 if self._local else self.signal, 0)
+        self._pending = self.ranks.start_max(busy, 0 if self._holds_signals else self.signal, 0)
 
     def _receive(self) -> bool:
         pending, self._pending = self._pending, None
@@ -77,7 +82,8 @@ class Heartbeat:
         self._synced_at = time.monotonic()
         if failed:
             reason = self.ranks.gather("")[failed - 1]  # our exit may kill that rank before it has printed anything
-            raise OtherRankFailed(f"Rank {failed - 1} failed: {reason}")
+            kind = _OtherSamplerDown if isinstance(reason, SamplerDown) else OtherRankFailed
+            raise kind(f"Rank {failed - 1} failed: {reason}")
         if number:
             raise Interrupted(number)
         return bool(anyone_busy)
@@ -85,12 +91,21 @@ class Heartbeat:
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """For work that the other ranks may not be doing: no collective is made, and a signal waits."""
-        ranks, self.ranks, self._local = self.ranks, Ranks(device=self.ranks.device), True
+        ranks, self.ranks = self.ranks, Ranks(device=self.ranks.device)
         pending, self._pending = self._pending, None
+        try:
+            with self.holding_signals():
+                yield
+        finally:
+            self.ranks, self._pending = ranks, pending
+
+    @contextmanager
+    def holding_signals(self) -> Iterator[None]:
+        before, self._holds_signals = self._holds_signals, True
         try:
             yield
         finally:
-            self.ranks, self._local, self._pending = ranks, False, pending
+            self._holds_signals = before
 
     @contextmanager
     def join(self, idle_forward: Callable[[], object] | None = None) -> Iterator[None]:
@@ -104,7 +119,8 @@ class Heartbeat:
             if not self._lockstep:  # there the others may be waiting inside a forward, and only our exit frees them
                 self._receive()
                 self.ranks.max(0, 0, self.ranks.rank + 1)
-                self.ranks.gather(str(error) if isinstance(error, UsageError) else traceback.format_exc())
+                reason = str(error) if isinstance(error, UsageError) else traceback.format_exc()
+                self.ranks.gather(SamplerDown(reason) if isinstance(error, SamplerDown) else reason)
             raise
         finally:
             self._lockstep = False

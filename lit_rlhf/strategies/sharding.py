@@ -54,9 +54,18 @@ def full_tensor(parameter: Tensor) -> Tensor:
 
 def has_finite_weights(parameters: Iterable[Tensor]) -> bool:
     """Of this rank's shards, so it alone is no collective."""
+    return all(torch.stack(shard.aminmax()).isfinite().all() for shard in _own_shards(parameters))
+
+
+def weights_digest(parameters: Iterable[Tensor]) -> int:
+    """Of this rank's shards too. It sums their bits, so the smallest update shows."""
+    sums = [shard.view(torch.int16 if shard.itemsize == 2 else torch.int32).sum() for shard in _own_shards(parameters)]
+    return hash(tuple(map(int, sums)))
+
+
+def _own_shards(parameters: Iterable[Tensor]) -> Iterable[Tensor]:
     shards = (p.detach().to_local() if isinstance(p, DTensor) else getattr(p, "ds_tensor", p) for p in parameters)  # type: ignore[attr-defined]
-    extremes = (torch.stack(shard.detach().aminmax()) for shard in shards if shard.numel())
-    return all(each.isfinite().all() for each in extremes)
+    return (shard.detach() for shard in shards if shard.numel())
 
 
 @torch.no_grad()
@@ -75,14 +84,21 @@ def assign(parameter: Tensor, value: Tensor) -> None:
 
 
 def replicate(
-    root: Module, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor, *, dtype: torch.dtype | None = None
+    root: Module,
+    convert: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    only_trained: bool = False,
 ) -> Module:
     """A second tree of modules, in eval mode, over whole weights. Changing the tree leaves the first as it is.
 
     Weights that are neither sharded nor converted are not copied. Shards are cast to any `dtype` before they travel.
+    `only_trained` leaves the frozen weights empty.
     """
 
     def whole(parameter: Tensor) -> nn.Parameter:
+        if only_trained and not parameter.requires_grad:
+            return nn.Parameter(torch.empty(0), requires_grad=False)
         parameter = parameter.detach().to(dtype) if dtype and parameter.is_floating_point() else parameter
         return nn.Parameter(convert(full_tensor(parameter)), requires_grad=False)
 

@@ -114,6 +114,7 @@ def check_against_plain(
     rounds=1,
     epochs=2,
     updates=1,
+    ahead=0,
     lr=0.1,
     temperature=0.8,
     stock=None,
@@ -126,14 +127,14 @@ def check_against_plain(
     `settings` go to both, and `extra` to the module alone. `stock` replaces the plain side's copy of the policy.
     """
     policy = make_model(vocab_size=16) if policy is None else policy
-    for_plain = copy.deepcopy({"policy": stock or policy, **settings})
+    for_plain = copy.deepcopy({"policy": stock or policy, **({"importance_cap": 2.0} if ahead else {}), **settings})
     options = {
         "sampling": Sampling(max_new_tokens=8, temperature=temperature),
         "optimizer": partial(torch.optim.SGD, lr=lr),
         **({"value_init": "orthogonal"} if algorithm is PPO else {}),
     }
     module, witness = make_module(algorithm, policy, reward, **options | settings | (extra or {})), Witness()
-    data = make_data(epochs_per_round=epochs, updates_per_round=updates)
+    data = make_data(epochs_per_round=epochs, updates_per_round=updates, rounds_ahead=ahead)
     run = fit(module, data, callbacks=[witness], max_epochs=rounds, accumulate_grad_batches=2)
 
     if algorithm is PPO:

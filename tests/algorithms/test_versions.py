@@ -6,8 +6,8 @@ import lightning as L
 import pytest
 import torch
 
-from lit_rlhf import GRPO, PPO, RolloutCallback
-from tests.algorithms.common import completions_of
+from lit_rlhf import GRPO, PPO
+from tests.algorithms.common import check_against_plain, completions_of
 from tests.runs import fit, make_data, make_module, sgd
 
 
@@ -17,15 +17,6 @@ class Batches(L.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.seen.append((batch, copy.deepcopy(module.policy.model)))
-
-
-class OneRoundAhead(RolloutCallback):
-    """Trains on the round that the weights of the round before sampled."""
-
-    def collect(self, trainer, module, data):
-        fresh, cursor = super().collect(trainer, module, data)
-        due, self.waiting = getattr(self, "waiting", fresh), fresh
-        return due, cursor
 
 
 def logprobs_under(model, batch):
@@ -42,15 +33,46 @@ def test_a_batch_knows_how_old_its_samples_are():
     assert found == [(0, 0, False), (0, 1, False), (2, 0, False), (2, 1, False)]
 
 
-@pytest.mark.parametrize("options", [{}, {"kl_in": "reward", "kl_estimator": "full"}])
-def test_the_ratio_of_older_samples_is_to_the_weights_that_sampled_them(options):
-    module = make_module(optimizer=sgd, **options)
-    run = fit(module, callbacks=[OneRoundAhead(), batches := Batches()], max_epochs=3)
+def test_older_samples_are_weighted_by_the_learner_over_their_sampler_and_the_ratio_starts_at_1():
+    run = fit(make_module(optimizer=sgd), make_data(rounds_ahead=1), callbacks=[batches := Batches()], max_epochs=3)
     (_, sampler), (batch, learner) = batches.seen[1:]
-    assert (batch.policy_version, batch.policy_lag) == (1, 1)
-    ratio = (logprobs_under(learner, batch) - logprobs_under(sampler, batch)).exp()
-    assert abs(float(ratio.mean()) - 1) > 1e-3
-    assert run.metrics[2]["policy/ratio"] == pytest.approx(float(ratio.mean()), abs=1e-5)
+    assert (batch.policy_version, batch.policy_lag, batch.is_stale) == (1, 1, True)
+    weights = (logprobs_under(learner, batch) - logprobs_under(sampler, batch)).exp().clamp(max=2)
+    assert float((weights - 1).abs().mean()) > 0.01 and run.metrics[2]["policy/ratio"] == 1
+    assert run.metrics[2]["importance/mean"] == pytest.approx(float(weights.mean()), abs=1e-5)
+    assert run.metrics[2]["importance/spread"] == pytest.approx(float((weights - 1).abs().mean()), abs=1e-5)
+    assert run.metrics[2]["importance/capped"] == pytest.approx(float((weights == 2).float().mean()))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        (GRPO, {"epochs": 1, "lr": 0.5}),
+        (GRPO, {"epochs": 1, "ahead": 2, "importance_cap": 1.1, "kl_coef": 0.5, "kl_target": 0.01, "kl_horizon": 24}),
+        (GRPO, {"updates": 2, "clip": 0.05, "importance_cap": 1.1, "lr": 0.03}),
+        (GRPO, {"objective": "gspo", "kl_in": "reward", "kl_estimator": "full", "kl_coef": 0.3}),
+        (PPO, {"importance_cap": 1.1, "kl_coef": 0.3, "lr": 0.03}),
+    ],
+    ids=str,
+)
+def test_rounds_ahead_give_the_plain_gradient(algorithm, settings):
+    _, run, plain = check_against_plain(algorithm, **{"rounds": 3, "ahead": 1, **settings})
+    assert plain.bites["importance_cap"]
+    assert [metrics["kl/reference"] for metrics in run.metrics] == pytest.approx(plain.nats, abs=1e-4)
+
+
+def test_a_policy_that_equals_its_reference_has_no_kl_however_old_the_samples():
+    run = fit(make_module(reference_refresh=1, lr=0.1), make_data(rounds_ahead=1), max_epochs=3)
+    assert run.metrics[2]["importance/spread"] > 0.1 and abs(run.metrics[2]["kl/reference"]) < 1e-4
+
+
+def test_a_subclass_finds_the_learners_old_logprobs_in_a_stale_round():
+    class Reads(GRPO):
+        def prepare(self, experience):
+            assert torch.allclose(experience.old_logprobs, logprobs_under(self.policy.model, experience), atol=1e-5)
+            return super().prepare(experience)
+
+    assert fit(make_module(Reads), make_data(rounds_ahead=1), max_epochs=2).rounds[1].is_stale
 
 
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])

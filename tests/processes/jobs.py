@@ -79,6 +79,7 @@ def train(*arguments, ckpt_path=None, weights_only=None, export=None, **options)
         "weights": {name: full_tensor(p).float().cpu() for name, p in model.named_parameters()},
         "trained": [name for name, p in model.named_parameters() if p.requires_grad],
         "rounds": [(r.prompts, r.ids.tolist(), r.lengths.tolist()) for r in recorder.rounds],
+        "versions": [r.policy_version for r in recorder.rounds],
         "metrics": recorder.metrics,
         "progress": (trainer.global_step, trainer.current_epoch, data.rounds, data.cursor),
         "state": {key: model.run_state()[key] for key in ("kl", "scores", "seed")},

@@ -1,0 +1,1 @@
+"""The client of `vllm serve`. vLLM itself is never imported."""

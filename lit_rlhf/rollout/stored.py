@@ -1,0 +1,46 @@
+"""A scored round as JSON, for a checkpoint. What JSON cannot hold is only shown by then, and becomes text."""
+
+import json
+from dataclasses import fields
+from typing import Any
+
+from lit_rlhf.rollout.round import Round
+from lit_rlhf.types import Episode, Prompt, Sample, Score, Turns
+
+
+def dump_round(rollout: Round) -> str:
+    prompts = {id(sample.prompt): sample.prompt for group in rollout.sampled for sample in group}  # a group shares one
+    places = {key: place for place, key in enumerate(prompts)}
+    groups = {id(group): place for place, group in enumerate(rollout.sampled)}
+
+    def plain(sample: Sample) -> dict[str, Any]:
+        turns = sample.turns
+        parts = {"episode": vars(sample.episode), "score": vars(sample.score), "turns": turns and vars(turns)}
+        return {"prompt": places[id(sample.prompt)], "text": sample.text, **parts}
+
+    stored = {
+        "prompts": [{each.name: getattr(prompt, each.name) for each in fields(Prompt)} for prompt in prompts.values()],
+        "sampled": [[plain(sample) for sample in group] for group in rollout.sampled],
+        "kept": [groups[id(group)] for group in rollout],
+        **{name: getattr(rollout, name) for name in ("version", "reward_metrics", "seconds")},
+    }
+    return json.dumps(
+        stored, skipkeys=True, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)
+    )
+
+
+def load_round(text: str) -> Round:
+    stored = json.loads(text)
+    prompts = [Prompt(**each) for each in stored.pop("prompts")]
+
+    def sample(each: dict[str, Any]) -> Sample:
+        return Sample(
+            prompt=prompts[each["prompt"]],
+            episode=Episode(**each["episode"]),
+            text=each["text"],
+            score=Score(**each["score"]),
+            turns=each["turns"] and Turns(**each["turns"]),
+        )
+
+    sampled = [[sample(each) for each in group] for group in stored.pop("sampled")]
+    return Round([sampled[place] for place in stored.pop("kept")], sampled=sampled, **stored)
