@@ -110,7 +110,7 @@ class Submitter(Resubmitter):
     def step(self) -> list[Resubmitted]:
         """It soon returns, with or without a turn, because a tool may have answered."""
         self._on_step(len(self._all) - len(self._asked), len(self._all))
-        batch = []
+        batch: list[Resubmitted] = []
         with contextlib.suppress(Empty):
             while future := self._answered.get(block=not batch, timeout=_SECONDS_PER_STEP):
                 batch.append(self._asked.pop(future))

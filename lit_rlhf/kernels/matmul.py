@@ -19,7 +19,7 @@ _FEWEST_ROWS = 16
 @functools.cache
 def prefers_onednn() -> bool:
     """By the processor and not by a timing, so that a machine always rounds the same way."""
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name", "")
     return (
         "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
     )

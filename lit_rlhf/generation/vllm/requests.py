@@ -9,7 +9,7 @@ from lit_rlhf.generation.vllm.server import Setup
 from lit_rlhf.types import Sampling
 
 _MOST_STOP_STRINGS = 4  # that a server takes. `stop_in` finds the others
-_LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
+_TEMPERATURES = 0.01, 2  # vLLM raises a lower one, and refuses a higher
 
 
 def require_supported(sampling: Sampling) -> None:
@@ -18,8 +18,8 @@ def require_supported(sampling: Sampling) -> None:
         "With `VLLMSampler`, set `min_p` or `top_p`, not both: vLLM counts `top_p` within what `min_p` has left.",
     )
     require(
-        not 0 < sampling.temperature < _LOWEST_TEMPERATURE,
-        f"vLLM takes a `temperature` of 0, or of at least {_LOWEST_TEMPERATURE}.",
+        not sampling.temperature or _TEMPERATURES[0] <= sampling.temperature <= _TEMPERATURES[1],
+        f"vLLM takes a `temperature` of 0, or from {_TEMPERATURES[0]} to {_TEMPERATURES[1]}.",
     )
 
 

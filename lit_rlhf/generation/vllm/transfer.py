@@ -78,7 +78,7 @@ class FolderTransfer:
                         await _load_whole(server, setup.source, AS_STARTED)
                 raise UsageError(
                     f"The vLLM server at {server.url} could not load {self._folder / version.name}: {error} It must "
-                    "serve the policy's model, and see `folder` at the same path."
+                    "serve the policy's model, and see `folder` at the same path. A load that fails may need a restart."
                 ) from error
 
     async def _load_adapter(self, server: Server, setup: Setup, version: Version) -> None:

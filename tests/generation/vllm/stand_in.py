@@ -127,7 +127,7 @@ class StandIn:
         del self.adapters[lora_name]
 
     def _read(self, folder, name):
-        if (self.flags.get("sees_folder") is False and folder != self.name) or not Path(folder, name).exists():
+        if not Path(folder, name).exists():
             raise (
                 Refusal(404, f"No weights found for {folder}", "NotFoundError") if "adapter" in name else OSError(name)
             )

@@ -56,7 +56,7 @@ def test_greedy_turns_are_the_engines_to_the_token(server, client):
 
 
 def test_a_turn_ends_with_its_stop_token_or_string_or_is_truncated(client):
-    module, hot = client(group_size=16), Sampling(max_new_tokens=10, temperature=3.0)
+    module, hot = client(group_size=24), Sampling(max_new_tokens=10, temperature=1.5)
     free, tokenizer, stop_ids = roll_out(module, sampling=hot), module.tokenizer, module.networks.stop_ids
     assert {sample.episode.truncated for sample in free} == {True, False}
     for episode in (sample.episode for sample in free):
@@ -83,8 +83,9 @@ def test_a_stop_token_of_the_servers_own_ends_nothing(stand_in):
 
 def test_seeds_differ_by_run_sample_and_turn_and_not_by_order(client):
     def turns(seed, rows, **options):
-        sampling = Sampling(max_new_tokens=200, temperature=50.0, stop=list("0123456789"))
+        sampling = Sampling(max_new_tokens=200, stop=list("0123456789"))
         module = client(seed=seed, environment_factory=Echo, sampling=sampling)
+        module.policy.model.model.norm.weight.data /= 50  # so that it is nearly uniform
         samples = roll_out(module, rows, **options)
         return [[each["content"] for each in s.turns.messages if each["role"] == "assistant"] for s in samples]
 
@@ -176,5 +177,6 @@ def test_bad_options_are_refused(options, message):
 def test_settings_that_vllm_reads_otherwise_are_refused(client):
     with pytest.raises(UsageError, match="not both"):
         roll_out(client(sampling=Sampling(min_p=0.1, top_p=0.9)))
-    with pytest.raises(UsageError, match=r"at least 0\.01"):
-        roll_out(client(), sampling=Sampling(temperature=0.001))
+    for temperature in (0.001, 2.5):
+        with pytest.raises(UsageError, match=r"from 0\.01 to 2"):
+            roll_out(client(), sampling=Sampling(temperature=temperature))

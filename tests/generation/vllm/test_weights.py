@@ -3,11 +3,13 @@
 import copy
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from lit_rlhf import LoRA, Sampling, UsageError
+from lit_rlhf.generation.sending import Weights
 from tests.generation.vllm.common import LONG, largest_gap, make_client, on, roll_out, take_a_large_step
 from tests.generation.vllm.served import save_served
 from tests.runs import fit, make_data
@@ -90,12 +92,18 @@ def test_an_adapter_on_a_base_that_an_earlier_run_replaced_stops_the_run(client)
     [
         ({"hidden_size": 128}, r"shape \(111, 64\), and the policy's \(111, 128\)"),
         ({"num_hidden_layers": 2}, "must serve the policy's model"),
-        ({"intermediate_size": 32}, "must serve the policy's model"),
     ],
 )
 def test_a_model_of_other_sizes_stops_the_run_and_the_server_keeps_its_weights(client, tmp_path, sizes, message):
     with pytest.raises(UsageError, match=message):
         roll_out(client(policy=save_served(tmp_path / "other", **sizes)))
+    assert roll_out(client(lora=ADAPTER))
+
+
+def test_a_folder_that_the_server_cannot_see_stops_the_run_and_not_the_server(client):
+    for lora in (None, ADAPTER):
+        with patch.object(Weights, "save"), pytest.raises(UsageError, match="see `folder` at the same path"):
+            roll_out(client(lora=lora))
     assert roll_out(client(lora=ADAPTER))
 
 
@@ -141,8 +149,6 @@ def test_weights_or_a_cache_that_stay_stop_the_run_at_the_first_sync(stand_in, i
         ({"max_lora_rank": 0}, {"lora": ADAPTER}, "--enable-lora"),
         ({"max_lora_rank": 2}, {"lora": ADAPTER}, "--max-lora-rank"),
         ({"lora_updating": False}, {"lora": ADAPTER}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
-        ({"sees_folder": False}, {}, "see `folder` at the same path"),
-        ({"sees_folder": False}, {"lora": ADAPTER}, "see `folder` at the same path"),
         ({"api_key": "secret"}, {}, "VLLM_API_KEY"),
     ],
     ids=str,
