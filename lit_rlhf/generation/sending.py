@@ -67,11 +67,11 @@ class Weights:
         write_whole(replica, folder, self.networks.policy.exported_config)
 
     @torch.no_grad()
-    def logprobs(self, prompt: list[int], completions: list[list[int]]) -> list[list[float]]:
-        """The learner's, of each completion's tokens, at the temperature of `sampling`."""
-        batch = Experience.from_ids([prompt], [completions])
-        found = self.networks.policy(batch.to(next(self.networks.policy.parameters()).device)).logprobs
-        return [each.tolist() for each in found.split(batch.lengths.tolist())]
+    def logprobs(self, prompt: list[int], ids: list[int]) -> list[float]:
+        """The learner's, of the `ids` after the `prompt`, at the temperature of `sampling`."""
+        policy, ranks = self.networks.policy, self.heartbeat.ranks
+        device = ranks.device if is_sharded(policy) else next(policy.parameters()).device  # shards may be offloaded
+        return policy(Experience.from_ids([prompt], [[ids]]).to(device)).logprobs.tolist()
 
     def on_first_rank(self, start: Callable[[], Future[T]]) -> T:
         """Every rank gets the result, or the error, and heeds signals meanwhile."""

@@ -1,6 +1,5 @@
 """Proves that a server gives the learner's distribution, by the log-probs of some fixed tokens."""
 
-import asyncio
 import statistics
 from dataclasses import dataclass
 from typing import Self
@@ -12,15 +11,13 @@ from lit_rlhf.generation.sending import Weights
 from lit_rlhf.generation.vllm.requests import gives_logprobs, settings_of
 from lit_rlhf.generation.vllm.server import AS_STARTED, Ready, Server, Setup
 from lit_rlhf.strategies.sharding import full_shape
-from lit_rlhf.text import encode
+from lit_rlhf.text import encode, opening_ids
 from lit_rlhf.types import Sampling
 
-# Plain text, because a trained model rounds far worse on random ids.
-_TEXT = (
-    "The ferry left at seven, and by noon we could see the island. Maria counted 38 gulls, though her brother said "
-    "that most were terns. Lunch was bread, olives and cold tea. Nobody had remembered a map, so we asked the way."
-)
-_PLACES, _TOKENS = 4, 4  # tokens are scored at each place
+# Plain text, because 16 bits round the log-probs of unlikely tokens far worse than those of sampled ones.
+_OPENING = "The ferry left at seven, and by noon we could see the island. Lunch was bread, olives and cold tea. "
+_SCORED = "Nobody had thought to bring a map, so we asked an old man on the pier for the way to the village."
+_TOKENS = 16
 _GAP_IN_FP32, _GAP_IN_16_BITS = 0.005, 0.25  # mean nats per token
 _MOVE_THAT_MUST_SHOW = 0.2  # as a share of the gap that is allowed
 
@@ -29,9 +26,9 @@ _MOVE_THAT_MUST_SHOW = 0.2  # as a share of the gap that is allowed
 class Probe:
     """Its prompt stays the same, and fills two blocks, so a prefix cache that outlived its weights shows."""
 
-    prompts: list[list[int]]
-    tokens: list[int]
-    expected: list[float]  # for each prompt and token
+    opening: list[int]
+    tokens: list[int]  # that follow it
+    expected: list[float]
     sampling: Sampling
     needs_logprobs: bool
     embeddings: tuple[int, ...]
@@ -42,17 +39,14 @@ class Probe:
     def of(cls, weights: Weights, setup: Setup, max_gap: float | None) -> Self:
         """A collective."""
         networks, model = weights.networks, weights.networks.policy.model
-        length = min(2 * setup.block_tokens + 2 * _PLACES, setup.context - 1, (networks.context_length or 2**20) - 1)
-        words = [*encode(networks.tokenizer, _TEXT), *networks.probe_batch().prompts[0]]
-        ids = (words * length)[:length]
-        prompt, tokens = ids[:-_PLACES], list(dict.fromkeys(words))[-_TOKENS:]
-        endings = [ids[-_PLACES:][:place] for place in range(_PLACES)]
-        scored = weights.logprobs(prompt, [[*ending, token] for ending in endings for token in tokens])
+        tokens = encode(networks.tokenizer, _SCORED)[:_TOKENS]
+        length = min(2 * setup.block_tokens, min(setup.context, networks.context_length or setup.context) - _TOKENS)
+        opening = [*opening_ids(networks.tokenizer), *encode(networks.tokenizer, _OPENING * (length // 16 + 1))][:length]
         is_narrow = torch.is_autocast_enabled(torch.device(weights.heartbeat.ranks.device).type)
         return cls(
-            prompts=[prompt + ending for ending in endings],
+            opening=opening,
             tokens=tokens,
-            expected=[each[-1] for each in scored],
+            expected=weights.logprobs(opening, tokens),
             sampling=weights.sampling,
             needs_logprobs=weights.needs_logprobs,
             embeddings=tuple(full_shape(model.get_input_embeddings().weight)),
@@ -82,9 +76,14 @@ class Probe:
     async def gap(self, server: Server, ready: Ready) -> float:
         """The mean, in nats per token. It raises if that is more than rounding."""
         settings = settings_of(Sampling(max_new_tokens=1, temperature=self.sampling.temperature))
-        settings |= {"seed": 0, "logprob_token_ids": self.tokens, "return_tokens_as_token_ids": True}
-        choices = await asyncio.gather(*(server.complete(ready, prompt=ids, **settings) for ids in self.prompts))
-        found = [each["logprobs"]["top_logprobs"][0][f"token_id:{token}"] for each in choices for token in self.tokens]
+        settings |= {"seed": 0, "return_tokens_as_token_ids": True}
+
+        async def logprob(place: int, token: int) -> float:  # a prompt's own log-probs would bypass the cache
+            prompt = self.opening + self.tokens[:place]
+            choice = await server.complete(ready, prompt=prompt, logprob_token_ids=[token], **settings)
+            return choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"]
+
+        found = [await logprob(place, token) for place, token in enumerate(self.tokens)]  # in turn, to round alike
         gap = _mean_gap(found, self.expected)
         in_fp32 = self.in_fp32 and ready.setup.dtype == "float32" and not ready.setup.is_quantized
         limit = self.max_gap or (_GAP_IN_FP32 if in_fp32 else _GAP_IN_16_BITS) / min(self.sampling.temperature, 1)
