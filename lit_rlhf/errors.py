@@ -12,8 +12,8 @@ class UsageError(ValueError):
     """A setting, file or checkpoint that cannot be used. The message names the cause and the way out."""
 
 
-class SamplerDown(UsageError):
-    """The sampler's servers do not answer. Every rank raises it, so the run can still be saved."""
+class SamplerError(UsageError):
+    """The sampler's servers are gone, or cannot be used. Every rank raises it, so the run can still be saved."""
 
 
 def require(condition: object, message: str) -> None:

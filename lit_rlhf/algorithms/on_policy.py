@@ -346,5 +346,8 @@ def _nats_to_reference(experience: Experience, logprobs: Tensor) -> Tensor:
     """(N,), with NaN for an episode whose environment failed."""
     assert experience.reference_logprobs is not None
     chosen, lengths = experience.chosen, experience.lengths
-    nats = F.sequence_sum(F.kl_k1(logprobs, experience.reference_logprobs).where(chosen, 0), lengths)
+    by_token = F.kl_k1(logprobs, experience.reference_logprobs)
+    if experience.is_stale and experience.sampler_logprobs is not None:  # without the weights it reads far too low
+        by_token = by_token * (logprobs - experience.sampler_logprobs).clamp(max=MAX_LOG_RATIO).exp()
+    nats = F.sequence_sum(by_token.where(chosen, 0), lengths)
     return nats.where(F.sequence_sum(chosen.long(), lengths) > 0, torch.nan)

@@ -19,6 +19,8 @@ from lit_rlhf.data.prompt_module import PromptDataModule
 from lit_rlhf.data.steps import trainer_state
 from lit_rlhf.environments.tasks import EnvironmentSpec, Tasks, ToolsSpec
 from lit_rlhf.errors import as_settings, require, require_count
+from lit_rlhf.generation.vllm.requests import require_supported
+from lit_rlhf.generation.vllm.sampler import VLLMSampler
 from lit_rlhf.metrics import Values, by_source, pass_metrics, sample_metrics
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
@@ -117,6 +119,8 @@ class SamplingModule(PolicyModule):
             "`sampling.temperature` must be above 0: greedy samples give no gradient. `val_sampling` may be greedy.",
         )
         self.val_sampling = changed_sampling("val_sampling", sampling, val_sampling)
+        for each in (sampling, self.val_sampling) if isinstance(sampler, VLLMSampler) else ():
+            require_supported(each)
         self.val_group_size, self.pass_score, self.best_of = val_group_size, pass_score, best_of
         self.heartbeat.on_progress = self._show_progress
         tasks = Tasks(**options_of(Tasks, locals()))

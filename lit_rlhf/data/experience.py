@@ -14,7 +14,6 @@ from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.rollout.ahead import RoundsAhead
-from lit_rlhf.rollout.round import Round
 from lit_rlhf.rollout.stored import dump_round, load_round
 from lit_rlhf.seeds import permutation
 from lit_rlhf.strategies.heartbeat import Heartbeat
@@ -89,6 +88,7 @@ class ExperienceDataModule(PromptDataModule):
         self.rounds = 0  # begun to be trained on
         self.cursor = 0  # prompts that those rounds took
         self.ahead = RoundsAhead()  # the rounds after them
+        self.saves_at_once = False  # without those that are still in flight
         self._first_step = 0  # the optimizer step that first uses `experience`
 
     @property
@@ -117,7 +117,7 @@ class ExperienceDataModule(PromptDataModule):
         if self._trainer.global_step == 0:  # a new run, or one whose checkpoint is about to be restored
             self.experience, self.rounds, self.cursor, self._first_step = None, 0, 0, 0
             self.ahead = RoundsAhead()
-        self.ahead.drop_failed()
+        self.ahead.drop_unfinished()
 
     def position(self, global_step: int) -> tuple[int, int]:
         taken = global_step - self._first_step
@@ -190,6 +190,8 @@ class ExperienceDataModule(PromptDataModule):
         return Loader(batches, lambda: -(-len(prompts) // size))
 
     def state_dict(self) -> dict[str, Any]:
+        if not self.saves_at_once:
+            self.finish_rounds_ahead()
         inside = self.position(self._trainer.global_step)[0] < self.rounds
         return {
             "stepped_data": "rounds",
@@ -200,16 +202,19 @@ class ExperienceDataModule(PromptDataModule):
             "cursor": self.cursor,
             "first_step": self._first_step,
             "experience": dict(vars(self.experience)) if inside else None,
-            "ahead": [dump_round(each) for each in self.finish_rounds_ahead()],
+            "ahead": [dump_round(each) for each in self.ahead.ready()],
             "settings": {name: getattr(self, name) for name in _SETTINGS},
         }
 
-    def finish_rounds_ahead(self) -> list[Round]:
+    @property
+    def has_rounds_in_flight(self) -> bool:
+        return len(self.ahead.ready()) < len(self.ahead)
+
+    def finish_rounds_ahead(self) -> None:
         """A collective. The signal that a save answers must not interrupt it."""
-        if not self.ahead:
-            return []
-        with cast(Learner, self._trainer.lightning_module).heartbeat.holding_signals():
-            return self.ahead.finished()
+        if self.has_rounds_in_flight:
+            with cast(Learner, self._trainer.lightning_module).heartbeat.holding_signals():
+                self.ahead.finish()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn != "fit":

@@ -42,7 +42,7 @@ class Weights:
         """The whole model on every rank's host, with any adapter merged."""
         replica = replicate(self.networks.policy.model, lambda weight: weight.to("cpu", copy=True))
         merge_any_adapter(replica)
-        return replica
+        return replica.cpu()  # its buffers
 
     def save(self, folder: str | Path, *, adapter: bool = False, dtype: str | None = None) -> None:
         """The first rank writes the model, or its adapter alone. When this returns, the files are there."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import takewhile
 
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -10,7 +11,7 @@ from lit_rlhf.rollout.round import Round
 
 
 class RoundsAhead:
-    """In the order in which they are due. Every method may make a collective."""
+    """In the order in which they are due. Finishing one is a collective."""
 
     def __init__(self, rounds: Iterable[Round] = ()) -> None:
         self._rounds: deque[PendingRound | Round] = deque(rounds)
@@ -26,25 +27,28 @@ class RoundsAhead:
 
     def due(self) -> Round:
         """It stays until `release`, so that an interrupt cannot lose it."""
-        return _result(self._rounds[0])
+        return self._result(0)
 
     def release(self) -> None:
         if self._rounds:
             self._rounds.popleft()
 
-    def finished(self) -> list[Round]:
+    def ready(self) -> list[Round]:
+        """Those that need no wait, and no collective."""
+        return list(takewhile(lambda each: isinstance(each, Round), self._rounds))  # type: ignore[arg-type]
+
+    def finish(self) -> None:
         """All of them, or those before one that fails. That one raises its error when it is due."""
-        found = []
         try:
-            for each in self._rounds:
-                found.append(_result(each))
+            for place in range(len(self._rounds)):
+                self._result(place)
         except Exception as error:  # every rank has it
             rank_zero_warn(f"A round that was sampled ahead is not finished, and no checkpoint holds it: {error}")
-        return found
 
-    def drop_failed(self) -> None:
-        self._rounds = deque(self.finished())
+    def drop_unfinished(self) -> None:
+        self._rounds = deque(self.ready())
 
-
-def _result(rollout: PendingRound | Round) -> Round:
-    return rollout if isinstance(rollout, Round) else rollout.result()
+    def _result(self, place: int) -> Round:
+        each = self._rounds[place]
+        self._rounds[place] = finished = each if isinstance(each, Round) else each.result()
+        return finished

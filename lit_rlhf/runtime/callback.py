@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_rlhf.data.steps import SteppedData, stepped_data
-from lit_rlhf.errors import SamplerDown, advise_on_memory, require
+from lit_rlhf.errors import SamplerError, advise_on_memory, require
 from lit_rlhf.models.mixers import is_mixer
 from lit_rlhf.models.parts import readers_of_weights
 from lit_rlhf.runtime import wandb_run
@@ -174,13 +174,13 @@ class Runtime(Callback):
         try:
             if isinstance(exception, Interrupted):
                 self._signals.save(trainer, exception)
-            elif isinstance(exception, SamplerDown) and trainer.state.fn == "fit":
-                save_and_report(trainer, "for want of a sampler")
+            elif isinstance(exception, SamplerError) and trainer.state.fn == "fit":
+                save_and_report(trainer, "by the `sampler`")
             elif isinstance(exception, Exception) and _saves_on_exception(trainer):  # after the teardown below
                 getattr(stepped_data(trainer), "finish_rounds_ahead", list)()
         finally:
             self._signals.uninstall()
-        self.teardown(trainer, pl_module, "")
+            self.teardown(trainer, pl_module, "")
         is_loading = trainer.train_dataloader is None and not (trainer.val_dataloaders or trainer.test_dataloaders)
         phase = "load" if is_loading else "train" if trainer.training else "evaluate"
         advise_on_memory(exception, _MEMORY_ADVICE[phase])

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.runtime.patches.lightning import has_saved_this_step, mark_saved, requeue_signal
 from lit_rlhf.runtime.run_folder import savers
 from lit_rlhf.strategies.heartbeat import Heartbeat, Interrupted
@@ -34,7 +35,18 @@ class SaveOnSignal:
         self._earlier_handlers = {number: signal.signal(number, note) for number in numbers if number}
 
     def save(self, trainer: Trainer, interrupt: Interrupted) -> None:
-        save_and_report(trainer, f"by {interrupt.signal.name}")
+        data = getattr(trainer, "datamodule", None)
+        if isinstance(data, ExperienceDataModule) and data.has_rounds_in_flight and trainer.global_step:
+            data.saves_at_once = True  # a kill may follow, and the servers may have got the signal too
+            try:
+                save_and_report(trainer, f"by {interrupt.signal.name}")
+            finally:
+                data.saves_at_once = False
+            if trainer.checkpoint_callback:
+                rank_zero_info("Finishing the rounds in flight, to save again with them. That makes a resume exact.")
+                save_and_report(trainer, "with those rounds")
+        else:
+            save_and_report(trainer, f"by {interrupt.signal.name}")
         requeue = self._earlier_handlers.get(interrupt.signal)
         if interrupt.signal == requeue_signal(trainer) and callable(requeue):
             requeue(interrupt.signal, None)  # Lightning's, which is safe now

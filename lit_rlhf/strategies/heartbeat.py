@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from lit_rlhf.errors import SamplerDown, UsageError
+from lit_rlhf.errors import SamplerError, UsageError
 from lit_rlhf.strategies.ranks import PendingMax, Ranks
 
 _SECONDS_BETWEEN_SYNCS = 0.5
@@ -25,7 +25,7 @@ class OtherRankFailed(RuntimeError):
     pass
 
 
-class _OtherSamplerDown(OtherRankFailed, SamplerDown):
+class _OtherSamplerError(OtherRankFailed, SamplerError):
     pass
 
 
@@ -82,7 +82,7 @@ class Heartbeat:
         self._synced_at = time.monotonic()
         if failed:
             reason = self.ranks.gather("")[failed - 1]  # our exit may kill that rank before it has printed anything
-            kind = _OtherSamplerDown if isinstance(reason, SamplerDown) else OtherRankFailed
+            kind = _OtherSamplerError if isinstance(reason, SamplerError) else OtherRankFailed
             raise kind(f"Rank {failed - 1} failed: {reason}")
         if number:
             raise Interrupted(number)
@@ -120,7 +120,7 @@ class Heartbeat:
                 self._receive()
                 self.ranks.max(0, 0, self.ranks.rank + 1)
                 reason = str(error) if isinstance(error, UsageError) else traceback.format_exc()
-                self.ranks.gather(SamplerDown(reason) if isinstance(error, SamplerDown) else reason)
+                self.ranks.gather(SamplerError(reason) if isinstance(error, SamplerError) else reason)
             raise
         finally:
             self._lockstep = False

@@ -127,7 +127,9 @@ def check_against_plain(
     `settings` go to both, and `extra` to the module alone. `stock` replaces the plain side's copy of the policy.
     """
     policy = make_model(vocab_size=16) if policy is None else policy
-    for_plain = copy.deepcopy({"policy": stock or policy, **({"importance_cap": 2.0} if ahead else {}), **settings})
+    for_plain = copy.deepcopy(
+        {"policy": stock or policy, **({"importance_cap": 2.0, "is_ahead": True} if ahead else {}), **settings}
+    )
     options = {
         "sampling": Sampling(max_new_tokens=8, temperature=temperature),
         "optimizer": partial(torch.optim.SGD, lr=lr),

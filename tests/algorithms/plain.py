@@ -81,6 +81,7 @@ class PlainGRPO:
     missing_eos_penalty: float = 0.0
     reward_clip: float = None
     importance_cap: float = None
+    is_ahead: bool = False
     bites: Counter = field(default_factory=Counter)
 
     def __post_init__(self):
@@ -133,7 +134,9 @@ class PlainGRPO:
             left_out = row.score is None or (self.mask_truncated and row.truncated)
             row.counted = [t for t, chosen in enumerate(row.chosen) if chosen and not left_out]
             self.bites["truncated"] += row.truncated
-        self.nats.append(statistics.mean(float((r.old - picked(r.reference_table, r)).sum()) for r in rows))
+        weights = [(r.old - torch.tensor(r.sampled)).exp() if self.is_ahead else 1 for r in rows]
+        nats = (w * (r.old - picked(r.reference_table, r)) for r, w in zip(rows, weights, strict=True))
+        self.nats.append(statistics.mean(float(each.sum()) for each in nats))
         self.set_advantages([row for row in rows if row.score is not None])
 
     def set_advantages(self, rows):

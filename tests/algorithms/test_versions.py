@@ -6,7 +6,7 @@ import lightning as L
 import pytest
 import torch
 
-from lit_rlhf import GRPO, PPO
+from lit_rlhf import GRPO, PPO, Sampling
 from tests.algorithms.common import check_against_plain, completions_of
 from tests.runs import fit, make_data, make_module, sgd
 
@@ -64,6 +64,16 @@ def test_rounds_ahead_give_the_plain_gradient(algorithm, settings):
 def test_a_policy_that_equals_its_reference_has_no_kl_however_old_the_samples():
     run = fit(make_module(reference_refresh=1, lr=0.1), make_data(rounds_ahead=1), max_epochs=3)
     assert run.metrics[2]["importance/spread"] > 0.1 and abs(run.metrics[2]["kl/reference"]) < 1e-4
+
+
+def test_the_logged_kl_of_a_stale_round_is_the_learners_own():
+    """With one token per completion, the true KL is a sum over the vocabulary."""
+    module = make_module(sampling=Sampling(max_new_tokens=1), group_size=4000, lr=0.003)
+    data = make_data(["ab"], prompts_per_round=1, rounds_ahead=1)
+    run = fit(module, data, callbacks=[batches := Batches()], max_epochs=2)
+    first, now = (model(torch.tensor([[3, 4]])).logits[0, -1].log_softmax(-1).detach() for _, model in batches.seen)
+    true = float((now.exp() * (now - first)).sum())
+    assert true > 0.05 and run.metrics[1]["kl/reference"] == pytest.approx(true, rel=0.2)
 
 
 def test_a_subclass_finds_the_learners_old_logprobs_in_a_stale_round():

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import aiohttp
 
+from lit_rlhf.errors import SamplerError, UsageError
+
 T = TypeVar("T")
 _SECONDS_TO_CLOSE = 5
 _SECONDS_IDLE = 2  # before vLLM's 5, or a request could be sent on a connection that is being closed
@@ -22,7 +24,7 @@ class Connection:
         self.session = self.start(self._open()).result()
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        return asyncio.run_coroutine_threadsafe(_stopping_all_ranks(work), self._loop)
 
     def close(self, last: list[Coroutine]) -> None:
         """Cancels what is under way, and then gives `last` a moment."""
@@ -44,3 +46,11 @@ class Connection:
         limited = (asyncio.wait_for(each, _SECONDS_TO_CLOSE) for each in last)
         await asyncio.gather(*others, *limited, return_exceptions=True)
         await self.session.close()
+
+
+async def _stopping_all_ranks(work: Coroutine[Any, Any, T]) -> T:
+    """Whatever a server refuses, the run is saved before it stops."""
+    try:
+        return await work
+    except UsageError as error:
+        raise SamplerError(str(error)) from error.__cause__

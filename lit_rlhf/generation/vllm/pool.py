@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from lit_rlhf.errors import SamplerDown
+from lit_rlhf.errors import SamplerError
 from lit_rlhf.generation.vllm.probe import Probe
 from lit_rlhf.generation.vllm.server import Ready, Server, Setup, Unavailable
 from lit_rlhf.generation.vllm.transfer import FolderTransfer, Version
@@ -115,7 +115,7 @@ class Pool:
             if results := await self._on_each(work):
                 return results
         causes = "; ".join(f"{server.url}: {server.down}" for server in self.servers)
-        raise SamplerDown(f"No vLLM server is left, after a `patience` of {self._patience:g} s. {causes}")
+        raise SamplerError(f"No vLLM server is left, after a `patience` of {self._patience:g} s. {causes}")
 
     async def _attempts(self, server: Server, work: Callable[[Server], Awaitable[T]], revives: bool = False) -> list[T]:
         """Its one result; or none, and then the server is down. One that was down already is tried only once."""

@@ -9,7 +9,7 @@ import torch
 from lit_rlhf.errors import require
 from lit_rlhf.generation.sending import Weights
 from lit_rlhf.generation.vllm.requests import gives_logprobs, settings_of
-from lit_rlhf.generation.vllm.server import AS_STARTED, Ready, Server, Setup
+from lit_rlhf.generation.vllm.server import Ready, Server, Setup
 from lit_rlhf.strategies.sharding import full_shape
 from lit_rlhf.text import encode, opening_ids
 from lit_rlhf.types import Sampling
@@ -41,7 +41,9 @@ class Probe:
         networks, model = weights.networks, weights.networks.policy.model
         tokens = encode(networks.tokenizer, _SCORED)[:_TOKENS]
         length = min(2 * setup.block_tokens, min(setup.context, networks.context_length or setup.context) - _TOKENS)
-        opening = [*opening_ids(networks.tokenizer), *encode(networks.tokenizer, _OPENING * (length // 16 + 1))][:length]
+        opening = [*opening_ids(networks.tokenizer), *encode(networks.tokenizer, _OPENING * (length // 16 + 1))][
+            :length
+        ]
         is_narrow = torch.is_autocast_enabled(torch.device(weights.heartbeat.ranks.device).type)
         return cls(
             opening=opening,
@@ -108,8 +110,6 @@ def _mean_gap(first: list[float], second: list[float]) -> float:
 
 
 def _cause(ready: Ready) -> str:
-    if ready.is_adapter and ready.label != AS_STARTED:
-        return f"Another run has replaced the base that the adapter needs, by {ready.label!r}. Restart the server."
     if ready.setup.is_quantized:
         return "It is quantised. If that is meant, raise `max_gap` and set `importance_cap`."
     if ready.is_adapter:

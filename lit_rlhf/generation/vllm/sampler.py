@@ -1,12 +1,13 @@
 """Samples on stock vLLM servers."""
 
+import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from transformers import PreTrainedModel
 
@@ -22,6 +23,8 @@ from lit_rlhf.generation.vllm.server import Ready, Server, Setup
 from lit_rlhf.generation.vllm.transfer import FolderTransfer
 from lit_rlhf.seeds import derive_seed
 from lit_rlhf.types import Episode, Request, Sampling
+
+_ADDRESS = re.compile(r"(?i)https?://([\w.-]+|\[[\da-f:]+\])(:(?P<port>\d+))?(/[^\s,]*)?")
 
 
 class VLLMSampler:
@@ -55,6 +58,7 @@ class VLLMSampler:
         self.urls = [_address(each) for each in (url if isinstance(url, list | tuple) else [url])]
         require(self.urls, "`VLLMSampler` needs the `url` of at least one server.")
         require(len(set(self.urls)) == len(self.urls), f"`url` names a server twice: {', '.join(self.urls)}.")
+        require(isinstance(folder, str | os.PathLike), f"`folder` must be a path, not {folder!r}.")
         require_count("max_requests", max_requests)
         require_count("retries", retries, minimum=0)
         require_number("timeout", timeout, positive=True)
@@ -145,9 +149,9 @@ async def _turn(
 
 def _address(url: object) -> str:
     """OpenAI's clients take the address with /v1, so people paste that."""
-    parts = urlsplit(url.strip()) if isinstance(url, str) else None
+    found = _ADDRESS.fullmatch(str(url).strip())
     require(
-        parts and parts.scheme in ("http", "https") and parts.hostname,
+        found and int(found["port"] or 0) < 2**16,
         f"`url` is {url!r}; give an address such as http://127.0.0.1:8000, or a list of them.",
     )
     return str(url).strip().rstrip("/").removesuffix("/v1")

@@ -97,9 +97,8 @@ class Server:
     async def label(self) -> str:
         return (await self._call("GET", "/weight_info"))["weight_version"]
 
-    async def models(self) -> list[str]:
-        """Its own, and then its adapters."""
-        return [each["id"] for each in await self._cards()]
+    async def adapters(self) -> list[str]:
+        return [each["id"] for each in await self._cards() if each.get("parent")]
 
     async def _cards(self) -> list[dict[str, Any]]:
         listed = await self._call("GET", "/v1/models", timeout=_SECONDS_TO_CONNECT)
@@ -133,9 +132,9 @@ class Server:
         except aiohttp.ClientError as error:
             raise Unavailable(str(error) or type(error).__name__) from error
         said = f"{status} to {name}: {text}"
-        if status >= 500:
+        if status == 500:
             raise Failed(f"it answered {said}")
-        if status in (408, 429) or (status == 404 and name == "/v1/completions"):  # a restart forgets adapters
+        if status > 500 or status in (408, 429) or (status, name) == (404, "/v1/completions"):  # an adapter is gone
             raise Unavailable(f"it answered {said}")
         advice = {401: "Set VLLM_API_KEY to its key.", 404: _ADVICE_IF_MISSING.get(name, _DEV_MODE)}.get(status, "")
         if "maximum context length" in text or "max_model_len" in text:

@@ -2,12 +2,12 @@
 
 import shutil
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import AsyncFileLock
+from filelock import AsyncFileLock, FileLock
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.generation.sending import Weights
@@ -16,12 +16,14 @@ from lit_rlhf.models import lora
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.seeds import derive_seed
 
+_RUNNING = "running.lock"
+
 
 @dataclass(frozen=True)
 class Version:
     """No name is used twice, because vLLM keeps an adapter's cached prefixes by its name and path."""
 
-    name: str
+    name: str  # the path of its files
     adapter_rank: int  # 0 for whole weights
 
 
@@ -32,7 +34,7 @@ class FolderTransfer:
         ranks = weights.heartbeat.ranks
         self._folder = ranks.gather(parent.absolute() / f"vllm-weights-{uuid.uuid4().hex[:8]}")[0]
         self._owns, self._count, self._merge_lora = ranks.rank == 0, 0, merge_lora
-        self._written_to: set[str] = set()
+        self._running = FileLock(self._folder / _RUNNING, thread_local=False)
 
     def publish(self, weights: Weights, setup: Setup) -> Version:
         """A collective. Whole weights are written in the server's dtype."""
@@ -40,16 +42,17 @@ class FolderTransfer:
         if not rank:
             _require_same_ties(weights.networks.policy.model)
         self._count += 1
-        version = Version(f"{self._folder.name}-{self._count}-step-{weights.version}", rank)
+        version = Version(str(self._folder / f"{self._count}-step-{weights.version}"), rank)
         with weights.heartbeat.join():
             if self._owns:
                 self._clear()
-        weights.save(self._folder / version.name, adapter=bool(rank), dtype=None if rank else setup.dtype)
+        weights.save(version.name, adapter=bool(rank), dtype=None if rank else setup.dtype)
         return version
 
     def _clear(self) -> None:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
+            self._running.acquire()
         except OSError as error:
             raise UsageError(f"`VLLMSampler` cannot write weights to its `folder`: {error}") from error
         for old in filter(Path.is_dir, self._folder.iterdir()):
@@ -59,17 +62,18 @@ class FolderTransfer:
         """Every rank may notice the same restart. The lock lets one load, and the others find it done."""
         async with AsyncFileLock(self._folder / f"{derive_seed(server.url):x}.lock"):
             label = await server.label()
-            require(
-                server.url not in self._written_to or label == AS_STARTED or label.startswith(self._folder.name),
-                f"Another run has given the vLLM server at {server.url} its weights, {label!r}. Each needs its own.",
-            )
+            for name in [label] if version.adapter_rank else [label, *await server.adapters()]:
+                require(
+                    self._is_ours(name) or not _is_in_use(name),
+                    f"Another run is using the vLLM server at {server.url}, with the weights {name}. Give this one "
+                    "another server, or `sampler=None`.",
+                )
             try:
                 if version.adapter_rank:
-                    await self._load_adapter(server, setup, version)
+                    await self._load_adapter(server, setup, version, label)
                     return Ready(setup=setup, model=version.name, label=label)
                 if label != version.name:
-                    await _load_whole(server, str(self._folder / version.name), version.name)
-                self._written_to.add(server.url)
+                    await _load_whole(server, version.name, version.name)
                 return Ready(setup=setup, model=setup.model, label=version.name)
             except Failed as error:
                 await server.label()  # if it has died, it may come back
@@ -77,32 +81,49 @@ class FolderTransfer:
                     with suppress(Unavailable):
                         await _load_whole(server, setup.source, AS_STARTED)
                 raise UsageError(
-                    f"The vLLM server at {server.url} could not load {self._folder / version.name}: {error} It must "
+                    f"The vLLM server at {server.url} could not load {version.name}: {error} It must "
                     "serve the policy's model, and see `folder` at the same path. A load that fails may need a restart."
                 ) from error
 
-    async def _load_adapter(self, server: Server, setup: Setup, version: Version) -> None:
+    async def _load_adapter(self, server: Server, setup: Setup, version: Version, label: str) -> None:
+        require(
+            label == AS_STARTED,
+            f"An earlier run has replaced the base that the adapter needs on {server.url}, by {label}. Restart the "
+            "server, or set `merge_lora`.",
+        )
         require(
             setup.max_lora_rank >= version.adapter_rank,
             f"The vLLM server at {server.url} cannot take an adapter of rank {version.adapter_rank}. Start it with "
             f"--enable-lora and a --max-lora-rank of at least that, or set `merge_lora`.",
         )
-        if version.name not in await server.models():
+        if version.name not in await server.adapters():
             await self.unload(server)
-            await server.post(
-                "/v1/load_lora_adapter", lora_name=version.name, lora_path=str(self._folder / version.name)
-            )
+            await server.post("/v1/load_lora_adapter", lora_name=version.name, lora_path=version.name)
             await server.post("/reset_prefix_cache")  # the old adapter's blocks can match nothing, and only take room
 
     async def unload(self, server: Server) -> None:
         """This run's adapters."""
-        for name in await server.models():
-            if name.startswith(self._folder.name):
+        for name in await server.adapters():
+            if self._is_ours(name):
                 await server.post("/v1/unload_lora_adapter", lora_name=name)
+
+    def _is_ours(self, name: str) -> bool:
+        return Path(name).parent == self._folder
 
     def close(self) -> None:
         if self._owns:
+            self._running.release(force=True)
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _is_in_use(name: str) -> bool:
+    """Whether the run that wrote these weights is still going. However that ends, its lock ends with it."""
+    path = Path(name).parent / _RUNNING
+    try:
+        with FileLock(path, timeout=0) if Path(name).is_absolute() and path.exists() else nullcontext():
+            return False
+    except OSError:  # a timeout, or the folder of another user
+        return True
 
 
 async def _load_whole(server: Server, path: str, label: str) -> None:

@@ -85,7 +85,9 @@ class StandIn:
             return {"success": True} if path in self.ignores else handler(**body) or {"success": True}
 
     def _models(self):
-        return {"data": [{"id": name, "root": name} for name in (self.name, *self.adapters)]}
+        return {
+            "data": [{"id": self.name, "root": self.name}, *({"id": n, "parent": self.name} for n in self.adapters)]
+        }
 
     def _server_info(self):
         model = {"quantization": None, **self.flags, "dtype": f"torch.{self.flags['dtype']}"}

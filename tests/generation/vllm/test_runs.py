@@ -1,11 +1,14 @@
 """Whole runs on a server: against the plain gradient, under each strategy, resumed, and through failures."""
 
+import os
+import signal
 import threading
 import time
 from contextlib import closing
 
 import lightning as L
 import pytest
+import torch
 import transformers
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
@@ -179,6 +182,45 @@ def test_with_no_server_left_the_run_saves_and_stops_and_skips_no_prompt(stand_i
     resumed = train(server.name, ckpt_path=tmp_path / "last.ckpt", **settings(on(server), ahead))
     assert resumed["versions"] == [4] and resumed["rounds"][0][0] == expected["rounds"][2][0]
     assert (largest_difference(resumed, expected) == 0) == (not ahead)
+
+
+def test_a_server_that_is_busy_at_a_sync_is_asked_again(stand_in):
+    server, refusals = stand_in(), [Refusal(503, "busy")]
+
+    def once(path, body):
+        if body.get("method") == "reload_weights" and refusals:
+            raise refusals.pop()
+
+    server.before = once
+    assert fit(make_client(server)).metrics[0]["sampler/servers"] == 1 and not refusals
+
+
+def test_any_refusal_of_a_server_saves_the_run(stand_in, tmp_path):
+    server = stand_in()
+    on_sample(server, 7, lambda: server.flags.update(max_model_len=2))
+    with pytest.raises(UsageError, match="--max-model-len"):
+        train(server.name, **saving(tmp_path), **settings(on(server), ahead=0))
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 2
+
+
+def test_a_signal_saves_before_it_waits_for_a_server_and_a_second_ctrl_c_leaves_nothing(stand_in, tmp_path):
+    server = stand_in()
+
+    def hang():
+        os.kill(os.getpid(), signal.SIGINT)
+        for _ in range(400):
+            if (tmp_path / "last.ckpt").exists():
+                time.sleep(0.5)
+                os.kill(os.getpid(), signal.SIGINT)
+                return time.sleep(5)
+            time.sleep(0.05)
+
+    on_sample(server, 15, hang)
+    with pytest.raises(KeyboardInterrupt):
+        train(server.name, **saving(tmp_path), **settings(on(server)))
+    assert not list(tmp_path.glob("vllm-weights-*"))
+    resumed = train(server.name, ckpt_path=tmp_path / "last.ckpt", **settings(on(server)))
+    assert resumed["progress"] == (6, 3, 3, 9)
 
 
 @pytest.mark.slow

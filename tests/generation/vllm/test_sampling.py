@@ -163,6 +163,10 @@ def test_a_subclass_is_asked_through_its_own_sample(server, client):
     ("options", "message"),
     [
         ({"url": "127.0.0.1:8000"}, "such as http://"),
+        ({"url": "http://127.0.0.1:8000x"}, "such as http://"),
+        ({"url": "http://127.0.0.1:80000"}, "such as http://"),
+        ({"url": "http://127.0.0.1:1,http://127.0.0.1:2"}, "such as http://"),
+        ({"url": "http://127.0.0.1:1", "folder": None}, "must be a path"),
         ({"url": []}, "at least one"),
         ({"url": ["http://127.0.0.1:1", "http://127.0.0.1:1/"]}, "twice"),
         ({"url": "http://127.0.0.1:1", "max_requests": 0}, "max_requests"),
@@ -176,7 +180,7 @@ def test_bad_options_are_refused(options, message):
 
 def test_settings_that_vllm_reads_otherwise_are_refused(client):
     with pytest.raises(UsageError, match="not both"):
-        roll_out(client(sampling=Sampling(min_p=0.1, top_p=0.9)))
+        client(val_sampling={"min_p": 0.1, "top_p": 0.9})
     for temperature in (0.001, 2.5):
         with pytest.raises(UsageError, match=r"from 0\.01 to 2"):
             roll_out(client(), sampling=Sampling(temperature=temperature))

@@ -81,8 +81,7 @@ def test_an_adapter_on_another_base_stops_the_run(client, tmp_path):
 
 
 def test_an_adapter_on_a_base_that_an_earlier_run_replaced_stops_the_run(client):
-    take_a_large_step(earlier := client())
-    roll_out(earlier)
+    roll_out(client())
     with pytest.raises(UsageError, match="Restart the server"):
         roll_out(client(lora=ADAPTER))
 
@@ -171,9 +170,12 @@ def test_a_folder_that_cannot_be_written_is_named(server, client):
         roll_out(client(sampler=on(server, folder="file")))
 
 
-def test_two_runs_on_one_server_are_told_so(server, client):
-    first, second = client(), make_client(server)
-    with closing(second.collector):
-        roll_out(first), roll_out(second)
-    with pytest.raises(UsageError, match="Another run"):
-        roll_out(first)
+@pytest.mark.parametrize("lora", [None, ADAPTER])
+def test_a_second_run_is_refused_while_the_first_goes_on(server, client, lora):
+    first, second = client(lora=lora), make_client(server)
+    before = roll_out(first)
+    with pytest.raises(UsageError, match=r"Another run is using.*sampler=None"):
+        second.generate(["a"])
+    assert roll_out(first)[0].episode.ids == before[0].episode.ids
+    first.collector.close()
+    assert second.generate(["a"])
