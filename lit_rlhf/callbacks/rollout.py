@@ -2,7 +2,8 @@
 
 import copy
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
@@ -17,6 +18,7 @@ from lit_rlhf.rollout.round import Group, OnlyFaults
 from lit_rlhf.runtime.signals import save_at_the_end
 from lit_rlhf.types import Prompt
 
+T = TypeVar("T")
 _PROMPTS_IN_ESTIMATE = 256
 _MEMORY_ADVICE = "while preparing the round: raise `accumulate_grad_batches`, or lower `head_bytes`."
 
@@ -64,8 +66,12 @@ class RolloutCallback(Callback):
                 "others are sampled by the weights as they are now, and so have less lag."
             )
         while data.rounds_ahead and len(data.ahead) <= data.rounds_ahead:
-            data.ahead.append(module.collector.begin(**_next_round(trainer, module, data)))
-        rollout = data.ahead.due() if data.ahead else module.collector.collect(**_next_round(trainer, module, data))
+            data.ahead.append(*_next_round(module.collector.begin, trainer, module, data))
+        if data.ahead:
+            rollout, cursor = data.ahead.due()
+        else:
+            rollout, cursor_now = _next_round(module.collector.collect, trainer, module, data)
+            cursor = cursor_now()
         tokens = sum(sample.episode.num_chosen for group in rollout.sampled for sample in group)
         timings = {f"time/{phase}": spent for phase, spent in rollout.seconds.items()}
         timings["speed/sampled_tokens"] = tokens / rollout.seconds["sample"]
@@ -79,20 +85,22 @@ class RolloutCallback(Callback):
                 module.track(name, values)
         for observer in observers(trainer):
             observer.on_samples(trainer, module, "train", rollout.sampled)
-        return rollout, data.cursor + len(rollout.sampled)
+        return rollout, cursor
 
 
-def _next_round(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> dict[str, Any]:
-    """What the collector needs for the round after all that have been begun."""
-    cursor = data.cursor + data.ahead.prompts_taken()
+def _next_round(
+    start: Callable[..., T], trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule
+) -> tuple[T, Callable[[], int]]:
+    """The one after all that have been begun, and what tells the cursor after the prompts that it has taken."""
+    cursor = data.ahead.last_cursor() if data.ahead else data.cursor
 
     def take(count: int) -> list[Prompt]:
         nonlocal cursor
         prompts, cursor = data.take(count, cursor=cursor, seed=module.seed)
         return prompts
 
-    place = {"seed": module.seed, "number": data.rounds + len(data.ahead), "state": trainer_state(trainer)}
-    return {"prompts": take(data.prompts_per_round), "more_prompts": take, **place}
+    prompts, number, state = take(data.prompts_per_round), data.rounds + len(data.ahead), trainer_state(trainer)
+    return start(prompts, seed=module.seed, number=number, more_prompts=take, state=state), lambda: cursor
 
 
 def _plan(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> str:

@@ -13,7 +13,7 @@ from lit_rlhf.data.steps import Loader, micro_batches, warn_of_unchecked_data
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.options import passed_on, with_options
-from lit_rlhf.rollout.ahead import RoundsAhead
+from lit_rlhf.rollout.ahead import Finished, RoundsAhead
 from lit_rlhf.rollout.stored import dump_round, load_round
 from lit_rlhf.seeds import permutation
 from lit_rlhf.strategies.heartbeat import Heartbeat
@@ -202,7 +202,7 @@ class ExperienceDataModule(PromptDataModule):
             "cursor": self.cursor,
             "first_step": self._first_step,
             "experience": dict(vars(self.experience)) if inside else None,
-            "ahead": [dump_round(each) for each in self.ahead.ready()],
+            "ahead": [(dump_round(rollout), cursor) for rollout, cursor in self.ahead.ready()],
             "settings": {name: getattr(self, name) for name in _SETTINGS},
         }
 
@@ -236,7 +236,7 @@ class ExperienceDataModule(PromptDataModule):
                 "changed. Resume with the same data, or export the model and start a new run from it.",
             )
         self.rounds, self.cursor, self._first_step = (state_dict[key] for key in ("rounds", "cursor", "first_step"))
-        self.ahead = RoundsAhead(map(load_round, state_dict.get("ahead", ())))
+        self.ahead = RoundsAhead(Finished(load_round(text), at) for text, at in state_dict.get("ahead", ()))
         if self.stream:
             self.stream.load_state_dict(state_dict["stream"])
         saved = state_dict["experience"]  # one without a version was sampled at its first step

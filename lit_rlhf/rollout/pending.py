@@ -49,10 +49,6 @@ class PendingRound:
         if self._outcome is None:
             self._outcome = CancelledError("The run ended before this round was finished.")
 
-    def prompts_taken(self) -> int:
-        """With refills, that is known only when the round is finished."""
-        return len(self.result().sampled if self.refill_tries else self.prompts)
-
     def _varied(self) -> list[bool]:
         return [not tied for each in self._tries for tied in tied_groups(each, self.tie_reward).tolist()]
 
