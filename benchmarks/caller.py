@@ -1,8 +1,7 @@
-"""The `tools` workloads: a tool that takes its time, and a model that calls it three times and then answers."""
+"""The `tools` workload: a tool that takes its time, and a model that calls it three times and then answers."""
 
 import asyncio
 import random
-import time
 
 import lightning as L
 
@@ -16,23 +15,14 @@ def _seconds() -> float:
     return _CHANCE.uniform(0.05, 2.0)
 
 
-def weather(city: str) -> str:
+async def weather(city: str) -> str:
     """Looks up the weather.
 
     Args:
         city: Where.
     """
-    time.sleep(_seconds())
+    await asyncio.sleep(_seconds())  # TRL would run the calls of a plain function one after another
     return _WEATHER
-
-
-async def _awaited(city: str) -> str:
-    await asyncio.sleep(_seconds())
-    return _WEATHER
-
-
-_awaited.__name__, _awaited.__doc__ = weather.__name__, weather.__doc__
-TOOLS = {"sync": weather, "async": _awaited}
 
 
 def question(number: int) -> tuple[list[str], dict]:

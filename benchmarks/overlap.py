@@ -6,6 +6,7 @@ Both sleep for as long as the update takes, and so leave the processor to the le
 import argparse
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -52,33 +53,37 @@ class Clock(L.Callback):
         self.updates.append(sum(float(trainer.callback_metrics[f"time/{name}"]) for name in ("prepare", "train")))
 
 
-def run(name: str, rounds: int, *, ahead: int, reward: Callable = free_reward, **options: Any) -> tuple[float, float]:
-    """The median seconds of a round, and of its update with the reference's pass."""
+def run(rounds: int, ahead: int, reward: Callable = free_reward, **options: Any) -> tuple[list[float], list[float]]:
+    """The seconds of each round, and of its update with the reference's pass."""
     options |= {"group_size": WORKLOAD.group_size, "sampling": Sampling(max_new_tokens=WORKLOAD.new_tokens)}
     module, clock = GRPO(WORKLOAD.model, reward, lr=LR, kl_coef=KL_COEF, seed=0, **options), Clock()
     data = ExperienceDataModule(prompts(WORKLOAD, rounds, ""), prompts_per_round=WORKLOAD.prompts, rounds_ahead=ahead)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     L.Trainer(devices=1, max_epochs=WARM_UP + rounds, callbacks=[clock], **quiet).fit(module, datamodule=data)
-    seconds = [end - start for start, end in pairwise(clock.ends[WARM_UP - 1 :])]
-    middle, update = statistics.median(seconds), statistics.median(clock.updates[WARM_UP:])
-    spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
-    print(f"=> {name}, rounds_ahead={ahead}: {middle:.2f} s per round ({spread}), update {update:.2f} s", flush=True)
-    return middle, update
+    return [end - start for start, end in pairwise(clock.ends[WARM_UP - 1 :])], clock.updates[WARM_UP:]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, help="timed rounds, after the warm-up")
-    rounds = parser.parse_args().rounds
-    free, update = run("a reward that costs nothing", rounds, ahead=0)
-    for ahead in (1, 0):
-        waited, _ = run(f"a reward that waits {update:.2f} s", rounds, ahead=ahead, reward=waiting_reward(update))
-        print(f"=> it adds {waited / free - 1:.1%} to a round")
-    in_turn, overlapped = (
-        run(f"a server that takes {update:.2f} s", rounds, ahead=ahead, sampler=SimulatedServer(update))[0]
-        for ahead in (0, 1)
-    )
-    print(f"=> {in_turn / overlapped:.2f} times as fast with the lag")
+    parser.add_argument("--rounds", type=int, default=4, help="timed rounds of a run, after the warm-up")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each case, in turn, since machines drift")
+    arguments = parser.parse_args()
+    seconds: dict[str, list[float]] = defaultdict(list)
+    for _ in range(arguments.repeats):
+        rounds, updates = run(arguments.rounds, 0)
+        seconds["a free reward, no lag"] += rounds
+        seconds["its update"] += updates
+        update = statistics.median(updates)
+        for ahead, lag in ((1, "a round ahead"), (0, "no lag")):
+            seconds[f"a reward that waits, {lag}"] += run(arguments.rounds, ahead, waiting_reward(update))[0]
+        for ahead, lag in ((1, "a round ahead"), (0, "no lag")):
+            seconds[f"a server, {lag}"] += run(arguments.rounds, ahead, sampler=SimulatedServer(update))[0]
+    middle = {name: statistics.median(each) for name, each in seconds.items()}
+    for name, each in seconds.items():
+        print(f"=> {name}: {middle[name]:.2f} s ({min(each):.2f} to {max(each):.2f})")
+    added = middle["a reward that waits, a round ahead"] / middle["a free reward, no lag"] - 1
+    gain = middle["a server, no lag"] / middle["a server, a round ahead"]
+    print(f"=> a round ahead, the reward adds {added:.1%}, and a run on the server is {gain:.2f} times as fast")
 
 
 if __name__ == "__main__":

@@ -34,12 +34,12 @@ def peer_path(version: str) -> Path:
 
 
 def model_for(name: str, models: Path) -> str:
-    """What both sides load. The workloads with tools share theirs."""
+    """What both sides load."""
     workload = WORKLOADS[name]
-    folder = models / ("caller" if workload.tool else name)
+    folder = models / name
     if workload.config:
         build_model(workload, str(folder))
-    elif workload.tool and not folder.exists():
+    elif workload.tool:
         build_caller(workload.model, str(folder))
     return str(folder) if folder.exists() else workload.model
 
@@ -60,12 +60,14 @@ def measure(side: str, name: str, model: str, arguments: argparse.Namespace) -> 
 
 def matmul_throughput(device: str) -> float:
     """The machine's best FLOP/s on a large fp32 matmul."""
+    from lit_rlhf.kernels import matmul
+
     size = 8192 if device == "cuda" else 2048
-    left, right, product = torch.randn(3, size, size, device=device)
+    left, right = torch.randn(2, size, size, device=device)
     seconds = []
     for _ in range(8):
         started = time.perf_counter()
-        torch.mm(left, right, out=product)[0, 0].item()
+        matmul.linear(left, right)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

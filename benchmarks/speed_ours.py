@@ -10,7 +10,7 @@ import lightning as L
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.caller import CALLS, TOOLS
+from benchmarks.caller import CALLS, weather
 from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
 from lit_rlhf import GRPO, PPO, ExperienceDataModule, Sampling
 from lit_rlhf.generation.replay import Replayed
@@ -87,7 +87,7 @@ def time_rounds(
     options |= {"group_size": workload.group_size, "lr": LR, "kl_coef": KL_COEF, "seed": 0}
     options.setdefault("sampling", Sampling(max_new_tokens=workload.new_tokens))
     if workload.tool:
-        options |= {"tools": [TOOLS[workload.tool]], "max_turns": CALLS + 1}
+        options |= {"tools": [weather], "max_turns": CALLS + 1}
     if workload.ppo:
         scorer = AutoModelForSequenceClassification.from_pretrained(workload.model, num_labels=1)
         reward = RewardModel(

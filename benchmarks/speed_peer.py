@@ -9,7 +9,7 @@ import transformers
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.caller import CALLS, TOOLS
+from benchmarks.caller import CALLS, weather
 from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
 
 
@@ -83,7 +83,7 @@ def _grpo(workload: Workload, rows: list[dict], model: Any, tokenizer: Any, cloc
         model_init_kwargs={"dtype": "float32"},
         **shared,
     )
-    tools = [TOOLS[workload.tool]] if workload.tool else None
+    tools = [weather] if workload.tool else None
     if tools:
         from trl.chat_template_utils import qwen3_template
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import lightning as L
 
-from benchmarks.caller import CALLS, TOOLS, build_caller, question
+from benchmarks.caller import CALLS, build_caller, question, weather
 from benchmarks.workloads import SMOL
 from lit_rlhf import GRPO, ExperienceDataModule, LoRA, Sampling, VLLMSampler
 from lit_rlhf.callbacks import SampleObserver
@@ -39,7 +39,7 @@ def train(kind: str, arguments: argparse.Namespace, folder: str) -> None:
         options |= {"lora": LoRA(r=8, lora_alpha=16), "lr": 5e-4}
     if kind == "tools":
         build_caller(SMOL, folder)
-        options |= {"policy": folder, "tools": [TOOLS["async"]], "max_turns": CALLS + 1}
+        options |= {"policy": folder, "tools": [weather], "max_turns": CALLS + 1}
         options["sampling"] = Sampling(max_new_tokens=256, temperature=1.3)
     module = GRPO(reward=brevity, sampler=VLLMSampler(arguments.url), group_size=4, seed=0, **options)
     rows = [{"prompt": [question(number)[1]]} for number in range(16)]

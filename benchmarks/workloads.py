@@ -27,7 +27,7 @@ class Workload:
     passes: int = 1
     ppo: bool = False
     config: dict | None = None  # of a random model, which takes the place of `model` and keeps its tokenizer
-    tool: str | None = None  # a key of `caller.TOOLS`
+    tool: bool = False
 
 
 # Qwen3.5's layers, three of linear attention to one of full, and Qwen3-MoE's. Each has about 100 million parameters.
@@ -44,8 +44,7 @@ WORKLOADS = {
     "ppo": Workload(GPT2, 32, 1, 24, micro_batches=1, passes=2, ppo=True),
     "hybrid": Workload(SMOL, 2, 8, 128, micro_batches=4, shots=0, config=HYBRID),
     "moe": Workload(SMOL, 2, 8, 128, micro_batches=4, shots=0, config=EXPERTS),
-    "tools": Workload(SMOL, 2, 8, 256, micro_batches=4, tool="async"),
-    "sync_tools": Workload(SMOL, 2, 8, 256, micro_batches=4, tool="sync"),
+    "tools": Workload(SMOL, 2, 8, 256, micro_batches=4, tool=True),
 }
 
 

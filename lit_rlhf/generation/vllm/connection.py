@@ -5,11 +5,12 @@ import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
-
-import aiohttp
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lit_rlhf.errors import SamplerError, UsageError
+
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
 
 T = TypeVar("T")
 _SECONDS_TO_CLOSE = 5
@@ -33,7 +34,9 @@ class Connection:
         self._thread.join()
         self._loop.close()
 
-    async def _open(self) -> aiohttp.ClientSession:
+    async def _open(self) -> "ClientSession":
+        import aiohttp
+
         headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
         return aiohttp.ClientSession(
             headers=headers, connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_SECONDS_IDLE)

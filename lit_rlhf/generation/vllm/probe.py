@@ -11,7 +11,7 @@ from lit_rlhf.generation.sending import Weights
 from lit_rlhf.generation.vllm.requests import gives_logprobs, settings_of
 from lit_rlhf.generation.vllm.server import Ready, Server, Setup
 from lit_rlhf.strategies.sharding import full_shape
-from lit_rlhf.text import encode, opening_ids
+from lit_rlhf.text import encode, encode_start
 from lit_rlhf.types import Sampling
 
 # Plain text, because 16 bits round the log-probs of unlikely tokens far worse than those of sampled ones.
@@ -41,9 +41,7 @@ class Probe:
         networks, model = weights.networks, weights.networks.policy.model
         tokens = encode(networks.tokenizer, _SCORED)[:_TOKENS]
         length = min(2 * setup.block_tokens, min(setup.context, networks.context_length or setup.context) - _TOKENS)
-        opening = [*opening_ids(networks.tokenizer), *encode(networks.tokenizer, _OPENING * (length // 16 + 1))][
-            :length
-        ]
+        opening = encode_start(networks.tokenizer, _OPENING * (length // 16 + 1))[:length]
         is_narrow = torch.is_autocast_enabled(torch.device(weights.heartbeat.ranks.device).type)
         return cls(
             opening=opening,

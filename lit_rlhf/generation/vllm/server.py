@@ -3,12 +3,13 @@
 import asyncio
 import re
 from dataclasses import dataclass
-from typing import Any
-
-import aiohttp
+from typing import TYPE_CHECKING, Any
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.text import printable
+
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
 
 AS_STARTED = "default"  # the label of weights that no client has replaced
 _SECONDS_TO_CONNECT = 10
@@ -68,7 +69,7 @@ class Server:
         last_probe: Its log-probs, and the learner's when it first gave those.
     """
 
-    def __init__(self, url: str, session: aiohttp.ClientSession, *, timeout: float, max_requests: int) -> None:
+    def __init__(self, url: str, session: "ClientSession", *, timeout: float, max_requests: int) -> None:
         self.url, self._session, self._timeout = url, session, timeout
         self.ready: Ready | None = None
         self.down = self.last_failure = ""
@@ -120,6 +121,8 @@ class Server:
         return choice
 
     async def _call(self, method: str, path: str, body: dict | None = None, timeout: float | None = None) -> Any:
+        import aiohttp
+
         seconds, name = min(timeout or self._timeout, self._timeout), path.partition("?")[0]
         limit = aiohttp.ClientTimeout(total=seconds, sock_connect=_SECONDS_TO_CONNECT)
         try:
