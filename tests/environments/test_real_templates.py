@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -112,7 +112,7 @@ def played(tokenizer, script, tasks):
         lambda *ask: player.sample(SimpleNamespace(tokenizer=tokenizer), *ask), Sampling(max_new_tokens=9999)
     )
     episodes = Episodes([[play]], lambda: None)
-    with episodes.closing():
+    with closing(episodes):
         episodes.open()
         episodes.play(sampler, prompt.turn_format.stop_ids | {tokenizer.eos_token_id}, in_order=True)
     return play.sample(), [ids for ids, _ in player.asked]
