@@ -98,7 +98,9 @@ def spans(tokenizer, demonstration):
     return [(ids[: run.start()], ids[run.start() : run.end()]) for run in re.finditer("1+", flags)]
 
 
-@pytest.mark.parametrize("kind", CONVERSATIONS)
+@pytest.mark.parametrize(
+    "kind", [kind if kind == "agent" else pytest.param(kind, marks=pytest.mark.lengthy) for kind in CONVERSATIONS]
+)
 def test_the_assistants_tokens_are_trained_in_the_context_that_they_are_sampled_in(kind):
     turns, tools, failures = CONVERSATIONS[kind], TOOLS if kind in ("tools", "agent") else None, {}
     assert len(TEMPLATES) > 100

@@ -116,6 +116,7 @@ def restart(server, seconds):
     threading.Timer(seconds, server.start).start()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("lora", [None, ADAPTER])
 @pytest.mark.parametrize("seconds", [0.05, 1.0], ids=["within the retries", "within the patience"])
 def test_a_restart_in_a_round_changes_nothing(stand_in, lora, seconds):
