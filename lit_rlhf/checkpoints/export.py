@@ -21,7 +21,7 @@ from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.errors import memory_advice, require, require_choice
 from lit_rlhf.models import lora
 from lit_rlhf.models.loading import quietly
-from lit_rlhf.models.writing import merge_any_adapter, round_weights, write_adapter, write_whole
+from lit_rlhf.models.writing import write_replica
 from lit_rlhf.strategies.sharding import has_finite_weights, replicate
 from lit_rlhf.types import Tokenizer
 
@@ -78,14 +78,9 @@ def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None
             "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
         )
     with model_folder.replacing(Path(folder), trained.stamp, vars(form)) as staged, quietly(), memory_advice(_ADVICE):
-        if not form.adapter:
-            merge_any_adapter(replica)
-        if form.dtype:
-            round_weights(replica, form.dtype)
-        if form.adapter:
-            write_adapter(replica, staged, with_embeddings=trained.resized)
-        else:
-            write_whole(replica, staged, trained.config)
+        write_replica(
+            replica, staged, trained.config, adapter=form.adapter, dtype=form.dtype, with_embeddings=trained.resized
+        )
         if hasattr(trained.tokenizer, "save_pretrained"):
             tokenizer: Any = copy.deepcopy(trained.tokenizer) if trained.chat_template else trained.tokenizer
             if trained.chat_template:

@@ -23,12 +23,20 @@ _GROUPS = ((300, (0, 290, 33)), (5, (64,)))  # a prompt's length, and each of it
 _SCORE = 1000  # what all of a row's scores have in common, as in Qwen2's first layer
 
 
+def forward_logprobs(
+    model: nn.Module, prompts: list[list[int]], episodes: list[Episode], temperature: float = 1.0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """By the model's own forward: (T,) of the episodes' tokens, on the host, and (T, V) of every token."""
+    device = next(model.parameters()).device
+    drawn = Experience.from_ids(prompts, [[episode.ids] for episode in episodes]).to(device)
+    logprobs = (logits_and_hidden(model, pad(drawn, device))[0] / temperature).log_softmax(-1)
+    return logprobs.gather(1, drawn.ids[:, None])[:, 0].cpu(), logprobs
+
+
 def logprob_mismatch(model: nn.Module, requests: list[Request], episodes: list[Episode]) -> str | None:
     """Against the model's own forward."""
-    device, prompts = next(model.parameters()).device, [each.prompt_ids for each in requests for _ in each.seeds]
-    drawn = Experience.from_ids(prompts, [[episode.ids] for episode in episodes]).to(device)
-    logprobs = logits_and_hidden(model, pad(drawn, device))[0].log_softmax(-1)
-    expected = logprobs.gather(1, drawn.ids[:, None])[:, 0].cpu()
+    prompts = [each.prompt_ids for each in requests for _ in each.seeds]
+    expected, logprobs = forward_logprobs(model, prompts, episodes)
     found = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs or ()])
     chosen = torch.tensor([flag for episode in episodes for flag in episode.chosen or [True] * len(episode.ids)])
     return mismatch(found[chosen], expected[chosen], model, spread=float(logprobs.clamp(min=-100).std()))

@@ -14,7 +14,7 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
 from lit_rlhf.models.loading import quietly
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.writing import merge_any_adapter, round_weights, write_adapter, write_whole
+from lit_rlhf.models.writing import merge_any_adapter, write_replica
 from lit_rlhf.strategies.heartbeat import SECONDS_BETWEEN_WAITS, Heartbeat
 from lit_rlhf.strategies.sharding import has_finite_weights, is_sharded, replicate
 from lit_rlhf.types import Sampling
@@ -59,12 +59,8 @@ class Weights:
     def _write(self, replica: Any, folder: Path, adapter: bool, dtype: str | None) -> None:
         require(has_finite_weights(replica.parameters()), "Some weights are NaN or infinite, and were not sent.")
         folder.mkdir(parents=True, exist_ok=True)
-        if adapter:
-            return write_adapter(replica, folder, with_embeddings=False)
-        merge_any_adapter(replica)
-        if dtype:
-            round_weights(replica, dtype)
-        write_whole(replica, folder, self.networks.policy.exported_config)
+        config = self.networks.policy.exported_config
+        write_replica(replica, folder, config, adapter=adapter, dtype=None if adapter else dtype)
 
     @torch.no_grad()
     def logprobs(self, prompt: list[int], ids: list[int]) -> list[float]:

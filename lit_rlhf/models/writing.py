@@ -16,20 +16,40 @@ from lit_rlhf.models.adapter import ModuleAdapter
 from lit_rlhf.strategies.sharding import has_finite_weights
 
 
+def write_replica(
+    replica: nn.Module,
+    folder: Path,
+    config: PreTrainedConfig | None,
+    *,
+    adapter: bool,
+    dtype: str | None,
+    with_embeddings: bool = False,
+) -> None:
+    """Whole weights are merged before they are rounded. `with_embeddings` adds those to an `adapter`."""
+    if not adapter:
+        merge_any_adapter(replica)
+    if dtype:
+        _round_weights(replica, dtype)
+    if adapter:
+        _write_adapter(replica, folder, with_embeddings=with_embeddings)
+    else:
+        _write_whole(replica, folder, config)
+
+
 def merge_any_adapter(replica: nn.Module) -> None:
     if lora.has_adapter(replica):
         nf4.dequantize(replica)
         lora.merge_adapter(replica)
 
 
-def round_weights(replica: nn.Module, dtype: str) -> None:
+def _round_weights(replica: nn.Module, dtype: str) -> None:
     """The weights alone: buffers such as rotary frequencies need their precision."""
     for parameter in replica.parameters():
         parameter.data = parameter.data.to(getattr(torch, dtype)) if parameter.is_floating_point() else parameter.data
     require(has_finite_weights(replica.parameters()), f"Some weights are too large for {dtype}; use bfloat16.")
 
 
-def write_whole(replica: nn.Module, folder: Path, config: PreTrainedConfig | None) -> None:
+def _write_whole(replica: nn.Module, folder: Path, config: PreTrainedConfig | None) -> None:
     if len({parameter.dtype for parameter in replica.parameters()}) > 1:
         replica.float()  # rounding merged weights to a bf16 base would lose most of a small update
     if not isinstance(replica, PreTrainedModel):
@@ -57,7 +77,7 @@ def _generation_config_as_it_is(replica: Any, folder: Path) -> Iterator[None]:
         own.to_json_file(folder / "generation_config.json")
 
 
-def write_adapter(replica: Any, folder: Path, *, with_embeddings: bool) -> None:
+def _write_adapter(replica: Any, folder: Path, *, with_embeddings: bool) -> None:
     from peft import get_peft_model_state_dict
     from safetensors.torch import save_file
 

@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch import nn
 
 from lit_rlhf.errors import memory_advice
-from lit_rlhf.experience import Experience
+from lit_rlhf.generation.proof import forward_logprobs
 from lit_rlhf.generation.sampler import LocalSampler, PolicyView
 from lit_rlhf.generation.sending import Weights
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.padded import logits_and_hidden, pad
 from lit_rlhf.reading.task_prompt import TaskPrompt
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.sharding import is_sharded, weights_digest
@@ -87,9 +86,5 @@ def with_logprobs(sample: Sample, model: nn.Module, temperature: float) -> Sampl
     """For a sampler that gives none. By the time that the round is trained on, these weights are gone."""
     if sample.episode.logprobs is not None:
         return sample
-    device = next(model.parameters()).device
-    drawn = Experience.from_ids([sample.prompt.ids], [[sample.episode.ids]]).to(device)
-    logprobs = (logits_and_hidden(model, pad(drawn, device))[0] / temperature).log_softmax(-1)
-    return replace(
-        sample, episode=replace(sample.episode, logprobs=logprobs.gather(1, drawn.ids[:, None])[:, 0].tolist())
-    )
+    logprobs, _ = forward_logprobs(model, [sample.prompt.ids], [sample.episode], temperature)
+    return replace(sample, episode=replace(sample.episode, logprobs=logprobs.tolist()))
