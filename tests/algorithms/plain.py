@@ -136,7 +136,8 @@ class PlainGRPO:
             self.bites["truncated"] += row.truncated
         weights = [(r.old - torch.tensor(r.sampled)).exp() if self.is_ahead else 1 for r in rows]
         nats = (w * (r.old - picked(r.reference_table, r)) for r, w in zip(rows, weights, strict=True))
-        self.nats.append(statistics.mean(float(each.sum()) for each in nats))
+        sums = (each[torch.tensor(r.chosen, dtype=torch.bool)].sum() for each, r in zip(nats, rows, strict=True))
+        self.nats.append(statistics.mean(map(float, sums)))
         self.set_advantages([row for row in rows if row.score is not None])
 
     def set_advantages(self, rows):

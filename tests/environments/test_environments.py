@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_rlhf import GRPO, PPO, Environment, Sampling, Source, Step, UsageError
+from lit_rlhf import GRPO, PPO, Environment, Experience, Sampling, Source, Step, UsageError
 from tests.environments.common import END, Echo, Player, add, call, make_agent, play, replies, roll_out, says
 from tests.runs import fit, make_data, sgd
 
@@ -169,6 +169,29 @@ def test_an_environment_supplies_tasks_that_a_group_shares_and_the_seed_fixes(ki
     assert found == tasks(0) != tasks(1) and random.getstate() == state
 
 
+def test_episodes_of_a_group_that_open_differently_each_train_in_their_own_context():
+    openings = iter(["Task one.", "Task number two."])
+
+    class Varies(Echo):
+        def reset(self):
+            super().reset()
+            return next(openings)
+
+    (group,) = roll_out(make_agent(says("a", "bb"), None, environment_factory=Varies), [{}], group_size=2)
+    found = Experience.from_samples([group])
+    (shared,) = found.prompts
+    assert group[0].prompt.ids != group[1].prompt.ids
+    for name, at_prompt, of_episode in (
+        ("ids", lambda ids: ids, lambda sample: sample.episode.ids),
+        ("mask", lambda ids: [False] * len(ids), lambda sample: sample.episode.chosen),
+        ("sampler_logprobs", lambda ids: [0.0] * len(ids), lambda sample: sample.episode.logprobs),
+        ("token_rewards", lambda ids: [0.0] * len(ids), lambda sample: sample.score.per_token),
+    ):
+        for sample, values in zip(group, getattr(found, name).split(found.lengths.tolist()), strict=True):
+            expected = at_prompt(sample.prompt.ids) + of_episode(sample)
+            assert at_prompt(shared) + values.tolist() == pytest.approx(expected), name
+
+
 def flaky(behaviours, closed, over):
     """Each instance takes the next behaviour. A number is its reward."""
     behaviours = iter(behaviours)
@@ -213,6 +236,12 @@ def test_faulty_episodes_are_counted_and_closed_and_the_others_train_as_if_alone
         assert four.metrics[0][name] == two.metrics[0][name]
     assert any(gradient.any() for gradient in two.gradients[0].values())
     torch.testing.assert_close(four.gradients[0], two.gradients[0])
+
+
+def test_no_token_of_an_episode_that_failed_late_counts_as_the_policys(over):
+    module = make_agent(says("a"), None, environment_factory=flaky(["no step", 1.0], [], over))
+    found = Experience.from_samples(roll_out(module, group_size=2))
+    assert [each.tolist() for each in found.chosen.split(found.lengths.tolist())] == [[False] * 2, [True] * 2]
 
 
 @pytest.mark.parametrize(

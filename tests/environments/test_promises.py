@@ -38,7 +38,8 @@ def test_three_turns_give_the_plain_gradient(tmp_path, algorithm, settings, kind
     extra |= {"sampling": Sampling(max_new_tokens=200, temperature=0.8)}
     extra |= {"tokenizer": transformers.AutoTokenizer.from_pretrained(folder)}
     policy = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    _, run, _ = check_against_plain(algorithm, policy, rounds=2, lr=0.01, extra=extra, **settings)
+    _, run, plain = check_against_plain(algorithm, policy, rounds=2, lr=0.01, extra=extra, **settings)
+    assert [metrics["kl/reference"] for metrics in run.metrics] == pytest.approx(plain.nats, abs=1e-4)
     assert_three_turns_were_trained(run)
 
 

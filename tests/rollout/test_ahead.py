@@ -42,6 +42,14 @@ def test_a_round_is_sampled_by_the_weights_of_so_many_rounds_before(sampler, ahe
     assert taken == (4 * PROMPTS)[: data.cursor] and (data.cursor > 12) == bool(refills)
 
 
+def test_the_logprobs_that_a_sampler_leaves_out_are_found_at_its_temperature():
+    def logprobs(sampler):
+        module = make_module(sampler=sampler, sampling=Sampling(max_new_tokens=8, temperature=0.6))
+        return fit(module, make_data(rounds_ahead=1), max_epochs=2).rounds[1].sampler_logprobs
+
+    torch.testing.assert_close(logprobs(Plain()), logprobs(Remote()), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("sampler", ["engine", "remote"])
 def test_the_next_round_is_worked_on_during_the_update(sampler):
     updating, calls = [threading.Event() for _ in range(3)], []
