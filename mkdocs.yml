@@ -30,6 +30,7 @@ nav:
       - tutorials/many-gpus.md
   - Training:
       - rounds.md
+      - defaults.md
       - algorithms.md
       - pipeline.md
       - preferences.md
@@ -47,6 +48,7 @@ nav:
       - metrics.md
       - checkpoints.md
       - export.md
+      - memory.md
       - scaling.md
       - gpu.md
       - vllm.md

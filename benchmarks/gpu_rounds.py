@@ -16,6 +16,7 @@ from benchmarks.growth import Numbers
 from benchmarks.speed_ours import time_rounds
 from benchmarks.workloads import Workload, peak_bytes
 from lit_rlhf import LoRA, Request, Sampling
+from lit_rlhf.data.balance import arrange
 from lit_rlhf.generation.sampler import PolicyView
 from lit_rlhf.models import varlen
 from lit_rlhf.strategies.sharding import replicate
@@ -28,7 +29,6 @@ class Shape:
     heads: int
     key_heads: int
     vocabulary: int
-    micro_batches: int
     lora: bool = False
     layers: int = 28
     prompts: int = 64
@@ -37,8 +37,8 @@ class Shape:
     new_tokens: int = 2048
 
 
-SHAPES = {"1.5B": Shape(1536, 8960, 12, 2, 151936, 40), "7B": Shape(3584, 18944, 28, 4, 152064, 128, lora=True)}
-TOY = {"hidden": 32, "intermediate": 48, "heads": 4, "key_heads": 2, "vocabulary": 1000, "micro_batches": 2}
+SHAPES = {"1.5B": Shape(1536, 8960, 12, 2, 151936), "7B": Shape(3584, 18944, 28, 4, 152064, lora=True)}
+TOY = {"hidden": 32, "intermediate": 48, "heads": 4, "key_heads": 2, "vocabulary": 1000}
 TOY |= {"layers": 2, "prompts": 2, "prompt_tokens": 10, "mean_tokens": 10, "new_tokens": 40}
 GROUP_SIZE, SHORT_TOKENS = 8, 25
 FASTEST_PATHS = {
@@ -81,7 +81,7 @@ def rounds(name: str, folder: Path, device: str) -> Iterator[dict]:
     limits, chance, kept = peaks(device), random.Random(0), Keep()
     prompts = [chance.choices(range(shape.vocabulary), k=shape.prompt_tokens) for _ in range(2 * shape.prompts)]
     rows = [{"prompt": " ".join(map(str, ids))} for ids in prompts]
-    workload = Workload("", shape.prompts, GROUP_SIZE, shape.new_tokens, shape.micro_batches)
+    workload = Workload("", shape.prompts, GROUP_SIZE, shape.new_tokens)
     options = {"tokenizer": Numbers(), "lora": LoRA() if shape.lora else None, "callbacks": [kept]}
     (timed,) = time_rounds(workload, rows, device, policy=make_model(shape, device), precision="bf16-mixed", **options)
     module, experience, phases = kept.module, kept.experience, ("sample", "prepare", "train")
@@ -97,6 +97,7 @@ def rounds(name: str, folder: Path, device: str) -> Iterator[dict]:
         "update_flops": timed["flops"]["train"] / timed["train"],
         "recording_seconds": timed["recording"],
         "peak_bytes": kept.peak,
+        "planned_peak_bytes": timed["planned_peak"],
         "sampler_gap": kept.gap,
         "paths": paths,
         "failed": not (kept.gap < 0.03 and paths == FASTEST_PATHS[device]),
@@ -104,7 +105,8 @@ def rounds(name: str, folder: Path, device: str) -> Iterator[dict]:
     module.zero_grad()
     module.to(device)
     requests = [Request(prompt_ids=ids, seeds=list(range(GROUP_SIZE))) for ids in experience.prompts]
-    batch = experience.select(torch.arange(max(1, len(experience) // shape.micro_batches))).to(device)
+    waves, _ = arrange(experience, torch.arange(len(experience)), module.token_budget, ranks=1)
+    batch = experience.select(torch.tensor(waves[0][0])).to(device)
 
     def sample() -> None:
         with module.autocast(), module.policy.sampling_model(gather=True) as model:

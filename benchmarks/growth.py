@@ -47,9 +47,9 @@ def make_model(vocabulary: int, width: int, layers: int) -> Any:
 
 
 def rounds_of(scale: int, device: str, precision: str = "32-true") -> str:
-    """`scale` times the prompts, and `scale` times the micro-batches."""
+    """`scale` times the prompts, on the default token budget."""
     model = make_model(50_000, 1024, 12) if device == "cuda" else make_model(8000, 256, 4)
-    workload = Workload("", 4 * scale, 8, 256 if device == "cuda" else 32, micro_batches=scale)
+    workload = Workload("", 4 * scale, 8, 256 if device == "cuda" else 32)
     rows = [
         {"prompt": " ".join(str(3 + (row + place) % 997) for place in range(32))} for row in range(3 * workload.prompts)
     ]
@@ -71,7 +71,7 @@ def turns_of(turns: int, device: str) -> str:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{{ eos_token }}{% endfor %}"
     model = make_model(len(tokenizer), *((1024, 12) if device == "cuda" else (256, 4)))
-    workload = Workload("", 2, 8, 100 * turns, micro_batches=4)
+    workload = Workload("", 2, 8, 100 * turns)
     sampling = Sampling(max_new_tokens=workload.new_tokens, stop=list(string.digits))
     options = {"tokenizer": tokenizer, "environment_factory": Chatter, "max_turns": turns, "sampling": sampling}
     rounds = time_rounds(workload, [{"prompt": "Talk."}] * 12, device, policy=model, **options)

@@ -51,6 +51,8 @@ def measure(side: str, name: str, model: str, arguments: argparse.Namespace) -> 
             peer_path("1.12" if WORKLOADS[name].ppo else "1.20")
         )  # 1.12 is the last with PPO
     options = [f"--{key}={getattr(arguments, key)}" for key in ("rounds", "device", "gsm8k")]
+    if side == "ours" and arguments.micro_batch_tokens:
+        options.append(f"--micro-batch-tokens={arguments.micro_batch_tokens}")
     command = [sys.executable, "-m", "benchmarks.speed", name, f"--side={side}", f"--model={model}", *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=3600)
     if done.returncode:
@@ -101,6 +103,11 @@ def report(name: str, ours: dict, peer: dict | None, rate: float) -> None:
         whole, sampling = (per_token(peer, key) / per_token(ours, key) for key in ("seconds", "sample"))
         print(f"{name:8} speed x{whole:.2f}, sampling x{sampling:.2f}, memory x{ours['peak'] / peer['peak']:.2f}")
     rounds = ours["rounds"]
+    planned = rounds[0]["planned_peak"]
+    print(
+        f"{name:8} plan: {rounds[0]['budget']:,} tokens per micro-batch, peak {planned / 1e9:.2f} GB, "
+        f"{planned / ours['peak'] - 1:+.0%} from the measured one"
+    )
     shares = {phase: median(one["flops"][phase] / one[phase] / rate for one in rounds) for phase in PHASES}
     shares["round"] = median(sum(one["flops"].values()) / one["seconds"] / rate for one in rounds)
     spent = {phase: median(one[phase] for one in rounds) for phase in PHASES} | {
@@ -119,13 +126,17 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="hub id, or a JSON Lines file of its test split")
     parser.add_argument("--no-peer", action="store_true", help="time lit_rlhf alone")
+    parser.add_argument("--micro-batch-tokens", type=int, help="replaces lit_rlhf's default budget")
     parser.add_argument("--side", choices=["ours", "peer"], help=argparse.SUPPRESS)
     parser.add_argument("--model", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
         workload = replace(WORKLOADS[arguments.workloads[0]], model=arguments.model)
         time_rounds = importlib.import_module(f"benchmarks.speed_{arguments.side}").time_rounds
-        rounds = time_rounds(workload, prompts(workload, arguments.rounds, arguments.gsm8k), arguments.device)
+        options = {"micro_batch_tokens": arguments.micro_batch_tokens} if arguments.micro_batch_tokens else {}
+        rounds = time_rounds(
+            workload, prompts(workload, arguments.rounds, arguments.gsm8k), arguments.device, **options
+        )
         print("\n" + json.dumps({"rounds": rounds, "peak": peak_bytes(arguments.device)}))
         return
     rate = matmul_throughput(arguments.device)

@@ -47,7 +47,9 @@ class Clock(L.Callback):
         flops = needed_flops(module, experience, self.workload)
         calls = float(trainer.callback_metrics.get("tools/calls", 0)) * len(experience)
         counts = {"tokens": int(experience.mask.sum()), "calls": calls}
-        self.rounds.append({"seconds": seconds, **counts, **phases, "flops": flops})
+        peak = module.memory_plan.peak
+        plan = {"planned_peak": peak.device or peak.host, "budget": module.token_budget.tokens}
+        self.rounds.append({"seconds": seconds, **counts, **phases, **plan, "flops": flops})
 
 
 def forward_flops(model: Any, experience: Any) -> tuple[float, float]:
@@ -99,7 +101,7 @@ def time_rounds(
         reward = RewardModel(
             scorer, tokenizer=AutoTokenizer.from_pretrained(workload.model), batch_size=workload.prompts
         )
-        module = PPO(workload.model, reward, critic=workload.model, **options)
+        module = PPO(workload.model, reward, critic=workload.model, critic_lr=LR, **options)
     elif workload.teacher:
         del options["kl_coef"]
         module = Distillation(workload.model, workload.teacher, **options)
@@ -114,7 +116,6 @@ def time_rounds(
         accelerator=device,
         devices=1,
         max_epochs=len(rows) // workload.prompts,
-        accumulate_grad_batches=workload.micro_batches,
         gradient_clip_val=1.0,
         callbacks=[clock, *callbacks],
         logger=False,

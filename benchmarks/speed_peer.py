@@ -54,8 +54,8 @@ def time_rounds(workload: Workload, rows: list[dict], device: str) -> list[dict]
             tower.requires_grad_(False)
     with tempfile.TemporaryDirectory() as folder:
         shared = peer_settings(folder, device) | {
-            "per_device_train_batch_size": workload.prompts * workload.group_size // workload.micro_batches,
-            "gradient_accumulation_steps": workload.micro_batches,
+            "per_device_train_batch_size": workload.prompts * workload.group_size // workload.peer_micro_batches,
+            "gradient_accumulation_steps": workload.peer_micro_batches,
         }
         make_trainer = _ppo if workload.ppo else _distillation if workload.teacher else _grpo
         make_trainer(workload, rows, model, tokenizer, clock, shared).train()

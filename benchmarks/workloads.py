@@ -25,7 +25,7 @@ class Workload:
     prompts: int
     group_size: int
     new_tokens: int
-    micro_batches: int
+    peer_micro_batches: int = 1  # our side works out its own
     shots: int | None = None  # worked examples before a GSM8K question; None for review openings
     passes: int = 1
     ppo: bool = False
@@ -43,17 +43,17 @@ EXPERTS = _WIDTHS | {"model_type": "qwen3_moe", "num_hidden_layers": 8, "moe_int
 EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4, "norm_topk_prob": True}
 
 WORKLOADS = {
-    "short": Workload(GPT2, 4, 8, 24, micro_batches=1),
-    "maths": Workload(SMOL, 2, 8, 192, micro_batches=4, shots=0),
-    "long": Workload(SMOL, 2, 8, 64, micro_batches=4, shots=3),
-    "ppo": Workload(GPT2, 32, 1, 24, micro_batches=1, passes=2, ppo=True),
-    "hybrid": Workload(SMOL, 2, 8, 128, micro_batches=4, shots=0, config=HYBRID),
-    "moe": Workload(SMOL, 2, 8, 128, micro_batches=4, shots=0, config=EXPERTS),
-    "tools": Workload(SMOL, 2, 8, 256, micro_batches=4, tool=True),
-    "distill": Workload(SMOL, 2, 8, 64, micro_batches=4, shots=0, teacher=LARGER_SMOL),
-    "distill1": Workload(SMOL, 16, 1, 64, micro_batches=4, shots=0, teacher=LARGER_SMOL),
-    "images": Workload(SMOL_VLM, 2, 8, 32, micro_batches=4, picture=(1024, 256)),
-    "photos": Workload(SMOL_VLM, 2, 8, 32, micro_batches=4, picture=(1024, 768)),
+    "short": Workload(GPT2, 4, 8, 24),
+    "maths": Workload(SMOL, 2, 8, 192, peer_micro_batches=4, shots=0),
+    "long": Workload(SMOL, 2, 8, 64, peer_micro_batches=4, shots=3),
+    "ppo": Workload(GPT2, 32, 1, 24, passes=2, ppo=True),
+    "hybrid": Workload(SMOL, 2, 8, 128, peer_micro_batches=4, shots=0, config=HYBRID),
+    "moe": Workload(SMOL, 2, 8, 128, peer_micro_batches=4, shots=0, config=EXPERTS),
+    "tools": Workload(SMOL, 2, 8, 256, peer_micro_batches=4, tool=True),
+    "distill": Workload(SMOL, 2, 8, 64, peer_micro_batches=4, shots=0, teacher=LARGER_SMOL),
+    "distill1": Workload(SMOL, 16, 1, 64, peer_micro_batches=4, shots=0, teacher=LARGER_SMOL),
+    "images": Workload(SMOL_VLM, 2, 8, 32, peer_micro_batches=4, picture=(1024, 256)),
+    "photos": Workload(SMOL_VLM, 2, 8, 32, peer_micro_batches=4, picture=(1024, 768)),
 }
 
 

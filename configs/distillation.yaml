@@ -21,7 +21,6 @@ trainer:
   max_epochs: 200
   check_val_every_n_epoch: 20
   precision: bf16-mixed
-  accumulate_grad_batches: 8
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

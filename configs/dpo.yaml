@@ -21,7 +21,6 @@ trainer:
   default_root_dir: runs/dpo
   max_epochs: 1
   precision: bf16-mixed
-  accumulate_grad_batches: 4
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

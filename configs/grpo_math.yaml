@@ -41,7 +41,6 @@ trainer:
   check_val_every_n_epoch: 5
   devices: auto
   precision: bf16-mixed
-  accumulate_grad_batches: 4
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -27,7 +27,6 @@ trainer:
   default_root_dir: runs/online_dpo
   max_epochs: 500
   precision: bf16-mixed
-  accumulate_grad_batches: 8
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

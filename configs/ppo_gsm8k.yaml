@@ -36,7 +36,6 @@ trainer:
   check_val_every_n_epoch: 15
   devices: 1
   precision: bf16-mixed
-  accumulate_grad_batches: 8
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -43,7 +43,6 @@ trainer:
   default_root_dir: runs/ppo_lora
   max_epochs: 1000
   check_val_every_n_epoch: 50
-  accumulate_grad_batches: 8
   gradient_clip_val: 1.0
   logger:
     class_path: lightning.pytorch.loggers.WandbLogger

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from os.path import commonprefix
 from typing import Any, Self
 
@@ -138,6 +139,15 @@ class Experience:
     def images_of(self, row: int) -> Placed:
         return self.images[row] if self.images else ()
 
+    def filler_row(self) -> Self:
+        """Return one real token that the loss ignores, because every rank must make the same number of passes."""
+        prompt_lengths = [len(self.prompts[group]) for group in self.groups.tolist()]
+        row = prompt_lengths.index(min(prompt_lengths))
+        one = self.select(torch.tensor([row]), torch.tensor([int(self.lengths[:row].sum())]))
+        return one.replace(
+            lengths=torch.ones_like(one.lengths), mask=torch.zeros_like(one.mask), weights=torch.zeros_like(one.weights)
+        )
+
     def to(self, device: torch.device | str, **options: Any) -> Self:
         """A copy with its tensors on that device."""
         return self._with({name: value.to(device, **options) for name, value in self._tensors().items()})
@@ -154,6 +164,8 @@ class Experience:
 class Batch(Experience):
     """One device's micro-batch, with every field of the round cut to its completions.
 
+    `training_step` gets one micro-batch. Lightning's batch hooks get a `Batch` that may hold several, in order.
+
     Attributes:
         weights: (T,) each token's share of the loss. They are counted over the whole optimizer step, and undo the
             Trainer's averaging over devices and micro-batches.
@@ -161,6 +173,8 @@ class Batch(Experience):
         policy_lag: The optimizer steps that have been taken since the round was sampled.
         is_only_step: Whether this optimizer step is the only one of its round.
         source: The label of the held-out source that it comes from, where there are several.
+        micro_batch_sizes: The number of completions in each micro-batch that it holds. A size of 0 is a filler.
+        needs_checkpointing: Whether its optimizer step has a sequence that only fits with gradient checkpointing.
     """
 
     weights: Tensor
@@ -168,6 +182,26 @@ class Batch(Experience):
     policy_lag: int = 0
     is_only_step: bool = False
     source: str = ""
+    micro_batch_sizes: Sequence[int] = ()
+    needs_checkpointing: bool = False
+
+    def micro_batches(self) -> list[Self]:
+        """Return the micro-batches that this batch holds. The mean of their losses is the loss of the batch."""
+        sizes = self.micro_batch_sizes
+        if len(sizes) <= 1:
+            return [self]
+        whole = self.replace(weights=self.weights * len(sizes))
+        token_starts = [0, *accumulate(self.lengths.tolist())]
+        parts = []
+        for start, stop in pairwise([0, *accumulate(sizes)]):
+            if start == stop:
+                part = whole.filler_row()
+            else:
+                part = whole.select(torch.arange(start, stop), torch.arange(token_starts[start], token_starts[stop]))
+            part.filler = start == stop
+            part.micro_batch_sizes = (stop - start,)
+            parts.append(part)
+        return parts
 
     def reduce(self, token_losses: Tensor) -> Tensor:
         """(T,) to the scalar that `training_step` returns."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
+from lit_rlhf.defaults import MAX_NEW_TOKENS
 from lit_rlhf.errors import as_settings, require, require_count, require_number
 from lit_rlhf.images import Placed, moved
 
@@ -25,7 +26,8 @@ class Sampling:
     """How completions are drawn.
 
     Args:
-        max_new_tokens: Longest completion. One that reaches it without stopping is truncated.
+        max_new_tokens: Longest completion. One that reaches it without stopping is truncated. By default it is
+            1,024, or 4,096 with tools or an environment, and less in a model with a short context.
         temperature: Divides the logits, for sampler and learner alike. 0 is greedy, and not for training.
         top_k: Draw among the k likeliest tokens only.
         top_p: Draw among the fewest likeliest tokens that hold this much probability.
@@ -33,7 +35,7 @@ class Sampling:
         stop: Strings that end a completion, beside the model's stop tokens. They stay in its text.
     """
 
-    max_new_tokens: int = 128
+    max_new_tokens: int | None = None
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -41,7 +43,8 @@ class Sampling:
     stop: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        require_count("max_new_tokens", self.max_new_tokens)
+        if self.max_new_tokens is not None:
+            require_count("max_new_tokens", self.max_new_tokens)
         require_number("temperature", self.temperature)
         require_number("top_p", self.top_p, positive=True, at_most=1)
         require_number("min_p", self.min_p, at_most=1)
@@ -49,6 +52,11 @@ class Sampling:
             require_count("top_k", self.top_k, minimum=0)  # 0 means off, as in transformers
         object.__setattr__(self, "stop", [self.stop] if isinstance(self.stop, str) else list(self.stop or ()))
         require(all(isinstance(text, str) and text for text in self.stop), "`stop` takes non-empty strings.")
+
+    @property
+    def token_limit(self) -> int:
+        """`max_new_tokens` as a number. A module fills in its default before a sampler is given these settings."""
+        return self.max_new_tokens or MAX_NEW_TOKENS
 
     @property
     def narrows(self) -> bool:
@@ -72,7 +80,7 @@ class SamplingChanges:
         stop: Strings that end a completion.
     """
 
-    max_new_tokens: int | Same = "same"
+    max_new_tokens: int | Same | None = "same"
     temperature: float | Same = "same"
     top_k: int | Same | None = "same"
     top_p: float | Same = "same"
@@ -151,7 +159,7 @@ class Turns:
     tools: list[dict]  # the schemas of those on offer
     ended: Ending
     last_start: int = 0  # where the last turn starts in the episode's ids
-    last_reply: str = ""  # the environment's, which the policy did not read
+    last_reply: str = ""  # of the environment or the tools, which the policy did not read
     rewards: list[float] | None = None  # the environment's, one float per token
     calls: int = 0
     errors: int = 0  # calls that got an error reply

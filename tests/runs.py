@@ -28,7 +28,9 @@ def sgd(parameters):
 def make_module(algorithm=GRPO, policy=None, reward=never_ties, **options):
     """Over 16 tokens, so that a random model stops often and lengths are uneven."""
     policy = make_model(vocab_size=16) if policy is None else policy
-    defaults = {"group_size": 4, "sampling": Sampling(max_new_tokens=8), "seed": 0, "lr": 1e-2}
+    defaults = {"group_size": 4, "sampling": Sampling(max_new_tokens=8), "seed": 0}
+    if "optimizer" not in options:
+        defaults["lr"] = 1e-2
     if not isinstance(policy, str):
         defaults["tokenizer"] = make_tokenizer(LETTERS)
     teacher = [options.pop("teacher")] if algorithm is Distillation else []

@@ -28,8 +28,6 @@ CLASSES += [ExperienceDataModule, ExampleDataModule]
 OWN_DEFAULTS = {
     GRPO: {"kl_coef"},
     PPO: {"group_size", "kl_coef", "kl_estimator", "kl_in"},
-    SFT: {"lr"},
-    RewardModeling: {"lr"},
     OnlineDPO: {"group_size"},
 }
 KL = {"kl_coef", "kl_estimator", "kl_in", "kl_to", "kl_target", "kl_horizon", "kl_clamp"}

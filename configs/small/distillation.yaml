@@ -27,4 +27,3 @@ trainer:
   default_root_dir: runs/distillation_small
   max_epochs: 40
   precision: 32-true
-  accumulate_grad_batches: 1

@@ -19,4 +19,3 @@ trainer:
   default_root_dir: runs/dpo_small
   max_steps: 40
   precision: 32-true
-  accumulate_grad_batches: 1

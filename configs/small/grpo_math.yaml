@@ -18,4 +18,3 @@ trainer:
   default_root_dir: runs/grpo_math_small
   max_epochs: 10
   precision: 32-true
-  accumulate_grad_batches: 1

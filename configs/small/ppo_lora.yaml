@@ -35,5 +35,4 @@ trainer:
   default_root_dir: runs/ppo_lora_small
   max_epochs: 20
   check_val_every_n_epoch: 20
-  accumulate_grad_batches: 1
   logger: true

@@ -21,4 +21,3 @@ data:
 trainer:
   default_root_dir: runs/reward_model_small
   precision: 32-true
-  accumulate_grad_batches: 1

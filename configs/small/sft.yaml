@@ -19,4 +19,3 @@ trainer:
   default_root_dir: runs/sft_small
   max_steps: 50
   precision: 32-true
-  accumulate_grad_batches: 1

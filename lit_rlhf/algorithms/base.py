@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -17,16 +17,22 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_rlhf.algorithms.optimization import Decay, Optimization, clip_gradients
+from lit_rlhf.algorithms.optimization import Decay, Optimization, Rates, clip_gradients
+from lit_rlhf.algorithms.planning import describe_job, require_fit, require_room_to_load, without_training
 from lit_rlhf.callbacks.run_progress import RunProgress
 from lit_rlhf.checkpoints import files, hub, weights
 from lit_rlhf.checkpoints.export import DType, Form, as_trained, local_models, whole_copy, write_model
-from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part
+from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part, saved_defaults
 from lit_rlhf.checkpoints.rebuilding import describe_policy, loads_as_causal_lm, pack_tokenizer
 from lit_rlhf.checkpoints.settings import plain, require_stored
 from lit_rlhf.checkpoints.stamp import Stamp, new_id
+from lit_rlhf.data.balance import TokenBudget
 from lit_rlhf.data.prompt_module import end_of_turn
+from lit_rlhf.data.steps import Workload
+from lit_rlhf.defaults import Defaults
 from lit_rlhf.errors import require, require_count
+from lit_rlhf.memory.job import Job
+from lit_rlhf.memory.plan import Plan, make_plan
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
@@ -49,6 +55,7 @@ from lit_rlhf.runtime.patches.lightning import (
 from lit_rlhf.runtime.protocols import Veto
 from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.seeds import seeded
+from lit_rlhf.strategies.hardware import Hardware
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.precision import mixed_dtype
 from lit_rlhf.strategies.ranks import Ranks
@@ -56,6 +63,7 @@ from lit_rlhf.strategies.sharding import is_sharded, shard_fully, shards_weights
 from lit_rlhf.strategies.zero import finish_prefetch, match_engine_dtype, sharded_loading, zero_stage
 
 _NETWORKS = ("policy", "reference", "critic", "teacher")
+_TOKENS_WITHOUT_A_TRAINER = 1024
 
 
 @with_options
@@ -70,13 +78,17 @@ class PolicyModule(LightningModule):
         lora: Train low-rank adapters in place of the weights.
         quantization: With `lora`, keep the frozen base in 4 bits (QLoRA). It needs bitsandbytes.
         vision: For a policy that takes images: whether its vision tower trains, and its processor's settings.
-        gradient_checkpointing: Recompute each layer in backward, to save memory.
+        micro_batch_tokens: The most tokens in one forward and backward pass. It changes memory and time only. By
+            default it follows from the model, the precision, the strategy and the device's total memory.
+        gradient_checkpointing: Always recompute each layer in backward, to save memory. Otherwise that happens only
+            in a step that has a sequence which does not fit without it, or which exceeds your `micro_batch_tokens`.
         fast_path: Use the packed pass and the grouped sampler wherever they prove equal to the model's own forward.
         head_bytes: Memory that the logits of a training pass may take.
         seed: Fixes samples, shuffles and new weights. By default the checkpoint's, or else torch's.
-        lr: Learning rate of the default AdamW.
-        weight_decay: Decoupled weight decay of the default AdamW.
-        optimizer: Makes another optimizer from parameter groups. Its own learning rate and decay hold.
+        lr: The learning rate. By default it is 1e-6, or 2e-5 for SFT and 1e-5 for reward modelling, and ten times that
+            for adapters.
+        weight_decay: Decoupled weight decay. At 0, an `optimizer` keeps its own.
+        optimizer: Makes another optimizer than AdamW from parameter groups. Set the rate there or in `lr`, not in both.
         lr_multipliers: Scales the rate of each parameter whose name contains a key; the first match holds.
         warmup_steps: Optimizer steps over which the rate rises from 0.
         lr_decay: How the rate falls to 0 over the rest of the run.
@@ -85,13 +97,15 @@ class PolicyModule(LightningModule):
 
     policy: Policy
     networks_class = Networks
+    default_lr = 1e-6  # of weights that train whole
     logs_each_step = False  # otherwise, `track`ed metrics are means over an epoch
     tokenizer, model_kwargs, lora = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
     gradient_checkpointing, fast_path, head_bytes = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
     quantization, vision = OptionOf("networks"), OptionOf("networks")
-    lr, weight_decay, lr_multipliers = OptionOf("_optimization"), OptionOf("_optimization"), OptionOf("_optimization")
+    weight_decay, lr_multipliers = OptionOf("_optimization"), OptionOf("_optimization")
     warmup_steps, lr_decay = OptionOf("_optimization"), OptionOf("_optimization")
     optimizer_settings = OptionOf("_optimization")
+    rates_in_use = OptionOf("_optimization")
 
     def __init__(
         self,
@@ -102,11 +116,12 @@ class PolicyModule(LightningModule):
         lora: LoRA | None = None,
         quantization: Quantization | None = None,
         vision: Vision | None = None,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
         seed: int | None = None,
-        lr: float = 1e-6,
+        lr: float | None = None,
         weight_decay: float = 0.0,
         optimizer: OptimizerCallable | None = None,
         lr_multipliers: dict[str, float] | None = None,
@@ -118,6 +133,11 @@ class PolicyModule(LightningModule):
         set_hyperparameters(self, plain(constructor_arguments(self)))
         if seed is not None:
             require_count("seed", seed, minimum=0)
+        if micro_batch_tokens is not None:
+            require_count("micro_batch_tokens", micro_batch_tokens)
+        self.micro_batch_tokens = micro_batch_tokens
+        self.memory_plan: Plan | None = None  # of the latest Trainer
+        self._defaults = Defaults()
         self._optimization = Optimization(**options_of(Optimization, locals()))
         self.networks = self.networks_class(**options_of(Networks, locals()))
         self.heartbeat = Heartbeat()
@@ -144,6 +164,24 @@ class PolicyModule(LightningModule):
             setattr(self.networks, name, value)
         if name == "trainer" and isinstance(value, Trainer):  # no hook comes before `ckpt_path="last"` is resolved
             RunFolder.of(value)
+
+    @property
+    def lr(self) -> float:
+        """The `lr` that was given, or else the default for this policy."""
+        if self._optimization.lr is not None:
+            return self._optimization.lr
+        return self.default_lr * (self._defaults.adapter_lr_factor if self.lora else 1)
+
+    @lr.setter
+    def lr(self, value: float | None) -> None:
+        if "_optimization" in vars(self):  # what is set before our constructor runs, that constructor replaces
+            self._optimization.lr = value
+
+    @property
+    def token_budget(self) -> TokenBudget:
+        if self.memory_plan is None:
+            return TokenBudget(self.micro_batch_tokens or _TOKENS_WITHOUT_A_TRAINER)
+        return self.memory_plan.budget
 
     @property
     def attached_trainer(self) -> Trainer | None:
@@ -211,11 +249,32 @@ class PolicyModule(LightningModule):
             "ZeRO-3 and FSDP2 cannot shard the 4-bit weights of `quantization`. Use DDP, or ZeRO stage 1 or 2.",
         )
         self.heartbeat.ranks, self.heartbeat.signal = Ranks.of(self.trainer), 0
-        self._paths_chosen = False
+        self._paths_chosen = self.networks.are_paths_chosen = False
+        self.memory_plan = None
+        if checkpoint := files.outline_if_readable(incoming_checkpoint()):  # the data is read before it is loaded
+            self._defaults.restore(saved_defaults(checkpoint))
+        self._hardware = Hardware.of(self.heartbeat.ranks, self.trainer.num_nodes)
+        if self.trainer.state.fn == "fit" and not self._built and not isinstance(self.networks.source, nn.Module):
+            outline = self.networks.policy_outline(mixed_dtype(self.trainer))
+            require_room_to_load(describe_job(outline, self.trainer, self._hardware, self._optimization.optimizer))
         self.build()
         self.train()
         if self.trainer.state.fn == "fit":  # a checkpoint that is loaded next replaces the new run's stamp
             self._stamp, self._launch = self._stamp if self.trainer.global_step else Stamp(), new_id()
+
+    def describe_job(self, hardware: Hardware, workload: Workload) -> Job:
+        """Return this run as the memory plan sees it. Subclasses add what they hold beside the networks."""
+        job = describe_job(self.networks, self.trainer, hardware, self._optimization.optimizer)
+        return replace(job, workload=workload, micro_batch_tokens=self.micro_batch_tokens)
+
+    def plan_memory(self, workload: Workload) -> None:
+        """Work out the token budget for the Trainer that is running, and refuse a `fit` that cannot fit."""
+        job = self.describe_job(self._hardware, workload)
+        is_fit = self.trainer.state.fn == "fit"
+        plan = make_plan(job if is_fit else without_training(job))
+        if is_fit and plan != self.memory_plan:
+            require_fit(plan)
+        self.memory_plan = plan
 
     def detach(self) -> None:
         """Runs when a Trainer ends. After it, a rank may call `generate` by itself."""
@@ -236,6 +295,12 @@ class PolicyModule(LightningModule):
         self.networks.end_of_turn = end_of_turn(self.prompt_format, self.tokenizer)
         self._prove(replace(self.heartbeat.ranks, device=self.device))
         self._paths_chosen = True
+        if self.memory_plan and self._is_running:  # the plan assumed the paths that were likely
+            self.plan_memory(self.memory_plan.job.workload)
+
+    @property
+    def _is_running(self) -> bool:
+        return self.attached_trainer is not None and self.trainer.state.status == "running"
 
     def _prove(self, ranks: Ranks) -> None:
         with self.autocast():
@@ -260,9 +325,9 @@ class PolicyModule(LightningModule):
         kwargs["batch_size"] = kwargs.get("batch_size") or 1  # Lightning cannot read one from an unpadded batch
         super().log(*args, **kwargs)
 
-    def own_rates(self) -> Mapping[str, float]:
-        """Learning rates that replace the optimizer's, by the start of a parameter's name."""
-        return {}
+    def rates(self) -> Rates:
+        """Return what the optimizer needs to give each parameter its learning rate."""
+        return Rates(self.default_lr)
 
     def own_clips(self) -> Mapping[str, float]:
         """Gradient norms that replace the Trainer's, by the start of a parameter's name."""
@@ -273,7 +338,7 @@ class PolicyModule(LightningModule):
         return False
 
     def configure_optimizers(self) -> Any:
-        return self._optimization.configure(self.trainer, self, self.own_rates())
+        return self._optimization.configure(self.trainer, self, self.rates(), self._defaults)
 
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -308,7 +373,7 @@ class PolicyModule(LightningModule):
         """Plain values that a resumed run needs. Subclasses add theirs."""
         self.build()
         state = {"optimizer": self.optimizer_settings, "seed": self.seed, "prompt_format": self.prompt_format}
-        return state | {"policy": describe_policy(self.networks)}
+        return state | {"policy": describe_policy(self.networks), "defaults": asdict(self._defaults)}
 
     def load_run_state(self, state: Mapping[str, Any]) -> None:
         self.seed = state["seed"] if self._given_seed is None else self._given_seed
@@ -334,6 +399,7 @@ class PolicyModule(LightningModule):
         self.check_checkpoint(checkpoint)
         weights.restore_frozen(self, self.networks, own_part(checkpoint))
         self.load_run_state(own_part(checkpoint)["state"])
+        self._defaults.restore(saved_defaults(checkpoint))
         self._stamp = Stamp.of(checkpoint)
 
     @classmethod

@@ -8,10 +8,8 @@ from torch import Tensor, nn
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.clipping import Clipping
-from lit_rlhf.algorithms.measuring import measure
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.algorithms.optimization import Decay
-from lit_rlhf.callbacks.protocols import experience_data
 from lit_rlhf.environments.tasks import EnvironmentSpec, ToolsSpec
 from lit_rlhf.errors import require, require_choice, require_number
 from lit_rlhf.experience import Batch, Experience
@@ -90,11 +88,12 @@ class Distillation(OnPolicyModule):
         lora: LoRA | None = None,
         quantization: Quantization | None = None,
         vision: Vision | None = None,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
         seed: int | None = None,
-        lr: float = 1e-6,
+        lr: float | None = None,
         weight_decay: float = 0.0,
         optimizer: OptimizerCallable | None = None,
         lr_multipliers: dict[str, float] | None = None,
@@ -147,6 +146,5 @@ class Distillation(OnPolicyModule):
         def passes(batch: Batch) -> dict[str, Tensor]:
             return {"divergence": self.policy(batch, kl_to=self.compared_distribution(batch)).kl}
 
-        experience, data = Experience.from_samples(groups), experience_data(self.trainer)
-        steps = -(-len(experience) * data.updates_per_round // (data.prompts_per_round * self.group_size))
-        return {"loss/divergence": measure(self, experience, passes, steps=steps).divergence[experience.chosen]}
+        experience = Experience.from_samples(groups)
+        return {"loss/divergence": self.measure(experience, passes).divergence[experience.chosen]}

@@ -18,7 +18,7 @@ from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.processor import Vision
-from lit_rlhf.options import OptionOf, options_of, passed_on, with_options
+from lit_rlhf.options import OptionOf, passed_on, with_options
 from lit_rlhf.reading.examples import Pair
 
 
@@ -31,8 +31,8 @@ class DPO(TextModule):
         loss: sigmoid is DPO's, hinge stops at a margin of 1, ipo is a squared error, and bco_pair holds each reply
             against 0. cpo, simpo and orpo need no reference: they compare the replies' log-probs, their means, or the
             odds of those. A dict of weights mixes several.
-        beta: Scales the implied rewards. A larger one keeps the policy closer to the reference. SimPO's paper uses
-            about 2. In orpo, it is the weight of the odds' term.
+        beta: Scales the implied rewards. A larger one keeps the policy closer to the reference. In orpo, it is the
+            weight of the odds' term. By default it is 2 for simpo and 0.1 for the other losses, as in their papers.
         label_smoothing: The probability that a pair is the wrong way round.
         sft_coef: Weight of the chosen reply's mean cross-entropy. By default 1 for cpo and orpo, and otherwise 0.
         length_normalized: Take each reply's mean log-ratio in place of its sum.
@@ -49,7 +49,7 @@ class DPO(TextModule):
         *,
         reference: str | nn.Module | None = None,
         loss: PairLoss | dict[PairLoss, float] = "sigmoid",
-        beta: float = 0.1,
+        beta: float | None = None,
         label_smoothing: float = 0.0,
         sft_coef: float | None = None,
         length_normalized: bool = False,
@@ -60,11 +60,12 @@ class DPO(TextModule):
         lora: LoRA | None = None,
         quantization: Quantization | None = None,
         vision: Vision | None = None,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
         seed: int | None = None,
-        lr: float = 1e-6,
+        lr: float | None = None,
         weight_decay: float = 0.0,
         optimizer: OptimizerCallable | None = None,
         lr_multipliers: dict[str, float] | None = None,
@@ -73,7 +74,9 @@ class DPO(TextModule):
         lr_scheduler: LRSchedulerCallable | None = None,
     ) -> None:
         super().__init__(**passed_on(PolicyModule, locals()))
-        self._pairs = PreferenceLoss(**options_of(PreferenceLoss, locals()))
+        self._pairs = PreferenceLoss(
+            loss, beta, label_smoothing, sft_coef, length_normalized, simpo_gamma, self._defaults
+        )
         self._pairs.require_use_of(reference)
         require_number("router_aux_loss_coef", router_aux_loss_coef)
         self.router_aux_loss_coef = router_aux_loss_coef

@@ -1,29 +1,31 @@
 """Passes without gradients over a whole round or step."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.data.steps import micro_batches
+from lit_rlhf.data.steps import step_batches
 from lit_rlhf.experience import Batch, Experience
 
 Passes = Callable[[Batch], Mapping[str, Tensor]]
-# A packed pass that keeps no activations has room for this many micro-batches, and so repeats fewer prompts.
-_JOINED_WITHOUT_GRADIENTS = 2
+# A packed pass that keeps no activations has room for this many budgets, and so repeats fewer prompts.
+_BUDGETS_WITHOUT_GRADIENTS = 2
 
 
-def measure(module: PolicyModule, experience: Experience, passes: Passes, *, steps: int = 1) -> Experience:
-    """Adds the (T,) results of `passes`. The ranks share the micro-batches, which are sized as for `steps` steps."""
-    ranks, tokens = module.heartbeat.ranks, len(experience.ids)
-    count = steps * (module.trainer.accumulate_grad_batches if module.attached_trainer else 1)
-    if not module.gradient_checkpointing and all(network.fast for network in module.networks.by_name().values()):
-        count = -(-count // _JOINED_WITHOUT_GRADIENTS)
-    count = min(count, -(-len(experience) // ranks.size))
+def measure(module: PolicyModule, experience: Experience, passes: Passes) -> Experience:
+    """Return the experience with the (T,) results of `passes` added. The ranks share the micro-batches."""
+    ranks = module.heartbeat.ranks
+    budget = module.token_budget
+    if budget.layout != "padded":
+        budget = replace(budget, tokens=_BUDGETS_WITHOUT_GRADIENTS * budget.tokens)
+    tokens = len(experience.ids)
     placed = experience.replace(places=torch.arange(tokens))
+    (own_part,) = step_batches(placed, torch.zeros(tokens), torch.arange(len(experience)), budget, ranks)
     totals: dict[str, Tensor] = {}
-    for batch in micro_batches(placed, torch.zeros(tokens), torch.arange(len(experience)), ranks, count):
+    for batch in own_part.micro_batches():
         module.heartbeat.sync()
         with torch.no_grad(), module.autocast():
             results = passes(batch.to(module.device))

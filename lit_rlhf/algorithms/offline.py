@@ -84,7 +84,8 @@ class OfflineModule(PolicyModule):
 
     def _evaluate(self, batch: Batch, batch_idx: int) -> None:
         self._source = batch.source
-        self.training_step(batch, batch_idx)
+        for micro_batch in batch.micro_batches():
+            self.training_step(micro_batch, batch_idx)
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -49,7 +49,6 @@ class Schedule(Protocol):
     """How a round will be trained on."""
 
     rounds: int  # before this one
-    updates_per_round: int
 
     def steps_per_epoch(self) -> int: ...
 
@@ -132,11 +131,12 @@ class OnPolicyModule(SamplingModule):
         lora: LoRA | None = None,
         quantization: Quantization | None = None,
         vision: Vision | None = None,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
         seed: int | None = None,
-        lr: float = 1e-6,
+        lr: float | None = None,
         weight_decay: float = 0.0,
         optimizer: OptimizerCallable | None = None,
         lr_multipliers: dict[str, float] | None = None,
@@ -167,7 +167,7 @@ class OnPolicyModule(SamplingModule):
         )
         self.entropy_coef, self.aggregation, self.mask_truncated = entropy_coef, aggregation, mask_truncated
         self.importance_cap, self._step_limits = importance_cap, StepLimits(early_stop_kl, max_ratio)
-        self.router_aux_loss_coef, self._updates_per_round = router_aux_loss_coef, 1
+        self.router_aux_loss_coef = router_aux_loss_coef
 
     @property
     def kl_coef(self) -> float:
@@ -207,7 +207,6 @@ class OnPolicyModule(SamplingModule):
     @torch.no_grad()
     def make_experience(self, groups: list[Group], schedule: Schedule) -> Experience:
         """From a `Round`, or from groups that the current weights sampled, to all that the loss needs."""
-        self._updates_per_round = schedule.updates_per_round
         experience = Experience.from_samples(groups)
         experience.policy_version = groups.version if isinstance(groups, Round) else self.global_step
         experience.is_stale = experience.policy_version != self.global_step
@@ -274,7 +273,7 @@ class OnPolicyModule(SamplingModule):
 
     def measure(self, experience: Experience, passes: Passes) -> Experience:
         """Run networks over the whole round, in micro-batches shared among the ranks, and add their (T,) results."""
-        return measure(self, experience, passes, steps=self._updates_per_round)
+        return measure(self, experience, passes)
 
     def shaped_rewards(self, experience: Experience) -> Tensor:
         """(T,): per-token rewards where they fell, the rest of the score on the last token, less any KL penalty."""
@@ -284,7 +283,7 @@ class OnPolicyModule(SamplingModule):
 
     def loss_weights(self, step: Experience) -> Tensor:
         """(T,): each token's share of one optimizer step's loss."""
-        return F.loss_weights(step.mask, step.lengths, self.aggregation, self.sampling.max_new_tokens)
+        return F.loss_weights(step.mask, step.lengths, self.aggregation, self.sampling.token_limit)
 
     def compared_distribution(self, batch: Batch) -> Compared:
         """What `evaluate` measures its output's `kl` against."""

@@ -1,31 +1,58 @@
-"""One optimizer, with a schedule that counts optimizer steps."""
+"""One optimizer, with a rate for each kind of parameter and a schedule that counts optimizer steps."""
 
+import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.data.steps import planned_steps
+from lit_rlhf.defaults import Defaults
 from lit_rlhf.errors import require, require_choice, require_count, require_number
-from lit_rlhf.strategies.optimizers import build_optimizer
+from lit_rlhf.strategies.optimizers import default_optimizer, for_strategy
 
 Decay = Literal["constant", "linear", "cosine"]
 _SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
+
+
+class Rates(NamedTuple):
+    """What a module says about its learning rates.
+
+    Attributes:
+        whole_weights: The default rate of weights that train whole.
+        by_prefix: Rates that the user set for a part, such as the critic, by the start of a parameter's name.
+        new_head: The parameters of a value head or a score head that starts untrained.
+        lr_covers_head: Whether an explicit `lr` holds for that head too. It does not if the head has its own option.
+    """
+
+    whole_weights: float
+    by_prefix: Mapping[str, float] = {}
+    new_head: Collection[nn.Parameter] = frozenset()
+    lr_covers_head: bool = True
+
+
+class _Group(NamedTuple):
+    """Parameters that share a learning rate."""
+
+    kind: Literal["weights", "adapters", "new head", "own rate"]
+    own_rate: float | None
+    multiplier: float
 
 
 @dataclass
 class Optimization:
     """Each field is the module's option of the same name."""
 
-    lr: float
+    lr: float | None
     weight_decay: float
     optimizer: Callable | None
     lr_multipliers: dict[str, float] | None
@@ -34,7 +61,8 @@ class Optimization:
     lr_scheduler: Callable | None
 
     def __post_init__(self) -> None:
-        require_number("lr", self.lr)
+        if self.lr is not None:
+            require_number("lr", self.lr)
         require_number("weight_decay", self.weight_decay)
         require_count("warmup_steps", self.warmup_steps, minimum=0)
         require_choice("lr_decay", self.lr_decay, _SCHEDULES)
@@ -42,31 +70,18 @@ class Optimization:
         for multiplier in self.lr_multipliers.values():
             require_number("lr_multipliers", multiplier)
         require(not (self.lr_scheduler and self._has_schedule), "Set `lr_scheduler`, or `warmup_steps` and `lr_decay`.")
-        self.optimizer, self.lr_scheduler = (
-            _maker("optimizer", self.optimizer),
-            _maker("lr_scheduler", self.lr_scheduler),
-        )
+        self.optimizer = _maker("optimizer", self.optimizer)
+        self.lr_scheduler = _maker("lr_scheduler", self.lr_scheduler)
         self.optimizer_settings: list[dict[str, Any]] = []  # of each parameter group, as configured
+        self.rates_in_use: dict[str, float] = {}  # by kind of parameter, before any multiplier
 
     @property
     def _has_schedule(self) -> bool:
         return bool(self.warmup_steps) or self.lr_decay != "constant"
 
-    def configure(self, trainer: Trainer, module: nn.Module, rates: Mapping[str, float]) -> Any:
-        """What `configure_optimizers` returns. `rates` replace the optimizer's, by the start of a parameter's name."""
-        optimizer = build_optimizer(
-            trainer,
-            module.named_parameters(),
-            given=self.optimizer,
-            lr=self.lr,
-            weight_decay=self.weight_decay,
-            rates=rates,
-            multipliers=self.lr_multipliers or {},
-        )
-        if self.optimizer:
-            rank_zero_info(
-                f"`optimizer` sets its own rate, {optimizer.defaults['lr']}; `lr` and `weight_decay` are not used."
-            )
+    def configure(self, trainer: Trainer, module: LightningModule, rates: Rates, defaults: Defaults) -> Any:
+        """Return what `configure_optimizers` returns."""
+        optimizer = for_strategy(trainer, self._build_optimizer(trainer, module, rates, defaults))
         keys = ("lr", "betas", "eps", "weight_decay", "momentum")
         self.optimizer_settings = [plain({k: group[k] for k in keys if k in group}) for group in optimizer.param_groups]
         if self.lr_scheduler:
@@ -81,6 +96,105 @@ class Optimization:
         else:
             return optimizer
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _build_optimizer(
+        self, trainer: Trainer, module: LightningModule, rates: Rates, defaults: Defaults
+    ) -> Optimizer:
+        """DeepSpeed takes one optimizer only, so each rate is a parameter group of it."""
+        members = self._group_parameters(module, rates, defaults)
+        groups = [{"params": parameters} for parameters in members.values()]
+        if self.optimizer is None:
+            optimizer = default_optimizer(trainer, groups, rates.whole_weights, self.weight_decay)
+        else:
+            optimizer = self.optimizer(groups)
+        spec = module.hparams.get("optimizer")
+        in_config = spec.get("init_args", {}) if isinstance(spec, Mapping) else {}
+        agree = partial(_agreed_value, type(optimizer), in_config, defaults)
+
+        self.rates_in_use = {}
+        for parameter_group, group in zip(optimizer.param_groups, members, strict=True):
+            lr = self.lr
+            if self.optimizer:
+                lr = agree("lr", self.lr, parameter_group["lr"])
+            if self.optimizer and self.weight_decay:
+                require("weight_decay" in parameter_group, "`weight_decay` is set, but `optimizer` has no decay.")
+                parameter_group["weight_decay"] = agree(
+                    "weight_decay", self.weight_decay, parameter_group["weight_decay"]
+                )
+            rate = _rate_of(group, lr, rates, defaults)
+            parameter_group["lr"] = rate * group.multiplier
+            self.rates_in_use[group.kind] = rate
+        return optimizer
+
+    def _group_parameters(
+        self, module: nn.Module, rates: Rates, defaults: Defaults
+    ) -> dict[_Group, list[nn.Parameter]]:
+        """The groups do not depend on `lr`, so that a resumed run may change it."""
+        trainable = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+        require(trainable, "Every parameter of `policy` is frozen, so there is nothing to train.")
+        multipliers = self.lr_multipliers or {}
+        for part in multipliers:
+            is_used = any(part in name for name in trainable)
+            require(is_used, f"`lr_multipliers`: no trained parameter has {part!r} in its name.")
+        members: dict[_Group, list[nn.Parameter]] = {}
+        for name, parameter in trainable.items():
+            own_rate = next((rate for prefix, rate in rates.by_prefix.items() if name.startswith(prefix)), None)
+            multiplier = next((factor for part, factor in multipliers.items() if part in name), 1.0)
+            if own_rate is not None:
+                group = _Group("own rate", own_rate, multiplier)
+            elif defaults.head_lr and parameter in rates.new_head:
+                group = _Group("new head", None, multiplier)
+            elif defaults.adapter_lr_factor != 1 and ".lora_" in name:
+                group = _Group("adapters", None, multiplier)
+            else:
+                group = _Group("weights", None, multiplier)
+            members.setdefault(group, []).append(parameter)
+        return members
+
+
+def _rate_of(group: _Group, lr: float | None, rates: Rates, defaults: Defaults) -> float:
+    if group.own_rate is not None:
+        return group.own_rate
+    if group.kind == "new head" and (lr is None or not rates.lr_covers_head):
+        return max(lr or rates.whole_weights, defaults.head_lr)
+    if lr is not None:
+        return lr
+    return rates.whole_weights * (defaults.adapter_lr_factor if group.kind == "adapters" else 1)
+
+
+def _agreed_value(
+    kind: type,
+    in_config: Mapping[str, Any],
+    defaults: Defaults,
+    name: str,
+    of_module: float | None,
+    of_optimizer: float,
+) -> float | None:
+    """Return a setting that the module and a user's optimizer both take, from whichever was given it.
+
+    It is None if neither was. A default of the optimizer's class, such as AdamW's rate of 1e-3, counts as not given.
+    """
+    overridden = defaults.overridden_by_optimizer
+    if name in overridden and of_module in (None, overridden[name]):
+        return of_optimizer
+    signatures = (inspect.signature(parent).parameters for parent in kind.__mro__ if issubclass(parent, Optimizer))
+    of_class = next((parameters[name].default for parameters in signatures if name in parameters), None)
+    # A value that the user wrote is another object than the default, even if the two are equal.
+    was_left_out = of_optimizer is of_class
+    # Lightning's own CLI writes every default into the config, where it then looks like the user's.
+    may_be_filled_in = name in in_config and of_optimizer == of_class
+    if of_module is None:
+        require(
+            not (was_left_out and may_be_filled_in),
+            f"`optimizer` has its class's default `{name}` of {of_optimizer}, which is not meant for language models. "
+            f"Set the module's `{name}`.",
+        )
+        return None if was_left_out else of_optimizer
+    require(
+        was_left_out or may_be_filled_in or of_optimizer == of_module,
+        f"`{name}` is {of_module}, but `optimizer` sets its own to {of_optimizer}. Set it in one place only.",
+    )
+    return of_module
 
 
 def _maker(name: str, given: Callable | str | None) -> Callable | None:

@@ -10,7 +10,7 @@ from lit_rlhf import functional as F
 from lit_rlhf.algorithms.clipping import Clipping
 from lit_rlhf.algorithms.kl_penalty import Estimator
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
-from lit_rlhf.algorithms.optimization import Decay
+from lit_rlhf.algorithms.optimization import Decay, Rates
 from lit_rlhf.environments.tasks import EnvironmentSpec, ToolsSpec
 from lit_rlhf.errors import require, require_choice, require_number
 from lit_rlhf.experience import Batch, Experience
@@ -44,7 +44,8 @@ class PPO(OnPolicyModule):
         value_clip: How far a value may move in a round before its loss stops rewarding the move; null for no limit.
         value_init: The new value head's weights: zero, or orthogonal with gain sqrt(2).
         pooled_value: One value for a whole completion, whose advantage is its reward minus that value.
-        critic_lr: Learning rate of the critic and its head. By default, the policy's.
+        critic_lr: Learning rate of the critic and its head. By default it is the policy's, except that a new value
+            head gets at least 1e-4.
         critic_grad_clip: Clip the critic's gradient to this norm by itself; the Trainer's limit is then the policy's.
     """
 
@@ -110,11 +111,12 @@ class PPO(OnPolicyModule):
         lora: LoRA | None = None,
         quantization: Quantization | None = None,
         vision: Vision | None = None,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
         seed: int | None = None,
-        lr: float = 1e-6,
+        lr: float | None = None,
         weight_decay: float = 0.0,
         optimizer: OptimizerCallable | None = None,
         lr_multipliers: dict[str, float] | None = None,
@@ -152,8 +154,10 @@ class PPO(OnPolicyModule):
         )
         super().attach()
 
-    def own_rates(self) -> Mapping[str, float]:
-        return {} if self.critic_lr is None else {"critic.": self.critic_lr}
+    def rates(self) -> Rates:
+        by_prefix = {} if self.critic_lr is None else {"critic.": self.critic_lr}
+        new_head = set(self.critic.head.parameters()) if self.critic.has_new_head else set()
+        return Rates(self.default_lr, by_prefix, new_head, lr_covers_head=False)
 
     def own_clips(self) -> Mapping[str, float]:
         return {} if self.critic_grad_clip is None else {"critic.": self.critic_grad_clip}

@@ -1,7 +1,6 @@
 """The loss of preference pairs, which DPO, its online form and reward modelling share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal, get_args
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.base import PolicyModule
+from lit_rlhf.defaults import DEFAULT_BETA, Defaults
 from lit_rlhf.errors import require, require_choice, require_number
 from lit_rlhf.experience import Batch
 
@@ -18,18 +18,26 @@ _REFERENCE_FREE = {"cpo", "simpo", "orpo"}
 _WITH_SFT = ("cpo", "orpo")  # whose papers add the chosen reply's cross-entropy
 
 
-@dataclass
 class PreferenceLoss:
-    """Each field is `DPO`'s setting of the same name."""
+    """Each argument but the last is `DPO`'s setting of the same name."""
 
-    loss: PairLoss | Mapping[PairLoss, float]
-    beta: float
-    label_smoothing: float
-    sft_coef: float | None
-    length_normalized: bool
-    simpo_gamma: float
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        loss: PairLoss | Mapping[PairLoss, float],
+        beta: float | None,
+        label_smoothing: float,
+        sft_coef: float | None,
+        length_normalized: bool,
+        simpo_gamma: float,
+        defaults: Defaults,
+    ) -> None:
+        self.loss = loss
+        self.label_smoothing = label_smoothing
+        self.sft_coef = sft_coef
+        self.length_normalized = length_normalized
+        self.simpo_gamma = simpo_gamma
+        self._given_beta = beta
+        self._defaults = defaults
         require(
             isinstance(self.loss, str | Mapping), "`loss` takes a name, or a dict with a weight for each of several."
         )
@@ -43,6 +51,20 @@ class PreferenceLoss:
         require(self.label_smoothing < 0.5, "`label_smoothing` must be below 0.5, at which a label says nothing.")
         require_number("sft_coef", self.sft_coef or 0.0)
         require_number("simpo_gamma", self.simpo_gamma)
+
+    @property
+    def beta(self) -> float:
+        """The `beta` of the first loss in the mix."""
+        return self._beta_of(next(iter(self.mix)))
+
+    @beta.setter
+    def beta(self, value: float | None) -> None:
+        self._given_beta = value
+
+    def _beta_of(self, name: str) -> float:
+        if self._given_beta is not None:
+            return self._given_beta
+        return self._defaults.simpo_beta if name == "simpo" else DEFAULT_BETA
 
     @property
     def needs_reference(self) -> bool:
@@ -60,25 +82,27 @@ class PreferenceLoss:
         return losses + sft_coef * cross_entropy, next(iter(rewards.values()))
 
     def _rewards(self, name: str, batch: Batch, logprobs: Tensor, reference_logprobs: Tensor | None) -> Tensor:
+        beta = self._beta_of(name)
         by_token = logprobs if reference_logprobs is None or name in _REFERENCE_FREE else logprobs - reference_logprobs
         if not self.length_normalized and name not in ("simpo", "orpo"):
-            return self.beta * F.sequence_sum(by_token.where(batch.mask, 0), batch.lengths)
+            return beta * F.sequence_sum(by_token.where(batch.mask, 0), batch.lengths)
         means = F.sequence_mean(by_token, batch.lengths, batch.mask)
-        return self.beta * (F.log_odds(means) if name == "orpo" else means)
+        return beta * (F.log_odds(means) if name == "orpo" else means)
 
     def _loss(self, name: str, chosen: Tensor, rejected: Tensor) -> Tensor:
+        beta = self._beta_of(name)
         margins, smoothed = chosen - rejected, partial(F.smoothed, label_smoothing=self.label_smoothing)
         match name:
             case "hinge":
                 return smoothed(F.hinge_loss, margins)
             case "ipo":
-                return smoothed(partial(F.ipo_loss, beta=self.beta), margins)
+                return smoothed(partial(F.ipo_loss, beta=beta), margins)
             case "bco_pair":
                 return smoothed(F.sigmoid_loss, chosen) + smoothed(F.sigmoid_loss, -rejected)
             case "simpo":
                 return smoothed(F.sigmoid_loss, margins - self.simpo_gamma)
             case "orpo":  # its `beta` weighs the term, and is no part of the odds
-                return self.beta * smoothed(F.sigmoid_loss, margins / self.beta)
+                return beta * smoothed(F.sigmoid_loss, margins / beta)
         return smoothed(F.sigmoid_loss, margins)
 
 

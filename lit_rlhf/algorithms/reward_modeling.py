@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.offline import OfflineModule, accuracy, family_of
-from lit_rlhf.algorithms.optimization import Decay
+from lit_rlhf.algorithms.optimization import Decay, Rates
 from lit_rlhf.data.offline import Example
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch
@@ -47,6 +47,7 @@ class RewardModeling(OfflineModule):
     policy: ScoringNetwork  # type: ignore[assignment]
     networks: ScoringNetworks
     networks_class = ScoringNetworks
+    default_lr = 1e-5
     labels, bin_values, template = OptionOf("networks"), OptionOf("networks"), OptionOf("networks")
 
     def __init__(
@@ -56,11 +57,12 @@ class RewardModeling(OfflineModule):
         labels: list[str] | None = None,
         bin_values: list[float] | None = None,
         template: str = "auto",
-        lr: float = 1e-5,
+        lr: float | None = None,
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
         quantization: Quantization | None = None,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
@@ -81,6 +83,9 @@ class RewardModeling(OfflineModule):
             )
         self.labels, self.bin_values, self.template = labels, bin_values, template
         self.networks.make_room_for_a_head(CLASSIFIER_TEMPLATE)
+
+    def rates(self) -> Rates:
+        return Rates(self.default_lr, new_head=self.networks.new_head())
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         frames = settings["template"] and set(placeholders(settings["template"])) == {"prompt"}

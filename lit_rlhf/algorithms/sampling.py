@@ -16,11 +16,14 @@ from lit_rlhf.callbacks.protocols import on_policy
 from lit_rlhf.callbacks.records import as_example
 from lit_rlhf.data.experience import PromptBatch
 from lit_rlhf.data.prompt_module import PromptDataModule
-from lit_rlhf.data.steps import trainer_state
+from lit_rlhf.data.steps import Workload, trainer_state
 from lit_rlhf.environments.tasks import EnvironmentSpec, Tasks, ToolsSpec
 from lit_rlhf.errors import as_settings, require, require_count
+from lit_rlhf.generation.sampler import LocalSampler
 from lit_rlhf.generation.vllm.requests import require_supported
 from lit_rlhf.generation.vllm.sampler import VLLMSampler
+from lit_rlhf.memory.job import Job
+from lit_rlhf.memory.shapes import ModelShape
 from lit_rlhf.metrics import Values, by_source, pass_metrics, sample_metrics
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
@@ -32,6 +35,7 @@ from lit_rlhf.rewards.passing import Passing
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.rollout.round import Group, Key, Round, require_played
+from lit_rlhf.strategies.hardware import Hardware
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.zero import finish_prefetch, zero_stage
 from lit_rlhf.types import Prompt, Sample, Sampler, Sampling, SamplingChanges, changed_sampling
@@ -55,7 +59,7 @@ class SamplingModule(PolicyModule):
         best_of: `predict` keeps the best of this many completions, by reward.
         sampler: Replaces the built-in sampler, as a `VLLMSampler` does.
         cache_tokens: Most tokens whose keys and values the built-in sampler holds at once. By default, what fits
-            in a GPU's free memory, and elsewhere 65,536.
+            in a GPU's free memory. On a CPU it is 65,536, or less if the host's total memory calls for that.
         lockstep: Under ZeRO-3, sample from the shards. It is slower, and for a model too large for one device.
         refill_tries: Replace groups whose scores tie with fresh prompts, up to this many times per round.
         tie_reward: The reward on which ties are judged, by name or place. By default, the total.
@@ -65,9 +69,11 @@ class SamplingModule(PolicyModule):
         max_turns: Most turns of the policy in an episode. Calls in the last one do not run. `max_new_tokens` bounds
             the whole episode in any case.
         tool_timeout: Seconds allowed for a call of a tool, or of an environment's method.
-        max_reply_chars: A longer reply of a tool or an environment is cut, and says so.
+        max_reply_chars: A longer reply of a tool or an environment is cut, and says so. So is one that would leave
+            less than a quarter of the episode's remaining tokens for the answer.
     """
 
+    completions_together = 1  # how many consecutive completions the loss needs in one micro-batch
     needs_reward = True  # whether only a completion with a score can teach
     sampling, group_size, refill_tries = OptionOf("collector"), OptionOf("collector"), OptionOf("collector")
     scorer, sampler, lockstep = OptionOf("collector"), OptionOf("collector"), OptionOf("collector")
@@ -101,11 +107,12 @@ class SamplingModule(PolicyModule):
         lora: LoRA | None = None,
         quantization: Quantization | None = None,
         vision: Vision | None = None,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,
         seed: int | None = None,
-        lr: float = 1e-6,
+        lr: float | None = None,
         weight_decay: float = 0.0,
         optimizer: OptimizerCallable | None = None,
         lr_multipliers: dict[str, float] | None = None,
@@ -121,8 +128,8 @@ class SamplingModule(PolicyModule):
             sampling.temperature > 0,
             "`sampling.temperature` must be above 0: greedy samples give no gradient. `val_sampling` may be greedy.",
         )
-        self.val_sampling = changed_sampling("val_sampling", sampling, val_sampling)
-        for each in (sampling, self.val_sampling) if isinstance(sampler, VLLMSampler) else ():
+        self._val_sampling = changed_sampling("val_sampling", sampling, val_sampling)
+        for each in (sampling, self._val_sampling) if isinstance(sampler, VLLMSampler) else ():
             require_supported(each)
         self.val_group_size, self.pass_score, self.best_of = val_group_size, pass_score, best_of
         self.heartbeat.on_progress = self._show_progress
@@ -140,11 +147,20 @@ class SamplingModule(PolicyModule):
             tasks=tasks,
             heartbeat=self.heartbeat,
             context=self._between_steps,
+            defaults=self._defaults,
         )
         require(
             self.scorer.names or (best_of == 1 and not refill_tries), "`best_of` and `refill_tries` need a `reward`."
         )
         self.pass_reward, self.passing = pass_reward, Passing(self.scorer, pass_reward)
+
+    @property
+    def val_sampling(self) -> Sampling:
+        return self.collector.with_token_limit(self._val_sampling)
+
+    @val_sampling.setter
+    def val_sampling(self, sampling: Sampling) -> None:
+        self._val_sampling = sampling
 
     def build_networks(self) -> None:
         super().build_networks()
@@ -163,7 +179,21 @@ class SamplingModule(PolicyModule):
         """The longest prompt that every network can still complete."""
         self.build()
         both = [sampling] if sampling else [self.sampling, self.val_sampling]
-        return self.networks.prompt_room(max(each.max_new_tokens for each in both))
+        return self.networks.prompt_room(max(self.collector.with_token_limit(each).token_limit for each in both))
+
+    def describe_job(self, hardware: Hardware, workload: Workload) -> Job:
+        return replace(
+            super().describe_job(hardware, workload),
+            reward_models=tuple(ModelShape.of(model) for model in self.scorer.model_outlines()),
+            samples_locally=not hasattr(self.sampler, "update_weights"),
+            cache_tokens=getattr(self.sampler, "cache_tokens", None),
+            lockstep=self.lockstep,
+        )
+
+    def plan_memory(self, workload: Workload) -> None:
+        super().plan_memory(workload)
+        if self.memory_plan and isinstance(self.sampler, LocalSampler):
+            self.sampler.host_cache_tokens = self.memory_plan.host_cache_limit
 
     def attach(self) -> None:
         require(not self.lockstep or zero_stage(self.trainer) == 3, "`lockstep` is for DeepSpeed ZeRO-3 only.")
@@ -181,10 +211,6 @@ class SamplingModule(PolicyModule):
     def _between_steps(self) -> AbstractContextManager:
         finish_prefetch(self.attached_trainer)
         return self.autocast()
-
-    @property
-    def _is_running(self) -> bool:
-        return self.attached_trainer is not None and self.trainer.state.status == "running"
 
     def _show_progress(self, finished: int, total: int) -> None:
         for observer in observers(self.trainer) if self._is_running else ():

@@ -29,17 +29,20 @@ class SFT(TextModule):
         router_aux_loss_coef: For a mixture of experts, the weight of the loss that evens out their load.
     """
 
+    default_lr = 2e-5
+
     def __init__(
         self,
         policy: str | nn.Module,
         *,
-        lr: float = 2e-5,
+        lr: float | None = None,
         router_aux_loss_coef: float = 0.0,
         tokenizer: TokenizerSource | None = None,
         model_kwargs: dict[str, Any] | None = None,
         lora: LoRA | None = None,
         quantization: Quantization | None = None,
         vision: Vision | None = None,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
         head_bytes: int = 2**30,

@@ -36,19 +36,25 @@ class TextModule(OfflineModule):
             seed: Another one gives other samples.
         """
         self.build()
-        sampling = changed_sampling("sampling", Sampling(), sampling)
-        room = self.networks.prompt_room(sampling.max_new_tokens)
+        collector = Collector(
+            self.networks,
+            None,
+            sampling=changed_sampling("sampling", Sampling(), sampling),
+            group_size=1,
+            heartbeat=self.heartbeat,
+            context=self.autocast,
+            defaults=self._defaults,
+        )
+        room = self.networks.prompt_room(collector.sampling.token_limit)
         data = PromptDataModule(**self.prompt_format)
         rendered = data.render(prompts, self.tokenizer, room=room, processor=self.networks.processor)
         if not rendered:
             return []
         with self.heartbeat.no_sync():  # users call this on one rank
-            if self.attached_trainer is None or self.trainer.state.status != "running":
+            if not self._is_running:
                 self.to(self.device)  # the networks may have loaded after the module was moved
             self.choose_paths()
             finish_prefetch(self.attached_trainer)
-            options = {"heartbeat": self.heartbeat, "context": self.autocast}
-            collector = Collector(self.networks, None, sampling=sampling, group_size=1, **options)  # type: ignore[arg-type]
             collector.choose_paths(Ranks(device=self.device))
             groups = collector.roll_out(rendered, key=(self.seed, "generate", seed), scored=False)
         return [group[0].text for group in groups]

@@ -20,8 +20,7 @@ from lit_rlhf.runtime.signals import save_at_the_end
 from lit_rlhf.types import Prompt
 
 T = TypeVar("T")
-_PROMPTS_IN_ESTIMATE = 256
-_MEMORY_ADVICE = "while preparing the round: raise `accumulate_grad_batches`, or lower `head_bytes`."
+_MEMORY_ADVICE = "while preparing the round: set a lower `micro_batch_tokens` or `head_bytes`."
 
 
 class RolloutCallback(Callback):
@@ -109,22 +108,16 @@ def _next_round(
 
 
 def _plan(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> str:
-    size, new_tokens = module.collector.group_size, module.collector.sampling.max_new_tokens
+    size, new_tokens = module.collector.group_size, module.collector.sampling.token_limit
     rounds = -(-(planned_steps(trainer) or 0) // data.steps_per_epoch())
     span = f"{rounds} rounds" if rounds else "open-ended rounds"
     share = (rounds or 1) * data.prompts_per_round / data.num_prompts
     completions = -(-data.prompts_per_round * size // data.updates_per_round)
-    rows = -(-completions // (trainer.world_size * trainer.accumulate_grad_batches))
-    prompts, _ = data.take(
-        min(data.num_prompts, _PROMPTS_IN_ESTIMATE), cursor=data.cursor if data.stream else 0, seed=module.seed
-    )
-    copies = min(rows, data.prompts_per_round, -(-(rows - 1) // size) + 1) if module.networks.policy.fast else rows
-    tokens = copies * max(len(prompt.ids) for prompt in prompts) + rows * new_tokens
     covering = f"covering {share:.0%} of the {data.num_prompts:,} prompts{'' if rounds else ' each'}"
     origin = "from the environment" if data.prompts is None else "from a stream" if data.stream else covering
     ahead = f", sampled {data.rounds_ahead} round(s) ahead" if data.rounds_ahead else ""
     return (
         f"Plan: {span} of {data.prompts_per_round} prompts x {size}, {origin}{ahead}; "
         f"{data.steps_per_epoch()} optimizer step(s) per "
-        f"round, of {completions} completions; up to about {tokens:,} tokens per micro-batch; seed {module.seed}."
+        f"round, of {completions} completions; up to {new_tokens:,} new tokens; seed {module.seed}."
     )

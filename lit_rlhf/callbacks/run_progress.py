@@ -15,11 +15,18 @@ from lit_rlhf.callbacks.export import ExportCallback
 from lit_rlhf.callbacks.protocols import on_policy
 from lit_rlhf.data.steps import planned_steps, stepped_data
 from lit_rlhf.errors import require_number
+from lit_rlhf.memory.advice import gigabytes
 from lit_rlhf.models.lora import has_adapter
 from lit_rlhf.models.nf4 import parameter_shapes
 from lit_rlhf.runtime.run_folder import savers
 from lit_rlhf.strategies.sharding import full_shape
 
+_PARAMETER_KINDS = {
+    "weights": "the weights",
+    "adapters": "the adapters",
+    "new head": "the new head",
+    "own rate": "the critic",
+}
 _OF_A_ROUND = {
     "reward/mean": ("reward", ".4g"),
     "kl/reference": ("KL", ".3g"),
@@ -51,7 +58,9 @@ class RunProgress(Callback):
         self._printed_step, self._has_validated = -1, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        rank_zero_info(f"{_describe_model(trainer, pl_module)}\n{_describe_files(trainer)}")
+        rank_zero_info(
+            f"{_describe_model(trainer, pl_module)}\n{_describe_update(pl_module)}\n{_describe_files(trainer)}"
+        )
         self._started, self._first_step, self._printed_at = time.monotonic(), trainer.global_step, -math.inf
         self._printed_step = trainer.global_step
 
@@ -129,6 +138,20 @@ def _describe_model(trainer: Trainer, module: Any) -> str:
         f"precision {trainer.precision} on {trainer.world_size} x "
         f"{trainer.strategy.root_device.type}; paths proven: {', '.join(paths)}."
     )
+
+
+def _describe_update(module: Any) -> str:
+    rates = ", ".join(f"{rate:g} for {_PARAMETER_KINDS[kind]}" for kind, rate in module.rates_in_use.items())
+    parts = [f"learning rate {rates}"] if rates else []
+    budget = module.token_budget
+    parts.append(f"up to {budget.tokens:,} tokens per micro-batch")
+    if plan := module.memory_plan:
+        if plan.job.gradient_checkpointing:
+            parts.append("gradient checkpointing")
+        elif plan.expects_checkpointing:
+            parts.append(f"gradient checkpointing for sequences of over {budget.checkpointing_above:,} tokens")
+        parts.append(f"about {gigabytes(plan.peak.device or plan.peak.host)} of memory at the peak")
+    return f"Update: {'; '.join(parts)}."
 
 
 def _describe_files(trainer: Trainer) -> str:

@@ -6,6 +6,7 @@ import os
 import pickle
 import zipfile
 import zlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,15 @@ def outline(path: str | os.PathLike) -> dict[str, Any]:
         content = zlib.crc32(repr([digest(each) for each in (file, *parts)]).encode())
         saved["run"] = {"lineage": [(f"{content:08x}", checkpoint["global_step"])]}
     return checkpoint
+
+
+def outline_if_readable(checkpoint: str | os.PathLike | Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """Return the `outline` of a path, or a loaded checkpoint as it is. Damage is reported when the file loads."""
+    try:
+        saved = outline(checkpoint) if isinstance(checkpoint, str | os.PathLike) else checkpoint
+        return saved if saved and own_part(saved) else None
+    except (UsageError, OSError):
+        return None
 
 
 def read_stamp(path: Path) -> Stamp | None:

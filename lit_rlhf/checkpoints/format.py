@@ -25,6 +25,26 @@ def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint[KEY]
 
 
+def saved_defaults(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of the `Defaults` with which a checkpoint's run began.
+
+    Up to 71a96b9 a checkpoint stored none, and they were always the ones below.
+    """
+    state = own_part(checkpoint)["state"]
+    if "defaults" in state:
+        return state["defaults"]
+    settings = checkpoint.get("hyper_parameters", {})
+    overridden = {name: settings.get(name) for name in ("lr", "weight_decay")}
+    return {
+        "adapter_lr_factor": 1.0,
+        "head_lr": 0.0,
+        "simpo_beta": 0.1,
+        "max_new_tokens": 128,
+        "mixed_precision": False,
+        "overridden_by_optimizer": overridden if settings.get("optimizer", True) else {},
+    }
+
+
 def same_weights(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False

@@ -17,7 +17,7 @@ from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_wei
 from lit_rlhf.checkpoints.processor import own_processor_files
 from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.checkpoints.weights import unknown_names
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf.errors import require
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, load_tokenizer, quantized_like, quietly
 from lit_rlhf.models.networks import Networks
@@ -57,11 +57,8 @@ def describe_policy(networks: Networks) -> dict:
 
 def loads_as_causal_lm(checkpoint: str | os.PathLike | Mapping[str, Any] | None) -> bool:
     """The `Networks` attribute for a run that goes on from this. A damaged file is reported when it loads."""
-    try:
-        saved = checkpoint if isinstance(checkpoint, Mapping) else checkpoint and files.outline(checkpoint)
-        return bool(saved) and own_part(saved)["state"]["policy"].get("loads_as_causal_lm", True)  # type: ignore[arg-type]
-    except (UsageError, OSError):
-        return False
+    saved = files.outline_if_readable(checkpoint)
+    return saved is not None and own_part(saved)["state"]["policy"].get("loads_as_causal_lm", True)
 
 
 def pack_tokenizer(networks: Networks) -> dict[str, Tensor]:

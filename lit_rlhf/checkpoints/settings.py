@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from lit_rlhf.checkpoints.format import saved_defaults
+from lit_rlhf.defaults import DEFAULT_BETA
 from lit_rlhf.errors import require
 
 UNSTORED = "<not stored> "  # followed by the object's type
@@ -57,6 +59,29 @@ def _is_unstored(value: object) -> bool:
     if isinstance(value, Mapping | list):
         return any(map(_is_unstored, value.values() if isinstance(value, Mapping) else value))
     return isinstance(value, str) and value.startswith(UNSTORED)
+
+
+def changed_settings(checkpoint: Mapping[str, Any], module: Any) -> list[str]:
+    """Return how a module's settings differ from a checkpoint's. A default of its run equals that value spelt out."""
+    defaults = saved_defaults(checkpoint)
+    then = _with_defaults(checkpoint.get("hyper_parameters", {}), defaults, module.default_lr)
+    now = _with_defaults(plain(module.hparams), defaults, module.default_lr)
+    return differences(then, now)
+
+
+def _with_defaults(settings: Mapping[str, Any], defaults: Mapping[str, Any], default_lr: float) -> dict[str, Any]:
+    """Replace each None that stands for one fixed number in the checkpoint's run."""
+    fixed = {"max_new_tokens": defaults["max_new_tokens"]}
+    if defaults["adapter_lr_factor"] == 1:
+        fixed["lr"] = default_lr
+    if defaults["simpo_beta"] == DEFAULT_BETA:
+        fixed["beta"] = DEFAULT_BETA
+    filled = {}
+    for key, value in settings.items():
+        if key.endswith("sampling") and isinstance(value, Mapping):
+            value = _with_defaults(value, defaults, default_lr)
+        filled[key] = fixed.get(key) if value is None else value
+    return filled
 
 
 def differences(saved: Mapping[str, Any], current: Mapping[str, Any], prefix: str = "") -> list[str]:

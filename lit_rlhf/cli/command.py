@@ -15,7 +15,9 @@ from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.cli.check import check
 from lit_rlhf.cli.compare import compare
 from lit_rlhf.cli.parser import Parser
+from lit_rlhf.cli.plan import planned_hardware, planning_trainer, show_plan
 from lit_rlhf.cli.plot import plot
+from lit_rlhf.cli.precision import default_precision
 from lit_rlhf.cli.predictions import PredictionWriter
 from lit_rlhf.cli.preview import preview
 from lit_rlhf.cli.saved_config import SaveConfig
@@ -48,6 +50,7 @@ _MORE_HELP = (
 )
 _ON_A_CONFIG = {  # subcommands that are not the Trainer's
     "compare": "Compare models on a config's rewards and held-out prompts, with the same random numbers.",
+    "plan": "Print the memory that a config needs, and whether it fits. It loads no weights and needs no GPU.",
     "preview": "Print the first rows of the training data as the model will get them. It loads no weights.",
 }
 
@@ -118,19 +121,23 @@ class CLI(ExtensibleCLI):
 
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
         config = {**self.config_init[self.subcommand]["trainer"], **kwargs}
+        config["strategy"] = replace_deepspeed(config["strategy"], DeepSpeedStrategy)  # ours also runs on a CPU
+        if self.subcommand == "plan":
+            self._hardware = planned_hardware(config, self.config["plan.gpu_memory"])
+            return planning_trainer(config, self._hardware)
         if self.subcommand in _ON_A_CONFIG:  # these use one device at most, and train, log and save nothing
             return Trainer(
                 accelerator=config["accelerator"] if self.subcommand == "compare" else "cpu",
-                precision=config["precision"] if self.subcommand == "compare" else None,
+                precision=default_precision(config, None) if self.subcommand == "compare" else None,
                 devices=1,
                 logger=False,
                 enable_checkpointing=False,
             )
-        config["strategy"] = replace_deepspeed(config["strategy"], DeepSpeedStrategy)  # ours also runs on a CPU
         if config["logger"] in (None, True):  # needs no account or package, whatever else is installed
             config["default_root_dir"] = config["default_root_dir"] or "."
             config["logger"] = CSVLogger(config["default_root_dir"], flush_logs_every_n_steps=1)
         config["callbacks"] = _with_default_callbacks(config)
+        config["precision"] = default_precision(config, self.config[self.subcommand].get("ckpt_path"))
         if self.subcommand == "validate" and config["limit_val_batches"] == 0:  # which is meant for `fit`
             config["limit_val_batches"] = None
         if self.subcommand == "predict":
@@ -161,6 +168,9 @@ class CLI(ExtensibleCLI):
             options["models"], self.model, self.datamodule, self.trainer, best=options["best"], output=options["output"]
         )
 
+    def plan(self) -> None:
+        show_plan(self.model, self.datamodule, self.trainer, self._hardware)
+
     def preview(self) -> None:
         preview(self.model, self.datamodule, self.config["preview.rows"])
 
@@ -177,6 +187,9 @@ class CLI(ExtensibleCLI):
 def _with_own_options(subcommand: str, parser: LightningArgumentParser) -> LightningArgumentParser:
     if subcommand == "preview":
         parser.add_argument("--rows", type=int, default=3, help="How many rows to print.")
+    elif subcommand == "plan":
+        about = "Plan for GPUs with this many gigabytes each, in place of this machine's devices."
+        parser.add_argument("--gpu-memory", type=float, metavar="GB", help=about)
     else:
         about = "Two or more checkpoints, runs' folders, exports or hub ids. The others are compared with the first."
         parser.add_argument("models", nargs="+", help=about)

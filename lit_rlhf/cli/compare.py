@@ -113,19 +113,7 @@ def _sample(
     """With the random numbers of `lit-rlhf test`, or else of `validate`."""
     networks.load_policy()
     require(getattr(networks.policy.model, "can_generate", lambda: True)(), "A reward model writes no text to compare.")
-    room = networks.prompt_room(module.val_sampling.max_new_tokens)
-    data.open(networks.tokenizer, room=room, tasks=module.tasks, processor=networks.processor)
-    networks.end_of_turn = end_of_turn(data.format_settings(), networks.tokenizer)
-    is_test = data.test_prompts is not None
-    prompts = data.held_out("test" if is_test else "validate")
-    asked.append([each.content for each in prompts])
-    require(
-        asked[-1] == asked[0],
-        "The models' tokenizers or contexts drop or cut different prompts. Leave out the prompts that are too long.",
-    )
     ranks = Ranks(device=trainer.strategy.root_device)
-    networks.policy.to(ranks.device).eval()
-    networks.choose_paths(ranks, expects_images=bool(module.tasks))
     collector = Collector(
         networks,
         module.scorer,
@@ -136,6 +124,18 @@ def _sample(
         heartbeat=Heartbeat(ranks),
         context=lambda: _autocast(trainer),
     )
+    room = networks.prompt_room(collector.sampling.token_limit)
+    data.open(networks.tokenizer, room=room, tasks=module.tasks, processor=networks.processor)
+    networks.end_of_turn = end_of_turn(data.format_settings(), networks.tokenizer)
+    is_test = data.test_prompts is not None
+    prompts = data.held_out("test" if is_test else "validate")
+    asked.append([each.content for each in prompts])
+    require(
+        asked[-1] == asked[0],
+        "The models' tokenizers or contexts drop or cut different prompts. Leave out the prompts that are too long.",
+    )
+    networks.policy.to(ranks.device).eval()
+    networks.choose_paths(ranks, expects_images=bool(module.tasks))
     collector.choose_paths(ranks)
     key, size = (module.seed, "test" if is_test else "val"), HELD_OUT_PROMPTS_PER_DEVICE
     starts = range(0, len(prompts), size)

@@ -1,12 +1,14 @@
 """The argument parser, with help that fits on a few screens."""
 
+import inspect
 from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
+from torch.optim import Optimizer
 
 from lit_rlhf.cli.overlays import forget_replaced_data
-from lit_rlhf.runtime.patches.cli import ShortHelpFormatter
+from lit_rlhf.runtime.patches.cli import ShortHelpFormatter, leave_unset
 from lit_rlhf.runtime.patches.verbatim import VerbatimParser
 
 _DEFAULTS: dict[str, Any] = {"prog": "lit-rlhf", "exit_on_error": False, "formatter_class": ShortHelpFormatter}
@@ -17,6 +19,13 @@ class Parser(VerbatimParser, LightningArgumentParser):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**_DEFAULTS | kwargs)
+
+    def add_class_arguments(self, class_type: Any, *args: Any, **kwargs: Any) -> list[str]:
+        """An optimizer's own default rate is not filled in, so that the module can tell whether the user set one."""
+        added = super().add_class_arguments(class_type, *args, **kwargs)
+        if inspect.isclass(class_type) and issubclass(class_type, Optimizer):
+            leave_unset(self, "lr")
+        return added
 
     def before_option(self, config: Namespace, option: str, value: object) -> None:
         if option.startswith("--data."):

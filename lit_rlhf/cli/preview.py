@@ -1,14 +1,9 @@
 """`lit-rlhf preview`: a config's training data, as the model will get it."""
 
 import itertools
-import os
 import re
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import torch
-import transformers
 
 from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.offline import OfflineModule
@@ -16,9 +11,7 @@ from lit_rlhf.algorithms.reward_modeling import RewardModeling
 from lit_rlhf.algorithms.sampling import SamplingModule
 from lit_rlhf.data.offline import Example, ExampleDataModule
 from lit_rlhf.data.prompt_module import PromptDataModule
-from lit_rlhf.errors import UsageError, require_count
-from lit_rlhf.models.loading import declared_class, hub_options, loading
-from lit_rlhf.models.lora import adapter_base
+from lit_rlhf.errors import require, require_count
 from lit_rlhf.runtime.patches.console import info_on_stdout
 from lit_rlhf.text import decode, printable, printable_lines, spelling
 
@@ -28,41 +21,32 @@ _OPEN, _CLOSE = "⟦", "⟧"
 
 def preview(module: object, data: object, rows: int) -> None:
     require_count("rows", rows)
+    require_matching_data(module, data)
+    assert isinstance(module, PolicyModule)
+    module.networks.without_weights = True  # the readers need only the model's context and vocabulary
+    module.networks.load_policy()
     with info_on_stdout():  # the readers' own lines count what was kept, cut and dropped
         if isinstance(module, SamplingModule) and isinstance(data, PromptDataModule):
-            _without_weights(module)
             _show_prompts(module, data, rows)
         elif isinstance(module, OfflineModule) and isinstance(data, ExampleDataModule):
-            _without_weights(module)
             _show_examples(module, data.first_examples(module), rows)
-        else:
-            raise UsageError(f"{type(module).__name__} does not train on a {type(data).__name__}.")
 
 
-def _without_weights(module: PolicyModule) -> None:
-    """The readers ask the model for its context and vocabulary, which its config gives."""
-    networks = module.networks
-    networks.tokenizer  # noqa: B018 (while the source still names it)
-    if isinstance(networks.source, str | os.PathLike):
-        name = os.fspath(networks.source)
-        with loading("policy", name), torch.device("meta"):
-            options = hub_options(networks.model_kwargs)
-            config = transformers.AutoConfig.from_pretrained(adapter_base(name, options) or name, **options)
-            kind: Any = declared_class(config)
-            if isinstance(module, RewardModeling):
-                kind = transformers.AutoModelForSequenceClassification
-                config.num_labels = len(module.labels or module.bin_values or [0])
-            is_auto, trusted = hasattr(kind, "from_config"), options["trust_remote_code"]
-            networks.source = kind.from_config(config, trust_remote_code=trusted) if is_auto else kind(config)
-    networks.lora = networks.quantization = None
-    networks.load_policy()
+def require_matching_data(module: object, data: object) -> None:
+    takes_prompts = isinstance(module, SamplingModule) and isinstance(data, PromptDataModule)
+    takes_examples = isinstance(module, OfflineModule) and isinstance(data, ExampleDataModule)
+    require(takes_prompts or takes_examples, f"{type(module).__name__} does not train on a {type(data).__name__}.")
+
+
+def open_prompts(module: SamplingModule, data: PromptDataModule) -> None:
+    """Read the prompts as a run would, without a Trainer."""
+    room = module.networks.prompt_room(max(module.sampling.token_limit, module.val_sampling.token_limit))
+    data.open(module.tokenizer, room=room, tasks=module.tasks, processor=module.networks.processor)
+    data.require_prompts()
 
 
 def _show_prompts(module: SamplingModule, data: PromptDataModule, rows: int) -> None:
-    new_tokens = max(module.sampling.max_new_tokens, module.val_sampling.max_new_tokens)
-    room, processor = module.networks.prompt_room(new_tokens), module.networks.processor
-    data.open(module.tokenizer, room=room, tasks=module.tasks, processor=processor)
-    data.require_prompts()
+    open_prompts(module, data)
     for number, prompt in enumerate(module.collector.opened(data.first_prompts(rows)), 1):
         text = _folded(module, printable_lines(decode(module.tokenizer, prompt.ids, keep_special=True)))
         print(f"\nPrompt {number}, {len(prompt.ids):,} tokens:\n{text}{_OPEN}the model writes from here{_CLOSE}")

@@ -1,5 +1,6 @@
 """The data module of the on-policy algorithms."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, Literal, Protocol, cast
@@ -9,8 +10,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lit_rlhf.data.balance import TokenBudget
 from lit_rlhf.data.prompt_module import Data, HeldOut, PromptDataModule, TaskTable
-from lit_rlhf.data.steps import Loader, micro_batches, warn_of_unchecked_data
+from lit_rlhf.data.steps import Loader, Workload, step_batches, warn_of_unchecked_data
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.images import dump_images, load_images
@@ -21,7 +23,7 @@ from lit_rlhf.rollout.stored import dump_round, load_round
 from lit_rlhf.seeds import permutation
 from lit_rlhf.strategies.heartbeat import Heartbeat
 from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.types import Prompt, Tokenizer
+from lit_rlhf.types import Prompt, Sampling, Tokenizer
 
 HELD_OUT_PROMPTS_PER_DEVICE = 256
 _SANITY_CHECK_PROMPTS = 2
@@ -34,6 +36,11 @@ class Learner(Protocol):
     tokenizer: Tokenizer
     networks: Networks
     group_size: int
+    val_group_size: int
+    completions_together: int
+    sampling: Sampling
+    val_sampling: Sampling
+    token_budget: TokenBudget
     seed: int
     tasks: TaskTable
     heartbeat: Heartbeat
@@ -123,6 +130,25 @@ class ExperienceDataModule(PromptDataModule):
             self.ahead = RoundsAhead()
         self.ahead.drop_unfinished()
 
+    def workload(self, module: Learner) -> Workload:
+        """Return the sizes of a round in which every completion reaches `max_new_tokens`."""
+        typical_prompt, longest_prompt = self.prompt_lengths()
+        new_tokens = module.sampling.token_limit
+        group_tokens = typical_prompt + module.group_size * new_tokens
+        round_tokens = self.prompts_per_round * group_tokens
+        held_out = min(
+            self.num_held_out, HELD_OUT_PROMPTS_PER_DEVICE * (self.trainer.world_size if self.trainer else 1)
+        )
+        held_out_tokens = held_out * (typical_prompt + module.val_group_size * module.val_sampling.token_limit)
+        return Workload(
+            typical_prompt=typical_prompt,
+            longest_sequence=longest_prompt + module.completions_together * new_tokens,
+            step_tokens=math.ceil(round_tokens / self.updates_per_round),
+            group_tokens=group_tokens,
+            sampled_sequences=max(self.prompts_per_round * module.group_size, held_out * module.val_group_size),
+            sampled_tokens=max(round_tokens, held_out_tokens),
+        )
+
     def position(self, global_step: int) -> tuple[int, int]:
         taken = global_step - self._first_step
         inside = self.experience is not None and taken < self.steps_per_epoch()
@@ -157,8 +183,9 @@ class ExperienceDataModule(PromptDataModule):
             step = self._step(index, module.seed)
             rows = step.forwarded.nonzero()[:, 0]
             lag, weights = trainer.global_step - step.policy_version, module.loss_weights(step)
+            ranks = Ranks.of(trainer)
             count = trainer.accumulate_grad_batches
-            for batch in micro_batches(step, weights, rows, Ranks.of(trainer), count, together=step.together):
+            for batch in step_batches(step, weights, rows, module.token_budget, ranks, count, together=step.together):
                 batch.policy_lag, batch.is_only_step = lag, self.steps_per_epoch() == 1
                 yield batch
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,8 +14,9 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from lit_rlhf.data.balance import TokenBudget
 from lit_rlhf.data.prompt_module import Data
-from lit_rlhf.data.steps import Loader, micro_batches, warn_of_unchecked_data
+from lit_rlhf.data.steps import Loader, Workload, step_batches, warn_of_unchecked_data
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.errors import require, require_choice, require_count, require_number
 from lit_rlhf.experience import Batch, Experience
@@ -43,6 +45,10 @@ class Example:
     source: str = ""  # the label of its source, where a stage is held out from several
     images: tuple[Placed, ...] = ()  # for each completion, in its prompt and itself
 
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.prompts)) + sum(len(ids) for group in self.completions for ids in group)
+
 
 @runtime_checkable
 class Learner(Protocol):
@@ -51,6 +57,9 @@ class Learner(Protocol):
     seed: int
 
     def read_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]: ...
+
+    @property
+    def token_budget(self) -> TokenBudget: ...
 
     def choose_paths(self) -> None: ...
 
@@ -210,6 +219,15 @@ class ExampleDataModule(LightningDataModule):
             settings["template"] = own.pop() or settings["template"]
         return settings
 
+    def workload(self, module: Learner) -> Workload:
+        """Return the sizes of the examples. If no Trainer has read them yet, this does."""
+        examples = next(filter(None, self._read.values()), ()) if self._read else self.first_examples(module)
+        sizes = sorted(example.tokens for example in examples) or [1]
+        return Workload(
+            longest_sequence=sizes[-1],
+            step_tokens=sizes[-1] + (self.examples_per_step - 1) * round(statistics.fmean(sizes)),
+        )
+
     def steps_per_epoch(self) -> int:
         return self.stream_steps if self._stream else self._steps(self._read["train"])
 
@@ -268,7 +286,10 @@ class ExampleDataModule(LightningDataModule):
             module.choose_paths()  # again, if a stream has just brought its first image
             step = getattr(module, "prepare_step", lambda step: step)(_collate(chosen))
             weights, rows, count = module.loss_weights(step), torch.arange(len(step)), trainer.accumulate_grad_batches
-            yield from micro_batches(step, weights, rows, Ranks.of(trainer), count, together=len(step) // len(chosen))
+            together = len(step) // len(chosen)
+            yield from step_batches(
+                step, weights, rows, module.token_budget, Ranks.of(trainer), count, together=together
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -37,6 +38,7 @@ from lit_rlhf.types import Prompt, Tokenizer
 Data = str | Source | list[Source] | list[str | dict | list[dict]] | Dataset | Path
 HeldOut = int | Data  # a number counts the tasks that an environment supplies
 _Part = tuple[PromptPool, np.ndarray]  # some of a pool's prompts, by index
+_MEASURED_PROMPTS = 32  # of each source
 
 
 class TaskTable(Protocol):
@@ -200,6 +202,23 @@ class PromptDataModule(LightningDataModule):
     def first_prompts(self, count: int) -> list[Prompt]:
         """Of each source to train on, in the order of the data."""
         return [pool.prompt(index) for pool, kept in self._opened.train for index in kept[:count]]
+
+    def prompt_lengths(self) -> tuple[int, int]:
+        """Return the tokens of the median training prompt and of the longest. Only a few prompts are tokenised."""
+        opened = self._opened
+        sample: list[int] = []
+        longest = 1
+        for pool, indices in opened.train or opened.validate or opened.test:
+            evenly_spaced = indices[:: max(1, len(indices) // _MEASURED_PROMPTS)]
+            sample += [len(pool.prompt(index).ids) for index in evenly_spaced]
+            longest = max(longest, *sample, len(pool.prompt(pool.longest).ids))
+        return statistics.median_high(sample or [1]), longest
+
+    @property
+    def num_held_out(self) -> int:
+        """The number of prompts to validate on."""
+        count = sum(len(indices) for _, indices in self._opened.validate)
+        return min(count, self.max_val_prompts or count)
 
     def require_prompts(self) -> None:
         names = self._tasks.names if self._tasks else []

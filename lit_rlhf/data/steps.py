@@ -1,6 +1,7 @@
 """From the completions of an optimizer step to each device's micro-batches."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -8,10 +9,31 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lit_rlhf.data.balance import balance
+from lit_rlhf.data.balance import TokenBudget, arrange
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.rollout.round import TrainerState
 from lit_rlhf.strategies.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The tokens of a run.
+
+    Attributes:
+        typical_prompt: The median length of a prompt.
+        longest_sequence: The most tokens that cannot be split: a prompt and its completion, or both sides of a pair.
+        step_tokens: The most tokens in one optimizer step, over all devices.
+        group_tokens: The most tokens in a group, with a prompt of the median length.
+        sampled_sequences: The most completions that are sampled together. It is 0 for a module that samples nothing.
+        sampled_tokens: The most tokens in those completions and their prompts.
+    """
+
+    typical_prompt: int = 1
+    longest_sequence: int = 1
+    step_tokens: int = 1
+    group_tokens: int = 1
+    sampled_sequences: int = 0
+    sampled_tokens: int = 0
 
 
 @runtime_checkable
@@ -27,6 +49,10 @@ class SteppedData(Protocol):
 
     def format_settings(self) -> dict[str, Any]:
         """How prompts are formatted, which `generate` and an export must follow."""
+        ...
+
+    def workload(self, module: Any) -> Workload:
+        """Return the sizes of the data, once it has been read."""
         ...
 
     def steps_per_epoch(self) -> int: ...
@@ -87,25 +113,28 @@ class Loader:
         pass
 
 
-def micro_batches(
-    step: Experience, weights: Tensor, rows: Tensor, ranks: Ranks, count: int, *, together: int = 1
+def step_batches(
+    step: Experience,
+    weights: Tensor,
+    rows: Tensor,
+    budget: TokenBudget,
+    ranks: Ranks,
+    count: int = 1,
+    *,
+    together: int = 1,
 ) -> Iterator[Batch]:
-    """This rank's `count` shares of `rows`, given each token's share of the step's loss.
+    """Yield this rank's part of `rows` as `count` batches, each of one or more micro-batches.
 
-    Each run of `together` rows, such as a preference pair, stays in one share.
+    `weights` is each token's share of the step's loss. Each run of `together` rows stays in one micro-batch.
     """
-    slots = ranks.size * count
-    step = step.replace(weights=weights * slots)  # Lightning averages over micro-batches, and the strategy over ranks
-    slot_of_row = balance(step, rows, slots, together)
-    for slot in range(ranks.rank, slots, ranks.size):
-        mine = rows[slot_of_row == slot]
-        fields = vars(step.select(mine) if len(mine) else _filler(step))
-        yield Batch(**fields, filler=not len(mine))
-
-
-def _filler(step: Experience) -> Experience:
-    """One real token of weight 0, because every rank must pass through every module equally often."""
-    row = torch.tensor([min(range(len(step)), key=lambda row: len(step.prompts[step.groups[row]]))])
-    return step.select(row, step.token_index(row)[:1]).replace(
-        lengths=torch.ones(1, dtype=torch.long), mask=torch.zeros(1, dtype=torch.bool), weights=torch.zeros(1)
-    )
+    # Lightning averages over the batches of a step, and the strategy averages over the ranks.
+    step = step.replace(weights=weights * ranks.size * count)
+    waves, needs_checkpointing = arrange(step, rows, budget, ranks=ranks.size, fewest_waves=count, together=together)
+    for index in range(count):
+        micro_batches = [wave[ranks.rank] for wave in waves[index::count]]
+        own_rows = [row for micro_batch in micro_batches for row in micro_batch]
+        part = step.select(torch.tensor(own_rows)) if own_rows else step.filler_row()
+        batch = Batch(**vars(part), filler=not own_rows)
+        batch.micro_batch_sizes = tuple(map(len, micro_batches))
+        batch.needs_checkpointing = needs_checkpointing
+        yield batch

@@ -42,7 +42,7 @@ class Engine:
         triton: bool = False,
         max_rows: int = MAX_ROWS,
     ) -> None:
-        self._model, self._sequences, self._max_new_tokens = model, sequences, sequences.sampling.max_new_tokens
+        self._model, self._sequences, self._max_new_tokens = model, sequences, sequences.sampling.token_limit
         self._head, self._rule = model.get_output_embeddings(), LogitRule.of(model.config)
         self.device, self.triton = next(model.parameters()).device, triton
         self._draw = partial(draw_fused, triton=triton)

@@ -28,7 +28,7 @@ def run_loop(model: nn.Module, sequences: Sequences, queued: list[Sequence], loo
         alike = list(members)
         # Stock forwards return logits for every position that they are fed, so a batch gets a share of the budget.
         size = min(
-            max(1, cache_tokens // 8 // (length + sequences.sampling.max_new_tokens)), MAX_ROWS if loop.batched else 1
+            max(1, cache_tokens // 8 // (length + sequences.sampling.token_limit)), MAX_ROWS if loop.batched else 1
         )
         for start in range(0, len(alike), size):
             (_cached if loop.cached else _uncached)(model, sequences, alike[start : start + size])

@@ -2,25 +2,22 @@
 
 import sys
 
-import psutil
 import torch
+
+from lit_rlhf.strategies.hardware import is_cuda, total_bytes
 
 DEFAULT_CACHE_TOKENS = 65536
 _CACHE_SHARE = 0.85  # of free memory; the rest is for prefills, graphs and the allocator's gaps
 _SHARE_WITHOUT_KERNEL = 0.3  # torch's attention copies a layer's keys and values, padded to the longest row
-_LOGIT_COPIES = 6  # of fp32, while tokens are drawn without a kernel
+LOGIT_COPIES = 6  # of fp32, while tokens are drawn without a kernel
 _STATE_COPIES = 3  # a sequence's own, at most one more for its prompt, and one while a step is recorded
-
-
-def total_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1] if _is_cuda(device) else psutil.virtual_memory().total
 
 
 def rows_for(device: torch.device, bytes_per_state: int, most: int) -> int:
     """How many sequences of a recurrent model may be under way: a power of 2, so that it seldom changes."""
     if not bytes_per_state:
         return most
-    room = _free_bytes(device) / 2 if _is_cuda(device) else total_bytes(device) / 4
+    room = _free_bytes(device) / 2 if is_cuda(device) else total_bytes(device) / 4
     return min(most, 1 << max(0, int(room / _STATE_COPIES / bytes_per_state).bit_length() - 1))
 
 
@@ -30,18 +27,14 @@ def cache_tokens_for(
     """What fits on a GPU beside a step's `logits` and states. A CPU's memory is shared, and more gains it little."""
     if state_bytes and not bytes_per_token:  # a model without attention, whose pages hold nothing
         return sys.maxsize
-    if not _is_cuda(device) or not bytes_per_token:
+    if not is_cuda(device) or not bytes_per_token:
         return DEFAULT_CACHE_TOKENS
     free = _free_bytes(device) - _STATE_COPIES * state_bytes
     share = _CACHE_SHARE if triton else _SHARE_WITHOUT_KERNEL
-    tokens = max(1, int(share * max(free / 2, free - 4 * _LOGIT_COPIES * logits) / bytes_per_token))
+    tokens = max(1, int(share * max(free / 2, free - 4 * LOGIT_COPIES * logits) / bytes_per_token))
     step = 1 << max(0, tokens.bit_length() - 4)  # coarse, so that a little more or less memory changes no batch
     return tokens // step * step
 
 
 def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def _is_cuda(device: torch.device) -> bool:
-    return torch.empty(0, device=device).is_cuda

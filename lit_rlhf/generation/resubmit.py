@@ -59,7 +59,7 @@ class Resubmitter:
         return bool(self._waiting)
 
     def add(self, request: Request) -> list[Resubmitted]:
-        room = self._sampling.max_new_tokens
+        room = self._sampling.token_limit
         group = [
             Resubmitted(request.prompt_ids, seed, room, Episode(ids=[], logprobs=[]), request.images)
             for seed in request.seeds

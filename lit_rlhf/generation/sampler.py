@@ -48,12 +48,14 @@ class LocalSampler:
         loop: The general loop in use; None for the engine.
         triton: Whether the engine attends and draws with our Triton kernels.
         replays: Whether the engine may record its steps and replay them.
+        host_cache_tokens: The size of the KV cache on a CPU, unless `cache_tokens` is set. The memory plan lowers it.
     """
 
     def __init__(
         self, cache_tokens: int | None, on_forward: Callable[[int, int], None] = lambda finished, total: None
     ) -> None:
         self.cache_tokens, self.on_forward = cache_tokens, on_forward
+        self.host_cache_tokens = DEFAULT_CACHE_TOKENS
         self.loop: Loop | None = LOOPS[-1]
         self.triton = self.replays = False
         self._bytes_per_token = self._bytes_per_state = 0  # of the KV cache and of a sequence, as the proof found them
@@ -74,7 +76,7 @@ class LocalSampler:
     def _sample(self, model: nn.Module, requests: Sequence[Request], sequences: Sequences) -> list[Episode]:
         if self.loop is not None:
             queued = [sequence for request in requests for sequence in sequences.start(request)]
-            run_loop(model, sequences, queued, self.loop, cache_tokens=self.cache_tokens or DEFAULT_CACHE_TOKENS)
+            run_loop(model, sequences, queued, self.loop, cache_tokens=self.cache_tokens or self.host_cache_tokens)
         else:
             with self.engine(model, sequences) as engine:
                 engine.finish(requests)
@@ -92,6 +94,8 @@ class LocalSampler:
         tokens = self.cache_tokens or cache_tokens_for(
             device, self._bytes_per_token, logits, triton=self.triton, state_bytes=rows * self._bytes_per_state
         )
+        if device.type == "cpu" and self._bytes_per_token and not self.cache_tokens:
+            tokens = self.host_cache_tokens
         engine = Engine(model, sequences, cache_tokens=tokens, max_rows=rows, recorder=recorder, triton=self.triton)
         with nullcontext() if sharded else torch.inference_mode():
             yield engine

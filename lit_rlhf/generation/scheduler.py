@@ -6,7 +6,7 @@ from lit_rlhf.generation.cache import KVCache
 from lit_rlhf.generation.sequence import Sequence
 
 MAX_ROWS = 512  # bounds the (rows, vocabulary) logits of one step
-_PREFILL_TOKENS = 4096  # a prefill takes no further prompt or reply once it has this many
+PREFILL_TOKENS = 4096  # a prefill takes no further prompt or reply once it has this many
 _LEAST_CLAIM = 256  # tokens
 
 
@@ -41,7 +41,7 @@ class Scheduler:
         self._activate()
         batch, tokens = [], 0
         for sequence in self._runnable():
-            if sequence in self._active and len(sequence.ids) > sequence.cached + 1 and tokens < _PREFILL_TOKENS:
+            if sequence in self._active and len(sequence.ids) > sequence.cached + 1 and tokens < PREFILL_TOKENS:
                 batch.append(sequence)
                 tokens += len(sequence.ids) - sequence.cached
         return self.make_room(batch[: self._max_rows], 1)
@@ -109,7 +109,7 @@ class Scheduler:
         for_prompts = self.cache.pages - self._whole_completion - sum(map(self._prompt_pages, self._groups))
         for count, group in enumerate(self._waiting):
             spare, for_prompts = spare - self._prompt_pages(group), for_prompts - self._prompt_pages(group)
-            if spare < self._claim(group[0]) or for_prompts < 0 or rows >= self._max_rows or tokens >= _PREFILL_TOKENS:
+            if spare < self._claim(group[0]) or for_prompts < 0 or rows >= self._max_rows or tokens >= PREFILL_TOKENS:
                 return count
             spare -= len(group) * self._claim(group[0])
             rows, tokens = rows + len(group), tokens + len(group[0].prompt)

@@ -73,7 +73,7 @@ class Sequences:
 
     def start(self, request: Request) -> list[Sequence]:
         seeds, used = ([request.first_seed], request.position) if isinstance(request, LaterTurn) else (request.seeds, 0)
-        count = used + self.sampling.max_new_tokens
+        count = used + self.sampling.token_limit
         uniforms = (np.random.default_rng(seed).random(count, np.float32)[used:] for seed in seeds)
         prompt_pages: list[int] = []
         states: list[State] = []

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.generation.memory import total_bytes
 from lit_rlhf.kernels import matmul, ops
 from lit_rlhf.models.attention import fast_view
 from lit_rlhf.models.experts import casting_class
 from lit_rlhf.models.lora import mergeable_layers
 from lit_rlhf.models.narrow import NarrowLinear, like_activations
 from lit_rlhf.models.parts import stacked_experts
+from lit_rlhf.strategies.hardware import total_bytes
 from lit_rlhf.strategies.sharding import replicate
 
 _MOST_ROWS = 128  # with more, torch's matmul is as fast as the kernel
-_MOST_MERGED = 0.25  # of the device's memory. Not of what is free: the samples' rounding must not depend on that
+MOST_MERGED = 0.25  # of the device's memory. Not of what is free: the samples' rounding must not depend on that
 _LARGE_BIAS = 2
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32
 
@@ -73,7 +73,7 @@ def _merge_adapter(replica: nn.Module, device: torch.device, narrow: torch.dtype
         if _is_plain(base) and _merges_well(base, dtype):
             layers.append((layer, base, adapter, dtype))
     needed = sum(base.weight.numel() * dtype.itemsize for _, base, adapter, dtype in layers if adapter)
-    if not layers or needed > _MOST_MERGED * total_bytes(device):
+    if not layers or needed > MOST_MERGED * total_bytes(device):
         return
     for layer, base, adapter, dtype in layers:
         if adapter:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -141,9 +141,13 @@ def is_checkpointing(model: nn.Module) -> bool:
     return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
 
 
+def supports_checkpointing(model: nn.Module) -> TypeGuard[PreTrainedModel]:
+    return isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing
+
+
 def set_checkpointing(model: nn.Module, *, enable: bool) -> None:
     """Also takes over checkpointing that the user has switched on. Backward replays a layer of the pass's own view."""
-    if not (isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing):
+    if not supports_checkpointing(model):
         require(not enable, f"`gradient_checkpointing` is not supported by {type(model).__name__}.")
     elif enable or is_checkpointing(model):
         # ZeRO-3 empties frozen weights after use, which the determinism check would take for a changed shape.

@@ -32,6 +32,7 @@ class Critic(nn.Module):
     def __init__(self, hidden_size: int, trunk: Trunk | None, *, pooled: bool, orthogonal: bool) -> None:
         super().__init__()
         self.trunk, self.pooled = trunk, pooled
+        self.has_new_head = True  # it is False once a reward model's head has been copied in
         self.head = nn.Linear(hidden_size, 1)
         nn.init.zeros_(self.head.bias)
         if orthogonal:

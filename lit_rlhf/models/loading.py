@@ -1,5 +1,6 @@
 """Models and tokenizers from a hub id or a folder."""
 
+import copy
 import inspect
 import os
 from collections.abc import Iterator, Mapping
@@ -63,12 +64,7 @@ def load_model(
         if "quantization_config" not in options:
             options |= _dequantizing(config, f"`{setting}`: {source!r}", frozen=frozen)
         dtype, kind = wanted if frozen and wanted else torch.float32, kind or declared_class(config)
-        if kind is transformers.AutoModelForSequenceClassification and not getattr(config, "auto_map", None):
-            require(
-                type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-                f"`{setting}`: transformers has no sequence classifier for {config.model_type} models, so {source!r} "
-                "cannot be a reward model. Use one of another family.",
-            )
+        _require_classifier(kind, config, setting, source)
         _import_parts(config)
         options |= {"dtype": "auto" if dtype == AS_STORED else dtype, "output_loading_info": True}
         with torch.random.fork_rng(devices=[], enabled=not new_head):  # under ZeRO-3, some models draw as they load
@@ -80,12 +76,48 @@ def load_model(
         _as_floats(model, dtype)
     missing = sorted(report["missing_keys"])
     if new_head:
+        vars(model)["lacked_head"] = bool(missing or report["mismatched_keys"])
         missing = [name for name in missing if name.startswith(model.base_model_prefix + ".") and "pooler" not in name]
     require(
         not missing,
         f"`{setting}`: {source!r} lacks weights that {type(model).__name__} needs, such as {', '.join(missing[:3])}.",
     )
     return model
+
+
+def load_outline(
+    source: str, setting: str, model_kwargs: Mapping[str, Any], *, kind: Any = None, frozen: bool = False
+) -> nn.Module:
+    """Return the model of `load_model` on the meta device, where it takes no memory."""
+    wanted = model_kwargs.get("dtype") or model_kwargs.get("torch_dtype")
+    with loading(setting, source):
+        config = copy.deepcopy(_config_of(source, model_kwargs))
+        settings = model_kwargs.keys() - DTYPE_OPTIONS - {"quantization_config"}
+        config.update({key: model_kwargs[key] for key in settings if hasattr(config, key)})
+        dtype = wanted if frozen and wanted else torch.float32
+        if dtype == "auto":
+            dtype = config.dtype or torch.float32
+        kind = kind or declared_class(config)
+        _require_classifier(kind, config, setting, source)
+        with torch.device("meta"):
+            if hasattr(kind, "from_config"):
+                model = kind.from_config(config, trust_remote_code=hub_options(model_kwargs)["trust_remote_code"])
+            else:
+                model = kind(config)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(getattr(torch, str(dtype).removeprefix("torch.")))
+    quantization = _quantization_of(config) or model_kwargs.get("quantization_config")
+    vars(model)["stays_quantized"] = frozen and "bitsandbytes" in str(quantization).lower()
+    return model
+
+
+def _require_classifier(kind: type, config: transformers.PreTrainedConfig, setting: str, source: str) -> None:
+    if kind is transformers.AutoModelForSequenceClassification and not getattr(config, "auto_map", None):
+        require(
+            type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+            f"`{setting}`: transformers has no sequence classifier for {config.model_type} models, so {source!r} "
+            "cannot be a reward model. Use one of another family.",
+        )
 
 
 def _config_of(source: str, options: Mapping[str, Any]) -> transformers.PreTrainedConfig:

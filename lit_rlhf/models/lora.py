@@ -97,6 +97,17 @@ def load_adapter(model: Any, source: str, setting: str) -> None:
         unwrap(PeftModel.from_pretrained(model, source, is_trainable=True))
 
 
+def outline_adapter(model: Any, source: str, setting: str) -> None:
+    """Give a model without weights the layers of the adapter in `source`."""
+    from peft import PeftConfig, inject_adapter_in_model
+
+    with loading(setting, source):
+        config: Any = PeftConfig.from_pretrained(source)
+        config.inference_mode = False
+        config.init_lora_weights = True  # other initialisations read the base's weights
+        inject_adapter_in_model(config, model, TRAINED)
+
+
 def peft_fields(model: nn.Module, settings: LoRA, *, with_vision: bool = False) -> dict[str, Any]:
     """peft's own "all-linear" takes in towers, routers and experts, and layers that it then refuses."""
     fields, plain = asdict(settings), plain_linears(model)

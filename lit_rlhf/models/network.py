@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Experience
-from lit_rlhf.models.attention import run_trunk, set_checkpointing
+from lit_rlhf.models.attention import is_checkpointing, run_trunk, set_checkpointing, supports_checkpointing
 from lit_rlhf.models.encoding import Encode, Encoder, encode
 from lit_rlhf.models.experts import with_cast_experts, with_steady_routers
 from lit_rlhf.models.nf4 import keep_packing
@@ -26,7 +26,13 @@ from lit_rlhf.models.padded import Padded, pad
 from lit_rlhf.models.parts import routers
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.runtime.patches.modules import is_dropout, view
-from lit_rlhf.runtime.patches.transformers import keep_soft_cap, keeping_kernels, stop_rescaling, use_training_kernels
+from lit_rlhf.runtime.patches.transformers import (
+    keep_soft_cap,
+    keeping_kernels,
+    stop_checkpointing,
+    stop_rescaling,
+    use_training_kernels,
+)
 from lit_rlhf.strategies.sharding import gathered_dtype, is_sharded, replicate
 
 
@@ -84,6 +90,23 @@ class Network(nn.Module):
         if getattr(config, "model_type", None) == "rwkv":
             return None
         return getattr(config, "max_position_embeddings", None) or getattr(self.model, "context_length", None)
+
+    @property
+    def can_checkpoint(self) -> bool:
+        """Whether gradient checkpointing would save memory. transformers skips it in eval mode."""
+        return supports_checkpointing(self.model) and not self.needs_eval_mode
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        """Switch gradient checkpointing on for one forward and backward pass, if the model can use it."""
+        if is_checkpointing(self.model) or not self.can_checkpoint:
+            yield
+            return
+        set_checkpointing(self.model, enable=True)
+        try:
+            yield
+        finally:
+            stop_checkpointing(self.model)
 
     def noiseless_model(self) -> Any:
         """What a pass calls. After validation, Lightning restores train mode without calling `train`."""

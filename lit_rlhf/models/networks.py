@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -36,9 +36,17 @@ from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.parts import tower_parameters, trunk_of, vision_towers
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.processor import Processor, Vision, can_see
-from lit_rlhf.models.proof import choose_attention, choose_path, probe_batch
+from lit_rlhf.models.proof import choose_attention, choose_path, fast_path_obstacle, probe_batch
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
-from lit_rlhf.models.sources import base_parameters, fingerprint, freeze_unreached, open_model, vocabulary_size, widen
+from lit_rlhf.models.sources import (
+    base_parameters,
+    fingerprint,
+    freeze_unreached,
+    open_model,
+    open_outline,
+    vocabulary_size,
+    widen,
+)
 from lit_rlhf.models.teacher import Teacher, require_same_tokenizer
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import full_shape, full_tensor
@@ -50,6 +58,7 @@ class Networks:
     """A policy, and the reference, critic and teacher that an algorithm asks for. Only `load_` methods load one.
 
     Attributes:
+        are_paths_chosen: Whether the start-up checks have run under the present Trainer.
         end_of_turn: The chat template's stop tokens, which a base model does not declare.
         fingerprints: By setting, a few values of the weights as they were loaded.
         frozen_dtype: Under mixed precision, the dtype in which frozen models that we load keep their linear layers.
@@ -59,10 +68,13 @@ class Networks:
         proven_on_images: Whether the last proof included one.
         quantizing_device: Where weights are quantised, one at a time.
         snapshots: The names of frozen parameters that have no source to be loaded from again.
+        without_weights: Whether models that are given by name are only built from their configs, on the meta device.
     """
 
     policy: Any = None  # a `Policy`; under `ScoringNetworks`, a `ScoringNetwork`
     proven_on_images = False
+    are_paths_chosen = False
+    without_weights = False
 
     def __init__(
         self,
@@ -122,6 +134,24 @@ class Networks:
     def context_length(self) -> int | None:
         """The shortest of the models'."""
         return min(filter(None, (network.context_length for network in self.by_name().values())), default=None)
+
+    @property
+    def expects_fast_paths(self) -> bool:
+        """Whether every model takes the fast path. Before the start-up checks, this is a forecast."""
+        networks = self.by_name().values()
+        if self.are_paths_chosen:
+            return all(network.fast for network in networks)
+        return self.fast_path and not any(map(fast_path_obstacle, networks))
+
+    def policy_outline(self, frozen_dtype: torch.dtype | None) -> Self:
+        """Return a copy of these settings that holds the policy alone, without weights."""
+        outline = copy.copy(self)
+        outline.without_weights = True
+        outline.frozen_dtype = frozen_dtype
+        outline.fingerprints = {}
+        with torch.random.fork_rng(devices=[]):  # a new adapter draws its weights
+            outline.load_policy()
+        return outline
 
     @property
     def is_resized(self) -> bool:
@@ -206,6 +236,7 @@ class Networks:
             choose_attention(batch.ids.device, ranks)
         for name, network in self.by_name().items():
             choose_path(network, name, batch, ranks, try_fast=self.fast_path)
+        self.are_paths_chosen = True
 
     def load_policy(self) -> None:
         model = self._open("policy", self.source)
@@ -266,9 +297,11 @@ class Networks:
         """By default, a head on the policy's trunk."""
         trunk, score = (None, None) if source is None else self._load_trunk(source)
         self.critic = Critic(self._hidden_size(trunk), trunk, pooled=pooled, orthogonal=orthogonal)
-        with torch.no_grad():
-            for name, parameter in score.named_parameters() if score else ():
-                self.critic.head.get_parameter(name).copy_(full_tensor(parameter))
+        self.critic.has_new_head = score is None
+        if score and not self.without_weights:
+            with torch.no_grad():
+                for name, parameter in score.named_parameters():
+                    self.critic.head.get_parameter(name).copy_(full_tensor(parameter))
         return self.critic
 
     def _load_trunk(self, source: ModelSource) -> tuple[Trunk, nn.Linear | None]:
@@ -317,12 +350,16 @@ class Networks:
     ) -> Any:
         """The model that `setting` names, with its fingerprint noted and, if it trains, its adapter added."""
         options, frozen = {**self.model_kwargs, **(new_head or {})}, not trains or bool(self.lora)
-        as_stored = bool(self.quantization) and not (isinstance(source, nn.Module) or self._has_dtype)
+        quantizes = bool(self.quantization) and not self.without_weights
+        as_stored = quantizes and not (isinstance(source, nn.Module) or self._has_dtype)
         if as_stored:  # in fp32, a base that needs quantising might not fit the host
             options["dtype"] = AS_STORED
         kind = kind or (transformers.AutoModelForCausalLM if self.loads_as_causal_lm else None)
-        with self.loading():
-            model = open_model(source, setting, options, kind=kind, frozen=frozen, new_head=bool(new_head))
+        if self.without_weights and isinstance(source, str | os.PathLike):
+            model = open_outline(os.fspath(source), setting, options, kind=kind, frozen=frozen)
+        else:
+            with self.loading():
+                model = open_model(source, setting, options, kind=kind, frozen=frozen, new_head=bool(new_head))
         trains_vision = setting == "policy" and self.vision.train
         if not self.loads_as_causal_lm:
             freeze_unreached(model, besides=list(vision_towers(model).values()) if trains_vision else ())
@@ -337,7 +374,7 @@ class Networks:
             adapters.add_adapter(trained, settings, with_vision=trains_vision)
         if not (trains or isinstance(source, nn.Module)):
             model.requires_grad_(False)
-        if self.quantization:
+        if quantizes:
             self._quantize(setting, model, trained if trains else None)
         if trains or as_stored:
             widen(trained, frozen_too=as_stored or not adapters.has_adapter(trained))

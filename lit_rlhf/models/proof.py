@@ -111,7 +111,9 @@ def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *,
         return mismatch(tried.probe(batch, packing), own, tried) or _unseen_window(tried, packing.windows)
 
     reason = past_ties(
-        lambda tried: _obstacle(tried) or in_each_precision(partial(attempt, tried), batch.ids.device), network, ranks
+        lambda tried: fast_path_obstacle(tried) or in_each_precision(partial(attempt, tried), batch.ids.device),
+        network,
+        ranks,
     )
     network.fast = reason is None
     if reason:
@@ -164,7 +166,8 @@ def _require_causal(network: Network, name: str, batch: Experience, expected: Te
     require(not reason, f"`{name}` must be a causal model, but this one sees later tokens.")
 
 
-def _obstacle(network: Network) -> str | None:
+def fast_path_obstacle(network: Network) -> str | None:
+    """Return why the model's structure rules the fast path out, if it does. This needs no weights."""
     model = network.model
     if not isinstance(model, PreTrainedModel):
         wraps = any(isinstance(part, PreTrainedModel) for part in model.modules())

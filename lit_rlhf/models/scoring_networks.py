@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 import transformers
+from torch import nn
 
 from lit_rlhf.errors import require
 from lit_rlhf.experience import Experience
@@ -42,6 +43,18 @@ class ScoringNetworks(Networks):
         bins = self.bin_values and [float(value) for value in self.bin_values]
         model.config.update({**head, "problem_type": None, "reward_template": template, "bin_values": bins})
         self.policy = ScoringNetwork(model, gradient_checkpointing=self.gradient_checkpointing)
+
+    def new_head(self) -> set[nn.Parameter]:
+        """Return the parameters of the score head, unless the model came with a trained one."""
+        model = self.policy.model
+        was_classifier = any(name.endswith("ForSequenceClassification") for name in model.config.architectures or ())
+        if not vars(model).get("lacked_head", not was_classifier):
+            return set()
+        return set(model.parameters()) - set(model.base_model.parameters())
+
+    @property
+    def expects_fast_paths(self) -> bool:
+        return self.policy.is_decoder and super().expects_fast_paths
 
     def probe_batch(self) -> Experience:
         tokens = range(min(len(self.tokenizer), PROBE_VOCABULARY))

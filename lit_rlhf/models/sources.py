@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_rlhf.errors import require
 from lit_rlhf.models import lora
-from lit_rlhf.models.loading import ModelSource, load_model
+from lit_rlhf.models.loading import ModelSource, load_model, load_outline
 from lit_rlhf.models.parts import indexers, towers
 from lit_rlhf.strategies.sharding import full_tensor
 
@@ -40,6 +40,17 @@ def open_model(
     return model
 
 
+def open_outline(
+    source: str, setting: str, model_kwargs: Mapping[str, Any], *, kind: type | None = None, frozen: bool = False
+) -> Any:
+    """Return the modules that `open_model` would load, on the meta device. Only config files are read."""
+    base = lora.adapter_base(source, model_kwargs)
+    model = load_outline(base or source, setting, model_kwargs, kind=kind, frozen=frozen or bool(base))
+    if base:
+        lora.outline_adapter(model, source, setting)
+    return model
+
+
 def base_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
     """The trunk's own weights: no adapter's, and no new head's, which a load would draw at random."""
     trunk = model.base_model if isinstance(model, transformers.PreTrainedModel) else model
@@ -49,7 +60,7 @@ def base_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
 def fingerprint(parameters: Iterable[Tensor]) -> Tensor:
     """A few values from every tensor. Unlike a hash, they can be compared with weights loaded in another precision."""
     values = [torch.zeros(0)]
-    for parameter in (each for each in parameters if not each.is_meta):  # `preview` loads no weights
+    for parameter in (each for each in parameters if not each.is_meta):  # an outline has no weights
         flat = full_tensor(parameter).flatten()
         values.append(flat[:: max(1, len(flat) // _VALUES_PER_TENSOR) | 1][:_VALUES_PER_TENSOR].float().cpu())
     return torch.cat(values)

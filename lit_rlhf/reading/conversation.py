@@ -79,7 +79,10 @@ def shown(sample: Sample) -> str:
     """A completion for people. An episode with turns has each under its role, and at the end why it ended."""
     if (turns := sample.turns) is None:
         return sample.text
-    messages = [*turns.messages, *[{"role": "user", "content": turns.last_reply}] * bool(turns.last_reply)]
+    messages = list(turns.messages)
+    if turns.last_reply:
+        role = "tool" if messages[-1].get("tool_calls") else "user"
+        messages.append({"role": role, "content": turns.last_reply})
     return _with_roles(messages, f"[ended: {turns.ended}] {turns.fault}".strip())
 
 

@@ -22,7 +22,10 @@ _NO_ANSWER = "kept without an answer"
 
 
 class PromptPool:
-    """`val_share` of the rows are `held`, and the others `kept`; both are arrays of indices."""
+    """`val_share` of the rows are `held`, and the others `kept`; both are arrays of indices.
+
+    `longest` is the index of the row that is likely to have the most tokens, judged by its characters and images.
+    """
 
     def __init__(
         self,
@@ -40,6 +43,8 @@ class PromptPool:
         self.columns: dict[str, None] = {}  # those that any row has
         self.tasks: set[str | None] = set()
         self.is_structured = False
+        self.longest = 0
+        largest_size = (0, 0)
         digest, split_hashes = hashlib.sha256(), bytearray()
         column_sums: dict[str, int] = {}
         for location, row, record in records:
@@ -56,6 +61,10 @@ class PromptPool:
             else:
                 self.columns["ground_truth"] = None
             prompt = record.prompt if isinstance(record.prompt, str) else _serialize(record.prompt)
+            size = (len(record.images), len(prompt))
+            if size > largest_size:
+                largest_size = size
+                self.longest = number - 1
             # Other objects may print their address, which differs from one process to the next.
             answer = record.answer_key if isinstance(record.answer_key, (str, int, float)) else None
             digest.update(f"{prompt}\0{record.template}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))

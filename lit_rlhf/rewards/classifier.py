@@ -122,6 +122,7 @@ def _load(settings: Settings) -> tuple[Any, Any]:
             f"{', '.join(sorted(report['missing_keys'])[:4])}, so its scores would be random.",
         )
         model.config.use_cache = False
+        model.requires_grad_(False)
     elif dtype not in (None, "auto"):
         model.to(getattr(torch, str(dtype)))
     if tokenizer is None or isinstance(tokenizer, str):

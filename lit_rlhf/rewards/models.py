@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
 from lit_rlhf.errors import UsageError, require, require_choice
+from lit_rlhf.models.loading import load_outline
 from lit_rlhf.reading.conversation import Conversation
 from lit_rlhf.reading.messages import parse_tools
 from lit_rlhf.rewards.classifier import Classifier, DType, Settings
@@ -32,6 +33,17 @@ class _ModelReward:
         return [
             str(each) if isinstance(each, str | PathLike) else getattr(each, "name_or_path", None) for each in given
         ]
+
+    def model_outline(self) -> nn.Module:
+        """Return the model for the memory plan. If it is not loaded yet, it has no weights."""
+        settings = self._settings
+        if self._classifier is not None:
+            return self._classifier.model
+        if isinstance(settings.model, nn.Module):
+            return settings.model
+        options = {"dtype": settings.dtype, **(settings.model_kwargs or {})}
+        kind = AutoModelForSequenceClassification
+        return load_outline(str(settings.model), "reward", options, kind=kind, frozen=True).requires_grad_(False)
 
     def setup(self, device: torch.device | str) -> None:
         """Load the model, once, and move it to `device`."""

@@ -71,6 +71,11 @@ class Scorer:
         """What the reward models and their tokenizers are loaded from."""
         return [source for reward in self._rewards for source in getattr(reward.fn, "model_sources", ())]
 
+    def model_outlines(self) -> list[torch.nn.Module]:
+        """Return the reward models, for the memory plan. None is loaded for that."""
+        outlines = (getattr(reward.fn, "model_outline", None) for reward in self._rewards)
+        return [outline() for outline in outlines if outline]
+
     def close(self) -> None:
         for reward in self._rewards:
             reward.close()

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_rlhf.defaults import Defaults, default_max_new_tokens
 from lit_rlhf.environments.tasks import Tasks
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.generation.sampler import LocalSampler
@@ -39,6 +40,7 @@ class Collector:
         tasks: The tools and environments. With them, the prompts must come from a data module that has them too.
         heartbeat: Connects the ranks. By default there is one.
         context: Is entered around every use of the models, for autocast and the like.
+        defaults: Those of the run, which give the default `max_new_tokens`.
 
     Attributes:
         needs_logprobs: Whether the loss will read the sampler's.
@@ -61,6 +63,7 @@ class Collector:
         tasks: Tasks | None = None,
         heartbeat: Heartbeat | None = None,
         context: Callable[[], AbstractContextManager] = nullcontext,
+        defaults: Defaults | None = None,
     ) -> None:
         require_count("group_size", group_size)
         if cache_tokens is not None:
@@ -78,11 +81,29 @@ class Collector:
         self.heartbeat = heartbeat or Heartbeat()
         self.sampler: Sampler = sampler or LocalSampler(cache_tokens, self.heartbeat.on_forward)
         self.tasks = Tasks() if tasks is None else tasks
+        self._defaults = defaults or Defaults()
         self._lender = Lender(networks, self.heartbeat, context)
         self._background: Background | None = None
         self._pending: list[PendingRound] = []
         self._metrics: dict[str, float] = defaultdict(float)
         self._warned: set[str] = set()
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.with_token_limit(self._sampling)
+
+    @sampling.setter
+    def sampling(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+
+    def with_token_limit(self, sampling: Sampling) -> Sampling:
+        """Fill in an unset `max_new_tokens`: with that of training, or once the models are loaded, with the default."""
+        if sampling.max_new_tokens is not None:
+            return sampling
+        limit = self._defaults.max_new_tokens or self._sampling.max_new_tokens
+        if limit is None and self.networks.policy is not None:
+            limit = default_max_new_tokens(self.networks.context_length, has_turns=bool(self.tasks))
+        return replace(sampling, max_new_tokens=limit)
 
     @property
     def image_refusal(self) -> str:
@@ -227,9 +248,17 @@ class Collector:
         if any(prompt.images for prompt in prompts):
             require(not self.image_refusal, self.image_refusal)
             prompts = [replace(prompt, images=renewed(prompt.images)) for prompt in prompts]
-        size, sampling, tasks = group_size or self.group_size, sampling or self.sampling, self.tasks
+        size = group_size or self.group_size
+        sampling = self.with_token_limit(sampling or self.sampling)
         return Share(
-            prompts, self.heartbeat, key=key, first=first, group_size=size, sampling=sampling, tasks=tasks, state=state
+            prompts,
+            self.heartbeat,
+            key=key,
+            first=first,
+            group_size=size,
+            sampling=sampling,
+            tasks=self.tasks,
+            state=state,
         )
 
     def _send_weights(self, state: TrainerState) -> None:

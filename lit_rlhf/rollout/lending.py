@@ -55,7 +55,7 @@ class Lender:
         with advice, self._context(), network.sampling_model(gather=not lockstep) as model:
             encode = network.encoder_for(model)
             if reference or hasattr(sampler, "update_weights"):  # the reference may be of another architecture
-                tokens = sum(len(prompt.ids) + sampling.max_new_tokens for prompt in prompts)
+                tokens = sum(len(prompt.ids) + sampling.token_limit for prompt in prompts)
                 sampler = LocalSampler(tokens, self._heartbeat.on_forward)
                 self.prove(sampler, model, encode, self._heartbeat.ranks, try_engine=network.fast)
             policy = self.view(prompts, model, encode)

@@ -1,5 +1,6 @@
 """One episode with turns: what follows each of the policy's, and what the episode leaves behind."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,6 +21,7 @@ from lit_rlhf.types import Ending, Episode, Message, Prompt, Sample, Turns
 
 Answer = list[Result] | Step | None
 _UNNAMED = "unknown"  # stands for the tool, in the reply to a call that cannot be read
+_ANSWER_SHARE = 0.25  # of the tokens that an episode has left, which a reply must leave for the policy's answer
 
 
 class Play:
@@ -45,7 +47,8 @@ class Play:
         self._rewards: dict[int, float] = {}  # by the position of a turn's last token
         self._start = 0  # of the latest turn, in the episode's ids
         self._turn, self._names, self._is_calling = Sampled("", ""), list[str](), False
-        self._before = self.fault = self._last_reply = ""
+        self._unread: list[Message] = []
+        self._before = self.fault = ""
 
     def open(self) -> str:
         return self.session.open(self._given.row, self.task_seed)
@@ -97,30 +100,64 @@ class Play:
                 calls=len(answer), errors=sum(r.failed for r in answer), timeouts=sum(r.timed_out for r in answer)
             )
             named = zip(self._names, answer, strict=True)
-            replies = [{"role": "tool", "name": name, "content": self._cut(result.text)} for name, result in named]
+            replies = [{"role": "tool", "name": name, "content": result.text} for name, result in named]
         elif answer is None:
             self.ended = self.ended or "answer"
+            return None
         else:
             self._rewards[len(self.sequence.ids) - 1] = answer.reward
-            replies = [{"role": "user", "content": self._cut(answer.reply)}]
+            replies = [{"role": "user", "content": answer.reply}]
             is_last = self._counts["turns"] == self._tasks.max_turns
             self.ended = self.ended or ("done" if answer.done else "max_turns" if is_last else None)
-            self._last_reply = marks.with_placeholders(replies[0]["content"]) if self.ended else ""
         if self.ended:
+            self._keep_unread(replies)
             return None
-        given = self._given.conversation
         try:
             self._admit("".join(reply["content"] for reply in replies))
         except UsageError as error:
             raise Fault(f"{replies[0].get('name', 'step')}: {error}") from error
-        history = given.with_turns([*given, *self._messages[:-1]])
-        bridge = self._format.bridge(history, self._turn, replies, self.session.images)
+        characters, bridge = self._fitted(replies)
         if len(bridge.ids) >= self.sequence.room:
             self.ended = "max_tokens"
+            self._keep_unread(replies)
             return None
-        self._messages += marks.with_placeholders(replies)
+        self._messages += self._as_logged(replies, characters)
         self._before, self._start = bridge.text, len(self.sequence.ids) + len(bridge.ids)
         return bridge
+
+    def _bridge(self, replies: list[Message]) -> Bridge:
+        given = self._given.conversation
+        history = given.with_turns([*given, *self._messages[:-1]])
+        return self._format.bridge(history, self._turn, replies, self.session.images)
+
+    def _fitted(self, replies: list[Message]) -> tuple[int, Bridge]:
+        """Return how many characters of each reply leave the policy room to answer, and the tokens of those."""
+        assert self.sequence is not None
+        room = self.sequence.room
+        most_tokens = room - max(1, int(_ANSWER_SHARE * room))
+        whole = self._tasks.max_reply_chars
+        uncut = self._bridge(_cut(replies, whole))
+        if len(uncut.ids) <= most_tokens:
+            return whole, uncut
+
+        def tokens_with(characters: int) -> int:
+            return len(self._bridge(_cut(replies, characters)).ids)
+
+        longest = min(whole, max(len(reply["content"]) for reply in replies))
+        characters = bisect_right(range(longest), most_tokens, key=tokens_with) - 1
+        if characters <= 0 and len(uncut.ids) < room:  # a cut would keep nothing, and the reply does fit
+            return whole, uncut
+        characters = max(0, characters)
+        return characters, self._bridge(_cut(replies, characters))
+
+    def _as_logged(self, replies: list[Message], characters: int) -> list[Message]:
+        kept = _cut(replies, characters)
+        self._counts["cut_replies"] += sum(before != after for before, after in zip(replies, kept, strict=True))
+        return marks.with_placeholders(kept)
+
+    def _keep_unread(self, replies: list[Message]) -> None:
+        """The episode ends before the policy reads these replies, so only the transcript shows them."""
+        self._unread = self._as_logged(replies, self._tasks.max_reply_chars)
 
     def _admit(self, text: str) -> None:
         for mark in marks.marks_in(text):
@@ -148,7 +185,7 @@ class Play:
             tools=self._given.conversation.tools,
             ended=self.ended,
             last_start=self._start,
-            last_reply=self._last_reply,
+            last_reply="\n".join(reply["content"] for reply in self._unread),
             rewards=self._token_rewards(),
             seconds=self.session.seconds,
             fault=self.fault,
@@ -172,10 +209,14 @@ class Play:
         assert self.sequence is not None
         return last_ids(self._format.tokenizer, self.sequence.ids[: self._start] or self.prompt.ids)
 
-    def _cut(self, text: str) -> str:
-        limit = self._tasks.max_reply_chars
-        kept = marks.sliced(text, slice(limit))
-        if kept == text:
-            return text
-        self._counts["cut_replies"] += 1
-        return f"{kept}\n[{len(text) - len(kept):,} more characters were cut]"
+
+def _cut(replies: list[Message], characters: int) -> list[Message]:
+    """Return the replies with at most so many characters each, and a note that says how many more there were."""
+    shortened = []
+    for reply in replies:
+        text = reply["content"]
+        kept = marks.sliced(text, slice(characters))
+        if kept != text:
+            text = f"{kept}\n[{len(text) - len(kept):,} more characters were cut]"
+        shortened.append(reply | {"content": text})
+    return shortened

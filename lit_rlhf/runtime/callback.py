@@ -8,7 +8,6 @@ from typing import Any, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, OnExceptionCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,23 +17,26 @@ from lit_rlhf.errors import SamplerError, advise_on_memory, require
 from lit_rlhf.models.mixers import is_mixer
 from lit_rlhf.models.parts import readers_of_weights
 from lit_rlhf.runtime import wandb_run
+from lit_rlhf.runtime.accumulation import train_in_micro_batches
 from lit_rlhf.runtime.guarded_io import GuardedIO
 from lit_rlhf.runtime.patches.allocator import keep_freed_memory, release_freed_memory
 from lit_rlhf.runtime.patches.deepspeed import correct_engine, gather_as_one
+from lit_rlhf.runtime.patches.lightning import train_on_whole_batches
 from lit_rlhf.runtime.protocols import Algorithm
 from lit_rlhf.runtime.resume import Resume
 from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.runtime.signals import SaveOnSignal, save_and_report, save_at_the_end
 from lit_rlhf.runtime.step_guard import StepGuard
 from lit_rlhf.strategies.heartbeat import Interrupted
+from lit_rlhf.strategies.precision import require_fp32_weights, require_native_precision
 from lit_rlhf.strategies.zero import configure_strategy, zero_stage
 
 _ON_THE_BAR = ("reward/mean", "val/reward/mean", "kl/reference", "loss/mean", "val/loss/mean")
 _MEMORY_ADVICE = {
     "load": "while loading the models: try `lora`, `kl_coef=0` (no reference) or ZeRO-3.",
-    "train": "while training: raise `accumulate_grad_batches`, which leaves the result unchanged; then try "
-    "`gradient_checkpointing`, a lower `head_bytes`, `lora` or a ZeRO stage.",
-    "evaluate": "while evaluating: raise `accumulate_grad_batches`, or lower `head_bytes`.",
+    "train": "while training: set a lower `micro_batch_tokens`, which leaves the result unchanged. Then try a lower "
+    "`head_bytes`, `lora` or a ZeRO stage. The default budget assumes that no other program uses the device.",
+    "evaluate": "while evaluating: set a lower `micro_batch_tokens` or `head_bytes`.",
 }
 
 
@@ -69,6 +71,9 @@ class Runtime(Callback):
         if isinstance(trainer.strategy, ModelParallelStrategy):  # FSDP2 cannot gather into inference tensors
             for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
                 loop.inference_mode = False
+        require_native_precision(trainer.precision, trainer.strategy.root_device)
+        if stage == "fit":
+            require_fp32_weights(trainer)
         configure_strategy(trainer)
         GuardedIO.install(trainer)
         folder = RunFolder.of(trainer)
@@ -82,6 +87,7 @@ class Runtime(Callback):
                 _check_fit(trainer, data)
                 if not data.has_validation():
                     self._val_limit, trainer.limit_val_batches = trainer.limit_val_batches, 0
+            module.plan_memory(data.workload(pl_module))
         self._wandb_id = wandb_run.current_id(trainer)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -113,6 +119,7 @@ class Runtime(Callback):
         RunFolder.of(trainer).begin(self._module.stamp)
         self._signals.install(trainer, self._module.heartbeat)
         self._guard.start()
+        train_in_micro_batches(trainer, self._module)
         self._start(trainer, pl_module)
         if trainer.strategy.root_device.type == "cpu":
             self._keeps_memory = True
@@ -167,6 +174,7 @@ class Runtime(Callback):
         if self._keeps_memory:
             self._keeps_memory = False
             release_freed_memory()
+        train_on_whole_batches(trainer)
         RunFolder.of(trainer).release()
         cast(Algorithm, pl_module).detach()  # also after an error before `setup`
 
@@ -197,8 +205,6 @@ def _check_fit(trainer: Trainer, data: SteppedData) -> None:
         not any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks),  # type: ignore[attr-defined]
         "`GradientAccumulationScheduler` has no use here: `accumulate_grad_batches` does not change a step's size.",
     )
-    if trainer.precision in ("bf16-true", "16-true") and not zero_stage(trainer):
-        rank_zero_warn(f"`precision={trainer.precision}` rounds small updates away; `bf16-mixed` keeps fp32 weights.")
 
 
 def _saves_on_exception(trainer: Trainer) -> bool:

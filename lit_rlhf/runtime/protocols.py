@@ -6,13 +6,16 @@ from typing import Any, Literal, Protocol
 from torch import Tensor
 
 from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.data.steps import Workload
 from lit_rlhf.metrics import Meters, Values
+from lit_rlhf.models.networks import Networks
 from lit_rlhf.strategies.heartbeat import Heartbeat
 
 Veto = bool | Literal["round"]  # whether to drop a step's gradients; "round" drops the round's later steps too
 
 
 class Algorithm(Protocol):
+    networks: Networks
     heartbeat: Heartbeat
     meters: dict[bool, Meters]
     logs_each_step: bool
@@ -23,6 +26,8 @@ class Algorithm(Protocol):
     def stamp(self) -> Stamp: ...
 
     def attach(self) -> None: ...
+
+    def plan_memory(self, workload: Workload) -> None: ...
 
     def detach(self) -> None: ...
 

@@ -8,7 +8,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.optim.lr_scheduler import LambdaLR
 
 from lit_rlhf.checkpoints.format import own_part
-from lit_rlhf.checkpoints.settings import differences, plain
+from lit_rlhf.checkpoints.settings import changed_settings, differences
 from lit_rlhf.data.steps import stepped_data
 from lit_rlhf.runtime.patches.deepspeed import replay_cpu_adam
 from lit_rlhf.runtime.patches.lightning import set_loop_progress, start_a_new_epoch
@@ -22,7 +22,7 @@ class Resume:
 
     def load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         self._saved_optimizer = own_part(checkpoint)["state"]["optimizer"]
-        changes = differences(checkpoint.get("hyper_parameters", {}), plain(trainer.lightning_module.hparams))
+        changes = changed_settings(checkpoint, trainer.lightning_module)
         if data := stepped_data(trainer):
             # Lightning files the state under the class's name, and would lose it silently when that changes.
             saved = next((v for v in checkpoint.values() if isinstance(v, dict) and "stepped_data" in v), None)

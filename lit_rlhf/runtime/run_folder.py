@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rlhf.checkpoints import files, finding
-from lit_rlhf.checkpoints.settings import differences, plain
+from lit_rlhf.checkpoints.settings import changed_settings
 from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.errors import UsageError
 from lit_rlhf.runtime.patches.lightning import named_version, resolve_checkpoint_names
@@ -89,8 +89,8 @@ class RunFolder:
 
     def _has_the_same_settings(self, path: Path) -> bool:
         """`val_sampling` is left out, since it is stored in two ways."""
-        module, saved = self._trainer.lightning_module, files.outline(path).get("hyper_parameters", {})
-        changes = differences(saved, plain(module.hparams)) if module else []
+        module = self._trainer.lightning_module
+        changes = changed_settings(files.outline(path), module) if module else []
         if changes := [change for change in changes if not change.startswith("val_sampling")]:
             rank_zero_warn(f"{path} names no run and has other settings ({changes[0]}). To use it, give its path.")
         return not changes

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from lit_rlhf.errors import require
-from lit_rlhf.runtime.patches.deepspeed import expose_ninja, shard_while_loading
+from lit_rlhf.runtime.patches.deepspeed import expose_ninja, keep_zero_optimizer, shard_while_loading
 
 
 def zero_config(trainer: Trainer | None) -> dict[str, Any]:
@@ -26,6 +26,10 @@ def offloads_optimizer(trainer: Trainer) -> bool:
     return (zero_config(trainer).get("offload_optimizer") or {}).get("device", "none") != "none"
 
 
+def offloads_parameters(trainer: Trainer) -> bool:
+    return (zero_config(trainer).get("offload_param") or {}).get("device", "none") != "none"
+
+
 def configure_strategy(trainer: Trainer) -> None:
     """Runs before the engine is built."""
     strategy = trainer.strategy
@@ -37,6 +41,8 @@ def configure_strategy(trainer: Trainer) -> None:
     assert strategy.config is not None
     strategy.config.setdefault("train_micro_batch_size_per_gpu", 1)  # only for its logs, and our loaders have none
     strategy.config.setdefault("zero_force_ds_cpu_optimizer", False)  # we swap Adam for it; SGD offloads as it is
+    strategy.config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    keep_zero_optimizer(strategy)
 
 
 def finish_prefetch(trainer: Trainer | None) -> None:

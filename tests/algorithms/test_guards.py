@@ -136,8 +136,8 @@ def run_out_of_memory(*_, **__):
     [
         ("sampling", "cache_tokens"),
         ("scoring", "batch_size"),
-        ("preparing", "accumulate_grad_batches"),
-        ("training", "accumulate_grad_batches"),
+        ("preparing", "micro_batch_tokens"),
+        ("training", "micro_batch_tokens"),
     ],
 )
 def test_running_out_of_memory_names_the_setting_to_change(monkeypatch, phase, setting):

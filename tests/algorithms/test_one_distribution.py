@@ -138,9 +138,3 @@ def test_small_updates_move_a_bf16_checkpoint_as_far_as_an_fp32_one(tmp_path):
     assert expected > 1e-5
     assert movement(str(tmp_path)) == pytest.approx(expected, rel=0.01)
     assert movement(rounded()) == pytest.approx(expected, rel=0.01)
-
-
-def test_pure_bf16_gives_a_warning():
-    with pytest.warns(UserWarning, match="bf16-true.*rounds small updates away"):
-        run = fit(make_module(PPO), precision="bf16-true")
-    assert run.metrics[0]["optimizer/skipped"] == 0

@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+import re
 from pathlib import Path
 
 from tests import test_surface
@@ -9,10 +10,13 @@ from tests.compatibility.record import parameters
 
 RECORD = Path(__file__).with_name("a71feed")
 NAMES = json.loads((RECORD / "names.json").read_text())
-# None is still 65,536 on a CPU, and on a GPU what fits. No sample depends on it.
-NEW_DEFAULTS = {"cache_tokens": "None"}
+# Each None is worked out now, and CHANGELOG.md has the upgrade step. For `cache_tokens`, no sample depends on it.
+NOW_WORKED_OUT = ("cache_tokens", "lr", "beta", "max_new_tokens")
 for entry in NAMES.values():
-    entry["parameters"] = [[name, kind, NEW_DEFAULTS.get(name, default)] for name, kind, default in entry["parameters"]]
+    entry["parameters"] = [
+        [name, kind, "None" if name in NOW_WORKED_OUT and default else default]
+        for name, kind, default in entry["parameters"]
+    ]
 
 
 def test_each_name_is_still_in_the_module_that_defined_it():
@@ -44,10 +48,5 @@ def test_config_keys_commands_and_metrics_stay():
             yield from ((kind, name, each) for each in (rest.split() if kind == "command" else [rest]))
 
     now = [line for line in test_surface.surface() if not line.startswith("lit_rlhf")]
-    assert (
-        set(
-            facts((RECORD / "settings.txt").read_text().replace("cache_tokens=65536", "cache_tokens=None").splitlines())
-        )
-        - set(facts(now))
-        == set()
-    )
+    then = re.sub(rf" ({'|'.join(NOW_WORKED_OUT)})=\S+", r" \1=None", (RECORD / "settings.txt").read_text())
+    assert set(facts(then.splitlines())) - set(facts(now)) == set()

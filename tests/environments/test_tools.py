@@ -17,6 +17,7 @@ from lit_rlhf import Sampling, UsageError
 from lit_rlhf.callbacks.records import as_record, json_line
 from lit_rlhf.environments.tools import schema_of
 from lit_rlhf.metrics import sample_metrics
+from lit_rlhf.reading.conversation import shown
 from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.rewards import MathReward, align_spans
 from tests.environments.common import (
@@ -263,14 +264,30 @@ def test_at_every_budget_the_ids_the_metrics_and_the_ending_agree():
         assert metrics["completion/length"] == [sum(episode.chosen)]
 
 
-def test_a_reply_longer_than_the_context_ends_the_episode():
-    def flood() -> str:
-        """Says much."""
-        return "x" * 5000
+def flood() -> str:
+    """Says much."""
+    return "".join(f"{number:04} " for number in range(1000))
 
-    player = says(call("flood"), "Oh.")
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_reply_that_does_not_fit_is_cut_to_leave_a_quarter_of_the_room_for_an_answer(calls):
+    player = says("\n".join([call("flood")] * calls), "Oh.")
     sample = play(player, tools=[flood], context=2000)
-    assert (len(player.asked), sample.turns.ended, all(sample.episode.chosen)) == (1, "max_tokens", True)
+    assert (sample.text, sample.turns.ended, sample.turns.cut_replies) == ("Oh.", "answer", calls)
+    room_after_the_call = 1000 - len(player.returned[0])
+    assert 0 <= player.asked[1][1] - room_after_the_call // 4 < calls  # each character is one token
+    for reply in replies(sample):
+        kept, _, note = reply.rpartition("\n")
+        assert len(kept) > 200 and flood().startswith(kept)
+        assert note == f"[{5000 - len(kept):,} more characters were cut]"
+        assert reply in chatml_tokenizer().decode(sample.episode.ids)
+
+
+def test_a_reply_of_which_nothing_fits_ends_the_episode_and_is_in_the_transcript():
+    length = len(chatml_tokenizer().encode(call("flood") + END))
+    sample = play(says(call("flood"), "Oh."), tools=[flood], sampling=Sampling(max_new_tokens=length + 5))
+    assert (sample.turns.ended, all(sample.episode.chosen)) == ("max_tokens", True)
+    assert f"[tool] {flood()}" in shown(sample)
 
 
 def test_a_row_chooses_among_the_tools():

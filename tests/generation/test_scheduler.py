@@ -74,7 +74,7 @@ def test_no_page_is_held_twice_or_lost_and_every_sequence_ends(groups, cache_tok
 @pytest.mark.parametrize(("free", "least", "most"), [(50e9, 512 * 2348, 50e9 / 28672), (2e9, 20_000, 1e9 / 28672)])
 def test_on_a_gpu_the_cache_is_sized_from_free_memory(monkeypatch, free, least, most):
     """Qwen2.5-1.5B has 28,672 bytes per token, and a round of 512 rows up to 2,348 tokens each."""
-    monkeypatch.setattr(memory, "_is_cuda", lambda device: True)
+    monkeypatch.setattr(memory, "is_cuda", lambda device: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free - 1e9, 80e9))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 11e9)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 10e9)

@@ -175,7 +175,7 @@ def test_a_late_request_runs_beside_the_first():
 
 
 def test_many_long_replies_are_read_over_several_steps(monkeypatch):
-    monkeypatch.setattr("lit_rlhf.generation.scheduler._PREFILL_TOKENS", 5)
+    monkeypatch.setattr("lit_rlhf.generation.scheduler.PREFILL_TOKENS", 5)
     engine = start(stops=frozenset(range(16)))
     group = engine.add(REQUESTS[0])
     for sequence in engine.step():

@@ -205,11 +205,10 @@ def test_a_module_and_its_processor_as_objects(vlm, tmp_path):
     assert transformers.AutoProcessor.from_pretrained(tmp_path).image_seq_length == 9
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 @pytest.mark.parametrize("options", [{}, LORA | TOWER])
-def test_in_bf16(vlm, precision, options):
+def test_in_bf16(vlm, options):
     module = make_module(GRPO, vlm("qwen2_5_vl"), **options)
-    (metrics,) = fit(module, make_data(ROWS), precision=precision).metrics
+    (metrics,) = fit(module, make_data(ROWS), precision="bf16-mixed").metrics
     assert module.policy.fast and metrics["policy/sampler_gap"] < 0.02 and abs(metrics["kl/reference"]) < 0.1
 
 

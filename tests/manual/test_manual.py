@@ -70,7 +70,7 @@ def trainers(monkeypatch):
 
     def short_sampling(self):
         check(self)
-        object.__setattr__(self, "max_new_tokens", min(self.max_new_tokens, 4))
+        object.__setattr__(self, "max_new_tokens", min(self.token_limit, 4))
 
     monkeypatch.setattr(L.Trainer, "__init__", small_trainer)
     monkeypatch.setattr(Sampling, "__post_init__", short_sampling)

@@ -125,11 +125,10 @@ def test_the_base_takes_a_fraction_of_its_bytes(family, tmp_path):
         ("gemma4", "32-true"),
         ("gemma3", "bf16-mixed"),
         ("llama4", "32-true"),
-        ("lfm2", "bf16-true"),
+        ("lfm2", "bf16-mixed"),
         ("mamba", "32-true"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*fp32")
 def test_embeddings_and_towers_keep_the_16_bits_of_their_file_and_change_no_logit(family, precision, tmp_path):
     base = save_family(tmp_path / "base", family)
     load_as_named(base).bfloat16().save_pretrained(base)

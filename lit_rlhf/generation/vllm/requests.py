@@ -26,7 +26,7 @@ def require_supported(sampling: Sampling) -> None:
 def settings_of(sampling: Sampling) -> dict[str, Any]:
     """Every one is given, or the server would take it from the model's generation config."""
     return {
-        "max_tokens": sampling.max_new_tokens,
+        "max_tokens": sampling.token_limit,
         "temperature": sampling.temperature,
         "top_k": sampling.top_k or 0,
         "top_p": sampling.top_p,

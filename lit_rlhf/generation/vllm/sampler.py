@@ -135,11 +135,11 @@ async def _turn(
     ids, logprobs, are_ours = list[int](), list[float](), True
 
     async def more(server: Server, ready: Ready) -> tuple[dict[str, Any], Setup]:
-        settings = settings_of(replace(sampling, max_new_tokens=sampling.max_new_tokens - len(ids)))
+        settings = settings_of(replace(sampling, max_new_tokens=sampling.token_limit - len(ids)))
         settings |= {"seed": derive_seed(seed, len(ids)) if ids else seed, "stop_token_ids": sorted(policy.stop_ids)}
         return await server.complete(ready, prompt=[*prompt, *ids], **settings), ready.setup
 
-    while (end := stop_in(ids, policy, sampling)) is None and len(ids) < sampling.max_new_tokens:
+    while (end := stop_in(ids, policy, sampling)) is None and len(ids) < sampling.token_limit:
         choice, setup = await pool.run(home, more)
         ids += choice["token_ids"]
         logprobs += choice["logprobs"]["token_logprobs"]

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from argparse import Action
+from argparse import SUPPRESS, Action
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -61,6 +61,13 @@ def replace_deepspeed(strategy: object, subclass: type[DeepSpeedStrategy]) -> ob
     if type(strategy) is DeepSpeedStrategy:
         strategy.__class__ = subclass
     return strategy
+
+
+def leave_unset(parser: ArgumentParser, option: str) -> None:
+    """Keep an option's default out of the parsed config. The option is then there only if the user gives it."""
+    for action in parser._actions:
+        if action.dest == option:
+            action.default = SUPPRESS
 
 
 def causes_of(error: BaseException) -> list[BaseException]:

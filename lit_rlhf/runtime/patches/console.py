@@ -44,6 +44,19 @@ def info_on_stdout() -> Iterator[None]:
         logger.propagate = propagated
 
 
+@contextmanager
+def without_trainer_messages() -> Iterator[None]:
+    """For a Trainer that never runs, whose lines about devices would mislead."""
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    was_disabled = logger.disabled
+    logger.disabled = True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
 def ignore_resume_warnings() -> None:
     """ModelCheckpoint gives both on every resume. Neither holds here: its folder is guarded, and its ranking kept."""
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")

@@ -5,7 +5,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch
@@ -77,6 +77,28 @@ def _by_position(module: torch.nn.Module, args: tuple, kwargs: dict[str, object]
     """In backward, ZeRO-3 frees a module's weights at the gradient of a positional input, or else only at the end."""
     others = dict(kwargs)
     return (others.pop("hidden_states"),) if not args and "hidden_states" in others else args, others
+
+
+def keep_zero_optimizer(strategy: DeepSpeedStrategy) -> None:
+    """Have ZeRO-1 use ZeRO's own optimizer, which can sum bf16 gradients in fp32 too.
+
+    For that case DeepSpeed would pick `BF16_Optimizer`, which cannot skip a step and has another checkpoint format.
+    """
+    vars(strategy)["_setup_model_and_optimizer"] = partial(_setup_with_zero_optimizer, strategy)
+
+
+def _setup_with_zero_optimizer(strategy: DeepSpeedStrategy, *args: Any, **kwargs: Any) -> object:
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
+
+    check = DeepSpeedEngine._do_optimizer_sanity_check
+
+    def check_and_choose_zero(engine: DeepSpeedEngine, optimizer: object) -> str:
+        check(engine, optimizer)
+        return ZERO_OPTIMIZATION
+
+    with patch.object(DeepSpeedEngine, "_do_optimizer_sanity_check", check_and_choose_zero):
+        return type(strategy)._setup_model_and_optimizer(strategy, *args, **kwargs)
 
 
 def correct_engine(engine: "DeepSpeedEngine") -> None:

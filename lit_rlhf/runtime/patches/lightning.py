@@ -1,20 +1,25 @@
 """The private parts of Lightning that we rely on."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from inspect import currentframe
 from signal import Signals
 from traceback import walk_stack
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.core.saving import _load_state
 from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.parsing import _get_init_args
+from torch.optim import Optimizer
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
@@ -43,6 +48,55 @@ def instantiate(cls: type[LightningModule], checkpoint: dict, strict: bool | Non
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether more micro-batches follow before the optimizer steps."""
     return trainer.fit_loop._should_accumulate()
+
+
+Split = Callable[[Any], Sequence[Any]]
+AroundPart = Callable[[Any, bool], AbstractContextManager]  # gets a part, and whether it is the batch's last
+
+
+def train_in_parts(trainer: Trainer, split: Split, around: AroundPart) -> None:
+    """Have Lightning run `training_step` and backward once for each part of a batch, and average over the parts."""
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+    vars(loop)["_make_closure"] = partial(_ClosureOverParts, loop, split, around)
+
+
+def train_on_whole_batches(trainer: Trainer) -> None:
+    """Undo `train_in_parts`."""
+    vars(trainer.fit_loop.epoch_loop.automatic_optimization).pop("_make_closure", None)
+
+
+class _ClosureOverParts(Closure):
+    def __init__(
+        self,
+        loop: _AutomaticOptimization,
+        split: Split,
+        around: AroundPart,
+        kwargs: OrderedDict,
+        optimizer: Optimizer,
+        batch_idx: int,
+    ) -> None:
+        backward = loop._make_backward_fn(optimizer)
+        super().__init__(loop._make_step_fn(kwargs), backward, loop._make_zero_grad_fn(batch_idx, optimizer))
+        self._loop = loop
+        self._kwargs = kwargs
+        self._parts = split(kwargs["batch"])
+        self._around = around
+
+    def closure(self, *args: object, **kwargs: object) -> ClosureResult:
+        losses = []
+        for index, part in enumerate(self._parts):
+            zero_grad = self._zero_grad_fn if index == 0 else None
+            with self._around(part, index == len(self._parts) - 1):
+                result = Closure(partial(self._step_on, part), self._backward_fn, zero_grad).closure()
+            if result.loss is not None:
+                losses.append(result.loss)
+        return ClosureResult(torch.stack(losses).sum(0) if losses else None, extra=result.extra)
+
+    def _step_on(self, part: object) -> ClosureResult:
+        result = self._loop._training_step(OrderedDict(self._kwargs, batch=part))
+        if result.closure_loss is None:
+            return result
+        return ClosureResult(result.closure_loss / len(self._parts), extra=result.extra)
 
 
 def has_saved_this_step(saver: ModelCheckpoint, trainer: Trainer) -> bool:

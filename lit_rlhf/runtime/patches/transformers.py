@@ -66,6 +66,11 @@ def checkpoint_layers_with(model: PreTrainedModel, checkpoint: Callable[..., obj
     model._set_gradient_checkpointing(True, checkpoint)
 
 
+def stop_checkpointing(model: PreTrainedModel) -> None:
+    """Undo `checkpoint_layers_with`. The public method would also remove hooks that it expects on the embeddings."""
+    model._set_gradient_checkpointing(False)
+
+
 def stop_rescaling(model: nn.Module) -> None:
     """RWKV divides its weights in place whenever it enters eval mode, which would corrupt training and saving."""
     rwkv: Any = model

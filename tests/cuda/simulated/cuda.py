@@ -17,6 +17,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from tests.cuda.simulated.device import DEVICE, NAME, launch, library, overload, stall, state, twin
 
 FREE_BYTES = 2**26
+TOTAL_BYTES = 2**32
 _others = torch.library.Library("_", "IMPL")
 
 
@@ -89,7 +90,7 @@ def install():
     replaced = dict.fromkeys(("device", "device_of", "stream"), lambda _: contextlib.nullcontext())
     replaced |= {"CUDAGraph": Graph, "graph": Graph.capturing, "Stream": Mock(), "current_stream": Mock()}
     replaced |= dict.fromkeys(("memory_reserved", "memory_allocated"), lambda _: 0)
-    vars(torch.cuda).update(replaced, mem_get_info=lambda _: (FREE_BYTES, FREE_BYTES))
+    vars(torch.cuda).update(replaced, mem_get_info=lambda _: (FREE_BYTES, TOTAL_BYTES))
 
 
 class _Accelerator(CPUAccelerator):

@@ -1,0 +1,136 @@
+"""`lit-rlhf plan`: the memory that a config needs, worked out without loading weights."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lit_rlhf.algorithms.base import PolicyModule
+from lit_rlhf.algorithms.sampling import SamplingModule
+from lit_rlhf.cli.preview import open_prompts, require_matching_data
+from lit_rlhf.errors import require, require_number
+from lit_rlhf.memory import footprint
+from lit_rlhf.memory.advice import explain_misfit, gigabytes
+from lit_rlhf.memory.plan import Plan, make_plan
+from lit_rlhf.runtime.patches.console import without_trainer_messages
+from lit_rlhf.strategies.hardware import Hardware, total_bytes, total_host_bytes
+from lit_rlhf.strategies.precision import require_fp32_weights
+
+_STRATEGY_NAMES = {"none": "no sharding", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp2": "FSDP2"}
+
+
+def planned_hardware(trainer_config: dict[str, Any], gpu_memory: float | None) -> Hardware:
+    """Return the machines that a config asks for: GPUs of `gpu_memory` gigabytes, or else those of this machine."""
+    accelerator = trainer_config["accelerator"]
+    visible_gpus = 0 if accelerator == "cpu" else torch.cuda.device_count()
+    gpu_bytes = None
+    host_bytes: float = total_host_bytes()
+    if gpu_memory is not None:
+        require_number("--gpu-memory", gpu_memory, positive=True)
+        gpu_bytes = gpu_memory * 1e9
+        host_bytes = math.inf  # the run is for another machine, whose host is not known
+    elif visible_gpus:
+        gpu_bytes = total_bytes(torch.device("cuda", 0))
+    else:
+        require(
+            accelerator not in ("gpu", "cuda"),
+            "The config asks for a GPU, and this machine has none. Give its size, as in `--gpu-memory 80`.",
+        )
+    per_host = _device_count(trainer_config["devices"], available=max(1, visible_gpus))
+    return Hardware(gpu_bytes, host_bytes, per_host * trainer_config["num_nodes"], per_host)
+
+
+def planning_trainer(trainer_config: dict[str, Any], hardware: Hardware) -> Trainer:
+    """Return a Trainer on the CPU with the strategy and precision that `fit` would have. It never runs."""
+    precision = trainer_config["precision"]
+    if precision is None and hardware.gpu_bytes is not None:
+        precision = "bf16-mixed"
+    if str(precision) in ("16", "16-mixed"):  # it takes the memory of bf16, and a CPU does not offer it
+        precision = "bf16-mixed"
+    with without_trainer_messages():
+        return Trainer(
+            accelerator="cpu",
+            devices=hardware.devices,
+            strategy=trainer_config["strategy"],
+            precision=precision,
+            logger=False,
+            enable_checkpointing=False,
+        )
+
+
+def _device_count(devices: int | str | list[int], available: int) -> int:
+    """Read the forms that the Trainer's `devices` takes."""
+    if isinstance(devices, list):
+        return len(devices)
+    if str(devices) in ("auto", "-1"):
+        return available
+    if "," in str(devices):
+        return len(str(devices).strip(", ").split(","))
+    require(str(devices).isdigit() and int(devices), f"`trainer.devices` is {devices!r}, which counts no devices.")
+    return int(devices)
+
+
+def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardware) -> None:
+    """Print the plan, and exit with 1 if the run does not fit."""
+    require_matching_data(module, data)
+    require_fp32_weights(trainer)
+    module.networks.without_weights = True
+    module.trainer = data.trainer = trainer
+    module.build()
+    if isinstance(module, SamplingModule):
+        open_prompts(module, data)
+    plan = make_plan(module.describe_job(hardware, data.workload(module)))
+    print(_describe_job(plan), _describe_phases(plan), _describe_sizes(plan), sep="\n\n", end="\n\n")
+    if not plan.fits:
+        print(explain_misfit(plan))
+        sys.exit(1)
+    print("The run fits.")
+
+
+def _describe_job(plan: Plan) -> str:
+    job = plan.job
+    hardware = job.hardware
+    lines = []
+    for name, model in job.models.items():
+        lines.append(f"{name.capitalize()}: {model.parameters:,} parameters, of which {model.trained:,} train.")
+    lines += [f"Reward model: {model.parameters:,} parameters." for model in job.reward_models]
+    if hardware.gpu_bytes is None:
+        devices = f"{hardware.devices} CPU process(es) on a host of {gigabytes(hardware.host_bytes)}"
+    else:
+        devices = f"{hardware.devices} GPU(s) of {gigabytes(hardware.gpu_bytes)}"
+    strategy = _STRATEGY_NAMES[job.sharding] + (" with offload" if job.offloads_optimizer else "")
+    lines.append(f"Hardware: {devices}, in {'mixed precision' if job.half_precision else 'fp32'}, with {strategy}.")
+    lines.append(f"Longest sequence: {job.workload.longest_sequence:,} tokens.")
+    return "\n".join(lines)
+
+
+def _describe_phases(plan: Plan) -> str:
+    lines = [f"{'Phase':<10}{'Each device':>14}{'Each host':>14}"]
+    for name, phase in {**plan.phases, "peak": plan.peak}.items():
+        on_device = phase.device if plan.job.on_gpu else phase.host / plan.job.hardware.devices_per_host
+        lines.append(f"{name:<10}{gigabytes(on_device) if on_device else '-':>14}{gigabytes(phase.host):>14}")
+    if not plan.job.on_gpu:
+        lines.append("On a CPU, a device is a process, and its memory is part of the host's.")
+    return "\n".join(lines)
+
+
+def _describe_sizes(plan: Plan) -> str:
+    budget = plan.budget
+    lines = [f"Micro-batch budget: {budget.tokens:,} tokens (`micro_batch_tokens`)."]
+    if plan.job.gradient_checkpointing:
+        lines.append("Gradient checkpointing: on.")
+    elif plan.expects_checkpointing:
+        lines.append(
+            f"Gradient checkpointing: on in each step that has a sequence of over {budget.checkpointing_above:,} "
+            f"tokens. Such a step has a budget of {budget.checkpointed_tokens:,} tokens."
+        )
+    else:
+        lines.append("Gradient checkpointing: off.")
+    if plan.cache_tokens:
+        cache_bytes = plan.cache_tokens * footprint.cache_bytes_per_token(plan.job)
+        lines.append(f"KV cache: {plan.cache_tokens:,} tokens, {gigabytes(cache_bytes)} (`cache_tokens`).")
+    else:
+        lines.append("KV cache: none, because the training devices do not sample.")
+    return "\n".join(lines)

@@ -1,0 +1,51 @@
+"""The defaults that shape what a run learns. A checkpoint stores them, so a resumed run keeps those it began with.
+
+docs/defaults.md has the measurement behind each value.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+DEFAULT_BETA = 0.1  # of every preference loss but SimPO's
+MAX_NEW_TOKENS = 1024
+_MAX_NEW_TOKENS_WITH_TURNS = 4096
+_MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT = 512
+_SHORT_CONTEXT = 4096
+_LEAST_PROMPT_ROOM = 128
+
+
+@dataclass
+class Defaults:
+    """A module and its parts share one instance, which `restore` changes in place.
+
+    Attributes:
+        adapter_lr_factor: Adapters train at this many times the module's default rate for whole weights.
+        head_lr: The lowest rate for a new value head or score head.
+        simpo_beta: The `beta` of SimPO's loss.
+        max_new_tokens: A fixed length limit. None derives the limit from the model's context and the tools.
+        mixed_precision: Whether the command picks a mixed precision on a GPU.
+        overridden_by_optimizer: Values of `lr` and `weight_decay` that have no effect beside an `optimizer`.
+    """
+
+    adapter_lr_factor: float = 10.0
+    head_lr: float = 1e-4
+    simpo_beta: float = 2.0
+    max_new_tokens: int | None = None
+    mixed_precision: bool = True
+    overridden_by_optimizer: dict[str, float] = field(default_factory=dict)
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        vars(self).update(saved)
+
+
+def default_max_new_tokens(context: int | None, *, has_turns: bool) -> int:
+    """Return the length limit for a model with this context, of which prompts keep about half or more."""
+    wanted = _MAX_NEW_TOKENS_WITH_TURNS if has_turns else MAX_NEW_TOKENS
+    if context is None:
+        return wanted
+    if context < _MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT + _LEAST_PROMPT_ROOM:
+        return max(1, context // 2)
+    if context < _SHORT_CONTEXT and not has_turns:
+        return _MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT
+    return max(_MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT, min(wanted, context // 2))

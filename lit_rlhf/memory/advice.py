@@ -1,0 +1,120 @@
+"""The changes that would make a job fit, from the cheapest to the dearest."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lit_rlhf.memory.job import Job
+from lit_rlhf.memory.plan import Plan, make_plan
+
+_MOST_DEVICES = 1024
+_DEVICES_PER_HOST = 8
+_LORA = "train LoRA adapters (`lora: {r: 16}`)"
+_ZERO3 = "shard the weights with ZeRO-3 (`strategy: deepspeed_stage_3`)"
+
+Change = tuple[str, Job]  # how to make it, and the job afterwards
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:,.1f} MB"
+
+
+def explain_misfit(plan: Plan) -> str:
+    """Return which phase of a plan does not fit, and what to change."""
+    hardware = plan.job.hardware
+    if hardware.gpu_bytes is not None and plan.peak.device > hardware.gpu_bytes:
+        phase = max(plan.phases, key=lambda name: plan.phases[name].device)
+        need = f"{gigabytes(plan.peak.device)} on each GPU, which has {gigabytes(hardware.gpu_bytes)}"
+    else:
+        phase = max(plan.phases, key=lambda name: plan.phases[name].host)
+        need = f"{gigabytes(plan.peak.host)} on the host, which has {gigabytes(hardware.host_bytes)}"
+    lines = [f"The run does not fit in memory: its {phase} phase needs about {need}."]
+    changes = fitting_changes(plan.job)
+    if not changes:
+        lines.append("No single setting makes it fit. Use a smaller model, shorter sequences or a larger machine.")
+    else:
+        lines.append(f"The cheapest change that fits: {changes[0]}.")
+    lines += [f"This would fit too: {change}." for change in changes[1:]]
+    return "\n".join(lines)
+
+
+def fitting_changes(job: Job) -> list[str]:
+    """Return the cheapest change of each kind with which the job fits."""
+    kinds = (_sizes, _precision, _sharding, _adapters, _offload, _more_devices, _shorter_sequences)
+    found = []
+    for kind in kinds:
+        fitting = (description for description, changed in kind(job) if make_plan(changed).fits)
+        if cheapest := next(fitting, None):
+            found.append(cheapest)
+    return found
+
+
+def _sizes(job: Job) -> Iterator[Change]:
+    for option in ("micro_batch_tokens", "cache_tokens"):
+        if getattr(job, option):
+            yield f"leave `{option}` unset", replace(job, **{option: None})  # type: ignore[arg-type]
+    if job.micro_batch_tokens and job.cache_tokens:
+        unset = replace(job, micro_batch_tokens=None, cache_tokens=None)
+        yield "leave `micro_batch_tokens` and `cache_tokens` unset", unset
+
+
+def _precision(job: Job) -> Iterator[Change]:
+    if job.on_gpu and not job.half_precision:
+        yield "use mixed precision (`precision: bf16-mixed`)", replace(job, half_precision=True)
+
+
+def _sharding(job: Job) -> Iterator[Change]:
+    if job.hardware.devices == 1:
+        return
+    yield "shard the optimizer with ZeRO-2 (`strategy: deepspeed_stage_2`)", replace(job, sharding="zero2")
+    if not job.policy.is_quantized:
+        yield _ZERO3, replace(job, sharding="zero3")
+        yield f"{_ZERO3}, and sample from the shards (`lockstep: true`)", replace(job, sharding="zero3", lockstep=True)
+
+
+def _with_lora(job: Job) -> Job:
+    """The frozen base then serves as the reference."""
+    models = {name: model for name, model in job.models.items() if name != "reference"}
+    adapted = {name: model.with_lora(mixed_precision=job.half_precision) for name, model in models.items()}
+    return replace(job, models=adapted)
+
+
+def _adapters(job: Job) -> Iterator[Change]:
+    adapted = job
+    if not job.policy.has_adapter:
+        adapted = _with_lora(job)
+        yield _LORA, adapted
+    quantized = {name: model.in_four_bits() for name, model in adapted.models.items()}
+    if not job.shards_weights:
+        yield "use QLoRA (`lora: {r: 16}` and `quantization: nf4`)", replace(adapted, models=quantized)
+    if job.hardware.devices > 1 and not job.policy.has_adapter:
+        yield f"{_LORA}, and {_ZERO3}", replace(adapted, sharding="zero3")
+
+
+def _offload(job: Job) -> Iterator[Change]:
+    if job.on_gpu and not job.offloads_optimizer:
+        offloaded = replace(job, sharding="zero2", offloads_optimizer=True)
+        host = gigabytes(make_plan(offloaded).peak.host)
+        yield f"run Adam on the host, in {host} there (`strategy: deepspeed_stage_2_offload`)", offloaded
+
+
+def _more_devices(job: Job) -> Iterator[Change]:
+    if not job.on_gpu or job.policy.is_quantized:
+        return
+    for lockstep in (False, True):
+        devices = 2 * job.hardware.devices
+        while devices <= _MOST_DEVICES:
+            hardware = replace(job.hardware, devices=devices, devices_per_host=min(devices, _DEVICES_PER_HOST))
+            description = f"use {devices} devices, and {_ZERO3}"
+            if lockstep:
+                description += " with `lockstep: true`"
+            yield description, replace(job, hardware=hardware, sharding="zero3", lockstep=lockstep)
+            devices *= 2
+
+
+def _shorter_sequences(job: Job) -> Iterator[Change]:
+    options = "`sampling.max_new_tokens` and `max_prompt_tokens`" if job.workload.sampled_sequences else "`max_tokens`"
+    tokens = job.workload.longest_sequence // 2
+    while tokens >= 256:  # few tasks could do with less
+        workload = replace(job.workload, longest_sequence=tokens)
+        yield f"keep sequences to {tokens:,} tokens ({options})", replace(job, workload=workload)
+        tokens //= 2

@@ -1,0 +1,160 @@
+"""From a job to its token budget, its KV cache and the memory of each phase."""
+
+import math
+from dataclasses import dataclass
+
+from lit_rlhf.data.balance import TokenBudget
+from lit_rlhf.generation.memory import DEFAULT_CACHE_TOKENS
+from lit_rlhf.memory import footprint
+from lit_rlhf.memory.footprint import Bytes
+from lit_rlhf.memory.job import Job
+
+_USABLE_SHARE = 0.85  # of the memory; the rest is for the allocator's gaps and for errors of the estimate
+_FAST_ON_A_GPU = 32_768  # tokens; no card gains from more
+_FAST_ON_A_CPU = 1024  # tokens; docs/memory.md has the measurement
+_FAST_BYTES = 2**28  # a small model needs this many bytes of activations, or Python's overhead dominates
+_PROMPTS_PER_BUDGET = 3  # a group that is split then repeats its prompt in at most a third of each micro-batch
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a job needs.
+
+    Attributes:
+        phases: The peak of each phase, on one device and on one host. On a CPU the host's figure counts everything.
+        cache_tokens: The size of the KV cache. It is 0 if the training devices do not sample.
+        host_cache_limit: The size to which a CPU's cache may grow when more is sampled than the job foresees.
+    """
+
+    job: Job
+    budget: TokenBudget
+    cache_tokens: int
+    host_cache_limit: int
+    phases: dict[str, Bytes]
+
+    @property
+    def peak(self) -> Bytes:
+        phases = self.phases.values()
+        return Bytes(max(phase.device for phase in phases), max(phase.host for phase in phases))
+
+    @property
+    def fits(self) -> bool:
+        hardware = self.job.hardware
+        return self.peak.device <= (hardware.gpu_bytes or 0) and self.peak.host <= hardware.host_bytes
+
+    @property
+    def expects_checkpointing(self) -> bool:
+        """Whether the longest sequence that the run can have needs gradient checkpointing."""
+        return self.job.gradient_checkpointing or self.job.workload.longest_sequence > self.budget.checkpointing_above
+
+
+def make_plan(job: Job) -> Plan:
+    resident = footprint.resident(job)
+    room = _room_beside(job, resident)
+    budget = _token_budget(job, room - footprint.update_overhead(job))
+    cache_limit = job.cache_tokens or _cache_limit(job, room)
+    cache_tokens = _cache_tokens(job, cache_limit)
+
+    passing = {}  # what each phase adds to the resident bytes
+    if job.samples_locally:
+        cache_bytes = cache_tokens * footprint.cache_bytes_per_token(job)
+        passing["sampling"] = footprint.sampling_overhead(job) + cache_bytes
+    if job.workload.sampled_sequences:
+        passing["scoring"] = footprint.scoring(job, _largest_micro_batch(job, 2 * budget.tokens))
+    passing["update"] = _update_bytes(job, budget)
+
+    phases = {"loading": footprint.loading(job)}
+    phases |= {name: Bytes(resident.device + added, resident.host) for name, added in passing.items()}
+    by_machine = {name: _on_one_machine(job, rank) for name, rank in phases.items()}
+    return Plan(job, budget, cache_tokens, min(cache_limit, DEFAULT_CACHE_TOKENS), by_machine)
+
+
+def _room_beside(job: Job, resident: Bytes) -> float:
+    """Return the bytes that one rank may use for what comes and goes."""
+    hardware = job.hardware
+    if hardware.gpu_bytes is not None:
+        return _USABLE_SHARE * hardware.gpu_bytes - resident.device
+    return _USABLE_SHARE * hardware.host_bytes / hardware.devices_per_host - resident.device - resident.host
+
+
+def _on_one_machine(job: Job, rank: Bytes) -> Bytes:
+    ranks = job.hardware.devices_per_host
+    if job.on_gpu:
+        return Bytes(rank.device, ranks * rank.host)
+    return Bytes(0.0, ranks * (rank.device + rank.host))
+
+
+def _token_budget(job: Job, room: float) -> TokenBudget:
+    if job.micro_batch_tokens:
+        tokens = checkpointed_tokens = capacity = job.micro_batch_tokens
+    else:
+        capacity = _tokens_that_fit(job, room, checkpointing=job.gradient_checkpointing)
+        tokens = min(capacity, _tokens_for_speed(job))
+        checkpointed_tokens = min(_tokens_that_fit(job, room, checkpointing=True), _tokens_for_speed(job))
+    may_switch_on = job.can_checkpoint and not job.gradient_checkpointing
+    return TokenBudget(
+        tokens=tokens,
+        checkpointing_above=capacity if may_switch_on else math.inf,
+        checkpointed_tokens=checkpointed_tokens,
+        layout=job.layout,
+        # A layer spends 24 H^2 operations on a token's projections, and 4 H on each token that it attends to.
+        attention_span=6 * job.policy.hidden_size,
+    )
+
+
+def _tokens_that_fit(job: Job, room: float, *, checkpointing: bool) -> int:
+    per_token = footprint.bytes_per_token(job, checkpointing=checkpointing)
+    with_all_logits = room / (per_token + footprint.head(job, 1))
+    with_chunked_logits = (room - footprint.head(job, math.inf)) / per_token
+    return _rounded_down(max(with_all_logits, with_chunked_logits))
+
+
+def _tokens_for_speed(job: Job) -> int:
+    """Return the size beyond which a larger micro-batch is hardly faster."""
+    for_prompts = _PROMPTS_PER_BUDGET * job.workload.typical_prompt
+    if job.on_gpu:
+        return max(_FAST_ON_A_GPU, for_prompts)
+    for_small_models = _rounded_down(_FAST_BYTES / footprint.bytes_per_token(job, checkpointing=False))
+    return max(_FAST_ON_A_CPU, for_small_models, for_prompts)
+
+
+def _rounded_down(tokens: float) -> int:
+    """Keep four leading bits, so that two machines whose memory differs slightly get the same figure."""
+    whole = max(1, int(tokens))
+    unit = 1 << max(0, whole.bit_length() - 4)
+    return whole // unit * unit
+
+
+def _largest_micro_batch(job: Job, limit: int) -> float:
+    workload = job.workload
+    tokens = min(limit, workload.step_tokens / job.hardware.devices)
+    if workload.group_tokens <= tokens < 2 * workload.group_tokens:  # a second group would not fit beside the first
+        tokens = workload.group_tokens
+    return max(tokens, workload.longest_sequence)
+
+
+def _update_bytes(job: Job, budget: TokenBudget) -> float:
+    """Return the larger of a step without gradient checkpointing and, if one can occur, a step with it."""
+
+    def step_bytes(tokens: float, *, checkpointing: bool) -> float:
+        activations = tokens * footprint.bytes_per_token(job, checkpointing=checkpointing)
+        return footprint.update_overhead(job) + activations + footprint.head(job, tokens)
+
+    plain_tokens = min(_largest_micro_batch(job, budget.tokens), budget.checkpointing_above)
+    peaks = [step_bytes(plain_tokens, checkpointing=job.gradient_checkpointing)]
+    if job.workload.longest_sequence > budget.checkpointing_above:
+        peaks.append(step_bytes(_largest_micro_batch(job, budget.checkpointed_tokens), checkpointing=True))
+    return max(peaks)
+
+
+def _cache_limit(job: Job, room: float) -> int:
+    tokens = _rounded_down((room - footprint.sampling_overhead(job)) / max(1, footprint.cache_bytes_per_token(job)))
+    return tokens if job.on_gpu else min(tokens, DEFAULT_CACHE_TOKENS)
+
+
+def _cache_tokens(job: Job, limit: int) -> int:
+    """The cache holds at least one whole sequence, and no more than the rank's part of a round."""
+    if not job.samples_locally:
+        return 0
+    useful = math.ceil(job.workload.sampled_tokens / job.hardware.devices)
+    return max(min(limit, useful), job.workload.longest_sequence)

@@ -1,0 +1,138 @@
+"""`lit-rlhf plan`, on folders that hold a real model's config and no weights."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import transformers
+
+from lit_rlhf.cli import CLI, main
+from lit_rlhf.strategies.hardware import Hardware
+from tests.algorithms.offline.common import CLASSIFIER, PAIRS
+from tests.tiny import make_tokenizer, save_model
+
+QWEN = {  # hidden size, intermediate size, layers, heads, key heads
+    "1.5B": (1536, 8960, 28, 12, 2),
+    "7B": (3584, 18944, 28, 28, 4),
+    "32B": (5120, 27648, 64, 40, 8),
+}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # `seed_everything` writes to it
+
+
+def save_shape(name):
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    sizes = dict(zip(names, QWEN[name], strict=True))
+    transformers.Qwen2Config(**sizes, vocab_size=151936, tie_word_embeddings=name == "1.5B").save_pretrained(name)
+    make_tokenizer().save_pretrained("tokenizer")
+    return {"policy": name, "tokenizer": "tokenizer"}
+
+
+def write_config(model, trainer=None, kind="GRPO"):
+    data = {"class_path": "ExampleDataModule", "init_args": {"examples": PAIRS}}
+    if kind in ("GRPO", "PPO"):
+        model = {"reward": "tests.runs.never_ties", **model}
+        data = {"class_path": "ExperienceDataModule", "init_args": {"prompts": ["a" * 100], "prompts_per_round": 64}}
+    config = {"model": {"class_path": kind, "init_args": model}, "data": data, "trainer": trainer or {}}
+    Path("run.yaml").write_text(json.dumps(config))
+
+
+@pytest.fixture
+def plan(capsys):
+    """Return a function that gives the command's exit code and output."""
+
+    def run(*arguments):
+        try:
+            main(["plan", "--config", "run.yaml", *arguments])
+            code = 0
+        except SystemExit as end:
+            code = end.code
+        return code, capsys.readouterr().out
+
+    return run
+
+
+def number(pattern, text):
+    return float(re.search(pattern, text)[1].replace(",", ""))
+
+
+def test_it_prints_the_phases_the_budget_and_the_cache(plan):
+    write_config(save_shape("1.5B"), {"accelerator": "gpu"})
+    code, text = plan("--gpu-memory", "80")
+    assert code == 0 and "1,543,714,304 parameters" in text and "mixed precision" in text
+    for phase in ("loading", "sampling", "scoring", "update"):
+        assert re.search(rf"(?m)^{phase} .* [\d.]+ GB$", text)
+    # Weights, gradients, Adam, the reference and autocast's copies take 20 bytes per parameter; a token takes 3 MB.
+    tokens = number(r"budget: ([\d,]+) tokens", text)
+    assert 60e9 < 20 * 1.54e9 + 3e6 * tokens < 70e9
+    cache = number(r"KV cache: ([\d,]+) tokens", text)
+    assert number(r"KV cache: .* ([\d.]+) GB", text) == pytest.approx(cache * 28 * 2 * 2 * 128 * 2 / 1e9, abs=0.05)
+    assert sorted(os.listdir()) == ["1.5B", "run.yaml", "tokenizer"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "gigabytes", "devices", "named", "change"),
+    [
+        ("7B", 80, 1, "train LoRA adapters", ["--model.lora={r: 16}"]),
+        ("7B", 80, 8, "ZeRO-2", ["--trainer.strategy=deepspeed_stage_2"]),
+        ("7B", 16, 1, "QLoRA", ["--model.lora={r: 16}", "--model.quantization=nf4"]),
+        (
+            "32B",
+            16,
+            1,
+            "use 128 devices",
+            ["--trainer.devices=128", "--trainer.strategy=deepspeed_stage_3", "--model.lockstep=true"],
+        ),
+    ],
+)
+@pytest.mark.lengthy
+def test_a_run_that_does_not_fit_exits_with_1_and_fits_after_the_change_that_is_named(
+    plan, shape, gigabytes, devices, named, change
+):
+    write_config(save_shape(shape), {"devices": devices})
+    code, text = plan(f"--gpu-memory={gigabytes}")
+    assert code == 1 and named in re.search("The cheapest change that fits: .*", text)[0]
+    assert plan(f"--gpu-memory={gigabytes}", *change)[0] == 0
+
+
+def test_long_completions_get_checkpointing(plan):
+    write_config(save_shape("1.5B") | {"sampling": {"max_new_tokens": 30_000}})
+    code, text = plan("--gpu-memory=80")
+    assert code == 0 and "Gradient checkpointing: on in each step that has a sequence of over" in text
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "PPO", "DPO", "RewardModeling"])
+def test_fit_makes_the_same_plan(kind, monkeypatch):
+    model = {"policy": save_model("model")}
+    if kind == "PPO":
+        scorer = save_model("scorer", kind=CLASSIFIER, num_labels=1)
+        reward = {"class_path": "lit_rlhf.rewards.RewardModel", "init_args": {"model": scorer}}
+        model |= {"critic": scorer, "reward": reward, "lora": {"r": 2}}
+    if kind in ("GRPO", "PPO"):
+        model["sampling"] = {"max_new_tokens": 2}
+    write_config(model, {"max_steps": 1, "accelerator": "cpu"}, kind)
+    planned = CLI(["plan", "--config", "run.yaml"])
+    assert all(parameter.is_meta for parameter in planned.model.policy.parameters())
+    fitted = CLI(["fit", "--config", "run.yaml"]).model.memory_plan
+    hardware = Hardware(None, fitted.job.hardware.host_bytes)
+    assert planned.model.describe_job(hardware, planned.datamodule.workload(planned.model)) == fitted.job
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--trainer.accelerator=gpu"], "Give its size"),
+        (["--gpu-memory=0"], "`--gpu-memory` must be a number above 0"),
+        (["--gpu-memory=80", "--trainer.devices=many"], "counts no devices"),
+        (["--gpu-memory=80", "--trainer.precision=bf16-true"], "most weights would never move"),
+    ],
+)
+def test_a_mistake_gets_one_message(plan, arguments, message):
+    write_config({"policy": save_model("model")})
+    assert message in plan(*arguments)[0]
