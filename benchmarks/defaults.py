@@ -48,10 +48,10 @@ def make_trainer(**options: Any) -> L.Trainer:
     )
 
 
-def held_out_scores(module: L.LightningModule, data: L.LightningDataModule, metric: str) -> str:
+def held_out_scores(module: L.LightningModule, data: L.LightningDataModule, metric: str, scale: float = 1) -> str:
     (validation,) = make_trainer().validate(module, datamodule=data, verbose=False)
     (test,) = make_trainer().test(module, datamodule=data, verbose=False)
-    return f"{metric}: validation {validation[f'val/{metric}']:.3f}, test {test[f'test/{metric}']:.3f}"
+    return f"{metric}: validation {scale * validation[f'val/{metric}']:.3f}, test {scale * test[f'test/{metric}']:.3f}"
 
 
 def review_prompts(prompts_per_round: int) -> ExperienceDataModule:
@@ -108,6 +108,15 @@ def dpo(arguments: argparse.Namespace) -> Iterator[Row]:
         yield name, one_epoch(DPO(GPT2, seed=0, **options), data, "loss/mean")
 
 
+def simpo(arguments: argparse.Namespace) -> Iterator[Row]:
+    data = review_examples(arguments.sst2, "pairs")
+    for beta in (0.1, 2.0):
+        module = DPO(GPT2, loss="simpo", beta=beta, lr=5e-5, seed=0)  # the rate of configs/small/dpo.yaml
+        yield f"beta of {beta:g}", one_epoch(module, data, "reward/accuracy")
+        chosen_logprobs = held_out_scores(module, data, "reward/chosen", scale=1 / beta)
+        yield f"beta of {beta:g}", f"mean log-prob of the chosen replies, from {chosen_logprobs}"
+
+
 def score_head(arguments: argparse.Namespace) -> Iterator[Row]:
     data = review_examples(arguments.sst2, "pairs")
     for factor in (1, 10, 100, 1000):
@@ -135,7 +144,7 @@ def lengths(arguments: argparse.Namespace) -> Iterator[Row]:
 
 
 def main() -> None:
-    measurements = {each.__name__: each for each in (grpo, sft, dpo, score_head, value_head, lengths)}
+    measurements = {each.__name__: each for each in (grpo, sft, dpo, simpo, score_head, value_head, lengths)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="+", choices=list(measurements))
     parser.add_argument("--sst2", default="SetFit/sst2", help="file or hub id of the rated sentences")

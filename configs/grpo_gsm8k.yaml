@@ -15,7 +15,6 @@ model:
     val_sampling:
       temperature: 0.0
     kl_coef: 0.001
-    lr: 1.0e-6
     group_size: 5
 data:
   class_path: lit_rlhf.ExperienceDataModule
@@ -31,7 +30,6 @@ trainer:
   max_epochs: 435
   check_val_every_n_epoch: 15
   devices: 1
-  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

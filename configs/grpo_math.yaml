@@ -23,7 +23,6 @@ model:
     kl_in: reward  # GRPO's default is `loss`: here, a tied group turns KL noise into full-size advantages
     kl_estimator: k1
     kl_clamp: 10.0
-    lr: 1.0e-6
     weight_decay: 0.01
 data:
   class_path: lit_rlhf.ExperienceDataModule
@@ -40,7 +39,6 @@ trainer:
   max_epochs: 100
   check_val_every_n_epoch: 5
   devices: auto
-  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -5,7 +5,6 @@ model:
   init_args:
     policy: runs/sft/export
     beta: 0.1
-    lr: 1.0e-6
     warmup_steps: 20
     lr_decay: cosine
 data:
@@ -20,7 +19,6 @@ data:
 trainer:
   default_root_dir: runs/kto
   max_epochs: 1
-  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

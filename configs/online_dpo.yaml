@@ -12,7 +12,6 @@ model:
         base_url: http://127.0.0.1:8001/v1
         rubric: The better reply is correct, does what was asked, and says no more than it needs to.
         mode: rank
-    beta: 0.1
     sampling:
       max_new_tokens: 256
     lr: 5.0e-7
@@ -26,7 +25,6 @@ data:
 trainer:
   default_root_dir: runs/online_dpo
   max_epochs: 500
-  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

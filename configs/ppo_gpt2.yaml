@@ -16,6 +16,7 @@ model:
     gamma: 0.99
     gae_lambda: 0.95
     lr: 1.0e-5
+    critic_lr: 1.0e-5
     critic_grad_clip: 1.0  # the head's; the Trainer's limit is then the policy's
 data:
   class_path: lit_rlhf.ExperienceDataModule

@@ -15,7 +15,6 @@ model:
     val_sampling:
       temperature: 0.0
     kl_coef: 0.001
-    lr: 1.0e-6
     critic: Qwen/Qwen2.5-0.5B-Instruct
     critic_lr: 1.0e-5
     critic_grad_clip: 1.0
@@ -35,7 +34,6 @@ trainer:
   max_epochs: 435
   check_val_every_n_epoch: 15
   devices: 1
-  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

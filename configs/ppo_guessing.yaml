@@ -9,6 +9,7 @@ model:
     val_group_size: 4
     kl_coef: 0.0
     lr: 5.0e-4
+    critic_lr: 5.0e-4
     lr_decay: linear
 data:
   class_path: lit_rlhf.ExperienceDataModule

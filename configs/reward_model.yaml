@@ -5,7 +5,6 @@ model:
   init_args:
     policy: runs/sft/export
     template: "Human: {prompt}\n\nAssistant: {response}"
-    lr: 1.0e-5
     warmup_steps: 20
     lr_decay: cosine
 data:
@@ -19,7 +18,6 @@ data:
 trainer:
   default_root_dir: runs/reward_model
   max_epochs: 1
-  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

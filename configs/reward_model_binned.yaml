@@ -6,7 +6,6 @@ model:
     policy: runs/sft/export
     template: "Human: {prompt}\n\nAssistant: {response}"
     bin_values: [0, 1, 2, 3, 4]
-    lr: 1.0e-5
     warmup_steps: 20
     lr_decay: cosine
 data:
@@ -21,7 +20,6 @@ data:
 trainer:
   default_root_dir: runs/reward_model_binned
   max_epochs: 1
-  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -4,7 +4,6 @@ model:
   class_path: lit_rlhf.SFT
   init_args:
     policy: Qwen/Qwen2.5-0.5B
-    lr: 2.0e-5
     warmup_steps: 20
     lr_decay: cosine
 data:
@@ -19,7 +18,6 @@ data:
 trainer:
   default_root_dir: runs/sft
   max_epochs: 1
-  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -21,7 +21,7 @@ class Defaults:
 
     Attributes:
         adapter_lr_factor: Adapters train at this many times the module's default rate for whole weights.
-        head_lr: The lowest rate for a new value head or score head.
+        head_lr: The rate of a new value head or score head. One with over 1,000 inputs gets less.
         simpo_beta: The `beta` of SimPO's loss.
         max_new_tokens: A fixed length limit. None derives the limit from the model's context and the tools.
         mixed_precision: Whether the command picks a mixed precision on a GPU.
@@ -29,7 +29,7 @@ class Defaults:
     """
 
     adapter_lr_factor: float = 10.0
-    head_lr: float = 1e-4
+    head_lr: float = 1e-3
     simpo_beta: float = 2.0
     max_new_tokens: int | None = None
     mixed_precision: bool = True

@@ -26,4 +26,3 @@ data:
 trainer:
   default_root_dir: runs/distillation_small
   max_epochs: 40
-  precision: 32-true

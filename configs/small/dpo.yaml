@@ -18,4 +18,3 @@ data:
 trainer:
   default_root_dir: runs/dpo_small
   max_steps: 40
-  precision: 32-true

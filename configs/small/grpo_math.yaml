@@ -17,4 +17,3 @@ data:
 trainer:
   default_root_dir: runs/grpo_math_small
   max_epochs: 10
-  precision: 32-true

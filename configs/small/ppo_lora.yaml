@@ -15,6 +15,7 @@ model:
     val_group_size: 4
     kl_coef: 0.1
     lr: 5.0e-4
+    critic_lr: 5.0e-4
 data:
   init_args:
     prompts:

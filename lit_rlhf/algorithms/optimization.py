@@ -31,12 +31,14 @@ class Rates(NamedTuple):
         whole_weights: The default rate of weights that train whole.
         by_prefix: Rates that the user set for a part, such as the critic, by the start of a parameter's name.
         new_head: The parameters of a value head or a score head that starts untrained.
+        head_inputs: The width of the hidden state that this head reads.
         lr_covers_head: Whether an explicit `lr` holds for that head too. It does not if the head has its own option.
     """
 
     whole_weights: float
     by_prefix: Mapping[str, float] = {}
     new_head: Collection[nn.Parameter] = frozenset()
+    head_inputs: int = 1
     lr_covers_head: bool = True
 
 
@@ -156,7 +158,9 @@ def _rate_of(group: _Group, lr: float | None, rates: Rates, defaults: Defaults) 
     if group.own_rate is not None:
         return group.own_rate
     if group.kind == "new head" and (lr is None or not rates.lr_covers_head):
-        return max(lr or rates.whole_weights, defaults.head_lr)
+        # Adam moves each of the head's weights by about the rate, so its output moves in proportion to its width.
+        head_lr = min(defaults.head_lr, 1 / rates.head_inputs)
+        return max(lr or rates.whole_weights, head_lr)
     if lr is not None:
         return lr
     return rates.whole_weights * (defaults.adapter_lr_factor if group.kind == "adapters" else 1)

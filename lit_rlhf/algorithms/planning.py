@@ -39,6 +39,7 @@ def describe_job(networks: Networks, trainer: Trainer, hardware: Hardware, optim
         offloads_parameters=offloads_parameters(trainer),
         half_precision="16" in trainer.precision,
         optimizer_bytes=_optimizer_bytes(optimizer),
+        loading_bytes=_loading_bytes(networks, shapes["policy"]),
         layout=_layout(networks),
         can_checkpoint=all(network.can_checkpoint for network in trained),
         gradient_checkpointing=all(network.can_checkpoint and is_checkpointing(network.model) for network in trained),
@@ -51,6 +52,13 @@ def _sharding(trainer: Trainer) -> Sharding:
         return "fsdp2"
     by_stage: tuple[Sharding, ...] = ("none", "zero1", "zero2", "zero3")
     return by_stage[zero_stage(trainer)]
+
+
+def _loading_bytes(networks: Networks, policy: ModelShape) -> int:
+    if networks.quantization:  # the file's 16 bits
+        return 2
+    loads_as_kept = networks.has_dtype or policy.is_quantized
+    return 0 if loads_as_kept else 4
 
 
 def _layout(networks: Networks) -> Layout:
@@ -80,9 +88,10 @@ def without_training(job: Job) -> Job:
 
 def require_fit(plan: Plan) -> None:
     """Refuse a run that no budget can make fit. Sizes that the user set are theirs to choose, and get a warning."""
+    plan = plan.after_loading()
     if plan.fits:
         return
-    with_default_sizes = make_plan(replace(plan.job, micro_batch_tokens=None, cache_tokens=None))
+    with_default_sizes = make_plan(replace(plan.job, micro_batch_tokens=None, cache_tokens=None)).after_loading()
     if not with_default_sizes.fits:
         raise UsageError(explain_misfit(with_default_sizes))
     rank_zero_warn(explain_misfit(plan))

@@ -85,7 +85,8 @@ class RewardModeling(OfflineModule):
         self.networks.make_room_for_a_head(CLASSIFIER_TEMPLATE)
 
     def rates(self) -> Rates:
-        return Rates(self.default_lr, new_head=self.networks.new_head())
+        hidden_size = self.policy.model.config.get_text_config().hidden_size
+        return Rates(self.default_lr, new_head=self.networks.new_head(), head_inputs=hidden_size)
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
         frames = settings["template"] and set(placeholders(settings["template"])) == {"prompt"}

@@ -118,6 +118,8 @@ def _describe_phases(plan: Plan) -> str:
 
 def _describe_sizes(plan: Plan) -> str:
     budget = plan.budget
+    if not plan.fits and budget.tokens == 1:
+        return "No memory is left for a micro-batch."
     lines = [f"Micro-batch budget: {budget.tokens:,} tokens (`micro_batch_tokens`)."]
     if plan.job.gradient_checkpointing:
         lines.append("Gradient checkpointing: on.")

@@ -25,6 +25,7 @@ def preview(module: object, data: object, rows: int) -> None:
     assert isinstance(module, PolicyModule)
     module.networks.without_weights = True  # the readers need only the model's context and vocabulary
     module.networks.load_policy()
+    module.policy = module.networks.policy
     with info_on_stdout():  # the readers' own lines count what was kept, cut and dropped
         if isinstance(module, SamplingModule) and isinstance(data, PromptDataModule):
             _show_prompts(module, data, rows)

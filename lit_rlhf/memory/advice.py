@@ -85,7 +85,7 @@ def _adapters(job: Job) -> Iterator[Change]:
         yield _LORA, adapted
     quantized = {name: model.in_four_bits() for name, model in adapted.models.items()}
     if not job.shards_weights:
-        yield "use QLoRA (`lora: {r: 16}` and `quantization: nf4`)", replace(adapted, models=quantized)
+        yield "use QLoRA (`lora: {r: 16}` and `quantization: nf4`)", replace(adapted, models=quantized, loading_bytes=2)
     if job.hardware.devices > 1 and not job.policy.has_adapter:
         yield f"{_LORA}, and {_ZERO3}", replace(adapted, sharding="zero3")
 
@@ -99,6 +99,8 @@ def _offload(job: Job) -> Iterator[Change]:
 
 def _more_devices(job: Job) -> Iterator[Change]:
     if not job.on_gpu or job.policy.is_quantized:
+        return
+    if any(make_plan(sharded).fits for _, sharded in _sharding(job)):  # the present devices are enough
         return
     for lockstep in (False, True):
         devices = 2 * job.hardware.devices

@@ -59,10 +59,9 @@ def _unshardable(job: Job) -> float:
 
 
 def loading(job: Job) -> Bytes:
-    """Return the peak while the models load. They load on the host in fp32, and frozen ones are cast afterwards."""
-    loaded_bytes = 2 if job.policy.is_quantized else 4
+    """Return the peak while the models load. They load on the host, one at a time, and frozen ones are then cast."""
     kept = [model.weight_bytes for model in job.models.values()]
-    as_loaded = [loaded_bytes * model.parameters for model in job.models.values()]
+    as_loaded = [job.loading_bytes * model.parameters for model in job.models.values()]
     host = sum(kept) + max(0, *(before - after for before, after in zip(as_loaded, kept, strict=True)))
     if job.sharding == "zero3":  # each layer is sharded as it is read
         host = job.working_bytes * job.parameters / job.hardware.devices
@@ -121,7 +120,7 @@ def _passing_bytes(job: Job, model: ModelShape) -> float:
 
 
 def head(job: Job, tokens: float) -> float:
-    """Return the logits that the fast path holds for a micro-batch. They are computed in chunks, within `head_bytes`."""
+    """Return the logits of a micro-batch. The fast path computes them in chunks, within `head_bytes`."""
     if job.layout == "padded":
         return 0.0
     return min(job.head_bytes, 1.5 * 4 * tokens * job.policy.vocabulary)

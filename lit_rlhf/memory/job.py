@@ -21,6 +21,7 @@ class Job:
         reward_models: Each device holds these whole.
         half_precision: Whether passes compute in 16 bits.
         optimizer_bytes: The optimizer's state for each trained parameter.
+        loading_bytes: The size of a weight as it is read, before it is cast or quantised. It is 0 if it is not.
         can_checkpoint: Whether every model that trains supports gradient checkpointing.
         samples_locally: Whether the training devices sample, and not a server.
     """
@@ -34,6 +35,7 @@ class Job:
     offloads_parameters: bool = False
     half_precision: bool = False
     optimizer_bytes: float = 8
+    loading_bytes: int = 4
     layout: Layout = "shared"
     can_checkpoint: bool = True
     samples_locally: bool = False

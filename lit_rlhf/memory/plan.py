@@ -1,7 +1,7 @@
 """From a job to its token budget, its KV cache and the memory of each phase."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lit_rlhf.data.balance import TokenBudget
 from lit_rlhf.generation.memory import DEFAULT_CACHE_TOKENS
@@ -42,6 +42,10 @@ class Plan:
         hardware = self.job.hardware
         return self.peak.device <= (hardware.gpu_bytes or 0) and self.peak.host <= hardware.host_bytes
 
+    def after_loading(self) -> "Plan":
+        """Return the plan of a run whose models are in memory already."""
+        return replace(self, phases={name: peak for name, peak in self.phases.items() if name != "loading"})
+
     @property
     def expects_checkpointing(self) -> bool:
         """Whether the longest sequence that the run can have needs gradient checkpointing."""
@@ -50,9 +54,8 @@ class Plan:
 
 def make_plan(job: Job) -> Plan:
     resident = footprint.resident(job)
-    room = _room_beside(job, resident)
-    budget = _token_budget(job, room - footprint.update_overhead(job))
-    cache_limit = job.cache_tokens or _cache_limit(job, room)
+    budget = _token_budget(job, _room_beside(job, resident, footprint.update_overhead(job)))
+    cache_limit = job.cache_tokens or _cache_limit(job, _room_beside(job, resident, footprint.sampling_overhead(job)))
     cache_tokens = _cache_tokens(job, cache_limit)
 
     passing = {}  # what each phase adds to the resident bytes
@@ -69,12 +72,17 @@ def make_plan(job: Job) -> Plan:
     return Plan(job, budget, cache_tokens, min(cache_limit, DEFAULT_CACHE_TOKENS), by_machine)
 
 
-def _room_beside(job: Job, resident: Bytes) -> float:
-    """Return the bytes that one rank may use for what comes and goes."""
-    hardware = job.hardware
-    if hardware.gpu_bytes is not None:
-        return _USABLE_SHARE * hardware.gpu_bytes - resident.device
-    return _USABLE_SHARE * hardware.host_bytes / hardware.devices_per_host - resident.device - resident.host
+def _room_beside(job: Job, resident: Bytes, overhead: float) -> float:
+    """Return the bytes that one rank may give to activations or to the KV cache.
+
+    A margin stays unused. In a tight job it shrinks to half of what is left, or that job would get no room at all.
+    """
+    total = job.hardware.gpu_bytes
+    taken = resident.device + overhead
+    if total is None:
+        total = job.hardware.host_bytes / job.hardware.devices_per_host
+        taken += resident.host
+    return max(_USABLE_SHARE * total - taken, (total - taken) / 2)
 
 
 def _on_one_machine(job: Job, rank: Bytes) -> Bytes:
@@ -148,7 +156,7 @@ def _update_bytes(job: Job, budget: TokenBudget) -> float:
 
 
 def _cache_limit(job: Job, room: float) -> int:
-    tokens = _rounded_down((room - footprint.sampling_overhead(job)) / max(1, footprint.cache_bytes_per_token(job)))
+    tokens = _rounded_down(room / max(1, footprint.cache_bytes_per_token(job)))
     return tokens if job.on_gpu else min(tokens, DEFAULT_CACHE_TOKENS)
 
 

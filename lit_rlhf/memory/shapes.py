@@ -15,7 +15,7 @@ from lit_rlhf.models.parts import linears, stacked_experts, towers
 from lit_rlhf.strategies.sharding import full_shape
 
 _NF4_BYTES = 0.53  # for each weight, with its share of the scales
-_RECURRENT_FACTOR = 6  # a scan in plain torch keeps this many times what its layer's projections keep, in fp32
+_RECURRENT_FACTOR = 5  # a scan in plain torch keeps this many times what its layer's projections keep, in fp32
 
 
 @dataclass(frozen=True)

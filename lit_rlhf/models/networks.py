@@ -351,7 +351,7 @@ class Networks:
         """The model that `setting` names, with its fingerprint noted and, if it trains, its adapter added."""
         options, frozen = {**self.model_kwargs, **(new_head or {})}, not trains or bool(self.lora)
         quantizes = bool(self.quantization) and not self.without_weights
-        as_stored = quantizes and not (isinstance(source, nn.Module) or self._has_dtype)
+        as_stored = quantizes and not (isinstance(source, nn.Module) or self.has_dtype)
         if as_stored:  # in fp32, a base that needs quantising might not fit the host
             options["dtype"] = AS_STORED
         kind = kind or (transformers.AutoModelForCausalLM if self.loads_as_causal_lm else None)
@@ -395,10 +395,11 @@ class Networks:
         nf4.quantize(model, self.quantizing_device)
 
     @property
-    def _has_dtype(self) -> bool:
+    def has_dtype(self) -> bool:
+        """Whether `model_kwargs` sets the dtype of frozen weights."""
         return bool(self.model_kwargs.keys() & DTYPE_OPTIONS)
 
     def _narrowed(self, model: nn.Module) -> nn.Module:
-        if self.frozen_dtype and not self._has_dtype:
+        if self.frozen_dtype and not self.has_dtype:
             narrow_frozen(model, self.frozen_dtype)
         return model

@@ -41,7 +41,8 @@ def configure_strategy(trainer: Trainer) -> None:
     assert strategy.config is not None
     strategy.config.setdefault("train_micro_batch_size_per_gpu", 1)  # only for its logs, and our loaders have none
     strategy.config.setdefault("zero_force_ds_cpu_optimizer", False)  # we swap Adam for it; SGD offloads as it is
-    strategy.config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    strategy.config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")  # the sum over micro-batches
+    strategy.config.setdefault("communication_data_type", "fp32")  # the sum over ranks
     keep_zero_optimizer(strategy)
 
 

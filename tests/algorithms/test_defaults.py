@@ -43,8 +43,16 @@ def rates(groups, part=""):
 
 @pytest.mark.parametrize(
     ("kind", "whole"),
-    [(GRPO, 1e-6), (PPO, 1e-6), (OnlineDPO, 1e-6), (Distillation, 1e-6)]
-    + [(SFT, 2e-5), (DPO, 1e-6), (KTO, 1e-6), (RewardModeling, 1e-5)],
+    [
+        (GRPO, 1e-6),
+        (PPO, 1e-6),
+        (OnlineDPO, 1e-6),
+        (Distillation, 1e-6),
+        (SFT, 2e-5),
+        (DPO, 1e-6),
+        (KTO, 1e-6),
+        (RewardModeling, 1e-5),
+    ],
 )
 def test_adapters_get_ten_times_the_rate_of_whole_weights(folder, kind, whole):
     module, groups = trained(kind, folder)
@@ -63,17 +71,23 @@ def test_an_adapter_that_is_loaded_gets_that_rate_and_a_module_that_trains_whole
 @pytest.mark.parametrize(
     ("kind", "options", "head", "rest"),
     [
-        (PPO, {}, 1e-4, 1e-6),
-        (PPO, {"lr": 3e-6}, 1e-4, 3e-6),
+        (PPO, {}, 1e-3, 1e-6),
+        (PPO, {"lr": 3e-6}, 1e-3, 3e-6),
         (PPO, {"lr": 0.01}, 0.01, 0.01),
         (PPO, {"critic_lr": 2e-6}, 2e-6, 1e-6),
-        (RewardModeling, {}, 1e-4, 1e-5),
+        (RewardModeling, {}, 1e-3, 1e-5),
         (RewardModeling, {"lr": 3e-6}, 3e-6, 3e-6),
     ],
 )
 def test_a_new_head_has_a_rate_of_its_own(folder, kind, options, head, rest):
     _, groups = trained(kind, folder, **options)
     assert (rates(groups, "critic.head" if kind is PPO else "score"), rates(groups, "q_proj")) == ([head], [rest])
+
+
+@pytest.mark.parametrize("kind", [PPO, RewardModeling])
+def test_the_head_of_a_wide_model_gets_a_lower_rate(tmp_path, kind):
+    wide = save_model(tmp_path, hidden_size=2000, head_dim=4, num_hidden_layers=1)
+    assert rates(trained(kind, wide)[1])[-1] == 5e-4
 
 
 def test_a_head_that_was_trained_before_gets_the_rate_of_its_trunk(folder, tmp_path):

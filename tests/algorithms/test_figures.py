@@ -62,7 +62,8 @@ def test_what_val_sampling_leaves_out_follows_sampling():
     sampling = Sampling(max_new_tokens=9, stop=["}"], top_k=5)
     module = make_module(sampling=sampling, val_sampling={"temperature": 0, "top_k": None})
     assert module.val_sampling == Sampling(max_new_tokens=9, stop=["}"], temperature=0)
-    assert make_module(sampling=sampling, val_sampling=Sampling(temperature=0)).val_sampling.max_new_tokens == 128
+    whole = make_module(sampling=sampling, val_sampling=Sampling(temperature=0))
+    assert whole.val_sampling == Sampling(max_new_tokens=9, temperature=0)
     with pytest.raises(UsageError, match="`val_sampling`.*temprature"):
         make_module(val_sampling={"temprature": 0})
 

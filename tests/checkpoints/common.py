@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM
 from lit_rlhf import Sampling
 from lit_rlhf.checkpoints import files
 from tests.processes.jobs import set_up
-from tests.runs import sgd
 
 IDS = torch.tensor([[3, 9, 4, 12, 7, 5]])
 
@@ -43,7 +42,13 @@ class StopAt(L.Callback):
 
 def prepared(base, root, steps, strategy="single", *, callbacks=None, module=None, data=None, **trainer):
     """A Trainer, a module and data, with one optimizer step to a round."""
-    module = {"optimizer": sgd, "kl_coef": 0, "sampling": Sampling(max_new_tokens=3), **(module or {})}
+    module = {
+        "optimizer": torch.optim.SGD,
+        "lr": 0.1,
+        "kl_coef": 0,
+        "sampling": Sampling(max_new_tokens=3),
+        **(module or {}),
+    }
     data = {"updates_per_round": 1, "prompts_per_round": 2, **(data or {})}
     trainer = {"default_root_dir": root, "enable_checkpointing": True, "accumulate_grad_batches": 1, **trainer}
     callbacks = [keeps_last()] if callbacks is None else callbacks

@@ -149,7 +149,7 @@ def test_a_finished_run_says_so(base, tmp_path):
     run(base, tmp_path, 1)
     with messages() as said:
         run(base, tmp_path, 1, ckpt_path="last", module={"lr": 0.5})
-    (line,) = [line for line in said if "lr 0.01 -> 0.5" in line]
+    (line,) = [line for line in said if "lr 0.1 -> 0.5" in line]
     assert "This run is complete at optimizer step 1" in line and "To start another run" in line
 
 
@@ -344,7 +344,7 @@ def test_a_checkpoint_without_a_stamp_in_a_shared_folder_is_never_taken_from_its
     away(base, tmp_path / "old", 2)
     shutil.rmtree(tmp_path / "old")
     remove_stamps(tmp_path)
-    with pytest.warns(UserWarning, match="names no run and has other settings \\(lr 0.01 -> 0.3"):
+    with pytest.warns(UserWarning, match="names no run and has other settings \\(lr 0.1 -> 0.3"):
         assert not away(base, tmp_path / "other", 1, module={"lr": 0.3}).stamp.lacks_a_start
     for root in ("twin", "old"):
         assert [step for _, step in away(base, tmp_path / root, 3).stamp.lineage] == [2, 3]
