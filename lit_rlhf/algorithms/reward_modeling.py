@@ -85,7 +85,7 @@ class RewardModeling(OfflineModule):
         self.networks.make_room_for_a_head(CLASSIFIER_TEMPLATE)
 
     def rates(self) -> Rates:
-        hidden_size = self.policy.model.config.get_text_config().hidden_size
+        hidden_size = getattr(self.policy.model.config.get_text_config(), "hidden_size", 1)
         return Rates(self.default_lr, new_head=self.networks.new_head(), head_inputs=hidden_size)
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:

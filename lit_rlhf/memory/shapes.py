@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -66,7 +67,7 @@ class ModelShape:
 
         config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
         widest = max((outputs for _, outputs in widths.values()), default=1)  # of a user's own module
-        layers = getattr(config, "num_hidden_layers", 1)
+        layers = _size(config, "num_hidden_layers") or 1
         shape = cls(
             parameters=sum(counts.values()),
             trained=sum(count for weight, count in counts.items() if weight.requires_grad),
@@ -77,10 +78,10 @@ class ModelShape:
             norm_features=_norm_features(model, config, besides=in_towers),
             recurrent_features=_RECURRENT_FACTOR * sum(sum(widths[layer]) for layer in in_mixers & widths.keys()),
             cached_features=_cached_features(model, config),
-            dense_heads=layers * _heads(config) if getattr(config, "attn_logit_softcapping", None) else 0,
+            dense_heads=layers * _heads(config) if _size(config, "attn_logit_softcapping") else 0,
             layers=layers,
-            hidden_size=getattr(config, "hidden_size", widest),
-            vocabulary=getattr(config, "vocab_size", widest),
+            hidden_size=_size(config, "hidden_size") or widest,
+            vocabulary=_size(config, "vocab_size") or widest,
             has_adapter=has_adapter(model),
         )
         has_packed_weights = vars(model).get("stays_quantized") or any(
@@ -133,7 +134,7 @@ def _widths(layer: Any) -> tuple[int, int]:
 
 def _expert_features(model: nn.Module, config: object) -> int:
     unpacked = parameter_shapes(model)
-    visited = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 2
+    visited = _size(config, "num_experts_per_tok", "top_k_experts") or 2
     total = 0.0
     for stack in stacked_experts(model):
         for weight in stack.parameters(recurse=False):
@@ -144,12 +145,22 @@ def _expert_features(model: nn.Module, config: object) -> int:
     return int(total)
 
 
+def _size(config: Any, *names: str) -> int:
+    """Return the first of these settings that a config has, or 0. If layers differ in it, return the largest."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    for name in names:
+        values = [getattr(layer, name, None) for layer in layers]
+        if largest := max((np.max(value) for value in values if value), default=0):
+            return math.ceil(largest)
+    return 0
+
+
 def _heads(config: object) -> int:
-    return getattr(config, "num_attention_heads", None) or 0
+    return _size(config, "num_attention_heads")
 
 
 def _key_heads(config: object) -> int:
-    return getattr(config, "num_key_value_heads", None) or _heads(config)
+    return _size(config, "num_key_value_heads", "num_attention_heads")
 
 
 def _norm_features(model: nn.Module, config: object, besides: set[nn.Module]) -> int:
@@ -159,19 +170,18 @@ def _norm_features(model: nn.Module, config: object, besides: set[nn.Module]) ->
         if "Norm" not in type(layer).__name__ or weight is None or layer in besides:
             continue
         width = math.prod(full_shape(weight))
-        if width == getattr(config, "head_dim", None):  # it normalises each head of the queries or of the keys
+        if width <= _size(config, "head_dim") and name.endswith(("q_norm", "k_norm")):  # it works on each head
             width *= _key_heads(config) if name.endswith("k_norm") else _heads(config)
         total += width
     return total
 
 
-def _cached_features(model: nn.Module, config: Any) -> int:
+def _cached_features(model: nn.Module, config: object) -> int:
     if not _heads(config):
         return 0
-    head_size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    head_size = head_size or config.hidden_size // _heads(config)
-    recurrent_layers = sum(map(is_mixer, model.modules()))
-    attention_layers = config.num_hidden_layers - recurrent_layers
-    if not attention_layers:  # each layer has both kinds side by side
-        attention_layers = config.num_hidden_layers
+    head_size = _size(config, "qk_head_dim", "head_dim") or _size(config, "hidden_size") // _heads(config)
+    layers = _size(config, "num_hidden_layers")
+    attention_layers = layers - sum(map(is_mixer, model.modules()))
+    if attention_layers <= 0:  # each layer has both kinds side by side
+        attention_layers = layers
     return 2 * attention_layers * _key_heads(config) * head_size

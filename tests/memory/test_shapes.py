@@ -7,7 +7,7 @@ from lit_rlhf import Experience, LoRA
 from lit_rlhf.memory.shapes import ModelShape
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.strategies.ranks import Ranks
-from tests.families import make_family
+from tests.families import FAMILIES, make_family, save_family
 from tests.tiny import make_model, make_tokenizer, save_model
 
 WIDE = {"hidden_size": 128, "num_attention_heads": 4, "vocab_size": 16}
@@ -70,3 +70,11 @@ def test_the_shape_with_lora_is_that_of_the_model_with_the_default_adapter(tmp_p
         Networks(save_model(tmp_path), lora=lora).policy_outline(torch.bfloat16) for lora in (None, LoRA())
     )
     assert ModelShape.of(whole.policy.model).with_lora(mixed_precision=True) == ModelShape.of(adapted.policy.model)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_is_measured_without_its_weights(tmp_path, name):
+    outline = Networks(save_family(tmp_path, name)).policy_outline(None)
+    shape = ModelShape.of(outline.policy.model)
+    assert shape.parameters == sum(parameter.numel() for parameter in make_family(name).parameters())
+    assert shape.linear_features > 0 and (shape.cached_features > 0 or "recurrent" in FAMILIES[name].kinds)
