@@ -22,7 +22,7 @@ from lit_rlhf.algorithms.planning import describe_job, require_fit, require_room
 from lit_rlhf.callbacks.run_progress import RunProgress
 from lit_rlhf.checkpoints import files, hub, weights
 from lit_rlhf.checkpoints.export import DType, Form, as_trained, local_models, whole_copy, write_model
-from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part, saved_defaults
+from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part, saved_defaults, saved_optimizer_name
 from lit_rlhf.checkpoints.rebuilding import describe_policy, loads_as_causal_lm, pack_tokenizer
 from lit_rlhf.checkpoints.settings import plain, require_stored
 from lit_rlhf.checkpoints.stamp import Stamp, new_id
@@ -57,6 +57,7 @@ from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.hardware import Hardware
 from lit_rlhf.strategies.heartbeat import Heartbeat
+from lit_rlhf.strategies.optimizers import optimizer_class, require_shardable_optimizer
 from lit_rlhf.strategies.precision import mixed_dtype
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import is_sharded, shard_fully, shards_weights
@@ -105,7 +106,9 @@ class PolicyModule(LightningModule):
     weight_decay, lr_multipliers = OptionOf("_optimization"), OptionOf("_optimization")
     warmup_steps, lr_decay = OptionOf("_optimization"), OptionOf("_optimization")
     optimizer_settings = OptionOf("_optimization")
+    optimizer_name = OptionOf("_optimization")
     rates_in_use = OptionOf("_optimization")
+    config_has_defaults = OptionOf("_optimization")
 
     def __init__(
         self,
@@ -242,17 +245,21 @@ class PolicyModule(LightningModule):
     def default_callbacks(self) -> list[type[Callback]]:
         return [Runtime, RunProgress]
 
-    def attach(self) -> None:
-        """Runs in every Trainer's set-up."""
+    def check_strategy(self) -> None:
+        """Refuse options that the Trainer's strategy does not support."""
         require(
             not (self.quantization and shards_weights(self.trainer)),
             "ZeRO-3 and FSDP2 cannot shard the 4-bit weights of `quantization`. Use DDP, or ZeRO stage 1 or 2.",
         )
+        require_shardable_optimizer(optimizer_class(self._optimization.optimizer), self.trainer)
+
+    def attach(self) -> None:
+        """Runs in every Trainer's set-up."""
+        self.check_strategy()
         self.heartbeat.ranks, self.heartbeat.signal = Ranks.of(self.trainer), 0
         self._paths_chosen = self.networks.are_paths_chosen = False
         self.memory_plan = None
-        if checkpoint := files.outline_if_readable(incoming_checkpoint()):  # the data is read before it is loaded
-            self._defaults.restore(saved_defaults(checkpoint))
+        self._preview_checkpoint()
         self._hardware = Hardware.of(self.heartbeat.ranks, self.trainer.num_nodes)
         if self.trainer.state.fn == "fit" and not self._built and not isinstance(self.networks.source, nn.Module):
             outline = self.networks.policy_outline(mixed_dtype(self.trainer))
@@ -261,6 +268,13 @@ class PolicyModule(LightningModule):
         self.train()
         if self.trainer.state.fn == "fit":  # a checkpoint that is loaded next replaces the new run's stamp
             self._stamp, self._launch = self._stamp if self.trainer.global_step else Stamp(), new_id()
+
+    def _preview_checkpoint(self) -> None:
+        """Take what is needed of the incoming checkpoint before Lightning loads it: to read data, and to optimize."""
+        self._optimization.resumed_optimizer_name = None
+        if checkpoint := files.outline_if_readable(incoming_checkpoint()):
+            self._defaults.restore(saved_defaults(checkpoint))
+            self._optimization.resumed_optimizer_name = saved_optimizer_name(checkpoint)
 
     def describe_job(self, hardware: Hardware, workload: Workload) -> Job:
         """Return this run as the memory plan sees it. Subclasses add what they hold beside the networks."""
@@ -325,7 +339,7 @@ class PolicyModule(LightningModule):
         kwargs["batch_size"] = kwargs.get("batch_size") or 1  # Lightning cannot read one from an unpadded batch
         super().log(*args, **kwargs)
 
-    def rates(self) -> Rates:
+    def optimizer_rates(self) -> Rates:
         """Return what the optimizer needs to give each parameter its learning rate."""
         return Rates(self.default_lr)
 
@@ -338,7 +352,7 @@ class PolicyModule(LightningModule):
         return False
 
     def configure_optimizers(self) -> Any:
-        return self._optimization.configure(self.trainer, self, self.rates(), self._defaults)
+        return self._optimization.configure(self.trainer, self, self.optimizer_rates(), self._defaults)
 
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -373,7 +387,8 @@ class PolicyModule(LightningModule):
         """Plain values that a resumed run needs. Subclasses add theirs."""
         self.build()
         state = {"optimizer": self.optimizer_settings, "seed": self.seed, "prompt_format": self.prompt_format}
-        return state | {"policy": describe_policy(self.networks), "defaults": asdict(self._defaults)}
+        state |= {"optimizer_name": self.optimizer_name, "defaults": asdict(self._defaults)}
+        return state | {"policy": describe_policy(self.networks)}
 
     def load_run_state(self, state: Mapping[str, Any]) -> None:
         self.seed = state["seed"] if self._given_seed is None else self._given_seed

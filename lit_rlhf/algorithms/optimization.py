@@ -18,7 +18,7 @@ from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.data.steps import planned_steps
 from lit_rlhf.defaults import Defaults
 from lit_rlhf.errors import require, require_choice, require_count, require_number
-from lit_rlhf.strategies.optimizers import default_optimizer, for_strategy
+from lit_rlhf.strategies.optimizers import default_optimizer, for_strategy, require_shardable_optimizer
 
 Decay = Literal["constant", "linear", "cosine"]
 _SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
@@ -76,6 +76,10 @@ class Optimization:
         self.lr_scheduler = _maker("lr_scheduler", self.lr_scheduler)
         self.optimizer_settings: list[dict[str, Any]] = []  # of each parameter group, as configured
         self.rates_in_use: dict[str, float] = {}  # by kind of parameter, before any multiplier
+        self.optimizer_name = ""  # of the class in use
+        self.resumed_optimizer_name: str | None = None  # of the class whose state a checkpoint is about to bring
+        # Lightning's own CLI writes each default of an optimizer into the config, where it looks like the user's.
+        self.config_has_defaults = True
 
     @property
     def _has_schedule(self) -> bool:
@@ -109,7 +113,8 @@ class Optimization:
             optimizer = default_optimizer(trainer, groups, rates.whole_weights, self.weight_decay)
         else:
             optimizer = self.optimizer(groups)
-        spec = module.hparams.get("optimizer")
+        self._require_usable(optimizer, trainer)
+        spec = module.hparams.get("optimizer") if self.config_has_defaults else None
         in_config = spec.get("init_args", {}) if isinstance(spec, Mapping) else {}
         agree = partial(_agreed_value, type(optimizer), in_config, defaults)
 
@@ -127,6 +132,16 @@ class Optimization:
             parameter_group["lr"] = rate * group.multiplier
             self.rates_in_use[group.kind] = rate
         return optimizer
+
+    def _require_usable(self, optimizer: Optimizer, trainer: Trainer) -> None:
+        require_shardable_optimizer(type(optimizer), trainer)
+        self.optimizer_name = type(optimizer).__name__
+        saved = self.resumed_optimizer_name
+        require(
+            saved is None or _state_layout(saved) == _state_layout(self.optimizer_name),
+            f"The checkpoint holds the state of {saved}, which the `optimizer` {self.optimizer_name} cannot use. "
+            "Resume with the same optimizer, or export the model and start a new run from it.",
+        )
 
     def _group_parameters(
         self, module: nn.Module, rates: Rates, defaults: Defaults
@@ -152,6 +167,11 @@ class Optimization:
                 group = _Group("weights", None, multiplier)
             members.setdefault(group, []).append(parameter)
         return members
+
+
+def _state_layout(optimizer_name: str) -> str:
+    """Return one name for the optimizers that can use each other's state."""
+    return optimizer_name.removeprefix("Paged").removeprefix("DeepSpeedCPU").replace("AdamW", "Adam")
 
 
 def _rate_of(group: _Group, lr: float | None, rates: Rates, defaults: Defaults) -> float:
@@ -185,7 +205,6 @@ def _agreed_value(
     of_class = next((parameters[name].default for parameters in signatures if name in parameters), None)
     # A value that the user wrote is another object than the default, even if the two are equal.
     was_left_out = of_optimizer is of_class
-    # Lightning's own CLI writes every default into the config, where it then looks like the user's.
     may_be_filled_in = name in in_config and of_optimizer == of_class
     if of_module is None:
         require(

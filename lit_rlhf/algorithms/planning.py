@@ -1,9 +1,7 @@
 """Describes a module, its data and its Trainer to the memory plan, and refuses a run that cannot fit."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -20,6 +18,7 @@ from lit_rlhf.models.mixers import has_mixers
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.strategies.hardware import Hardware
+from lit_rlhf.strategies.optimizers import optimizer_class
 from lit_rlhf.strategies.zero import offloads_optimizer, offloads_parameters, zero_stage
 
 
@@ -70,10 +69,7 @@ def _layout(networks: Networks) -> Layout:
 
 def _optimizer_bytes(optimizer: Callable | None) -> float:
     """Return the bytes of state for each parameter. An optimizer that is not known counts as Adam."""
-    kind = optimizer
-    if isinstance(optimizer, partial):  # a config's passes the class as its first argument
-        kind = next(filter(inspect.isclass, (optimizer.func, *optimizer.args)), None)
-    name = getattr(kind, "__name__", "")
+    name = getattr(optimizer_class(optimizer), "__name__", "")
     if "8bit" in name:
         return 2
     if name == "SGD":

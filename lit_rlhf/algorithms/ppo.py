@@ -45,7 +45,7 @@ class PPO(OnPolicyModule):
         value_init: The new value head's weights: zero, or orthogonal with gain sqrt(2).
         pooled_value: One value for a whole completion, whose advantage is its reward minus that value.
         critic_lr: Learning rate of the critic and its head. By default it is the policy's, except that a new value
-            head gets at least 1e-3, or 1 / hidden size if that is less.
+            head gets the lower of 1e-3 and 1 / hidden size, if that is higher.
         critic_grad_clip: Clip the critic's gradient to this norm by itself; the Trainer's limit is then the policy's.
     """
 
@@ -147,14 +147,14 @@ class PPO(OnPolicyModule):
         orthogonal = self.value_init == "orthogonal"
         self.critic = self.networks.load_critic(*self._critic_source, pooled=self.pooled_value, orthogonal=orthogonal)
 
-    def attach(self) -> None:
+    def check_strategy(self) -> None:
         require(
             self.critic_grad_clip is None or not zero_stage(self.trainer),
             "`critic_grad_clip` cannot work under DeepSpeed, which clips all gradients by one norm inside its step.",
         )
-        super().attach()
+        super().check_strategy()
 
-    def rates(self) -> Rates:
+    def optimizer_rates(self) -> Rates:
         by_prefix = {} if self.critic_lr is None else {"critic.": self.critic_lr}
         new_head = set(self.critic.head.parameters()) if self.critic.has_new_head else set()
         return Rates(self.default_lr, by_prefix, new_head, self.critic.head.in_features, lr_covers_head=False)

@@ -84,7 +84,7 @@ class RewardModeling(OfflineModule):
         self.labels, self.bin_values, self.template = labels, bin_values, template
         self.networks.make_room_for_a_head(CLASSIFIER_TEMPLATE)
 
-    def rates(self) -> Rates:
+    def optimizer_rates(self) -> Rates:
         hidden_size = getattr(self.policy.model.config.get_text_config(), "hidden_size", 1)
         return Rates(self.default_lr, new_head=self.networks.new_head(), head_inputs=hidden_size)
 

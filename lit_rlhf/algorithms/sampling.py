@@ -195,8 +195,11 @@ class SamplingModule(PolicyModule):
         if self.memory_plan and isinstance(self.sampler, LocalSampler):
             self.sampler.host_cache_tokens = self.memory_plan.host_cache_limit
 
-    def attach(self) -> None:
+    def check_strategy(self) -> None:
         require(not self.lockstep or zero_stage(self.trainer) == 3, "`lockstep` is for DeepSpeed ZeRO-3 only.")
+        super().check_strategy()
+
+    def attach(self) -> None:
         super().attach()
         self.scorer.setup(self.trainer.strategy.root_device)
 

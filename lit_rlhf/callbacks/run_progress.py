@@ -142,7 +142,7 @@ def _describe_model(trainer: Trainer, module: Any) -> str:
 
 def _describe_update(module: Any) -> str:
     rates = ", ".join(f"{rate:g} for {_PARAMETER_KINDS[kind]}" for kind, rate in module.rates_in_use.items())
-    parts = [f"learning rate {rates}"] if rates else []
+    parts = [f"{module.optimizer_name} at a rate of {rates}"] if rates else []
     budget = module.token_budget
     parts.append(f"up to {budget.tokens:,} tokens per micro-batch")
     if plan := module.memory_plan:

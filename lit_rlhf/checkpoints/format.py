@@ -45,6 +45,12 @@ def saved_defaults(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def saved_optimizer_name(checkpoint: Mapping[str, Any]) -> str | None:
+    """Return the name of the class whose state a checkpoint holds. Of an older one, only the default is known."""
+    used_the_default = checkpoint.get("hyper_parameters", {}).get("optimizer", "unknown") is None
+    return own_part(checkpoint)["state"].get("optimizer_name", "AdamW" if used_the_default else None) or None
+
+
 def same_weights(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False

@@ -10,6 +10,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger
 
 import lit_rlhf
+from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.cli.check import check
@@ -120,7 +121,14 @@ class CLI(ExtensibleCLI):
             )
 
     def instantiate_trainer(self, **kwargs: object) -> Trainer:
-        config = {**self.config_init[self.subcommand]["trainer"], **kwargs}
+        try:
+            return self._make_trainer({**self.config_init[self.subcommand]["trainer"], **kwargs})
+        except UsageError:
+            raise
+        except (ValueError, TypeError) as error:  # how the Trainer refuses some settings
+            raise UsageError(f"`trainer`: {error}") from error
+
+    def _make_trainer(self, config: dict[str, Any]) -> Trainer:
         config["strategy"] = replace_deepspeed(config["strategy"], DeepSpeedStrategy)  # ours also runs on a CPU
         if self.subcommand == "plan":
             self._hardware = planned_hardware(config, self.config["plan.gpu_memory"])
@@ -144,12 +152,11 @@ class CLI(ExtensibleCLI):
             config["callbacks"].append(
                 PredictionWriter(self.config["predict.output"], self.config["predict.min_reward"])
             )
-        try:
-            return super().instantiate_trainer(**config)
-        except (ValueError, TypeError) as error:  # how the Trainer refuses some settings
-            raise UsageError(f"`trainer`: {error}") from error
+        return super().instantiate_trainer(**config)
 
     def after_instantiate_classes(self) -> None:
+        if isinstance(self.model, PolicyModule):
+            self.model.config_has_defaults = False  # our parser leaves an optimizer's rate and decay unset
         if self.subcommand == "predict":
             self._set_best_of()
         require(self.datamodule is not None, "The config has no `data`.")
@@ -189,7 +196,7 @@ def _with_own_options(subcommand: str, parser: LightningArgumentParser) -> Light
         parser.add_argument("--rows", type=int, default=3, help="How many rows to print.")
     elif subcommand == "plan":
         about = "Plan for GPUs with this many gigabytes each, in place of this machine's devices."
-        parser.add_argument("--gpu-memory", type=float, metavar="GB", help=about)
+        parser.add_argument("--gpu-memory", "--gpu_memory", type=float, metavar="GB", help=about)
     else:
         about = "Two or more checkpoints, runs' folders, exports or hub ids. The others are compared with the first."
         parser.add_argument("models", nargs="+", help=about)

@@ -21,10 +21,11 @@ class Parser(VerbatimParser, LightningArgumentParser):
         super().__init__(**_DEFAULTS | kwargs)
 
     def add_class_arguments(self, class_type: Any, *args: Any, **kwargs: Any) -> list[str]:
-        """An optimizer's own default rate is not filled in, so that the module can tell whether the user set one."""
+        """An optimizer's own rate and decay are not filled in, so that the module can tell what the user set."""
         added = super().add_class_arguments(class_type, *args, **kwargs)
         if inspect.isclass(class_type) and issubclass(class_type, Optimizer):
             leave_unset(self, "lr")
+            leave_unset(self, "weight_decay")
         return added
 
     def before_option(self, config: Namespace, option: str, value: object) -> None:

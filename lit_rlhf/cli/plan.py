@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import FSDPStrategy
 
 from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.sampling import SamplingModule
@@ -18,6 +19,7 @@ from lit_rlhf.runtime.patches.console import without_trainer_messages
 from lit_rlhf.strategies.hardware import Hardware, total_bytes, total_host_bytes
 from lit_rlhf.strategies.precision import require_fp32_weights
 
+_TIGHT = 0.9  # of the memory
 _STRATEGY_NAMES = {"none": "no sharding", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp2": "FSDP2"}
 
 
@@ -49,11 +51,16 @@ def planning_trainer(trainer_config: dict[str, Any], hardware: Hardware) -> Trai
         precision = "bf16-mixed"
     if str(precision) in ("16", "16-mixed"):  # it takes the memory of bf16, and a CPU does not offer it
         precision = "bf16-mixed"
+    strategy = trainer_config["strategy"]
+    require(
+        not (isinstance(strategy, FSDPStrategy) or strategy in ("fsdp", "fsdp_cpu_offload")),
+        "For FSDP, use `ModelParallelStrategy`, which is FSDP2: add `--config strategies/fsdp2`.",
+    )
     with without_trainer_messages():
         return Trainer(
             accelerator="cpu",
             devices=hardware.devices,
-            strategy=trainer_config["strategy"],
+            strategy=strategy,
             precision=precision,
             logger=False,
             enable_checkpointing=False,
@@ -78,6 +85,7 @@ def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardw
     require_fp32_weights(trainer)
     module.networks.without_weights = True
     module.trainer = data.trainer = trainer
+    module.check_strategy()
     module.build()
     if isinstance(module, SamplingModule):
         open_prompts(module, data)
@@ -86,7 +94,18 @@ def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardw
     if not plan.fits:
         print(explain_misfit(plan))
         sys.exit(1)
-    print("The run fits.")
+    print(_describe_fit(plan))
+
+
+def _describe_fit(plan: Plan) -> str:
+    hardware = plan.job.hardware
+    used = plan.peak.host / hardware.host_bytes if hardware.gpu_bytes is None else plan.peak.device / hardware.gpu_bytes
+    verdict = "The run fits."
+    if used > _TIGHT:
+        verdict = f"The run only just fits, in {used:.0%} of the memory. The estimate may be off by more than the rest."
+    if hardware.host_bytes == math.inf:
+        verdict += f" Check that each host has {gigabytes(plan.peak.host)} of memory: this plan does not know the host."
+    return verdict
 
 
 def _describe_job(plan: Plan) -> str:
@@ -95,14 +114,16 @@ def _describe_job(plan: Plan) -> str:
     lines = []
     for name, model in job.models.items():
         lines.append(f"{name.capitalize()}: {model.parameters:,} parameters, of which {model.trained:,} train.")
-    lines += [f"Reward model: {model.parameters:,} parameters." for model in job.reward_models]
+    for model in job.reward_models:
+        lines.append(f"Reward model: {model.parameters:,} parameters, in {gigabytes(model.weight_bytes)}.")
     if hardware.gpu_bytes is None:
         devices = f"{hardware.devices} CPU process(es) on a host of {gigabytes(hardware.host_bytes)}"
     else:
         devices = f"{hardware.devices} GPU(s) of {gigabytes(hardware.gpu_bytes)}"
     strategy = _STRATEGY_NAMES[job.sharding] + (" with offload" if job.offloads_optimizer else "")
     lines.append(f"Hardware: {devices}, in {'mixed precision' if job.half_precision else 'fp32'}, with {strategy}.")
-    lines.append(f"Longest sequence: {job.workload.longest_sequence:,} tokens.")
+    parts = "the longest prompt and `sampling.max_new_tokens`" if job.workload.sampled_sequences else "one example"
+    lines.append(f"Longest sequence: {job.workload.longest_sequence:,} tokens, for {parts}.")
     return "\n".join(lines)
 
 
@@ -124,10 +145,10 @@ def _describe_sizes(plan: Plan) -> str:
     if plan.job.gradient_checkpointing:
         lines.append("Gradient checkpointing: on.")
     elif plan.expects_checkpointing:
-        lines.append(
-            f"Gradient checkpointing: on in each step that has a sequence of over {budget.checkpointing_above:,} "
-            f"tokens. Such a step has a budget of {budget.checkpointed_tokens:,} tokens."
-        )
+        longest = f"{budget.checkpointing_above:,}"
+        lines.append(f"Gradient checkpointing: on in each step that has a sequence of over {longest} tokens.")
+        if budget.checkpointed_tokens > budget.tokens:
+            lines.append(f"With it, a micro-batch holds up to {budget.checkpointed_tokens:,} tokens.")
     else:
         lines.append("Gradient checkpointing: off.")
     if plan.cache_tokens:

@@ -16,7 +16,7 @@ from lit_rlhf.strategies.precision import best_mixed_precision
 
 def default_precision(config: dict[str, Any], ckpt_path: object) -> Any:
     """Return the Trainer's `precision`: the config's own, or on a GPU the mixed precision that the card supports."""
-    if config["precision"] is not None or _has_precision_plugin(config) or not _runs_on_cuda(config["accelerator"]):
+    if config["precision"] is not None or _is_set_elsewhere(config) or not _runs_on_cuda(config["accelerator"]):
         return config["precision"]
     checkpoint = files.outline_if_readable(_resolve(config, ckpt_path))
     if checkpoint and not saved_defaults(checkpoint)["mixed_precision"]:
@@ -24,9 +24,11 @@ def default_precision(config: dict[str, Any], ckpt_path: object) -> Any:
     return best_mixed_precision(torch.device("cuda", _first_gpu(config["devices"])))
 
 
-def _has_precision_plugin(config: dict[str, Any]) -> bool:
+def _is_set_elsewhere(config: dict[str, Any]) -> bool:
+    """Whether a plugin or DeepSpeed's own config chooses the precision."""
+    deepspeed_config = getattr(config["strategy"], "config", None) or {}
     plugins = config["plugins"] if isinstance(config["plugins"], list) else [config["plugins"]]
-    return any(isinstance(plugin, Precision) for plugin in plugins)
+    return any(isinstance(plugin, Precision) for plugin in plugins) or bool({"fp16", "bf16"} & deepspeed_config.keys())
 
 
 def _runs_on_cuda(accelerator: object) -> bool:

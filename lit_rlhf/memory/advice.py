@@ -10,6 +10,7 @@ _MOST_DEVICES = 1024
 _DEVICES_PER_HOST = 8
 _LORA = "train LoRA adapters (`lora: {r: 16}`)"
 _ZERO3 = "shard the weights with ZeRO-3 (`strategy: deepspeed_stage_3`)"
+_LOCKSTEP = "sample from the sharded weights, which is slow (`lockstep: true`)"
 
 Change = tuple[str, Job]  # how to make it, and the job afterwards
 
@@ -30,7 +31,7 @@ def explain_misfit(plan: Plan) -> str:
     lines = [f"The run does not fit in memory: its {phase} phase needs about {need}."]
     changes = fitting_changes(plan.job)
     if not changes:
-        lines.append("No single setting makes it fit. Use a smaller model, shorter sequences or a larger machine.")
+        lines.append("No single change makes it fit. Combine several, or use a smaller model or a larger machine.")
     else:
         lines.append(f"The cheapest change that fits: {changes[0]}.")
     lines += [f"This would fit too: {change}." for change in changes[1:]]
@@ -39,7 +40,7 @@ def explain_misfit(plan: Plan) -> str:
 
 def fitting_changes(job: Job) -> list[str]:
     """Return the cheapest change of each kind with which the job fits."""
-    kinds = (_sizes, _precision, _sharding, _adapters, _offload, _more_devices, _shorter_sequences)
+    kinds = (_sizes, _precision, _reward_models, _sharding, _adapters, _offload, _more_devices, _shorter_sequences)
     found = []
     for kind in kinds:
         fitting = (description for description, changed in kind(job) if make_plan(changed).fits)
@@ -62,13 +63,21 @@ def _precision(job: Job) -> Iterator[Change]:
         yield "use mixed precision (`precision: bf16-mixed`)", replace(job, half_precision=True)
 
 
+def _reward_models(job: Job) -> Iterator[Change]:
+    halved = tuple(
+        replace(model, trained=0, frozen_bytes=min(model.weight_bytes, 2 * model.parameters))
+        for model in job.reward_models
+    )
+    yield "load the reward model in 16 bits (its `dtype: bfloat16`)", replace(job, reward_models=halved)
+
+
 def _sharding(job: Job) -> Iterator[Change]:
     if job.hardware.devices == 1:
         return
     yield "shard the optimizer with ZeRO-2 (`strategy: deepspeed_stage_2`)", replace(job, sharding="zero2")
     if not job.policy.is_quantized:
         yield _ZERO3, replace(job, sharding="zero3")
-        yield f"{_ZERO3}, and sample from the shards (`lockstep: true`)", replace(job, sharding="zero3", lockstep=True)
+        yield f"{_ZERO3}, and {_LOCKSTEP}", replace(job, sharding="zero3", lockstep=True)
 
 
 def _with_lora(job: Job) -> Job:
@@ -94,7 +103,7 @@ def _offload(job: Job) -> Iterator[Change]:
     if job.on_gpu and not job.offloads_optimizer:
         offloaded = replace(job, sharding="zero2", offloads_optimizer=True)
         host = gigabytes(make_plan(offloaded).peak.host)
-        yield f"run Adam on the host, in {host} there (`strategy: deepspeed_stage_2_offload`)", offloaded
+        yield f"offload the optimizer (`strategy: deepspeed_stage_2_offload`), if the host has {host}", offloaded
 
 
 def _more_devices(job: Job) -> Iterator[Change]:
@@ -106,17 +115,21 @@ def _more_devices(job: Job) -> Iterator[Change]:
         devices = 2 * job.hardware.devices
         while devices <= _MOST_DEVICES:
             hardware = replace(job.hardware, devices=devices, devices_per_host=min(devices, _DEVICES_PER_HOST))
-            description = f"use {devices} devices, and {_ZERO3}"
+            description = f"use {devices} devices"
+            if job.sharding != "zero3":
+                description += f", and {_ZERO3}"
             if lockstep:
-                description += " with `lockstep: true`"
+                description += f", and {_LOCKSTEP}"
             yield description, replace(job, hardware=hardware, sharding="zero3", lockstep=lockstep)
             devices *= 2
 
 
 def _shorter_sequences(job: Job) -> Iterator[Change]:
-    options = "`sampling.max_new_tokens` and `max_prompt_tokens`" if job.workload.sampled_sequences else "`max_tokens`"
+    options = "the data's `max_tokens`"
+    if job.workload.sampled_sequences:
+        options = "the sum of the data's `max_prompt_tokens` and of `sampling.max_new_tokens`"
     tokens = job.workload.longest_sequence // 2
     while tokens >= 256:  # few tasks could do with less
         workload = replace(job.workload, longest_sequence=tokens)
-        yield f"keep sequences to {tokens:,} tokens ({options})", replace(job, workload=workload)
+        yield f"lower {options} to {tokens:,}", replace(job, workload=workload)
         tokens //= 2

@@ -350,8 +350,9 @@ class Networks:
     ) -> Any:
         """The model that `setting` names, with its fingerprint noted and, if it trains, its adapter added."""
         options, frozen = {**self.model_kwargs, **(new_head or {})}, not trains or bool(self.lora)
-        quantizes = bool(self.quantization) and not self.without_weights
-        as_stored = quantizes and not (isinstance(source, nn.Module) or self.has_dtype)
+        as_stored = bool(self.quantization) and not (
+            isinstance(source, nn.Module) or self.has_dtype or self.without_weights
+        )
         if as_stored:  # in fp32, a base that needs quantising might not fit the host
             options["dtype"] = AS_STORED
         kind = kind or (transformers.AutoModelForCausalLM if self.loads_as_causal_lm else None)
@@ -374,7 +375,7 @@ class Networks:
             adapters.add_adapter(trained, settings, with_vision=trains_vision)
         if not (trains or isinstance(source, nn.Module)):
             model.requires_grad_(False)
-        if quantizes:
+        if self.quantization:
             self._quantize(setting, model, trained if trains else None)
         if trains or as_stored:
             widen(trained, frozen_too=as_stored or not adapters.has_adapter(trained))
@@ -391,6 +392,8 @@ class Networks:
                 "`quantization` cannot be used with DoRA or `target_parameters`, which read the base's weights. peft "
                 "may take down_proj in `target_modules` to mean stacked experts too; the default leaves them alone.",
             )
+        if self.without_weights:
+            return
         vars(model)["fingerprint_before_quantizing"] = self.fingerprints[setting]  # a later run may get this module
         nf4.quantize(model, self.quantizing_device)
 

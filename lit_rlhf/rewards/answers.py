@@ -57,17 +57,18 @@ def is_unfinished_sum(text: str) -> bool:
     return len(operands) > 1 and plain_number(bare) is None and None not in map(plain_number, operands)
 
 
-def final_answers(text: str, *, marked_only: bool, numeric: bool) -> list[str]:
+def final_answers(text: str, *, marked_only: bool, numeric: bool, truncated: bool = False) -> list[str]:
     """All that `text` gives as its final answer; more than one if it hedges or repeats itself.
 
-    `numeric` says that a number is expected, so that words around it can be dropped.
+    `numeric` says that a number is expected, so that words around it can be dropped. The last number of a
+    `truncated` text is only where it was cut, and is no answer.
     """
     text = _MARKED_UP_NUMBER.sub(r"\2", text.replace("−", "-"))
     text = re.sub(r"√(\d+)", r"\\sqrt{\1}", re.sub(r"(?<=\d)π", r"\\pi ", text))
     claims = sorted(_marked(text, numeric), key=lambda claim: claim[0])
     if (found := _unretracted(text, claims)) and (doubt := _SECOND_THOUGHT.search(text, claims[-1][0])):
         found += _opening(text[doubt.end() : doubt.end() + 500].lstrip(":* "), numeric=True)
-    if found or marked_only:
+    if found or marked_only or (truncated and not _PHRASE.search(text)):
         return found
     return _unmarked(text, numeric)
 

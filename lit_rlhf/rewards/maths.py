@@ -23,7 +23,7 @@ class MathReward(Reward):
 
     Args:
         mode: `strict` reads only an answer in `\\boxed{}`, after `####` or in `<answer>` tags. Where there is none,
-            `lenient` reads what follows "the answer is", or else the last number.
+            `lenient` reads what follows "the answer is", or else the last number, unless the text was truncated.
         name: It is logged as `reward/<name>`.
         weight: Multiplies its score in the total. At 0 it is only logged.
         timeout: Seconds allowed for one answer. None checks in the trainer's process, where an answer can hang it.
@@ -58,21 +58,28 @@ class _Grader:
         completions: Sequence[Content],
         ground_truth: Sequence[object],
         opens_reasoning: Sequence[bool] | None = None,
+        truncated: Sequence[bool] | None = None,
     ) -> list[float | None]:
         require(isinstance(ground_truth, list), "`ground_truth` must be a list with one entry per completion.")
-        rows = zip(completions, opens_reasoning or [False] * len(completions), ground_truth, strict=True)
-        return [self._grade(split_reasoning(text_of(text), opened).answer, truth) for text, opened, truth in rows]
+        never = [False] * len(completions)
+        rows = zip(completions, opens_reasoning or never, ground_truth, truncated or never, strict=True)
+        return [
+            self._grade(split_reasoning(text_of(text), opened).answer, truth, is_truncated)
+            for text, opened, truth, is_truncated in rows
+        ]
 
-    def _grade(self, text: str, truth: object) -> float | None:
+    def _grade(self, text: str, truth: object, truncated: bool) -> float | None:
         accepted = truth if isinstance(truth, list | tuple) else [truth]
         golds = [reference_answer(str(gold)) for gold in accepted if gold is not None and gold == gold]  # not NaN
         forms = [form for gold in golds if gold for form in _forms(gold)]
-        return float(any(self._is_right(text, form, len(forms) <= len(golds)) for form in forms)) if forms else None
+        if not forms:
+            return None
+        return float(any(self._is_right(text, form, len(forms) <= len(golds), truncated) for form in forms))
 
-    def _is_right(self, text: str, gold: str, is_alone: bool) -> bool:
+    def _is_right(self, text: str, gold: str, is_alone: bool, truncated: bool) -> bool:
         """Unless `gold` is the only form of the truth, half of a choice is not enough: the other half may be wrong."""
         numeric = plain_number(gold) is not None
-        answers = final_answers(text, marked_only=self._marked_only, numeric=numeric)
+        answers = final_answers(text, marked_only=self._marked_only, numeric=numeric, truncated=truncated)
         if answers and all(
             any(_equal(gold, form) for form in (_forms(each) if is_alone else [each])) for each in answers
         ):

@@ -57,6 +57,28 @@ def test_the_rate_of_a_configs_optimizer_is_the_same_from_the_saved_config_and_t
     assert rate_of(trainer) == expected
 
 
+def test_two_rates_are_refused_even_if_one_is_the_default_of_the_class():
+    write_config({"class_path": "torch.optim.AdamW", "init_args": {"lr": 1e-3}}, lr=1e-5)
+    with pytest.raises(UsageError, match="one place only"):
+        CLI(FIT)
+
+
+def test_the_modules_decay_holds_again_from_the_saved_config():
+    write_config({"class_path": "torch.optim.AdamW"}, weight_decay=0.2)
+    CLI(FIT)
+    again = CLI(["fit", "--config=run/lightning_logs/version_0/config.yaml", "--trainer.default_root_dir=b"])
+    assert again.trainer.optimizers[0].param_groups[0]["weight_decay"] == 0.2
+
+
+def test_a_resume_with_another_optimizer_is_refused_unless_it_has_the_same_state():
+    write_config()
+    CLI(FIT)
+    resume = [*FIT, "--ckpt_path=last", "--trainer.max_epochs=3"]
+    with pytest.raises(UsageError, match="state of AdamW, which the `optimizer` AdamW8bit cannot use"):
+        CLI([*resume, "--model.optimizer=bitsandbytes.optim.AdamW8bit"])
+    assert CLI([*resume, "--model.optimizer=torch.optim.Adam"]).trainer.global_step == 3
+
+
 def test_under_lightnings_own_cli_a_filled_in_rate_gives_way_or_is_refused():
     write_config({"class_path": "torch.optim.AdamW"})
     assert rate_of(LightningCLI(args=[*FIT, "--model.lr=3e-5"], save_config_callback=None).trainer) == 3e-5

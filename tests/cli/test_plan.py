@@ -101,6 +101,14 @@ def test_a_run_that_does_not_fit_exits_with_1_and_fits_after_the_change_that_is_
     assert plan(f"--gpu-memory={gigabytes}", *change)[0] == 0
 
 
+def test_a_large_reward_model_counts_and_can_be_loaded_in_16_bits(plan):
+    reward = {"class_path": "lit_rlhf.rewards.RewardModel", "init_args": {"model": save_shape("7B")["policy"]}}
+    write_config(save_shape("7B") | {"reward": reward, "lora": {"r": 16}}, kind="PPO")
+    code, text = plan("--gpu-memory=48")
+    assert code == 1 and "in 28.3 GB" in text and "fits: load the reward model in 16 bits" in text
+    assert plan("--gpu-memory=48", "--model.reward.dtype=bfloat16")[0] == 0
+
+
 def test_long_completions_get_checkpointing(plan):
     write_config(save_shape("1.5B") | {"sampling": {"max_new_tokens": 30_000}})
     code, text = plan("--gpu-memory=80")
@@ -131,6 +139,11 @@ def test_fit_makes_the_same_plan(kind, monkeypatch):
         (["--gpu-memory=0"], "`--gpu-memory` must be a number above 0"),
         (["--gpu-memory=80", "--trainer.devices=many"], "counts no devices"),
         (["--gpu-memory=80", "--trainer.precision=bf16-true"], "most weights would never move"),
+        (["--gpu_memory=80", "--trainer.strategy=fsdp"], "strategies/fsdp2"),
+        (["--trainer.strategy=deepspeed_stage3"], "invalid strategy name"),
+        (["--config=strategies/fsdp2", "--model.optimizer=bitsandbytes.optim.AdamW8bit"], "cannot step FSDP2's"),
+        (["--model.quantization=nf4"], "`quantization` needs `lora`"),
+        (["--model.lockstep=true"], "`lockstep` is for DeepSpeed ZeRO-3 only"),
     ],
 )
 def test_a_mistake_gets_one_message(plan, arguments, message):

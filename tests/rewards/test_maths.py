@@ -315,3 +315,16 @@ def test_math_verify_is_imported_on_first_use_and_prints_nothing(capfd):
     process.start()
     process.join()
     assert capfd.readouterr() == ("False [1.0]\n[0.0, 0.0]\n", "")
+
+
+@pytest.mark.parametrize(
+    ("text", "if_truncated"),
+    [
+        ("Each box has 6 jars and costs 72", 0.0),
+        (r"It is \boxed{72}. To see why", 1.0),
+        ("The answer is 72. To see", 1.0),
+    ],
+)
+def test_the_last_number_of_a_truncated_text_is_no_answer(text, if_truncated):
+    scores = MathReward(timeout=None)(completions=[text] * 2, ground_truth=["72"] * 2, truncated=[False, True])
+    assert scores == [1.0, if_truncated]
