@@ -9,9 +9,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.plugins.io import TorchCheckpointIO
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 
 from lit_rlhf.checkpoints import files, safekeeping
 from lit_rlhf.checkpoints.format import KEY, own_part
@@ -73,12 +74,12 @@ class GuardedIO:
         if zero_stage(trainer):  # ZeRO-3 would write the round and the snapshots once per rank
             large = (KEY, type(getattr(trainer, "datamodule", None)).__qualname__)
             checkpoint = {key: value for key, value in checkpoint.items() if key not in large}
-        advice = memory_advice("while saving, which copies the checkpoint on the host: try `lora`, ZeRO or FSDP2.")
+        advice = memory_advice("while saving, which copies tensors to the host: try `lora`, ZeRO or FSDP2.")
         shared = nullcontext() if zero_stage(trainer) else ranks.sharing_errors()  # DeepSpeed's save has barriers
         writing = safekeeping.writing(target, staged, cleans=trainer.is_global_zero)
         with warnings.catch_warnings(), shared, advice, writing:
             warnings.filterwarnings("ignore", "When saving the DeepSpeed Stage 3 checkpoint")
-            self._save(checkpoint, staged, storage_options)
+            self._write(checkpoint, staged, storage_options)
         trainer.strategy.barrier()
         with ranks.sharing_errors(), safekeeping.writing(target, staged):
             if trainer.is_global_zero:
@@ -87,6 +88,15 @@ class GuardedIO:
                 folder.record(stamp, target)
                 safekeeping.make_way(stamp, target)
                 safekeeping.publish(staged, target)
+
+    def _write(self, checkpoint: dict[str, Any], staged: Path, storage_options: object) -> None:
+        """Write a single file tensor by tensor. Lightning would first build a copy of all of it in memory."""
+        writes_one_file = type(self._trainer.strategy).save_checkpoint is Strategy.save_checkpoint
+        if not writes_one_file or storage_options is not None:
+            self._save(checkpoint, staged, storage_options)
+        elif self._trainer.is_global_zero:
+            with staged.open("wb") as file:
+                torch.save(checkpoint, file)
 
     def remove(self, filepath: str | Path) -> None:
         """`ModelCheckpoint` goes by the name, under which another run's work, or a later step, may lie by now."""

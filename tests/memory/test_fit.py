@@ -1,5 +1,6 @@
 """What a run does with the memory that it finds."""
 
+import tracemalloc
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from lit_rlhf.strategies import hardware
 from tests.algorithms.common import Scripted, assert_same_tensors
 from tests.algorithms.offline.common import make_examples, make_stage
 from tests.algorithms.test_micro_batches import tokens_in, watch
-from tests.runs import fit, make_data, make_module
+from tests.runs import fit, make_data, make_module, make_trainer
 from tests.tiny import EOS, make_config, make_model, make_tokenizer
 
 
@@ -133,3 +134,13 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, own, limits, expected)
     monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(hardware, "_CGROUP_ROOT", tmp_path)
     assert hardware.total_bytes(torch.device("cpu")) == (expected or hardware.psutil.virtual_memory().total)
+
+
+def test_saving_a_checkpoint_makes_no_copy_of_it_in_memory(tmp_path):
+    trainer = make_trainer()
+    trainer.fit(make_module(policy=make_model(vocab_size=16, hidden_size=128, num_hidden_layers=24)), make_data())
+    tracemalloc.start()
+    trainer.save_checkpoint(tmp_path / "run.ckpt")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < (tmp_path / "run.ckpt").stat().st_size / 4
