@@ -12,7 +12,6 @@ from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.sampling import SamplingModule
 from lit_rlhf.cli.preview import open_prompts, require_matching_data
 from lit_rlhf.errors import require, require_number
-from lit_rlhf.memory import footprint
 from lit_rlhf.memory.advice import explain_misfit, gigabytes
 from lit_rlhf.memory.plan import Plan, make_plan
 from lit_rlhf.runtime.patches.console import without_trainer_messages
@@ -152,8 +151,7 @@ def _describe_sizes(plan: Plan) -> str:
     else:
         lines.append("Gradient checkpointing: off.")
     if plan.cache_tokens:
-        cache_bytes = plan.cache_tokens * footprint.cache_bytes_per_token(plan.job)
-        lines.append(f"KV cache: {plan.cache_tokens:,} tokens, {gigabytes(cache_bytes)} (`cache_tokens`).")
+        lines.append(f"KV cache: {plan.cache_tokens:,} tokens, {gigabytes(plan.cache_bytes)} (`cache_tokens`).")
     else:
         lines.append("KV cache: none, because the training devices do not sample.")
     return "\n".join(lines)

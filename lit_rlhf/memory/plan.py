@@ -38,6 +38,10 @@ class Plan:
         return Bytes(max(phase.device for phase in phases), max(phase.host for phase in phases))
 
     @property
+    def cache_bytes(self) -> int:
+        return self.cache_tokens * footprint.cache_bytes_per_token(self.job)
+
+    @property
     def fits(self) -> bool:
         hardware = self.job.hardware
         return self.peak.device <= (hardware.gpu_bytes or 0) and self.peak.host <= hardware.host_bytes

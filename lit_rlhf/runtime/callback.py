@@ -19,7 +19,7 @@ from lit_rlhf.models.parts import readers_of_weights
 from lit_rlhf.runtime import wandb_run
 from lit_rlhf.runtime.accumulation import train_in_micro_batches
 from lit_rlhf.runtime.guarded_io import GuardedIO
-from lit_rlhf.runtime.patches.allocator import keep_freed_memory, release_freed_memory
+from lit_rlhf.runtime.patches.allocator import keep_freed_memory, release_freed_memory, trim_freed_memory
 from lit_rlhf.runtime.patches.deepspeed import correct_engine, gather_as_one
 from lit_rlhf.runtime.patches.lightning import train_on_whole_batches
 from lit_rlhf.runtime.protocols import Algorithm
@@ -32,6 +32,7 @@ from lit_rlhf.strategies.precision import require_fp32_weights, require_native_p
 from lit_rlhf.strategies.zero import configure_strategy, zero_stage
 
 _ON_THE_BAR = ("reward/mean", "val/reward/mean", "kl/reference", "loss/mean", "val/loss/mean")
+_LARGE_CACHE_BYTES = 2**29
 _MEMORY_ADVICE = {
     "load": "while loading the models: try `lora`, `kl_coef=0` (no reference) or ZeRO-3.",
     "train": "while training: set a lower `micro_batch_tokens`, which leaves the result unchanged. Then try a lower "
@@ -112,7 +113,11 @@ class Runtime(Callback):
                 gather_as_one(whole)
         self._module.choose_paths()
 
-    on_validation_start = on_test_start = on_predict_start = _start
+    on_test_start = on_predict_start = _start
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start(trainer, pl_module)
+        self._trim_around_sampling()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resume.start(trainer, self._module.optimizer_settings)
@@ -129,9 +134,21 @@ class Runtime(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _free_gradients(trainer)
+        self._trim_around_sampling()
+
+    def _trim_around_sampling(self) -> None:
+        """A large KV cache and the activations fit badly into each other's freed blocks, so a CPU would hold both.
+
+        With a small cache, a round is short, and the page faults after a trim would cost more than it saves.
+        """
+        plan = self._module.memory_plan
+        if self._keeps_memory and plan and plan.cache_bytes > _LARGE_CACHE_BYTES:
+            trim_freed_memory()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         self._module.heartbeat.sync()
+        if batch_idx == 0:
+            self._trim_around_sampling()
         self._step_started = time.perf_counter()
         self._guard.see_batch(batch)
         if batch_idx % trainer.accumulate_grad_batches == 0:

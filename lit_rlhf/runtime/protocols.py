@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.data.steps import Workload
+from lit_rlhf.memory.plan import Plan
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.strategies.heartbeat import Heartbeat
@@ -16,6 +17,7 @@ Veto = bool | Literal["round"]  # whether to drop a step's gradients; "round" dr
 
 class Algorithm(Protocol):
     networks: Networks
+    memory_plan: Plan | None
     heartbeat: Heartbeat
     meters: dict[bool, Meters]
     logs_each_step: bool

@@ -24,6 +24,12 @@ def release_freed_memory() -> None:
         libc.malloc_trim(0)
 
 
+def trim_freed_memory() -> None:
+    """Hand back the pages that are free now, and go on keeping those that are freed later."""
+    if libc := _untuned_glibc():
+        libc.malloc_trim(0)
+
+
 def _untuned_glibc() -> ctypes.CDLL | None:
     settings = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "MALLOC_TOP_PAD_")
     tuned = any(name in os.environ for name in settings) or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")

@@ -35,6 +35,19 @@ def test_freed_memory_is_kept_until_the_end():
 
 
 @needs_glibc
+@pytest.mark.parametrize(("large_cache", "is_returned"), [(0, True), (2**40, False)])
+def test_around_a_large_kv_cache_freed_memory_is_returned(monkeypatch, large_cache, is_returned):
+    class Watch(Allocates):
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.current_epoch:
+                self.returned = self.freed - resident()
+
+    monkeypatch.setattr("lit_rlhf.runtime.callback._LARGE_CACHE_BYTES", large_cache)
+    fit(make_module(), callbacks=[watch := Watch()], max_epochs=2)
+    assert (watch.returned > BLOCK * BLOCKS / 2) == is_returned
+
+
+@needs_glibc
 def test_someone_elses_settings_are_left_alone(monkeypatch):
     assert allocator._untuned_glibc() is not None
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "131072")
