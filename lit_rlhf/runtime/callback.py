@@ -19,7 +19,7 @@ from lit_rlhf.models.parts import readers_of_weights
 from lit_rlhf.runtime import wandb_run
 from lit_rlhf.runtime.accumulation import train_in_micro_batches
 from lit_rlhf.runtime.guarded_io import GuardedIO
-from lit_rlhf.runtime.patches.allocator import keep_freed_memory, release_freed_memory, trim_freed_memory
+from lit_rlhf.runtime.heap import Heap
 from lit_rlhf.runtime.patches.deepspeed import correct_engine, gather_as_one
 from lit_rlhf.runtime.patches.lightning import train_on_whole_batches
 from lit_rlhf.runtime.protocols import Algorithm
@@ -32,7 +32,6 @@ from lit_rlhf.strategies.precision import require_fp32_weights, require_native_p
 from lit_rlhf.strategies.zero import configure_strategy, zero_stage
 
 _ON_THE_BAR = ("reward/mean", "val/reward/mean", "kl/reference", "loss/mean", "val/loss/mean")
-_LARGE_CACHE_BYTES = 2**29
 _MEMORY_ADVICE = {
     "load": "while loading the models: try `lora`, `kl_coef=0` (no reference) or ZeRO-3.",
     "train": "while training: set a lower `micro_batch_tokens`, which leaves the result unchanged. Then try a lower "
@@ -49,7 +48,7 @@ class Runtime(Callback):
         self._wandb_id: str | None = None
         self._val_limit: int | float | None = None
         self._step_started = self._train_seconds = 0.0
-        self._keeps_memory = False
+        self._heap = Heap()
 
     @property
     def state_key(self) -> str:
@@ -117,7 +116,7 @@ class Runtime(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start(trainer, pl_module)
-        self._trim_around_sampling()
+        self._heap.around_sampling(self._module.memory_plan)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resume.start(trainer, self._module.optimizer_settings)
@@ -127,28 +126,18 @@ class Runtime(Callback):
         train_in_micro_batches(trainer, self._module)
         self._start(trainer, pl_module)
         if trainer.strategy.root_device.type == "cpu":
-            self._keeps_memory = True
-            keep_freed_memory()
+            self._heap.keep()
         self._module.meters.clear()
         self._train_seconds = 0.0
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _free_gradients(trainer)
-        self._trim_around_sampling()
-
-    def _trim_around_sampling(self) -> None:
-        """A large KV cache and the activations fit badly into each other's freed blocks, so a CPU would hold both.
-
-        With a small cache, a round is short, and the page faults after a trim would cost more than it saves.
-        """
-        plan = self._module.memory_plan
-        if self._keeps_memory and plan and plan.cache_bytes > _LARGE_CACHE_BYTES:
-            trim_freed_memory()
+        self._heap.around_sampling(self._module.memory_plan)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         self._module.heartbeat.sync()
         if batch_idx == 0:
-            self._trim_around_sampling()
+            self._heap.around_sampling(self._module.memory_plan)
         self._step_started = time.perf_counter()
         self._guard.see_batch(batch)
         if batch_idx % trainer.accumulate_grad_batches == 0:
@@ -156,6 +145,9 @@ class Runtime(Callback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._guard.add_loss(trainer, loss)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._heap.after_backward(self._module.memory_plan)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._guard.before_step(trainer, self._module, optimizer)
@@ -188,9 +180,7 @@ class Runtime(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._val_limit is not None:
             trainer.limit_val_batches, self._val_limit = self._val_limit, None
-        if self._keeps_memory:
-            self._keeps_memory = False
-            release_freed_memory()
+        self._heap.release()
         train_on_whole_batches(trainer)
         RunFolder.of(trainer).release()
         cast(Algorithm, pl_module).detach()  # also after an error before `setup`

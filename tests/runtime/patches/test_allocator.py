@@ -42,9 +42,19 @@ def test_around_a_large_kv_cache_freed_memory_is_returned(monkeypatch, large_cac
             if trainer.current_epoch:
                 self.returned = self.freed - resident()
 
-    monkeypatch.setattr("lit_rlhf.runtime.callback._LARGE_CACHE_BYTES", large_cache)
+    monkeypatch.setattr("lit_rlhf.runtime.heap._LARGE_CACHE_BYTES", large_cache)
     fit(make_module(), callbacks=[watch := Watch()], max_epochs=2)
     assert (watch.returned > BLOCK * BLOCKS / 2) == is_returned
+
+
+@pytest.mark.parametrize(("planned_process", "trims"), [(0, 1), (2**34, 0)])
+def test_a_process_that_outgrows_its_plan_is_trimmed_every_eight_passes(monkeypatch, planned_process, trims):
+    calls = []
+    monkeypatch.setattr("lit_rlhf.runtime.heap.trim_freed_memory", lambda: calls.append(1))
+    monkeypatch.setattr("lit_rlhf.memory.footprint.PROCESS_BYTES", planned_process)
+    monkeypatch.setattr("lit_rlhf.strategies.hardware.total_host_bytes", lambda: 2**40)
+    fit(make_module(micro_batch_tokens=1))  # 12 completions, each by itself
+    assert len(calls) == trims
 
 
 @needs_glibc
