@@ -138,7 +138,8 @@ def test_embeddings_and_towers_keep_the_16_bits_of_their_file_and_change_no_logi
     runs = [fit(kept, precision=precision, callbacks=[SaveEachStep(tmp_path / "kept")]), fit(wide, precision=precision)]
     assert kept.policy.fast and kept.sampler.path == wide.sampler.path != "general"
     assert torch.equal(runs[0].rounds[0].sampler_logprobs, runs[1].rounds[0].sampler_logprobs)
-    large = [weight for name, weight in kept.policy.named_parameters() if "embed" in name or "vision" in name]
+    named = [(name, weight) for name, weight in kept.policy.named_parameters() if "embedding_norm" not in name]
+    large = [weight for name, weight in named if "embed" in name or "vision" in name]
     assert {weight.itemsize for weight in large} - {1} == {4 if family == "mamba" else 2}
     if precision == "32-true":
         kept.export(tmp_path / "python")
