@@ -20,6 +20,7 @@ trainer:
   default_root_dir: runs/distillation
   max_epochs: 200
   check_val_every_n_epoch: 20
+  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

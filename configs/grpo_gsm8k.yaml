@@ -30,6 +30,7 @@ trainer:
   max_epochs: 435
   check_val_every_n_epoch: 15
   devices: 1
+  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -39,6 +39,7 @@ trainer:
   max_epochs: 100
   check_val_every_n_epoch: 5
   devices: auto
+  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -25,6 +25,7 @@ data:
 trainer:
   default_root_dir: runs/online_dpo
   max_epochs: 500
+  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -20,6 +20,7 @@ data:
 trainer:
   default_root_dir: runs/reward_model_binned
   max_epochs: 1
+  precision: bf16-mixed
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -26,6 +26,7 @@ class Defaults:
         max_new_tokens: A fixed length limit. None derives the limit from the model's context and the tools.
         mixed_precision: Whether the command picks a mixed precision on a GPU.
         overridden_by_optimizer: Values of `lr` and `weight_decay` that have no effect beside an `optimizer`.
+        critic_in_policy_group: Whether a `critic_lr` that equals `lr` leaves the critic in the policy's group.
     """
 
     adapter_lr_factor: float = 10.0
@@ -34,6 +35,7 @@ class Defaults:
     max_new_tokens: int | None = None
     mixed_precision: bool = True
     overridden_by_optimizer: dict[str, float] = field(default_factory=dict)
+    critic_in_policy_group: bool = False
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         vars(self).update(saved)

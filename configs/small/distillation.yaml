@@ -26,3 +26,4 @@ data:
 trainer:
   default_root_dir: runs/distillation_small
   max_epochs: 40
+  precision: 32-true

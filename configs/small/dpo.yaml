@@ -18,3 +18,4 @@ data:
 trainer:
   default_root_dir: runs/dpo_small
   max_steps: 40
+  precision: 32-true

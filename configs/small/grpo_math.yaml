@@ -17,3 +17,4 @@ data:
 trainer:
   default_root_dir: runs/grpo_math_small
   max_epochs: 10
+  precision: 32-true

@@ -20,3 +20,4 @@ data:
     examples_per_step: 16
 trainer:
   default_root_dir: runs/reward_model_small
+  precision: 32-true

@@ -18,3 +18,4 @@ data:
 trainer:
   default_root_dir: runs/sft_small
   max_steps: 50
+  precision: 32-true

@@ -157,6 +157,8 @@ class Optimization:
         for name, parameter in trainable.items():
             own_rate = next((rate for prefix, rate in rates.by_prefix.items() if name.startswith(prefix)), None)
             multiplier = next((factor for part, factor in multipliers.items() if part in name), 1.0)
+            if defaults.critic_in_policy_group and own_rate == self.lr:  # as the saved optimizer state has it
+                own_rate = None
             if own_rate is not None:
                 group = _Group("own rate", own_rate, multiplier)
             elif defaults.head_lr and parameter in rates.new_head:

@@ -42,6 +42,7 @@ def saved_defaults(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         "max_new_tokens": 128,
         "mixed_precision": False,
         "overridden_by_optimizer": overridden if settings.get("optimizer", True) else {},
+        "critic_in_policy_group": settings.get("critic_lr", "unknown") is None,
     }
 
 

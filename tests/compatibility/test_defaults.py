@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lit_rlhf import PPO
+from tests.compatibility.record import a_and_length
 from tests.compatibility.record_defaults import LAST_STEP, RUNS, SAVED_AT, train
 
 
@@ -29,3 +31,11 @@ def test_it_keeps_its_defaults_through_two_resumes(run, tmp_path, caplog):
         assert module.sampling.max_new_tokens == module.val_sampling.max_new_tokens == 128
     if run == "DPO-simpo":
         assert module.beta == 0.1
+
+
+def test_it_resumes_with_the_critic_lr_that_keeps_the_earlier_behaviour(monkeypatch):
+    """The changelog's upgrade step, which some shipped configs have taken."""
+    expected, _ = train("PPO", LAST_STEP, "PPO.ckpt")
+    monkeypatch.setitem(RUNS, "PPO", lambda: PPO("base", a_and_length, seed=1, lr=1e-6, critic_lr=1e-6))
+    found, _ = train("PPO", LAST_STEP, "PPO.ckpt")
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
