@@ -21,6 +21,7 @@ from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.errors import UsageError, require
 
 ASIDE = "earlier"  # the folder, beside a write's target, that takes what was in its way
+_IN_PROGRESS = ".writing"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _FAILED_WRITE = re.compile(r"\[Errno \d+\] ([^:\n]+)|([\w ]+) \(os error \d+\)|inline_container")
 
@@ -80,6 +81,32 @@ def writing(target: Path, staged: Path, *, cleans: bool = True) -> Iterator[None
         if cause is None:
             raise
         raise UsageError(f"Cannot write {target}: {cause}.") from error
+
+
+def begin_shared_write(staged: Path) -> None:
+    """Create a folder that several ranks will write. It holds a marker until the first rank is done with it."""
+    staged.mkdir()
+    (staged / _IN_PROGRESS).touch()
+
+
+@contextmanager
+def shared_write(staged: Path, *, is_first_rank: bool) -> Iterator[None]:
+    """Remove a failed write of ranks that cannot wait for one another.
+
+    While the marker is there, the first rank has yet to clean up. A rank that fails later may have created the
+    folder again, so it cleans up itself.
+    """
+    marker = staged / _IN_PROGRESS
+    try:
+        try:
+            yield
+        finally:
+            if is_first_rank:
+                marker.unlink(missing_ok=True)
+    except Exception:
+        if not marker.exists():
+            shutil.rmtree(staged, ignore_errors=True)
+        raise
 
 
 def _cause(error: BaseException, staged: Path) -> str | None:

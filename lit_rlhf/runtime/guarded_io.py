@@ -5,7 +5,6 @@ DeepSpeed and FSDP2 bypass Lightning's `CheckpointIO`, so this wraps the strateg
 
 import os
 import warnings
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -70,13 +69,17 @@ class GuardedIO:
             if trainer.is_global_zero:
                 safekeeping.remove(staged)
                 target.parent.mkdir(parents=True, exist_ok=True)
+                if zero_stage(trainer):
+                    safekeeping.begin_shared_write(staged)
         side = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
         if zero_stage(trainer):  # ZeRO-3 would write the round and the snapshots once per rank
             large = (KEY, type(getattr(trainer, "datamodule", None)).__qualname__)
             checkpoint = {key: value for key, value in checkpoint.items() if key not in large}
         advice = memory_advice("while saving, which copies tensors to the host: try `lora`, ZeRO or FSDP2.")
-        shared = nullcontext() if zero_stage(trainer) else ranks.sharing_errors()  # DeepSpeed's save has barriers
-        writing = safekeeping.writing(target, staged, cleans=trainer.is_global_zero)
+        shared = ranks.sharing_errors()
+        if zero_stage(trainer):  # DeepSpeed's save has barriers, so an error cannot be shared
+            shared = safekeeping.shared_write(staged, is_first_rank=trainer.is_global_zero)
+        writing = safekeeping.writing(target, staged, cleans=trainer.is_global_zero and not zero_stage(trainer))
         with warnings.catch_warnings(), shared, advice, writing:
             warnings.filterwarnings("ignore", "When saving the DeepSpeed Stage 3 checkpoint")
             self._write(checkpoint, staged, storage_options)

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 
 from lit_rlhf import GRPO, UsageError
 from lit_rlhf.callbacks import ExportCallback
-from lit_rlhf.checkpoints import files, finding
+from lit_rlhf.checkpoints import files, finding, safekeeping
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.checkpoints.stamp import Stamp
 from tests.checkpoints.common import (
@@ -303,6 +303,17 @@ def test_a_failed_save_is_one_line_and_leaves_the_last(base, tmp_path, strategy)
     path = tmp_path / "checkpoints/last.ckpt"
     assert said[0] == f"Cannot write {path}: File too large." and said[-1].startswith(f"Cannot write {path}: ")
     assert list(path.parent.iterdir()) == [path] and files.read(path)["global_step"] == 1
+
+
+@pytest.mark.parametrize("first_rank_fails_first", [True, False])
+def test_a_shared_write_leaves_nothing_whichever_rank_fails_last(tmp_path, first_rank_fails_first):
+    staged = tmp_path / "staged"
+    safekeeping.begin_shared_write(staged)
+    for is_first_rank in (first_rank_fails_first, not first_rank_fails_first):
+        with pytest.raises(OSError, match="full"), safekeeping.shared_write(staged, is_first_rank=is_first_rank):
+            (staged / "shards").mkdir(parents=True, exist_ok=True)
+            raise OSError("The disk is full.")
+        assert staged.exists() == (not is_first_rank and not first_rank_fails_first)
 
 
 def test_a_failed_export_is_one_line_and_leaves_the_last(base, tmp_path):
