@@ -36,6 +36,8 @@ def write_prompts(path: Path, data: str, count: int) -> None:
             writer = csv.DictWriter(file, list(real[0]))
             writer.writeheader()
             writer.writerows(rows)
+        elif path.suffix == ".json":
+            json.dump(list(rows), file, indent=1)
         else:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
@@ -49,7 +51,7 @@ def main() -> None:
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K, as a path or a hub id")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--count", type=int, default=1_000_000)
-    parser.add_argument("--format", choices=("jsonl", "csv", "parquet"), default="jsonl")
+    parser.add_argument("--format", choices=("jsonl", "json", "csv", "parquet"), default="jsonl")
     parser.add_argument("--max-prompt-tokens", type=int, help="drop longer prompts")
     args = parser.parse_args()
 

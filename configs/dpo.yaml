@@ -12,6 +12,7 @@ data:
     examples: Anthropic/hh-rlhf
     val_share: 0.02
     template: "### Human: {prompt}\n### Assistant:"
+    chat: false  # the template is the whole format
     max_tokens: 1024
     overlong: cut
     examples_per_step: 32

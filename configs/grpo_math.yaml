@@ -31,6 +31,7 @@ data:
     val_prompts: [{path: openai/gsm8k, config: main, split: test}]
     max_val_prompts: 256
     template: "Reason between <think> and </think>, then answer between <answer> and </answer>.\nUser: {prompt}\nAssistant: "
+    chat: false  # the template is the whole format
     prefill: <think>
     prompts_per_round: 256
     updates_per_round: 32

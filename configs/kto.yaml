@@ -13,6 +13,7 @@ data:
     examples: trl-lib/kto-mix-14k
     val_share: 0.02
     template: "### Human: {prompt}\n### Assistant:"
+    chat: false  # the template is the whole format
     max_tokens: 1024
     overlong: cut
     examples_per_step: 32

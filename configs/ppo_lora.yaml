@@ -34,6 +34,7 @@ data:
     val_share: 0.01
     max_val_prompts: 64
     template: "### Human: {prompt}\n### Assistant:"
+    chat: false  # the template is the whole format
     min_prompt_chars: 11
     max_prompt_tokens: 256
     overlong: cut

@@ -36,6 +36,7 @@ data:
     val_share: 0.01
     max_val_prompts: 128
     template: "User: {prompt}\n\nBot:"
+    chat: false  # the template is the whole format
     max_prompt_tokens: 256
     overlong: cut
     prompts_per_round: 32

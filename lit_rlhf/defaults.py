@@ -27,6 +27,7 @@ class Defaults:
         mixed_precision: Whether the command picks a mixed precision on a GPU.
         overridden_by_optimizer: Values of `lr` and `weight_decay` that have no effect beside an `optimizer`.
         critic_in_policy_group: Whether a `critic_lr` that equals `lr` leaves the critic in the policy's group.
+        raw_templates: Whether a `template` switches the chat template off, unless `chat` is set.
     """
 
     adapter_lr_factor: float = 10.0
@@ -36,6 +37,7 @@ class Defaults:
     mixed_precision: bool = True
     overridden_by_optimizer: dict[str, float] = field(default_factory=dict)
     critic_in_policy_group: bool = False
+    raw_templates: bool = False
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         vars(self).update(saved)

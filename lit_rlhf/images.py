@@ -10,15 +10,25 @@ from pathlib import Path
 from typing import Any, Self
 
 import PIL.Image
-from PIL import ExifTags, ImageOps
+from PIL import ExifTags
 
 from lit_rlhf.errors import UsageError, require
 
 MAX_PIXELS = 64_000_000
 MAX_BYTES = 128_000_000
 _SHOWN_PIXELS = 512
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_SENT_PIXELS = 2048
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _SIDEWAYS = (5, 6, 7, 8)  # of EXIF's orientations
+_TO_UPRIGHT = {
+    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Image.Transpose.ROTATE_180,
+    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Image.Transpose.TRANSPOSE,
+    6: PIL.Image.Transpose.ROTATE_270,
+    7: PIL.Image.Transpose.TRANSVERSE,
+    8: PIL.Image.Transpose.ROTATE_90,
+}
 
 ImageSource = Path | bytes | PIL.Image.Image
 
@@ -70,6 +80,12 @@ class LazyImage:
             content = file.getvalue()
         with _decoding(content, content) as image:
             return f"data:{image.get_format_mimetype()};base64,{base64.b64encode(content).decode()}"  # type: ignore[attr-defined]
+
+    def upright_data_url(self) -> str:
+        """Return it for another model's server, which may not know its format or apply its orientation."""
+        image = self.open()
+        image.thumbnail((_SENT_PIXELS, _SENT_PIXELS))
+        return LazyImage(self.digest, image.size, image).data_url()
 
     def __reduce__(self) -> tuple:
         return type(self), (self.digest, self.size, self.source() if callable(self.source) else self.source)
@@ -142,9 +158,15 @@ def _decoding(content: bytes | PIL.Image.Image, source: ImageSource) -> Iterator
 
 
 def _upright_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
-    image = ImageOps.exif_transpose(image)
+    """Pillow's `exif_transpose` writes the other EXIF fields again, and fails on one of an unexpected type."""
+    image.load()
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    if orientation in _TO_UPRIGHT:
+        image = image.transpose(_TO_UPRIGHT[orientation])
     if image.mode.startswith("I;16"):  # `convert` would clip it at 255
         image = image.convert("I").point(lambda value: value / 257)
     if image.has_transparency_data:
         image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info.clear()  # or an image processor would apply the orientation a second time
+    return image

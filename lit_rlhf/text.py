@@ -8,7 +8,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lit_rlhf.types import Tokenizer
 
-_TAG = re.compile(r"(?i)[<\[][^\s<>\[\]]{0,16}(?:think|tool|channel)[^\s<>\[\]]{0,16}[>\]]|<\|message\|>|\[ARGS\]")
+_TAG = re.compile(
+    r"(?i)[<\[][^\s<>\[\]]{0,16}(?:think|tool|channel)[^\s<>\[\]]{0,16}[>\]]|<\|message\|>|\[ARGS\]|</?answer>"
+)
 _LATER_BYTE = re.compile(r"<0x[89AB][0-9A-F]>")  # of a character in UTF-8
 LONG_TEXT = 50_000  # characters
 _SPARE_TOKENS = 64  # more than a cut through a word can add

@@ -14,6 +14,7 @@ data:
       init_args: {split: validation}
     val_share: 0.0
     template: ""
+    chat: null
     examples_per_step: 8
 trainer:
   default_root_dir: runs/dpo_small

@@ -14,6 +14,7 @@ data:
       init_args: {split: validation, kind: labelled}
     val_share: 0.0
     template: ""
+    chat: null
     examples_per_step: 16
 trainer:
   default_root_dir: runs/kto_small

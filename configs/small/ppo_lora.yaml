@@ -29,6 +29,7 @@ data:
       init_args: {split: test}
     val_share: 0.0
     template: ""
+    chat: null
     min_prompt_chars: 1
     prompts_per_round: 32
     epochs_per_round: 1

@@ -33,6 +33,7 @@ data:
     val_share: 0.0
     max_val_prompts: null
     template: ""
+    chat: null
     prompts_per_round: 64
     updates_per_round: 2
 trainer:

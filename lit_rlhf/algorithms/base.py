@@ -22,7 +22,14 @@ from lit_rlhf.algorithms.planning import describe_job, require_fit, require_room
 from lit_rlhf.callbacks.run_progress import RunProgress
 from lit_rlhf.checkpoints import files, hub, weights
 from lit_rlhf.checkpoints.export import DType, Form, as_trained, local_models, whole_copy, write_model
-from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, own_part, saved_defaults, saved_optimizer_name
+from lit_rlhf.checkpoints.format import (
+    FORMAT_VERSION,
+    KEY,
+    own_part,
+    saved_defaults,
+    saved_optimizer_name,
+    saved_prompt_format,
+)
 from lit_rlhf.checkpoints.rebuilding import describe_policy, loads_as_causal_lm, pack_tokenizer
 from lit_rlhf.checkpoints.settings import plain, require_stored
 from lit_rlhf.checkpoints.stamp import Stamp, new_id
@@ -276,6 +283,16 @@ class PolicyModule(LightningModule):
             self._defaults.restore(saved_defaults(checkpoint))
             self._optimization.resumed_optimizer_name = saved_optimizer_name(checkpoint)
 
+    @property
+    def tool_schemas(self) -> list[dict]:
+        """Those of the tools that the policy is offered."""
+        return []
+
+    @property
+    def raw_templates(self) -> bool:
+        """Whether this run began when a `template` switched the chat template off."""
+        return self._defaults.raw_templates
+
     def describe_job(self, hardware: Hardware, workload: Workload) -> Job:
         """Return this run as the memory plan sees it. Subclasses add what they hold beside the networks."""
         job = describe_job(self.networks, self.trainer, hardware, self._optimization.optimizer)
@@ -388,11 +405,11 @@ class PolicyModule(LightningModule):
         self.build()
         state = {"optimizer": self.optimizer_settings, "seed": self.seed, "prompt_format": self.prompt_format}
         state |= {"optimizer_name": self.optimizer_name, "defaults": asdict(self._defaults)}
-        return state | {"policy": describe_policy(self.networks)}
+        return state | {"tools": plain(self.tool_schemas), "policy": describe_policy(self.networks)}
 
     def load_run_state(self, state: Mapping[str, Any]) -> None:
         self.seed = state["seed"] if self._given_seed is None else self._given_seed
-        self.prompt_format = self.prompt_format or state["prompt_format"]
+        self.prompt_format = self.prompt_format or saved_prompt_format(state)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         finish_prefetch(self.trainer)
@@ -465,7 +482,9 @@ class PolicyModule(LightningModule):
             if writes:
                 checkpoint = RunFolder.of(self.trainer).best(self.stamp) if best else None
                 self.networks.end_of_turn = end_of_turn(self.prompt_format, self.tokenizer)
-                trained = as_trained(self.networks, replica, self.stamp, self.prompt_format, self.hparams, checkpoint)
+                trained = as_trained(
+                    self.networks, replica, self.stamp, self.prompt_format, self.tool_schemas, self.hparams, checkpoint
+                )
                 write_model(trained, folder, form)
         finally:
             if sharded and trainer:  # a rank that went on and failed would have rank 0 killed while it writes

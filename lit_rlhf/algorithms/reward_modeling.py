@@ -1,5 +1,6 @@
 """Trains the model that `RewardModel` or `ClassifierReward` scores with."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -107,9 +108,15 @@ class RewardModeling(OfflineModule):
         """A text that answers nothing stands where the rewards will put a completion."""
         prompt, reply = ("", labelled.prompt) if labelled.reply is None else (labelled.prompt, labelled.reply)
         require(isinstance(reply, str), "A labelled dialogue must end with the assistant's reply.")
-        return prompt, [reply_of(str(reply))], {"labels": [self._target(labelled.label)]}
+        return prompt, [reply_of(str(reply))], {"labels": [self._target(labelled)]}
 
-    def _target(self, label: str | float) -> int:
+    def _target(self, labelled: Labelled) -> int:
+        """A `ClassLabel` counts by its name if that is one of `labels` or a number, and otherwise by its index."""
+        label = labelled.label
+        if labelled.label_index is not None:
+            is_named = label.casefold() in map(str.casefold, self.labels or ())
+            is_score = self.bin_values and re.fullmatch(r"-?[\d.]+", label)
+            label = label if is_named or is_score else labelled.label_index
         if not self.bin_values:
             return label_index(self.policy.model.config, label)
         try:
@@ -123,11 +130,11 @@ class RewardModeling(OfflineModule):
         limit = min(filter(None, (max_tokens, length_limit(self.policy.model, self.tokenizer))), default=None)
         template = self.policy.model.config.reward_template
         encode = ClassifierInput(self.tokenizer, template, limit if overlong == "cut" else None)
-        if any(getattr(prompt, "tools", None) and not encode.shows_tools(prompt) for prompt, *_ in rows):
-            rank_zero_info(
-                "The reward model does not see the rows' `tools`: give it a tokenizer whose chat template has a place "
-                "for them, or add 'tools' to `ignore`."
-            )
+        require(
+            all(not getattr(prompt, "tools", None) or encode.shows_tools(prompt) for prompt, *_ in rows),
+            "The reward model would not see the rows' `tools`. Give it a tokenizer whose chat template has a place for "
+            "them, or add 'tools' to `ignore`.",
+        )
         examples = []
         for prompt, replies, fields in rows:
             texts = [encode(prompt, reply) for reply in replies]
@@ -138,15 +145,19 @@ class RewardModeling(OfflineModule):
                 f"The example that ends {transcript(replies[0])[-40:]!r} has {max(lengths):,} tokens, but the "
                 f"model and `max_tokens` allow {limit}. Set `overlong` to 'drop' or 'cut'.",
             )
-            if fits and all(lengths):
+            are_alike = len(texts) == 2 and texts[0] == texts[1]  # they differed only in what was cut
+            if fits and all(lengths) and not are_alike:
                 prompts, completions, token_fields = self.policy.arrange(texts)
                 examples.append(
                     Example(prompts, completions, family_of(prompt) or transcript(replies[0]), fields | token_fields)
                 )
         if len(examples) < len(rows):
-            summary = f"{len(rows) - len(examples):,} of {len(rows):,} examples were empty or over {limit} tokens."
+            summary = (
+                f"{len(rows) - len(examples):,} of {len(rows):,} examples were empty or over {limit} tokens, or were "
+                "pairs whose replies are the same as far as the model reads them."
+            )
             require(examples, summary)
-            rank_zero_info(f"{summary} They are left out.")
+            rank_zero_info(f"{summary} They are dropped.")
         return examples
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:

@@ -136,7 +136,7 @@ class SamplingModule(PolicyModule):
         tasks = Tasks(**options_of(Tasks, locals()))
         self.collector = Collector(
             self.networks,
-            Scorer(reward, environment_scores=tasks.scores, optional=not self.needs_reward),
+            Scorer(reward, environment_scores=tasks.scores, optional=bool(tasks) or not self.needs_reward),
             sampling=sampling,
             group_size=group_size,
             refill_tries=refill_tries,
@@ -172,6 +172,11 @@ class SamplingModule(PolicyModule):
     def expects_images(self) -> bool:
         return bool(self.tasks)
 
+    @property
+    def tool_schemas(self) -> list[dict]:
+        tasks = self.tasks.by_name.values()
+        return list({name: tool.schema for task in tasks for name, tool in task.tools.items()}.values())
+
     def sources(self) -> list[object]:
         return [*super().sources(), *self.scorer.sources()]
 
@@ -200,6 +205,10 @@ class SamplingModule(PolicyModule):
         super().check_strategy()
 
     def attach(self) -> None:
+        require(
+            self.scorer.names or not self.needs_reward or self.trainer.state.fn == "predict",
+            "Give a `reward`, or an `environment_factory` whose environment scores.",
+        )
         super().attach()
         self.scorer.setup(self.trainer.strategy.root_device)
 
@@ -281,6 +290,11 @@ class SamplingModule(PolicyModule):
             seed: Another one gives other samples.
             transcripts: Return each as a list of messages: the prompt's, and then every turn and reply.
         """
+        require(
+            not self.tasks.is_calling,
+            "`generate` was called inside this module's own tool or environment, where it would start that environment "
+            "again. For an opponent or a simulated user, load another model.",
+        )
         require_count("best_of", best_of)
         require(best_of == 1 or self.scorer.names, "`best_of` needs a `reward`.")
         sampling = sampling and changed_sampling("sampling", self.val_sampling, sampling)

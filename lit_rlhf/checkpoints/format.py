@@ -43,7 +43,16 @@ def saved_defaults(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         "mixed_precision": False,
         "overridden_by_optimizer": overridden if settings.get("optimizer", True) else {},
         "critic_in_policy_group": settings.get("critic_lr", "unknown") is None,
+        "raw_templates": not state["prompt_format"].get("chat"),
     }
+
+
+def saved_prompt_format(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return how a run formatted its prompts. Up to 71a96b9, a `template` was a raw format unless `chat` was stored."""
+    settings = dict(state["prompt_format"])
+    if "defaults" not in state and settings.get("template") and settings.get("chat") is None:
+        settings["chat"] = None if settings.get("chat_template") else False
+    return settings
 
 
 def saved_optimizer_name(checkpoint: Mapping[str, Any]) -> str | None:

@@ -22,6 +22,7 @@ from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, load_tokenizer, quantized_like, quietly
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen
+from lit_rlhf.runtime.patches.modules import COMPILED_PREFIX, uncompiled
 
 _ADAPTER_FIELDS = (
     *("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora", "bias"),
@@ -32,8 +33,8 @@ _packed: WeakKeyDictionary[Networks, tuple[object, dict[str, Tensor]]] = WeakKey
 
 
 def describe_policy(networks: Networks) -> dict:
-    model, config = networks.policy.model, networks.policy.exported_config
-    adapter = model.peft_config[lora.TRAINED] if lora.has_adapter(model) else None
+    model, config = uncompiled(networks.policy.model), networks.policy.exported_config
+    adapter = lora.portable_config(model) if lora.has_adapter(model) else None
     generation = networks.generation_config
     given, tokenizer = networks.source, networks.tokenizer
     return plain(
@@ -49,6 +50,7 @@ def describe_policy(networks: Networks) -> dict:
             "partly_frozen": not all(parameter.requires_grad for parameter in model.parameters()),
             "loads_as_causal_lm": networks.loads_as_causal_lm,
             "quantization": networks.quantization,
+            "compiled": model is not networks.policy.model,
             "resized": networks.is_resized,
             "lora": adapter and {name: getattr(adapter, name) for name in _ADAPTER_FIELDS},
         }
@@ -97,7 +99,8 @@ def policy_weights(path: str | os.PathLike, checkpoint: dict[str, Any]) -> dict[
 
 
 def _of_policy(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(_PREFIX): value for name, value in weights.items() if name.startswith(_PREFIX)}
+    own = {name.removeprefix(_PREFIX): value for name, value in weights.items() if name.startswith(_PREFIX)}
+    return {name.removeprefix(COMPILED_PREFIX): value for name, value in own.items()}
 
 
 def saved_policy(path: str | os.PathLike, checkpoint: dict[str, Any], source: str | None = None) -> Any:
@@ -141,8 +144,8 @@ def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
         )
         options, quantized = dict(recipe["model_kwargs"]), bool(recipe.get("quantization"))
         if kind is not None and not recipe.get("resized"):
-            base = lora.adapter_base(str(source), options) or str(source)
-            options["config"] = quantized_like(base, kind.config_class.from_dict(config), options)
+            base = lora.base_of(str(source), options)
+            options["config"] = quantized_like(base.source, kind.config_class.from_dict(config), base.model_kwargs)
         if not quantized:  # which must start from the very values that the run quantised
             options = {key: value for key, value in options.items() if key not in DTYPE_OPTIONS}
         elif not options.keys() & DTYPE_OPTIONS:
@@ -163,6 +166,8 @@ def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
 def _complete(model: Any, saved: Mapping[str, Any], config: dict[str, Any]) -> None:
     """Give the source's model the run's vocabulary and adapter, and check that it is the right one."""
     recipe, as_loaded = saved["state"]["policy"], fingerprint(base_parameters(model))
+    if recipe.get("compiled"):  # the run could not tell its trunk from its head
+        as_loaded = fingerprint(base_parameters(nn.ModuleList([model])))
     if recipe.get("resized"):
         config_class = type(model.config)
         size = config_class.from_dict(config).get_text_config().vocab_size

@@ -125,7 +125,13 @@ def _sample(
         context=lambda: _autocast(trainer),
     )
     room = networks.prompt_room(collector.sampling.token_limit)
-    data.open(networks.tokenizer, room=room, tasks=module.tasks, processor=networks.processor)
+    data.open(
+        networks.tokenizer,
+        room=room,
+        tasks=module.tasks,
+        processor=networks.processor,
+        reward_columns=module.scorer.columns,
+    )
     networks.end_of_turn = end_of_turn(data.format_settings(), networks.tokenizer)
     is_test = data.test_prompts is not None
     prompts = data.held_out("test" if is_test else "validate")

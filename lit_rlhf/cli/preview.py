@@ -42,7 +42,10 @@ def require_matching_data(module: object, data: object) -> None:
 def open_prompts(module: SamplingModule, data: PromptDataModule) -> None:
     """Read the prompts as a run would, without a Trainer."""
     room = module.networks.prompt_room(max(module.sampling.token_limit, module.val_sampling.token_limit))
-    data.open(module.tokenizer, room=room, tasks=module.tasks, processor=module.networks.processor)
+    processor = module.networks.processor
+    data.open(
+        module.tokenizer, room=room, tasks=module.tasks, processor=processor, reward_columns=module.scorer.columns
+    )
     data.require_prompts()
 
 

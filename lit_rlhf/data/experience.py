@@ -11,13 +11,14 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lit_rlhf.data.balance import TokenBudget
-from lit_rlhf.data.prompt_module import Data, HeldOut, PromptDataModule, TaskTable
+from lit_rlhf.data.prompt_module import Data, HeldOut, PromptDataModule, TaskTable, was_raw_format
 from lit_rlhf.data.steps import Loader, Workload, step_batches, warn_of_unchecked_data
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.images import dump_images, load_images
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.options import passed_on, with_options
+from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.ahead import Finished, RoundsAhead
 from lit_rlhf.rollout.stored import dump_round, load_round
 from lit_rlhf.seeds import permutation
@@ -44,6 +45,10 @@ class Learner(Protocol):
     seed: int
     tasks: TaskTable
     heartbeat: Heartbeat
+    scorer: Scorer
+
+    @property
+    def raw_templates(self) -> bool: ...
 
     def prompt_room(self) -> int | None: ...
 
@@ -115,7 +120,16 @@ class ExperienceDataModule(PromptDataModule):
         return self.val_prompts is not None or self.val_share > 0
 
     def attach(self, module: Learner) -> None:
-        self.open(module.tokenizer, room=module.prompt_room(), tasks=module.tasks, processor=module.networks.processor)
+        if module.raw_templates and not module.tasks and was_raw_format(self.prompts, vars(self)):
+            self.chat = False
+            self._loaded = None
+        self.open(
+            module.tokenizer,
+            room=module.prompt_room(),
+            tasks=module.tasks,
+            processor=module.networks.processor,
+            reward_columns=module.scorer.columns,
+        )
         if self._trainer.state.fn != "fit":
             return
         self.require_prompts()
@@ -251,6 +265,11 @@ class ExperienceDataModule(PromptDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn != "fit":
             return
+        was_raw = cast(Learner, self.trainer.lightning_module).raw_templates and was_raw_format(
+            self.prompts, vars(self)
+        )
+        if was_raw and state_dict["prompts"] == self._fingerprint(chat=None):
+            state_dict = state_dict | {"prompts": self.fingerprint()}
         if "stream" not in state_dict and state_dict["prompts"] != self.fingerprint() and self.has_structured_prompts:
             warn_of_unchecked_data("prompts")
             state_dict = state_dict | {"prompts": self.fingerprint()}

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lit_rlhf.data.balance import TokenBudget
-from lit_rlhf.data.prompt_module import Data
+from lit_rlhf.data.prompt_module import Data, was_raw_format
 from lit_rlhf.data.steps import Loader, Workload, step_batches, warn_of_unchecked_data
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.errors import require, require_choice, require_count, require_number
@@ -55,6 +55,9 @@ class Learner(Protocol):
     """What the data module asks of a module."""
 
     seed: int
+
+    @property
+    def raw_templates(self) -> bool: ...
 
     def read_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]: ...
 
@@ -142,6 +145,8 @@ class ExampleDataModule(LightningDataModule):
         require(isinstance(module, Learner), f"{name} trains on prompts: use `ExperienceDataModule`.")
         task = self._trainer.state.fn
         require(task != "predict", f"{name} predicts nothing; export it, and load the folder.")
+        if module.raw_templates and was_raw_format(self.examples, self._reading):
+            self._reading["chat"] = False
 
         def read(data: Data | None, stage: str) -> list[Example]:
             if data is None:
@@ -295,6 +300,7 @@ class ExampleDataModule(LightningDataModule):
         return {
             "stepped_data": "examples",
             "examples": self._fingerprint,
+            "escapes_messages": True,  # without this, the checkpoint's dialogues may have had other tokens
             "examples_per_step": self.examples_per_step,
             "stream": self._stream and self._stream.state_dict(self._trainer.global_step * self.examples_per_step),
             "settings": {"shuffle": self.shuffle},
@@ -303,7 +309,7 @@ class ExampleDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn != "fit":
             return
-        is_misread = "stream" not in state_dict and any(example.is_chat for example in self._read["train"])
+        is_misread = "escapes_messages" not in state_dict and any(example.is_chat for example in self._read["train"])
         if is_misread and state_dict.get("examples") not in (None, self._fingerprint):
             warn_of_unchecked_data("examples")
             state_dict = state_dict | {"examples": self._fingerprint}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -80,7 +80,8 @@ class PromptDataModule(LightningDataModule):
         system_prompt: Opens every prompt that has no system message of its own.
         prefill: The start of every reply, such as `<think>`.
         chat: Whether to apply the chat template. By default it applies to messages, questions, problems and
-            instructions that have no `template`, and wherever there is a `system_prompt` or a `chat_template`.
+            instructions, and wherever there is a system prompt or a `chat_template`. Set it to false if `template` is
+            a raw format, such as "### Human: {prompt}".
         chat_template: A Jinja template to use in place of the tokenizer's, or `chatml_tools` for ours.
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
         min_prompt_chars: Drop prompts with fewer characters than this.
@@ -133,14 +134,26 @@ class PromptDataModule(LightningDataModule):
         self._loaded: _Opened | None = None
         self._tasks: TaskTable | None = None
         self._processor: Processor | None = None
+        self._reward_columns: frozenset[str] = frozenset()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_loaded": None, "_tasks": None, "_processor": None}  # temporary files do not travel
 
     def open(
-        self, tokenizer: Any, *, room: int | None, tasks: TaskTable | None = None, processor: Processor | None = None
+        self,
+        tokenizer: Any,
+        *,
+        room: int | None,
+        tasks: TaskTable | None = None,
+        processor: Processor | None = None,
+        reward_columns: Collection[str] = (),
     ) -> None:
-        """Read and check every source. `room` is the most tokens that the model's context leaves for a prompt."""
+        """Read and check every source.
+
+        `room` is the most tokens that the model's context leaves for a prompt. `reward_columns` are those that a
+        reward names, and which need not reach the model.
+        """
+        self._reward_columns = frozenset(reward_columns)
         self._tasks, self._processor = tasks or None, processor
         inputs = (tokenizer, processor, self._tasks, self.prompts, self.val_prompts, self.test_prompts)
         last = self._loaded
@@ -197,6 +210,8 @@ class PromptDataModule(LightningDataModule):
             "ignore": frozenset(self.ignore),
             "assign_task": tasks.assign if tasks else None,
             "processor": processor,
+            "is_chat_settled": self.chat is not None or bool(self.chat_template or self.system_prompt or tasks),
+            "reward_columns": self._reward_columns,
         }
 
     def first_prompts(self, count: int) -> list[Prompt]:
@@ -268,7 +283,10 @@ class PromptDataModule(LightningDataModule):
 
     def fingerprint(self) -> str:
         """A digest of the training prompts, their answers, weights and formatting, wherever they are stored."""
-        wording = [self.system_prompt, self.prefill, self.chat, self.chat_template, self.chat_template_kwargs or {}]
+        return self._fingerprint(self.chat)
+
+    def _fingerprint(self, chat: bool | None) -> str:
+        wording = [self.system_prompt, self.prefill, chat, self.chat_template, self.chat_template_kwargs or {}]
         digest = hashlib.blake2b(json.dumps(wording, sort_keys=True, default=str).encode(), digest_size=16)
         for pool, indices in self._opened.train:
             digest.update(f"{len(indices)} of {pool.digest}, weight {float(pool.source.weight or 0)}".encode())
@@ -375,7 +393,23 @@ def _summary(pool: PromptPool, stage: str) -> str:
 
 def end_of_turn(prompt_format: Mapping[str, Any], tokenizer: Tokenizer) -> frozenset[int]:
     """The tokens with which the chat template of a `format_settings()` ends the assistant's turn."""
-    chat, template, variables = (prompt_format.get(name) for name in ("chat", "chat_template", "chat_template_kwargs"))
+    return formatter_of(prompt_format, tokenizer).stop_ids()
+
+
+def formatter_of(prompt_format: Mapping[str, Any], tokenizer: Tokenizer) -> Formatter:
+    """Return the formatter that a `format_settings()` describes."""
     return Formatter(
-        tokenizer, chat=chat, chat_template=template or "", chat_template_kwargs=variables or {}
-    ).stop_ids()
+        tokenizer,
+        system_prompt=prompt_format.get("system_prompt") or "",
+        prefill=prompt_format.get("prefill") or "",
+        chat=prompt_format.get("chat"),
+        chat_template=prompt_format.get("chat_template") or "",
+        chat_template_kwargs=prompt_format.get("chat_template_kwargs") or {},
+    )
+
+
+def was_raw_format(data: object, settings: Mapping[str, Any]) -> bool:
+    """Return whether 71a96b9, in which a `template` was a raw format, read this data without a chat template."""
+    is_chat = settings["chat"] or settings["system_prompt"] or settings["chat_template"]
+    sources = as_sources(data) if data is not None else []
+    return not is_chat and bool(settings["template"] or (sources and all(source.template for source in sources)))

@@ -65,10 +65,10 @@ class SteppedData(Protocol):
 
 
 def warn_of_unchecked_data(setting: str) -> None:
-    """Conversations are read in another way than when a checkpoint without a stamp took its digest of them."""
+    """Conversations are read in another way than when an earlier release took its digest of them."""
     rank_zero_warn(
         f"The `{setting}` do not give the tokens that they gave the checkpoint's run. Either they have changed, or the "
-        "lit_rlhf that saved it misread their tool calls, reasoning, dialogues or lists. The run goes on from its step."
+        "lit_rlhf that saved it misread their tool calls, reasoning, dialogues or text. The run goes on from its step."
     )
 
 

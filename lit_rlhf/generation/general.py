@@ -1,10 +1,13 @@
 """The general decode loop. It batches only prompts of equal length, so that no model ever sees padding."""
 
+import math
+import sys
 from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from lit_rlhf.generation.scheduler import MAX_ROWS
 from lit_rlhf.generation.sequence import Sequence, Sequences
@@ -30,8 +33,21 @@ def run_loop(model: nn.Module, sequences: Sequences, queued: list[Sequence], loo
         size = min(
             max(1, cache_tokens // 8 // (length + sequences.sampling.token_limit)), MAX_ROWS if loop.batched else 1
         )
+        is_cache_exact = length + sequences.sampling.token_limit <= _window_of_cache_alone(model)
         for start in range(0, len(alike), size):
-            (_cached if loop.cached else _uncached)(model, sequences, alike[start : start + size])
+            (_cached if loop.cached and is_cache_exact else _uncached)(model, sequences, alike[start : start + size])
+
+
+def _window_of_cache_alone(model: nn.Module) -> float:
+    """Return the sliding window that a stock cache would apply though the model's own mask has none, as in Moshi."""
+    if not isinstance(model, PreTrainedModel):
+        return math.inf
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    sources = {sys.modules[type(part).__module__] for part in model.modules()}
+    if "sliding_attention" not in kinds or any(hasattr(each, "create_sliding_window_causal_mask") for each in sources):
+        return math.inf
+    return getattr(config, "sliding_window", None) or math.inf
 
 
 def _uncached(model: nn.Module, sequences: Sequences, batch: list[Sequence]) -> None:

@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.utils import cached_file
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.models.parts import is_wrapper
@@ -30,6 +31,20 @@ _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "local_files_only"
 
 def hub_options(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {"trust_remote_code": False} | {key: model_kwargs[key] for key in _HUB_OPTIONS if key in model_kwargs}
+
+
+def file_options(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that say where a source's files are."""
+    return {key: value for key, value in hub_options(model_kwargs).items() if key != "trust_remote_code"}
+
+
+def find_file(source: str, name: str, model_kwargs: Mapping[str, Any]) -> Path | None:
+    """Return the path of a file of a folder or a hub repository, or None if it has none or cannot be reached."""
+    try:
+        path = cached_file(source, name, **file_options(model_kwargs))
+    except (OSError, ValueError):
+        return None
+    return Path(path) if path else None
 
 
 @contextmanager
@@ -187,8 +202,8 @@ def _as_floats(model: transformers.PreTrainedModel, dtype: object) -> None:
         model.float()
 
 
-def load_tokenizer(source: object, model_kwargs: Mapping[str, Any], *, fallback: str | None = None) -> Any:
-    """An adapter's folder may hold no tokenizer; its base, given as `fallback`, then does."""
+def load_tokenizer(source: object, model_kwargs: Mapping[str, Any]) -> Any:
+    """Return a tokenizer from a hub id or a folder, or the object that was given."""
     setting = "tokenizer"
     if not isinstance(source, str | os.PathLike):
         usable = all(hasattr(source, name) for name in ("encode", "decode"))
@@ -196,9 +211,6 @@ def load_tokenizer(source: object, model_kwargs: Mapping[str, Any], *, fallback:
             usable, "`tokenizer` takes a hub id, a folder, or an object with `encode`, `decode` and `eos_token_id`."
         )
         return source
-    folder = Path(source)
-    if fallback and (folder / "adapter_config.json").exists() and not (folder / "tokenizer_config.json").exists():
-        source = fallback
     with loading(setting, source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(source), **hub_options(model_kwargs))
     empty = len(tokenizer) <= len(set(tokenizer.all_special_ids))  # transformers builds one when the files are missing

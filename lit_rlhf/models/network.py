@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -25,7 +24,7 @@ from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import Padded, pad
 from lit_rlhf.models.parts import routers
 from lit_rlhf.models.processor import Processor
-from lit_rlhf.runtime.patches.modules import is_dropout, view
+from lit_rlhf.runtime.patches.modules import is_dropout, uncompiled, view
 from lit_rlhf.runtime.patches.transformers import (
     keep_soft_cap,
     keeping_kernels,
@@ -34,6 +33,11 @@ from lit_rlhf.runtime.patches.transformers import (
     use_training_kernels,
 )
 from lit_rlhf.strategies.sharding import gathered_dtype, is_sharded, replicate
+
+LONGROPE_LIMIT = (
+    "A model with LongRoPE can train on {:,} tokens, its `original_max_position_embeddings`. Past that, a token's "
+    "log-prob depends on what else is in the batch."
+)
 
 
 class Network(nn.Module):
@@ -59,7 +63,9 @@ class Network(nn.Module):
         self.fast = False
         self.needs_eval_mode = False
         self.has_experts = bool(routers(model))
-        self.original_config = copy.deepcopy(model.config) if isinstance(model, PreTrainedModel) else None
+        self.original_config: Any = (
+            copy.deepcopy(model.config) if isinstance(uncompiled(model), PreTrainedModel) else None
+        )
         _zero_dropout(model)
         stop_rescaling(model)
         keep_soft_cap(model)
@@ -89,7 +95,21 @@ class Network(nn.Module):
         config = config.get_text_config() if isinstance(config, PreTrainedConfig) else config
         if getattr(config, "model_type", None) == "rwkv":
             return None
+        if limit := self.longrope_limit:
+            return limit
         return getattr(config, "max_position_embeddings", None) or getattr(self.model, "context_length", None)
+
+    @property
+    def longrope_limit(self) -> int | None:
+        """The length past which LongRoPE changes the positions of every sequence in a pass, and of cached keys."""
+        if self.original_config is None:
+            return None
+        config = self.original_config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        for each in (rope, *rope.values()):  # some models have settings for each type of layer
+            if isinstance(each, dict) and each.get("rope_type") == "longrope":
+                return each.get("original_max_position_embeddings") or config.original_max_position_embeddings
+        return None
 
     @property
     def can_checkpoint(self) -> bool:
@@ -134,25 +154,15 @@ class Network(nn.Module):
 
     def pack(self, batch: Experience) -> Packing | None:
         """None on the general path."""
-        if self.original_config is not None:
-            _warn_of_longrope(self.original_config.get_text_config(), batch)
+        if limit := self.longrope_limit:
+            rows = zip(batch.groups.tolist(), batch.lengths.tolist(), strict=True)
+            longest = max((len(batch.prompts[group]) + length for group, length in rows), default=0)
+            require(longest <= limit, f"A sequence has {longest:,} tokens. {LONGROPE_LIMIT.format(limit)}")
         return Packing(batch, batch.ids.device) if self.fast else None
 
     def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
         """The (T,) numbers that the proof compares between the two paths. A `packing` forces the fast one."""
         raise NotImplementedError
-
-
-def _warn_of_longrope(config: PreTrainedConfig, batch: Experience) -> None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        limit = rope["original_max_position_embeddings"]
-        rows = zip(batch.groups.tolist(), batch.lengths.tolist(), strict=True)
-        if any(len(batch.prompts[group]) + length > limit for group, length in rows):
-            rank_zero_warn(
-                f"A sequence is longer than {limit:,} tokens. LongRoPE then changes the positions of all that share a "
-                "pass with it, so log-probs depend on the batch. Lower `max_prompt_tokens` or `max_new_tokens`."
-            )
 
 
 def _zero_dropout(model: nn.Module) -> None:

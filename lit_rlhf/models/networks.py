@@ -31,7 +31,7 @@ from lit_rlhf.models.loading import (
 )
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.narrow import narrow_ends, narrow_frozen
-from lit_rlhf.models.network import Network
+from lit_rlhf.models.network import LONGROPE_LIMIT, Network
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.parts import tower_parameters, trunk_of, vision_towers
 from lit_rlhf.models.policy import Policy
@@ -47,7 +47,7 @@ from lit_rlhf.models.sources import (
     vocabulary_size,
     widen,
 )
-from lit_rlhf.models.teacher import Teacher, require_same_tokenizer
+from lit_rlhf.models.teacher import Teacher, teachers_tokenizer
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import full_shape, full_tensor
 
@@ -114,8 +114,17 @@ class Networks:
             given is not None or name,
             "`policy` is a module that was not loaded from anywhere, so pass its `tokenizer` too.",
         )
-        base = adapters.adapter_base(name, self.model_kwargs) if name and os.path.isdir(name) else None
-        return load_tokenizer(name if given is None else given, self.model_kwargs, fallback=base or name)
+        if given is None or isinstance(given, str | os.PathLike):
+            return adapters.tokenizer_of(os.fspath(given or name or ""), self.model_kwargs)
+        return load_tokenizer(given, self.model_kwargs)
+
+    @cached_property
+    def base(self) -> adapters.Base | None:
+        """Where the policy's weights were loaded from, if that is known."""
+        if isinstance(self.source, str | os.PathLike):
+            return adapters.base_of(os.fspath(self.source), self.model_kwargs)
+        name = getattr(self.source, "name_or_path", None)
+        return adapters.Base(name, self.model_kwargs) if name else None
 
     @cached_property
     def processor(self) -> Processor | None:
@@ -160,14 +169,12 @@ class Networks:
 
     @cached_property
     def _source_vocabulary(self) -> int | None:
-        model, options = self.policy.model, hub_options(self.model_kwargs) | {"local_files_only": True}
-        if not getattr(model, "name_or_path", None):
+        if self.base is None:
             return None
+        options = hub_options(self.base.model_kwargs) | {"local_files_only": True}
         try:
             with quietly():
-                return (
-                    transformers.AutoConfig.from_pretrained(model.name_or_path, **options).get_text_config().vocab_size
-                )
+                return transformers.AutoConfig.from_pretrained(self.base.source, **options).get_text_config().vocab_size
         except (OSError, ValueError):  # it has moved, or needs code that only its user trusted
             return None
 
@@ -180,7 +187,12 @@ class Networks:
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        return stop_ids(self.policy.model, self.tokenizer) | self.end_of_turn
+        return stop_ids(self.policy.model, self.tokenizer) | self._learned_stop_ids
+
+    @property
+    def _learned_stop_ids(self) -> frozenset[int]:
+        """The stop tokens that the policy is trained to write, whether or not it declares them."""
+        return self.end_of_turn | (self.teacher.stop_ids if self.teacher else frozenset())
 
     @property
     def generation_config(self) -> Any:
@@ -188,7 +200,7 @@ class Networks:
         own = getattr(self.policy.model, "generation_config", None)
         declared = [] if own is None or own.eos_token_id is None else own.eos_token_id
         declared = [declared] if isinstance(declared, int) else list(declared)
-        if own is None or self.end_of_turn <= set(declared):
+        if own is None or self._learned_stop_ids <= set(declared):
             return own
         config = copy.deepcopy(own)
         config.eos_token_id = [*declared, *sorted(self.stop_ids - set(declared))]
@@ -197,9 +209,12 @@ class Networks:
     def prompt_room(self, new_tokens: int) -> int | None:
         """The longest prompt that every network can still complete."""
         context = self.context_length
+        is_longrope = context and any(network.longrope_limit == context for network in self.by_name().values())
+        reason = f" {LONGROPE_LIMIT.format(context)}" if is_longrope else ""
         require(
             context is None or new_tokens < context,
-            f"`max_new_tokens` is {new_tokens}, which leaves no room for a prompt in the model's context of {context}.",
+            f"`max_new_tokens` is {new_tokens}, which leaves no room for a prompt in the model's context of {context}."
+            + reason,
         )
         return None if context is None else context - new_tokens
 
@@ -287,8 +302,8 @@ class Networks:
     def load_teacher(self, source: ModelSource) -> Teacher:
         is_policy = isinstance(source, nn.Module) and adapters.unwrap(source) is self.policy.model
         require(not is_policy, "`teacher` is the very module that trains; pass a copy.")
-        require_same_tokenizer(source, self.tokenizer, self.model_kwargs)
-        self.teacher = Teacher(self._open("teacher", source, trains=False), like=self.policy)
+        tokenizer = teachers_tokenizer(source, self.tokenizer, self.model_kwargs)
+        self.teacher = Teacher(self._open("teacher", source, trains=False), like=self.policy, tokenizer=tokenizer)
         return self.teacher
 
     def load_critic(

@@ -171,7 +171,7 @@ def fast_path_obstacle(network: Network) -> str | None:
     model = network.model
     if not isinstance(model, PreTrainedModel):
         wraps = any(isinstance(part, PreTrainedModel) for part in model.modules())
-        advice = ", but wraps one, and exports as `weights.pt`; to compile a model, call its own `compile()`"
+        advice = ", but wraps one; to compile a model and keep the fast path, call its own `compile()`"
         return "it is not a transformers model" + advice * wraps
     if not (takes_attention_function(model) or has_mixers(model)):
         return f"{type(model).__name__} does not take another attention function"

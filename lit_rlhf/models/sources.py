@@ -33,10 +33,11 @@ def open_model(
         return given
     require(isinstance(source, str | os.PathLike), f"`{setting}` takes a hub id, a folder or a module, not {source!r}.")
     source = os.fspath(source)
-    base = lora.adapter_base(source, model_kwargs)
-    model = load_model(base or source, setting, model_kwargs, kind=kind, frozen=frozen or bool(base), new_head=new_head)
-    if base:
-        lora.load_adapter(model, source, setting)
+    base = lora.base_of(source, model_kwargs)
+    frozen = frozen or base.is_adapted
+    model = load_model(base.source, setting, base.model_kwargs, kind=kind, frozen=frozen, new_head=new_head)
+    if base.is_adapted:
+        lora.load_adapter(model, source, setting, model_kwargs)
     return model
 
 
@@ -44,10 +45,10 @@ def open_outline(
     source: str, setting: str, model_kwargs: Mapping[str, Any], *, kind: type | None = None, frozen: bool = False
 ) -> Any:
     """Return the modules that `open_model` would load, on the meta device. Only config files are read."""
-    base = lora.adapter_base(source, model_kwargs)
-    model = load_outline(base or source, setting, model_kwargs, kind=kind, frozen=frozen or bool(base))
-    if base:
-        lora.outline_adapter(model, source, setting)
+    base = lora.base_of(source, model_kwargs)
+    model = load_outline(base.source, setting, base.model_kwargs, kind=kind, frozen=frozen or base.is_adapted)
+    if base.is_adapted:
+        lora.outline_adapter(model, source, setting, model_kwargs)
     return model
 
 

@@ -20,6 +20,7 @@ def write_replica(
     replica: nn.Module,
     folder: Path,
     config: PreTrainedConfig | None,
+    base: lora.Base | None = None,
     *,
     adapter: bool,
     dtype: str | None,
@@ -31,7 +32,7 @@ def write_replica(
     if dtype:
         _round_weights(replica, dtype)
     if adapter:
-        _write_adapter(replica, folder, with_embeddings=with_embeddings)
+        _write_adapter(replica, folder, base, with_embeddings=with_embeddings)
     else:
         _write_whole(replica, folder, config)
 
@@ -77,14 +78,18 @@ def _generation_config_as_it_is(replica: Any, folder: Path) -> Iterator[None]:
         own.to_json_file(folder / "generation_config.json")
 
 
-def _write_adapter(replica: Any, folder: Path, *, with_embeddings: bool) -> None:
+def _write_adapter(replica: Any, folder: Path, base: lora.Base | None, *, with_embeddings: bool) -> None:
     from peft import get_peft_model_state_dict
     from safetensors.torch import save_file
 
     weights = get_peft_model_state_dict(replica, adapter_name=lora.TRAINED, save_embedding_layers=with_embeddings)
     renamed = {f"base_model.model.{name}": value.contiguous().clone() for name, value in weights.items()}
     save_file(renamed, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    config = copy.deepcopy(replica.peft_config[lora.TRAINED])
+    config = lora.portable_config(replica)
     config.base_model_name_or_path, config.inference_mode = replica.name_or_path or None, True
+    if base:
+        config.revision = base.model_kwargs.get("revision") or config.revision
+        if (subfolder := base.model_kwargs.get("subfolder")) and Path(base.source).is_dir():
+            config.base_model_name_or_path = str(Path(base.source, subfolder))
     config.task_type = config.task_type or ("CAUSAL_LM" if replica.can_generate() else "SEQ_CLS")
     config.save_pretrained(folder)

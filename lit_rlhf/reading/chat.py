@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.resources import files
-from itertools import chain, count, product, repeat
+from itertools import chain, count, product, repeat, takewhile
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -20,6 +20,7 @@ from lit_rlhf.errors import UsageError, require
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading import marks
 from lit_rlhf.reading.conversation import Conversation
+from lit_rlhf.reading.escaping import Escaper
 from lit_rlhf.reading.messages import REASONING
 from lit_rlhf.text import encode, is_special, spelling
 from lit_rlhf.types import Message, Tokenizer
@@ -36,7 +37,7 @@ _CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 # Data for templates that open the block lacks the first tag. A last one between spaces or quotes is only mentioned.
 _INLINE = re.compile(r"""\s*(?:<think>|(?!.*[ `'"]</think>[ `'"]))(.*?)</think>\s*(.*)""", re.DOTALL)
 _HEADER_CHARS = 16
-_STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "weight"}
+STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "weight"}
 
 
 def template_text(setting: str) -> str:
@@ -82,14 +83,37 @@ class ChatTemplate:
     def source(self) -> str:
         return str(self._options.get("chat_template") or getattr(self._tokenizer, "chat_template", ""))
 
+    @cached_property
+    def escaper(self) -> Escaper:
+        return Escaper(self._tokenizer, self.source)
+
     def render(self, conversation: Conversation, *, to_continue: bool = False) -> str:
-        """`to_continue` ends it with the generation prompt."""
-        turns: Sequence[Message] = conversation
+        """Return the text, with all that the messages say escaped. `to_continue` adds the generation prompt."""
+        turns = self._with_known_roles([self.escaper.message(turn) for turn in conversation])
         if any(len(turn) > 2 or turn["role"] == "tool" or "</think>" in turn["content"] for turn in turns):
             uses_tools = any("tool_calls" in turn for turn in turns)
             turns = [self._with_reasoning_apart(turn) if self._has_place_for_reasoning else turn for turn in turns]
             turns = list(_in_dialect(turns, self._dialect if uses_tools else _Dialect()))
-        return self._apply(turns, conversation.tools, to_continue, self._wants_parts)
+        return self._apply(turns, self.escaper.values(conversation.tools, "system"), to_continue, self._wants_parts)
+
+    def _with_known_roles(self, turns: list[Message]) -> list[Message]:
+        """A `developer` turn is the system turn of a template without that role, and joins any that is there."""
+        if all(turn["role"] != "developer" for turn in turns):
+            return turns
+        opening = list(takewhile(lambda turn: turn["role"] in ("system", "developer"), turns))
+        if len(opening) > 1:
+            joined = {"role": "developer", "content": "\n\n".join(turn["content"] for turn in opening)}
+            turns = [joined, *turns[len(opening) :]]
+        if self._knows_developer:
+            return turns
+        return [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        with suppress(UsageError):
+            text = self._apply([{"role": "developer", "content": _TEXT}, _ASKED], [], False, self._wants_parts)
+            return "developer" in self.source and _TEXT in text
+        return False
 
     def _apply(self, turns: Sequence[Message], tools: list[dict], to_continue: bool, as_parts: bool) -> str:
         shown = [mark for turn in turns for mark in marks.marks_in(turn["content"])] if self.processor else []
@@ -164,7 +188,7 @@ class ChatTemplate:
     def reply(self, history: Conversation, prompt: str, turn: Message) -> Reply:
         """What follows `prompt`, the rendered `history`, when the model writes this turn."""
         opens, closes = (prompt.rstrip().endswith(tag) for tag in ("<think>", "</think>"))
-        given = turn
+        given = turn = self.escaper.message(turn)
         if opens or closes or self._has_place_for_reasoning or self._strips_reasoning:
             turn = self._with_reasoning_apart(turn)
         thought = turn.get("reasoning_content", "")
@@ -281,7 +305,7 @@ def _mark(name: str, names: dict[str, str]) -> str:
 def _marked(turn: Message, names: dict[str, str]) -> Message:
     """The same turn, with a mark in place of each text, which `names` then explains."""
     own = {"tool_call_id", "name"} if turn["role"] == "tool" else set()
-    marked = turn | {key: _mark(key, names) for key in turn if key not in _STRUCTURE | own}
+    marked = turn | {key: _mark(key, names) for key in turn if key not in STRUCTURE | own}
     if turn["content"]:
         marked["content"] = _mark("text beside calls" if "tool_calls" in turn else f"{turn['role']} turns", names)
     if "tool_calls" in turn:

@@ -9,10 +9,12 @@ from itertools import islice
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.reading.rows import MAX_RECORD_CHARS, ReadStats, Rows, error_at, listing, normalize_name, too_large
+from lit_rlhf.reading.spreadsheets import CellReader, is_row_of_totals
 from lit_rlhf.reading.textfile import TextFile
 from lit_rlhf.runtime.patches.csv import allow_csv_cells_of
 
 _HEAD_ROWS = 30  # how far down a header is looked for
+_MOST_FULL_TITLE_ROWS = 3  # such as "Exported,2024-05-01" above a table of two columns
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 
 
@@ -48,7 +50,9 @@ class _QuoteError(UsageError):
     pass
 
 
-def read_delimited(file: TextFile, stats: ReadStats, *, tabs: bool, names: Collection[str], by_position: bool) -> Rows:
+def read_delimited(
+    file: TextFile, stats: ReadStats, *, tabs: bool, names: Collection[str], by_position: bool, decimal: str | None
+) -> Rows:
     """The rows under the header, which is the row that holds the most of `names`.
 
     With `by_position` the file may lack a header; its columns are then `column_0`, `column_1` and so on.
@@ -62,6 +66,7 @@ def read_delimited(file: TextFile, stats: ReadStats, *, tabs: bool, names: Colle
             f"no column of {listing(cells)} is known to hold prompts. Set `prompt_column` to one of these names or, "
             "in a file without a header, to a position counted from 0.",
         )
+    head = heads[dialect.delimiter]
     if len(header) == 1 and dialect.delimiter != "\t":
         dialect = replace(dialect, delimiter=_ONE_COLUMN)
     if dialect.delimiter == "\t":
@@ -75,6 +80,10 @@ def read_delimited(file: TextFile, stats: ReadStats, *, tabs: bool, names: Colle
         raise error_at(file.location(header_line), cause)
     name, all_named = str(file.path), all(header)
     fenced = any(line < header_line and cells[0].startswith("```") for line, cells in heads[","])
+    _require_only_titles_above(file, head, header_line, _width(header))
+    last_row: tuple[int, list[str]] = (0, [])
+    in_use = {column for column in columns if by_position or normalize_name(column) in names}
+    cell_reader = CellReader(dialect.delimiter, decimal, in_use)
     for line, cells in dialect.read(file):
         location = (name, "line", line)
         if not any(map(str.strip, cells)):
@@ -92,7 +101,26 @@ def read_delimited(file: TextFile, stats: ReadStats, *, tabs: bool, names: Colle
             row = dict(zip(columns, cells, strict=False))
             if not all_named:  # spreadsheets save empty columns too
                 row = {key: cell for (key, cell), title in zip(row.items(), header, strict=False) if title or cell}
+            try:
+                cell_reader.read(row)
+            except UsageError as error:
+                raise error_at(location, error) from None
+            last_row = line, cells
             yield location, row
+    if is_row_of_totals(last_row[1]):
+        cause = "this looks like a row of totals. Delete it, or if it is data, move it above the last row."
+        raise error_at(file.location(last_row[0]), cause)
+
+
+def _require_only_titles_above(file: TextFile, head: list[tuple[int, list[str]]], header_line: int, width: int) -> None:
+    """Refuse rows of data above the header, which would be skipped, and a title that would be read as data."""
+    above = [line for line, cells in head if line < header_line and _width(cells) >= width > 1]
+    if len(above) > _MOST_FULL_TITLE_ROWS:
+        cause = f"this row would be skipped, since line {header_line} looks like the header. Put a header first."
+        raise error_at(file.location(above[0]), cause)
+    widths = [_width(cells) for _, cells in head]
+    if not header_line and len(widths) > 2 and widths[0] == 1 < min(widths[1:]):
+        raise error_at(file.location(head[0][0]), "this looks like a title. Delete it, or give the table a header.")
 
 
 def is_table(file: TextFile, *, names: Collection[str], by_position: bool) -> bool:

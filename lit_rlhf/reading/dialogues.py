@@ -7,7 +7,8 @@ from contextlib import suppress
 from itertools import groupby
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.reading.messages import ROLES, parse_message
+from lit_rlhf.reading.messages import ROLES, is_response_item, parse_message
+from lit_rlhf.reading.templates import cell_text
 from lit_rlhf.types import Message
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
@@ -15,7 +16,9 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 def is_dialogue(value: object) -> bool:
     first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
+    if not isinstance(first, Mapping):
+        return False
+    return {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys() or is_response_item(first)
 
 
 def parse_messages(value: object, ignore: Collection[str] = ()) -> list[Message]:
@@ -35,7 +38,9 @@ def parse_messages(value: object, ignore: Collection[str] = ()) -> list[Message]
         except UsageError as error:
             raise UsageError(f"message {number} {error}") from None
         # ShareGPT writes what the assistant says and each call that it then makes as turns of their own.
-        if "tool_calls" in parsed[0] and not parsed[0]["content"] and turns and _go_together(turns[-1], parsed[0]):
+        # The Responses API does the same with reasoning.
+        is_call = "tool_calls" in parsed[0] and not parsed[0]["content"]
+        if turns and _go_together(turns[-1], parsed[0]) and (is_call or _only_reasons(turns[-1])):
             parsed = [_joined([turns.pop(), *parsed])]
         turns += parsed
     return _results_in_order(turns) if any("tool_call_id" in turn for turn in turns) else turns
@@ -45,6 +50,10 @@ def _go_together(earlier: Message, later: Message) -> bool:
     return earlier["role"] == later["role"] == "assistant" and bool(earlier.get("weight", 1)) == bool(
         later.get("weight", 1)
     )
+
+
+def _only_reasons(turn: Message) -> bool:
+    return not turn["content"] and "tool_calls" not in turn
 
 
 def _results_in_order(turns: list[Message]) -> list[Message]:
@@ -61,7 +70,7 @@ def _results_in_order(turns: list[Message]) -> list[Message]:
 def _joined(turns: list[Message]) -> Message:
     if len(turns) == 1:
         return turns[0]
-    texts = [turn["content"] for turn in turns if turn["content"] or "tool_calls" not in turn]
+    texts = [turn["content"] for turn in turns if turn["content"]]
     thoughts = [turn["reasoning_content"] for turn in turns if "reasoning_content" in turn]
     calls = [call for turn in turns for call in turn.get("tool_calls", ())]
     joined = {key: value for turn in turns for key, value in turn.items()} | {"content": "\n\n".join(texts)}
@@ -106,6 +115,30 @@ def split_reply(messages: list[Message]) -> tuple[list[Message], Message | None]
             break  # in one turn, the text would stand before the call
         end -= 1
     return messages[:end], _joined(messages[end:]) if end < len(messages) else None
+
+
+def parse_history(value: object, ignore: Collection[str]) -> list[Message] | None:
+    """Return the turns of a `history` column that holds messages or question-reply pairs, and otherwise None."""
+    if isinstance(value, str) and value.lstrip().startswith("["):  # a table's cell
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if is_dialogue(value):
+        return parse_messages(value, ignore)
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(each, list | tuple) and len(each) == 2 for each in value
+    ):
+        return None
+    return [
+        {"role": role, "content": cell_text(said)}
+        for exchange in value
+        for role, said in zip(("user", "assistant"), exchange, strict=True)
+    ]
+
+
+def up_to_last_reply(turns: list[Message]) -> list[Message]:
+    """Return a dialogue without what follows the assistant's last turn, from which there is nothing to learn."""
+    replies = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+    return turns[: replies[-1] + 1] if replies else turns
 
 
 def text_of(prompt: str | list[Message]) -> str:

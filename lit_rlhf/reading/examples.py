@@ -17,7 +17,7 @@ from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import Records
 from lit_rlhf.reading.replies import Dropped, ReplyTokeniser
 from lit_rlhf.reading.rows import error_at, ignored_names
-from lit_rlhf.reading.schemas import Columns
+from lit_rlhf.reading.schemas import Columns, Purpose
 from lit_rlhf.reading.sources import as_sources
 from lit_rlhf.reading.store import RowStore
 from lit_rlhf.reading.streams import Block
@@ -25,7 +25,16 @@ from lit_rlhf.text import encode_start, overflowing_start
 from lit_rlhf.types import Message, Tokenizer
 
 Example = TypeVar("Example")
-_TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+_UNFINISHED = {  # by column, as `predict` and the APIs write them
+    "truncated": ("true", "1"),
+    "ended": ("fault", "max_tokens"),
+    "finish_reason": ("length", "content_filter"),
+    "stop_reason": ("max_tokens",),
+}
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0", "desirable", "good", "positive", "chosen", "correct"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "undesirable", "bad", "negative", "rejected", "incorrect"), False),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +66,7 @@ class Labelled:
     reply: str | None
     label: Any  # as the data has it, so a table's labels are text
     columns: Mapping[str, Any]
+    label_index: int | None = None  # where `label` is the name of a `ClassLabel`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +119,12 @@ class ExampleReader:
         self._report = report
         ignored, chat_template = ignored_names(ignore), template_text(chat_template)
         self._columns = Columns(
-            prompt_column, answer_column, template or None, wants_replies=True, ignore=ignored, processor=processor
+            prompt_column,
+            answer_column,
+            template or None,
+            ignore=ignored,
+            processor=processor,
+            is_chat_settled=chat is not None or bool(chat_template or system_prompt),
         )
         self._formatter = Formatter(
             tokenizer, system_prompt, "", chat, chat_template, chat_template_kwargs or {}, ignored, processor
@@ -118,26 +133,28 @@ class ExampleReader:
 
     def demonstrations(self, data: object, stage: str = "train") -> list[Demonstration]:
         """One for each row, or for each reply where the template rewrites earlier turns. A bare text is all target."""
-        return self._read(data, stage, "demonstrations", self._demonstrations, self._columns)
+        return self._read(data, stage, "demonstrations", self._demonstrations)
 
     def pairs(self, data: object, stage: str = "train", *, tokenised: bool = True) -> list[Pair]:
         """One for each `chosen` and `rejected`, and for every two ranked replies to an OpenAssistant message.
 
         Unless they are `tokenised`, their ids are empty: a classifier has its own input format.
         """
-        return self._read(data, stage, "pairs", self._pairs if tokenised else self._bare_pairs, self._columns)
+        return self._read(data, stage, "pairs", self._pairs if tokenised else self._bare_pairs)
 
     def labelled(self, data: object, stage: str = "train") -> list[Labelled]:
         """Texts with a `label`, `labels` or `score`. They are not tokenised: a classifier has its own input format."""
-        return self._read(data, stage, "labelled texts", self._labelled, replace(self._columns, labelled=True))
+        return self._read(data, stage, "labels", self._labelled)
 
     def rated(self, data: object, stage: str = "train") -> list[Rated]:
         """Replies with a true or false `label`. Of a `chosen` and a `rejected` one, the first is desirable."""
-        return self._read(data, stage, "labelled replies", self._rated, replace(self._columns, labelled=True))
+        return self._read(data, stage, "ratings", self._rated)
 
     def _read(
-        self, data: object, stage: str, kind: str, convert: Callable[[Record], list[Example]], columns: Columns
+        self, data: object, stage: str, purpose: Purpose, convert: Callable[[Record], list[Example]]
     ) -> list[Example]:
+        kind = {"labels": "labelled texts", "ratings": "labelled replies"}.get(purpose, purpose)
+        columns = replace(self._columns, purpose=purpose)
         require_choice("stage", stage, ("train", "validate", "test"))
         examples: list[Example] = []
         for source in as_sources(data):
@@ -168,8 +185,9 @@ class ExampleReader:
     def _demonstrations(self, record: Record) -> list[Demonstration]:
         is_bare = record.reply is None and not record.images and (record.schema == "text" or not record.columns)
         if is_bare and isinstance(record.prompt, str):
+            require(not record.system, "a bare text has no place for a system prompt. Add its column to `ignore`.")
             return [self._bare_text(record.prompt)]
-        *earlier, last = _reply(record)
+        *earlier, last = self._finished_reply(record)
         if earlier:
             prompt = [
                 turn if record.imitate_history else turn | {"weight": 0} for turn in Conversation.of(record.prompt)
@@ -193,6 +211,14 @@ class ExampleReader:
             is_chat = self._formatter.uses_chat(asked)
             found.append(Demonstration(ids=read.ids + reply_ids, mask=mask, is_chat=is_chat, images=read.images))
         return found
+
+    def _finished_reply(self, record: Record) -> list[Message]:
+        """Return the reply, unless the row says that it was cut off. The model would learn to stop there."""
+        columns = {name: str(record.columns.get(name)).casefold() for name in _UNFINISHED}
+        for name, value in columns.items():
+            if value in _UNFINISHED[name] and name not in self._formatter.ignore:
+                raise Dropped(f"dropped because `{name}` says that the reply is unfinished")
+        return _reply(record)
 
     def _bare_text(self, text: str) -> Demonstration:
         start = self.max_tokens and overflowing_start(self.tokenizer, text, self.max_tokens)
@@ -240,6 +266,7 @@ class ExampleReader:
                 prompt=prompt,
                 reply=transcript(record.reply) if record.reply else None,
                 label=label,
+                label_index=record.label_index,
                 columns=record.columns,
             )
         ]
@@ -249,7 +276,7 @@ class ExampleReader:
             sides = (zip(pair.turns, (True, False), strict=True) for pair in self._bare_pairs(record))
             replies = [each for side in sides for each in side]
         else:
-            replies = [(_reply(record), _truth(_label(record)))]
+            replies = [(self._finished_reply(record), _truth(_label(record)))]
         content, record = (
             self._formatter.content(record),
             self._replies.truncated(record, [turns for turns, _ in replies]),
@@ -280,7 +307,9 @@ def _label(record: Record) -> Any:
 def _truth(label: object) -> bool:
     """A table holds its labels as text."""
     text = str(label.item() if hasattr(label, "item") else label).strip().casefold()
-    require(text in _TRUTHS, f"the label must be true or false, or 1 or 0, not {label!r:.40}.")
+    require(
+        text in _TRUTHS, f"the label must be true or false, 1 or 0, or desirable or undesirable, not {label!r:.40}."
+    )
     return _TRUTHS[text]
 
 

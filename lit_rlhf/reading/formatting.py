@@ -5,20 +5,26 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from lit_rlhf.errors import require
+from lit_rlhf.errors import UsageError, require
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading import marks
-from lit_rlhf.reading.chat import PARALLEL_CALLS, WITH_TOOLS, ChatTemplate
+from lit_rlhf.reading.chat import PARALLEL_CALLS, STRUCTURE, WITH_TOOLS, ChatTemplate
 from lit_rlhf.reading.conversation import Conversation, as_text
+from lit_rlhf.reading.escaping import Escaper, as_written, encode_escaped
 from lit_rlhf.reading.record import Record
+from lit_rlhf.reading.rows import listing
 from lit_rlhf.reading.templates import fill
 from lit_rlhf.reading.turns import TurnFormat
-from lit_rlhf.reading.untrusted import encode_after, pieces
-from lit_rlhf.text import LONG_TEXT, encode, encode_start, overflowing_start
+from lit_rlhf.text import LONG_TEXT, overflowing_start
 from lit_rlhf.types import Message, Prompt, Tokenizer
 
 _OF_TOOLS = ("tools", "tool_calls", PARALLEL_CALLS, "tool turns")
 _THINK = "<think>"
+_BOOKKEEPING = {  # fields of a message that say nothing to a model
+    *("id", "message_id", "parent_id", "name", "index", "type", "status", "model", "lang", "language", "is_error"),
+    *("timestamp", "time", "created", "created_at", "metadata", "usage", "finish_reason", "cache_control"),
+    *("annotations", "signature", "logprobs"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Formatter:
             return self.chat is not False
         if record.template is None and isinstance(record.prompt, list):
             return True
-        return bool(self.system_prompt or (record.is_request and record.template is None)) and self._can_chat()
+        return bool(self.system_prompt or record.system or record.is_request) and self._can_chat()
 
     def _can_chat(self) -> bool:
         has_template = self.chat_template or getattr(self.tokenizer, "chat_template", True)
@@ -46,8 +52,9 @@ class Formatter:
     def messages(self, record: Record) -> Conversation:
         """The prompt as turns, without its template. A system message of the row's own wins over `system_prompt`."""
         turns = Conversation.of(record.prompt, record.tools)
-        if self.system_prompt and not (turns and turns[0]["role"] in ("system", "developer")):
-            turns.insert(0, {"role": "system", "content": self.system_prompt})
+        system = record.system or self.system_prompt
+        if system and not (turns and turns[0]["role"] in ("system", "developer")):
+            turns.insert(0, {"role": "system", "content": system})
         return turns
 
     def content(self, record: Record) -> str | list[Message]:
@@ -57,13 +64,11 @@ class Formatter:
         return record.prompt if isinstance(record.prompt, str) else self.messages(record)
 
     def text(self, record: Record) -> str:
-        """The formatted prompt, without the prefill. In a chat, what tools wrote is defused. Images are marks."""
+        """Return the formatted prompt, without the prefill. What messages say is escaped, and images are marks."""
         if self.uses_chat(record):
-            turns = self.conversation(record)
-            defused = (t | {"content": self.turn_format.defuse(t["content"])} if _is_result(t) else t for t in turns)
-            return self.template.render(turns.with_turns(defused), to_continue=True)
+            return self.template.render(self.conversation(record), to_continue=True)
         parts = []
-        for turn in self.messages(record):
+        for turn in self.messages(self._escaped(record)):
             if turn["role"] in ("system", "developer"):
                 parts.append(turn["content"] + "\n\n")
             elif turn["role"] == "assistant":
@@ -77,6 +82,29 @@ class Formatter:
             return text
         spelled = marks.with_placeholders(text, self.processor.spelling)
         return marks.with_marks(spelled, marks.marks_in(text), self.processor.placeholder)
+
+    def _escaped(self, record: Record) -> Record:
+        """Escape the messages of a prompt in a raw format. A plain string may be templated already, and stays."""
+        if isinstance(record.prompt, str):
+            return record
+        turns = [self.escaper.message(turn) for turn in record.prompt]
+        if own_tokens := self.escaper.count(record.filled_template):
+            turns[-1] = record.prompt[-1]
+            require(
+                self.escaper.count(turns[-1]["content"]) == own_tokens,
+                "the row spells a control token, which cannot be told from those of the `template`. Use a template "
+                "that names only {prompt}.",
+            )
+        return replace(record, prompt=turns)
+
+    @cached_property
+    def escaper(self) -> Escaper:
+        return self.template.escaper if self._can_chat() else Escaper(self.tokenizer, "")
+
+    @cached_property
+    def end_of_turn_ids(self) -> frozenset[int]:
+        """The tokens with which the chat template ends a reply, whether or not it is applied."""
+        return self.template.stop_ids() if self._can_chat() else frozenset()
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -100,12 +128,20 @@ class Formatter:
         return turns
 
     def losses(self, record: Record, reply: Message | None = None) -> list[str]:
-        """The names of what the model would not see of a prompt and its reply, but for those that the user ignores."""
-        if isinstance(record.prompt, str) and not (record.tools or self.system_prompt or len(reply or ()) > 2):
+        """Raise if the model would not see a part of this prompt or reply. Return the bookkeeping fields left out."""
+        has_system = record.system or self.system_prompt
+        if isinstance(record.prompt, str) and not (record.tools or has_system or len(reply or ()) > 2):
             return []
         turns = self.messages(record)
-        lost = self.template.losses(turns, reply) if self.uses_chat(record) else ["tools"] * bool(turns.tools)
-        return [name for name in lost if name not in self.ignore]
+        if self.uses_chat(record):
+            lost = self.template.losses(turns, reply)
+        else:
+            fields = (key for turn in [*turns, reply or {}] for key in turn if key not in STRUCTURE)
+            lost = [*["tools"] * bool(turns.tools), *dict.fromkeys(fields)]
+        lost = [name for name in lost if name not in self.ignore]
+        if needed := [name for name in lost if name not in _BOOKKEEPING]:
+            raise UsageError(describe_losses(needed))
+        return lost
 
     def stop_ids(self) -> frozenset[int]:
         """The chat template's ends of turn, if all prompts are in it."""
@@ -114,10 +150,11 @@ class Formatter:
     def ids(self, record: Record, text: str) -> list[int]:
         # A chat template writes the special tokens that its model was trained with, and no others belong there.
         text = marks.expanded(text, record.images, self.processor)
-        return (encode if self.uses_chat(record) else encode_start)(self.tokenizer, text)
+        return encode_escaped(self.tokenizer, text, opens_sequence=not self.uses_chat(record))
 
     def prompt(self, record: Record) -> Prompt:
         prompt = self.marked_prompt(record)
+        prompt = replace(prompt, text=as_written(prompt.text), prefill=as_written(prompt.prefill))
         if not record.images:
             return prompt
         return replace(
@@ -125,8 +162,9 @@ class Formatter:
         )
 
     def marked_prompt(self, record: Record) -> Prompt:
-        """Its texts still say which image stands where."""
-        text, prefill = self.text(record), record.prefill or self.prefill
+        """Return the prompt with texts that are still escaped, and still say which image stands where."""
+        text = self.text(record)
+        prefill = self.escaper.text(record.prefill, "assistant") if record.prefill else self.prefill
         if prefill.strip() and self.uses_chat(record) and text.rstrip().endswith(prefill.strip()):
             prefill = text[text.rindex(prefill.strip()) :]  # reasoning models' templates open <think> themselves
         elif prefill.lstrip().startswith(_THINK) and self.uses_chat(record) and text.rstrip().endswith(_THINK):
@@ -137,17 +175,13 @@ class Formatter:
         columns = dict(record.columns)
         if record.ground_truth is not None:
             columns["ground_truth"] = record.ground_truth
-        is_defused = record.task is not None or any(map(_is_result, Conversation.of(record.prompt)))
-        first, *others = pieces(text) if is_defused and self.uses_chat(record) else [text]
-        later = (marks.expanded(piece, record.images, self.processor) for piece in others)
-        ids = self.ids(record, first) + [token for piece in later for token in encode_after(self.tokenizer, piece)]
-        text = "".join([first, *others])
+        ids = self.ids(record, text)
         images = marks.placed(text, ids, record.images, self.processor)
         return Prompt(ids=ids, text=text, content=self.content(record), columns=columns, prefill=prefill, images=images)
 
     def overflows(self, record: Record, limit: int) -> bool:
         """A quick test for a prompt that is far over the limit. False does not mean that it fits."""
-        return overflowing_start(self.tokenizer, self.text(record), limit) is not None
+        return overflowing_start(self.tokenizer, as_written(self.text(record)), limit) is not None
 
     def cut(self, record: Record, limit: int) -> Record:
         """The record truncated from the left, by exchanges, then characters. Templates, calls and images stay whole."""
@@ -187,26 +221,33 @@ class Formatter:
         return shortened(starts[-1], size - character)
 
 
-def describe_loss(name: str) -> str:
-    """As the cause under which rows are counted."""
-    way_in = (
-        f"set `chat_template` to {WITH_TOOLS} or another that has"
-        if name in _OF_TOOLS
-        else "use a `chat_template` that has"
+def describe_losses(names: list[str]) -> str:
+    """Return the message for a row with parts that the model would not see."""
+    if names == [PARALLEL_CALLS]:
+        return (
+            f"the row comes with `{PARALLEL_CALLS}`, for which the model's template has no place. Set `chat_template` "
+            f"to {WITH_TOOLS}, or write one call in each turn."
+        )
+    way_in = "Use a `chat_template` that has"
+    if any(name in _OF_TOOLS for name in names):
+        way_in = f"Set `chat_template` to {WITH_TOOLS} or another that has"
+    elif "reasoning" in names:
+        way_in = "Turn thinking on in `chat_template_kwargs`, write it in <think> tags, or use a template that has"
+    listed = ", ".join(f"`{name}`" for name in names)
+    return (
+        f"the row comes with {listed}, for which the model's template has no place. {way_in} one. To train "
+        f"without it, add {listing(names)} to `ignore`."
     )
-    if name == "reasoning":
-        way_in = "turn thinking on in `chat_template_kwargs`, write it in <think> tags, or " + way_in
-    way_out = "write one call in each turn" if name == PARALLEL_CALLS else f"add {name!r} to `ignore`"
-    return f"with `{name}`, for which the model's template has no place: {way_in}, or {way_out}"
+
+
+def describe_bookkeeping(name: str) -> str:
+    """Return the cause under which rows with such a field are counted."""
+    return f"with the field `{name}` in a message, which the model does not read"
 
 
 def separator(before: str, after: str) -> str:
     """The space between a plain-text prompt and its reply, unless either has one."""
     return " " if before[-1:].strip() and after[:1].strip() else ""
-
-
-def _is_result(turn: Message) -> bool:
-    return turn["role"] == "tool"
 
 
 def _apply_template(record: Record, text: str) -> str:

@@ -4,7 +4,7 @@ import base64
 import binascii
 import os
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urlparse
@@ -14,10 +14,12 @@ import PIL.Image
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.images import MAX_BYTES, ImageSource
+from lit_rlhf.reading.rows import listing
 
 IMAGE_PARTS = ("image", "image_url", "input_image", "image_pil")
-_HOLDERS = ("bytes", "image", "image_url", "image_pil", "url", "path", "source")  # in order of preference
+_HOLDERS = ("bytes", "image", "image_url", "image_pil", "url", "path", "source", "value")  # in order of preference
 _ENCODED = ("base64", "data")
+_DESCRIPTIVE = ("type", "index", "detail", "media_type", "mime_type", "cache_control", "id")
 _FETCH_SECONDS = 30
 
 
@@ -26,6 +28,20 @@ def held_in(value: Mapping) -> object:
     if (encoded := next(filter(None, map(value.get, _ENCODED)), None)) and isinstance(encoded, str):
         return encoded if encoded.startswith("data:") else f"data:;base64,{encoded}"
     return next((value[key] for key in _HOLDERS if value.get(key) is not None), None)
+
+
+def require_no_settings(value: object, ignore: Collection[str]) -> None:
+    """Refuse an image that asks for its own treatment, such as `max_pixels`, which it would not get."""
+    if not isinstance(value, Mapping) or held_in(value) is None:
+        return
+    known = (*_HOLDERS, *_ENCODED, *_DESCRIPTIVE, *ignore)
+    settings = [key for key, item in value.items() if item is not None and key not in known]
+    require(
+        not settings,
+        f"an image has {listing(settings)}, which is not applied to single images. Set it for all of them in "
+        "`vision.processor_kwargs`, and add its name to `ignore`.",
+    )
+    require_no_settings(held_in(value), ignore)
 
 
 def holds_pixels(value: object) -> bool:

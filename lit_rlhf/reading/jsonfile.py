@@ -1,15 +1,19 @@
-"""JSON and JSON Lines, one record at a time, so that a large array is never in memory whole.
+"""JSON and JSON Lines, one record at a time.
 
-The standard library parses each record. The streaming parsers (ijson, json-stream) give no line numbers, and refuse or
-change values that `json.dumps` writes: NaN, long integers or lone surrogates.
+The standard library parses JSON Lines, and ijson streams any other layout. ijson reads strict JSON only. A file with
+more, such as the NaN that Python writes, or with a mistake, is read whole by the standard library, which names lines.
 """
 
 import json
 import re
 from collections import Counter
-from collections.abc import Collection
-from typing import IO
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import Any
 
+import ijson
+
+from lit_rlhf.errors import UsageError
 from lit_rlhf.reading.dialogues import is_dialogue
 from lit_rlhf.reading.rows import (
     MAX_NESTING,
@@ -22,34 +26,36 @@ from lit_rlhf.reading.rows import (
     too_deep,
     too_large,
 )
-from lit_rlhf.reading.textfile import TextFile
+from lit_rlhf.reading.textfile import CHUNK_BYTES, TextFile
 
-_CHUNK = 1 << 20
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_MAX_WHOLE_FILE_CHARS = 1_000_000_000
 _WRAPPERS = {"data", "rows", "records", "items", "examples", "instances", "prompts", "questions"}
+_OPENINGS = ("start_map", "start_array")  # among the events of ijson
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_HALF_A_CHARACTER = re.compile(r"(?s)\\u[dD][89abAB]..(?=[^\\]|.{4})(?!\\u[dD][c-fC-F])")  # ijson would alter it
+
+_Events = Iterator[tuple[str, Any]]
 
 
 def read_json(file: TextFile, *, lines: bool, names: Collection[str]) -> Rows:
-    """The records of an array, or of values that follow one another: files of either kind go by both suffixes."""
-    with file.open() as stream:
-        scanner = _Scanner(str(file.path), stream)
-        while opening := scanner.peek():
-            if opening == "[" and not lines:
-                yield from scanner.array()
-                continue
-            yield from scanner.plain_lines()
-            if not scanner.peek():
-                return
-            location, value = scanner.value()
-            if (records := _unwrap(value, names)) is None:
-                yield location, value
-            else:
-                yield from (((describe(location), "record", n), row) for n, row in enumerate(records, 1))
+    """Yield the records of an array, or of values that follow one another. Both kinds of file go by both suffixes."""
+    opening = next(filter(None, map(_NOT_SPACE.search, file.chunks())), [""])[0]
+    is_array = opening == "[" and not lines
+    is_json_lines = not is_array and _first_line_is_a_value(file)
+    for location, value in _json_lines(file) if is_json_lines else _document(file, flattens=not lines):
+        if (
+            (type(value) is dict and _WRAPPERS.isdisjoint(value))
+            or is_array
+            or (records := _unwrap(value, names)) is None
+        ):
+            yield location, value
+        else:
+            yield from (((describe(location), "record", number), row) for number, row in enumerate(records, 1))
 
 
 def _unwrap(value: object, names: Collection[str]) -> list[object] | None:
-    """The records inside a value that only holds them, such as `{"version": 1, "data": [...]}`."""
-    if isinstance(value, dict) and not _WRAPPERS.isdisjoint(value):
+    """Return the records inside a value that only holds them, such as `{"version": 1, "data": [...]}`."""
+    if isinstance(value, dict):
         lists = [key for key, item in value.items() if isinstance(item, list)]
         is_row = any(normalize_name(key) in names for key in value)
         value = value[lists[0]] if len(lists) == 1 and lists[0] in _WRAPPERS and not is_row else None
@@ -64,92 +70,139 @@ def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return found
 
 
-def _may_be_deep(source: str) -> bool:
-    nested = "[" in source or source.find("{", 1) > 0  # far quicker than counting, and most rows are flat
-    return nested and source.count("[") + source.count("{") > MAX_NESTING
+decode_json = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False).raw_decode
 
 
-def _depth(value: object) -> int:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return 0 if items is None else 1 + max(map(_depth, items), default=0)
+def depth_of(value: object) -> int:
+    """Return how many levels of lists and objects a value has."""
+    depth = 0
+    level = [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+    return depth
 
 
-class _Scanner:
-    """A position in a stream, with the part of the text from there on that has been read."""
+def _first_line_is_a_value(file: TextFile) -> bool:
+    try:
+        decode_json(next(filter(None, map(str.strip, file.lines())), "{}"))
+    except json.JSONDecodeError:
+        return False
+    except (ValueError, RecursionError):  # reading the line again reports it
+        pass
+    return True
 
-    def __init__(self, name: str, stream: IO[str]) -> None:
-        self.name, self.stream = name, stream
-        self.text, self.at, self.line = "", 0, 1
-        self.decode = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False).raw_decode
 
-    def peek(self) -> str:
-        """Moves to the next character that is not white space, and returns it; empty at the end."""
-        while True:
-            found = _NOT_SPACE.search(self.text, self.at)
-            end = found.start() if found else len(self.text)
-            self.line, self.at = self.line + self.text.count("\n", self.at, end), end
-            if found or not self._read_more():
-                return found[0] if found else ""
+def _json_lines(file: TextFile) -> Rows:
+    name = str(file.path)
+    for number, line in enumerate(file.lines(), 1):
+        rest = line.strip()
+        while rest:
+            location = (name, "line", number)
+            value, end = _parse(rest, 0, location, MAX_NESTING)
+            yield location, value
+            rest = rest[end:].lstrip("\ufeff \t")
 
-    def plain_lines(self) -> Rows:
-        """The fast path of JSON Lines: buffered objects that each fill a line and are well within the limits."""
-        text, decode = self.text, self.decode
-        while text.startswith("{", self.at) and (end := text.find("\n", self.at)) > 0:
-            line = text[self.at : end]
-            try:
-                value, size = decode(line)
-            except (ValueError, RecursionError):
-                return
-            if size < len(line) or size > MAX_RECORD_CHARS or _may_be_deep(line) or not _WRAPPERS.isdisjoint(value):
-                return
-            yield (self.name, "line", self.line), value
-            self.at, self.line = end + 1, self.line + 1
 
-    def array(self) -> Rows:
-        self.at += 1
-        while self.peek() != "]":
-            yield self.value()
-            if self.peek() not in (",", "]"):
-                cause = "not valid JSON: expected a comma or the array's closing bracket."
-                raise error_at((self.name, "line", self.line), cause)
-            self.at += self.text[self.at] == ","
-        self.at += 1
+def _parse(text: str, start: int, location: Location, max_nesting: int) -> tuple[Any, int]:
+    """Return the value at `start` and where it ends. `location` is that of the text's first line."""
+    try:
+        value, end = decode_json(text, start)
+    except json.JSONDecodeError as error:
+        rest = text[error.pos : error.pos + 20]
+        cause = f"{error.msg.removesuffix(' at')}, near {rest!r}" if rest else "it ends before its closing bracket"
+        raise error_at((*location[:2], location[2] + error.lineno - 1), f"this is not valid JSON: {cause}.") from None
+    except ValueError as error:
+        raise error_at(location, f"{error}.") from None
+    except RecursionError:
+        raise too_deep(location) from None
+    is_nested = "[" in text or text.find("{", start + 1) > 0  # far quicker than counting, and most rows are flat
+    may_be_deep = is_nested and text.count("[", start, end) + text.count("{", start, end) > max_nesting
+    if may_be_deep and depth_of(value) > max_nesting:
+        raise too_deep(location)
+    return value, end
 
-    def value(self) -> tuple[Location, object]:
-        location = (self.name, "line", self.line)
+
+def _document(file: TextFile, *, flattens: bool) -> Rows:
+    """Yield the values of a file in any layout. With `flattens`, the items of an array stand for it."""
+    stream = _RecordStream(file)
+    try:
+        yield from stream.records(flattens)
+    except UsageError:
+        raise
+    except (ijson.JSONError, ValueError):
+        yield from islice(_whole_document(file, flattens), stream.count, None)
+
+
+def _whole_document(file: TextFile, flattens: bool) -> Rows:
+    text = ""
+    for chunk in file.chunks():
+        text += chunk
+        if len(text) > _MAX_WHOLE_FILE_CHARS:
+            raise UsageError(f"{file.path} is not strict JSON, and is too large to read whole. Save it as JSON Lines.")
+    end = count = 0
+    while start := _NOT_SPACE.search(text, end):
+        is_flattened = flattens and start[0] == "["
+        value, end = _parse(text, start.start(), file.location(1), MAX_NESTING + is_flattened)
+        for record in value if is_flattened else [value]:
+            count += 1
+            yield (str(file.path), "record", count), record
+
+
+class _RecordStream:
+    """Feeds a file to ijson, and builds records from its events within the limits on their size."""
+
+    def __init__(self, file: TextFile) -> None:
+        self.count = 0
+        self._name = str(file.path)
+        self._chunks = filter(None, file.chunks())
+        self._chars_in_record = 0
+        self._tail = ""
+
+    @property
+    def _location(self) -> Location:
+        return self._name, "record", self.count + 1
+
+    def read(self, size: int) -> bytes:
+        if not size:  # ijson asks for nothing, to learn whether this gives bytes
+            return b""
+        if self._chars_in_record > MAX_RECORD_CHARS:
+            raise too_large(self._location)
+        chunk = next(self._chunks, "")
+        self._chars_in_record += len(chunk)
+        if _HALF_A_CHARACTER.search(self._tail + chunk):
+            raise ValueError
+        self._tail = (self._tail + chunk)[-10:]
+        return chunk.encode()
+
+    def records(self, flattens: bool) -> Rows:
+        events = ijson.basic_parse(self, buf_size=CHUNK_BYTES, multiple_values=True, use_float=True)
+        is_in_array = False
+        for event, value in events:
+            if flattens and event == ("end_array" if is_in_array else "start_array"):
+                is_in_array = not is_in_array
+                continue
+            yield self._location, self._build(event, value, events, depth=1)
+            self.count += 1
+            self._chars_in_record = 0
+
+    def _build(self, event: str, value: object, events: _Events, depth: int) -> object:
+        if event not in _OPENINGS:
+            return value
+        if depth > MAX_NESTING:
+            raise too_deep(self._location)
+        is_object = event == "start_map"
+        items: list[Any] = []
+        for inner, item in events:
+            if inner in ("end_map", "end_array"):
+                break
+            key = item
+            if is_object:
+                inner, item = next(events)
+            if inner in _OPENINGS:
+                item = self._build(inner, item, events, depth + 1)
+            items.append((key, item) if is_object else item)
         try:
-            value, end = self._decode(location)
-            source = self.text[self.at : end]
-            if len(source) > MAX_RECORD_CHARS:
-                raise too_large(location)
-            if _may_be_deep(source) and _depth(value) > MAX_NESTING:
-                raise too_deep(location)
-        except RecursionError:
-            raise too_deep(location) from None
-        self.line, self.at = self.line + source.count("\n"), end
-        return location, value
-
-    def _decode(self, location: Location) -> tuple[object, int]:
-        while True:
-            try:
-                value, end = self.decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                incomplete = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if incomplete and len(self.text) - self.at > MAX_RECORD_CHARS:
-                    raise too_large(location) from None
-                if not (incomplete and self._read_more()):
-                    line = self.line + self.text.count("\n", self.at, error.pos)
-                    near = self.text[error.pos : error.pos + 20]
-                    cause = f"{error.msg.removesuffix(' at')} at line {line}, near {near!r}"
-                    raise error_at(location, f"the record that starts here is not valid JSON: {cause}.") from None
-            except ValueError as error:
-                raise error_at(location, f"{error}.") from None
-            else:
-                if end + 2 < len(self.text) or not self._read_more():  # a number may go on in the next chunk
-                    return value, end
-
-    def _read_more(self) -> bool:
-        more = self.stream.read(max(_CHUNK, len(self.text) - self.at))  # doubling keeps a long record linear
-        if more:
-            self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
+            return _unique_keys(items) if is_object else items
+        except ValueError as error:
+            raise error_at(self._location, f"{error}.") from None

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.dialogues import text_of
+from lit_rlhf.reading.escaping import encode_escaped
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.task_prompt import TaskPrompt
 from lit_rlhf.reading.templates import placeholders
-from lit_rlhf.text import encode
-from lit_rlhf.types import Prompt, Tokenizer
+from lit_rlhf.types import Prompt
 
 _BOUNDARY_TOKENS = 4  # the most that tokenising across the boundary of a turn and its template adds
 
@@ -17,13 +17,14 @@ _BOUNDARY_TOKENS = 4  # the most that tokenising across the boundary of a turn a
 class _TokensPerWord(dict[str, int]):
     """The token count of each word. Tokenizers do not merge across spaces, so these add up to the tokens of a text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, formatter: Formatter) -> None:
+        self.formatter = formatter
         self.seen_once: set[str] = set()
 
     def __missing__(self, word: str) -> int:
         if word in self.seen_once and len(self) < 100_000:
-            return self.setdefault(word, max(1, len(encode(self.tokenizer, " " + word))))
+            ids = encode_escaped(self.formatter.tokenizer, " " + self.formatter.escaper.text(word))
+            return self.setdefault(word, max(1, len(ids)))
         if len(self.seen_once) > 200_000:
             self.seen_once.clear()
         if len(word) <= 24:
@@ -36,7 +37,7 @@ class LengthLimit:
         require(room is None or room > 0, "`max_new_tokens` leaves no room for a prompt in the model's context.")
         self.formatter, self.overlong, self.room = formatter, overlong, room
         self.max_tokens = min((bound for bound in (room, max_prompt_tokens) if bound is not None), default=None)
-        self._tokens_per_word = _TokensPerWord(formatter.tokenizer)
+        self._tokens_per_word = _TokensPerWord(formatter)
         self._overheads: dict[tuple[object, ...], int] = {}
 
     def is_overlong(self, record: Record) -> bool:
@@ -49,7 +50,7 @@ class LengthLimit:
         is_text = isinstance(record.prompt, str) or all(len(turn) == 2 for turn in record.prompt)
         if is_text and not record.tools:
             copies = len(placeholders(record.template)) if record.template else 1
-            text = text_of(record.prompt) * copies + record.prefill
+            text = text_of(record.prompt) * copies + record.prefill + record.system
             if len(text.encode()) <= spare:  # a token holds at least a byte
                 return False
             if len(text) < 16 * spare and 1.1 * sum(map(self._tokens_per_word.__getitem__, text.split(" "))) <= spare:
@@ -92,9 +93,10 @@ class LengthLimit:
         """The tokens that templates add to a prompt with these turns."""
         prompt = record.prompt
         roles = None if isinstance(prompt, str) else tuple([turn["role"] for turn in prompt])
-        key = (roles, record.template, record.is_request)
+        key = (roles, record.template, record.is_request, bool(record.system))
         if key not in self._overheads:
             stub = "a" if isinstance(prompt, str) else [{**turn, "content": "a"} for turn in prompt]
-            ids = self.formatter.prompt(replace(record, prompt=stub, prefill="", tools=())).ids
+            bare = replace(record, prompt=stub, prefill="", tools=(), system=record.system[:1], filled_template="")
+            ids = self.formatter.prompt(bare).ids
             self._overheads[key] = len(ids) + _BOUNDARY_TOKENS * len(stub)
         return self._overheads[key]

@@ -20,8 +20,10 @@ ROLES = {
 }
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENTS = ("arguments", "args", "parameters", "input")
-_WEIGHTS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "masked")
+_WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "train", "training", "masked")
 _READ_OF_PARTS = {"type", "text", "value", "thought", "content", "tool_use_id", *REASONING}
+_UNTYPED_PART_KEYS = {"text", "thought", "cache_control", "image", "image_url", "video", "audio", *_WEIGHTS}
+_RESPONSE_ITEMS = ("function_call", "function_call_output", "reasoning")
 _WRAPPED_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 _OPENING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
@@ -30,6 +32,7 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
     """One turn, but for a user's message that holds the results of tools. Errors continue "message 3 ..."."""
     if not isinstance(message, Mapping):
         raise UsageError(f"is {str(message)[:40]!r}, not an object with `role` and `content`.")
+    message = _from_response_item(message)
     speaker, said = ("role", "content") if "role" in message else ("from", "value")
     name, content = str(message.get(speaker)).strip().lower(), message.get(said)
     if ignore and isinstance(content, str) and ROLES.get(name) == "assistant" and "reasoning" in ignore:
@@ -38,7 +41,9 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
         return [turn for result in found for turn in parse_message({**message, said: result}, ignore)]
     if len(message) == 2 and type(content) is str and name in ROLES and name not in _CALLERS:
         return [{"role": ROLES[name], "content": content}]
-    fields = {key: value for key, value in message.items() if value is not None and key not in (speaker, said)}
+    fields = {key: value for key, value in message.items() if _is_given(value) and key not in (speaker, said)}
+    if content is None and isinstance(fields.get("refusal"), str):
+        content = fields.pop("refusal")
     if speaker not in message or (
         content is None and not any(map(fields.get, ("tool_calls", "function_call", *REASONING)))
     ):
@@ -48,8 +53,9 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
     thoughts = [
         *filter(None, dict.fromkeys([fields.pop(key) for key in REASONING if isinstance(fields.get(key), str)]))
     ]
-    if ROLES[name] == "tool" and not isinstance(content, str | None) and not _are_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)  # the object that the tool returned
+    is_result_object = ROLES[name] == "tool" and not isinstance(content, str | None) and not _are_parts(content)
+    if is_result_object or (name not in _CALLERS and is_data(content)):
+        content = as_json(content)
     calls = [*_calls(fields.pop("tool_calls", ())), *_calls(fields.pop("function_call", ()))]
     texts, results = list[str](), list[Message]()
     parts = _parts(content, is_call=name in _CALLERS)
@@ -71,7 +77,7 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
                 f"holds a part of type {kind!r}, which is not text. To leave it out, add it to `ignore`.",
             )
     for key in _WEIGHTS[1:]:
-        if key in fields and (key == "loss_weight" or fields[key] in (0, 1)):
+        if key in fields and key not in ignore and (key in _WEIGHTS[:3] or fields[key] in (0, 1)):
             fields["weight"] = not fields.pop(key) if key == "masked" else fields.pop(key)
     turn = {"role": ROLES[name], "content": "".join(texts), **{k: v for k, v in fields.items() if k not in ignore}}
     if "weight" in turn:
@@ -81,6 +87,47 @@ def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message
     if calls and "tool_calls" not in ignore:
         turn["tool_calls"] = calls
     return results if results and not texts else [*results, turn]
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and ("role" in value or "from" in value or is_response_item(value))
+
+
+def is_response_item(value: Mapping) -> bool:
+    """Return whether this is an item of OpenAI's Responses API that has no role."""
+    kind = value.get("type")
+    return "role" not in value and isinstance(kind, str) and kind in _RESPONSE_ITEMS
+
+
+def _from_response_item(item: Mapping) -> Mapping:
+    if not is_response_item(item):
+        return item
+    if item["type"] == "function_call":
+        call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    if item["type"] == "function_call_output":
+        return {"role": "tool", "content": item.get("output") or "", "tool_call_id": item.get("call_id")}
+    parts = item.get("content") or item.get("summary") or ()
+    return {"role": "assistant", "content": "", "reasoning_content": "\n".join(map(_text, parts))}
+
+
+def _is_given(value: object) -> bool:
+    """Logs of API calls carry many fields that are null or empty."""
+    return value is not None and not (isinstance(value, str | list | dict) and not value)
+
+
+def is_data(content: object) -> bool:
+    """Return whether these objects are data, such as extracted entities, as opposed to the parts of a message."""
+    objects: Any = content if isinstance(content, list | tuple) else [content]
+    if not objects or not all(isinstance(each, Mapping) for each in objects):
+        return False
+    is_untyped = all(each.get("type") is None for each in objects)
+    keys = {key for each in objects for key, value in each.items() if value is not None}
+    return is_untyped and not keys <= _UNTYPED_PART_KEYS
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _wrapped_results(content: str) -> list[str]:
@@ -165,6 +212,21 @@ def parse_tools(given: object) -> list[dict] | None:
         return None
     renamed = [{"parameters" if k == "input_schema" else k: v for k, v in f.items() if k != "type"} for f in functions]
     return [{"type": "function", "function": function} for function in renamed]
+
+
+def restore_integers(turns: list[Message], tools: list[dict]) -> None:
+    """Make whole numbers of the arguments that a tool declares so. Arrow stores 3 as 3.0 if another row has 0.5."""
+    for function in (call["function"] for turn in turns for call in turn.get("tool_calls", ())):
+        schema: Mapping = next((tool["function"] for tool in tools if tool["function"]["name"] == function["name"]), {})
+        for name, value in function["arguments"].items():
+            if isinstance(value, float) and value.is_integer() and _declared_type(schema, name) == "integer":
+                function["arguments"] = {**function["arguments"], name: int(value)}
+
+
+def _declared_type(schema: Mapping, parameter: str) -> object:
+    with suppress(LookupError, TypeError):
+        return schema["parameters"]["properties"][parameter]["type"]
+    return None
 
 
 def _listed(given: object, subject: str) -> list:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.dialogues import text_of
-from lit_rlhf.reading.formatting import describe_loss
+from lit_rlhf.reading.formatting import describe_bookkeeping
 from lit_rlhf.reading.lengths import LengthLimit
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import Records
@@ -94,7 +94,7 @@ class PromptPool:
             return False
         try:
             for name in self._length_limit.formatter.losses(record):
-                self.stats.add(describe_loss(name), location)
+                self.stats.add(describe_bookkeeping(name), location)
             if not self._length_limit.is_overlong(record):
                 return True
             # Truncate now, so that a prompt that cannot be truncated stops the run before training.

@@ -16,11 +16,14 @@ class Record:
     prompt: str | list[Message]
     columns: Mapping[str, Any] = field(default_factory=dict)
     template: str | None = None  # a template that has only `{prompt}` left to fill
+    filled_template: str = ""  # a template that names columns, and so has been filled in to make the prompt
+    system: str = ""  # the row's own, beside a prompt that is a plain string
     is_request: bool = False  # put to an assistant, as opposed to a text to continue
     prefill: str = ""
     ground_truth: Any = None
     answer_key: Any = None  # stands for it in the digest of the prompts
     label: Any = None
+    label_index: int | None = None  # where `label` is the name of a `ClassLabel`
     tools: Sequence[dict] = ()
     reply: list[Message] | None = None  # the turns to imitate, which end with the assistant's
     imitate_history: bool = False  # whether the assistant's earlier turns are worth imitating too

@@ -15,12 +15,16 @@ from lit_rlhf.reading.rows import MAX_RECORD_CHARS, Location, ReadStats, Rows, e
 from lit_rlhf.reading.schemas import Columns
 from lit_rlhf.reading.sources import Source, as_sources, open_source, stream_of
 from lit_rlhf.reading.streams import Block
+from lit_rlhf.reading.unread import require_nothing_unseen
 from lit_rlhf.types import Message
 
 TASK_COLUMN = "environment"  # as in TRL
-_WAY_OUT = "name one in `template` to put it in the prompt, or in `ignore` to hear no more of it"
-_UNREAD_BY_PROMPTS = "only rewards get the columns {}: " + _WAY_OUT
-_UNREAD_BY_EXAMPLES = "the columns {} are not read: " + _WAY_OUT
+_UNREAD_BY_PROMPTS = "only rewards get the columns {}"
+_UNREAD_BY_EXAMPLES = "the columns {} are not read"
+_MIXED_FORMATS = (
+    "this row is a plain text, but the rows with images are questions, and would get the chat template. Set `chat` to "
+    "true or false for all of them."
+)
 
 
 class Records:
@@ -37,6 +41,7 @@ class Records:
             by_position=columns.by_position,
             images=image_columns(columns.processor, columns.ignore),
         )
+        self._columns = columns
         self._note_of_unread = _UNREAD_BY_EXAMPLES if columns.wants_replies else _UNREAD_BY_PROMPTS
         head = list(islice(rows, 1))
         self._rows: Rows = chain(head, rows)
@@ -49,20 +54,34 @@ class Records:
     def __iter__(self) -> Iterator[tuple[Location, Any, Record]]:
         unread: dict[Hashable, None] = {}
         has_images = False
+        first_plain: Location | None = None  # of a row that would get no chat template
         for location, row in self._rows:
             record = read_row(self.parser, location, row)
             if record.unread:
+                self._check_unread(location, record)
                 unread |= {key: None for key in record.unread if key not in unread and row.get(key) is not None}
             for remark in record.remarks:
                 self.stats.add(remark, location)
             if (has_images := has_images or bool(record.images)) and NO_IMAGE in self.stats.first:
                 raise error_at(self.stats.first[NO_IMAGE], f"the row comes {NO_IMAGE}, though others have theirs.")
+            if self._columns.processor and not self._columns.is_chat_settled:
+                if not (record.is_request or record.system or record.schema == "text"):
+                    first_plain = first_plain or location
+                if has_images and first_plain:
+                    raise error_at(first_plain, _MIXED_FORMATS)
             if has_prompt(record.prompt) or not record.needs_prompt:
                 yield location, row, record
             else:
                 self.stats.add("dropped for an empty prompt", location)
         if unread:
             self.stats.remarks.append(self._note_of_unread.format(listing(unread)))
+
+    def _check_unread(self, location: Location, record: Record) -> None:
+        try:
+            if record.prompt:
+                require_nothing_unseen(record, self._columns.purpose, self._columns.reward_columns)
+        except UsageError as error:
+            raise error_at(location, error) from None
 
 
 def _with_own_settings(source: Source, columns: Columns) -> Columns:
@@ -94,8 +113,10 @@ def read_row(parser: RowParser, location: Location, row: object) -> Record:
     text = text_of(record.prompt)
     if len(text) > MAX_RECORD_CHARS:
         raise too_large(location)
+    if parser.wants_replies:
+        text += "".join(map(text_of, [record.reply or [], *(rejected for _, rejected in record.pairs)]))
     try:
-        text.encode()  # no tokenizer takes a lone surrogate, which JSON can spell
+        (text + record.system).encode()  # no tokenizer takes a lone surrogate, which JSON can spell
     except UnicodeEncodeError as error:
-        raise error_at(location, f"the prompt holds {text[error.start]!a}, which is half of a character.") from None
+        raise error_at(location, f"the row holds {text[error.start]!a}, which is half of a character.") from None
     return record

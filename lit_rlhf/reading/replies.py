@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.images import Placed
-from lit_rlhf.reading.chat import PARALLEL_CALLS, WITH_TOOLS
+from lit_rlhf.reading.chat import WITH_TOOLS
 from lit_rlhf.reading.conversation import Conversation, as_text, transcript
-from lit_rlhf.reading.formatting import Formatter, describe_loss, separator
+from lit_rlhf.reading.escaping import as_written, encode_escaped
+from lit_rlhf.reading.formatting import Formatter, describe_bookkeeping, describe_losses, separator
 from lit_rlhf.reading.record import Record
-from lit_rlhf.text import encode, is_special, overflowing_start
+from lit_rlhf.text import is_special, overflowing_start, spelling
 from lit_rlhf.types import Message, Prompt
 
 _ONE_BLOCK = re.compile(r"\s*(<think>)?((?!</?think>).)*</think>((?!</?think>).)*", re.DOTALL)
@@ -93,39 +94,51 @@ class ReplyTokeniser:
     def tokenise(self, record: Record, turn: Message) -> tuple[Prompt, list[int]]:
         """The prompt, and the ids of the assistant's turn that follows it."""
         prompt = self.prompt(record)
-        tail = self._reply_text(record, prompt.text, turn)
+        tail = self._reply_text(record, prompt, turn)
         # In context where the prompt's ids allow it: SentencePiece opens a text of its own with a space.
-        joined, start = self._formatter.ids(record, prompt.text + tail), prompt.ids
-        if joined[: len(start)] != start:  # a tool may have spelled a control token, which `start` has as text
-            start = self._formatter.ids(record, prompt.text)
-        in_context = joined[: len(start)] == start
-        return prompt, self.with_stop_token(joined[len(start) :] if in_context else encode(self.tokenizer, tail))
+        joined = self._formatter.ids(record, prompt.text + tail)
+        is_in_context = joined[: len(prompt.ids)] == prompt.ids
+        ids = joined[len(prompt.ids) :] if is_in_context else encode_escaped(self.tokenizer, tail)
+        if self._formatter.uses_chat(record) and ids and is_special(self.tokenizer, ids[-1], tags=False):
+            return prompt, ids  # the chat template has ended the turn
+        return prompt, self.with_stop_token(ids)
 
-    def _reply_text(self, record: Record, prompt: str, turn: Message) -> str:
-        formatter, text = self._formatter, as_text(turn)
-        lost = formatter.losses(record, turn)
-        for name in ("tool_calls", PARALLEL_CALLS):
-            require(name not in lost, f"the row comes {describe_loss(name)}.")
-        if "think>" in text and not _ONE_BLOCK.fullmatch(text) and not record.prefill:
-            self.remarks["with <think> tags that are not one block at the reply's start, which a template may cut"] = (
-                None
-            )
-        if turn.get("weight", 1) not in (0, 1):
-            self.remarks["with a `weight` other than 0 or 1, which counts as 1"] = None
+    def _reply_text(self, record: Record, prompt: Prompt, turn: Message) -> str:
+        formatter = self._formatter
+        self.remarks |= dict.fromkeys(map(describe_bookkeeping, formatter.losses(record, turn)))
+        require(
+            turn.get("weight", 1) in (0, 1),
+            f"a turn has the weight {turn.get('weight')}, but a turn is either trained or not. Use 0 or 1, or add "
+            "'weight' to `ignore` to train every reply.",
+        )
         if formatter.uses_chat(record):
-            turn = turn | {"content": record.prefill + turn["content"]}
-            start = prompt.removesuffix(record.prefill)
-            text, lost_reasoning = formatter.template.reply(formatter.conversation(record), start, turn)
-            if prefill := prompt[len(start) :]:  # the template may have trimmed it, or put something before it
-                text = text.partition(prefill if prefill in text else prefill.strip())[2] or text
-            lost = [*lost, "reasoning"] if lost_reasoning and "reasoning" not in formatter.ignore else lost
-        elif record.is_request and not record.prefill:
-            text = separator(prompt, text) + text
-        self.remarks |= dict.fromkeys(map(describe_loss, lost))
+            return self._chat_reply_text(record, prompt, turn)
+        text = as_text(turn if isinstance(record.prompt, str) else formatter.escaper.message(turn))
+        return separator(prompt.text, text) + text if record.is_request and not record.prefill else text
+
+    def _chat_reply_text(self, record: Record, prompt: Prompt, turn: Message) -> str:
+        formatter = self._formatter
+        start = prompt.text.removesuffix(formatter.escaper.text(record.prefill, "assistant"))
+        whole_turn = turn | {"content": record.prefill + turn["content"]}
+        text, lost_reasoning = formatter.template.reply(formatter.conversation(record), start, whole_turn)
+        if "reasoning" not in formatter.ignore:
+            require(not lost_reasoning, describe_losses(["reasoning"]))
+            content = whole_turn["content"].strip()
+            require(
+                "think>" not in content or _ONE_BLOCK.fullmatch(content) or content in as_written(text),
+                "the reply has <think> tags that are not one block at its start, and the chat template rearranges "
+                "it. Put all the reasoning in one block, or add 'reasoning' to `ignore`.",
+            )
+        if prefill := prompt.text[len(start) :]:  # the template may have trimmed it, or put something before it
+            text = text.partition(prefill if prefill in text else prefill.strip())[2] or text
         return text
 
     def with_stop_token(self, ids: list[int]) -> list[int]:
-        """The ids with an EOS, unless a chat template has closed them with a special token of its own."""
+        """Return the ids with one stop token at their end: their own, as in a templated text, or else an EOS."""
         eos = self.tokenizer.eos_token_id
-        closed = ids and (ids[-1] == eos or is_special(self.tokenizer, ids[-1]))
-        return ids if closed or eos is None else [*ids, eos]
+        for end in range(len(ids), 0, -1):
+            if ids[end - 1] == eos or ids[end - 1] in self._formatter.end_of_turn_ids:
+                return ids[:end]
+            if spelling(self.tokenizer, ids[end - 1]).strip():  # white space after a stop token is never sampled
+                break
+        return ids if eos is None else [*ids, eos]

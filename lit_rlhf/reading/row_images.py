@@ -11,17 +11,16 @@ from lit_rlhf.errors import require
 from lit_rlhf.images import LazyImage
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading.dialogues import as_dialogue, is_dialogue
-from lit_rlhf.reading.image_cells import IMAGE_PARTS, held_in, image_source
+from lit_rlhf.reading.image_cells import IMAGE_PARTS, held_in, image_source, require_no_settings
 from lit_rlhf.reading.marks import PLACEHOLDER, mark_of, marks_in
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.rows import is_array_of_objects, listing, normalize_name
 from lit_rlhf.types import Message
 
 _COLUMNS = ("image", "images", "file_name", "file_names")  # the last two are those of Hugging Face's image folders
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _LIKELY = re.compile("image|img|picture|photo")
 NO_IMAGE = f"with {PLACEHOLDER} in the text, and no image"
-_UNSEEN = "with a column that may hold images, which the policy sees only if `vision.columns` names it"
 
 
 def image_columns(processor: Processor | None, ignore: Collection[str]) -> list[str]:
@@ -65,6 +64,7 @@ class RowImages:
                 self.row[key] = [self._message(each) for each in messages]
 
     def _mark(self, value: object) -> str:
+        require_no_settings(value, self._ignore)
         file = Path(self._file)
         folder = file.parent if file.is_file() else file if file.is_dir() else Path()
         image = LazyImage.of(image_source(value, folder, fetch=self._processor.vision.fetch_urls))
@@ -95,7 +95,7 @@ class RowImages:
                 index in range(len(self._listed)), f"an image's `index` is {index!r}, of {len(self._listed)} images."
             )
             return {"type": "text", "text": self._listed[int(index)]}
-        return {"type": "text", "text": PLACEHOLDER if held is None else self._mark(held)}
+        return {"type": "text", "text": PLACEHOLDER if held is None else self._mark(part)}
 
     def attach(self, record: Record) -> None:
         """Each placeholder takes the next image of the columns. Without any, they open the user's first turn."""
@@ -105,7 +105,7 @@ class RowImages:
         if not self._expects_images:
             likely = [key for key in record.unread if _LIKELY.search(normalize_name(key))]
             require(not (wanted and likely), f"the row comes {NO_IMAGE}. Name {listing(likely)} in `vision.columns`.")
-            record.remarks += (NO_IMAGE,) * bool(wanted) + (_UNSEEN,) * bool(likely)
+            record.remarks += (NO_IMAGE,) * bool(wanted)
             return
         said = [turn for turns in [record.prompt, *sides] if not isinstance(turns, str) for turn in turns]
         require(
@@ -146,7 +146,7 @@ def _listed(cell: Any) -> list[object]:
 
 
 def _names_images(cell: object) -> bool:
-    return all(str(each).lower().endswith(_SUFFIXES) for each in _listed(cell) or [""])
+    return all(str(each).lower().endswith(IMAGE_SUFFIXES) for each in _listed(cell) or [""])
 
 
 def _is_blank(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,26 @@ MAX_NESTING = 200
 Row = dict[str, Any]
 Location = tuple[str, str, int]  # such as ("train.csv", "line", 7); formatted only when a message needs it
 Rows = Iterator[tuple[Location, Any]]
+ClassNames = Mapping[str, Sequence[str]]  # by column, the name of each class of a `ClassLabel`
+
+
+class AnnotatedRow(dict):
+    """A row with what its source knows about it."""
+
+    from_file: str | None = None  # a stream's rows have no location, and the paths of their images need one
+    class_names: ClassNames | None = None
+
+
+def with_class_names(row: Any, class_names: ClassNames) -> Any:
+    if class_names and type(row) is dict:
+        row = AnnotatedRow(row)
+        row.class_names = class_names
+    return row
+
+
+def class_names_of(dataset: Any) -> ClassNames:
+    """Return the names of the `ClassLabel` columns of a Hugging Face data set."""
+    return {column: feature.names for column, feature in (dataset.features or {}).items() if hasattr(feature, "names")}
 
 
 def describe(location: Location) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.models.processor import Processor
@@ -15,13 +15,15 @@ from lit_rlhf.reading.dialogues import (
     is_an_episode,
     is_dialogue,
     is_transcript,
+    parse_history,
     parse_messages,
     parse_transcript,
     shared_start,
     split_reply,
     text_of,
+    up_to_last_reply,
 )
-from lit_rlhf.reading.messages import as_calls, parse_tools
+from lit_rlhf.reading.messages import as_calls, as_json, is_message, parse_tools, restore_integers
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.rows import listing, normalize_name
 from lit_rlhf.reading.templates import cell_text, column_text, fill, placeholders
@@ -30,14 +32,19 @@ from lit_rlhf.types import Message
 # Each in order of preference.
 _DIALOGUES = ("messages", "conversations", "conversation")
 _REQUESTS = ("question", "problem", "instruction", "query")
-_PROMPTS = ("prompt", *_DIALOGUES, *_REQUESTS, "chosen", "text", "sentence", "input")
+_CHOSEN = ("chosen", "chosen_messages", "chosen_response", "response_chosen", "preferred_output")
+_REJECTED = ("rejected", "rejected_messages", "rejected_response", "response_rejected", "non_preferred_output")
+PROMPTS = ("prompt", *_DIALOGUES, *_REQUESTS, *_CHOSEN[:2], "text", "sentence", "input")
 _ANSWERS = ("ground_truth", "final_answer", "answer", "solution", "target")
 _REPLIES = ("completion", "response", "output")
 _LABELS = ("label", "labels", "score", "kto_tag")
 _TOOLS = ("tools", "functions")
+_IMAGES = {"image", "images"}  # ignoring one ignores both
 _OF_VERL = ("data_source", "ability", "extra_info")
 _SCALARS = (str, int, float)
 NO_PROMPT = "without a prompt"
+
+Purpose = Literal["prompts", "demonstrations", "pairs", "ratings", "labels"]
 
 
 @dataclass(frozen=True)
@@ -47,18 +54,28 @@ class Columns:
     prompt_column: int | str | None = None
     answer_column: int | str | None = None
     template: str | None = None
-    labelled: bool = False  # `answer_column` holds a label, and so is no reply
+    purpose: Purpose = "prompts"
     guard_answer: bool = True  # refuse a template that names the answer
-    wants_replies: bool = False  # for demonstrations and pairs, as opposed to prompts
     ignore: frozenset[str] = frozenset()  # columns, fields of messages and types of parts
     assign_task: Callable[[Record, str], Record] | None = None  # in a run with turns. It also gets `label`
     label: str = ""  # of the source
     processor: Processor | None = None  # of a policy that can see
+    is_chat_settled: bool = False  # whether the settings decide on the chat template for every row
+    reward_columns: frozenset[str] = frozenset()  # those that a reward names
+
+    @property
+    def wants_replies(self) -> bool:
+        return self.purpose != "prompts"
+
+    @property
+    def labelled(self) -> bool:
+        """Whether `answer_column` holds a label, and so is no reply."""
+        return self.purpose in ("ratings", "labels")
 
     def header_names(self) -> set[str]:
         """Names that mark a table's header."""
         given = [normalize_name(name) for name in (self.prompt_column, self.answer_column) if isinstance(name, str)]
-        return {*_PROMPTS, *_ANSWERS, *_REPLIES, *_LABELS, "rejected", *given, *placeholders(self.template)}
+        return {*PROMPTS, *_ANSWERS, *_REPLIES, *_LABELS, *_CHOSEN, *_REJECTED, *given, *placeholders(self.template)}
 
     @property
     def by_position(self) -> bool:
@@ -70,7 +87,7 @@ class Schema:
 
     def __init__(self, keys: tuple[Hashable, ...], shown: tuple[Hashable, ...], settings: Columns) -> None:
         self.keys, self.template, self.ignore = keys, settings.template, settings.ignore
-        self.wants_replies = settings.wants_replies
+        self.wants_replies, self.purpose = settings.wants_replies, settings.purpose
         self.named: dict[str, list[Any]] = {}
         for key in keys:
             self.named.setdefault(normalize_name(key), []).append(key)
@@ -81,19 +98,22 @@ class Schema:
         if self.prompt is None and (not self.composed or "prompt" in self.fields):
             self.prompt = self._find_prompt(required=settings.assign_task is None)
         kind = normalize_name(self.prompt) if self.prompt is not None else "template" if self.composed else NO_PROMPT
+        if kind in _CHOSEN:
+            kind = "chosen"
         self.answer = self._other(*_ANSWERS, *_REPLIES) if self.given_answer is None else self.given_answer
+        self.is_answer_final = normalize_name(self.answer) == "ground_truth"  # nothing is extracted from it
         self.reply = self._other(*_REPLIES, "solution", "answer")
         if self.given_answer is not None and not settings.labelled:
             self.reply = self.given_answer
         elif self.reply == self.given_answer:
             self.reply = None
         self.label = self._other(*_LABELS) if self.given_answer is None else self.given_answer
-        self.chosen, self.rejected = self._first("chosen"), self._first("rejected")
-        self.system, self.reward_model = self._other("system", "system_prompt"), self._first("reward_model")
-        self.context = self._other("input", "context") if kind == "instruction" else None
-        self.history = self._other("history") if kind == "instruction" else None
+        self.chosen, self.rejected = self._first(*_CHOSEN), self._first(*_REJECTED)
+        self.system, self.reward_model = self._unless_placed("system", "system_prompt"), self._first("reward_model")
+        self.context = self._unless_placed("input", "context") if kind == "instruction" else None
+        self.history = self._unless_placed("history")
         self.oasst = {"message_id", "messages", "ranked_replies"}.issubset(keys)
-        self.tools = self._other(*(name for name in _TOOLS if name not in (*self.fields, *self.ignore)))
+        self.tools = self._unless_placed(*_TOOLS)
         if self.reply is None and self.tools is not None and self.wants_replies:
             self.reply = self._other("answers")  # xLAM's calls
         self.dialogue = self._other(*_DIALOGUES) if self.wants_replies and kind not in _DIALOGUES else None
@@ -112,8 +132,10 @@ class Schema:
         ]
         read += [self.reward_model, self.tools, self.dialogue, None if is_for_replies else self.label]
         known = {*self.fields, *map(normalize_name, self.ignore), *(_OF_VERL if self.name == "verl" else ())}
-        self.known, self.is_request = known | set(map(normalize_name, shown)), kind in _REQUESTS or bool(shown)
-        known = self.known
+        if not known.isdisjoint(_IMAGES):
+            known |= _IMAGES
+        self.known = known = known | set(map(normalize_name, shown))
+        self.is_request = not {kind, *self.fields}.isdisjoint(_REQUESTS) or bool(shown)
         self.unread = () if self.oasst else tuple(k for k in keys if k not in read and normalize_name(k) not in known)
 
     def _leave_unread(self, key: Hashable, record: Record) -> None:
@@ -129,6 +151,11 @@ class Schema:
     def _other(self, *names: str) -> Any:
         return self._first(*(name for name in names if name != normalize_name(self.prompt)))
 
+    def _unless_placed(self, *names: str) -> Any:
+        """Return the first of these columns that the user has neither put in the template nor ignored."""
+        decided = {*self.fields, *map(normalize_name, self.ignore)}
+        return self._other(*(name for name in names if name not in decided))
+
     def _given(self, setting: str, column: int | str | None) -> Any:
         if column is None or column in self.keys:
             return column
@@ -139,7 +166,7 @@ class Schema:
         return self._first(normalize_name(column))
 
     def _find_prompt(self, *, required: bool) -> Any:
-        key = self._first(*(name for name in _PROMPTS if name != normalize_name(self.given_answer)))
+        key = self._first(*(name for name in PROMPTS if name != normalize_name(self.given_answer)))
         if key is None and required:
             way_out = "Set `prompt_column`, or a `template` that names columns in braces."
             if "path" in self.keys:  # in a config, a source with a mistyped setting is taken for a row
@@ -173,37 +200,33 @@ class Schema:
 
     def read(self, row: Mapping[str, Any]) -> Record:
         record = Record(self.name, "", row, is_request=self.is_request, unread=self.unread)
-        if self.reply is not None:
-            record.reply = self._turns(row[self.reply])
+        if self.reply is not None and (self.wants_replies or type(row[self.reply]) is not str):  # prompts need no text
+            record.reply = self._turns(row[self.reply], takes_objects=self.wants_replies)
         if self.kind == "chosen":
             self._read_dialogue_pair(row, record)
         else:
             if self.prompt is not None:
                 self._read_prompt(row, record)
-            if self.chosen is not None and self.rejected is not None:
-                _set_pair(record, *(self._turns(as_dialogue(row[key])) for key in (self.chosen, self.rejected)))
+            if self.rejected is not None:
+                self._read_pair(row, record)
             if self.dialogue is not None and is_dialogue(whole := as_dialogue(row[self.dialogue])):
                 if record.reply is None:
                     record.reply = self._turns(whole)
                 elif (turns := self._turns(whole)) is None or not _is_within(turns, [record.prompt, record.reply]):
                     self._leave_unread(self.dialogue, record)
-            self._find_the_prompts_end(record)
+            if record.reply:
+                self._find_the_prompts_end(record)
         if self.tools is not None:
             self._read_tools(row[self.tools], record)
         if self.template is not None:
             self._apply_template(self.template, row, record)
-        if self.system is not None and isinstance(row[self.system], str) and "system" not in self.fields:
-            _add_system(record, row[self.system])
-            if row[self.system].strip() not in text_of(record.prompt):
-                self._leave_unread(self.system, record)
+        if self.system is not None:
+            self._read_system(row[self.system], record)
         if record.tools and _lists_tools(record.prompt, record.tools):
             record.tools = ()
         if self.oasst:
             _read_ranking(row, record)
-        record.ground_truth = self._ground_truth(row)
-        is_list = type(record.ground_truth) is str and ", " in record.ground_truth and self.answer is not None
-        is_extracted = is_list and final_answer(str(row[self.answer])) == record.ground_truth
-        record.answer_key = answer_key(row[self.answer]) if is_extracted else record.ground_truth
+        self._read_answer(row, record)
         record.label = None if self.label is None else row[self.label]
         return record
 
@@ -215,26 +238,55 @@ class Schema:
             record.prompt = cell_text(value)
             if self.context is not None and (context := cell_text(row[self.context])).strip():
                 record.prompt += "\n\n" + context
-            if self.history is not None and row[self.history]:
-                record.prompt = [*_history(row[self.history]), {"role": "user", "content": record.prompt}]
-            return
-        turns = parse_messages(value, self.ignore)
-        while (
-            self.wants_replies
-            and self.kind in _DIALOGUES
-            and not record.reply
-            and turns
-            and turns[-1]["role"] == "tool"
-        ):
-            turns.pop()  # the call is the last thing to learn; nobody answers its result
+        else:
+            self._read_dialogue(parse_messages(value, self.ignore), record)
+        if self.history is not None:
+            self._read_history(row[self.history], record)
+
+    def _read_dialogue(self, turns: list[Message], record: Record) -> None:
+        holds_the_reply = self.wants_replies and not record.reply and self.chosen is None
+        if holds_the_reply and self.purpose != "labels":  # a classifier's label is about the whole dialogue
+            turns = up_to_last_reply(turns)
         record.prompt, reply = split_reply(turns)
         record.is_request = True
-        if self.kind == "prompt":  # a column of prompts holds no answer: as in TRL, the reply goes on from there
-            record.prefill = as_text(reply) if reply else ""
+        if self.kind == "prompt" and not (holds_the_reply and self.reply is None):
+            record.prefill = as_text(reply) if reply else ""  # as in TRL, the reply goes on from there
         elif reply is not None:
             if self.wants_replies and record.reply and not _is_within(record.reply, [[reply]]):
                 self._leave_unread(self.reply, record)
             record.reply, record.imitate_history = [reply], True
+
+    def _read_history(self, value: object, record: Record) -> None:
+        turns = parse_history(value, self.ignore)
+        if turns is None:
+            self._leave_unread(self.history, record)
+        elif turns and (self.kind == "instruction" or not _is_within(turns, [record.prompt])):
+            record.prompt, record.is_request = [*turns, *Conversation.of(record.prompt)], True
+
+    def _read_system(self, value: object, record: Record) -> None:
+        if isinstance(value, list | tuple | Mapping):
+            value = text_of(parse_messages([{"role": "system", "content": value}], self.ignore))
+        system = value if isinstance(value, str) else ""
+        if not system.strip():
+            return
+        if record.prompt and record.is_request:
+            turns = Conversation.of(record.prompt)
+            if turns[0]["role"] != "system":
+                record.prompt = [{"role": "system", "content": system}, *turns]
+            elif system.strip() not in turns[0]["content"]:
+                self._leave_unread(self.system, record)
+        elif system.strip() not in text_of(record.prompt):
+            record.system = system
+
+    def _read_pair(self, row: Mapping[str, Any], record: Record) -> None:
+        """Without a `chosen` column, the row's own reply is the chosen one."""
+        rejected = self._turns(as_dialogue(row[self.rejected]), takes_objects=True)
+        if self.chosen is not None:
+            _set_pair(record, self._turns(as_dialogue(row[self.chosen]), takes_objects=True), rejected)
+        elif record.reply and rejected and self.wants_replies:
+            is_whole_dialogue = rejected[0]["role"] != "assistant"
+            start = Conversation.of(record.prompt) if is_whole_dialogue else []
+            _set_pair(record, [*start, *record.reply], rejected)
 
     def _read_dialogue_pair(self, row: Mapping[str, Any], record: Record) -> None:
         keys = [key for key in (self.chosen, self.rejected) if key is not None]
@@ -256,17 +308,18 @@ class Schema:
                 record.prompt = start
                 _set_pair(record, *rests)
 
-    def _turns(self, value: object) -> list[Message] | None:
-        """A column's reply, or its whole dialogue."""
+    def _turns(self, value: object, *, takes_objects: bool = False) -> list[Message] | None:
+        """Return a column's reply, or its whole dialogue. With `takes_objects`, a JSON object is a reply too."""
         if self.tools is not None and self.wants_replies and (calls := as_calls(value)):
             return [{"role": "assistant", "content": "", "tool_calls": calls}]
         if isinstance(value, _SCALARS):
             return reply_of(cell_text(value))
         given = [value] if isinstance(value, Mapping) else value
-        last = given[-1] if isinstance(given, list | tuple) and given else None
-        if not isinstance(last, Mapping) or not ("role" in last or "from" in last):
-            return None  # any other object is for the rewards
-        before, reply = split_reply(parse_messages(given, self.ignore))
+        if not (isinstance(given, list | tuple) and given and isinstance(given[-1], Mapping)):
+            return None
+        if not is_message(given[-1]):
+            return reply_of(as_json(value)) if takes_objects else None
+        before, reply = split_reply(up_to_last_reply(parse_messages(given, self.ignore)))
         return [*before, reply] if reply else None
 
     def _find_the_prompts_end(self, record: Record) -> None:
@@ -278,10 +331,9 @@ class Schema:
             start, rests = shared_start(sides)
             if not start or not all(rest and rest[0]["role"] == "assistant" for rest in rests):
                 start, rests = [], [side[-1:] for side in sides]  # they differ before the reply: the column decides
-                if not all(_is_within(side[:-1], [record.prompt]) for side in sides):
-                    record.remarks = (
-                        "with dialogues that differ before their last replies, of which only those are read",
-                    )
+                if self.wants_replies and not all(_is_within(side[:-1], [record.prompt]) for side in sides):
+                    record.reply, record.pairs = None, ()  # each reply answers something that the prompt does not say
+                    return
             self._take_start(start, record)
             record.reply, record.pairs = rests[0], ((rests[0], rests[1]),) if record.pairs else ()
         elif self.wants_replies and isinstance(record.prompt, str) and record.prompt:
@@ -304,6 +356,8 @@ class Schema:
             record.unread = (*record.unread, self.tools)
         elif tools:
             record.tools, record.is_request = tools, True
+            sides = [record.prompt, record.reply, *(side for pair in record.pairs for side in pair)]
+            restore_integers([turn for side in sides if isinstance(side, list) for turn in side], tools)
             if self.wants_replies and record.prompt:
                 record.prompt = Conversation.of(record.prompt)
 
@@ -316,7 +370,15 @@ class Schema:
         values = {name: last if name == "prompt" else column_text(name, row[self._first(name)]) for name in self.fields}
         text = fill(template, values.__getitem__) if any(map(str.strip, values.values())) else ""
         record.prompt = [*prompt[:-1], {"role": "user", "content": text}] if isinstance(prompt, list) else text
-        record.template = "{prompt}"
+        record.template, record.filled_template = "{prompt}", template
+
+    def _read_answer(self, row: Mapping[str, Any], record: Record) -> None:
+        record.ground_truth = record.answer_key = self._ground_truth(row)
+        if self.answer is None or type(record.ground_truth) is not str or type(cell := row[self.answer]) is not str:
+            return
+        is_as_written = self.is_answer_final and record.ground_truth is cell
+        if is_as_written or (", " in record.ground_truth and final_answer(cell) == record.ground_truth):
+            record.answer_key = answer_key(cell) or None
 
     def _ground_truth(self, row: Mapping[str, Any]) -> Any:
         if self.given_answer is None and self.reward_model is not None:
@@ -324,6 +386,8 @@ class Schema:
             if isinstance(nested, Mapping) and "ground_truth" in nested:
                 return nested["ground_truth"]  # already in the form that its scorer expects
         value = None if self.answer is None else row[self.answer]
+        if isinstance(value, str) and self.is_answer_final:
+            return value if value.strip() else None
         if isinstance(value, str):
             return final_answer(value) or None
         if type(value) in (int, float) and self.answer != "ground_truth":
@@ -346,22 +410,6 @@ def _lists_tools(prompt: str | list[Message], tools: Sequence[dict]) -> bool:
 def _set_pair(record: Record, chosen: list[Message] | None, rejected: list[Message] | None) -> None:
     if chosen is not None and rejected is not None:
         record.reply, record.pairs = chosen, ((chosen, rejected),)
-
-
-def _history(exchanges: object) -> list[Message]:
-    if not isinstance(exchanges, list) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in exchanges):
-        raise UsageError("`history` must be a list of [instruction, response] pairs.")
-    roles = ("user", "assistant")
-    return [
-        {"role": role, "content": cell_text(said)} for pair in exchanges for role, said in zip(roles, pair, strict=True)
-    ]
-
-
-def _add_system(record: Record, system: str) -> None:
-    if system.strip() and record.prompt and record.is_request:
-        turns = [{"role": "user", "content": record.prompt}] if isinstance(record.prompt, str) else record.prompt
-        if turns[0]["role"] != "system":
-            record.prompt = [{"role": "system", "content": system}, *turns]
 
 
 def _read_ranking(row: Mapping[str, Any], record: Record) -> None:

@@ -7,15 +7,26 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lit_rlhf.errors import UsageError, require, require_number
-from lit_rlhf.reading.files import SUFFIXES, find_files, read_file, suffix_of
-from lit_rlhf.reading.rows import ReadStats, Rows, is_array_of_objects, listing, normalize_name, without_padding
+from lit_rlhf.errors import UsageError, require, require_choice, require_number
+from lit_rlhf.reading.files import SUFFIXES, FileOptions, read_file, suffix_of
+from lit_rlhf.reading.folders import find_files
+from lit_rlhf.reading.rows import (
+    AnnotatedRow,
+    ReadStats,
+    Rows,
+    class_names_of,
+    is_array_of_objects,
+    listing,
+    normalize_name,
+    with_class_names,
+    without_padding,
+)
 from lit_rlhf.reading.streams import Block, is_stream, rows_of
 
 DEFAULT_SPLITS = {"train": ("train",), "validate": ("validation", "test"), "test": ("test",)}
@@ -31,11 +42,13 @@ class Source:
         path: A file, folder, glob or hub id; or a dataset or list of rows.
         config: The name of a hub data set's configuration.
         split: The split of a hub data set or folder. By default the one that fits the use: train, validation or test.
+            `all` reads every file of a folder or glob.
         weight: This source's share of the prompts drawn, relative to the others. Give it to all sources or to none.
         prompt_column: Overrides the data module's setting for this source.
         answer_column: Overrides the data module's setting for this source.
         template: Overrides the data module's setting for this source.
-        encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        encoding: Of text files that are not UTF-8 and have no byte-order mark, such as cp1252.
+        decimal: The decimal mark of the numbers in a CSV or TSV file. With a comma, `1.234,5` is read as `1234.5`.
         label: Names its own validation and test metrics, when there are several sources. By default, the file's name.
         streaming: Read the files or the hub data set as training goes, and not whole at the start.
     """
@@ -49,12 +62,15 @@ class Source:
     answer_column: int | str | None = None
     template: str = ""
     encoding: str | None = None
+    decimal: Literal[".", ","] | None = None
     label: str = ""
     streaming: bool = False
 
     def __post_init__(self) -> None:
         if self.weight is not None:
             require_number("weight", self.weight, positive=True)
+        if self.decimal is not None:
+            require_choice("decimal", self.decimal, (".", ","))
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
@@ -108,25 +124,21 @@ def stream_of(data: object, *, names: Collection[str], by_position: bool) -> Sou
         return source if is_stream(source.path) else None
     path = os.path.expanduser(source.path)
     if files := [] if source.config else _find(path, source.split, DEFAULT_SPLITS["train"]):
-        options: dict[str, Any] = {"encoding": source.encoding, "names": names, "by_position": by_position}
+        options = FileOptions(names, by_position, source.encoding, source.decimal)
         return replace(
             source,
             path=_FileStream(
                 source.name,
-                lambda: (_of_file(row, file) for file in files for _, row in read_file(file, ReadStats(), **options)),
+                lambda: (_of_file(row, file) for file in files for _, row in read_file(file, ReadStats(), options)),
             ),
         )
     return replace(source, path=_load_dataset(path, source, "train", saved=False))
 
 
-class _FileRow(dict):
-    from_file: str
-
-
 def _of_file(row: object, file: Path) -> object:
-    """A stream's rows have no location, and the paths of their images need one."""
     if type(row) is dict:
-        row = _FileRow(row)
+        row = AnnotatedRow(row)
+    if isinstance(row, AnnotatedRow):
         row.from_file = str(file)
     return row
 
@@ -176,8 +188,10 @@ def open_source(
         saved = any(os.path.isfile(os.path.join(path, mark)) for mark in ("state.json", "dataset_dict.json"))
         files = [] if saved or source.config else _find(path, source.split, DEFAULT_SPLITS[stage])
         if files:
-            options: dict[str, Any] = {"encoding": source.encoding, "names": names, "by_position": by_position}
-            return chain.from_iterable(read_file(file, stats, **options) for file in files), None
+            if not os.path.isfile(path):
+                stats.remarks.append(f"read from {listing(file.name for file in files)}")
+            options = FileOptions(names, by_position, source.encoding, source.decimal)
+            return chain.from_iterable(read_file(file, stats, options) for file in files), None
         data = _load_dataset(path, source, stage, saved=saved)
     data = _indexable(data, source, stage)
     data = _ArrowRows(_undecoded(data, images)) if _is_instance(data, "datasets", "Dataset") else data
@@ -191,12 +205,13 @@ class _ArrowRows:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
+        self._class_names = class_names_of(dataset)
 
     def __iter__(self) -> Iterator[object]:
-        return map(without_padding, self._dataset)
+        return map(with_class_names, map(without_padding, self._dataset), repeat(self._class_names))
 
     def __getitem__(self, index: int) -> object:
-        return without_padding(self._dataset[index])
+        return with_class_names(without_padding(self._dataset[index]), self._class_names)
 
 
 def _undecoded(dataset: Any, columns: Collection[str]) -> Any:

@@ -4,13 +4,13 @@ import copy
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, TypedDict
 
 from torch.utils.data import IterableDataset
 
 from lit_rlhf.errors import require
-from lit_rlhf.reading.rows import error_at, stable, without_padding
+from lit_rlhf.reading.rows import class_names_of, error_at, stable, with_class_names, without_padding
 
 BLOCK_ROWS = 256
 
@@ -48,7 +48,9 @@ def _is_hugging_face(data: object) -> bool:
 
 
 def rows_of(stream: Iterable) -> Iterator[object]:
-    return map(without_padding, stream) if _is_hugging_face(stream) else iter(stream)
+    if not _is_hugging_face(stream):
+        return iter(stream)
+    return map(with_class_names, map(without_padding, stream), repeat(class_names_of(stream)))
 
 
 class RowStream:

@@ -7,11 +7,11 @@ from typing import Any
 from lit_rlhf.errors import require
 from lit_rlhf.images import renewed
 from lit_rlhf.reading.conversation import Conversation
+from lit_rlhf.reading.escaping import as_written
 from lit_rlhf.reading.marks import Images
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import TASK_COLUMN, has_prompt
 from lit_rlhf.reading.turns import TurnFormat
-from lit_rlhf.reading.untrusted import as_written
 from lit_rlhf.types import Prompt
 
 
@@ -47,7 +47,7 @@ class TaskPrompt(Prompt):
         if opening:
             asked = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else ""
             turns.append(
-                {"role": "user", "content": asked + separator * bool(asked) + self.turn_format.defuse(opening)}
+                {"role": "user", "content": asked + separator * bool(asked) + self.turn_format.escape(opening)}
             )
             prompt = self.format(replace(self.record, prompt=turns, images={**self.record.images, **images}))  # type: ignore[assignment]
             require(prompt, "with its text, the prompt is too long.")

@@ -13,8 +13,8 @@ from lit_rlhf.images import Placed
 from lit_rlhf.reading import marks
 from lit_rlhf.reading.chat import ChatTemplate
 from lit_rlhf.reading.conversation import Conversation
+from lit_rlhf.reading.escaping import Escaper, encode_after, encode_escaped
 from lit_rlhf.reading.responses import Response, ResponseReader, Sampled
-from lit_rlhf.reading.untrusted import Untrusted, encode_after
 from lit_rlhf.text import encode, is_special, is_tag, spelling
 from lit_rlhf.types import Message, Tokenizer
 
@@ -45,7 +45,7 @@ class TurnFormat:
         self.tokenizer, self._template = tokenizer, template
         self.processor = template.processor
         self.responses = ResponseReader(tokenizer, template)
-        self.defuse = Untrusted(tokenizer, template.source, _MARK).defuse
+        self.escape = Escaper(tokenizer, template.source, reserved=[_MARK]).text  # for what an environment wrote
         self._markups: dict[bool, _Markup] = {}
 
     @cached_property
@@ -63,7 +63,7 @@ class TurnFormat:
     ) -> Bridge:
         """`history` precedes the turn. `replies` are a user's turn, or a named tool's turn for each call."""
         called = replies[0]["role"] == "tool"
-        replies = [{key: self.defuse(text) for key, text in reply.items()} for reply in replies]
+        replies = [{key: self.escape(text) for key, text in reply.items()} for reply in replies]
         try:
             rest = self._after_turn(history, replies)
         except UsageError:  # a template may refuse several calls in a turn, which the policy can still write
@@ -72,7 +72,7 @@ class TurnFormat:
         require(rest.startswith(tail), "The chat template ends a turn in another way once a reply follows it.")
         rest = rest[len(tail) :]
         if not rest.lstrip().startswith(stop):  # gpt-oss ends its last turn with another token than earlier ones
-            stop = self._special(encode(self.tokenizer, rest.lstrip())[:1])
+            stop = self._special(encode_escaped(self.tokenizer, rest.lstrip())[:1])
         gap, _, following = rest.partition(stop) if stop else ("", "", rest)
         # GLM's and Gemma's stop tokens open the reply, so no other can stand in for them.
         is_replaced = self._special(encode(self.tokenizer, stop)) and not (

@@ -69,10 +69,11 @@ class RatedReviews(Rows[dict[str, Any]]):
 def _pairs(source: str) -> list[tuple[str, str, str]]:
     """A first word, and what follows it in a positive sentence and in a negative one."""
     labels = {}
-    for location, _, record in Records(Source(source), "train", Columns(0, 1, labelled=True)):
-        if str(record.label) not in ("0", "1"):
+    for location, _, record in Records(Source(source), "train", Columns(0, 1, purpose="labels")):
+        label = str(record.label if record.label_index is None else record.label_index)
+        if label not in ("0", "1"):
             raise error_at(location, f"the label must be 0 or 1, not {record.label!r}.")
-        labels[str(record.prompt)] = str(record.label)
+        labels[str(record.prompt)] = label
     endings: dict[str, dict[str, list[str]]] = defaultdict(lambda: {"0": [], "1": []})
     for sentence, label in labels.items():
         word, *rest = sentence.split()

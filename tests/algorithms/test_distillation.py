@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from lit_rlhf import Distillation, Episode, LoRA, UsageError
 from lit_rlhf.callbacks import BeforeAfter
@@ -166,3 +167,12 @@ def test_a_run_without_a_reward_shows_its_divergence_and_its_samples(capsys):
     assert "Before" in printed and not re.search("no score|nan|reward", printed)
     groups = module.roll_out(module.trainer.datamodule.held_out("validate"), key=("val",))
     assert "completion/length" in Comparison(["a", "b"], [groups, groups], module.held_out_metrics).as_html()
+
+
+def test_the_teachers_stop_token_ends_a_sample_and_the_export_stops_there_too(tmp_path):
+    module = make_module(Distillation, reward=None, teacher=teacher(eos_token_id=5), sampling={"max_new_tokens": 40})
+    step = fit(module).rounds[0]
+    completions = [ids.tolist() for ids in step.ids.split(step.lengths.tolist())]
+    assert {ids[-1] for ids in completions} >= {EOS, 5} and not any(5 in ids[:-1] for ids in completions)
+    module.export(tmp_path)
+    assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == [EOS, 5]

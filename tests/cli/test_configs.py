@@ -14,7 +14,7 @@ from lit_rlhf.cli import CLI
 from lit_rlhf.rewards import LengthReward
 from tests.environments.common import save_caller
 from tests.images.common import make_processor, save_vlm
-from tests.rewards.judge_server import serving
+from tests.rewards.judge_server import by_length, serving
 from tests.tiny import save_model
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -47,7 +47,7 @@ def stand_ins(tmp_path_factory):
         "RewardModel": save_model(root / "reward", num_labels=1, **scorer),
         "ClassifierReward": save_model(root / "classes", id2label=dict(enumerate(["a", "POSITIVE", "c"])), **scorer),
     }
-    with serving() as judge:
+    with serving(lambda data: by_length(data, longest=1000)) as judge:
         yield found | {"judge": judge.url}
 
 

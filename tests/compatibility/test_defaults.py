@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from lit_rlhf import PPO
+from tests.compatibility import record_templates
 from tests.compatibility.record import a_and_length
 from tests.compatibility.record_defaults import LAST_STEP, RUNS, SAVED_AT, train
 
@@ -39,3 +40,14 @@ def test_it_resumes_with_the_critic_lr_that_keeps_the_earlier_behaviour(monkeypa
     monkeypatch.setitem(RUNS, "PPO", lambda: PPO("base", a_and_length, seed=1, lr=1e-6, critic_lr=1e-6))
     found, _ = train("PPO", LAST_STEP, "PPO.ckpt")
     torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("upgrade_step", [{}, {"chat": False}])
+@pytest.mark.parametrize("run", record_templates.RUNS)
+def test_its_template_stays_a_raw_format_through_two_resumes(run, upgrade_step, tmp_path):
+    record_templates.train(run, 2, f"{run}.ckpt", **upgrade_step)[1].save_checkpoint(tmp_path / "new.ckpt")
+    module, _ = record_templates.train(run, 4, tmp_path / "new.ckpt", **upgrade_step)
+    torch.testing.assert_close(dict(module.state_dict()), load_file(f"{run}.safetensors"))
+    (loaded := record_templates.make_module(run)).build()
+    loaded.on_load_checkpoint(torch.load(f"{run}.ckpt"))
+    assert loaded.prompt_format["chat"] is False, "`generate` would apply the chat template"

@@ -17,6 +17,10 @@ for entry in NAMES.values():
         [name, kind, "None" if name in NOW_WORKED_OUT and default else default]
         for name, kind, default in entry["parameters"]
     ]
+for entry in (entry for path, entry in NAMES.items() if path.endswith(".MathReward")):  # a timeout now counts as wrong
+    entry["parameters"] = [
+        [name, kind, "0.0" if name == "on_timeout" else default] for name, kind, default in entry["parameters"]
+    ]
 
 
 def test_each_name_is_still_in_the_module_that_defined_it():

@@ -6,6 +6,7 @@ import gc
 import http.server
 import io
 import json
+import struct
 import threading
 import tracemalloc
 
@@ -15,6 +16,7 @@ import PIL.Image
 import pyarrow
 import pyarrow.parquet
 import pytest
+from PIL import ExifTags, ImageOps
 
 from lit_rlhf import ExperienceDataModule, Source, UsageError, Vision, images
 from lit_rlhf.data.examples import ExampleReader
@@ -132,7 +134,7 @@ def test_a_table_whose_rows_have_one_image_or_none(read, write, tmp_path):
 
 @pytest.mark.parametrize("template", ["see <image> and {prompt}", "see {image} and {prompt}"])
 def test_a_template_can_place_the_image(read, write, template):
-    (prompt,) = read(write({"prompt": "say", "image": A}), template=template)
+    (prompt,) = read(write({"prompt": "say", "image": A}), template=template, chat=False)
     assert prompt.text == "see <|vision_start|><image><|vision_end|> and say" and len(prompt.images) == 1
 
 
@@ -160,7 +162,7 @@ def test_a_chat_template_without_parts_gets_the_models_spelling(read, write):
         ({"prompt": "<image>a"}, "no image, though others have theirs"),
         ({"prompt": "<image>a", "img_path": A}, "Name 'img_path' in `vision.columns`"),
         ({"prompt": "a", "image": "float.tif"}, "32-bit"),
-        ({"prompt": "<|image_pad|>a", "image": A}, r"holds <\|image_pad\|> 2 time"),
+        ({"messages": user({"type": "image", "image": A, "max_pixels": 9})}, "'max_pixels'.*`vision.processor_kwargs`"),
         ({"messages": [*user("a"), {"role": "assistant", "content": [{"type": "image", "image": A}]}]}, "assistant"),
     ],
 )
@@ -174,9 +176,10 @@ def test_a_bad_image_is_named_with_its_row(read, write, tmp_path, row, cause):
         read(write({"prompt": "a", "image": A}, row))
 
 
-def test_other_columns_by_name(vlm, read, write, logged):
+def test_other_columns_by_name(vlm, read, write):
     rows = write({"prompt": "which", "photo": B, "scan": A, "file_name": "notes.txt"})
-    assert not read(rows)[0].images and "only if `vision.columns` names it" in logged[-1]
+    with pytest.raises(UsageError, match="never see the column 'photo'.*`vision.columns`"):
+        read(rows)
     assert_shows_both(vlm, read(rows, vision=Vision(columns=["scan", "photo"]))[0])
 
 
@@ -252,12 +255,37 @@ def test_a_cut_takes_text_and_whole_exchanges_and_never_a_part_of_an_image(vlm, 
         read([{"prompt": "which", "images": [FIRST, SECOND]}], family, max_prompt_tokens=sizes[1] - 1)
 
 
-def test_the_column_is_an_ordinary_one_for_a_text_model_or_when_it_is_ignored(read, base, logged):
+def test_an_image_column_is_refused_for_a_text_model_unless_it_is_ignored(read, base):
     rows = [{"prompt": "ab", "image": "none.png"}]
     assert not read([*rows, {"prompt": "ab", "images": ["none.png"]}], ignore=["image"])[1].images
     (networks := Networks(base)).load_policy()
-    ExperienceDataModule(rows).open(networks.tokenizer, room=None, processor=networks.processor)
-    assert "only rewards get the columns 'image'" in logged[-1]
+    with pytest.raises(UsageError, match="never see the column 'image'.*a policy that can see"):
+        ExperienceDataModule(rows).open(networks.tokenizer, room=None, processor=networks.processor)
+
+
+def test_text_that_spells_an_images_token_stays_text(read, write):
+    plain, spelled = read(write({"prompt": "a", "image": A}, {"prompt": "<|image_pad|>a", "image": A}))
+    assert len(spelled.ids) == len(plain.ids) + len("<|image_pad|>") and spelled.images == plain.images
+
+
+def test_an_avif_file_in_a_part_with_a_value(read, write, tmp_path):
+    PIL.Image.new("RGB", (24, 16), "teal").save(tmp_path / "teal.avif")
+    (prompt,) = read(write({"messages": user({"type": "image_url", "value": "teal.avif"})}))
+    assert prompt.images[0].image.open().getpixel((5, 5)) == pytest.approx((0, 128, 128), abs=4)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_jpeg_is_turned_upright_whatever_else_its_exif_holds(orientation):
+    def jpeg(*fields):
+        directory = struct.pack("<H", len(fields)) + b"".join(struct.pack("<HHI4s", *each) for each in fields)
+        return png(FIRST, format="JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + directory + bytes(4))
+
+    turned = (ExifTags.Base.Orientation, 3, 1, struct.pack("<I", orientation))
+    resolution_as_text = (ExifTags.Base.XResolution, 2, 3, b"72")
+    expected = ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(jpeg(turned))))
+    image = LazyImage.of(jpeg(turned, resolution_as_text))
+    assert image.size == expected.size and image.open().tobytes() == expected.tobytes()
+    assert ImageOps.exif_transpose(image.open()).tobytes() == expected.tobytes(), "it would be turned twice"
 
 
 def test_rows_with_one_question_and_other_images_are_told_apart(vlm):
@@ -300,3 +328,10 @@ def test_examples_whose_images_would_be_lost_or_change_their_size_are_refused(vl
     sides = [[question(picture(n), "q"), question("ab"[n], role="assistant")] for n in (0, 1)]
     with pytest.raises(UsageError, match="no part of the prompt"):
         reader.pairs([{"prompt": "q", "chosen": sides[0], "rejected": sides[1]}])
+
+
+def test_plain_texts_among_rows_with_images_need_a_decision_on_the_chat_template(read, write):
+    rows = write({"prompt": "plain"}, {"prompt": "what", "image": A})
+    with pytest.raises(UsageError, match="line 1: .*Set `chat`"):
+        read(rows)
+    assert all(prompt.text.startswith("<s>u:") for prompt in read(rows, chat=True))

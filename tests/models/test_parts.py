@@ -1,14 +1,13 @@
 """Models whose layout differs from that of the listed families."""
 
 import json
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from lit_rlhf import PPO, LoRA, RewardModeling, UsageError
+from lit_rlhf import PPO, LoRA, RewardModeling, Sampling, UsageError
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
@@ -72,10 +71,19 @@ def test_mamba_stays_in_the_engine_with_16_bit_weights(tmp_path):
     assert fit(module).metrics[0]["policy/sampler_gap"] < 0.02 and module.sampler.loop is None
 
 
-def test_a_sequence_that_switches_longrope_is_warned_of():
+def test_a_sequence_that_would_switch_longrope_is_refused():
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 8}
     policy = Policy(make_model(rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}))
-    with warnings.catch_warnings(action="error"):
-        policy(Experience.from_ids([[5] * 6], [[[6, 7]]]))
-    with pytest.warns(UserWarning, match="longer than 8 tokens"):
+    assert policy.context_length == 8
+    policy(Experience.from_ids([[5] * 6], [[[6, 7]]]))
+    with pytest.raises(UsageError, match="has 9 tokens. A model with LongRoPE can train on 8"):
         policy(Experience.from_ids([[5] * 7], [[[6, 7]]]))
+
+
+@pytest.mark.parametrize("family", ["moshi", "llama"])
+def test_a_window_that_only_the_cache_would_apply_does_not_reach_the_samples(family):
+    sizes = {"ffn_dim": 64, "num_key_value_heads": 4, "head_dim": 8} if family == "moshi" else {}
+    model = make_model(family, vocab_size=16, sliding_window=12, eos_token_id=None, initializer_range=0.3, **sizes)
+    module = make_module(policy=model, sampling=Sampling(max_new_tokens=24))
+    run = fit(module)
+    assert run.metrics[0]["completion/length"] > 8 and run.metrics[0]["policy/sampler_gap"] < 1e-5

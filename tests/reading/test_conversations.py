@@ -1,6 +1,7 @@
 """Tool calls, reasoning and masked turns are read as they were written, in whichever schema."""
 
 import json
+import re
 
 import datasets
 import pyarrow
@@ -186,28 +187,23 @@ def test_arrows_padding_does_not_reach_a_call_or_the_ground_truth(tmp_path, kind
 @pytest.mark.parametrize(
     ("row", "name"),
     [
-        ({"question": "q", "answer": "a", "choices": ["a", "b"]}, "choices"),
-        ({"Question": "q", "answer": "a", "Body": "b"}, "Body"),
-        ({"prompt": "q", "completion": "a", "images": ["a.png"]}, "images"),
-        ({"messages": turns("q", "a"), "tools": TOOLS}, "tools"),
-        ({"messages": turns("q", "a"), "tools": ["a hammer"]}, "tools"),
+        ({"question": "q", "answer": "a", "topic": "b"}, "topic"),
         ({"messages": [{"role": "user", "content": "q", "name": "Al"}, *turns("q", "a")[1:]]}, "name"),
-        ({"messages": [*turns("q"), {"role": "assistant", "content": "a", "reasoning_content": "Hm."}]}, "reasoning"),
     ],
 )
-def test_what_the_model_will_not_see_is_named_once_unless_it_is_ignored(row, name, logged):
+def test_bookkeeping_that_the_model_does_not_see_is_named_once_unless_it_is_ignored(row, name, logged):
     for ignore in ([], [name]):
         examples, said = reader(chat_template="", ignore=ignore)
         examples.demonstrations([row] * 3)
         opened([row] * 3, ignore=ignore)
-        for line in [said[0], *[logged[-1]] * (name != "reasoning")]:
-            assert line.count(f"{name}'") == line.count("`ignore`") == (not ignore)
+        for line in (said[0], logged[-1]):
+            assert len(re.findall(f"['`]{name}['`]", line)) == (not ignore)
 
 
 def test_a_call_without_a_place_and_an_image_are_refused_unless_they_are_ignored():
     image = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "q"}]}, EPISODE[3]]
     for dialogue, name, message in (
-        (EPISODE, "tool_calls", "set `chat_template` to chatml_tools"),
+        (EPISODE, "tool_calls", "Set `chat_template` to chatml_tools"),
         (image, "image", "type 'image'"),
     ):
         with pytest.raises(UsageError, match=f"{message}.*`ignore`"):
@@ -220,7 +216,10 @@ def test_a_call_without_a_place_and_an_image_are_refused_unless_they_are_ignored
     "choices", [["x", "y"], ["A. x", "B. y"], {"text": ["x", "y"], "label": ["A", "B"]}, {"A": "x", "B": "y"}]
 )
 def test_a_template_shows_choices_as_lettered_lines(choices):
-    assert read([{"question": "q", "choices": choices}], template="{prompt}\n{choices}")[0].text == "q\nA. x\nB. y"
+    assert (
+        read([{"question": "q", "choices": choices}], template="{prompt}\n{choices}", chat=False)[0].text
+        == "q\nA. x\nB. y"
+    )
 
 
 def test_an_earlier_turn_that_is_too_long_with_its_reasoning_is_not_let_through():
@@ -334,22 +333,11 @@ def test_a_turn_that_is_masked_in_part_is_refused():
         reader()[0].demonstrations([turns("q", [{"text": "BAD", "weight": 0}, {"text": "a"}])])
 
 
-@pytest.mark.parametrize(
-    ("row", "name"),
-    [
-        ({"prompt": "other", "messages": turns("q", "a")}, "'prompt'"),
-        ({"system": "other", "messages": [{"role": "system", "content": "s"}, *turns("q", "a")]}, "'system'"),
-        ({"response": "other", "messages": turns("q", "a")}, "'response'"),
-        ({"prompt": "q", "completion": "a", "messages": turns("q", "other")}, "'messages'"),
-        ({"prompt": "q", "completion": "a", "label": False}, "'label'"),
-        ({"messages": turns([{"text": "q", "lang": "other"}], "a")}, "'lang'"),
-        ({"messages": [said("Hello."), *turns("q", "a")]}, "before any question"),
-    ],
-)
-def test_of_two_columns_that_disagree_the_one_that_is_left_out_is_named(row, name):
+def test_a_greeting_before_any_question_is_read_and_not_trained():
+    row, name = {"messages": [said("Hello."), *turns("q", "a")]}, "before any question"
     examples, lines = reader()
     (found,) = examples.demonstrations([row])
-    assert name in lines[0] and "other" not in TOKENIZER.decode(found.ids)
+    assert name in lines[0] and trained(found.ids, found.mask) == "a<|im_end|>"
 
 
 def test_hermes_tags_and_tool_lists_are_not_doubled_and_xlams_answers_are_calls():

@@ -49,7 +49,11 @@ OPENS_THINK = CHAT_TEMPLATE.replace("<assistant>", "<assistant><think>")
             ["<s><user>a</s><assistant>b</s><user>c</s><assistant>[d</s>]"],
         ),
         ({"prompt": "2+2=", "completion": "4"}, {}, ["2+2=[4</s>]"]),
-        ({"question": "a", "answer": "so\n#### 4"}, {"template": "Q: {prompt} A:"}, ["Q: a A:[ so\n#### 4</s>]"]),
+        (
+            {"question": "a", "answer": "so\n#### 4"},
+            {"template": "Q: {prompt} A:", "chat": False},
+            ["Q: a A:[ so\n#### 4</s>]"],
+        ),
         ({"instruction": "a", "output": "{{b}}"}, {}, ["<s><user>a</s><assistant>[{{b}}</s>]"]),
         ({"x": "a", "y": "b"}, {"prompt_column": "x", "answer_column": "y"}, ["a[b</s>]"]),
         ({"text": "abc"}, {}, ["a[bc</s>]"]),

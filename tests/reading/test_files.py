@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.reading import jsonfile
+from lit_rlhf.reading import textfile
 from lit_rlhf.reading.rows import MAX_NESTING, MAX_RECORD_CHARS
 from lit_rlhf.reading.sources import Source
 from tests.reading.common import answered, contents, json_lines, opened, read, seeded, turns, write
 
-PAIRS = [("Bond, in digits?", "007"), ("Half;\nof one", "1/2"), ('Café "grand"', "1,000"), ("Sodium’s sign", "NA")]
+PAIRS = [("Bond, in digits?", "007"), ("Half;\nof one", "1/2"), ('Café "grand"', "1,000,000"), ("Sodium’s sign", "NA")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 
 
@@ -40,8 +40,8 @@ SAVED = {
     "utf-8": str.encode,
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "windows-1252": lambda text: text.encode("cp1252"),
+    "utf-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank rows": lambda text: f"\n{text}\n \n".encode(),
 }
@@ -99,6 +99,11 @@ def test_columns_are_given_by_position_with_or_without_a_header(tmp_path):
         assert answered(prompts) == [('"so" good , really', "1"), ("bad , sadly", "0")]
 
 
+def test_a_title_above_a_table_without_a_header_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="line 1: this looks like a title"):
+        read(write(tmp_path / "a.csv", "Our quiz,\na,1\nb,2\n"), prompt_column=0)
+
+
 def test_a_column_that_mixes_numbers_and_text_loads_unchanged(tmp_path):
     prompts = read(write(tmp_path / "a.jsonl", json_lines({"prompt": "p", "answer": a} for a in (7, "1/2", 2.5))))
     assert [prompt.columns["answer"] for prompt in prompts] == [7, "1/2", 2.5]
@@ -121,10 +126,59 @@ def test_what_python_s_json_module_writes_reads_back(tmp_path):
     assert read(write(tmp_path / "a.json", json.dumps([row])))[0].columns == row
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_encoding_is_judged_by_the_whole_file(tmp_path, encoding):
-    text = "a\n" + " " * 1_100_000 + "\n£5 or €6?"
-    assert contents(read(write(tmp_path / "a.txt", text.encode(encoding)))) == ["a", "£5 or €6?"]
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json"])
+def test_bytes_that_are_not_utf_8_are_refused_with_their_line_until_the_encoding_is_named(tmp_path, name):
+    prompts = ["a" * 1_100_000, "b", "5 złotych"]
+    text = {
+        "a.txt": "\n" + "\r\n".join(prompts),
+        "a.csv": "\r\n".join(["prompt", *prompts]),
+        "a.jsonl": "\n" + json_lines(prompts),
+        "a.json": json.dumps(prompts, indent=1, ensure_ascii=False),
+    }[name]
+    file = write(tmp_path / name, text.encode("cp1250"))
+    with pytest.raises(UsageError, match=f"{name}, line 4: the byte 0xb3 .*`encoding`"):
+        opened(file)
+    assert contents(read(Source(file, encoding="cp1250"), max_prompt_tokens=9, overlong="drop")) == prompts[1:]
+
+
+def test_a_byte_order_mark_wins_over_the_named_encoding(tmp_path):
+    assert contents(read(Source(write(tmp_path / "a.txt", "złoty".encode("utf-8-sig")), encoding="cp1250"))) == [
+        "złoty"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cell", "meant"), [("3.600", "3600"), ("1,250", "1.250"), ("1.234,5", "1234.5"), ("-1.200.000 €", "-1200000 €")]
+)
+def test_a_number_that_depends_on_the_decimal_mark_is_refused_until_that_is_named(tmp_path, cell, meant):
+    file = write(tmp_path / "a.csv", f"question;answer\nHalf of 2,5?;7\nAnd this?;{cell}\n")
+    with pytest.raises(UsageError, match="line 3: the number .* column 'answer'.*decimal=\",\""):
+        read(file)
+    assert answered(read(Source(file, decimal=","))) == [("Half of 2,5?", "7"), ("And this?", meant)]
+    assert answered(read(Source(file, decimal=".")))[1] == ("And this?", cell)
+
+
+def test_a_table_with_commas_has_decimal_points(tmp_path):
+    assert answered(read(write(tmp_path / "a.csv", 'question,answer\na,3.142\nb,"1,250"\n'))) == [
+        ("a", "3.142"),
+        ("b", "1,250"),
+    ]
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "#N/A", "#REF!", "#NAME?", "#WERT!", "#¡VALOR!", "Err:502", "########"])
+def test_a_formulas_error_is_refused_where_it_would_be_the_answer(tmp_path, error):
+    with pytest.raises(UsageError, match="line 3: the column 'answer' holds .* spreadsheet's formula"):
+        read(write(tmp_path / "a.csv", f"question,answer\na,#1\nb,{error}\n"))
+    assert answered(read(write(tmp_path / "a.csv", f"question,answer,note\na,#FFF,{error}\n"))) == [("a", "#FFF")]
+
+
+@pytest.mark.parametrize("odd", ["NaN", '"a\ttab"', '"\\ud83dx"', "1" * 30])
+def test_an_array_with_more_than_strict_json_gives_every_record_once(tmp_path, odd):
+    rows = [json.dumps({"prompt": f"{number} " + "x" * 100_000}) for number in range(6)]
+    rows.insert(4, f'{{"prompt": "odd", "note": {odd}}}')
+    prompts = read(write(tmp_path / "a.json", f"[{','.join(rows)}]"))
+    assert [prompt.content.split()[0] for prompt in prompts] == ["0", "1", "2", "3", "odd", "4", "5"]
+    assert repr(prompts[4].columns["note"]) == repr(json.loads(odd, strict=False))
 
 
 def test_no_row_vanishes_without_a_count(tmp_path, logged):
@@ -158,9 +212,14 @@ BROKEN = {
     "narrow.csv": ("question,answer\na,1\nb\n", "line 3: 1 cells where"),
     "quote.csv": ('question,answer\na,1\n"b,2\nc,3\n', "line 3: a quote is stray or never closed"),
     "twice.csv": ("question,question\na,b\n", "line 1: .*more than once"),
+    "totals.csv": ("question,answer\ntotal,5\nb,2\nTotal,7\n", "line 4: .*row of totals"),
+    "late.csv": ("a,1\nb,2\nc,3\nd,4\nquestion,5\ne,6\n", "line 1: .*would be skipped"),
     "headerless.tsv": ("good\t1\nbad\t0\n", "line 1: .*`prompt_column`.*position"),
-    "damaged.txt": ("café\n".encode() + b"caf\xe9\n", "line 2: .*neither UTF-8 nor Windows-1252"),
-    "russian.txt": ("Привет".encode("cp1251"), "line 1: .*`Source.encoding`"),
+    "damaged.txt": ("café\n".encode() + b"caf\xe9\n", "line 2: .*0xe9.*`encoding`"),
+    "russian.txt": ("Привет".encode("cp1251"), "line 1: .*`encoding`"),
+    "unmarked.txt": ("abc".encode("utf-16-le"), "line 1: .*NUL.*`encoding`"),
+    "twice.json": ('[{"prompt": "a"}, {"prompt": "a", "prompt": "b"}]', "record 2: the key 'prompt' stands twice"),
+    "deep.json": ("[" * 1000, "record 1: a record may nest"),
     "binary.txt": (b"abcdef\0", "line 1: .*NUL"),
     "cut.jsonl.gz": (gzip.compress(json_lines(ROWS).encode())[:-9], "cannot be read"),
     "pointer.parquet": ("version 1", "cannot be read as Parquet"),
@@ -186,11 +245,14 @@ def test_another_encoding_can_be_named(tmp_path):
     assert contents(read(Source(file, encoding="cp1251"))) == ["Привет"]
 
 
-@pytest.mark.parametrize(("name", "opening"), [("a.jsonl", '{"prompt": "'), ("a.csv", "prompt\n"), ("a.txt", "")])
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [("a.jsonl", '{"prompt": "'), ("a.json", '[{"prompt": "'), ("a.csv", "prompt\n"), ("a.txt", "")],
+)
 def test_an_endless_record_is_refused_at_the_size_limit(tmp_path, name, opening):
     # The damaged end proves that reading stopped well before it.
     endless = gzip.compress(opening.encode()) + gzip.compress(b"a" * 1_000_000) * (4 * MAX_RECORD_CHARS // 1_000_000)
-    with pytest.raises(UsageError, match=r"line \d: a record may hold at most 16,000,000 characters"):
+    with pytest.raises(UsageError, match=r"(line|record) \d: a record may hold at most 16,000,000 characters"):
         read(write(tmp_path / f"{name}.gz", endless[:-9]))
 
 
@@ -219,7 +281,7 @@ def test_any_table_reads_back_as_written(tmp_path, rows, delimiter, encoding):
 @seeded
 @given(rows=prompt_rows, chunk=st.integers(1, 40), array=st.booleans(), ascii_only=st.booleans())
 def test_any_json_reads_back_as_written_wherever_its_chunks_end(tmp_path, monkeypatch, rows, chunk, array, ascii_only):
-    monkeypatch.setattr(jsonfile, "_CHUNK", chunk)
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", chunk)
     records = [{"prompt": prompt, "note": [note, -1.5e-30, None, True]} for prompt, note in rows]
     text = json.dumps(records, indent=1, ensure_ascii=ascii_only) if array else json_lines(records)
     assert [prompt.columns for prompt in read(write(tmp_path / "a.json", text))] == records

@@ -1,5 +1,6 @@
 import pytest
 
+from lit_rlhf.reading.answers import final_answer
 from lit_rlhf.reading.examples import ExampleReader
 from tests.reading.common import TOKENIZER, contents, opened, real
 
@@ -51,7 +52,7 @@ def test_gsm8k_gives_the_same_ground_truths_in_every_form():
     names = ("gsm8k_test.jsonl", "verl_gsm8k.parquet", "gsm8k_model_solutions.jsonl")
     plain, verl, solutions = ([prompt.columns["ground_truth"] for prompt in prompts_of(name)] for name in names)
     assert plain == verl
-    assert plain[:300] == solutions
+    assert plain[:300] == [final_answer(solution) for solution in solutions]  # a `ground_truth` stays as written
 
 
 def test_hh_rlhf_keeps_its_history():

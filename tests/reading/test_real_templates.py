@@ -153,7 +153,16 @@ def check(name, turns, tools):
     assert not tools or "_training" in name or not WITHOUT_A_PLACE_FOR_CALLS.fullmatch(name), (
         "the manual names it wrongly"
     )
-    found = reader.demonstrations([{"messages": turns, "tools": tools}])
+    try:
+        found = reader.demonstrations([{"messages": turns, "tools": tools}])
+    except UsageError as error:  # the template has no place for them
+        shown = own_rendering(tokenizer, turns, tools) or ""
+        assert "'reasoning' to `ignore`" in str(error) or (
+            "'tools' to `ignore`" in str(error) and "Tells it" not in shown
+        )
+        ignoring = ExampleReader(tokenizer, ignore=["reasoning", "tools"], report=said.append)
+        assert all(any(each.mask) for each in ignoring.demonstrations([{"messages": turns, "tools": tools}]))
+        return
     trained = [index for index, turn in enumerate(turns) if "MINE" in str(turn)]
     runs = [span for each in found for span in spans(tokenizer, each)]
     stops = ChatTemplate(tokenizer).stop_ids() | {tokenizer.eos_token_id}
@@ -161,9 +170,7 @@ def check(name, turns, tools):
         prompt = own_rendering(tokenizer, turns[:index], tools, add_generation_prompt=True)
         text, marks = tokenizer.decode(ids), re.findall(r"MINE-\w", str(turns[index]))
         assert context == tokenizer.encode(prompt, add_special_tokens=False), "another context"
-        kept = [mark for mark in marks if mark != turns[index].get("reasoning_content") or "`reasoning`" not in said[0]]
-        kept = kept[-1:] if "<think>" in turns[index]["content"] and "`reasoning`" in said[0] else kept
-        assert sorted(re.findall(r"(?:MINE|THEIRS)-\w", text)) == sorted(kept), text
+        assert sorted(re.findall(r"(?:MINE|THEIRS)-\w", text)) == sorted(marks), text
         assert ids[-1] in stops and not stops & set(ids[:-1]), f"it stops elsewhere: {text}"
         assert not name.startswith("glm") or ids[-1] != tokenizer.eos_token_id, "it does not open the next turn"
         opened = prompt.rstrip().endswith("<think>")

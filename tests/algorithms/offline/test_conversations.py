@@ -1,10 +1,13 @@
 """Each stage trains on conversations with tools, and a base model learns where its turn ends."""
 
+import logging
+
+import datasets
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lit_rlhf import DPO, SFT, Episode, ExampleDataModule, RewardModeling
+from lit_rlhf import DPO, SFT, Episode, ExampleDataModule, RewardModeling, UsageError
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.reading.chat import template_text
 from tests.algorithms.offline.common import classifier, make_examples, make_stage, train
@@ -84,7 +87,10 @@ def test_a_reward_model_reads_a_call_in_any_template(template):
         template="chat" if "tools" in template else template,
     )
     row = {"prompt": turns("q"), "chosen": [CALLS], "rejected": EPISODE[3:], "tools": TOOLS}
-    (example,) = ExampleDataModule([row]).first_examples(module)
+    if template != "own tools":
+        with pytest.raises(UsageError, match="would not see the rows' `tools`"):
+            ExampleDataModule([row]).first_examples(module)
+    (example,) = ExampleDataModule([row], ignore=["tools"] * (template != "own tools")).first_examples(module)
     chosen = tokenizer.decode(example.prompts[0] + example.completions[0][0])
     assert WRITTEN in chosen and ("Adds." in chosen) == (template == "own tools")
 
@@ -100,7 +106,23 @@ def test_a_checkpoint_that_read_the_dialogues_in_another_way_resumes_with_a_warn
     train(make_stage("sft"), make_examples("sft")).save_checkpoint(path := tmp_path / "last.ckpt")
     checkpoint = torch.load(path)
     checkpoint["ExampleDataModule"]["examples"] = "another digest"
-    del checkpoint["ExampleDataModule"]["stream"]  # as a71feed saved it
+    del checkpoint["ExampleDataModule"]["escapes_messages"]  # as the releases up to 71a96b9 saved it
     torch.save(checkpoint, path)
     with pytest.warns(UserWarning, match="do not give the tokens that they gave"):
         assert train(make_stage("sft"), make_examples("sft"), path, max_epochs=2).global_step == 6
+
+
+def test_a_pair_that_is_cut_until_its_replies_are_equal_is_dropped_and_counted(caplog):
+    rows = [{"prompt": "q", "chosen": f"{start}good", "rejected": f"{start}bad"} for start in ("", "a" * 60)]
+    (module := RewardModeling(classifier(), tokenizer=make_tokenizer(), template="{prompt}{response}")).build()
+    with caplog.at_level(logging.INFO):
+        found = ExampleDataModule(rows, max_tokens=20, overlong="cut").first_examples(module)
+    assert len(found) == 1 and "1 of 2 examples" in caplog.text
+
+
+@pytest.mark.parametrize(("names", "expected"), [(["good", "bad"], [1, 0]), (["neg", "pos"], [0, 1])])
+def test_a_class_label_counts_by_its_name_if_that_is_one_of_the_labels(names, expected):
+    rows = datasets.Dataset.from_list([{"text": "a", "label": index} for index in (0, 1)])
+    (module := RewardModeling(classifier(2), tokenizer=make_tokenizer(), labels=["bad", "good"])).build()
+    found = ExampleDataModule(rows.cast_column("label", datasets.ClassLabel(names=names))).first_examples(module)
+    assert [each.fields["labels"][0] for each in found] == expected
