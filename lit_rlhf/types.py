@@ -164,6 +164,7 @@ class Turns:
     calls: int = 0
     errors: int = 0  # calls that got an error reply
     timeouts: int = 0
+    exceptions: list[str] = field(default_factory=list)  # of tools: each type and place, then a line with the message
     cut_replies: int = 0
     seconds: float = 0.0  # spent waiting for tools and steps
     fault: str = ""  # why the environment failed

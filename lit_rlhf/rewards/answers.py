@@ -6,21 +6,22 @@ math-verify's own search picks one candidate, so it takes "41 or 42" for 42, and
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+from typing import Literal
 
 from lit_rlhf.reading.answers import Span, boxes, last_boxes
+from lit_rlhf.rewards.number_words import NUMBER, with_number_words_folded
 
-_NUMBER = r"(?:[1-9]\d{0,2}(?:(?:,|,\\!|\{,\}|\\,| )\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?|\.\d+"
-_SIGNED = rf"-?(?:\\?[$€£])?-?(?:{_NUMBER})"
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_SCALE = rf"(?:\s|\\[, ]|\\text\s*\{{)*({'|'.join(_SCALES)})\b"
-_TERM = rf"(?:-?(?:0,\d+|\d+,\d\d?)(?!,?\d)|{_SIGNED})(?: ?\\?%| (?:{'|'.join(_SCALES)})\b)?"
+Kind = Literal["number", "algebra", "text"]  # of the answer that is expected
+
+_SIGNED = rf"-?(?:\\?[$€£])?-?(?:{NUMBER})"
+_TERM = rf"(?:-?(?:0,\d+|\d+,\d\d?)(?!,?\d)|{_SIGNED})(?: ?\\?%)?"
 _GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>[\s\S]{1,500}?)\\\]|\\\((?P<c>.{1,500}?)\\\)"
     r"|\$ ?(?P<e>\\[a-z][^$\n]*?) ?\$(?!\d)"
     r"|(?<![\\\d])\$(?P<d>[^\s$](?:[^$\n]*[^\s$\\=])?)\$(?!\d)"  # "$5 and $6" are prices, not maths
     rf"|-?\d*(?:\\(?:[dt]?frac|sqrt|pi)\b(?:{_GROUP})*)+"
-    rf"|(?<![\w.])(?:(?<!\))|(?!-)){_TERM}(?: *(?:[-+*/^×÷]|x(?= )|\\times|\\cdot) *{_TERM})*"
+    rf"|(?<![A-Za-z\d_.])(?:(?<!\))|(?!-)){_TERM}(?: *(?:[-+*/^×÷]|x(?= )|\\times|\\cdot) *{_TERM})*"
 )
 _PHRASE = re.compile(r"(?P<claim>\banswer is\b)|\banswer\**:|^(?-i:A):", re.IGNORECASE | re.MULTILINE)
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n|$")
@@ -36,15 +37,11 @@ _RETRACTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correction
 _SECOND_THOUGHT = re.compile(
     rf"(?:{_RETRACTION.pattern}|\b{_DOUBT}\b).{{0,100}}?\banswer is\b", re.IGNORECASE | re.DOTALL
 )
-_MARKED_UP_NUMBER = re.compile(rf"(\$|\*\*)([\d.,]{{1,40}})\1(?= (?:{'|'.join(_SCALES)})\b)")
+_DEGREES = re.compile(r"(?<=\d) ?[°º](?: ?[CF]\b)?")
 
 
 def plain_number(text: str) -> Decimal | None:
     """The value of a text that is one decimal number, perhaps with a currency sign and thousands separators."""
-    if (scaled := re.fullmatch(rf"(.{{1,40}}?){_SCALE}[a-z\s}}.]*", text)) and (
-        digits := plain_number(scaled[1])
-    ) is not None:
-        return digits.scaleb(_SCALES[scaled[2]])
     if not re.fullmatch(rf"\s*\+?{_SIGNED}\.?\s*", text) or text.count("-") - text.lower().count("e-") > 1:
         return None
     return Decimal(re.sub(r"[^-+\d.eE]", "", text).rstrip("."))
@@ -57,29 +54,38 @@ def is_unfinished_sum(text: str) -> bool:
     return len(operands) > 1 and plain_number(bare) is None and None not in map(plain_number, operands)
 
 
-def final_answers(text: str, *, marked_only: bool, numeric: bool, truncated: bool = False) -> list[str]:
-    """All that `text` gives as its final answer; more than one if it hedges or repeats itself.
+def final_answers(text: str, kind: Kind, *, marked_only: bool, truncated: bool = False) -> list[str]:
+    """Return all that `text` gives as its final answer: more than one if it hedges or repeats itself.
 
-    `numeric` says that a number is expected, so that words around it can be dropped. The last number of a
-    `truncated` text is only where it was cut, and is no answer.
+    The words around a `number` are dropped, and those of a `text` are kept. The last number of a `truncated` text is
+    only where it was cut, and is no answer.
     """
-    text = _MARKED_UP_NUMBER.sub(r"\2", text.replace("−", "-"))
-    text = re.sub(r"√(\d+)", r"\\sqrt{\1}", re.sub(r"(?<=\d)π", r"\\pi ", text))
-    claims = sorted(_marked(text, numeric), key=lambda claim: claim[0])
+    if kind != "text":
+        text = with_number_words_folded(_with_plain_symbols(text), with_letters=kind == "number")
+    claims = sorted(_marked(text, kind), key=lambda claim: claim[0])
     if (found := _unretracted(text, claims)) and (doubt := _SECOND_THOUGHT.search(text, claims[-1][0])):
-        found += _opening(text[doubt.end() : doubt.end() + 500].lstrip(":* "), numeric=True)
-    if found or marked_only or (truncated and not _PHRASE.search(text)):
+        second_thought = text[doubt.end() : doubt.end() + 500].lstrip(":* ")
+        found += _opening(second_thought, "text" if kind == "text" else "number")
+    if found or marked_only:
         return found
-    return _unmarked(text, numeric)
+    return _stated(text, kind) if truncated else _unmarked(text, kind)
 
 
 def reference_answer(text: str) -> str:
-    """A ground truth, which may be a whole solution or be wrapped in a box or in dollars."""
+    """Return a ground truth, which may be a whole solution or be wrapped in a box or in dollars."""
     text = text.rpartition("</think>")[2]
     if len(listed := last_boxes(text)) > 1:
         return ", ".join(listed)
-    found = final_answers(text, marked_only=not _PHRASE.search(text), numeric=False)
-    return found[-1] if found else _without_markup(text.replace("−", "-"))
+    found = final_answers(text, "algebra", marked_only=not _PHRASE.search(text))
+    found = found or final_answers(text, "text", marked_only=True)
+    answer = found[-1] if found else _without_markup(_with_plain_symbols(text))
+    folded = with_number_words_folded(answer, with_letters=False).strip()
+    return folded if folded[:1].isdigit() or plain_number(folded) is not None else answer
+
+
+def _with_plain_symbols(text: str) -> str:
+    text = _DEGREES.sub("", text.replace("−", "-").replace("或", " or "))
+    return re.sub(r"√(\d+)", r"\\sqrt{\1}", re.sub(r"(?<=\d)π", r"\\pi ", text))
 
 
 def _unretracted(text: str, claims: list[tuple[int, list[str]]]) -> list[str]:
@@ -93,17 +99,17 @@ def _unretracted(text: str, claims: list[tuple[int, list[str]]]) -> list[str]:
     return list(dict.fromkeys(answers))
 
 
-def _marked(text: str, numeric: bool) -> Iterator[tuple[int, list[str]]]:
+def _marked(text: str, kind: Kind) -> Iterator[tuple[int, list[str]]]:
     for box in boxes(text):
         yield box.start, [box.text, *_beside_mark(text, box)]
     for tag in re.finditer(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL):
         if not any(boxes(tag[1])):
-            yield tag.start(), _unmarked(tag[1], numeric) + _beside_mark(text, Span(*tag.span(), ""))
+            yield tag.start(), _unmarked(tag[1], kind) + _beside_mark(text, Span(*tag.span(), ""))
     for line in re.finditer(r"(?<!#)####(?!#)\s*(.+)", text):
         # "#### Step 1" and "#### 2. Add them" are Markdown headings.
         heading = re.match(r"\d+[.)] +\W*[A-Za-z]|\W*[A-Za-z]{2}", line[1]) and text[line.end() :].strip()
         if not heading and not any(boxes(line[1])):
-            yield line.start(), _opening(line[1], numeric) or _unmarked(line[1], numeric)
+            yield line.start(), _opening(line[1], kind) or _unmarked(line[1], kind)
 
 
 def _beside_mark(text: str, mark: Span) -> list[str]:
@@ -124,24 +130,29 @@ def _beside_mark(text: str, mark: Span) -> list[str]:
     return [other for other, gap in sides if (link := _OR.fullmatch(gap)) and not link["unit"]]
 
 
-def _unmarked(text: str, numeric: bool) -> list[str]:
+def _stated(text: str, kind: Kind) -> list[str]:
+    """Return the answers that follow a phrase such as "the answer is"."""
     claims = []
-    last_line = text.rstrip().rpartition("\n")[2]
-    text = (
-        last_line if re.match(r"A: *[-$]?\d", last_line) else text
-    )  # as GSM8K closes a solution, whatever came before
     for phrase in _PHRASE.finditer(text):
         rest = text[phrase.end() : phrase.end() + 500].lstrip(":* \t\n")
-        offered = _opening(rest, numeric)
+        offered = _opening(rest, kind)
         sentence = _SENTENCE_END.split(rest, maxsplit=1)[0]
         # "Answer:" may as well open the working: "Answer: 3 boxes of 14 make 42."
-        if phrase["claim"] or len(_values(sentence)) <= len(offered) + sentence.count("=") or not numeric:
+        if phrase["claim"] or len(_values(sentence)) <= len(offered) + sentence.count("=") or kind != "number":
             claims.append((phrase.start(), offered))
-    if found := _unretracted(text, claims):
+    return _unretracted(text, claims)
+
+
+def _unmarked(text: str, kind: Kind) -> list[str]:
+    """Return a stated answer, or else a text that is an answer alone, or else its last value."""
+    last_line = text.rstrip().rpartition("\n")[2]
+    if re.match(r"A: *[-$]?\d", last_line):  # as GSM8K closes a solution, whatever came before
+        text = last_line
+    if found := _stated(text, kind):
         return found
-    if not numeric and _is_bare(text):
-        return [_without_markup(text)]
-    values = [value for value in _values(text) if not numeric or re.search(r"\d", value.text)]
+    if kind == "text" or (kind == "algebra" and _is_bare(text)):
+        return [_without_markup(text)] if text.strip() else []
+    values = [value for value in _values(text) if kind != "number" or re.search(r"\d", value.text)]
     if not values or re.search(r"(?:\bnot|n't)\W*$", text[max(0, values[-1].start - 12) : values[-1].start]):
         return []
     first = len(values) - 1
@@ -150,10 +161,10 @@ def _unmarked(text: str, numeric: bool) -> list[str]:
     return list(dict.fromkeys(value.text for value in values[first:]))
 
 
-def _opening(text: str, numeric: bool) -> list[str]:
+def _opening(text: str, kind: Kind) -> list[str]:
     """The answer that `text` starts with, and the alternatives that follow it."""
     sentence = _SENTENCE_END.split(text, maxsplit=1)[0]
-    if not numeric and _is_bare(sentence):
+    if (kind == "text" and sentence.strip()) or (kind == "algebra" and _is_bare(sentence)):
         return [_without_markup(sentence)]
     values = _values(text)
     if not values or not re.fullmatch(r"[\s*:]*(?:[a-z] *= *)?", text[: values[0].start]):

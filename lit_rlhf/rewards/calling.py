@@ -23,6 +23,10 @@ from lit_rlhf.images import LazyImage
 Value = float | list[float] | None
 LOGGERS = ("log_metric", "log_extra")
 SEEN = "images seen"  # the column from which a function that names `images` or `image` gets them
+THREADS = "threads of environments"  # a column that no function gets
+# A reward logs the cause under this name where it cannot read a completion. That one then gets no total, or it would
+# escape this reward and keep the others'.
+UNSCORABLE = "unscorable because"
 # These cost time to make, or would surprise a function that takes all its `**kwargs` for columns of the data.
 BY_NAME_ONLY = (
     "token_offsets",
@@ -33,6 +37,7 @@ BY_NAME_ONLY = (
     "completion_reasonings",
     "completion_answers",
     "step_rewards",
+    "image_data_urls",
 )
 _CONTAINERS = (MutableSequence, MutableSet, dict, np.ndarray)
 POLL_SECONDS = 0.1
@@ -95,7 +100,7 @@ class Keywords:
         return key in self.named or (self.takes_all and key not in BY_NAME_ONLY)
 
     def select(self, batch: Batch, name: str) -> Batch:
-        columns = {key: values for key, values in batch.columns.items() if key != SEEN}
+        columns = {key: values for key, values in batch.columns.items() if key not in (SEEN, THREADS)}
         columns |= self._images(batch.columns) if SEEN in batch.columns else {}
         available = [*columns, *batch.shared, *LOGGERS]
         for key in self.required:

@@ -63,9 +63,16 @@ class Classifier:
         self._pads_safely: bool | None = None
 
     def logits(self, prompts: Sequence[Content] | None, completions: Sequence[Content]) -> Tensor:
-        """(N, labels), in fp32 on the CPU."""
-        pairs = zip(prompts or [""] * len(completions), completions, strict=True)
-        rows = [self.encode(prompt, text_of(completion)) for prompt, completion in pairs]
+        """Return (N, labels) in fp32 on the CPU. The row of a reply that is too long to read whole is NaN."""
+        replies = [text_of(completion) for completion in completions]
+        is_read = [self.encode.reads_whole(reply) for reply in replies]
+        pairs = zip(prompts or [""] * len(completions), replies, strict=True)
+        rows = [self.encode(prompt, reply) for prompt, reply in itertools.compress(pairs, is_read)]
+        logits = torch.full((len(replies), self.config.num_labels), torch.nan, dtype=torch.float32)
+        logits[torch.tensor(is_read, dtype=torch.bool)] = self._logits(rows)
+        return logits
+
+    def _logits(self, rows: list[Encoding]) -> Tensor:
         rows = [
             row if row["input_ids"] else {key: [self._filler * (key == "input_ids")] for key in row} for row in rows
         ]

@@ -10,6 +10,7 @@ from lit_rlhf.errors import UsageError, require
 from lit_rlhf.reading.chat import ChatTemplate
 from lit_rlhf.reading.conversation import Conversation, as_text, reply_of
 from lit_rlhf.reading.dialogues import parse_messages
+from lit_rlhf.reading.escaping import as_written, encode_escaped
 from lit_rlhf.rewards.messages import Content, content_of, prompt_text
 from lit_rlhf.text import opening_ids
 
@@ -47,7 +48,7 @@ class ClassifierInput:
         if self._fits(encoding):
             return encoding
         # Text is cut, not ids, so that the template and the special tokens stay whole.
-        if not self._fits(self._encode("", reply)):
+        if not self.reads_whole(reply):
             said = prompt_text(reply)
             return self._least_cut(len(said), lambda cut: self._encode("", said[: len(said) - cut]))
         if self.template != "chat" or isinstance(prompt, str):
@@ -61,6 +62,14 @@ class ClassifierInput:
             ):
                 return encoding
         return self(content_of(prompt[starts[-1]]) if starts else "", reply)
+
+    def reads_whole(self, reply: Content) -> bool:
+        """Return whether the reply fits, if need be without any of its prompt."""
+        return self._fits(self._encode("", reply))
+
+    @property
+    def reads_prompt(self) -> bool:
+        return self.template in ("chat", "pair") or "{prompt}" in self.template
 
     def shows_tools(self, prompt: Conversation) -> bool:
         return self.template == "chat" and "tools" not in self._chat.losses(prompt.with_turns(prompt[:1]))
@@ -77,13 +86,16 @@ class ClassifierInput:
             turns = parse_messages(asked) + (reply_of(reply) if isinstance(reply, str) else list(reply))
             if any(len(turn) > 2 for turn in turns) and not self._renders_all(asked.with_turns(turns)):
                 turns = [{"role": turn["role"].replace("tool", "user"), "content": as_text(turn)} for turn in turns]
-            return self._tokenize(self._chat.render(asked.with_turns(turns)), add_special_tokens=False)
+            return self._tokenize_escaped(self._chat.render(asked.with_turns(turns)), add_special_tokens=False)
         reply = prompt_text(reply)
         if self.template == "pair":
-            return self._tokenize(prompt_text(prompt), reply)
-        fields = {"{prompt}": prompt_text(prompt), "{response}": reply}
+            return self._tokenize(prompt_text(prompt), reply, split_special_tokens=True)
+        escape = self._chat.escaper.text
+        # A prompt that is a plain string may be templated already, and keeps its tokens.
+        question = prompt if isinstance(prompt, str) else escape(prompt_text(prompt), "user")
+        fields = {"{prompt}": question, "{response}": escape(reply, "assistant")}
         text = re.sub(r"\{prompt\}|\{response\}", lambda match: fields[match[0]], self.template)
-        encoding = self._tokenize(text)
+        encoding = self._tokenize_escaped(text, add_special_tokens=True)
         if self._opening and encoding["input_ids"][: 2 * len(self._opening)] == 2 * self._opening:
             return {key: values[len(self._opening) :] for key, values in encoding.items()}  # the template has a BOS too
         return encoding
@@ -95,9 +107,18 @@ class ClassifierInput:
             lost = set(self._chat.losses(turns.with_turns(turns[:-1]), turns[-1])) & {"tool_calls", "tool turns"}
         except UsageError:
             return False
-        return not lost and turns[-1].get("reasoning_content", "").strip() in text
+        return not lost and turns[-1].get("reasoning_content", "").strip() in as_written(text)
 
-    def _tokenize(self, *texts: str, add_special_tokens: bool = True) -> Encoding:
+    def _tokenize_escaped(self, text: str, *, add_special_tokens: bool) -> Encoding:
+        if text == as_written(text):
+            return self._tokenize(text, add_special_tokens=add_special_tokens)
+        frame = self._tokenize("", add_special_tokens=add_special_tokens)  # what the tokenizer puts around a text
+        opening = len(self._opening) if add_special_tokens else 0
+        inner = encode_escaped(self.tokenizer, text)  # type: ignore[arg-type]
+        ids = frame["input_ids"][:opening] + inner + frame["input_ids"][opening:]
+        return {key: ids if key == "input_ids" else [0] * len(ids) for key in frame}
+
+    def _tokenize(self, *texts: str, **options: bool) -> Encoding:
         # As a batch of one, because a single call takes an empty second text for none.
-        batch = self.tokenizer(*([text] for text in texts), add_special_tokens=add_special_tokens, verbose=False)
+        batch = self.tokenizer(*([text] for text in texts), verbose=False, **options)
         return {key: list(batch[key][0]) for key in ("input_ids", "token_type_ids") if key in batch}

@@ -7,11 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+import PIL.Image
+
 from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
 from lit_rlhf.extras import extra
+from lit_rlhf.images import LazyImage
 from lit_rlhf.rewards.calling import Unusable
 from lit_rlhf.rewards.judge_client import DEFAULT_KEY_ENV, JudgeClient
-from lit_rlhf.rewards.judge_prompt import Unreadable, Verdict, messages_for, read_verdicts
+from lit_rlhf.rewards.judge_prompt import Scale, Unreadable, Verdict, messages_for, read_verdicts, scale_of
 from lit_rlhf.rewards.messages import Content
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.seeds import derive_seed
@@ -26,14 +29,16 @@ class JudgeReward(Reward):
 
     Args:
         model: The judge's name on the server.
-        rubric: What to judge, and on which scale if not from 0 to 1.
+        rubric: What to judge.
+        scale: The lowest score and the highest. The judge is told them, and a score outside them counts as a failure.
+            By default they are those that the rubric states, as in "Score from 1 to 5", or else 0 and 1.
         base_url: Of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1. By default, the `openai` client's.
         mode: `score` shows the judge one completion at a time. `rank` shows it a whole group, in a shuffled order,
             to score against each other.
         columns: Columns of the data that the judge sees too. By default, any `ground_truth`.
         api_key_env: The environment variable that holds the key. A server at `base_url` may need none.
         request_options: Fields of each request, over a `temperature` of 0 and a `response_format` of JSON. Null
-            leaves one out.
+            leaves one out. Those two are dropped by themselves if the server refuses them.
         max_concurrency: Most requests in flight from each rank.
         retries: Further tries of a request that met a rate limit, a server's error, a timeout or a lost connection.
         timeout: Seconds allowed for one try.
@@ -48,6 +53,7 @@ class JudgeReward(Reward):
         model: str,
         *,
         rubric: str,
+        scale: tuple[float, float] | None = None,
         base_url: str | None = None,
         mode: Literal["score", "rank"] = "score",
         columns: list[str] | None = None,
@@ -62,6 +68,11 @@ class JudgeReward(Reward):
         required: bool = True,
     ) -> None:
         require(isinstance(rubric, str) and rubric.strip(), "`rubric` must say, as text, what the judge is to score.")
+        scale = scale or scale_of(rubric)
+        require(
+            len(scale) == 2 and all(isinstance(each, int | float) for each in scale) and scale[0] < scale[1],
+            f"`scale` takes the lowest score and the highest, such as [1, 5], not {scale!r}.",
+        )
         require_choice("mode", mode, ("score", "rank"))
         require(not isinstance(columns, str), "`columns` takes a list of names.")
         require_count("max_concurrency", max_concurrency)
@@ -77,19 +88,21 @@ class JudgeReward(Reward):
                 "`base_url` is saved with the run, so it takes no password or query. Put the key in `api_key_env`.",
             )
         extra("openai", "judge")
-        fields: dict[str, Any] = {"temperature": 0, "response_format": {"type": "json_object"}}
-        fields |= request_options or {}
+        fields = dict(request_options or {})
         fields |= fields.pop("extra_body", None) or {}  # the client's way to say the same
         for field in fields.keys() & _NO_FIELDS:
             raise UsageError(f"`request_options` are fields of a request's body, and cannot set `{field}`.")
-        fields = {key: value for key, value in fields.items() if value is not None}
         client = JudgeClient(model, base_url, api_key_env, fields, max_concurrency, retries, timeout)
-        judge = _Judge(client, rubric, ranks=mode == "rank", columns=columns)
+        judge = _Judge(client, rubric, scale, ranks=mode == "rank", columns=columns)
         super().__init__(judge, name, weight, on_error=on_error, required=required)
 
 
 class _Judge:
-    def __init__(self, client: JudgeClient, rubric: str, *, ranks: bool, columns: list[str] | None) -> None:
+    def __init__(
+        self, client: JudgeClient, rubric: str, scale: Scale, *, ranks: bool, columns: list[str] | None
+    ) -> None:
+        self._scale = scale
+        self.named_columns = columns or []
         self._client, self._rubric, self.needs_groups, self._columns = client, rubric, ranks, columns
         self._known: dict[bytes, list[Verdict]] = {}  # by the digest of a request, the oldest first
 
@@ -104,6 +117,7 @@ class _Judge:
         prompts: Sequence[Content] | None = None,
         sample_groups: Sequence[int] | None = None,
         sample_seeds: Sequence[int] | None = None,
+        image_data_urls: Sequence[Sequence[str]] | None = None,
         logged_as: str = "JudgeReward",
         **columns: Sequence[object],
     ) -> list[float | Exception]:
@@ -116,11 +130,14 @@ class _Judge:
         }
         cases = [{name: values[row] for name, values in shown.items()} for row in range(len(completions))]
 
+        images = image_data_urls or [_as_urls(cell) for cell in columns.get("images") or [None] * len(completions)]
         requests: dict[bytes, tuple[list[Message], int]] = {}
         places: dict[int, tuple[bytes, int]] = {}  # each completion's request, and its place among those shown there
         for rows in self._shown_together(cases, sample_groups, sample_seeds):
             distinct = {repr(completions[row]): completions[row] for row in rows}
-            messages = messages_for(self._rubric, cases[rows[0]], list(distinct.values()))
+            # A group shares the prompt's images. Each of its episodes may have got more from its tools.
+            urls = list(dict.fromkeys(url for row in rows for url in images[row]))
+            messages = messages_for(self._rubric, self._scale, cases[rows[0]], list(distinct.values()), urls)
             digest = hashlib.sha256(repr(messages).encode()).digest()
             requests[digest] = messages, len(distinct)
             places |= {row: (digest, list(distinct).index(repr(completions[row]))) for row in rows}
@@ -157,9 +174,15 @@ class _Judge:
             try:
                 if reply.error:
                     raise ConnectionError(reply.error)
-                found[digest] = self._known[digest] = read_verdicts(reply.text, count)
+                found[digest] = self._known[digest] = read_verdicts(reply.text, count, self._scale)
             except (ConnectionError, Unreadable) as error:
                 found[digest] = [error] * count
         self._known = dict(list(self._known.items())[-_REMEMBERED:])
         read, written = (sum(reply.tokens[side] for reply in replies) for side in (0, 1))
         return found, {"requests": len(new), "prompt_tokens": read, "completion_tokens": written}
+
+
+def _as_urls(cell: object) -> list[str]:
+    """Return the images that a caller outside a run has passed for one completion."""
+    images = cell if isinstance(cell, list | tuple) else [cell]
+    return [LazyImage.of(image).upright_data_url() for image in images if isinstance(image, PIL.Image.Image)]

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from lit_rlhf.errors import require, require_choice
-from lit_rlhf.rewards.answers import final_answers, is_unfinished_sum, plain_number, reference_answer
+from lit_rlhf.rewards.answers import Kind, final_answers, is_unfinished_sum, plain_number, reference_answer
 from lit_rlhf.rewards.messages import Content, text_of
 from lit_rlhf.rewards.reasoning import split_reasoning
 from lit_rlhf.rewards.reward import Reward
+from lit_rlhf.rewards.text_answers import chosen_letter, is_letter, is_text, names_two_choices, same_text
 from lit_rlhf.runtime.patches.math_verify import silenced
 
 _CHOICE = re.compile(r"(?:\\(?:text|math)(?:bf|rm)?\s*\{\s*)?\(([A-E])\)(?:[\s~]|\\[ ,]|\})+(\S.*)")
@@ -19,7 +20,9 @@ _SOLVED = re.compile(rf"(?:{_BOUND}[<>]=?)?[a-zA-Z](?:[<>]=?{_BOUND})?")
 
 
 class MathReward(Reward):
-    """1 if the completion's final answer equals `ground_truth`, by math-verify, and 0 if it is wrong or hedged.
+    """1 if the completion's final answer equals `ground_truth`, and 0 if it is wrong or hedged.
+
+    Numbers and algebra are compared by math-verify. Words, dates and times are compared as text.
 
     Args:
         mode: `strict` reads only an answer in `\\boxed{}`, after `####` or in `<answer>` tags. Where there is none,
@@ -28,7 +31,7 @@ class MathReward(Reward):
         weight: Multiplies its score in the total. At 0 it is only logged.
         timeout: Seconds allowed for one answer. None checks in the trainer's process, where an answer can hang it.
         workers: Processes that check answers in parallel.
-        on_timeout: The score of an answer that timed out. The default is no score.
+        on_timeout: The score of an answer that timed out. It counts as wrong, or it would beat wrong answers.
     """
 
     def __init__(
@@ -39,10 +42,12 @@ class MathReward(Reward):
         weight: float = 1.0,
         timeout: float | None = 5.0,
         workers: int = 0,
-        on_timeout: float | None = None,
+        on_timeout: float | None = 0.0,
     ) -> None:
         require_choice("mode", mode, ("lenient", "strict"))
         grader = _Grader(marked_only=mode == "strict")
+        if timeout is None and on_timeout == 0:
+            on_timeout = None
         super().__init__(grader, name, weight, timeout=timeout, workers=workers, on_timeout=on_timeout)
 
 
@@ -78,13 +83,27 @@ class _Grader:
 
     def _is_right(self, text: str, gold: str, is_alone: bool, truncated: bool) -> bool:
         """Unless `gold` is the only form of the truth, half of a choice is not enough: the other half may be wrong."""
-        numeric = plain_number(gold) is not None
-        answers = final_answers(text, marked_only=self._marked_only, numeric=numeric, truncated=truncated)
+        if is_letter(gold) and any(map(names_two_choices, self._texts(text, truncated))):
+            return False
+        kind: Kind = "algebra" if plain_number(gold) is None else "number"
+        answers = final_answers(text, kind, marked_only=self._marked_only, truncated=truncated)
         if answers and all(
             any(_equal(gold, form) for form in (_forms(each) if is_alone else [each])) for each in answers
         ):
             return True
-        return len(answers) > 1 and not numeric and _equal(gold, ", ".join(answers))  # each root in its own box
+        if len(answers) > 1 and kind == "algebra" and _equal(gold, ", ".join(answers)):  # each root in its own box
+            return True
+        if not (is_text(gold) or (is_letter(gold) and is_alone)):
+            return False
+        answers = self._texts(text, truncated)
+        return bool(answers) and all(_is_same_text_or_choice(gold, each) for each in answers)
+
+    def _texts(self, text: str, truncated: bool) -> list[str]:
+        return final_answers(text, "text", marked_only=self._marked_only, truncated=truncated)
+
+
+def _is_same_text_or_choice(gold: str, answer: str) -> bool:
+    return chosen_letter(answer) == chosen_letter(gold) if is_letter(gold) else same_text(gold, answer)
 
 
 def _forms(gold: str) -> list[str]:
@@ -103,6 +122,8 @@ def _equal(gold: str, answer: str) -> bool:
         return True
     if (choices := [_CHOICE.fullmatch(each) for each in (gold, answer)])[0] and choices[1]:
         return choices[0][1] == choices[1][1] and _equal(choices[0][2], choices[1][2])
+    if is_text(gold):
+        return same_text(gold, answer)
     wanted, given = plain_number(gold), plain_number(answer)
     if wanted is not None:
         if given is not None:

@@ -1,7 +1,7 @@
 """Rewards from a frozen sequence-classification model."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from lit_rlhf.errors import UsageError, require, require_choice
 from lit_rlhf.models.loading import load_outline
 from lit_rlhf.reading.conversation import Conversation
 from lit_rlhf.reading.messages import parse_tools
+from lit_rlhf.rewards.calling import UNSCORABLE, Unusable
 from lit_rlhf.rewards.classifier import Classifier, DType, Settings
 from lit_rlhf.rewards.messages import Content
 from lit_rlhf.seeds import derive_seed
@@ -60,6 +61,26 @@ class _ModelReward:
     def _check(self, config: PreTrainedConfig) -> None:
         """Refuse a model whose head does not fit the settings."""
 
+    def _logits(
+        self,
+        prompts: Sequence[Content] | None,
+        completions: Sequence[Content],
+        images: Sequence[Sequence[str]] | None,
+        log_extra: Callable | None,
+    ) -> list[torch.Tensor | None]:
+        """Return None for a reply that is too long. If it were cut, it would score the same whatever its end said."""
+        classifier = self._loaded()
+        if any(images or ()) and classifier.encode.reads_prompt:
+            raise Unusable(
+                f"The prompts have images, which {type(self).__name__} cannot see. Use a JudgeReward whose model can, "
+                'or score the completion alone with `template="{response}"`.'
+            )
+        rows = [None if row.isnan().all() else row for row in classifier.logits(prompts, completions)]
+        if log_extra:
+            cause = f"the reply has more than the {classifier.encode.max_length} tokens that the reward model reads"
+            log_extra(UNSCORABLE, [cause if row is None else None for row in rows])
+        return rows
+
 
 class RewardModel(_ModelReward):
     """The score that a reward model gives to a prompt and its completion.
@@ -69,7 +90,8 @@ class RewardModel(_ModelReward):
         tokenizer: Hub id, folder or object. The default is the model's own.
         template: `chat` for the tokenizer's chat template, `pair` for a sentence pair, or a text with `{prompt}` and
             `{response}`. `auto` is the config's `reward_template`, else chat where there is one, else pair.
-        max_length: Most tokens that the model reads; the default is its own limit. The prompt is cut before the reply.
+        max_length: Most tokens that the model reads; the default is its own limit. A long prompt loses its start, and
+            a reply that is longer by itself gets no score.
         batch_size: Texts in one forward pass.
         dtype: Of the weights. The default is float32; `auto` is the checkpoint's. A module keeps its own.
         model_kwargs: For `from_pretrained`, such as `revision` or `trust_remote_code`.
@@ -115,19 +137,24 @@ class RewardModel(_ModelReward):
         prompts: Sequence[Content] | None = None,
         sample_seeds: Sequence[int] | None = None,
         tools: Sequence[object] | None = None,
-    ) -> list[float]:
-        logits = self._loaded().logits(_with_tools(prompts, tools), completions)
+        image_data_urls: Sequence[Sequence[str]] | None = None,
+        log_extra: Callable | None = None,
+    ) -> list[float | None]:
+        if self._bin_score == "sample" and sample_seeds is None:
+            raise UsageError("A sampled bin needs `sample_seeds`, one integer per completion.")
+        rows = self._logits(_with_tools(prompts, tools), completions, image_data_urls, log_extra)
+        seeds = sample_seeds or [0] * len(rows)
+        return [None if row is None else self._score(row, seed) for row, seed in zip(rows, seeds, strict=True)]
+
+    def _score(self, logits: torch.Tensor, seed: int) -> float:
         if not self._bin_values:
-            return logits[:, 0].tolist()
+            return float(logits[0])
         probabilities = logits.softmax(-1)
         if self._bin_score == "expectation":
-            return (probabilities * torch.tensor(self._bin_values)).sum(-1).tolist()
-        if sample_seeds is None:
-            raise UsageError("A sampled bin needs `sample_seeds`, one integer per completion.")
+            return float((probabilities * torch.tensor(self._bin_values)).sum())
         # Derived, so that the draw is unrelated to the one that chose the completion's first token.
-        draws = (random.Random(derive_seed(seed, "reward bin")) for seed in sample_seeds)
-        rows = zip(draws, probabilities.tolist(), strict=True)
-        return [float(draw.choices(self._bin_values, weights)[0]) for draw, weights in rows]
+        draw = random.Random(derive_seed(seed, "reward bin"))
+        return float(draw.choices(self._bin_values, probabilities.tolist())[0])
 
 
 class ClassifierReward(_ModelReward):
@@ -141,7 +168,8 @@ class ClassifierReward(_ModelReward):
         tokenizer: Hub id, folder or object. The default is the model's own.
         template: What the classifier reads: a text with `{response}` and perhaps `{prompt}`, `chat` or `pair`.
             `auto` is the config's `reward_template`, else `{prompt}{response}`.
-        max_length: Most tokens that the model reads; the default is its own limit. The prompt is cut before the reply.
+        max_length: Most tokens that the model reads; the default is its own limit. A long prompt loses its start, and
+            a reply that is longer by itself gets no score.
         batch_size: Texts in one forward pass.
         dtype: Of the weights. The default is float32; `auto` is the checkpoint's. A module keeps its own.
         model_kwargs: For `from_pretrained`, such as `revision` or `trust_remote_code`.
@@ -173,21 +201,41 @@ class ClassifierReward(_ModelReward):
         if self._label is not None:
             label_index(config, self._label)
 
+    @property
+    def named_columns(self) -> list[str]:
+        return [self._label_column] if self._label_column else []
+
     def __call__(
-        self, *, completions: Sequence[Content], prompts: Sequence[Content] | None = None, **columns: Sequence[object]
+        self,
+        *,
+        completions: Sequence[Content],
+        prompts: Sequence[Content] | None = None,
+        image_data_urls: Sequence[Sequence[str]] | None = None,
+        log_extra: Callable | None = None,
+        **columns: Sequence[object],
     ) -> list[float | None]:
-        classifier = self._loaded()
-        labels: Sequence[object] = [self._label] * len(completions)
-        if self._label_column is not None:
-            column = self._label_column
-            require(column in columns, f"`label_column` is {column!r}, which is not among {', '.join(columns)}.")
-            labels = columns[column]
-        indices = [None if label is None else label_index(classifier.config, label) for label in labels]
-        scores = classifier.logits(_with_tools(prompts, columns.get("tools")), completions)
-        if self._output == "probability":
-            independent = scores.shape[1] == 1 or classifier.config.problem_type == "multi_label_classification"
-            scores = scores.sigmoid() if independent else scores.softmax(-1)
-        return [None if index is None else row[index] for row, index in zip(scores.tolist(), indices, strict=True)]
+        config = self._loaded().config
+        labels = [self._label] * len(completions) if self._label_column is None else self._labels(config, columns)
+        indices = [None if label is None else label_index(config, label) for label in labels]
+        rows = self._logits(_with_tools(prompts, columns.get("tools")), completions, image_data_urls, log_extra)
+        return [
+            None if row is None or index is None else float(self._outputs(config, row)[index])
+            for row, index in zip(rows, indices, strict=True)
+        ]
+
+    def _labels(self, config: PreTrainedConfig, columns: Mapping[str, Sequence[object]]) -> Sequence[object]:
+        """A `ClassLabel` counts by its name where the classifier has that name, since their orders may differ."""
+        column = str(self._label_column)
+        require(column in columns, f"`label_column` is {column!r}, which is not among {', '.join(columns)}.")
+        known = {str(name).casefold() for name in (config.id2label or {}).values()}
+        rows = zip(columns[column], columns.get(f"{column}_name") or columns[column], strict=True)
+        return [name if isinstance(name, str) and name.casefold() in known else label for label, name in rows]
+
+    def _outputs(self, config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
+        if self._output == "logit":
+            return logits
+        is_independent = len(logits) == 1 or config.problem_type == "multi_label_classification"
+        return logits.sigmoid() if is_independent else logits.softmax(-1)
 
 
 def _with_tools(prompts: Sequence[Content] | None, column: Sequence[object] | None) -> Sequence[Content] | None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from lit_rlhf.types import Prompt
 
 # Most models' tags; then Mistral's, Gemma 4's and gpt-oss's.
-_OPENING = re.compile(r"<think>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>")
-_CLOSING = re.compile(r"</think>|\[/THINK\]|<channel\|>|(?:assistant)?<\|channel\|>final<\|message\|>")
+OPENING_TAG = re.compile(r"<think>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>")
+CLOSING_TAG = re.compile(r"</think>|\[/THINK\]|<channel\|>|(?:assistant)?<\|channel\|>final<\|message\|>")
 
 
 class Parts(NamedTuple):
@@ -18,12 +18,12 @@ class Parts(NamedTuple):
 def opens_reasoning(prompt: Prompt) -> bool:
     """Whether a completion's text starts inside a block. A tag in the prefill is part of that text, and not this."""
     ending = prompt.text.removesuffix(prompt.prefill).rstrip()[-100:]
-    return any(tag.end() == len(ending) for tag in _OPENING.finditer(ending))
+    return any(tag.end() == len(ending) for tag in OPENING_TAG.finditer(ending))
 
 
 def split_reasoning(text: str, opened: bool = False) -> Parts:
     """The answer is what follows the last closed block. Nothing inside a block that never closes is an answer."""
-    *closed, rest = _CLOSING.split(text)
-    answer, *unclosed = _OPENING.split(f"<think>{rest}" if opened and not closed else rest)
-    blocks = [_OPENING.split(block, maxsplit=1)[-1].strip() for block in (*closed, *unclosed)]
+    *closed, rest = CLOSING_TAG.split(text)
+    answer, *unclosed = OPENING_TAG.split(f"<think>{rest}" if opened and not closed else rest)
+    blocks = [OPENING_TAG.split(block, maxsplit=1)[-1].strip() for block in (*closed, *unclosed)]
     return Parts("\n\n".join(filter(None, blocks)), answer.strip())

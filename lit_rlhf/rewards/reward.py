@@ -14,7 +14,9 @@ from transformers import PreTrainedModel
 from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
 from lit_rlhf.rewards.calling import (
     LOGGERS,
+    THREADS,
     Batch,
+    Call,
     Keywords,
     Outcome,
     Unusable,
@@ -25,6 +27,7 @@ from lit_rlhf.rewards.calling import (
     is_async,
     name_of,
 )
+from lit_rlhf.rewards.environment_threads import beside_environments
 from lit_rlhf.rewards.importing import CallableSpec, resolve
 from lit_rlhf.rewards.waiting import in_threads, with_retries
 from lit_rlhf.rewards.workers import Workers
@@ -169,13 +172,14 @@ class Reward:
             return []
         taken, stops = self.keywords.select(batch, self.name), self.on_error == "raise"
         self.start_workers(batch.size)
+        patient_call = self._beside_environments(self._patient_call, batch)
         if self._pool:
             outcomes = self._pool.score(taken, stop_on_error=stops)
         elif self.max_concurrency:
-            outcomes = in_threads(self._patient_call, self.max_concurrency, taken, stop_on_error=stops)
+            outcomes = in_threads(patient_call, self.max_concurrency, taken, stop_on_error=stops)
         else:
             try:
-                outcomes = self._patient_call(taken)
+                outcomes = patient_call(taken)
             except Unusable:
                 raise
             except Exception as error:
@@ -194,6 +198,16 @@ class Reward:
                 self._fail(_describe(batch, index), outcome)
         return outcomes
 
+    def _beside_environments(self, call: Call, batch: Batch) -> Call:
+        if (
+            THREADS not in batch.columns
+            or not self.keywords.takes("environments")
+            or getattr(self.fn, "needs_groups", False)
+        ):
+            return call
+        threads = dict(zip(map(id, batch.columns["environments"]), batch.columns[THREADS], strict=True))
+        return functools.partial(beside_environments, call, threads, "environments" in self.keywords.named)
+
     def _one_by_one(self, taken: Batch, batch: Batch, first_error: Exception) -> list[Outcome]:
         """Find the completions to blame for a call that raised, so that the others keep their scores."""
         outcomes = []
@@ -202,7 +216,7 @@ class Reward:
             try:
                 if batch.size == 1:
                     raise first_error
-                outcomes += self._call(taken.row(index))
+                outcomes += self._beside_environments(self._call, batch)(taken.row(index))
             except Exception as error:
                 outcome = failure(error)
                 if self.on_error == "raise" and not outcome.refused and type(error) is not type(first_error):

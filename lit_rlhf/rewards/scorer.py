@@ -4,14 +4,16 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
 
 from lit_rlhf.errors import require
+from lit_rlhf.images import LazyImage
 from lit_rlhf.reading.conversation import Transcript, reply_of
-from lit_rlhf.rewards.calling import SEEN, Batch, Cancellation, Outcome
+from lit_rlhf.rewards.calling import SEEN, THREADS, UNSCORABLE, Batch, Cancellation, Outcome
+from lit_rlhf.rewards.environment_threads import OnThread
 from lit_rlhf.rewards.importing import CallableSpec
 from lit_rlhf.rewards.reasoning import opens_reasoning, split_reasoning
 from lit_rlhf.rewards.reward import Reward
@@ -54,6 +56,12 @@ class Scorer:
         """The rewards that count in the total, by name."""
         return {name: reward for name, reward in self.by_name.items() if reward.weight}
 
+    @property
+    def columns(self) -> frozenset[str]:
+        """The columns of the data that a reward names, as an argument or in its settings."""
+        named = ([*reward.keywords.named, *getattr(reward.fn, "named_columns", ())] for reward in self._rewards)
+        return frozenset(itertools.chain.from_iterable(named))
+
     def name_of(self, reward: int | str | None, setting: str) -> str | None:
         """From a name, or a place among the `weighted`."""
         if type(reward) is int and 0 <= reward < len(self.weighted):
@@ -88,20 +96,32 @@ class Scorer:
         seeds: Sequence[int],
         trainer_state: object,
         environments: Sequence[object] = (),
+        environment_threads: Sequence[OnThread] = (),
+        transcripts: Sequence[list[Message]] = (),
         groups: Sequence[int] = (),
         on_wait: Callable[[], None] = lambda: None,
     ) -> tuple[list[Score], dict[str, list[float]]]:
         """Each sample's score, and the values to average for each further metric.
 
-        `on_wait` is called while rewards wait. If it raises, they are given up.
+        `environment_threads` each run a function on the thread of that sample's environment. `transcripts` replace
+        the samples' own messages. `on_wait` is called while rewards wait. If it raises, they are given up.
         """
         shared: dict[str, Sequence[Any]] = {"sample_seeds": seeds, "sample_groups": groups or [0] * len(samples)}
+        if transcripts:
+            shared["completions"] = [
+                Transcript(turns, each.text) for turns, each in zip(transcripts, samples, strict=True)
+            ]
+        if environment_threads:
+            shared[THREADS] = environment_threads
         if environments:
             shared["environments"] = environments
             shared["step_rewards"] = [sample.turns and sample.turns.rewards for sample in samples]
         if any(reward.keywords.takes("token_offsets") for reward in self._rewards):
             shared["token_offsets"] = [token_offsets(tokenizer, sample) for sample in samples]
         shared[SEEN] = [[each.image for each in sample.images] for sample in samples]
+        if any(reward.keywords.takes("image_data_urls") for reward in self._rewards):
+            as_url = cache(LazyImage.upright_data_url)
+            shared["image_data_urls"] = [[as_url(image) for image in images] for images in shared[SEEN]]
 
         metrics: dict[str, list[float]] = defaultdict(list)
         by_reward = self._outcomes(len(samples), {**self._keywords(samples), **shared}, trainer_state, on_wait)
@@ -159,8 +179,12 @@ class Scorer:
         terms: dict[str, float | None] = {}
         extras: dict[str, Any] = {}
         failures: dict[str, str] = {}
+        is_unscorable = False
         for name, reward, outcome in zip(self.names, self._rewards, outcomes, strict=True):
             extras.update(outcome.extras)
+            if cause := extras.pop(UNSCORABLE, None):
+                failures[name] = cause
+                is_unscorable = is_unscorable or bool(reward.weight)
             if outcome.timed_out or outcome.error is not None:
                 failures[name] = outcome.error or f"it took longer than its `timeout` of {reward.timeout:g} s"
             term = outcome.value
@@ -172,7 +196,7 @@ class Scorer:
             # A reward of weight 0 is only logged: alone, it must not turn "no score" into 0.
             if term is not None and reward.weight:
                 total = (total or 0.0) + reward.weight * term
-        if any(terms[name] is None for name, reward in self.weighted.items() if reward.required):
+        if is_unscorable or any(terms[name] is None for name, reward in self.weighted.items() if reward.required):
             total = None
         per_token = None if total is None else per_token
         return Score(total=total, per_token=per_token, terms=terms, extras=extras, failures=failures)

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from lit_rlhf.errors import require_number
 
+_OUTLIER_GAP = 100  # times as far from the centre as any nearer score
+_OUTLIER_SCORE = 10.0  # in standard deviations
+
 
 class ScoreShaper:
     """Normalises, then clips, then penalises truncation. Unscored completions stay NaN and count for nothing.
@@ -29,16 +32,40 @@ class ScoreShaper:
         self._squares = 0.0  # the sum of squared distances from the mean
 
     def __call__(self, totals: Tensor, truncated: Tensor) -> Tensor:
-        scores = totals
-        if self.normalize:
-            self._observe(totals[~totals.isnan()].tolist())
-            deviation = math.sqrt(self._squares / max(self._count, 1))
-            # While all scores are equal, what is left after centring is rounding, and must not be magnified.
-            varied = deviation > 1e-6 * abs(self._mean)
-            scores = (totals - self._mean) / deviation if varied else totals * 0
+        scores = self._normalized(totals) if self.normalize else totals
         if self.clip is not None:
             scores = scores.clamp(-self.clip, self.clip)
         return scores - self.missing_eos_penalty * truncated.to(scores)
+
+    def _normalized(self, totals: Tensor) -> Tensor:
+        """Outliers stay out of the running statistics, where one of them would flatten every later score."""
+        known = totals[~totals.isnan()].tolist()
+        outliers = self._outliers(known)
+        self._observe([score for score in known if score not in outliers])
+        # While all scores are equal, what is left after centring is rounding, and must not be magnified.
+        is_varied = self._deviation > 1e-6 * abs(self._mean)
+        scores = (totals - self._mean) / self._deviation if is_varied else totals * 0
+        for outlier in outliers:
+            scores[totals == outlier] = math.copysign(_OUTLIER_SCORE, outlier - self._mean)
+        return scores
+
+    @property
+    def _deviation(self) -> float:
+        return math.sqrt(self._squares / max(self._count, 1))
+
+    def _outliers(self, scores: list[float]) -> set[float]:
+        """Return those beyond a wide gap from all the other scores, unless they are most of the round."""
+        if not scores:
+            return set()
+        centre = self._mean if self._count else sorted(scores, key=abs)[(len(scores) - 1) // 2]
+        by_distance = sorted(scores, key=lambda score: abs(score - centre))
+        reach = max(1.0, abs(centre), self._deviation)
+        for index, score in enumerate(by_distance):
+            is_minority = len(scores) - index <= max(1, len(scores) // 2)
+            if is_minority and abs(score - centre) > _OUTLIER_GAP * reach:
+                return set(by_distance[index:])
+            reach = max(reach, abs(score - centre))
+        return set()
 
     def _observe(self, scores: list[float]) -> None:
         for score in scores:  # Welford's update

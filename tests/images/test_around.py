@@ -217,7 +217,7 @@ def test_wandb_shows_them_in_its_table(vlm, tmp_path, offline_wandb):
 def test_predictions_are_rows_that_sft_reads_with_their_images(vlm):
     module = make_module(GRPO, vlm("gemma3"))
     (rows,) = make_trainer().predict(module, datamodule=make_data(ROWS))
-    rows = [row | {"completion": "a"} for row in json.loads(json.dumps(rows))]
+    rows = [row | {"completion": "a", "truncated": False} for row in json.loads(json.dumps(rows))]
     (learner := SFT(vlm("gemma3"))).build()
     found = ExampleDataModule(rows).first_examples(learner)
     assert [each.image.open() for each in found[2].images[0]] == [picture(1, (16, 32)), picture(2, (32, 32))]

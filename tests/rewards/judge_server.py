@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def by_length(data):
+def by_length(data, longest=1):
     def verdict(text):
-        return {"reason": f"{len(text)} long", "score": len(text)}
+        return {"reason": f"{len(text)} long", "score": len(text) / longest}
 
     if "completion" in data:
         return json.dumps(verdict(data["completion"]))
@@ -17,13 +17,17 @@ def by_length(data):
 
 
 class Judge(ThreadingHTTPServer):
-    """`answer` gets the user's JSON. `faults` maps a request's number, from 0, to a status and its headers."""
+    """`answer` gets the user's JSON. `faults` maps a request's number, from 0, to a status and its headers.
+
+    `alter` gets the bodies of a request and its reply. It may change the reply, or return another status and body.
+    """
 
     daemon_threads, request_queue_size = True, 128
 
-    def __init__(self, answer=by_length, *, seconds=0.0, faults=None):
+    def __init__(self, answer=by_length, *, seconds=0.0, faults=None, alter=lambda request, reply: None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answer, self.seconds, self.faults = answer, seconds, faults or {}
+        self.alter = alter
         self.url, self.lock = f"http://127.0.0.1:{self.server_port}/v1", threading.Lock()
         self.requests, self.in_flight, self.most_in_flight = [], 0, 0
 
@@ -34,7 +38,9 @@ class Judge(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        data, key = json.loads(body["messages"][-1]["content"]), self.headers["Authorization"]
+        asked, key = body["messages"][-1]["content"], self.headers["Authorization"]
+        text = asked if isinstance(asked, str) else asked[0]["text"]
+        data = json.loads(text) if text.startswith("{") else {"completion": ""}
         with server.lock:
             status, headers = server.faults.get(len(server.requests), (200, {}))
             server.requests.append({**body, "data": data, "key": key, "at": time.monotonic(), "status": status})
@@ -45,6 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         if status == 200:
             choice = {"message": {"role": "assistant", "content": server.answer(data)}}
             reply = {"choices": [choice], "usage": {"prompt_tokens": 50, "completion_tokens": 7}}
+            status, reply = server.alter(body, reply) or (status, reply)
         with server.lock:
             server.in_flight -= 1
         self.send_response(status)

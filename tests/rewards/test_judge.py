@@ -1,14 +1,19 @@
+import base64
 import collections
+import io
 import json
 import logging
 import pickle
 import sys
+from dataclasses import replace
 
+import PIL.Image
 import pytest
 import yaml
 
 from lit_rlhf import OnlineDPO, UsageError
 from lit_rlhf.cli import CLI
+from lit_rlhf.images import LazyImage, PlacedImage
 from lit_rlhf.rewards import JudgeReward, Reward
 from lit_rlhf.rewards.judge_prompt import Unreadable, messages_for, read_verdicts
 from lit_rlhf.rewards.reward import RewardError
@@ -28,7 +33,7 @@ def without_a_key(monkeypatch):
 
 
 def judge(server, **options):
-    return JudgeReward("judge", base_url=server.url, rubric=RUBRIC, **options)
+    return JudgeReward("judge", base_url=server.url, rubric=RUBRIC, **{"scale": (0, 1000)} | options)
 
 
 def test_each_completion_is_scored_apart_from_the_rubric_and_its_reason_and_cost_are_kept():
@@ -98,25 +103,30 @@ def test_equal_requests_are_asked_once_in_a_round_and_in_later_ones():
         *[(text, None) for text in ('{"score": 1e999}', '{"score": [1]}', '{"reason": "cut", "score": 1', '{"x": 1}')],
         ('It wrote {"score": 10}, so I say {"score": 0}', None),
         ('<think>Perhaps {"score": 1}', None),
+        ('Here it is: {"reason": "It never writes </think>.", "score": 3}', 3),
+        ('<think>Hm.</think>{"reason": "It opens <think>, and has </think> twice.", "score": 4}', 4),
+        ('{"score": 9} would be too high.</think>{"score": 5}', 5),
+        ('A draft is {"score": 9}.</think>I cannot say.', None),
+        *[(text, None) for text in ('{"score": 11}', '{"score": -1}')],
     ],
 )
 def test_how_an_answer_is_read(text, expected):
     if expected is None:
         with pytest.raises(Unreadable):
-            read_verdicts(text, 1)
+            read_verdicts(text, 1, (0, 10))
     else:
-        assert read_verdicts(text, 1)[0].score == expected
+        assert read_verdicts(text, 1, (0, 10))[0].score == expected
 
 
 @pytest.mark.parametrize("ids", [[1], [1, 1], [0, 1], [1, 2, 2]])
 def test_a_ranking_needs_every_id_once(ids):
     with pytest.raises(Unreadable):
-        read_verdicts(json.dumps({"scores": [{"id": each, "score": 1} for each in ids]}), 2)
+        read_verdicts(json.dumps({"scores": [{"id": each, "score": 1} for each in ids]}), 2, (0, 1))
 
 
 def test_an_episode_is_shown_with_its_calls():
     turns = [{"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}, {"role": "tool", "content": "4"}]
-    assert json.loads(messages_for("r", {}, [turns])[1]["content"]) == {"completion": turns}
+    assert json.loads(messages_for("r", (0, 1), {}, [turns])[1]["content"]) == {"completion": turns}
 
 
 def test_an_unreadable_answer_is_unscored_and_counted_whatever_other_rewards_say():
@@ -246,3 +256,91 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "openai", None)
     with pytest.raises(UsageError, match=r"lit_rlhf\[judge\]"):
         JudgeReward("judge", rubric=RUBRIC)
+
+
+def judged(alter, texts=("a",), **options):
+    with serving(alter=alter) as server:
+        return score(judge(server, **options), texts)[0], server.requests
+
+
+@pytest.mark.parametrize(
+    ("rubric", "scale", "expected"),
+    [
+        ("Is it kind?", None, (0, 1)),
+        ("Rate whether it has 3 to 10 sentences.", None, (0, 1)),
+        ("Score from 0 to 10.", None, (0, 10)),
+        ("Rate it on a scale of 1 (rude) to 9 (kind).", None, (1, 9)),
+        ("Grade it out of 100.", None, (0, 100)),
+        ("Score from 0 to 10.", (-8, 8), (-8, 8)),
+    ],
+)
+def test_the_judge_is_told_its_scale_and_a_score_outside_it_is_a_failure(rubric, scale, expected):
+    with serving() as server:
+        reward = JudgeReward("judge", base_url=server.url, rubric=rubric, scale=scale)
+        (found,), metrics = score(reward, ["12345678"])
+    assert "Score from {} to {}.".format(*expected) in server.requests[0]["messages"][0]["content"]
+    assert found.total == (8 if expected[1] >= 8 else None)
+    assert metrics["reward/JudgeReward/unreadable"] == [expected[1] < 8]
+
+
+def test_content_in_chunks_is_read_without_its_reasoning():
+    def chunked(request, reply):
+        message = reply["choices"][0]["message"]
+        thinking = {"type": "thinking", "thinking": [{"type": "text", "text": '{"score": 9}'}]}
+        message["content"] = [thinking, *({"type": "text", "text": each} for each in message["content"])]
+
+    assert judged(chunked)[0][0].total == 1
+
+
+def test_an_error_in_a_body_of_status_200_is_tried_again():
+    errors = [(200, {"error": {"message": "The provider is busy."}})]
+    scores, requests = judged(lambda request, reply: errors.pop() if errors else None)
+    assert scores[0].total == 1 and len(requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"finish_reason": "length"}, "ran out of tokens"),
+        ({"finish_reason": "content_filter"}, "content_filter"),
+        ({"message": {"content": '{"score": 1}', "refusal": "I cannot."}}, "refusal"),
+    ],
+)
+def test_an_unfinished_answer_is_a_failure_with_its_name(change, cause):
+    (found,), _ = judged(lambda request, reply: reply["choices"][0].update(change))
+    assert found.total is None and cause in found.failures["JudgeReward"]
+
+
+@pytest.mark.parametrize("message", ["Unsupported parameter: {}", "Bad request"])
+@pytest.mark.parametrize("field", ["temperature", "response_format"])
+def test_a_default_field_that_the_server_refuses_is_dropped_and_the_users_own_is_not(field, message):
+    def picky(request, reply):
+        return (400, {"error": {"message": message.format(field)}}) if field in request else None
+
+    scores, requests = judged(picky, ["a", "bb"], max_concurrency=1)
+    assert [each.total for each in scores] == [1, 2] and field not in requests[-1]
+    assert [each["data"]["completion"] for each in requests].count("bb") == 1
+    assert judged(picky, request_options={field: 0})[0][0].total is None
+
+
+def test_a_403_to_one_input_fails_that_request_alone():
+    def moderated(request, reply):
+        return (403, {"error": {"message": "Flagged."}}) if "rude" in request["messages"][-1]["content"] else None
+
+    assert [each.total for each in judged(moderated, ["rude", "a"], max_concurrency=1)[0]] == [None, 1]
+
+
+@pytest.mark.parametrize(("words", "read", "is_cut"), [(900, 512, True), (2100, 2048, True), (900, 1000, False)])
+def test_a_server_that_cut_the_request_is_noticed(words, read, is_cut):
+    (found,), _ = judged(lambda _, reply: reply["usage"].update(prompt_tokens=read), [sample("a", "word " * words)])
+    assert (found.total is None) == is_cut == ("cut the request" in str(found.failures))
+
+
+def test_the_judge_gets_the_prompts_image():
+    image = PIL.Image.new("RGB", (6, 4), "teal")
+    shown = sample("a")
+    shown = replace(shown, prompt=replace(shown.prompt, images=(PlacedImage(LazyImage.of(image), 0, 1),)))
+    scores, requests = judged(lambda request, reply: None, [shown, "bb"], max_concurrency=1)
+    (_, part), text = (each["messages"][1]["content"] for each in requests)
+    sent = PIL.Image.open(io.BytesIO(base64.b64decode(part["image_url"]["url"].partition(",")[2])))
+    assert sent.tobytes() == image.tobytes() and isinstance(text, str) and scores[0].total == 1

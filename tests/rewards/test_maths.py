@@ -244,7 +244,7 @@ def test_data_without_answers_is_refused():
         totals(MathReward(), ["42"])
 
 
-def test_a_power_tower_times_out_and_a_right_answer_scores_from_another_thread():
+def test_a_power_tower_times_out_as_wrong_and_a_right_answer_scores_from_another_thread():
     reward = MathReward(timeout=1)
     reward.setup("cpu")
     start = time.monotonic()
@@ -252,7 +252,7 @@ def test_a_power_tower_times_out_and_a_right_answer_scores_from_another_thread()
         texts = [r"\boxed{9^{9^{9^9}}}", "9^9^9^9", r"\boxed{\frac{84}{2}}"]
         scores = thread.submit(reward, completions=texts, ground_truth=["42"] * 3).result(timeout=30)
     reward.close()
-    assert (scores[0], bool(scores[1]), scores[2]) == (None, False, 1)
+    assert scores == [0, 0, 1]
     assert time.monotonic() - start < 6
 
 
@@ -271,12 +271,12 @@ def test_a_broken_verifier_stops_the_run(monkeypatch):
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
 @given(
     st.lists(st.sampled_from([*"0142-+.,$%e{}()\n =", "####", r"\boxed{", "<answer>", "</answer>", " or ", "A:"])),
-    st.booleans(),
+    st.sampled_from(["number", "algebra", "text"]),
 )
-def test_no_text_makes_the_search_raise(pieces, numeric):
+def test_no_text_makes_the_search_raise(pieces, kind):
     text = "".join(pieces)
-    marked = final_answers(text, marked_only=True, numeric=numeric)
-    found = final_answers(text, marked_only=False, numeric=numeric)
+    marked = final_answers(text, kind, marked_only=True)
+    found = final_answers(text, kind, marked_only=False)
     assert not marked or found == marked
     for answer in [*found, reference_answer(text)]:
         assert plain_number(answer) is None or not is_unfinished_sum(answer)
@@ -328,3 +328,104 @@ def test_math_verify_is_imported_on_first_use_and_prints_nothing(capfd):
 def test_the_last_number_of_a_truncated_text_is_no_answer(text, if_truncated):
     scores = MathReward(timeout=None)(completions=[text] * 2, ground_truth=["72"] * 2, truncated=[False, True])
     assert scores == [1.0, if_truncated]
+
+
+@pytest.fixture(scope="module")
+def grade():
+    reward = MathReward(timeout=None)
+    return lambda text, truth, **options: reward(completions=[text], ground_truth=[truth], **options)[0]
+
+
+CHANGED_FOURS = {
+    "4k": "4000",
+    "4M": "4000000",
+    "4 dozen": "48",
+    "4 thousand": "4000",
+    "4 hundred thousand": "400000",
+    "4 lakh": "400000",
+    "4万": "40000",
+    "minus 4": "-4",
+    "negative 4": "-4",
+    "4 and a half": "4.5",
+    "4 hours and a half": "9/2",
+    "4 and two thirds": r"\frac{14}{3}",
+    "4 and three-quarters": "4.75",
+    "4 tenths": "0.4",
+    "4 squared": "16",
+    "4 cubed": "64",
+    "4²": "16",
+    "4 factorial": "24",
+    "the square root of 4": "2",
+}
+FRAMES = ["{}", "The answer is {}.", "So she has {}", "<answer>{}</answer>", "#### {}"]
+
+
+@pytest.mark.parametrize("frame", FRAMES)
+@pytest.mark.parametrize("said", CHANGED_FOURS)
+def test_a_word_that_changes_a_number_counts(grade, said, frame):
+    assert grade(frame.format(said), "4") == 0
+    assert grade(frame.format(said), CHANGED_FOURS[said]) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        (r"\boxed{4} million", "4000000"),
+        (r"So it is $\boxed{4}$ dozen.", "48"),
+        (r"\(\boxed{4}\) thousand", "4,000"),
+        (r"\boxed{4k}", "4000"),
+        (r"\boxed{4 \text{ and a half}}", "4.5"),
+        (r"It is minus $\boxed{4}$.", "-4"),
+        ("<answer>4</answer> billion", "4 billion"),
+    ],
+)
+def test_such_a_word_counts_across_markup(grade, text, value):
+    assert (grade(text, "4"), grade(text, value)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "text", ["half of 4", "twice 4", "3 plus 4", "10 minus 4", "8 divided by 4", "It is 4x.", "3或4"]
+)
+def test_the_last_number_of_a_calculation_is_no_answer(grade, text):
+    assert grade(text, "4") == 0
+
+
+@pytest.mark.parametrize("text", ["4 quarters", "4 km", "4m", "4kg", "4 square feet", "4 times", "4 m²", "4th", "4°C"])
+def test_a_unit_does_not_change_a_number(grade, text):
+    assert grade(f"The answer is {text}.", "4") == 1
+
+
+@pytest.mark.parametrize("frame", [r"\boxed{{{}}}", "<answer>{}</answer>", "The answer is {}", "{}"])
+@pytest.mark.parametrize(
+    ("truth", "same", "other"),
+    [
+        ("BDAC", "BDAC", "ABCD"),
+        ("B, D, A", "B,D,A", "A, B, D"),
+        ("listen", "Listen", "silent"),
+        ("no", "No", "on"),
+        ("2031-04-09", "2031-04-09", "2031-09-04"),
+        ("3/4/2031", "3/4/2031", "6/8/2031"),
+        ("2019-2020", "2019-2020", "2020-2021"),
+        ("6:15 p.m.", "6:15 PM", "6:15 a.m."),
+        (r"6:15\text{ p.m.}", "6:15pm", "2:05 p.m."),
+        ("blue sphere", "Blue sphere", "sphere blue"),
+        ("blue sphere", "blue sphere", "blue sphere or red cube"),
+        ("H2O", "H2O", "O2H"),
+        ("C", "C. Lisbon", "B. Lisbon"),
+        ("C", "(C) Lisbon", "(C) Lisbon or (D) Madrid"),
+        ("C", "C) 12 metres", "C or D"),
+        ("35", "35°", "53°"),
+        (r"35^\circ", "35°", "53°"),
+        ("4k", r"k \cdot 4", "4000"),
+    ],
+)
+def test_text_is_compared_as_text_and_algebra_as_algebra(grade, frame, truth, same, other):
+    assert (grade(frame.format(same), truth), grade(frame.format(other), truth)) == (1, 0)
+
+
+def test_a_number_is_found_in_a_script_without_spaces(grade):
+    assert (grade("所以答案是17。", "17"), grade("所以答案是负17。", "17")) == (1, 0)
+
+
+def test_a_phrase_earlier_in_a_truncated_text_does_not_bring_back_its_last_number(grade):
+    assert grade("The answer is not clear yet. Each box costs 72", "72", truncated=[True]) == 0

@@ -1,16 +1,20 @@
+import functools
 import string
+from dataclasses import replace
 
+import PIL.Image
 import pytest
 import torch
 import transformers
 from tokenizers import processors
 
 from lit_rlhf.errors import UsageError
+from lit_rlhf.images import LazyImage, PlacedImage
 from lit_rlhf.reading.chat import template_text
 from lit_rlhf.rewards import ClassifierReward, Reward, RewardModel
 from lit_rlhf.rewards.classifier_input import ClassifierInput
 from lit_rlhf.rewards.scorer import Scorer
-from tests.rewards.samples import sample, totals
+from tests.rewards.samples import sample, score, totals
 from tests.tiny import BOS, EOS, make_model, make_tokenizer, save_model
 
 KIND = transformers.AutoModelForSequenceClassification
@@ -213,3 +217,30 @@ def test_a_reward_model_sees_the_tools_of_a_prompt_of_text():
     samples = [sample("ok", "hi", tools=given) for given in (tools, None)]
     offered, bare = totals(RewardModel(model, tokenizer=tokenizer), samples)
     assert offered == pytest.approx(by_hand(model, ids).item(), abs=1e-5) and offered != bare
+
+
+@pytest.mark.parametrize("kind", [RewardModel, functools.partial(ClassifierReward, label=0)])
+def test_a_reply_that_the_model_cannot_read_whole_gets_no_score_and_no_total(kind):
+    reward = kind(classifier(max_position_embeddings=40), tokenizer=make_tokenizer())
+    texts = [sample("a" * 50 + ending) for ending in ("thanks", "idiot")] + [sample("ok", "a long prompt " * 9)]
+    scores, metrics = score([reward, lambda completions: [1.0] * len(completions)], texts)
+    assert [each.total is None for each in scores] == [True, True, False]
+    assert metrics[f"reward/{type(reward).__name__}/unscored"] == [1, 1, 0]
+    assert "more than the 40 tokens" in str(scores[0].failures) and not scores[0].extras
+
+
+def test_a_reward_model_that_reads_the_prompt_refuses_its_image():
+    shown = sample("a")
+    image = PlacedImage(LazyImage.of(PIL.Image.new("RGB", (4, 4))), 0, 1)
+    shown = replace(shown, prompt=replace(shown.prompt, images=(image,)))
+    with pytest.raises(UsageError, match="images, which RewardModel cannot see"):
+        totals(RewardModel(classifier(), tokenizer=make_tokenizer()), [shown])
+    assert totals(RewardModel(classifier(), tokenizer=make_tokenizer(), template="{response}"), [shown]) != [None]
+
+
+def test_a_class_label_counts_by_its_name_where_the_classifier_has_it():
+    reward = ClassifierReward(classifier(**MOODS), label_column="mood", tokenizer=make_tokenizer())
+    by_name, by_index, expected = totals(
+        reward, [sample("a", mood=0, mood_name="glad"), sample("a", mood=2, mood_name="pos"), sample("a", mood="GLAD")]
+    )
+    assert by_name == pytest.approx(expected) == by_index

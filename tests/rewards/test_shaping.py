@@ -50,3 +50,21 @@ def test_running_statistics_resume_exactly():
 def test_a_wrong_setting_is_named(setting):
     with pytest.raises(UsageError, match=next(iter(setting))):
         ScoreShaper(**setting)
+
+
+@pytest.mark.parametrize("outlier", [-1e9, 1e4])
+@pytest.mark.parametrize("first", [[0.0, 1.0, 1.0], [0.0, 0.0, 0.0], [1.0]])
+@pytest.mark.parametrize("rounds_before", [0, 2])
+def test_one_outlier_leaves_the_running_statistics_as_they_would_be_without_it(outlier, first, rounds_before):
+    hit, clean = ScoreShaper(normalize=True, clip=5), ScoreShaper(normalize=True, clip=5)
+    for shaper in [hit, clean] * rounds_before:
+        shape(shaper, [0.0, 1.0])
+    assert shape(hit, [*first, outlier]) == near([*shape(clean, first), 5 if outlier > 0 else -5])
+    assert shape(hit, [0.0, 1.0]) == near(shape(clean, [0.0, 1.0]))
+
+
+def test_scores_that_all_move_far_are_no_outliers():
+    shaper = ScoreShaper(normalize=True)
+    shape(shaper, [0.0, 1.0])
+    low, high = shape(shaper, [5000.0, 6000.0])
+    assert 0 < low < high < 2
