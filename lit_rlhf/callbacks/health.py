@@ -1,4 +1,4 @@
-"""Says so, once, when a run is going wrong, and stops one whose reward is down."""
+"""Says so, once, when a run is going wrong, and stops one whose reward or tools are down."""
 
 import math
 import statistics
@@ -13,15 +13,17 @@ from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_
 from lit_rlhf.data.steps import planned_steps
 from lit_rlhf.errors import UsageError, require_choice, require_count
 from lit_rlhf.runtime.signals import save_at_the_end
+from lit_rlhf.text import printable
 from lit_rlhf.types import Sample
 
-Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap", "unscored", "reward_down"]
+Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap", "unscored", "reward_down", "tools_down"]
 
 _NEARLY_ALL = 0.9
 _KL_PER_COMPLETION, _KL_PER_TOKEN = 30.0, 0.5  # nats; it has run away when it is past both
 _ENTROPY_LEFT = 0.1  # as a share of the first round's
 _SAMPLER_GAP = 0.1  # nats per token
 _ROUNDS_WITHOUT_A_REWARD = 3
+_LEAST_FAILED_CALLS = 4  # fewer may all be the policy's mistakes
 _WATCHED = (
     "reward/unscored",
     "completion/tied",
@@ -36,7 +38,8 @@ _WATCHED = (
 class HealthCheck(SampleObserver):
     """Warns once of each symptom of a failing run, and names the setting to change. The modules install one.
 
-    When a reward times out or fails on every completion of three rounds in a row, it saves and stops the run.
+    When a reward times out or fails on every completion of three rounds in a row, it saves and stops the run. So
+    it does when every tool call fails, for one cause, in three rounds in a row.
 
     Args:
         rounds: A symptom must show in the mean of this many rounds.
@@ -54,9 +57,11 @@ class HealthCheck(SampleObserver):
         self._must_end = False
         self._down: dict[str, list[str]] = {}  # by reward, a cause for each of the latest batches that it failed whole
         self._batches = 0
+        self._tool_failures: list[list[str]] = []  # the exceptions of the latest rounds in which no call succeeded
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._down, self._batches = {}, 0
+        self._tool_failures = []
 
     def state_dict(self) -> dict[str, Any]:
         return {"first_entropy": self._first_entropy}
@@ -71,6 +76,7 @@ class HealthCheck(SampleObserver):
         if stage == "train":
             rounds = (planned_steps(trainer) or math.inf) / experience_data(trainer).steps_per_epoch()
             self._stop_if_a_reward_is_down(trainer, min(_ROUNDS_WITHOUT_A_REWARD, rounds))
+            self._stop_if_tools_are_down(trainer, groups, min(_ROUNDS_WITHOUT_A_REWARD, rounds))
             prompts = [group[0].prompt for group in groups]
             asked = any(isinstance(p.content, list) or p.columns.get("ground_truth") is not None for p in prompts)
             settings = (module.collector.sampling.stop, module.mask_truncated, module.shaper.missing_eos_penalty)
@@ -100,6 +106,26 @@ class HealthCheck(SampleObserver):
                     f"{causes[-1].strip().splitlines()[-1]}. To go on regardless, give the Trainer a `HealthCheck` "
                     "with `ignore: [reward_down]`."
                 )
+
+    def _stop_if_tools_are_down(self, trainer: Trainer, groups: list[list[Sample]], rounds: float) -> None:
+        """A call that the policy wrote wrongly never ran, and says nothing about the tools."""
+        episodes = [sample.turns for group in groups for sample in group if sample.turns]
+        if exceptions := [exception for episode in episodes for exception in episode.exceptions]:
+            self._tool_failures.append(exceptions)
+        failures = [exception.partition("\n") for exceptions in self._tool_failures for exception in exceptions]
+        if any(episode.calls > episode.errors for episode in episodes) or len({cause for cause, _, _ in failures}) > 1:
+            self._tool_failures = []
+        is_down = len(self._tool_failures) >= rounds and len(failures) >= _LEAST_FAILED_CALLS
+        if is_down and "tools_down" not in self.ignore:
+            if trainer.global_step:
+                save_at_the_end(trainer)
+            cause, _, message = failures[-1]
+            raise UsageError(
+                f"Every tool call of {len(self._tool_failures)} round(s) in a row failed with {cause}, so the run "
+                f"stops. The last one: {printable(message)}\nTools run on threads of their own, where `signal` and a "
+                "SQLite connection from another thread do not work. If these errors are the policy's own mistakes, "
+                "give the Trainer a `HealthCheck` with `ignore: [tools_down]`."
+            )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = trainer.callback_metrics

@@ -19,6 +19,8 @@ from lit_rlhf.types import Sample
 def as_example(sample: Sample, spell: Callable[[LazyImage], str] = LazyImage.data_url) -> dict[str, Any]:
     """A row that SFT reads. `spell` writes the images that have no file."""
     row: dict[str, Any] = {"prompt": sample.prompt.content, "completion": sample.text, "reward": sample.score.total}
+    if sample.episode.truncated:
+        row["truncated"] = True
     if turns := sample.turns:
         row |= {"completion": turns.messages, **({"tools": turns.tools} if turns.tools else {})}
     if images := [each.image for each in sample.images]:

@@ -1,5 +1,6 @@
 """OpenEnv's environments, on a server or in this process."""
 
+import inspect
 import json
 import re
 from collections.abc import Callable, Collection
@@ -9,8 +10,9 @@ from urllib.request import urlopen
 from lit_rlhf.environments.base import Environment, Step
 from lit_rlhf.errors import require
 from lit_rlhf.extras import extra
-from lit_rlhf.rewards.calling import Keywords
+from lit_rlhf.rewards.calling import Keywords, wait_for
 from lit_rlhf.rewards.importing import resolve, resolve_factory
+from lit_rlhf.runtime.patches.openenv import connection_of
 
 _NOT_SHOWN = {"done", "reward", "metadata"}
 
@@ -28,16 +30,21 @@ class OpenEnv(Environment):
     def __init__(self, env: str | Callable, action: str | Callable = "message", observation: str = "") -> None:
         self._url = env if isinstance(env, str) and "://" in env else ""
         if self._url:
-            self.env = extra("openenv.core", "openenv").GenericEnvClient(base_url=env)
+            no_deadlines = {"message_timeout_s": None, "websocket_ping_timeout_s": None}  # `tool_timeout` is the one
+            self.env = extra("openenv.core", "openenv").GenericEnvClient(base_url=env, **no_deadlines)
         else:
             self.env = resolve_factory(env, "OpenEnv environment")()
         self._action = action if isinstance(action, str) and action.isidentifier() else resolve(action, "action")
         self._field = observation
+        self._connection: object = None
 
     def reset(self, seed: int) -> str:
-        keywords = Keywords(self.env.reset)
+        reset = self._method("reset")
+        keywords = Keywords(reset)
         takes_seed = "seed" in keywords.named or keywords.takes_all
-        return self._read(self.env.reset(seed=seed) if takes_seed else self.env.reset()).reply
+        result = _awaited(reset(seed=seed) if takes_seed else reset())
+        self._connection = connection_of(self.env)
+        return self._read(result).reply
 
     def step(self, message: str) -> Step:
         try:
@@ -45,7 +52,7 @@ class OpenEnv(Environment):
         except ValueError as error:  # pydantic's too
             return Step(f"Error: {error}")
         try:
-            return self._read(self.env.step(action))
+            return self._read(self._step(action))
         except RuntimeError as error:  # all that a client raises for a server's error
             if "VALIDATION_ERROR" not in str(error):
                 raise
@@ -57,12 +64,25 @@ class OpenEnv(Environment):
     def close(self) -> None:
         self.env.close()
 
+    def _method(self, name: str) -> Callable:
+        """Return the async form of a method where the environment has written one, as OpenEnv's server does."""
+        owner = next((kind for kind in type(self.env).__mro__ if f"{name}_async" in vars(kind)), None)
+        is_own = owner is not None and not owner.__module__.endswith("env_server.interfaces")
+        return getattr(self.env, f"{name}_async" if is_own else name)
+
+    def _step(self, action: object) -> Any:
+        try:
+            return _awaited(self._method("step")(action))
+        finally:
+            if connection_of(self.env) is not self._connection:
+                raise ConnectionError("the connection to the OpenEnv server was lost, and the episode's state with it.")
+
     def _make_action(self, message: str) -> object:
         if not isinstance(self._action, str):
             return self._action(message)
         if hasattr(self.env, "connect"):  # a client
             return {self._action: message}
-        kind = get_type_hints(self.env.step).get("action")
+        kind = get_type_hints(self._method("step")).get("action") or get_type_hints(self.env.step).get("action")
         self._require_field(getattr(kind, "model_fields", ()))
         return kind(**{self._action: message})  # type: ignore[misc]
 
@@ -80,3 +100,7 @@ class OpenEnv(Environment):
         value = shown[self._field] if self._field else shown
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         return Step(text, result.reward or 0.0, result.done)
+
+
+def _awaited(result: Any) -> Any:
+    return wait_for(result) if inspect.isawaitable(result) else result

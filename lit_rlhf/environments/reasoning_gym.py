@@ -1,5 +1,6 @@
 """reasoning-gym's generated problems."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lit_rlhf.environments.base import Environment, Step
@@ -17,7 +18,14 @@ class ReasoningGym(Environment):
 
     def __init__(self, dataset: str, options: dict[str, Any] | None = None) -> None:
         self._library = extra("reasoning_gym", "reasoning-gym")
-        self._name, self._options = dataset, options or {}
+        self._name, self._options = dataset, dict(options or {})
+        if dataset == "composite":  # a config can give its parts only as mappings
+            self._options["datasets"] = [self._as_spec(part) for part in self._options.get("datasets", ())]
+
+    def _as_spec(self, part: object) -> object:
+        if not isinstance(part, Mapping):
+            return part
+        return extra("reasoning_gym.composite", "reasoning-gym").DatasetSpec(**{"weight": 1.0, "config": {}, **part})
 
     def reset(self, seed: int) -> str:
         with global_seed(seed):
@@ -27,4 +35,9 @@ class ReasoningGym(Environment):
 
     def step(self, message: str) -> Step:
         tagged = self._library.utils.extract_answer(message)
-        return Step(reward=self._dataset.score_answer(message if tagged is None else tagged, self.entry), done=True)
+        try:
+            reward = self._dataset.score_answer(message if tagged is None else tagged, self.entry)
+        except Exception:
+            self._dataset.score_answer(self.entry["answer"], self.entry)  # if this raises too, the scorer is broken
+            reward = 0.0  # many scorers raise on an answer that they cannot parse
+        return Step(reward=reward, done=True)

@@ -2,30 +2,33 @@
 
 import inspect
 import logging
-import math
 import re
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import PIL.Image
 
 from lit_rlhf.environments.base import Step
-from lit_rlhf.environments.tasks import Task
+from lit_rlhf.environments.tasks import PLAYING, Task
 from lit_rlhf.environments.threads import TimedOut, run
 from lit_rlhf.environments.tools import BadArguments
 from lit_rlhf.errors import UsageError
 from lit_rlhf.images import LazyImage
+from lit_rlhf.reading.dialogues import is_dialogue
 from lit_rlhf.reading.image_cells import IMAGE_PARTS, holds_pixels, image_source
-from lit_rlhf.reading.marks import mark_of, unmarked
+from lit_rlhf.reading.marks import mark_of, marks_in, unmarked
 from lit_rlhf.rewards.calling import copied
 from lit_rlhf.threads import Worker, in_thread
 
+T = TypeVar("T")
+_LARGEST_REWARD = 1e30  # an episode's sum must still be finite in fp32
 log = logging.getLogger(__name__)
 _LOST = re.compile(r"Connect(ion)?(Error|Closed|Timeout)$|^(Network|RemoteProtocol)Error$|^IncompleteRead$")
 
@@ -40,6 +43,8 @@ class Result(NamedTuple):
     text: str
     failed: bool = False
     timed_out: bool = False
+    exception: str = ""  # if the tool raised or timed out: the type and the place, then the message on another line
+    returned_list: list | None = None  # rewards get a list as it is, as in TRL
 
 
 class Session:
@@ -69,17 +74,28 @@ class Session:
         if self.task.takes_seed and given.get("seed") is None:
             given["seed"] = seed
         opening = self._own("reset", partial(self.instance.reset, **given))
-        if not (opening is None or isinstance(opening, str) or _as_parts(opening)):
-            raise Fault(f"reset returned {opening!r:.80}, which is no text or image.")
-        return "" if opening is None else self._shown("reset", opening)
+        return self._users_turn("reset", opening)
 
     def step(self, message: str) -> Step:
         with self._timed():
             step = self._own("step", partial(self.instance.step, message))
         if not isinstance(step, Step):
             raise Fault(f"step returned {step!r:.80}, which is no `Step`.")
-        reply = "" if step.reply is None else self._shown("step", step.reply)
-        return Step(reply, _reward("step", step.reward), bool(step.done))
+        reply = str(step.reply) if isinstance(step.reply, int | float) else step.reply
+        return Step(self._users_turn("step", reply), _reward("step", step.reward), bool(step.done))
+
+    def _users_turn(self, method: str, value: Any) -> str:
+        """Return what an environment says. Anything but text and images would reach the policy as a Python repr."""
+        messages = [value] if isinstance(value, Mapping) else value
+        if is_dialogue(messages):
+            if any(message.get("role") != "user" for message in messages):
+                raise Fault(f"{method} returned a message whose role is not `user`. It can only write the user's turn.")
+            return "\n\n".join(self._users_turn(method, message["content"]) for message in messages)
+        if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+            value = "".join(value)
+        if not (value is None or isinstance(value, str) or _as_parts(value)):
+            raise Fault(f"{method} returned {value!r:.80}, which is no text or image.")
+        return "" if value is None else self._shown(method, value)
 
     def final_reward(self) -> float | None:
         if not hasattr(self.instance, "get_reward"):
@@ -124,16 +140,28 @@ class Session:
         except BadArguments as error:
             return mistake(str(error))
         try:
-            return Result(
-                self._shown(name, run(function, self._timeout, self._worker if self._is_sync_method(name) else None))
-            )
+            value = self._run(function, self._worker if self._is_sync_method(name) else None)
+            text = self._shown(name, value)
+            return Result(text, returned_list=copied(value) if isinstance(value, list) and not marks_in(text) else None)
         except Fault:
             raise
         except Exception as error:
             timed_out = isinstance(error, TimedOut)
             if _lost_connection(error) or (timed_out and not tool.function):  # the environment's state is then unknown
                 raise Fault(f"{name}: {_cause(error)}") from error
-            return mistake(f"{name}: {_cause(error)}")._replace(timed_out=timed_out)
+            self.task.report_first_exception(name, error)
+            return mistake(f"{name}: {_cause(error)}")._replace(timed_out=timed_out, exception=_described(name, error))
+
+    def _run(self, function: Callable[[], object], worker: Worker | None) -> Any:
+        token = PLAYING.set(self.task)
+        try:
+            return run(function, self._timeout, worker)
+        finally:
+            PLAYING.reset(token)
+
+    def on_own_thread(self, function: Callable[[], T]) -> T:
+        """Call a function on the thread that made the environment, as a SQLite connection demands."""
+        return self._worker.submit(function).result() if self._worker else function()
 
     def _shown(self, name: str, value: object) -> str:
         """What `name` returned, as text with a mark for each image."""
@@ -151,7 +179,7 @@ class Session:
 
     def _own(self, name: str, method: Callable[[], object]) -> Any:
         try:
-            return run(method, self._timeout, self._worker)
+            return self._run(method, self._worker)
         except Exception as error:
             raise Fault(f"{name}: {_cause(error)}") from error
 
@@ -169,15 +197,29 @@ def mistake(cause: str) -> Result:
 
 
 def _cause(error: Exception) -> str:
-    return str(error) if isinstance(error, TimedOut) else f"{type(error).__name__}: {error}"
+    if isinstance(error, TimedOut):
+        return str(error)
+    with suppress(Exception):  # its own `__str__` may raise
+        return f"{type(error).__name__}: {error}"
+    return type(error).__name__
+
+
+def _described(tool: str, error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = "" if isinstance(error, TimedOut) else f" at {frame.filename}:{frame.lineno}"
+    return _text(f"{type(error).__name__}{place}\n{tool}: {_cause(error):.300}")
 
 
 def _lost_connection(error: BaseException | None) -> bool:
     """By name, because requests, httpx, aiohttp and openai each have their own class. urllib's has it as `reason`."""
-    kinds = (*type(error).__mro__, *type(getattr(error, "reason", None)).__mro__)
-    return error is not None and (
-        any(_LOST.search(kind.__name__) for kind in kinds) or _lost_connection(error.__cause__)
-    )
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:  # an exception may be its own cause
+        kinds = (*type(error).__mro__, *type(getattr(error, "reason", None)).__mro__)
+        if any(_LOST.search(kind.__name__) for kind in kinds):
+            return True
+        seen.add(id(error))
+        error = error.__cause__
+    return False
 
 
 def _text(text: str) -> str:
@@ -208,6 +250,7 @@ def _parts_of(item: object) -> list[object]:
 
 
 def _reward(method: str, value: Any) -> float:
-    if not hasattr(value, "__float__") or not math.isfinite(value):
-        raise Fault(f"{method} gave the reward {value!r:.80}, which is no finite number.")
-    return float(value)
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # as for an array, or a huge integer
+        if hasattr(value, "__float__") and abs(float(value)) <= _LARGEST_REWARD:
+            return float(value)
+    raise Fault(f"{method} gave the reward {value!r:.80}, which is no finite number of at most {_LARGEST_REWARD:g}.")

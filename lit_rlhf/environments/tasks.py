@@ -2,8 +2,11 @@
 
 import functools
 import inspect
+import logging
+import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from lit_rlhf.environments.base import Environment
@@ -14,7 +17,10 @@ from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import TASK_COLUMN
 from lit_rlhf.rewards.calling import Keywords
 from lit_rlhf.rewards.importing import resolve, resolve_factory
+from lit_rlhf.text import printable_lines
 from lit_rlhf.threads import Worker
+
+log = logging.getLogger(__name__)
 
 # Plain `dict`, before `Callable`: jsonargparse would otherwise make the one instance that a `class_path` names.
 ToolsSpec: TypeAlias = list[str | dict | Callable] | dict
@@ -28,6 +34,16 @@ class Task:
     tools: dict[str, Tool]
     factory: Callable[[], Any] | None = None
     kind: type | None = None  # of the factory's instances
+    _reported: set[str] = field(default_factory=set, compare=False, repr=False)
+
+    def report_first_exception(self, tool: str, error: Exception) -> None:
+        """Print a tool's first exception. The policy reads every one, but nobody else would learn of a bug."""
+        if tool not in self._reported:
+            self._reported.add(tool)
+            trace = printable_lines("".join(traceback.format_exception(error)))
+            log.warning(
+                "The tool `%s` failed. The policy is told, and further errors are only counted.\n%s", tool, trace
+            )
 
     @property
     def is_dialogue(self) -> bool:
@@ -49,6 +65,9 @@ class Task:
     @functools.cached_property
     def closes(self) -> bool:
         return _closes(self.kind)
+
+
+PLAYING: ContextVar[Task | None] = ContextVar("playing", default=None)  # inside a tool or an environment
 
 
 class Tasks:
@@ -91,6 +110,11 @@ class Tasks:
     @property
     def names(self) -> list[str]:
         return [name for name in self.by_name if name]
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether the code that asks is one of these tools or environments."""
+        return any(task is PLAYING.get() for task in self.by_name.values())
 
     def blank_rows(self) -> list[dict[str, str]]:
         """A row for each task, if their environments can all write the prompt."""

@@ -7,6 +7,8 @@ from lit_rlhf.environments.randomness import global_seed
 from lit_rlhf.extras import extra
 from lit_rlhf.seeds import derive_seed
 
+_INVALID_MOVE = -1.0  # TextArena's own default
+
 
 class TextArena(Environment):
     """A single-player game, whose outcome is the reward of the last step.
@@ -29,11 +31,16 @@ class TextArena(Environment):
 
     def step(self, message: str) -> Step:
         self._steps += 1
-        with global_seed(derive_seed(self._seed, self._steps)):
-            done, _ = self.game.step(message)
+        try:
+            with global_seed(derive_seed(self._seed, self._steps)):
+                done, _ = self.game.step(message)
+        except (ValueError, IndexError, KeyError, ArithmeticError) as error:  # some games parse a move unchecked
+            return Step(f"Invalid Move: {type(error).__name__}: {error}", _INVALID_MOVE, done=True)
         if not done:
             return Step(self._news())
         rewards, players = self.game.close()
+        if players[0].get("invalid_move") and isinstance(rewards[0], str):  # some games swap the reason and the reward
+            return Step(f"Invalid Move: {rewards[0]}", 0.0, done=True)
         return Step(players[0].get("reason") or "", rewards[0], done=True)
 
     def _news(self) -> str:

@@ -4,6 +4,8 @@ import inspect
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from lit_rlhf.rewards.calling import start_async
@@ -17,6 +19,7 @@ class TimedOut(Exception):
 def run(function: Callable[[], object], timeout: float | None, worker: Worker | None = None) -> Any:
     """Calls it, and awaits what it returns. At the deadline a coroutine is cancelled, and a thread is left behind."""
     started = time.monotonic()
+    function = partial(copy_context().run, function)
     future = worker.submit(function) if worker else in_thread(function)
     if wait([future], timeout).done and not future.exception() and inspect.isawaitable(awaited := future.result()):
         future = start_async(awaited)

@@ -1,6 +1,5 @@
 """Plays a rank's episodes: the sampler goes on with some while the others wait for their tools."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
@@ -18,10 +17,6 @@ from lit_rlhf.threads import in_thread
 from lit_rlhf.types import Request
 
 T = TypeVar("T")
-_RACE = (
-    "A global random generator was used while several environments were being reset. If their tasks depend on it, a "
-    "group's may differ: in `reset`, draw from `random.Random(seed)`."
-)
 
 
 class Episodes:
@@ -45,23 +40,26 @@ class Episodes:
             by_task.setdefault(id(play.session.task), []).append(play)
         futures: dict[Play, Future[str]] = {}
         for plays in by_task.values():
-            futures |= self._open_in_turn(plays)
+            futures |= self._open_in_turn(plays, needs_globals=not plays[0].session.task.takes_seed)
         others = [play for plays in by_task.values() for play in plays if play not in futures]
         if others:
             with seeded_globals(others[0].task_seed) as were_used:
                 futures |= {play: in_thread(play.open) for play in others}
                 self._wait_for(futures.values())
-                if were_used():
-                    warnings.warn(_RACE, stacklevel=1)
+                have_raced = were_used()
+            if have_raced:  # their tasks may depend on which of them drew first
+                wait([in_thread(play.start_over) for play in others])
+                for play in others:
+                    futures |= self._open_in_turn([play], needs_globals=True)
         made = [id(instance) for instance in self.instances if instance is not None]
         require(len(set(made)) == len(made), "`environment_factory` must make a new instance each time it is called.")
         for play in self.plays:
             with _faults_end(play):
                 play.begin(futures[play].result() if play in futures else "")
 
-    def _open_in_turn(self, plays: list[Play]) -> dict[Play, Future[str]]:
+    def _open_in_turn(self, plays: list[Play], *, needs_globals: bool) -> dict[Play, Future[str]]:
         """One at a time, with the global generators seeded, until a `reset` shows that it needs only its `seed`."""
-        futures, needs_globals = {}, not plays[0].session.task.takes_seed
+        futures = {}
         for play in plays:
             with seeded_globals(play.task_seed) as were_used:
                 futures[play] = in_thread(play.open)

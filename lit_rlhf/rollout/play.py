@@ -48,10 +48,17 @@ class Play:
         self._start = 0  # of the latest turn, in the episode's ids
         self._turn, self._names, self._is_calling = Sampled("", ""), list[str](), False
         self._unread: list[Message] = []
+        self._exceptions: list[str] = []
+        self._returned_lists: dict[int, list] = {}  # by the index of a tool's message
         self._before = self.fault = ""
 
     def open(self) -> str:
         return self.session.open(self._given.row, self.task_seed)
+
+    def start_over(self) -> None:
+        """Close the environment, so that `open` makes a new one."""
+        self.session.close()
+        self.session = Session(self.session.task, self._tasks.tool_timeout)
 
     def begin(self, opening: str) -> None:
         """With what `open` returned."""
@@ -99,6 +106,10 @@ class Play:
             self._counts.update(
                 calls=len(answer), errors=sum(r.failed for r in answer), timeouts=sum(r.timed_out for r in answer)
             )
+            self._exceptions += [result.exception for result in answer if result.exception]
+            for index, result in enumerate(answer, len(self._messages)):
+                if result.returned_list is not None:
+                    self._returned_lists[index] = result.returned_list
             named = zip(self._names, answer, strict=True)
             replies = [{"role": "tool", "name": name, "content": result.text} for name, result in named]
         elif answer is None:
@@ -189,8 +200,16 @@ class Play:
             rewards=self._token_rewards(),
             seconds=self.session.seconds,
             fault=self.fault,
+            exceptions=self._exceptions,
             **{name: self._counts[name] for name in ("calls", "errors", "timeouts", "cut_replies")},
         )
+
+    def messages_for_rewards(self) -> list[Message]:
+        """Return the messages as TRL passes them: where a tool returned a list, that list is the content."""
+        return [
+            message | {"content": self._returned_lists.get(index, message["content"])}
+            for index, message in enumerate(self._messages)
+        ]
 
     def _token_rewards(self) -> list[float] | None:
         if self.sequence is None or not self._rewards:

@@ -120,7 +120,8 @@ class Share:
     def score(self, scorer: Scorer, tokenizer: Tokenizer, device: torch.device) -> None:
         """No reward sees an episode whose environment failed."""
         whole = [at for at, sample in enumerate(self.samples) if not sample.fault]
-        seeds, instances = [*chain(*self._seeds.values())], self._episodes.instances if self._episodes else []
+        seeds = [*chain(*self._seeds.values())]
+        plays = [self._episodes.plays[at] for at in whole] if self._episodes else []
         if not self.samples:
             return
         with (
@@ -132,7 +133,9 @@ class Share:
                 tokenizer=tokenizer,
                 seeds=[derive_seed(seeds[at], "reward") for at in whole],
                 trainer_state=self.state,
-                environments=instances and [instances[at] for at in whole],
+                environments=[play.session.instance for play in plays],
+                environment_threads=[play.session.on_own_thread for play in plays],
+                transcripts=[play.messages_for_rewards() for play in plays],
                 groups=[at // self.group_size for at in whole],
                 on_wait=self._on_wait,
             )

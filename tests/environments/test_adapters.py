@@ -167,3 +167,48 @@ def test_a_field_that_the_action_lacks_is_the_users_mistake(env):
     module = make_agent(says("1"), None, environment_factory=partial(OpenEnv, env))
     with pytest.raises(UsageError, match=r"`action` is 'message'.*'count'"):
         fit(module, make_data([{"seed": 2}], prompts_per_round=1))
+
+
+def test_two_invalid_moves_lose_a_game_that_swaps_its_reason_and_reward():
+    sample = play(says("No."), [{}], reward=None, environment_factory=partial(TextArena, "Countdown-v0"))
+    assert (sample.turns.ended, sample.score.total) == ("done", 0) and "Invalid action" in sample.turns.last_reply
+
+
+def test_an_answer_on_which_reasoning_gyms_scorer_raises_is_wrong():
+    sample = play(says("2 x 3"), [{}], reward=None, environment_factory=partial(ReasoningGym, "prime_factorization"))
+    assert (sample.turns.ended, sample.score.total) == ("done", 0)
+
+
+def test_a_composite_of_reasoning_gym_can_be_given_as_in_a_config():
+    parts = [{"name": "chain_sum", "weight": 1, "config": {"max_terms": 2}}, {"name": "leg_counting"}]
+    games = [ReasoningGym("composite", {"datasets": parts}) for _ in range(8)]
+    for seed, game in enumerate(games):
+        game.reset(seed)
+        assert game.step(game.entry["answer"]).reward == 1
+    assert {game.entry["metadata"]["source_dataset"] for game in games} == {"chain_sum", "leg_counting"}
+
+
+def test_an_openenv_environment_in_this_process_is_stepped_as_its_server_would(countdown):
+    base, take, pile = countdown
+
+    class Later(base):
+        async def reset_async(self, seed=None, episode_id=None, **_):
+            return pile(left=-seed)
+
+        async def step_async(self, action: take, timeout_s=None, **_):
+            return pile(left=100 * action.count)
+
+    game = OpenEnv(Later, "count", "left")
+    assert (game.reset(seed=5), game.step("2").reply) == ("-5", "200")
+
+
+def test_a_lost_openenv_connection_is_an_error_and_no_new_episode(server):
+    game = OpenEnv(server, "count", "left")
+    try:
+        assert (game.reset(seed=5), game.step("1").reply) == ("5", "4")
+        assert game.env._message_timeout is None, "it would cut `tool_timeout` short"
+        game.env.disconnect()
+        with pytest.raises(ConnectionError, match="connection to the OpenEnv server was lost"):
+            game.step("1")
+    finally:
+        game.close()

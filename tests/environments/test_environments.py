@@ -113,18 +113,16 @@ class TakesAll(Seeded):
         return super().reset(row["seed"])
 
 
-def test_resets_that_need_only_their_seed_run_together_and_a_race_is_told():
+def test_resets_that_need_only_their_seed_run_together():
     others = threading.Barrier(3, timeout=20)
 
     class Slow(Seeded):
         def reset(self, seed, wait):
             if wait:
                 others.wait()
-                random.random()
             return super().reset(seed)
 
-    with pytest.warns(UserWarning, match="draw from `random.Random"):
-        groups = roll_out(make_agent(says("a"), environment_factory=Slow), [{"wait": n} for n in range(4)])
+    groups = roll_out(make_agent(says("a"), environment_factory=Slow), [{"wait": n} for n in range(4)])
     assert [group[0].turns.ended for group in groups] == ["done"] * 4
 
 
@@ -134,7 +132,7 @@ def test_a_factory_that_shares_its_instance_is_refused():
         roll_out(make_agent(says("a"), environment_factory=lambda: shared), [{}], group_size=2)
 
 
-@pytest.mark.parametrize("opening", [Step("Guess."), [{"role": "user", "content": "Guess."}]])
+@pytest.mark.parametrize("opening", [Step("Guess."), {"board": [1, 2]}])
 def test_a_reset_that_returns_no_text_is_a_fault(opening):
     sample = play(says("a"), environment_factory=type("Odd", (Echo,), {"reset": lambda self: opening}))
     assert "which is no text" in sample.fault

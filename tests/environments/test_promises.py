@@ -1,5 +1,6 @@
 """With turns, the gradient is the plain one, and a seed gives one run: on any ranks, in any order, and resumed."""
 
+import random
 import threading
 import time
 from unittest.mock import patch
@@ -10,7 +11,7 @@ import transformers
 from lit_rlhf import GRPO, PPO, Environment, Sampling, Step
 from lit_rlhf.generation import engine
 from tests.algorithms.common import check_against_plain
-from tests.environments.common import END, Echo, Player, look_up, roll_out, save_caller
+from tests.environments.common import END, Echo, Player, look_up, make_agent, roll_out, save_caller, says
 from tests.processes.jobs import SaveEachStep, largest_difference, train
 from tests.processes.launch import launch_shared
 from tests.runs import make_module, sgd
@@ -160,3 +161,20 @@ def test_an_episode_goes_on_while_another_waits(caller):
     module = make_module(GRPO, caller, environment_factory=Race, sampling=CALLING["sampling"])
     roll_out(module, [{"prompt": "Go.", "slow": slow} for slow in (True, False)])
     assert waited == [True] * 3
+
+
+def test_a_group_shares_its_task_though_only_later_resets_use_a_global_generator():
+    class Sometimes(Environment):
+        def reset(self, seed, draws):
+            return str(random.random() if draws else seed)
+
+        def step(self, message):
+            return Step(done=True)
+
+    def prompts():
+        module = make_agent(says("a"), environment_factory=Sometimes)
+        rollout = roll_out(module, [{"draws": False}, {"draws": True}, {"draws": True}], group_size=3)
+        return [{sample.prompt.text for sample in group} for group in rollout]
+
+    first = prompts()
+    assert [len(group) for group in first] == [1, 1, 1] and first[1] != first[2] and first == prompts()

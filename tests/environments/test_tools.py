@@ -328,7 +328,6 @@ def untyped(a):
         ({"tools": ["no.such.tool"]}, "no.such.tool"),
         ({"tools": [add], "max_turns": 0}, "`max_turns`"),
         ({"tools": [add], "tool_timeout": 0}, "`tool_timeout`"),
-        ({"tools": [add], "reward": None}, "reward"),
     ],
 )
 def test_bad_settings_are_refused_by_name(options, message):
