@@ -2,28 +2,36 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_relative_imports
 
 from lit_rlhf.checkpoints import files, hub, model_folder
-from lit_rlhf.checkpoints.card import model_card
+from lit_rlhf.checkpoints.base_config import base_config, restore_config, undeclare_extra_layers
+from lit_rlhf.checkpoints.base_tokenizer import write_tokenizer
+from lit_rlhf.checkpoints.base_weights import copy_unloaded_weights, restore_precision
+from lit_rlhf.checkpoints.card import describe_prompting, model_card
 from lit_rlhf.checkpoints.finding import locate
-from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.format import own_part, saved_prompt_format
 from lit_rlhf.checkpoints.processor import own_processor_files, processor_files, write_processor
 from lit_rlhf.checkpoints.rebuilding import describe_policy, policy_weights, saved_policy, saved_tokenizer
 from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.data.prompt_module import formatter_of
 from lit_rlhf.errors import memory_advice, require, require_choice
-from lit_rlhf.models import lora
-from lit_rlhf.models.loading import quietly
+from lit_rlhf.models import lora, nf4
+from lit_rlhf.models.loading import find_file, quietly
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.writing import write_replica
+from lit_rlhf.reading.formatting import Formatter
+from lit_rlhf.runtime.patches.modules import uncompiled
 from lit_rlhf.strategies.sharding import has_finite_weights, replicate
 from lit_rlhf.types import Tokenizer
 
@@ -59,9 +67,12 @@ class Trained:
     config: PreTrainedConfig | None
     resized: bool  # whether its vocabulary differs from its base's
     tokenizer: Tokenizer
-    chat_template: str | None
+    tokenizer_source: lora.Base | None
+    prompt_format: Mapping[str, Any]
+    tools: Sequence[dict]  # the schemas of those that the policy was offered
     stamp: Stamp
-    base: str | None
+    source: str | None  # the model that the run started from, as the user named it
+    base: lora.Base | None
     settings: Mapping[str, Any]
     processor: Mapping[str, str]  # its files
 
@@ -69,7 +80,7 @@ class Trained:
 def whole_copy(model: nn.Module) -> Any:
     """On the host. A collective if the model is sharded."""
     with memory_advice(_ADVICE):
-        return replicate(model, lambda weight: weight.cpu())
+        return replicate(uncompiled(model), lambda weight: weight.cpu())
 
 
 def as_trained(
@@ -77,6 +88,7 @@ def as_trained(
     replica: Any,
     stamp: Stamp,
     prompt_format: Mapping[str, Any],
+    tools: Sequence[dict],
     settings: Mapping[str, Any],
     checkpoint: Path | None,
 ) -> Trained:
@@ -89,16 +101,22 @@ def as_trained(
             parameter.data = parameter.data.clone()
         replica.load_state_dict(policy_weights(checkpoint, loaded), strict=False)
         stamp = replace(Stamp.of(loaded), sources=stamp.sources)
+    base = networks.base
     return Trained(
         replica=replica,
         config=networks.policy.exported_config,
         resized=networks.is_resized,
         tokenizer=networks.tokenizer,
-        chat_template=prompt_format.get("chat_template"),
+        tokenizer_source=_tokenizer_source(
+            getattr(networks.tokenizer, "name_or_path", None), base, networks.model_kwargs
+        ),
+        prompt_format=prompt_format,
+        tools=tools,
         stamp=stamp,
-        base=describe_policy(networks)["source"],
+        source=describe_policy(networks)["source"],
+        base=base,
         settings=plain(settings),
-        processor=processor_files(networks.policy.model, networks.model_kwargs) | own_processor_files(networks),
+        processor=processor_files(replica, base) | own_processor_files(networks),
     )
 
 
@@ -110,17 +128,72 @@ def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None
             "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
         )
     with model_folder.replacing(Path(folder), trained.stamp, vars(form)) as staged, quietly(), memory_advice(_ADVICE):
-        write_replica(
-            replica, staged, trained.config, adapter=form.adapter, dtype=form.dtype, with_embeddings=trained.resized
-        )
+        _write_weights(trained, staged, form)
+        formatter = formatter_of(trained.prompt_format, trained.tokenizer)
         if hasattr(trained.tokenizer, "save_pretrained"):
-            tokenizer: Any = copy.deepcopy(trained.tokenizer) if trained.chat_template else trained.tokenizer
-            if trained.chat_template:
-                tokenizer.chat_template = trained.chat_template
-            tokenizer.save_pretrained(staged)
+            write_tokenizer(_tokenizer_as_used(trained, formatter), staged, trained.tokenizer_source)
         write_processor(trained.processor, staged)
-        card = model_card(trained.stamp, base=trained.base, settings=trained.settings, adapter=form.adapter)
+        card = model_card(
+            trained.stamp,
+            base=trained.source,
+            revision=trained.base.model_kwargs.get("revision") if trained.base else None,
+            prompting=describe_prompting(trained.prompt_format, trained.tools, formatter),
+            settings=trained.settings,
+            adapter=form.adapter,
+        )
         (staged / model_folder.CARD).write_text(card, "utf-8")
+
+
+def _write_weights(trained: Trained, folder: Path, form: Form) -> None:
+    """Write the model as transformers does, and then restore from the base what training did not change."""
+    replica, base = trained.replica, trained.base
+    is_whole_model = isinstance(replica, PreTrainedModel) and not form.adapter
+    original = base_config(base) if is_whole_model else {}
+    is_quantized = "quantization_config" in original or bool(nf4.parameter_shapes(replica))
+    if base and is_whole_model and lora.has_adapter(replica) and not is_quantized:
+        restore_precision(replica, base, original)
+    write_replica(
+        replica, folder, trained.config, base, adapter=form.adapter, dtype=form.dtype, with_embeddings=trained.resized
+    )
+    if not is_whole_model:
+        return
+    restore_config(folder, type(replica.config), original)
+    is_like_base = original.get("architectures") == [type(replica).__name__] and "quantization_config" not in original
+    if not (base and is_like_base and not trained.resized and copy_unloaded_weights(replica, folder, base, form.dtype)):
+        undeclare_extra_layers(folder)
+    if base:
+        _copy_model_code(original, base, folder)
+
+
+def _copy_model_code(original: Mapping[str, Any], base: lora.Base, folder: Path) -> None:
+    """Copy the Python files that the base's config names, for loaders that are told to trust them. None is run."""
+    names = [str(path).rpartition(".")[0] for path in original.get("auto_map", {}).values()]
+    for name in names:
+        target = folder / f"{name}.py"
+        if (
+            name.isidentifier()
+            and not target.exists()
+            and (path := find_file(base.source, target.name, base.model_kwargs))
+        ):
+            shutil.copyfile(path, target)
+            names += get_relative_imports(path)
+
+
+def _tokenizer_source(name: str | None, base: lora.Base | None, model_kwargs: Mapping[str, Any]) -> lora.Base | None:
+    if base and name == base.source:
+        return base
+    return lora.Base(name, dict(model_kwargs)) if name else None
+
+
+def _tokenizer_as_used(trained: Trained, formatter: Formatter) -> Any:
+    """Return a copy with the run's chat template, and with the response template that reads its tool calls."""
+    tokenizer: Any = copy.deepcopy(trained.tokenizer)
+    if formatter.chat_template:
+        tokenizer.chat_template = formatter.chat_template
+    if tokenizer.chat_template and (trained.tools or formatter.chat or formatter.chat_template):
+        template = formatter.turn_format.responses.exported_template()
+        tokenizer.response_template = template or getattr(tokenizer, "response_template", None)
+    return tokenizer
 
 
 def export_checkpoint(
@@ -153,17 +226,30 @@ def export_checkpoint(
     named = [*local_models(settings), recipe["source"], recipe["tokenizer"], policy, tokenizer, path]
     stamp = replace(stamp, sources=[*stamp.sources, *map(str, filter(None, named))])
     model_folder.require_writable(Path(folder), stamp)
+    if push_to_hub:
+        hub.open_repository(push_to_hub)
     model = saved_policy(path, loaded, policy)
+    source = policy or recipe["source"]
+    base = lora.base_of(source, recipe["model_kwargs"]) if source else None
+    prompt_format = saved_prompt_format(state)
+    used_tokenizer = saved_tokenizer(loaded, tokenizer, policy)
+    if recipe["chat_template"]:
+        used_tokenizer.chat_template = recipe["chat_template"]
+    has_moved = policy and recipe["tokenizer"] == recipe["source"]
+    tokenizer_name = tokenizer or (policy if has_moved else recipe["tokenizer"])
     trained = Trained(
         replica=whole_copy(model),
         config=model.config,
         resized=recipe.get("resized", False),
-        tokenizer=saved_tokenizer(loaded, tokenizer, policy),
-        chat_template=state["prompt_format"].get("chat_template") or recipe["chat_template"],
+        tokenizer=used_tokenizer,
+        tokenizer_source=_tokenizer_source(tokenizer_name, base, recipe["model_kwargs"]),
+        prompt_format=prompt_format,
+        tools=state.get("tools", ()),
         stamp=replace(stamp, sources=[*stamp.sources, model.name_or_path]),
-        base=policy or recipe["source"],
+        source=source,
+        base=base,
         settings=settings,
-        processor=processor_files(model, recipe["model_kwargs"]) | recipe.get("processor", {}),
+        processor=processor_files(model, base) | recipe.get("processor", {}),
     )
     write_model(trained, folder, form)
     rank_zero_info(f"Exported step {stamp.step} from {path} to {folder}")

@@ -14,7 +14,10 @@ from lit_rlhf.errors import UsageError
 def open_repository(repo_id: str) -> str:
     """Its address. A new one is private. This shows at once whether the token may write there."""
     with _asking(f"Cannot push to {repo_id}"):
-        return HfApi().create_repo(repo_id, private=True, exist_ok=True).repo_id
+        api = HfApi()
+        repo_id = api.create_repo(repo_id, private=True, exist_ok=True).repo_id  # any token passes, if it exists
+        api.preupload_lfs_files(repo_id, [CommitOperationAdd(CARD, b"\n")])  # asks to write, and sends no small file
+        return repo_id
 
 
 def push(folder: Path, repo_id: str) -> None:

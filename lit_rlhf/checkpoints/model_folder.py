@@ -24,6 +24,7 @@ _MODEL_FILES = (  # what transformers or peft would read
     *("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "generation_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    *("spm.model", "tiktoken.model"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "*processor_config.json"),
 )
 

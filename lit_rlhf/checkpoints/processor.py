@@ -4,16 +4,15 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from transformers import ProcessorMixin
-from transformers.utils import cached_file
 
-from lit_rlhf.models.loading import hub_options
+from lit_rlhf.models.loading import find_file
+from lit_rlhf.models.lora import Base
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.parts import towers
 from lit_rlhf.models.processor import Processor
@@ -24,9 +23,9 @@ _FILES = (
 )
 
 
-def processor_files(model: nn.Module, model_kwargs: Mapping[str, Any]) -> dict[str, str]:
+def processor_files(model: nn.Module, base: Base | None) -> dict[str, str]:
     """Those of the model's source, by name. They are copied, since loading one would need libraries for each medium."""
-    return _files_in(source, model_kwargs) if towers(model) and (source := getattr(model, "name_or_path", "")) else {}
+    return _files_in(base.source, base.model_kwargs) if base and towers(model) else {}
 
 
 def own_processor_files(networks: Networks) -> dict[str, str]:
@@ -51,12 +50,8 @@ def _files_of(processor: Processor) -> dict[str, str]:
 
 
 def _files_in(source: str, model_kwargs: Mapping[str, Any]) -> dict[str, str]:
-    options = {key: value for key, value in hub_options(model_kwargs).items() if key != "trust_remote_code"}
-    found = {}
-    for name in _FILES:
-        with suppress(OSError):  # a processor has only some of them
-            found[name] = Path(cached_file(source, name, **options) or "").read_text("utf-8")
-    return found
+    paths = {name: find_file(source, name, model_kwargs) for name in _FILES}  # a processor has only some of them
+    return {name: path.read_text("utf-8") for name, path in paths.items() if path}
 
 
 def write_processor(files: Mapping[str, str], folder: Path) -> None:

@@ -1,19 +1,20 @@
 """LoRA through peft. The adapters are injected into the stock model, which stays the module that we call."""
 
 import copy
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
 from lit_rlhf.errors import UsageError, require, require_count, require_number
-from lit_rlhf.models.loading import hub_options, loading
+from lit_rlhf.models.loading import file_options, find_file, load_tokenizer, loading
 from lit_rlhf.models.parts import linears, plain_linears, routers, towers, vision_towers
-from lit_rlhf.runtime.patches.modules import view
+from lit_rlhf.runtime.patches.modules import COMPILED_PREFIX, view
 from lit_rlhf.runtime.patches.peft import adapter_switches, is_adapter_layer
 from lit_rlhf.runtime.patches.transformers import forget_adapters
 
@@ -70,39 +71,67 @@ def _spell_out_targets(model: Any) -> None:
         model.peft_config[TRAINED].target_modules = names
 
 
-def adapter_base(source: str, model_kwargs: Mapping[str, Any]) -> str | None:
-    """If `source` holds an adapter, the model that it adapts."""
-    options = {key: value for key, value in hub_options(model_kwargs).items() if key != "trust_remote_code"}
+class Base(NamedTuple):
+    """Where a model's whole weights are: the source itself, or the model that its adapter adapts."""
+
+    source: str
+    model_kwargs: dict[str, Any]
+    is_adapted: bool = False
+
+
+def base_of(source: str, model_kwargs: Mapping[str, Any]) -> Base:
+    """If `source` holds an adapter, `revision` and `subfolder` are the adapter's, and it names its base's revision."""
     try:
-        if find_adapter_config_file(source, **options) is None:
-            return None
+        is_adapter = find_adapter_config_file(source, **file_options(model_kwargs)) is not None
     except (OSError, ValueError):
-        return None  # loading it as a model gives the message
+        is_adapter = False  # loading it as a model gives the message
+    if not is_adapter:
+        return Base(source, dict(model_kwargs))
     from peft import PeftConfig
 
-    base = PeftConfig.from_pretrained(source).base_model_name_or_path
-    require(base, f"The adapter in {source!r} does not name its base model; load both with peft and pass the module.")
-    return base
+    config = PeftConfig.from_pretrained(source, **file_options(model_kwargs))
+    require(
+        config.base_model_name_or_path,
+        f"The adapter in {source!r} does not name its base model; load both with peft and pass the module.",
+    )
+    options = {key: value for key, value in model_kwargs.items() if key not in ("revision", "subfolder")}
+    given = model_kwargs.get("revision") if os.path.isdir(source) else None  # a folder has no revisions of its own
+    if revision := given or config.revision:
+        options["revision"] = revision
+    return Base(str(config.base_model_name_or_path), options, is_adapted=True)
 
 
-def load_adapter(model: Any, source: str, setting: str) -> None:
+def tokenizer_of(source: str, model_kwargs: Mapping[str, Any]) -> Any:
+    """Load the tokenizer of a model, or of its base if it is an adapter that brings none."""
+    base = base_of(source, model_kwargs)
+    if base.is_adapted and not find_file(source, "tokenizer_config.json", model_kwargs):
+        return load_tokenizer(base.source, base.model_kwargs)
+    return load_tokenizer(source, model_kwargs)
+
+
+def load_adapter(model: Any, source: str, setting: str, model_kwargs: Mapping[str, Any]) -> None:
     from peft import PeftModel, load_peft_weights
 
+    files = (find_file(source, f"adapter_model.{suffix}", model_kwargs) for suffix in ("safetensors", "bin"))
+    weights = next(filter(None, files), None)
+    if weights is None:
+        raise UsageError(f"`{setting}`: the adapter {source!r} has no adapter_model.safetensors.")
+    folder = str(weights.parent)  # peft's own download does not find a subfolder offline
     with loading(setting, source):
         embeddings = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-        for name, weight in load_peft_weights(source, device="cpu").items():  # its run may have added tokens
+        for name, weight in load_peft_weights(folder, device="cpu").items():  # its run may have added tokens
             is_embedding = name.replace(".base_layer", "").endswith(f"{embeddings}.weight")
             if is_embedding and len(weight) != model.config.get_text_config().vocab_size:
                 model.resize_token_embeddings(len(weight), mean_resizing=False)
-        unwrap(PeftModel.from_pretrained(model, source, is_trainable=True))
+        unwrap(PeftModel.from_pretrained(model, folder, is_trainable=True))
 
 
-def outline_adapter(model: Any, source: str, setting: str) -> None:
+def outline_adapter(model: Any, source: str, setting: str, model_kwargs: Mapping[str, Any]) -> None:
     """Give a model without weights the layers of the adapter in `source`."""
     from peft import PeftConfig, inject_adapter_in_model
 
     with loading(setting, source):
-        config: Any = PeftConfig.from_pretrained(source)
+        config: Any = PeftConfig.from_pretrained(source, **file_options(model_kwargs))
         config.inference_mode = False
         config.init_lora_weights = True  # other initialisations read the base's weights
         inject_adapter_in_model(config, model, TRAINED)
@@ -135,6 +164,14 @@ def add_adapter(model: Any, settings: LoRA | Mapping[str, Any], *, with_vision: 
         raise UsageError(f"`lora`: {error}") from error
     _spell_out_targets(model)
     vars(model)["starts_as_base"] = True  # a new adapter adds 0, so the bare base is the starting policy
+
+
+def portable_config(model: Any) -> Any:
+    """Return a copy of the trained adapter's config, with the names that its layers have in an uncompiled model."""
+    config = copy.deepcopy(model.peft_config[TRAINED])
+    if not isinstance(config.target_modules, str | None):
+        config.target_modules = {name.removeprefix(COMPILED_PREFIX) for name in config.target_modules}
+    return config
 
 
 def add_frozen_adapter(model: nn.Module) -> None:

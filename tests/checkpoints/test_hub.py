@@ -27,6 +27,10 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers["Authorization"] == "Bearer hf_reader":
+            exists = {"error": "You already created this model repo", "url": f"{constants.ENDPOINT}/me/tuned"}
+            is_creation = self.path.endswith("/repos/create")
+            return self.answer(exists, 409) if is_creation else self.answer({"error": "Use a write token"}, 403)
         if self.headers["Authorization"] != "Bearer hf_good":
             return self.answer({"error": "Invalid token"}, 401)
         if self.path.endswith("/repos/create"):
@@ -93,6 +97,16 @@ def test_a_bad_token_stops_a_run_at_its_start_and_leaves_an_export_whole(base, t
         trainer.fit(model, datamodule=data)
     assert trainer.global_step == 0
     model = run(base, tmp_path, 1)
-    with pytest.raises(UsageError, match="is whole, but it was not pushed to me/tuned"):
+    with pytest.raises(UsageError, match="Cannot push to me/tuned"):
         export_checkpoint(tmp_path, tmp_path / "out", push_to_hub="me/tuned")
+    with pytest.raises(UsageError, match="is whole, but it was not pushed to me/tuned"):
+        model.export(tmp_path / "out", push_to_hub="me/tuned")
     assert torch.equal(logits(tmp_path / "out"), logits(model.policy.model)) and not hub.commits
+
+
+def test_a_token_that_can_only_read_stops_a_run_at_its_start(base, tmp_path, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_reader")
+    trainer, model, data = prepared(base, tmp_path, 1, callbacks=[ExportCallback(push_to_hub="me/tuned")])
+    with pytest.raises(UsageError, match="Cannot push to me/tuned: .*403"):
+        trainer.fit(model, datamodule=data)
+    assert trainer.global_step == 0

@@ -152,3 +152,11 @@ def _rebound(value: object, copies: Mapping[nn.Module, nn.Module], depth: int = 
     function = FunctionType(value.__code__, value.__globals__, None, defaults, closure)
     function.__kwdefaults__ = value.__kwdefaults__
     return update_wrapper(function, value)
+
+
+COMPILED_PREFIX = "_orig_mod."  # of the names of a compiled module's weights
+
+
+def uncompiled(module: nn.Module) -> Any:
+    """Return the module inside what `torch.compile` returned, and any other module as it is."""
+    return module._modules.get("_orig_mod", module)

@@ -10,7 +10,15 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from lit_rlhf.runtime.patches.modules import SKIP, is_dropout, replica, view, with_parameters
+from lit_rlhf.runtime.patches.modules import (
+    COMPILED_PREFIX,
+    SKIP,
+    is_dropout,
+    replica,
+    uncompiled,
+    view,
+    with_parameters,
+)
 
 INPUTS = torch.arange(6.0).view(2, 3)
 
@@ -145,3 +153,10 @@ def test_other_parameters_hold_for_the_copy_alone():
     layer = nn.Linear(3, 3)
     before, copy = layer(INPUTS), with_parameters(layer, {"weight": torch.eye(3)})
     assert torch.equal(copy.forward(INPUTS), INPUTS + layer.bias) and torch.equal(layer(INPUTS), before)
+
+
+def test_the_module_inside_a_compiled_one_and_the_prefix_of_its_weights():
+    layer = torch.nn.Linear(2, 2)
+    compiled = torch.compile(layer, backend="eager")
+    assert uncompiled(compiled) is layer and uncompiled(layer) is layer
+    assert next(iter(compiled.state_dict())) == f"{COMPILED_PREFIX}weight"
