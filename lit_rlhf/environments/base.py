@@ -10,7 +10,8 @@ class Step:
     """An environment's answer to a turn.
 
     Args:
-        reply: The user's next turn: a text or, for a policy that can see, an image or a list of both.
+        reply: The user's next turn: a text, or messages with the role `user`. For a policy that can see, it may also be
+            an image, or a list of texts and images.
         reward: For the turn that it answers. An episode's score is the sum.
         done: Ends the episode. The policy does not read this reply.
     """
