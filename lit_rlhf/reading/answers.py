@@ -49,7 +49,9 @@ def _is_listing(gap: str) -> bool:
 def final_answer(solution: str) -> str:
     """What follows a closing `####` or `A:`, else what the last boxes hold, else the whole text."""
     solution = solution.strip()
-    if marked := _LAST_LINE.search(solution, max(0, solution.rfind("\n"))):
+    marked = _LAST_LINE.search(solution, max(0, solution.rfind("\n")))
+    is_heading = marked and marked[1].replace(" ", "").isalpha() and len(marked[1]) > 1 and any(boxes(solution))
+    if marked and not is_heading:
         # GSM8K groups the digits of a few answers, and its scorers all take the commas out.
         return marked[1].replace(",", "") if _GROUPED_NUMBER.fullmatch(marked[1]) else marked[1]
     return ", ".join(last_boxes(solution) if "\\boxed{" in solution else ()) or solution

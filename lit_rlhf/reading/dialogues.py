@@ -11,6 +11,9 @@ from lit_rlhf.reading.messages import ROLES, is_response_item, parse_message
 from lit_rlhf.reading.templates import cell_text
 from lit_rlhf.types import Message
 
+_SPELLED_MESSAGES = re.compile(
+    r"""(?s)\[\s*\{(?=.*?['"](role|from)['"]:)(?=.*?['"](content|value)['"]:).*\}\s*\]\s*$"""
+)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
@@ -87,6 +90,20 @@ def as_dialogue(value: object) -> object:
         with suppress(ValueError, RecursionError):
             return parsed if is_dialogue(parsed := json.loads(value)) else value
     return value
+
+
+def unquoted_messages(value: object) -> object:
+    """Return the messages that a table's cell spells as JSON, and any other value as it is."""
+    if not (isinstance(value, str) and value.startswith("[") and _SPELLED_MESSAGES.match(value)):
+        return value
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        raise UsageError(
+            f"{value[:40]!r} is a list of messages that is not valid JSON, as pandas writes one in a CSV file. Save "
+            "the data as JSON Lines or Parquet."
+        ) from None
+    return parsed if is_dialogue(parsed) else value
 
 
 def is_transcript(text: object) -> bool:

@@ -29,6 +29,7 @@ _UNFINISHED = {  # by column, as `predict` and the APIs write them
     "truncated": ("true", "1"),
     "ended": ("fault", "max_tokens"),
     "finish_reason": ("length", "content_filter"),
+    "done_reason": ("length",),
     "stop_reason": ("max_tokens",),
 }
 _TRUTHS = {
@@ -214,11 +215,12 @@ class ExampleReader:
 
     def _finished_reply(self, record: Record) -> list[Message]:
         """Return the reply, unless the row says that it was cut off. The model would learn to stop there."""
-        columns = {name: str(record.columns.get(name)).casefold() for name in _UNFINISHED}
-        for name, value in columns.items():
-            if value in _UNFINISHED[name] and name not in self._formatter.ignore:
+        reply = _reply(record)
+        for name, unfinished in _UNFINISHED.items():
+            value = reply[-1].get(name) or record.columns.get(name)
+            if str(value).casefold() in unfinished and name not in self._formatter.ignore:
                 raise Dropped(f"dropped because `{name}` says that the reply is unfinished")
-        return _reply(record)
+        return reply
 
     def _bare_text(self, text: str) -> Demonstration:
         start = self.max_tokens and overflowing_start(self.tokenizer, text, self.max_tokens)
@@ -294,7 +296,7 @@ class ExampleReader:
 
 def _reply(record: Record) -> list[Message]:
     if not record.reply or not any(as_text(turn).strip() for turn in record.reply):
-        raise Dropped("dropped for lack of a reply, such as a `completion` or a closing assistant's message")
+        raise Dropped("dropped for lack of a reply, such as a `completion`, an `answer_column` or an assistant's turn")
     return record.reply
 
 

@@ -12,9 +12,9 @@ from lit_rlhf.reading.rows import listing
 
 _EVERY_FILE = "all"  # as a `split`
 _SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
-    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
+    **dict.fromkeys(("train", "training", "训练"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation", "验证"), "validation"),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout", "测试"), "test"),
 }
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?:s|set|data)?(?![a-z])")
 _SHARD_NUMBER = re.compile(r"[-_. ]*(?:[0-9a-f]{16}|(?:part|shard|chunk|of)?[-_]?\d+)")

@@ -21,12 +21,13 @@ from lit_rlhf.reading.dialogues import (
     shared_start,
     split_reply,
     text_of,
+    unquoted_messages,
     up_to_last_reply,
 )
 from lit_rlhf.reading.messages import as_calls, as_json, is_message, parse_tools, restore_integers
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.rows import listing, normalize_name
-from lit_rlhf.reading.templates import cell_text, column_text, fill, placeholders
+from lit_rlhf.reading.templates import CHOICES, cell_text, choice_letter, column_text, fill, placeholders
 from lit_rlhf.types import Message
 
 # Each in order of preference.
@@ -37,7 +38,9 @@ _REJECTED = ("rejected", "rejected_messages", "rejected_response", "response_rej
 PROMPTS = ("prompt", *_DIALOGUES, *_REQUESTS, *_CHOSEN[:2], "text", "sentence", "input")
 _ANSWERS = ("ground_truth", "final_answer", "answer", "solution", "target")
 _REPLIES = ("completion", "response", "output")
+_OTHER_ANSWER = re.compile(r"(?:answers?|^gold|^gt|truth|expected_output)$")
 _LABELS = ("label", "labels", "score", "kto_tag")
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 _TOOLS = ("tools", "functions")
 _IMAGES = {"image", "images"}  # ignoring one ignores both
 _OF_VERL = ("data_source", "ability", "extra_info")
@@ -109,9 +112,10 @@ class Schema:
             self.reply = None
         self.label = self._other(*_LABELS) if self.given_answer is None else self.given_answer
         self.chosen, self.rejected = self._first(*_CHOSEN), self._first(*_REJECTED)
-        self.system, self.reward_model = self._unless_placed("system", "system_prompt"), self._first("reward_model")
+        self.system, self.reward_model = self._unless_placed(*_SYSTEMS), self._first("reward_model")
         self.context = self._unless_placed("input", "context") if kind == "instruction" else None
-        self.history = self._unless_placed("history")
+        self.history = self._unless_placed("history", "chat_history", "conversation_history")
+        self.choices = self._first(*(name for name in CHOICES if name in self.fields))  # the prompt letters them
         self.oasst = {"message_id", "messages", "ranked_replies"}.issubset(keys)
         self.tools = self._unless_placed(*_TOOLS)
         if self.reply is None and self.tools is not None and self.wants_replies:
@@ -137,6 +141,14 @@ class Schema:
         self.known = known = known | set(map(normalize_name, shown))
         self.is_request = not {kind, *self.fields}.isdisjoint(_REQUESTS) or bool(shown)
         self.unread = () if self.oasst else tuple(k for k in keys if k not in read and normalize_name(k) not in known)
+        if self.purpose == "prompts" and self.given_answer is None and normalize_name(self.answer) in _REPLIES:
+            self._require_no_other_answer(settings.reward_columns)
+
+    def _require_no_other_answer(self, reward_columns: frozenset[str]) -> None:
+        """A logged reply beside the real answer must not become the ground truth."""
+        for key in self.unread:
+            if _OTHER_ANSWER.search(normalize_name(key)) and key not in reward_columns:
+                raise UsageError(f"both {self.answer!r} and {key!r} could be the answer. Name it in `answer_column`.")
 
     def _leave_unread(self, key: Hashable, record: Record) -> None:
         if normalize_name(key) not in self.known:
@@ -194,8 +206,8 @@ class Schema:
             literal = f"For the text {{{name}}} itself, write {{{{{name}}}}}."
             if name not in self.named:
                 raise UsageError(f"`template` names {{{name}}}, but the columns are {listing(self.keys)}. {literal}")
-            if guard_answer and name in answers:
-                other = "If another column is the answer, set `answer_column`."
+            if guard_answer and name in answers and name not in map(normalize_name, self.ignore):
+                other = f"If it is not the answer, add {name!r} to `ignore`, or name the answer in `answer_column`."
                 raise UsageError(f"`template` would put the answer, {{{name}}}, in the prompt. {other} {literal}")
 
     def read(self, row: Mapping[str, Any]) -> Record:
@@ -227,6 +239,8 @@ class Schema:
         if self.oasst:
             _read_ranking(row, record)
         self._read_answer(row, record)
+        if self.choices is not None and self.answer is not None and not self.is_answer_final:
+            self._letter_the_answer(row, record)
         record.label = None if self.label is None else row[self.label]
         return record
 
@@ -234,6 +248,7 @@ class Schema:
         value = row[self.prompt]
         if value is None or (isinstance(value, str) and not value):
             return
+        value = unquoted_messages(value)
         if isinstance(value, _SCALARS) and self.kind not in _DIALOGUES:
             record.prompt = cell_text(value)
             if self.context is not None and (context := cell_text(row[self.context])).strip():
@@ -291,7 +306,10 @@ class Schema:
     def _read_dialogue_pair(self, row: Mapping[str, Any], record: Record) -> None:
         keys = [key for key in (self.chosen, self.rejected) if key is not None]
         if any(isinstance(row[key], str) and not is_transcript(row[key]) and row[key][:1] != "[" for key in keys):
-            raise UsageError("without a `prompt` column, `chosen` and `rejected` must be whole dialogues.")
+            raise UsageError(
+                "without a `prompt` column, `chosen` and `rejected` must be whole dialogues. If another column holds "
+                "the prompt, name it in `prompt_column`."
+            )
         sides = [
             parse_transcript(row[key]) if is_transcript(row[key]) else parse_messages(row[key], self.ignore)
             for key in keys
@@ -312,6 +330,7 @@ class Schema:
         """Return a column's reply, or its whole dialogue. With `takes_objects`, a JSON object is a reply too."""
         if self.tools is not None and self.wants_replies and (calls := as_calls(value)):
             return [{"role": "assistant", "content": "", "tool_calls": calls}]
+        value = unquoted_messages(value)
         if isinstance(value, _SCALARS):
             return reply_of(cell_text(value))
         given = [value] if isinstance(value, Mapping) else value
@@ -379,6 +398,12 @@ class Schema:
         is_as_written = self.is_answer_final and record.ground_truth is cell
         if is_as_written or (", " in record.ground_truth and final_answer(cell) == record.ground_truth):
             record.answer_key = answer_key(cell) or None
+
+    def _letter_the_answer(self, row: Mapping[str, Any], record: Record) -> None:
+        if letter := choice_letter(row[self.answer], row[self.choices]):
+            record.ground_truth = letter
+            if self.reply == self.answer:
+                record.reply = reply_of(letter)
 
     def _ground_truth(self, row: Mapping[str, Any]) -> Any:
         if self.given_answer is None and self.reward_model is not None:

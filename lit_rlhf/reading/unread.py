@@ -16,11 +16,13 @@ from lit_rlhf.reading.rows import normalize_name
 _NAMES = {
     "input": "^question|^problem|^query|^instruction|^input|^text|^sentence[0-9]?|^body|^tool|^function|^table"
     "|history|context|passage|paragraph|document|article|story|background|evidence|premise|hypothesis"
+    "|^abstract|schema|starter_code|ctx|reason_step|choice_target"
     "|choice|option|candidate|ending|^(?:option|choice|ending|op)_?[a-j0-9]",
-    "second prompt": "^prompt|^system|^system_prompt|^system_message",
-    "second reply": "^message|^conversation|^completion|^response|^output",
+    "second prompt": "^prompt|^system|^system_prompt|^system_message|^system_instruction",
+    "second reply": "^message|^conversation|^completion|^response|^output|[a-z]+_solution",
+    "reply to a text": "summary|highlight|translation|^code|^target|^tgt",
     "reasoning": "reasoning|reasoning_content|reasoning_trace|^thinking|thought|rationale|cot|^explanation",
-    "verdict": "^label|^kto_tag",
+    "verdict": "^label|^kto_tag|correct",
     "medium": "image|img|picture|photo|video|audio|(?:image|img|video|audio)_(?:path|url|file|[0-9]+)|^object",
     "template variable": "enable_thinking|reasoning_effort|thinking_budget|chat_template_kwargs",
     "weight": "^weight|sample_weight|loss_weight|loss_scale|loss_mask|completion_mask",
@@ -28,11 +30,12 @@ _NAMES = {
 _PATTERNS = {kind: re.compile(rf"(?:^|_)(?:{names})s?$") for kind, names in _NAMES.items()}
 _PLACEHOLDERS = {"object": ("<ref-object>", "<bbox>"), "video": ("<video>",), "audio": ("<audio>",)}
 _WAYS_IN = {
-    "input": "Name it in `template`, as in '{{{name}}}\\n\\n{{prompt}}'",
+    "input": "Name it in `template`, as in '{fields}\\n\\n{{prompt}}'",
     "second prompt": "It says something else than the row's messages: correct one of them, or set `prompt_column`",
     "verdict": "Its reply is marked as bad, and would be imitated: leave out such rows, or train with KTO",
     "reasoning": "Write it into the reply, in <think> tags or as a message's `reasoning_content`",
     "second reply": "It differs from the reply that is read: choose one with `prompt_column` and `answer_column`",
+    "reply to a text": "If it is the reply to imitate, name it in `answer_column`",
     "medium": "For images, use a policy that can see and name the column in `vision.columns`. Write the rest as text",
     "template variable": "Set it for all rows in `chat_template_kwargs`",
     "weight": "Rows cannot be weighted: leave out those that should not be trained",
@@ -46,7 +49,8 @@ _KINDS_BY_PURPOSE = {
 
 def require_nothing_unseen(record: Record, purpose: str, reward_columns: Collection[str]) -> None:
     """Raise if an unread column says something to the model that the prompt and the reply do not already say."""
-    for key, kind in _suspects(record.unread, purpose):
+    suspects = _suspects(record.unread, purpose)
+    for key, kind in suspects:
         value = record.columns.get(key)
         if kind == "medium":
             is_unseen = _is_unseen_medium(key, value, record, is_for_reward=key in reward_columns)
@@ -54,8 +58,9 @@ def require_nothing_unseen(record: Record, purpose: str, reward_columns: Collect
             is_unseen = key not in reward_columns and _is_unseen(kind, normalize_name(key), value, record)
         if is_unseen:
             for_rewards = "If it is only for a reward, name it as an argument of that. " * (purpose == "prompts")
+            fields = "\\n".join(f"{{{other}}}" for other, other_kind in suspects if other_kind == kind)
             raise UsageError(
-                f"the model would never see the column {key!r}. {_WAYS_IN[kind].format(name=key)}. {for_rewards}"
+                f"the model would never see the column {key!r}. {_WAYS_IN[kind].format(fields=fields)}. {for_rewards}"
                 f"To train without it, add {key!r} to `ignore`."
             )
 
@@ -66,8 +71,9 @@ def _suspects(keys: tuple[Hashable, ...], purpose: str) -> list[tuple[Any, str]]
     names = {key: normalize_name(key) for key in keys}
     kinds = _KINDS_BY_PURPOSE[purpose]
     found = [(key, kind) for key, name in names.items() for kind in kinds if _PATTERNS[kind].search(name)]
-    if {"a", "b", "c", "d"} <= set(names.values()):  # one column for each choice
-        found += [(key, "input") for key, name in names.items() if len(name) == 1]
+    letters = [key for key, name in names.items() if name in ("a", "b", "c", "d", "e")]
+    if len(letters) > 2:  # one column for each choice
+        found += [(key, "input") for key in letters]
     return found
 
 
@@ -76,6 +82,10 @@ def _is_unseen(kind: str, name: str, value: object, record: Record) -> bool:
         return any(map(str.strip, _texts(value)))
     if kind == "verdict":
         return str(value).casefold() in ("false", "undesirable") and bool(record.reply)
+    if kind == "reply to a text" and record.reply:
+        return False
+    if kind == "reasoning" and isinstance(value, str) and value in ("on", "off"):  # a switch
+        return False
     if kind == "weight":
         return not set(_texts(value)) <= {"", "1", "1.0", "True"}
     if isinstance(value, int | float):  # an id, or the index of the right choice

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Literal
+from unicodedata import normalize
 
 from lit_rlhf.reading.answers import Span, boxes, last_boxes
 from lit_rlhf.rewards.number_words import NUMBER, with_number_words_folded
@@ -23,7 +24,9 @@ _VALUE = re.compile(
     rf"|-?\d*(?:\\(?:[dt]?frac|sqrt|pi)\b(?:{_GROUP})*)+"
     rf"|(?<![A-Za-z\d_.])(?:(?<!\))|(?!-)){_TERM}(?: *(?:[-+*/^×÷]|x(?= )|\\times|\\cdot) *{_TERM})*"
 )
-_PHRASE = re.compile(r"(?P<claim>\banswer is\b)|\banswer\**:|^(?-i:A):", re.IGNORECASE | re.MULTILINE)
+_PHRASE = re.compile(
+    r"(?P<claim>\b(?:answer|correct option|correct choice) is\b)|\banswer\**:|^(?-i:A):", re.IGNORECASE | re.MULTILINE
+)
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n|$")
 _MARKUP = re.compile(r"\\text\s*\{|\\[()\[\],; ]|\\q?quad|[$*{}()]")
 _DOUBT = r"(?:maybe|perhaps|possibly|probably|alternatively|else|also|(?:it )?(?:could|might|may) (?:also )?be)"
@@ -37,6 +40,7 @@ _RETRACTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correction
 _SECOND_THOUGHT = re.compile(
     rf"(?:{_RETRACTION.pattern}|\b{_DOUBT}\b).{{0,100}}?\banswer is\b", re.IGNORECASE | re.DOTALL
 )
+_MOST_WORDS_IN_AN_ANSWER = 10
 _DEGREES = re.compile(r"(?<=\d) ?[°º](?: ?[CF]\b)?")
 
 
@@ -72,19 +76,31 @@ def final_answers(text: str, kind: Kind, *, marked_only: bool, truncated: bool =
 
 
 def reference_answer(text: str) -> str:
-    """Return a ground truth, which may be a whole solution or be wrapped in a box or in dollars."""
+    """Return a ground truth, which may be a whole solution or be wrapped in a box or in dollars.
+
+    It is empty for a solution that marks no answer, and whose last sentence does not have exactly one number.
+    """
     text = text.rpartition("</think>")[2]
     if len(listed := last_boxes(text)) > 1:
         return ", ".join(listed)
     found = final_answers(text, "algebra", marked_only=not _PHRASE.search(text))
     found = found or final_answers(text, "text", marked_only=True)
+    if not found and _is_worked_solution(text):
+        conclusion = _values(re.split(r"[.!?]\s|\n", text.strip())[-1])
+        return conclusion[0].text if len(conclusion) == 1 else ""
     answer = found[-1] if found else _without_markup(_with_plain_symbols(text))
     folded = with_number_words_folded(answer, with_letters=False).strip()
     return folded if folded[:1].isdigit() or plain_number(folded) is not None else answer
 
 
+def _is_worked_solution(text: str) -> bool:
+    return len(re.findall(r"\b[a-z]{2,} ", text)) > _MOST_WORDS_IN_AN_ANSWER and len(_values(text)) > 1
+
+
 def _with_plain_symbols(text: str) -> str:
     text = _DEGREES.sub("", text.replace("−", "-").replace("或", " or "))
+    text = re.sub(r"(?<!\S)–(?=\d)", "-", text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda fraction: " " + normalize("NFKD", fraction[0]).replace("⁄", "/"), text)
     return re.sub(r"√(\d+)", r"\\sqrt{\1}", re.sub(r"(?<=\d)π", r"\\pi ", text))
 
 

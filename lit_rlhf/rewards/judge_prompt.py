@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from lit_rlhf.errors import require
 from lit_rlhf.reading.escaping import escaped_json
 from lit_rlhf.rewards.messages import Content
 from lit_rlhf.rewards.reasoning import CLOSING_TAG, OPENING_TAG
@@ -28,11 +29,16 @@ _GROUP = {
     "other, by giving the better of any two the higher score",
     "answer": '{"scores": [{"id": <its id>, "reason": "<a sentence>", "score": <number>}, ...]}, with every id once.',
 }
+_NUMBER = r"(-?\d+(?:\.\d+)?)(?: \([^)]*\))?"
 _STATED_SCALE = re.compile(
-    r"(?i)\b(?:scor|scale|rat(?:e|ing)|grad)[^.\n]*?"
-    r"(?:(?<![\w.])(-?\d+(?:\.\d+)?)(?: \([^)]*\))?(?: to | and | ?[-–] ?)|out of )(\d+(?:\.\d+)?)"
-    r"(?![\d.]*\d| ?%| (?:word|sentence|line|char|token|para|step|item|bullet))"
+    r"(?i)\b(?:scale(?: of| from)?|(?:scores?|rate|rating|grade)(?: it| each)?(?: from| between|(?= out of))) "
+    rf"(?:{_NUMBER}(?: to | and | ?[-–] ?)|out of ){_NUMBER}(?! ?\d| (?:word|sentence|line|char|token|step))"
 )
+_COUNTED_THINGS = r"(?:(?: to |-)\d+)? (?!means)[a-z]{3,}s\b"  # as in "3 to 5 examples"
+_MENTIONED_SCORE = re.compile(
+    rf"(?i)\b(?:scor\w*|scale|rat(?:e|ing)|give|award)\b[^.\n]{{0,30}}?\b(\d+)\b(?!{_COUNTED_THINGS})|(\d+)[- ]points?"
+)
+_SCORE_IN_PROSE = re.compile(r"(?i)\bscore(?: is| of)?\W{1,6}(\d+(?:\.\d+)?)")
 _OBJECT = re.compile(r'\{\s*"')
 _ESCAPE = re.compile(r'\\(["\\/nrt]|[bf](?![a-z])|u[0-9a-fA-F]{4})?')
 
@@ -50,10 +56,17 @@ class Unreadable(ValueError):
 
 
 def scale_of(rubric: str) -> Scale:
-    """Return the scale that a rubric states, as in "Score from 1 to 5", and otherwise 0 to 1."""
-    stated = [(float(low or 0), float(high)) for low, high in _STATED_SCALE.findall(rubric)]
-    stated = [(low, high) for low, high in stated if low < high] or [(0.0, 1.0)]
-    return min(low for low, _ in stated), max(high for _, high in stated)
+    """Return the scale that a rubric states, as in "Score from 1 to 5", or 0 to 1 if it mentions no other score."""
+    stated = {(float(low or 0), float(high)) for low, high in _STATED_SCALE.findall(rubric)}
+    if len(stated) == 1:
+        return stated.pop()
+    mentioned = [int(after or before) for after, before in _MENTIONED_SCORE.findall(rubric)]
+    require(
+        max(mentioned, default=0) <= 1 and not stated,
+        "The rubric mentions numbers that may be scores. State the judge's lowest and highest score in `scale`, such "
+        "as (0, 1) or (1, 5).",
+    )
+    return 0.0, 1.0
 
 
 def messages_for(
@@ -116,6 +129,9 @@ def _object_after_reasoning(text: str) -> Any:
             found, end = json.JSONDecoder(strict=False).raw_decode(text, opening.start())
             is_in_reasoning = OPENING_TAG.search(text, start, opening.start()) or CLOSING_TAG.search(text, end)
             if not is_in_reasoning and not _OBJECT.search(text, end):
+                in_prose = _SCORE_IN_PROSE.findall(text[start : opening.start()] + text[end:])
+                if "score" in found and any(float(score) != float(found["score"]) for score in in_prose):
+                    break  # the judge may be quoting the object, and disagreeing with it
                 return found
     raise ValueError
 

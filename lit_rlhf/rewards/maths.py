@@ -10,11 +10,19 @@ from lit_rlhf.rewards.answers import Kind, final_answers, is_unfinished_sum, pla
 from lit_rlhf.rewards.messages import Content, text_of
 from lit_rlhf.rewards.reasoning import split_reasoning
 from lit_rlhf.rewards.reward import Reward
-from lit_rlhf.rewards.text_answers import chosen_letter, is_letter, is_text, names_two_choices, same_text
+from lit_rlhf.rewards.text_answers import (
+    chosen_letter,
+    have_other_units,
+    is_letter,
+    is_text,
+    names_two_choices,
+    same_text,
+)
 from lit_rlhf.runtime.patches.math_verify import silenced
 
 _CHOICE = re.compile(r"(?:\\(?:text|math)(?:bf|rm)?\s*\{\s*)?\(([A-E])\)(?:[\s~]|\\[ ,]|\})+(\S.*)")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_BASE = re.compile(r"\d_\{?(\d+)\}?(?= |$)")
 _BOUND = r"(?:[^a-zA-Z<>\\]|\\[a-z]+(?![a-z]))+"
 _SOLVED = re.compile(rf"(?:{_BOUND}[<>]=?)?[a-zA-Z](?:[<>]=?{_BOUND})?")
 
@@ -124,6 +132,8 @@ def _equal(gold: str, answer: str) -> bool:
         return choices[0][1] == choices[1][1] and _equal(choices[0][2], choices[1][2])
     if is_text(gold):
         return same_text(gold, answer)
+    if have_other_units(gold, answer) or len(set(_BASE.findall(f"{gold} {answer}"))) > 1:  # math-verify drops both
+        return False
     wanted, given = plain_number(gold), plain_number(answer)
     if wanted is not None:
         if given is not None:

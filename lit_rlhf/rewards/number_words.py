@@ -20,12 +20,14 @@ _DENOMINATORS = {
     **{"half": 2, "halve": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "seventh": 7},
     **{"eighth": 8, "ninth": 9, "tenth": 10, "hundredth": 100, "thousandth": 1000},
 }
-_AFTER = {"squared": "{}^2", "²": "{}^2", "cubed": "{}^3", "³": "{}^3", "factorial": r"${}!$"}
+_AFTER = {"squared": "{}^2", "²": "{}^2", "cubed": "{}^3", "³": "{}^3", "factorial": r"${}!$", "pi": r"{}\pi "}
 _BEFORE = {
     **{"minus": "-{}", "negative": "-{}", "负": "-{}", "twice": "2 × {}", "half of": "{} ÷ 2"},
     **{"square root of": r"\sqrt{{{}}}", "cube root of": r"$\sqrt[3]{{{}}}$"},
+    **dict.fromkeys(("±", "plus or minus"), r"$\pm {}$"),
 }
 _OPERATORS = {"plus": "+", "times": "×", "multiplied by": "×", "divided by": "÷", "over": "/", "to the power of": "^"}
+_SUBUNITS = {"hour minute": 60, "minute second": 60, "feet inche": 12, "foot inche": 12, "dollar cent": 100}
 _UNIT_LETTERS = "mgshlLCF"  # any other letter that is attached to a number makes it algebra
 
 # Markup may stand between a number and its word, as in "$\boxed{4}$ million".
@@ -48,6 +50,15 @@ def _plus_fraction(match: re.Match[str]) -> str:
     numerator = _value(match) * denominator + _COUNTS[match["count"].lower()]
     quotient = numerator / denominator
     return f"{quotient:f}" if len(str(quotient)) < 20 else f"{numerator:f}/{denominator}"
+
+
+def _plus_part(match: re.Match[str]) -> str:
+    """Fold a mixed number, as in "3 1/2", or a smaller unit, as in "2 hours 30 minutes"."""
+    groups = match.groupdict()
+    denominator = int(groups.get("denominator") or _SUBUNITS.get(f"{groups['unit']} {groups['subunit']}", 0))
+    if int(match["part"]) >= denominator:
+        return match[0]
+    return f"{_value(match) * denominator + int(match['part']):f}/{denominator}"
 
 
 def _scaled(match: re.Match[str]) -> str:
@@ -74,6 +85,12 @@ _FOLLOWING_WORDS: list[tuple[re.Pattern[str], Callable[[re.Match[str]], str]]] =
     (_followed_by(_any_of(_AFTER)), _with_operation),
 ]
 _PRECEDING_WORD = re.compile(rf"(?<![A-Za-z]){_any_of(_BEFORE)}{_OPENING}{_WHOLE_NUMBER}", re.IGNORECASE)
+_WITH_A_PART = [
+    re.compile(rf"{_WHOLE_NUMBER} +(?P<part>\d{{1,2}})/(?P<denominator>\d{{1,2}})(?![\d/])"),
+    re.compile(rf"{_WHOLE_NUMBER} (?P<unit>[a-z]+?)s?,? (?:and )?(?P<part>\d\d?) (?P<subunit>[a-z]+?)s?\b"),
+]
+_FUNCTION = re.compile(r"(?<![\\A-Za-z])(sqrt|log|ln|exp|sin|cos|tan)\((\d+)\)")
+_BOUND = re.compile(rf"(?<=answer is )(?:(?:less|more|greater|fewer) than|[<>≤≥]=?) ?{_WHOLE_NUMBER}")
 _OPERATOR = re.compile(rf"(?<=\d) {_any_of(_OPERATORS)} (?=\d)")
 _ATTACHED_FACTOR = re.compile(rf"{_WHOLE_NUMBER}(?P<markup>[$*}}]{{0,3}}){_any_of(_LETTER_FACTORS)}{_WORD_END}")
 _ATTACHED_VARIABLE = re.compile(rf"(?<![A-Za-z]){_WHOLE_NUMBER}(?![{_UNIT_LETTERS}])[a-z](?=[.!]?(?:\s*$|\s*<))")
@@ -82,6 +99,11 @@ _ATTACHED_VARIABLE = re.compile(rf"(?<![A-Za-z]){_WHOLE_NUMBER}(?![{_UNIT_LETTER
 def with_number_words_folded(text: str, *, with_letters: bool) -> str:
     """Return the text with each such word folded into its number. Set `with_letters` unless `4k` may be algebra."""
     text = _OPERATOR.sub(lambda match: f" {_OPERATORS[match['word']]} ", text)
+    text = _BOUND.sub(r"not \g<number>", text)
+    if with_letters:
+        text = _FUNCTION.sub(r"$\\\1{\2}$", text)
+    for pattern in _WITH_A_PART:
+        text = pattern.sub(_plus_part, text)
     rules = [*_FOLLOWING_WORDS, *[(_ATTACHED_FACTOR, _scaled)] * with_letters]
     for pattern, fold in rules:
         for _ in range(2):  # as in "4 hundred thousand"

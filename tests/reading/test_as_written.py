@@ -253,3 +253,54 @@ def test_an_integer_argument_that_arrow_stored_as_a_float_is_trained_as_written(
 
     first, second = reader()[0].demonstrations(datasets.Dataset.from_list([row(3), row(0.5)]))
     assert '{"a": 3}' in trained(first.ids, first.mask) and '{"a": 0.5}' in trained(second.ids, second.mask)
+
+
+MMLU = {"question": "q", "choices": ["10", "20", "1"], "answer": 1}
+LETTERED = "{prompt}\n{choices}"
+
+
+def test_an_index_among_lettered_choices_is_its_letter():
+    rows = [MMLU, MMLU | {"answer": "0"}, MMLU | {"answer": "20"}, MMLU | {"answer": "C"}]
+    prompts = opened(rows, template=LETTERED).first_prompts(4)
+    assert [prompt.columns["ground_truth"] for prompt in prompts] == ["B", "A", "20", "C"]
+    assert learnt(MMLU, template=LETTERED) == "B|"
+    with pytest.raises(UsageError, match="index 1: the answer 3 is no index, counted from 0"):
+        opened([MMLU, MMLU | {"answer": 3}], template=LETTERED)
+
+
+def test_a_logged_reply_does_not_become_the_ground_truth_beside_the_real_answer():
+    rows = [{"problem": "q", "expected_answer": "4", "response": "I think \\boxed{5}"}]
+    with pytest.raises(UsageError, match="both 'response' and 'expected_answer' could be the answer"):
+        opened(rows)
+    assert opened(rows, answer_column="expected_answer").first_prompts(1)[0].columns["ground_truth"] == "4"
+
+
+def test_messages_in_a_cell_are_read_as_json_or_refused():
+    row = {"prompt": [{"role": "user", "content": "q"}], "completion": [{"role": "assistant", "content": "a"}]}
+    assert examples({name: json.dumps(turns) for name, turns in row.items()}) == examples(row)
+    for name in row:
+        with pytest.raises(UsageError, match="list of messages that is not valid JSON"):
+            examples(row | {name: repr(row[name])})
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "An article.", "summary": "Short."}, "'summary'.*`answer_column`"),
+        (QA | {"generated_solution": "At length."}, "'generated_solution'"),
+        (QA | {"is_correct": False}, "marked as bad"),
+        (QA | {"done_reason": "length"}, "unfinished"),
+        ({"messages": [*turns("q"), {"role": "assistant", "content": "a", "finish_reason": "length"}]}, "unfinished"),
+        (QA | dict(zip("ABCD", "wxyz", strict=True)), r"\{A\}\\n\{B\}\\n\{C\}\\n\{D\}"),
+    ],
+)
+def test_a_row_that_would_teach_the_wrong_reply_is_not_trained(row, message):
+    with pytest.raises(UsageError, match=message):
+        examples(row)
+
+
+def test_a_target_that_is_part_of_the_question_can_be_put_in_the_prompt():
+    rows, template = [{"nums": [1, 2], "target": 3}], "Use {nums} to make {target}."
+    with pytest.raises(UsageError, match="add 'target' to `ignore`"):
+        opened(rows, template=template)
+    assert "Use [1, 2] to make 3." in opened(rows, template=template, ignore=["target"]).first_prompts(1)[0].text

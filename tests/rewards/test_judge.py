@@ -268,6 +268,7 @@ def judged(alter, texts=("a",), **options):
     [
         ("Is it kind?", None, (0, 1)),
         ("Rate whether it has 3 to 10 sentences.", None, (0, 1)),
+        ("Score higher if it lists from 3 to 5 examples.", None, (0, 1)),
         ("Score from 0 to 10.", None, (0, 10)),
         ("Rate it on a scale of 1 (rude) to 9 (kind).", None, (1, 9)),
         ("Grade it out of 100.", None, (0, 100)),
@@ -344,3 +345,18 @@ def test_the_judge_gets_the_prompts_image():
     (_, part), text = (each["messages"][1]["content"] for each in requests)
     sent = PIL.Image.open(io.BytesIO(base64.b64decode(part["image_url"]["url"].partition(",")[2])))
     assert sent.tobytes() == image.tobytes() and isinstance(text, str) and scores[0].total == 1
+
+
+@pytest.mark.parametrize(
+    "rubric",
+    ["Give 0, 1 or 2 points.", "Score 1: bad. Score 5: best.", "Use a 5-point Likert scale."],
+)
+def test_a_rubric_whose_scale_is_unclear_needs_one(rubric):
+    with pytest.raises(UsageError, match="in `scale`"):
+        JudgeReward("judge", base_url="http://127.0.0.1:1/v1", rubric=rubric)
+
+
+def test_a_score_that_the_judge_only_quotes_is_not_used():
+    with pytest.raises(Unreadable):
+        read_verdicts('The reply says {"score": 1}. I disagree. Score: 0', 1, (0, 1))
+    assert read_verdicts('My score is 1.\n{"score": 1}', 1, (0, 1))[0].score == 1

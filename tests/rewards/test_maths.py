@@ -429,3 +429,39 @@ def test_a_number_is_found_in_a_script_without_spaces(grade):
 
 def test_a_phrase_earlier_in_a_truncated_text_does_not_bring_back_its_last_number(grade):
     assert grade("The answer is not clear yet. Each box costs 72", "72", truncated=[True]) == 0
+
+
+WORKED = "There were 5 people in the race and one of them was slower than the others. Therefore, {} people were faster."
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        (r"\boxed{1 5}", "1 5", "2 4"),
+        (r"\boxed{3 -1 2}", "3 -1 2", "3 1 2"),
+        ("The answer is –5", "-5", "5"),
+        ("<answer>sqrt(4)</answer>", "2", "4"),
+        ("The answer is 4 pi", r"4\pi", "4"),
+        (r"\boxed{5 pm}", "5 p.m.", "5 am"),
+        (r"\boxed{3 km}", "3", "3 m"),
+        (r"\boxed{20\% decrease}", r"20\%", r"20\% increase"),
+        ("The answer is 2 hours 30 minutes", "2.5", "2"),
+        (r"\boxed{3 1/2}", "3.5", "3"),
+        ("The answer is ½", "0.5", "2"),
+        (r"\boxed{2 b a}", "2 a b", "2 a"),
+        (r"\boxed{101_2}", "101_{2}", "101_3"),
+        ("The correct option is B.", "B", "A"),
+        (r"\boxed{4}", WORKED.format(4), WORKED.format(3)),
+    ],
+)
+def test_an_answer_equals_its_own_value_and_not_a_similar_one(grade, text, right, wrong):
+    assert (grade(text, right), grade(text, wrong)) == (1, 0)
+
+
+@pytest.mark.parametrize("said", ["less than 5", ">5", "±5", "log(5)"])
+def test_a_bound_or_a_function_of_a_number_is_not_that_number(grade, said):
+    assert grade(f"The answer is {said}", "5") == 0
+
+
+def test_a_solution_without_a_clear_answer_gives_no_score(grade):
+    assert grade("4", WORKED.format("4 of 5")) is None
