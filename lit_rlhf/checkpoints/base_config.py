@@ -3,7 +3,6 @@
 transformers rewrites a config as it loads it. An older version, or another program, may misread the result.
 """
 
-import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,11 @@ def write_json(path: Path, content: Config) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
+def parse_config(text: str) -> Config:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`, as in Mamba's configs."""
+    return json.loads(text, object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry)
+
+
 def base_config(base: Base | None) -> Config:
     """Return the base's config.json as it is written. It is empty if the base has moved."""
     return read_json(find_file(base.source, "config.json", base.model_kwargs)) if base else {}
@@ -41,7 +45,7 @@ def restore_config(folder: Path, kind: type[PreTrainedConfig], original: Config)
         return
 
     def as_loaded(config: Config) -> Config:
-        return json.loads(kind.from_dict(copy.deepcopy(config)).to_json_string(use_diff=False))
+        return json.loads(kind.from_dict(parse_config(json.dumps(config))).to_json_string(use_diff=False))
 
     trained = as_loaded(saved)
     restored = _with_changes(original, as_loaded(original), trained)

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from lit_rlhf.checkpoints import files
+from lit_rlhf.checkpoints.base_config import parse_config
 from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_weights
 from lit_rlhf.checkpoints.processor import own_processor_files
 from lit_rlhf.checkpoints.settings import plain
@@ -124,16 +125,11 @@ def _adapted_experts(trained: Iterable[str]) -> list[str] | None:
     return ["gate.weight", "gate_up_proj", "down_proj"] if any(".experts.lora_A." in name for name in trained) else None
 
 
-def _with_infinities(entry: dict[str, Any]) -> object:
-    """JSON has none, so transformers writes `{"__float__": "Infinity"}`, as in Mamba's configs."""
-    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
-
-
 def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
     """The policy before training, or an empty one where the checkpoint has every weight."""
     recipe = saved["state"]["policy"]
     kind = getattr(transformers, recipe["class"], None)
-    config = json.loads(recipe["config"], object_hook=_with_infinities)
+    config = parse_config(recipe["config"])
     if kind is not None and not recipe["partly_frozen"]:
         with quietly():
             model = kind(kind.config_class.from_dict(config))

@@ -71,9 +71,10 @@ def _read_parquet(path: Path) -> Rows:
             size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
             count = min(2048, 1 + _BATCH_BYTES * file.metadata.num_rows // max(size, 1))  # a row may hold images
             rows = (without_padding(row) for batch in file.iter_batches(batch_size=count) for row in batch.to_pylist())
-            class_names = _class_names(file.schema_arrow.metadata or {})
+            if class_names := _class_names(file.schema_arrow.metadata or {}):
+                rows = (with_class_names(row, class_names) for row in rows)
             for number, row in enumerate(rows, 1):
-                yield (name, "row", number), with_class_names(row, class_names)
+                yield (name, "row", number), row
         except pyarrow.ArrowException as error:
             raise UsageError(f"{path} cannot be read as Parquet: {error}") from error
 

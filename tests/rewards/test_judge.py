@@ -206,8 +206,8 @@ def test_a_run_from_a_config_shows_the_reasons_and_writes_the_key_nowhere(tmp_pa
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO)
-    with serving(faults={0: (400, {})}) as server:
-        settings = {"model": "judge", "base_url": server.url, "rubric": RUBRIC}
+    with serving(faults={0: (413, {})}) as server:
+        settings = {"model": "judge", "base_url": server.url, "rubric": RUBRIC, "scale": [0, 1000]}
         reward = {"class_path": "lit_rlhf.rewards.JudgeReward", "init_args": settings}
         model = {"policy": save_model(tmp_path / "base"), "reward": reward, "sampling": {"max_new_tokens": 6}}
         config = {
