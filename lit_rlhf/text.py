@@ -1,11 +1,12 @@
 """Text to token ids and back, for transformers' tokenizers and users' own alike."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
+from lit_rlhf.redaction import without_secrets
 from lit_rlhf.types import Tokenizer
 
 _TAG = re.compile(
@@ -112,3 +113,8 @@ def printable(text: str) -> str:
 def printable_lines(text: str) -> str:
     """The same, but line breaks are obeyed."""
     return "\n".join(map(printable, text.split("\n")))
+
+
+def for_display(message: str, settings: Mapping[str, object] | None = None) -> str:
+    """Return an error's message without secrets and escape codes. It may quote a request, or what a model wrote."""
+    return printable_lines(without_secrets(message, settings))

@@ -15,7 +15,10 @@ def test_every_imported_package_is_declared():
     config.read(ROOT / "setup.cfg")
     extras = config["options.extras_require"]
     names = re.findall(r"(?m)^[\w-]+", config["options"]["install_requires"] + extras["qlora"])
-    declared = {{"pyyaml": "yaml", "pillow": "PIL"}.get(name, name.replace("-", "_")) for name in names}
+    declared = {
+        {"pyyaml": "yaml", "pillow": "PIL", "universal-pathlib": "upath"}.get(name, name.replace("-", "_"))
+        for name in names
+    }
     imported = set()
     for file in (ROOT / "lit_rlhf").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):

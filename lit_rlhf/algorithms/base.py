@@ -2,37 +2,32 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
+from datetime import datetime
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_rlhf.algorithms.loading import load_module
 from lit_rlhf.algorithms.optimization import Decay, Optimization, Rates, clip_gradients
 from lit_rlhf.algorithms.planning import describe_job, require_fit, require_room_to_load, without_training
 from lit_rlhf.callbacks.run_progress import RunProgress
 from lit_rlhf.checkpoints import files, hub, weights
 from lit_rlhf.checkpoints.export import DType, Form, as_trained, local_models, whole_copy, write_model
-from lit_rlhf.checkpoints.format import (
-    FORMAT_VERSION,
-    KEY,
-    own_part,
-    saved_defaults,
-    saved_optimizer_name,
-    saved_prompt_format,
-)
+from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, migrate, own_part, saved_defaults
 from lit_rlhf.checkpoints.rebuilding import describe_policy, loads_as_causal_lm, pack_tokenizer
-from lit_rlhf.checkpoints.settings import plain, require_stored
+from lit_rlhf.checkpoints.settings import plain, storable
 from lit_rlhf.checkpoints.stamp import Stamp, new_id
+from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.data.balance import TokenBudget
 from lit_rlhf.data.prompt_module import end_of_turn
 from lit_rlhf.data.steps import Workload
@@ -48,18 +43,21 @@ from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.processor import Vision
 from lit_rlhf.options import OptionOf, options_of, with_options
-from lit_rlhf.runtime import wandb_run
+from lit_rlhf.reading.chat import fix_date
+from lit_rlhf.redaction import without_secrets
+from lit_rlhf.runtime import averaging, loggers, wandb_run
 from lit_rlhf.runtime.callback import Runtime
 from lit_rlhf.runtime.guarded_io import describe_strategy
 from lit_rlhf.runtime.patches.lightning import (
     constructor_arguments,
     incoming_checkpoint,
-    instantiate,
     logged_metrics,
     set_hyperparameters,
     trainer_of,
 )
 from lit_rlhf.runtime.protocols import Veto
+from lit_rlhf.runtime.refusals import require_no_training_as_a_child, require_usable_parts
+from lit_rlhf.runtime.resume import describe_trainer
 from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.seeds import seeded
 from lit_rlhf.strategies.hardware import Hardware
@@ -153,6 +151,7 @@ class PolicyModule(LightningModule):
         self.heartbeat = Heartbeat()
         self.meters: dict[bool, Meters] = defaultdict(Meters)  # by whether the Trainer is training
         self.prompt_format: dict[str, Any] = {}  # of the data, for `generate` and `export`
+        self.date: str | None = None  # on which the run began, for chat templates that print one
         self.seed, self._given_seed = torch.initial_seed() if seed is None else seed, seed
         self._built = self._paths_chosen = False
         self._exact_buffers: dict[str, Tensor] = {}
@@ -172,8 +171,12 @@ class PolicyModule(LightningModule):
         super().__setattr__(name, value)
         if name in _NETWORKS and vars(self).get("_built"):  # or a replaced policy would train, and the old one sample
             setattr(self.networks, name, value)
-        if name == "trainer" and isinstance(value, Trainer):  # no hook comes before `ckpt_path="last"` is resolved
-            RunFolder.of(value)
+        if name != "trainer" or not isinstance(value, Trainer):
+            return
+        if value.lightning_module not in (self, None):
+            require_no_training_as_a_child(value, self, is_loaded=self._built)
+        else:
+            RunFolder.of(value)  # no hook comes before `ckpt_path="last"` is resolved
 
     @property
     def lr(self) -> float:
@@ -245,7 +248,10 @@ class PolicyModule(LightningModule):
             shard_fully(self, trainer, list(self.networks.by_name().values()))
 
     def configure_callbacks(self) -> list[Callback]:
-        wandb_run.rejoin(self.trainer)
+        require_usable_parts(self.trainer, self)
+        wandb_run.prepare(self.trainer)
+        loggers.adapt(self.trainer)
+        averaging.adapt(self.trainer, self)
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         return [kind() for kind in self.default_callbacks() if not any(isinstance(each, kind) for each in present)]
 
@@ -273,15 +279,19 @@ class PolicyModule(LightningModule):
             require_room_to_load(describe_job(outline, self.trainer, self._hardware, self._optimization.optimizer))
         self.build()
         self.train()
+        self.date = self.date or self.heartbeat.ranks.gather(datetime.now().isoformat())[0]
+        fix_date(self.tokenizer, self.date)
         if self.trainer.state.fn == "fit":  # a checkpoint that is loaded next replaces the new run's stamp
-            self._stamp, self._launch = self._stamp if self.trainer.global_step else Stamp(), new_id()
+            stamp = self._stamp if self.trainer.global_step else Stamp()
+            self._stamp, self._launch = self.heartbeat.ranks.gather((stamp, new_id()))[0]  # any rank may have to save
 
     def _preview_checkpoint(self) -> None:
         """Take what is needed of the incoming checkpoint before Lightning loads it: to read data, and to optimize."""
         self._optimization.resumed_optimizer_name = None
         if checkpoint := files.outline_if_readable(incoming_checkpoint()):
             self._defaults.restore(saved_defaults(checkpoint))
-            self._optimization.resumed_optimizer_name = saved_optimizer_name(checkpoint)
+            self._optimization.resumed_optimizer_name = own_part(checkpoint)["state"]["optimizer_name"] or None
+            self.date = own_part(checkpoint)["state"]["date"]
 
     @property
     def tool_schemas(self) -> list[dict]:
@@ -404,21 +414,26 @@ class PolicyModule(LightningModule):
         """Plain values that a resumed run needs. Subclasses add theirs."""
         self.build()
         state = {"optimizer": self.optimizer_settings, "seed": self.seed, "prompt_format": self.prompt_format}
-        state |= {"optimizer_name": self.optimizer_name, "defaults": asdict(self._defaults)}
+        state |= {"optimizer_name": self.optimizer_name, "defaults": asdict(self._defaults), "date": self.date}
         return state | {"tools": plain(self.tool_schemas), "policy": describe_policy(self.networks)}
 
     def load_run_state(self, state: Mapping[str, Any]) -> None:
         self.seed = state["seed"] if self._given_seed is None else self._given_seed
-        self.prompt_format = self.prompt_format or saved_prompt_format(state)
+        self.prompt_format = self.prompt_format or state["prompt_format"]
+        self.date = state["date"] or self.date
+        fix_date(self.tokenizer, self.date)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         finish_prefetch(self.trainer)
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(self.hparams)
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = storable(self.hparams)
+        if data_settings := checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY):
+            checkpoint[LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY] = without_secrets(data_settings)
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,
             "strategy": describe_strategy(self.trainer),
             **weights.describe_weights(self, self.networks),
             "state": self.run_state(),
+            "trainer": describe_trainer(self.trainer),
             "run": dict(vars(self.stamp)),
             "tokenizer": pack_tokenizer(self.networks),
         }
@@ -428,7 +443,10 @@ class PolicyModule(LightningModule):
         weights.require_same_weights(self, self.networks, own_part(checkpoint))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        migrate(checkpoint)  # a `CheckpointIO` of the user's may have read it
         self.check_checkpoint(checkpoint)
+        if self.attached_trainer and self.trainer.precision == "64-true":
+            self.double()  # Lightning converts only after loading, which would have rounded the weights
         weights.restore_frozen(self, self.networks, own_part(checkpoint))
         self.load_run_state(own_part(checkpoint)["state"])
         self._defaults.restore(saved_defaults(checkpoint))
@@ -441,16 +459,22 @@ class PolicyModule(LightningModule):
         map_location: torch.device | str | None = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
+        *,
+        allow: Collection[str] = (),
+        trust_remote_code: bool = False,
         **kwargs: object,
     ) -> Self:
-        """From a file, or a ZeRO or FSDP2 folder. Keywords replace the saved arguments."""
-        checkpoint = files.read(checkpoint_path, weights_only)
-        checkpoint["state_dict"] = files.read_weights(checkpoint_path, checkpoint)
-        saved = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        require_stored({name: value for name, value in saved.items() if name not in kwargs}, cls.__name__)
-        module = instantiate(cls, checkpoint, strict, kwargs)
-        if "_instantiator" in saved:  # a config's classes are objects now, which the next checkpoint could not store
-            set_hyperparameters(module, saved | plain(kwargs))
+        """Build the module that saved a checkpoint. Further keywords replace its saved arguments.
+
+        Args:
+            checkpoint_path: A checkpoint file, a ZeRO or FSDP2 folder, or a run's folder. It may be an fsspec URL.
+            map_location: The device to move the module to.
+            strict: Whether every weight must be in the checkpoint.
+            weights_only: False trusts the file with everything, which includes running its code.
+            allow: Modules, classes and functions that the saved arguments may name beside ours, by import path.
+            trust_remote_code: Run the code of a model or tokenizer that the run itself trusted.
+        """
+        module = load_module(cls, checkpoint_path, kwargs, strict, weights_only, allow, trust_remote_code)
         return module if map_location is None else module.to(map_location)
 
     def export(
@@ -465,7 +489,7 @@ class PolicyModule(LightningModule):
         """Write the policy and tokenizer for `from_pretrained`. Under ZeRO-3 or FSDP2, call it on every rank.
 
         Args:
-            folder: Where to write. A model that is there already is put aside.
+            folder: Where to write. A model that is there already is backed up.
             adapter: For a LoRA run, write the adapter alone instead of merging it.
             best: Write the best checkpoint by its monitored metric, in place of the weights as they are.
             dtype: Of the weights. By default they stay as they were trained, which is mostly float32.
@@ -480,7 +504,7 @@ class PolicyModule(LightningModule):
         replica = whole_copy(self.policy.model) if writes or sharded else None
         try:
             if writes:
-                checkpoint = RunFolder.of(self.trainer).best(self.stamp) if best else None
+                checkpoint = RunFolder.of(self.trainer).read_best(self.stamp) if best else None
                 self.networks.end_of_turn = end_of_turn(self.prompt_format, self.tokenizer)
                 trained = as_trained(
                     self.networks, replica, self.stamp, self.prompt_format, self.tool_schemas, self.hparams, checkpoint
@@ -490,4 +514,4 @@ class PolicyModule(LightningModule):
             if sharded and trainer:  # a rank that went on and failed would have rank 0 killed while it writes
                 trainer.strategy.barrier("export")
         if writes and push_to_hub:
-            hub.push(Path(folder), push_to_hub)
+            hub.push(as_path(folder), push_to_hub)

@@ -14,6 +14,7 @@ from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.callbacks.observer import observers
 from lit_rlhf.callbacks.protocols import on_policy
 from lit_rlhf.callbacks.records import as_example
+from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.data.experience import PromptBatch
 from lit_rlhf.data.prompt_module import PromptDataModule
 from lit_rlhf.data.steps import Workload, trainer_state
@@ -211,6 +212,17 @@ class SamplingModule(PolicyModule):
         )
         super().attach()
         self.scorer.setup(self.trainer.strategy.root_device)
+        self.scorer.fix_date(self.date)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        states = self.heartbeat.ranks.gather(self.scorer.state_dict())  # each rank scores its own samples
+        own_part(checkpoint)["rewards"] = {"code": self.scorer.describe(), "states": states}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if states := own_part(checkpoint)["rewards"].get("states"):
+            self.scorer.load_state_dict(states[self.heartbeat.ranks.rank % len(states)])
 
     def detach(self) -> None:
         self.collector.close()

@@ -1,7 +1,7 @@
 """Ends a run with what it changed."""
 
 import statistics
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.console import Console
@@ -11,7 +11,7 @@ from rich.text import Text
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.errors import require_count
 from lit_rlhf.reading import conversation
-from lit_rlhf.runtime.signals import last_path
+from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.text import printable
 
 
@@ -74,8 +74,8 @@ class BeforeAfter(Callback):
                 console.print(f"Mean reward of {self.after['count']} held-out completions: {summary}", soft_wrap=True)
         if self._kl is not None:
             console.print(f"KL to the reference in the last round: {self._kl:.2f} nats per completion")
-        path = last_path(trainer) or getattr(trainer.checkpoint_callback, "best_model_path", None)
-        if path:
+        folder = RunFolder.of(trainer)
+        if folder.saves and (path := folder.store.last(cast(Any, pl_module).stamp)):
             console.print(f"Checkpoint: {path}", soft_wrap=True)
 
 

@@ -1,6 +1,5 @@
 """Ends a run with a folder that transformers loads."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,11 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints import files, hub, model_folder
 from lit_rlhf.checkpoints.export import DType, Form
+from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.errors import require
+from lit_rlhf.runtime.autosave import save_at_the_end
+from lit_rlhf.runtime.averaging import use_average
 from lit_rlhf.runtime.run_folder import RunFolder, savers
-from lit_rlhf.runtime.signals import save_at_the_end
 from lit_rlhf.strategies.ranks import Ranks
 
 
@@ -41,7 +42,7 @@ class ExportCallback(Callback):
         self._is_due = True
 
     def destination(self, trainer: Trainer) -> Path:
-        return Path(self.folder or os.path.join(trainer.default_root_dir, "export"))
+        return as_path(self.folder) if self.folder else as_path(trainer.default_root_dir) / "export"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         is_kept = any(saver.monitor and saver.save_top_k for saver in savers(trainer))
@@ -67,7 +68,11 @@ class ExportCallback(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not self._is_due or not trainer.global_step:
             return
-        stamp = files.read_stamp(RunFolder.of(trainer).best(pl_module.stamp)) if self.best else pl_module.stamp
+        use_average(trainer)
+        stamp = pl_module.stamp
+        if self.best:
+            run = RunFolder.of(trainer)
+            stamp = files.read_stamp(run.store.best(stamp, run.monitor))
         folder = self.destination(trainer)
         is_there = stamp and model_folder.holds(folder, stamp, vars(Form(self.adapter, self.dtype)))
         if not trainer.strategy.broadcast(is_there):

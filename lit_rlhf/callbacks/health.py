@@ -12,7 +12,6 @@ from lit_rlhf.callbacks.observer import SampleObserver
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.data.steps import planned_steps
 from lit_rlhf.errors import UsageError, require_choice, require_count
-from lit_rlhf.runtime.signals import save_at_the_end
 from lit_rlhf.text import printable
 from lit_rlhf.types import Sample
 
@@ -98,8 +97,6 @@ class HealthCheck(SampleObserver):
         """Every rank has all the samples, so all stop together."""
         for name, causes in self._down.items():
             if len(causes) >= batches and "reward_down" not in self.ignore:
-                if trainer.training and trainer.global_step:
-                    save_at_the_end(trainer)
                 span = f" of {len(causes)} round(s) in a row" if trainer.training else ""
                 raise UsageError(
                     f"The reward `{name}` failed on every completion{span}, so the run stops. The last cause: "
@@ -117,8 +114,6 @@ class HealthCheck(SampleObserver):
             self._tool_failures = []
         is_down = len(self._tool_failures) >= rounds and len(failures) >= _LEAST_FAILED_CALLS
         if is_down and "tools_down" not in self.ignore:
-            if trainer.global_step:
-                save_at_the_end(trainer)
             cause, _, message = failures[-1]
             raise UsageError(
                 f"Every tool call of {len(self._tool_failures)} round(s) in a row failed with {cause}, so the run "

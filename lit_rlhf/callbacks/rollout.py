@@ -15,8 +15,7 @@ from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.data.steps import planned_steps, trainer_state
 from lit_rlhf.errors import memory_advice, require
 from lit_rlhf.metrics import by_source, sample_metrics
-from lit_rlhf.rollout.round import Group, OnlyFaults
-from lit_rlhf.runtime.signals import save_at_the_end
+from lit_rlhf.rollout.round import Group
 from lit_rlhf.types import Prompt
 
 T = TypeVar("T")
@@ -44,16 +43,19 @@ class RolloutCallback(Callback):
     def refill(self, trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> None:
         """Collects a round, has the module prepare it, and gives it to the data module."""
         before = copy.deepcopy(module.run_state())
+        # Rounds that are ahead keep their scores after a failure, so the rewards keep their state too.
+        scorer = None if data.rounds_ahead else module.collector.scorer
+        rewards_before = scorer.state_dict() if scorer else {}
         try:
             groups, cursor = self.collect(trainer, module, data)
             started = time.perf_counter()
             with memory_advice(_MEMORY_ADVICE):
                 experience = module.make_experience(groups, data)
             module.track("time/prepare", time.perf_counter() - started)
-        except BaseException as error:
+        except BaseException:
             module.load_run_state(before)  # a checkpoint taken now must not have seen half a round
-            if isinstance(error, OnlyFaults) and trainer.global_step:  # every rank has this one, so they can save
-                save_at_the_end(trainer)
+            if scorer:
+                scorer.load_state_dict(rewards_before)
             raise
         data.fill(experience, cursor)
 

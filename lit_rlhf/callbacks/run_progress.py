@@ -1,6 +1,7 @@
 """What a run is, as it starts, and how far it has got: for people who follow it in a log."""
 
 import math
+import os
 import sys
 import time
 from typing import Any
@@ -18,7 +19,7 @@ from lit_rlhf.errors import require_number
 from lit_rlhf.memory.advice import gigabytes
 from lit_rlhf.models.lora import has_adapter
 from lit_rlhf.models.nf4 import parameter_shapes
-from lit_rlhf.runtime.run_folder import savers
+from lit_rlhf.runtime.run_folder import RunFolder, savers
 from lit_rlhf.strategies.sharding import full_shape
 
 _PARAMETER_KINDS = {
@@ -157,7 +158,7 @@ def _describe_update(module: Any) -> str:
 def _describe_files(trainer: Trainer) -> str:
     exports = [each for each in trainer.callbacks if isinstance(each, ExportCallback)]  # type: ignore[attr-defined]
     places: dict[str, list] = {
-        "checkpoints": [saver.dirpath for saver in savers(trainer)],
+        "checkpoints": _checkpoint_folders(trainer),
         "logs": [logger.log_dir or logger.save_dir for logger in trainer.loggers],
         "export": [each.destination(trainer) for each in exports],
     }
@@ -165,3 +166,10 @@ def _describe_files(trainer: Trainer) -> str:
         return "Files: none, under `fast_dev_run`."
     named = {kind: " and ".join(dict.fromkeys(map(str, filter(None, found)))) for kind, found in places.items()}
     return f"Files: {'; '.join(f'{kind} in {at}' if at else f'no {kind}' for kind, at in named.items())}."
+
+
+def _checkpoint_folders(trainer: Trainer) -> list:
+    folder = RunFolder.of(trainer)
+    if not folder.saves:
+        return []
+    return [saver.dirpath for saver in savers(trainer)] or [os.path.dirname(folder.last_path())]

@@ -13,9 +13,8 @@ from lit_rlhf.errors import UsageError
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.templates import fill
+from lit_rlhf.redaction import without_secrets
 
-_SECRET_KEY = re.compile(r"(?i)(^|[_-])(api_?key|key|token|secret|password|authorization)$")
-_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 _PROMPTING = (
     "How to prompt it\n\nThe model was trained on prompts in this form. Put your text in place of the names in braces "
     "in `whole_prompt`, or pass the other settings to the chat template yourself."
@@ -36,7 +35,7 @@ def describe_prompting(prompt_format: Mapping[str, Any], tools: Sequence[dict], 
     described["apply_chat_template"] = formatter.uses_chat(record)
     with suppress(UsageError):  # a template may refuse a prompt of one turn
         described["whole_prompt"] = formatter.prompt(record).text
-    return described
+    return {name: value if name == "tools" else without_secrets(value) for name, value in described.items()}
 
 
 def model_card(
@@ -49,6 +48,8 @@ def model_card(
     prompting: Mapping[str, Any] | None = None,
 ) -> str:
     """Users' text stands only in YAML, where it cannot become markup."""
+    settings = without_secrets(_without_foreign_arguments(settings))
+    base = without_secrets(base)
     metadata: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["lit_rlhf"]}
     if stamp.algorithm:
         metadata["tags"].append(stamp.algorithm.lower())
@@ -78,14 +79,18 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _fenced(values: Mapping[str, Any]) -> str:
-    text = yaml.dump(_without_secrets(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10**9)
+    text = yaml.dump(dict(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10**9)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}yaml\n{text}{fence}\n"
 
 
-def _without_secrets(value: object) -> object:
-    if isinstance(value, Mapping):
-        return {k: "<left out>" if _SECRET_KEY.search(k) and v else _without_secrets(v) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    return _CREDENTIALS.sub("", value) if isinstance(value, str) else value
+def _without_foreign_arguments(settings: Any) -> Any:
+    """A card is published, and a class of the user's may take a secret under any name."""
+    if isinstance(settings, list):
+        return [_without_foreign_arguments(item) for item in settings]
+    if not isinstance(settings, Mapping):
+        return settings
+    path = str(settings.get("class_path", "lit_rlhf."))
+    if not path.startswith(("lit_rlhf.", "torch.", "bitsandbytes.")):
+        return {"class_path": path}
+    return {name: _without_foreign_arguments(item) for name, item in settings.items()}

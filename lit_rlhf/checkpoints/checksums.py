@@ -22,8 +22,10 @@ _TAIL_BYTES, _BLOCK_BYTES = 2**16, 2**22
 def digest(file: Path) -> int:
     """Tells one save's file from another's. Of an archive it reads only the end, which lists the members' CRCs."""
     with file.open("rb") as opened:
-        if file.suffix in _ARCHIVES or zipfile.is_zipfile(file):
+        if file.suffix in _ARCHIVES or zipfile.is_zipfile(opened):
             opened.seek(max(0, opened.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        else:
+            opened.seek(0)
         return zlib.crc32(opened.read())
 
 

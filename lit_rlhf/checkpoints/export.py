@@ -13,23 +13,25 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_imports
 
-from lit_rlhf.checkpoints import files, hub, model_folder
+from lit_rlhf.checkpoints import hub, model_folder
 from lit_rlhf.checkpoints.base_config import base_config, restore_config, undeclare_extra_layers
 from lit_rlhf.checkpoints.base_tokenizer import write_tokenizer
 from lit_rlhf.checkpoints.base_weights import copy_unloaded_weights, restore_precision
 from lit_rlhf.checkpoints.card import describe_prompting, model_card
-from lit_rlhf.checkpoints.finding import locate
-from lit_rlhf.checkpoints.format import own_part, saved_prompt_format
+from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.checkpoints.processor import own_processor_files, processor_files, write_processor
 from lit_rlhf.checkpoints.rebuilding import describe_policy, policy_weights, saved_policy, saved_tokenizer
-from lit_rlhf.checkpoints.settings import plain
+from lit_rlhf.checkpoints.settings import storable
 from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.storage import as_path
+from lit_rlhf.checkpoints.store import locate, read_checkpoint
 from lit_rlhf.data.prompt_module import formatter_of
 from lit_rlhf.errors import memory_advice, require, require_choice
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import find_file, quietly
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.writing import write_replica
+from lit_rlhf.reading.chat import fix_date
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.runtime.patches.modules import uncompiled
 from lit_rlhf.strategies.sharding import has_finite_weights, replicate
@@ -90,17 +92,16 @@ def as_trained(
     prompt_format: Mapping[str, Any],
     tools: Sequence[dict],
     settings: Mapping[str, Any],
-    checkpoint: Path | None,
+    checkpoint: Mapping[str, Any] | None,
 ) -> Trained:
     """Of a run in this process, from a `whole_copy` of its policy. A `checkpoint` of the run replaces the weights."""
     if (generation := networks.generation_config) is not None:
         replica.generation_config = generation
     if checkpoint:
-        loaded = files.read(checkpoint, weights_only=False)  # this run's own, with whatever its callbacks saved
         for parameter in replica.parameters():  # on a CPU, they share memory with those that train
             parameter.data = parameter.data.clone()
-        replica.load_state_dict(policy_weights(checkpoint, loaded), strict=False)
-        stamp = replace(Stamp.of(loaded), sources=stamp.sources)
+        replica.load_state_dict(policy_weights(checkpoint), strict=False)
+        stamp = replace(Stamp.of(checkpoint), sources=stamp.sources)
     base = networks.base
     return Trained(
         replica=replica,
@@ -115,7 +116,7 @@ def as_trained(
         stamp=stamp,
         source=describe_policy(networks)["source"],
         base=base,
-        settings=plain(settings),
+        settings=storable(settings),
         processor=processor_files(replica, base) | own_processor_files(networks),
     )
 
@@ -127,7 +128,11 @@ def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None
         raise FloatingPointError(
             "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
         )
-    with model_folder.replacing(Path(folder), trained.stamp, vars(form)) as staged, quietly(), memory_advice(_ADVICE):
+    with (
+        model_folder.replacing(as_path(folder), trained.stamp, vars(form)) as staged,
+        quietly(),
+        memory_advice(_ADVICE),
+    ):
         _write_weights(trained, staged, form)
         formatter = formatter_of(trained.prompt_format, trained.tokenizer)
         if hasattr(trained.tokenizer, "save_pretrained"):
@@ -206,35 +211,39 @@ def export_checkpoint(
     best: bool = False,
     dtype: DType | None = None,
     push_to_hub: str | None = None,
+    trust_remote_code: bool = False,
 ) -> None:
     """Write a checkpoint's policy as a folder that transformers loads alone.
 
     Args:
         checkpoint: A checkpoint file, a ZeRO or FSDP2 folder, or a run's folder for its last checkpoint.
-        folder: Where to write. A model that is there already is put aside.
+        folder: Where to write. A model that is there already is backed up.
         adapter: For a LoRA run, write the adapter alone instead of merging it.
         policy: The model that the run started from, if it has moved or was given as an object.
         tokenizer: Replaces the run's tokenizer.
         best: Take the run's best checkpoint by its monitored metric.
         dtype: Of the weights. By default they stay as they were trained, which is mostly float32.
         push_to_hub: A repository on the Hugging Face Hub to upload the export to. A new one is private.
+        trust_remote_code: Run the code of a model or tokenizer that the run itself trusted.
     """
-    form, path = Form(adapter, dtype), locate(Path(checkpoint), want_best=best)
-    loaded = files.read(path)
+    form = Form(adapter, dtype)
+    path = locate(checkpoint, best=best)
+    loaded = read_checkpoint(path, trust_remote_code=trust_remote_code)
     state, stamp = own_part(loaded)["state"], Stamp.of(loaded)
     recipe, settings = state["policy"], loaded.get("hyper_parameters", {})
     named = [*local_models(settings), recipe["source"], recipe["tokenizer"], policy, tokenizer, path]
     stamp = replace(stamp, sources=[*stamp.sources, *map(str, filter(None, named))])
-    model_folder.require_writable(Path(folder), stamp)
+    model_folder.require_writable(as_path(folder), stamp)
     if push_to_hub:
         hub.open_repository(push_to_hub)
-    model = saved_policy(path, loaded, policy)
+    model = saved_policy(loaded, policy)
     source = policy or recipe["source"]
     base = lora.base_of(source, recipe["model_kwargs"]) if source else None
-    prompt_format = saved_prompt_format(state)
+    prompt_format = state["prompt_format"]
     used_tokenizer = saved_tokenizer(loaded, tokenizer, policy)
     if recipe["chat_template"]:
         used_tokenizer.chat_template = recipe["chat_template"]
+    fix_date(used_tokenizer, state["date"])
     has_moved = policy and recipe["tokenizer"] == recipe["source"]
     tokenizer_name = tokenizer or (policy if has_moved else recipe["tokenizer"])
     trained = Trained(
@@ -244,7 +253,7 @@ def export_checkpoint(
         tokenizer=used_tokenizer,
         tokenizer_source=_tokenizer_source(tokenizer_name, base, recipe["model_kwargs"]),
         prompt_format=prompt_format,
-        tools=state.get("tools", ()),
+        tools=state["tools"],
         stamp=replace(stamp, sources=[*stamp.sources, model.name_or_path]),
         source=source,
         base=base,
@@ -254,7 +263,7 @@ def export_checkpoint(
     write_model(trained, folder, form)
     rank_zero_info(f"Exported step {stamp.step} from {path} to {folder}")
     if push_to_hub:
-        hub.push(Path(folder), push_to_hub)
+        hub.push(as_path(folder), push_to_hub)
 
 
 def local_models(settings: object) -> Iterator[str]:

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.checkpoints.checksums import digest, first_damaged
-from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.format import migrate, own_part
 from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.storage import as_path, downloaded
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.runtime.patches.distributed_checkpoint import read_state_dict
+from lit_rlhf.runtime.patches.pickles import loading_only_data, not_only_data, require_plain_metadata
 from lit_rlhf.strategies.ranks import Ranks
 
 SIDE_FILE = "lit_rlhf.pt"  # in a folder: all but the weights and optimizer state, written once
@@ -26,7 +28,7 @@ _DAMAGED = "is truncated, damaged or no checkpoint; use an earlier one."
 
 
 def read(path: str | os.PathLike, weights_only: bool | None = None, ranks: Ranks | None = None) -> dict[str, Any]:
-    """A file's whole checkpoint, mapped; or a folder's, without weights and optimizer state. Damage is refused."""
+    """Return a local file's whole checkpoint, or a folder's without weights and optimizer state. Damage is refused."""
     path = Path(path)
     saved = own_part(outline(path))
     for name, size in saved.get("files", {}).items():
@@ -34,28 +36,28 @@ def read(path: str | os.PathLike, weights_only: bool | None = None, ranks: Ranks
         require(whole, f"{path / name} is truncated or missing; use an earlier checkpoint.")
     for name, expected in saved.get("digests", {}).items():
         require(digest(path / name) == expected, f"{path / name} {_DAMAGED}")
+    if weights_only is not False:
+        require_plain_metadata(path)
     damaged = first_damaged(path, ranks or Ranks())
     require(not damaged, f"{damaged} is damaged: its checksum does not match. Use an earlier checkpoint.")
     file = _main_file(path)
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only is not False, mmap=True)
     except pickle.UnpicklingError as error:
-        raise UsageError(
-            f"{file} is damaged, or holds more than tensors and plain values. If you trust it, pass "
-            f"`weights_only=False`. {error}"
-        ) from error
+        raise not_only_data(file, error) from error
     except (RuntimeError, OSError, EOFError, ValueError) as error:
         raise UsageError(f"{file} {_DAMAGED}") from error
     own_part(checkpoint)["run"] = saved["run"]
+    migrate(checkpoint)
     return checkpoint
 
 
 def outline(path: str | os.PathLike) -> dict[str, Any]:
     """A checkpoint's plain values, with a placeholder for each tensor or other object. It is quick and runs no code."""
-    path = Path(path)
+    path = as_path(path)
     file = _main_file(path)
     try:
-        with zipfile.ZipFile(file) as archive:
+        with file.open("rb") as opened, zipfile.ZipFile(opened) as archive:
             member = next(each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
             if not member.CRC:  # torch can be told to write none
                 del member.CRC
@@ -67,13 +69,14 @@ def outline(path: str | os.PathLike) -> dict[str, Any]:
         parts = [path / name for name in saved.get("files", ()) if (path / name).is_file()]
         content = zlib.crc32(repr([digest(each) for each in (file, *parts)]).encode())
         saved["run"] = {"lineage": [(f"{content:08x}", checkpoint["global_step"])]}
+    migrate(checkpoint)
     return checkpoint
 
 
 def outline_if_readable(checkpoint: str | os.PathLike | Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """Return the `outline` of a path, or a loaded checkpoint as it is. Damage is reported when the file loads."""
     try:
-        saved = outline(checkpoint) if isinstance(checkpoint, str | os.PathLike) else checkpoint
+        saved = checkpoint if isinstance(checkpoint, Mapping | None) else outline(checkpoint)
         return saved if saved and own_part(saved) else None
     except (UsageError, OSError):
         return None
@@ -91,7 +94,8 @@ def read_stamp(path: Path) -> Stamp | None:
 def _scores_in_callbacks(path: Path) -> dict[str, tuple[float, str]]:
     """Of a checkpoint without a stamp: `ModelCheckpoint` saves the score of each file that it keeps."""
     try:
-        states = torch.load(_main_file(path), map_location="cpu", weights_only=True, mmap=True).get("callbacks", {})
+        with downloaded(_main_file(path)) as file:
+            states = torch.load(file, map_location="cpu", weights_only=True, mmap=True).get("callbacks", {})
     except (pickle.UnpicklingError, RuntimeError, OSError):
         return {}
     return {
@@ -127,16 +131,25 @@ class _PlainValues(pickle.Unpickler):
         return None
 
 
-def read_weights(path: str | os.PathLike, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
-    """The whole tensors of the state dict, however they were sharded."""
+def read_weights(
+    path: str | os.PathLike, checkpoint: dict[str, Any], weights_only: bool | None = None
+) -> dict[str, Tensor]:
+    """Return the whole tensors of a checkpoint that has been `read`, however they were sharded."""
     if "state_dict" in checkpoint:
         return checkpoint["state_dict"]
-    if own_part(checkpoint)["strategy"]["zero_stage"]:
-        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+    if not own_part(checkpoint)["strategy"]["zero_stage"]:
+        with reading_shards(Path(path), weights_only):
+            return read_state_dict(path)
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return dict(get_fp32_state_dict_from_zero_checkpoint(str(path), exclude_frozen_parameters=True))
-    return read_state_dict(path)
+    quiet = io.StringIO()
+    with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet), reading_shards(Path(path), weights_only):
+        return dict(get_fp32_state_dict_from_zero_checkpoint(str(path), exclude_frozen_parameters=True))
+
+
+def reading_shards(path: Path, weights_only: bool | None) -> contextlib.AbstractContextManager:
+    """Hold DeepSpeed and FSDP2 to `weights_only`, which they do not take."""
+    return loading_only_data(path) if path.is_dir() and weights_only is not False else contextlib.nullcontext()
 
 
 def write_side_file(folder: Path, checkpoint: dict[str, Any]) -> None:

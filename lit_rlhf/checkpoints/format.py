@@ -1,6 +1,7 @@
-"""The format version, and the checks that a checkpoint belongs to this run."""
+"""The format version, the upgrade of older checkpoints, and the checks that a checkpoint belongs to this run."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 import torch
@@ -25,15 +26,35 @@ def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint[KEY]
 
 
-def saved_defaults(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields of the `Defaults` with which a checkpoint's run began.
-
-    Up to 71a96b9 a checkpoint stored none, and they were always the ones below.
-    """
-    state = own_part(checkpoint)["state"]
-    if "defaults" in state:
-        return state["defaults"]
+def migrate(checkpoint: dict[str, Any]) -> None:
+    """Give a checkpoint of any release all that today's hold. Every reader calls this, perhaps twice."""
+    saved = own_part(checkpoint)
+    state = saved["state"]
     settings = checkpoint.get("hyper_parameters", {})
+    if "defaults" not in state:  # a71feed and 71a96b9
+        state["defaults"] = _released_defaults(state, settings)
+        prompt_format = state["prompt_format"]
+        if prompt_format.get("template") and prompt_format.get("chat") is None:  # a `template` was a raw format
+            prompt_format["chat"] = None if prompt_format.get("chat_template") else False
+    # The class of any other optimizer than the default was not recorded.
+    state.setdefault("optimizer_name", "AdamW" if settings.get("optimizer", "unknown") is None else "")
+    state.setdefault("tools", [])
+    started = saved.get("run", {}).get("started")
+    state.setdefault("date", datetime.fromtimestamp(started).isoformat() if started else None)
+    saved.setdefault("tokenizer", {})
+    saved.setdefault("rewards", {})
+    saved.setdefault("trainer", {})
+    recipe = state["policy"]
+    recipe.setdefault("loads_as_causal_lm", True)
+    if recipe["lora"] and "target_parameters" not in recipe["lora"]:  # what peft's "all-linear" made of experts
+        has_experts = any(".experts.lora_A." in name for name in saved["shapes"])
+        recipe["lora"]["target_parameters"] = ["gate.weight", "gate_up_proj", "down_proj"] if has_experts else None
+    if data := data_part(checkpoint):
+        _migrate_data(data, checkpoint["global_step"], checkpoint["epoch"])
+
+
+def _released_defaults(state: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of the `Defaults` with which every run began, up to 71a96b9."""
     overridden = {name: settings.get(name) for name in ("lr", "weight_decay")}
     return {
         "adapter_lr_factor": 1.0,
@@ -47,18 +68,32 @@ def saved_defaults(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def saved_prompt_format(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return how a run formatted its prompts. Up to 71a96b9, a `template` was a raw format unless `chat` was stored."""
-    settings = dict(state["prompt_format"])
-    if "defaults" not in state and settings.get("template") and settings.get("chat") is None:
-        settings["chat"] = None if settings.get("chat_template") else False
-    return settings
+def _migrate_data(data: dict[str, Any], step: int, epoch: int) -> None:
+    """`may_be_misread` marks a run whose conversations may have had other tokens than they have today."""
+    if data["stepped_data"] == "examples":
+        data.setdefault("may_be_misread", True)
+        data.setdefault("step", step)
+        data.setdefault("epoch", epoch)
+        data.setdefault("steps_per_epoch", None)
+        data.setdefault("start", [0, 0])
+    elif data["stepped_data"] == "rounds":
+        data.setdefault("may_be_misread", "stream" not in data)  # a71feed
+        data.setdefault("columns", [])
+        data.setdefault("ahead", [])
+        data.setdefault("num_prompts", None)
+        if data["experience"]:
+            data["experience"].setdefault("policy_version", data["first_step"])
+    data.setdefault("stream", None)
 
 
-def saved_optimizer_name(checkpoint: Mapping[str, Any]) -> str | None:
-    """Return the name of the class whose state a checkpoint holds. Of an older one, only the default is known."""
-    used_the_default = checkpoint.get("hyper_parameters", {}).get("optimizer", "unknown") is None
-    return own_part(checkpoint)["state"].get("optimizer_name", "AdamW" if used_the_default else None) or None
+def data_part(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the data module's state. Lightning files it under the name of its class, which may have changed."""
+    return next((part for part in checkpoint.values() if isinstance(part, dict) and "stepped_data" in part), None)
+
+
+def saved_defaults(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of the `Defaults` with which a checkpoint's run began."""
+    return own_part(checkpoint)["state"]["defaults"]
 
 
 def same_weights(first: Tensor, second: Tensor) -> bool:

@@ -8,6 +8,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints.model_folder import CARD, SECOND_CARD, exported_files, is_model_file
+from lit_rlhf.checkpoints.storage import downloaded
 from lit_rlhf.errors import UsageError
 
 
@@ -22,10 +23,10 @@ def open_repository(repo_id: str) -> str:
 
 def push(folder: Path, repo_id: str) -> None:
     """One commit, with the export's own files alone. An earlier model's files leave, and stay in the history."""
-    with _asking(f"The export in {folder} is whole, but it was not pushed to {repo_id}"):
+    with _asking(f"The export in {folder} is whole, but it was not pushed to {repo_id}"), downloaded(folder) as local:
         api = HfApi()
         repo_id = api.create_repo(repo_id, private=True, exist_ok=True).repo_id
-        files = {CARD if name == SECOND_CARD else name: folder / name for name in exported_files(folder)}
+        files = {CARD if name == SECOND_CARD else name: local / name for name in exported_files(local)}
         stale = [name for name in api.list_repo_files(repo_id) if is_model_file(name) and name not in files]
         changes: list = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*each) for each in files.items())]
         commit = api.create_commit(repo_id, changes, commit_message="Upload a model trained with lit_rlhf")

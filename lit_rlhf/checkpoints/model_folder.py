@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rlhf.checkpoints import safekeeping
+from lit_rlhf.checkpoints import storage
 from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.errors import UsageError, require
 
@@ -31,12 +31,20 @@ _MODEL_FILES = (  # what transformers or peft would read
 
 def require_writable(folder: Path, stamp: Stamp) -> None:
     require(not folder.is_file(), f"Cannot export to {folder}: it is a file.")
-    safekeeping.require_no_source(folder, stamp.sources)
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    for source in stamp.sources:
+        require(
+            not source or storage.as_path(source).resolve() != folder.resolve(),
+            f"Cannot export to {folder}: the run loads that folder, and its checkpoints would no longer open. Export "
+            "to another one.",
+        )
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        if storage.is_remote(folder):
+            storage.require_writable(folder)
+        else:
+            nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+            tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise UsageError(f"Cannot export to {folder}: {error.strerror}.") from error
+        raise UsageError(f"Cannot export to {folder}: {error.strerror or error}.") from error
 
 
 def holds(folder: Path, stamp: Stamp, form: Mapping[str, object]) -> bool:
@@ -68,12 +76,18 @@ def replacing(folder: Path, stamp: Stamp, form: Mapping[str, object]) -> Iterato
         held = "an adapter" if earlier["form"]["adapter"] else "a whole model"
         require(earlier["form"]["adapter"] == form["adapter"], f"{folder} already holds {held}; use another folder.")
     target = folder.resolve()
-    exists = target.exists()  # and may be a mount point, in a parent that cannot be written
-    staged = safekeeping.staging_path(target / "export" if exists else target)
-    with safekeeping.writing(folder, staged):
-        safekeeping.remove(staged)
-        staged.mkdir(parents=True)
-        yield staged
+    # A folder that exists may be a mount point, in a parent that cannot be written. A remote one cannot be renamed.
+    exists = target.exists() or storage.is_remote(target)
+    staged = storage.staging_path(target / "export" if exists else target)
+    with storage.writing(folder, staged):
+        storage.remove(staged)
+        staged.mkdir(parents=True, exist_ok=True)
+        if storage.is_remote(staged):
+            with tempfile.TemporaryDirectory() as local:  # transformers writes to a disk only
+                yield Path(local)
+                staged.fs.put(f"{local}/", f"{staged.path}/", recursive=True)  # type: ignore[attr-defined]
+        else:
+            yield staged
         if (staged / CARD).exists() and (target / CARD).exists() and CARD not in _model_files(target, earlier):
             (staged / CARD).rename(staged / SECOND_CARD)
         written = {name: _state(staged / name) for name in _names(staged, "**/*")}
@@ -92,20 +106,23 @@ def _clear(folder: Path, stamp: Stamp, manifest: Mapping[str, Any], incoming: se
     untouched = all(manifest.get("files", {}).get(name) == _state(folder / name) for name in names)
     # An export of an earlier `fit` may have been shipped, or be another run's base.
     if names and not (found and untouched and found.launch == stamp.launch and stamp.continues(found)):
-        aside = safekeeping.place_aside(folder, found)
-        staged = safekeeping.staging_path(aside)
-        with safekeeping.writing(aside, staged):
-            safekeeping.remove(staged)
+        backup = storage.backup_path(folder, found)
+        staged = storage.staging_path(backup)
+        with storage.writing(backup, staged):
+            storage.remove(staged)
             for name in names | ({MANIFEST} if manifest else set()):
                 _duplicate(folder / name, staged / name)
-            staged.rename(aside)
-        rank_zero_info(f"{folder} held another model, or files named like a model's. They are now in {aside}.")
+            staged.rename(backup)
+        rank_zero_info(f"{folder} held another model, or files named like a model's. They are now in {backup}.")
     for name in sorted(names, key=lambda name: name not in _OPENERS):
         (folder / name).unlink()
 
 
 def _duplicate(file: Path, copy: Path) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
+    if storage.is_remote(file):
+        file.fs.copy(file.path, copy.path)  # type: ignore[attr-defined]
+        return
     try:
         os.link(file.resolve(), copy)
     except OSError:  # another file system, or one without links
@@ -115,8 +132,8 @@ def _duplicate(file: Path, copy: Path) -> None:
 def _move_in(staged: Path, folder: Path) -> None:
     for name in sorted(_names(staged, "**/*"), key=lambda name: (name in _OPENERS, name != MANIFEST)):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        os.replace(staged / name, folder / name)
-    shutil.rmtree(staged)
+        storage.move(staged / name, folder / name)
+    storage.remove(staged)
 
 
 def _model_files(folder: Path, manifest: Mapping[str, Any]) -> set[str]:
@@ -127,11 +144,12 @@ def _model_files(folder: Path, manifest: Mapping[str, Any]) -> set[str]:
 
 
 def _names(folder: Path, pattern: str) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.glob(pattern) if path.is_file()]
+    return [path.relative_to(folder.resolve()).as_posix() for path in storage.search(folder, pattern) if path.is_file()]
 
 
 def _state(file: Path) -> list[int]:
-    return [file.stat().st_size, file.stat().st_mtime_ns]
+    """Return what changes when a file is edited. A remote file's date changes when it is moved, too."""
+    return [file.stat().st_size, 0 if storage.is_remote(file) else file.stat().st_mtime_ns]
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,7 +16,7 @@ from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.base_config import parse_config
 from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_weights
 from lit_rlhf.checkpoints.processor import own_processor_files
-from lit_rlhf.checkpoints.settings import plain
+from lit_rlhf.checkpoints.settings import plain, storable
 from lit_rlhf.checkpoints.weights import unknown_names
 from lit_rlhf.errors import require
 from lit_rlhf.models import lora, nf4
@@ -44,7 +44,7 @@ def describe_policy(networks: Networks) -> dict:
             "tokenizer": getattr(tokenizer, "name_or_path", None) or None,
             "chat_template": getattr(tokenizer, "chat_template", None),
             "processor": own_processor_files(networks),
-            "model_kwargs": networks.model_kwargs,
+            **storable({"model_kwargs": networks.model_kwargs}),
             "class": type(model).__name__,
             "config": config and config.to_json_string(use_diff=False),
             "generation_config": generation and generation.to_json_string(),
@@ -61,7 +61,7 @@ def describe_policy(networks: Networks) -> dict:
 def loads_as_causal_lm(checkpoint: str | os.PathLike | Mapping[str, Any] | None) -> bool:
     """The `Networks` attribute for a run that goes on from this. A damaged file is reported when it loads."""
     saved = files.outline_if_readable(checkpoint)
-    return saved is not None and own_part(saved)["state"]["policy"].get("loads_as_causal_lm", True)
+    return saved is not None and own_part(saved)["state"]["policy"]["loads_as_causal_lm"]
 
 
 def pack_tokenizer(networks: Networks) -> dict[str, Tensor]:
@@ -82,7 +82,7 @@ def pack_tokenizer(networks: Networks) -> dict[str, Tensor]:
 def saved_tokenizer(checkpoint: Mapping[str, Any], source: str | None, fallback: str | None) -> Any:
     """`source` replaces the checkpoint's, and `fallback` stands in where the checkpoint names none."""
     saved = own_part(checkpoint)
-    recipe, packed = saved["state"]["policy"], saved.get("tokenizer")
+    recipe, packed = saved["state"]["policy"], saved["tokenizer"]
     if source or not packed:
         source = source or recipe["tokenizer"] or fallback
         require(source, "The run's tokenizer was a Python object: pass `--tokenizer` with a folder that holds it.")
@@ -95,8 +95,8 @@ def saved_tokenizer(checkpoint: Mapping[str, Any], source: str | None, fallback:
         return load_tokenizer(folder, {"trust_remote_code": recipe["model_kwargs"].get("trust_remote_code", False)})
 
 
-def policy_weights(path: str | os.PathLike, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
-    return _of_policy(files.read_weights(path, checkpoint))
+def policy_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    return _of_policy(checkpoint["state_dict"])
 
 
 def _of_policy(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -104,31 +104,26 @@ def _of_policy(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(COMPILED_PREFIX): value for name, value in own.items()}
 
 
-def saved_policy(path: str | os.PathLike, checkpoint: dict[str, Any], source: str | None = None) -> Any:
+def saved_policy(checkpoint: dict[str, Any], source: str | None = None) -> Any:
     """The trained model. `source` replaces the one that the run started from."""
     saved = own_part(checkpoint)
     recipe = saved["state"]["policy"]
     require(
         recipe["config"], "The policy is not a transformers model: use `load_from_checkpoint` and `export` in Python."
     )
-    if recipe["lora"] and "target_parameters" not in recipe["lora"]:  # of a run that did not record them
-        recipe["lora"] |= {"target_parameters": _adapted_experts(saved["shapes"])}
     model = _untrained(saved, source or recipe["source"])
-    report = model.load_state_dict(policy_weights(path, checkpoint), strict=False)
+    report = model.load_state_dict(policy_weights(checkpoint), strict=False)
     unknown = unknown_names(model, report.unexpected_keys)
     require(not unknown, f"The checkpoint's weights do not fit `policy`: {unknown[:3]}.")
     return model
-
-
-def _adapted_experts(trained: Iterable[str]) -> list[str] | None:
-    """What peft's "all-linear" made of a mixture of experts."""
-    return ["gate.weight", "gate_up_proj", "down_proj"] if any(".experts.lora_A." in name for name in trained) else None
 
 
 def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
     """The policy before training, or an empty one where the checkpoint has every weight."""
     recipe = saved["state"]["policy"]
     kind = getattr(transformers, recipe["class"], None)
+    is_model = kind is None or (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel))
+    require(is_model, f"The checkpoint is damaged: its policy is of the class {recipe['class']!r}.")
     config = parse_config(recipe["config"])
     if kind is not None and not recipe["partly_frozen"]:
         with quietly():
@@ -171,7 +166,7 @@ def _complete(model: Any, saved: Mapping[str, Any], config: dict[str, Any]) -> N
             model.resize_token_embeddings(size, mean_resizing=False)
         model.config = config_class.from_dict(config)
     if recipe["lora"] and not lora.has_adapter(model):
-        lora.add_adapter(model, recipe["lora"])
+        lora.add_adapter(model, {name: value for name, value in recipe["lora"].items() if name in _ADAPTER_FIELDS})
     model.load_state_dict(_of_policy(saved["snapshots"]), strict=False)
     # The run may have resized the model before it took the fingerprint, or after.
     if not same_weights(saved["fingerprints"].get("policy", as_loaded), as_loaded):

@@ -12,6 +12,7 @@ import torch
 from lit_rlhf.checkpoints.format import saved_defaults
 from lit_rlhf.defaults import DEFAULT_BETA
 from lit_rlhf.errors import require
+from lit_rlhf.redaction import SECRET, settings_with, without_secrets
 
 UNSTORED = "<not stored> "  # followed by the object's type
 
@@ -25,7 +26,7 @@ def plain(value: object) -> Any:
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items() if key != "token"}  # a hub token is a secret
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
         return [plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
     for kind in (float, int, str):  # NumPy's scalars, and enums
@@ -46,26 +47,28 @@ def _import_path(value: object) -> str | None:
         return None
 
 
+def storable(settings: object) -> Any:
+    """Return settings as plain values, without their secrets."""
+    return without_secrets(plain(settings))
+
+
 def require_stored(saved: Mapping[str, Any], class_name: str) -> None:
-    missing = [name for name, value in saved.items() if _is_unstored(value)]
-    require(
-        not missing,
-        f"A checkpoint cannot store the Python objects given as {', '.join(f'`{name}`' for name in missing)}. Pass "
-        f"them again: {class_name}.load_from_checkpoint(path, {', '.join(f'{name}=...' for name in missing)}).",
-    )
-
-
-def _is_unstored(value: object) -> bool:
-    if isinstance(value, Mapping | list):
-        return any(map(_is_unstored, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, str) and value.startswith(UNSTORED)
+    for mark, kind in ((UNSTORED, "the Python objects given as"), (SECRET, "the secrets in")):
+        places = list(settings_with(mark, saved))
+        names = dict.fromkeys(place.partition(".")[0] for place in places)
+        listed = ", ".join(f"`{each}`" for each in (places if mark == SECRET else names))
+        require(
+            not places,
+            f"A checkpoint cannot store {kind} {listed}. Pass them again: "
+            f"{class_name}.load_from_checkpoint(path, {', '.join(f'{name}=...' for name in names)}).",
+        )
 
 
 def changed_settings(checkpoint: Mapping[str, Any], module: Any) -> list[str]:
     """Return how a module's settings differ from a checkpoint's. A default of its run equals that value spelt out."""
     defaults = saved_defaults(checkpoint)
-    then = _with_defaults(checkpoint.get("hyper_parameters", {}), defaults, module.default_lr)
-    now = _with_defaults(plain(module.hparams), defaults, module.default_lr)
+    then = _with_defaults(storable(checkpoint.get("hyper_parameters", {})), defaults, module.default_lr)
+    now = _with_defaults(storable(module.hparams), defaults, module.default_lr)
     return differences(then, now)
 
 
@@ -88,8 +91,17 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any], prefix: st
     found = []
     for key in [key for key in current if key in saved and not key.startswith("_")]:
         before, now = saved[key], current[key]
+        if _are_lists_of_settings(before, now):
+            before = {str(place): item for place, item in enumerate(before)}
+            now = {str(place): item for place, item in enumerate(now)}
         if isinstance(before, Mapping) and isinstance(now, Mapping):
             found += differences(before, now, f"{prefix}{key}.")
         elif before != now:
             found.append(f"{prefix}{key} {before!r} -> {now!r}")
     return found
+
+
+def _are_lists_of_settings(before: object, now: object) -> bool:
+    if not isinstance(before, list) or not isinstance(now, list):
+        return False
+    return len(before) == len(now) and any(isinstance(item, Mapping) for item in now)

@@ -22,7 +22,9 @@ class Stamp:
         sources: The local folders of the models that the run loads.
         started: When the `fit` that saved the checkpoint began.
         home: Its run's `default_root_dir`, if the checkpoint lies outside it, as under W&B.
-        resumable: Whether it holds the optimizer's state.
+        resumable: Whether it holds the optimizer's state, as that was after a whole step.
+        is_rolling: Whether the run's next checkpoint of its kind replaces it, as with `last.ckpt`.
+        saved_as: The end of the path that it was written to. Under another name, it is a copy that the user keeps.
         scores: By metric, the value and the mode for which a `ModelCheckpoint` kept it.
         monitor: The metric by which its run's best checkpoint is chosen.
     """
@@ -34,6 +36,8 @@ class Stamp:
     started: float = 0.0
     home: str = ""
     resumable: bool = True
+    is_rolling: bool = False
+    saved_as: str = ""
     scores: dict[str, tuple[float, str]] = field(default_factory=dict)
     monitor: str = ""
 

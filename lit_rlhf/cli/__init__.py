@@ -7,6 +7,7 @@ from lit_rlhf.cli.command import CLI
 from lit_rlhf.cli.mistakes import explain
 from lit_rlhf.runtime.patches.console import quiet_console
 from lit_rlhf.runtime.patches.imports import importable
+from lit_rlhf.text import for_display
 
 __all__ = ["CLI", "main"]
 
@@ -20,4 +21,4 @@ def main(args: list[str] | None = None) -> None:
         message = explain(error)
         if message is None:
             raise
-        sys.exit(f"lit-rlhf: error: {message}")
+        sys.exit(f"lit-rlhf: error: {for_display(message)}")

@@ -25,10 +25,10 @@ from lit_rlhf.cli.saved_config import SaveConfig
 from lit_rlhf.cli.shipped import ConfigOption, show_configs
 from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.errors import UsageError, require, require_count
-from lit_rlhf.runtime.patches.cli import ExtensibleCLI, replace_deepspeed
+from lit_rlhf.redaction import SECRET, settings_with
+from lit_rlhf.runtime.patches.cli import ExtensibleCLI, replace_deepspeed, spawns_processes
 from lit_rlhf.runtime.patches.console import ignore_resume_warnings
-from lit_rlhf.runtime.run_folder import RunFolder
-from lit_rlhf.runtime.signals import BESIDE_THE_BEST
+from lit_rlhf.runtime.run_folder import RunFolder, saver_of_every_round
 from lit_rlhf.strategies import DeepSpeedStrategy
 from lit_rlhf.tasks import new_model
 
@@ -114,6 +114,8 @@ class CLI(ExtensibleCLI):
             raise SystemExit(0)
 
     def before_instantiate_classes(self) -> None:
+        redacted = ", ".join(f"`{name}`" for name in settings_with(SECRET, self.config[self.subcommand].as_dict()))
+        require(not redacted, f"A saved config holds no secrets. Give {redacted} again, where it has {SECRET}.")
         for name in ("optimizer", "lr_scheduler"):
             require(
                 self.config[self.subcommand][name] is None,
@@ -152,7 +154,12 @@ class CLI(ExtensibleCLI):
             config["callbacks"].append(
                 PredictionWriter(self.config["predict.output"], self.config["predict.min_reward"])
             )
-        return super().instantiate_trainer(**config)
+        trainer = super().instantiate_trainer(**config)
+        require(
+            not spawns_processes(trainer),
+            "`ddp_spawn` would have to pickle the command's parser. Use `ddp`, which trains in the same way.",
+        )
+        return trainer
 
     def after_instantiate_classes(self) -> None:
         if isinstance(self.model, PolicyModule):
@@ -163,7 +170,7 @@ class CLI(ExtensibleCLI):
         arguments = self.config_init[self.subcommand]
         if (name := arguments.get("ckpt_path")) in ("last", "best") and self.subcommand not in _ON_A_CONFIG:
             folder = RunFolder.of(self.trainer)  # asked now, so that a mistake starts no other process
-            found = folder.resolve(name) != name or folder.is_left_to_lightning or self.subcommand == "fit"
+            found = folder.resolve(name) != name or self.subcommand == "fit"
             require(found, "`ckpt_path` is last, but there is no last.ckpt yet.")
         ignore_resume_warnings()
 
@@ -225,20 +232,8 @@ def _with_default_callbacks(config: dict[str, Any]) -> list[Callback]:
     callbacks = [*given] if isinstance(given, list) else [given]
     savers = [each for each in callbacks if isinstance(each, Checkpoint)]
     if config["enable_checkpointing"] is not False and all(getattr(each, "monitor", None) for each in savers):
-        callbacks.append(_saver_of_last([each for each in savers if isinstance(each, ModelCheckpoint)]))
+        callbacks.append(saver_of_every_round([each for each in savers if isinstance(each, ModelCheckpoint)]))
     shows_bar = config["enable_progress_bar"] is not False
     if shows_bar and not sys.stdout.isatty() and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks.append(TQDMProgressBar(refresh_rate=0))  # a log gets the lines of `RunProgress` in its place
     return callbacks
-
-
-def _saver_of_last(monitors: list[ModelCheckpoint]) -> ModelCheckpoint:
-    """With a `monitor`, Lightning writes even `last.ckpt` only when the metric improves."""
-    is_taken = any(each.save_last or each.filename == each.CHECKPOINT_NAME_LAST for each in monitors)
-    return ModelCheckpoint(
-        monitors[0].dirpath if monitors else None,
-        BESIDE_THE_BEST if is_taken else "last",
-        every_n_epochs=(monitors[0].every_n_epochs or 1) if monitors else None,
-        save_on_train_epoch_end=True,  # or it would wait for a validation
-        enable_version_counter=False,
-    )

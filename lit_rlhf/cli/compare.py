@@ -13,9 +13,10 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.algorithms.sampling import SamplingModule
 from lit_rlhf.checkpoints import files
-from lit_rlhf.checkpoints.finding import locate
 from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
+from lit_rlhf.checkpoints.storage import as_path, is_remote
+from lit_rlhf.checkpoints.store import locate, read_checkpoint
 from lit_rlhf.cli.comparison import Comparison
 from lit_rlhf.data.experience import HELD_OUT_PROMPTS_PER_DEVICE, ExperienceDataModule
 from lit_rlhf.data.prompt_module import end_of_turn
@@ -46,8 +47,8 @@ def compare(
     )
     checkpoints = [_checkpoint(name, module, best=best) for name in names]  # a wrong name is reported before sampling
     try:
-        Path(output).parent.mkdir(parents=True, exist_ok=True)
-        Path(output).open("a").close()
+        as_path(output).parent.mkdir(parents=True, exist_ok=True)
+        as_path(output).open("a").close()
     except OSError as error:
         raise UsageError(f"Cannot write {output}: {error.strerror}.") from error
     module.scorer.setup(trainer.strategy.root_device)
@@ -65,7 +66,7 @@ def compare(
     shown = [str(checkpoint or name) for name, checkpoint in zip(names, checkpoints, strict=True)]
     comparison = Comparison(shown, results, module.held_out_metrics)
     print(comparison.as_text())
-    Path(output).write_text(comparison.as_html(), "utf-8")
+    as_path(output).write_text(comparison.as_html(), "utf-8")
     print(f"The completions, side by side: {output}")
 
 
@@ -81,8 +82,8 @@ def _require_scores(groups: list[Group], module: SamplingModule) -> None:
 def _checkpoint(name: str, module: SamplingModule, *, best: bool) -> Path | None:
     """None for an export or a hub id."""
     is_model = any(Path(name, file).exists() for file in ("config.json", "adapter_config.json"))
-    if not is_model and (os.path.exists(name) or name.endswith(".ckpt")):
-        path = locate(Path(name), want_best=best and not name.endswith(".ckpt"))
+    if not is_model and (os.path.exists(name) or is_remote(name) or name.endswith(".ckpt")):
+        path = locate(name, best=best and not name.endswith(".ckpt"))
         files.outline(path)
         return path
     try:
@@ -99,11 +100,11 @@ def _networks(name: str, checkpoint: Path | None, module: SamplingModule) -> Net
             return Networks(name, module.tokenizer, model_kwargs=module.model_kwargs, **options)
         shared = {key: value for key, value in module.model_kwargs.items() if key in _FOR_ANY_MODEL}
         return Networks(name, model_kwargs=shared, **options)
-    loaded = files.read(checkpoint)
+    loaded = read_checkpoint(checkpoint, trust_remote_code=module.model_kwargs.get("trust_remote_code", False))
     tokenizer = saved_tokenizer(loaded, None, None)
     if template := own_part(loaded)["state"]["prompt_format"].get("chat_template"):  # as its export would have
         tokenizer.chat_template = template
-    return Networks(saved_policy(checkpoint, loaded), tokenizer, **options)
+    return Networks(saved_policy(loaded), tokenizer, **options)
 
 
 @torch.no_grad()

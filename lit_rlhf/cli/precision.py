@@ -47,4 +47,4 @@ def _resolve(config: dict[str, Any], ckpt_path: object) -> str | None:
     places = {name: config[name] for name in ("default_root_dir", "logger", "enable_checkpointing")}
     places["callbacks"] = list(config["callbacks"])  # a Trainer adds its own to the list
     with without_trainer_messages():
-        return RunFolder.of(Trainer(accelerator="cpu", devices=1, **places)).resolve(str(ckpt_path))
+        return str(RunFolder.of(Trainer(accelerator="cpu", devices=1, **places)).resolve(ckpt_path))

@@ -1,12 +1,11 @@
 """Writes what `lit-rlhf predict` samples."""
 
-from pathlib import Path
-
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.callbacks.observer import SampleObserver
 from lit_rlhf.callbacks.records import as_record, json_line
+from lit_rlhf.checkpoints import storage
 from lit_rlhf.errors import UsageError
 from lit_rlhf.types import Sample
 
@@ -19,18 +18,22 @@ class PredictionWriter(SampleObserver):
         self._count = self._left_out = 0
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._path = self._path or str(Path(trainer.log_dir or ".", "predictions.jsonl"))
-        if trainer.is_global_zero:
-            try:  # now, and not after an hour of sampling
-                Path(self._path).parent.mkdir(parents=True, exist_ok=True)
-                Path(self._path).write_bytes(b"")
-            except OSError as error:
-                raise UsageError(f"Cannot write predictions to {self._path}: {error.strerror}.") from error
+        self._path = self._path or str(storage.as_path(trainer.log_dir or ".") / "predictions.jsonl")
+        if not trainer.is_global_zero:
+            return
+        path = storage.as_path(self._path)
+        try:  # now, and not after an hour of sampling
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_file() and not storage.is_empty(path):
+                rank_zero_info(f"{path} existed already. It is now {storage.back_up(path, None)}.")
+            path.write_bytes(b"")
+        except OSError as error:
+            raise UsageError(f"Cannot write predictions to {path}: {error.strerror or error}.") from error
 
     def on_samples(self, trainer: Trainer, module: object, stage: str, groups: list[list[Sample]]) -> None:
         if trainer.is_global_zero:
             kept = [sample for sample, *_ in groups if self._is_kept(sample)]
-            with open(self._path, "a", encoding="utf-8") as file:
+            with storage.as_path(self._path).open("a", encoding="utf-8") as file:
                 file.writelines(json_line(as_record(sample)) for sample in kept)
             self._count, self._left_out = self._count + len(kept), self._left_out + len(groups) - len(kept)
 

@@ -5,10 +5,11 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+import yaml
 from jsonargparse import ActionConfigFile
 
 from lit_rlhf.cli.overlays import forget_replaced_data
-from lit_rlhf.errors import UsageError
+from lit_rlhf.errors import UsageError, require
 
 
 def _shipped() -> dict[str, Path]:
@@ -48,5 +49,31 @@ class ConfigOption(ActionConfigFile):
         is_inline = ":" in given or given in ("-", "{}")
         given = given if is_file or is_inline else str(_find(given))
         file = Path(os.path.expanduser(given))
-        forget_replaced_data(cfg, file.read_text("utf-8", "replace") if os.path.isfile(file) else given)  # type: ignore[arg-type]
+        text = file.read_text("utf-8", "replace") if os.path.isfile(file) else given
+        _require_unambiguous(text, given if is_file else "The config")
+        forget_replaced_data(cfg, text)  # type: ignore[arg-type]
         super().__call__(parser, cfg, given, option_string)
+
+
+def _require_unambiguous(text: str, name: str) -> None:
+    """YAML keeps only the last of two equal keys. The parser reports any other fault."""
+    try:
+        nodes = [yaml.compose(text, yaml.SafeLoader)]
+    except yaml.YAMLError:
+        return
+    require(nodes[0] is not None, f"{name} is empty. `lit-rlhf configs NAME` prints a config to start from.")
+    seen: set[int] = set()
+    for node in nodes:
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            lines: dict[str, int] = {}
+            for key, _ in node.value:
+                line = key.start_mark.line + 1
+                require(
+                    str(key.value) not in lines or key.value == "<<",
+                    f"{name} has `{key.value}` twice, in lines {lines.get(str(key.value))} and {line}. Merge the two.",
+                )
+                lines[str(key.value)] = line
+            children = [value for _, value in node.value]
+        nodes += [child for child in children if id(child) not in seen]  # an alias repeats a node
+        seen.update(map(id, children))

@@ -1,7 +1,7 @@
 """The data module of the on-policy algorithms."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, Literal, Protocol, cast
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_rlhf.data.balance import TokenBudget
 from lit_rlhf.data.prompt_module import Data, HeldOut, PromptDataModule, TaskTable, was_raw_format
-from lit_rlhf.data.steps import Loader, Workload, step_batches, warn_of_unchecked_data
+from lit_rlhf.data.steps import Loader, OtherData, Workload, step_batches, warn_of_unchecked_data
 from lit_rlhf.errors import require, require_count
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.images import dump_images, load_images
@@ -65,6 +65,7 @@ class ExperienceDataModule(PromptDataModule):
         epochs_per_round: Passes over the round's completions.
         rounds_ahead: Sample each round with the weights of this many rounds before, so that its scoring, and a
             server's sampling, go on while those rounds train. Importance weights correct for the lag.
+        resume_with_new_data: Let a resumed run go on with other prompts or templates than its checkpoint's.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class ExperienceDataModule(PromptDataModule):
         updates_per_round: int = 1,
         epochs_per_round: int = 1,
         rounds_ahead: int = 0,
+        resume_with_new_data: bool = False,
         val_prompts: HeldOut | None = None,
         test_prompts: HeldOut | None = None,
         val_share: float = 0.0,
@@ -100,6 +102,7 @@ class ExperienceDataModule(PromptDataModule):
         require_count("rounds_ahead", rounds_ahead, minimum=0)
         self.prompts_per_round, self.rounds_ahead = prompts_per_round, rounds_ahead
         self.updates_per_round, self.epochs_per_round = updates_per_round, epochs_per_round
+        self.resume_with_new_data = resume_with_new_data
         self.experience: Experience | None = None  # the whole round, on every rank's host
         self.rounds = 0  # begun to be trained on
         self.cursor = 0  # prompts that those rounds took
@@ -115,6 +118,9 @@ class ExperienceDataModule(PromptDataModule):
 
     def steps_per_epoch(self) -> int:
         return self.updates_per_round * self.epochs_per_round
+
+    def steps_until(self, epoch: int) -> int:
+        return epoch * self.steps_per_epoch()
 
     def has_validation(self) -> bool:
         return self.val_prompts is not None or self.val_share > 0
@@ -249,8 +255,16 @@ class ExperienceDataModule(PromptDataModule):
             "first_step": self._first_step,
             "experience": _plain(self.experience) if inside and self.experience else None,
             "ahead": [(dump_round(rollout), cursor) for rollout, cursor in self.ahead.ready()],
-            "settings": {name: getattr(self, name) for name in _SETTINGS},
+            "num_prompts": self.num_prompts,
+            "may_be_misread": False,
+            "settings": self.settings(),
         }
+
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SETTINGS} | self.describe_prompts()
+
+    def preview_state(self, state: Mapping[str, Any]) -> None:
+        """The length of a round does not depend on the checkpoint."""
 
     @property
     def has_rounds_in_flight(self) -> bool:
@@ -265,35 +279,48 @@ class ExperienceDataModule(PromptDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn != "fit":
             return
-        was_raw = cast(Learner, self.trainer.lightning_module).raw_templates and was_raw_format(
-            self.prompts, vars(self)
-        )
-        if was_raw and state_dict["prompts"] == self._fingerprint(chat=None):
-            state_dict = state_dict | {"prompts": self.fingerprint()}
-        if "stream" not in state_dict and state_dict["prompts"] != self.fingerprint() and self.has_structured_prompts:
-            warn_of_unchecked_data("prompts")
-            state_dict = state_dict | {"prompts": self.fingerprint()}
-        require(
-            state_dict["prompts"] == self.fingerprint() and bool(state_dict.get("stream")) == bool(self.stream),
-            "The checkpoint was made from other `prompts`, or another template, so its place in them means nothing. "
-            "Resume with the same data, or export the model and start a new run from it.",
-        )
-        for then, now in zip(state_dict.get("columns", ()), self.column_digests(), strict=False):
-            renamed = {digest for name, digest in now.items() if name not in then}
-            edited = [name for name, digest in then.items() if now.get(name) != digest and digest not in renamed]
-            require(
-                not edited,
-                f"The checkpoint was made from other `prompts`: their column {' and '.join(map(repr, edited))} has "
-                "changed. Resume with the same data, or export the model and start a new run from it.",
-            )
-        self.rounds, self.cursor, self._first_step = (state_dict[key] for key in ("rounds", "cursor", "first_step"))
-        self.ahead = RoundsAhead(Finished(load_round(text), at) for text, at in state_dict.get("ahead", ()))
-        if self.stream:
-            self.stream.load_state_dict(state_dict["stream"])
-        saved = state_dict["experience"]  # one without a version was sampled at its first step
+        state = state_dict
+        self.rounds = state["rounds"]
+        self.cursor = state["cursor"]
+        self._first_step = state["first_step"]
+        ahead = state["ahead"]
+        try:
+            self._require_same_prompts(state)
+            if self.stream:
+                self.stream.load_state_dict(state["stream"])
+        except OtherData:
+            if not self.resume_with_new_data:
+                raise
+            ahead = []  # those rounds took the old prompts
+            self._start_new_data(state)
+        rewards = cast(Learner, self.trainer.lightning_module).scorer.names
+        self.ahead = RoundsAhead(Finished(load_round(text, rewards), cursor) for text, cursor in ahead)
+        saved = state["experience"]
         if saved and "images" in saved:
             saved = saved | {"images": list(map(load_images, saved["images"]))}
-        self.experience = saved and Experience(**{"policy_version": self._first_step, **saved}).to("cpu")
+        self.experience = saved and Experience(**saved).to("cpu")
+
+    def _require_same_prompts(self, state: Mapping[str, Any]) -> None:
+        fingerprints = {self.fingerprint()}
+        if cast(Learner, self._trainer.lightning_module).raw_templates and was_raw_format(self.prompts, vars(self)):
+            fingerprints.add(self._fingerprint(chat=None))
+        if state["prompts"] not in fingerprints and state["may_be_misread"] and self.has_structured_prompts:
+            warn_of_unchecked_data("prompts")
+        elif state["prompts"] not in fingerprints or bool(state["stream"]) != bool(self.stream):
+            raise OtherData("The checkpoint was made from other `prompts`, or another template.")
+        for then, now in zip(state["columns"], self.column_digests(), strict=False):
+            renamed = {digest for name, digest in now.items() if name not in then}
+            edited = [repr(name) for name, digest in then.items() if now.get(name) != digest and digest not in renamed]
+            if edited:
+                changed = " and ".join(edited)
+                raise OtherData(f"The checkpoint was made from other `prompts`: their column {changed} has changed.")
+
+    def _start_new_data(self, state: Mapping[str, Any]) -> None:
+        """As many prompts as before keep their order, so the run keeps its place. Otherwise it starts a new pass."""
+        if self.stream:
+            self.stream.restart()
+        if self.stream or state["stream"] or state["num_prompts"] != self.num_prompts:
+            self.cursor = 0
 
 
 def _plain(experience: Experience) -> dict[str, Any]:
@@ -306,3 +333,6 @@ class PromptBatch:
 
     def __init__(self, prompts: list[Prompt], start: int) -> None:
         self.prompts, self.start = prompts, start
+
+    def __len__(self) -> int:
+        return len(self.prompts)

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import statistics
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from lit_rlhf.data.balance import TokenBudget
 from lit_rlhf.data.prompt_module import Data, was_raw_format
-from lit_rlhf.data.steps import Loader, Workload, step_batches, warn_of_unchecked_data
+from lit_rlhf.data.steps import Loader, OtherData, Workload, step_batches, warn_of_unchecked_data
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.errors import require, require_choice, require_count, require_number
 from lit_rlhf.experience import Batch, Experience
@@ -81,6 +82,8 @@ class ExampleDataModule(LightningDataModule):
         examples_per_step: Demonstrations, pairs or texts in one optimizer step, over all devices.
         shuffle: Draw each epoch in a new order.
         stream_steps: A stream has no length, and starts again when it runs out. This many steps count as its epoch.
+        resume_with_new_data: Let a resumed run go on with other examples, templates or `examples_per_step` than its
+            checkpoint's.
         prompt_column: The prompt's column, by name or by position from 0, if it is not recognised.
         answer_column: The column of the reply to imitate, or of the label, if it is not recognised.
         template: Text in which {prompt} stands for the prompt, and any column's name in braces for its value.
@@ -104,6 +107,7 @@ class ExampleDataModule(LightningDataModule):
         examples_per_step: int = 16,
         shuffle: bool = True,
         stream_steps: int = 100,
+        resume_with_new_data: bool = False,
         prompt_column: int | str | None = None,
         answer_column: int | str | None = None,
         template: str = "",
@@ -130,6 +134,10 @@ class ExampleDataModule(LightningDataModule):
         self._read: dict[str, list[Example]] = {}
         self._fingerprint, self.stream_steps = "", stream_steps
         self._stream: Streamed[Example] | None = None
+        self.resume_with_new_data = resume_with_new_data
+        self._first_step = 0  # at which the run took up this data
+        self._first_epoch = 0
+        self._val_digest = ""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_stream": None}  # an open iterator does not travel
@@ -183,11 +191,10 @@ class ExampleDataModule(LightningDataModule):
             "There is nothing to train on: set `examples`, or a lower `val_share`.",
         )
         require(not self.val_share or self._read["validate"], "`val_share` holds out no example; raise it.")
-        digest = hashlib.blake2b(digest_size=16)
-        for example in self._read["train"]:
-            digest.update(repr((example.prompts, example.completions, example.fields)).encode())
-            digest.update("".join(each.image.digest for images in example.images for each in images).encode())
-        self._fingerprint = digest.hexdigest()
+        self._fingerprint = _digest(self._read["train"])
+        self._val_digest = _digest(self._read["validate"])
+        if task == "fit" and self._trainer.global_step == 0:  # a new run, or one whose checkpoint is still to come
+            self._first_step = self._first_epoch = 0
 
     def _open_stream(self, module: Learner) -> Streamed[Example] | None:
         columns = Columns(
@@ -243,7 +250,11 @@ class ExampleDataModule(LightningDataModule):
         return self.val_examples is not None or self.val_share > 0
 
     def position(self, global_step: int) -> tuple[int, int]:
-        return divmod(global_step, self.steps_per_epoch())
+        epochs, taken = divmod(global_step - self._first_step, self.steps_per_epoch())
+        return self._first_epoch + epochs, taken
+
+    def steps_until(self, epoch: int) -> int:
+        return self._first_step + (epoch - self._first_epoch) * self.steps_per_epoch()
 
     def train_dataloader(self) -> Loader:
         return Loader(self._rest_of_epoch, lambda: self.steps_per_epoch() * self._trainer.accumulate_grad_batches)
@@ -259,7 +270,8 @@ class ExampleDataModule(LightningDataModule):
         return self._batches(examples[taken * self.examples_per_step :])
 
     def _streamed(self, stream: Streamed[Example], steps: int, seed: int) -> Iterator[Batch]:
-        first, size = self._trainer.global_step, self.examples_per_step
+        first = self._trainer.global_step - self._first_step
+        size = self.examples_per_step
         for step in range(first, first + steps):
             stream.release(step * size)
             yield from self._batches(stream.take(step * size, size, seed))
@@ -297,33 +309,80 @@ class ExampleDataModule(LightningDataModule):
             )
 
     def state_dict(self) -> dict[str, Any]:
+        step = self._trainer.global_step
         return {
             "stepped_data": "examples",
             "examples": self._fingerprint,
-            "escapes_messages": True,  # without this, the checkpoint's dialogues may have had other tokens
+            "may_be_misread": False,
             "examples_per_step": self.examples_per_step,
-            "stream": self._stream and self._stream.state_dict(self._trainer.global_step * self.examples_per_step),
-            "settings": {"shuffle": self.shuffle},
+            "step": step,
+            "epoch": self.position(step)[0],
+            "start": [self._first_step, self._first_epoch],
+            "steps_per_epoch": self.steps_per_epoch(),
+            "stream": self._stream and self._stream.state_dict((step - self._first_step) * self.examples_per_step),
+            "settings": self.settings(),
         }
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "shuffle": self.shuffle,
+            "examples_per_step": self.examples_per_step,
+            "examples": f"{len(self._read.get('train', ()))} with the digest {self._fingerprint[:8]}",
+            "val_examples": f"{len(self._read.get('validate', ()))} with the digest {self._val_digest[:8]}",
+        }
+
+    def preview_state(self, state: Mapping[str, Any]) -> None:
+        if state["stepped_data"] != "examples":
+            return
+        self._first_step, self._first_epoch = state["start"]
+        if not (self._stream and state["stream"] and state["examples"] == self._fingerprint):  # it would have to seek
+            with warnings.catch_warnings(action="ignore"):  # loading the checkpoint gives them
+                self.load_state_dict(dict(state))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn != "fit":
             return
-        is_misread = "escapes_messages" not in state_dict and any(example.is_chat for example in self._read["train"])
-        if is_misread and state_dict.get("examples") not in (None, self._fingerprint):
+        require(state_dict["stepped_data"] == "examples", "The checkpoint's run sampled rounds, and had no `examples`.")
+        self._first_step, self._first_epoch = state_dict["start"]
+        try:
+            self._require_same_examples(state_dict)
+            if self._stream:
+                self._stream.load_state_dict(state_dict["stream"])
+        except OtherData:
+            if not self.resume_with_new_data:
+                raise
+            self._start_new_data(state_dict)
+
+    def _require_same_examples(self, state: Mapping[str, Any]) -> None:
+        has_other_examples = state["examples"] != self._fingerprint
+        is_chat = any(example.is_chat for example in self._read["train"])
+        if has_other_examples and state["may_be_misread"] and is_chat:
             warn_of_unchecked_data("examples")
-            state_dict = state_dict | {"examples": self._fingerprint}
-        for name, now in (("examples", self._fingerprint), ("examples_per_step", self.examples_per_step)):
-            require(
-                state_dict.get(name) == now,
-                f"The checkpoint's run had other `{name}`, so its step marks no place in this data. Resume with the "
-                "same data and templates, or export the model and start a new run from it.",
-            )
-        require(
-            bool(state_dict.get("stream")) == bool(self._stream), "Only one of the two runs streams its `examples`."
+        elif has_other_examples:
+            raise OtherData("The checkpoint's run had other `examples`, or another template.")
+        if state["examples_per_step"] != self.examples_per_step:
+            raise OtherData("The checkpoint's run had other `examples_per_step`, so its step marks another place.")
+        if bool(state["stream"]) != bool(self._stream):
+            raise OtherData("Only one of the two runs streams its `examples`.")
+
+    def _start_new_data(self, state: Mapping[str, Any]) -> None:
+        """An epoch of the same length goes on from its place. Otherwise the epoch starts again, on the new data."""
+        is_alike = (
+            state["steps_per_epoch"] == self.steps_per_epoch() and state["examples_per_step"] == self.examples_per_step
         )
         if self._stream:
-            self._stream.load_state_dict(state_dict["stream"])
+            self._stream.restart()
+        if self._stream or state["stream"] or not is_alike:
+            self._first_epoch = state["epoch"]
+            self._first_step = state["step"]
+
+
+def _digest(examples: Sequence[Example]) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for example in examples:
+        digest.update(repr((example.prompts, example.completions, example.fields)).encode())
+        digest.update("".join(each.image.digest for images in example.images for each in images).encode())
+    return digest.hexdigest()
 
 
 def _field(example: Example, name: str) -> list[Any]:

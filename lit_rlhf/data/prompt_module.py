@@ -292,6 +292,19 @@ class PromptDataModule(LightningDataModule):
             digest.update(f"{len(indices)} of {pool.digest}, weight {float(pool.source.weight or 0)}".encode())
         return digest.hexdigest()
 
+    def describe_prompts(self) -> dict[str, str]:
+        """Return a few words on the prompts, by which a resumed run can say what has changed."""
+        opened = self._opened
+        cut = [(cause, count) for pool, _ in opened.train for cause, count in pool.stats.counts.items()]
+        held_out = hashlib.blake2b(digest_size=4)
+        for pool, indices in opened.validate:
+            held_out.update(f"{len(indices)} of {pool.digest}".encode())
+        return {
+            "prompts": f"{self.num_prompts} with the digest {self.fingerprint()[:8]}",
+            "val_prompts": f"{self.num_held_out} with the digest {held_out.hexdigest()}",
+            "overlong prompts": ", ".join(f"{n} {cause}" for cause, n in cut if cause.startswith("cut to")) or "none",
+        }
+
     def column_digests(self) -> list[dict[str, str]]:
         """Of each training source, by column: rewards may read any of them."""
         return [pool.column_digests for pool, _ in self._opened.train]

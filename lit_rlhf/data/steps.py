@@ -1,6 +1,6 @@
 """From the completions of an optimizer step to each device's micro-batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lit_rlhf.data.balance import TokenBudget, arrange
+from lit_rlhf.errors import UsageError
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.rollout.round import TrainerState
 from lit_rlhf.strategies.ranks import Ranks
@@ -40,7 +41,7 @@ class Workload:
 class SteppedData(Protocol):
     """A data module whose place in the run follows from the count of optimizer steps, so that it resumes exactly.
 
-    Its `state_dict` holds the key "stepped_data", and under "settings" those whose change a resumed run reports.
+    Its `state_dict` holds the key "stepped_data", and its `settings()` under "settings".
     """
 
     def attach(self, module: Any) -> None:
@@ -55,13 +56,35 @@ class SteppedData(Protocol):
         """Return the sizes of the data, once it has been read."""
         ...
 
+    def settings(self) -> dict[str, Any]:
+        """Return what a resumed run reports if it has changed."""
+        ...
+
+    def preview_state(self, state: Mapping[str, Any]) -> None:
+        """Take from a checkpoint's plain values what `steps_until` needs."""
+        ...
+
     def steps_per_epoch(self) -> int: ...
+
+    def steps_until(self, epoch: int) -> int:
+        """Return how many optimizer steps the run has taken when this epoch begins."""
+        ...
 
     def has_validation(self) -> bool: ...
 
     def position(self, global_step: int) -> tuple[int, int]:
         """The epochs that are over, and the optimizer steps taken in the next."""
         ...
+
+
+class OtherData(UsageError):
+    """The data is not that of the checkpoint's run."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"{cause} Resume with the same data, or set the data module's `resume_with_new_data` to go on with this "
+            "data and keep the weights and the optimizer's state."
+        )
 
 
 def warn_of_unchecked_data(setting: str) -> None:
@@ -82,7 +105,7 @@ def planned_steps(trainer: Trainer) -> int | None:
     limits: list[float] = [trainer.max_steps]
     if trainer.state.fn == "fit" and (epochs := trainer.max_epochs or 0) > 0:
         data = stepped_data(trainer)
-        limits += [epochs * data.steps_per_epoch() if data else trainer.estimated_stepping_batches]
+        limits += [data.steps_until(epochs) if data else trainer.estimated_stepping_batches]
     return min((int(limit) for limit in limits if 0 < limit < float("inf")), default=None)
 
 

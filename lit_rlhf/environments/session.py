@@ -24,7 +24,9 @@ from lit_rlhf.images import LazyImage
 from lit_rlhf.reading.dialogues import is_dialogue
 from lit_rlhf.reading.image_cells import IMAGE_PARTS, holds_pixels, image_source
 from lit_rlhf.reading.marks import mark_of, marks_in, unmarked
+from lit_rlhf.redaction import without_secrets
 from lit_rlhf.rewards.calling import copied
+from lit_rlhf.text import for_display
 from lit_rlhf.threads import Worker, in_thread
 
 T = TypeVar("T")
@@ -125,7 +127,7 @@ class Session:
                 else:
                     run(self.instance.close, self._timeout, None if self._worker.is_busy else self._worker)
             except Exception as error:
-                log.warning("An environment's `close` failed: %s", _cause(error))
+                log.warning("An environment's `close` failed: %s", for_display(_cause(error)))
 
     def _is_sync_method(self, name: str) -> bool:
         tool = self.task.tools.get(name)
@@ -200,7 +202,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, TimedOut):
         return str(error)
     with suppress(Exception):  # its own `__str__` may raise
-        return f"{type(error).__name__}: {error}"
+        return f"{type(error).__name__}: {without_secrets(str(error))}"
     return type(error).__name__
 
 

@@ -17,7 +17,7 @@ from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import TASK_COLUMN
 from lit_rlhf.rewards.calling import Keywords
 from lit_rlhf.rewards.importing import resolve, resolve_factory
-from lit_rlhf.text import printable_lines
+from lit_rlhf.text import for_display
 from lit_rlhf.threads import Worker
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Task:
         """Print a tool's first exception. The policy reads every one, but nobody else would learn of a bug."""
         if tool not in self._reported:
             self._reported.add(tool)
-            trace = printable_lines("".join(traceback.format_exception(error)))
+            trace = for_display("".join(traceback.format_exception(error)))
             log.warning(
                 "The tool `%s` failed. The policy is told, and further errors are only counted.\n%s", tool, trace
             )

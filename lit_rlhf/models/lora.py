@@ -94,6 +94,10 @@ def base_of(source: str, model_kwargs: Mapping[str, Any]) -> Base:
         config.base_model_name_or_path,
         f"The adapter in {source!r} does not name its base model; load both with peft and pass the module.",
     )
+    require(
+        not getattr(config, "megatron_config", None),
+        f"The adapter in {source!r} has a `megatron_config`, for which peft imports a module that the file names.",
+    )
     options = {key: value for key, value in model_kwargs.items() if key not in ("revision", "subfolder")}
     given = model_kwargs.get("revision") if os.path.isdir(source) else None  # a folder has no revisions of its own
     if revision := given or config.revision:

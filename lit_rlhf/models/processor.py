@@ -37,6 +37,7 @@ class Vision:
             them.
         columns: Those of the data that hold images for the policy, in order. By default, `image` and `images`.
         fetch_urls: Download the images that rows name by http or https.
+        image_roots: Folders from which a data file's rows may take images, beside that file's own folder.
     """
 
     train: bool = False
@@ -44,6 +45,7 @@ class Vision:
     processor_kwargs: dict[str, Any] | None = None
     columns: list[str] | None = None
     fetch_urls: bool = False
+    image_roots: list[str] | None = None
 
     def __post_init__(self) -> None:
         require(

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from importlib.resources import files
 from itertools import chain, count, product, repeat, takewhile
@@ -37,6 +38,8 @@ _CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 # Data for templates that open the block lacks the first tag. A last one between spaces or quotes is only mentioned.
 _INLINE = re.compile(r"""\s*(?:<think>|(?!.*[ `'"]</think>[ `'"]))(.*?)</think>\s*(.*)""", re.DOTALL)
 _HEADER_CHARS = 16
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")  # transformers takes no function as a variable
+_DATE = "_lit_rlhf_date"  # of a tokenizer
 STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "weight"}
 
 
@@ -51,6 +54,12 @@ def template_text(setting: str) -> str:
         "`template`.",
     )
     return setting or ""
+
+
+def fix_date(tokenizer: object, date: str | None) -> None:
+    """Have the tokenizer's chat templates print this ISO date in place of today's, as Llama 3.2's and gpt-oss's do."""
+    if date and hasattr(tokenizer, "apply_chat_template") and hasattr(tokenizer, "__dict__"):
+        vars(tokenizer)[_DATE] = datetime.fromisoformat(date)
 
 
 class _Dialect(NamedTuple):
@@ -142,6 +151,10 @@ class ChatTemplate:
 
     def _rendered(self, turns: Sequence[Message], tools: list[dict], to_continue: bool) -> str:
         options = {**self._options, **({"tools": tools} if tools else {})}
+        date = getattr(self._tokenizer, "__dict__", {}).get(_DATE)
+        if date and "strftime_now" in self.source:
+            source = self._tokenizer.get_chat_template(options.get("chat_template"), tools or None)
+            options["chat_template"] = _TODAY.sub(lambda call: json.dumps(date.strftime(call[2])), source)
         try:
             options |= {"tokenize": False, "add_generation_prompt": to_continue}
             return str(self._tokenizer.apply_chat_template(list(turns), **options))

@@ -19,6 +19,7 @@ from lit_rlhf.types import Message
 
 _COLUMNS = ("image", "images", "file_name", "file_names")  # the last two are those of Hugging Face's image folders
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+_IN_MEMORY = re.compile(r"the (?:\w+$|(?:first )?\d+ rows of the \w+)")  # how rows that the caller made are named
 _LIKELY = re.compile("image|img|picture|photo")
 NO_IMAGE = f"with {PLACEHOLDER} in the text, and no image"
 
@@ -67,10 +68,24 @@ class RowImages:
         require_no_settings(value, self._ignore)
         file = Path(self._file)
         folder = file.parent if file.is_file() else file if file.is_dir() else Path()
-        image = LazyImage.of(image_source(value, folder, fetch=self._processor.vision.fetch_urls))
+        source = image_source(value, folder, fetch=self._processor.vision.fetch_urls)
+        if isinstance(source, Path) and not _IN_MEMORY.match(self._file):
+            # In the hub's cache, the data file and its images are all links into one folder.
+            self._require_within(source, [folder, *([file.resolve().parent] if file.is_file() else [])])
+        image = LazyImage.of(source)
         self._processor.admit(image)
         self._images[mark_of(image)] = image
         return mark_of(image)
+
+    def _require_within(self, path: Path, own_folders: list[Path]) -> None:
+        """Someone else's data must not make the run read, and save, any picture on this machine."""
+        given = self._processor.vision.image_roots or []
+        roots = [*own_folders, *(Path(root).expanduser() for root in ([given] if isinstance(given, str) else given))]
+        require(
+            any(path.resolve().is_relative_to(root.resolve()) for root in roots),
+            f"the image {path} lies outside the data's folder. If you trust the data, name a folder that holds it in "
+            "`vision.image_roots`.",
+        )
 
     def _message(self, message: object) -> object:
         if not isinstance(message, Mapping):

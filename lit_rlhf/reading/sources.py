@@ -28,6 +28,7 @@ from lit_rlhf.reading.rows import (
     without_padding,
 )
 from lit_rlhf.reading.streams import Block, is_stream, rows_of
+from lit_rlhf.redaction import without_secrets
 
 DEFAULT_SPLITS = {"train": ("train",), "validate": ("validation", "test"), "test": ("test",)}
 _MOST_HELD_OUT_ROWS = 100_000
@@ -86,7 +87,11 @@ class Source:
             )
         if isinstance(self.path, _FileStream):
             return self.path.name
-        return str(self.path) if isinstance(self.path, str | os.PathLike) else f"the {type(self.path).__name__}"
+        return (
+            without_secrets(str(self.path))
+            if isinstance(self.path, str | os.PathLike)
+            else f"the {type(self.path).__name__}"
+        )
 
 
 def as_sources(data: Any) -> list[Source]:

@@ -92,18 +92,13 @@ class RowStream:
         self._row += len(rows)
         return Block(rows, self._name, place, self._told)
 
-    def seek(self, place: Place) -> Block:
-        """The block at this place, by the dataset's own state, or else by reading up to it."""
+    def seek(self, place: Place) -> Block | None:
+        """Return the block at this place, by the dataset's state or by reading up to it. None if its rows differ."""
         for state in [*[place["state"]] * (self._is_stateful and place["state"] is not None), None]:
             self.restart(place["passes"], state)
             if state is None:  # Hugging Face's state leaves out the buffer of a shuffle, so that needs this too
                 next(islice(self._rows, place["row"], place["row"]), None)
             self._row = place["row"]
             if (block := self._read(place["state"])).place["digest"] == place["digest"]:
-                break
-        require(
-            block.place["digest"] == place["digest"],
-            f"From row {place['row']:,} on, {self._name} gives other rows than it gave the checkpoint's run. Resume "
-            "with the same data in the same order, or export the model and start a new run from it.",
-        )
-        return block
+                return block
+        return None

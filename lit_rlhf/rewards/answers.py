@@ -85,7 +85,7 @@ def reference_answer(text: str) -> str:
         return ", ".join(listed)
     found = final_answers(text, "algebra", marked_only=not _PHRASE.search(text))
     found = found or final_answers(text, "text", marked_only=True)
-    if not found and _is_worked_solution(text):
+    if not found and "boxed" not in text and _is_worked_solution(text):
         conclusion = _values(re.split(r"[.!?]\s|\n", text.strip())[-1])
         return conclusion[0].text if len(conclusion) == 1 else ""
     answer = found[-1] if found else _without_markup(_with_plain_symbols(text))

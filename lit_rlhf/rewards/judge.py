@@ -13,7 +13,7 @@ from lit_rlhf.errors import UsageError, require, require_choice, require_count, 
 from lit_rlhf.extras import extra
 from lit_rlhf.images import LazyImage
 from lit_rlhf.rewards.calling import Unusable
-from lit_rlhf.rewards.judge_client import DEFAULT_KEY_ENV, JudgeClient
+from lit_rlhf.rewards.judge_client import JudgeClient
 from lit_rlhf.rewards.judge_prompt import Scale, Unreadable, Verdict, messages_for, read_verdicts, scale_of
 from lit_rlhf.rewards.messages import Content
 from lit_rlhf.rewards.reward import Reward
@@ -36,7 +36,8 @@ class JudgeReward(Reward):
         mode: `score` shows the judge one completion at a time. `rank` shows it a whole group, in a shuffled order,
             to score against each other.
         columns: Columns of the data that the judge sees too. By default, any `ground_truth`.
-        api_key_env: The environment variable that holds the key. A server at `base_url` may need none.
+        api_key_env: The environment variable that holds the key. By default, OPENAI_API_KEY is sent to OpenAI, or
+            to the server in OPENAI_BASE_URL, and no key to any other `base_url`.
         request_options: Fields of each request, over a `temperature` of 0 and a `response_format` of JSON. Null
             leaves one out. Those two are dropped by themselves if the server refuses them.
         max_concurrency: Most requests in flight from each rank.
@@ -57,7 +58,7 @@ class JudgeReward(Reward):
         base_url: str | None = None,
         mode: Literal["score", "rank"] = "score",
         columns: list[str] | None = None,
-        api_key_env: str = DEFAULT_KEY_ENV,
+        api_key_env: str | None = None,
         request_options: dict[str, Any] | None = None,
         max_concurrency: int = 16,
         retries: int = 5,
@@ -78,7 +79,7 @@ class JudgeReward(Reward):
         require_count("max_concurrency", max_concurrency)
         require_count("retries", retries, minimum=0)
         require_number("timeout", timeout, positive=True)
-        is_name = re.fullmatch(r"[A-Z_][A-Z0-9_]*", api_key_env)
+        is_name = api_key_env is None or re.fullmatch(r"[A-Z_][A-Z0-9_]*", api_key_env)
         require(is_name, "`api_key_env` takes the upper-case name of an environment variable, not the key.")
         if base_url is not None:
             address = urlsplit(base_url)

@@ -11,7 +11,7 @@ from lit_rlhf.extras import extra
 from lit_rlhf.rewards.calling import Unusable
 from lit_rlhf.types import Message
 
-DEFAULT_KEY_ENV = "OPENAI_API_KEY"
+_OPENAI_KEY_ENV = "OPENAI_API_KEY"
 _DEFAULT_FIELDS = {"temperature": 0, "response_format": {"type": "json_object"}}
 _SETTING_BY_STATUS = {401: "`api_key_env`", 403: "`api_key_env`", 404: "`model` and `base_url`"}
 _HARMLESS: list[Message] = [{"role": "user", "content": 'Answer with the JSON object {"score": 0}.'}]
@@ -45,7 +45,7 @@ class JudgeClient:
 
     model: str
     base_url: str | None
-    api_key_env: str
+    api_key_env: str | None
     fields: dict[str, Any]
     max_concurrency: int
     retries: int
@@ -54,12 +54,22 @@ class JudgeClient:
     _is_key_accepted: bool = False
 
     def key(self) -> str:
-        key = os.environ.get(self.api_key_env, "").strip()
-        if not key and self.api_key_env != DEFAULT_KEY_ENV:
+        if self.api_key_env is not None:
+            key = os.environ.get(self.api_key_env, "").strip()
+            if key or self.api_key_env == _OPENAI_KEY_ENV:  # a config that a release saved has that name filled in
+                return key
             raise Unusable("The environment variable that the judge's `api_key_env` names is not set.")
+        if not self._asks_the_default_server:
+            return ""
+        key = os.environ.get(_OPENAI_KEY_ENV, "").strip()
         if not (key or self.base_url or os.environ.get("OPENAI_BASE_URL")):
             raise Unusable("The judge needs the `base_url` of a server, or a key in OPENAI_API_KEY.")
         return key
+
+    @property
+    def _asks_the_default_server(self) -> bool:
+        default = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
+        return self.base_url is None or self.base_url.rstrip("/") == default.rstrip("/")
 
     async def ask(self, requests: Sequence[list[Message]]) -> list[Reply]:
         slots = asyncio.Semaphore(self.max_concurrency)
@@ -72,8 +82,11 @@ class JudgeClient:
                 finished.append(reply)
                 return reply
 
-        options = {"base_url": self.base_url, "max_retries": self.retries, "timeout": self.timeout}
-        async with extra("openai", "judge").AsyncOpenAI(api_key=self.key() or "none", **options) as client:
+        openai = extra("openai", "judge")
+        options: dict[str, Any] = {"base_url": self.base_url, "max_retries": self.retries, "timeout": self.timeout}
+        if not self._asks_the_default_server:  # the client would fill these in from the environment
+            options["default_headers"] = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.Omit())
+        async with openai.AsyncOpenAI(api_key=self.key() or "none", **options) as client:
             tasks = [asyncio.create_task(ask_one(messages)) for messages in requests]
             try:
                 return await asyncio.gather(*tasks)

@@ -35,6 +35,10 @@ class _ModelReward:
             str(each) if isinstance(each, str | PathLike) else getattr(each, "name_or_path", None) for each in given
         ]
 
+    @property
+    def loaded_tokenizer(self) -> object:
+        return self._classifier and self._classifier.encode.tokenizer
+
     def model_outline(self) -> nn.Module:
         """Return the model for the memory plan. If it is not loaded yet, it has no weights."""
         settings = self._settings

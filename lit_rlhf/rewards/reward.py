@@ -5,6 +5,7 @@ import inspect
 import logging
 import math
 import re
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -29,9 +30,11 @@ from lit_rlhf.rewards.calling import (
 )
 from lit_rlhf.rewards.environment_threads import beside_environments
 from lit_rlhf.rewards.importing import CallableSpec, resolve
+from lit_rlhf.rewards.state import settings_of
 from lit_rlhf.rewards.waiting import in_threads, with_retries
 from lit_rlhf.rewards.workers import Workers
 from lit_rlhf.runtime.patches.forks import keep_forks_killable
+from lit_rlhf.text import for_display
 
 log = logging.getLogger(__name__)
 _TRANSIENT = re.compile(r"(?i)\b(429|503)\b|rate.?limit")
@@ -228,6 +231,11 @@ class Reward:
         return outcomes
 
     def _fail(self, where: str, outcome: Outcome) -> None:
+        settings = settings_of(self.fn)
+        outcome.error = for_display(str(outcome.error), settings)
+        if outcome.cause and not _is_safe_to_print(outcome.cause, settings):  # Python would print it again, as it is
+            trace = for_display("".join(traceback.format_tb(outcome.cause.__traceback__)))
+            outcome.cause = RewardError(f"{outcome.error}\nIt was raised at:\n{trace}")
         if self.on_error == "raise" and outcome.refused:
             raise UsageError(f"The reward `{self.name}` refused {where}: {outcome.error}") from outcome.cause
         message = f"The reward `{self.name}` failed on {where}: {outcome.error}"
@@ -244,6 +252,11 @@ class Reward:
         if not self._reported:
             self._reported = True
             log.warning("%s\nIt gets no score. Further failures are only counted.", message)
+
+
+def _is_safe_to_print(error: BaseException, settings: dict[str, Any]) -> bool:
+    texts = traceback.format_exception(error)
+    return all(for_display(text, settings) == text for text in texts)
 
 
 def _is_column(value: object) -> bool:

@@ -1,8 +1,9 @@
 """Scores samples with all of a run's rewards."""
 
+import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from functools import cache, partial
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ import torch
 
 from lit_rlhf.errors import require
 from lit_rlhf.images import LazyImage
+from lit_rlhf.reading.chat import fix_date
 from lit_rlhf.reading.conversation import Transcript, reply_of
 from lit_rlhf.rewards.calling import SEEN, THREADS, UNSCORABLE, Batch, Cancellation, Outcome
 from lit_rlhf.rewards.environment_threads import OnThread
@@ -18,6 +20,7 @@ from lit_rlhf.rewards.importing import CallableSpec
 from lit_rlhf.rewards.reasoning import opens_reasoning, split_reasoning
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.spans import token_offsets
+from lit_rlhf.rewards.state import definition_of, load_state, state_of
 from lit_rlhf.rewards.waiting import results_of
 from lit_rlhf.threads import in_thread
 from lit_rlhf.types import Message, Sample, Score, Tokenizer
@@ -46,6 +49,28 @@ class Scorer:
         for each in self._rewards:
             candidates = itertools.chain([each.name], (f"{each.name}_{number}" for number in itertools.count(2)))
             self.names.append(next(name for name in candidates if name not in (*self.names, *_TOTALS)))
+        self._definitions = {name: definition_of(reward.fn) for name, reward in self.by_name.items()}
+
+    def describe(self) -> dict[str, Any]:
+        """Return what a resumed run reports if it has changed."""
+        rewards = {
+            name: {"weight": each.weight, "function": self._definitions[name]} for name, each in self.by_name.items()
+        }
+        return {"reward names": self.names, "reward": rewards}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's state of each reward that keeps one, by its name."""
+        states = {name: state_of(reward.fn) for name, reward in self.by_name.items()}
+        return copy.deepcopy({name: state for name, state in states.items() if state is not None})
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        for name in states.keys() & set(self.names):
+            load_state(self.by_name[name].fn, copy.deepcopy(states[name]))
+
+    def fix_date(self, date: str | None) -> None:
+        """Give the run's date to the chat templates of the reward models, once they are loaded."""
+        for reward in self._rewards:
+            fix_date(getattr(reward.fn, "loaded_tokenizer", None), date)
 
     @property
     def by_name(self) -> dict[str, Reward]:

@@ -1,6 +1,7 @@
 """A scored round as JSON, for a checkpoint. What JSON cannot hold is only shown by then, and becomes text."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -30,16 +31,18 @@ def dump_round(rollout: Round) -> str:
     )
 
 
-def load_round(text: str) -> Round:
+def load_round(text: str, rewards: Sequence[str]) -> Round:
+    """The round keeps its totals. A reward that the run has gained since then has given it no score."""
     stored = json.loads(text)
     prompts = [Prompt(**_with_images(each)) for each in stored.pop("prompts")]
 
     def sample(each: dict[str, Any]) -> Sample:
+        terms = {name: each["score"]["terms"].get(name) for name in rewards}
         return Sample(
             prompt=prompts[each["prompt"]],
             episode=Episode(**_with_images(each["episode"])),
             text=each["text"],
-            score=Score(**each["score"]),
+            score=Score(**each["score"] | {"terms": terms}),
             turns=each["turns"] and Turns(**each["turns"]),
         )
 

@@ -3,29 +3,39 @@
 import atexit
 import signal
 import time
+from contextlib import suppress
 from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, OnExceptionCheckpoint
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
+from torchmetrics import MeanMetric
 
-from lit_rlhf.data.steps import SteppedData, stepped_data
-from lit_rlhf.errors import SamplerError, advise_on_memory, require
+from lit_rlhf.data.steps import stepped_data
+from lit_rlhf.errors import UsageError, advise_on_memory
 from lit_rlhf.models.mixers import is_mixer
 from lit_rlhf.models.parts import readers_of_weights
-from lit_rlhf.runtime import wandb_run
+from lit_rlhf.runtime import averaging, loggers, wandb_run
 from lit_rlhf.runtime.accumulation import train_in_micro_batches
+from lit_rlhf.runtime.autosave import Autosave
 from lit_rlhf.runtime.guarded_io import GuardedIO
 from lit_rlhf.runtime.heap import Heap
 from lit_rlhf.runtime.patches.deepspeed import correct_engine, gather_as_one
-from lit_rlhf.runtime.patches.lightning import train_on_whole_batches
+from lit_rlhf.runtime.patches.lightning import (
+    is_accumulating,
+    let_spike_detection_resume,
+    requested_checkpoint,
+    train_on_whole_batches,
+)
 from lit_rlhf.runtime.protocols import Algorithm
+from lit_rlhf.runtime.refusals import require_whole_epochs
 from lit_rlhf.runtime.resume import Resume
 from lit_rlhf.runtime.run_folder import RunFolder
-from lit_rlhf.runtime.signals import SaveOnSignal, save_and_report, save_at_the_end
+from lit_rlhf.runtime.signals import SaveOnSignal
 from lit_rlhf.runtime.step_guard import StepGuard
 from lit_rlhf.strategies.heartbeat import Interrupted
 from lit_rlhf.strategies.precision import require_fp32_weights, require_native_precision
@@ -49,6 +59,7 @@ class Runtime(Callback):
         self._val_limit: int | float | None = None
         self._step_started = self._train_seconds = 0.0
         self._heap = Heap()
+        self._autosave = Autosave()
 
     @property
     def state_key(self) -> str:
@@ -59,13 +70,6 @@ class Runtime(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._module = module = cast(Algorithm, pl_module)
-        require(
-            not isinstance(trainer.strategy, FSDPStrategy), "For FSDP, use `ModelParallelStrategy`, which is FSDP2."
-        )
-        require(
-            "optimizer" not in getattr(pl_module.configure_optimizers, "keywords", ()),  # LightningCLI has replaced it
-            "A top-level `optimizer` would lose parameter groups and offload: move it to `model.init_args.optimizer`.",
-        )
         if (engine := vars(pl_module).pop("_deepspeed_engine", None)) is not None:
             engine.destroy()  # an earlier run's, whose hooks on the module would fight the new engine's
         if isinstance(trainer.strategy, ModelParallelStrategy):  # FSDP2 cannot gather into inference tensors
@@ -75,16 +79,21 @@ class Runtime(Callback):
         if stage == "fit":
             require_fp32_weights(trainer)
         configure_strategy(trainer)
-        GuardedIO.install(trainer)
+        GuardedIO.of(trainer)
+        let_spike_detection_resume(trainer)
         folder = RunFolder.of(trainer)
         if stage == "fit":
             folder.claim()
         module.attach()
+        averaging.set_up(trainer, pl_module, stage)
+        if stage in ("validate", "test") and not requested_checkpoint() and not module.stamp.step:
+            _report_untrained(folder)
         if data := stepped_data(trainer):
             data.attach(pl_module)
             module.prompt_format = data.format_settings()
             if stage == "fit":
-                _check_fit(trainer, data)
+                self._resume.preview(data)
+                require_whole_epochs(trainer, data)
                 if not data.has_validation():
                     self._val_limit, trainer.limit_val_batches = trainer.limit_val_batches, 0
             module.plan_memory(data.workload(pl_module))
@@ -101,6 +110,7 @@ class Runtime(Callback):
             correct_engine(trainer.model)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        averaging.use_average(trainer)
         self._resume.report_if_complete(trainer)
 
     def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -110,6 +120,7 @@ class Runtime(Callback):
             mixers = list(filter(is_mixer, pl_module.modules()))  # ranks call their parts unequally often
             for whole in mixers + readers_of_weights(pl_module, besides=mixers):
                 gather_as_one(whole)
+        self._signals.install(trainer, self._module.heartbeat)
         self._module.choose_paths()
 
     on_test_start = on_predict_start = _start
@@ -118,10 +129,23 @@ class Runtime(Callback):
         self._start(trainer, pl_module)
         self._heap.around_sampling(self._module.memory_plan)
 
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._module.heartbeat.sync()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._signals.uninstall()  # before Lightning puts back the handlers that it had replaced
+
+    on_test_end = on_predict_end = on_validation_end
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resume.start(trainer, self._module.optimizer_settings)
         RunFolder.of(trainer).begin(self._module.stamp)
-        self._signals.install(trainer, self._module.heartbeat)
+        self._autosave.start(trainer)
         self._guard.start()
         train_in_micro_batches(trainer, self._module)
         self._start(trainer, pl_module)
@@ -151,35 +175,52 @@ class Runtime(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._guard.before_step(trainer, self._module, optimizer)
+        if not is_accumulating(trainer):
+            self._autosave.before_update(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: object, batch_idx: int
     ) -> None:
         self._guard.after_batch(trainer, self._module)
         self._train_seconds += time.perf_counter() - self._step_started
+        has_stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        ends_epoch = trainer.is_last_batch or trainer.global_step == trainer.max_steps or trainer.should_stop
         if self._module.logs_each_step:
-            if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
-                self._log(trainer, pl_module, on_step=True)
-        # Before the epoch's end, so that every callback finds the round's metrics there.
-        elif trainer.is_last_batch or trainer.global_step == trainer.max_steps or trainer.should_stop:
+            if has_stepped:
+                self._log_step(trainer, pl_module, ends_epoch=ends_epoch)
+        elif ends_epoch:  # and not at the epoch's end, so that every callback finds the round's metrics there
             self._module.track("time/train", self._train_seconds)
             self._train_seconds = 0.0
             self._log(trainer, pl_module)
+        if has_stepped:
+            self._autosave.after_step(trainer)
 
-    def _log(self, trainer: Trainer, pl_module: LightningModule, on_step: bool = False) -> None:
-        for name, mean in self._module.meters[trainer.training].collect(self._module.heartbeat.ranks).items():
-            options: dict[str, Any] = {"on_step": on_step, "on_epoch": not on_step, "prog_bar": name in _ON_THE_BAR}
-            pl_module.log(name, mean.compute() if on_step else mean, metric_attribute="meters", **options)
+    def _log_step(self, trainer: Trainer, pl_module: LightningModule, *, ends_epoch: bool) -> None:
+        means = {name: mean.compute() for name, mean in self._collect(trainer).items()}
+        for name, mean in means.items():
+            pl_module.log(name, mean, on_step=True, on_epoch=False, prog_bar=name in _ON_THE_BAR)
+        if ends_epoch:
+            loggers.log_skipped_step(trainer, {name: float(mean) for name, mean in means.items()})
+
+    def _log(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for name, mean in self._collect(trainer).items():
+            pl_module.log(
+                name, mean, on_step=False, on_epoch=True, prog_bar=name in _ON_THE_BAR, metric_attribute="meters"
+            )
+
+    def _collect(self, trainer: Trainer) -> dict[str, MeanMetric]:
+        return self._module.meters[trainer.training].collect(self._module.heartbeat.ranks)
 
     on_validation_epoch_end = on_test_epoch_end = _log
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        save_at_the_end(trainer)
+        self._autosave.finish(trainer)
         self._signals.uninstall()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._val_limit is not None:
             trainer.limit_val_batches, self._val_limit = self._val_limit, None
+        self._signals.uninstall()
         self._heap.release()
         train_on_whole_batches(trainer)
         RunFolder.of(trainer).release()
@@ -187,39 +228,31 @@ class Runtime(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
+            averaging.swap_back(trainer)
             if isinstance(exception, Interrupted):
                 self._signals.save(trainer, exception)
-            elif isinstance(exception, SamplerError) and trainer.state.fn == "fit":
-                save_and_report(trainer, "by the `sampler`")
-            elif isinstance(exception, Exception) and _saves_on_exception(trainer):  # after the teardown below
-                getattr(stepped_data(trainer), "finish_rounds_ahead", list)()
+            elif not isinstance(exception, KeyboardInterrupt):  # a second Ctrl-C does not wait for a save
+                self._signals.uninstall()  # so that Ctrl-C ends a save that hangs
+                self._autosave.after_error(trainer, exception)
         finally:
-            self._signals.uninstall()
             self.teardown(trainer, pl_module, "")
+        if isinstance(exception, SIGTERMException):  # Lightning's own has the exit code 0
+            exception.code = 128 + signal.SIGTERM
         is_loading = trainer.train_dataloader is None and not (trainer.val_dataloaders or trainer.test_dataloaders)
         phase = "load" if is_loading else "train" if trainer.training else "evaluate"
         advise_on_memory(exception, _MEMORY_ADVICE[phase])
         launcher: Any = trainer.strategy.launcher
         if getattr(launcher, "procs", None) and not isinstance(exception, Interrupted):
-            atexit.register(launcher.kill, signal.SIGKILL)  # over NCCL, the others would wait for us until the timeout
+            # Over NCCL, the others would wait for us until the timeout. Windows has no SIGKILL.
+            atexit.register(launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
-def _check_fit(trainer: Trainer, data: SteppedData) -> None:
-    limit, length = trainer.limit_train_batches, data.steps_per_epoch() * trainer.accumulate_grad_batches
-    whole = limit >= (length if isinstance(limit, int) else 1) or trainer.fast_dev_run  # type: ignore[attr-defined]
-    require(whole, "`limit_train_batches` would cut an epoch short; shorten the run with `max_steps` or `max_epochs`.")
-    require(
-        not any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks),  # type: ignore[attr-defined]
-        "`GradientAccumulationScheduler` has no use here: `accumulate_grad_batches` does not change a step's size.",
-    )
-
-
-def _saves_on_exception(trainer: Trainer) -> bool:
-    """Of several ranks, the others may know of no exception."""
-    return trainer.world_size == 1 and any(
-        isinstance(each, OnExceptionCheckpoint) or getattr(each, "save_on_exception", False)
-        for each in trainer.checkpoint_callbacks
-    )
+def _report_untrained(folder: RunFolder) -> None:
+    message = "No `ckpt_path` was given, so this scores `policy` as it was loaded."
+    with suppress(UsageError):
+        if last := folder.store.last():
+            message += f" To score the run in {last}, pass ckpt_path=last or ckpt_path=best."
+    rank_zero_info(message)
 
 
 def _free_gradients(trainer: Trainer) -> None:

@@ -1,30 +1,39 @@
-"""Holds any strategy's saves to the rule of `safekeeping`, and checks a checkpoint before it is loaded.
+"""Sends a strategy's saves through the `CheckpointStore`, and checks a checkpoint before it is loaded.
 
 DeepSpeed and FSDP2 bypass Lightning's `CheckpointIO`, so this wraps the strategy's own methods.
 """
 
-import os
+import time
 import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.fabric.plugins.io import TorchCheckpointIO
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning_utilities import apply_to_collection
 
-from lit_rlhf.checkpoints import files, safekeeping
+from lit_rlhf.checkpoints import files, storage
 from lit_rlhf.checkpoints.format import KEY, own_part
 from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.errors import memory_advice, require
-from lit_rlhf.runtime.patches.lightning import before_linking
+from lit_rlhf.runtime.patches.lightning import before_linking, requested_weights_only
 from lit_rlhf.runtime.run_folder import RunFolder, savers
 from lit_rlhf.runtime.step_guard import require_finite_weights
 from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.strategies.sharding import assign
 from lit_rlhf.strategies.zero import zero_stage
 
+_ATTRIBUTE = "_lit_rlhf_io"
 _EXPORT_INSTEAD = "To go on from its weights, run `lit-rlhf export` and start a new run from that folder."
+_MEMORY_ADVICE = "while saving, which copies tensors to the host: try `lora`, ZeRO or FSDP2."
 
 
 def describe_strategy(trainer: Trainer) -> dict[str, Any]:
@@ -33,98 +42,241 @@ def describe_strategy(trainer: Trainer) -> dict[str, Any]:
 
 
 class GuardedIO:
+    """Stands in for a strategy's `save_checkpoint`, `remove_checkpoint` and `load_checkpoint`.
+
+    Attributes:
+        saved_at: When a checkpoint that can be resumed was last saved among the run's own.
+    """
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._save, self._load = trainer.strategy.save_checkpoint, trainer.strategy.load_checkpoint
+        self._save = trainer.strategy.save_checkpoint
+        self._load = trainer.strategy.load_checkpoint
         self._remove = trainer.strategy.remove_checkpoint
+        self._background: ThreadPoolExecutor | None = None
+        self._pending: list[Future] = []
+        self.saved_at = time.monotonic()
 
     @classmethod
-    def install(cls, trainer: Trainer) -> None:
-        if "save_checkpoint" not in vars(trainer.strategy):
-            guarded = cls(trainer)
-            vars(trainer.strategy).update(save_checkpoint=guarded.save, load_checkpoint=guarded.load)
-            vars(trainer.strategy).update(remove_checkpoint=guarded.remove)
+    def of(cls, trainer: Trainer) -> Self:
+        """Return the Trainer's, which is installed on first use."""
+        strategy = vars(trainer.strategy)
+        if _ATTRIBUTE not in strategy:
+            guarded = strategy[_ATTRIBUTE] = cls(trainer)
+            strategy.update(
+                save_checkpoint=guarded.save, load_checkpoint=guarded.load, remove_checkpoint=guarded.remove
+            )
             for saver in savers(trainer):
-                before_linking(saver, guarded.make_way_for_a_link)
+                before_linking(saver, guarded.make_room_for_a_link)
+        return strategy[_ATTRIBUTE]
 
-    def _applies(self, path: str | os.PathLike) -> bool:
-        """Remote paths and users' own `CheckpointIO` plugins are left to Lightning."""
-        stock = type(self._trainer.strategy.checkpoint_io) is TorchCheckpointIO
-        return stock and "://" not in str(path) and hasattr(self._trainer.lightning_module, "check_checkpoint")
+    @property
+    def writes_one_file(self) -> bool:
+        """Whether any one rank holds all that a checkpoint needs."""
+        return type(self._trainer.strategy).save_checkpoint is Strategy.save_checkpoint
+
+    @property
+    def _is_our_module(self) -> bool:
+        return hasattr(self._trainer.lightning_module, "check_checkpoint")
+
+    @property
+    def _has_own_plugin(self) -> bool:
+        """Whether a `CheckpointIO` of the user's writes the files, in a way that we cannot know."""
+        plugin = self._trainer.strategy.checkpoint_io
+        if type(plugin) is AsyncCheckpointIO:
+            plugin = plugin.checkpoint_io or TorchCheckpointIO()
+        return self.writes_one_file and type(plugin) is not TorchCheckpointIO
+
+    # Writing
 
     def save(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: object = None) -> None:
-        if not self._applies(filepath):
-            return self._save(checkpoint, filepath, storage_options)
-        trainer, ranks, folder = self._trainer, Ranks.of(self._trainer), RunFolder.of(self._trainer)
-        target = Path(trainer.strategy.broadcast(os.fspath(filepath)))
-        if trainer.fast_dev_run and any(str(filepath) == saver.last_model_path for saver in savers(trainer)):  # type: ignore[attr-defined]
-            return None  # `save_last` saves when training ends, even under `fast_dev_run`
-        replaceable = not target.is_dir() or (target / files.SIDE_FILE).exists() or not any(target.iterdir())
-        require(replaceable, f"Cannot save to {target}: it is a folder that holds something other than a checkpoint.")
-        require_finite_weights(trainer)
-        stamp = folder.stamp(Stamp.of(checkpoint), filepath, resumable=bool(checkpoint.get("optimizer_states")))
+        trainer = self._trainer
+        if not self._is_our_module:
+            self._save(checkpoint, filepath, storage_options)
+        elif not (trainer.fast_dev_run and any(str(filepath) == each.last_model_path for each in savers(trainer))):  # type: ignore[attr-defined]
+            # Without that condition, `save_last` would save when training ends, even under `fast_dev_run`.
+            self.write(checkpoint, trainer.strategy.broadcast(str(filepath)), Ranks.of(trainer), storage_options)
+
+    def write(
+        self,
+        checkpoint: dict[str, Any],
+        filepath: str,
+        ranks: Ranks,
+        storage_options: object = None,
+        *,
+        is_exact: bool = True,
+    ) -> None:
+        """Write a checkpoint together with these `ranks`. `last` passes over one that is not exact."""
+        trainer = self._trainer
+        folder = RunFolder.of(trainer)
+        target = as_path(filepath)
+        require_finite_weights(trainer, ranks)
+        resumable = is_exact and bool(checkpoint.get("optimizer_states"))
+        stamp = folder.stamp(Stamp.of(checkpoint), filepath, resumable=resumable)
         own_part(checkpoint)["run"] = dict(vars(stamp))
-        staged = safekeeping.staging_path(target)
-        with ranks.sharing_errors(), safekeeping.writing(target, staged):
+        with ranks.sharing_errors():
+            self.wait()
+            if ranks.rank == 0:
+                with storage.writing(target):
+                    _require_replaceable(target)
+        prune = partial(folder.store.prune, stamp, target, keep=folder.ranked_paths)
+        if not self.writes_one_file:
+            self._write_shards(checkpoint, target, stamp, storage_options)
+        with ranks.sharing_errors():
+            if ranks.rank == 0:
+                if self.writes_one_file:
+                    self._write_file(checkpoint, target, stamp, storage_options)
+                self._in_order(target, prune)
+        if resumable and (stamp.is_rolling or stamp.scores or filepath in _latest_of_savers(trainer)):
+            folder.saved_steps[storage.located(target)] = trainer.global_step
+            self.saved_at = time.monotonic()
+
+    def _write_file(self, checkpoint: dict[str, Any], target: Path, stamp: Stamp, storage_options: object) -> None:
+        trainer = self._trainer
+        store = RunFolder.of(trainer).store
+        if self._has_own_plugin:
+            store.record(stamp, target)
+            if files.read_stamp(target):
+                store.make_room(stamp, target)
+            trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, str(target), storage_options=storage_options)
+            return
+        require(storage_options is None, "`storage_options` need a `CheckpointIO` of your own.")
+        # After a failure, several ranks may each write alone.
+        staged = storage.staging_path(target, trainer.global_rank)
+
+        def write_and_commit() -> None:
+            with storage.writing(target, staged), memory_advice(_MEMORY_ADVICE):
+                storage.remove(staged)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with staged.open("wb") as file:
+                    torch.save(checkpoint, file)  # tensor by tensor, where Lightning would build a copy in memory
+                store.commit(staged, target, stamp)
+
+        if self._background:
+            checkpoint = apply_to_collection(checkpoint, torch.Tensor, lambda each: each.detach().to("cpu", copy=True))
+        self._in_order(target, write_and_commit)
+
+    def _write_shards(self, checkpoint: dict[str, Any], target: Path, stamp: Stamp, storage_options: object) -> None:
+        trainer = self._trainer
+        ranks = Ranks.of(trainer)
+        require(not storage.is_remote(target), f"DeepSpeed and FSDP2 cannot save their folder of shards to {target}.")
+        staged = storage.staging_path(target)
+        with ranks.sharing_errors(), storage.writing(target, staged):
             if trainer.is_global_zero:
-                safekeeping.remove(staged)
+                storage.remove(staged)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if zero_stage(trainer):
-                    safekeeping.begin_shared_write(staged)
+                    storage.begin_shared_write(staged)
         side = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
-        if zero_stage(trainer):  # ZeRO-3 would write the round and the snapshots once per rank
-            large = (KEY, type(getattr(trainer, "datamodule", None)).__qualname__)
+        shared: AbstractContextManager = ranks.sharing_errors()
+        if zero_stage(trainer):
+            large = (KEY, type(getattr(trainer, "datamodule", None)).__qualname__)  # ZeRO-3 writes them once per rank
             checkpoint = {key: value for key, value in checkpoint.items() if key not in large}
-        advice = memory_advice("while saving, which copies tensors to the host: try `lora`, ZeRO or FSDP2.")
-        shared = ranks.sharing_errors()
-        if zero_stage(trainer):  # DeepSpeed's save has barriers, so an error cannot be shared
-            shared = safekeeping.shared_write(staged, is_first_rank=trainer.is_global_zero)
-        writing = safekeeping.writing(target, staged, cleans=trainer.is_global_zero and not zero_stage(trainer))
-        with warnings.catch_warnings(), shared, advice, writing:
+            # DeepSpeed's save has barriers, so an error cannot be shared.
+            shared = storage.shared_write(staged, is_first_rank=trainer.is_global_zero)
+        writing = storage.writing(target, staged, cleans=trainer.is_global_zero and not zero_stage(trainer))
+        with warnings.catch_warnings(), shared, memory_advice(_MEMORY_ADVICE), writing:
             warnings.filterwarnings("ignore", "When saving the DeepSpeed Stage 3 checkpoint")
-            self._write(checkpoint, staged, storage_options)
+            self._save(checkpoint, staged, storage_options)
         trainer.strategy.barrier()
-        with ranks.sharing_errors(), safekeeping.writing(target, staged):
+        with ranks.sharing_errors(), storage.writing(target, staged):
             if trainer.is_global_zero:
                 if staged.is_dir():
                     files.write_side_file(staged, side)
-                folder.record(stamp, target)
-                safekeeping.make_way(stamp, target)
-                safekeeping.publish(staged, target)
-
-    def _write(self, checkpoint: dict[str, Any], staged: Path, storage_options: object) -> None:
-        """Write a single file tensor by tensor. Lightning would first build a copy of all of it in memory."""
-        writes_one_file = type(self._trainer.strategy).save_checkpoint is Strategy.save_checkpoint
-        if not writes_one_file or storage_options is not None:
-            self._save(checkpoint, staged, storage_options)
-        elif self._trainer.is_global_zero:
-            with staged.open("wb") as file:
-                torch.save(checkpoint, file)
+                RunFolder.of(trainer).store.commit(staged, target, stamp)
 
     def remove(self, filepath: str | Path) -> None:
         """`ModelCheckpoint` goes by the name, under which another run's work, or a later step, may lie by now."""
-        guards = self._applies(filepath) and self._trainer.is_global_zero
-        if not guards or safekeeping.supersedes(self._stamp_for(filepath), Path(filepath)):
+        trainer = self._trainer
+        if not self._is_our_module or self._has_own_plugin:
             self._remove(filepath)
+            return
+        folder = RunFolder.of(trainer)
+        path = as_path(filepath)
+        stamp = self._stamp_for(filepath)
+        folder.saved_steps.pop(storage.located(path), None)
+        was_named = str(filepath) == str(trainer.ckpt_path) and not folder.is_restart
 
-    def make_way_for_a_link(self, linkpath: str) -> None:
-        if self._applies(linkpath) and self._trainer.is_global_zero:
-            safekeeping.make_way(self._stamp_for(linkpath), Path(linkpath))
+        def remove_if_continued() -> None:
+            found = None if path.is_symlink() else files.read_stamp(path)
+            is_a_copy = found and found.saved_as and not found.saved_as.endswith(f"/{path.name}")
+            if not is_a_copy and folder.store.may_replace(stamp, path):
+                storage.remove(path)
+
+        if trainer.is_global_zero and not was_named:
+            self._in_order(path, remove_if_continued)
+
+    def make_room_for_a_link(self, linkpath: str) -> None:
+        if self._is_our_module and not self._has_own_plugin and self._trainer.is_global_zero:
+            self.wait()
+            RunFolder.of(self._trainer).store.make_room(self._stamp_for(linkpath), Path(linkpath))
 
     def _stamp_for(self, path: str | Path) -> Stamp:
         module: Any = self._trainer.lightning_module
         return RunFolder.of(self._trainer).stamp(module.stamp, path)
 
+    # Writing in the background
+
+    def start(self) -> None:
+        """While training goes on, `AsyncCheckpointIO` has files written on a thread."""
+        self.saved_at = time.monotonic()
+        is_async = type(self._trainer.strategy.checkpoint_io) is AsyncCheckpointIO
+        if is_async and self.writes_one_file and not self._has_own_plugin:
+            self._background = ThreadPoolExecutor(1, "lit_rlhf checkpoints")
+
+    def _in_order(self, path: Path, work: Callable[[], None]) -> None:
+        """Run file operations one after another. None runs after one that failed, so nothing is deleted then."""
+        earlier = list(self._pending)
+
+        def run() -> None:
+            if not any(future.exception() for future in earlier):
+                with storage.writing(path):
+                    work()
+
+        if self._background:
+            self._pending.append(self._background.submit(run))
+        else:
+            run()
+
+    def wait(self) -> None:
+        """Wait for the background's writes, and raise if one failed."""
+        pending, self._pending = self._pending, []
+        for error in filter(None, [future.exception() for future in pending]):
+            RunFolder.of(self._trainer).saved_steps.clear()
+            raise error
+
+    def stop(self) -> None:
+        """Finish the background's writes. Later ones are made at once."""
+        background, self._background = self._background, None
+        if background:
+            background.shutdown()
+        self.wait()
+
+    # Loading
+
     def load(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        if not self._applies(checkpoint_path):
+        if weights_only is None:
+            weights_only = requested_weights_only()  # Lightning does not pass it on under DeepSpeed and FSDP2
+        path = as_path(checkpoint_path)
+        if not self._is_our_module or (self._has_own_plugin and not files.read_stamp(path)):
             return self._load(checkpoint_path, weights_only)
-        trainer, checkpoint = self._trainer, files.read(checkpoint_path, weights_only, Ranks.of(self._trainer))
+        require(
+            not (storage.is_remote(path) and not self.writes_one_file and self._trainer.state.fn == "fit"),
+            f"DeepSpeed and FSDP2 cannot resume from {path}. Copy it to a disk that all nodes share.",
+        )
+        with storage.downloaded(path) as local:
+            return self._load_checked(local, weights_only)
+
+    def _load_checked(self, path: Path, weights_only: bool | None) -> dict[str, Any]:
+        trainer = self._trainer
+        checkpoint = files.read(path, weights_only, Ranks.of(trainer))
         module: Any = trainer.lightning_module
         module.check_checkpoint(checkpoint)
-        saved, current = own_part(checkpoint)["strategy"], describe_strategy(trainer)
+        saved = own_part(checkpoint)["strategy"]
+        current = describe_strategy(trainer)
         # Without an optimizer DeepSpeed cannot read its own ZeRO-3 shards, and whole weights suit any strategy.
         if trainer.state.fn != "fit" and not (saved["fsdp"] and current["fsdp"]):
-            weights = files.read_weights(checkpoint_path, checkpoint)
+            weights = files.read_weights(path, checkpoint, weights_only)
             if current["zero_stage"] or current["fsdp"]:  # these expect `load_checkpoint` to have set them
                 for name, tensor in (*module.named_parameters(), *module.named_buffers()):
                     if name in weights:
@@ -135,8 +287,20 @@ class GuardedIO:
             f"The checkpoint was saved under {_name(saved)}, and its shards or optimizer state do not load under "
             f"{_name(current)}. {_EXPORT_INSTEAD}",
         )
-        loaded = self._load(checkpoint_path, weights_only)
+        with files.reading_shards(path, weights_only):
+            loaded = self._load(path, weights_only)
         return {**loaded, **checkpoint} if "state_dict" not in checkpoint else {**loaded, KEY: checkpoint[KEY]}
+
+
+def _require_replaceable(target: Path) -> None:
+    is_other_folder = target.is_dir() and not (target / files.SIDE_FILE).exists() and not storage.is_empty(target)
+    require(
+        not is_other_folder, f"Cannot save to {target}: it is a folder that holds something other than a checkpoint."
+    )
+
+
+def _latest_of_savers(trainer: Trainer) -> list[str]:
+    return [saver.best_model_path for saver in savers(trainer) if not saver.monitor]
 
 
 def _name(strategy: dict[str, Any]) -> str:

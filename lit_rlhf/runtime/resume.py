@@ -7,28 +7,44 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim.lr_scheduler import LambdaLR
 
-from lit_rlhf.checkpoints.format import own_part
-from lit_rlhf.checkpoints.settings import changed_settings, differences
-from lit_rlhf.data.steps import stepped_data
+from lit_rlhf.checkpoints import files
+from lit_rlhf.checkpoints.format import data_part, own_part
+from lit_rlhf.checkpoints.settings import changed_settings, differences, plain
+from lit_rlhf.data.steps import SteppedData, stepped_data
 from lit_rlhf.runtime.patches.deepspeed import replay_cpu_adam
-from lit_rlhf.runtime.patches.lightning import set_loop_progress, start_a_new_epoch
+from lit_rlhf.runtime.patches.lightning import requested_checkpoint, set_loop_progress, start_a_new_epoch
 from lit_rlhf.strategies.zero import zero_stage
+
+
+def describe_trainer(trainer: Trainer) -> dict[str, Any]:
+    """Return the Trainer's settings that change what a run learns."""
+    names = ("precision", "gradient_clip_val", "gradient_clip_algorithm")
+    return plain({name: getattr(trainer, name) for name in names})
 
 
 class Resume:
     def __init__(self) -> None:
         self._saved_optimizer: list[dict[str, Any]] | None = None
         self._between_epochs, self._changes = False, ""
+        self._has_stopped_early = False
+
+    def preview(self, data: SteppedData) -> None:
+        """Tell the data where the run is. DeepSpeed and FSDP2 build the schedule before they load the checkpoint."""
+        checkpoint = files.outline_if_readable(requested_checkpoint())
+        if checkpoint and (saved := data_part(checkpoint)):
+            data.preview_state(saved)
 
     def load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         self._saved_optimizer = own_part(checkpoint)["state"]["optimizer"]
-        changes = changed_settings(checkpoint, trainer.lightning_module)
+        module: Any = trainer.lightning_module
+        changes = changed_settings(checkpoint, module)
+        if scorer := getattr(module, "scorer", None):
+            changes += differences(own_part(checkpoint)["rewards"].get("code", {}), scorer.describe())
+        changes += differences(own_part(checkpoint)["trainer"], describe_trainer(trainer), "trainer.")
         if data := stepped_data(trainer):
-            # Lightning files the state under the class's name, and would lose it silently when that changes.
-            saved = next((v for v in checkpoint.values() if isinstance(v, dict) and "stepped_data" in v), None)
-            if saved is not None:
+            if saved := data_part(checkpoint):
                 data.load_state_dict(saved)  # type: ignore[attr-defined]
-                changes += differences(saved["settings"], {name: getattr(data, name) for name in saved["settings"]})
+                changes += differences(saved["settings"], data.settings())
             (epoch, steps), accumulation = data.position(checkpoint["global_step"]), trainer.accumulate_grad_batches
             set_loop_progress(checkpoint, epoch=epoch, steps_into_epoch=steps, accumulation=accumulation)
             self._between_epochs = steps == 0
@@ -37,6 +53,7 @@ class Resume:
         states = [(each, checkpoint.get("callbacks", {}).get(each.state_key)) for each in stoppers]
         # Lightning would train one more round at each start, and stop again.
         trainer.should_stop = any(state and 0 < state["wait_count"] >= each.patience for each, state in states)
+        self._has_stopped_early = trainer.should_stop
         for stopper, state in states:
             if state:
                 state["patience"] = stopper.patience  # the new value holds, as for any setting
@@ -47,7 +64,9 @@ class Resume:
             return
         self._saved_optimizer = None
         unused = f" The changed settings had no effect: {self._changes}." if self._changes else ""
-        limit = "the `patience` of `EarlyStopping`" if trainer.should_stop else "`max_epochs` or `max_steps`"
+        limit = "`max_epochs` or `max_steps`"
+        if trainer.should_stop:
+            limit = "the `patience` of `EarlyStopping`" if self._has_stopped_early else "`max_time`"
         rank_zero_info(
             f"This run is complete at optimizer step {trainer.global_step}, so nothing was trained.{unused} To train "
             f"on, raise {limit}. To start another run, leave out `ckpt_path`, or give it its own "

@@ -1,41 +1,70 @@
-"""Where one Trainer's checkpoints are, which of them are its own, and that no other live run writes there."""
+"""Ties a Trainer's checkpoint callbacks and logger to the `CheckpointStore` of its run."""
 
-import json
+import glob
 import os
 import time
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
-from lightning.fabric.plugins.io import TorchCheckpointIO
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lit_rlhf.checkpoints import files, finding
+from lit_rlhf.checkpoints import files, storage
+from lit_rlhf.checkpoints.locks import FolderLocks
 from lit_rlhf.checkpoints.settings import changed_settings
 from lit_rlhf.checkpoints.stamp import Stamp
-from lit_rlhf.errors import UsageError
-from lit_rlhf.runtime.patches.lightning import named_version, resolve_checkpoint_names
+from lit_rlhf.checkpoints.storage import as_path
+from lit_rlhf.checkpoints.store import (
+    LAST,
+    LAST_BESIDE_THE_BEST,
+    CheckpointStore,
+    Found,
+    Place,
+    end_of,
+    read_checkpoint,
+)
+from lit_rlhf.errors import require
+from lit_rlhf.redaction import without_secrets
+from lit_rlhf.runtime.patches.lightning import (
+    named_version,
+    requested_checkpoint,
+    requested_weights_only,
+    resolve_checkpoint_names,
+)
 from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.strategies.sharding import shards_weights
+from lit_rlhf.strategies.zero import zero_stage
 
-_ATTRIBUTE, _GIVEN, _LOCK = "_lit_rlhf_folder", "_lit_rlhf_given_dirpath", ".lit_rlhf.lock"
+_ATTRIBUTE = "_lit_rlhf_folder"
+_GIVEN_DIRPATH = "_lit_rlhf_given_dirpath"
 
 
 class RunFolder:
-    """It is made before the Trainer's set-up, which overwrites each `dirpath` and each logger's version."""
+    """It is made before the Trainer's set-up, which overwrites each `dirpath` and each logger's version.
+
+    Attributes:
+        started: When the `fit` in progress began. It tells that `fit`'s checkpoints from all others.
+        is_restart: Whether that `fit` goes on from wherever its run had got to, and not from a file that was named.
+        saved_steps: The step that each checkpoint of that `fit` holds, if it can be resumed.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._root = Path(trainer.default_root_dir).resolve()
-        self._root_is_given = trainer.default_root_dir != os.getcwd() and "://" not in trainer.default_root_dir
+        self._root = as_path(trainer.default_root_dir).resolve()
+        is_root_given = trainer.default_root_dir != os.getcwd()
+        self._store = CheckpointStore(self._root if is_root_given else None, (), self._has_same_settings)
         self._version = trainer.logger and named_version(trainer.logger)
-        self._locks: dict[Path, BaseFileLock] = {}
-        self._started, self._is_recorded = time.time(), False
+        self._locks = FolderLocks()
         self._run: Stamp | None = None  # the one that this Trainer has trained
+        self._requested_name: object = None
+        self._trusts_its_files = False
+        self.started = time.time()
+        self.is_restart = False
+        self.saved_steps: dict[Path, int] = {}
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
@@ -43,51 +72,35 @@ class RunFolder:
             vars(trainer)[_ATTRIBUTE] = folder = cls(trainer)
             resolve_checkpoint_names(trainer, folder.resolve)
         for saver in savers(trainer):
-            vars(saver).setdefault(_GIVEN, saver.dirpath)
+            vars(saver).setdefault(_GIVEN_DIRPATH, saver.dirpath)
         return vars(trainer)[_ATTRIBUTE]
 
-    def resolve(self, name: str) -> str | None:
-        """The path that "last" or "best" stands for."""
-        if self.is_left_to_lightning:
-            return name
-        found = self.checkpoints()
-        if name == "best":
-            known = getattr(self._trainer.checkpoint_callback, "best_model_path", None)
-            is_scored = self._monitor and any(stamp and stamp.scores for stamp in found.values())
-            return name if known and not is_scored else str(finding.best(found, self._run, self._monitor))
-        found = {path: s for path, s in found.items() if not self._run or (s and s.run == self._run.run)}
-        if (path := finding.last(found)) is None and self._trainer.state.fn == "fit":
-            rank_zero_info("There is no last.ckpt yet, so the run starts from the beginning.")
-            return None
-        return name if path is None else str(path)
-
-    def best(self, stamp: Stamp) -> Path:
-        """The best checkpoint of the run that `stamp` belongs to."""
-        return finding.best(self.checkpoints(), stamp, self._monitor)
-
     @property
-    def _monitor(self) -> str | None:
-        return next((saver.monitor for saver in savers(self._trainer) if saver.monitor and saver.save_top_k), None)
+    def store(self) -> CheckpointStore:
+        """Its places follow the Trainer's callbacks, to which some are added late."""
+        places = [self._place_of(saver) for saver in savers(self._trainer)]
+        if self._trainer.checkpoint_callbacks and not places:
+            places.append(Place(self._root / "checkpoints"))
+        for other in self._trainer.checkpoint_callbacks:
+            if path := getattr(other, "ckpt_path", None):  # Lightning's `OnExceptionCheckpoint`
+                places.append(Place(as_path(path).parent, names=glob.escape(as_path(path).name)))
+        self._store.places = list(dict.fromkeys(places))
+        return self._store
 
-    def checkpoints(self) -> finding.Found:
-        """Those of this experiment. Where experiments share a logger's folder, `runs.jsonl` tells them apart."""
-        starts = {launch["started"] for launch in finding.recorded(self._root)} if self._root_is_given else set()
+    def _place_of(self, saver: ModelCheckpoint) -> Place:
+        names = f"[!.]*{saver.FILE_EXTENSION}"
+        place = Place(self._root / "checkpoints", names=names, depth=(saver.filename or "").count("/"), is_shared=True)
+        logger = self._trainer.logger
+        if dirpath := getattr(saver, _GIVEN_DIRPATH, saver.dirpath):
+            return place._replace(folder=as_path(dirpath), is_shared=False)
+        if logger is None:
+            return place
+        versions = as_path(logger.save_dir or self._root) / str(logger.name)
+        if self._version:
+            return place._replace(folder=versions / self._version / "checkpoints")
+        return place._replace(folder=versions, subfolders="*/checkpoints/")
 
-        def is_own(path: Path, stamp: Stamp | None) -> bool:
-            if stamp is None or not stamp.started:  # it does not say whose it is
-                return not self._is_away(path) or (stamp is not None and self._has_the_same_settings(path))
-            return stamp.started in starts if stamp.home else not self._is_away(path)
-
-        found: dict[Path, Stamp | None] = {}
-        for saver in savers(self._trainer):
-            scanned = finding.scan(self._folders(saver), saver.FILE_EXTENSION, (saver.filename or "").count("/"))
-            found |= {path: s for path, s in scanned.items() if self._dirpath(saver) or is_own(path, s)}
-        for other in self._trainer.checkpoint_callbacks:  # Lightning's `OnExceptionCheckpoint`
-            if (path := getattr(other, "ckpt_path", None)) and os.path.exists(path):
-                found[Path(path)] = files.read_stamp(Path(path))
-        return found
-
-    def _has_the_same_settings(self, path: Path) -> bool:
+    def _has_same_settings(self, path: Path) -> bool:
         """`val_sampling` is left out, since it is stored in two ways."""
         module = self._trainer.lightning_module
         changes = changed_settings(files.outline(path), module) if module else []
@@ -95,136 +108,214 @@ class RunFolder:
             rank_zero_warn(f"{path} names no run and has other settings ({changes[0]}). To use it, give its path.")
         return not changes
 
-    def _folders(self, saver: ModelCheckpoint) -> Iterator[Path]:
-        if dirpath := self._dirpath(saver):
-            yield Path(dirpath)
-        elif self._trainer.logger is None:
-            yield self._root / "checkpoints"
-        elif self._version:
-            yield self._versions() / self._version / "checkpoints"
-        else:
-            yield from self._versions().glob("*/checkpoints")
+    def resolve(self, ckpt_path: object) -> object:
+        """Return the path that `ckpt_path` stands for, or None to start anew. Other values are left to Lightning."""
+        self._requested_name = ckpt_path
+        if ckpt_path == "best":
+            is_scored = self.monitor and any(stamp and stamp.scores for stamp in self.store.checkpoints().values())
+            is_known_to_lightning = getattr(self._trainer.checkpoint_callback, "best_model_path", None)
+            if is_scored or not is_known_to_lightning:
+                return str(self.store.best(self._run, self.monitor))
+        elif ckpt_path == "last":
+            if path := self.store.last(self._run):
+                return str(path)
+            if self._trainer.state.fn == "fit":
+                rank_zero_info("There is no last.ckpt yet, so the run starts from the beginning.")
+                return None
+        return ckpt_path
 
-    def _dirpath(self, saver: ModelCheckpoint) -> str | os.PathLike | None:
-        """As the user gave it."""
-        return getattr(saver, _GIVEN, saver.dirpath)
-
-    def _versions(self) -> Path:
-        """The folder in which the logger numbers or names its runs."""
-        logger = self._trainer.logger
-        assert logger is not None
-        return Path(logger.save_dir or self._root, str(logger.name)).resolve()
-
-    def _is_away(self, path: Path) -> bool:
-        return self._root_is_given and not path.parent.resolve().is_relative_to(self._root)
-
-    @property
-    def _is_local(self) -> bool:
-        fallback = getattr(self._trainer.logger, "save_dir", None) or self._trainer.default_root_dir
-        return all("://" not in str(self._dirpath(saver) or fallback) for saver in savers(self._trainer))
+    def read_best(self, run: Stamp) -> dict[str, Any]:
+        """Return a run's best checkpoint. One that this `fit` wrote may hold whatever its callbacks saved."""
+        path = self.store.best(run, self.monitor)
+        is_trusted = self._trusts_its_files or Stamp.of(files.outline(path)).started == self.started
+        return read_checkpoint(path, weights_only=not is_trusted)
 
     @property
-    def is_left_to_lightning(self) -> bool:
-        """So are remote folders, and whatever a user's own `CheckpointIO` writes."""
-        return not self._is_local or type(self._trainer.strategy.checkpoint_io) is not TorchCheckpointIO
+    def monitor(self) -> str | None:
+        """The metric by which the best checkpoint is chosen."""
+        return next((saver.monitor for saver in savers(self._trainer) if saver.monitor and saver.save_top_k), None)
 
     @property
-    def _saves(self) -> bool:
-        return bool(savers(self._trainer)) and self._is_local and not self._trainer.fast_dev_run  # type: ignore[attr-defined]
+    def saves(self) -> bool:
+        """Whether checkpointing is on."""
+        callbacks = self._trainer.checkpoint_callbacks
+        is_off = all(
+            isinstance(each, ModelCheckpoint) and not (each.save_top_k or each.save_last) for each in callbacks
+        )
+        return not is_off and not self._trainer.fast_dev_run  # type: ignore[attr-defined]
+
+    @property
+    def keeper_of_last(self) -> ModelCheckpoint | None:
+        """The callback that keeps a `last.ckpt`. One with a `monitor` and that `filename` keeps the best."""
+        whole = [saver for saver in savers(self._trainer) if not saver.save_weights_only]
+        keepers = [*filter(_is_named_last, whole), *(saver for saver in whole if saver.save_last)]
+        return keepers[0] if keepers else None
+
+    def last_path(self, name: str | None = None) -> str:
+        """Return where this run's last checkpoint goes, or a checkpoint of another `name` beside it."""
+        keeper = self.keeper_of_last
+        saver = keeper or next(iter(savers(self._trainer)), None)
+        if saver is None:
+            return str(self._root / "checkpoints" / f"{name or LAST}.ckpt")
+        folder = str(saver.dirpath or self._trainer.default_root_dir)
+        if name is None:
+            in_use = keeper and (keeper.last_model_path or (_is_named_last(keeper) and keeper.best_model_path))
+            if in_use and os.path.dirname(in_use) == folder:
+                return in_use
+            is_taken = saver.filename == LAST_BESIDE_THE_BEST or any(map(_takes_the_name, savers(self._trainer)))
+            name = LAST_BESIDE_THE_BEST if is_taken else saver.CHECKPOINT_NAME_LAST
+        return os.path.join(folder, name + saver.FILE_EXTENSION)
 
     def claim(self) -> None:
-        """As a `fit` is set up, before it loads its models. Runs on every rank."""
-        self._started, self._is_recorded = time.time(), False
-        if not self._saves or not self._root_is_given or all(map(self._dirpath, savers(self._trainer))):
+        """Refuse folders that cannot be used, before a `fit` loads its models. Runs on every rank."""
+        self.started = time.time()
+        self.saved_steps = {}
+        self._trusts_its_files = requested_weights_only() is False
+        self.is_restart = self._requested_name in (None, "last", "hpc")
+        if not self.saves:
             return
-        versions = self._versions() / (self._version or "") if self._trainer.logger else self._root
-        self._lock([versions if versions.is_relative_to(self._root) else self._root])
+        places = self.store.places
+        for place in places:
+            self._require_usable(place.folder)
+        # Runs with versions of their own may share a logger's folder, but two may not continue the same run.
+        folders = [place.folder for place in places if not place.subfolders]
+        if self._requested_name == "last":
+            for place in places:
+                if place.subfolders and self._store.root:
+                    folders.append(place.folder if storage.is_inside(place.folder, self._root) else self._root)
+            if resumed := requested_checkpoint():
+                folders.append(as_path(resumed).parent)
+        self._lock(folders)
+
+    def _require_usable(self, folder: Path) -> None:
+        if not storage.is_remote(folder):
+            return
+        require(
+            not zero_stage(self._trainer) and not shards_weights(self._trainer),
+            f"DeepSpeed and FSDP2 save a folder of shards, which cannot be written to {folder}. Give the "
+            "`ModelCheckpoint` a `dirpath` on a disk that all nodes share.",
+        )
+        require(
+            without_secrets(str(folder)) == str(folder),
+            f"{without_secrets(str(folder))} holds credentials, and checkpoints record their folder. Put the "
+            "credentials in the environment, or in fsspec's config.",
+        )
 
     def claim_dirpaths(self) -> None:
-        """Once the Trainer has settled each `dirpath`. Runs on every rank."""
-        if self._saves:
-            self._lock([Path(saver.dirpath).resolve() for saver in savers(self._trainer) if saver.dirpath])
+        """Lock the folders, once the Trainer has settled each `dirpath`. Runs on every rank."""
+        if self.saves:
+            self._lock([as_path(saver.dirpath) for saver in savers(self._trainer) if saver.dirpath])
 
     def _lock(self, folders: list[Path]) -> None:
         with Ranks.of(self._trainer).sharing_errors():
-            for folder in set(folders) - self._locks.keys() if self._trainer.is_global_zero else ():
-                try:
-                    folder.mkdir(parents=True, exist_ok=True)
-                    lock = FileLock(folder / _LOCK, timeout=0, thread_local=False)
-                    lock.acquire()
-                except Timeout:
-                    raise UsageError(
-                        f"Another run is training in {folder}. Wait for it to end, or give this one a "
-                        "`default_root_dir`, and any `dirpath`, of its own."
-                    ) from None
-                except OSError as error:
-                    raise UsageError(f"Cannot write checkpoints in {folder}: {error.strerror}.") from error
-                self._locks[folder] = lock
+            if self._trainer.is_global_zero:
+                self._locks.claim(folder.resolve() for folder in folders)
 
     def release(self) -> None:
-        while self._locks:
-            folder, lock = self._locks.popitem()
-            (folder / _LOCK).unlink(missing_ok=True)
-            lock.release()
+        self._locks.release()
 
     def begin(self, stamp: Stamp) -> None:
-        """As training starts, from the weights that `stamp` describes. Runs on every rank."""
+        """Start training from the weights that `stamp` describes. Runs on every rank."""
         trainer = self._trainer
-        if not self._saves or self.is_left_to_lightning:
+        if not self.saves:
             return
-        found, run = trainer.strategy.broadcast((self.checkpoints() if trainer.is_global_zero else {}, stamp))
+        own_view = (self.store.checkpoints() if trainer.is_global_zero else {}, stamp, self.started)
+        found, run, started = trainer.strategy.broadcast(own_view)
         self._run = run
         trained = {path: each for path, each in found.items() if each and each.step}
         # The clocks of two nodes may differ, and this `fit` must still count as the latest.
-        self._started = max([self._started, *(each.started + 0.001 for each in trained.values())])
-        if not stamp.step and (earlier := finding.last(trained)):
+        self.started = max([started, *(each.started + 0.001 for each in trained.values())])
+        if not stamp.step and (earlier := self.store.last(found=trained)):
             rank_zero_info(
                 f"This is a new run. The folder holds an earlier one at step {trained[earlier].step}, which is kept; "
-                f"to continue that one, stop now and pass ckpt_path={earlier}. Should this run need that name, "
-                "a line will say where the file has moved."
+                f"to continue that one, stop now and pass ckpt_path={earlier}. If this run saves under that name, "
+                "the old file moves to earlier/."
             )
         for saver in savers(trainer):
             if saver.monitor and saver.save_top_k:
-                # A name that Lightning remembers may hold another run's checkpoint by now.
-                saver.best_k_models = {p: v for p, v in saver.best_k_models.items() if not found.get(Path(p))}
-                _restore_ranking(saver, finding.ranked(found, run, saver.monitor), trainer.strategy.root_device)
+                _restore_ranking(saver, found, run, trainer.strategy.root_device)
+        self.store.inherit(found if self.is_restart and stamp.step else {}, run, self.ranked_paths)
+        if trainer.is_global_zero:
+            self._remove_unfinished_writes()
+
+    def _remove_unfinished_writes(self) -> None:
+        for staged in self.store.unfinished_writes():
+            is_known_to_be_idle = self.is_restart if storage.is_remote(staged) else True
+            with suppress(OSError):  # it may be another user's
+                if is_known_to_be_idle and self._locks.try_to_lock(staged.parent):
+                    storage.remove(staged)
+
+    @property
+    def ranked_paths(self) -> set[Path]:
+        """The checkpoints that a callback keeps for their scores."""
+        return {storage.located(path) for saver in savers(self._trainer) for path in saver.best_k_models}
 
     def stamp(self, stamp: Stamp, target: str | Path, *, resumable: bool = True) -> Stamp:
-        """For the checkpoint that is about to be written to `target`."""
+        """Return the run metadata of the checkpoint that is about to be written to `target`."""
+        name = str(target)
         scores = {
-            saver.monitor: (float(saver.best_k_models[str(target)]), saver.mode)
+            saver.monitor: (float(saver.best_k_models[name]), saver.mode)
             for saver in savers(self._trainer)
-            if saver.monitor and str(target) in saver.best_k_models
+            if saver.monitor and name in saver.best_k_models
         }
-        home = str(self._root) if self._is_away(Path(target)) else ""
-        placed = replace(stamp, started=self._started, home=home, resumable=resumable)
-        return replace(placed, scores=scores, monitor=self._monitor or "")
-
-    def record(self, stamp: Stamp, target: Path) -> None:
-        """Before the first checkpoint of a `fit` is in place, so that none is ever without an owner."""
-        if self._root_is_given and self._locks and not self._is_recorded:
-            away = stamp.home and os.path.relpath(target.parent.resolve(), self._root)  # the project may be moved
-            line = {"run": stamp.run, "started": stamp.started, "away": away}
-            try:
-                self._root.mkdir(parents=True, exist_ok=True)
-                with (self._root / finding.RECORD).open("a", encoding="utf-8") as file:
-                    file.write(f"\n{json.dumps(line)}" if file.tell() else json.dumps(line))
-            except OSError as error:
-                if not all(map(self._dirpath, savers(self._trainer))):  # a `dirpath` is found without the record
-                    raise UsageError(f"Cannot write {self._root / finding.RECORD}: {error.strerror}.") from error
-            self._is_recorded = True
+        rolling = [self.last_path()] if self.saves else []
+        for saver in savers(self._trainer):
+            rolling.append(saver.last_model_path)
+            if not saver.monitor and saver.save_top_k == 1:
+                rolling.append(saver.best_model_path)
+        return replace(
+            stamp,
+            started=self.started,
+            home=str(self._root) if self._store.is_outside(as_path(target)) else "",
+            resumable=resumable,
+            is_rolling=name in rolling and not scores,
+            saved_as=end_of(as_path(target)),
+            scores=scores,
+            monitor=self.monitor or "",
+        )
 
 
 def savers(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
 
 
-def _restore_ranking(saver: ModelCheckpoint, ranking: dict[Path, float], device: torch.device) -> None:
+def saver_of_every_round(monitors: list[ModelCheckpoint]) -> ModelCheckpoint:
+    """Return a callback that keeps the last checkpoint beside those that keep the best."""
+    is_taken = any(each.save_last or _takes_the_name(each) for each in monitors)
+    return ModelCheckpoint(
+        monitors[0].dirpath if monitors else None,
+        LAST_BESIDE_THE_BEST if is_taken else LAST,
+        every_n_epochs=(monitors[0].every_n_epochs or 1) if monitors else None,
+        save_on_train_epoch_end=True,  # or it would wait for a validation
+        enable_version_counter=False,
+    )
+
+
+def _is_named_last(saver: ModelCheckpoint) -> bool:
+    return not saver.monitor and saver.filename in (saver.CHECKPOINT_NAME_LAST, LAST_BESIDE_THE_BEST)
+
+
+def _takes_the_name(saver: ModelCheckpoint) -> bool:
+    """Return whether a callback uses `last.ckpt` for something other than the last state that can be resumed."""
+    is_named_last = saver.filename == saver.CHECKPOINT_NAME_LAST
+    if saver.save_weights_only:
+        return is_named_last or bool(saver.save_last)
+    return is_named_last and bool(saver.monitor)
+
+
+def _restore_ranking(saver: ModelCheckpoint, found: Found, run: Stamp, device: torch.device) -> None:
     """Lightning forgets its best checkpoints when the logger opens a new version, and misses any saved after `last`."""
-    known = {path: value for path, value in saver.best_k_models.items() if os.path.exists(path)}
+    # A name that Lightning remembers may hold another run's checkpoint by now.
+    known = {
+        path: value
+        for path, value in saver.best_k_models.items()
+        if not found.get(storage.located(path)) and as_path(path).exists()
+    }
+    ranking = CheckpointStore.ranked(found, run, saver.monitor, saver.mode)
     known |= {str(path): torch.tensor(value, device=device) for path, value in ranking.items()}
     paths = sorted(known, key=lambda path: float(known[path]), reverse=saver.mode == "max")
-    if paths := paths[: saver.save_top_k if saver.save_top_k > 0 else None]:
-        saver.best_k_models = {path: known[path] for path in paths}
+    paths = paths[: saver.save_top_k if saver.save_top_k > 0 else None]
+    saver.best_k_models = {path: known[path] for path in paths}
+    if paths:
         saver.best_model_path, saver.best_model_score = paths[0], known[paths[0]]
         saver.kth_best_model_path, saver.kth_value = paths[-1], known[paths[-1]]

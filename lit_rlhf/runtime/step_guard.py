@@ -22,10 +22,10 @@ _MOST_NON_FINITE_IN_A_ROW = 25  # fp16's loss scale needs up to 16 steps to come
 _ADVICE = "Lower `lr`, check the scale of the rewards, or use bf16 in place of fp16."
 
 
-def require_finite_weights(trainer: Trainer) -> None:
+def require_finite_weights(trainer: Trainer, ranks: Ranks) -> None:
     """A collective."""
     trained = (parameter for parameter in trainer.lightning_module.parameters() if parameter.requires_grad)
-    if Ranks.of(trainer).max(not has_finite_weights(trained))[0]:
+    if ranks.max(not has_finite_weights(trained))[0]:
         raise FloatingPointError(
             f"Some weights are NaN or infinite at optimizer step {trainer.global_step}. They were not saved, and "
             f"replaced no checkpoint. {_ADVICE}"
@@ -86,7 +86,7 @@ class StepGuard:
         if self._vetoed:
             return
         if self._skipped:  # which all ranks agree on
-            require_finite_weights(trainer)
+            require_finite_weights(trainer, Ranks.of(trainer))
         self._non_finite_in_a_row = self._non_finite_in_a_row + 1 if self._skipped else 0
         if self._non_finite_in_a_row >= _MOST_NON_FINITE_IN_A_ROW:
             raise FloatingPointError(

@@ -1,5 +1,6 @@
 """Makes a resumed run go on in the Weights & Biases run that its checkpoint came from."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,17 +11,30 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints import files
 from lit_rlhf.errors import UsageError
+from lit_rlhf.redaction import command_without_secrets
 from lit_rlhf.runtime.patches.lightning import requested_checkpoint, set_wandb_id
 
 STATE_KEY = "WandbRun"  # among a checkpoint's callbacks
 
 
-def rejoin(trainer: Trainer) -> None:
+def prepare(trainer: Trainer) -> None:
     """For `configure_callbacks`: Lightning starts the W&B run before `setup`, and reads the checkpoint after it."""
     logger = _logger(trainer)
     if logger and logger.version is None and trainer.state.fn == "fit" and (path := requested_checkpoint()):
-        with suppress(UsageError):  # remote, or unusable, which loading it will report
+        with suppress(UsageError):  # it is unusable, which loading it will report
             set_wandb_id(logger, _saved_id(files.outline(path)))
+    if logger and command_without_secrets(sys.argv) != sys.argv:
+        _start_without_secrets(logger)
+
+
+def _start_without_secrets(logger: WandbLogger) -> None:
+    """W&B records the command line as its run starts."""
+    command = sys.argv
+    sys.argv = command_without_secrets(command)
+    try:
+        logger.experiment  # noqa: B018
+    finally:
+        sys.argv = command
 
 
 def current_id(trainer: Trainer) -> str | None:

@@ -1,6 +1,10 @@
 """A model to train from scratch."""
 
+import filecmp
+import os
+import shutil
 import string
+import tempfile
 from pathlib import Path
 
 import transformers
@@ -13,6 +17,7 @@ from lit_rlhf.tasks.dates import Dates
 
 _FAMILIES = ("llama", "rwkv")
 _HEAD_SIZE = 16
+_OF_A_MODEL = ("config.json", "tokenizer.json", ".safetensors", ".bin")
 
 
 def new_model(
@@ -42,6 +47,7 @@ def new_model(
     require_count("context", context)
     require(hidden_size % _HEAD_SIZE == 0, f"`hidden_size` must be a multiple of {_HEAD_SIZE}, not {hidden_size}.")
     require(not Path(folder).is_file(), f"Cannot write a model to {folder}: it is a file.")
+    require("://" not in str(folder), f"A model loads from a local folder, so it cannot be written to {folder}.")
     tokens = ["</s>", "<unk>", *sorted({*string.printable, *Dates.ALPHABET, *characters})]
     core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="<unk>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
@@ -59,7 +65,14 @@ def new_model(
         eos_token_id=0,
         **shapes[family],
     )
-    with quietly(), seeded(seed, "new model"):
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    with quietly(), seeded(seed, "new model"), tempfile.TemporaryDirectory() as scratch:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(scratch)
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", unk_token="<unk>")
-        tokenizer.save_pretrained(folder)
+        tokenizer.save_pretrained(scratch)
+        # The same model again does no harm, so a script may run twice.
+        held = [name for name in os.listdir(folder) if name.endswith(_OF_A_MODEL)] if Path(folder).is_dir() else []
+        same, _, _ = filecmp.cmpfiles(scratch, folder, held, shallow=False)
+        require(same == held, f"{folder} holds another model already. Choose another folder, or delete that one.")
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name in os.listdir(scratch):
+            shutil.copyfile(Path(scratch, name), Path(folder, name))

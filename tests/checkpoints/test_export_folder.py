@@ -238,4 +238,4 @@ def test_a_card_keeps_text_as_text_and_leaves_out_secrets():
     judge = {"rubric": text, "api_key": "hidden", "url": "https://me:hidden@judge.test/v1", "max_tokens": 5}
     card = model_card(Stamp(), base="org/model", settings={"reward": [judge]}, adapter=True)
     assert "hidden" not in card and ModelCard(card).data.base_model == "org/model"
-    assert blocks(card)[-1]["reward"] == [judge | {"api_key": "<left out>", "url": "https://judge.test/v1"}]
+    assert blocks(card)[-1]["reward"] == [judge | {"api_key": "<secret>", "url": "https://<secret>@judge.test/v1"}]

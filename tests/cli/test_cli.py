@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from lit_rlhf import GRPO, Sampling, UsageError
-from lit_rlhf.checkpoints.finding import locate
+from lit_rlhf.checkpoints.store import locate
 from lit_rlhf.cli import main
 from lit_rlhf.cli.plot import read_run
 from tests.tiny import save_model
@@ -264,3 +264,40 @@ def test_a_crash_costs_no_finished_round(option):
     crashing = ("--model.reward=tests.cli.test_cli.crash_in_round_four", "--data.val_prompts=null")
     assert "crashed" in run(*FIT, *crashing, "--trainer.max_epochs=9", option)
     assert torch.load(locate(Path("run")))["global_step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("trainer:\n  max_epochs: 1\ndata: {}\ntrainer:\n  devices: 1\n", "has `trainer` twice, in lines 1 and 4"),
+        ("trainer:\n  callbacks:\n  - {class_path: a, class_path: b}\n", "has `class_path` twice"),
+        ("# nothing yet\n", "other.yaml is empty"),
+    ],
+)
+def test_a_config_that_yaml_would_misread_is_refused(text, cause):
+    Path("other.yaml").write_text(text)
+    assert cause in run(*FIT, "--config", "other.yaml")
+
+
+def test_spawning_is_refused_with_the_way_out():
+    assert "Use `ddp`" in run(*FIT, "--trainer.strategy", "ddp_spawn")
+
+
+def test_predictions_and_new_models_destroy_nothing(model):
+    Path("out.jsonl").write_text("earlier work")
+    assert run("predict", "--config", "run.yaml", "--output", "out.jsonl") is None
+    assert (
+        Path("earlier/unknown/out.jsonl").read_text() == "earlier work"
+        and "completion" in Path("out.jsonl").read_text()
+    )
+    assert run("new-model", "new") is None and run("new-model", "new") is None
+    weights = Path("new/model.safetensors").read_bytes()
+    assert "holds another model already" in run("new-model", "new", "--seed", "1")
+    assert Path("new/model.safetensors").read_bytes() == weights
+
+
+def test_scoring_without_a_checkpoint_says_which_weights_it_scores(caplog):
+    run(*FIT)
+    with caplog.at_level("INFO", logger="lightning.pytorch"):
+        run("validate", "--config", "run.yaml")
+    assert re.search("scores `policy` as it was loaded. To score the run in .*last.ckpt", caplog.text)

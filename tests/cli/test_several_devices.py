@@ -121,10 +121,10 @@ def test_sigterm_saves_and_the_unchanged_command_ends_as_the_unbroken_run(base):
 
     launch(main, 2, arguments)  # as under torchrun
     launch(main, 2, [*arguments, "--ckpt_path=null"])
-    resumed, unbroken = (GRPO.load_from_checkpoint(last(version)) for version in (1, 2))
+    resumed, unbroken = (GRPO.load_from_checkpoint(last(version), allow=[__name__]) for version in (1, 2))
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
 
-    assert resumed.hparams == files.read(last(1))["hyper_parameters"]  # so its own checkpoints load without arguments
+    assert resumed.hparams == files.read(last(1))["hyper_parameters"]  # so its own checkpoints load as well
     assert GRPO.load_from_checkpoint(last(1), reward=lambda completions: [1.0]).hparams["reward"].startswith("<not")
 
     with pytest.raises(SystemExit, match="0"):

@@ -78,7 +78,8 @@ def test_each_pass_has_every_row_once_and_any_place_is_found_again(tmp_path, kin
 
 def test_a_resume_goes_by_the_streams_own_state_and_notices_other_rows():
     rows = [f"row {number}" for number in range(500)]
-    state = opened(Stateful(rows)).stream.state_dict(400)
+    (first := opened(Stateful(rows))).take(1, cursor=400, seed=0)
+    state = first.stream.state_dict(400)
     opened(stream := Stateful(rows)).stream.load_state_dict(state)
     assert stream.read == 10
     with pytest.raises(UsageError, match="From row 400 on, the Stateful gives other rows"):

@@ -335,3 +335,19 @@ def test_plain_texts_among_rows_with_images_need_a_decision_on_the_chat_template
     with pytest.raises(UsageError, match="line 1: .*Set `chat`"):
         read(rows)
     assert all(prompt.text.startswith("<s>u:") for prompt in read(rows, chat=True))
+
+
+@pytest.mark.parametrize("spelling", ["relative", "absolute", "URL", "link"])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_data_file_reaches_outside_its_folder_only_under_a_named_root(read, tmp_path, spelling, streaming):
+    for name in ("data", "private"):
+        (tmp_path / name).mkdir()
+    FIRST.save(private := tmp_path / "private/id.png")
+    (tmp_path / "data/link.png").symlink_to(private)
+    cell = {"relative": "../private/id.png", "absolute": str(private), "URL": private.as_uri(), "link": "link.png"}
+    (tmp_path / "data/rows.jsonl").write_text(json.dumps({"prompt": "ab", "image": cell[spelling]}))
+    source = Source(tmp_path / "data/rows.jsonl", streaming=streaming)
+    with pytest.raises(UsageError, match="lies outside the data's folder.*`vision.image_roots`"):
+        read(source)
+    assert read(source, vision=Vision(image_roots=[str(tmp_path / "private")]))[0].images
+    assert read([{"prompt": "ab", "image": str(private)}])[0].images  # the caller's own rows

@@ -93,7 +93,8 @@ def test_checkpoints_and_early_stopping_follow_validation(tmp_path):
     module, data = make_module(reward=scripted, pass_score=0.65), make_data(val_prompts=["ab"])
     recorder = fit(module, data, callbacks=[best, stop], enable_checkpointing=True, max_epochs=5)
     assert len(recorder.rounds) == 4
-    assert os.listdir(tmp_path) == ["epoch=1.ckpt"] and best.best_model_score == pytest.approx(0.7)
+    assert sorted(os.listdir(tmp_path)) == ["epoch=1.ckpt", "last.ckpt"]
+    assert best.best_model_score == pytest.approx(0.7)
 
 
 def test_a_users_own_cli_takes_the_optimizer_in_the_module_only(tmp_path, monkeypatch):

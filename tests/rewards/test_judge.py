@@ -208,6 +208,7 @@ def test_a_run_from_a_config_shows_the_reasons_and_writes_the_key_nowhere(tmp_pa
     caplog.set_level(logging.INFO)
     with serving(faults={0: (413, {})}) as server:
         settings = {"model": "judge", "base_url": server.url, "rubric": RUBRIC, "scale": [0, 1000]}
+        settings["api_key_env"] = "OPENAI_API_KEY"
         reward = {"class_path": "lit_rlhf.rewards.JudgeReward", "init_args": settings}
         model = {"policy": save_model(tmp_path / "base"), "reward": reward, "sampling": {"max_new_tokens": 6}}
         config = {
@@ -360,3 +361,13 @@ def test_a_score_that_the_judge_only_quotes_is_not_used():
     with pytest.raises(Unreadable):
         read_verdicts('The reply says {"score": 1}. I disagree. Score: 0', 1, (0, 1))
     assert read_verdicts('My score is 1.\n{"score": 1}', 1, (0, 1))[0].score == 1
+
+
+def test_openais_key_goes_to_another_server_only_if_it_is_named(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with serving() as server:
+        score(judge(server), ["a"])
+        score(judge(server, api_key_env="OPENAI_API_KEY"), ["a"])
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        score(judge(server), ["a"])
+    assert [KEY in request["key"] for request in server.requests] == [False, True, True]

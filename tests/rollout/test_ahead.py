@@ -262,7 +262,7 @@ def test_a_stored_round_keeps_what_is_shown():
 
     module = make_module(reward=reward)
     rollout = module.roll_out(make_data().render([{"prompt": "ab", "level": 3}], module.tokenizer, room=8), key=())
-    (group,), (again,) = rollout, load_round(dump_round(rollout))
+    (group,), (again,) = rollout, load_round(dump_round(rollout), list(rollout[0][0].score.terms))
     assert [(s.prompt, s.episode, s.text, s.score.per_token, s.score.total) for s in group] == [
         (s.prompt, s.episode, s.text, s.score.per_token, s.score.total) for s in again
     ]

@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lit_rlhf.checkpoints import files, safekeeping
+from lit_rlhf.checkpoints import files, storage
 from tests.processes.jobs import largest_difference, set_up, train
 from tests.processes.launch import Job, launch, launch_shared
 
@@ -118,8 +118,8 @@ def test_kill_9_at_any_moment_leaves_a_checkpoint_that_resumes(base, tmp_path, s
         try:
             wait_for(lambda: last.exists() and last.stat().st_mtime_ns != before, job, 0.01)  # noqa: B023
             if during_save:
-                wait_for(lambda: not safekeeping.staging_path(last).exists(), job)
-                wait_for(safekeeping.staging_path(last).exists, job)
+                wait_for(lambda: not storage.staging_path(last).exists(), job)
+                wait_for(storage.staging_path(last).exists, job)
             time.sleep(moments.uniform(0, 0.002 if during_save else 0.1))
         finally:
             job.kill()
@@ -130,7 +130,7 @@ def test_kill_9_at_any_moment_leaves_a_checkpoint_that_resumes(base, tmp_path, s
 
 
 def test_without_an_atomic_swap_a_folder_is_still_never_absent(tmp_path, monkeypatch):
-    staged, target = safekeeping.staging_path(tmp_path / "last.ckpt"), tmp_path / "last.ckpt"
+    staged, target = storage.staging_path(tmp_path / "last.ckpt"), tmp_path / "last.ckpt"
     for folder, text in ((staged, "new"), (target, "old")):
         folder.mkdir()
         (folder / "shard").write_text(text)
@@ -140,9 +140,9 @@ def test_without_an_atomic_swap_a_folder_is_still_never_absent(tmp_path, monkeyp
         replace(source, destination)
         found.append([(path / "shard").read_text() for path in sorted(tmp_path.glob("last*.ckpt"))])
 
-    monkeypatch.setattr(safekeeping, "_exchange", lambda first, second: False)
+    monkeypatch.setattr(storage, "_exchange", lambda first, second: False)
     monkeypatch.setattr(os, "replace", replace_and_look)
-    safekeeping.publish(staged, target)
+    storage.publish(staged, target)
     assert found == [["old"], ["new", "old"], ["new"]] and list(tmp_path.iterdir()) == [target]
 
 

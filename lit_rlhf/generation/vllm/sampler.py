@@ -21,10 +21,11 @@ from lit_rlhf.generation.vllm.probe import Probe
 from lit_rlhf.generation.vllm.requests import gives_logprobs, require_supported, settings_of, stop_in
 from lit_rlhf.generation.vllm.server import Ready, Server, Setup
 from lit_rlhf.generation.vllm.transfer import FolderTransfer
+from lit_rlhf.redaction import without_secrets
 from lit_rlhf.seeds import derive_seed
 from lit_rlhf.types import Episode, Request, Sampling
 
-_ADDRESS = re.compile(r"(?i)https?://([\w.-]+|\[[\da-f:]+\])(:(?P<port>\d+))?(/[^\s,]*)?")
+_ADDRESS = re.compile(r"(?i)https?://([\w.-]+|\[[\da-f:]+\])(:(?P<port>\d+))?(/[^\s,?]*)?")
 
 
 class VLLMSampler:
@@ -152,6 +153,6 @@ def _address(url: object) -> str:
     found = _ADDRESS.fullmatch(str(url).strip())
     require(
         found and int(found["port"] or 0) < 2**16,
-        f"`url` is {url!r}; give an address such as http://127.0.0.1:8000, or a list of them.",
+        f"`url` is {without_secrets(url)!r}; give an address such as http://127.0.0.1:8000, or a list of them.",
     )
     return str(url).strip().rstrip("/").removesuffix("/v1")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jsonargparse import ArgumentParser, DefaultHelpFormatter
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.strategies import DeepSpeedStrategy, StrategyRegistry
 
@@ -61,6 +62,10 @@ def replace_deepspeed(strategy: object, subclass: type[DeepSpeedStrategy]) -> ob
     if type(strategy) is DeepSpeedStrategy:
         strategy.__class__ = subclass
     return strategy
+
+
+def spawns_processes(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy, "_start_method", None) in ("spawn", "forkserver")
 
 
 def leave_unset(parser: ArgumentParser, option: str) -> None:

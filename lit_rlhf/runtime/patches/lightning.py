@@ -5,17 +5,17 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from inspect import currentframe
+from inspect import currentframe, getargvalues
 from signal import Signals
 from traceback import walk_stack
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
-from lightning.pytorch.core.saving import _load_state
-from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.callbacks import ModelCheckpoint, SpikeDetection
+from lightning.pytorch.core.mixins.hparams_mixin import HyperparametersMixin, _given_hyperparameters
+from lightning.pytorch.core.saving import CHECKPOINT_PAST_HPARAMS_KEYS, _load_state
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.parsing import _get_init_args
@@ -31,17 +31,38 @@ def constructor_arguments(module: LightningModule) -> Mapping[str, Any]:
     if (given := _given_hyperparameters.get()) is not None:
         return given
     frames = [frame for frame, _ in walk_stack(currentframe()) if frame.f_code.co_name == "__init__"]
-    calls = [_get_init_args(frame) for frame in frames if any(each is module for each in frame.f_locals.values())]
-    return [arguments for instance, arguments in calls if instance is module][-1]
+    own = [frame for frame in frames if any(each is module for each in frame.f_locals.values())]
+    own = [frame for frame in own if _get_init_args(frame)[0] is module]
+    arguments = dict(_get_init_args(own[-1])[1])
+    # Lightning leaves out what the outermost constructor took as `*args`. A parent's constructor has names for those.
+    outermost = getargvalues(own[-1])
+    unnamed = list(outermost.locals.get(outermost.varargs or "", ()))
+    for frame in reversed(own[:-1]):
+        for name in frame.f_code.co_varnames[1 : frame.f_code.co_argcount]:
+            if name not in arguments and unnamed and frame.f_locals.get(name) is unnamed[0]:
+                arguments[name] = unnamed.pop(0)
+    return arguments
 
 
 def set_hyperparameters(module: LightningModule, values: Mapping[str, Any]) -> None:
     """`save_hyperparameters` would keep, and deep-copy, the models among the arguments."""
     vars(module).update(_hparams=module._to_hparams_dict(dict(values)), _hparams_initial=dict(values))
+    module._log_hyperparams = True
+
+
+def set_logged_hyperparameters(owner: HyperparametersMixin, values: Mapping[str, Any]) -> None:
+    """Replace what loggers get of a module or a data module. Its `hparams` stay as they are."""
+    owner._hparams_initial = dict(values)
 
 
 def instantiate(cls: type[LightningModule], checkpoint: dict, strict: bool | None, arguments: Mapping) -> Any:
     """`load_from_checkpoint`, for a checkpoint that has been read already."""
+    other_arguments = (
+        *CHECKPOINT_PAST_HPARAMS_KEYS,
+        cls.CHECKPOINT_HYPER_PARAMS_NAME,
+        cls.CHECKPOINT_HYPER_PARAMS_TYPE,
+    )
+    checkpoint = {key: value for key, value in checkpoint.items() if key not in other_arguments}  # none was checked
     return _load_state(cls, checkpoint, strict=strict, **arguments)
 
 
@@ -99,8 +120,9 @@ class _ClosureOverParts(Closure):
         return ClosureResult(result.closure_loss / len(self._parts), extra=result.extra)
 
 
-def has_saved_this_step(saver: ModelCheckpoint, trainer: Trainer) -> bool:
-    return saver._last_global_step_saved == trainer.global_step
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Return what `save_checkpoint` would write, without its barrier."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def requeue_signal(trainer: Trainer) -> Signals | None:
@@ -133,8 +155,16 @@ def start_a_new_epoch(trainer: Trainer) -> None:
 
 def requested_checkpoint() -> str | None:
     """The `ckpt_path` of the run that is starting. Before `setup`, only the frame of `Trainer._run` knows it."""
+    return _argument_of_run("ckpt_path")
+
+
+def requested_weights_only() -> bool | None:
+    return _argument_of_run("weights_only")
+
+
+def _argument_of_run(name: str) -> Any:
     frames = (frame for frame, _ in walk_stack(currentframe()) if frame.f_code is Trainer._run.__code__)
-    return next((frame.f_locals["ckpt_path"] for frame in frames), None)
+    return next((frame.f_locals[name] for frame in frames), None)
 
 
 def incoming_checkpoint() -> str | Mapping | None:
@@ -147,16 +177,17 @@ def set_wandb_id(logger: WandbLogger, run_id: str | None) -> None:
     logger._id = logger._wandb_init["id"] = run_id
 
 
-def resolve_checkpoint_names(trainer: Trainer, resolve: Callable[[str], str | None]) -> None:
-    """`resolve` turns "last" and "best" into a path, into None for no checkpoint, or leaves the name to Lightning."""
+def resolve_checkpoint_names(trainer: Trainer, resolve: Callable[[object], object]) -> None:
+    """`resolve` turns a `ckpt_path` into a path, or into None for no checkpoint, or returns it for Lightning."""
     connector = trainer._checkpoint_connector
     vars(connector)["_parse_ckpt_path"] = partial(_parse_ckpt_path, connector, resolve)
 
 
 def _parse_ckpt_path(connector: Any, resolve: Callable, state_fn: object, ckpt_path: object, **known: bool) -> object:
-    if ckpt_path in ("last", "best") and (ckpt_path := resolve(ckpt_path)) is None:
+    resolved = resolve(ckpt_path)
+    if resolved is None and ckpt_path is not None:
         return None
-    return type(connector)._parse_ckpt_path(connector, state_fn, ckpt_path, **known)
+    return type(connector)._parse_ckpt_path(connector, state_fn, resolved, **known)
 
 
 def before_linking(saver: ModelCheckpoint, make_way: Callable[[str], None]) -> None:
@@ -182,5 +213,18 @@ def logged_metrics(trainer: Trainer) -> dict[str, float]:
     return {name: float(value) for name, value in logged.items() if value.numel() == 1}
 
 
-def mark_saved(saver: ModelCheckpoint, trainer: Trainer) -> None:
+def mark_saved(saver: ModelCheckpoint, trainer: Trainer, path: str) -> None:
+    """Tell a callback that this step is saved, so that it does not save it again."""
     saver._last_global_step_saved = trainer.global_step
+    saver._last_checkpoint_saved = saver._last_checkpoint_saved or path
+
+
+def has_opened_its_file(logger: CSVLogger) -> bool:
+    return logger._experiment is not None
+
+
+def let_spike_detection_resume(trainer: Trainer) -> None:
+    """Its `load_state_dict` asks for the running mean by a name that it does not have."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, SpikeDetection):
+            vars(callback).setdefault("running", callback.running_mean)

@@ -106,7 +106,7 @@ def test_a_checkpoint_that_read_the_dialogues_in_another_way_resumes_with_a_warn
     train(make_stage("sft"), make_examples("sft")).save_checkpoint(path := tmp_path / "last.ckpt")
     checkpoint = torch.load(path)
     checkpoint["ExampleDataModule"]["examples"] = "another digest"
-    del checkpoint["ExampleDataModule"]["escapes_messages"]  # as the releases up to 71a96b9 saved it
+    del checkpoint["ExampleDataModule"]["may_be_misread"]  # as the releases up to 71a96b9 saved it
     torch.save(checkpoint, path)
     with pytest.warns(UserWarning, match="do not give the tokens that they gave"):
         assert train(make_stage("sft"), make_examples("sft"), path, max_epochs=2).global_step == 6

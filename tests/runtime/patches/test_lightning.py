@@ -61,7 +61,7 @@ def test_the_trainer_its_accumulation_and_its_last_save(tmp_path):
     trainer = fitted(module, callbacks=[saver], enable_checkpointing=True)
     assert patches.trainer_of(module) is trainer and module.requested is None
     assert [accumulating for *_, accumulating in module.seen] == [True, False] * 2
-    assert patches.has_saved_this_step(saver, trainer) and not patches.has_saved_this_step(ModelCheckpoint(), trainer)
+    assert patches.dump_checkpoint(trainer).keys() == torch.load(saver.best_model_path).keys()
 
 
 def test_a_module_is_made_from_a_checkpoint_in_memory(tmp_path):
@@ -109,7 +109,7 @@ def test_last_and_best_can_be_resolved_by_us(tmp_path):
     fitted(Plain(), max_steps=1).save_checkpoint(path := str(tmp_path / "a.ckpt"))
     for name, expected in (("best", path), ("last", None), (path, path)):
         trainer, module = make_trainer(max_steps=2), Plain()
-        patches.resolve_checkpoint_names(trainer, {"best": path, "last": None}.__getitem__)
+        patches.resolve_checkpoint_names(trainer, {"best": path, "last": None, path: path}.__getitem__)
         trainer.fit(module, ckpt_path=name)
         assert module.requested == expected
 
@@ -134,9 +134,9 @@ def test_the_logged_metrics_and_a_step_marked_as_saved():
             self.log("score", 0.5)
 
     trainer, saver = fitted(Logging(), max_steps=1), ModelCheckpoint()
-    assert patches.logged_metrics(trainer) == {"score": 0.5} and not patches.has_saved_this_step(saver, trainer)
-    patches.mark_saved(saver, trainer)
-    assert saver._should_skip_saving_checkpoint(trainer) and patches.has_saved_this_step(saver, trainer)
+    assert patches.logged_metrics(trainer) == {"score": 0.5}
+    patches.mark_saved(saver, trainer, "last.ckpt")
+    assert saver._should_skip_saving_checkpoint(trainer) and saver._last_checkpoint_saved == "last.ckpt"
 
 
 def test_the_checkpoint_that_a_module_is_loaded_from_shows_while_it_is_built(tmp_path):
@@ -148,3 +148,16 @@ def test_the_checkpoint_that_a_module_is_loaded_from_shows_while_it_is_built(tmp
     trainer.save_checkpoint(tmp_path / "one.ckpt")
     assert module.incoming is None
     assert Watching.load_from_checkpoint(tmp_path / "one.ckpt").incoming["global_step"] == trainer.global_step
+
+
+def test_a_csv_logger_shows_whether_it_has_opened_its_file(tmp_path):
+    logger = CSVLogger(tmp_path)
+    assert not patches.has_opened_its_file(logger) and logger.experiment and patches.has_opened_its_file(logger)
+
+
+def test_arguments_that_a_subclass_passes_on_by_position_get_their_names():
+    class Passing(Plain):
+        def __init__(self, *args, depth=2):
+            super().__init__(*args)
+
+    assert Passing(3).hparams == {"width": 3, "depth": 2}

@@ -1,22 +1,24 @@
 """No ordinary command loses a checkpoint."""
 
+import errno
 import os
 import random
 import resource
 import shutil
 import signal
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 
 from lit_rlhf import GRPO, UsageError
 from lit_rlhf.callbacks import ExportCallback
-from lit_rlhf.checkpoints import files, finding, safekeeping
+from lit_rlhf.checkpoints import files, storage, store
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.checkpoints.stamp import Stamp
 from tests.checkpoints.common import (
@@ -70,7 +72,7 @@ def test_experiments_that_share_a_logger_each_find_their_own(base, tmp_path, mon
     first, second, resumed = launch("a", 2), launch("b", 1), launch("a", 3)
     assert first.run == resumed.run != second.run and [step for _, step in resumed.lineage] == [0, 2, 3]
     assert {(first.run, 3), (second.run, 1)} <= set(saved_states(tmp_path))
-    assert [files.read_stamp(finding.locate(Path(root))).step for root in "ab"] == [3, 1]
+    assert [files.read_stamp(store.locate(Path(root))).step for root in "ab"] == [3, 1]
 
 
 def rerun_and_resume_early(base, strategy, root):
@@ -103,7 +105,7 @@ def test_a_later_step_survives_a_resume_from_an_earlier_one(base, tmp_path):
     aside = tmp_path / f"checkpoints/earlier/{straight.stamp.run}-step3/last.ckpt"
     assert torch.equal(logits(GRPO.load_from_checkpoint(aside).policy.model), logits(straight.policy.model))
     assert any(f"To continue that, pass ckpt_path={aside}" in line for line in said)
-    assert files.read_stamp(finding.locate(tmp_path)).lineage == branch.stamp.lineage
+    assert files.read_stamp(store.locate(tmp_path)).lineage == branch.stamp.lineage
 
 
 @pytest.mark.parametrize("logged", [False, True])
@@ -250,30 +252,143 @@ def run_with_seed(base, strategy, root, seed):
     run(base, root, 1, strategy, module={"seed": seed})
 
 
-@pytest.mark.parametrize("layout", ["no logger", "logger", "dirpath"])
+@pytest.mark.parametrize("layout", ["no logger", "named version", "dirpath"])
 def test_a_second_live_run_is_refused_and_a_later_one_is_not(base, tmp_path, layout):
     def launch(name, *callbacks):
         root, dirpath = (tmp_path / name, tmp_path / "shared") if layout == "dirpath" else (tmp_path, None)
-        return run(
-            base, root, 1, callbacks=[keeps_last(dirpath), *callbacks], logger=layout == "logger" and CSVLogger(root)
-        )
+        logger = layout == "named version" and CSVLogger(root, version="mine")
+        return run(base, root, 1, callbacks=[keeps_last(dirpath), *callbacks], logger=logger)
 
     class Intrude(L.Callback):
         def on_train_end(self, trainer, module):
-            with pytest.raises(UsageError, match="Another run is training in"):
+            with pytest.raises(UsageError, match=r"Another run is training in .* delete .*\.lit_rlhf\.lock"):
                 launch("b")
 
     first, third = launch("a", Intrude()), launch("b")
     assert saved_states(tmp_path) == sorted([(first.stamp.run, 1), (third.stamp.run, 1)])
 
 
-def test_live_runs_with_loggers_of_their_own_names_may_share_a_root(base, tmp_path):
+@pytest.mark.parametrize("logger", ["a name", "the next version", "a version outside the root"])
+def test_live_runs_with_loggers_of_their_own_may_share_a_root(base, tmp_path, logger):
+    def logger_of(trial):
+        return {
+            "a name": lambda: CSVLogger(tmp_path / "root", name=trial),
+            "the next version": lambda: CSVLogger(tmp_path / "root"),
+            "a version outside the root": lambda: CSVLogger(tmp_path / "logs", version=trial),
+        }[logger]()
+
     class Another(L.Callback):
         def on_train_end(self, trainer, module):
-            run(base, tmp_path, 1, logger=CSVLogger(tmp_path, name="b"))
+            run(base, tmp_path / "root", 1, logger=logger_of("b"))
 
-    run(base, tmp_path, 1, callbacks=[keeps_last(), Another()], logger=CSVLogger(tmp_path, name="a"))
+    run(base, tmp_path / "root", 1, callbacks=[keeps_last(), Another()], logger=logger_of("a"))
     assert len(saved_states(tmp_path)) == 2
+
+
+def test_a_live_run_is_not_continued_by_a_second_start(base, tmp_path):
+    class Intrude(L.Callback):
+        def on_train_end(self, trainer, module):
+            with pytest.raises(UsageError, match="Another run is training in"):
+                run(base, tmp_path, 2, logger=CSVLogger(tmp_path), ckpt_path="last")
+
+    run(base, tmp_path, 1, callbacks=[keeps_last(), Intrude()], logger=CSVLogger(tmp_path))
+
+
+def test_a_file_system_without_locks_is_no_obstacle(base, tmp_path, monkeypatch):
+    def flock(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    run(base, tmp_path, 1)
+    assert run(base, tmp_path, 2, ckpt_path="last").stamp.lineage[1][1] == 1
+
+
+class Score(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        module.log("score", float(trainer.global_step))
+
+
+RESTARTED = {
+    "last.ckpt": (lambda: [keeps_last()], 1),
+    "the default": (list, 1),
+    "a link": (lambda: [ModelCheckpoint(save_last="link")], 1),
+    "the best two": (lambda: [Score(), keeps_last(), ModelCheckpoint(monitor="score", mode="max", save_top_k=2)], 3),
+}
+
+
+@pytest.mark.lengthy
+@pytest.mark.filterwarnings("ignore:The dirpath has changed", "ignore:Checkpoint directory")
+@pytest.mark.parametrize("logged", [False, True])
+@pytest.mark.parametrize("kept", RESTARTED)
+def test_restarts_take_no_more_disk_than_an_unbroken_run(base, tmp_path, kept, logged):
+    callbacks, count = RESTARTED[kept]
+    for steps in range(1, 6):
+        model = run(
+            base, tmp_path, steps, callbacks=callbacks(), logger=logged and CSVLogger(tmp_path), ckpt_path="last"
+        )
+        if steps < 5:  # as a kill during a save leaves it
+            Path(model.trainer.checkpoint_callback.dirpath, ".step=9.ckpt.partial").write_bytes(b"half")
+    states = saved_states(tmp_path)
+    assert len(states) == count and states[-1] == (model.stamp.run, 5) and len(model.stamp.lineage) == 6
+    assert not list(tmp_path.rglob("*.partial")) and all(path.exists() for path in tmp_path.rglob("*.ckpt"))
+
+
+def test_a_restart_deletes_neither_a_checkpoint_that_was_named_nor_one_that_was_to_be_kept(base, tmp_path):
+    def launch(steps, ckpt_path):
+        every = ModelCheckpoint(filename="{step}", save_top_k=-1, every_n_epochs=2)
+        return run(
+            base, tmp_path, steps, callbacks=[keeps_last(), every], logger=CSVLogger(tmp_path), ckpt_path=ckpt_path
+        )
+
+    launch(1, None)
+    launch(3, tmp_path / "lightning_logs/version_0/checkpoints/last.ckpt")
+    launch(5, "last")
+    assert [step for _, step in saved_states(tmp_path)] == [1, 2, 4, 5]
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+def test_a_restart_deletes_no_copy_that_the_user_made_and_no_best_of_another_mode(base, tmp_path):
+    def launch(steps, mode):
+        best = ModelCheckpoint(filename=mode, monitor="score", mode=mode)
+        run(base, tmp_path, steps, callbacks=[Score(), keeps_last(), best], ckpt_path="last")
+
+    launch(1, "max")
+    for name in ("last", "max"):
+        shutil.copy(tmp_path / f"checkpoints/{name}.ckpt", tmp_path / f"checkpoints/copy-of-{name}.ckpt")
+    launch(3, "max")
+    launch(4, "min")
+    steps = {path.stem: files.read_stamp(path).step for path in tmp_path.rglob("*.ckpt")}
+    assert steps.pop("last") == steps.pop("min") == 4 and steps.pop("copy-of-last") == steps.pop("copy-of-max") == 1
+    assert 3 in steps.values()
+
+
+def test_an_inherited_best_is_deleted_only_by_weights_that_continue_it(base, tmp_path):
+    stamp = run(base, tmp_path, 2, callbacks=[Score(), ModelCheckpoint(monitor="score", mode="max")]).stamp
+    checkpoints = store.CheckpointStore.of_folder(tmp_path)
+    (best,) = found = checkpoints.checkpoints()
+    branch = Stamp([*stamp.lineage[:1], (stamp.launch, 1), ("other", 5)], is_rolling=True)
+    for later, is_kept in ((branch, True), (replace(stamp.trained("next", 5), is_rolling=True), False)):
+        checkpoints.inherit(found, later, ranked=[best])
+        checkpoints.prune(later, tmp_path / "last.ckpt", keep=())
+        assert best.exists() == is_kept
+
+
+def test_a_start_that_trained_nothing_never_becomes_the_last(base, tmp_path):
+    def launch(steps, ckpt_path):
+        return run(
+            base, tmp_path, steps, callbacks=[OnExceptionCheckpoint(tmp_path), keeps_last()], ckpt_path=ckpt_path
+        )
+
+    first = launch(2, "last").stamp
+    with pytest.raises(UsageError, match="There is no checkpoint at"):
+        launch(3, tmp_path / "mistyped.ckpt")
+    assert saved_states(tmp_path) == [(first.run, 2)] and launch(3, "last").stamp.continues(first)
+
+
+def test_of_the_files_for_requeued_jobs_only_the_latest_is_kept(base, tmp_path):
+    for steps in (1, 2):
+        run(base, tmp_path, steps, ckpt_path="last").trainer.save_checkpoint(tmp_path / f"hpc_ckpt_{steps}.ckpt")
+    assert [path.name for path in tmp_path.glob("*.ckpt")] == ["hpc_ckpt_2.ckpt"]
 
 
 @contextmanager
@@ -308,9 +423,9 @@ def test_a_failed_save_is_one_line_and_leaves_the_last(base, tmp_path, strategy)
 @pytest.mark.parametrize("first_rank_fails_first", [True, False])
 def test_a_shared_write_leaves_nothing_whichever_rank_fails_last(tmp_path, first_rank_fails_first):
     staged = tmp_path / "staged"
-    safekeeping.begin_shared_write(staged)
+    storage.begin_shared_write(staged)
     for is_first_rank in (first_rank_fails_first, not first_rank_fails_first):
-        with pytest.raises(OSError, match="full"), safekeeping.shared_write(staged, is_first_rank=is_first_rank):
+        with pytest.raises(OSError, match="full"), storage.shared_write(staged, is_first_rank=is_first_rank):
             (staged / "shards").mkdir(parents=True, exist_ok=True)
             raise OSError("The disk is full.")
         assert staged.exists() == (not is_first_rank and not first_rank_fails_first)
@@ -347,7 +462,7 @@ def test_a_copy_of_a_runs_folder_leaves_the_original_its_checkpoint(base, tmp_pa
     shutil.copytree(tmp_path / "project/a", tmp_path / "project/b")
     away(base, tmp_path / "project/b", 3)
     moved = (tmp_path / "project").rename(tmp_path / "moved")
-    assert [files.read_stamp(finding.locate(moved / name)).step for name in "ab"] == [1, 3]
+    assert [files.read_stamp(store.locate(moved / name)).step for name in "ab"] == [1, 3]
     assert [step for _, step in away(base, moved / "a", 2).stamp.lineage] == [0, 1, 2]
 
 
