@@ -47,6 +47,7 @@ nav:
   - Running:
       - metrics.md
       - checkpoints.md
+      - security.md
       - export.md
       - memory.md
       - scaling.md
