@@ -24,6 +24,7 @@ _ASSIGNMENTS = (  # each has the secret's name in its first group, and its value
     re.compile(r"([?&][\w.-]+=)[^&#\s'\"]+"),  # in a URL's query
     re.compile(r"((?<!\S)--[\w.-]+[= ]|\b[A-Z][A-Z\d]*_[A-Z\d_]+=)[^\s'\"]+"),  # in a command
     re.compile(r"(?i)(\b(?:password|pwd)=)[^;\s'\"]+"),  # in a connection string
+    re.compile(r"(?i)(\b\w*(?:api_?key|access_?token|password)(?:['\"]: ?|=)['\"])[^'\"]+"),  # in a printed object
     re.compile(r"(?i)(\b(?:authorization|cookie|x-api-key)['\"]?: ?['\"]?)[^'\"\n]+"),  # in a header
 )
 _SHORTEST_KEY = 10  # characters, of a known key that is searched for in texts
@@ -43,8 +44,9 @@ def without_secrets(value: Any, known: Mapping[str, object] | None = None) -> An
         return value
     redacted = []
     for before, item in zip(("", *value), value, strict=False):
-        is_named = isinstance(before, str) and (before.startswith("--") or (len(value) == 2 and before[:1].isupper()))
-        redacted.append(_setting_without_secrets(before if is_named else "", item))  # as after a flag, or a header
+        is_flag = isinstance(before, str) and before.startswith("--")
+        is_header = len(value) == 2 and isinstance(before, str) and re.match(r"[A-Z]|x-|authorization|cookie", before)
+        redacted.append(_setting_without_secrets(before if is_flag or is_header else "", item))
     return redacted
 
 

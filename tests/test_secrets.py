@@ -102,6 +102,7 @@ def test_a_key_is_known_by_its_shape_or_its_variable(monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", "abcdefghijklmnop")
     for key in ("abcdefghijklmnop", "sk-" + "x" * 30, "hf_" + "y" * 34):
         assert without_secrets({"login": f"as {key}."}) == {"login": f"as {SECRET}."}
+    assert MARK not in without_secrets(f"Got {{'api_key': '{MARK}'}} and Namespace(db_password='{MARK}')")
     command = ["fit", "--model.reward.api_key=a", "--model.reward.password", "b", "--model.lr", "1"]
     assert command_without_secrets(command) == [
         *("fit", f"--model.reward.api_key={SECRET}", "--model.reward.password", SECRET, "--model.lr", "1")

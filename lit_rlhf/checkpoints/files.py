@@ -17,7 +17,7 @@ from torch import Tensor
 from lit_rlhf.checkpoints.checksums import digest, first_damaged
 from lit_rlhf.checkpoints.format import migrate, own_part
 from lit_rlhf.checkpoints.stamp import Stamp
-from lit_rlhf.checkpoints.storage import as_path, downloaded
+from lit_rlhf.checkpoints.storage import StorageError, as_path, downloaded, is_remote
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.runtime.patches.distributed_checkpoint import read_state_dict
 from lit_rlhf.runtime.patches.pickles import loading_only_data, not_only_data, require_plain_metadata
@@ -56,12 +56,9 @@ def outline(path: str | os.PathLike) -> dict[str, Any]:
     """A checkpoint's plain values, with a placeholder for each tensor or other object. It is quick and runs no code."""
     path = as_path(path)
     file = _main_file(path)
+    pickled = _pickle_in(file)
     try:
-        with file.open("rb") as opened, zipfile.ZipFile(opened) as archive:
-            member = next(each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
-            if not member.CRC:  # torch can be told to write none
-                del member.CRC
-            checkpoint = _PlainValues(io.BytesIO(archive.read(member))).load()
+        checkpoint = _PlainValues(io.BytesIO(pickled)).load()
     except Exception as error:  # a damaged pickle may raise anything
         raise UsageError(f"{file} {_DAMAGED}") from error
     saved = own_part(checkpoint)
@@ -71,6 +68,21 @@ def outline(path: str | os.PathLike) -> dict[str, Any]:
         saved["run"] = {"lineage": [(f"{content:08x}", checkpoint["global_step"])]}
     migrate(checkpoint)
     return checkpoint
+
+
+def _pickle_in(file: Path) -> bytes:
+    try:
+        with file.open("rb") as opened, zipfile.ZipFile(opened) as archive:
+            member = next(each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
+            if not member.CRC:  # torch can be told to write none
+                del member.CRC
+            return archive.read(member)
+    except Exception as error:
+        is_failed_read = isinstance(error.__context__, OSError)  # which zipfile calls "not a zip file"
+        is_damage = isinstance(error, zipfile.BadZipFile | StopIteration | ValueError) and not is_failed_read
+        if is_remote(file) and not is_damage:
+            raise StorageError(f"Cannot read {file}: {error}") from error
+        raise UsageError(f"{file} {_DAMAGED}") from error
 
 
 def outline_if_readable(checkpoint: str | os.PathLike | Mapping[str, Any] | None) -> Mapping[str, Any] | None:
@@ -86,6 +98,8 @@ def read_stamp(path: Path) -> Stamp | None:
     """None for anything but a readable checkpoint of ours."""
     try:
         stamp = Stamp.of(outline(path))
+    except StorageError:
+        raise
     except UsageError:
         return None
     return stamp if stamp.started else replace(stamp, scores=_scores_in_callbacks(path))

@@ -33,7 +33,7 @@ def require_writable(folder: Path, stamp: Stamp) -> None:
     require(not folder.is_file(), f"Cannot export to {folder}: it is a file.")
     for source in stamp.sources:
         require(
-            not source or storage.as_path(source).resolve() != folder.resolve(),
+            not source or storage.is_remote(folder) or Path(source).resolve() != folder.resolve(),
             f"Cannot export to {folder}: the run loads that folder, and its checkpoints would no longer open. Export "
             "to another one.",
         )

@@ -23,6 +23,10 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _FAILED_WRITE = re.compile(r"\[Errno \d+\] ([^:\n]+)|([\w ]+) \(os error \d+\)|inline_container")
 
 
+class StorageError(UsageError):
+    """A remote storage did not answer, which says nothing about the files on it."""
+
+
 def as_path(name: str | os.PathLike) -> Path:
     """Return a path. That of a URL is a `UPath`, which has the same methods."""
     text = str(name).removeprefix("file://")
@@ -74,7 +78,7 @@ def search(folder: Path, pattern: str) -> list[Path]:
             files.ls(folder.path)  # type: ignore[attr-defined]
             return list(folder.glob(pattern))
     except Exception as error:  # each file system has errors of its own
-        raise UsageError(f"Cannot read {folder}: {error}") from error
+        raise StorageError(f"Cannot read {folder}: {error}") from error
     return []
 
 
@@ -96,7 +100,6 @@ def downloaded(path: Path) -> Iterator[Path]:
     if not is_remote(path):
         yield path
         return
-    search(path.parent, path.name)
     require(path.exists(), f"There is no checkpoint at {path}.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         local = Path(scratch, path.name)

@@ -62,7 +62,7 @@ def _stored(value: object) -> object:
     return _map_items(_stored, value)
 
 
-def _restored(value: object) -> object:
+def _restored(value: Any) -> object:
     match value:
         case (str(tag), "array", dtype, shape, items) if tag == _TAG:
             return np.array(items, dtype=dtype).reshape(shape)

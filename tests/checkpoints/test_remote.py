@@ -4,6 +4,9 @@ import json
 import os
 import secrets
 import signal
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import fsspec
@@ -109,13 +112,28 @@ def test_the_command_writes_its_config_and_predictions_there(base, tmp_path, roo
     assert "never_ties" in (folder / "lightning_logs/version_0/config.yaml").read_text()
 
 
-def test_a_storage_that_cannot_be_read_does_not_start_the_run_again(base, monkeypatch):
+@pytest.mark.parametrize("method", ["ls", "_open"])
+def test_a_storage_that_cannot_be_read_does_not_start_the_run_again(base, monkeypatch, method):
     def denied(*arguments, **options):
         raise PermissionError("The token has expired.")
 
-    monkeypatch.setattr(type(fsspec.filesystem("memory")), "ls", denied)
+    run(base, root := f"memory://denied{method}", 1, callbacks=[])
+    (storage.as_path(root) / "runs.jsonl").unlink()
+    monkeypatch.setattr(type(fsspec.filesystem("memory")), method, denied)
     with pytest.raises(UsageError, match="Cannot read memory://.*expired"):
-        run(base, "memory://denied", 1, ckpt_path="last")
+        run(base, root, 2, callbacks=[], ckpt_path="last")
+
+
+def test_a_checkpoint_loads_from_a_web_server(base, tmp_path):
+    model = run(base, tmp_path, 1)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/checkpoints/last.ckpt"
+        try:
+            resumed = run(base, tmp_path / "other", 2, ckpt_path=url)
+        finally:
+            server.shutdown()
+    assert resumed.stamp.continues(model.stamp)
 
 
 def on_an_empty_disk(base, root, disk, environment, killed_in_upload=None):

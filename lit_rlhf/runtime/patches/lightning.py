@@ -52,7 +52,7 @@ def set_hyperparameters(module: LightningModule, values: Mapping[str, Any]) -> N
 
 def set_logged_hyperparameters(owner: HyperparametersMixin, values: Mapping[str, Any]) -> None:
     """Replace what loggers get of a module or a data module. Its `hparams` stay as they are."""
-    owner._hparams_initial = dict(values)
+    vars(owner)["_hparams_initial"] = dict(values)
 
 
 def instantiate(cls: type[LightningModule], checkpoint: dict, strict: bool | None, arguments: Mapping) -> Any:
