@@ -201,10 +201,9 @@ def test_a_signal_saves_the_rounds_in_flight(base, tmp_path, where):
 
 def test_a_checkpoint_on_an_exception_holds_the_rounds_in_flight(base, tmp_path):
     crash = L.pytorch.callbacks.LambdaCallback(on_train_batch_start=lambda t, *_: 1 / (3 - t.global_step))
+    callbacks = [crash, OnExceptionCheckpoint(tmp_path, "crash")]
     with pytest.raises(ZeroDivisionError):
-        train(
-            base, callbacks=[crash, OnExceptionCheckpoint(tmp_path, "crash")], enable_checkpointing=True, **settings()
-        )
+        train(base, callbacks=callbacks, enable_checkpointing=True, default_root_dir=tmp_path, **settings())
     assert_goes_on_as(train(base, ckpt_path=tmp_path / "crash.ckpt", **settings()), train(base, **settings()))
 
 
