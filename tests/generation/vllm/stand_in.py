@@ -202,6 +202,11 @@ def _processed(logits, history, settings):
 class _Listener(ThreadingHTTPServer):
     request_queue_size = 256
 
+    def process_request(self, request, client_address):
+        """Note a connection as it is accepted, so that `stop` also cuts one whose first request has not been read."""
+        self.connections.add(request)
+        super().process_request(request, client_address)
+
     def handle_error(self, request, client_address):
         """A client that gave up, or a `stop`."""
 
@@ -210,7 +215,6 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def do_POST(self):
-        self.server.connections.add(self.connection)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         try:
             path, key = self.path.partition("?")[0], self.headers.get("Authorization")
