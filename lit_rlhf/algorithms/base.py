@@ -25,8 +25,8 @@ from lit_rlhf.checkpoints import files, hub, weights
 from lit_rlhf.checkpoints.export import DType, Form, as_trained, local_models, whole_copy, write_model
 from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, migrate, own_part, saved_defaults
 from lit_rlhf.checkpoints.rebuilding import describe_policy, loads_as_causal_lm, pack_tokenizer
+from lit_rlhf.checkpoints.run_metadata import RunMetadata, new_id
 from lit_rlhf.checkpoints.settings import plain, storable
-from lit_rlhf.checkpoints.stamp import Stamp, new_id
 from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.data.balance import TokenBudget
 from lit_rlhf.data.prompt_module import end_of_turn
@@ -155,7 +155,8 @@ class PolicyModule(LightningModule):
         self.seed, self._given_seed = torch.initial_seed() if seed is None else seed, seed
         self._built = self._paths_chosen = False
         self._exact_buffers: dict[str, Tensor] = {}
-        self._stamp, self._launch = Stamp(), ""  # the weights as the `fit` in progress found them, and its id
+        self._run_metadata = RunMetadata()  # of the weights as the `fit` in progress found them
+        self._launch = ""  # the id of that `fit`
 
     def __getattr__(self, name: str) -> Any:
         if name not in _NETWORKS or vars(self).get("_built", True) or name in dict(self.named_children()):
@@ -201,13 +202,13 @@ class PolicyModule(LightningModule):
         return trainer_of(self)
 
     @property
-    def stamp(self) -> Stamp:
+    def run_metadata(self) -> RunMetadata:
         """Which run these weights come from, and how far it has got."""
-        stamp = self._stamp
+        metadata = self._run_metadata
         if self._launch:
-            stamp = stamp.trained(self._launch, self.trainer.global_step)
-            stamp = replace(stamp, metrics=stamp.metrics | logged_metrics(self.trainer))
-        return replace(stamp, algorithm=type(self).__name__, sources=sorted(set(local_models(self.sources()))))
+            metadata = metadata.trained(self._launch, self.trainer.global_step)
+            metadata = replace(metadata, metrics=metadata.metrics | logged_metrics(self.trainer))
+        return replace(metadata, algorithm=type(self).__name__, sources=sorted(set(local_models(self.sources()))))
 
     def sources(self) -> list[object]:
         """Settings and names, among which are the folders of all the models that the run loads."""
@@ -281,9 +282,10 @@ class PolicyModule(LightningModule):
         self.train()
         self.date = self.date or self.heartbeat.ranks.gather(datetime.now().isoformat())[0]
         fix_date(self.tokenizer, self.date)
-        if self.trainer.state.fn == "fit":  # a checkpoint that is loaded next replaces the new run's stamp
-            stamp = self._stamp if self.trainer.global_step else Stamp()
-            self._stamp, self._launch = self.heartbeat.ranks.gather((stamp, new_id()))[0]  # any rank may have to save
+        if self.trainer.state.fn == "fit":  # a checkpoint that is loaded next replaces the new run's metadata
+            metadata = self._run_metadata if self.trainer.global_step else RunMetadata()
+            # All ranks take the first one's ids, since any of them may have to save.
+            self._run_metadata, self._launch = self.heartbeat.ranks.gather((metadata, new_id()))[0]
 
     def _preview_checkpoint(self) -> None:
         """Take what is needed of the incoming checkpoint before Lightning loads it: to read data, and to optimize."""
@@ -321,7 +323,7 @@ class PolicyModule(LightningModule):
         """Runs when a Trainer ends. After it, a rank may call `generate` by itself."""
         self.heartbeat.ranks = Ranks()
         if self._launch:
-            self._stamp, self._launch = self.stamp, ""
+            self._run_metadata, self._launch = self.run_metadata, ""
 
     def choose_paths(self) -> None:
         """Prove the fast paths, once the weights are where and what they will be."""
@@ -434,7 +436,7 @@ class PolicyModule(LightningModule):
             **weights.describe_weights(self, self.networks),
             "state": self.run_state(),
             "trainer": describe_trainer(self.trainer),
-            "run": dict(vars(self.stamp)),
+            "run": dict(vars(self.run_metadata)),
             "tokenizer": pack_tokenizer(self.networks),
         }
 
@@ -450,7 +452,7 @@ class PolicyModule(LightningModule):
         weights.restore_frozen(self, self.networks, own_part(checkpoint))
         self.load_run_state(own_part(checkpoint)["state"])
         self._defaults.restore(saved_defaults(checkpoint))
-        self._stamp = Stamp.of(checkpoint)
+        self._run_metadata = RunMetadata.of(checkpoint)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -504,10 +506,16 @@ class PolicyModule(LightningModule):
         replica = whole_copy(self.policy.model) if writes or sharded else None
         try:
             if writes:
-                checkpoint = RunFolder.of(self.trainer).read_best(self.stamp) if best else None
+                checkpoint = RunFolder.of(self.trainer).read_best(self.run_metadata) if best else None
                 self.networks.end_of_turn = end_of_turn(self.prompt_format, self.tokenizer)
                 trained = as_trained(
-                    self.networks, replica, self.stamp, self.prompt_format, self.tool_schemas, self.hparams, checkpoint
+                    self.networks,
+                    replica,
+                    self.run_metadata,
+                    self.prompt_format,
+                    self.tool_schemas,
+                    self.hparams,
+                    checkpoint,
                 )
                 write_model(trained, folder, form)
         finally:

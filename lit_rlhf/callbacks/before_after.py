@@ -75,7 +75,7 @@ class BeforeAfter(Callback):
         if self._kl is not None:
             console.print(f"KL to the reference in the last round: {self._kl:.2f} nats per completion")
         folder = RunFolder.of(trainer)
-        if folder.saves and (path := folder.store.last(cast(Any, pl_module).stamp)):
+        if folder.saves and (path := folder.store.last(cast(Any, pl_module).run_metadata)):
             console.print(f"Checkpoint: {path}", soft_wrap=True)
 
 

@@ -56,7 +56,7 @@ class ExportCallback(Callback):
             Form(self.adapter).require_fits(pl_module.policy.model)
             with Ranks.of(trainer).sharing_errors():
                 if trainer.is_global_zero:
-                    model_folder.require_writable(self.destination(trainer), pl_module.stamp)
+                    model_folder.require_writable(self.destination(trainer), pl_module.run_metadata)
                     if self.push_to_hub:
                         hub.open_repository(self.push_to_hub)
 
@@ -69,12 +69,12 @@ class ExportCallback(Callback):
         if not self._is_due or not trainer.global_step:
             return
         use_average(trainer)
-        stamp = pl_module.stamp
+        metadata = pl_module.run_metadata
         if self.best:
             run = RunFolder.of(trainer)
-            stamp = files.read_stamp(run.store.best(stamp, run.monitor))
+            metadata = files.read_metadata(run.store.best(metadata, run.monitor))
         folder = self.destination(trainer)
-        is_there = stamp and model_folder.holds(folder, stamp, vars(Form(self.adapter, self.dtype)))
+        is_there = metadata and model_folder.holds(folder, metadata, vars(Form(self.adapter, self.dtype)))
         if not trainer.strategy.broadcast(is_there):
             self._export(trainer, pl_module)
         elif self.push_to_hub and trainer.is_global_zero:  # the hub takes no commit that changes nothing

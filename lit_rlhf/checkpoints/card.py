@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.errors import UsageError
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.reading.record import Record
@@ -39,7 +39,7 @@ def describe_prompting(prompt_format: Mapping[str, Any], tools: Sequence[dict], 
 
 
 def model_card(
-    stamp: Stamp,
+    metadata: RunMetadata,
     *,
     base: str | None,
     settings: Mapping[str, Any],
@@ -50,17 +50,22 @@ def model_card(
     """Users' text stands only in YAML, where it cannot become markup."""
     settings = without_secrets(_without_foreign_arguments(settings))
     base = without_secrets(base)
-    metadata: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["lit_rlhf"]}
-    if stamp.algorithm:
-        metadata["tags"].append(stamp.algorithm.lower())
+    front_matter: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["lit_rlhf"]}
+    if metadata.algorithm:
+        front_matter["tags"].append(metadata.algorithm.lower())
     if base and _HUB_ID.fullmatch(base) and not os.path.exists(base):  # the hub refuses a card that names a folder
-        metadata["base_model"] = base
-    training = {"base_model": base, "algorithm": stamp.algorithm or None, "steps": stamp.step, "run": stamp.run}
+        front_matter["base_model"] = base
+    training = {
+        "base_model": base,
+        "algorithm": metadata.algorithm or None,
+        "steps": metadata.step,
+        "run": metadata.run,
+    }
     if revision:
         training["base_revision"] = revision
-    if not stamp.step:  # or trained in other processes, under `ddp_spawn`
+    if not metadata.step:  # or trained in other processes, under `ddp_spawn`
         del training["steps"], training["run"]
-    metrics = {name: float(f"{value:.6g}") for name, value in sorted(stamp.metrics.items())}
+    metrics = {name: float(f"{value:.6g}") for name, value in sorted(metadata.metrics.items())}
     sections: dict[str, Mapping[str, Any]] = {
         _PROMPTING: prompting or {},
         "Training": training,
@@ -69,7 +74,7 @@ def model_card(
     }
     title = f"# {'A LoRA adapter' if adapter else 'A model'} trained with lit_rlhf\n"
     blocks = [f"## {heading}\n\n{_fenced(values)}" for heading, values in sections.items() if values]
-    return "\n".join([f"---\n{yaml.safe_dump(metadata)}---\n", title, *blocks])
+    return "\n".join([f"---\n{yaml.safe_dump(front_matter)}---\n", title, *blocks])
 
 
 class _Dumper(yaml.SafeDumper):

@@ -21,8 +21,8 @@ from lit_rlhf.checkpoints.card import describe_prompting, model_card
 from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.checkpoints.processor import own_processor_files, processor_files, write_processor
 from lit_rlhf.checkpoints.rebuilding import describe_policy, policy_weights, saved_policy, saved_tokenizer
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.settings import storable
-from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.checkpoints.store import locate, read_checkpoint
 from lit_rlhf.data.prompt_module import formatter_of
@@ -72,7 +72,7 @@ class Trained:
     tokenizer_source: lora.Base | None
     prompt_format: Mapping[str, Any]
     tools: Sequence[dict]  # the schemas of those that the policy was offered
-    stamp: Stamp
+    run_metadata: RunMetadata
     source: str | None  # the model that the run started from, as the user named it
     base: lora.Base | None
     settings: Mapping[str, Any]
@@ -88,7 +88,7 @@ def whole_copy(model: nn.Module) -> Any:
 def as_trained(
     networks: Networks,
     replica: Any,
-    stamp: Stamp,
+    metadata: RunMetadata,
     prompt_format: Mapping[str, Any],
     tools: Sequence[dict],
     settings: Mapping[str, Any],
@@ -101,7 +101,7 @@ def as_trained(
         for parameter in replica.parameters():  # on a CPU, they share memory with those that train
             parameter.data = parameter.data.clone()
         replica.load_state_dict(policy_weights(checkpoint), strict=False)
-        stamp = replace(Stamp.of(checkpoint), sources=stamp.sources)
+        metadata = replace(RunMetadata.of(checkpoint), sources=metadata.sources)
     base = networks.base
     return Trained(
         replica=replica,
@@ -113,7 +113,7 @@ def as_trained(
         ),
         prompt_format=prompt_format,
         tools=tools,
-        stamp=stamp,
+        run_metadata=metadata,
         source=describe_policy(networks)["source"],
         base=base,
         settings=storable(settings),
@@ -129,7 +129,7 @@ def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None
             "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
         )
     with (
-        model_folder.replacing(as_path(folder), trained.stamp, vars(form)) as staged,
+        model_folder.replacing(as_path(folder), trained.run_metadata, vars(form)) as staged,
         quietly(),
         memory_advice(_ADVICE),
     ):
@@ -139,7 +139,7 @@ def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None
             write_tokenizer(_tokenizer_as_used(trained, formatter), staged, trained.tokenizer_source)
         write_processor(trained.processor, staged)
         card = model_card(
-            trained.stamp,
+            trained.run_metadata,
             base=trained.source,
             revision=trained.base.model_kwargs.get("revision") if trained.base else None,
             prompting=describe_prompting(trained.prompt_format, trained.tools, formatter),
@@ -229,11 +229,11 @@ def export_checkpoint(
     form = Form(adapter, dtype)
     path = locate(checkpoint, best=best)
     loaded = read_checkpoint(path, trust_remote_code=trust_remote_code)
-    state, stamp = own_part(loaded)["state"], Stamp.of(loaded)
+    state, metadata = own_part(loaded)["state"], RunMetadata.of(loaded)
     recipe, settings = state["policy"], loaded.get("hyper_parameters", {})
     named = [*local_models(settings), recipe["source"], recipe["tokenizer"], policy, tokenizer, path]
-    stamp = replace(stamp, sources=[*stamp.sources, *map(str, filter(None, named))])
-    model_folder.require_writable(as_path(folder), stamp)
+    metadata = replace(metadata, sources=[*metadata.sources, *map(str, filter(None, named))])
+    model_folder.require_writable(as_path(folder), metadata)
     if push_to_hub:
         hub.open_repository(push_to_hub)
     model = saved_policy(loaded, policy)
@@ -254,14 +254,14 @@ def export_checkpoint(
         tokenizer_source=_tokenizer_source(tokenizer_name, base, recipe["model_kwargs"]),
         prompt_format=prompt_format,
         tools=state["tools"],
-        stamp=replace(stamp, sources=[*stamp.sources, model.name_or_path]),
+        run_metadata=replace(metadata, sources=[*metadata.sources, model.name_or_path]),
         source=source,
         base=base,
         settings=settings,
         processor=processor_files(model, base) | recipe.get("processor", {}),
     )
     write_model(trained, folder, form)
-    rank_zero_info(f"Exported step {stamp.step} from {path} to {folder}")
+    rank_zero_info(f"Exported step {metadata.step} from {path} to {folder}")
     if push_to_hub:
         hub.push(as_path(folder), push_to_hub)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lit_rlhf.checkpoints.checksums import digest, first_damaged
 from lit_rlhf.checkpoints.format import migrate, own_part
-from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.storage import StorageError, as_path, downloaded, is_remote
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.runtime.patches.distributed_checkpoint import read_state_dict
@@ -94,19 +94,19 @@ def outline_if_readable(checkpoint: str | os.PathLike | Mapping[str, Any] | None
         return None
 
 
-def read_stamp(path: Path) -> Stamp | None:
+def read_metadata(path: Path) -> RunMetadata | None:
     """None for anything but a readable checkpoint of ours."""
     try:
-        stamp = Stamp.of(outline(path))
+        metadata = RunMetadata.of(outline(path))
     except StorageError:
         raise
     except UsageError:
         return None
-    return stamp if stamp.started else replace(stamp, scores=_scores_in_callbacks(path))
+    return metadata if metadata.started else replace(metadata, scores=_scores_in_callbacks(path))
 
 
 def _scores_in_callbacks(path: Path) -> dict[str, tuple[float, str]]:
-    """Of a checkpoint without a stamp: `ModelCheckpoint` saves the score of each file that it keeps."""
+    """Of a checkpoint without run metadata: `ModelCheckpoint` saves the score of each file that it keeps."""
     try:
         with downloaded(_main_file(path)) as file:
             states = torch.load(file, map_location="cpu", weights_only=True, mmap=True).get("callbacks", {})

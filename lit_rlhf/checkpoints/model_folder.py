@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints import storage
-from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.errors import UsageError, require
 
 MANIFEST = "lit_rlhf.json"  # whose weights the folder holds, in which form, and the files as they were written
@@ -29,9 +29,9 @@ _MODEL_FILES = (  # what transformers or peft would read
 )
 
 
-def require_writable(folder: Path, stamp: Stamp) -> None:
+def require_writable(folder: Path, metadata: RunMetadata) -> None:
     require(not folder.is_file(), f"Cannot export to {folder}: it is a file.")
-    for source in stamp.sources:
+    for source in metadata.sources:
         require(
             not source or storage.is_remote(folder) or Path(source).resolve() != folder.resolve(),
             f"Cannot export to {folder}: the run loads that folder, and its checkpoints would no longer open. Export "
@@ -47,10 +47,10 @@ def require_writable(folder: Path, stamp: Stamp) -> None:
         raise UsageError(f"Cannot export to {folder}: {error.strerror or error}.") from error
 
 
-def holds(folder: Path, stamp: Stamp, form: Mapping[str, object]) -> bool:
+def holds(folder: Path, metadata: RunMetadata, form: Mapping[str, object]) -> bool:
     """Whether the folder is a whole export of these very weights, in this form."""
     manifest = _manifest(folder)
-    same = manifest.get("lineage") == [list(launch) for launch in stamp.lineage] and manifest["form"] == form
+    same = manifest.get("lineage") == [list(launch) for launch in metadata.lineage] and manifest["form"] == form
     sizes = {name: size for name, (size, _) in manifest.get("files", {}).items() if name not in (CARD, SECOND_CARD)}
     weights = [name for name in sizes if name.endswith((".safetensors", ".pt"))]  # users may edit the others
     is_whole = all((folder / name).is_file() for name in sizes) and all(
@@ -68,11 +68,12 @@ def exported_files(folder: Path) -> list[str]:
 
 
 @contextmanager
-def replacing(folder: Path, stamp: Stamp, form: Mapping[str, object]) -> Iterator[Path]:
+def replacing(folder: Path, metadata: RunMetadata, form: Mapping[str, object]) -> Iterator[Path]:
     """Gives a folder to write the model's files to. They reach `folder` only if all were written."""
-    require_writable(folder, stamp)
+    require_writable(folder, metadata)
     earlier = _manifest(folder)
-    if earlier and _stamp_of(earlier).lineage == stamp.lineage:  # the user wants both forms, not one for the other
+    if earlier and _metadata_of(earlier).lineage == metadata.lineage:
+        # The user wants both forms, and not one in place of the other.
         held = "an adapter" if earlier["form"]["adapter"] else "a whole model"
         require(earlier["form"]["adapter"] == form["adapter"], f"{folder} already holds {held}; use another folder.")
     target = folder.resolve()
@@ -91,21 +92,21 @@ def replacing(folder: Path, stamp: Stamp, form: Mapping[str, object]) -> Iterato
         if (staged / CARD).exists() and (target / CARD).exists() and CARD not in _model_files(target, earlier):
             (staged / CARD).rename(staged / SECOND_CARD)
         written = {name: _state(staged / name) for name in _names(staged, "**/*")}
-        manifest = {"lineage": stamp.lineage, "form": form, "files": written}
+        manifest = {"lineage": metadata.lineage, "form": form, "files": written}
         (staged / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
         if exists:
-            _clear(target, stamp, earlier, incoming=set(written))
+            _clear(target, metadata, earlier, incoming=set(written))
             _move_in(staged, target)
         else:
             staged.rename(target)
 
 
-def _clear(folder: Path, stamp: Stamp, manifest: Mapping[str, Any], incoming: set[str]) -> None:
+def _clear(folder: Path, metadata: RunMetadata, manifest: Mapping[str, Any], incoming: set[str]) -> None:
     names = _model_files(folder, manifest) | {name for name in incoming if (folder / name).exists()}
-    found = _stamp_of(manifest) if manifest else None
+    found = _metadata_of(manifest) if manifest else None
     untouched = all(manifest.get("files", {}).get(name) == _state(folder / name) for name in names)
     # An export of an earlier `fit` may have been shipped, or be another run's base.
-    if names and not (found and untouched and found.launch == stamp.launch and stamp.continues(found)):
+    if names and not (found and untouched and found.launch == metadata.launch and metadata.continues(found)):
         backup = storage.backup_path(folder, found)
         staged = storage.staging_path(backup)
         with storage.writing(backup, staged):
@@ -157,10 +158,10 @@ def _manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_text("utf-8"))
         inside = all(not Path(name).is_absolute() and ".." not in Path(name).parts for name in manifest["files"])
-        return manifest if inside and _stamp_of(manifest).run.isalnum() and "adapter" in manifest["form"] else {}
+        return manifest if inside and _metadata_of(manifest).run.isalnum() and "adapter" in manifest["form"] else {}
     except (OSError, ValueError, LookupError, TypeError):
         return {}
 
 
-def _stamp_of(manifest: Mapping[str, Any]) -> Stamp:
-    return Stamp([(str(launch), int(step)) for launch, step in manifest["lineage"]])
+def _metadata_of(manifest: Mapping[str, Any]) -> RunMetadata:
+    return RunMetadata([(str(launch), int(step)) for launch, step in manifest["lineage"]])

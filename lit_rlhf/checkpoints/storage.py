@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
 
-from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.errors import UsageError, require
 from lit_rlhf.redaction import without_secrets
 
@@ -110,7 +110,7 @@ def downloaded(path: Path) -> Iterator[Path]:
             raise UsageError(str(error).replace(str(local), str(path))) from error
 
 
-def backup_path(target: Path, found: Stamp | None) -> Path:
+def backup_path(target: Path, found: RunMetadata | None) -> Path:
     """Return a free path of the same name, in a folder that says whose work it holds."""
     label = re.sub(r"[^\w-]", "_", f"{found.run}-step{found.step}") if found else "unknown"
     labels = itertools.chain([label], (f"{label}-{number}" for number in itertools.count(2)))
@@ -120,7 +120,7 @@ def backup_path(target: Path, found: Stamp | None) -> Path:
     return backup
 
 
-def back_up(target: Path, found: Stamp | None) -> Path:
+def back_up(target: Path, found: RunMetadata | None) -> Path:
     """Move a file or a folder out of the way, and return where it is now."""
     backup = backup_path(target, found)
     target.rename(backup)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rlhf.checkpoints import files, storage
-from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.storage import BACKUPS, as_path
 from lit_rlhf.checkpoints.trust import drop_remote_code
 from lit_rlhf.errors import UsageError, require
@@ -24,7 +24,7 @@ LAST_BESIDE_THE_BEST = "last-step"  # where a callback uses `last.ckpt` for a mo
 _RECORD = "runs.jsonl"  # in a run's root: a line for each `fit` that has saved a checkpoint
 _REQUEUED = "hpc_ckpt_"  # Lightning numbers one such file for each time that SLURM requeues the job
 
-Found = Mapping[Path, Stamp | None]  # None for a checkpoint that cannot be read
+Found = Mapping[Path, RunMetadata | None]  # None for a checkpoint that cannot be read
 
 
 class Place(NamedTuple):
@@ -68,7 +68,7 @@ class CheckpointStore:
         self.places = places
         self._has_same_settings = has_same_settings
         self._recorded_start: float | None = None
-        self._inherited: dict[Path, Stamp] = {}
+        self._inherited: dict[Path, RunMetadata] = {}
 
     @classmethod
     def of_folder(cls, root: Path) -> Self:
@@ -94,32 +94,32 @@ class CheckpointStore:
         found = {}
         for place in self.places:
             for path in sorted(place.paths(place.names)):
-                stamp = files.read_stamp(path)
-                if not place.is_shared or self._is_own(path, stamp, starts):
-                    found[path] = stamp
+                metadata = files.read_metadata(path)
+                if not place.is_shared or self._is_own(path, metadata, starts):
+                    found[path] = metadata
         return found
 
-    def _is_own(self, path: Path, stamp: Stamp | None, starts: Collection[float]) -> bool:
-        if stamp and stamp.started:
-            return stamp.started in starts if stamp.home else not self.is_outside(path)
+    def _is_own(self, path: Path, metadata: RunMetadata | None, starts: Collection[float]) -> bool:
+        if metadata and metadata.started:
+            return metadata.started in starts if metadata.home else not self.is_outside(path)
         if not self.is_outside(path):
             return True
-        return bool(stamp and self._has_same_settings and self._has_same_settings(path))
+        return bool(metadata and self._has_same_settings and self._has_same_settings(path))
 
     def is_outside(self, path: Path) -> bool:
         """Return whether a checkpoint lies outside the root, as under W&B."""
         return self.root is not None and not storage.is_inside(path.parent, self.root)
 
-    def last(self, run: Stamp | None = None, found: Found | None = None) -> Path | None:
+    def last(self, run: RunMetadata | None = None, found: Found | None = None) -> Path | None:
         """Return the furthest step of the latest `fit`, of this run or of any.
 
         If the last checkpoint is unreadable, return that one, so that loading it fails.
         """
         found = self.checkpoints() if found is None else found
         if run:
-            found = {path: stamp for path, stamp in found.items() if stamp and stamp.run == run.run}
-        newest = _newest({path: stamp for path, stamp in found.items() if stamp})
-        unreadable = [path for path, stamp in found.items() if stamp is None and path.name.startswith(LAST)]
+            found = {path: metadata for path, metadata in found.items() if metadata and metadata.run == run.run}
+        newest = _newest({path: metadata for path, metadata in found.items() if metadata})
+        unreadable = [path for path, metadata in found.items() if metadata is None and path.name.startswith(LAST)]
         for path in sorted(unreadable, key=_version, reverse=True):
             if _is_backup(path):
                 continue
@@ -131,10 +131,10 @@ class CheckpointStore:
             rank_zero_warn(f"{path} cannot be read, so it was passed over.")
         return newest
 
-    def best(self, run: Stamp | None = None, monitor: str | None = None) -> Path:
+    def best(self, run: RunMetadata | None = None, monitor: str | None = None) -> Path:
         """Return the best checkpoint over all restarts of a run. By default, that is the latest run."""
         found = self.checkpoints()
-        latest = max(filter(None, found.values()), key=lambda stamp: stamp.started, default=None)
+        latest = max(filter(None, found.values()), key=lambda metadata: metadata.started, default=None)
         candidates = self.ranked(found, run or latest, monitor) if latest else {}
         require(
             candidates,
@@ -144,18 +144,20 @@ class CheckpointStore:
         return next(iter(candidates))
 
     @staticmethod
-    def ranked(found: Found, run: Stamp, monitor: str | None = None, mode: str | None = None) -> dict[Path, float]:
+    def ranked(
+        found: Found, run: RunMetadata, monitor: str | None = None, mode: str | None = None
+    ) -> dict[Path, float]:
         """Return the checkpoints of a run that were kept for a metric, best first, with their values."""
         scored = {
-            path: stamp
-            for path, stamp in found.items()
-            if stamp and stamp.scores and not path.is_symlink()
-            if stamp.run == run.run or (run.lacks_a_start and not stamp.started)
+            path: metadata
+            for path, metadata in found.items()
+            if metadata and metadata.scores and not path.is_symlink()
+            if metadata.run == run.run or (run.lacks_a_start and not metadata.started)
         }
-        monitor = monitor or next((stamp.monitor or next(iter(stamp.scores)) for stamp in scored.values()), "")
-        scored = {path: stamp for path, stamp in scored.items() if monitor in stamp.scores}
+        monitor = monitor or next((metadata.monitor or next(iter(metadata.scores)) for metadata in scored.values()), "")
+        scored = {path: metadata for path, metadata in scored.items() if monitor in metadata.scores}
         if scored and mode is None:
-            mode = max(scored.values(), key=lambda stamp: stamp.started).scores[monitor][1]
+            mode = max(scored.values(), key=lambda metadata: metadata.started).scores[monitor][1]
         values = {path: each.scores[monitor][0] for path, each in scored.items() if each.scores[monitor][1] == mode}
         sign = 1 if mode == "min" else -1
         return dict(sorted(values.items(), key=lambda entry: (sign * entry[1], scored[entry[0]].step)))
@@ -163,34 +165,34 @@ class CheckpointStore:
     # Writing
 
     @staticmethod
-    def may_replace(stamp: Stamp, checkpoint: Path) -> bool:
-        """Return whether nothing is lost if the weights that `stamp` describes take this checkpoint's place."""
+    def may_replace(metadata: RunMetadata, checkpoint: Path) -> bool:
+        """Return whether nothing is lost if the weights that `metadata` describes take this checkpoint's place."""
         if checkpoint.is_symlink() or not checkpoint.exists() or storage.is_empty(checkpoint):
             return True
-        found = files.read_stamp(checkpoint)
-        if found is None or found.home != stamp.home:  # a copy of a run's folder is another experiment
+        found = files.read_metadata(checkpoint)
+        if found is None or found.home != metadata.home:  # a copy of a run's folder is another experiment
             return False
-        return stamp.continues(found) and (stamp.resumable or not found.resumable)
+        return metadata.continues(found) and (metadata.resumable or not found.resumable)
 
-    def make_room(self, stamp: Stamp, checkpoint: Path) -> None:
-        """Back up whatever is at this path, unless the weights that `stamp` describes may replace it."""
-        if not self.may_replace(stamp, checkpoint):
-            backup = storage.back_up(checkpoint, files.read_stamp(checkpoint))
+    def make_room(self, metadata: RunMetadata, checkpoint: Path) -> None:
+        """Back up whatever is at this path, unless the weights that `metadata` describes may replace it."""
+        if not self.may_replace(metadata, checkpoint):
+            backup = storage.back_up(checkpoint, files.read_metadata(checkpoint))
             rank_zero_info(f"{checkpoint} held other work, which was moved. To continue that, pass ckpt_path={backup}")
 
-    def commit(self, staged: Path, target: Path, stamp: Stamp) -> None:
+    def commit(self, staged: Path, target: Path, metadata: RunMetadata) -> None:
         """Put a checkpoint that is whole in its place."""
-        self.record(stamp, target)
-        self.make_room(stamp, target)
+        self.record(metadata, target)
+        self.make_room(metadata, target)
         storage.publish(staged, target)
 
-    def record(self, stamp: Stamp, target: Path) -> None:
+    def record(self, metadata: RunMetadata, target: Path) -> None:
         """Note a `fit` before its first checkpoint is in place, so that none is ever without an owner."""
         is_needed = any(place.is_shared for place in self.places)
-        if self.root is None or not stamp.started or self._recorded_start == stamp.started or not self.places:
+        if self.root is None or not metadata.started or self._recorded_start == metadata.started or not self.places:
             return
-        away = stamp.home and storage.relative(target.parent, self.root)
-        line = json.dumps({"run": stamp.run, "started": stamp.started, "away": away})
+        away = metadata.home and storage.relative(target.parent, self.root)
+        line = json.dumps({"run": metadata.run, "started": metadata.started, "away": away})
         record = self.root / _RECORD
         try:
             self.root.mkdir(parents=True, exist_ok=True)
@@ -200,7 +202,7 @@ class CheckpointStore:
         except OSError as error:
             if is_needed:
                 raise UsageError(f"Cannot write {record}: {error.strerror or error}.") from error
-        self._recorded_start = stamp.started
+        self._recorded_start = metadata.started
 
     def _records(self) -> list[dict]:
         """A line that a kill cut short is passed over: its `fit` had saved nothing."""
@@ -211,28 +213,28 @@ class CheckpointStore:
 
     # Restarts
 
-    def inherit(self, found: Found, resumed: Stamp, ranked: Collection[Path] = ()) -> None:
+    def inherit(self, found: Found, resumed: RunMetadata, ranked: Collection[Path] = ()) -> None:
         """Take over those checkpoints of earlier starts which an unbroken run would go on to replace."""
         self._inherited = {}
-        for path, stamp in found.items():
-            if stamp is None or not stamp.started or _is_backup(path):
+        for path, metadata in found.items():
+            if metadata is None or not metadata.started or _is_backup(path):
                 continue
-            is_own_name = path.is_symlink() or stamp.saved_as in ("", end_of(path))
-            is_rolling = stamp.started == resumed.started and (stamp.is_rolling or _is_plain_last(path, stamp))
+            is_own_name = path.is_symlink() or metadata.saved_as in ("", end_of(path))
+            is_rolling = metadata.started == resumed.started and (metadata.is_rolling or _is_plain_last(path, metadata))
             if is_own_name and (is_rolling or path in ranked):
-                self._inherited[path] = stamp
+                self._inherited[path] = metadata
 
-    def prune(self, stamp: Stamp, written: Path, keep: Collection[Path]) -> None:
+    def prune(self, metadata: RunMetadata, written: Path, keep: Collection[Path]) -> None:
         """Delete the inherited checkpoints that the one just written continues, so restarts take no more disk."""
         if written.name.startswith(_REQUEUED):
             outdated = set(storage.search(written.parent, f"{_REQUEUED}*.ckpt"))
-        elif stamp.is_rolling or stamp.scores:
+        elif metadata.is_rolling or metadata.scores:
             outdated = {path for path in self._inherited if path not in keep}
         else:
             return
         self._inherited.pop(written.parent.resolve() / written.name, None)
         for path in outdated - {written.parent.resolve() / written.name}:
-            if self.may_replace(stamp, path):
+            if self.may_replace(metadata, path):
                 storage.remove(path)
                 self._inherited.pop(path, None)
 
@@ -241,16 +243,16 @@ class CheckpointStore:
         return {path for place in self.places for path in place.paths(f".{place.names}*.partial")}
 
 
-def _newest(readable: Mapping[Path, Stamp]) -> Path | None:
+def _newest(readable: Mapping[Path, RunMetadata]) -> Path | None:
     """Of the latest run, a checkpoint that can be resumed comes before one that cannot."""
-    trained = {path: stamp for path, stamp in readable.items() if stamp.step}
+    trained = {path: metadata for path, metadata in readable.items() if metadata.step}
     readable = trained or readable
-    latest = max(readable.values(), key=lambda stamp: stamp.started, default=None)
+    latest = max(readable.values(), key=lambda metadata: metadata.started, default=None)
 
     def progress(path: Path) -> tuple:
-        stamp = readable[path]
-        resumes_latest_run = bool(latest and latest.started) and stamp.run == latest.run and stamp.resumable  # type: ignore[union-attr]
-        age = (stamp.started, _version(path), stamp.resumable, stamp.step)
+        metadata = readable[path]
+        resumes_latest_run = bool(latest and latest.started) and metadata.run == latest.run and metadata.resumable  # type: ignore[union-attr]
+        age = (metadata.started, _version(path), metadata.resumable, metadata.step)
         return resumes_latest_run, *age, not _is_backup(path), path.name.startswith(LAST)
 
     return max(readable, key=progress, default=None)
@@ -265,8 +267,8 @@ def _is_backup(path: Path) -> bool:
     return path.parts[-3:-2] == (BACKUPS,)
 
 
-def _is_plain_last(path: Path, stamp: Stamp) -> bool:
-    return path.is_symlink() or (path.stem in (LAST, LAST_BESIDE_THE_BEST) and not stamp.scores)
+def _is_plain_last(path: Path, metadata: RunMetadata) -> bool:
+    return path.is_symlink() or (path.stem in (LAST, LAST_BESIDE_THE_BEST) and not metadata.scores)
 
 
 def _counter(path: Path) -> int:
@@ -284,7 +286,7 @@ def locate(name: str | os.PathLike, *, best: bool = False) -> Path:
     """Return the checkpoint that a checkpoint's path or a run's folder stands for."""
     path = as_path(name)
     if path.suffix == ".ckpt" or not path.is_dir() or (path / files.SIDE_FILE).exists():
-        return CheckpointStore.around(path).best(Stamp.of(files.outline(path))) if best else path
+        return CheckpointStore.around(path).best(RunMetadata.of(files.outline(path))) if best else path
     store = CheckpointStore.of_folder(path)
     last = store.last()
     if last is None:

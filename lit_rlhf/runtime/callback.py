@@ -86,7 +86,7 @@ class Runtime(Callback):
             folder.claim()
         module.attach()
         averaging.set_up(trainer, pl_module, stage)
-        if stage in ("validate", "test") and not requested_checkpoint() and not module.stamp.step:
+        if stage in ("validate", "test") and not requested_checkpoint() and not module.run_metadata.step:
             _report_untrained(folder)
         if data := stepped_data(trainer):
             data.attach(pl_module)
@@ -144,7 +144,7 @@ class Runtime(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resume.start(trainer, self._module.optimizer_settings)
-        RunFolder.of(trainer).begin(self._module.stamp)
+        RunFolder.of(trainer).begin(self._module.run_metadata)
         self._autosave.start(trainer)
         self._guard.start()
         train_in_micro_batches(trainer, self._module)

@@ -21,7 +21,7 @@ from lightning_utilities import apply_to_collection
 
 from lit_rlhf.checkpoints import files, storage
 from lit_rlhf.checkpoints.format import KEY, own_part
-from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.errors import memory_advice, require
 from lit_rlhf.runtime.patches.lightning import before_linking, requested_weights_only
@@ -112,32 +112,34 @@ class GuardedIO:
         target = as_path(filepath)
         require_finite_weights(trainer, ranks)
         resumable = is_exact and bool(checkpoint.get("optimizer_states"))
-        stamp = folder.stamp(Stamp.of(checkpoint), filepath, resumable=resumable)
-        own_part(checkpoint)["run"] = dict(vars(stamp))
+        metadata = folder.run_metadata(RunMetadata.of(checkpoint), filepath, resumable=resumable)
+        own_part(checkpoint)["run"] = dict(vars(metadata))
         with ranks.sharing_errors():
             self.wait()
             if ranks.rank == 0:
                 with storage.writing(target):
                     _require_replaceable(target)
-        prune = partial(folder.store.prune, stamp, target, keep=folder.ranked_paths)
+        prune = partial(folder.store.prune, metadata, target, keep=folder.ranked_paths)
         if not self.writes_one_file:
-            self._write_shards(checkpoint, target, stamp, storage_options)
+            self._write_shards(checkpoint, target, metadata, storage_options)
         with ranks.sharing_errors():
             if ranks.rank == 0:
                 if self.writes_one_file:
-                    self._write_file(checkpoint, target, stamp, storage_options)
+                    self._write_file(checkpoint, target, metadata, storage_options)
                 self._in_order(target, prune)
-        if resumable and (stamp.is_rolling or stamp.scores or filepath in _latest_of_savers(trainer)):
+        if resumable and (metadata.is_rolling or metadata.scores or filepath in _latest_of_savers(trainer)):
             folder.saved_steps[storage.located(target)] = trainer.global_step
             self.saved_at = time.monotonic()
 
-    def _write_file(self, checkpoint: dict[str, Any], target: Path, stamp: Stamp, storage_options: object) -> None:
+    def _write_file(
+        self, checkpoint: dict[str, Any], target: Path, metadata: RunMetadata, storage_options: object
+    ) -> None:
         trainer = self._trainer
         store = RunFolder.of(trainer).store
         if self._has_own_plugin:
-            store.record(stamp, target)
-            if files.read_stamp(target):
-                store.make_room(stamp, target)
+            store.record(metadata, target)
+            if files.read_metadata(target):
+                store.make_room(metadata, target)
             trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, str(target), storage_options=storage_options)
             return
         require(storage_options is None, "`storage_options` need a `CheckpointIO` of your own.")
@@ -150,13 +152,15 @@ class GuardedIO:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with staged.open("wb") as file:
                     torch.save(checkpoint, file)  # tensor by tensor, where Lightning would build a copy in memory
-                store.commit(staged, target, stamp)
+                store.commit(staged, target, metadata)
 
         if self._background:
             checkpoint = apply_to_collection(checkpoint, torch.Tensor, lambda each: each.detach().to("cpu", copy=True))
         self._in_order(target, write_and_commit)
 
-    def _write_shards(self, checkpoint: dict[str, Any], target: Path, stamp: Stamp, storage_options: object) -> None:
+    def _write_shards(
+        self, checkpoint: dict[str, Any], target: Path, metadata: RunMetadata, storage_options: object
+    ) -> None:
         trainer = self._trainer
         ranks = Ranks.of(trainer)
         require(not storage.is_remote(target), f"DeepSpeed and FSDP2 cannot save their folder of shards to {target}.")
@@ -183,7 +187,7 @@ class GuardedIO:
             if trainer.is_global_zero:
                 if staged.is_dir():
                     files.write_side_file(staged, side)
-                RunFolder.of(trainer).store.commit(staged, target, stamp)
+                RunFolder.of(trainer).store.commit(staged, target, metadata)
 
     def remove(self, filepath: str | Path) -> None:
         """`ModelCheckpoint` goes by the name, under which another run's work, or a later step, may lie by now."""
@@ -193,14 +197,14 @@ class GuardedIO:
             return
         folder = RunFolder.of(trainer)
         path = as_path(filepath)
-        stamp = self._stamp_for(filepath)
+        metadata = self._metadata_for(filepath)
         folder.saved_steps.pop(storage.located(path), None)
         was_named = str(filepath) == str(trainer.ckpt_path) and not folder.is_restart
 
         def remove_if_continued() -> None:
-            found = None if path.is_symlink() else files.read_stamp(path)
+            found = None if path.is_symlink() else files.read_metadata(path)
             is_a_copy = found and found.saved_as and not found.saved_as.endswith(f"/{path.name}")
-            if not is_a_copy and folder.store.may_replace(stamp, path):
+            if not is_a_copy and folder.store.may_replace(metadata, path):
                 storage.remove(path)
 
         if trainer.is_global_zero and not was_named:
@@ -209,11 +213,11 @@ class GuardedIO:
     def make_room_for_a_link(self, linkpath: str) -> None:
         if self._is_our_module and not self._has_own_plugin and self._trainer.is_global_zero:
             self.wait()
-            RunFolder.of(self._trainer).store.make_room(self._stamp_for(linkpath), Path(linkpath))
+            RunFolder.of(self._trainer).store.make_room(self._metadata_for(linkpath), Path(linkpath))
 
-    def _stamp_for(self, path: str | Path) -> Stamp:
+    def _metadata_for(self, path: str | Path) -> RunMetadata:
         module: Any = self._trainer.lightning_module
-        return RunFolder.of(self._trainer).stamp(module.stamp, path)
+        return RunFolder.of(self._trainer).run_metadata(module.run_metadata, path)
 
     # Writing in the background
 
@@ -258,7 +262,7 @@ class GuardedIO:
         if weights_only is None:
             weights_only = requested_weights_only()  # Lightning does not pass it on under DeepSpeed and FSDP2
         path = as_path(checkpoint_path)
-        if not self._is_our_module or (self._has_own_plugin and not files.read_stamp(path)):
+        if not self._is_our_module or (self._has_own_plugin and not files.read_metadata(path)):
             return self._load(checkpoint_path, weights_only)
         require(
             not (storage.is_remote(path) and not self.writes_one_file and self._trainer.state.fn == "fit"),

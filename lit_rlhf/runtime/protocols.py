@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
-from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.data.steps import Workload
 from lit_rlhf.memory.plan import Plan
 from lit_rlhf.metrics import Meters, Values
@@ -25,7 +25,7 @@ class Algorithm(Protocol):
     optimizer_settings: list[dict[str, Any]]
 
     @property
-    def stamp(self) -> Stamp: ...
+    def run_metadata(self) -> RunMetadata: ...
 
     def attach(self) -> None: ...
 

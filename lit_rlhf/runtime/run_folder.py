@@ -15,8 +15,8 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rlhf.checkpoints import files, storage
 from lit_rlhf.checkpoints.locks import FolderLocks
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.settings import changed_settings
-from lit_rlhf.checkpoints.stamp import Stamp
 from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.checkpoints.store import (
     LAST,
@@ -59,7 +59,7 @@ class RunFolder:
         self._store = CheckpointStore(self._root if is_root_given else None, (), self._has_same_settings)
         self._version = trainer.logger and named_version(trainer.logger)
         self._locks = FolderLocks()
-        self._run: Stamp | None = None  # the one that this Trainer has trained
+        self._run: RunMetadata | None = None  # the one that this Trainer has trained
         self._requested_name: object = None
         self._trusts_its_files = False
         self.started = time.time()
@@ -112,7 +112,9 @@ class RunFolder:
         """Return the path that `ckpt_path` stands for, or None to start anew. Other values are left to Lightning."""
         self._requested_name = ckpt_path
         if ckpt_path == "best":
-            is_scored = self.monitor and any(stamp and stamp.scores for stamp in self.store.checkpoints().values())
+            is_scored = self.monitor and any(
+                metadata and metadata.scores for metadata in self.store.checkpoints().values()
+            )
             is_known_to_lightning = getattr(self._trainer.checkpoint_callback, "best_model_path", None)
             if is_scored or not is_known_to_lightning:
                 return str(self.store.best(self._run, self.monitor))
@@ -124,10 +126,10 @@ class RunFolder:
                 return None
         return ckpt_path
 
-    def read_best(self, run: Stamp) -> dict[str, Any]:
+    def read_best(self, run: RunMetadata) -> dict[str, Any]:
         """Return a run's best checkpoint. One that this `fit` wrote may hold whatever its callbacks saved."""
         path = self.store.best(run, self.monitor)
-        is_trusted = self._trusts_its_files or Stamp.of(files.outline(path)).started == self.started
+        is_trusted = self._trusts_its_files or RunMetadata.of(files.outline(path)).started == self.started
         return read_checkpoint(path, weights_only=not is_trusted)
 
     @property
@@ -214,18 +216,18 @@ class RunFolder:
     def release(self) -> None:
         self._locks.release()
 
-    def begin(self, stamp: Stamp) -> None:
-        """Start training from the weights that `stamp` describes. Runs on every rank."""
+    def begin(self, metadata: RunMetadata) -> None:
+        """Start training from the weights that `metadata` describes. Runs on every rank."""
         trainer = self._trainer
         if not self.saves:
             return
-        own_view = (self.store.checkpoints() if trainer.is_global_zero else {}, stamp, self.started)
+        own_view = (self.store.checkpoints() if trainer.is_global_zero else {}, metadata, self.started)
         found, run, started = trainer.strategy.broadcast(own_view)
         self._run = run
         trained = {path: each for path, each in found.items() if each and each.step}
         # The clocks of two nodes may differ, and this `fit` must still count as the latest.
         self.started = max([started, *(each.started + 0.001 for each in trained.values())])
-        if not stamp.step and (earlier := self.store.last(found=trained)):
+        if not metadata.step and (earlier := self.store.last(found=trained)):
             rank_zero_info(
                 f"This is a new run. The folder holds an earlier one at step {trained[earlier].step}, which is kept; "
                 f"to continue that one, stop now and pass ckpt_path={earlier}. If this run saves under that name, "
@@ -234,7 +236,7 @@ class RunFolder:
         for saver in savers(trainer):
             if saver.monitor and saver.save_top_k:
                 _restore_ranking(saver, found, run, trainer.strategy.root_device)
-        self.store.inherit(found if self.is_restart and stamp.step else {}, run, self.ranked_paths)
+        self.store.inherit(found if self.is_restart and metadata.step else {}, run, self.ranked_paths)
         if trainer.is_global_zero:
             self._remove_unfinished_writes()
 
@@ -250,7 +252,7 @@ class RunFolder:
         """The checkpoints that a callback keeps for their scores."""
         return {storage.located(path) for saver in savers(self._trainer) for path in saver.best_k_models}
 
-    def stamp(self, stamp: Stamp, target: str | Path, *, resumable: bool = True) -> Stamp:
+    def run_metadata(self, metadata: RunMetadata, target: str | Path, *, resumable: bool = True) -> RunMetadata:
         """Return the run metadata of the checkpoint that is about to be written to `target`."""
         name = str(target)
         scores = {
@@ -264,7 +266,7 @@ class RunFolder:
             if not saver.monitor and saver.save_top_k == 1:
                 rolling.append(saver.best_model_path)
         return replace(
-            stamp,
+            metadata,
             started=self.started,
             home=str(self._root) if self._store.is_outside(as_path(target)) else "",
             resumable=resumable,
@@ -303,7 +305,7 @@ def _takes_the_name(saver: ModelCheckpoint) -> bool:
     return is_named_last and bool(saver.monitor)
 
 
-def _restore_ranking(saver: ModelCheckpoint, found: Found, run: Stamp, device: torch.device) -> None:
+def _restore_ranking(saver: ModelCheckpoint, found: Found, run: RunMetadata, device: torch.device) -> None:
     """Lightning forgets its best checkpoints when the logger opens a new version, and misses any saved after `last`."""
     # A name that Lightning remembers may hold another run's checkpoint by now.
     known = {

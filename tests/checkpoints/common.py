@@ -67,11 +67,11 @@ def run(*arguments, ckpt_path=None, **options):
 
 def saved_states(folder):
     """The run and the step of each checkpoint anywhere below a folder."""
-    stamps = (files.read_stamp(path) for path in Path(folder).rglob("*.ckpt") if not path.is_symlink())
-    return sorted((stamp.run, stamp.step) for stamp in stamps)
+    found = (files.read_metadata(path) for path in Path(folder).rglob("*.ckpt") if not path.is_symlink())
+    return sorted((metadata.run, metadata.step) for metadata in found)
 
 
-def remove_stamps(folder):
+def remove_metadata(folder):
     """As a71feed saved them."""
     for path in Path(folder).rglob("*.ckpt"):
         checkpoint = torch.load(path)

@@ -1,4 +1,4 @@
-"""Random sequences of ordinary commands over two experiments. The test keeps its own books, and reads no stamp."""
+"""Random sequences of ordinary commands over two experiments. The test keeps its own books, and reads no metadata."""
 
 import random
 

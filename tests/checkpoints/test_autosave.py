@@ -36,7 +36,7 @@ class FailAt(L.Callback):
 
 
 def saved_step(root):
-    return files.read_stamp(locate(root)).step
+    return files.read_metadata(locate(root)).step
 
 
 HOOKS = [
@@ -57,7 +57,7 @@ def test_an_error_anywhere_saves_the_last_completed_step_and_the_resume_is_exact
         run(base, tmp_path, 3, callbacks=[rarely(), FailAt(hook, 4)], **options)
     assert saved_step(tmp_path) == 4
     resumed = run(base, tmp_path, 3, callbacks=[rarely()], ckpt_path="last", **options)
-    assert [step for _, step in resumed.stamp.lineage] == [0, 4, 6]
+    assert [step for _, step in resumed.run_metadata.lineage] == [0, 4, 6]
     assert torch.equal(
         logits(resumed.policy.model), logits(run(base, tmp_path / "unbroken", 3, **options).policy.model)
     )
@@ -138,7 +138,7 @@ def test_nothing_is_saved_where_checkpointing_is_off(base, tmp_path, off):
 )
 def test_the_end_is_saved_once_whatever_the_callbacks_keep(base, tmp_path, callbacks, steps):
     model = run(base, tmp_path, 3, callbacks=callbacks, data={"val_prompts": ["a"]}, check_val_every_n_epoch=2)
-    assert [step for _, step in saved_states(tmp_path)] == steps and files.read_stamp(locate(tmp_path)).resumable
+    assert [step for _, step in saved_states(tmp_path)] == steps and files.read_metadata(locate(tmp_path)).resumable
     assert torch.equal(logits(GRPO.load_from_checkpoint(tmp_path).policy.model), logits(model.policy.model))
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lit_rlhf import GRPO, UsageError
 from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints.export import export_checkpoint
-from tests.checkpoints.common import keeps_last, logits, messages, prepared, remove_stamps, run
+from tests.checkpoints.common import keeps_last, logits, messages, prepared, remove_metadata, run
 from tests.processes.launch import launch_shared
 
 SCORES = {1: 0.2, 2: 0.9, 3: 0.4, 4: 0.5, 5: 0.1}  # by step
@@ -73,7 +73,7 @@ def test_without_a_monitor_there_is_no_best(base, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The dirpath has changed", "ignore:Checkpoint directory")
-@pytest.mark.parametrize("case", ["named last", "a slash in the name", "no stamps", "two monitors"])
+@pytest.mark.parametrize("case", ["named last", "a slash in the name", "no metadata", "two monitors"])
 def test_the_best_is_found_however_it_was_saved(base, tmp_path, at_step_2, case):
     def launch(steps):
         name = {"named last": "last", "a slash in the name": "{step}-{reward/mean:.1f}"}.get(case)
@@ -83,8 +83,8 @@ def test_the_best_is_found_however_it_was_saved(base, tmp_path, at_step_2, case)
         return run(base, tmp_path, steps, callbacks=[Scored(), *savers], logger=CSVLogger(tmp_path), ckpt_path="last")
 
     launch(3)
-    if case == "no stamps":
-        remove_stamps(tmp_path)
+    if case == "no metadata":
+        remove_metadata(tmp_path)
     assert launch(4).trainer.ckpt_path
     export_checkpoint(tmp_path, tmp_path / "out", best=True)
     assert torch.equal(logits(tmp_path / "out"), at_step_2)
@@ -105,7 +105,7 @@ def test_a_best_whose_name_another_run_took_is_still_the_best(base, tmp_path, at
         best = ModelCheckpoint(filename="best", monitor="score", mode="max", enable_version_counter=False)
         return run(base, tmp_path, steps, callbacks=[Scored(), best, keeps_last()], **options)
 
-    first = launch(3).stamp
+    first = launch(3).run_metadata
     launch(1, module={"seed": 1})
     resumed = launch(4, ckpt_path=tmp_path / f"checkpoints/earlier/{first.run}-step3/last.ckpt")
     best = GRPO.load_from_checkpoint(resumed.trainer.checkpoint_callback.best_model_path)

@@ -96,7 +96,7 @@ def test_a_chat_template_prints_the_date_on_which_the_run_began(tmp_path, monkey
 
     fit_on(9, 1)
     model, prompt = fit_on(10, 2)
-    assert len(model.stamp.lineage) == 3 and prompt.startswith("09 Apr 2031")
+    assert len(model.run_metadata.lineage) == 3 and prompt.startswith("09 Apr 2031")
 
 
 def scaled(completion_ids, factor):
@@ -126,7 +126,7 @@ def test_a_change_is_reported(base, tmp_path, part, before, after, said):
 def test_a_run_with_rounds_ahead_takes_one_more_reward(base, tmp_path, options):
     run(base, tmp_path, 2, data={"rounds_ahead": 1})
     module = {"reward": [never_ties, letter_share], **options}
-    assert run(base, tmp_path, 4, module=module, data={"rounds_ahead": 1}, ckpt_path="last").stamp.step == 4
+    assert run(base, tmp_path, 4, module=module, data={"rounds_ahead": 1}, ckpt_path="last").run_metadata.step == 4
 
 
 @pytest.mark.parametrize("ahead", [0, 1])
@@ -197,7 +197,7 @@ def test_saving_reads_no_new_rows_of_a_stream(base, tmp_path):
     resumed = run(
         base, tmp_path, 2, data={"prompts": Dropping(2 * BLOCK_ROWS)}, module={"group_size": 2}, ckpt_path="last"
     )
-    assert [step for _, step in resumed.stamp.lineage] == [0, 1, 2]
+    assert [step for _, step in resumed.run_metadata.lineage] == [0, 1, 2]
 
 
 def test_a_stream_that_has_failed_goes_on_from_its_place_in_the_same_process():

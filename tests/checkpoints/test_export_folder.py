@@ -16,7 +16,7 @@ from lit_rlhf import GRPO, LoRA, UsageError
 from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints.card import model_card
 from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.rewards import RewardModel
 from tests.checkpoints.common import contents, keeps_last, logits, messages, prepared, run
 from tests.processes.jobs import LORA
@@ -75,7 +75,7 @@ def test_an_export_replaces_its_own_state_unless_a_file_was_edited(trained, tmp_
     assert os.listdir(tmp_path) == ["out"]
     (tmp_path / "out/README.md").write_text("My own card")
     model.export(tmp_path / "out")
-    assert (tmp_path / f"earlier/{model.stamp.run}-step2/out/README.md").read_text() == "My own card"
+    assert (tmp_path / f"earlier/{model.run_metadata.run}-step2/out/README.md").read_text() == "My own card"
 
 
 class Killed(BaseException):
@@ -228,7 +228,7 @@ def test_the_card_names_the_base_the_algorithm_the_settings_and_the_metrics(base
     card = (tmp_path / "live/README.md").read_text()
     training, metrics, settings = blocks(card)
     assert card == (tmp_path / "saved/README.md").read_text()
-    assert training == {"base_model": base, "algorithm": "GRPO", "steps": 2, "run": model.stamp.run}
+    assert training == {"base_model": base, "algorithm": "GRPO", "steps": 2, "run": model.run_metadata.run}
     assert metrics["reward/mean"] == pytest.approx(float(model.trainer.callback_metrics["reward/mean"]), rel=1e-5)
     assert settings["group_size"] == 4 and settings["sampling"]["max_new_tokens"] == 3
 
@@ -236,6 +236,6 @@ def test_the_card_names_the_base_the_algorithm_the_settings_and_the_metrics(base
 def test_a_card_keeps_text_as_text_and_leaves_out_secrets():
     text = "```\n<script>\n````\n# é"
     judge = {"rubric": text, "api_key": "hidden", "url": "https://me:hidden@judge.test/v1", "max_tokens": 5}
-    card = model_card(Stamp(), base="org/model", settings={"reward": [judge]}, adapter=True)
+    card = model_card(RunMetadata(), base="org/model", settings={"reward": [judge]}, adapter=True)
     assert "hidden" not in card and ModelCard(card).data.base_model == "org/model"
     assert blocks(card)[-1]["reward"] == [judge | {"api_key": "<secret>", "url": "https://<secret>@judge.test/v1"}]

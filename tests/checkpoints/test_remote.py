@@ -72,7 +72,7 @@ def test_a_remote_run_resumes_keeps_its_best_and_is_exported(base, tmp_path, roo
     at_best = logits(launch_at(root, 2).policy.model)
     resumed = launch_at(root, 3)
     expected = logits(launch_at(tmp_path / "unbroken", 3).policy.model)
-    assert len(resumed.stamp.lineage) == 3 and torch.equal(logits(resumed.policy.model), expected)
+    assert len(resumed.run_metadata.lineage) == 3 and torch.equal(logits(resumed.policy.model), expected)
     assert checkpoints(root) == [
         "/lightning_logs/version_0/checkpoints/best.ckpt",
         "/lightning_logs/version_1/checkpoints/last.ckpt",
@@ -81,13 +81,13 @@ def test_a_remote_run_resumes_keeps_its_best_and_is_exported(base, tmp_path, roo
         assert torch.equal(logits(GRPO.load_from_checkpoint(path).policy.model), expected)
     export_checkpoint(root, tmp_path / "best", best=True)
     assert torch.equal(logits(tmp_path / "best"), at_best)
-    for folder, wanted in (("export", expected), (f"earlier/{resumed.stamp.run}-step2/export", at_best)):
+    for folder, wanted in (("export", expected), (f"earlier/{resumed.run_metadata.run}-step2/export", at_best)):
         with storage.downloaded(storage.as_path(root) / folder) as local:
             assert torch.equal(logits(local), wanted)
 
 
 def test_a_new_run_overwrites_no_remote_checkpoint(base, root):
-    first = run(base, root, 2).stamp
+    first = run(base, root, 2).run_metadata
     run(base, root, 1)
     assert checkpoints(root) == [f"/checkpoints/earlier/{first.run}-step2/last.ckpt", "/checkpoints/last.ckpt"]
 
@@ -133,7 +133,7 @@ def test_a_checkpoint_loads_from_a_web_server(base, tmp_path):
             resumed = run(base, tmp_path / "other", 2, ckpt_path=url)
         finally:
             server.shutdown()
-    assert resumed.stamp.continues(model.stamp)
+    assert resumed.run_metadata.continues(model.run_metadata)
 
 
 def on_an_empty_disk(base, root, disk, environment, killed_in_upload=None):
@@ -153,7 +153,7 @@ def on_an_empty_disk(base, root, disk, environment, killed_in_upload=None):
     s3fs.S3File.commit = commit_or_die
     options = {"module": {"optimizer": torch.optim.Adam, "lr": 0.01}, "logger": CSVLogger(root), "ckpt_path": "last"}
     model = run(base, root, 4, **options)
-    return logits(model.policy.model), [step for _, step in model.stamp.lineage]
+    return logits(model.policy.model), [step for _, step in model.run_metadata.lineage]
 
 
 @pytest.mark.slow

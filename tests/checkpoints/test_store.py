@@ -20,7 +20,7 @@ from lit_rlhf import GRPO, UsageError
 from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints import files, storage, store
 from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.checkpoints.stamp import Stamp
+from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from tests.checkpoints.common import (
     StopAt,
     contents,
@@ -28,7 +28,7 @@ from tests.checkpoints.common import (
     logits,
     messages,
     prepared,
-    remove_stamps,
+    remove_metadata,
     run,
     saved_states,
 )
@@ -46,12 +46,12 @@ def on(strategy, function, base, *arguments):
 
 
 def test_weights_continue_their_own_past_and_nothing_else():
-    start = Stamp()
+    start = RunMetadata()
     at_5, at_9 = start.trained("a", 5), start.trained("a", 9)
     branch = at_5.trained("b", 12)
     assert at_9.continues(at_5) and at_9.continues(at_9) and branch.continues(at_5) and branch.continues(start)
     assert not at_5.continues(at_9) and not branch.continues(at_9) and not at_9.continues(branch)
-    assert not Stamp().trained("c", 20).continues(at_5) and at_5.trained("b", 5) == at_5
+    assert not RunMetadata().trained("c", 20).continues(at_5) and at_5.trained("b", 5) == at_5
 
 
 @pytest.mark.lengthy
@@ -65,22 +65,22 @@ def test_experiments_that_share_a_logger_each_find_their_own(base, tmp_path, mon
         else:
             logger = {"csv": CSVLogger, "tensorboard": TensorBoardLogger}[kind]("logs")
         try:
-            return run(base, root, steps, logger=logger, ckpt_path="last").stamp
+            return run(base, root, steps, logger=logger, ckpt_path="last").run_metadata
         finally:
             getattr(logger.experiment, "finish", list)()
 
     first, second, resumed = launch("a", 2), launch("b", 1), launch("a", 3)
     assert first.run == resumed.run != second.run and [step for _, step in resumed.lineage] == [0, 2, 3]
     assert {(first.run, 3), (second.run, 1)} <= set(saved_states(tmp_path))
-    assert [files.read_stamp(store.locate(Path(root))).step for root in "ab"] == [3, 1]
+    assert [files.read_metadata(store.locate(Path(root))).step for root in "ab"] == [3, 1]
 
 
 def rerun_and_resume_early(base, strategy, root):
     dirpath = root / "checkpoints"
     every = ModelCheckpoint(dirpath, "{step}", save_top_k=-1, every_n_train_steps=1, enable_version_counter=False)
-    first = run(base, root, 2, strategy, callbacks=[keeps_last(dirpath), every]).stamp
-    second = run(base, root, 1, strategy, callbacks=[keeps_last(dirpath)]).stamp
-    resumed = run(base, root, 2, strategy, callbacks=[keeps_last(dirpath)], ckpt_path="last").stamp
+    first = run(base, root, 2, strategy, callbacks=[keeps_last(dirpath), every]).run_metadata
+    second = run(base, root, 1, strategy, callbacks=[keeps_last(dirpath)]).run_metadata
+    resumed = run(base, root, 2, strategy, callbacks=[keeps_last(dirpath)], ckpt_path="last").run_metadata
     return first, second, resumed
 
 
@@ -89,7 +89,9 @@ def test_another_runs_checkpoint_is_put_aside_and_the_own_is_replaced(base, tmp_
     first, second, resumed = on(strategy, rerun_and_resume_early, base, tmp_path)
     assert resumed.continues(second) and not resumed.continues(first)
     assert saved_states(tmp_path) == sorted([(first.run, 1), (first.run, 2), (first.run, 2), (second.run, 2)])
-    assert GRPO.load_from_checkpoint(tmp_path / f"checkpoints/earlier/{first.run}-step2/last.ckpt").stamp.step == 2
+    assert (
+        GRPO.load_from_checkpoint(tmp_path / f"checkpoints/earlier/{first.run}-step2/last.ckpt").run_metadata.step == 2
+    )
 
 
 def test_a_later_step_survives_a_resume_from_an_earlier_one(base, tmp_path):
@@ -102,10 +104,10 @@ def test_a_later_step_survives_a_resume_from_an_earlier_one(base, tmp_path):
     straight = run(base, tmp_path, 3, callbacks=saving())
     with messages() as said:
         branch = run(base, tmp_path, 2, callbacks=saving(), ckpt_path=tmp_path / "checkpoints/step=1.ckpt")
-    aside = tmp_path / f"checkpoints/earlier/{straight.stamp.run}-step3/last.ckpt"
+    aside = tmp_path / f"checkpoints/earlier/{straight.run_metadata.run}-step3/last.ckpt"
     assert torch.equal(logits(GRPO.load_from_checkpoint(aside).policy.model), logits(straight.policy.model))
     assert any(f"To continue that, pass ckpt_path={aside}" in line for line in said)
-    assert files.read_stamp(store.locate(tmp_path)).lineage == branch.stamp.lineage
+    assert files.read_metadata(store.locate(tmp_path)).lineage == branch.run_metadata.lineage
 
 
 @pytest.mark.parametrize("logged", [False, True])
@@ -113,29 +115,29 @@ def test_ctrl_c_on_a_new_start_leaves_the_trained_run_as_the_last(base, tmp_path
     def options():
         return {"logger": logged and CSVLogger(tmp_path)}
 
-    trained = run(base, tmp_path, 2, **options()).stamp
+    trained = run(base, tmp_path, 2, **options()).run_metadata
     with messages() as said:
         run(base, tmp_path, 2, callbacks=[keeps_last(), StopAt(0)], **options())
     (path,) = tmp_path.rglob("*.ckpt")
     assert any(
         f"at step 2, which is kept; to continue that one, stop now and pass ckpt_path={path}" in line for line in said
     )
-    assert run(base, tmp_path, 3, ckpt_path="last", **options()).stamp.continues(trained)
+    assert run(base, tmp_path, 3, ckpt_path="last", **options()).run_metadata.continues(trained)
 
 
 def test_neither_a_link_nor_a_deletion_takes_another_runs_checkpoint(base, tmp_path):
-    first = run(base, tmp_path, 1).stamp
+    first = run(base, tmp_path, 1).run_metadata
     linking = ModelCheckpoint(filename="{step}", save_last="link", enable_version_counter=False)
     trainer, model, data = prepared(base, tmp_path, 2, callbacks=[linking])
     trainer.fit(model, datamodule=data)
     trainer.strategy.remove_checkpoint(tmp_path / f"checkpoints/earlier/{first.run}-step1/last.ckpt")
-    assert saved_states(tmp_path) == sorted([(first.run, 1), (model.stamp.run, 2)])
+    assert saved_states(tmp_path) == sorted([(first.run, 1), (model.run_metadata.run, 2)])
 
 
 def test_weights_alone_do_not_replace_a_checkpoint_that_can_be_resumed(base, tmp_path):
     model = run(base, tmp_path, 1)
     model.trainer.save_checkpoint(tmp_path / "checkpoints/last.ckpt", weights_only=True)
-    assert sorted(files.read_stamp(path).resumable for path in tmp_path.rglob("*.ckpt")) == [False, True]
+    assert sorted(files.read_metadata(path).resumable for path in tmp_path.rglob("*.ckpt")) == [False, True]
 
 
 def test_fast_dev_run_writes_nothing(base, tmp_path):
@@ -181,13 +183,13 @@ def test_a_nan_weight_is_not_exported(base, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("stamped", [True, False], ids=["now", "without stamps"])
-def test_last_goes_by_content(base, tmp_path, stamped):
+@pytest.mark.parametrize("has_metadata", [True, False], ids=["now", "without metadata"])
+def test_last_goes_by_content(base, tmp_path, has_metadata):
     for version, steps in ((9, 1), (10, 2)):
         run(base, tmp_path, steps, logger=CSVLogger(tmp_path, version=version), ckpt_path="last")
     newer = tmp_path / "lightning_logs/version_10/checkpoints/last.ckpt"
-    if not stamped:
-        remove_stamps(tmp_path)
+    if not has_metadata:
+        remove_metadata(tmp_path)
     os.utime(newer, (0, 0))
     assert run(base, tmp_path, 2, logger=CSVLogger(tmp_path), ckpt_path="last").trainer.ckpt_path == str(newer)
     newer.write_bytes(newer.read_bytes()[:1000])
@@ -265,7 +267,7 @@ def test_a_second_live_run_is_refused_and_a_later_one_is_not(base, tmp_path, lay
                 launch("b")
 
     first, third = launch("a", Intrude()), launch("b")
-    assert saved_states(tmp_path) == sorted([(first.stamp.run, 1), (third.stamp.run, 1)])
+    assert saved_states(tmp_path) == sorted([(first.run_metadata.run, 1), (third.run_metadata.run, 1)])
 
 
 @pytest.mark.parametrize("logger", ["a name", "the next version", "a version outside the root"])
@@ -300,7 +302,7 @@ def test_a_file_system_without_locks_is_no_obstacle(base, tmp_path, monkeypatch)
 
     monkeypatch.setattr("fcntl.flock", flock)
     run(base, tmp_path, 1)
-    assert run(base, tmp_path, 2, ckpt_path="last").stamp.lineage[1][1] == 1
+    assert run(base, tmp_path, 2, ckpt_path="last").run_metadata.lineage[1][1] == 1
 
 
 class Score(L.Callback):
@@ -329,7 +331,7 @@ def test_restarts_take_no_more_disk_than_an_unbroken_run(base, tmp_path, kept, l
         if steps < 5:  # as a kill during a save leaves it
             Path(model.trainer.checkpoint_callback.dirpath, ".step=9.ckpt.partial").write_bytes(b"half")
     states = saved_states(tmp_path)
-    assert len(states) == count and states[-1] == (model.stamp.run, 5) and len(model.stamp.lineage) == 6
+    assert len(states) == count and states[-1] == (model.run_metadata.run, 5) and len(model.run_metadata.lineage) == 6
     assert not list(tmp_path.rglob("*.partial")) and all(path.exists() for path in tmp_path.rglob("*.ckpt"))
 
 
@@ -357,17 +359,17 @@ def test_a_restart_deletes_no_copy_that_the_user_made_and_no_best_of_another_mod
         shutil.copy(tmp_path / f"checkpoints/{name}.ckpt", tmp_path / f"checkpoints/copy-of-{name}.ckpt")
     launch(3, "max")
     launch(4, "min")
-    steps = {path.stem: files.read_stamp(path).step for path in tmp_path.rglob("*.ckpt")}
+    steps = {path.stem: files.read_metadata(path).step for path in tmp_path.rglob("*.ckpt")}
     assert steps.pop("last") == steps.pop("min") == 4 and steps.pop("copy-of-last") == steps.pop("copy-of-max") == 1
     assert 3 in steps.values()
 
 
 def test_an_inherited_best_is_deleted_only_by_weights_that_continue_it(base, tmp_path):
-    stamp = run(base, tmp_path, 2, callbacks=[Score(), ModelCheckpoint(monitor="score", mode="max")]).stamp
+    metadata = run(base, tmp_path, 2, callbacks=[Score(), ModelCheckpoint(monitor="score", mode="max")]).run_metadata
     checkpoints = store.CheckpointStore.of_folder(tmp_path)
     (best,) = found = checkpoints.checkpoints()
-    branch = Stamp([*stamp.lineage[:1], (stamp.launch, 1), ("other", 5)], is_rolling=True)
-    for later, is_kept in ((branch, True), (replace(stamp.trained("next", 5), is_rolling=True), False)):
+    branch = RunMetadata([*metadata.lineage[:1], (metadata.launch, 1), ("other", 5)], is_rolling=True)
+    for later, is_kept in ((branch, True), (replace(metadata.trained("next", 5), is_rolling=True), False)):
         checkpoints.inherit(found, later, ranked=[best])
         checkpoints.prune(later, tmp_path / "last.ckpt", keep=())
         assert best.exists() == is_kept
@@ -379,10 +381,10 @@ def test_a_start_that_trained_nothing_never_becomes_the_last(base, tmp_path):
             base, tmp_path, steps, callbacks=[OnExceptionCheckpoint(tmp_path), keeps_last()], ckpt_path=ckpt_path
         )
 
-    first = launch(2, "last").stamp
+    first = launch(2, "last").run_metadata
     with pytest.raises(UsageError, match="There is no checkpoint at"):
         launch(3, tmp_path / "mistyped.ckpt")
-    assert saved_states(tmp_path) == [(first.run, 2)] and launch(3, "last").stamp.continues(first)
+    assert saved_states(tmp_path) == [(first.run, 2)] and launch(3, "last").run_metadata.continues(first)
 
 
 def test_of_the_files_for_requeued_jobs_only_the_latest_is_kept(base, tmp_path):
@@ -449,7 +451,7 @@ def test_an_edited_column_is_noticed(base, tmp_path, column):
     with pytest.raises(UsageError, match=f"their column '{column}' has changed"):
         run(base, tmp_path, 2, data={"prompts": edited}, ckpt_path="last")
     annotated = [{**row, "note": object(), "weight": str(row["weight"])} for row in rows]  # as a table would give it
-    assert run(base, tmp_path, 2, data={"prompts": annotated}, ckpt_path="last").stamp.step == 2
+    assert run(base, tmp_path, 2, data={"prompts": annotated}, ckpt_path="last").run_metadata.step == 2
 
 
 def away(base, root, steps, **options):
@@ -462,22 +464,23 @@ def test_a_copy_of_a_runs_folder_leaves_the_original_its_checkpoint(base, tmp_pa
     shutil.copytree(tmp_path / "project/a", tmp_path / "project/b")
     away(base, tmp_path / "project/b", 3)
     moved = (tmp_path / "project").rename(tmp_path / "moved")
-    assert [files.read_stamp(store.locate(moved / name)).step for name in "ab"] == [1, 3]
-    assert [step for _, step in away(base, moved / "a", 2).stamp.lineage] == [0, 1, 2]
+    assert [files.read_metadata(store.locate(moved / name)).step for name in "ab"] == [1, 3]
+    assert [step for _, step in away(base, moved / "a", 2).run_metadata.lineage] == [0, 1, 2]
 
 
-def test_a_checkpoint_without_a_stamp_in_a_shared_folder_is_never_taken_from_its_run(base, tmp_path):
+def test_a_checkpoint_without_metadata_in_a_shared_folder_is_never_taken_from_its_run(base, tmp_path):
     away(base, tmp_path / "old", 2)
     shutil.rmtree(tmp_path / "old")
-    remove_stamps(tmp_path)
+    remove_metadata(tmp_path)
     with pytest.warns(UserWarning, match="names no run and has other settings \\(lr 0.1 -> 0.3"):
-        assert not away(base, tmp_path / "other", 1, module={"lr": 0.3}).stamp.lacks_a_start
+        assert not away(base, tmp_path / "other", 1, module={"lr": 0.3}).run_metadata.lacks_a_start
     for root in ("twin", "old"):
-        assert [step for _, step in away(base, tmp_path / root, 3).stamp.lineage] == [2, 3]
+        assert [step for _, step in away(base, tmp_path / root, 3).run_metadata.lineage] == [2, 3]
 
 
 def test_a_numbered_version_is_a_run_of_its_own(base, tmp_path):
     runs = [
-        run(base, tmp_path, 1, logger=CSVLogger(tmp_path, version=n), ckpt_path="last").stamp.run for n in (0, 1, 0)
+        run(base, tmp_path, 1, logger=CSVLogger(tmp_path, version=n), ckpt_path="last").run_metadata.run
+        for n in (0, 1, 0)
     ]
     assert runs[0] == runs[2] != runs[1]

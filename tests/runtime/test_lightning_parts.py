@@ -138,7 +138,7 @@ def test_a_part_works_or_is_refused_with_the_reason(base, name, algorithm):
         return
     train(base, algorithm, name, 1)
     resumed = train(base, algorithm, name, 2)
-    assert len(resumed.stamp.lineage) == 3
+    assert len(resumed.run_metadata.lineage) == 3
     # Only these are meant to change the weights.
     like = name if "Averaging" in name or "Precision" in name else "LambdaCallback"
     assert torch.equal(logits(resumed.policy.model), logits(train(base, algorithm, like, 2, "unbroken").policy.model))

@@ -13,8 +13,8 @@ def new_id() -> str:
 
 
 @dataclass(frozen=True)
-class Stamp:
-    """The identity of a set of weights.
+class RunMetadata:
+    """What a checkpoint or an export records about the run that made its weights.
 
     Attributes:
         lineage: The run's id at step 0, then the id of each `fit` that trained them, with the step that it reached.
@@ -60,13 +60,13 @@ class Stamp:
 
     @property
     def lacks_a_start(self) -> bool:
-        """Whether the lineage begins at a checkpoint that had no stamp."""
+        """Whether the lineage begins at a checkpoint that had no run metadata."""
         return self.lineage[0][1] > 0
 
     def trained(self, launch: str, step: int) -> Self:
         """Of the weights after `launch` has taken them to `step`."""
         return replace(self, lineage=[*self.lineage, (launch, step)]) if step > self.step else self
 
-    def continues(self, other: "Stamp") -> bool:
+    def continues(self, other: "RunMetadata") -> bool:
         """Whether these weights are the other's, or were trained on from them."""
         return dict(self.lineage).get(other.launch, -1) >= other.step
