@@ -18,6 +18,7 @@ VOCABULARY_FILES = (
 )
 _CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+TOKENIZER_FILES = (*VOCABULARY_FILES, _CONFIG, _SPECIAL_TOKENS_MAP)
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _SETTINGS = (*_NAMED_TOKENS, "model_max_length", "padding_side", "truncation_side", "response_template")
 _TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
@@ -29,7 +30,7 @@ def write_tokenizer(tokenizer: Any, folder: Path, base: Base | None) -> None:
     original = _load(base)
     if base is None or original is None:
         return
-    saved = {name: _bytes_of(folder / name) for name in (*VOCABULARY_FILES, _CONFIG, _SPECIAL_TOKENS_MAP)}
+    saved = {name: _bytes_of(folder / name) for name in TOKENIZER_FILES}
     _write_from_base(tokenizer, original, folder, base)
     written = _load(Base(str(folder), {"trust_remote_code": base.model_kwargs.get("trust_remote_code", False)}))
     if written is None or _behaviour(written) != _behaviour(tokenizer):
@@ -43,7 +44,8 @@ def _write_from_base(tokenizer: Any, original: Any, folder: Path, base: Base) ->
     def base_file(name: str) -> Path | None:
         return find_file(base.source, name, base.model_kwargs)
 
-    changes = {name: value for name, value in _settings(tokenizer).items() if value != _settings(original)[name]}
+    base_settings = _settings(original)
+    changes = {name: value for name, value in _settings(tokenizer).items() if value != base_settings[name]}
     config = {"tokenizer_class": read_json(folder / _CONFIG).get("tokenizer_class")} | read_json(base_file(_CONFIG))
     tokens_map = read_json(base_file(_SPECIAL_TOKENS_MAP))
     if _vocabulary(tokenizer) == _vocabulary(original):

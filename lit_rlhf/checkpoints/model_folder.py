@@ -13,6 +13,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints import storage
+from lit_rlhf.checkpoints.base_tokenizer import TOKENIZER_FILES
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.errors import UsageError, require
 
@@ -22,9 +23,7 @@ _OPENERS = ("config.json", "adapter_config.json", "weights.pt")  # without these
 _MODEL_FILES = (  # what transformers or peft would read
     *_OPENERS,
     *("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "generation_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
-    *("spm.model", "tiktoken.model"),
+    *TOKENIZER_FILES,
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "*processor_config.json"),
 )
 
