@@ -1,8 +1,8 @@
 """A module with a collector: validation, prediction and `generate`."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from lit_rlhf.callbacks.observer import observers
 from lit_rlhf.callbacks.protocols import on_policy
 from lit_rlhf.callbacks.records import as_example
 from lit_rlhf.checkpoints.format import own_part
-from lit_rlhf.data.experience import PromptBatch
+from lit_rlhf.data.experience import ExperienceDataModule, PromptBatch
 from lit_rlhf.data.prompt_module import PromptDataModule
 from lit_rlhf.data.steps import Workload, trainer_state
 from lit_rlhf.environments.tasks import EnvironmentSpec, Tasks, ToolsSpec
@@ -256,7 +256,8 @@ class SamplingModule(PolicyModule):
         self._evaluate(batch, "test")
 
     def _evaluate(self, batch: PromptBatch, stage: str) -> None:
-        rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True)
+        with self._keeping_the_rewards_state():
+            rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True)
         if self.trainer.state.fn != "fit":  # a run goes on until a round of its own fails
             require_played(rollout)
         for name, logged in rollout.reward_metrics.items():
@@ -267,6 +268,20 @@ class SamplingModule(PolicyModule):
         if not self.trainer.sanity_checking:
             for observer in observers(self.trainer):
                 observer.on_samples(self.trainer, on_policy(self), stage, rollout)
+
+    @contextmanager
+    def _keeping_the_rewards_state(self) -> Iterator[None]:
+        """Keep held-out samples from changing the scores of later rounds, since a resume may skip a validation."""
+        data = getattr(self.trainer, "datamodule", None)
+        if self.trainer.state.fn != "fit" or not isinstance(data, ExperienceDataModule) or not self.scorer.state_dict():
+            yield
+            return
+        data.finish_rounds_ahead()  # what they add to the state stays
+        state = self.scorer.state_dict()
+        try:
+            yield
+        finally:
+            self.scorer.load_state_dict(state)
 
     def held_out_metrics(self, groups: Sequence[Group]) -> dict[str, Values]:
         tests = self.passing.tests(self.pass_score) if self.scorer.names else {}

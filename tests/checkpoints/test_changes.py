@@ -53,6 +53,20 @@ def test_a_rewards_state_is_part_of_the_run(base, tmp_path, wrap):
     assert not any("differ" in line for line in said)
 
 
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_validation_does_not_change_what_a_reward_gives_in_training(base, tmp_path, ahead):
+    def launch(name, **data):
+        reward = Novelty()
+        model = run(base, tmp_path / name, 3, module={"reward": reward}, data={"rounds_ahead": ahead, **data})
+        return model, reward.calls
+
+    plain, calls = launch("plain")
+    validated, calls_with_validation = launch("validated", val_prompts=["ab"])
+    assert "val/reward/mean" in validated.trainer.callback_metrics
+    assert calls_with_validation == calls >= 3
+    assert torch.equal(logits(validated.policy.model), logits(plain.policy.model))
+
+
 def test_a_rewards_state_may_hold_numpys_values_and_the_common_containers(base, tmp_path):
     class Keeping(Novelty):
         def state_dict(self):
