@@ -15,6 +15,13 @@ _FACTORS = {
     **{"百": 10**2, "千": 10**3, "万": 10**4, "亿": 10**8},
 }
 _LETTER_FACTORS = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
+_BELOW_TWENTY = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
+    *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"),
+)
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_NUMERALS = {word: value for value, word in enumerate(_BELOW_TWENTY)}
+_NUMERALS |= {word: 10 * value for value, word in enumerate(_TENS, 2)}
 _COUNTS = {"a": 1, "an": 1, "one": 1, "two": 2, "three": 3, "four": 4}
 _DENOMINATORS = {
     **{"half": 2, "halve": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "seventh": 7},
@@ -66,6 +73,11 @@ def _scaled(match: re.Match[str]) -> str:
     return f"{(_value(match) * factor).normalize():f}"
 
 
+def _in_digits(match: re.Match[str]) -> str:
+    value = sum(_NUMERALS[word] for word in re.split("[ -]", match["word"].casefold()))
+    return f"{match['markup']}{value}"
+
+
 def _divided(match: re.Match[str]) -> str:
     return f"{match['number']}/{_DENOMINATORS[match['word'].lower()]}"
 
@@ -89,6 +101,12 @@ _WITH_A_PART = [
     re.compile(rf"{_WHOLE_NUMBER} +(?P<part>\d{{1,2}})/(?P<denominator>\d{{1,2}})(?![\d/])"),
     re.compile(rf"{_WHOLE_NUMBER} (?P<unit>[a-z]+?)s?,? (?:and )?(?P<part>\d\d?) (?P<subunit>[a-z]+?)s?\b"),
 ]
+_NUMERAL = rf"(?:{'|'.join(_TENS)})(?:[ -](?:{'|'.join(_BELOW_TWENTY[1:10])}))?|{'|'.join(_BELOW_TWENTY)}"
+# Only a whole answer counts, since prose uses "one" in other ways.
+_SPELLED_ANSWER = re.compile(
+    rf"(?ai)(?P<markup>\A\s*(?=[a-z -]+\.?\s*\Z)|answer is |<answer>|#### |\\boxed\{{(?:\\text\{{)?)"
+    rf"(?P<word>{_NUMERAL})(?=[.!}}<]|\s*\Z)"
+)
 _FUNCTION = re.compile(r"(?<![\\A-Za-z])(sqrt|log|ln|exp|sin|cos|tan)\((\d+)\)")
 _BOUND = re.compile(rf"(?<=answer is )(?:(?:less|more|greater|fewer) than|[<>≤≥]=?) ?{_WHOLE_NUMBER}")
 _OPERATOR = re.compile(rf"(?<=\d) {_any_of(_OPERATORS)} (?=\d)")
@@ -101,6 +119,7 @@ def with_number_words_folded(text: str, *, with_letters: bool) -> str:
     text = _OPERATOR.sub(lambda match: f" {_OPERATORS[match['word']]} ", text)
     text = _BOUND.sub(r"not \g<number>", text)
     if with_letters:
+        text = _SPELLED_ANSWER.sub(_in_digits, text)
         text = _FUNCTION.sub(r"$\\\1{\2}$", text)
     for pattern in _WITH_A_PART:
         text = pattern.sub(_plus_part, text)

@@ -14,7 +14,8 @@ _GROUPED_NUMBER = re.compile(r"-?\d{1,3}(?: \d{3})+")
 _UNIT = re.compile(r"[^A-Za-z]*\d(?:\\?%)? +([A-Za-z]|[A-Za-z]{2}[A-Za-z .]*)")
 _WORD = re.compile(r"[^\W\d]{2}|[^\W\d]\d|^[A-Z](?:[, ]+[A-Z])+$")  # the last is an order, such as "B, D, A"
 _TOKEN = re.compile(r"""(?<![^\s(])-\d+|\d+|[^\W\d]+|[^\w\s.,;:!?'"“”‘’*()/。-]|-$""")
-_LETTER = re.compile(r"(?i:(?:option|choice) )?\(?([A-J])(?:[.):](?:\s+(.*))?|\s+[-–(](.*)|$)", re.DOTALL)
+_IS_CORRECT = r"\)? is (?:the )?correct(?: answer| option| choice)?\.?"
+_LETTER = re.compile(rf"(?s)(?i:(?:option|choice) )?\(?([A-J])(?:[.):](?:\s+(.*))?|\s+[-–(](.*)|{_IS_CORRECT}|$)")
 _ANOTHER_LETTER = re.compile(r"(?:^|\b(?:or|and|maybe)|[,;/\n])\s*\(?[A-J](?:[.):](?!\w)|\s*$)")
 
 

@@ -384,6 +384,29 @@ def test_such_a_word_counts_across_markup(grade, text, value):
 
 
 @pytest.mark.parametrize(
+    "frame",
+    ["{}", "3 and 4 are given. The answer is {}.", "<answer>{}</answer>", "#### {}", r"\boxed{{\text{{{}}}}}"],
+)
+@pytest.mark.parametrize(("said", "value"), [("zero", 0), ("Twelve", 12), ("forty", 40), ("sixty-seven", 67)])
+def test_an_answer_may_be_a_number_in_words(grade, frame, said, value):
+    assert [grade(frame.format(said), str(truth)) for truth in (value, value + 1, 4)] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["The answer is one of them.", "The answer is one or two.", "The answer is one third.", r"\boxed{one} hundred"],
+)
+def test_a_number_word_that_is_not_the_whole_answer_does_not_count(grade, text):
+    assert grade(text, "1") == 0
+
+
+def test_a_choice_may_be_called_correct(grade):
+    texts = ["Option B is correct.", "B is the correct answer", "Option C is correct.", "Option B is incorrect."]
+    hedges = ["Option B is correct or option C is.", "A or B is correct."]
+    assert [grade(text, "B") for text in texts + hedges] == [1, 1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
     "text", ["half of 4", "twice 4", "3 plus 4", "10 minus 4", "8 divided by 4", "It is 4x.", "3或4"]
 )
 def test_the_last_number_of_a_calculation_is_no_answer(grade, text):
