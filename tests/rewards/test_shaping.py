@@ -63,6 +63,11 @@ def test_one_outlier_leaves_the_running_statistics_as_they_would_be_without_it(o
     assert shape(hit, [0.0, 1.0]) == near(shape(clean, [0.0, 1.0]))
 
 
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_without_a_clip_an_outlier_counts_as_ten_standard_deviations(sign):
+    assert shape(ScoreShaper(normalize=True), [0.0, 1.0, sign * 1e6]) == near([-1, 1, sign * 10])
+
+
 def test_scores_that_all_move_far_are_no_outliers():
     shaper = ScoreShaper(normalize=True)
     shape(shaper, [0.0, 1.0])
