@@ -20,7 +20,10 @@ from lit_rlhf.redaction import without_secrets
 BACKUPS = "earlier"  # the folder, beside a write's target, that takes what was in its way
 _IN_PROGRESS = ".writing"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_FAILED_WRITE = re.compile(r"\[Errno \d+\] ([^:\n]+)|([\w ]+) \(os error \d+\)|inline_container")
+_FAILED_WRITE = re.compile(
+    r"\[Errno \d+\] ([^:\n]+)|([\w ]+) \(os error \d+\)|inline_container"
+    r"|^Parent directory .* does not exist|^File .* cannot be opened"  # as after another rank has cleaned up
+)
 
 
 class StorageError(UsageError):

@@ -433,6 +433,12 @@ def test_a_shared_write_leaves_nothing_whichever_rank_fails_last(tmp_path, first
         assert staged.exists() == (not is_first_rank and not first_rank_fails_first)
 
 
+def test_a_rank_that_finds_the_folder_already_removed_fails_in_one_line_too(tmp_path):
+    staged = storage.staging_path(target := tmp_path / "last.ckpt")
+    with pytest.raises(UsageError, match=f"Cannot write {target}: "), storage.writing(target, staged, cleans=False):
+        torch.save({}, str(staged / "checkpoint/shard.pt"))
+
+
 def test_a_failed_export_is_one_line_and_leaves_the_last(base, tmp_path):
     model = run(base, tmp_path / "run", 1)
     model.export(tmp_path / "out/old")
