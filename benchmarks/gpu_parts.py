@@ -78,7 +78,7 @@ def strategies(device: str) -> Iterator[dict]:
 
 
 def _tiny_run(strategy: object, device: str, precision: str) -> tuple[dict, dict]:
-    from lit_rlhf.strategies.sharding import full_tensor
+    from lit_rlhf.distributed.sharding import full_tensor
     from tests.runs import PROMPTS, make_data, make_module, make_trainer, sgd
 
     module, data = make_module(optimizer=sgd), make_data(val_prompts=PROMPTS[:2])

@@ -16,10 +16,10 @@ from benchmarks.growth import Numbers
 from benchmarks.speed_ours import time_rounds
 from benchmarks.workloads import Workload, peak_bytes
 from lit_rlhf import LoRA, Request, Sampling
-from lit_rlhf.data.balance import arrange
-from lit_rlhf.generation.sampler import PolicyView
+from lit_rlhf.data.micro_batches import arrange
+from lit_rlhf.distributed.sharding import replicate
+from lit_rlhf.generation.builtin import PolicyView
 from lit_rlhf.models import varlen
-from lit_rlhf.strategies.sharding import replicate
 
 
 @dataclass(frozen=True)

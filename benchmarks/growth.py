@@ -18,7 +18,7 @@ import transformers
 from benchmarks.speed_ours import time_rounds
 from benchmarks.workloads import Workload, peak_bytes
 from lit_rlhf import GRPO, Environment, Experience, Sampling, Step
-from lit_rlhf.runtime.patches.allocator import keep_freed_memory
+from lit_rlhf._patches.allocator import keep_freed_memory
 from lit_rlhf.tasks import new_model
 
 HEAD_BYTES = 2**28
@@ -83,7 +83,7 @@ def turns_of(turns: int, device: str) -> str:
 def long_completion(device: str) -> str:
     module = GRPO(make_model(150_000, 32, 1), len, tokenizer=Numbers(), kl_coef=0, head_bytes=HEAD_BYTES)
     module.build()
-    module.to(device).choose_paths()
+    module.to(device).verify_fast_paths()
     keep_freed_memory()  # as in a run
     batch = Experience.from_ids([[3, 4]], [[[5] * 4096]]).to(device)
     before, started = peak_bytes(device), time.perf_counter()

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from lit_rlhf.data.prompt_module import PromptDataModule
+from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.formats.sources import Source
 from lit_rlhf.reading.records import Records
 from lit_rlhf.reading.schemas import Columns
-from lit_rlhf.reading.sources import Source
 
 
 def write_prompts(path: Path, data: str, count: int) -> None:

@@ -62,14 +62,14 @@ def measure(side: str, name: str, model: str, arguments: argparse.Namespace) -> 
 
 def matmul_throughput(device: str) -> float:
     """The machine's best FLOP/s on a large fp32 matmul."""
-    from lit_rlhf.kernels import matmul
+    from lit_rlhf.kernels import ops
 
     size = 8192 if device == "cuda" else 2048
     left, right = torch.randn(2, size, size, device=device)
     seconds = []
     for _ in range(8):
         started = time.perf_counter()
-        matmul.linear(left, right)[0, 0].item()
+        ops.large_linear(left, right)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

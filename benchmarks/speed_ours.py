@@ -13,9 +13,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from benchmarks.caller import CALLS, weather
 from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
 from lit_rlhf import GRPO, PPO, Distillation, ExperienceDataModule, Sampling
-from lit_rlhf.generation.replay import Replayed
-from lit_rlhf.models.mixers import is_mixer
-from lit_rlhf.models.parts import stacked_experts, text_model, towers
+from lit_rlhf.generation.graphs import Replayed
+from lit_rlhf.models.parts import is_mixer, stacked_experts, text_model, towers
 from lit_rlhf.rewards import RewardModel
 
 

@@ -19,10 +19,10 @@ _HOMES = {
     "RolloutCallback": "callbacks.rollout",
     "ExperienceDataModule": "data.experience",
     "ExampleDataModule": "data.offline",
-    "Source": "reading.sources",
+    "Source": "formats.sources",
     "Environment": "environments.base",
     "Step": "environments.base",
-    "UsageError": "errors",
+    "UsageError": "core.errors",
     "Batch": "experience",
     "Experience": "experience",
     "LoRA": "models.lora",
@@ -50,18 +50,18 @@ if TYPE_CHECKING:
     from lit_rlhf.algorithms.reward_modeling import RewardModeling as RewardModeling
     from lit_rlhf.algorithms.sft import SFT as SFT
     from lit_rlhf.callbacks.rollout import RolloutCallback as RolloutCallback
+    from lit_rlhf.core.errors import UsageError as UsageError
     from lit_rlhf.data.experience import ExperienceDataModule as ExperienceDataModule
     from lit_rlhf.data.offline import ExampleDataModule as ExampleDataModule
     from lit_rlhf.environments.base import Environment as Environment
     from lit_rlhf.environments.base import Step as Step
-    from lit_rlhf.errors import UsageError as UsageError
     from lit_rlhf.experience import Batch as Batch
     from lit_rlhf.experience import Experience as Experience
+    from lit_rlhf.formats.sources import Source as Source
     from lit_rlhf.generation.vllm.sampler import VLLMSampler as VLLMSampler
     from lit_rlhf.models.adapter import ModuleAdapter as ModuleAdapter
     from lit_rlhf.models.lora import LoRA as LoRA
     from lit_rlhf.models.processor import Vision as Vision
-    from lit_rlhf.reading.sources import Source as Source
     from lit_rlhf.types import Episode as Episode
     from lit_rlhf.types import Prompt as Prompt
     from lit_rlhf.types import Request as Request

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_rlhf.errors import require
-from lit_rlhf.images import Placed
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.images import Placed
 from lit_rlhf.types import Sample
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torchmetrics import MeanMetric
 
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.experience import Experience
 from lit_rlhf.functional import pass_at_k, tied
-from lit_rlhf.functional.routing import expert_load
-from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.functional.statistics import expert_load
 from lit_rlhf.types import Ending, Sample, Score
 
 Values = Tensor | float | Sequence[float]
@@ -74,7 +74,7 @@ def sample_metrics(
     if not has_rewards:
         return {name: values for name, values in metrics.items() if not name.startswith("reward/")}
     if len(samples) > len(groups):
-        metrics["completion/tied"] = tied_groups(groups, tie_reward)
+        metrics["completion/tied"] = zero_variance_groups(groups, tie_reward)
     return metrics
 
 
@@ -100,7 +100,7 @@ def by_source(groups: Sequence[Sequence[Sample]]) -> dict[str, list[list[Sample]
     return found
 
 
-def tied_groups(groups: Sequence[Sequence[Sample]], reward: str | None = None) -> Tensor:
+def zero_variance_groups(groups: Sequence[Sequence[Sample]], reward: str | None = None) -> Tensor:
     """(groups,): whether one reward's scores, or else the totals, are all equal."""
     scores = [sample.score.of(reward) for group in groups for sample in group]
     sizes = torch.tensor([len(group) for group in groups])

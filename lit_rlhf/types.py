@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
-from lit_rlhf.defaults import MAX_NEW_TOKENS
-from lit_rlhf.errors import as_settings, require, require_count, require_number
-from lit_rlhf.images import Placed, moved
+from lit_rlhf.core.defaults import MAX_NEW_TOKENS
+from lit_rlhf.core.errors import as_settings, require, require_count, require_number
+from lit_rlhf.core.images import Placed, moved
 
 Message = dict[str, Any]
 

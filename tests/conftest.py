@@ -90,5 +90,5 @@ def offline_wandb(tmp_path, monkeypatch):
 def logged(monkeypatch):
     """The lines that the data layer logs."""
     lines = []
-    monkeypatch.setattr("lit_rlhf.data.prompt_module.rank_zero_info", lines.append)
+    monkeypatch.setattr("lit_rlhf.data.prompts.rank_zero_info", lines.append)
     return lines

@@ -34,5 +34,5 @@ def test_few_parameters_are_any():
 def test_every_folder_and_every_patch_has_its_tests():
     folders = [file.parent.relative_to(SOURCE) for file in SOURCE.rglob("__init__.py")]
     assert [folder for folder in folders if not any((TESTS / folder).glob("test_*.py"))] == []
-    patches = [file.name for file in (SOURCE / "runtime" / "patches").glob("[!_]*.py")]
-    assert [name for name in patches if not (TESTS / "runtime" / "patches" / f"test_{name}").exists()] == []
+    patches = [file.name for file in (SOURCE / "_patches").glob("[!_]*.py")]
+    assert [name for name in patches if not (TESTS / "_patches" / f"test_{name}").exists()] == []

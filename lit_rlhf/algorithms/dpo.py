@@ -6,19 +6,18 @@ from typing import Any
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
-from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.algorithms.offline import family_of
-from lit_rlhf.algorithms.optimization import Decay
+from lit_rlhf.algorithms.offline import TextModule, split_key
 from lit_rlhf.algorithms.preferences import PairLoss, PreferenceLoss, pair_metrics
-from lit_rlhf.algorithms.text import TextModule
+from lit_rlhf.core.errors import require_number
+from lit_rlhf.core.options import OptionOf, passed_on, with_options
 from lit_rlhf.data.offline import Example
-from lit_rlhf.errors import require_number
 from lit_rlhf.experience import Batch
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.processor import Vision
-from lit_rlhf.options import OptionOf, passed_on, with_options
+from lit_rlhf.modules.base import PolicyModule
+from lit_rlhf.modules.optimization import Decay
 from lit_rlhf.reading.examples import Pair
 
 
@@ -101,4 +100,4 @@ class DPO(TextModule):
 def _example(pair: Pair) -> Example:
     fields = {"mask": [*pair.masks[0], *pair.masks[1]]} if pair.masks else {}
     replies = [pair.chosen_ids, pair.rejected_ids]
-    return Example([pair.prompt_ids], [replies], family_of(pair.prompt), fields, pair.is_chat, images=pair.images)
+    return Example([pair.prompt_ids], [replies], split_key(pair.prompt), fields, pair.is_chat, images=pair.images)

@@ -8,19 +8,18 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.clipping import Clipping
-from lit_rlhf.algorithms.kl_penalty import Estimator
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
-from lit_rlhf.algorithms.optimization import Decay
-from lit_rlhf.environments.tasks import EnvironmentSpec, ToolsSpec
-from lit_rlhf.errors import require, require_choice, require_number
+from lit_rlhf.algorithms.regularization import Clipping, Estimator
+from lit_rlhf.core.errors import require, require_choice, require_number
+from lit_rlhf.core.options import passed_on, with_options
+from lit_rlhf.environments.tools import EnvironmentSpec, ToolsSpec
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.functional.sequences import Aggregation
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.processor import Vision
-from lit_rlhf.options import passed_on, with_options
+from lit_rlhf.modules.optimization import Decay
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.types import Sampler, Sampling, SamplingChanges
 

@@ -8,22 +8,21 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.algorithms.measuring import measure
-from lit_rlhf.algorithms.offline import family_of
-from lit_rlhf.algorithms.optimization import Decay
-from lit_rlhf.algorithms.text import TextModule
+from lit_rlhf.algorithms.offline import TextModule, split_key
+from lit_rlhf.core.errors import require_number
+from lit_rlhf.core.images import moved
+from lit_rlhf.core.options import passed_on, with_options
 from lit_rlhf.data.offline import Example
-from lit_rlhf.errors import require_number
+from lit_rlhf.distributed.strategy import finish_prefetch
 from lit_rlhf.experience import Batch, Experience
-from lit_rlhf.images import moved
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.processor import Vision
-from lit_rlhf.options import passed_on, with_options
+from lit_rlhf.modules.base import PolicyModule
+from lit_rlhf.modules.measuring import measure
+from lit_rlhf.modules.optimization import Decay
 from lit_rlhf.reading.examples import Rated
-from lit_rlhf.strategies.zero import finish_prefetch
 
 
 @with_options
@@ -113,7 +112,7 @@ class KTO(TextModule):
 def _example(rated: Rated) -> Example:
     fields = {"labels": [rated.desirable], **({} if all(rated.mask) else {"mask": rated.mask})}
     return Example(
-        [rated.prompt_ids], [[rated.ids]], family_of(rated.prompt), fields, rated.is_chat, images=(rated.images,)
+        [rated.prompt_ids], [[rated.ids]], split_key(rated.prompt), fields, rated.is_chat, images=(rated.images,)
     )
 
 

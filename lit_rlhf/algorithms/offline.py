@@ -1,6 +1,6 @@
 """What the stages that learn from fixed examples share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
@@ -8,14 +8,19 @@ from torch import Tensor
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.base import PolicyModule
 from lit_rlhf.algorithms.preferences import pair_metrics, reduce_examples, sides
+from lit_rlhf.algorithms.regularization import require_routers, router_loss, track_routing
+from lit_rlhf.core.errors import require
 from lit_rlhf.data.offline import Example, ExampleDataModule
-from lit_rlhf.errors import require
+from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.distributed.strategy import finish_prefetch
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.metrics import Values
+from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.reading.examples import ExampleReader
-from lit_rlhf.types import Message
+from lit_rlhf.rollout.collector import Collector
+from lit_rlhf.types import Message, Sampling, changed_sampling
 
 
 class OfflineModule(PolicyModule):
@@ -94,6 +99,52 @@ def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
     return multiclass_accuracy(logits.detach()[..., None], labels[:, None], logits.shape[1], **options)
 
 
-def family_of(prompt: str | list[Message]) -> str:
+def split_key(prompt: str | list[Message]) -> str:
     """The user's first message, which every branch of a dialogue shares."""
     return prompt if isinstance(prompt, str) else next((str(t["content"]) for t in prompt if t["role"] == "user"), "")
+
+
+class TextModule(OfflineModule):
+    router_aux_loss_coef = 0.0
+
+    def build_networks(self) -> None:
+        super().build_networks()
+        require_routers(self.policy, self.router_aux_loss_coef)
+
+    def _policy_pass(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The (T,) log-probs, and this micro-batch's share of any router loss."""
+        output = self.policy.routed(batch)
+        track_routing(self, batch, output)
+        return output.logprobs, (batch.weights * router_loss(output, self.router_aux_loss_coef)).sum()
+
+    def generate(self, prompts: Sequence[object], *, sampling: Sampling | None = None, seed: int = 0) -> list[str]:
+        """One completion for each prompt, formatted as the training examples were.
+
+        Args:
+            prompts: Strings, lists of messages, or rows.
+            sampling: How to draw. By default, `Sampling()`.
+            seed: Another one gives other samples.
+        """
+        self.build()
+        collector = Collector(
+            self.networks,
+            None,
+            sampling=changed_sampling("sampling", Sampling(), sampling),
+            group_size=1,
+            heartbeat=self.heartbeat,
+            context=self.autocast,
+            defaults=self._defaults,
+        )
+        room = self.networks.prompt_room(collector.sampling.token_limit)
+        data = PromptDataModule(**self.prompt_format)
+        rendered = data.render(prompts, self.tokenizer, room=room, processor=self.networks.processor)
+        if not rendered:
+            return []
+        with self.heartbeat.no_sync():  # users call this on one rank
+            if not self._is_running:
+                self.to(self.device)  # the networks may have loaded after the module was moved
+            self.verify_fast_paths()
+            finish_prefetch(self.attached_trainer)
+            collector.verify_fast_paths(Ranks(device=self.device))
+            groups = collector.roll_out(rendered, key=(self.seed, "generate", seed), scored=False)
+        return [group[0].text for group in groups]

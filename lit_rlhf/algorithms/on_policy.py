@@ -11,35 +11,40 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.balancing import require_routers, router_loss, track_routing
-from lit_rlhf.algorithms.clipping import Clipping
-from lit_rlhf.algorithms.kl_penalty import Estimator, KLPenalty
-from lit_rlhf.algorithms.measuring import Passes, measure
-from lit_rlhf.algorithms.optimization import Decay
-from lit_rlhf.algorithms.sampling import SamplingModule
-from lit_rlhf.algorithms.step_limits import StepLimits
+from lit_rlhf.algorithms.regularization import (
+    Clipping,
+    Estimator,
+    KLPenalty,
+    StepLimits,
+    require_routers,
+    router_loss,
+    track_routing,
+)
 from lit_rlhf.callbacks.health import HealthCheck
 from lit_rlhf.callbacks.progress import SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
 from lit_rlhf.callbacks.sample_logger import SampleLogger
-from lit_rlhf.environments.tasks import EnvironmentSpec, ToolsSpec
-from lit_rlhf.errors import require, require_choice, require_count, require_number
+from lit_rlhf.core.errors import require, require_choice, require_count, require_number
+from lit_rlhf.core.options import OptionOf, passed_on, with_options
+from lit_rlhf.distributed.strategy import finish_prefetch
+from lit_rlhf.environments.tools import EnvironmentSpec, ToolsSpec
 from lit_rlhf.experience import Batch, Experience
-from lit_rlhf.functional.kl import MAX_LOG_RATIO
+from lit_rlhf.functional.losses import MAX_LOG_RATIO
 from lit_rlhf.functional.sequences import Aggregation
-from lit_rlhf.generation.sampler import LocalSampler
+from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.models.head import Compared
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.policy import PolicyOutput
 from lit_rlhf.models.processor import Vision
-from lit_rlhf.options import OptionOf, passed_on, with_options
+from lit_rlhf.modules.measuring import Passes, measure
+from lit_rlhf.modules.optimization import Decay
+from lit_rlhf.modules.sampling import SamplingModule
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.rewards.shaping import ScoreShaper
 from lit_rlhf.rollout.round import Group, Round
 from lit_rlhf.runtime.protocols import Veto
-from lit_rlhf.strategies.zero import finish_prefetch
 from lit_rlhf.types import Sampler, Sampling, SamplingChanges
 
 _CAP_WHEN_STALE = 2.0

@@ -8,17 +8,17 @@ from torch import Tensor, nn
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
-from lit_rlhf.algorithms.optimization import Decay
 from lit_rlhf.algorithms.preferences import PairLoss, PreferenceLoss, pair_metrics, reduce_examples
 from lit_rlhf.callbacks.protocols import experience_data
-from lit_rlhf.environments.tasks import EnvironmentSpec, ToolsSpec
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.options import OptionOf, passed_on, with_options
+from lit_rlhf.environments.tools import EnvironmentSpec, ToolsSpec
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.processor import Vision
-from lit_rlhf.options import OptionOf, passed_on, with_options
+from lit_rlhf.modules.optimization import Decay
 from lit_rlhf.rewards.scorer import RewardSpec
 from lit_rlhf.types import Sampler, Sampling, SamplingChanges
 

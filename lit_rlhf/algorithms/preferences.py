@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.defaults import DEFAULT_BETA, Defaults
-from lit_rlhf.errors import require, require_choice, require_number
+from lit_rlhf.core.defaults import DEFAULT_BETA, Defaults
+from lit_rlhf.core.errors import require, require_choice, require_number
 from lit_rlhf.experience import Batch
+from lit_rlhf.modules.base import PolicyModule
 
 PairLoss = Literal["sigmoid", "ipo", "hinge", "bco_pair", "cpo", "simpo", "orpo"]
 _REFERENCE_FREE = {"cpo", "simpo", "orpo"}

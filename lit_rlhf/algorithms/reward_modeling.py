@@ -9,21 +9,20 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.algorithms.offline import OfflineModule, accuracy, family_of
-from lit_rlhf.algorithms.optimization import Decay, Rates
+from lit_rlhf.algorithms.offline import OfflineModule, accuracy, split_key
+from lit_rlhf.chat.conversation import reply_of, transcript
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.options import OptionOf, passed_on, with_options
 from lit_rlhf.data.offline import Example
-from lit_rlhf.errors import require
 from lit_rlhf.experience import Batch
+from lit_rlhf.formats.templates import placeholders
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
-from lit_rlhf.models.scoring import ScoringNetwork
-from lit_rlhf.models.scoring_networks import ScoringNetworks
-from lit_rlhf.options import OptionOf, passed_on, with_options
-from lit_rlhf.reading.conversation import reply_of, transcript
+from lit_rlhf.models.scoring import ScoringNetwork, ScoringNetworks
+from lit_rlhf.modules.base import PolicyModule
+from lit_rlhf.modules.optimization import Decay, Rates
 from lit_rlhf.reading.examples import ExampleReader, Labelled
-from lit_rlhf.reading.templates import placeholders
 from lit_rlhf.rewards.classifier import length_limit
 from lit_rlhf.rewards.classifier_input import ClassifierInput, check_template
 from lit_rlhf.rewards.models import CLASSIFIER_TEMPLATE, label_index
@@ -149,7 +148,7 @@ class RewardModeling(OfflineModule):
             if fits and all(lengths) and not are_alike:
                 prompts, completions, token_fields = self.policy.arrange(texts)
                 examples.append(
-                    Example(prompts, completions, family_of(prompt) or transcript(replies[0]), fields | token_fields)
+                    Example(prompts, completions, split_key(prompt) or transcript(replies[0]), fields | token_fields)
                 )
         if len(examples) < len(rows):
             summary = (

@@ -7,17 +7,17 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.algorithms.optimization import Decay
-from lit_rlhf.algorithms.text import TextModule
+from lit_rlhf.algorithms.offline import TextModule
+from lit_rlhf.core.errors import require, require_number
+from lit_rlhf.core.options import passed_on, with_options
 from lit_rlhf.data.offline import Example
-from lit_rlhf.errors import require, require_number
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.processor import Vision
-from lit_rlhf.options import passed_on, with_options
+from lit_rlhf.modules.base import PolicyModule
+from lit_rlhf.modules.optimization import Decay
 from lit_rlhf.reading.examples import Demonstration
 
 

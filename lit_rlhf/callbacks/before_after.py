@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
-from lit_rlhf.errors import require_count
-from lit_rlhf.reading import conversation
+from lit_rlhf.chat import conversation
+from lit_rlhf.core.errors import require_count
+from lit_rlhf.core.text import printable
 from lit_rlhf.runtime.run_folder import RunFolder
-from lit_rlhf.text import printable
 
 
 class BeforeAfter(Callback):

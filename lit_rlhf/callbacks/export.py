@@ -10,11 +10,11 @@ from lightning.pytorch.utilities import rank_zero_info
 from lit_rlhf.checkpoints import files, hub, model_folder
 from lit_rlhf.checkpoints.export import DType, Form
 from lit_rlhf.checkpoints.storage import as_path
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.runtime.autosave import save_at_the_end
 from lit_rlhf.runtime.averaging import use_average
 from lit_rlhf.runtime.run_folder import RunFolder, savers
-from lit_rlhf.strategies.ranks import Ranks
 
 
 class ExportCallback(Callback):

@@ -10,9 +10,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rlhf.callbacks.observer import SampleObserver
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
+from lit_rlhf.core.errors import UsageError, require_choice, require_count
+from lit_rlhf.core.text import printable
 from lit_rlhf.data.steps import planned_steps
-from lit_rlhf.errors import UsageError, require_choice, require_count
-from lit_rlhf.text import printable
 from lit_rlhf.types import Sample
 
 Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap", "unscored", "reward_down", "tools_down"]

@@ -11,9 +11,9 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.callbacks.observer import observers
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
+from lit_rlhf.core.errors import memory_advice, require
 from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.data.steps import planned_steps, trainer_state
-from lit_rlhf.errors import memory_advice, require
 from lit_rlhf.metrics import by_source, sample_metrics
 from lit_rlhf.rollout.round import Group
 from lit_rlhf.types import Prompt
@@ -102,7 +102,7 @@ def _next_round(
     def take(count: int) -> list[Prompt]:
         nonlocal cursor
         prompts, cursor = data.take(count, cursor=cursor, seed=module.seed)
-        module.choose_paths()  # again, if a stream has just brought its first image
+        module.verify_fast_paths()  # again, if a stream has just brought its first image
         return prompts
 
     prompts, number, state = take(data.prompts_per_round), data.rounds + len(data.ahead), trainer_state(trainer)

@@ -9,10 +9,10 @@ from rich.text import Text
 from tqdm import tqdm
 
 from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
-from lit_rlhf.callbacks.records import log_table
-from lit_rlhf.errors import require, require_count
-from lit_rlhf.reading import conversation
-from lit_rlhf.text import printable, printable_lines
+from lit_rlhf.callbacks.sample_logger import log_table
+from lit_rlhf.chat import conversation
+from lit_rlhf.core.errors import require, require_count
+from lit_rlhf.core.text import printable, printable_lines
 from lit_rlhf.types import Prompt, Sample
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_rlhf.checkpoints.base_config import Config, read_json, write_json
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.models.loading import find_file, load_tokenizer
 from lit_rlhf.models.lora import Base
 

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.redaction import without_secrets
+from lit_rlhf.formats.templates import fill
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.reading.record import Record
-from lit_rlhf.reading.templates import fill
-from lit_rlhf.redaction import without_secrets
 
 _PROMPTING = (
     "How to prompt it\n\nThe model was trained on prompts in this form. Put your text in place of the names in braces "

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from lit_rlhf.runtime.patches.distributed_checkpoint import stored_ranges
-from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf._patches.distributed_checkpoint import stored_ranges
+from lit_rlhf.distributed.ranks import Ranks
 
 _ARCHIVES = (".pt", ".distcp")
 _TAIL_BYTES, _BLOCK_BYTES = 2**16, 2**22

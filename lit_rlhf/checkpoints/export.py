@@ -13,6 +13,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_imports
 
+from lit_rlhf._patches.torch import uncompiled
+from lit_rlhf.chat.template import fix_date
 from lit_rlhf.checkpoints import hub, model_folder
 from lit_rlhf.checkpoints.base_config import base_config, restore_config, undeclare_extra_layers
 from lit_rlhf.checkpoints.base_tokenizer import write_tokenizer
@@ -25,16 +27,14 @@ from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.settings import storable
 from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.checkpoints.store import locate, read_checkpoint
-from lit_rlhf.data.prompt_module import formatter_of
-from lit_rlhf.errors import memory_advice, require, require_choice
+from lit_rlhf.core.errors import memory_advice, require, require_choice
+from lit_rlhf.data.prompts import formatter_of
+from lit_rlhf.distributed.sharding import has_finite_weights, replicate
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import find_file, quietly
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.writing import write_replica
-from lit_rlhf.reading.chat import fix_date
 from lit_rlhf.reading.formatting import Formatter
-from lit_rlhf.runtime.patches.modules import uncompiled
-from lit_rlhf.strategies.sharding import has_finite_weights, replicate
 from lit_rlhf.types import Tokenizer
 
 DType = Literal["float32", "bfloat16", "float16"]

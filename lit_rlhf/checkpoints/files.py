@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rlhf._patches.distributed_checkpoint import read_state_dict
+from lit_rlhf._patches.pickles import loading_only_data, not_only_data, require_plain_metadata
 from lit_rlhf.checkpoints.checksums import digest, first_damaged
 from lit_rlhf.checkpoints.format import migrate, own_part
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.storage import StorageError, as_path, downloaded, is_remote
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.runtime.patches.distributed_checkpoint import read_state_dict
-from lit_rlhf.runtime.patches.pickles import loading_only_data, not_only_data, require_plain_metadata
-from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.distributed.ranks import Ranks
 
 SIDE_FILE = "lit_rlhf.pt"  # in a folder: all but the weights and optimizer state, written once
 _DAMAGED = "is truncated, damaged or no checkpoint; use an earlier one."

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
 
 KEY = "lit_rlhf"  # our part of Lightning's checkpoint
 FORMAT_VERSION = 1

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints.model_folder import CARD, SECOND_CARD, exported_files, is_model_file
 from lit_rlhf.checkpoints.storage import downloaded
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
 
 
 def open_repository(repo_id: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lit_rlhf.checkpoints import storage
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
 
 _LOCK = ".lit_rlhf.lock"
 _NO_LOCKS_HERE = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS)  # as on NFS without its lock daemon, and on Lustre

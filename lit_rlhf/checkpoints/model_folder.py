@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lit_rlhf.checkpoints import storage
 from lit_rlhf.checkpoints.base_tokenizer import TOKENIZER_FILES
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf.core.errors import UsageError, require
 
 MANIFEST = "lit_rlhf.json"  # whose weights the folder holds, in which form, and the files as they were written
 CARD, SECOND_CARD = "README.md", "model_card.md"

@@ -12,18 +12,18 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from lit_rlhf._patches.torch import COMPILED_PREFIX, uncompiled
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.base_config import parse_config
 from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_weights
 from lit_rlhf.checkpoints.processor import own_processor_files
 from lit_rlhf.checkpoints.settings import plain, storable
 from lit_rlhf.checkpoints.weights import unknown_names
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, load_tokenizer, quantized_like, quietly
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen
-from lit_rlhf.runtime.patches.modules import COMPILED_PREFIX, uncompiled
 
 _ADAPTER_FIELDS = (
     *("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora", "bias"),

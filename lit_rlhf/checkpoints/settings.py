@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from lit_rlhf.checkpoints.format import saved_defaults
-from lit_rlhf.defaults import DEFAULT_BETA
-from lit_rlhf.errors import require
-from lit_rlhf.redaction import SECRET, settings_with, without_secrets
+from lit_rlhf.core.defaults import DEFAULT_BETA
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.redaction import SECRET, settings_with, without_secrets
 
 UNSTORED = "<not stored> "  # followed by the object's type
 

@@ -14,8 +14,8 @@ from typing import Any
 from torch.distributed.checkpoint import CheckpointException
 
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.redaction import without_secrets
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.redaction import without_secrets
 
 BACKUPS = "earlier"  # the folder, beside a write's target, that takes what was in its way
 _IN_PROGRESS = ".writing"

@@ -17,7 +17,7 @@ from lit_rlhf.checkpoints import files, storage
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.storage import BACKUPS, as_path
 from lit_rlhf.checkpoints.trust import drop_remote_code
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf.core.errors import UsageError, require
 
 LAST = "last"
 LAST_BESIDE_THE_BEST = "last-step"  # where a callback uses `last.ckpt` for a monitored metric, or for weights alone

@@ -18,7 +18,7 @@ import torch
 import yaml
 
 from lit_rlhf.checkpoints.format import own_part
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
 
 _IMPORT_PATH = re.compile(r"(\w+)[.:][\w.:]*")
 _PUBLIC_PACKAGES = ("lit_rlhf", "lit_rlhf.rewards", "lit_rlhf.environments", "lit_rlhf.tasks")

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from lit_rlhf.checkpoints.format import require_same_shapes, require_same_sources
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.sharding import assign, full_shape, full_tensor
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.reference import AdapterReference
-from lit_rlhf.strategies.sharding import assign, full_shape, full_tensor
 
 
 def frozen_names(module: nn.Module) -> set[str]:

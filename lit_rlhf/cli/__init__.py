@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
+from lit_rlhf._patches.console import quiet_console
+from lit_rlhf._patches.imports import importable
 from lit_rlhf.cli.command import CLI
 from lit_rlhf.cli.mistakes import explain
-from lit_rlhf.runtime.patches.console import quiet_console
-from lit_rlhf.runtime.patches.imports import importable
-from lit_rlhf.text import for_display
+from lit_rlhf.core.text import for_display
 
 __all__ = ["CLI", "main"]
 

@@ -7,17 +7,16 @@ from typing import Literal
 import torch
 from torch import nn
 
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.generation.general import Loop
-from lit_rlhf.generation.sampler import LocalSampler
+from lit_rlhf._patches.console import info_on_stdout
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.generation.builtin import LocalSampler
+from lit_rlhf.generation.fallback import Loop
 from lit_rlhf.models import nf4
 from lit_rlhf.models.lora import LoRA
-from lit_rlhf.models.mixers import is_mixer
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.parts import linears, plain_linears, routers, stacked_experts, towers
+from lit_rlhf.models.parts import is_mixer, linears, plain_linears, routers, stacked_experts, towers
 from lit_rlhf.rollout.collector import Collector
-from lit_rlhf.runtime.patches.console import info_on_stdout
-from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.types import Sampling
 
 _MIXED = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -63,8 +62,8 @@ def check(
         print(f"Images: not tried. {error}")
     with info_on_stdout():  # a proof that fails says why
         with autocast():
-            networks.choose_paths(ranks, expects_images=bool(processor))
-        collector.choose_paths(ranks)
+            networks.verify_fast_paths(ranks, expects_images=bool(processor))
+        collector.verify_fast_paths(ranks)
     print(f"Training: {'fast, in packed rows' if policy.fast else 'general, in padded rows'}.")
     print(f"Sampling: {sampler.path}, {_how(sampler.loop)}.")
     if processor:

@@ -10,7 +10,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger
 
 import lit_rlhf
-from lit_rlhf.algorithms.base import PolicyModule
+from lit_rlhf._patches.cli import ExtensibleCLI, replace_deepspeed, spawns_processes
+from lit_rlhf._patches.console import ignore_resume_warnings
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.cli.check import check
@@ -23,11 +24,10 @@ from lit_rlhf.cli.predictions import PredictionWriter
 from lit_rlhf.cli.preview import preview
 from lit_rlhf.cli.saved_config import SaveConfig
 from lit_rlhf.cli.shipped import ConfigOption, show_configs
+from lit_rlhf.core.errors import UsageError, require, require_count
+from lit_rlhf.core.redaction import SECRET, settings_with
 from lit_rlhf.data.experience import ExperienceDataModule
-from lit_rlhf.errors import UsageError, require, require_count
-from lit_rlhf.redaction import SECRET, settings_with
-from lit_rlhf.runtime.patches.cli import ExtensibleCLI, replace_deepspeed, spawns_processes
-from lit_rlhf.runtime.patches.console import ignore_resume_warnings
+from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime.run_folder import RunFolder, saver_of_every_round
 from lit_rlhf.strategies import DeepSpeedStrategy
 from lit_rlhf.tasks import new_model

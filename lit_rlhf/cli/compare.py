@@ -11,21 +11,20 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rlhf.algorithms.sampling import SamplingModule
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
 from lit_rlhf.checkpoints.storage import as_path, is_remote
 from lit_rlhf.checkpoints.store import locate, read_checkpoint
 from lit_rlhf.cli.comparison import Comparison
+from lit_rlhf.core.errors import UsageError, memory_advice, require
 from lit_rlhf.data.experience import HELD_OUT_PROMPTS_PER_DEVICE, ExperienceDataModule
-from lit_rlhf.data.prompt_module import end_of_turn
-from lit_rlhf.errors import UsageError, memory_advice, require
+from lit_rlhf.data.prompts import end_of_turn
+from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from lit_rlhf.models.networks import Networks
+from lit_rlhf.modules.sampling import SamplingModule
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.rollout.round import Group, require_played
-from lit_rlhf.strategies.heartbeat import Heartbeat
-from lit_rlhf.strategies.ranks import Ranks
 
 _FOR_ANY_MODEL = ("trust_remote_code", "cache_dir", "local_files_only", "token")  # unlike a `revision`
 
@@ -142,8 +141,8 @@ def _sample(
         "The models' tokenizers or contexts drop or cut different prompts. Leave out the prompts that are too long.",
     )
     networks.policy.to(ranks.device).eval()
-    networks.choose_paths(ranks, expects_images=bool(module.tasks))
-    collector.choose_paths(ranks)
+    networks.verify_fast_paths(ranks, expects_images=bool(module.tasks))
+    collector.verify_fast_paths(ranks)
     key, size = (module.seed, "test" if is_test else "val"), HELD_OUT_PROMPTS_PER_DEVICE
     starts = range(0, len(prompts), size)
     return [group for at in starts for group in collector.roll_out(prompts[at : at + size], key=key, first=at)]

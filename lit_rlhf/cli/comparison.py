@@ -10,12 +10,12 @@ from string import ascii_uppercase
 import jinja2
 import torch
 
+from lit_rlhf.chat import conversation
+from lit_rlhf.core.images import LazyImage
+from lit_rlhf.core.text import printable
 from lit_rlhf.functional.statistics import paired_difference
-from lit_rlhf.images import LazyImage
 from lit_rlhf.metrics import Values
-from lit_rlhf.reading import conversation
 from lit_rlhf.rollout.round import Group
-from lit_rlhf.text import printable
 
 _LEFT_OUT = ("reward/std", "completion/tied")  # they are no means over prompts, or say nothing of a model's quality
 

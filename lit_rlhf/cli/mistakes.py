@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from yaml import YAMLError
 
-from lit_rlhf.errors import UsageError, is_out_of_memory
-from lit_rlhf.runtime.patches.cli import accepted_options, causes_of
-from lit_rlhf.strategies.heartbeat import OtherRankFailed
+from lit_rlhf._patches.cli import accepted_options, causes_of
+from lit_rlhf.core.errors import UsageError, is_out_of_memory
+from lit_rlhf.distributed.ranks import OtherRankFailed
 
 _SELF_EXPLAINING = (UsageError, OtherRankFailed, FloatingPointError, MisconfigurationException)
 _UNKNOWN_KEY = re.compile(

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from jsonargparse import Namespace
 
-from lit_rlhf.reading.sources import Source
+from lit_rlhf.formats.sources import Source
 
 
 def forget_replaced_data(config: Namespace, overlay: str) -> None:

@@ -7,9 +7,9 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 from torch.optim import Optimizer
 
+from lit_rlhf._patches.cli import ShortHelpFormatter, leave_unset
+from lit_rlhf._patches.verbatim import VerbatimParser
 from lit_rlhf.cli.overlays import forget_replaced_data
-from lit_rlhf.runtime.patches.cli import ShortHelpFormatter, leave_unset
-from lit_rlhf.runtime.patches.verbatim import VerbatimParser
 
 _DEFAULTS: dict[str, Any] = {"prog": "lit-rlhf", "exit_on_error": False, "formatter_class": ShortHelpFormatter}
 

@@ -8,15 +8,15 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy
 
-from lit_rlhf.algorithms.base import PolicyModule
-from lit_rlhf.algorithms.sampling import SamplingModule
+from lit_rlhf._patches.console import without_trainer_messages
 from lit_rlhf.cli.preview import open_prompts, require_matching_data
-from lit_rlhf.errors import require, require_number
+from lit_rlhf.core.errors import require, require_number
+from lit_rlhf.distributed.hardware import Hardware, total_bytes, total_host_bytes
+from lit_rlhf.distributed.strategy import require_fp32_weights
 from lit_rlhf.memory.advice import explain_misfit, gigabytes
 from lit_rlhf.memory.plan import Plan, make_plan
-from lit_rlhf.runtime.patches.console import without_trainer_messages
-from lit_rlhf.strategies.hardware import Hardware, total_bytes, total_host_bytes
-from lit_rlhf.strategies.precision import require_fp32_weights
+from lit_rlhf.modules.base import PolicyModule
+from lit_rlhf.modules.sampling import SamplingModule
 
 _TIGHT = 0.9  # of the memory
 _STRATEGY_NAMES = {"none": "no sharding", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp2": "FSDP2"}

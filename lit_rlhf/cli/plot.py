@@ -5,7 +5,7 @@ import math
 import re
 from pathlib import Path
 
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf.core.errors import UsageError, require
 
 _MAIN_CURVES = (
     "reward/mean",

@@ -7,11 +7,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.plugins import Precision
 
+from lit_rlhf._patches.console import without_trainer_messages
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import saved_defaults
-from lit_rlhf.runtime.patches.console import without_trainer_messages
+from lit_rlhf.distributed.strategy import best_mixed_precision
 from lit_rlhf.runtime.run_folder import RunFolder
-from lit_rlhf.strategies.precision import best_mixed_precision
 
 
 def default_precision(config: dict[str, Any], ckpt_path: object) -> Any:

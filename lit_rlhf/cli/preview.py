@@ -5,15 +5,15 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 
-from lit_rlhf.algorithms.base import PolicyModule
+from lit_rlhf._patches.console import info_on_stdout
 from lit_rlhf.algorithms.offline import OfflineModule
 from lit_rlhf.algorithms.reward_modeling import RewardModeling
-from lit_rlhf.algorithms.sampling import SamplingModule
+from lit_rlhf.core.errors import require, require_count
+from lit_rlhf.core.text import decode, printable, printable_lines, spelling
 from lit_rlhf.data.offline import Example, ExampleDataModule
-from lit_rlhf.data.prompt_module import PromptDataModule
-from lit_rlhf.errors import require, require_count
-from lit_rlhf.runtime.patches.console import info_on_stdout
-from lit_rlhf.text import decode, printable, printable_lines, spelling
+from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.modules.base import PolicyModule
+from lit_rlhf.modules.sampling import SamplingModule
 
 _MEASURED = 10_000  # prompts are tokenised when they are drawn, so the lengths are those of a sample
 _OPEN, _CLOSE = "⟦", "⟧"

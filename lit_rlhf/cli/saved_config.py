@@ -8,7 +8,7 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints import storage
-from lit_rlhf.redaction import without_secrets
+from lit_rlhf.core.redaction import without_secrets
 
 
 class SaveConfig(SaveConfigCallback):

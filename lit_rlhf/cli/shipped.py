@@ -9,7 +9,7 @@ import yaml
 from jsonargparse import ActionConfigFile
 
 from lit_rlhf.cli.overlays import forget_replaced_data
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf.core.errors import UsageError, require
 
 
 def _shipped() -> dict[str, Path]:

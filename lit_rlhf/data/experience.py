@@ -10,20 +10,19 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lit_rlhf.data.balance import TokenBudget
-from lit_rlhf.data.prompt_module import Data, HeldOut, PromptDataModule, TaskTable, was_raw_format
+from lit_rlhf.core.errors import require, require_count
+from lit_rlhf.core.images import dump_images, load_images
+from lit_rlhf.core.options import passed_on, with_options
+from lit_rlhf.core.seeds import permutation
+from lit_rlhf.data.micro_batches import TokenBudget
+from lit_rlhf.data.prompts import Data, HeldOut, PromptDataModule, TaskTable, was_raw_format
 from lit_rlhf.data.steps import Loader, OtherData, Workload, step_batches, warn_of_unchecked_data
-from lit_rlhf.errors import require, require_count
+from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from lit_rlhf.experience import Batch, Experience
-from lit_rlhf.images import dump_images, load_images
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.options import passed_on, with_options
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.ahead import Finished, RoundsAhead
 from lit_rlhf.rollout.stored import dump_round, load_round
-from lit_rlhf.seeds import permutation
-from lit_rlhf.strategies.heartbeat import Heartbeat
-from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.types import Prompt, Sampling, Tokenizer
 
 HELD_OUT_PROMPTS_PER_DEVICE = 256

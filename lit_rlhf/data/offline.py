@@ -15,21 +15,21 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lit_rlhf.data.balance import TokenBudget
-from lit_rlhf.data.prompt_module import Data, was_raw_format
+from lit_rlhf.chat.template import template_text
+from lit_rlhf.core.errors import require, require_choice, require_count, require_number
+from lit_rlhf.core.images import Placed, renewed
+from lit_rlhf.core.options import with_options
+from lit_rlhf.core.seeds import derive_seed, permutation
+from lit_rlhf.data.micro_batches import TokenBudget
+from lit_rlhf.data.prompts import Data, was_raw_format
 from lit_rlhf.data.steps import Loader, OtherData, Workload, step_batches, warn_of_unchecked_data
 from lit_rlhf.data.streamed import Streamed
-from lit_rlhf.errors import require, require_choice, require_count, require_number
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.experience import Batch, Experience
-from lit_rlhf.images import Placed, renewed
-from lit_rlhf.options import with_options
-from lit_rlhf.reading.chat import template_text
+from lit_rlhf.formats.sources import as_sources, labels_of
 from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.reading.records import training_stream
 from lit_rlhf.reading.schemas import Columns
-from lit_rlhf.reading.sources import as_sources, labels_of
-from lit_rlhf.seeds import derive_seed, permutation
-from lit_rlhf.strategies.ranks import Ranks
 
 _READER_OPTIONS = inspect.signature(ExampleReader).parameters.keys() - {"tokenizer", "report", "processor"}
 
@@ -65,7 +65,7 @@ class Learner(Protocol):
     @property
     def token_budget(self) -> TokenBudget: ...
 
-    def choose_paths(self) -> None: ...
+    def verify_fast_paths(self) -> None: ...
 
     def loss_weights(self, step: Experience) -> Tensor: ...
 
@@ -300,7 +300,7 @@ class ExampleDataModule(LightningDataModule):
         module = cast(Learner, trainer.lightning_module)
         for start in range(0, len(examples), self.examples_per_step):
             chosen = examples[start : start + self.examples_per_step]
-            module.choose_paths()  # again, if a stream has just brought its first image
+            module.verify_fast_paths()  # again, if a stream has just brought its first image
             step = getattr(module, "prepare_step", lambda step: step)(_collate(chosen))
             weights, rows, count = module.loss_weights(step), torch.arange(len(step)), trainer.accumulate_grad_batches
             together = len(step) // len(chosen)

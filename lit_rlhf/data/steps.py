@@ -9,11 +9,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lit_rlhf.data.balance import TokenBudget, arrange
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.data.micro_batches import TokenBudget, arrange
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.rollout.round import TrainerState
-from lit_rlhf.strategies.ranks import Ranks
 
 
 @dataclass(frozen=True)

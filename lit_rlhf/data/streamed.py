@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.seeds import permutation
 from lit_rlhf.data.steps import OtherData
-from lit_rlhf.errors import require
-from lit_rlhf.reading.sources import Source
-from lit_rlhf.reading.streams import BLOCK_ROWS, Block, Place, RowStream
-from lit_rlhf.seeds import permutation
+from lit_rlhf.formats.sources import Source
+from lit_rlhf.formats.streams import BLOCK_ROWS, Block, Place, RowStream
 
 Item = TypeVar("Item")
 _MOST_EMPTY_BLOCKS = 400

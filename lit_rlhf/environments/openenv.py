@@ -7,12 +7,11 @@ from collections.abc import Callable, Collection
 from typing import Any, get_type_hints
 from urllib.request import urlopen
 
+from lit_rlhf._patches.openenv import connection_of
+from lit_rlhf.core.errors import extra, require
 from lit_rlhf.environments.base import Environment, Step
-from lit_rlhf.errors import require
-from lit_rlhf.extras import extra
 from lit_rlhf.rewards.calling import Keywords, wait_for
 from lit_rlhf.rewards.importing import resolve, resolve_factory
-from lit_rlhf.runtime.patches.openenv import connection_of
 
 _NOT_SHOWN = {"done", "reward", "metadata"}
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lit_rlhf.core.errors import extra
 from lit_rlhf.environments.base import Environment, Step
 from lit_rlhf.environments.randomness import global_seed
-from lit_rlhf.extras import extra
 
 
 class ReasoningGym(Environment):

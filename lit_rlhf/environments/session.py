@@ -15,19 +15,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import PIL.Image
 
+from lit_rlhf.chat.conversation import mark_of, marks_in, unmarked
+from lit_rlhf.core.concurrency import Worker, in_thread
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.images import LazyImage
+from lit_rlhf.core.redaction import without_secrets
+from lit_rlhf.core.text import for_display
 from lit_rlhf.environments.base import Step
-from lit_rlhf.environments.tasks import PLAYING, Task
 from lit_rlhf.environments.threads import TimedOut, run
-from lit_rlhf.environments.tools import BadArguments
-from lit_rlhf.errors import UsageError
-from lit_rlhf.images import LazyImage
-from lit_rlhf.reading.dialogues import is_dialogue
+from lit_rlhf.environments.tools import PLAYING, BadArguments, Task
+from lit_rlhf.formats.rows import is_dialogue
 from lit_rlhf.reading.image_cells import IMAGE_PARTS, holds_pixels, image_source
-from lit_rlhf.reading.marks import mark_of, marks_in, unmarked
-from lit_rlhf.redaction import without_secrets
 from lit_rlhf.rewards.calling import copied
-from lit_rlhf.text import for_display
-from lit_rlhf.threads import Worker, in_thread
 
 T = TypeVar("T")
 _LARGEST_REWARD = 1e30  # an episode's sum must still be finite in fp32

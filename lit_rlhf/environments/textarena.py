@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from lit_rlhf.core.errors import extra
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.environments.base import Environment, Step
 from lit_rlhf.environments.randomness import global_seed
-from lit_rlhf.extras import extra
-from lit_rlhf.seeds import derive_seed
 
 _INVALID_MOVE = -1.0  # TextArena's own default
 

@@ -8,8 +8,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
+from lit_rlhf.core.concurrency import Worker, in_thread
 from lit_rlhf.rewards.calling import start_async
-from lit_rlhf.threads import Worker, in_thread
 
 
 class TimedOut(Exception):

@@ -11,11 +11,15 @@ from lit_rlhf.functional.advantages import (
     tied,
     whiten,
 )
-from lit_rlhf.functional.kl import adapt_kl_coef, kl_abs, kl_k1, kl_k2, kl_k3
 from lit_rlhf.functional.losses import (
+    adapt_kl_coef,
     cispo_loss,
     clipped_policy_loss,
     importance_weights,
+    kl_abs,
+    kl_k1,
+    kl_k2,
+    kl_k3,
     off_policy,
     sapo_loss,
     sequence_log_ratio,

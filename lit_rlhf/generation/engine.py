@@ -8,16 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.images import Placed
 from lit_rlhf.experience import Experience
-from lit_rlhf.generation.decode import Decode, DecodeShape, Kernel, kernel_for
-from lit_rlhf.generation.drawing import draw, draw_fused
-from lit_rlhf.generation.layouts import Extend, Prefill
-from lit_rlhf.generation.replay import Recorder, Replayed
+from lit_rlhf.generation.cache import States
+from lit_rlhf.generation.graphs import Recorder, Replayed
+from lit_rlhf.generation.layouts import Decode, DecodeShape, Extend, Kernel, Prefill, kernel_for
 from lit_rlhf.generation.scheduler import MAX_ROWS, Scheduler
-from lit_rlhf.generation.sequence import Sequence, Sequences
-from lit_rlhf.generation.states import States
-from lit_rlhf.images import Placed
+from lit_rlhf.generation.sequence import Sequence, Sequences, draw, draw_fused
 from lit_rlhf.models.attention import LayerSettings, run_trunk
 from lit_rlhf.models.head import LogitRule
 from lit_rlhf.models.packing import Packing

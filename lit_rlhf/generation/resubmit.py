@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.images import Placed, moved
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.generation.sequence import LaterTurn
-from lit_rlhf.images import Placed, moved
-from lit_rlhf.seeds import derive_seed
 from lit_rlhf.types import Episode, Request, Sampling
 
 _SECONDS_PER_STEP = 0.01

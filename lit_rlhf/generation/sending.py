@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.ranks import SECONDS_BETWEEN_WAITS, Heartbeat
+from lit_rlhf.distributed.sharding import has_finite_weights, is_sharded, replicate
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
 from lit_rlhf.models.loading import quietly
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.writing import merge_any_adapter, write_replica
-from lit_rlhf.strategies.heartbeat import SECONDS_BETWEEN_WAITS, Heartbeat
-from lit_rlhf.strategies.sharding import has_finite_weights, is_sharded, replicate
 from lit_rlhf.types import Sampling
 
 T = TypeVar("T")

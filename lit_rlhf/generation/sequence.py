@@ -1,20 +1,112 @@
-"""Completions while they are being sampled."""
+"""Completions while they are being sampled: how each token is drawn, and where a turn stops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from lit_rlhf.errors import require
-from lit_rlhf.generation.drawing import Draw, draw
-from lit_rlhf.generation.stop_strings import stop_strings
-from lit_rlhf.images import Placed, moved
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.images import Placed, moved
+from lit_rlhf.core.text import character_start, decode, spelling
+from lit_rlhf.kernels import ops
 from lit_rlhf.models.encoding import Encode
-from lit_rlhf.models.mixers import State
+from lit_rlhf.models.parts import State
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
+
+Draw = Callable[[Tensor, Tensor, Sampling], tuple[Tensor, Tensor]]
+
+
+def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """(R, V) fp32 logits and (R,) uniforms, to tokens and their log-probs under the whole tempered softmax."""
+    if sampling.temperature not in (0, 1):
+        logits = logits / sampling.temperature
+    logprobs = logits.log_softmax(-1)
+    if sampling.temperature == 0:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    else:
+        probs = logprobs.exp()
+        if sampling.narrows:
+            probs = probs.masked_fill_(probs < _lowest_kept(probs, sampling), 0)
+        # A CPU sums in order. A GPU's parallel sum in fp32 could step up at a token of probability 0.
+        cdf = probs.cumsum(-1, dtype=torch.float64) if probs.is_cuda else probs.cumsum_(-1)
+        total = cdf[:, -1:]
+        target = torch.minimum(uniforms[:, None] * total, total.nextafter(torch.zeros_like(total)))
+        tokens = torch.searchsorted(cdf, target, right=True).clamp_(max=cdf.shape[1] - 1)
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def draw_fused(logits: Tensor, uniforms: Tensor, sampling: Sampling, *, triton: bool = False) -> tuple[Tensor, Tensor]:
+    """`draw`, in one call where a kernel can do it."""
+    if sampling.temperature and triton:
+        from lit_rlhf.kernels import triton_draw
+
+        return triton_draw.draw(logits, uniforms, sampling)
+    if sampling.temperature and not sampling.narrows and ops.available(logits):
+        return ops.draw(logits, uniforms, 1 / sampling.temperature)
+    return draw(logits, uniforms, sampling)
+
+
+def _lowest_kept(probs: Tensor, sampling: Sampling) -> Tensor:
+    """(R, 1). As in transformers, top-p counts within what top-k has left."""
+    lowest = probs.amax(-1, keepdim=True) * sampling.min_p
+    if not sampling.top_k and sampling.top_p == 1:
+        return lowest
+    vocabulary = probs.shape[1]
+    if sampling.top_k:
+        best = probs.topk(min(sampling.top_k, vocabulary)).values
+        needed = sampling.top_p * best.sum(-1, keepdim=True)
+    else:
+        needed = probs.new_full((1, 1), sampling.top_p)
+        # A few tokens nearly always hold the mass, and a CPU finds them far faster than it sorts.
+        best = probs.topk(min(256, vocabulary) if probs.is_cpu else vocabulary).values
+        while best.shape[1] < vocabulary and (best.cumsum(-1)[:, -1:] < needed).any():
+            best = probs.topk(min(8 * best.shape[1], vocabulary)).values
+    if sampling.top_p == 1:
+        return torch.maximum(lowest, best[:, -1:])
+    last = (best.cumsum(-1) < needed).sum(-1, keepdim=True).clamp(max=best.shape[1] - 1)
+    return torch.maximum(lowest, best.gather(1, last))
+
+
+class _MayEnd(dict[int, bool]):
+    """Whether a stop string could end within a token, which is true of very few."""
+
+    def __init__(self, tokenizer: Tokenizer, strings: Collection[str]) -> None:
+        self._tokenizer, self._strings = tokenizer, strings
+        self._endings = tuple(text[start:] for text in strings for start in range(len(text)))
+
+    def __missing__(self, token: int) -> bool:
+        if not isinstance(self._tokenizer, PreTrainedTokenizerBase):  # who knows what it writes between tokens
+            return self.setdefault(token, True)
+        alone = spelling(self._tokenizer, token)
+        in_context = (alone, f" {alone}", alone.removeprefix("##"))  # after SentencePiece's or WordPiece's joining
+        is_fragment = "\ufffd" in alone  # of a character
+        found = any(text.startswith(self._endings) or any(map(text.__contains__, self._strings)) for text in in_context)
+        return self.setdefault(token, is_fragment or found)
+
+
+class StopStrings:
+    def __init__(self, tokenizer: Tokenizer, strings: Collection[str]) -> None:
+        self._tokenizer, self._strings = tokenizer, strings
+        self._longest = max(len(text.encode()) + 2 for text in strings)  # in tokens, of one byte at worst
+        self.may_end = _MayEnd(tokenizer, strings)
+
+    def found_at_end(self, ids: list[int], start: int) -> bool:
+        """Within `ids[start:]`."""
+        start = max(start, character_start(self._tokenizer, ids, len(ids) - self._longest))
+        tail = decode(self._tokenizer, ids[start:], keep_special=True)
+        return any(text in tail for text in self._strings)
+
+
+_kept = lru_cache(maxsize=2)(StopStrings)  # training's and validation's, so that later rounds know their tokens
+
+
+def stop_strings(tokenizer: Tokenizer, strings: Collection[str]) -> StopStrings:
+    return (_kept if isinstance(tokenizer, PreTrainedTokenizerBase) else StopStrings)(tokenizer, tuple(strings))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +179,9 @@ class Sequences:
     def encoder_of(self, batch: list[Sequence]) -> Encode | None:
         """None if these have no image."""
         has_images = any(sequence.images for sequence in batch)
-        require(self.encode or not has_images, "The model has not been proven on images: call `choose_paths` first.")
+        require(
+            self.encode or not has_images, "The model has not been proven on images: call `verify_fast_paths` first."
+        )
         return self.encode if has_images else None
 
     def before_forward(self) -> None:

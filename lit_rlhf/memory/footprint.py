@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from lit_rlhf.generation.memory import LOGIT_COPIES
+from lit_rlhf.generation.builtin import MOST_MERGED
+from lit_rlhf.generation.cache import LOGIT_COPIES
 from lit_rlhf.generation.scheduler import MAX_ROWS, PREFILL_TOKENS
-from lit_rlhf.generation.weights import MOST_MERGED
 from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.shapes import ModelShape
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lit_rlhf.data.balance import Layout
+from lit_rlhf.data.micro_batches import Layout
 from lit_rlhf.data.steps import Workload
+from lit_rlhf.distributed.hardware import Hardware
 from lit_rlhf.memory.shapes import ModelShape
-from lit_rlhf.strategies.hardware import Hardware
 
 Sharding = Literal["none", "zero1", "zero2", "zero3", "fsdp2"]
 

@@ -9,11 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lit_rlhf.distributed.sharding import full_shape
 from lit_rlhf.models.lora import LoRA, has_adapter
-from lit_rlhf.models.mixers import is_mixer
 from lit_rlhf.models.nf4 import parameter_shapes
-from lit_rlhf.models.parts import linears, stacked_experts, towers
-from lit_rlhf.strategies.sharding import full_shape
+from lit_rlhf.models.parts import is_mixer, linears, stacked_experts, towers
 
 _NF4_BYTES = 0.53  # for each weight, with its share of the scales
 _RECURRENT_FACTOR = 5  # a scan in plain torch keeps this many times what its layer's projections keep, in fp32

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
 
 
 class ModuleAdapter(nn.Module):

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from lit_rlhf.errors import require
-from lit_rlhf.kernels import matmul
-from lit_rlhf.models.fusion import fused_class, with_faster_matmul
-from lit_rlhf.models.mixers import Mixer, is_mixer, mixing_class
-from lit_rlhf.models.parts import trunk_of
-from lit_rlhf.runtime.patches.modules import SKIP, Module, view
-from lit_rlhf.runtime.patches.transformers import checkpoint_layers_with, with_attention
+from lit_rlhf._patches.torch import SKIP, Module, view
+from lit_rlhf._patches.transformers import checkpoint_layers_with, with_attention
+from lit_rlhf.core.errors import require
+from lit_rlhf.kernels import ops
+from lit_rlhf.models.layers import fused_class, with_faster_matmul
+from lit_rlhf.models.parts import Mixer, is_mixer, mixing_class, trunk_of
 
 _NAME = "lit_rlhf"  # no mask function goes by this name, so transformers builds no mask
 
@@ -99,7 +98,7 @@ def fast_view(model: Module) -> Module:
     routed = {id(config): with_attention(config, _NAME, _attention) for config in (stock, text)}
     vars(routed[id(stock)]).update({name: routed[id(text)] for name, part in vars(stock).items() if part is text})
 
-    onednn = not torch.compiler.is_compiling() and matmul.prefers_onednn() and next(model.parameters()).is_cpu
+    onednn = not torch.compiler.is_compiling() and ops.prefers_onednn() and next(model.parameters()).is_cpu
 
     def changes(module: nn.Module) -> Mapping[str, object] | None:
         attributes = vars(module)

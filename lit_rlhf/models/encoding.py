@@ -11,15 +11,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from lit_rlhf.errors import require
-from lit_rlhf.images import LazyImage
-from lit_rlhf.kernels import matmul
-from lit_rlhf.models.fusion import with_faster_matmul
-from lit_rlhf.models.narrow import like_activations
+from lit_rlhf._patches.torch import subclass, view
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.images import LazyImage
+from lit_rlhf.distributed.sharding import gathered_dtype, replicate
+from lit_rlhf.kernels import ops
+from lit_rlhf.models.layers import like_activations, with_faster_matmul
 from lit_rlhf.models.parts import text_model, tower_holder, tower_parameters, towers
 from lit_rlhf.models.processor import Processor
-from lit_rlhf.runtime.patches.modules import subclass, view
-from lit_rlhf.strategies.sharding import gathered_dtype, replicate
 
 DEEP_FEATURES, DEEP_MASK = "deepstack_visual_embeds", "visual_pos_masks"  # Qwen3-VL adds these in its first layers
 SPLICE = "lit_rlhf_splice"  # on the view of a text model
@@ -108,7 +107,7 @@ def _sees_ahead(mask: object, token: int) -> frozenset[bool]:
 
 
 def _with_faster_matmuls(model: nn.Module) -> nn.Module:
-    if not (matmul.prefers_onednn() and next(model.parameters()).is_cpu):
+    if not (ops.prefers_onednn() and next(model.parameters()).is_cpu):
         return model
     layers = {layer for tower in towers(model).values() for layer in tower.modules()}
     faster = {layer: {"__class__": kind} for layer in layers if (kind := with_faster_matmul(layer))}

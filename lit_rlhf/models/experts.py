@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lit_rlhf._patches.torch import Module, view, with_parameters
 from lit_rlhf.experience import Experience
-from lit_rlhf.functional.routing import balance_loss
+from lit_rlhf.functional.statistics import balance_loss
 from lit_rlhf.models.parts import routers, stacked_experts
-from lit_rlhf.runtime.patches.modules import Module, view, with_parameters
 
 
 class Routing(NamedTuple):

@@ -14,10 +14,10 @@ from torch import nn
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils import cached_file
 
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.models.parts import is_wrapper
-from lit_rlhf.runtime.patches.transformers import keep_used_renamings, widen_buffers
-from lit_rlhf.runtime.patches.transformers import quietly as quietly
+from lit_rlhf._patches.transformers import keep_used_renamings, widen_buffers
+from lit_rlhf._patches.transformers import quietly as quietly
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.models.parts import is_multimodal
 from lit_rlhf.types import Tokenizer
 
 ModelSource = str | os.PathLike | nn.Module
@@ -145,12 +145,12 @@ def _config_of(source: str, options: Mapping[str, Any]) -> transformers.PreTrain
 
 def declared_class(config: transformers.PreTrainedConfig) -> type:
     """`AutoModelForCausalLM` would leave a wrapper's towers behind, or refuse it."""
-    for name in config.architectures or () if is_wrapper(config) else ():
+    for name in config.architectures or () if is_multimodal(config) else ():
         kind = getattr(transformers, name, None)
         if kind is not None and kind.can_generate() and kind.config_class is type(config):
             return kind
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and is_wrapper(config)
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and is_multimodal(config)
     return transformers.AutoModelForImageTextToText if sees and not is_causal else transformers.AutoModelForCausalLM
 
 

@@ -11,12 +11,12 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
-from lit_rlhf.errors import UsageError, require, require_count, require_number
+from lit_rlhf._patches.peft import adapter_switches, is_adapter_layer
+from lit_rlhf._patches.torch import COMPILED_PREFIX, view
+from lit_rlhf._patches.transformers import forget_adapters
+from lit_rlhf.core.errors import UsageError, require, require_count, require_number
 from lit_rlhf.models.loading import file_options, find_file, load_tokenizer, loading
 from lit_rlhf.models.parts import linears, plain_linears, routers, towers, vision_towers
-from lit_rlhf.runtime.patches.modules import COMPILED_PREFIX, view
-from lit_rlhf.runtime.patches.peft import adapter_switches, is_adapter_layer
-from lit_rlhf.runtime.patches.transformers import forget_adapters
 
 TRAINED, FROZEN = "default", "reference"  # adapter names
 

@@ -14,7 +14,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lit_rlhf.errors import require
+from lit_rlhf._patches.torch import is_dropout, uncompiled, view
+from lit_rlhf._patches.transformers import (
+    keep_soft_cap,
+    keeping_kernels,
+    stop_checkpointing,
+    stop_rescaling,
+    use_training_kernels,
+)
+from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.sharding import gathered_dtype, is_sharded, replicate
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.attention import is_checkpointing, run_trunk, set_checkpointing, supports_checkpointing
 from lit_rlhf.models.encoding import Encode, Encoder, encode
@@ -24,15 +33,6 @@ from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import Padded, pad
 from lit_rlhf.models.parts import routers
 from lit_rlhf.models.processor import Processor
-from lit_rlhf.runtime.patches.modules import is_dropout, uncompiled, view
-from lit_rlhf.runtime.patches.transformers import (
-    keep_soft_cap,
-    keeping_kernels,
-    stop_checkpointing,
-    stop_rescaling,
-    use_training_kernels,
-)
-from lit_rlhf.strategies.sharding import gathered_dtype, is_sharded, replicate
 
 LONGROPE_LIMIT = (
     "A model with LongRoPE can train on {:,} tokens, its `original_max_position_embeddings`. Past that, a token's "
@@ -148,7 +148,9 @@ class Network(nn.Module):
         images: Encode | None = self.encoder if any(batch.images) else None
         if self.trains_tower_with:  # also without an image, because every rank must go through the tower
             images = partial(encode, model, self.trains_tower_with)
-        require(images or not any(batch.images), "The model has not been proven on images: call `choose_paths` first.")
+        require(
+            images or not any(batch.images), "The model has not been proven on images: call `verify_fast_paths` first."
+        )
         packing = packing or self.pack(batch)
         return packing.encode_images(images) if packing else pad(batch, batch.ids.device, images)
 

@@ -12,12 +12,22 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from lit_rlhf.errors import as_settings, require, require_count
+from lit_rlhf.core.errors import as_settings, require, require_count
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.distributed.sharding import full_shape, full_tensor
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora as adapters
 from lit_rlhf.models import nf4
+from lit_rlhf.models.checks import (
+    choose_attention,
+    choose_encoders,
+    choose_path,
+    fast_path_obstacle,
+    probe_batch,
+    probe_prompt,
+)
 from lit_rlhf.models.critic import Critic, Trunk
-from lit_rlhf.models.image_proof import choose_encoders, probe_prompt
+from lit_rlhf.models.layers import narrow_ends, narrow_frozen
 from lit_rlhf.models.loading import (
     AS_STORED,
     DTYPE_OPTIONS,
@@ -30,13 +40,11 @@ from lit_rlhf.models.loading import (
     stop_ids,
 )
 from lit_rlhf.models.lora import LoRA
-from lit_rlhf.models.narrow import narrow_ends, narrow_frozen
 from lit_rlhf.models.network import LONGROPE_LIMIT, Network
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.parts import tower_parameters, trunk_of, vision_towers
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.processor import Processor, Vision, can_see
-from lit_rlhf.models.proof import choose_attention, choose_path, fast_path_obstacle, probe_batch
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
 from lit_rlhf.models.sources import (
     base_parameters,
@@ -48,8 +56,6 @@ from lit_rlhf.models.sources import (
     widen,
 )
 from lit_rlhf.models.teacher import Teacher, teachers_tokenizer
-from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.strategies.sharding import full_shape, full_tensor
 
 PROBE_VOCABULARY = 997
 
@@ -58,7 +64,7 @@ class Networks:
     """A policy, and the reference, critic and teacher that an algorithm asks for. Only `load_` methods load one.
 
     Attributes:
-        are_paths_chosen: Whether the start-up checks have run under the present Trainer.
+        are_paths_verified: Whether the start-up checks have run under the present Trainer.
         end_of_turn: The chat template's stop tokens, which a base model does not declare.
         fingerprints: By setting, a few values of the weights as they were loaded.
         frozen_dtype: Under mixed precision, the dtype in which frozen models that we load keep their linear layers.
@@ -73,7 +79,7 @@ class Networks:
 
     policy: Any = None  # a `Policy`; under `ScoringNetworks`, a `ScoringNetwork`
     proven_on_images = False
-    are_paths_chosen = False
+    are_paths_verified = False
     without_weights = False
 
     def __init__(
@@ -148,7 +154,7 @@ class Networks:
     def expects_fast_paths(self) -> bool:
         """Whether every model takes the fast path. Before the start-up checks, this is a forecast."""
         networks = self.by_name().values()
-        if self.are_paths_chosen:
+        if self.are_paths_verified:
             return all(network.fast for network in networks)
         return self.fast_path and not any(map(fast_path_obstacle, networks))
 
@@ -234,10 +240,10 @@ class Networks:
         return bool(vars(self).get("processor") and self.processor and self.processor.has_read)
 
     @property
-    def awaits_image_proof(self) -> bool:
+    def awaits_image_check(self) -> bool:
         return self.has_read_images and not self.proven_on_images
 
-    def choose_paths(self, ranks: Ranks, *, expects_images: bool = False) -> None:
+    def verify_fast_paths(self, ranks: Ranks, *, expects_images: bool = False) -> None:
         """Prove the fast paths on `ranks.device`, once the weights are where and what they will be.
 
         The proof includes an image if the data has had one, or if tools may bring some.
@@ -251,7 +257,7 @@ class Networks:
             choose_attention(batch.ids.device, ranks)
         for name, network in self.by_name().items():
             choose_path(network, name, batch, ranks, try_fast=self.fast_path)
-        self.are_paths_chosen = True
+        self.are_paths_verified = True
 
     def load_policy(self) -> None:
         model = self._open("policy", self.source)

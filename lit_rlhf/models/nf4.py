@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.errors import require, require_choice
+from lit_rlhf.core.errors import require, require_choice
 from lit_rlhf.models.experts import casting_class
 from lit_rlhf.models.parts import plain_linears, stacked_experts
 

@@ -1,7 +1,7 @@
 """One row without padding, in which a group's prompt appears once and each of its completions attends to it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -15,13 +15,37 @@ from torch import Tensor
 
 from lit_rlhf.experience import Experience
 from lit_rlhf.kernels import ops
-from lit_rlhf.kernels.differentiable import PackedAttention
+from lit_rlhf.kernels.ops import PackedAttention
 from lit_rlhf.models import varlen
 from lit_rlhf.models.attention import LayerSettings
 from lit_rlhf.models.encoding import Encode
-from lit_rlhf.models.mixers import Mixer
+from lit_rlhf.models.parts import Mixer
 from lit_rlhf.models.splicing import Splice, Stretch
-from lit_rlhf.models.unpacking import WholeSequences
+
+_MIN_FILL = 0.8  # of the longest sequence in a call
+
+
+class WholeSequences:
+    """Sequences of similar length share a call. They are padded on the right, where no state can reach a token."""
+
+    def __init__(self, runs: Sequence[tuple[range, range]], device: torch.device) -> None:
+        inputs: list[int] = []
+        outputs = np.empty(runs[-1][0].stop, dtype=np.int64)
+        self._calls: list[list[int]] = []  # the rows of each, and their length
+        for tokens, prefix in sorted(runs, key=lambda run: -len(run[0]) - len(run[1])):
+            length = len(prefix) + len(tokens)
+            if not self._calls or length < _MIN_FILL * self._calls[-1][1]:
+                self._calls.append([0, length])
+            self._calls[-1][0] += 1
+            outputs[tokens.start : tokens.stop] = len(inputs) + len(prefix) + np.arange(len(tokens))
+            inputs += [*prefix, *tokens, *[tokens[-1]] * (self._calls[-1][1] - length)]
+        self._inputs, self._outputs = (torch.as_tensor(x, device=device) for x in (inputs, outputs))
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        parts = hidden.squeeze(0).index_select(0, self._inputs).split([rows * length for rows, length in self._calls])
+        mixed = [mixer(part.unflatten(0, shape), None) for part, shape in zip(parts, self._calls, strict=True)]
+        return torch.cat([each.flatten(0, 1) for each in mixed]).index_select(0, self._outputs).unsqueeze(0)
+
 
 _MIN_BLOCK_FILL = 0.7  # of a block's length; less wastes work on padding; more makes many small attention calls
 _SINK_FEATURES = 8  # one would do, but a GPU's kernels take multiples of 8

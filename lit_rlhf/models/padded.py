@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf._patches.torch import view
+from lit_rlhf._patches.transformers import NO_OUTPUT_CAPTURE
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.images import Placed
 from lit_rlhf.experience import Experience
-from lit_rlhf.images import Placed
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.splicing import Splice, Stretch
-from lit_rlhf.runtime.patches.modules import view
-from lit_rlhf.runtime.patches.transformers import NO_OUTPUT_CAPTURE
 
 MIN_LOGIT = -1e30  # stands for a logit of minus infinity, which times a probability of 0 would be NaN
 

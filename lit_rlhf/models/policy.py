@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lit_rlhf.distributed.sharding import is_sharded
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
 from lit_rlhf.models.experts import Routing, routing_of, watching_routers
@@ -21,7 +22,6 @@ from lit_rlhf.models.head import (
 from lit_rlhf.models.network import Network, packed_hidden
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import Padded, logits_and_hidden
-from lit_rlhf.strategies.sharding import is_sharded
 
 
 class PolicyOutput(NamedTuple):

@@ -12,12 +12,12 @@ import PIL.Image
 import transformers
 from torch import Tensor, nn
 
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.images import LazyImage, Placed, PlacedImage
+from lit_rlhf._patches.transformers import without_video
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.images import LazyImage, Placed, PlacedImage
+from lit_rlhf.core.text import decode, encode
 from lit_rlhf.models.loading import hub_options, loading, quietly
 from lit_rlhf.models.parts import towers
-from lit_rlhf.runtime.patches.transformers import without_video
-from lit_rlhf.text import decode, encode
 from lit_rlhf.types import Tokenizer
 
 # An image's tokens follow from its size, so they are found on a blank one, with the least work.

@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.sharding import assign, full_shape, full_tensor
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
 from lit_rlhf.models.encoding import Encode, Encoder
 from lit_rlhf.models.head import Distribution
 from lit_rlhf.models.network import sampling_model
 from lit_rlhf.models.policy import Policy, PolicyOutput
-from lit_rlhf.strategies.sharding import assign, full_shape, full_tensor
 
 
 class FrozenPolicy(Policy):

@@ -8,11 +8,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.sharding import full_tensor
 from lit_rlhf.models import lora
 from lit_rlhf.models.loading import ModelSource, load_model, load_outline
 from lit_rlhf.models.parts import indexers, towers
-from lit_rlhf.strategies.sharding import full_tensor
 
 _VALUES_PER_TENSOR = 32
 

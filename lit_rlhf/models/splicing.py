@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_rlhf.errors import require
-from lit_rlhf.images import Placed
+from lit_rlhf._patches.torch import Module, subclass, view
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.images import Placed
 from lit_rlhf.models.attention import LayerSettings
 from lit_rlhf.models.encoding import DEEP_FEATURES, DEEP_MASK, SPLICE, Encode
 from lit_rlhf.models.parts import text_model
-from lit_rlhf.runtime.patches.modules import Module, subclass, view
 
 _OTHER_PROCESSOR = (
     "An image takes another number of tokens than when its round was sampled. Resume with the checkpoint's `vision`."

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
 from lit_rlhf.models.head import Distribution

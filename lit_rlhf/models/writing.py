@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.sharding import has_finite_weights
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.adapter import ModuleAdapter
-from lit_rlhf.strategies.sharding import has_finite_weights
 
 
 def write_replica(

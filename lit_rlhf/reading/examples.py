@@ -7,21 +7,21 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, TypeVar
 
-from lit_rlhf.errors import UsageError, require, require_choice, require_count
-from lit_rlhf.images import Placed
+from lit_rlhf.chat.conversation import Conversation, as_text, is_trained, transcript
+from lit_rlhf.chat.template import template_text
+from lit_rlhf.core.errors import UsageError, require, require_choice, require_count
+from lit_rlhf.core.images import Placed
+from lit_rlhf.core.text import encode_start, overflowing_start
+from lit_rlhf.formats.rows import error_at, ignored_names
+from lit_rlhf.formats.sources import as_sources
+from lit_rlhf.formats.streams import Block
 from lit_rlhf.models.processor import Processor
-from lit_rlhf.reading.chat import template_text
-from lit_rlhf.reading.conversation import Conversation, as_text, is_trained, transcript
 from lit_rlhf.reading.formatting import Formatter
+from lit_rlhf.reading.pools import RowStore
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import Records
 from lit_rlhf.reading.replies import Dropped, ReplyTokeniser
-from lit_rlhf.reading.rows import error_at, ignored_names
 from lit_rlhf.reading.schemas import Columns, Purpose
-from lit_rlhf.reading.sources import as_sources
-from lit_rlhf.reading.store import RowStore
-from lit_rlhf.reading.streams import Block
-from lit_rlhf.text import encode_start, overflowing_start
 from lit_rlhf.types import Message, Tokenizer
 
 Example = TypeVar("Example")

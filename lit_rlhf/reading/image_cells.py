@@ -12,9 +12,9 @@ from urllib.parse import urlparse
 import numpy as np
 import PIL.Image
 
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.images import MAX_BYTES, ImageSource
-from lit_rlhf.reading.rows import listing
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.images import MAX_BYTES, ImageSource
+from lit_rlhf.formats.rows import listing
 
 IMAGE_PARTS = ("image", "image_url", "input_image", "image_pil")
 _HOLDERS = ("bytes", "image", "image_url", "image_pil", "url", "path", "source", "value")  # in order of preference

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_rlhf.images import LazyImage
+from lit_rlhf.core.images import LazyImage
 from lit_rlhf.types import Message
 
 

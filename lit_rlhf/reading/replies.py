@@ -3,14 +3,14 @@
 import re
 from dataclasses import replace
 
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.images import Placed
-from lit_rlhf.reading.chat import WITH_TOOLS
-from lit_rlhf.reading.conversation import Conversation, as_text, transcript
-from lit_rlhf.reading.escaping import as_written, encode_escaped
+from lit_rlhf.chat.conversation import Conversation, as_text, transcript
+from lit_rlhf.chat.escaping import as_written, encode_escaped
+from lit_rlhf.chat.template import WITH_TOOLS
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.images import Placed
+from lit_rlhf.core.text import is_special, overflowing_start, spelling
 from lit_rlhf.reading.formatting import Formatter, describe_bookkeeping, describe_losses, separator
 from lit_rlhf.reading.record import Record
-from lit_rlhf.text import is_special, overflowing_start, spelling
 from lit_rlhf.types import Message, Prompt
 
 _ONE_BLOCK = re.compile(r"\s*(<think>)?((?!</?think>).)*</think>((?!</?think>).)*", re.DOTALL)

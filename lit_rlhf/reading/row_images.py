@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.errors import require
-from lit_rlhf.images import LazyImage
+from lit_rlhf.chat.conversation import PLACEHOLDER, mark_of, marks_in
+from lit_rlhf.chat.dialogues import as_dialogue
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.images import LazyImage
+from lit_rlhf.formats.rows import is_array_of_objects, is_dialogue, listing, normalize_name
 from lit_rlhf.models.processor import Processor
-from lit_rlhf.reading.dialogues import as_dialogue, is_dialogue
 from lit_rlhf.reading.image_cells import IMAGE_PARTS, held_in, image_source, require_no_settings
-from lit_rlhf.reading.marks import PLACEHOLDER, mark_of, marks_in
 from lit_rlhf.reading.record import Record
-from lit_rlhf.reading.rows import is_array_of_objects, listing, normalize_name
 from lit_rlhf.types import Message
 
 _COLUMNS = ("image", "images", "file_name", "file_names")  # the last two are those of Hugging Face's image folders

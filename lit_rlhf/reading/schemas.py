@@ -6,14 +6,10 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, Literal
 
-from lit_rlhf.errors import UsageError
-from lit_rlhf.models.processor import Processor
-from lit_rlhf.reading.answers import answer_key, final_answer
-from lit_rlhf.reading.conversation import Conversation, as_text, is_plain, reply_of
-from lit_rlhf.reading.dialogues import (
+from lit_rlhf.chat.conversation import Conversation, as_text, is_plain, reply_of
+from lit_rlhf.chat.dialogues import (
     as_dialogue,
     is_an_episode,
-    is_dialogue,
     is_transcript,
     parse_history,
     parse_messages,
@@ -24,10 +20,13 @@ from lit_rlhf.reading.dialogues import (
     unquoted_messages,
     up_to_last_reply,
 )
-from lit_rlhf.reading.messages import as_calls, as_json, is_message, parse_tools, restore_integers
+from lit_rlhf.chat.messages import as_calls, as_json, is_message, parse_tools, restore_integers
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.formats.rows import is_dialogue, listing, normalize_name
+from lit_rlhf.formats.templates import CHOICES, cell_text, choice_letter, column_text, fill, placeholders
+from lit_rlhf.models.processor import Processor
+from lit_rlhf.reading.answers import answer_key, final_answer
 from lit_rlhf.reading.record import Record
-from lit_rlhf.reading.rows import listing, normalize_name
-from lit_rlhf.reading.templates import CHOICES, cell_text, choice_letter, column_text, fill, placeholders
 from lit_rlhf.types import Message
 
 # Each in order of preference.

@@ -5,12 +5,12 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from lit_rlhf.errors import UsageError
-from lit_rlhf.reading.conversation import Conversation
+from lit_rlhf.chat.conversation import Conversation
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.formats.rows import normalize_name
 from lit_rlhf.reading.image_cells import holds_pixels
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.row_images import IMAGE_SUFFIXES
-from lit_rlhf.reading.rows import normalize_name
 
 # A name with ^ must be the whole name. The others may end one, so `context` stands for `retrieved_context` too.
 _NAMES = {

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lit_rlhf.errors import UsageError
-from lit_rlhf.images import LazyImage
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.images import LazyImage
 
 Value = float | list[float] | None
 LOGGERS = ("log_metric", "log_extra")

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_rlhf.errors import UsageError, require, require_choice, require_count
+from lit_rlhf.core.errors import UsageError, require, require_choice, require_count
 from lit_rlhf.models.loading import hub_options, quietly
 from lit_rlhf.models.network import eval_view
 from lit_rlhf.models.padded import with_pad_id

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from transformers import PreTrainedTokenizerBase
 
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.reading.chat import ChatTemplate
-from lit_rlhf.reading.conversation import Conversation, as_text, reply_of
-from lit_rlhf.reading.dialogues import parse_messages
-from lit_rlhf.reading.escaping import as_written, encode_escaped
+from lit_rlhf.chat.conversation import Conversation, as_text, reply_of
+from lit_rlhf.chat.dialogues import parse_messages
+from lit_rlhf.chat.escaping import as_written, encode_escaped
+from lit_rlhf.chat.template import ChatTemplate
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.text import opening_ids
 from lit_rlhf.rewards.messages import Content, content_of, prompt_text
-from lit_rlhf.text import opening_ids
 
 Encoding = dict[str, list[int]]
 

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.rewards.calling import Batch, Call, Outcome
 
 OnThread = Callable[[Callable[[], Any]], Any]

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.runtime.patches.imports import import_file, keep_importable
-from lit_rlhf.seeds import derive_seed
+from lit_rlhf._patches.imports import import_file, keep_importable
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.seeds import derive_seed
 
 # jsonargparse tries these in order, and garbles a string or list that it serialises as a `Callable`. It cannot import
 # from the working folder, so such a class comes through as a plain dict.
@@ -67,7 +67,7 @@ def _with_arguments(cls: type, spec: Mapping[str, Any], what: str) -> Callable:
     """What builds the class as LightningCLI would, with its arguments checked and converted by their annotations."""
     from jsonargparse import ArgumentError  # training from Python does without it
 
-    from lit_rlhf.runtime.patches.verbatim import VerbatimParser
+    from lit_rlhf._patches.verbatim import VerbatimParser
 
     parser = VerbatimParser(exit_on_error=False)
     parser.add_class_arguments(cls, "init_args", fail_untyped=False, instantiate=False)

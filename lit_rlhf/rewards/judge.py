@@ -9,15 +9,14 @@ from urllib.parse import urlsplit
 
 import PIL.Image
 
-from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
-from lit_rlhf.extras import extra
-from lit_rlhf.images import LazyImage
+from lit_rlhf.core.errors import UsageError, extra, require, require_choice, require_count, require_number
+from lit_rlhf.core.images import LazyImage
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.rewards.calling import Unusable
 from lit_rlhf.rewards.judge_client import JudgeClient
 from lit_rlhf.rewards.judge_prompt import Scale, Unreadable, Verdict, messages_for, read_verdicts, scale_of
 from lit_rlhf.rewards.messages import Content
 from lit_rlhf.rewards.reward import Reward
-from lit_rlhf.seeds import derive_seed
 from lit_rlhf.types import Message
 
 _NO_FIELDS = {"extra_headers", "extra_query", "api_key", "timeout", "stream", "model", "messages"}

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lit_rlhf.extras import extra
+from lit_rlhf.core.errors import extra
 from lit_rlhf.rewards.calling import Unusable
 from lit_rlhf.types import Message
 

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lit_rlhf.errors import require
-from lit_rlhf.reading.escaping import escaped_json
-from lit_rlhf.rewards.messages import Content
-from lit_rlhf.rewards.reasoning import CLOSING_TAG, OPENING_TAG
+from lit_rlhf.chat.escaping import escaped_json
+from lit_rlhf.core.errors import require
+from lit_rlhf.rewards.messages import CLOSING_TAG, OPENING_TAG, Content
 from lit_rlhf.types import Message
 
 _INSTRUCTIONS = """You judge what a language model wrote, by this rubric:

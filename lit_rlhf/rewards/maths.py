@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from lit_rlhf.errors import require, require_choice
+from lit_rlhf._patches.math_verify import silenced
+from lit_rlhf.core.errors import require, require_choice
 from lit_rlhf.rewards.answers import Kind, final_answers, is_unfinished_sum, plain_number, reference_answer
-from lit_rlhf.rewards.messages import Content, text_of
-from lit_rlhf.rewards.reasoning import split_reasoning
+from lit_rlhf.rewards.messages import Content, split_reasoning, text_of
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.text_answers import (
     chosen_letter,
@@ -18,7 +18,6 @@ from lit_rlhf.rewards.text_answers import (
     names_two_choices,
     same_text,
 )
-from lit_rlhf.runtime.patches.math_verify import silenced
 
 _CHOICE = re.compile(r"(?:\\(?:text|math)(?:bf|rm)?\s*\{\s*)?\(([A-E])\)(?:[\s~]|\\[ ,]|\})+(\S.*)")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")

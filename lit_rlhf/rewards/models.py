@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
-from lit_rlhf.errors import UsageError, require, require_choice
+from lit_rlhf.chat.conversation import Conversation
+from lit_rlhf.chat.messages import parse_tools
+from lit_rlhf.core.errors import UsageError, require, require_choice
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.models.loading import load_outline
-from lit_rlhf.reading.conversation import Conversation
-from lit_rlhf.reading.messages import parse_tools
 from lit_rlhf.rewards.calling import UNSCORABLE, Unusable
 from lit_rlhf.rewards.classifier import Classifier, DType, Settings
 from lit_rlhf.rewards.messages import Content
-from lit_rlhf.seeds import derive_seed
 
 CLASSIFIER_TEMPLATE = "{prompt}{response}"
 

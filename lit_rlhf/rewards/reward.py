@@ -12,7 +12,9 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedModel
 
-from lit_rlhf.errors import UsageError, require, require_choice, require_count, require_number
+from lit_rlhf._patches.forks import keep_forks_killable
+from lit_rlhf.core.errors import UsageError, require, require_choice, require_count, require_number
+from lit_rlhf.core.text import for_display
 from lit_rlhf.rewards.calling import (
     LOGGERS,
     THREADS,
@@ -33,8 +35,6 @@ from lit_rlhf.rewards.importing import CallableSpec, resolve
 from lit_rlhf.rewards.state import settings_of
 from lit_rlhf.rewards.waiting import in_threads, with_retries
 from lit_rlhf.rewards.workers import Workers
-from lit_rlhf.runtime.patches.forks import keep_forks_killable
-from lit_rlhf.text import for_display
 
 log = logging.getLogger(__name__)
 _TRANSIENT = re.compile(r"(?i)\b(429|503)\b|rate.?limit")

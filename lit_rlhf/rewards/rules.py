@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from lit_rlhf.errors import require, require_count
+from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.rewards.messages import Content, text_of
 
 

@@ -10,19 +10,19 @@ from typing import Any, TypeAlias
 
 import torch
 
-from lit_rlhf.errors import require
-from lit_rlhf.images import LazyImage
-from lit_rlhf.reading.chat import fix_date
-from lit_rlhf.reading.conversation import Transcript, reply_of
+from lit_rlhf.chat.conversation import Transcript, reply_of
+from lit_rlhf.chat.template import fix_date
+from lit_rlhf.core.concurrency import in_thread
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.images import LazyImage
 from lit_rlhf.rewards.calling import SEEN, THREADS, UNSCORABLE, Batch, Cancellation, Outcome
 from lit_rlhf.rewards.environment_threads import OnThread
 from lit_rlhf.rewards.importing import CallableSpec
-from lit_rlhf.rewards.reasoning import opens_reasoning, split_reasoning
+from lit_rlhf.rewards.messages import opens_reasoning, split_reasoning
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.spans import token_offsets
 from lit_rlhf.rewards.state import definition_of, load_state, state_of
 from lit_rlhf.rewards.waiting import results_of
-from lit_rlhf.threads import in_thread
 from lit_rlhf.types import Message, Sample, Score, Tokenizer
 
 RewardSpec: TypeAlias = list[CallableSpec] | CallableSpec  # the order matters, as in CallableSpec

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from lit_rlhf.errors import require_number
+from lit_rlhf.core.errors import require_number
 
 _OUTLIER_GAP = 100  # times as far from the centre as any nearer score
 _OUTLIER_SCORE = 10.0  # in standard deviations

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lit_rlhf.errors import require
-from lit_rlhf.text import decode, last_ids
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.text import decode, last_ids
 from lit_rlhf.types import Sample, Tokenizer
 
 

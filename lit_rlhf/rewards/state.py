@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lit_rlhf.redaction import without_secrets
+from lit_rlhf.core.redaction import without_secrets
 
 _TAG = "lit_rlhf container"
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}

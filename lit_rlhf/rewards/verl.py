@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
 from lit_rlhf.rewards.calling import name_of, wait_for
 from lit_rlhf.rewards.importing import CallableSpec, resolve
 from lit_rlhf.rewards.messages import Content, text_of

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import TypeVar
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.concurrency import in_thread
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.rewards.calling import POLL_SECONDS, Batch, Call, Outcome, Unusable, failure
-from lit_rlhf.threads import in_thread
 
 T = TypeVar("T")
 _LONGEST_BACKOFF = 60.0

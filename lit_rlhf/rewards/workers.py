@@ -19,9 +19,9 @@ from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf._patches.forks import detach_from_parent, kill_with_descendants
+from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.rewards.calling import POLL_SECONDS, Batch, Call, Outcome, Unusable
-from lit_rlhf.runtime.patches.forks import detach_from_parent, kill_with_descendants
 
 _starting = threading.Lock()  # a fork by another thread in mid-start would inherit the new worker's end of the pipe
 

@@ -7,9 +7,9 @@ from contextlib import nullcontext
 
 import torch
 
+from lit_rlhf.core.concurrency import Worker
+from lit_rlhf.distributed.ranks import SECONDS_BETWEEN_WAITS, Heartbeat
 from lit_rlhf.rollout.share import Share
-from lit_rlhf.strategies.heartbeat import SECONDS_BETWEEN_WAITS, Heartbeat
-from lit_rlhf.threads import Worker
 
 _SECONDS_TO_STOP = 5
 

@@ -9,11 +9,13 @@ from functools import partial
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_rlhf.defaults import Defaults, default_max_new_tokens
-from lit_rlhf.environments.tasks import Tasks
-from lit_rlhf.errors import require, require_count
-from lit_rlhf.generation.sampler import LocalSampler
-from lit_rlhf.images import renewed
+from lit_rlhf.core.defaults import Defaults, default_max_new_tokens
+from lit_rlhf.core.errors import require, require_count
+from lit_rlhf.core.images import renewed
+from lit_rlhf.core.text import printable
+from lit_rlhf.distributed.ranks import Heartbeat, Ranks
+from lit_rlhf.environments.tools import Tasks
+from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.background import Background
@@ -23,9 +25,6 @@ from lit_rlhf.rollout.lending import Lender, with_logprobs
 from lit_rlhf.rollout.pending import PendingRound
 from lit_rlhf.rollout.round import Key, Round, TrainerState
 from lit_rlhf.rollout.share import Share, plays_of
-from lit_rlhf.strategies.heartbeat import Heartbeat
-from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.text import printable
 from lit_rlhf.types import Prompt, Sampler, Sampling
 
 _BEFORE_TRAINING = TrainerState()
@@ -112,7 +111,7 @@ class Collector:
         refusal = f"`sampler` ({name}) cannot be given images. Leave it out, to use the built-in one."
         return "" if isinstance(self.sampler, LocalSampler) else refusal
 
-    def choose_paths(self, ranks: Ranks) -> None:
+    def verify_fast_paths(self, ranks: Ranks) -> None:
         """Prove the built-in sampler's fast path, after the networks'. Until then it takes the general one."""
         if isinstance(self.sampler, LocalSampler):
             policy = self.networks.policy

@@ -5,15 +5,15 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from lit_rlhf.core.concurrency import in_thread
+from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.ranks import SECONDS_BETWEEN_WAITS
 from lit_rlhf.environments.randomness import seeded_globals
 from lit_rlhf.environments.session import Fault
 from lit_rlhf.environments.threads import TimedOut
-from lit_rlhf.errors import require
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.resubmit import Resubmitter
 from lit_rlhf.rollout.play import Answer, Play
-from lit_rlhf.strategies.heartbeat import SECONDS_BETWEEN_WAITS
-from lit_rlhf.threads import in_thread
 from lit_rlhf.types import Request
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.rollout.round import Group
-from lit_rlhf.strategies.ranks import Ranks
 from lit_rlhf.types import Prompt, Sample
 
 Metrics = Mapping[str, list[float]]

@@ -10,16 +10,15 @@ from typing import Any, cast
 import torch.distributed as dist
 from torch import nn
 
-from lit_rlhf.errors import memory_advice
-from lit_rlhf.generation.proof import forward_logprobs
-from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.core.errors import memory_advice
+from lit_rlhf.distributed.ranks import Heartbeat, Ranks
+from lit_rlhf.distributed.sharding import is_sharded, weights_digest
+from lit_rlhf.generation.builtin import LocalSampler, PolicyView
+from lit_rlhf.generation.checks import forward_logprobs
 from lit_rlhf.generation.sending import Weights
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.reading.task_prompt import TaskPrompt
-from lit_rlhf.strategies.heartbeat import Heartbeat
-from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.strategies.sharding import is_sharded, weights_digest
+from lit_rlhf.reading.formatting import TaskPrompt
 from lit_rlhf.types import Prompt, Request, Sample, Sampler, Sampling
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 
-from lit_rlhf.metrics import tied_groups
+from lit_rlhf.metrics import zero_variance_groups
 from lit_rlhf.rollout.gathering import merged
 from lit_rlhf.rollout.round import Round, require_played
 from lit_rlhf.types import Prompt
@@ -50,7 +50,7 @@ class PendingRound:
             self._outcome = CancelledError("The run ended before this round was finished.")
 
     def _varied(self) -> list[bool]:
-        return [not tied for each in self._tries for tied in tied_groups(each, self.tie_reward).tolist()]
+        return [not tied for each in self._tries for tied in zero_variance_groups(each, self.tie_reward).tolist()]
 
     def _finish(self) -> Round:
         size, tries = len(self.prompts), self._tries

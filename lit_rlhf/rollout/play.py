@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from lit_rlhf.chat import conversation as marks
+from lit_rlhf.chat.responses import Sampled
+from lit_rlhf.chat.turns import Observation
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.text import decode, decode_completion, last_ids, spelling
 from lit_rlhf.environments.base import Step
 from lit_rlhf.environments.session import Fault, Result, Session, mistake
-from lit_rlhf.environments.tasks import Tasks
-from lit_rlhf.errors import UsageError
+from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.generation.resubmit import Resubmitted
 from lit_rlhf.generation.sequence import Sequence
-from lit_rlhf.reading import marks
-from lit_rlhf.reading.responses import Sampled
-from lit_rlhf.reading.task_prompt import TaskPrompt
-from lit_rlhf.reading.turns import Bridge
-from lit_rlhf.text import decode, decode_completion, last_ids, spelling
+from lit_rlhf.reading.formatting import TaskPrompt
 from lit_rlhf.types import Ending, Episode, Message, Prompt, Sample, Turns
 
 Answer = list[Result] | Step | None
@@ -99,7 +99,7 @@ class Play:
             return partial(self.session.step, "" if self._is_calling else message["content"])
         return lambda: None
 
-    def bridge_to(self, answer: Answer) -> Bridge | None:
+    def bridge_to(self, answer: Answer) -> Observation | None:
         """The tokens to go on from, or None if the episode is over."""
         assert self.sequence is not None
         if isinstance(answer, list):
@@ -136,12 +136,12 @@ class Play:
         self._before, self._start = bridge.text, len(self.sequence.ids) + len(bridge.ids)
         return bridge
 
-    def _bridge(self, replies: list[Message]) -> Bridge:
+    def _bridge(self, replies: list[Message]) -> Observation:
         given = self._given.conversation
         history = given.with_turns([*given, *self._messages[:-1]])
         return self._format.bridge(history, self._turn, replies, self.session.images)
 
-    def _fitted(self, replies: list[Message]) -> tuple[int, Bridge]:
+    def _fitted(self, replies: list[Message]) -> tuple[int, Observation]:
         """Return how many characters of each reply leave the policy room to answer, and the tokens of those."""
         assert self.sequence is not None
         room = self.sequence.room

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from lit_rlhf.errors import UsageError
-from lit_rlhf.text import printable
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.text import printable
 from lit_rlhf.types import Sample
 
 Group = list[Sample]  # the completions of one prompt

@@ -11,20 +11,20 @@ from itertools import chain
 
 import torch
 
-from lit_rlhf.environments.tasks import Tasks
-from lit_rlhf.errors import UsageError, memory_advice
+from lit_rlhf.core.errors import UsageError, memory_advice
+from lit_rlhf.core.seeds import derive_seed
+from lit_rlhf.core.text import decode_completion
+from lit_rlhf.distributed.ranks import SECONDS_BETWEEN_WAITS, Heartbeat
+from lit_rlhf.environments.tools import Tasks
+from lit_rlhf.generation.builtin import LocalSampler, PolicyView, checked_sample
 from lit_rlhf.generation.resubmit import Resubmitter, Submitter
-from lit_rlhf.generation.sampler import LocalSampler, PolicyView, checked_sample
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.generation.vllm.sampler import VLLMSampler
-from lit_rlhf.reading.task_prompt import TaskPrompt
+from lit_rlhf.reading.formatting import TaskPrompt
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.episodes import Episodes
 from lit_rlhf.rollout.play import Play
 from lit_rlhf.rollout.round import Key, TrainerState
-from lit_rlhf.seeds import derive_seed
-from lit_rlhf.strategies.heartbeat import SECONDS_BETWEEN_WAITS, Heartbeat
-from lit_rlhf.text import decode_completion
 from lit_rlhf.types import Episode, Prompt, Request, Sample, Sampler, Sampling, Score, Tokenizer
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from lit_rlhf.images import dump_images, load_images
+from lit_rlhf.core.images import dump_images, load_images
 from lit_rlhf.rollout.round import Round
 from lit_rlhf.types import Episode, Prompt, Sample, Score, Turns
 

@@ -1,28 +1,31 @@
 """Saves a run whatever its callbacks would do: every half hour, at the end, and when a signal or an error stops it."""
 
 import logging
+import signal
+import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rlhf._patches.lightning import dump_checkpoint, mark_saved, requeue_signal
+from lit_rlhf._patches.torch import count_of_writes
 from lit_rlhf.checkpoints import storage
+from lit_rlhf.core.errors import UsageError, is_out_of_memory
 from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.data.steps import stepped_data
-from lit_rlhf.errors import UsageError, is_out_of_memory
+from lit_rlhf.distributed.failure import Role, after_failure
+from lit_rlhf.distributed.ranks import Heartbeat, Interrupted, Ranks
+from lit_rlhf.distributed.strategy import zero_stage
 from lit_rlhf.runtime.guarded_io import GuardedIO
-from lit_rlhf.runtime.patches.failures import count_of_writes
-from lit_rlhf.runtime.patches.lightning import dump_checkpoint, mark_saved
 from lit_rlhf.runtime.run_folder import RunFolder
-from lit_rlhf.strategies.failure import Role, after_failure
-from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.strategies.zero import zero_stage
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_SAVES = 30 * 60
@@ -200,3 +203,37 @@ def _without_rounds_in_flight(trainer: Trainer) -> Iterator[bool]:
         yield data.has_rounds_in_flight
     finally:
         data.saves_at_once = False
+
+
+class SaveOnSignal:
+    def __init__(self) -> None:
+        self._earlier_handlers: dict[int, Any] = {}
+
+    def install(self, trainer: Trainer, heartbeat: Heartbeat) -> None:
+        if self._earlier_handlers or threading.current_thread() is not threading.main_thread():
+            return
+
+        def note(number: int, frame: FrameType | None) -> None:  # no collective is safe inside a handler
+            if number == heartbeat.signal == signal.SIGINT and trainer.world_size == 1:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait. Launchers may relay one twice.
+            heartbeat.signal = number
+
+        numbers: set[int | None] = {signal.SIGTERM}
+        if trainer.state.fn == "fit":
+            numbers |= {signal.SIGINT, getattr(signal, "SIGUSR1", None), requeue_signal(trainer)}
+        self._earlier_handlers = {number: signal.signal(number, note) for number in numbers if number}
+        if trainer.received_sigterm:  # Lightning's handler took it, and would end the run with exit code 0
+            heartbeat.signal = signal.SIGTERM
+
+    def save(self, trainer: Trainer, interrupt: Interrupted) -> None:
+        save_and_report(trainer, f"by {interrupt.signal.name}")
+        requeue = self._earlier_handlers.get(interrupt.signal)
+        if interrupt.signal == requeue_signal(trainer) and callable(requeue):
+            requeue(interrupt.signal, None)  # Lightning's, which is safe now
+        if not trainer.is_global_zero:
+            interrupt.code = 0  # or the launcher would kill rank 0 while it closes its loggers
+
+    def uninstall(self) -> None:
+        while self._earlier_handlers:
+            number, handler = self._earlier_handlers.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

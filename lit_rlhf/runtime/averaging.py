@@ -11,10 +11,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.sharding import shards_weights
+from lit_rlhf.distributed.strategy import zero_stage
 from lit_rlhf.runtime.autosave import save_at_the_end
-from lit_rlhf.strategies.sharding import shards_weights
-from lit_rlhf.strategies.zero import zero_stage
 
 _HOOKS = (
     *("on_train_batch_end", "on_train_epoch_end", "on_train_end", "on_load_checkpoint"),

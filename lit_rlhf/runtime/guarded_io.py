@@ -19,17 +19,17 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning_utilities import apply_to_collection
 
+from lit_rlhf._patches.lightning import before_linking, requested_weights_only
 from lit_rlhf.checkpoints import files, storage
 from lit_rlhf.checkpoints.format import KEY, own_part
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.storage import as_path
-from lit_rlhf.errors import memory_advice, require
-from lit_rlhf.runtime.patches.lightning import before_linking, requested_weights_only
+from lit_rlhf.core.errors import memory_advice, require
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.distributed.sharding import assign
+from lit_rlhf.distributed.strategy import zero_stage
 from lit_rlhf.runtime.run_folder import RunFolder, savers
 from lit_rlhf.runtime.step_guard import require_finite_weights
-from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.strategies.sharding import assign
-from lit_rlhf.strategies.zero import zero_stage
 
 _ATTRIBUTE = "_lit_rlhf_io"
 _EXPORT_INSTEAD = "To go on from its weights, run `lit-rlhf export` and start a new run from that folder."

@@ -11,9 +11,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rlhf._patches.lightning import has_opened_its_file, requested_checkpoint, set_logged_hyperparameters
 from lit_rlhf.checkpoints import storage
 from lit_rlhf.checkpoints.settings import storable
-from lit_rlhf.runtime.patches.lightning import has_opened_its_file, requested_checkpoint, set_logged_hyperparameters
 
 _BELOW_A_METRIC = re.compile(r"((?:^|/)(?:reward/[^/]+|pass_at_\d+))/(?!reward/)")
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.data.steps import Workload
+from lit_rlhf.distributed.ranks import Heartbeat
 from lit_rlhf.memory.plan import Plan
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.strategies.heartbeat import Heartbeat
 
 Veto = bool | Literal["round"]  # whether to drop a step's gradients; "round" drops the round's later steps too
 
@@ -33,7 +33,7 @@ class Algorithm(Protocol):
 
     def detach(self) -> None: ...
 
-    def choose_paths(self) -> None: ...
+    def verify_fast_paths(self) -> None: ...
 
     def check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None: ...
 

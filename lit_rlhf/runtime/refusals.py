@@ -3,8 +3,8 @@
 from lightning.pytorch import LightningModule, Trainer, callbacks
 from lightning.pytorch.strategies import FSDPStrategy
 
+from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.data.steps import SteppedData, stepped_data
-from lit_rlhf.errors import UsageError, require
 
 _CALLBACKS: dict[type, str] = {
     callbacks.BatchSizeFinder: "the size of a step defines the experiment, and micro-batches already fit the memory. "

@@ -7,13 +7,13 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim.lr_scheduler import LambdaLR
 
+from lit_rlhf._patches.deepspeed import replay_cpu_adam
+from lit_rlhf._patches.lightning import requested_checkpoint, set_loop_progress, start_a_new_epoch
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import data_part, own_part
 from lit_rlhf.checkpoints.settings import changed_settings, differences, plain
 from lit_rlhf.data.steps import SteppedData, stepped_data
-from lit_rlhf.runtime.patches.deepspeed import replay_cpu_adam
-from lit_rlhf.runtime.patches.lightning import requested_checkpoint, set_loop_progress, start_a_new_epoch
-from lit_rlhf.strategies.zero import zero_stage
+from lit_rlhf.distributed.strategy import zero_stage
 
 
 def describe_trainer(trainer: Trainer) -> dict[str, Any]:

@@ -13,6 +13,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lit_rlhf._patches.lightning import (
+    named_version,
+    requested_checkpoint,
+    requested_weights_only,
+    resolve_checkpoint_names,
+)
 from lit_rlhf.checkpoints import files, storage
 from lit_rlhf.checkpoints.locks import FolderLocks
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
@@ -27,17 +33,11 @@ from lit_rlhf.checkpoints.store import (
     end_of,
     read_checkpoint,
 )
-from lit_rlhf.errors import require
-from lit_rlhf.redaction import without_secrets
-from lit_rlhf.runtime.patches.lightning import (
-    named_version,
-    requested_checkpoint,
-    requested_weights_only,
-    resolve_checkpoint_names,
-)
-from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.strategies.sharding import shards_weights
-from lit_rlhf.strategies.zero import zero_stage
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.redaction import without_secrets
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.distributed.sharding import shards_weights
+from lit_rlhf.distributed.strategy import zero_stage
 
 _ATTRIBUTE = "_lit_rlhf_folder"
 _GIVEN_DIRPATH = "_lit_rlhf_given_dirpath"

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lit_rlhf._patches.deepspeed import skip_next_step
+from lit_rlhf._patches.lightning import is_accumulating
 from lit_rlhf.data.experience import ExperienceDataModule
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.distributed.sharding import has_finite_weights
+from lit_rlhf.distributed.strategy import zero_stage
 from lit_rlhf.experience import Experience
-from lit_rlhf.runtime.patches.deepspeed import skip_next_step
-from lit_rlhf.runtime.patches.lightning import is_accumulating
 from lit_rlhf.runtime.protocols import Algorithm
-from lit_rlhf.strategies.ranks import Ranks
-from lit_rlhf.strategies.sharding import has_finite_weights
-from lit_rlhf.strategies.zero import zero_stage
 
 _MOST_NON_FINITE_IN_A_ROW = 25  # fp16's loss scale needs up to 16 steps to come down
 _ADVICE = "Lower `lr`, check the scale of the rewards, or use bf16 in place of fp16."

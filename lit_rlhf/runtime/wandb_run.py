@@ -9,10 +9,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rlhf._patches.lightning import requested_checkpoint, set_wandb_id
 from lit_rlhf.checkpoints import files
-from lit_rlhf.errors import UsageError
-from lit_rlhf.redaction import command_without_secrets
-from lit_rlhf.runtime.patches.lightning import requested_checkpoint, set_wandb_id
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.redaction import command_without_secrets
 
 STATE_KEY = "WandbRun"  # among a checkpoint's callbacks
 

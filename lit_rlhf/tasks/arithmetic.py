@@ -5,7 +5,7 @@ import operator
 import sys
 from typing import Any
 
-from lit_rlhf.errors import require, require_count
+from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.tasks.rows import Rows, Split, draw
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}

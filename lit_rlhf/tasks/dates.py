@@ -4,8 +4,8 @@ import datetime
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from lit_rlhf.errors import require_choice
-from lit_rlhf.seeds import derive_seed
+from lit_rlhf.core.errors import require_choice
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.tasks.rows import Rows, Split, draw
 
 _PATTERNS = {"dot": "%Y.%m.%d", "slash": "%Y/%m/%d", "abbr": "%d/%m/%Y"}

@@ -4,9 +4,9 @@ import functools
 import random
 from typing import Any
 
+from lit_rlhf.core.errors import require_choice, require_count, require_number
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.environments.base import Environment, Step
-from lit_rlhf.errors import require_choice, require_count, require_number
-from lit_rlhf.seeds import derive_seed
 from lit_rlhf.tasks.rows import SPLITS, Rows, Split
 
 _NUMBERS, _GUESSES = 10, 4  # so that halving the range always wins

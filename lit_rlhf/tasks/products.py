@@ -4,9 +4,9 @@ import random
 import re
 from typing import Any
 
+from lit_rlhf.core.errors import require_number
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.environments.tools import schema_of
-from lit_rlhf.errors import require_number
-from lit_rlhf.seeds import derive_seed
 from lit_rlhf.tasks.arithmetic import OPERATIONS, Arithmetic
 from lit_rlhf.tasks.rows import Rows, Split
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from importlib import resources
 from typing import Any, Literal
 
-from lit_rlhf.errors import require, require_choice
+from lit_rlhf.core.errors import require, require_choice
+from lit_rlhf.core.seeds import derive_seed
+from lit_rlhf.formats.rows import error_at
+from lit_rlhf.formats.sources import Source
 from lit_rlhf.reading.records import Records
-from lit_rlhf.reading.rows import error_at
 from lit_rlhf.reading.schemas import Columns
-from lit_rlhf.reading.sources import Source
-from lit_rlhf.seeds import derive_seed
 from lit_rlhf.tasks.rows import SPLITS, Rows, Split
 
 _HELD_OUT = 64

@@ -7,8 +7,8 @@ from typing import Literal, TypeVar, get_args
 
 from torch.utils.data import Dataset
 
-from lit_rlhf.errors import require, require_choice, require_count
-from lit_rlhf.seeds import derive_seed
+from lit_rlhf.core.errors import require, require_choice, require_count
+from lit_rlhf.core.seeds import derive_seed
 
 Row = TypeVar("Row")
 Split = Literal["train", "validation", "test"]

@@ -7,8 +7,8 @@ import PIL.Image
 from PIL import ImageDraw
 from torch.utils.data import Dataset
 
-from lit_rlhf.errors import require, require_choice, require_count
-from lit_rlhf.seeds import derive_seed, permutation
+from lit_rlhf.core.errors import require, require_choice, require_count
+from lit_rlhf.core.seeds import derive_seed, permutation
 from lit_rlhf.tasks.rows import SPLITS, Split
 
 _COLOURS = ("red", "green", "blue", "orange")

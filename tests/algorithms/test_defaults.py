@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from lit_rlhf import DPO, GRPO, KTO, PPO, SFT, Distillation, LoRA, OnlineDPO, RewardModeling, Sampling, UsageError
-from lit_rlhf.strategies.precision import require_native_precision
+from lit_rlhf.distributed.strategy import require_native_precision
 from tests.algorithms.common import Scripted, assert_same_tensors
 from tests.algorithms.offline.common import CLASSIFIER, make_examples, make_stage
 from tests.environments.common import add, make_agent

@@ -6,7 +6,7 @@ import weakref
 import lightning as L
 import pytest
 
-from lit_rlhf.generation import sampler
+from lit_rlhf.generation import builtin as sampler
 from tests.runs import fit, make_data, make_module
 from tests.tiny import make_model
 

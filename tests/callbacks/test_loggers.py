@@ -7,8 +7,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMPr
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 
 from lit_rlhf.callbacks import SampleLogger, SampleObserver
-from lit_rlhf.callbacks.records import json_line
-from lit_rlhf.strategies import heartbeat
+from lit_rlhf.callbacks.sample_logger import json_line
+from lit_rlhf.distributed import ranks as heartbeat
 from tests.runs import fit, letter_share, make_data, make_module, never_ties
 
 HOSTILE = "<script>x</script>\n# *a* \x1b[2J\x9b\u2028é"

@@ -7,7 +7,8 @@ import pytest
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 
-from lit_rlhf.callbacks import ExportCallback, RunProgress, run_progress
+from lit_rlhf.callbacks import ExportCallback, RunProgress
+from lit_rlhf.callbacks import progress as run_progress
 from tests.algorithms.offline.common import make_examples, make_stage, train
 from tests.checkpoints.common import keeps_last, messages, run
 from tests.processes.jobs import LORA

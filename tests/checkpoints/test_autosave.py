@@ -13,8 +13,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lit_rlhf import GRPO, SFT, ExampleDataModule, UsageError
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.store import locate
+from lit_rlhf.distributed import failure
 from lit_rlhf.runtime.guarded_io import GuardedIO
-from lit_rlhf.strategies import failure
 from tests.checkpoints.common import logits, messages, run, saved_states
 from tests.processes.jobs import largest_difference, train
 from tests.processes.launch import Job, launch, launch_shared

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from lit_rlhf import SFT, ExampleDataModule, OnPolicyModule, UsageError
 from lit_rlhf.checkpoints import files
 from lit_rlhf.data.steps import planned_steps
-from lit_rlhf.reading.streams import BLOCK_ROWS
+from lit_rlhf.formats.streams import BLOCK_ROWS
 from lit_rlhf.rewards import MathReward, Reward
 from tests.checkpoints.common import keeps_last, logits, messages, run
 from tests.reading.common import contents, opened
@@ -101,7 +101,7 @@ def test_a_chat_template_prints_the_date_on_which_the_run_began(tmp_path, monkey
             def now(cls):
                 return cls(2031, 4, day)
 
-        monkeypatch.setattr("lit_rlhf.algorithms.base.datetime", Today)
+        monkeypatch.setattr("lit_rlhf.modules.base.datetime", Today)
         monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Today)
         data = ExampleDataModule([{"question": "q", "answer": "a"}], chat_template=template)
         trainer = make_trainer(max_epochs=steps, default_root_dir=tmp_path, enable_checkpointing=True)

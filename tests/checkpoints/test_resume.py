@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lit_rlhf import UsageError
-from lit_rlhf.strategies.sharding import full_tensor
+from lit_rlhf.distributed.sharding import full_tensor
 from tests.processes.jobs import LORA, SaveEachStep, largest_difference, set_up, train
 from tests.processes.launch import Job, launch, launch_shared
 from tests.runs import sgd

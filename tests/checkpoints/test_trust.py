@@ -13,7 +13,7 @@ from lit_rlhf import GRPO, UsageError
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.checkpoints.trust import require_allowed
-from lit_rlhf.redaction import without_secrets
+from lit_rlhf.core.redaction import without_secrets
 from tests.checkpoints.common import run
 from tests.processes.launch import Job, launch_shared
 from tests.runs import never_ties

@@ -203,7 +203,7 @@ def test_plot_names_what_it_cannot_draw():
 @pytest.mark.lengthy
 def test_a_data_set_and_a_source_replace_each_other_whole(by, monkeypatch):
     said = []
-    monkeypatch.setattr("lit_rlhf.data.prompt_module.rank_zero_info", said.append)
+    monkeypatch.setattr("lit_rlhf.data.prompts.rank_zero_info", said.append)
 
     def first_prompt(earlier, later):
         for name, value in (("earlier", earlier), ("later", later)):

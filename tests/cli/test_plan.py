@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from lit_rlhf.cli import CLI, main
-from lit_rlhf.strategies.hardware import Hardware
+from lit_rlhf.distributed.hardware import Hardware
 from tests.algorithms.offline.common import CLASSIFIER, PAIRS
 from tests.tiny import make_tokenizer, save_model
 

@@ -23,17 +23,6 @@ for entry in (entry for path, entry in NAMES.items() if path.endswith(".MathRewa
     ]
 
 
-def test_each_name_is_still_in_the_module_that_defined_it():
-    homes = {path: entry["defined_in"] for path, entry in NAMES.items() if "defined_in" in entry}
-    for path, home in homes.items():
-        assert pkgutil.resolve_name(f"{home}:{path.rpartition('.')[2]}") is pkgutil.resolve_name(path)
-
-
-def test_the_samplers_module_keeps_what_a_sampler_of_ones_own_imports():
-    for name in ("LocalSampler", "PolicyView", "sampling_model"):
-        assert callable(pkgutil.resolve_name(f"lit_rlhf.generation.sampler:{name}"))
-
-
 def test_every_call_means_what_it_did():
     for path, entry in NAMES.items():
         then, now = entry["parameters"], parameters(pkgutil.resolve_name(path))

@@ -25,7 +25,7 @@ def test_a_hook_sees_eval_mode_while_sampling():
     model, modes = make_model(vocab_size=16), []
     model.get_input_embeddings().register_forward_hook(lambda module, *_: modes.append(module.training))
     module = make_module(policy=model, kl_coef=0.0)
-    module.choose_paths()
+    module.verify_fast_paths()
     modes.clear()
     module.generate(["ab"])
     assert set(modes) == {False} and model.training

@@ -7,10 +7,10 @@ import torch
 
 from benchmarks.growth import Numbers
 from lit_rlhf import GRPO, PPO, Experience, LoRA, Sampling
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.models import varlen
+from lit_rlhf.models.checks import choose_attention
 from lit_rlhf.models.policy import Policy
-from lit_rlhf.models.proof import choose_attention
-from lit_rlhf.strategies.ranks import Ranks
 from tests.families import make_family
 from tests.generation.test_precision import with_large_scores
 from tests.kernels.triton_cases import *  # noqa: F403 (here they run on the GPU)
@@ -94,7 +94,7 @@ def test_variable_length_attention_is_proven_and_agrees_with_the_padded_calls(fa
 def test_the_head_stays_within_its_byte_budget():
     module = make_module(policy=make_model(vocab_size=150_000), kl_coef=0, head_bytes=2**28)
     module.build()
-    module.cuda().choose_paths()
+    module.cuda().verify_fast_paths()
     batch = Experience.from_ids([[3, 4]], [[[5] * 250] * 16]).to("cuda")  # its dense logits would take 2.4 GB
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -112,7 +112,7 @@ def test_lightnings_deepspeed_names_give_the_plain_run(strategy):
 
 
 def trained(strategy):
-    from lit_rlhf.strategies.sharding import full_tensor
+    from lit_rlhf.distributed.sharding import full_tensor
 
     module = make_module(optimizer=sgd)
     fit(module, max_epochs=2, accumulate_grad_batches=2, strategy=strategy, **ON_GPU)

@@ -3,12 +3,12 @@ import json
 import pytest
 from jsonargparse import ArgumentParser
 
-from lit_rlhf.data.prompt_module import PromptDataModule
-from lit_rlhf.reading.sources import Source
+from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.formats.sources import Source
 from tests.reading.common import turns, write
 
 TRICKY = ["007", "a: b", "{x}", "null", "[1]", "true", "# no comment"]
-SQUARES = {"class_path": "tests.reading.test_sources.Squares", "init_args": {"size": 5}}
+SQUARES = {"class_path": "tests.formats.test_sources.Squares", "init_args": {"size": 5}}
 
 
 def round_trip(capsys, *arguments):

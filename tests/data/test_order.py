@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from lit_rlhf.data.prompt_module import PromptDataModule
-from lit_rlhf.errors import UsageError
-from lit_rlhf.reading.sources import Source
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.formats.sources import Source
 from tests.reading.common import TOKENIZER, contents, json_lines, opened, turns, write
 
 ROWS = [f"p{number}" for number in range(20)]

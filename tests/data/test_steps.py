@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from lit_rlhf import Experience
-from lit_rlhf.data.balance import TokenBudget, arrange
+from lit_rlhf.data.micro_batches import TokenBudget, arrange
 from lit_rlhf.data.steps import step_batches
-from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.distributed.ranks import Ranks
 
 
 def make_step(prompts, lengths):

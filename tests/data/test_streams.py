@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from lit_rlhf import ExampleDataModule, Source, UsageError
-from lit_rlhf.reading import streams
-from lit_rlhf.strategies.sharding import full_tensor
+from lit_rlhf.distributed.sharding import full_tensor
+from lit_rlhf.formats import streams
 from tests.algorithms.offline.common import assert_same_weights, make_stage, train
 from tests.processes import jobs
 from tests.processes.launch import launch_shared

@@ -8,7 +8,7 @@ import time
 import torch
 
 from lit_rlhf import GRPO, Environment, Episode, ExperienceDataModule, Sampling, Step
-from lit_rlhf.reading.chat import template_text
+from lit_rlhf.chat.template import template_text
 from tests.tiny import make_model, make_tokenizer
 
 END = "<|im_end|>"

@@ -10,15 +10,15 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from lit_rlhf.chat.conversation import Conversation
+from lit_rlhf.chat.escaping import as_written
+from lit_rlhf.chat.responses import Sampled
+from lit_rlhf.chat.template import ChatTemplate
+from lit_rlhf.chat.turns import TurnFormat
 from lit_rlhf.environments.tools import Tool, schema_of
-from lit_rlhf.reading.chat import ChatTemplate
-from lit_rlhf.reading.conversation import Conversation
-from lit_rlhf.reading.escaping import as_written
-from lit_rlhf.reading.responses import Sampled
-from lit_rlhf.reading.turns import TurnFormat
+from tests.chat.test_real_templates import tokenizer_for
 from tests.environments.common import call, play, replies, says
 from tests.reading.common import seeded, turns
-from tests.reading.test_real_templates import tokenizer_for
 
 FORMATS = {"Hermes": "qwen3", "XML": "qwen3_5_nothink", "GLM": "glm4moe", "Llama": "llama3_1", "gpt-oss": "gptoss"}
 

@@ -132,7 +132,7 @@ def test_later_turns_of_an_outside_sampler_reach_their_own_episode_on_two_ranks(
 
 def test_no_token_is_read_twice(caller):
     module, read, run_trunk = make_module(GRPO, caller, **CALLING), [], engine.run_trunk
-    module.choose_paths()
+    module.verify_fast_paths()
 
     def counting(model, ids, *rest):
         read.append(ids.numel())

@@ -12,15 +12,15 @@ from unittest.mock import patch
 import pytest
 
 from lit_rlhf import Environment, ExperienceDataModule, Sampling, Step, UsageError
-from lit_rlhf.environments.tasks import Tasks
+from lit_rlhf.chat.conversation import Conversation
+from lit_rlhf.chat.responses import Response, ResponseReader
+from lit_rlhf.chat.template import ChatTemplate
+from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.generation.resubmit import Resubmitter
-from lit_rlhf.reading.chat import ChatTemplate
-from lit_rlhf.reading.conversation import Conversation
-from lit_rlhf.reading.responses import Response, ResponseReader
 from lit_rlhf.rollout.episodes import Episodes
 from lit_rlhf.rollout.play import Play
+from tests.chat.test_real_templates import TEMPLATES, WITHOUT_A_PLACE_FOR_CALLS, assistant, tokenizer_for, user
 from tests.environments.common import Player
-from tests.reading.test_real_templates import TEMPLATES, WITHOUT_A_PLACE_FOR_CALLS, assistant, tokenizer_for, user
 
 
 def weather(city: str) -> str:

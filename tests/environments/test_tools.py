@@ -14,10 +14,10 @@ import httpx
 import pytest
 
 from lit_rlhf import Sampling, UsageError
-from lit_rlhf.callbacks.records import as_record, json_line
+from lit_rlhf.callbacks.sample_logger import as_record, json_line
+from lit_rlhf.chat.conversation import shown
 from lit_rlhf.environments.tools import schema_of
 from lit_rlhf.metrics import sample_metrics
-from lit_rlhf.reading.conversation import shown
 from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.rewards import MathReward, align_spans
 from tests.environments.common import (

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lit_rlhf.functional.routing import balance_loss, expert_load
+from lit_rlhf.functional.statistics import balance_loss, expert_load
 
 
 def test_the_balance_loss_takes_shares_within_each_completion():

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from lit_rlhf import Sampling
-from lit_rlhf.generation.drawing import draw, draw_fused
+from lit_rlhf.generation.sequence import draw, draw_fused
 
 PROBS = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.15, 0.05])
 EVEN = (torch.arange(1000) + 0.5) / 1000

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from lit_rlhf import Request, Sampling
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.generation.builtin import LocalSampler, PolicyView, for_decoding
 from lit_rlhf.generation.engine import Engine
-from lit_rlhf.generation.general import LOOPS, run_loop
-from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.generation.fallback import LOOPS, run_loop
 from lit_rlhf.generation.sequence import Sequences
-from lit_rlhf.generation.weights import for_decoding
-from lit_rlhf.strategies.ranks import Ranks
 from tests.models.common import SCALED_HEADS, eager, with_biases
 from tests.tiny import EOS, FAST_FAMILIES, LETTERS, make_model, make_tokenizer
 

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from lit_rlhf import LoRA, Sampling
-from lit_rlhf.generation.decode import Decode
-from lit_rlhf.generation.general import LOOPS
-from lit_rlhf.generation.weights import _rounded_without_bias, for_decoding
+from lit_rlhf.distributed.sharding import replicate
+from lit_rlhf.generation.builtin import _rounded_without_bias, for_decoding
+from lit_rlhf.generation.fallback import LOOPS
+from lit_rlhf.generation.layouts import Decode
 from lit_rlhf.models import lora
-from lit_rlhf.models.narrow import narrow_frozen
+from lit_rlhf.models.layers import narrow_frozen
 from lit_rlhf.models.packing import Packing
-from lit_rlhf.strategies.sharding import replicate
 from tests.generation.test_engine import assert_same_episodes, sample
 from tests.runs import fit, make_module
 from tests.tiny import make_model

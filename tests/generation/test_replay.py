@@ -8,14 +8,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rlhf import Request, Sampling
-from lit_rlhf.generation.general import LOOPS
-from lit_rlhf.generation.recorders import CpuRecorder, CudaRecorder, warm_up
-from lit_rlhf.generation.replay import Replayed
-from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.generation.builtin import LocalSampler, PolicyView, for_decoding
+from lit_rlhf.generation.cache import States
+from lit_rlhf.generation.fallback import LOOPS
+from lit_rlhf.generation.graphs import CpuRecorder, CudaRecorder, Replayed, warm_up
 from lit_rlhf.generation.sequence import Sequences
-from lit_rlhf.generation.states import States
-from lit_rlhf.generation.weights import for_decoding
-from lit_rlhf.strategies.ranks import Ranks
 from tests.generation.test_engine import REQUESTS, SAMPLING, TOKENIZER, assert_same_episodes, model_and_episodes, sample
 from tests.tiny import EOS, FAST_FAMILIES, make_model
 
@@ -175,14 +173,14 @@ def proven_samples(model, sampler):
 
 @pytest.mark.parametrize("recorder", [CpuRecorder, Stale, Refusing])
 def test_only_replays_that_pass_the_proof_are_used(recorder, monkeypatch):
-    monkeypatch.setattr("lit_rlhf.generation.sampler.recorder_for", lambda model: recorder())
+    monkeypatch.setattr("lit_rlhf.generation.builtin.recorder_for", lambda model: recorder())
     (model, expected), sampler = model_and_episodes("llama"), LocalSampler(65536)
     assert_same_episodes(proven_samples(model, sampler), expected)
     assert sampler.replays == (recorder is CpuRecorder)
 
 
 def test_a_recording_that_fails_later_loses_no_sample(monkeypatch):
-    monkeypatch.setattr("lit_rlhf.generation.sampler.recorder_for", lambda model: Refusing())
+    monkeypatch.setattr("lit_rlhf.generation.builtin.recorder_for", lambda model: Refusing())
     (model, expected), sampler = model_and_episodes("llama"), LocalSampler(65536)
     sampler.loop, sampler.replays = None, True
     assert_same_episodes(sampler.sample(PolicyView(model, TOKENIZER, frozenset([EOS])), REQUESTS, SAMPLING), expected)

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rlhf import Request, Sampling
-from lit_rlhf.generation import memory
-from lit_rlhf.generation.general import LOOPS
+from lit_rlhf.generation import cache as memory
+from lit_rlhf.generation.fallback import LOOPS
 from lit_rlhf.generation.scheduler import Scheduler
 from lit_rlhf.generation.sequence import Sequences
 from tests.generation.test_engine import assert_same_episodes, model_and_episodes, sample

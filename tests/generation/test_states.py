@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from lit_rlhf import Request, Sampling
-from lit_rlhf.generation import memory
-from lit_rlhf.generation.recorders import CpuRecorder
-from lit_rlhf.generation.sampler import LocalSampler
-from lit_rlhf.models.mixers import is_mixer
-from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.generation import cache as memory
+from lit_rlhf.generation.builtin import LocalSampler
+from lit_rlhf.generation.graphs import CpuRecorder
+from lit_rlhf.models.parts import is_mixer
 from tests.families import make_family, of_kind
 from tests.generation.test_turns import assert_the_stock_model_agrees, play, start, without_gradients  # noqa: F401
 
@@ -61,7 +61,7 @@ def test_a_prompt_is_read_once_and_all_rows_decode_together(family):
 
 
 def test_a_model_whose_state_is_not_taken_up_again_stays_out_of_the_engine(monkeypatch):
-    from lit_rlhf.models import mixers
+    from lit_rlhf.models import parts as mixers
 
     convolving = mixers._convolving
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lit_rlhf import Request, Sampling
-from lit_rlhf.generation import stop_strings
+from lit_rlhf.core.text import decode, decode_completion
+from lit_rlhf.generation import sequence as stop_strings
 from lit_rlhf.generation.sequence import Sequences
-from lit_rlhf.text import decode, decode_completion
 from tests.reading.common import seeded
 
 TEXT = "the answer is é 猫 Question: then\n\nthe end. </answer> and so on"

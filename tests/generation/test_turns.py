@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from lit_rlhf import Request, Sampling
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.engine import Engine
-from lit_rlhf.generation.sampler import LocalSampler
 from lit_rlhf.generation.sequence import Sequences
 from tests.generation.test_engine import (
     REQUESTS,
@@ -242,7 +242,7 @@ def test_misuse_is_named_and_changes_nothing():
 
 
 def test_a_recording_that_fails_keeps_the_episodes_under_way(monkeypatch):
-    monkeypatch.setattr("lit_rlhf.generation.sampler.recorder_for", lambda model: Refusing())
+    monkeypatch.setattr("lit_rlhf.generation.builtin.recorder_for", lambda model: Refusing())
     model, sampler = model_and_episodes("llama")[0], LocalSampler(65536)
     sampler.loop, sampler.replays = None, True
     with sampler.engine(model, Sequences(LONG, TOKENIZER, STOPS)) as engine:

@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import AddedToken
 
-from lit_rlhf.runtime.patches.transformers import without_video
+from lit_rlhf._patches.transformers import without_video
 from tests.families import FAMILIES, make_family
 from tests.tiny import make_tokenizer
 

@@ -15,12 +15,12 @@ import yaml
 from lightning.pytorch.loggers import WandbLogger
 
 from lit_rlhf import GRPO, SFT, Environment, ExampleDataModule, Experience, Sampling, Step, UsageError, VLLMSampler
+from lit_rlhf.chat.conversation import with_placeholders
 from lit_rlhf.cli import CLI
 from lit_rlhf.cli.check import check
 from lit_rlhf.environments.session import Session
-from lit_rlhf.environments.tasks import Tasks
-from lit_rlhf.generation.general import LOOPS
-from lit_rlhf.reading.marks import with_placeholders
+from lit_rlhf.environments.tools import Tasks
+from lit_rlhf.generation.fallback import LOOPS
 from tests.environments.common import END, LOOK_UP, play, says
 from tests.images.common import (
     EXACT,
@@ -135,7 +135,7 @@ def test_an_environments_images_reach_sampler_and_learner_as_they_would_the_stoc
     options = {"environment_factory": Slides, "max_turns": 3, "sampling": Sampling(max_new_tokens=150), "kl_coef": 0}
     options |= {"tokenizer": processor.tokenizer, "vision": {"processor": processor}, "fast_path": path != "general"}
     module = make_module(GRPO, model, keep, cache_tokens=256 if path == "small cache" else None, **options)
-    module.choose_paths()
+    module.verify_fast_paths()
     assert module.sampler.loop == (LOOPS[0] if path == "general" else None)
     data = {"room": None, "tasks": module.tasks, "processor": module.networks.processor}
     groups = module.roll_out(

@@ -17,7 +17,7 @@ from lit_rlhf import (
     UsageError,
     Vision,
 )
-from lit_rlhf.generation.general import LOOPS
+from lit_rlhf.generation.fallback import LOOPS
 from lit_rlhf.models import splicing
 from lit_rlhf.tasks import Shapes
 from tests.images.common import (
@@ -40,7 +40,7 @@ def sampled(folder, *, loop="proven", **options):
     module = make_module(GRPO, folder, **options)
     module.build()
     prompts = ExperienceDataModule().render(ROWS, module.tokenizer, room=None, processor=module.networks.processor)
-    module.choose_paths()
+    module.verify_fast_paths()
     if loop != "proven":
         module.sampler.loop = loop
     return module, module.roll_out(prompts, key=("test",), scored=False)

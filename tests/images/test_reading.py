@@ -18,9 +18,10 @@ import pyarrow.parquet
 import pytest
 from PIL import ExifTags, ImageOps
 
-from lit_rlhf import ExperienceDataModule, Source, UsageError, Vision, images
+from lit_rlhf import ExperienceDataModule, Source, UsageError, Vision
+from lit_rlhf.core import images
+from lit_rlhf.core.images import LazyImage
 from lit_rlhf.data.examples import ExampleReader
-from lit_rlhf.images import LazyImage
 from lit_rlhf.models.networks import Networks
 from tests.images.common import load_processor, picture, question, stock_inputs
 
@@ -300,8 +301,8 @@ def test_rows_with_one_question_and_other_images_are_told_apart(vlm):
 
 
 def test_examples_keep_no_image_in_memory(vlm, tmp_path, monkeypatch):
-    monkeypatch.setattr("lit_rlhf.reading.store._BLOCK", 2)
-    monkeypatch.setattr("lit_rlhf.reading.store._BYTES_IN_MEMORY", 1)
+    monkeypatch.setattr("lit_rlhf.reading.pools._BLOCK", 2)
+    monkeypatch.setattr("lit_rlhf.reading.pools._BYTES_IN_MEMORY", 1)
     rows = [{"prompt": "a", "completion": "b", "image": png(picture(seed, (200, 200)))} for seed in range(40)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := tmp_path / "rows.parquet")
     (networks := Networks(vlm("gemma3"))).load_policy()

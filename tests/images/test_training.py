@@ -23,8 +23,8 @@ from lit_rlhf import (
     Vision,
 )
 from lit_rlhf.checkpoints.export import export_checkpoint
+from lit_rlhf.distributed.sharding import full_tensor
 from lit_rlhf.models import encoding
-from lit_rlhf.strategies.sharding import full_tensor
 from tests.images.common import MESSAGES, ROWS, load_processor, load_stock, picture, stock_inputs, stock_logprobs
 from tests.processes.jobs import SaveEachStep, largest_difference, make_strategy
 from tests.processes.launch import launch_shared
@@ -227,7 +227,7 @@ def test_a_stream_whose_first_image_comes_late(vlm, encoded, monkeypatch, kind):
         def __iter__(self):
             yield from [PAIRS[1], PAIRS[1], PAIRS[0], PAIRS[0]]
 
-    monkeypatch.setattr("lit_rlhf.reading.streams.BLOCK_ROWS", 2)
+    monkeypatch.setattr("lit_rlhf.formats.streams.BLOCK_ROWS", 2)
     if kind is GRPO:
         fit(make_module(GRPO, vlm("gemma3")), make_data(Source(Late()), prompts_per_round=2), max_epochs=2)
     else:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lit_rlhf import GRPO, LoRA
-from lit_rlhf.kernels import matmul
-from lit_rlhf.runtime.patches import onednn
+from lit_rlhf._patches import torch as onednn
+from lit_rlhf.kernels import ops
 from tests.algorithms.common import check_against_plain
 from tests.processes.jobs import largest_difference, train
 from tests.processes.launch import launch_shared
@@ -21,7 +21,7 @@ pytestmark = [
 
 
 def everywhere():
-    return patch.multiple(matmul, prefers_onednn=lambda: True, FEWEST_WEIGHTS=1, _FEWEST_ROWS=1)
+    return patch.multiple(ops, prefers_onednn=lambda: True, FEWEST_WEIGHTS=1, _FEWEST_ROWS=1)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -32,7 +32,7 @@ def test_values_and_gradients_equal_those_in_fp64(transposed):
     inputs, weight, bias = exact = [each.detach().double().requires_grad_() for each in tensors]
     expected = inputs @ (weight if transposed else weight.T) + bias
     with everywhere():
-        found = matmul.linear(*tensors, transposed=transposed)
+        found = ops.large_linear(*tensors, transposed=transposed)
     assert type(found.grad_fn).__name__ == "_LinearBackward"
     ours, theirs = (
         torch.autograd.grad(found, tensors, d_output),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lit_rlhf import Sampling
-from lit_rlhf.generation.drawing import draw
+from lit_rlhf.generation.sequence import draw
 from tests.kernels.paged import assert_attends_like_sdpa
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from lit_rlhf import Sampling, UsageError
-from lit_rlhf.generation import sampler
+from lit_rlhf.distributed import hardware
+from lit_rlhf.generation import builtin as sampler
 from lit_rlhf.memory import footprint
 from lit_rlhf.memory.plan import make_plan
-from lit_rlhf.strategies import hardware
 from tests.algorithms.common import Scripted, assert_same_tensors
 from tests.algorithms.offline.common import make_examples, make_stage
 from tests.algorithms.test_micro_batches import tokens_in, watch

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from lit_rlhf import Experience, LoRA
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.memory.shapes import ModelShape
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.strategies.ranks import Ranks
 from tests.families import FAMILIES, make_family, save_family
 from tests.tiny import make_model, make_tokenizer, save_model
 
@@ -48,7 +48,7 @@ def saved_bytes(policy, tokens):
 def test_the_bytes_per_token_are_close_to_what_backward_keeps(name, lora, half_precision):
     networks = Networks(MODELS[name](), make_tokenizer(), lora=lora)
     networks.load_policy()
-    networks.choose_paths(Ranks())
+    networks.verify_fast_paths(Ranks())
     with torch.autocast("cpu", enabled=half_precision):
         measured = (saved_bytes(networks.policy, 256) - saved_bytes(networks.policy, 128)) / 128
     estimate = ModelShape.of(networks.policy.model).activation_bytes(half_precision=half_precision, context=256)

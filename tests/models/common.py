@@ -5,8 +5,8 @@ import copy
 import torch
 
 from lit_rlhf import Experience
-from lit_rlhf.models.proof import choose_path, probe_batch
-from lit_rlhf.strategies.ranks import Ranks
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.models.checks import choose_path, probe_batch
 
 SMALL = {"intermediate_size": 48, "num_key_value_heads": 2}
 SCALED_HEADS = {"cohere": {**SMALL, "logit_scale": 0.4}, "granite": {**SMALL, "logits_scaling": 3.0}}

@@ -113,7 +113,7 @@ def nearly_tied(seed):
 def paths_of(model):
     module = make_module(policy=model, kl_coef=0)
     try:
-        module.choose_paths()
+        module.verify_fast_paths()
     except UsageError:
         return "taken for not causal"
     return module.policy.fast, module.sampler.path
@@ -123,7 +123,7 @@ def paths_of(model):
 @pytest.mark.parametrize("seed", range(3))
 def test_near_ties_fail_no_proof(seed, monkeypatch):
     assert paths_of(nearly_tied(seed)) == (True, "fast with replay")
-    monkeypatch.setattr("lit_rlhf.models.proof.with_fixed_routing", lambda root, model: root)
+    monkeypatch.setattr("lit_rlhf.models.checks.with_fixed_routing", lambda root, model: root)
     assert paths_of(nearly_tied(seed)) != (True, "fast with replay")
 
 

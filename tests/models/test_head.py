@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lit_rlhf.models import head, softmax
+from lit_rlhf.models import head
 from lit_rlhf.models.head import Distribution, LogitRule, Target, chunked_statistics
 from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors
@@ -37,7 +37,7 @@ def table(distribution):
 @pytest.mark.parametrize("rows", [1, 5, 64], ids=["recomputed", "partly kept", "one chunk"])
 @pytest.mark.parametrize("used", [[0], [1], [2], [0, 1, 2]], ids=["logprobs", "entropy", "kl", "all"])
 def test_values_and_gradients_are_autograds(monkeypatch, rule, rows, used):
-    monkeypatch.setattr(softmax, "_CPU_CACHE_BYTES", 3 * 4 * VOCABULARY)  # strips of three rows
+    monkeypatch.setattr(head, "_CPU_CACHE_BYTES", 3 * 4 * VOCABULARY)  # strips of three rows
     own, other = random_distribution(0, rule), random_distribution(1, rule)
     targets, logprobs = torch.arange(TOKENS) * 5 % VOCABULARY, table(own)
     expected = (

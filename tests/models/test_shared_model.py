@@ -12,13 +12,13 @@ import torch
 import transformers
 
 from lit_rlhf import LoRA, Request, Sampling, UsageError
-from lit_rlhf.generation.sampler import LocalSampler, PolicyView
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.generation.builtin import LocalSampler, PolicyView
 from lit_rlhf.models import lora
 from lit_rlhf.models.critic import Trunk
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy
 from lit_rlhf.models.scoring import ScoringNetwork
-from lit_rlhf.strategies.ranks import Ranks
 from tests.models.common import awkward_batch, eager, gradients, proven, row_by_row
 from tests.tiny import make_model
 

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import varlen as torch_varlen
 
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.models import varlen
+from lit_rlhf.models.checks import choose_attention
 from lit_rlhf.models.policy import Policy
-from lit_rlhf.models.proof import choose_attention
-from lit_rlhf.strategies.ranks import Ranks
 from tests.algorithms.common import assert_same_tensors
 from tests.models.common import awkward_batch, gradients, proven
 from tests.tiny import make_model

@@ -8,8 +8,8 @@ from lightning.pytorch import strategies
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from lit_rlhf import GRPO, PPO, LoRA
+from lit_rlhf.distributed.sharding import full_tensor
 from lit_rlhf.strategies import DeepSpeedStrategy
-from lit_rlhf.strategies.sharding import full_tensor
 from tests.runs import Recorder, make_data, make_module, make_trainer
 
 LORA = LoRA(r=2, lora_alpha=4, target_modules=["v_proj", "down_proj"])

@@ -38,8 +38,8 @@ def load():
     from deepspeed.ops.op_builder import CPUAdamBuilder
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+    from lit_rlhf._patches.deepspeed import expose_ninja
     from lit_rlhf.kernels import build
-    from lit_rlhf.runtime.patches.deepspeed import expose_ninja
     from tests import shortcuts
 
     shortcuts.take()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lit_rlhf.data.prompt_module import PromptDataModule
+from lit_rlhf.data.prompts import PromptDataModule
 from tests.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()

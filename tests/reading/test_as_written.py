@@ -8,9 +8,9 @@ import pytest
 from lit_rlhf import Source, UsageError
 from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.rewards import JudgeReward
+from tests.chat.test_real_templates import tokenizer_for
 from tests.reading.common import opened, read, turns
 from tests.reading.test_conversations import CALLS, EPISODE, TOKENIZER, TOOLS, reader, trained
-from tests.reading.test_real_templates import tokenizer_for
 from tests.runs import fit, make_data, make_module
 
 

@@ -2,10 +2,10 @@ from itertools import groupby
 
 import pytest
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.text import decode
+from lit_rlhf.formats.sources import Source
 from lit_rlhf.reading.examples import ExampleReader
-from lit_rlhf.reading.sources import Source
-from lit_rlhf.text import decode
 from tests.reading.common import TOKENIZER, read, turns, write
 from tests.reading.test_formatting import Bytes
 from tests.reading.test_schemas import HISTORY, TRANSCRIPT, message

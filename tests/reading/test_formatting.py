@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from lit_rlhf.data.prompt_module import PromptDataModule
-from lit_rlhf.errors import UsageError
-from lit_rlhf.reading.sources import Source
-from lit_rlhf.text import decode
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.text import decode
+from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.formats.sources import Source
 from tests.reading.common import TOKENIZER, contents, opened, read, seeded, turns
 from tests.tiny import BOS, CHAT_TEMPLATE, make_tokenizer
 

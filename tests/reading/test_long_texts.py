@@ -3,7 +3,7 @@
 import pytest
 
 from lit_rlhf import UsageError
-from lit_rlhf.data.prompt_module import PromptDataModule
+from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.reading.examples import ExampleReader
 from tests.tiny import make_tokenizer
 

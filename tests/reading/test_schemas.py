@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.chat.dialogues import parse_messages, parse_transcript
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.reading.answers import final_answer
-from lit_rlhf.reading.dialogues import parse_messages, parse_transcript
 from tests.reading.common import answered, contents, opened, read, seeded, turns
 
 HISTORY = turns("hi", "hello", "why?")

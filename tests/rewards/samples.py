@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from lit_rlhf.core.text import decode_completion, encode
 from lit_rlhf.rewards.scorer import Scorer
-from lit_rlhf.text import decode_completion, encode
 from lit_rlhf.types import Episode, Prompt, Sample
 from tests.tiny import make_tokenizer
 

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from jsonargparse import ArgumentParser
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from tests.rewards.samples import sample, totals
 

@@ -13,7 +13,7 @@ import yaml
 
 from lit_rlhf import OnlineDPO, UsageError
 from lit_rlhf.cli import CLI
-from lit_rlhf.images import LazyImage, PlacedImage
+from lit_rlhf.core.images import LazyImage, PlacedImage
 from lit_rlhf.rewards import JudgeReward, Reward
 from lit_rlhf.rewards.judge_prompt import Unreadable, messages_for, read_verdicts
 from lit_rlhf.rewards.reward import RewardError

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.reading.answers import final_answer
 from lit_rlhf.rewards import MathReward, Reward, maths
 from lit_rlhf.rewards.answers import final_answers, is_unfinished_sum, plain_number, reference_answer

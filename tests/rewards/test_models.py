@@ -8,9 +8,9 @@ import torch
 import transformers
 from tokenizers import processors
 
-from lit_rlhf.errors import UsageError
-from lit_rlhf.images import LazyImage, PlacedImage
-from lit_rlhf.reading.chat import template_text
+from lit_rlhf.chat.template import template_text
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.images import LazyImage, PlacedImage
 from lit_rlhf.rewards import ClassifierReward, Reward, RewardModel
 from lit_rlhf.rewards.classifier_input import ClassifierInput
 from lit_rlhf.rewards.scorer import Scorer

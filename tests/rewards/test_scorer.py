@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.rewards import Reward, VerlReward
 from lit_rlhf.rewards.reward import RewardError
 from lit_rlhf.rewards.scorer import Scorer

@@ -4,7 +4,7 @@ from math import nan
 import pytest
 import torch
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.rewards.shaping import ScoreShaper
 
 

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.text import decode_completion
 from lit_rlhf.rewards import align_spans
 from lit_rlhf.rewards.spans import token_offsets
-from lit_rlhf.text import decode_completion
 from tests.rewards.samples import TOKENIZER, sample
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)

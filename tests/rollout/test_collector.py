@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from lit_rlhf import Prompt, Sampling, UsageError
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.rollout.round import TrainerState
-from lit_rlhf.strategies.ranks import Ranks
 from tests.tiny import LETTERS, make_model, make_tokenizer
 
 TOKENIZER = make_tokenizer(LETTERS)
@@ -49,8 +49,8 @@ def assert_sampled_by(model, groups):
 def test_prompts_become_a_scored_round_of_the_policys_samples(fast):
     collector = make_collector()
     if fast:
-        collector.networks.choose_paths(Ranks())
-        collector.choose_paths(Ranks())
+        collector.networks.verify_fast_paths(Ranks())
+        collector.verify_fast_paths(Ranks())
     assert (collector.sampler.loop is None) == fast
     groups = collector.collect(prompts("ab", "cde"), seed=0, number=0)
     assert [[sample.prompt.text for sample in group] for group in groups] == [["ab"] * 3, ["cde"] * 3]

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.tasks import (
     Arithmetic,
     CalculatorDialogues,

@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lit_rlhf.errors import SamplerError, UsageError
+from lit_rlhf.core.errors import SamplerError, UsageError
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from lit_rlhf.errors import SamplerError
+from lit_rlhf.core.errors import SamplerError
 from lit_rlhf.generation.vllm.probe import Probe
 from lit_rlhf.generation.vllm.server import Ready, Server, Setup, Unavailable
 from lit_rlhf.generation.vllm.transfer import FolderTransfer, Version

@@ -6,12 +6,12 @@ from typing import Self
 
 import torch
 
-from lit_rlhf.errors import require
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.text import encode, encode_start
+from lit_rlhf.distributed.sharding import full_shape
 from lit_rlhf.generation.sending import Weights
 from lit_rlhf.generation.vllm.requests import gives_logprobs, settings_of
 from lit_rlhf.generation.vllm.server import Ready, Server, Setup
-from lit_rlhf.strategies.sharding import full_shape
-from lit_rlhf.text import encode, encode_start
 from lit_rlhf.types import Sampling
 
 # Plain text, because 16 bits round the log-probs of unlikely tokens far worse than those of sampled ones.

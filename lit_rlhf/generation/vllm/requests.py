@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from lit_rlhf.errors import require
-from lit_rlhf.generation.sampler import PolicyView
-from lit_rlhf.generation.stop_strings import stop_strings
+from lit_rlhf.core.errors import require
+from lit_rlhf.generation.builtin import PolicyView
+from lit_rlhf.generation.sequence import stop_strings
 from lit_rlhf.generation.vllm.server import Setup
 from lit_rlhf.types import Sampling
 

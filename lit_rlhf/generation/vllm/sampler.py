@@ -11,8 +11,10 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from lit_rlhf.errors import UsageError, require, require_count, require_number
-from lit_rlhf.generation.sampler import PolicyView
+from lit_rlhf.core.errors import UsageError, require, require_count, require_number
+from lit_rlhf.core.redaction import without_secrets
+from lit_rlhf.core.seeds import derive_seed
+from lit_rlhf.generation.builtin import PolicyView
 from lit_rlhf.generation.sending import Weights
 from lit_rlhf.generation.sequence import LaterTurn
 from lit_rlhf.generation.vllm.connection import Connection
@@ -21,8 +23,6 @@ from lit_rlhf.generation.vllm.probe import Probe
 from lit_rlhf.generation.vllm.requests import gives_logprobs, require_supported, settings_of, stop_in
 from lit_rlhf.generation.vllm.server import Ready, Server, Setup
 from lit_rlhf.generation.vllm.transfer import FolderTransfer
-from lit_rlhf.redaction import without_secrets
-from lit_rlhf.seeds import derive_seed
 from lit_rlhf.types import Episode, Request, Sampling
 
 _ADDRESS = re.compile(r"(?i)https?://([\w.-]+|\[[\da-f:]+\])(:(?P<port>\d+))?(/[^\s,?]*)?")

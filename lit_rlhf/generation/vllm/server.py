@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lit_rlhf.errors import UsageError, require
-from lit_rlhf.text import printable
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.text import printable
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession

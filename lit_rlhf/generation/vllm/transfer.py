@@ -9,12 +9,12 @@ from typing import Any
 
 from filelock import AsyncFileLock, FileLock
 
-from lit_rlhf.errors import UsageError, require
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.generation.sending import Weights
 from lit_rlhf.generation.vllm.server import AS_STARTED, Failed, Ready, Server, Setup, Unavailable
 from lit_rlhf.models import lora
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.seeds import derive_seed
 
 _RUNNING = "running.lock"
 

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_rlhf import DPO, SFT, Episode, ExampleDataModule, RewardModeling, UsageError
+from lit_rlhf.chat.template import template_text
 from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.reading.chat import template_text
 from tests.algorithms.offline.common import classifier, make_examples, make_stage, train
 from tests.reading.common import turns
 from tests.reading.test_conversations import CALLS, EPISODE, TOKENIZER, TOOLS, WRITTEN

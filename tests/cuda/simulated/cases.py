@@ -9,12 +9,12 @@ import torch
 
 import lit_rlhf.kernels
 from lit_rlhf import GRPO, PPO, LoRA, Request, Sampling
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.engine import Engine
-from lit_rlhf.generation.sampler import LocalSampler
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.models import lora
 from lit_rlhf.models.packing import Packing
-from lit_rlhf.strategies.ranks import Ranks
 from tests.algorithms.offline.common import STAGES, assert_same_weights, make_examples, make_stage, train
 from tests.cuda.simulated import cuda
 from tests.cuda.simulated.device import DEVICE, NAME, state
@@ -145,7 +145,7 @@ def sampled(sampler, model, on_forward=lambda *_: None):
 def test_the_host_does_not_wait_inside_the_decode_loop(request, monkeypatch, triton):
     if not triton:
         request.getfixturevalue("without_triton")
-    monkeypatch.setattr("lit_rlhf.generation.recorders._GPU_ROWS", (4,))  # the interpreter runs row after row
+    monkeypatch.setattr("lit_rlhf.generation.graphs._GPU_ROWS", (4,))  # the interpreter runs row after row
     model = make_model("mistral", vocab_size=16, num_hidden_layers=1, num_key_value_heads=1).eval()
     expected, sampler, stalls = sampled(LocalSampler(None), model), LocalSampler(None), []
     with torch.no_grad():

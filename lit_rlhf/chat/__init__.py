@@ -1,0 +1,1 @@
+"""From conversations to tokens, and from sampled turns back to messages."""

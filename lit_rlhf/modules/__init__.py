@@ -1,0 +1,1 @@
+"""The LightningModules that every algorithm builds on."""

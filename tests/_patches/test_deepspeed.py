@@ -1,0 +1,146 @@
+"""Each correction, on a module that has none of our other code, beside the behaviour that it corrects."""
+
+import math
+import os
+import shutil
+
+import lightning as L
+import pytest
+import torch
+import transformers
+
+from lit_rlhf._patches import deepspeed as patches
+from lit_rlhf.distributed.sharding import full_tensor
+from tests.processes.jobs import make_strategy
+from tests.processes.launch import launch, launch_shared
+from tests.runs import make_trainer
+
+
+class Slope(L.LightningModule):
+    """Each step has a gradient of 1, and so moves the weight by 0.5."""
+
+    def __init__(self, corrected=True, skipped=None, poisoned=None, base=None):
+        super().__init__()
+        self.corrected, self.skipped, self.poisoned, self.base = corrected, skipped, poisoned, base
+        self.layer = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(self.layer.weight)
+
+    def setup(self, stage):
+        self.trainer.strategy.config["train_micro_batch_size_per_gpu"] = 1
+        if self.base:
+            with patches.shard_while_loading(self.trainer.strategy):
+                inside = transformers.AutoModel.from_pretrained(self.base)
+            outside = transformers.AutoModel.from_pretrained(self.base)
+            raise StopIteration([model.norm.weight.numel() for model in (inside, outside)])
+
+    def on_fit_start(self):
+        if self.corrected:
+            patches.correct_engine(self.trainer.model)
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == self.skipped:
+            patches.skip_next_step(self.trainer.model)
+        return self.layer(batch).sum() * (math.nan if batch_idx == self.poisoned else 1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+
+
+def trained(strategy="zero2", **options):
+    module = Slope(**options)
+    trainer = make_trainer(strategy=make_strategy(strategy), devices=1, accumulate_grad_batches=2)
+    trainer.fit(module, torch.utils.data.DataLoader(torch.ones(4, 1)))
+    return module.layer.weight.item()
+
+
+def engines(base):
+    from deepspeed.ops import __compatible_ops__
+
+    found = [trained(corrected=False), trained(), trained(skipped=1), trained(poisoned=1)]
+    try:
+        trained("zero3", base=base)
+    except StopIteration as stop:
+        return found, stop.value, __compatible_ops__["deepspeed_shm_comm"]
+
+
+@pytest.mark.slow
+def test_the_engine_divides_the_loss_once_skips_a_step_and_shards_what_loads(base):
+    (stock, corrected, skipping, poisoned), sizes, shared_memory = launch(engines, 1, base)
+    assert stock == -0.5  # if this changes, the correction has to go
+    assert (corrected, skipping, poisoned) == (-1.0, -0.5, -0.5)
+    assert sizes == [0, 32] and not shared_memory
+
+
+def adam_runs():
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    def run(interrupted_at):
+        weight = torch.nn.Parameter(torch.zeros(64))
+        adam = DeepSpeedCPUAdam([weight])
+        for step in range(60):
+            if step == interrupted_at:
+                state, adam = adam.state_dict(), DeepSpeedCPUAdam([weight])
+                adam.load_state_dict(state)
+                patches.replay_cpu_adam(adam)
+            weight.grad = (torch.arange(64.0) + step).sin()
+            adam.step()
+        return weight.detach()
+
+    return run(None), run(50)
+
+
+@pytest.mark.slow
+def test_cpu_adam_goes_on_exactly():
+    assert torch.equal(*launch(adam_runs, 1))
+
+
+def test_ninja_is_found_outside_an_active_environment(monkeypatch):
+    monkeypatch.setenv("PATH", os.devnull)
+    assert shutil.which("ninja") is None
+    patches.expose_ninja()
+    assert shutil.which("ninja")
+
+
+class Reader(torch.nn.Module):
+    """Calls one part as often as it is told, and only reads the other's weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.called, self.read = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False)
+
+    def forward(self, hidden_states, calls):
+        return sum(self.called(hidden_states) for _ in range(calls)) + hidden_states * self.read.weight
+
+
+class Uneven(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.first, self.reader, self.held = torch.nn.Linear(1, 1, bias=False), Reader(), []
+        for parameter in self.parameters():
+            torch.nn.init.ones_(parameter)
+
+    def setup(self, stage):
+        self.trainer.strategy.config.update(train_micro_batch_size_per_gpu=1)
+        self.trainer.strategy.config["zero_optimization"].update(stage3_max_reuse_distance=0)
+
+    def on_train_start(self):
+        patches.gather_as_one(self.reader)
+
+    def training_step(self, batch, batch_idx):
+        inputs = self.first(batch.requires_grad_())
+        batch.register_hook(lambda _: self.held.append(self.reader.read.weight.numel()))
+        return self.reader(hidden_states=inputs, calls=1 + 2 * self.global_rank).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.25)
+
+
+def uneven_step(_, strategy):
+    trainer = make_trainer(strategy=make_strategy(strategy), devices=2)
+    trainer.fit(module := Uneven(), torch.utils.data.DataLoader(torch.ones(2, 1)))
+    return [full_tensor(parameter).item() for parameter in module.parameters()], module.held
+
+
+@pytest.mark.slow
+def test_a_module_is_gathered_and_freed_as_one_whatever_it_does_with_its_parts():
+    assert launch_shared(uneven_step, None, "zero3") == ([0.25, 0.5, 0.75], [0])
