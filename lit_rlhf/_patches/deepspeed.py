@@ -1,9 +1,12 @@
-"""What DeepSpeed, and Lightning's strategy for it, need before they train these modules correctly."""
+"""Corrections that DeepSpeed, and Lightning's strategy for it, need in order to train our modules.
+
+The functions that are not context managers change only an engine or an optimizer that was built for the run.
+"""
 
 import os
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -15,76 +18,101 @@ if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
 
-def expose_ninja() -> None:
-    """DeepSpeed compiles with the `ninja` that pip put beside Python, which an inactive environment hides.
+def expose_ninja() -> AbstractContextManager:
+    """Put Python's scripts folder on `PATH` at once, and return a context manager whose exit takes it off again.
 
-    It goes first, as when the environment is active: another version of ninja would compile everything again.
+    DeepSpeed compiles with the `ninja` that pip installed there, which is hidden unless the environment is active. The
+    folder goes first, as in an active environment, because another version of ninja would compile everything again.
     """
-    scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", "")
-    if scripts not in path.split(os.pathsep):
-        os.environ["PATH"] = scripts + os.pathsep + path
+    undo = ExitStack()
+    scripts = sysconfig.get_path("scripts")
+    path = os.environ.get("PATH", "")
+    if scripts in path.split(os.pathsep):
+        return undo
+    if "PATH" in os.environ:
+        undo.callback(os.environ.update, PATH=path)
+    else:
+        undo.callback(os.environ.pop, "PATH", None)
+    os.environ["PATH"] = scripts + os.pathsep + path
+    return undo
 
 
-def disable_shared_memory_collectives() -> None:
-    """gloo does the same work, with nothing to compile."""
+def without_shared_memory_collectives() -> AbstractContextManager:
+    """Have a DeepSpeed backend that is created inside use gloo, which does the same work with nothing to compile."""
     from deepspeed.ops import __compatible_ops__
 
-    __compatible_ops__["deepspeed_shm_comm"] = False
+    return patch.dict(__compatible_ops__, deepspeed_shm_comm=False)
 
 
 def init_distributed(strategy: DeepSpeedStrategy) -> None:
+    """Create the process group and DeepSpeed's backend."""
     strategy._init_deepspeed_distributed()
 
 
 @contextmanager
 def shard_while_loading(strategy: DeepSpeedStrategy) -> Iterator[None]:
-    """Under ZeRO-3, `from_pretrained` then shards each layer as it builds it."""
+    """Under ZeRO-3, have `from_pretrained` shard each layer as it builds it."""
     from transformers import PreTrainedModel
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-    def initialize_if_not_loaded(model: PreTrainedModel, module: torch.nn.Module, *_: object, **__: object) -> None:
-        initialize(model, module, True)  # or it would run on empty shards, where RWKV's fails
-
     initialize = PreTrainedModel._initialize_weights
+
+    def initialize_if_not_loaded(model: PreTrainedModel, module: torch.nn.Module, *_: object, **__: object) -> None:
+        initialize(model, module, True)  # Without the flag it would run on empty shards, which fails for RWKV.
+
     strategy._init_config_if_needed()
-    alive = HfDeepSpeedConfig(strategy.config)  # transformers holds it by a weak reference
+    config = HfDeepSpeedConfig(strategy.config)  # transformers holds it only by a weak reference.
     try:
         with patch.object(PreTrainedModel, "_initialize_weights", initialize_if_not_loaded):
             yield
     finally:
-        del alive
+        del config
         unset_hf_deepspeed_config()
 
 
 def gather_as_one(module: torch.nn.Module) -> None:
-    """A built ZeRO-3 engine then gathers all the weights for a call, however often that calls the module's parts.
+    """Have a built ZeRO-3 engine gather all of a module's weights once per call, however often it calls its submodules.
 
-    DeepSpeed's own leaf modules reduce their gradients too early if their input is a keyword or needs no gradient.
+    DeepSpeed's own "leaf modules" do not serve: they reduce their gradients too early if their input is a keyword or
+    needs no gradient.
     """
     from deepspeed.runtime.zero import register_external_parameter
 
-    for part in (part for child in module.children() for part in child.modules()):
-        for hooks in (part._forward_pre_hooks, part._forward_hooks):
-            for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("deepspeed.")]:
+    for child in module.children():
+        for submodule in child.modules():
+            _remove_deepspeed_hooks(submodule)
+            for parameter in submodule.parameters(recurse=False):
+                register_external_parameter(module, parameter)
+    if _pass_input_by_position not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_pass_input_by_position, with_kwargs=True, prepend=True)
+
+
+def _remove_deepspeed_hooks(module: torch.nn.Module) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "__module__", "").startswith("deepspeed."):
                 del hooks[key]
-        for parameter in part.parameters(recurse=False):
-            register_external_parameter(module, parameter)
-    if _by_position not in module._forward_pre_hooks.values():
-        module.register_forward_pre_hook(_by_position, with_kwargs=True, prepend=True)
 
 
-def _by_position(module: torch.nn.Module, args: tuple, kwargs: dict[str, object]) -> tuple[tuple, dict[str, object]]:
-    """In backward, ZeRO-3 frees a module's weights at the gradient of a positional input, or else only at the end."""
-    others = dict(kwargs)
-    return (others.pop("hidden_states"),) if not args and "hidden_states" in others else args, others
+def _pass_input_by_position(
+    module: torch.nn.Module, args: tuple, kwargs: dict[str, object]
+) -> tuple[tuple, dict[str, object]]:
+    """Turn `hidden_states` into a positional argument.
+
+    In backward, ZeRO-3 frees a module's weights at the gradient of a positional input, or else only at the very end.
+    """
+    keywords = dict(kwargs)
+    if not args and "hidden_states" in keywords:
+        args = (keywords.pop("hidden_states"),)
+    return args, keywords
 
 
-def keep_zero_optimizer(strategy: DeepSpeedStrategy) -> None:
-    """Have ZeRO-1 use ZeRO's own optimizer, which can sum bf16 gradients in fp32 too.
+def using_zero_optimizer(strategy: DeepSpeedStrategy) -> AbstractContextManager:
+    """Have ZeRO-1 use ZeRO's own optimizer, which can also sum bf16 gradients in fp32.
 
     For that case DeepSpeed would pick `BF16_Optimizer`, which cannot skip a step and has another checkpoint format.
     """
-    vars(strategy)["_setup_model_and_optimizer"] = partial(_setup_with_zero_optimizer, strategy)
+    return patch.object(strategy, "_setup_model_and_optimizer", partial(_setup_with_zero_optimizer, strategy))
 
 
 def _setup_with_zero_optimizer(strategy: DeepSpeedStrategy, *args: Any, **kwargs: Any) -> object:
@@ -102,13 +130,14 @@ def _setup_with_zero_optimizer(strategy: DeepSpeedStrategy, *args: Any, **kwargs
 
 
 def correct_engine(engine: "DeepSpeedEngine") -> None:
-    engine.backward = partial(engine.backward, scale_wrt_gas=False)  # Lightning has already divided the loss
+    """Keep the engine from dividing the loss a second time, and from applying gradients that are not finite."""
+    engine.backward = partial(engine.backward, scale_wrt_gas=False)  # Lightning has already divided the loss.
     if engine.zero_optimization_stage() < 3:
-        engine.optimizer.check_grad_overflow = True  # unless it is on, NaN reaches the weights
+        engine.optimizer.check_grad_overflow = True  # Without this check, NaN reaches the weights.
 
 
 def skip_next_step(engine: "DeepSpeedEngine") -> None:
-    """Send ZeRO down its path for an overflow, which drops the gradients, but keep the fp16 loss scale."""
+    """Make ZeRO treat the next step as an overflow, which drops the gradients, but keep the fp16 loss scale."""
     optimizer = engine.optimizer
 
     def declare_overflow(has_overflow: bool = False) -> None:
@@ -119,11 +148,18 @@ def skip_next_step(engine: "DeepSpeedEngine") -> None:
     optimizer._update_scale = declare_overflow
 
 
-def replay_cpu_adam(adam: object) -> None:
-    """Its kernel builds beta ** step by one multiplication per step, and saves none: `pow` would round differently."""
+def advance_cpu_adam(adam: object) -> None:
+    """Bring the kernel of a resumed `DeepSpeedCPUAdam` to the saved step, by making that many updates on scratch data.
+
+    The kernel builds `beta ** step` by one multiplication per step, and does not save it. Its fallback, `pow`, would
+    round differently, so the resume would not be exact.
+    """
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-    if isinstance(adam, DeepSpeedCPUAdam):
-        group, scratch = adam.param_groups[0], torch.zeros(4, 1)
-        for step in range(1, 1 + max((int(state.get("step", 0)) for state in adam.state.values()), default=0)):
-            adam.ds_opt_adam.adam_update(adam.opt_id, step, 0.0, *group["betas"], group["eps"], 0.0, True, *scratch)
+    if not isinstance(adam, DeepSpeedCPUAdam):
+        return
+    group = adam.param_groups[0]
+    scratch = torch.zeros(4, 1)
+    saved_step = max((int(state.get("step", 0)) for state in adam.state.values()), default=0)
+    for step in range(1, saved_step + 1):
+        adam.ds_opt_adam.adam_update(adam.opt_id, step, 0.0, *group["betas"], group["eps"], 0.0, True, *scratch)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, cast
+from unittest.mock import patch
 
 import psutil
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -20,21 +21,28 @@ from torchmetrics import MeanMetric
 
 from lit_rlhf._patches.allocator import keep_freed_memory, release_freed_memory, trim_freed_memory
 from lit_rlhf._patches.deepspeed import correct_engine, gather_as_one
+from lit_rlhf._patches.forks import killable_forks
 from lit_rlhf._patches.lightning import (
     is_accumulating,
-    let_spike_detection_resume,
+    letting_spike_detection_resume,
     requested_checkpoint,
-    train_in_parts,
-    train_on_whole_batches,
+    teardown_stack,
+    training_in_micro_batches,
+    undo_patches,
 )
 from lit_rlhf.core.errors import UsageError, advise_on_memory
 from lit_rlhf.data.steps import stepped_data
 from lit_rlhf.distributed.ranks import Interrupted
-from lit_rlhf.distributed.strategy import configure_strategy, require_fp32_weights, require_native_precision, zero_stage
+from lit_rlhf.distributed.strategy import (
+    configured_strategy,
+    require_fp32_weights,
+    require_native_precision,
+    zero_stage,
+)
 from lit_rlhf.experience import Batch
 from lit_rlhf.memory.plan import Plan
 from lit_rlhf.models.parts import is_mixer, readers_of_weights
-from lit_rlhf.runtime import averaging, loggers, wandb_run
+from lit_rlhf.runtime import averaging, loggers
 from lit_rlhf.runtime.autosave import Autosave, SaveOnSignal
 from lit_rlhf.runtime.guarded_io import GuardedIO
 from lit_rlhf.runtime.protocols import Algorithm
@@ -43,182 +51,115 @@ from lit_rlhf.runtime.resume import Resume
 from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.runtime.step_guard import StepGuard
 
-# Lightning fixes the number of batches in an epoch before a round is sampled, so it cannot count micro-batches. It gets
-# `accumulate_grad_batches` batches per optimizer step, and each holds as many micro-batches as the budget needs.
-
-
-def train_in_micro_batches(trainer: Trainer, module: Algorithm) -> None:
-    train_in_parts(trainer, _split, partial(_around_micro_batch, trainer, module))
-
-
-def _split(batch: object) -> list[Any]:
-    return batch.micro_batches() if isinstance(batch, Batch) else [batch]
-
-
-@contextmanager
-def _around_micro_batch(trainer: Trainer, module: Algorithm, micro_batch: object, is_last: bool) -> Iterator[None]:
-    """Surround one forward and backward pass. Gradients are synchronised only in the last one of an optimizer step."""
-    with ExitStack() as contexts:
-        if zero_stage(trainer):
-            engine: Any = trainer.model
-            engine.set_gradient_accumulation_boundary(is_last and not is_accumulating(trainer))
-        elif not is_last and isinstance(trainer.strategy, ParallelStrategy):
-            contexts.enter_context(trainer.strategy.block_backward_sync())
-        if isinstance(micro_batch, Batch) and micro_batch.needs_checkpointing:
-            for network in module.networks.by_name().values():
-                contexts.enter_context(network.checkpointing())
-        yield
-    if not is_last:
-        module.heartbeat.sync()  # so that a signal need not wait for the whole step
-
-
+_PROGRESS_BAR_METRICS = ("reward/mean", "val/reward/mean", "kl/reference", "loss/mean", "val/loss/mean")
 _LARGE_CACHE_BYTES = 2**29
-_PASSES_BETWEEN_CHECKS = 8
-
-
-class Heap:
-    """Freed blocks rarely suit the next request exactly, so the heap spreads. A trim hands its free pages back.
-
-    The pages that are needed again then cost a fault each, so it trims only where much is to be gained.
-    """
-
-    def __init__(self) -> None:
-        self._is_keeping = False
-        self._passes = 0
-
-    def keep(self) -> None:
-        self._is_keeping = True
-        keep_freed_memory()
-
-    def release(self) -> None:
-        if self._is_keeping:
-            self._is_keeping = False
-            release_freed_memory()
-
-    def around_sampling(self, plan: Plan | None) -> None:
-        """Trim before and after a large KV cache, or the process would hold both the cache and the activations."""
-        if self._is_keeping and plan and plan.cache_bytes > _LARGE_CACHE_BYTES:
-            trim_freed_memory()
-
-    def after_backward(self, plan: Plan | None) -> None:
-        """Trim now and then if the process has outgrown the plan, as it does over many micro-batches of uneven size."""
-        self._passes += 1
-        if not (self._is_keeping and plan) or self._passes % _PASSES_BETWEEN_CHECKS:
-            return
-        if psutil.Process().memory_info().rss > plan.peak.host / plan.job.hardware.devices_per_host:
-            trim_freed_memory()
-
-
-_ON_THE_BAR = ("reward/mean", "val/reward/mean", "kl/reference", "loss/mean", "val/loss/mean")
-_MEMORY_ADVICE = {
-    "load": "while loading the models: try `lora`, `kl_coef=0` (no reference) or ZeRO-3.",
-    "train": "while training: set a lower `micro_batch_tokens`, which leaves the result unchanged. Then try a lower "
-    "`head_bytes`, `lora` or a ZeRO stage. The default budget assumes that no other program uses the device.",
-    "evaluate": "while evaluating: set a lower `micro_batch_tokens` or `head_bytes`.",
-}
+_PASSES_BETWEEN_HEAP_CHECKS = 8
+_ADVICE_WHILE_LOADING = "while loading the models: try `lora`, `kl_coef=0` (no reference) or ZeRO-3."
+_ADVICE_WHILE_TRAINING = (
+    "while training: set a lower `micro_batch_tokens`, which leaves the result unchanged. Then try a lower "
+    "`head_bytes`, `lora` or a ZeRO stage. The default budget assumes that no other program uses the device."
+)
+_ADVICE_WHILE_EVALUATING = "while evaluating: set a lower `micro_batch_tokens` or `head_bytes`."
 
 
 class Runtime(Callback):
+    """Sets a run up, splits its batches into micro-batches, guards and logs its steps, saves it, and cleans up.
+
+    The hooks stand in the order in which Lightning calls them. Every patch that a run needs is entered on the Trainer's
+    `teardown_stack`, and `teardown` undoes them all, also after an exception.
+    """
+
     _module: Algorithm
 
     def __init__(self) -> None:
-        self._resume, self._signals, self._guard = Resume(), SaveOnSignal(), StepGuard()
-        self._wandb_id: str | None = None
-        self._val_limit: int | float | None = None
-        self._step_started = self._train_seconds = 0.0
+        self._resume = Resume()
+        self._signals = SaveOnSignal()
+        self._guard = StepGuard()
         self._heap = Heap()
         self._autosave = Autosave()
+        self._wandb_id: str | None = None
+        self._batch_started_at = 0.0
+        self._train_seconds = 0.0
 
     @property
     def state_key(self) -> str:
-        return wandb_run.STATE_KEY
+        return loggers.WANDB_STATE_KEY
 
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self._wandb_id} if self._wandb_id else {}
+        if not self._wandb_id:
+            return {}
+        return {"id": self._wandb_id}
+
+    # Setting up
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._module = module = cast(Algorithm, pl_module)
-        if (engine := vars(pl_module).pop("_deepspeed_engine", None)) is not None:
-            engine.destroy()  # an earlier run's, whose hooks on the module would fight the new engine's
-        if isinstance(trainer.strategy, ModelParallelStrategy):  # FSDP2 cannot gather into inference tensors
-            for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-                loop.inference_mode = False
+        self._module = cast(Algorithm, pl_module)
+        _destroy_earlier_engine(pl_module)
         require_native_precision(trainer.precision, trainer.strategy.root_device)
         if stage == "fit":
             require_fp32_weights(trainer)
-        configure_strategy(trainer)
-        GuardedIO.of(trainer)
-        let_spike_detection_resume(trainer)
+        _patch_for_this_run(trainer)
         folder = RunFolder.of(trainer)
         if stage == "fit":
             folder.claim()
-        module.attach()
+        self._module.attach()
         averaging.set_up(trainer, pl_module, stage)
-        if stage in ("validate", "test") and not requested_checkpoint() and not module.run_metadata.step:
+        if stage in ("validate", "test") and not requested_checkpoint() and not self._module.run_metadata.step:
             _report_untrained(folder)
-        if data := stepped_data(trainer):
-            data.attach(pl_module)
-            module.prompt_format = data.format_settings()
-            if stage == "fit":
-                self._resume.preview(data)
-                require_whole_epochs(trainer, data)
-                if not data.has_validation():
-                    self._val_limit, trainer.limit_val_batches = trainer.limit_val_batches, 0
-            module.plan_memory(data.workload(pl_module))
-        self._wandb_id = wandb_run.current_id(trainer)
+        self._set_up_data(trainer, pl_module, stage)
+        self._wandb_id = loggers.wandb_id(trainer)
+
+    def _set_up_data(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Have our data module read its data, and have the module plan its memory for it."""
+        data = stepped_data(trainer)
+        if not data:
+            return
+        data.attach(pl_module)
+        self._module.prompt_format = data.format_settings()
+        if stage == "fit":
+            self._resume.preview(data)
+            require_whole_epochs(trainer, data)
+            if not data.has_validation():
+                teardown_stack(trainer).enter_context(patch.object(trainer, "limit_val_batches", 0))
+        self._module.plan_memory(data.workload(pl_module))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
             self._resume.load(trainer, checkpoint)
-            wandb_run.report_other_run(self._wandb_id, checkpoint)
+            loggers.report_other_wandb_run(self._wandb_id, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         RunFolder.of(trainer).claim_dirpaths()
         if zero_stage(trainer):
             correct_engine(trainer.model)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        averaging.use_average(trainer)
-        self._resume.report_if_complete(trainer)
-
-    def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _start_loop(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Do what training, validation, testing and prediction all need, once the weights are on their devices."""
         if zero_stage(trainer):
-            vars(pl_module)["_deepspeed_engine"] = trainer.model  # not as an attribute, which would be a submodule
+            # The next run destroys this engine. As a plain attribute, it would become a submodule.
+            vars(pl_module)["_deepspeed_engine"] = trainer.model
         if zero_stage(trainer) == 3:
-            mixers = list(filter(is_mixer, pl_module.modules()))  # ranks call their parts unequally often
-            for whole in mixers + readers_of_weights(pl_module, besides=mixers):
-                gather_as_one(whole)
+            # Ranks call the submodules of a recurrent layer unequally often, so those cannot be gathered one by one.
+            mixers = [module for module in pl_module.modules() if is_mixer(module)]
+            for module in mixers + readers_of_weights(pl_module, besides=mixers):
+                gather_as_one(module)
         self._signals.install(trainer, self._module.heartbeat)
         self._module.verify_fast_paths()
 
-    on_test_start = on_predict_start = _start
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start(trainer, pl_module)
-        self._heap.around_sampling(self._module.memory_plan)
-
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        self._module.heartbeat.sync()
-
-    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit":
-            self._signals.uninstall()  # before Lightning puts back the handlers that it had replaced
-
-    on_test_end = on_predict_end = on_validation_end
+    # Training
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resume.start(trainer, self._module.optimizer_settings)
         RunFolder.of(trainer).begin(self._module.run_metadata)
         self._autosave.start(trainer)
         self._guard.start()
-        train_in_micro_batches(trainer, self._module)
-        self._start(trainer, pl_module)
+        # Lightning fixes the number of batches in an epoch before a round is sampled, so it cannot count micro-batches.
+        # It gets `accumulate_grad_batches` batches per optimizer step, each with as many micro-batches as it needs.
+        around = partial(_around_micro_batch, trainer, self._module)
+        teardown_stack(trainer).enter_context(training_in_micro_batches(trainer, _micro_batches, around))
+        self._start_loop(trainer, pl_module)
         if trainer.strategy.root_device.type == "cpu":
-            self._heap.keep()
+            teardown_stack(trainer).enter_context(self._heap.keeping_freed_memory())
         self._module.meters.clear()
         self._train_seconds = 0.0
 
@@ -230,7 +171,7 @@ class Runtime(Callback):
         self._module.heartbeat.sync()
         if batch_idx == 0:
             self._heap.around_sampling(self._module.memory_plan)
-        self._step_started = time.perf_counter()
+        self._batch_started_at = time.perf_counter()
         self._guard.see_batch(batch)
         if batch_idx % trainer.accumulate_grad_batches == 0:
             _free_gradients(trainer)
@@ -250,80 +191,210 @@ class Runtime(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: object, batch_idx: int
     ) -> None:
         self._guard.after_batch(trainer, self._module)
-        self._train_seconds += time.perf_counter() - self._step_started
+        self._train_seconds += time.perf_counter() - self._batch_started_at
         has_stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
         ends_epoch = trainer.is_last_batch or trainer.global_step == trainer.max_steps or trainer.should_stop
         if self._module.logs_each_step:
             if has_stepped:
                 self._log_step(trainer, pl_module, ends_epoch=ends_epoch)
-        elif ends_epoch:  # and not at the epoch's end, so that every callback finds the round's metrics there
+        elif ends_epoch:
+            # A round is logged here, so that every callback finds its metrics in `on_train_epoch_end`.
             self._module.track("time/train", self._train_seconds)
             self._train_seconds = 0.0
-            self._log(trainer, pl_module)
+            self._log_epoch(trainer, pl_module)
         if has_stepped:
             self._autosave.after_step(trainer)
-
-    def _log_step(self, trainer: Trainer, pl_module: LightningModule, *, ends_epoch: bool) -> None:
-        means = {name: mean.compute() for name, mean in self._collect(trainer).items()}
-        for name, mean in means.items():
-            pl_module.log(name, mean, on_step=True, on_epoch=False, prog_bar=name in _ON_THE_BAR)
-        if ends_epoch:
-            loggers.log_skipped_step(trainer, {name: float(mean) for name, mean in means.items()})
-
-    def _log(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for name, mean in self._collect(trainer).items():
-            pl_module.log(
-                name, mean, on_step=False, on_epoch=True, prog_bar=name in _ON_THE_BAR, metric_attribute="meters"
-            )
-
-    def _collect(self, trainer: Trainer) -> dict[str, MeanMetric]:
-        return self._module.meters[trainer.training].collect(self._module.heartbeat.ranks)
-
-    on_validation_epoch_end = on_test_epoch_end = _log
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._autosave.finish(trainer)
         self._signals.uninstall()
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        averaging.use_average(trainer)
+        self._resume.report_if_complete(trainer)
+
+    # Logging
+
+    def _log_step(self, trainer: Trainer, pl_module: LightningModule, *, ends_epoch: bool) -> None:
+        """Log the tracked metrics as those of one optimizer step."""
+        means = {name: mean.compute() for name, mean in self._collect_metrics(trainer).items()}
+        for name, mean in means.items():
+            pl_module.log(name, mean, on_step=True, on_epoch=False, prog_bar=name in _PROGRESS_BAR_METRICS)
+        if ends_epoch:
+            loggers.log_skipped_step(trainer, {name: float(mean) for name, mean in means.items()})
+
+    def _log_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Log the tracked metrics as those of a whole round, or of a whole evaluation."""
+        for name, mean in self._collect_metrics(trainer).items():
+            is_on_bar = name in _PROGRESS_BAR_METRICS
+            pl_module.log(name, mean, on_step=False, on_epoch=True, prog_bar=is_on_bar, metric_attribute="meters")
+
+    def _collect_metrics(self, trainer: Trainer) -> dict[str, MeanMetric]:
+        return self._module.meters[trainer.training].collect(self._module.heartbeat.ranks)
+
+    # Validation, testing and prediction
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_loop(trainer, pl_module)
+        self._heap.around_sampling(self._module.memory_plan)
+
+    on_test_start = on_predict_start = _start_loop
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._module.heartbeat.sync()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    on_validation_epoch_end = on_test_epoch_end = _log_epoch
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._signals.uninstall()  # This must come before Lightning restores the handlers that it had replaced.
+
+    on_test_end = on_predict_end = on_validation_end
+
+    # Cleaning up
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._val_limit is not None:
-            trainer.limit_val_batches, self._val_limit = self._val_limit, None
-        self._signals.uninstall()
-        self._heap.release()
-        train_on_whole_batches(trainer)
-        RunFolder.of(trainer).release()
-        cast(Algorithm, pl_module).detach()  # also after an error before `setup`
+        """Undo all that the run changed. It may be called twice, and after an error that came before `setup`."""
+        try:
+            self._signals.uninstall()
+            RunFolder.of(trainer).release()
+        finally:
+            undo_patches(trainer)
+        cast(Algorithm, pl_module).detach()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Save what can be saved, and clean up. Lightning calls no `teardown` after an exception."""
         try:
             averaging.swap_back(trainer)
             if isinstance(exception, Interrupted):
                 self._signals.save(trainer, exception)
-            elif not isinstance(exception, KeyboardInterrupt):  # a second Ctrl-C does not wait for a save
-                self._signals.uninstall()  # so that Ctrl-C ends a save that hangs
+            elif not isinstance(exception, KeyboardInterrupt):  # A second Ctrl-C does not wait for a save.
+                self._signals.uninstall()  # Ctrl-C can then end a save that hangs.
                 self._autosave.after_error(trainer, exception)
         finally:
             self.teardown(trainer, pl_module, "")
-        if isinstance(exception, SIGTERMException):  # Lightning's own has the exit code 0
+        if isinstance(exception, SIGTERMException):  # Lightning gives it the exit code 0.
             exception.code = 128 + signal.SIGTERM
-        is_loading = trainer.train_dataloader is None and not (trainer.val_dataloaders or trainer.test_dataloaders)
-        phase = "load" if is_loading else "train" if trainer.training else "evaluate"
-        advise_on_memory(exception, _MEMORY_ADVICE[phase])
-        launcher: Any = trainer.strategy.launcher
-        if getattr(launcher, "procs", None) and not isinstance(exception, Interrupted):
-            # Over NCCL, the others would wait for us until the timeout. Windows has no SIGKILL.
-            atexit.register(launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM))
+        advise_on_memory(exception, _memory_advice(trainer))
+        if not isinstance(exception, Interrupted):
+            _kill_other_ranks_at_exit(trainer)
+
+
+class Heap:
+    """Keeps freed memory in the process while it trains on a CPU, and decides when to hand some back.
+
+    Freed blocks rarely suit the next request exactly, so the heap grows. A trim hands its free pages back to the
+    system. Each page that is needed again must then be mapped anew, so this trims only where much is to be gained.
+    """
+
+    def __init__(self) -> None:
+        self._is_keeping = False
+        self._passes = 0
+
+    @contextmanager
+    def keeping_freed_memory(self) -> Iterator[None]:
+        self._is_keeping = True
+        keep_freed_memory()
+        try:
+            yield
+        finally:
+            self._is_keeping = False
+            release_freed_memory()
+
+    def around_sampling(self, plan: Plan | None) -> None:
+        """Trim before and after a large KV cache, or the process would hold both the cache and the activations."""
+        if self._is_keeping and plan and plan.cache_bytes > _LARGE_CACHE_BYTES:
+            trim_freed_memory()
+
+    def after_backward(self, plan: Plan | None) -> None:
+        """Trim now and then if the process has outgrown the plan, as it does over many micro-batches of uneven size."""
+        self._passes += 1
+        is_due = self._passes % _PASSES_BETWEEN_HEAP_CHECKS == 0
+        if not (is_due and self._is_keeping and plan):
+            return
+        planned_bytes = plan.peak.host / plan.job.hardware.devices_per_host
+        if psutil.Process().memory_info().rss > planned_bytes:
+            trim_freed_memory()
+
+
+def _patch_for_this_run(trainer: Trainer) -> None:
+    """Apply the patches that every run needs. `Runtime.teardown` undoes them."""
+    patches = teardown_stack(trainer)
+    if isinstance(trainer.strategy, ModelParallelStrategy):  # FSDP2 cannot gather into inference tensors.
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            patches.enter_context(patch.object(loop, "inference_mode", False))
+    patches.enter_context(configured_strategy(trainer))
+    patches.enter_context(GuardedIO.of(trainer).checking_loads())
+    patches.enter_context(letting_spike_detection_resume(trainer))
+    patches.enter_context(killable_forks())
+
+
+def _destroy_earlier_engine(module: LightningModule) -> None:
+    """Destroy an earlier run's DeepSpeed engine, whose hooks on the module would conflict with a new engine's."""
+    engine = vars(module).pop("_deepspeed_engine", None)
+    if engine is not None:
+        engine.destroy()
 
 
 def _report_untrained(folder: RunFolder) -> None:
+    """Say that an evaluation scores the starting model, and how to score a run that the folder holds."""
     message = "No `ckpt_path` was given, so this scores `policy` as it was loaded."
     with suppress(UsageError):
-        if last := folder.store.last():
+        last = folder.store.last()
+        if last:
             message += f" To score the run in {last}, pass ckpt_path=last or ckpt_path=best."
     rank_zero_info(message)
 
 
+def _micro_batches(batch: object) -> list[Any]:
+    """Split one of our batches. Any other batch is a single micro-batch."""
+    if isinstance(batch, Batch):
+        return batch.micro_batches()
+    return [batch]
+
+
+@contextmanager
+def _around_micro_batch(trainer: Trainer, module: Algorithm, micro_batch: object, is_last: bool) -> Iterator[None]:
+    """Surround one forward and backward pass. Gradients are synchronised only in the last one of an optimizer step."""
+    with ExitStack() as contexts:
+        if zero_stage(trainer):
+            engine: Any = trainer.model
+            engine.set_gradient_accumulation_boundary(is_last and not is_accumulating(trainer))
+        elif not is_last and isinstance(trainer.strategy, ParallelStrategy):
+            contexts.enter_context(trainer.strategy.block_backward_sync())
+        if isinstance(micro_batch, Batch) and micro_batch.needs_checkpointing:
+            for network in module.networks.by_name().values():
+                contexts.enter_context(network.checkpointing())
+        yield
+    if not is_last:
+        module.heartbeat.sync()  # A signal then need not wait for the whole step.
+
+
 def _free_gradients(trainer: Trainer) -> None:
-    """Lightning would keep the last step's through sampling and the next forward pass."""
+    """Free the last step's gradients, which Lightning would keep through sampling and the next forward pass."""
     if trainer.lightning_module.automatic_optimization and not zero_stage(trainer):
         trainer.optimizers[0].zero_grad()
+
+
+def _memory_advice(trainer: Trainer) -> str:
+    """Return what to try if the run has just run out of memory."""
+    has_loaders = trainer.train_dataloader is not None or trainer.val_dataloaders or trainer.test_dataloaders
+    if not has_loaders:
+        return _ADVICE_WHILE_LOADING
+    if trainer.training:
+        return _ADVICE_WHILE_TRAINING
+    return _ADVICE_WHILE_EVALUATING
+
+
+def _kill_other_ranks_at_exit(trainer: Trainer) -> None:
+    """After an error, have this process kill the ranks that it started when it exits.
+
+    Over NCCL they would otherwise wait for it until the timeout. The exit hook concerns only this run's processes.
+    """
+    launcher: Any = trainer.strategy.launcher
+    if getattr(launcher, "procs", None):
+        atexit.register(launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM))  # Windows has no SIGKILL.

@@ -1,1 +1,1 @@
-"""What ties a module to the Trainer, and everything that reaches beyond a library's public API."""
+"""What the `Runtime` callback does for a run: resuming, saving, guarding each step, and adapting Lightning's parts."""

@@ -1,4 +1,4 @@
-"""The parts of Lightning that cannot work with our modules, each with the reason."""
+"""Refuses the parts of Lightning that cannot work with our modules, each with the reason."""
 
 from lightning.pytorch import LightningModule, Trainer, callbacks
 from lightning.pytorch.strategies import FSDPStrategy
@@ -6,46 +6,63 @@ from lightning.pytorch.strategies import FSDPStrategy
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.data.steps import SteppedData, stepped_data
 
-_CALLBACKS: dict[type, str] = {
-    callbacks.BatchSizeFinder: "the size of a step defines the experiment, and micro-batches already fit the memory. "
-    "`lit-rlhf plan` shows their size",
-    callbacks.LearningRateFinder: "it trains trial steps and then rewinds only Lightning's own state, and not the "
-    "run's place in its data. Compare short runs with different values of `lr`",
+_REFUSED_CALLBACKS: dict[type, str] = {
+    callbacks.BatchSizeFinder: (
+        "the size of a step defines the experiment, and micro-batches already fit the memory. `lit-rlhf plan` shows "
+        "their size"
+    ),
+    callbacks.LearningRateFinder: (
+        "it trains trial steps and then rewinds only Lightning's own state, and not the run's place in its data. "
+        "Compare short runs with different values of `lr`"
+    ),
     callbacks.GradientAccumulationScheduler: "`accumulate_grad_batches` does not change a step's size",
-    callbacks.BaseFinetuning: "a checkpoint leaves out frozen weights, so the weights that train cannot change during "
-    "a run. Use `lr_multipliers` or `lora`",
-    callbacks.ModelPruning: "it replaces each weight by a mask and a hook, which the sampler, the packed pass and an "
-    "export bypass",
-    callbacks.StochasticWeightAveraging: "it copies the module before its networks are loaded, and replaces the "
-    "schedule by one that counts epochs. Use `WeightAveraging` or `EMAWeightAveraging`",
+    callbacks.BaseFinetuning: (
+        "a checkpoint leaves out frozen weights, so the weights that train cannot change during a run. Use "
+        "`lr_multipliers` or `lora`"
+    ),
+    callbacks.ModelPruning: (
+        "it replaces each weight by a mask and a hook, which the sampler, the packed pass and an export bypass"
+    ),
+    callbacks.StochasticWeightAveraging: (
+        "it copies the module before its networks are loaded, and replaces the schedule by one that counts epochs. Use "
+        "`WeightAveraging` or `EMAWeightAveraging`"
+    ),
 }
 
 
 def require_usable_parts(trainer: Trainer, module: LightningModule) -> None:
-    """Runs before the set-up of any callback, some of which would blame the module."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        for kind, reason in _CALLBACKS.items():
-            if isinstance(callback, kind) and trainer.state.fn == "fit":
-                name = type(module).__name__
-                raise UsageError(f"`{type(callback).__name__}` does not work with {name}: {reason}.")
+    """Refuse a callback, strategy or optimizer that cannot work.
+
+    Call it before any callback's `setup`, where some of them would fail with an error that blames the module.
+    """
+    if trainer.state.fn == "fit":
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for refused_class, reason in _REFUSED_CALLBACKS.items():
+                if isinstance(callback, refused_class):
+                    name = type(module).__name__
+                    raise UsageError(f"`{type(callback).__name__}` does not work with {name}: {reason}.")
     require(not isinstance(trainer.strategy, FSDPStrategy), "For FSDP, use `ModelParallelStrategy`, which is FSDP2.")
+    # For a top-level `optimizer`, LightningCLI replaces `configure_optimizers` by a partial with that keyword.
     require(
-        "optimizer" not in getattr(module.configure_optimizers, "keywords", ()),  # LightningCLI has replaced it
+        "optimizer" not in getattr(module.configure_optimizers, "keywords", ()),
         "A top-level `optimizer` would lose parameter groups and offload: move it to `model.init_args.optimizer`.",
     )
 
 
 def require_whole_epochs(trainer: Trainer, data: SteppedData) -> None:
+    """Refuse a `limit_train_batches` that would leave out part of an epoch."""
     limit = trainer.limit_train_batches
-    whole = data.steps_per_epoch() * trainer.accumulate_grad_batches if isinstance(limit, int) else 1
+    whole_epoch = 1  # A float limit is a fraction of the epoch, and an int limit is a number of batches.
+    if isinstance(limit, int):
+        whole_epoch = data.steps_per_epoch() * trainer.accumulate_grad_batches
     require(
-        limit >= whole or trainer.fast_dev_run,  # type: ignore[attr-defined]
+        limit >= whole_epoch or trainer.fast_dev_run,  # type: ignore[attr-defined]
         "`limit_train_batches` would cut an epoch short; shorten the run with `max_steps` or `max_epochs`.",
     )
 
 
 def require_no_training_as_a_child(trainer: Trainer, module: LightningModule, *, is_loaded: bool) -> None:
-    """A loaded module may serve another one as a generator. It cannot be trained from there."""
+    """Refuse to train our module as the child of another one. Once it is loaded, it may generate text for that one."""
     name = type(module).__name__
     require(
         trainer.state.fn != "fit" or (is_loaded and not stepped_data(trainer)),

@@ -1,4 +1,4 @@
-"""Each correction, on a module that has none of our other code, beside the behaviour that it corrects."""
+"""Tests each correction on a module that has none of our other code, beside the behaviour that it corrects."""
 
 import math
 import os
@@ -21,7 +21,10 @@ class Slope(L.LightningModule):
 
     def __init__(self, corrected=True, skipped=None, poisoned=None, base=None):
         super().__init__()
-        self.corrected, self.skipped, self.poisoned, self.base = corrected, skipped, poisoned, base
+        self.corrected = corrected
+        self.skipped = skipped
+        self.poisoned = poisoned
+        self.base = base
         self.layer = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.zeros_(self.layer.weight)
 
@@ -40,7 +43,10 @@ class Slope(L.LightningModule):
     def training_step(self, batch, batch_idx):
         if batch_idx == self.skipped:
             patches.skip_next_step(self.trainer.model)
-        return self.layer(batch).sum() * (math.nan if batch_idx == self.poisoned else 1)
+        loss = self.layer(batch).sum()
+        if batch_idx == self.poisoned:
+            return loss * math.nan
+        return loss
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.5)
@@ -54,21 +60,25 @@ def trained(strategy="zero2", **options):
 
 
 def engines(base):
+    from deepspeed.comm import comm
     from deepspeed.ops import __compatible_ops__
 
-    found = [trained(corrected=False), trained(), trained(skipped=1), trained(poisoned=1)]
+    compatible_ops = dict(__compatible_ops__)
+    weights = [trained(corrected=False), trained(), trained(skipped=1), trained(poisoned=1)]
     try:
         trained("zero3", base=base)
     except StopIteration as stop:
-        return found, stop.value, __compatible_ops__["deepspeed_shm_comm"]
+        assert __compatible_ops__ == compatible_ops
+        return weights, stop.value, comm.cdb.shm_comm_op is not None
 
 
 @pytest.mark.slow
 def test_the_engine_divides_the_loss_once_skips_a_step_and_shards_what_loads(base):
     (stock, corrected, skipping, poisoned), sizes, shared_memory = launch(engines, 1, base)
-    assert stock == -0.5  # if this changes, the correction has to go
+    assert stock == -0.5  # If this changes, the correction has to go.
     assert (corrected, skipping, poisoned) == (-1.0, -0.5, -0.5)
-    assert sizes == [0, 32] and not shared_memory
+    assert sizes == [0, 32]
+    assert not shared_memory
 
 
 def adam_runs():
@@ -79,9 +89,10 @@ def adam_runs():
         adam = DeepSpeedCPUAdam([weight])
         for step in range(60):
             if step == interrupted_at:
-                state, adam = adam.state_dict(), DeepSpeedCPUAdam([weight])
+                state = adam.state_dict()
+                adam = DeepSpeedCPUAdam([weight])
                 adam.load_state_dict(state)
-                patches.replay_cpu_adam(adam)
+                patches.advance_cpu_adam(adam)
             weight.grad = (torch.arange(64.0) + step).sin()
             adam.step()
         return weight.detach()
@@ -97,8 +108,9 @@ def test_cpu_adam_goes_on_exactly():
 def test_ninja_is_found_outside_an_active_environment(monkeypatch):
     monkeypatch.setenv("PATH", os.devnull)
     assert shutil.which("ninja") is None
-    patches.expose_ninja()
-    assert shutil.which("ninja")
+    with patches.expose_ninja():
+        assert shutil.which("ninja")
+    assert os.environ["PATH"] == os.devnull
 
 
 class Reader(torch.nn.Module):
@@ -106,7 +118,8 @@ class Reader(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.called, self.read = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False)
+        self.called = torch.nn.Linear(1, 1, bias=False)
+        self.read = torch.nn.Linear(1, 1, bias=False)
 
     def forward(self, hidden_states, calls):
         return sum(self.called(hidden_states) for _ in range(calls)) + hidden_states * self.read.weight
@@ -115,7 +128,9 @@ class Reader(torch.nn.Module):
 class Uneven(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.first, self.reader, self.held = torch.nn.Linear(1, 1, bias=False), Reader(), []
+        self.first = torch.nn.Linear(1, 1, bias=False)
+        self.reader = Reader()
+        self.held = []
         for parameter in self.parameters():
             torch.nn.init.ones_(parameter)
 
@@ -137,7 +152,8 @@ class Uneven(L.LightningModule):
 
 def uneven_step(_, strategy):
     trainer = make_trainer(strategy=make_strategy(strategy), devices=2)
-    trainer.fit(module := Uneven(), torch.utils.data.DataLoader(torch.ones(2, 1)))
+    module = Uneven()
+    trainer.fit(module, torch.utils.data.DataLoader(torch.ones(2, 1)))
     return [full_tensor(parameter).item() for parameter in module.parameters()], module.held
 
 

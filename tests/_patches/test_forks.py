@@ -8,7 +8,7 @@ import time
 import pytest
 from lightning.pytorch import Trainer
 
-from lit_rlhf._patches.forks import detach_from_parent, keep_forks_killable, kill_with_descendants
+from lit_rlhf._patches.forks import detach_from_parent, kill_with_descendants, killable_forks
 
 FORK = multiprocessing.get_context("fork")
 
@@ -28,11 +28,12 @@ def keeps_its_handler_in_a_fork():
 
 
 def test_a_fork_drops_lightnings_sigterm_handler_and_keeps_any_other():
-    keep_forks_killable()
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    assert keeps_its_handler_in_a_fork()
-    Trainer(logger=False)._signal_connector.register_signal_handlers()
-    assert not keeps_its_handler_in_a_fork()
+    with killable_forks():
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        assert keeps_its_handler_in_a_fork()
+        Trainer(logger=False)._signal_connector.register_signal_handlers()
+        assert not keeps_its_handler_in_a_fork()
+    assert keeps_its_handler_in_a_fork()  # The hooks are still registered, and do nothing.
     assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
@@ -46,7 +47,8 @@ def test_a_detached_worker_leads_a_group_may_have_children_and_is_killed_only_by
 
     worker = FORK.Process(target=work, daemon=True)
     worker.start()
-    assert receiver.poll(20) and receiver.recv() == (worker.pid, False)
+    assert receiver.poll(20)
+    assert receiver.recv() == (worker.pid, False)
     kill_with_descendants(worker, os.getppid())
     assert worker.is_alive()
     kill_with_descendants(worker, os.getpid())

@@ -1,4 +1,4 @@
-"""Each private part of Lightning, on a module that has none of our other code."""
+"""Tests each private part of Lightning on a module that has none of our other code."""
 
 import signal
 
@@ -18,7 +18,8 @@ class Plain(L.LightningModule):
     def __init__(self, width: int = 1):
         super().__init__()
         patches.set_hyperparameters(self, patches.constructor_arguments(self))
-        self.layer, self.seen = torch.nn.Linear(1, width), []
+        self.layer = torch.nn.Linear(1, width)
+        self.seen = []
 
     def configure_callbacks(self):
         self.requested = patches.requested_checkpoint()
@@ -56,18 +57,22 @@ def test_the_arguments_under_a_cli_are_its_settings():
 
 
 def test_the_trainer_its_accumulation_and_its_last_save(tmp_path):
-    module, saver = Plain(), ModelCheckpoint(tmp_path)
+    module = Plain()
+    saver = ModelCheckpoint(tmp_path)
     assert patches.trainer_of(module) is None
     trainer = fitted(module, callbacks=[saver], enable_checkpointing=True)
-    assert patches.trainer_of(module) is trainer and module.requested is None
+    assert patches.trainer_of(module) is trainer
+    assert module.requested is None
     assert [accumulating for *_, accumulating in module.seen] == [True, False] * 2
     assert patches.dump_checkpoint(trainer).keys() == torch.load(saver.best_model_path).keys()
 
 
 def test_a_module_is_made_from_a_checkpoint_in_memory(tmp_path):
-    fitted(module := Plain(2)).save_checkpoint(tmp_path / "a.ckpt")
+    module = Plain(2)
+    fitted(module).save_checkpoint(tmp_path / "a.ckpt")
     loaded = patches.instantiate(Child, torch.load(tmp_path / "a.ckpt"), None, {"depth": 5})
-    assert loaded.hparams == {"depth": 5, "width": 2} and torch.equal(loaded.layer.weight, module.layer.weight)
+    assert loaded.hparams == {"depth": 5, "width": 2}
+    assert torch.equal(loaded.layer.weight, module.layer.weight)
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
@@ -82,9 +87,12 @@ def test_a_resumed_loop_goes_on_from_where_it_is_told(tmp_path, step, expected):
             if step % 2 == 0:
                 patches.start_a_new_epoch(self.trainer)
 
-    fitted(Plain(), max_steps=step).save_checkpoint(path := tmp_path / "a.ckpt")
-    fitted(module := Resumed(), path, max_steps=3)
-    assert [seen[:2] for seen in module.seen] == expected and module.requested == path
+    path = tmp_path / "a.ckpt"
+    fitted(Plain(), max_steps=step).save_checkpoint(path)
+    module = Resumed()
+    fitted(module, path, max_steps=3)
+    assert [seen[:2] for seen in module.seen] == expected
+    assert module.requested == path
 
 
 def test_the_signal_that_requeues_a_slurm_job():
@@ -106,20 +114,26 @@ def test_a_wandb_logger_starts_the_run_that_it_is_given(tmp_path, monkeypatch):
 
 
 def test_last_and_best_can_be_resolved_by_us(tmp_path):
-    fitted(Plain(), max_steps=1).save_checkpoint(path := str(tmp_path / "a.ckpt"))
+    path = str(tmp_path / "a.ckpt")
+    fitted(Plain(), max_steps=1).save_checkpoint(path)
     for name, expected in (("best", path), ("last", None), (path, path)):
-        trainer, module = make_trainer(max_steps=2), Plain()
-        patches.resolve_checkpoint_names(trainer, {"best": path, "last": None, path: path}.__getitem__)
-        trainer.fit(module, ckpt_path=name)
+        trainer = make_trainer(max_steps=2)
+        module = Plain()
+        with patches.resolving_checkpoint_names(trainer, {"best": path, "last": None, path: path}.__getitem__):
+            assert patches.is_resolving_checkpoint_names(trainer)
+            trainer.fit(module, ckpt_path=name)
         assert module.requested == expected
+        assert not patches.is_resolving_checkpoint_names(trainer)
 
 
 def test_a_link_is_announced_before_it_replaces_a_file(tmp_path):
     (tmp_path / "last.ckpt").write_text("earlier")
-    saver, seen = ModelCheckpoint(tmp_path, save_last="link", enable_version_counter=False), []
+    saver = ModelCheckpoint(tmp_path, save_last="link", enable_version_counter=False)
+    seen = []
     patches.before_linking(saver, lambda path: seen.append((tmp_path / path).read_text()))
     make_trainer(callbacks=[saver], enable_checkpointing=True).fit(Plain())
-    assert seen == ["earlier"] and (tmp_path / "last.ckpt").is_symlink()
+    assert seen == ["earlier"]
+    assert (tmp_path / "last.ckpt").is_symlink()
 
 
 @pytest.mark.parametrize("kind", [CSVLogger, TensorBoardLogger, WandbLogger])
@@ -133,10 +147,12 @@ def test_the_logged_metrics_and_a_step_marked_as_saved():
         def on_train_epoch_end(self):
             self.log("score", 0.5)
 
-    trainer, saver = fitted(Logging(), max_steps=1), ModelCheckpoint()
+    trainer = fitted(Logging(), max_steps=1)
+    saver = ModelCheckpoint()
     assert patches.logged_metrics(trainer) == {"score": 0.5}
     patches.mark_saved(saver, trainer, "last.ckpt")
-    assert saver._should_skip_saving_checkpoint(trainer) and saver._last_checkpoint_saved == "last.ckpt"
+    assert saver._should_skip_saving_checkpoint(trainer)
+    assert saver._last_checkpoint_saved == "last.ckpt"
 
 
 def test_the_checkpoint_that_a_module_is_loaded_from_shows_while_it_is_built(tmp_path):
@@ -144,7 +160,9 @@ def test_the_checkpoint_that_a_module_is_loaded_from_shows_while_it_is_built(tmp
         def configure_model(self):
             self.incoming = patches.incoming_checkpoint()
 
-    (trainer := make_trainer()).fit(module := Watching())
+    trainer = make_trainer()
+    module = Watching()
+    trainer.fit(module)
     trainer.save_checkpoint(tmp_path / "one.ckpt")
     assert module.incoming is None
     assert Watching.load_from_checkpoint(tmp_path / "one.ckpt").incoming["global_step"] == trainer.global_step
@@ -152,7 +170,19 @@ def test_the_checkpoint_that_a_module_is_loaded_from_shows_while_it_is_built(tmp
 
 def test_a_csv_logger_shows_whether_it_has_opened_its_file(tmp_path):
     logger = CSVLogger(tmp_path)
-    assert not patches.has_opened_its_file(logger) and logger.experiment and patches.has_opened_its_file(logger)
+    assert not patches.has_opened_its_file(logger)
+    assert logger.experiment
+    assert patches.has_opened_its_file(logger)
+
+
+def test_patches_on_the_teardown_stack_are_undone_once_and_the_latest_first():
+    trainer = make_trainer()
+    undone = []
+    for name in ("first", "second"):
+        patches.teardown_stack(trainer).callback(undone.append, name)
+    patches.undo_patches(trainer)
+    patches.undo_patches(trainer)
+    assert undone == ["second", "first"]
 
 
 def test_arguments_that_a_subclass_passes_on_by_position_get_their_names():

@@ -75,14 +75,20 @@ PARTS = {
 BASE_CLASSES = ("Callback", "Checkpoint", "ProgressBar", "Logger", "LayerSync", "Profiler")
 OF_A_STRATEGY = ("DeepSpeedPrecision", "FSDPPrecision")
 NEED_HARDWARE_OR_AN_ACCOUNT = (
-    *("LitLogger", "BitsandbytesPrecision", "TransformerEnginePrecision"),
-    *("XLACheckpointIO", "XLAPrecision", "XLAProfiler"),
+    "LitLogger",
+    "BitsandbytesPrecision",
+    "TransformerEnginePrecision",
+    "XLACheckpointIO",
+    "XLAPrecision",
+    "XLAProfiler",
 )
 
 
 def test_the_table_and_the_manual_have_every_part():
     packages = (callbacks, loggers, plugins, profilers)
-    shipped = {name for each in packages for name in each.__all__ if inspect.isclass(getattr(each, name))}
+    shipped = set()
+    for package in packages:
+        shipped |= {name for name in package.__all__ if inspect.isclass(getattr(package, name))}
     assert shipped == {*PARTS, *BASE_CLASSES, *OF_A_STRATEGY, *NEED_HARDWARE_OR_AN_ACCOUNT}
     page = (Path(__file__).parents[2] / "docs/embedding.md").read_text("utf-8")
     works, _, refused = page.partition("| Refused |")
@@ -102,7 +108,11 @@ def folder(tmp_path, monkeypatch, offline_wandb):
 def train(base, algorithm, name, epochs, root="run", **module_options):
     argument, make, _ = PARTS[name]
     part = make()
-    options = {"logger": loggers.CSVLogger(root), argument: part if argument in ("logger", "profiler") else [part]}
+    options = {"logger": loggers.CSVLogger(root)}
+    if argument in ("logger", "profiler"):
+        options[argument] = part
+    else:
+        options[argument] = [part]
     trainer = make_trainer(
         max_epochs=epochs,
         default_root_dir=root,
@@ -131,7 +141,8 @@ def train(base, algorithm, name, epochs, root="run", **module_options):
 @pytest.mark.parametrize("algorithm", ["GRPO", "SFT"])
 @pytest.mark.parametrize("name", PARTS)
 def test_a_part_works_or_is_refused_with_the_reason(base, name, algorithm):
-    if reason := PARTS[name][2]:
+    _, _, reason = PARTS[name]
+    if reason:
         with pytest.raises(UsageError, match=reason):
             train(base, algorithm, name, 1)
         assert not list(Path().rglob("*.ckpt"))
@@ -139,15 +150,18 @@ def test_a_part_works_or_is_refused_with_the_reason(base, name, algorithm):
     train(base, algorithm, name, 1)
     resumed = train(base, algorithm, name, 2)
     assert len(resumed.run_metadata.lineage) == 3
-    # Only these are meant to change the weights.
-    like = name if "Averaging" in name or "Precision" in name else "LambdaCallback"
-    assert torch.equal(logits(resumed.policy.model), logits(train(base, algorithm, like, 2, "unbroken").policy.model))
+    baseline = "LambdaCallback"
+    if "Averaging" in name or "Precision" in name:  # Only these parts are meant to change the weights.
+        baseline = name
+    unbroken = train(base, algorithm, baseline, 2, "unbroken")
+    assert torch.equal(logits(resumed.policy.model), logits(unbroken.policy.model))
 
 
 def test_the_average_is_validated_and_exported_and_leaves_training_and_frozen_weights_alone(base):
     class Steps(L.Callback):
         def __init__(self):
-            self.trained, self.validated = [], []
+            self.trained = []
+            self.validated = []
 
         def on_train_batch_end(self, trainer, module, *rest):
             self.trained.append({name: p.detach().clone() for name, p in module.named_parameters()})
@@ -156,7 +170,8 @@ def test_the_average_is_validated_and_exported_and_leaves_training_and_frozen_we
             self.validated.append({name: p.detach().clone() for name, p in module.named_parameters()})
 
     def launch(root, epochs, *more):
-        model, steps = make_module(GRPO, base, lora=LORA, kl_coef=0.1), Steps()
+        model = make_module(GRPO, base, lora=LORA, kl_coef=0.1)
+        steps = Steps()
         options = {
             "default_root_dir": root,
             "enable_checkpointing": True,
@@ -171,11 +186,15 @@ def test_the_average_is_validated_and_exported_and_leaves_training_and_frozen_we
     model, steps = launch("averaged", 3, callbacks.EMAWeightAveraging(decay=0.9))
     torch.testing.assert_close(steps.trained[-1], plain.trained[-1], rtol=0, atol=0)
     for name, weight in model.named_parameters():
-        first, second, third = (each[name] for each in plain.trained)
-        average = 0.9 * (0.9 * first + 0.1 * second) + 0.1 * third if weight.requires_grad else first
+        first, second, third = (weights[name] for weights in plain.trained)
+        average = first
+        tolerance = 0
+        if weight.requires_grad:
+            average = 0.9 * (0.9 * first + 0.1 * second) + 0.1 * third
+            tolerance = 1e-7
         for found in (weight.detach(), steps.validated[-1][name]):
-            torch.testing.assert_close(found, average, rtol=0, atol=1e-7 * weight.requires_grad)
-    launch("averaged", 3, callbacks.EMAWeightAveraging(decay=0.9))[0].export("from_module")  # it is complete
+            torch.testing.assert_close(found, average, rtol=0, atol=tolerance)
+    launch("averaged", 3, callbacks.EMAWeightAveraging(decay=0.9))[0].export("from_module")  # The run is complete.
     export_checkpoint("averaged", "from_checkpoint")
     torch.testing.assert_close(logits("from_module"), logits("from_checkpoint"))
     model.export("as_trained")
@@ -188,7 +207,8 @@ def test_an_error_in_validation_does_not_save_the_average_as_the_weights(base):
             raise KeyError
 
     def launch(root, *more):
-        model, options = make_module(GRPO, base), {"default_root_dir": root, "enable_checkpointing": True}
+        model = make_module(GRPO, base)
+        options = {"default_root_dir": root, "enable_checkpointing": True}
         parts = [callbacks.WeightAveraging(), *more]
         fit(model, make_data(val_prompts=["a"]), callbacks=parts, max_epochs=3, ckpt_path="last", **options)
         return logits(model.policy.model)
@@ -216,6 +236,7 @@ def test_mlflows_file_store_gets_every_metric_and_a_run_can_be_continued_with_an
     assert {"reward/some", "reward/some.unscored", "val/reward/mean", "val/pass_at_1"} <= data.metrics.keys()
     fit(make_module(lr=0.5), logger=loggers.MLFlowLogger(save_dir=Path("mlruns").resolve(), run_id=logger.run_id))
     assert data.params["lr"] == "0.01"
+    assert not {"log_metrics", "log_hyperparams"} & vars(logger).keys()  # The patches ended with the run.
 
 
 def test_a_module_that_holds_ours_as_a_child_is_shown_how_to_embed_it(base):
