@@ -13,50 +13,58 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, StrategyRegistry
 
 
 class ExtensibleCLI(LightningCLI):
-    """Lets a subclass reach its subcommands and add others. A checkpoint's settings are left unread."""
+    """Lets a subclass reach its subcommands and add others. It reads no settings from a checkpoint."""
 
     def subcommand_parser(self, name: str) -> LightningArgumentParser:
         return self._subcommand_parsers[name]
 
     def add_subcommand(self, name: str, parser: LightningArgumentParser) -> None:
-        """`--help` lists it with the parser's description."""
+        """Add a subcommand, which `--help` lists with its parser's description."""
         subcommands: Any = self.parser._subcommands_action
         subcommands.add_subcommand(name, parser, help=parser.description)
 
     def parser_for_a_config(self, name: str, **kwargs: object) -> LightningArgumentParser:
-        """For a subcommand that takes a model, data and a Trainer, and is run by the CLI's method of that name."""
-        self._subcommand_parsers[name] = parser = self.init_parser(**kwargs)
+        """Return the parser of a new subcommand that takes a model, data and a Trainer. The method `name` runs it."""
+        parser = self.init_parser(**kwargs)
+        self._subcommand_parsers[name] = parser
         self._add_arguments(parser)
         return parser
 
     def _run_subcommand(self, subcommand: str) -> None:
         if hasattr(self.trainer, subcommand):
-            return super()._run_subcommand(subcommand)
-        getattr(self, subcommand)()
+            super()._run_subcommand(subcommand)
+        else:
+            getattr(self, subcommand)()
 
     def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: object) -> None:
-        """Lightning lists each subcommand with the Trainer's docstring, whatever its parser's description."""
+        """List each subcommand with its parser's description, where Lightning would use the Trainer's docstring."""
         super()._add_subcommands(parser, **kwargs)
         subcommands: Any = parser._subcommands_action
-        for listed in subcommands._choices_actions:
-            listed.help = self.subcommand_parser(listed.dest).description
+        for action in subcommands._choices_actions:
+            action.help = self.subcommand_parser(action.dest).description
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint's settings override the command line's."""
+        """Do nothing. Lightning would let the checkpoint's settings override the command line's."""
 
 
 class ShortHelpFormatter(DefaultHelpFormatter):
+    """Formats `--help` without the two long lists that jsonargparse would print."""
+
     def _format_usage(self, usage: str | None, actions: Iterable[Action], groups: Iterable, prefix: str | None) -> str:
-        """The options follow in full, so it names only the arguments that have no flag."""
-        return super()._format_usage(usage, [action for action in actions if not action.option_strings], groups, prefix)
+        """Name only the positional arguments, since the options follow in full."""
+        positional = [action for action in actions if not action.option_strings]
+        return super()._format_usage(usage, positional, groups, prefix)
 
     def _expand_help(self, action: Action) -> str:
-        """For a module or a dataset, jsonargparse would list every subclass in torch and transformers."""
+        """Leave out the list of every subclass in torch and transformers, for an option that is a module or dataset."""
         return re.sub(r", known subclasses: torch\.(nn|utils)\.[^)]*", "", super()._expand_help(action))
 
 
 def replace_deepspeed(strategy: object, subclass: type[DeepSpeedStrategy]) -> object:
-    """Lightning's DeepSpeed strategy, by name or as an instance, becomes a `subclass` that has no state of its own."""
+    """Turn Lightning's DeepSpeed strategy, given by name or as an instance, into a `subclass` with the same settings.
+
+    The subclass must have no state of its own. Any other strategy is returned as it is.
+    """
     if isinstance(strategy, str) and strategy.startswith("deepspeed") and strategy in StrategyRegistry:
         return subclass(**StrategyRegistry[strategy]["init_params"])
     if type(strategy) is DeepSpeedStrategy:
@@ -65,6 +73,7 @@ def replace_deepspeed(strategy: object, subclass: type[DeepSpeedStrategy]) -> ob
 
 
 def spawns_processes(trainer: Trainer) -> bool:
+    """Return whether the strategy starts its ranks in a way that pickles the Trainer."""
     return getattr(trainer.strategy, "_start_method", None) in ("spawn", "forkserver")
 
 
@@ -76,23 +85,35 @@ def leave_unset(parser: ArgumentParser, option: str) -> None:
 
 
 def causes_of(error: BaseException) -> list[BaseException]:
-    """For a Union, jsonargparse tries every member. It chains the first failure, and the others stay in its frame."""
-    failures = [names["exceptions"] for names in _locals_of(error, "raise_union_unexpected_value")]
-    return failures[0] if failures else [error.__cause__] if error.__cause__ else []
+    """Return the errors that directly caused a parser's error.
+
+    For a Union, jsonargparse tries every member. It chains only the first failure, and the others stay in its frame.
+    """
+    frames = _locals_in_traceback(error, "raise_union_unexpected_value")
+    if frames:
+        return frames[0]["exceptions"]
+    if error.__cause__:
+        return [error.__cause__]
+    return []
 
 
 def accepted_options(error: BaseException) -> set[str]:
-    """The options of the innermost parser that raised `error`."""
-    parsers = [names["self"] for names in _locals_of(error, "error", "validate")]
-    return set(_options(parsers[-1])) if parsers else set()
+    """Return the options of the innermost parser that raised `error`."""
+    frames = _locals_in_traceback(error, "error", "validate")
+    if not frames:
+        return set()
+    return set(_option_names(frames[-1]["self"]))
 
 
-def _locals_of(error: BaseException, *functions: str) -> list[dict[str, Any]]:
-    return [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name in functions]
+def _locals_in_traceback(error: BaseException, *function_names: str) -> list[dict[str, Any]]:
+    """Return the local variables of each call to these functions in the traceback, the outermost first."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [frame.f_locals for frame in frames if frame.f_code.co_name in function_names]
 
 
-def _options(parser: ArgumentParser) -> Iterator[str]:
+def _option_names(parser: ArgumentParser) -> Iterator[str]:
     for action in parser._actions:
         yield action.dest
-        if isinstance(action.choices, dict):  # subcommands
-            yield from (name for subparser in action.choices.values() for name in _options(subparser))
+        if isinstance(action.choices, dict):  # These choices are subcommands, each with its own parser.
+            for subparser in action.choices.values():
+                yield from _option_names(subparser)

@@ -4,60 +4,64 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
-# By logger: Lightning's advertisements, and what DeepSpeed says when transformers imports it to save a model.
-NOISE = {"lightning.pytorch.utilities.rank_zero": "Tip:", "DeepSpeed": "Setting accelerator to CPU"}
+_RANK_ZERO_LOGGER = "lightning.pytorch.utilities.rank_zero"
+
+# The phrases to drop, by logger: Lightning's advertisements, and what DeepSpeed says when transformers imports it to
+# save a model.
+NOISE = {_RANK_ZERO_LOGGER: "Tip:", "DeepSpeed": "Setting accelerator to CPU"}
+
+
+@contextmanager
+def quiet_console() -> Iterator[None]:
+    """Drop the log lines in `NOISE`, and print each warning as one line. Warning filters set inside end with it."""
+    with ExitStack() as undo:
+        for name in NOISE:
+            logger = logging.getLogger(name)
+            logger.addFilter(_is_not_noise)
+            undo.callback(logger.removeFilter, _is_not_noise)
+        undo.enter_context(patch.object(warnings, "formatwarning", _one_line_warning))
+        undo.enter_context(warnings.catch_warnings())
+        # Lightning's data loaders cause this deprecation warning in torch.
+        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
+        yield
 
 
 def _is_not_noise(record: logging.LogRecord) -> bool:
     return not any(phrase in record.getMessage() for phrase in NOISE.values())
 
 
-@contextmanager
-def quiet_console() -> Iterator[None]:
-    """Drops the noise and prints each warning as one line. Warning filters that are set inside end with it."""
-    format_warning = warnings.formatwarning
-    for name in NOISE:
-        logging.getLogger(name).addFilter(_is_not_noise)
-    warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # between Lightning and torch
-            yield
-    finally:
-        warnings.formatwarning = format_warning
-        for name in NOISE:
-            logging.getLogger(name).removeFilter(_is_not_noise)
+def _one_line_warning(message: Warning | str, *args: object, **kwargs: object) -> str:
+    return f"Warning: {message}\n"
+
+
+def ignore_resume_warnings() -> None:
+    """Hide two warnings that `ModelCheckpoint` gives on every resume. Call it inside `quiet_console`, which undoes it.
+
+    Neither applies here, because the folder has overwrite protection and the ranking of checkpoints is restored.
+    """
+    warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+    warnings.filterwarnings("ignore", "The dirpath has changed")
 
 
 @contextmanager
 def info_on_stdout() -> Iterator[None]:
-    """What `rank_zero_info` is given becomes the command's own output."""
-    logger, handler = logging.getLogger("lightning.pytorch.utilities.rank_zero"), logging.StreamHandler(sys.stdout)
-    propagated, logger.propagate = logger.propagate, False
+    """Print the messages of `rank_zero_info` to the standard output, as the command's own output."""
+    logger = logging.getLogger(_RANK_ZERO_LOGGER)
+    handler = logging.StreamHandler(sys.stdout)
     logger.addHandler(handler)
     try:
-        yield
+        with patch.object(logger, "propagate", False):
+            yield
     finally:
         logger.removeHandler(handler)
-        logger.propagate = propagated
 
 
 @contextmanager
 def without_trainer_messages() -> Iterator[None]:
-    """For a Trainer that never runs, whose lines about devices would mislead."""
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    was_disabled = logger.disabled
-    logger.disabled = True
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.disabled = was_disabled
-
-
-def ignore_resume_warnings() -> None:
-    """ModelCheckpoint gives both on every resume. Neither holds here: its folder is guarded, and its ranking kept."""
-    warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-    warnings.filterwarnings("ignore", "The dirpath has changed")
+    """Silence a Trainer that will never run, whose lines about devices would mislead."""
+    logger = logging.getLogger(_RANK_ZERO_LOGGER)
+    with patch.object(logger, "disabled", True), warnings.catch_warnings(action="ignore"):
+        yield

@@ -1,4 +1,4 @@
-"""The private parts of the folders that FSDP2 saves."""
+"""The private parts of `torch.distributed.checkpoint` that we need to read the folders that FSDP2 saves."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 def read_state_dict(folder: str | os.PathLike) -> dict[str, Tensor]:
-    """The whole weights, by no collective. torch's converter reads the optimizer's state too, and writes a file."""
+    """Return the unsharded weights, without any collective.
+
+    torch's own converter also reads the optimizer's state, and writes a file.
+    """
     from torch.distributed.checkpoint import FileSystemReader
     from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
@@ -21,7 +24,7 @@ def read_state_dict(folder: str | os.PathLike) -> dict[str, Tensor]:
 
 
 def stored_ranges(folder: Path) -> list[tuple[Path, int, int]]:
-    """The file, start and length of each piece, which `torch.save` wrote. A folder of another kind has none."""
+    """Return the file, offset and length of each piece that `torch.save` wrote. Only an FSDP2 folder has any."""
     if not (folder / ".metadata").exists():
         return []
     from torch.distributed.checkpoint import FileSystemReader

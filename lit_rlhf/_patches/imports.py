@@ -13,6 +13,7 @@ from types import ModuleType
 
 @contextmanager
 def importable(folder: Path) -> Iterator[None]:
+    """Let the code inside import modules from a folder."""
     sys.path.append(str(folder))
     try:
         yield
@@ -21,21 +22,26 @@ def importable(folder: Path) -> Iterator[None]:
 
 
 def keep_importable(folder: Path) -> None:
-    """For good, since a reward may import inside its function."""
+    """Put the folder of code that a config names on the import path, and leave it there.
+
+    That code belongs to a module and not to a run. A reward may import its neighbours whenever it is called, which
+    `generate` does after `fit` too.
+    """
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
 
 
 def import_file(file: Path, name: str) -> ModuleType:
-    """Runs the file once, as the module `name`."""
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses and pickle look the module up
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
+    """Import a file as the module `name`. Like any import, it runs once and stays in `sys.modules`."""
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses and pickle look the module up there.
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
     return sys.modules[name]

@@ -1,4 +1,7 @@
-"""The switches on peft's layers. Its public ones also flip `requires_grad`, which sharded weights must keep."""
+"""The private attributes that switch adapters on peft's layers.
+
+peft's public methods also change `requires_grad`, which sharded weights must keep.
+"""
 
 from torch import nn
 
@@ -8,5 +11,5 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 
 def adapter_switches(name: str, *, enabled: bool = True) -> dict[str, object]:
-    """The attributes of a layer that applies the adapter `name`, or, if not `enabled`, its base layer alone."""
+    """Return the attributes that make a layer apply the adapter `name`, or only its base layer if not `enabled`."""
     return {"_active_adapter": [name], "_disable_adapters": not enabled}

@@ -1,4 +1,8 @@
-"""The private parts of torch that we rely on."""
+"""The private parts of torch that we rely on.
+
+Most of this file serves two jobs. `view` copies a tree of modules with some attributes changed, so that the user's
+model stays the stock one. `trace` records a block's operations, so that a decode step can be repeated cheaply.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
@@ -20,23 +24,32 @@ from torch.utils._pytree import tree_leaves
 Module = TypeVar("Module", bound=nn.Module)
 Changes = Callable[[nn.Module], Mapping[str, object] | None]
 
-SKIP: Mapping[str, object] = {}  # from `changes`: share this module, and look no further into it
+SKIP: Mapping[str, object] = {}  # A `Changes` function returns this to share a module without looking inside it.
+COMPILED_PREFIX = "_orig_mod."  # The names of a compiled module's weights start with this.
 
-_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_BOUND = frozenset({MethodType, partial, FunctionType})
-_LIBRARIES = ("torch.", "transformers.", "peft.")
-_ORIGINAL = "_lit_rlhf_original"
-_MOST_WRAPPERS = 8  # around one `forward`; the limit ends the search in a closure that refers to itself
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_CALLABLE_TYPES = frozenset({MethodType, partial, FunctionType})  # A value of these types may be bound to a module.
+_LIBRARY_PREFIXES = ("torch.", "transformers.", "peft.")
+_ORIGINAL = "_lit_rlhf_original"  # A copy that has a module under this name also sets its attributes on that one.
+_MOST_DECORATORS = 8  # This limit, for one `forward`, ends the search in a closure that refers to itself.
+
+_OPERATIONS_WITH_OUT = {"add", "cat", "mul", "neg", "sub"}  # torch's function of the same name takes `out`.
+_METHODS_THAT_READ_VALUES = {"tolist", "numpy", "__array__"}  # These bypass the dispatcher.
 
 
-@torch.compiler.disable  # it would trace a copy as the original, without its changes
+# Copies of modules
+
+
+@torch.compiler.disable  # The compiler would trace a copy as the original, without its changes.
 def view(root: Module, changes: Changes) -> Module:
-    """`root` with some attributes of some modules replaced. Those changes never reach `root`.
+    """Return a copy of `root` with some attributes of some modules replaced. Those changes never reach `root`.
 
-    `changes` gives a module's new attributes, `__class__` among them, or None. Modules that get a mapping, even an
-    empty one, are copied, and so are those that contain them; all others are shared. A copy has the original's very
-    parameters, also while a sharding strategy swaps them, and its hooks, which still get the original as `module`.
-    What a user's own `forward` stores on its module, such as an auxiliary loss, is stored on the original too.
+    `changes` returns a module's new attributes, which may include `__class__`, or None. Modules that get a mapping,
+    even an empty one, are copied, and so are those that contain them. All others are shared.
+
+    A copy has the original's very parameters, also while a sharding strategy swaps them. It has the original's hooks,
+    which still get the original as `module`. What a user's own `forward` stores on its module, such as an auxiliary
+    loss, is stored on the original too.
 
     A view does not follow later changes to the tree. It is cheap, so make one for each use.
     """
@@ -44,66 +57,88 @@ def view(root: Module, changes: Changes) -> Module:
 
 
 def replica(root: Module, weight: Callable[[nn.Parameter], nn.Parameter], *, keep_hooks: bool) -> Module:
-    """A copy of every module, in eval mode, with other parameters. Tied ones stay tied."""
-    weights = {parameter: weight(parameter) for parameter in root.parameters()}
+    """Return a copy of every module, in eval mode, with `weight(parameter)` for each parameter. Tied ones stay tied."""
+    new_parameters = {parameter: weight(parameter) for parameter in root.parameters()}
 
     def changes(module: nn.Module) -> dict[str, object]:
-        parameters = {name: p if p is None else weights[p] for name, p in module._parameters.items()}
-        dropped = [] if keep_hooks else [n for n, v in vars(module).items() if "_hooks" in n and isinstance(v, dict)]
-        apart = {"training": False, "_parameters": parameters, "_buffers": {**module._buffers}, _ORIGINAL: None}
-        return apart | {name: OrderedDict() for name in dropped}
+        parameters = dict(module._parameters)
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                parameters[name] = new_parameters[parameter]
+        attributes = {"training": False, "_parameters": parameters, "_buffers": {**module._buffers}, _ORIGINAL: None}
+        if not keep_hooks:
+            for name, value in vars(module).items():
+                if "_hooks" in name and isinstance(value, dict):
+                    attributes[name] = OrderedDict()
+        return attributes
 
     return view(root, changes)
 
 
 def with_parameters(module: Module, tensors: Mapping[str, Tensor]) -> Module:
-    """A copy of one module, for one call to its `forward`, that has these tensors in place of its parameters."""
+    """Return a copy of one module, for one call to its `forward`, that has these tensors as its parameters."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), _parameters={**module._parameters, **tensors})
     return copy
 
 
 def subclass(like: nn.Module, **methods: object) -> type:
-    """For a view's `__class__`. It keeps the name and module, by which transformers and `view` know a class."""
-    kind: type = like.__class__
-    return _subclass(kind, **methods)
+    """Return a subclass of a module's class with these methods, to use as the `__class__` of a view.
+
+    It keeps the class's name and module, by which transformers and `view` recognise a class.
+    """
+    parent: type = like.__class__
+    return _cached_subclass(parent, **methods)
 
 
 @lru_cache(maxsize=256)
-def _subclass(kind: type, **methods: object) -> type:
-    return type(kind.__name__, (kind,), {"__module__": kind.__module__, **methods})
-
-
-def is_dropout(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.dropout._DropoutNd)
+def _cached_subclass(parent: type, **methods: object) -> type:
+    return type(parent.__name__, (parent,), {"__module__": parent.__module__, **methods})
 
 
 def _visit(module: Module, changes: Changes, copies: dict[nn.Module, Any]) -> Module:
-    if (changed := changes(module)) is SKIP:
+    """Return the view of a module, which is the module itself if nothing in it changes."""
+    changed = changes(module)
+    if changed is SKIP:
         return module
-    children = {}
+    copied_children = {}
     for name, child in module._modules.items():
-        if child is not None and (twin := _visit(child, changes, copies)) is not child:
-            children[name] = twin
-    if changed is None and not children:
+        if child is None:
+            continue
+        child_view = _visit(child, changes, copies)
+        if child_view is not child:
+            copied_children[name] = child_view
+    if changed is None and not copied_children:
         return module
-    if module in copies:  # it stands in two places
+    if module in copies:  # The module stands in two places of the tree.
         return copies[module]
-    attributes: dict[str, Any] = dict(changed or ())
-    kind, state = attributes.pop("__class__", type(module)), dict(vars(module))
-    is_users = "forward" in state or not type(module).__module__.startswith(_LIBRARIES)
-    writes_through = is_users and _ORIGINAL not in attributes
-    copy = copies[module] = object.__new__(_writing_through(kind) if writes_through else kind)
-    state |= {_ORIGINAL: module} if writes_through else {"_buffers": {**state["_buffers"]}}
+    return _copy_module(module, dict(changed or ()), copied_children, copies)
+
+
+def _copy_module(
+    module: Module, attributes: dict[str, Any], copied_children: dict[str, nn.Module], copies: dict[nn.Module, Any]
+) -> Module:
+    """Return a shallow copy of a module with these attributes and children, and add it to `copies`."""
+    module_class = attributes.pop("__class__", type(module))
+    state = dict(vars(module))
+    has_user_forward = "forward" in state or not type(module).__module__.startswith(_LIBRARY_PREFIXES)
+    if has_user_forward and _ORIGINAL not in attributes:
+        module_class = _writing_through(module_class)
+        state[_ORIGINAL] = module
+    else:
+        state["_buffers"] = {**state["_buffers"]}
+    copy = object.__new__(module_class)
+    copies[module] = copy
     object.__setattr__(copy, "__dict__", state)
-    if not _BOUND.isdisjoint(map(type, state.values())):
-        state.update({name: _rebound(value, copies) for name, value in state.items() if type(value) in _BOUND})
-    state["_modules"] = {**state["_modules"], **children}
-    for name in _CALL_HOOKS:
-        hooks, state[name] = state[name], OrderedDict()
+    if not _CALLABLE_TYPES.isdisjoint(map(type, state.values())):
+        state.update({name: _rebound(value, copies) for name, value in state.items() if type(value) in _CALLABLE_TYPES})
+    state["_modules"] = {**state["_modules"], **copied_children}
+    for name in _HOOK_TABLES:
+        hooks = state[name]
+        state[name] = OrderedDict()
         if hooks:
             state[name].update((key, partial(_call_hook, module, hooks, key)) for key in tuple(hooks))
-    if module._is_full_backward_hook is False:  # the graph holds such a hook, but its module only weakly
+    if module._is_full_backward_hook is False:  # The autograd graph holds such a hook, but its module only weakly.
         for hook in state["_backward_hooks"].values():
             hook.keeps_alive = copy
     state.update(attributes)
@@ -111,58 +146,92 @@ def _visit(module: Module, changes: Changes, copies: dict[nn.Module, Any]) -> Mo
 
 
 @lru_cache(maxsize=256)
-def _writing_through(kind: type[nn.Module]) -> Any:
+def _writing_through(parent: type[nn.Module]) -> Any:
+    """Return a subclass whose instances set each attribute, except their mode, on their original too."""
+
     def set_on_both(self: nn.Module, name: str, value: object) -> None:
-        kind.__setattr__(self, name, value)  # type: ignore[arg-type]
-        if name != "training" and (original := vars(self).get(_ORIGINAL)) is not None:
+        parent.__setattr__(self, name, value)  # type: ignore[arg-type]
+        original = vars(self).get(_ORIGINAL)
+        if original is not None and name != "training":
             setattr(original, name, value)
 
-    return type(kind.__name__, (kind,), {"__setattr__": set_on_both, "__module__": kind.__module__})
+    return type(parent.__name__, (parent,), {"__setattr__": set_on_both, "__module__": parent.__module__})
 
 
 def _call_hook(
-    original: nn.Module, hooks: Mapping[int, Callable[..., object]], key: int, copy: nn.Module, *arguments: object
+    original: nn.Module, hooks: Mapping[int, Callable[..., object]], key: int, copy: nn.Module, *args: object
 ) -> object:
-    """ZeRO-3 keeps counters on the module that its hooks get, and users look modules up by identity."""
-    if key not in hooks:  # removed since
+    """Call one of the original's hooks for a copy, and give it the original as its module.
+
+    ZeRO-3 keeps counters on the module that its hooks get, and users look modules up by identity.
+    """
+    if key not in hooks:  # The hook has been removed since the copy was made.
         return None
-    shards = getattr(hooks[key], "__module__", "").startswith(("deepspeed.", "torch.distributed."))
-    if copy.training != original.training and not shards:  # a user's hook may add noise in train mode
-        return hooks[key](copy, *arguments)
-    result = hooks[key](original, *arguments)
+    result = hooks[key](original, *args)
     # Pruning and `weight_norm` compute the weight in a hook, and leave it on the module.
     vars(copy).update({name: value for name, value in vars(original).items() if type(value) is Tensor})
     return result
 
 
-def _rebound(value: object, copies: Mapping[nn.Module, nn.Module], depth: int = _MOST_WRAPPERS) -> Any:
-    """A `forward` that was set on an instance holds that instance, and would lead a call back into the first tree."""
+def _rebound(value: object, copies: Mapping[nn.Module, nn.Module], depth: int = _MOST_DECORATORS) -> Any:
+    """Return a callable that holds the copies of the modules that `value` holds, or `value` if it holds none.
+
+    A `forward` that was set on an instance holds that instance, and would lead a call back into the original tree.
+    """
     if isinstance(value, nn.Module):
         return copies.get(value, value)
     if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module) and value.__self__ in copies:
         return MethodType(value.__func__, copies[value.__self__])
-    if not depth or not isinstance(value, partial | FunctionType):
+    if depth and isinstance(value, partial):
+        return _rebound_partial(value, copies, depth - 1)
+    if depth and isinstance(value, FunctionType):
+        return _rebound_function(value, copies, depth - 1)
+    return value
+
+
+def _rebound_partial(value: partial, copies: Mapping[nn.Module, nn.Module], depth: int) -> Any:
+    replacements = _replacements([value.func, *value.args], copies, depth)
+    if not replacements:
         return value
-    if isinstance(value, partial):
-        held = [value.func, *value.args]
-    else:
-        cells = [cell for cell in value.__closure__ or () if cell != CellType()]  # an empty one cannot be read
-        held = [*(cell.cell_contents for cell in cells), *(value.__defaults__ or ())]
-    new = {id(part): twin for part in held if (twin := _rebound(part, copies, depth - 1)) is not part}
-    if not new:
+    function = replacements.get(id(value.func), value.func)
+    args = [replacements.get(id(argument), argument) for argument in value.args]
+    return update_wrapper(partial(function, *args, **value.keywords), value)
+
+
+def _rebound_function(value: FunctionType, copies: Mapping[nn.Module, nn.Module], depth: int) -> Any:
+    """Rebind the modules in a function's closure and among its defaults."""
+    cells = value.__closure__ or ()
+    defaults = value.__defaults__ or ()
+    filled_cells = [cell for cell in cells if cell != CellType()]  # An empty cell cannot be read.
+    replacements = _replacements([*(cell.cell_contents for cell in filled_cells), *defaults], copies, depth)
+    if not replacements:
         return value
-    if isinstance(value, partial):
-        called, *arguments = (new.get(id(part), part) for part in held)
-        return update_wrapper(partial(called, *arguments, **value.keywords), value)
-    new_cells = {id(cell): CellType(new[id(cell.cell_contents)]) for cell in cells if id(cell.cell_contents) in new}
-    closure = tuple(new_cells.get(id(cell), cell) for cell in value.__closure__ or ())
-    defaults = tuple(new.get(id(part), part) for part in value.__defaults__ or ())
-    function = FunctionType(value.__code__, value.__globals__, None, defaults, closure)
+    new_cells = {}
+    for cell in filled_cells:
+        if id(cell.cell_contents) in replacements:
+            new_cells[id(cell)] = CellType(replacements[id(cell.cell_contents)])
+    new_closure = tuple(new_cells.get(id(cell), cell) for cell in cells)
+    new_defaults = tuple(replacements.get(id(default), default) for default in defaults)
+    function = FunctionType(value.__code__, value.__globals__, None, new_defaults, new_closure)
     function.__kwdefaults__ = value.__kwdefaults__
     return update_wrapper(function, value)
 
 
-COMPILED_PREFIX = "_orig_mod."  # of the names of a compiled module's weights
+def _replacements(values: list[object], copies: Mapping[nn.Module, nn.Module], depth: int) -> dict[int, Any]:
+    """Return the rebound form of each value that has one, by the value's id."""
+    replacements = {}
+    for value in values:
+        rebound = _rebound(value, copies, depth)
+        if rebound is not value:
+            replacements[id(value)] = rebound
+    return replacements
+
+
+# Kinds of modules
+
+
+def is_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd)
 
 
 def uncompiled(module: nn.Module) -> Any:
@@ -170,35 +239,36 @@ def uncompiled(module: nn.Module) -> Any:
     return module._modules.get("_orig_mod", module)
 
 
-_TAKES_OUT = {"add", "cat", "mul", "neg", "sub"}  # torch's function of that name takes `out`
-_READS_VALUES = {"tolist", "numpy", "__array__"}  # these bypass the dispatcher
+# Tracing
 
 
 @contextmanager
 def trace(calls: MutableSequence[Callable[[], object]]) -> Iterator[None]:
-    """Appends to `calls` what repeats the block's operations on the same memory.
+    """Append to `calls` the functions that repeat the block's operations on the same memory.
 
-    Raises a RuntimeError as soon as a tensor's values reach Python or decide a shape: no replay could follow them.
+    Raises:
+        RuntimeError: As soon as a tensor's values reach Python or decide a shape. A trace cannot follow such values.
     """
-    with _RefuseReads(), _Tape(calls):
+    with _RefuseReads(), _Tracer(calls):
         yield
 
 
-def _refuse(operation: str) -> None:
-    raise RuntimeError(f"the model's steps depend on its values, through {operation}")
-
-
 class _RefuseReads(TorchFunctionMode):
+    """Refuses the methods that read a tensor's values without `_Tracer` seeing it."""
+
     def __torch_function__(
         self, function: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        if getattr(function, "__name__", None) in _READS_VALUES:
-            _refuse(function.__name__)
-        return function(*args, **kwargs or {})
+        if getattr(function, "__name__", None) in _METHODS_THAT_READ_VALUES:
+            raise _depends_on_values(function.__name__)
+        return function(*args, **(kwargs or {}))
 
 
-class _Tape(TorchDispatchMode):
-    """Views and empty tensors need no call: they stay, and later calls write into them."""
+class _Tracer(TorchDispatchMode):
+    """Runs each operation, and records a call that repeats it.
+
+    Views and empty tensors need no call. They stay alive, and later calls write into them.
+    """
 
     def __init__(self, calls: MutableSequence[Callable[[], object]]) -> None:
         super().__init__()
@@ -207,35 +277,61 @@ class _Tape(TorchDispatchMode):
     def __torch_dispatch__(
         self, operation: OpOverload, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        kwargs, name = kwargs or {}, operation.overloadpacket.__name__
-        with self:  # in inference mode, composite operations arrive whole, and would hide what they read
-            if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
+        kwargs = kwargs or {}
+        with self:  # In inference mode, composite operations arrive whole, and would hide what they read.
+            result = operation.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
         result = operation(*args, **kwargs)
+        name = operation.overloadpacket.__name__
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         outputs = [leaf for leaf in tree_leaves(result) if leaf is not None]
-        by_numbers = name == "index" and all(index.dtype != torch.bool for index in inputs[1:])
-        sized_by_values = torch.Tag.dynamic_output_shape in operation.tags and not by_numbers
-        if sized_by_values or any(isinstance(output, bool | int | float) for output in outputs):
-            _refuse(name)
-        if name == "lift_fresh" and not result.is_cpu:
-            raise RuntimeError("the model copies a constant to the GPU at each step")
-        given = {tensor.untyped_storage().data_ptr() for tensor in inputs}
-        fresh = any(isinstance(out, Tensor) and out.untyped_storage().data_ptr() not in given for out in outputs)
+        _require_traceable(operation, inputs, outputs)
+        has_new_memory = _has_new_memory(inputs, outputs)
         if operation._schema.is_mutable:
             self._calls.append(partial(operation, *args, **kwargs))
-        elif name in _TAKES_OUT:
+        elif name in _OPERATIONS_WITH_OUT:
             self._calls.append(partial(getattr(torch, name), *args, **kwargs, out=result))
-        elif fresh and "empty" not in name:
+        elif has_new_memory and "empty" not in name:
             self._calls.append(partial(_recompute, partial(operation, *args, **kwargs), outputs))
         return result
 
 
+def _require_traceable(operation: OpOverload, inputs: list[Tensor], outputs: list[Any]) -> None:
+    """Refuse an operation that a repeat with other values would get wrong."""
+    name = operation.overloadpacket.__name__
+    indexes_by_numbers = name == "index" and all(index.dtype != torch.bool for index in inputs[1:])
+    is_shaped_by_values = torch.Tag.dynamic_output_shape in operation.tags and not indexes_by_numbers
+    returns_a_number = any(isinstance(output, bool | int | float) for output in outputs)
+    if is_shaped_by_values or returns_a_number:
+        raise _depends_on_values(name)
+    if name == "lift_fresh" and not outputs[0].is_cpu:
+        raise RuntimeError("the model copies a constant to the GPU at each step")
+
+
+def _depends_on_values(operation_name: str) -> RuntimeError:
+    return RuntimeError(f"the model's steps depend on its values, through {operation_name}")
+
+
+def _has_new_memory(inputs: list[Tensor], outputs: list[Any]) -> bool:
+    """Return whether any output is a tensor that shares its storage with no input."""
+    input_storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+    output_storages = {output.untyped_storage().data_ptr() for output in outputs if isinstance(output, Tensor)}
+    return not output_storages <= input_storages
+
+
 def _recompute(operation: Callable[[], object], outputs: list[Tensor]) -> None:
+    """Run an operation again, and copy its results into the tensors that it returned when it was traced."""
     result = operation()
-    results = [result] if isinstance(result, Tensor) else [leaf for leaf in tree_leaves(result) if leaf is not None]
+    if isinstance(result, Tensor):  # This common case avoids the slow `tree_leaves`.
+        outputs[0].copy_(result)
+        return
+    results = [leaf for leaf in tree_leaves(result) if leaf is not None]
     for output, value in zip(outputs, results, strict=True):
         output.copy_(value)
+
+
+# Process groups, optimizers and kernels
 
 
 def shared_store() -> dist.Store:
@@ -251,14 +347,15 @@ def collectives_begun() -> list[int]:
 
 def count_of_writes(optimizers: Iterable[Optimizer]) -> int:
     """Return a number that grows whenever a weight or an optimizer's state is changed in place."""
-    count = 0
+    values = []
     for optimizer in optimizers:
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        states = [value for state in optimizer.state.values() for value in state.values()]
-        count += sum(tensor._version for tensor in (*weights, *states) if isinstance(tensor, Tensor))
-    return count
+        for group in optimizer.param_groups:
+            values.extend(group["params"])
+        for state in optimizer.state.values():
+            values.extend(state.values())
+    return sum(value._version for value in values if isinstance(value, Tensor))
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` without gradients. `weight` may be a transposed view, and is not copied."""
+    """Compute `F.linear` with oneDNN, without gradients. `weight` may be a transposed view, and is not copied."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

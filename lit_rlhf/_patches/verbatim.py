@@ -1,7 +1,9 @@
-"""Text in a config stays text.
+"""A jsonargparse parser under which text in a config stays text.
 
 jsonargparse reads a string as YAML once more unless its option is a plain `str`. For `str | None` the value
 "### Human:" is then a comment, for `int | str` "007" is 7, and without an annotation "Q: a" is a dict.
+
+The parser also lets the command line set one argument of a class that jsonargparse keeps as a plain dict.
 """
 
 from argparse import Action
@@ -14,45 +16,61 @@ from jsonargparse import ArgumentParser, Namespace
 from jsonargparse._typehints import ActionTypeHint, accepts_any_value
 
 _SCALARS = (str, int, float, bool, NoneType)
-# The value on the command line that is being parsed. All is text there, so `0` and `false` do have to be read.
-_typed: ContextVar[object] = ContextVar("typed", default=None)
+_ARGUMENT_SECTIONS = ("init_args", "dict_kwargs")
+
+# This holds the value on the command line that is being parsed. All is text there, so `0` and `false` must be read.
+_command_line_value: ContextVar[object] = ContextVar("command_line_value", default=None)
 
 
 class VerbatimParser(ArgumentParser):
-    """jsonargparse makes the parsers of nested classes from the same class."""
+    """Keeps text as it is written. jsonargparse makes the parsers of nested classes from this class too."""
 
     def before_option(self, config: Namespace, option: str, value: object) -> None:
-        """Is told of each typed option on the command line, before it is applied."""
+        """Let a subclass see each option on the command line that has a type hint, before it is applied."""
 
     def add_argument(self, *args: str, **kwargs: Any) -> Action:
         action = super().add_argument(*args, **kwargs)
         if type(action) is ActionTypeHint and action.nargs is None:
-            action.__class__ = _Verbatim
+            action.__class__ = _VerbatimAction
         return action
 
 
-class _Verbatim(ActionTypeHint):
+class _VerbatimAction(ActionTypeHint):
+    """Replaces jsonargparse's action for an option that has a type hint."""
+
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        if len(args) > 3 and isinstance(args[0], VerbatimParser):
-            args[0].before_option(args[1], str(args[3]), args[2])  # type: ignore[arg-type]
-            config, key = cast(Namespace, args[1]), str(args[3]).partition(f"--{self.dest}.")[2]
-            if type(spec := config.get(self.dest)) is dict:
-                if changed := _with_init_arg(spec, key, args[2]):
-                    config[self.dest] = changed
-                    return None
-                if "class_path" in spec and not key:  # it would be taken for a Namespace
-                    config[self.dest] = None
-            elif key and isinstance(spec, Namespace) and "class_path" in spec and self._takes_a_list():
-                # The key and its value would be taken for a list's one item, and replace the object.
+        """Apply an option of the command line. argparse passes its parser, the config, the value and the option."""
+        if len(args) <= 3 or not isinstance(args[0], VerbatimParser):
+            return self._apply(*args, **kwargs)
+        parser = args[0]
+        config = cast(Namespace, args[1])
+        value = args[2]
+        option = str(args[3])
+        parser.before_option(config, option, value)
+        key = option.partition(f"--{self.dest}.")[2]  # For `--reward.weight`, this is `weight`.
+        spec = config.get(self.dest)
+        if type(spec) is dict:
+            changed_spec = _with_init_arg(spec, key, value)
+            if changed_spec:
+                config[self.dest] = changed_spec
+                return None
+            if "class_path" in spec and not key:  # jsonargparse would take the earlier dict for a Namespace.
                 config[self.dest] = None
-                args = (*args[:2], _with_init_arg(spec.as_dict(), key, args[2]), f"--{self.dest}")
-        token = _typed.set(args[2] if args else None)  # argparse's parser, namespace, value and option
+        elif key and isinstance(spec, Namespace) and "class_path" in spec and self._takes_a_list():
+            # jsonargparse would take the key and its value for a list's one item, and replace the object by that list.
+            config[self.dest] = None
+            return self._apply(parser, config, _with_init_arg(spec.as_dict(), key, value), f"--{self.dest}", **kwargs)
+        return self._apply(*args, **kwargs)
+
+    def _apply(self, *args: object, **kwargs: object) -> Any:
+        """Call jsonargparse's own action, and note meanwhile which value came from the command line."""
+        token = _command_line_value.set(args[2] if args else None)
         try:
             return super().__call__(*args, **kwargs)
         finally:
-            _typed.reset(token)
+            _command_line_value.reset(token)
 
-    def _check_type(  # jsonargparse passes only the keywords that are named here
+    def _check_type(  # jsonargparse passes only the keywords that are named here.
         self,
         value: object,
         append: bool = False,
@@ -60,43 +78,66 @@ class _Verbatim(ActionTypeHint):
         mode: str | None = None,
         prior_init_args: str | None = None,
     ) -> object:
-        if self._is_verbatim(value) and (value != _typed.get() or str(value).lstrip().startswith("#")):
-            return value
+        if self._is_verbatim(value):
+            is_from_command_line = value == _command_line_value.get()
+            looks_like_a_comment = str(value).lstrip().startswith("#")
+            if not is_from_command_line or looks_like_a_comment:
+                return value
         return super()._check_type(value, append, cfg, mode, prior_init_args)
 
     def serialize(self, value: object, dump_kwargs: dict | None = None) -> object:
-        return value if self._is_verbatim(value) else super().serialize(value, dump_kwargs)
+        if self._is_verbatim(value):
+            return value
+        return super().serialize(value, dump_kwargs)
 
     def instantiate_classes(self, value: object) -> object:
-        return value if self._is_verbatim(value) else super().instantiate_classes(value)
+        if self._is_verbatim(value):
+            return value
+        return super().instantiate_classes(value)
 
     def _takes_a_list(self) -> bool:
-        return any(get_origin(kind) is list for kind in get_args(self._typehint))
+        return any(get_origin(member) is list for member in get_args(self._typehint))
 
     def _is_verbatim(self, value: object) -> bool:
-        hint = self._typehint
-        kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+        """Return whether the value is text, or a dict of scalars, that the option accepts as it is."""
+        members: tuple[Any, ...] = (self._typehint,)
+        if get_origin(self._typehint) in (Union, UnionType):
+            members = get_args(self._typehint)
         if type(value) is str:
-            return any(map(accepts_any_value, kinds)) or (str in kinds and all(kind in _SCALARS for kind in kinds))
-        is_options = all(kind in (dict[str, Any], NoneType) for kind in kinds)
-        return is_options and type(value) is dict and all(type(item) in _SCALARS for item in value.values())
+            takes_only_scalars = all(member in _SCALARS for member in members)
+            return any(map(accepts_any_value, members)) or (str in members and takes_only_scalars)
+        takes_only_a_dict = all(member in (dict[str, Any], NoneType) for member in members)
+        return takes_only_a_dict and type(value) is dict and all(type(item) in _SCALARS for item in value.values())
 
 
 def _with_init_arg(spec: object, key: str, value: object) -> dict[str, Any] | None:
-    """For a class that is kept as a plain dict, where jsonargparse would set the key beside `class_path`."""
-    head, _, rest = key.partition(".")
+    """Return a `class_path` dict with one argument set, or None if `key` leads to no such dict.
+
+    jsonargparse would set the key beside `class_path`, and not among the `init_args`.
+    """
     if not isinstance(spec, dict) or not key:
         return None
-    if key == "class_path" and key in spec:
-        return spec if value == spec[key] else {key: value}
-    if "class_path" in spec:
-        return _with_key(spec, key if head in ("init_args", "dict_kwargs") else f"init_args.{key}", value)
-    inner = _with_init_arg(spec.get(head), rest, value)  # one class for each task
-    return inner and spec | {head: inner}
+    head, _, rest = key.partition(".")
+    if "class_path" not in spec:  # It may hold one class for each task.
+        inner = _with_init_arg(spec.get(head), rest, value)
+        if not inner:
+            return None
+        return spec | {head: inner}
+    if key == "class_path":
+        if value == spec[key]:
+            return spec
+        return {key: value}  # Another class does not take the earlier one's arguments.
+    if head not in _ARGUMENT_SECTIONS:
+        key = f"init_args.{key}"
+    return _with_key(spec, key, value)
 
 
 def _with_key(options: dict[str, Any] | None, key: str, value: object) -> dict[str, Any]:
-    options, (head, _, rest) = options or {}, key.partition(".")
-    if key in ("init_args", "dict_kwargs"):
+    """Return a copy of nested dicts with a dotted key set. A whole section of arguments is merged, and not replaced."""
+    options = options or {}
+    head, _, rest = key.partition(".")
+    if key in _ARGUMENT_SECTIONS:
         value = options.get(key, {}) | yaml.safe_load(str(value))
-    return options | {head: _with_key(options.get(head), rest, value) if rest else value}
+    elif rest:
+        value = _with_key(options.get(head), rest, value)
+    return options | {head: value}

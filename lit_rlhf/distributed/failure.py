@@ -1,4 +1,4 @@
-"""Decides who saves after an error. The other ranks may have the same error, or may be waiting in a collective."""
+"""Decides which rank saves after an error. The others may have the same error, or may be waiting in a collective."""
 
 import time
 from collections.abc import Iterator
@@ -12,23 +12,29 @@ from lit_rlhf.distributed.ranks import Ranks
 
 SECONDS_TO_MEET = 10.0
 _SECONDS_TO_SAVE = 3600.0
+_SECONDS_BETWEEN_CHECKS = 0.05
 
 
 class Role(Enum):
-    TOGETHER = "together"  # every rank has stopped at the same point, so collectives still work
-    ALONE = "alone"  # this rank saves, and may use no collective
-    WAIT = "wait"  # another rank saves alone, and our exit would have the launcher kill it
+    """What a rank does after an error."""
+
+    TOGETHER = "together"  # Every rank has stopped at the same point, so collectives still work.
+    ALONE = "alone"  # This rank saves, and may use no collective.
+    WAIT = "wait"  # Another rank saves alone, and the launcher would kill it if this one exited first.
 
 
 @contextmanager
 def after_failure(ranks: Ranks, name: str, state: object) -> Iterator[Role]:
-    """Give this rank's role. Ranks meet under one `name`, and are at the same point only if their `state` is equal."""
+    """Agree with the other ranks on this rank's role, and yield it. A rank that waits gets it once the save is over.
+
+    The ranks meet under one `name` in their key-value store. They are at the same point only if their `state` is equal.
+    """
     if ranks.size == 1:
         yield Role.TOGETHER
         return
     store = None
     role = Role.ALONE
-    with suppress(RuntimeError, ValueError):  # the store ends with the process that serves it
+    with suppress(RuntimeError, ValueError):  # The store ends with the process that serves it.
         store = dist.PrefixStore(f"lit_rlhf/failure/{name}", shared_store())
         role = _agree_on_role(store, ranks, repr((state, collectives_begun())))
         if role is Role.WAIT:
@@ -42,20 +48,26 @@ def after_failure(ranks: Ranks, name: str, state: object) -> Iterator[Role]:
 
 
 def _agree_on_role(store: dist.Store, ranks: Ranks, state: str) -> Role:
+    """Propose that all ranks save if all arrive in the same state, or else that this one does. The first one wins."""
     keys = [f"rank {rank}" for rank in range(ranks.size)]
-    store.set(keys[ranks.rank], state)
-    are_together = _wait_for(store, keys, SECONDS_TO_MEET) and len(set(map(store.get, keys))) == 1
-    proposal = "all" if are_together else keys[ranks.rank]
-    saver = store.compare_set("saver", "", proposal).decode()  # the first proposal holds for everyone
-    if saver == "all":
+    own_key = keys[ranks.rank]
+    store.set(own_key, state)
+    proposal = own_key
+    if _wait_for(store, keys, SECONDS_TO_MEET) and len({store.get(key) for key in keys}) == 1:
+        proposal = "all"
+    decision = store.compare_set("saver", "", proposal).decode()
+    if decision == "all":
         return Role.TOGETHER
-    return Role.ALONE if saver == keys[ranks.rank] else Role.WAIT
+    if decision == own_key:
+        return Role.ALONE
+    return Role.WAIT
 
 
 def _wait_for(store: dist.Store, keys: list[str], seconds: float) -> bool:
+    """Return whether all the keys are set within this many seconds."""
     deadline = time.monotonic() + seconds
     while not store.check(keys):
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.05)
+        time.sleep(_SECONDS_BETWEEN_CHECKS)
     return True

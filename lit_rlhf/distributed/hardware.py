@@ -1,4 +1,4 @@
-"""The total memory of the devices and of the host. What is free is never read, so other programs change no run."""
+"""The total memory of the devices and of the host. Free memory is never read, so other programs change no run."""
 
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -33,9 +33,12 @@ class Hardware:
     def of(cls, ranks: Ranks, hosts: int = 1) -> Self:
         """Return the smallest device and host of any rank, so that all ranks plan alike. This is a collective."""
         device = torch.device(ranks.device)
-        device_bytes, host_bytes = zip(*ranks.gather((total_bytes(device), total_host_bytes())), strict=True)
-        gpu_bytes = min(device_bytes) if is_cuda(device) else None
-        return cls(gpu_bytes, min(host_bytes), ranks.size, max(1, ranks.size // hosts))
+        sizes = ranks.gather((total_bytes(device), total_host_bytes()))
+        device_sizes, host_sizes = zip(*sizes, strict=True)
+        gpu_bytes = None
+        if is_cuda(device):
+            gpu_bytes = min(device_sizes)
+        return cls(gpu_bytes, min(host_sizes), ranks.size, max(1, ranks.size // hosts))
 
 
 def is_cuda(device: torch.device) -> bool:
@@ -43,17 +46,21 @@ def is_cuda(device: torch.device) -> bool:
 
 
 def total_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1] if is_cuda(device) else total_host_bytes()
+    """Return the memory of a GPU, or that of the host for any other device."""
+    if is_cuda(device):
+        return torch.cuda.mem_get_info(device)[1]
+    return total_host_bytes()
 
 
 def total_host_bytes() -> int:
     """Return the machine's memory, or the limit of this process's container or SLURM job if that is lower."""
     limits = [file.read_text().strip() for file in _cgroup_limit_files() if file.is_file()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])
+    sizes = [int(limit) for limit in limits if limit != "max"]
+    return min([psutil.virtual_memory().total, *sizes])
 
 
 def _cgroup_limit_files() -> list[Path]:
-    """A limit may be set on this process's control group or on any ancestor, in version 1 or 2 of the interface."""
+    """Return the files that may hold a memory limit for this process's control group or for any of its ancestors."""
     if not _OWN_CGROUPS.is_file():
         return []
     files = []
@@ -61,7 +68,7 @@ def _cgroup_limit_files() -> list[Path]:
         _, controllers, path = line.split(":", 2)
         group = PurePosixPath(path.lstrip("/"))
         for ancestor in (group, *group.parents):
-            if not controllers:
+            if not controllers:  # Version 2 of the interface names no controllers, and version 1 does.
                 files.append(_CGROUP_ROOT / ancestor / "memory.max")
             elif "memory" in controllers.split(","):
                 files.append(_CGROUP_ROOT / "memory" / ancestor / "memory.limit_in_bytes")
