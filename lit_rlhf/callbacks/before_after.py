@@ -1,4 +1,4 @@
-"""Ends a run with what it changed."""
+"""A callback that ends a run by showing what it changed."""
 
 import statistics
 from typing import Any, cast
@@ -44,42 +44,58 @@ class BeforeAfter(Callback):
         kl = trainer.callback_metrics.get("kl/reference")
         self._kl = None if kl is None else float(kl)
 
-    def _measure(self, trainer: Trainer, module: OnPolicyAlgorithm) -> dict[str, Any]:
-        prompts = experience_data(trainer).held_out("validate")
-        if not prompts or trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return {}
-        groups = module.roll_out(prompts, key=("val",), held_out=True)
-        scores = [sample.score.total for group in groups for sample in group if sample.score.total is not None]
-        examples = [
-            (conversation.shown_prompt(first), conversation.shown(first), first.score.total)
-            for first, *_ in groups[: self.shown]
-        ]
-        return {"reward": statistics.fmean(scores or [float("nan")]), "count": len(scores), "examples": examples}
-
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
         console = Console(markup=False, highlight=False, emoji=False)
         if self.before and self.after:
-            is_scored = bool(self.after["count"] or on_policy(pl_module).needs_reward)
-            table = Table("Prompt", "Before", "After", show_lines=True)
-            for (prompt, *first), (_, *second) in zip(self.before["examples"], self.after["examples"], strict=False):
-                table.add_row(
-                    Text(printable(prompt)), *(_cell(text, score, is_scored) for text, score in (first, second))
-                )
-            console.print(table)
-            before, after = self.before["reward"], self.after["reward"]
-            summary = f"{before:.3f} before, {after:.3f} after ({after - before:+.3f})"
-            if is_scored:
-                console.print(f"Mean reward of {self.after['count']} held-out completions: {summary}", soft_wrap=True)
+            self._print_comparison(console, is_scored=bool(self.after["count"] or on_policy(pl_module).needs_reward))
         if self._kl is not None:
             console.print(f"KL to the reference in the last round: {self._kl:.2f} nats per completion")
         folder = RunFolder.of(trainer)
-        if folder.saves and (path := folder.store.last(cast(Any, pl_module).run_metadata)):
-            console.print(f"Checkpoint: {path}", soft_wrap=True)
+        if folder.saves:
+            path = folder.store.last(cast(Any, pl_module).run_metadata)
+            if path:
+                console.print(f"Checkpoint: {path}", soft_wrap=True)
+
+    def _measure(self, trainer: Trainer, module: OnPolicyAlgorithm) -> dict[str, Any]:
+        """Sample the validation prompts, and return their mean reward, the number of scores, and some examples."""
+        prompts = experience_data(trainer).held_out("validate")
+        if not prompts or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return {}
+        groups = module.roll_out(prompts, key=("val",), held_out=True)
+        scores = []
+        for group in groups:
+            scores += [sample.score.total for sample in group if sample.score.total is not None]
+        examples = []
+        for group in groups[: self.shown]:
+            sample = group[0]
+            examples.append((conversation.shown_prompt(sample), conversation.shown(sample), sample.score.total))
+        return {"reward": statistics.fmean(scores or [float("nan")]), "count": len(scores), "examples": examples}
+
+    def _print_comparison(self, console: Console, *, is_scored: bool) -> None:
+        table = Table("Prompt", "Before", "After", show_lines=True)
+        for example_before, example_after in zip(self.before["examples"], self.after["examples"], strict=False):
+            prompt, text_before, score_before = example_before
+            _, text_after, score_after = example_after
+            table.add_row(
+                Text(printable(prompt)),
+                _completion_cell(text_before, score_before, is_scored),
+                _completion_cell(text_after, score_after, is_scored),
+            )
+        console.print(table)
+        if is_scored:
+            before = self.before["reward"]
+            after = self.after["reward"]
+            summary = f"{before:.3f} before, {after:.3f} after ({after - before:+.3f})"
+            console.print(f"Mean reward of {self.after['count']} held-out completions: {summary}", soft_wrap=True)
 
 
-def _cell(text: str, score: float | None, is_scored: bool) -> Text:
+def _completion_cell(text: str, score: float | None, is_scored: bool) -> Text:
+    """Return a table cell with the completion, after its score in bold if the run has rewards."""
     if not is_scored:
         return Text(printable(text))
-    return Text.assemble(("no score" if score is None else f"{score:.2f}", "bold"), " ", printable(text))
+    label = "no score"
+    if score is not None:
+        label = f"{score:.2f}"
+    return Text.assemble((label, "bold"), " ", printable(text))

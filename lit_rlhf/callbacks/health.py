@@ -1,5 +1,6 @@
-"""Says so, once, when a run is going wrong, and stops one whose reward or tools are down."""
+"""A callback that warns when a run is going wrong, and stops one whose reward or tools are down."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Mapping
@@ -13,17 +14,19 @@ from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_
 from lit_rlhf.core.errors import UsageError, require_choice, require_count
 from lit_rlhf.core.text import printable
 from lit_rlhf.data.steps import planned_steps
-from lit_rlhf.types import Sample
+from lit_rlhf.types import Prompt, Sample
 
 Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap", "unscored", "reward_down", "tools_down"]
 
 _NEARLY_ALL = 0.9
-_KL_PER_COMPLETION, _KL_PER_TOKEN = 30.0, 0.5  # nats; it has run away when it is past both
-_ENTROPY_LEFT = 0.1  # as a share of the first round's
-_SAMPLER_GAP = 0.1  # nats per token
-_ROUNDS_WITHOUT_A_REWARD = 3
-_LEAST_FAILED_CALLS = 4  # fewer may all be the policy's mistakes
-_WATCHED = (
+# The KL to the reference has run away when it is past both of these limits, in nats.
+_KL_PER_COMPLETION = 30.0
+_KL_PER_TOKEN = 0.5
+_ENTROPY_LEFT = 0.1  # Entropy has collapsed below this share of the first round's.
+_SAMPLER_GAP = 0.1  # The unit is nats per token.
+_FAILED_ROUNDS_TO_STOP = 3
+_FAILED_CALLS_TO_STOP = 4  # Fewer failed tool calls may all be the policy's mistakes.
+_WATCHED_METRICS = (
     "reward/unscored",
     "completion/tied",
     "completion/truncated",
@@ -37,29 +40,33 @@ _WATCHED = (
 class HealthCheck(SampleObserver):
     """Warns once of each symptom of a failing run, and names the setting to change. The modules install one.
 
-    When a reward times out or fails on every completion of three rounds in a row, it saves and stops the run. So
-    it does when every tool call fails, for one cause, in three rounds in a row.
+    When a reward times out or fails on every completion of three rounds in a row, it saves and stops the run. It does
+    the same when every tool call fails, for one cause, in three rounds in a row.
 
     Args:
         rounds: A symptom must show in the mean of this many rounds.
-        ignore: Symptoms not to warn of.
+        ignore: Symptoms not to warn of. "tied" stands for zero-variance groups.
     """
 
     def __init__(self, *, rounds: int = 5, ignore: list[Symptom] | None = None) -> None:
         require_count("rounds", rounds)
         for symptom in ignore or ():
             require_choice("ignore", symptom, get_args(Symptom))
-        self.rounds, self.ignore = rounds, list(ignore or ())
-        self._recent: list[dict[str, float]] = []
+        self.rounds = rounds
+        self.ignore = list(ignore or ())
+        self._recent_metrics: list[dict[str, float]] = []
         self._warned: set[str] = set()
         self._first_entropy: float | None = None
-        self._must_end = False
-        self._down: dict[str, list[str]] = {}  # by reward, a cause for each of the latest batches that it failed whole
+        self._completions_must_end = False
         self._batches = 0
-        self._tool_failures: list[list[str]] = []  # the exceptions of the latest rounds in which no call succeeded
+        # For each reward, this holds one cause for each of the latest batches in which it failed on every completion.
+        self._reward_failures: dict[str, list[str]] = {}
+        # For each of the latest rounds in which no tool call succeeded, this holds the exceptions.
+        self._tool_failures: list[list[str]] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._down, self._batches = {}, 0
+        self._batches = 0
+        self._reward_failures = {}
         self._tool_failures = []
 
     def state_dict(self) -> dict[str, Any]:
@@ -68,18 +75,21 @@ class HealthCheck(SampleObserver):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first_entropy = state_dict["first_entropy"]
 
+    # Stopping a run
+
     def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
-        """A reply or an answer must end. A continuation of plain text is meant to run to the limit."""
+        """Stop the run if a reward or the tools are down. Every rank has all the samples, so all stop together."""
+        samples = list(itertools.chain.from_iterable(groups))
         if stage == "train" or trainer.state.fn != "fit":
-            self._note_failures(module, [sample for group in groups for sample in group if not sample.fault])
-        if stage == "train":
-            rounds = (planned_steps(trainer) or math.inf) / experience_data(trainer).steps_per_epoch()
-            self._stop_if_a_reward_is_down(trainer, min(_ROUNDS_WITHOUT_A_REWARD, rounds))
-            self._stop_if_tools_are_down(trainer, groups, min(_ROUNDS_WITHOUT_A_REWARD, rounds))
-            prompts = [group[0].prompt for group in groups]
-            asked = any(isinstance(p.content, list) or p.columns.get("ground_truth") is not None for p in prompts)
-            settings = (module.collector.sampling.stop, module.mask_truncated, module.shaper.missing_eos_penalty)
-            self._must_end = bool(asked or module.prompt_format.get("chat") or any(settings))
+            # A sample with an environment error says nothing about the rewards.
+            self._note_reward_failures(module, [sample for sample in samples if not sample.fault])
+        if stage != "train":
+            return
+        planned_rounds = (planned_steps(trainer) or math.inf) / experience_data(trainer).steps_per_epoch()
+        rounds_to_stop = min(_FAILED_ROUNDS_TO_STOP, planned_rounds)
+        self._stop_if_a_reward_is_down(trainer, rounds_to_stop)
+        self._stop_if_tools_are_down(samples, rounds_to_stop)
+        self._completions_must_end = _completions_must_end(module, [group[0].prompt for group in groups])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
@@ -87,34 +97,44 @@ class HealthCheck(SampleObserver):
 
     on_test_end = on_validation_end
 
-    def _note_failures(self, module: OnPolicyAlgorithm, samples: list[Sample]) -> None:
-        weighted = getattr(module.collector.scorer, "weighted", ())
-        down = [name for name in weighted if samples and all(name in sample.score.failures for sample in samples)]
-        self._down = {name: [*self._down.get(name, ()), samples[-1].score.failures[name]] for name in down}
+    def _note_reward_failures(self, module: OnPolicyAlgorithm, samples: list[Sample]) -> None:
+        """Extend the streak of each reward that failed on all these samples, and end the streaks of the others."""
+        streaks = {}
+        for name in getattr(module.collector.scorer, "weighted", ()):
+            if samples and all(name in sample.score.failures for sample in samples):
+                streaks[name] = [*self._reward_failures.get(name, ()), samples[-1].score.failures[name]]
+        self._reward_failures = streaks
         self._batches += 1
 
-    def _stop_if_a_reward_is_down(self, trainer: Trainer, batches: float) -> None:
-        """Every rank has all the samples, so all stop together."""
-        for name, causes in self._down.items():
-            if len(causes) >= batches and "reward_down" not in self.ignore:
-                span = f" of {len(causes)} round(s) in a row" if trainer.training else ""
-                raise UsageError(
-                    f"The reward `{name}` failed on every completion{span}, so the run stops. The last cause: "
-                    f"{causes[-1].strip().splitlines()[-1]}. To go on regardless, give the Trainer a `HealthCheck` "
-                    "with `ignore: [reward_down]`."
-                )
+    def _stop_if_a_reward_is_down(self, trainer: Trainer, batches_to_stop: float) -> None:
+        if "reward_down" in self.ignore:
+            return
+        for name, causes in self._reward_failures.items():
+            if len(causes) < batches_to_stop:
+                continue
+            span = ""
+            if trainer.training:
+                span = f" of {len(causes)} round(s) in a row"
+            last_cause = causes[-1].strip().splitlines()[-1]
+            raise UsageError(
+                f"The reward `{name}` failed on every completion{span}, so the run stops. The last cause: "
+                f"{last_cause}. To go on regardless, give the Trainer a `HealthCheck` with `ignore: [reward_down]`."
+            )
 
-    def _stop_if_tools_are_down(self, trainer: Trainer, groups: list[list[Sample]], rounds: float) -> None:
-        """A call that the policy wrote wrongly never ran, and says nothing about the tools."""
-        episodes = [sample.turns for group in groups for sample in group if sample.turns]
-        if exceptions := [exception for episode in episodes for exception in episode.exceptions]:
+    def _stop_if_tools_are_down(self, samples: list[Sample], rounds_to_stop: float) -> None:
+        """Count only calls that raised. A call that the policy wrote wrongly never ran, and says nothing of a tool."""
+        episodes = [sample.turns for sample in samples if sample.turns]
+        exceptions = list(itertools.chain.from_iterable(episode.exceptions for episode in episodes))
+        if exceptions:
             self._tool_failures.append(exceptions)
-        failures = [exception.partition("\n") for exceptions in self._tool_failures for exception in exceptions]
-        if any(episode.calls > episode.errors for episode in episodes) or len({cause for cause, _, _ in failures}) > 1:
+        failures = list(itertools.chain.from_iterable(self._tool_failures))
+        causes = {failure.partition("\n")[0] for failure in failures}
+        has_any_call_succeeded = any(episode.calls > episode.errors for episode in episodes)
+        if has_any_call_succeeded or len(causes) > 1:
             self._tool_failures = []
-        is_down = len(self._tool_failures) >= rounds and len(failures) >= _LEAST_FAILED_CALLS
+        is_down = len(self._tool_failures) >= rounds_to_stop and len(failures) >= _FAILED_CALLS_TO_STOP
         if is_down and "tools_down" not in self.ignore:
-            cause, _, message = failures[-1]
+            cause, _, message = failures[-1].partition("\n")
             raise UsageError(
                 f"Every tool call of {len(self._tool_failures)} round(s) in a row failed with {cause}, so the run "
                 f"stops. The last one: {printable(message)}\nTools run on threads of their own, where `signal` and a "
@@ -122,44 +142,62 @@ class HealthCheck(SampleObserver):
                 "give the Trainer a `HealthCheck` with `ignore: [tools_down]`."
             )
 
+    # Warnings
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics = trainer.callback_metrics
-        latest = {name: float(metrics[name]) for name in _WATCHED if name in metrics}
+        logged = trainer.callback_metrics
+        latest = {name: float(logged[name]) for name in _WATCHED_METRICS if name in logged}
         self._first_entropy = self._first_entropy or latest.get("policy/entropy")
-        self._recent = [*self._recent, latest][-self.rounds :]
-        if len(self._recent) < self.rounds:
+        self._recent_metrics = [*self._recent_metrics, latest][-self.rounds :]
+        if len(self._recent_metrics) < self.rounds:
             return
-        means = {name: statistics.fmean(each[name] for each in self._recent if name in each) for name in latest}
-        for symptom, message in self._symptoms(on_policy(pl_module), means):
+        means = dict.fromkeys(_WATCHED_METRICS, math.nan)  # A missing metric stays NaN, which passes no limit.
+        for name in latest:
+            means[name] = statistics.fmean(metrics[name] for metrics in self._recent_metrics if name in metrics)
+        module = on_policy(pl_module)
+        for symptom, message in (*self._sample_symptoms(module, means), *self._policy_symptoms(module, means)):
             if symptom not in self._warned and symptom not in self.ignore:
                 self._warned.add(symptom)
                 rank_zero_warn(f"Over the last {self.rounds} rounds, {message}")
 
-    def _symptoms(self, module: OnPolicyAlgorithm, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
-        unscored, tied, truncated, length, kl, entropy, gap = (means.get(name, float("nan")) for name in _WATCHED)
+    def _sample_symptoms(self, module: OnPolicyAlgorithm, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
+        """Yield each sign that the samples teach little, with its advice."""
+        unscored = means["reward/unscored"]
+        zero_variance = means["completion/tied"]
+        truncated = means["completion/truncated"]
         if unscored > _NEARLY_ALL and module.needs_reward:
             yield (
                 "unscored",
                 f"{unscored:.0%} of the completions got no score from any reward, and those teach nothing. Check what "
                 "the reward returns, and the ground truth.",
             )
-        elif tied > _NEARLY_ALL and module.needs_reward and not module.collector.refill_tries:  # or the collector warns
+        # With `refill_tries`, the collector warns of zero-variance groups itself.
+        elif zero_variance > _NEARLY_ALL and module.needs_reward and not module.collector.refill_tries:
             yield (
                 "tied",
-                f"{tied:.0%} of the groups had equal scores, and those teach little. Check the reward and the prompts' "
-                "difficulty, or raise `group_size`, `sampling.temperature` or `refill_tries`.",
+                f"{zero_variance:.0%} of the groups had equal scores, and such zero-variance groups teach little. "
+                "Check the reward and the prompts' difficulty, or raise `group_size`, `sampling.temperature` or "
+                "`refill_tries`.",
             )
-        if truncated > _NEARLY_ALL and self._must_end:
+        if truncated > _NEARLY_ALL and self._completions_must_end:
             yield (
                 "truncated",
                 f"{truncated:.0%} of the completions ran out of tokens. Raise `sampling.max_new_tokens` (now "
                 f"{module.collector.sampling.max_new_tokens}), or end them with `sampling.stop`.",
             )
-        if abs(kl) > max(_KL_PER_COMPLETION, _KL_PER_TOKEN * length):
-            hold = f"`kl_coef` (now {module.kl_coef:.3g}), set `kl_target`" if module.kl_coef else "`beta`"
+
+    def _policy_symptoms(self, module: OnPolicyAlgorithm, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
+        """Yield each sign that the policy is degenerating, or differs from the sampler's, with its advice."""
+        kl = means["kl/reference"]
+        entropy = means["policy/entropy"]
+        gap = means["policy/sampler_gap"]
+        if abs(kl) > max(_KL_PER_COMPLETION, _KL_PER_TOKEN * means["completion/length"]):
+            setting = "`beta`"
+            if module.kl_coef:
+                setting = f"`kl_coef` (now {module.kl_coef:.3g}), set `kl_target`"
             yield (
                 "kl",
-                f"KL to the reference ran away, to {kl:.0f} nats per completion. Raise {hold}, or lower `lr`.",
+                f"KL to the reference ran away, to {kl:.0f} nats per completion. Raise {setting}, or lower `lr`.",
             )
         if self._first_entropy and entropy < _ENTROPY_LEFT * self._first_entropy:
             yield (
@@ -173,3 +211,11 @@ class HealthCheck(SampleObserver):
                 f"the sampler's and the learner's log-probs were {gap:.2f} nats per token apart, so training is "
                 "off-policy. Set `importance_cap`, raise the Trainer's `precision`, or check the `sampler`.",
             )
+
+
+def _completions_must_end(module: OnPolicyAlgorithm, prompts: list[Prompt]) -> bool:
+    """Return whether truncation is a problem. A reply or an answer must end, but plain text may run to the limit."""
+    has_conversations = any(isinstance(prompt.content, list) for prompt in prompts)
+    has_ground_truths = any(prompt.columns.get("ground_truth") is not None for prompt in prompts)
+    end_settings = (module.collector.sampling.stop, module.mask_truncated, module.shaper.missing_eos_penalty)
+    return bool(has_conversations or has_ground_truths or module.prompt_format.get("chat") or any(end_settings))

@@ -1,4 +1,4 @@
-"""Shows what a run is and how far it has got: as lines for a log, and as a bar while it samples."""
+"""Callbacks that show what a run is and how far it has got: as lines for a log, and as a bar while it samples."""
 
 import math
 import os
@@ -24,29 +24,32 @@ from lit_rlhf.models.lora import has_adapter
 from lit_rlhf.models.nf4 import parameter_shapes
 from lit_rlhf.runtime.run_folder import RunFolder, savers
 
+Columns = dict[str, tuple[str, str]]  # For each metric in a line of the log, this holds its label and its format.
+
+_ROUND_COLUMNS: Columns = {
+    "reward/mean": ("reward", ".4g"),
+    "kl/reference": ("KL", ".3g"),
+    "completion/length": ("length", ".1f"),
+    "speed/sampled_tokens": ("tokens/s", ",.0f"),
+}
+_STEP_COLUMNS: Columns = {"loss/mean": ("loss", ".4g")}
+_DISTILLATION_COLUMNS: Columns = {"loss/divergence": ("divergence", ".4g")}
+_VALIDATION_COLUMNS: Columns = {
+    "val/reward/mean": ("val reward", ".4g"),
+    "val/loss/mean": ("val loss", ".4g"),
+    "val/loss/divergence": ("val divergence", ".4g"),
+}
 _PARAMETER_KINDS = {
     "weights": "the weights",
     "adapters": "the adapters",
     "new head": "the new head",
     "own rate": "the critic",
 }
-_OF_A_ROUND = {
-    "reward/mean": ("reward", ".4g"),
-    "kl/reference": ("KL", ".3g"),
-    "completion/length": ("length", ".1f"),
-    "speed/sampled_tokens": ("tokens/s", ",.0f"),
-}
-_OF_A_STEP = {"loss/mean": ("loss", ".4g")}
-_OF_DISTILLATION = {"loss/divergence": ("divergence", ".4g")}
-_OF_VALIDATION = {
-    "val/reward/mean": ("val reward", ".4g"),
-    "val/loss/mean": ("val loss", ".4g"),
-    "val/loss/divergence": ("val divergence", ".4g"),
-}
+_SAMPLING_TITLE = "Sampling"
 
 
 class RunProgress(Callback):
-    """Opens a run with its model and folders, and puts the time left on the bar. The modules install one.
+    """Opens a run by describing its model and folders, and puts the time left on the bar. The modules install one.
 
     Where output is not a terminal, it prints one plain line per round.
 
@@ -57,127 +60,97 @@ class RunProgress(Callback):
     def __init__(self, *, seconds: float = 30.0) -> None:
         require_number("seconds", seconds)
         self.seconds = seconds
-        self._started, self._first_step, self._printed_at = 0.0, 0, -math.inf
-        self._printed_step, self._has_validated = -1, False
+        self._started_at = 0.0
+        self._first_step = 0
+        self._printed_at = -math.inf
+        self._printed_step = -1
+        self._has_validated = False  # It says whether a validation has ended since the last line.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        rank_zero_info(
-            f"{_describe_model(trainer, pl_module)}\n{_describe_update(pl_module)}\n{_describe_files(trainer)}"
-        )
-        self._started, self._first_step, self._printed_at = time.monotonic(), trainer.global_step, -math.inf
+        lines = [_describe_model(trainer, pl_module), _describe_update(pl_module), _describe_files(trainer)]
+        rank_zero_info("\n".join(lines))
+        self._started_at = time.monotonic()
+        self._first_step = trainer.global_step
+        self._printed_at = -math.inf
         self._printed_step = trainer.global_step
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._has_validated = trainer.state.fn == "fit" and not trainer.sanity_checking
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
+        """Print the last step's line if one is due. Its metrics are logged by now, whatever the callbacks' order."""
+        is_due = pl_module.logs_each_step and time.monotonic() - self._printed_at >= self.seconds
+        if is_due and trainer.global_step > self._printed_step:
+            self._print_step(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: object, batch_idx: int
     ) -> None:
-        if left := self._time_left(trainer):
-            trainer.progress_bar_metrics["time_left"] = left  # type: ignore[assignment]
+        time_left = self._time_left(trainer)
+        if time_left:
+            trainer.progress_bar_metrics["time_left"] = time_left  # type: ignore[assignment]
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
-        """By now the last step's metrics are logged, whatever the order of the callbacks."""
-        is_due = pl_module.logs_each_step and time.monotonic() - self._printed_at >= self.seconds
-        if is_due and trainer.global_step > self._printed_step:
-            self._print(trainer, f"step {_out_of(trainer.global_step, planned_steps(trainer))}", _OF_A_STEP)
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_validated = trainer.state.fn == "fit" and not trainer.sanity_checking
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        planned, step, data = planned_steps(trainer), trainer.global_step, stepped_data(trainer)
+        data = stepped_data(trainer)
         if not pl_module.logs_each_step and data:
-            number = trainer.current_epoch + 1
-            total = planned and number + math.ceil((planned - step) / data.steps_per_epoch())
-            figures = _OF_A_ROUND
-            if "teacher" in on_policy(pl_module).networks.by_name():  # so no reference, and perhaps no reward
-                figures = _OF_DISTILLATION | {k: v for k, v in figures.items() if k in trainer.callback_metrics}
-            self._print(trainer, f"round {_out_of(number, total)}", figures)
-        elif step > self._printed_step or self._has_validated:
-            self._print(trainer, f"step {_out_of(step, planned)}", _OF_A_STEP)
+            self._print_round(trainer, on_policy(pl_module), data.steps_per_epoch())
+        elif trainer.global_step > self._printed_step or self._has_validated:
+            self._print_step(trainer)
 
-    def _print(self, trainer: Trainer, position: str, figures: dict[str, tuple[str, str]]) -> None:
-        metrics = trainer.callback_metrics
-        figures = figures | {
-            name: each for name, each in _OF_VALIDATION.items() if self._has_validated and name in metrics
-        }
-        parts = [
-            f"{label} {format(float(metrics[name]), style) if name in metrics else '-'}"
-            for name, (label, style) in figures.items()
-        ]
-        line = " | ".join([position, *parts, f"time left {self._time_left(trainer) or '-'}"])
-        self._printed_at, self._printed_step, self._has_validated = time.monotonic(), trainer.global_step, False
-        if trainer.is_global_zero and not sys.stdout.isatty() and not Console().is_jupyter:
-            if trainer.progress_bar_callback:
-                print(line, flush=True)
-            else:  # whoever turned the bar off may want the standard output for themselves
-                rank_zero_info(line)
+    def _print_step(self, trainer: Trainer) -> None:
+        self._print(trainer, f"step {_out_of(trainer.global_step, planned_steps(trainer))}", _STEP_COLUMNS)
+
+    def _print_round(self, trainer: Trainer, module: OnPolicyAlgorithm, steps_per_round: int) -> None:
+        number = trainer.current_epoch + 1
+        total_steps = planned_steps(trainer)
+        total_rounds = None
+        if total_steps:
+            total_rounds = number + math.ceil((total_steps - trainer.global_step) / steps_per_round)
+        columns = _ROUND_COLUMNS
+        if "teacher" in module.networks.by_name():  # Distillation has no reference, and perhaps no reward.
+            columns = _DISTILLATION_COLUMNS | _logged_columns(trainer, _ROUND_COLUMNS)
+        self._print(trainer, f"round {_out_of(number, total_rounds)}", columns)
+
+    def _print(self, trainer: Trainer, position: str, columns: Columns) -> None:
+        """Print a line of metrics, unless the output is a terminal or a notebook, where the bar shows them."""
+        metrics = trainer.callback_metrics  # Reading it may be a collective, so every rank builds the line.
+        if self._has_validated:
+            columns = columns | _logged_columns(trainer, _VALIDATION_COLUMNS)
+        cells = [position]
+        for name, (label, number_format) in columns.items():
+            value = "-"
+            if name in metrics:
+                value = format(float(metrics[name]), number_format)
+            cells.append(f"{label} {value}")
+        cells.append(f"time left {self._time_left(trainer) or '-'}")
+        self._printed_at = time.monotonic()
+        self._printed_step = trainer.global_step
+        self._has_validated = False
+        if not trainer.is_global_zero or sys.stdout.isatty() or Console().is_jupyter:
+            return
+        line = " | ".join(cells)
+        if trainer.progress_bar_callback:
+            print(line, flush=True)
+        else:  # Whoever turned the bar off may want the standard output for themselves.
+            rank_zero_info(line)
 
     def _time_left(self, trainer: Trainer) -> str | None:
-        """At the pace of this `fit` so far, validation and saving included."""
-        planned, taken = planned_steps(trainer), trainer.global_step - self._first_step
-        timers = [each for each in trainer.callbacks if isinstance(each, Timer)]  # type: ignore[attr-defined]
-        limits = [timer.time_remaining() for timer in timers]
-        if planned and taken:
-            limits.append((time.monotonic() - self._started) / taken * (planned - trainer.global_step))
-        seconds = min((max(0, round(limit)) for limit in limits if limit is not None), default=None)
-        return None if seconds is None else f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-
-
-def _out_of(done: int, total: int | None) -> str:
-    return f"{done}/{total}" if total else str(done)
-
-
-def _describe_model(trainer: Trainer, module: Any) -> str:
-    networks, model = module.networks, module.policy.model
-    packed = parameter_shapes(model)
-    total = sum(math.prod(packed.get(parameter) or full_shape(parameter)) for parameter in model.parameters())
-    trained = sum(math.prod(full_shape(parameter)) for parameter in model.parameters() if parameter.requires_grad)
-    source = networks.source if isinstance(networks.source, str) else getattr(model, "name_or_path", None)
-    paths = [f"{name} {'fast' if each.fast else 'general'}" for name, each in networks.by_name().items()]
-    if sampler := getattr(module, "sampler", None):
-        paths.append(f"sampler {getattr(sampler, 'path', type(sampler).__name__)}")
-    return (
-        f"Model: {f'{source}, a ' if source else 'a '}{type(model).__name__}; {trained:,} of {total:,} parameters train"
-        f"{' with LoRA' if has_adapter(model) else ''}{' on an NF4 base' if packed else ''}; "
-        f"precision {trainer.precision} on {trainer.world_size} x "
-        f"{trainer.strategy.root_device.type}; paths proven: {', '.join(paths)}."
-    )
-
-
-def _describe_update(module: Any) -> str:
-    rates = ", ".join(f"{rate:g} for {_PARAMETER_KINDS[kind]}" for kind, rate in module.rates_in_use.items())
-    parts = [f"{module.optimizer_name} at a rate of {rates}"] if rates else []
-    budget = module.token_budget
-    parts.append(f"up to {budget.tokens:,} tokens per micro-batch")
-    if plan := module.memory_plan:
-        if plan.job.gradient_checkpointing:
-            parts.append("gradient checkpointing")
-        elif plan.expects_checkpointing:
-            parts.append(f"gradient checkpointing for sequences of over {budget.checkpointing_above:,} tokens")
-        parts.append(f"about {gigabytes(plan.peak.device or plan.peak.host)} of memory at the peak")
-    return f"Update: {'; '.join(parts)}."
-
-
-def _describe_files(trainer: Trainer) -> str:
-    exports = [each for each in trainer.callbacks if isinstance(each, ExportCallback)]  # type: ignore[attr-defined]
-    places: dict[str, list] = {
-        "checkpoints": _checkpoint_folders(trainer),
-        "logs": [logger.log_dir or logger.save_dir for logger in trainer.loggers],
-        "export": [each.destination(trainer) for each in exports],
-    }
-    if trainer.fast_dev_run:  # type: ignore[attr-defined]
-        return "Files: none, under `fast_dev_run`."
-    named = {kind: " and ".join(dict.fromkeys(map(str, filter(None, found)))) for kind, found in places.items()}
-    return f"Files: {'; '.join(f'{kind} in {at}' if at else f'no {kind}' for kind, at in named.items())}."
-
-
-def _checkpoint_folders(trainer: Trainer) -> list:
-    folder = RunFolder.of(trainer)
-    if not folder.saves:
-        return []
-    return [saver.dirpath for saver in savers(trainer)] or [os.path.dirname(folder.last_path())]
-
-
-_TITLE = "Sampling"
+        """Return the time left at the pace of this `fit` so far, which includes validation and saving."""
+        estimates = []
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Timer):
+                estimates.append(callback.time_remaining())
+        total_steps = planned_steps(trainer)
+        steps_taken = trainer.global_step - self._first_step
+        if total_steps and steps_taken:
+            seconds_per_step = (time.monotonic() - self._started_at) / steps_taken
+            estimates.append(seconds_per_step * (total_steps - trainer.global_step))
+        known = [estimate for estimate in estimates if estimate is not None]
+        if not known:
+            return None
+        minutes, seconds = divmod(max(0, round(min(known))), 60)
+        hours, minutes = divmod(minutes, 60)
+        return f"{hours}:{minutes:02}:{seconds:02}"
 
 
 class SamplingProgress(SampleObserver):
@@ -188,24 +161,23 @@ class SamplingProgress(SampleObserver):
         self._tqdm: Any = None
 
     def on_sampling_progress(self, trainer: Trainer, module: OnPolicyAlgorithm, finished: int, total: int) -> None:
-        bar: Any = trainer.progress_bar_callback
         self._reports += 1
-        if self._reports == 1 or not trainer.is_global_zero:  # a round that samples in a moment would only flicker
+        if self._reports == 1 or not trainer.is_global_zero:  # A round that samples in a moment would only flicker.
             return
+        bar: Any = trainer.progress_bar_callback
+        rich_progress = _rich_progress(trainer)
         if isinstance(bar, TQDMProgressBar) and bar.is_enabled:
-            if self._tqdm is None:
-                self._tqdm = tqdm(desc=_TITLE, total=total, leave=False, dynamic_ncols=True, file=sys.stdout)
-            self._tqdm.n, self._tqdm.total = finished, total
-            self._tqdm.refresh()
-        elif (progress := _rich_progress(trainer)) is not None:
-            task = next((task for task in progress.tasks if task.description == _TITLE), None)
-            if task is None:
-                progress.add_task(_TITLE, total=total, completed=finished)
-            elif task.visible:
-                progress.update(task.id, total=total, completed=finished)
-            else:
-                progress.reset(task.id, total=total, completed=finished, visible=True)
+            self._show_with_tqdm(finished, total)
+        elif rich_progress is not None:
+            _show_with_rich(rich_progress, finished, total)
             bar.refresh()
+
+    def _show_with_tqdm(self, finished: int, total: int) -> None:
+        if self._tqdm is None:
+            self._tqdm = tqdm(desc=_SAMPLING_TITLE, total=total, leave=False, dynamic_ncols=True, file=sys.stdout)
+        self._tqdm.n = finished
+        self._tqdm.total = total
+        self._tqdm.refresh()
 
     def _hide(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         self._reports = 0
@@ -213,14 +185,127 @@ class SamplingProgress(SampleObserver):
             self._tqdm.close()
             self._tqdm = None
         progress = _rich_progress(trainer)
-        for task in progress.tasks if progress is not None else ():
-            if task.description == _TITLE and task.visible:
-                progress.update(task.id, visible=False)  # not removed: Lightning finds its tasks by position
+        if progress is None:
+            return
+        for task in progress.tasks:
+            if task.description == _SAMPLING_TITLE and task.visible:
+                progress.update(task.id, visible=False)  # It is not removed, since Lightning finds tasks by position.
 
-    # Callbacks sample too, and no hook says when they have finished.
+    # Callbacks sample too, and no hook says when they have finished. So each of these hooks hides the bar.
     on_samples = on_train_epoch_start = on_train_batch_start = on_train_end = on_exception = teardown = _hide
 
 
 def _rich_progress(trainer: Trainer) -> Any:
+    """Return the `rich.progress.Progress` of the Trainer's bar, or None if it shows no such bar."""
     bar = trainer.progress_bar_callback
-    return bar.progress if isinstance(bar, RichProgressBar) and bar.is_enabled else None
+    if isinstance(bar, RichProgressBar) and bar.is_enabled:
+        return bar.progress
+    return None
+
+
+def _show_with_rich(progress: Any, finished: int, total: int) -> None:
+    task = next((task for task in progress.tasks if task.description == _SAMPLING_TITLE), None)
+    if task is None:
+        progress.add_task(_SAMPLING_TITLE, total=total, completed=finished)
+    elif task.visible:
+        progress.update(task.id, total=total, completed=finished)
+    else:
+        progress.reset(task.id, total=total, completed=finished, visible=True)
+
+
+def _logged_columns(trainer: Trainer, columns: Columns) -> Columns:
+    """Return those of the columns whose metric has been logged."""
+    metrics = trainer.callback_metrics
+    return {name: column for name, column in columns.items() if name in metrics}
+
+
+def _out_of(done: int, total: int | None) -> str:
+    if total:
+        return f"{done}/{total}"
+    return str(done)
+
+
+# The lines that open a run
+
+
+def _describe_model(trainer: Trainer, module: Any) -> str:
+    model = module.policy.model
+    name = f"a {type(model).__name__}"
+    source = module.networks.source
+    if not isinstance(source, str):
+        source = getattr(model, "name_or_path", None)
+    if source:
+        name = f"{source}, {name}"
+    devices = f"{trainer.world_size} x {trainer.strategy.root_device.type}"
+    return (
+        f"Model: {name}; {_describe_parameters(model)}; precision {trainer.precision} on {devices}; "
+        f"verified: {_describe_paths(module)}."
+    )
+
+
+def _describe_parameters(model: Any) -> str:
+    nf4_shapes = parameter_shapes(model)
+    total = sum(math.prod(nf4_shapes.get(parameter) or full_shape(parameter)) for parameter in model.parameters())
+    trained = sum(math.prod(full_shape(parameter)) for parameter in model.parameters() if parameter.requires_grad)
+    description = f"{trained:,} of {total:,} parameters train"
+    if has_adapter(model):
+        description += " with LoRA"
+    if nf4_shapes:
+        description += " on an NF4 base"
+    return description
+
+
+def _describe_paths(module: Any) -> str:
+    """Say, for each network and for the sampler, whether the start-up check chose the fast path or the fallback."""
+    paths = []
+    for name, network in module.networks.by_name().items():
+        path = "fast" if network.fast else "general"
+        paths.append(f"{name} {path}")
+    sampler = getattr(module, "sampler", None)
+    if sampler:
+        paths.append(f"sampler {getattr(sampler, 'path', type(sampler).__name__)}")
+    return ", ".join(paths)
+
+
+def _describe_update(module: Any) -> str:
+    parts = []
+    rates = [f"{rate:g} for {_PARAMETER_KINDS[kind]}" for kind, rate in module.rates_in_use.items()]
+    if rates:
+        parts.append(f"{module.optimizer_name} at a rate of {', '.join(rates)}")
+    budget = module.token_budget
+    parts.append(f"up to {budget.tokens:,} tokens per micro-batch")
+    plan = module.memory_plan
+    if plan:
+        if plan.job.gradient_checkpointing:
+            parts.append("gradient checkpointing")
+        elif plan.expects_checkpointing:
+            parts.append(f"gradient checkpointing for sequences of over {budget.checkpointing_above:,} tokens")
+        parts.append(f"about {gigabytes(plan.peak.device or plan.peak.host)} of memory at the peak")
+    return f"Update: {'; '.join(parts)}."
+
+
+def _describe_files(trainer: Trainer) -> str:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    exporters = [callback for callback in callbacks if isinstance(callback, ExportCallback)]
+    parts = [
+        _describe_folders("checkpoints", _checkpoint_folders(trainer)),
+        _describe_folders("logs", [logger.log_dir or logger.save_dir for logger in trainer.loggers]),
+        _describe_folders("export", [exporter.destination(trainer) for exporter in exporters]),
+    ]
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return "Files: none, under `fast_dev_run`."
+    return f"Files: {'; '.join(parts)}."
+
+
+def _describe_folders(contents: str, folders: list) -> str:
+    distinct = dict.fromkeys(str(folder) for folder in folders if folder)
+    if not distinct:
+        return f"no {contents}"
+    return f"{contents} in {' and '.join(distinct)}"
+
+
+def _checkpoint_folders(trainer: Trainer) -> list:
+    folder = RunFolder.of(trainer)
+    if not folder.saves:
+        return []
+    return [saver.dirpath for saver in savers(trainer)] or [os.path.dirname(folder.last_path())]

@@ -1,4 +1,4 @@
-"""Keeps what the model wrote, beside the run's metrics."""
+"""Keeps what the model wrote beside the run's metrics: as JSON Lines, and as tables in W&B or TensorBoard."""
 
 import json
 import math
@@ -23,33 +23,113 @@ from lit_rlhf.reading.records import TASK_COLUMN
 from lit_rlhf.types import Sample
 
 
-def as_example(sample: Sample, spell: Callable[[LazyImage], str] = LazyImage.data_url) -> dict[str, Any]:
-    """A row that SFT reads. `spell` writes the images that have no file."""
+class SampleLogger(SampleObserver):
+    """Appends samples to `samples.jsonl` in the logger's folder, and shows some in W&B or TensorBoard.
+
+    The modules install one. It does nothing in a Trainer without a logger.
+
+    Args:
+        every_n_rounds: Write the training samples of every this many rounds to the file. With 0 there is no file.
+        table_every_n_rounds: Log a table of training samples every this many rounds. With 0 there are no tables.
+        table_rows: The most samples in a table.
+    """
+
+    def __init__(self, *, every_n_rounds: int = 1, table_every_n_rounds: int = 10, table_rows: int = 32) -> None:
+        require_count("every_n_rounds", every_n_rounds, minimum=0)
+        require_count("table_every_n_rounds", table_every_n_rounds, minimum=0)
+        require_count("table_rows", table_rows)
+        self.every_n_rounds = every_n_rounds
+        self.table_every_n_rounds = table_every_n_rounds
+        self.table_rows = table_rows
+
+    def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
+        logger = trainer.logger
+        if stage == "predict" or logger is None or isinstance(logger, DummyLogger) or not trainer.is_global_zero:
+            return
+        if _is_due(trainer, stage, self.every_n_rounds):
+            _append_to_file(trainer, logger, stage, groups)
+        if _is_due(trainer, stage, self.table_every_n_rounds):
+            per_group = max(2, self.table_rows // len(groups))  # The table should show several prompts.
+            samples = []
+            for group in groups:
+                samples += group[:per_group]
+            rows = [_table_row(sample) for sample in samples[: self.table_rows]]
+            log_table(trainer, f"samples/{stage}", rows, trainer.global_step)
+
+
+def _is_due(trainer: Trainer, stage: str, interval: int) -> bool:
+    """Return whether to log these samples. The interval counts training rounds, and every evaluation is logged."""
+    if interval <= 0:
+        return False
+    return stage != "train" or trainer.current_epoch % interval == 0
+
+
+# JSON Lines
+
+
+def _append_to_file(trainer: Trainer, logger: Logger, stage: str, groups: list[list[Sample]]) -> None:
+    position = {"stage": stage, "round": trainer.current_epoch, "step": trainer.global_step}
+    lines = []
+    for index, group in enumerate(groups):
+        for sample in group:
+            lines.append(json_line({**position, "group": index, **as_record(sample, _image_digest)}))
+    folder = _log_folder(trainer, logger)
+    filesystem = get_filesystem(folder)
+    filesystem.makedirs(folder, exist_ok=True)
+    with filesystem.open(os.path.join(folder, "samples.jsonl"), "ab") as file:
+        file.write("".join(lines).encode())
+
+
+def _log_folder(trainer: Trainer, logger: Logger) -> str:
+    """Return the folder of the logger's version, where Lightning also puts this run's checkpoints.
+
+    `trainer.log_dir` does not serve: it is a collective, and all of W&B's runs share it.
+    """
+    root = logger.save_dir or trainer.default_root_dir
+    return logger.log_dir or os.path.join(root, str(logger.name or ""), str(logger.version or ""))
+
+
+def _image_digest(image: LazyImage) -> str:
+    """Return a short name for an image. Its pixels, once for each completion, would swamp the file."""
+    return f"sha256:{image.digest}"
+
+
+def as_example(sample: Sample, image_as_text: Callable[[LazyImage], str] = LazyImage.data_url) -> dict[str, Any]:
+    """Return a sample as a row that SFT reads. An image is given by its path, or by `image_as_text` if it has none."""
     row: dict[str, Any] = {"prompt": sample.prompt.content, "completion": sample.text, "reward": sample.score.total}
     if sample.episode.truncated:
         row["truncated"] = True
-    if turns := sample.turns:
-        row |= {"completion": turns.messages, **({"tools": turns.tools} if turns.tools else {})}
-    if images := [each.image for each in sample.images]:
-        row["images"] = [str(image.source) if isinstance(image.source, Path) else spell(image) for image in images]
+    if sample.turns:
+        row["completion"] = sample.turns.messages
+        if sample.turns.tools:
+            row["tools"] = sample.turns.tools
+    images = []
+    for placed in sample.images:
+        if isinstance(placed.image.source, Path):
+            images.append(str(placed.image.source))
+        else:
+            images.append(image_as_text(placed.image))
+    if images:
+        row["images"] = images
     return row
 
 
-def as_record(sample: Sample, spell: Callable[[LazyImage], str] = LazyImage.data_url) -> dict[str, Any]:
-    record = {
-        **as_example(sample, spell),
-        "rewards": sample.score.terms,
-        "tokens": len(sample.episode.ids),
-        "truncated": sample.episode.truncated,
-    }
+def as_record(sample: Sample, image_as_text: Callable[[LazyImage], str] = LazyImage.data_url) -> dict[str, Any]:
+    """Return a sample as a line of `samples.jsonl`: the row of `as_example`, with each reward and how it ended."""
+    record = as_example(sample, image_as_text)
+    record["rewards"] = sample.score.terms
+    record["tokens"] = len(sample.episode.ids)
+    record["truncated"] = sample.episode.truncated
     optional = {"ground_truth": sample.prompt.columns.get("ground_truth"), "extras": sample.score.extras or None}
-    if turns := sample.turns:
-        optional |= {TASK_COLUMN: sample.prompt.source or None, "ended": turns.ended, "fault": turns.fault or None}
+    if sample.turns:
+        optional[TASK_COLUMN] = sample.prompt.source or None
+        optional["ended"] = sample.turns.ended
+        optional["fault"] = sample.turns.fault or None  # This is the message of an environment error.
     return record | {name: value for name, value in optional.items() if value is not None}
 
 
 def json_line(record: Mapping[str, Any]) -> str:
-    """Strict JSON in which every script stays readable, and which is safe to `cat`."""
+    """Return a line of strict JSON. Text in every script stays readable, and what a terminal would obey is escaped."""
     text = json.dumps(_jsonable(record), ensure_ascii=False)
     if not text.isprintable():
         text = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
@@ -57,35 +137,44 @@ def json_line(record: Mapping[str, Any]) -> str:
 
 
 def _jsonable(value: object) -> Any:
+    """Convert a value to the types of strict JSON. NaN and infinity become None, and unknown objects become text."""
     if isinstance(value, Mapping):
         return {str(key): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_jsonable(item) for item in value]
     if hasattr(value, "tolist"):
         return _jsonable(value.tolist())
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return str(value)
+
+
+# Tables
 
 
 def log_table(trainer: Trainer, key: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
-    """To each logger that can show text. A column must hold one type, or None. A tuple holds images."""
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    for logger in trainer.loggers if trainer.is_global_zero else ():
+    """Send a table to each logger that can show text. A column must hold one type, or None. A tuple holds images."""
+    if not trainer.is_global_zero:
+        return
+    for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
-            cells = ([row.get(name) for name in columns] for row in rows)
-            shown = cache(_wandb_images)
-            data = [[shown(cell) if isinstance(cell, tuple) else cell for cell in row] for row in cells]
-            logger.log_table(key, columns, data, step=step)
+            _log_to_wandb(logger, key, rows, step)
         elif isinstance(logger, TensorBoardLogger):
-            # TensorBoard renders Markdown, in which indented lines are literal.
-            blocks = [
-                "".join(
-                    f"    {printable(f'{name}: {value}')}\n" for name, value in row.items() if type(value) is not tuple
-                )
-                for row in rows
-            ]
-            logger.experiment.add_text(key, "\n".join(blocks), step)
+            logger.experiment.add_text(key, "\n".join(_as_markdown(row) for row in rows), step)
+
+
+def _log_to_wandb(logger: WandbLogger, key: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
+    columns: list[str] = []
+    for row in rows:
+        columns += [name for name in row if name not in columns]
+    convert_images = cache(_wandb_images)  # The samples of a group share their images.
+    data = []
+    for row in rows:
+        cells = [row.get(name) for name in columns]
+        data.append([convert_images(cell) if isinstance(cell, tuple) else cell for cell in cells])
+    logger.log_table(key, columns, data, step=step)
 
 
 def _wandb_images(images: tuple[LazyImage, ...]) -> list[object] | None:
@@ -94,62 +183,20 @@ def _wandb_images(images: tuple[LazyImage, ...]) -> list[object] | None:
     return [wandb.Image(image.thumbnail()) for image in images] or None
 
 
-class SampleLogger(SampleObserver):
-    """Appends samples to `samples.jsonl` in the logger's folder, and shows some in W&B or TensorBoard.
-
-    The modules install one. It does nothing in a Trainer without a logger.
-
-    Args:
-        every_n_rounds: Write the training samples of every this many rounds to the file; 0 for no file.
-        table_every_n_rounds: Log a table of training samples every this many rounds; 0 for no tables.
-        table_rows: Most samples in a table.
-    """
-
-    def __init__(self, *, every_n_rounds: int = 1, table_every_n_rounds: int = 10, table_rows: int = 32) -> None:
-        require_count("every_n_rounds", every_n_rounds, minimum=0)
-        require_count("table_every_n_rounds", table_every_n_rounds, minimum=0)
-        require_count("table_rows", table_rows)
-        self.every_n_rounds, self.table_every_n_rounds = every_n_rounds, table_every_n_rounds
-        self.table_rows = table_rows
-
-    def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
-        logger = trainer.logger
-        if stage == "predict" or logger is None or isinstance(logger, DummyLogger) or not trainer.is_global_zero:
-            return
-
-        def due(interval: int) -> bool:
-            return interval > 0 and (stage != "train" or trainer.current_epoch % interval == 0)
-
-        if due(self.every_n_rounds):
-            when = {"stage": stage, "round": trainer.current_epoch, "step": trainer.global_step}
-            records = (
-                when | {"group": i} | as_record(sample, _digest) for i, group in enumerate(groups) for sample in group
-            )
-            folder = _log_folder(trainer, logger)
-            files = get_filesystem(folder)
-            files.makedirs(folder, exist_ok=True)
-            with files.open(os.path.join(folder, "samples.jsonl"), "ab") as file:
-                file.write("".join(map(json_line, records)).encode())
-        if due(self.table_every_n_rounds):
-            share = max(2, self.table_rows // len(groups))  # of each group, so that the table has several prompts
-            samples = [sample for group in groups for sample in group[:share]][: self.table_rows]
-            log_table(trainer, f"samples/{stage}", [_row(sample) for sample in samples], trainer.global_step)
+def _as_markdown(row: Mapping[str, Any]) -> str:
+    """Return a row's text as indented lines, which TensorBoard's Markdown shows literally. Images are left out."""
+    lines = [printable(f"{name}: {value}") for name, value in row.items() if type(value) is not tuple]
+    return "".join(f"    {line}\n" for line in lines)
 
 
-def _log_folder(trainer: Trainer, logger: Logger) -> str:
-    """Where Lightning puts this run's checkpoints. `trainer.log_dir` is a collective, and shared by W&B's runs."""
-    root = logger.save_dir or trainer.default_root_dir
-    return logger.log_dir or os.path.join(root, str(logger.name or ""), str(logger.version or ""))
-
-
-def _digest(image: LazyImage) -> str:
-    """Its pixels, once for each completion, would swamp the file."""
-    return f"sha256:{image.digest}"
-
-
-def _row(sample: Sample) -> dict[str, Any]:
+def _table_row(sample: Sample) -> dict[str, Any]:
     row: dict[str, Any] = {"prompt": sample.prompt.text, "completion": shown(sample), "reward": sample.score.total}
-    row |= {"images": tuple(each.image for each in sample.images)} if sample.images else {}
-    row |= {f"reward/{name}": term for name, term in sample.score.terms.items()}
+    if sample.images:
+        row["images"] = tuple(placed.image for placed in sample.images)
+    for name, term in sample.score.terms.items():
+        row[f"reward/{name}"] = term
     notes = {"ground_truth": sample.prompt.columns.get("ground_truth"), **sample.score.extras}
-    return {**row, **{name: str(value) for name, value in notes.items() if value is not None and name not in row}}
+    for name, value in notes.items():
+        if value is not None and name not in row:
+            row[name] = str(value)
+    return row

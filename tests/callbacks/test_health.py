@@ -11,18 +11,21 @@ def health_warnings(module, data=None, *, max_epochs=7, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(module, data, max_epochs=max_epochs, **options)
-    return [str(each.message) for each in caught if str(each.message).startswith("Over the last")]
+    messages = [str(warning.message) for warning in caught]
+    return [message for message in messages if message.startswith("Over the last")]
 
 
 class Scripted:
-    """Never stops, and claims to have been sure of every token."""
+    """A sampler that never stops. If it `reports` log-probs, it claims to have been sure of every token."""
 
     def __init__(self, *, reports):
         self.reports = reports
 
     def sample(self, policy, requests, sampling):
         logprobs = [0.0, 0.0] if self.reports else None
-        seeds = [seed for request in requests for seed in request.seeds]
+        seeds = []
+        for request in requests:
+            seeds += request.seeds
         return [Episode(ids=[3 + seed % 13, 4], truncated=True, logprobs=logprobs) for seed in seeds]
 
 
@@ -34,15 +37,18 @@ def test_a_healthy_run_is_quiet():
     assert health_warnings(make_module(lr=1e-3)) == []
 
 
-def test_tied_groups():
+def test_zero_variance_groups():
     (message,) = health_warnings(make_module(reward=constant))
-    assert "100% of the groups" in message and "`group_size`" in message
+    assert "100% of the groups" in message
+    assert "zero-variance" in message
+    assert "`group_size`" in message
 
 
 def test_truncated_answers():
     data = make_data([{"question": "ab", "answer": "#### 1"}])
     (message,) = health_warnings(make_module(sampler=Scripted(reports=False), lr=0.0), data)
-    assert "100% of the completions" in message and "`sampling.max_new_tokens`" in message
+    assert "100% of the completions" in message
+    assert "`sampling.max_new_tokens`" in message
 
 
 def test_plain_text_may_run_to_the_limit():
@@ -53,13 +59,16 @@ def test_runaway_kl_and_collapsed_entropy():
     module = make_module(reward=letter_share, kl_coef=1e-6, lr=0.03, sampling=Sampling(max_new_tokens=20), group_size=8)
     messages = health_warnings(module, max_epochs=20, callbacks=[HealthCheck(rounds=2, ignore=["tied"])])
     kl, entropy = sorted(messages)
-    assert "ran away" in kl and "`kl_coef`" in kl
-    assert "entropy collapsed" in entropy and "`entropy_coef`" in entropy
+    assert "ran away" in kl
+    assert "`kl_coef`" in kl
+    assert "entropy collapsed" in entropy
+    assert "`entropy_coef`" in entropy
 
 
 def test_sampler_and_learner_apart():
     (message,) = health_warnings(make_module(sampler=Scripted(reports=True), lr=0.0))
-    assert "apart" in message and "`importance_cap`" in message
+    assert "apart" in message
+    assert "`importance_cap`" in message
 
 
 def test_an_unknown_symptom_is_refused():

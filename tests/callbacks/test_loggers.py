@@ -8,7 +8,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 
 from lit_rlhf.callbacks import SampleLogger, SampleObserver
 from lit_rlhf.callbacks.sample_logger import json_line
-from lit_rlhf.distributed import ranks as heartbeat
+from lit_rlhf.distributed import ranks
 from tests.runs import fit, letter_share, make_data, make_module, never_ties
 
 HOSTILE = "<script>x</script>\n# *a* \x1b[2J\x9b\u2028é"
@@ -23,10 +23,9 @@ def test_the_file_holds_every_sample_with_each_reward(tmp_path):
     module = make_module(reward=[letter_share, never_ties])
     recorder = fit(module, data, logger=CSVLogger(tmp_path, "", ""), max_epochs=2, log_every_n_steps=1)
     records = read_lines(tmp_path / "samples.jsonl")
-    assert [(r["stage"], r["round"]) for r in records] == [
-        (stage, index) for index in range(2) for stage in ["train"] * 12 + ["val"]
-    ]
-    assert [r["reward"] for r in records[:12]] == pytest.approx(recorder.rounds[0].scores.tolist())
+    expected = [("train", 0)] * 12 + [("val", 0)] + [("train", 1)] * 12 + [("val", 1)]
+    assert [(record["stage"], record["round"]) for record in records] == expected
+    assert [record["reward"] for record in records[:12]] == pytest.approx(recorder.rounds[0].scores.tolist())
     for record in records:
         assert record["rewards"]["letter_share"] == record["completion"].count("a") / 6
         assert record["reward"] == pytest.approx(sum(record["rewards"].values()))
@@ -50,7 +49,8 @@ def test_nothing_is_written_without_a_logger(tmp_path, options):
 
 def test_a_line_is_strict_json_and_safe_in_a_terminal():
     line = json_line({"text": HOSTILE + "\ud800", "nan": float("nan"), "array": np.arange(2), "other": {1: range(2)}})
-    assert line[:-1].isprintable() and "é" in line
+    assert line[:-1].isprintable()
+    assert "é" in line
     assert json.loads(line) == {"text": HOSTILE + "\ud800", "nan": None, "array": [0, 1], "other": {"1": "range(0, 2)"}}
 
 
@@ -62,7 +62,9 @@ def test_tensorboard_gets_curves_and_literal_text(tmp_path):
     events = EventAccumulator(str(tmp_path)).Reload()
     assert len(events.Scalars("reward/mean")) == 1
     page = markdown_to_safe_html(events.Tensors("samples/train/text_summary")[0].tensor_proto.string_val[0])
-    assert "&lt;script&gt;x&lt;/script&gt;" in page and "<h1>" not in page and "<em>" not in page
+    assert "&lt;script&gt;x&lt;/script&gt;" in page
+    assert "<h1>" not in page
+    assert "<em>" not in page
 
 
 @pytest.mark.slow
@@ -80,7 +82,7 @@ def test_wandb_gets_curves_and_a_table_and_a_resumed_run_goes_on_in_the_same_run
 
     first = run(1)
     assert run(2, tmp_path / "saved/last.ckpt") == first
-    assert {path.name for path in tmp_path.rglob("*.wandb")} == {f"run-{first}.wandb"}  # and no stray run
+    assert {path.name for path in tmp_path.rglob("*.wandb")} == {f"run-{first}.wandb"}  # No other run was started.
     assert run(3, tmp_path / "saved/last.ckpt", id="fork") == "fork"
     table = json.loads(next(tmp_path.glob("wandb/offline-run-*/files/media/table/samples/train*.json")).read_text())
     assert table["columns"] == ["prompt", "completion", "reward", "reward/never_ties"]
@@ -90,15 +92,17 @@ def test_wandb_gets_curves_and_a_table_and_a_resumed_run_goes_on_in_the_same_run
 
 
 def test_sampling_has_a_bar_under_tqdm(monkeypatch, capsys):
-    monkeypatch.setattr(heartbeat, "_SECONDS_BETWEEN_SYNCS", 0)
+    monkeypatch.setattr(ranks, "_SECONDS_BETWEEN_SYNCS", 0)
     fit(make_module(), callbacks=[TQDMProgressBar()], enable_progress_bar=True)
     frames = [frame for frame in capsys.readouterr().out.split("\r") if frame.startswith("Sampling")]
     assert len({frame.split("/12")[0] for frame in frames}) > 1
 
 
 def test_sampling_has_a_bar_under_rich_that_goes_when_it_ends(monkeypatch):
-    monkeypatch.setattr(heartbeat, "_SECONDS_BETWEEN_SYNCS", 0)
-    bar, during, after = RichProgressBar(), [], []
+    monkeypatch.setattr(ranks, "_SECONDS_BETWEEN_SYNCS", 0)
+    bar = RichProgressBar()
+    during = []
+    after = []
 
     def visible():
         return [(task.completed, task.total) for task in bar.progress.tasks if task.visible and task.total == 12]
@@ -111,10 +115,11 @@ def test_sampling_has_a_bar_under_rich_that_goes_when_it_ends(monkeypatch):
             after.extend(visible())
 
     fit(make_module(), callbacks=[bar, Watcher()], enable_progress_bar=True, max_epochs=2)
-    assert len(set(during)) > 1 and not after
+    assert len(set(during)) > 1
+    assert not after
 
 
 def test_no_bar_is_shown_when_the_trainer_has_none(monkeypatch, capsys):
-    monkeypatch.setattr(heartbeat, "_SECONDS_BETWEEN_SYNCS", 0)
+    monkeypatch.setattr(ranks, "_SECONDS_BETWEEN_SYNCS", 0)
     fit(make_module())
     assert capsys.readouterr().out == ""

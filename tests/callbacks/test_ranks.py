@@ -12,7 +12,8 @@ from tests.tiny import LETTERS, make_tokenizer, save_model
 
 
 def watch(policy, strategy, folder, module):
-    tables, log_table = [], show_samples.log_table
+    tables = []
+    log_table = show_samples.log_table
     show_samples.log_table = lambda trainer, key, rows, step: tables.append(rows)
     try:
         options = {"callbacks": [ShowSamples(1, shown=3)], "logger": CSVLogger(folder, "", ""), "log_every_n_steps": 1}
@@ -32,5 +33,6 @@ def test_two_ranks_show_and_log_what_one_does(tmp_path, strategy, module):
     policy = save_model(tmp_path / "policy", tokenizer=make_tokenizer(LETTERS))
     both = shared_ranks(strategy).run(watch, policy, strategy, tmp_path / "two", module)
     alone = watch(policy, "single", tmp_path / "one", {"lora": module.get("lora")})
-    assert both == [alone, alone] and len(alone) == 2
+    assert both == [alone, alone]
+    assert len(alone) == 2
     assert completions(tmp_path / "two") == completions(tmp_path / "one")
