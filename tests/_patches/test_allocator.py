@@ -9,10 +9,13 @@ from lit_rlhf._patches import allocator
 from tests.runs import fit, make_module
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-BLOCK, BLOCKS = 2**24, 32
+BLOCK = 2**24
+BLOCKS = 32
 
 
 class Allocates(L.Callback):
+    """Fills and frees half a gigabyte after each round, and notes the size of the process at both moments."""
+
     def on_train_epoch_end(self, trainer, module):
         libc = ctypes.CDLL(None)
         libc.malloc.restype = ctypes.c_void_p
@@ -29,7 +32,8 @@ def resident():
 
 @needs_glibc
 def test_freed_memory_is_kept_until_the_end():
-    fit(make_module(), callbacks=[watch := Allocates()])
+    watch = Allocates()
+    fit(make_module(), callbacks=[watch])
     assert watch.full - watch.freed < BLOCK
     assert watch.full - resident() > BLOCK * BLOCKS / 2
 
@@ -43,7 +47,8 @@ def test_around_a_large_kv_cache_freed_memory_is_returned(monkeypatch, large_cac
                 self.returned = self.freed - resident()
 
     monkeypatch.setattr("lit_rlhf.callbacks.runtime._LARGE_CACHE_BYTES", large_cache)
-    fit(make_module(), callbacks=[watch := Watch()], max_epochs=2)
+    watch = Watch()
+    fit(make_module(), callbacks=[watch], max_epochs=2)
     assert (watch.returned > BLOCK * BLOCKS / 2) == is_returned
 
 
@@ -53,7 +58,7 @@ def test_a_process_that_outgrows_its_plan_is_trimmed_every_eight_passes(monkeypa
     monkeypatch.setattr("lit_rlhf.callbacks.runtime.trim_freed_memory", lambda: calls.append(1))
     monkeypatch.setattr("lit_rlhf.memory.footprint.PROCESS_BYTES", planned_process)
     monkeypatch.setattr("lit_rlhf.distributed.hardware.total_host_bytes", lambda: 2**40)
-    fit(make_module(micro_batch_tokens=1))  # 12 completions, each by itself
+    fit(make_module(micro_batch_tokens=1))  # Each of the 12 completions is a micro-batch.
     assert len(calls) == trims
 
 

@@ -29,7 +29,7 @@ class BareTrainer(Trainer):
 
 
 def parsed(kind, *args):
-    """The CLI as it is just before it builds the classes."""
+    """Return the CLI as it is just before it builds the classes."""
 
     class Stopped(kind):
         def before_instantiate_classes(self):
@@ -62,7 +62,8 @@ def test_subcommands_can_be_extended_and_added_and_are_listed_by_their_descripti
     assert cli.parser.parse_args(["fit", "--extra=3"])["fit.extra"] == 3
     assert cli.parser.parse_args(["tool"]).subcommand == "tool"
     page = " ".join(cli.parser.format_help().split())
-    assert "fit Our words." in page and "tool Does a job." in page
+    assert "fit Our words." in page
+    assert "tool Does a job." in page
 
 
 def test_help_leaves_flags_out_of_the_usage_and_lists_no_subclasses_from_torch():
@@ -72,23 +73,29 @@ def test_help_leaves_flags_out_of_the_usage_and_lists_no_subclasses_from_torch()
         parser.add_argument("--layer", type=torch.nn.Module, help="Any module.")
         return parser.format_help()
 
-    assert "[--layer" in page() and "torch.nn.Linear" in page()
+    assert "[--layer" in page()
+    assert "torch.nn.Linear" in page()
     short = page(formatter_class=ShortHelpFormatter)
-    assert short.startswith("usage: prog path\n") and "torch.nn.Linear" not in short
+    assert short.startswith("usage: prog path\n")
+    assert "torch.nn.Linear" not in short
 
 
 def test_lightnings_deepspeed_strategy_becomes_the_subclass_with_its_settings():
     named = replace_deepspeed("deepspeed_stage_3", DeepSpeedStrategy)
     built = replace_deepspeed(strategies.DeepSpeedStrategy(stage=3), DeepSpeedStrategy)
     assert type(named) is type(built) is DeepSpeedStrategy
-    assert named.config == built.config and named.zero_stage_3
+    assert named.config == built.config
+    assert named.zero_stage_3
     assert vars(built).keys() == vars(DeepSpeedStrategy()).keys()
     assert replace_deepspeed("ddp", DeepSpeedStrategy) == "ddp"
 
 
 def innermost_errors(parse):
     def leaves(error):
-        return [leaf for cause in causes_of(error) for leaf in leaves(cause)] or [error]
+        errors = []
+        for cause in causes_of(error):
+            errors += leaves(cause)
+        return errors or [error]
 
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--size", type=bool | list[int])
@@ -99,7 +106,8 @@ def innermost_errors(parse):
 
 def test_every_member_of_a_union_gives_a_cause():
     reasons = " ".join(map(str, innermost_errors(lambda parser: parser.parse_args(["--size=x"]))))
-    assert "bool" in reasons and "list" in reasons
+    assert "bool" in reasons
+    assert "list" in reasons
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ def test_lightnings_tips_are_dropped_inside_only(caplog, monkeypatch, tmp_path):
     monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
     with quiet_console():
         Trainer(default_root_dir=tmp_path)
-    assert "GPU available" in caplog.text and "Tip:" not in caplog.text
+    assert "GPU available" in caplog.text
+    assert "Tip:" not in caplog.text
     Trainer(default_root_dir=tmp_path)
     assert "Tip:" in caplog.text
 

@@ -12,5 +12,6 @@ def test_a_check_without_timeouts_logs_nothing_and_warns_of_nothing(caplog, monk
         one = parse("1", parsing_timeout=None)
         assert verify(one, one, timeout_seconds=None)
         warnings.warn("as SymPy does", DeprecationWarning, stacklevel=1)
-    assert parser.TIMEOUT_WARNING_SHOWN and grader.TIMEOUT_WARNING_SHOWN
+    assert parser.TIMEOUT_WARNING_SHOWN
+    assert grader.TIMEOUT_WARNING_SHOWN
     assert (caplog.records, caught) == ([], [])

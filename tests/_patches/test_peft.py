@@ -9,7 +9,8 @@ from lit_rlhf._patches.peft import adapter_switches, is_adapter_layer
 
 def test_the_switches_do_what_pefts_own_do_but_leave_requires_grad():
     config = peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=["1"])
-    model, inputs = peft.get_peft_model(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), config), torch.ones(3)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), config)
+    inputs = torch.ones(3)
     model.add_adapter("other", config)
     for parameter in model.parameters():
         nn.init.normal_(parameter)
@@ -18,7 +19,8 @@ def test_the_switches_do_what_pefts_own_do_but_leave_requires_grad():
     model.set_adapter("other")
     other = model(inputs)
     model.set_adapter("default")
-    default, trains = model(inputs), [parameter.requires_grad for parameter in model.parameters()]
+    default = model(inputs)
+    trains = [parameter.requires_grad for parameter in model.parameters()]
     assert len({tuple(output.tolist()) for output in (bare, other, default)}) == 3
 
     layers = list(filter(is_adapter_layer, model.modules()))

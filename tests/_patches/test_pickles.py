@@ -14,7 +14,8 @@ def test_a_library_cannot_ask_for_an_unrestricted_load(tmp_path):
     before = dict(os.environ)
     with pytest.raises(UsageError, match="weights_only=False"), pickles.loading_only_data(tmp_path):
         torch.load(tmp_path / "shard.pt", weights_only=False)
-    assert dict(os.environ) == before and torch.load(tmp_path / "shard.pt", weights_only=False) == Fraction(1, 3)
+    assert dict(os.environ) == before
+    assert torch.load(tmp_path / "shard.pt", weights_only=False) == Fraction(1, 3)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -22,17 +22,20 @@ def test_quietly_hides_bars_and_warnings_and_then_restores_them(capsys):
     with patches.quietly():
         assert logging.get_verbosity() == logging.ERROR
         list(logging.tqdm(range(2)))
-    assert not capsys.readouterr().err and logging.get_verbosity() == before
+    assert not capsys.readouterr().err
+    assert logging.get_verbosity() == before
 
 
 def test_a_copied_config_routes_attention_with_our_keywords_and_no_mask():
-    model, calls = make_model(num_hidden_layers=1), []
+    model = make_model(num_hidden_layers=1)
+    calls = []
 
     def attention(module, query, key, value, attention_mask, *, ours, **options):
         calls.append((attention_mask, ours))
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
-    stock, routed = model.config, patches.with_attention(model.config, "for_a_test", attention)
+    stock = model.config
+    routed = patches.with_attention(model.config, "for_a_test", attention)
     assert (patches.attention_name(stock), patches.attention_name(routed)) == ("sdpa", "for_a_test")
     model.model.config = model.model.layers[0].self_attn.config = routed
     model(IDS, attention_mask=torch.tensor([[0, 1, 1]]), ours=7)
@@ -40,11 +43,13 @@ def test_a_copied_config_routes_attention_with_our_keywords_and_no_mask():
 
 
 def test_models_declare_whether_they_take_an_attention_function():
-    assert patches.takes_attention_function(make_model()) and not patches.takes_attention_function(make_model("bloom"))
+    assert patches.takes_attention_function(make_model())
+    assert not patches.takes_attention_function(make_model("bloom"))
 
 
 def test_each_layer_goes_through_our_checkpoint_function():
-    model, calls = make_model(), []
+    model = make_model()
+    calls = []
     patches.checkpoint_layers_with(model, lambda layer, *arguments: calls.append(layer) or layer(*arguments))
     model.train()(IDS, use_cache=False)
     assert len(calls) == 2
@@ -73,31 +78,38 @@ def test_a_model_that_forgot_its_adapters_is_saved_whole(tmp_path):
     model.add_adapter(peft.LoraConfig(r=1, target_modules=["q_proj"]))
     patches.forget_adapters(model)
     model.save_pretrained(tmp_path)
-    assert (tmp_path / "config.json").exists() and not (tmp_path / "adapter_config.json").exists()
+    assert (tmp_path / "config.json").exists()
+    assert not (tmp_path / "adapter_config.json").exists()
 
 
 def test_a_soft_cap_that_sdpa_would_ignore_is_kept():
     model = make_model("gemma2")
-    model.config._attn_implementation = "sdpa"  # as transformers 5.17 leaves it
+    model.config._attn_implementation = "sdpa"  # transformers 5.17 leaves it so.
     keep_soft_cap(model)
     assert attention_name(model.config) == "eager"
 
 
 def test_a_recurrent_layer_goes_on_in_the_tensors_that_it_is_given():
-    mixer, hidden = make_model("mamba", state_size=4).backbone.layers[1].mixer, torch.eye(5, 32)[None]
+    mixer = make_model("mamba", state_size=4).backbone.layers[1].mixer
+    hidden = torch.eye(5, 32)[None]
     with torch.no_grad():
-        mixer(hidden[:, :3], cache := patches.cache_holding({}, 1, 1))
+        cache = patches.cache_holding({}, 1, 1)
+        mixer(hidden[:, :3], cache)
         state = patches.states_in(cache)
-        steps = [mixer(hidden[:, at : at + 1], patches.cache_holding(state, 1, 1)) for at in (3, 4)]
+        steps = [mixer(hidden[:, index : index + 1], patches.cache_holding(state, 1, 1)) for index in (3, 4)]
         torch.testing.assert_close(torch.cat(steps, 1), mixer(hidden)[:, 3:])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_widened_buffers_are_as_if_loaded_in_fp32_and_no_weight_changes(family, tmp_path):
-    model = make_family(family, **{"ssm_multipliers": [0.3] * 5} if family == "falcon_h1" else {})
+def test_recomputed_buffers_are_as_if_loaded_in_fp32_and_no_weight_changes(family, tmp_path):
+    options = {}
+    if family == "falcon_h1":
+        options["ssm_multipliers"] = [0.3] * 5
+    model = make_family(family, **options)
     model.bfloat16().save_pretrained(tmp_path)
     load = partial(type(model).from_pretrained, tmp_path)
-    model, expected = load(dtype="auto"), load(dtype=torch.float32)
+    model = load(dtype="auto")
+    expected = load(dtype=torch.float32)
     patches.widen_buffers(model)
     torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
     torch.testing.assert_close(model.float().state_dict(), expected.state_dict(), rtol=0, atol=0)

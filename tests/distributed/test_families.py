@@ -24,18 +24,21 @@ RUNS = {
 
 
 def assert_same_on_two_ranks(folder, family, strategy, **more):
-    base, (algorithm, module) = save_family(folder / "base", family), RUNS.get(family, ("grpo", {}))
+    base = save_family(folder / "base", family)
+    algorithm, module = RUNS.get(family, ("grpo", {}))
     options = {"algorithm": algorithm, "module": {"optimizer": SGD, **module, **more}}
     found = launch_shared(train, base, strategy, export=folder / "two", **options)
     options["module"].pop("lockstep", None)
     expected = train(base, export=folder / "one", **options)
-    assert found["fast"] == (True, True) and found["rounds"] == expected["rounds"]
+    assert found["fast"] == (True, True)
+    assert found["rounds"] == expected["rounds"]
     assert largest_difference(found, expected) < 1e-5
     for name in {"optimizer/grad_norm", "loss/router_aux", "experts/max_load"} & expected["metrics"][-1].keys():
         assert found["metrics"][-1][name] == pytest.approx(expected["metrics"][-1][name], rel=1e-3), name
     assert tensor_names(folder / "two") == tensor_names(base)
     start, one, two = (logits(load_as_named(folder / name)) for name in ("base", "one", "two"))
-    assert (two - one).abs().max() < 1e-4 and (one - start).abs().max() > 1e-2
+    assert (two - one).abs().max() < 1e-4
+    assert (one - start).abs().max() > 1e-2
 
 
 @pytest.mark.parametrize("family", RUNS)

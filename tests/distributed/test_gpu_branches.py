@@ -1,5 +1,6 @@
 """What the libraries do only on a GPU, forced on a CPU."""
 
+from functools import partial
 from types import MethodType
 from unittest.mock import patch
 
@@ -13,11 +14,16 @@ from tests.processes.launch import launch_shared
 from tests.runs import PROMPTS, sgd
 
 
+def forward_without_backward(norm, inputs):
+    return LlamaRMSNorm.forward(norm, inputs).detach()
+
+
 def kernelize(model, **options):
-    """As transformers does with a hub kernel. The one for inference has no backward."""
+    """Replace each norm's `forward`, as transformers does with a Hub kernel. The one for inference has no backward."""
     model._use_kernels = True
-    stock = LlamaRMSNorm.forward
-    forward = stock if model.kernels_mode == Mode.TRAINING else lambda own, inputs: stock(own, inputs).detach()
+    forward = forward_without_backward
+    if model.kernels_mode == Mode.TRAINING:
+        forward = LlamaRMSNorm.forward
     for module in model.modules():
         if isinstance(module, LlamaRMSNorm):
             module.forward = MethodType(forward, module)
@@ -36,13 +42,15 @@ def validated_each_round(base, strategy):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["single", *(pytest.param(each, marks=pytest.mark.slow) for each in ("zero3", "fsdp2"))]
+    "strategy", ["single", pytest.param("zero3", marks=pytest.mark.slow), pytest.param("fsdp2", marks=pytest.mark.slow)]
 )
 def test_hub_kernels_stay_in_training_mode_and_on_their_own_weights(base, strategy):
-    found = (
-        with_hub_kernels(base, strategy) if strategy == "single" else launch_shared(with_hub_kernels, base, strategy)
-    )
-    assert found["fast"] == (True, True) and jobs.largest_difference(found, validated_each_round(base, "single")) < 1e-5
+    run = with_hub_kernels
+    if strategy != "single":
+        run = partial(launch_shared, with_hub_kernels)
+    found = run(base, strategy)
+    assert found["fast"] == (True, True)
+    assert jobs.largest_difference(found, validated_each_round(base, "single")) < 1e-5
 
 
 def in_bf16_over_nccl(base, strategy):
@@ -57,13 +65,14 @@ def in_bf16_over_nccl(base, strategy):
 
     with torch.nn.modules.module.register_module_forward_hook(note):
         trainer.fit(model, datamodule=data)
-    with patch("lightning.pytorch.loops.utilities._distributed_is_initialized", lambda: False):  # so no gloo is seen
+    with patch("lightning.pytorch.loops.utilities._distributed_is_initialized", lambda: False):  # It hides gloo.
         trainer.validate(model, datamodule=data, verbose=False)
     kept = {parameter.dtype for parameter in model.policy.parameters()}
-    return gathered, kept, model.sampler.path, max(each["policy/sampler_gap"] for each in recorder.metrics)
+    return gathered, kept, model.sampler.path, max(metrics["policy/sampler_gap"] for metrics in recorder.metrics)
 
 
 @pytest.mark.slow
 def test_fsdp2_gathers_in_bf16_and_validates_where_lightning_would_use_inference_mode(base):
     gathered, kept, path, gap = launch_shared(in_bf16_over_nccl, base, "fsdp2")
-    assert (gathered, kept, path) == ({torch.bfloat16}, {torch.float32}, "fast") and gap < 0.03
+    assert (gathered, kept, path) == ({torch.bfloat16}, {torch.float32}, "fast")
+    assert gap < 0.03

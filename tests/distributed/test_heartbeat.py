@@ -1,28 +1,31 @@
 """A rank that samples never waits for one that is slow to report."""
 
+import signal
 import time
 
 import pytest
 import torch.distributed as dist
 
-from lit_rlhf.distributed import ranks as heartbeat
-from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.distributed import ranks
+from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from tests.processes.launch import Job
 
 
 def steps_beside_a_silent_rank(folder, ending):
     dist.init_process_group("gloo")
-    heartbeat._SECONDS_BETWEEN_SYNCS = 0
-    beat = heartbeat.Heartbeat(Ranks(dist.get_rank(), 2))
+    ranks._SECONDS_BETWEEN_SYNCS = 0
+    beat = Heartbeat(Ranks(dist.get_rank(), 2))
     with beat.join():
-        while dist.get_rank() == 1 and not (folder / "done").exists():  # which a waiting rank 0 would never write
+        # If rank 0 waited for rank 1, it would never write this file.
+        while dist.get_rank() == 1 and not (folder / "done").exists():
             time.sleep(0.01)
         for _ in range(50):
             beat.on_forward(0, 1)
         (folder / "done").touch()
         if ending == "failure" and dist.get_rank() == 0:
             raise ValueError("no more")
-        beat.signal = 15 * (ending == "signal" and dist.get_rank() == 1)
+        if ending == "signal" and dist.get_rank() == 1:
+            beat.signal = signal.SIGTERM.value
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Distillation, online DPO, KTO and the options that look at a whole round: the same run anywhere, and on resuming."""
 
 import functools
+import itertools
 import os
 
 import pytest
@@ -12,7 +13,10 @@ from tests.processes.launch import launch_shared
 from tests.runs import PROMPTS, letter_share, make_data, make_module, make_trainer, never_ties, sgd
 from tests.tiny import LETTERS, make_tokenizer, save_model
 
-PAIRS = [{"prompt": each, "chosen": PROMPTS[at - 1], "rejected": PROMPTS[at - 2]} for at, each in enumerate(PROMPTS)]
+PAIRS = [
+    {"prompt": prompt, "chosen": PROMPTS[index - 1], "rejected": PROMPTS[index - 2]}
+    for index, prompt in enumerate(PROMPTS)
+]
 METHODS = {
     "distillation": (Distillation, {"divergence": "jsd"}),
     "distillation lora": (Distillation, {"lora": LORA, "reward": None}),
@@ -32,14 +36,15 @@ def models(base, tmp_path_factory):
 
 
 def run(models, method, strategy="single", *, accumulate=1, save_in=None, ckpt_path=None):
-    (policy, teacher), (kind, options) = models, METHODS[method]
-    if kind in (KTO, DPO):
-        module = kind(policy, seed=0, optimizer=sgd, **options)
-        data = ExampleDataModule(PAIRS, val_examples=PAIRS, examples_per_step=7 if kind is KTO else 4)
+    policy, teacher = models
+    algorithm, options = METHODS[method]
+    if algorithm in (KTO, DPO):
+        module = algorithm(policy, seed=0, optimizer=sgd, **options)
+        data = ExampleDataModule(PAIRS, val_examples=PAIRS, examples_per_step=7 if algorithm is KTO else 4)
     else:
-        module = make_module(
-            kind, policy, optimizer=sgd, **options, **{"teacher": teacher} if kind is Distillation else {}
-        )
+        if algorithm is Distillation:
+            options = {**options, "teacher": teacher}
+        module = make_module(algorithm, policy, optimizer=sgd, **options)
         data = make_data(updates_per_round=2, val_prompts=PROMPTS)
     trainer = make_trainer(
         max_epochs=2,
@@ -59,22 +64,22 @@ def run(models, method, strategy="single", *, accumulate=1, save_in=None, ckpt_p
 alone = functools.cache(run)
 
 
-@pytest.mark.parametrize("method", [name for name, (kind, _) in METHODS.items() if kind not in (KTO, DPO)])
+@pytest.mark.parametrize("method", [name for name, (algorithm, _) in METHODS.items() if algorithm not in (KTO, DPO)])
 @pytest.mark.lengthy
 def test_accumulation_changes_nothing_and_resume_is_exact(models, method, tmp_path):
-    whole = run(models, method, accumulate=3, save_in=tmp_path)
-    assert largest_difference(whole, alone(models, method)) < 1e-5
-    assert largest_difference(whole, run(models, method, accumulate=3, ckpt_path=tmp_path / "step-1.ckpt")) == 0
+    unbroken = run(models, method, accumulate=3, save_in=tmp_path)
+    assert largest_difference(unbroken, alone(models, method)) < 1e-5
+    assert largest_difference(unbroken, run(models, method, accumulate=3, ckpt_path=tmp_path / "step-1.ckpt")) == 0
     halfway = run(models, method, accumulate=3, ckpt_path=tmp_path / "end-2.ckpt")
-    assert largest_difference(whole, halfway) == 0
+    assert largest_difference(unbroken, halfway) == 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "method"),
     [
-        *[(each, method) for each in ("ddp", "zero2", "zero3") for method in ("distillation", "online dpo", "kto")],
-        *[(each, f"{method} lora") for each in ("zero1", "fsdp2") for method in ("distillation", "online dpo", "kto")],
+        *itertools.product(("ddp", "zero2", "zero3"), ("distillation", "online dpo", "kto")),
+        *itertools.product(("zero1", "fsdp2"), ("distillation lora", "online dpo lora", "kto lora")),
         ("zero3", "kto lora"),
         ("zero3", "orpo lora"),
         ("zero3", "entropy"),
@@ -82,15 +87,16 @@ def test_accumulation_changes_nothing_and_resume_is_exact(models, method, tmp_pa
     ],
 )
 def test_two_ranks_give_the_weights_of_one(models, strategy, method):
-    found, expected = launch_shared(run, models, method, strategy, accumulate=2), alone(models, method)
+    found = launch_shared(run, models, method, strategy, accumulate=2)
+    expected = alone(models, method)
     assert largest_difference(found, expected) < 1e-5
-    assert found["val"] == pytest.approx(expected["val"], rel=1e-3, abs=1e-5) and found["val"]
+    assert found["val"] == pytest.approx(expected["val"], rel=1e-3, abs=1e-5)
+    assert found["val"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["distillation", "kto"])
 def test_sharded_ranks_resume_exactly(models, method, tmp_path):
-    whole = launch_shared(run, models, method, "zero3", save_in=tmp_path)
-    assert (
-        largest_difference(whole, launch_shared(run, models, method, "zero3", ckpt_path=tmp_path / "step-1.ckpt")) == 0
-    )
+    unbroken = launch_shared(run, models, method, "zero3", save_in=tmp_path)
+    resumed = launch_shared(run, models, method, "zero3", ckpt_path=tmp_path / "step-1.ckpt")
+    assert largest_difference(unbroken, resumed) == 0

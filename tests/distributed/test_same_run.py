@@ -20,7 +20,7 @@ SETTINGS = {
     "grpo lora": ("grpo", {"kl_coef": 0.1, "lora": LORA, "gradient_checkpointing": True, "reference_refresh": 1}),
     "ppo lora critic": ("ppo", {"lora": LORA, "critic": "base", "value_init": "orthogonal"}),
     "grpo full kl": ("grpo", {"kl_coef": 0.1, "kl_estimator": "full", "reference_refresh": 1}),
-    "ppo general path": ("ppo", {"fast_path": False, "critic": "base", "value_init": "orthogonal"}),
+    "ppo fallback": ("ppo", {"fast_path": False, "critic": "base", "value_init": "orthogonal"}),
 }
 
 
@@ -43,7 +43,7 @@ def assert_same_run(found, expected, base):
         (expected["weights"][n] - start.get(n.removeprefix("policy.model."), 0)).abs().max()
         for n in expected["trained"]
     ]
-    assert min(moved) > 1e-6 and max(moved) > 1e-3  # so a gradient of half the size would show
+    assert min(moved) > 1e-6 and max(moved) > 1e-3  # So a gradient of half the size would show.
     for name in ("reward/mean", "kl/reference", "policy/entropy", "loss/total", "optimizer/grad_norm"):
         assert found["metrics"][-1][name] == pytest.approx(expected["metrics"][-1][name], rel=1e-3, abs=1e-5), name
 
@@ -56,13 +56,13 @@ def test_two_ranks_give_the_completions_and_weights_of_one(base, strategy, setti
     assert_same_run(found, on_one_process(base, setting), base)
 
 
-@pytest.mark.parametrize("setting", ["grpo full kl", "ppo general path"])
+@pytest.mark.parametrize("setting", ["grpo full kl", "ppo fallback"])
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])
-def test_sharded_weights_serve_the_full_kl_and_the_general_path(base, strategy, setting):
+def test_sharded_weights_serve_the_full_kl_and_the_fallback(base, strategy, setting):
     assert_same_run(launch_shared(train, base, strategy, **options(base, setting)), on_one_process(base, setting), base)
 
 
-@pytest.mark.parametrize("setting", ["grpo", "ppo general path"])
+@pytest.mark.parametrize("setting", ["grpo", "ppo fallback"])
 def test_sampling_in_lockstep_gives_the_same_run(base, setting):
     found = launch_shared(train, base, "zero3", **options(base, setting, lockstep=True))
     assert_same_run(found, on_one_process(base, setting), base)
@@ -87,7 +87,8 @@ def test_offloaded_adam_matches_adam_on_the_device(base, stage, setting):
 
 def batch_dtypes(*arguments, **options):
     trainer, model, data, recorder = set_up(*arguments, **options)
-    seen, step = set(), model.training_step
+    seen = set()
+    step = model.training_step
 
     def training_step(batch, batch_idx):
         seen.update(getattr(batch, name).dtype for name in ("old_logprobs", "advantages", "weights"))
@@ -123,24 +124,30 @@ def in_bf16(*arguments, **options):
     ],
 )
 def test_bf16_trains_on_the_fast_path_with_an_fp32_batch(base, strategy, setting):
-    settings = options(
-        base, setting, optimizer=None, lr=1e-3, model_kwargs={"dtype": "bfloat16"} if "lora" in setting else {}
-    )
+    model_kwargs = {}
+    if "lora" in setting:
+        model_kwargs["dtype"] = "bfloat16"
+    settings = options(base, setting, optimizer=None, lr=1e-3, model_kwargs=model_kwargs)
     dtypes, fast, optimizer, fused, metrics = launch_shared(in_bf16, base, strategy, **settings)
-    assert dtypes == {torch.float32} and fast
-    assert (optimizer, fused) == (("DeepSpeedCPUAdam", None) if "offload" in strategy else ("AdamW", True))
+    assert dtypes == {torch.float32}
+    assert fast
+    if "offload" in strategy:
+        assert (optimizer, fused) == ("DeepSpeedCPUAdam", None)
+    else:
+        assert (optimizer, fused) == ("AdamW", True)
     assert all(m["optimizer/skipped"] == 0 and 0 < m["optimizer/grad_norm"] < math.inf for m in metrics)
     assert all(m["policy/sampler_gap"] < 0.05 for m in metrics)
-    assert metrics[-1]["kl/old_policy"] > 0  # the weights moved
+    assert metrics[-1]["kl/old_policy"] > 0  # The weights moved.
 
 
 def loaded_sizes(base):
     trainer, model, data, _ = set_up(base, "zero3", "ppo", module={"critic": base}, max_epochs=1)
-    sizes, build = {}, model.build
+    sizes = {}
+    build = model.build
 
     def build_and_look():
         build()
-        if not sizes:  # the first call loads
+        if not sizes:  # The first call loads the models.
             sizes.update({name: p.numel() for name, p in model.named_parameters() if "critic.head" not in name})
 
     model.build = build_and_look
@@ -164,11 +171,13 @@ def seeded_by_lightning(base, seed, **options):
 
 def test_ranks_share_one_seed_but_no_two_slots_share_samples(base):
     first, second = Job(seeded_by_lightning, 2, base, 1).results()
-    assert first["rounds"] == second["rounds"] and largest_difference(first, second) == 0
+    assert first["rounds"] == second["rounds"]
+    assert largest_difference(first, second) == 0
     _, ids, lengths = first["rounds"][0]
     assert len({tuple(row.tolist()) for row in torch.tensor(ids).split(lengths)}) == 4
     validated = launch(seeded_by_lightning, 2, base, 1, val_prompts=["cd", "e", "f"])
-    assert validated["rounds"] == first["rounds"] and "val/reward/mean" in validated["metrics"][0]
+    assert validated["rounds"] == first["rounds"]
+    assert "val/reward/mean" in validated["metrics"][0]
     assert launch(seeded_by_lightning, 2, base, 2)["rounds"] != first["rounds"]
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("setting", "tokens", "accumulate"),
-    [("grpo", 9, 1), ("ppo lora critic", 6, 2)],  # only some steps of the first have a sequence above the budget
+    [("grpo", 9, 1), ("ppo lora critic", 6, 2)],  # In the first, only some steps exceed the budget.
 )
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "stock zero2+offload", "stock zero3+offload"])
 def test_a_small_budget_on_two_ranks_gives_the_run_of_one(base, strategy, setting, tokens, accumulate):
@@ -54,9 +54,10 @@ def fall_of_the_norm(base, strategy):
     return 1 - float(full_tensor(model.policy.model.model.norm.weight)[0]), model.sizes
 
 
-@pytest.mark.parametrize(
-    "strategy", ["ddp", *(f"stock zero{stage}{offload}" for stage in (1, 2, 3) for offload in ("", "+offload"))]
-)
+STOCK_ZERO = ["stock zero1", "stock zero2", "stock zero3"]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", *STOCK_ZERO, *(f"{name}+offload" for name in STOCK_ZERO)])
 def test_gradients_are_summed_in_fp32(base, strategy):
     """bf16 has 8 bits, so a sum in it would stay at 1."""
     fall, sizes = launch_shared(fall_of_the_norm, base, strategy)

@@ -18,10 +18,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def lopsided(tmp_path_factory):
-    """After the prompt `a` it stops at once, and after any other never."""
-    model, tokenizer = make_model(vocab_size=16, num_hidden_layers=1), make_tokenizer(LETTERS)
+    """Return a model that stops at once after the prompt `a`, and never after any other."""
+    model = make_model(vocab_size=16, num_hidden_layers=1)
+    tokenizer = make_tokenizer(LETTERS)
     with torch.no_grad():
-        embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        embeddings = model.get_input_embeddings().weight
+        head = model.get_output_embeddings().weight
         embeddings[:, 0] = -3.0
         embeddings[tokenizer.encode("a")[0], 0] = 3.0
         head[:, 0] = 0.0
@@ -35,7 +37,9 @@ def lopsided(tmp_path_factory):
 
 def counting_collectives(*arguments, **options):
     def count():
-        return dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0
+        if not dist.is_initialized():
+            return 0
+        return dist.group.WORLD._get_sequence_number_for_group()
 
     before = count()
     return train(*arguments, **options), count() - before
@@ -45,7 +49,7 @@ def counting_collectives(*arguments, **options):
     ("strategy", "lockstep"), [("ddp", False), ("zero3", False), ("zero3", True), ("fsdp2", False)]
 )
 def test_one_rank_stops_after_one_token_and_the_other_after_twenty(lopsided, strategy, lockstep):
-    # Rank 0 samples `a`, whose groups tie and are dropped; rank 1 keeps its own.
+    # Rank 0 samples `a`, whose groups have zero variance and are dropped, and rank 1 keeps its own.
     module = {"sampling": Sampling(max_new_tokens=20), "optimizer": sgd, "refill_tries": 1}
     data = {"prompts": ["a", "b"], "shuffle": False, "prompts_per_round": 4}
     (found, collectives), (_, others) = shared_ranks(strategy).run(
@@ -54,7 +58,8 @@ def test_one_rank_stops_after_one_token_and_the_other_after_twenty(lopsided, str
     expected = train(lopsided, module=module, data=data)
     assert set(found["rounds"][0][2]) == {1, 20}
     assert collectives == others > 0
-    assert found["rounds"] == expected["rounds"] and largest_difference(found, expected) < 1e-5
+    assert found["rounds"] == expected["rounds"]
+    assert largest_difference(found, expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -65,7 +70,8 @@ def test_a_rank_without_rows_takes_fillers(base, strategy, lockstep):
     data = {"prompts_per_round": 1, "updates_per_round": 1}
     found = launch_shared(train, base, strategy, "ppo", module={**module, "lockstep": lockstep}, data=data)
     expected = train(base, "single", "ppo", module=module, data=data)
-    assert found["rounds"] == expected["rounds"] and largest_difference(found, expected) < 1e-5
+    assert found["rounds"] == expected["rounds"]
+    assert largest_difference(found, expected) < 1e-5
 
 
 def fails_on_rank_one(completion_ids):
@@ -84,14 +90,18 @@ class FailsInStep(GRPO):
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_reward_that_fails_on_one_rank_ends_both(base, strategy):
     first, second = Job(train, 2, base, strategy, module={"reward": fails_on_rank_one}).outcomes(deadline=120)
-    assert first[0] == "OtherRankFailed" and "Rank 1 failed" in first[1] and "no such answer" in first[1]
-    assert "fails_on_rank_one" in second[1] and "no such answer" in second[1]
+    assert first[0] == "OtherRankFailed"
+    assert "Rank 1 failed" in first[1]
+    assert "no such answer" in first[1]
+    assert "fails_on_rank_one" in second[1]
+    assert "no such answer" in second[1]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_step_that_fails_on_one_rank_ends_both(base, strategy):
     first, second = Job(train, 2, base, strategy, FailsInStep).outcomes(deadline=120)
-    assert first[0] != "returned" and second[0] == "KeyError"
+    assert first[0] != "returned"
+    assert second[0] == "KeyError"
 
 
 class Poisoned(GRPO):
@@ -118,9 +128,11 @@ def on_one_process(base, algorithm):
 @pytest.mark.parametrize("algorithm", [Poisoned, Vetoing])
 def test_a_skipped_step_leaves_no_trace_in_the_weights_or_the_next_gradient(base, strategy, algorithm):
     found = launch_shared(train, base, strategy, algorithm, module={"optimizer": sgd})
-    expected, unskipped = on_one_process(base, Vetoing), on_one_process(base, GRPO)
+    expected = on_one_process(base, Vetoing)
+    unskipped = on_one_process(base, GRPO)
     assert [metrics["optimizer/skipped"] for metrics in found["metrics"]] == [0.5, 0]
-    assert largest_difference(found, expected) < 1e-5 < 100 * 1e-5 < largest_difference(found, unskipped)
+    assert largest_difference(found, expected) < 1e-5
+    assert largest_difference(found, unskipped) > 1e-3
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])
@@ -133,11 +145,13 @@ def test_in_bf16_zero_skips_a_gradient_of_nan(base, strategy):
 @pytest.mark.parametrize("strategy", ["ddp", "zero2"])
 def test_ranks_agree_on_an_early_stop(base, strategy):
     settings = {"module": {"optimizer": sgd, "early_stop_kl": 1e-5}, "data": {"epochs_per_round": 2}}
-    found, expected = launch_shared(train, base, strategy, **settings), train(base, **settings)
+    found = launch_shared(train, base, strategy, **settings)
+    expected = train(base, **settings)
     assert found["metrics"][0]["optimizer/skipped"] == 0.75
     assert largest_difference(found, expected) < 1e-5
 
 
 def test_clipping_the_critic_apart_is_refused_under_deepspeed(base):
     kind, text = Job(train, 1, base, "zero2", "ppo", module={"critic_grad_clip": 1.0}).outcomes()[0]
-    assert kind == "UsageError" and "`critic_grad_clip` cannot work under DeepSpeed" in text
+    assert kind == "UsageError"
+    assert "`critic_grad_clip` cannot work under DeepSpeed" in text
