@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from lit_rlhf.core.errors import require, require_count
-from lit_rlhf.tasks.rows import Rows, Split, draw
+from lit_rlhf.tasks.rows import Rows, Split, draw_items
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
@@ -17,11 +17,11 @@ class Arithmetic(Rows[dict[str, Any]]):
     Args:
         split: `validation` and `test` have no problem of `train`, nor one with the same numbers in another order.
             `test` has those that the default `validation` leaves, so it needs a range of some 50 numbers.
-        size: Rows. The default is 4,096 for `train` and 256 for the others, or all there are if that is fewer.
+        size: The number of rows. The default is 4,096 for `train` and 256 for the others, or all if there are fewer.
         smallest: The smallest operand.
         largest: The largest operand. The default lets a small model be right now and then, which it needs to learn.
         operations: Some of `+`, `-` and `*`. Each problem uses one. A difference may be negative.
-        operands: Numbers in a problem.
+        operands: How many numbers a problem has.
         template: The user's message, with `{problem}` in it.
         seed: Chooses the rows and their order.
     """
@@ -44,17 +44,26 @@ class Arithmetic(Rows[dict[str, Any]]):
         signs = sorted(set(operations))
         require(signs and set(signs) <= set(OPERATIONS), f"`operations` is {operations!r}; use some of +, - and *.")
         require("{problem}" in template, f"`template` must hold {{problem}}, and {template!r} does not.")
-        span = largest - smallest + 1
-        total = len(signs) * span**operands
+        value_count = largest - smallest + 1
+        total = len(signs) * value_count**operands
         require(total <= sys.maxsize, "There are too many problems to number. Lower `largest` or `operands`.")
 
-        def problem(number: int) -> tuple[str, list[int]]:
-            number, sign = divmod(number, len(signs))
-            return signs[sign], [smallest + number // span**place % span for place in range(operands)]
+        def problem_at(index: int) -> tuple[str, list[int]]:
+            """Return the sign and the operands of a problem. They are the digits of its index."""
+            index, sign_index = divmod(index, len(signs))
+            values = []
+            for _ in range(operands):
+                index, digit = divmod(index, value_count)
+                values.append(smallest + digit)
+            return signs[sign_index], values
+
+        def sorted_operands(index: int) -> list[int]:
+            _, values = problem_at(index)
+            return sorted(values)
 
         self._rows = []
-        for number in draw(total, split, size, seed, lambda number: sorted(problem(number)[1])):
-            sign, values = problem(number)
+        for index in draw_items(total, split, size, seed, split_key=sorted_operands):
+            sign, values = problem_at(index)
             question = template.replace("{problem}", f" {sign} ".join(map(str, values)))
             answer = functools.reduce(OPERATIONS[sign], values)
             self._rows.append({"prompt": [{"role": "user", "content": question}], "answer": str(answer)})

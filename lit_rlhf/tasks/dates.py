@@ -6,16 +6,17 @@ from typing import Any, Literal
 
 from lit_rlhf.core.errors import require_choice
 from lit_rlhf.core.seeds import derive_seed
-from lit_rlhf.tasks.rows import Rows, Split, draw
+from lit_rlhf.tasks.rows import Rows, Split, draw_items
 
 _PATTERNS = {"dot": "%Y.%m.%d", "slash": "%Y/%m/%d", "abbr": "%d/%m/%Y"}
-_FIRST = datetime.date(1000, 1, 1)
-_DAYS = (datetime.date.max - _FIRST).days + 1
+_FIRST_DATE = datetime.date(1000, 1, 1)
+_DAY_COUNT = (datetime.date.max - _FIRST_DATE).days + 1
 
 
 class Dates(Rows[dict[str, Any]]):
-    """Prompts such as `dot: 2222年02月22日=`, whose answer is `2222.02.22`, or `2222/02/22` for `slash:`
-    and `22/02/2222` for `abbr:`.
+    """Prompts such as `dot: 2222年02月22日=`, whose answer is `2222.02.22`.
+
+    With the prefix `slash:` the answer is `2222/02/22`, and with `abbr:` it is `22/02/2222`.
 
     Args:
         split: `validation` and `test` have no date of `train`, of any kind. `test` has none of the default
@@ -23,12 +24,13 @@ class Dates(Rows[dict[str, Any]]):
         kind: `prompts` are rows of `prompt`, `answer` and `label`, the index of the format in `Dates.FORMATS`.
             `demonstrations` are rows of `prompt` and a `completion` whose format is random, whatever the prefix.
             `labelled` are rows of a rewritten date as `text` and its `label`, for training the classifier.
-        size: Rows. The default is 4,096 for `train` and 256 for the others.
+        size: The number of rows. The default is 4,096 for `train` and 256 for the others.
         seed: Chooses the rows and their order.
     """
 
     FORMATS = tuple(_PATTERNS)
-    ALPHABET = "".join(sorted(set("0123456789./: =年月日").union(*_PATTERNS)))  # for a character-level tokenizer
+    # A character-level tokenizer needs these characters.
+    ALPHABET = "".join(sorted(set("0123456789./: =年月日" + "".join(FORMATS))))
 
     def __init__(
         self,
@@ -39,21 +41,28 @@ class Dates(Rows[dict[str, Any]]):
         seed: int = 0,
     ) -> None:
         require_choice("kind", kind, ("prompts", "demonstrations", "labelled"))
+        days = draw_items(_DAY_COUNT, split, size, derive_seed(seed, kind), split_key=int)
         self._rows = []
-        for index, day in enumerate(draw(_DAYS, split, size, derive_seed(seed, kind), identity=int)):
-            date = _FIRST + datetime.timedelta(day)
-            written = [date.strftime(pattern) for pattern in _PATTERNS.values()]
-            label, unrelated = index % len(written), derive_seed(seed, day, "format") % len(written)
+        for index, day in enumerate(days):
+            date = _FIRST_DATE + datetime.timedelta(day)
+            rewritten = [date.strftime(pattern) for pattern in _PATTERNS.values()]
+            label = index % len(rewritten)
             prompt = f"{self.FORMATS[label]}: {date.year}年{date.month:02}月{date.day:02}日="
-            rows: dict[str, dict[str, Any]] = {
-                "prompts": {"prompt": prompt, "answer": written[label], "label": label},
-                "demonstrations": {"prompt": prompt, "completion": written[unrelated]},
-                "labelled": {"text": written[label], "label": label},
-            }
-            self._rows.append(rows[kind])
+            if kind == "prompts":
+                self._rows.append({"prompt": prompt, "answer": rewritten[label], "label": label})
+            elif kind == "demonstrations":
+                random_label = derive_seed(seed, day, "format") % len(rewritten)
+                self._rows.append({"prompt": prompt, "completion": rewritten[random_label]})
+            else:
+                self._rows.append({"text": rewritten[label], "label": label})
 
 
 def exact_match(completion_texts: Sequence[str], ground_truth: Sequence[object], **_: object) -> list[float | None]:
-    """1 if the completion is the ground truth and nothing else, white space at its ends aside."""
-    pairs = zip(completion_texts, ground_truth, strict=True)
-    return [None if truth is None else float(text.strip() == str(truth).strip()) for text, truth in pairs]
+    """Score 1 if the completion is the ground truth and nothing else, apart from white space at its ends."""
+    scores: list[float | None] = []
+    for text, truth in zip(completion_texts, ground_truth, strict=True):
+        if truth is None:
+            scores.append(None)
+        else:
+            scores.append(float(text.strip() == str(truth).strip()))
+    return scores

@@ -1,3 +1,5 @@
+"""The built-in datasets, rewards, tool and game."""
+
 import collections
 import datetime
 import math
@@ -29,31 +31,48 @@ def numbers(text):
 
 def test_review_openings_are_distinct_and_64_are_held_out():
     train, validation, test = (list(ReviewOpenings(split)) for split in SPLITS)
-    assert len(validation) == len(test) == 64 and len(train) > 200
+    assert len(validation) == len(test) == 64
+    assert len(train) > 200
     assert len({*train, *validation, *test}) == len(train) + 128
     assert all(text and text == text.strip() for text in train + validation + test)
 
 
+def problems(rows):
+    """Return the numbers in each row's prompt, in an order that does not depend on the prompt's."""
+    return {tuple(sorted(numbers(str(row["prompt"])))) for row in rows}
+
+
 def test_a_test_split_has_nothing_that_was_trained_or_tuned_on():
     for task, options in ((Arithmetic, {"largest": 99}), (Dates, {})):
-        *others, test = ({str(sorted(numbers(str(row["prompt"])))) for row in task(s, **options)} for s in SPLITS)
-        assert len(test) > 150 and not any(test & each for each in others)
+        train, validation, test = (problems(task(split, **options)) for split in SPLITS)
+        assert len(test) > 150
+        assert not test & train
+        assert not test & validation
     with pytest.raises(UsageError, match="only 0 test rows"):
         Arithmetic("test")
 
 
 def test_rated_reviews_prefer_the_positive_sentence_and_keep_their_splits_apart(tmp_path):
-    rows = [f"{word} is {'good' if at % 2 else 'bad'} {at}\t{at % 2}\n" for word in ("it", "he") for at in range(60)]
-    (path := tmp_path / "rated.tsv").write_text("".join([*rows, "alone it is\t1\n", rows[0]]))
-    pairs, labelled, texts = (
-        [list(RatedReviews(split, kind=kind, source=str(path))) for split in SPLITS]
-        for kind in ("pairs", "labelled", "demonstrations")
-    )
-    assert sorted(row["text"] for part in texts for row in part) == sorted(row.split("\t")[0] for row in rows)
-    assert all("good" in row["chosen"] and "bad" in row["rejected"] for part in pairs for row in part)
-    assert all(row["label"] is ("good" in row["completion"]) for part in labelled for row in part)
-    for in_pairs, in_texts in zip(pairs, texts, strict=True):
-        assert {"text": in_pairs[0]["prompt"] + in_pairs[0]["rejected"]} in in_texts
+    lines = []
+    for word in ("it", "he"):
+        for index in range(60):
+            label = index % 2
+            adjective = ["bad", "good"][label]
+            lines.append(f"{word} is {adjective} {index}\t{label}\n")
+    path = tmp_path / "rated.tsv"
+    path.write_text("".join([*lines, "alone it is\t1\n", lines[0]]))
+
+    all_texts = []
+    for split in SPLITS:
+        pairs = list(RatedReviews(split, kind="pairs", source=str(path)))
+        labelled = list(RatedReviews(split, kind="labelled", source=str(path)))
+        demonstrations = list(RatedReviews(split, kind="demonstrations", source=str(path)))
+        assert all("good" in row["chosen"] and "bad" in row["rejected"] for row in pairs)
+        assert all(row["label"] is ("good" in row["completion"]) for row in labelled)
+        assert {"text": pairs[0]["prompt"] + pairs[0]["rejected"]} in demonstrations
+        all_texts += [row["text"] for row in demonstrations]
+    assert sorted(all_texts) == sorted(line.split("\t")[0] for line in lines)
+
     path.write_text("fine\t1\nodd\t3\n")
     with pytest.raises(UsageError, match=r"line 2.*0 or 1"):
         RatedReviews(source=str(path))
@@ -63,18 +82,19 @@ def test_arithmetic_answers_are_right_and_operands_in_range():
     signs = set()
     for row in Arithmetic(size=200, smallest=3, largest=20, operations="+-*", operands=3, template="{x} {problem}"):
         (message,) = row["prompt"]
-        first, *rest = values = numbers(message["content"])
-        signs.add(sign := message["content"].split()[2])
-        assert row["answer"] == str({"+": sum(values), "-": first - sum(rest), "*": math.prod(values)}[sign])
-        assert len(values) == 3 and all(3 <= value <= 20 for value in values)
+        values = numbers(message["content"])
+        sign = message["content"].split()[2]
+        signs.add(sign)
+        results = {"+": sum(values), "-": values[0] - sum(values[1:]), "*": math.prod(values)}
+        assert row["answer"] == str(results[sign])
+        assert len(values) == 3
+        assert all(3 <= value <= 20 for value in values)
     assert signs == set("+-*")
 
 
 def test_no_validation_sum_is_trained_on_in_any_order_or_with_other_settings():
-    def problems(rows):
-        return {tuple(sorted(numbers(row["prompt"][0]["content"]))) for row in rows}
-
-    train, validation = Arithmetic(smallest=10, largest=99), Arithmetic("validation", seed=1, largest=99)
+    train = Arithmetic(smallest=10, largest=99)
+    validation = Arithmetic("validation", seed=1, largest=99)
     assert (len({row["prompt"][0]["content"] for row in train}), len(validation)) == (4096, 256)
     assert not problems(train) & problems(validation)
 
@@ -98,9 +118,13 @@ def test_a_date_is_rewritten_as_its_prefix_says():
 
 
 def read_date(text):
+    """Return a rewritten date, and the index of its format."""
     first, month, last = numbers(text)
-    label = 0 if "." in text else 1 if first > 31 else 2
-    return (datetime.date(last, month, first) if label == 2 else datetime.date(first, month, last)), label
+    if "." in text:
+        return datetime.date(first, month, last), 0
+    if first > 31:
+        return datetime.date(first, month, last), 1
+    return datetime.date(last, month, first), 2
 
 
 def test_demonstrations_keep_the_date_and_ignore_the_prefix():
@@ -109,7 +133,8 @@ def test_demonstrations_keep_the_date_and_ignore_the_prefix():
         date, label = read_date(row["completion"])
         assert date == datetime.date(*numbers(row["prompt"]))
         pairs[row["prompt"][0], label] += 1
-    assert len(pairs) == 9 and all(150 < count < 250 for count in pairs.values())
+    assert len(pairs) == 9
+    assert all(150 < count < 250 for count in pairs.values())
 
 
 def test_labelled_dates_carry_their_format_and_none_is_a_validation_date():
@@ -121,7 +146,8 @@ def test_labelled_dates_carry_their_format_and_none_is_a_validation_date():
 
 def test_exact_match_wants_the_answer_and_nothing_else():
     texts = [" 2222.02.22\n", "2222/02/22", "2222.02.222"]
-    assert totals(exact_match, [*(sample(text, ground_truth="2222.02.22") for text in texts), "x"]) == [1, 0, 0, None]
+    samples = [sample(text, ground_truth="2222.02.22") for text in texts]
+    assert totals(exact_match, [*samples, "x"]) == [1, 0, 0, None]
 
 
 def test_word_rewards_follow_the_recipe_and_land_on_each_words_last_token():
@@ -156,7 +182,8 @@ def test_the_calculator_takes_two_numbers_and_no_code():
 def test_the_stated_share_of_dialogues_calls_the_calculator_and_repeats_its_answer():
     rows = [row["messages"] for row in CalculatorDialogues(size=50, with_tool=0.4)]
     right = [turns for turns in rows if numbers(turns[-1]["content"]) == [math.prod(numbers(turns[0]["content"]))]]
-    assert len(right) == 20 and [turns for turns in rows if len(turns) == 4] == right
+    assert len(right) == 20
+    assert [turns for turns in rows if len(turns) == 4] == right
     for _, asking, reply, _ in right:
         assert str(calculator(**asking["tool_calls"][0]["function"]["arguments"])) == reply["content"]
 
@@ -173,14 +200,26 @@ def test_no_range_of_the_guessing_game_is_in_two_splits_and_training_keeps_to_it
 
 @pytest.mark.parametrize("secret", range(1000, 1010))
 def test_halving_the_range_wins_the_guessing_game_and_a_fifth_guess_is_not_allowed(secret):
-    game, low, high = GuessingGame(), 1000, 1009
+    game = GuessingGame()
+    low = 1000
+    high = 1009
     assert game.reset(0, low, secret) == "Guess 1000 to 1009."
-    while not (step := game.step(str(guess := (low + high) // 2))).done:
-        low, high = (guess + 1, high) if step.reply == "higher" else (low, guess - 1)
+    while True:
+        guess = (low + high) // 2
+        step = game.step(str(guess))
+        if step.done:
+            break
+        if step.reply == "higher":
+            low = guess + 1
+        else:
+            high = guess - 1
     assert (step.reward, guess) == (1, secret)
+
     game.reset(0, 1000, secret)
     steps = [game.step(text) for text in ("what", "²", "0", "9999")]
-    assert [(s.reply, s.reward, s.done) for s in steps] == [("a number", 0, False)] * 2 + [
+    assert [(step.reply, step.reward, step.done) for step in steps] == [
+        ("a number", 0, False),
+        ("a number", 0, False),
         ("higher", 0, False),
         ("lower", 0, True),
     ]
