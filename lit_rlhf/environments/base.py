@@ -1,4 +1,4 @@
-"""What a user writes for a dialogue or a game."""
+"""The interface that a user implements for a dialogue or a game."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Step:
-    """An environment's answer to a turn.
+    """An environment's answer to one turn of the policy.
 
     Args:
         reply: The user's next turn: a text, or messages with the role `user`. For a policy that can see, it may also be
             an image, or a list of texts and images.
-        reward: For the turn that it answers. An episode's score is the sum.
-        done: Ends the episode. The policy does not read this reply.
+        reward: The reward for the turn that this step answers. An episode's score is the sum over its steps.
+        done: Whether the episode ends here. If so, the policy does not read this reply.
     """
 
     reply: Any = ""
@@ -24,8 +24,9 @@ class Step:
 class Environment:
     """A dialogue with the policy. Each episode gets its own instance, and any method may be async.
 
-    `reset(self, seed, **row)` starts the episode. It gets those that it takes of the row's columns, `prompt`
-    and `seed`, which a group's episodes share. Any text that it returns is added to the prompt, or is the prompt.
+    `reset(self, seed, **row)` starts the episode. It gets the keywords that it takes, out of the row's columns,
+    `prompt` and `seed`. The episodes of a group share the seed. Any text that `reset` returns is added to the prompt,
+    or is the prompt if the row has none.
 
     `step(self, message)` gets the text of each turn that calls no tool, without its reasoning, and returns a `Step`.
     """
@@ -34,4 +35,4 @@ class Environment:
     step: Callable
 
     def close(self) -> None:
-        """Runs after the episode has been scored, and after a fault."""
+        """Release resources. This runs after the episode has been scored, and after an environment error."""

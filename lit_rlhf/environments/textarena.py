@@ -1,4 +1,4 @@
-"""TextArena's single-player games."""
+"""An environment for TextArena's single-player games."""
 
 from typing import Any
 
@@ -7,45 +7,59 @@ from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.environments.base import Environment, Step
 from lit_rlhf.environments.randomness import global_seed
 
-_INVALID_MOVE = -1.0  # TextArena's own default
+_INVALID_MOVE_REWARD = -1.0  # This is TextArena's own default.
 
 
 class TextArena(Environment):
     """A single-player game, whose outcome is the reward of the last step.
 
     Args:
-        game: Its id, such as GuessTheNumber-v0.
-        options: For `textarena.make`.
+        game: The game's id, such as GuessTheNumber-v0.
+        options: Keywords for `textarena.make`.
     """
 
     def __init__(self, game: str, options: dict[str, Any] | None = None) -> None:
         self._library = extra("textarena", "textarena")
-        self._id, self._options = game, options or {}
+        self._game_id = game
+        self._options = options or {}
 
     def reset(self, seed: int) -> str:
-        self._seed, self._steps = seed, 0
-        with global_seed(seed):  # every game draws from `random`
-            self.game = self._library.make(self._id, **self._options)
+        self._seed = seed
+        self._steps = 0
+        with global_seed(seed):  # Every game draws from `random`.
+            self.game = self._library.make(self._game_id, **self._options)
             self.game.reset(num_players=1, seed=seed)
-        return self._news()
+        return self._new_observations()
 
     def step(self, message: str) -> Step:
         self._steps += 1
         try:
             with global_seed(derive_seed(self._seed, self._steps)):
                 done, _ = self.game.step(message)
-        except (ValueError, IndexError, KeyError, ArithmeticError) as error:  # some games parse a move unchecked
-            return Step(f"Invalid Move: {type(error).__name__}: {error}", _INVALID_MOVE, done=True)
+        except (ValueError, IndexError, KeyError, ArithmeticError) as error:  # Some games parse a move unchecked.
+            return Step(f"Invalid Move: {type(error).__name__}: {error}", _INVALID_MOVE_REWARD, done=True)
         if not done:
-            return Step(self._news())
-        rewards, players = self.game.close()
-        if players[0].get("invalid_move") and isinstance(rewards[0], str):  # some games swap the reason and the reward
-            return Step(f"Invalid Move: {rewards[0]}", 0.0, done=True)
-        return Step(players[0].get("reason") or "", rewards[0], done=True)
+            return Step(self._new_observations())
+        return self._final_step()
 
-    def _news(self) -> str:
-        """From the state: the game's wrappers would repeat the history, which the episode already holds."""
-        own = self._library.ObservationType.PLAYER_ACTION
-        news = self.game.state.get_current_player_observation()
-        # Some games log the player's move with its arguments swapped, so that a number stands for the text.
-        return "\n".join(text for _, text, kind in news if kind != own and isinstance(text, str))
+    def _final_step(self) -> Step:
+        """Close the game, and return its outcome."""
+        rewards, players = self.game.close()
+        reward = rewards[0]
+        player = players[0]
+        if player.get("invalid_move") and isinstance(reward, str):  # Some games swap the reason and the reward.
+            return Step(f"Invalid Move: {reward}", 0.0, done=True)
+        return Step(player.get("reason") or "", reward, done=True)
+
+    def _new_observations(self) -> str:
+        """Return what the game has said since the player's last move.
+
+        This reads the game's state, because TextArena's own observations repeat the history that the episode holds.
+        """
+        player_action = self._library.ObservationType.PLAYER_ACTION
+        texts = []
+        for _, text, observation_type in self.game.state.get_current_player_observation():
+            # Some games log the player's move with its arguments swapped, so that a number stands for the text.
+            if observation_type != player_action and isinstance(text, str):
+                texts.append(text)
+        return "\n".join(texts)

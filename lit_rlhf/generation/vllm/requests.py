@@ -1,4 +1,4 @@
-"""Our sampling settings in vLLM's terms, and its completions in ours."""
+"""Translates our sampling settings into vLLM's, and applies our stop rule to its completions."""
 
 from typing import Any
 
@@ -8,23 +8,25 @@ from lit_rlhf.generation.sequence import stop_strings
 from lit_rlhf.generation.vllm.server import Setup
 from lit_rlhf.types import Sampling
 
-_MOST_STOP_STRINGS = 4  # that a server takes. `stop_in` finds the others
-_TEMPERATURES = 0.01, 2  # vLLM raises a lower one, and refuses a higher
+_MAX_STOP_STRINGS = 4  # A server takes no more. `stop_in` finds the others.
+_MIN_TEMPERATURE = 0.01  # vLLM rounds a lower temperature up to this.
+_MAX_TEMPERATURE = 2  # vLLM refuses a higher one.
 
 
 def require_supported(sampling: Sampling) -> None:
+    """Refuse the settings with which vLLM would sample differently from the built-in engine."""
     require(
         not (sampling.min_p and sampling.top_p < 1),
         "With `VLLMSampler`, set `min_p` or `top_p`, not both: vLLM counts `top_p` within what `min_p` has left.",
     )
     require(
-        not sampling.temperature or _TEMPERATURES[0] <= sampling.temperature <= _TEMPERATURES[1],
-        f"vLLM takes a `temperature` of 0, or from {_TEMPERATURES[0]} to {_TEMPERATURES[1]}.",
+        not sampling.temperature or _MIN_TEMPERATURE <= sampling.temperature <= _MAX_TEMPERATURE,
+        f"vLLM takes a `temperature` of 0, or from {_MIN_TEMPERATURE} to {_MAX_TEMPERATURE}.",
     )
 
 
 def settings_of(sampling: Sampling) -> dict[str, Any]:
-    """Every one is given, or the server would take it from the model's generation config."""
+    """Return a request's sampling fields. The server would fill any gap from the model's generation config."""
     return {
         "max_tokens": sampling.token_limit,
         "temperature": sampling.temperature,
@@ -36,8 +38,8 @@ def settings_of(sampling: Sampling) -> dict[str, Any]:
         "frequency_penalty": 0.0,
         "watermarking": False,
         "logprobs": 0,
-        "ignore_eos": True,  # the policy's stop ids are sent, and may lack the server's
-        "stop": sampling.stop[:_MOST_STOP_STRINGS],
+        "ignore_eos": True,  # The policy's stop ids are sent instead, and may not include the server's EOS.
+        "stop": sampling.stop[:_MAX_STOP_STRINGS],
         "include_stop_str_in_output": True,
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
@@ -45,16 +47,23 @@ def settings_of(sampling: Sampling) -> dict[str, Any]:
 
 
 def gives_logprobs(setup: Setup, sampling: Sampling) -> bool:
-    """Those of softmax(logits / temperature). Raw ones come before the temperature, and processed ones after top-p."""
+    """Return whether the server's log-probs are those of softmax(logits / temperature).
+
+    vLLM computes raw log-probs before it applies the temperature, and processed ones after top-k, top-p and min-p.
+    """
     if setup.logprobs_mode == "raw_logprobs":
         return sampling.temperature in (0, 1)
     return setup.logprobs_mode == "processed_logprobs" and not sampling.narrows
 
 
 def stop_in(ids: list[int], policy: PolicyView, sampling: Sampling) -> int | None:
-    """The length at which our engine would have ended this turn, if any."""
-    strings = stop_strings(policy.tokenizer, sampling.stop) if sampling.stop else None
+    """Return the length at which the built-in engine would have ended this turn, or None if it would go on."""
+    strings = None
+    if sampling.stop:
+        strings = stop_strings(policy.tokenizer, sampling.stop)
     for length, token in enumerate(ids, 1):
-        if token in policy.stop_ids or (strings and strings.may_end[token] and strings.found_at_end(ids[:length], 0)):
+        if token in policy.stop_ids:
+            return length
+        if strings and strings.may_end[token] and strings.found_at_end(ids[:length], 0):
             return length
     return None

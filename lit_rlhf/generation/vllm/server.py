@@ -1,4 +1,4 @@
-"""One `vllm serve`, over HTTP: its endpoints, and which of its errors may pass."""
+"""The HTTP client of one `vllm serve`: its endpoints, and which of its errors are worth a retry."""
 
 import asyncio
 import re
@@ -11,11 +11,12 @@ from lit_rlhf.core.text import printable
 if TYPE_CHECKING:
     from aiohttp import ClientSession
 
-AS_STARTED = "default"  # the label of weights that no client has replaced
+AS_STARTED = "default"  # This is the version label of weights that no client has replaced.
 _SECONDS_TO_CONNECT = 10
-_SECONDS_TO_DESCRIBE = 60  # the first `/server_info` lists the server's packages
-_EMBEDDINGS = re.compile(r"embedding_dim=(\d+), org_vocab_size=(\d+)")  # no endpoint gives the model's config
-_DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1, from vLLM 0.33 or later."
+_SECONDS_TO_DESCRIBE = 60  # The first `/server_info` is slow, because it lists the server's packages.
+# No endpoint gives the model's config, so the shape of the embeddings is read from the printed model.
+_EMBEDDING_SHAPE = re.compile(r"embedding_dim=(?P<width>\d+), org_vocab_size=(?P<vocab_size>\d+)")
+_DEV_MODE_ADVICE = "Start it with VLLM_SERVER_DEV_MODE=1, from vLLM 0.33 or later."
 _ADVICE_IF_MISSING = {
     "/v1/load_lora_adapter": "Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, or set `merge_lora`.",
     "/v1/models": "Is it a vLLM server?",
@@ -23,7 +24,7 @@ _ADVICE_IF_MISSING = {
 
 
 class Unavailable(Exception):
-    """What trying again, or another server, may mend."""
+    """A request failed in a way that a retry, or another server, may fix."""
 
 
 class Failed(Unavailable):
@@ -32,26 +33,41 @@ class Failed(Unavailable):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """How a server was started."""
+    """How a server was started.
 
-    model: str  # the name that requests give
-    source: str  # the folder or hub id that it was started from
-    embeddings: tuple[int, int] | None  # vocabulary size and width
+    Attributes:
+        model: The model name that requests give.
+        source: The folder or hub id that the server was started from.
+        embeddings: The vocabulary size and the width of the embeddings, if the server shows them.
+        context: The most tokens in a prompt and its completion.
+        block_tokens: The number of tokens in one block of the prefix cache.
+        max_lora_rank: The highest rank of an adapter. It is 0 without `--enable-lora`.
+    """
+
+    model: str
+    source: str
+    embeddings: tuple[int, int] | None
     dtype: str
     is_quantized: bool
     logprobs_mode: str
     context: int
-    block_tokens: int  # of its prefix cache
-    max_lora_rank: int  # 0 without `--enable-lora`
+    block_tokens: int
+    max_lora_rank: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ready:
-    """A server that has passed the probe."""
+    """What a server holds once it has loaded the weights and passed the probe.
+
+    Attributes:
+        model: The model name to ask for: the server's own, or that of an adapter.
+        label: The version label of the server's own weights, without any adapter.
+        gap: How far its log-probs were from the learner's in the probe, in nats per token.
+    """
 
     setup: Setup
-    model: str  # to ask for: its own, or an adapter
-    label: str  # of its own model's weights
+    model: str
+    label: str
     gap: float = 0.0
 
     @property
@@ -60,88 +76,134 @@ class Ready:
 
 
 class Server:
-    """Used on one event loop.
+    """One server, and what is known of its health. All its methods must run on the same event loop.
 
     Attributes:
-        ready: What it was last proven to hold; None after any failure.
-        down: Why it is given no requests; empty while it is.
-        failures: Of the tries to make it ready.
-        last_probe: Its log-probs, and the learner's when it first gave those.
+        ready: What it was last verified to hold. This is None after any failure.
+        down: Why it gets no requests. This is empty while it is up.
+        failures: How many tries to make it ready have failed.
+        last_failure: The error of the last such try.
+        last_probe: Its log-probs in the last probe, and the learner's from when it first gave those.
+        preparing: The lock that is held while it loads weights and is probed.
+        slots: The semaphore that limits its open requests.
     """
 
     def __init__(self, url: str, session: "ClientSession", *, timeout: float, max_requests: int) -> None:
-        self.url, self._session, self._timeout = url, session, timeout
+        self.url = url
+        self._session = session
+        self._timeout = timeout
         self.ready: Ready | None = None
-        self.down = self.last_failure = ""
+        self.down = ""
         self.failures = 0
+        self.last_failure = ""
         self.last_probe: tuple[list[float], list[float]] | None = None
-        self.preparing, self.slots = asyncio.Lock(), asyncio.Semaphore(max_requests)
+        self.preparing = asyncio.Lock()
+        self.slots = asyncio.Semaphore(max_requests)
 
     async def describe(self) -> Setup:
-        card, *_ = await self._cards()
-        reply = await self._call("GET", "/server_info?config_format=json", timeout=_SECONDS_TO_DESCRIBE)
-        config = reply["vllm_config"]
-        layers = await self._call("POST", "/collective_rpc", {"method": "get_model_inspection"})
-        model, sizes = config["model_config"], _EMBEDDINGS.search(str(layers["results"]))
+        """Ask the server how it was started."""
+        base_model, *_ = await self._models()
+        info = await self._call("GET", "/server_info?config_format=json", timeout=_SECONDS_TO_DESCRIBE)
+        config = info["vllm_config"]
+        model_config = config["model_config"]
+        lora_config = config["lora_config"] or {}
         return Setup(
-            model=card["id"],
-            source=card["root"],
-            embeddings=(int(sizes[2]), int(sizes[1])) if sizes else None,
-            dtype=model["dtype"].removeprefix("torch."),
-            is_quantized=bool(model["quantization"]),
-            logprobs_mode=model["logprobs_mode"],
-            context=model["max_model_len"],
+            model=base_model["id"],
+            source=base_model["root"],
+            embeddings=await self._embedding_shape(),
+            dtype=model_config["dtype"].removeprefix("torch."),
+            is_quantized=bool(model_config["quantization"]),
+            logprobs_mode=model_config["logprobs_mode"],
+            context=model_config["max_model_len"],
             block_tokens=config["cache_config"]["block_size"],
-            max_lora_rank=(config["lora_config"] or {}).get("max_lora_rank", 0),
+            max_lora_rank=lora_config.get("max_lora_rank", 0),
         )
 
     async def label(self) -> str:
-        return (await self._call("GET", "/weight_info"))["weight_version"]
+        """Return the version label of the weights that the server holds."""
+        info = await self._call("GET", "/weight_info")
+        return info["weight_version"]
 
     async def adapters(self) -> list[str]:
-        return [each["id"] for each in await self._cards() if each.get("parent")]
-
-    async def _cards(self) -> list[dict[str, Any]]:
-        listed = await self._call("GET", "/v1/models", timeout=_SECONDS_TO_CONNECT)
-        require(listed and "data" in listed, f"What answers at {self.url} is not a vLLM server.")
-        return listed["data"]
-
-    async def post(self, path: str, **body: object) -> Any:
-        return await self._call("POST", path, body)
+        """Return the names of the LoRA adapters that the server holds."""
+        return [model["id"] for model in await self._models() if model.get("parent")]
 
     async def complete(self, ready: Ready, **request: object) -> dict[str, Any]:
-        """Each token comes with the label of the weights that drew it, so a restart cannot go unseen."""
-        fixed = {"model": ready.model, "return_token_ids": True, "return_weight_versions": True}
-        (choice,) = (await self.post("/v1/completions", **fixed, **request))["choices"]
+        """Sample one completion, and return its entry of `choices`.
+
+        Each token comes with the version label of the weights that sampled it, so a restart cannot go unseen.
+        """
+        response = await self.post(
+            "/v1/completions", model=ready.model, return_token_ids=True, return_weight_versions=True, **request
+        )
+        (choice,) = response["choices"]
         if choice["finish_reason"] not in ("stop", "length") or not choice["token_ids"]:
             raise Unavailable(f"it ended a request with {choice['finish_reason']!r}")
-        require(choice.get("weight_versions"), f"The vLLM server at {self.url} does not label its tokens. {_DEV_MODE}")
-        if others := {span["version"] for span in choice["weight_versions"]} - {ready.label}:
-            raise Unavailable(f"it sampled with the weights {min(others)!r}, as after a restart")
+        require(
+            choice.get("weight_versions"),
+            f"The vLLM server at {self.url} does not label its tokens. {_DEV_MODE_ADVICE}",
+        )
+        wrong_labels = {span["version"] for span in choice["weight_versions"]} - {ready.label}
+        if wrong_labels:
+            raise Unavailable(f"it sampled with the weights {min(wrong_labels)!r}, as after a restart")
         return choice
 
+    async def post(self, path: str, **body: object) -> Any:
+        """Send the keywords as JSON, and return the JSON of the response, or None if it has none."""
+        return await self._call("POST", path, body)
+
+    async def _models(self) -> list[dict[str, Any]]:
+        """Return the entries of `/v1/models`: the server's own model, and then its adapters."""
+        listing = await self._call("GET", "/v1/models", timeout=_SECONDS_TO_CONNECT)
+        require(listing and "data" in listing, f"What answers at {self.url} is not a vLLM server.")
+        return listing["data"]
+
+    async def _embedding_shape(self) -> tuple[int, int] | None:
+        inspection = await self.post("/collective_rpc", method="get_model_inspection")
+        shape = _EMBEDDING_SHAPE.search(str(inspection["results"]))
+        if shape is None:
+            return None
+        return int(shape["vocab_size"]), int(shape["width"])
+
     async def _call(self, method: str, path: str, body: dict | None = None, timeout: float | None = None) -> Any:
+        """Send one request. Raise `Unavailable` if a retry may help, and `UsageError` if the user must act."""
         import aiohttp
 
-        seconds, name = min(timeout or self._timeout, self._timeout), path.partition("?")[0]
+        endpoint = path.partition("?")[0]
+        seconds = min(timeout or self._timeout, self._timeout)
         limit = aiohttp.ClientTimeout(total=seconds, sock_connect=_SECONDS_TO_CONNECT)
         try:
             async with self._session.request(method, self.url + path, json=body, timeout=limit) as response:
+                if response.ok and response.content_type == "application/json":
+                    return await response.json()
                 if response.ok:
-                    return await response.json() if response.content_type == "application/json" else None
-                status, text = response.status, printable((await response.text(errors="replace"))[:600])
+                    return None
+                text = await response.text(errors="replace")
         except TimeoutError as error:
-            raise Unavailable(f"it did not answer {name} within the `timeout` of {seconds:g} s") from error
+            raise Unavailable(f"it did not answer {endpoint} within the `timeout` of {seconds:g} s") from error
         except aiohttp.ClientError as error:
             raise Unavailable(str(error) or type(error).__name__) from error
-        said = f"{status} to {name}: {text}"
-        if status == 500:
-            raise Failed(f"it answered {said}")
-        if status > 500 or status in (408, 429) or (status, name) == (404, "/v1/completions"):  # an adapter is gone
-            raise Unavailable(f"it answered {said}")
-        advice = {401: "Set VLLM_API_KEY to its key.", 404: _ADVICE_IF_MISSING.get(name, _DEV_MODE)}.get(status, "")
-        if "maximum context length" in text or "max_model_len" in text:
-            advice = "Raise its --max-model-len to the longest prompt plus `max_new_tokens`."
-        if status == 404 and "NotFoundError" in text:  # vLLM's own word for a file, where a route is "Not Found"
-            raise Failed(f"it answered {said}")
-        raise UsageError(f"The vLLM server at {self.url} answered {said} {advice}".rstrip())
+        raise self._error_for(response.status, endpoint, printable(text[:600]))
+
+    def _error_for(self, status: int, endpoint: str, text: str) -> Exception:
+        """Return the exception to raise for a response with an error status."""
+        answered = f"answered {status} to {endpoint}: {text}"
+        is_adapter_gone = status == 404 and endpoint == "/v1/completions"
+        if status > 500 or status in (408, 429) or is_adapter_gone:
+            return Unavailable(f"it {answered}")
+        # vLLM says "NotFoundError" for a missing file, and "Not Found" for a missing route.
+        is_file_missing = status == 404 and "NotFoundError" in text
+        if status == 500 or is_file_missing:
+            return Failed(f"it {answered}")
+        return UsageError(f"The vLLM server at {self.url} {answered} {_advice(status, endpoint, text)}".rstrip())
+
+
+def _advice(status: int, endpoint: str, text: str) -> str:
+    """Return what the user can do about a request that the server refused, or "" if that is not known."""
+    if "maximum context length" in text or "max_model_len" in text:
+        return "Raise its --max-model-len to the longest prompt plus `max_new_tokens`."
+    if status == 401:
+        return "Set VLLM_API_KEY to its key."
+    if status == 404:
+        return _ADVICE_IF_MISSING.get(endpoint, _DEV_MODE_ADVICE)
+    return ""

@@ -1,8 +1,11 @@
-"""How weights reach a server: through a folder that both see. One over NCCL would offer the same methods."""
+"""Sends weights to vLLM servers through a folder that both sides see.
+
+A transfer over NCCL would offer the same methods as `FolderTransfer`.
+"""
 
 import shutil
 import uuid
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,74 +19,112 @@ from lit_rlhf.generation.vllm.server import AS_STARTED, Failed, Ready, Server, S
 from lit_rlhf.models import lora
 from lit_rlhf.models.networks import Networks
 
-_RUNNING = "running.lock"
+_RUNNING_LOCK = "running.lock"  # A run holds this lock in its folder for as long as it lives.
 
 
 @dataclass(frozen=True)
 class Version:
-    """No name is used twice, because vLLM keeps an adapter's cached prefixes by its name and path."""
+    """One published version of the weights.
 
-    name: str  # the path of its files
-    adapter_rank: int  # 0 for whole weights
+    Attributes:
+        name: The path of its files. No name is used twice, because vLLM keys an adapter's cached prefixes by its name
+            and path.
+        adapter_rank: The LoRA rank of an adapter, or 0 for full weights.
+    """
+
+    name: str
+    adapter_rank: int
 
 
 class FolderTransfer:
-    """Holds one version at a time, for any server that restarts."""
+    """Writes weights to a folder, and has servers load them. The last version stays there, in case one restarts."""
 
     def __init__(self, parent: Path, weights: Weights, *, merge_lora: bool) -> None:
         ranks = weights.heartbeat.ranks
-        self._folder = ranks.gather(parent.absolute() / f"vllm-weights-{uuid.uuid4().hex[:8]}")[0]
-        self._owns, self._count, self._merge_lora = ranks.rank == 0, 0, merge_lora
-        self._running = FileLock(self._folder / _RUNNING, thread_local=False)
+        proposed_folder = parent.absolute() / f"vllm-weights-{uuid.uuid4().hex[:8]}"
+        self._folder = ranks.gather(proposed_folder)[0]  # All ranks use the folder that rank 0 proposed.
+        self._owns_folder = ranks.rank == 0
+        self._merge_lora = merge_lora
+        self._version_count = 0
+        self._running_lock = FileLock(self._folder / _RUNNING_LOCK, thread_local=False)
 
     def publish(self, weights: Weights, setup: Setup) -> Version:
-        """A collective. Whole weights are written in the server's dtype."""
-        rank = 0 if self._merge_lora else _servable_rank(weights.networks)
-        if not rank:
-            _require_same_ties(weights.networks.policy.model)
-        self._count += 1
-        version = Version(str(self._folder / f"{self._count}-step-{weights.version}"), rank)
-        with weights.heartbeat.join():
-            if self._owns:
-                self._clear()
-        weights.save(version.name, adapter=bool(rank), dtype=None if rank else setup.dtype)
-        return version
+        """Write the adapter, or else the full weights in the server's dtype. Every rank must call this."""
+        adapter_rank = 0
+        if not self._merge_lora:
+            adapter_rank = _servable_adapter_rank(weights.networks)
+        if not adapter_rank:
+            _require_tied_weights_untrained(weights.networks.policy.model)
 
-    def _clear(self) -> None:
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._running.acquire()
-        except OSError as error:
-            raise UsageError(f"`VLLMSampler` cannot write weights to its `folder`: {error}") from error
-        for old in filter(Path.is_dir, self._folder.iterdir()):
-            shutil.rmtree(old, ignore_errors=True)  # over NFS, a file that a server still maps stays for a while
+        self._version_count += 1
+        path = str(self._folder / f"{self._version_count}-step-{weights.version}")
+        with weights.heartbeat.join():
+            if self._owns_folder:
+                self._prepare_folder()
+        if adapter_rank:
+            weights.save(path, adapter=True, dtype=None)
+        else:
+            weights.save(path, adapter=False, dtype=setup.dtype)
+        return Version(path, adapter_rank)
 
     async def load(self, server: Server, setup: Setup, version: Version) -> Ready:
-        """Every rank may notice the same restart. The lock lets one load, and the others find it done."""
+        """Have a server load a version, unless it holds that version already."""
+        # Every rank may notice the same restart. The lock lets one of them load, and the others find it done.
         async with AsyncFileLock(self._folder / f"{derive_seed(server.url):x}.lock"):
             label = await server.label()
-            for name in [label] if version.adapter_rank else [label, *await server.adapters()]:
-                require(
-                    self._is_ours(name) or not _is_in_use(name),
-                    f"Another run is using the vLLM server at {server.url}, with the weights {name}. Give this one "
-                    "another server, or `sampler=None`.",
-                )
+            await self._require_no_other_run(server, version, label)
             try:
                 if version.adapter_rank:
                     await self._load_adapter(server, setup, version, label)
                     return Ready(setup=setup, model=version.name, label=label)
                 if label != version.name:
-                    await _load_whole(server, version.name, version.name)
+                    await _load_full_weights(server, version.name, label=version.name)
                 return Ready(setup=setup, model=setup.model, label=version.name)
             except Failed as error:
-                await server.label()  # if it has died, it may come back
-                if not version.adapter_rank:  # a load that fails leaves it without weights, and a request would kill it
+                await server.label()  # If the server has died, this raises `Unavailable`, since it may come back.
+                if not version.adapter_rank:
+                    # A failed load leaves the server without weights, and the next request would kill it.
                     with suppress(Unavailable):
-                        await _load_whole(server, setup.source, AS_STARTED)
+                        await _load_full_weights(server, setup.source, label=AS_STARTED)
                 raise UsageError(
                     f"The vLLM server at {server.url} could not load {version.name}: {error} It must "
                     "serve the policy's model, and see `folder` at the same path. A load that fails may need a restart."
                 ) from error
+
+    async def unload(self, server: Server) -> None:
+        """Remove this run's adapters from a server."""
+        for name in await server.adapters():
+            if self._is_ours(name):
+                await server.post("/v1/unload_lora_adapter", lora_name=name)
+
+    def close(self) -> None:
+        """Delete the folder."""
+        if self._owns_folder:
+            self._running_lock.release(force=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _prepare_folder(self) -> None:
+        """Create and lock the folder, and delete the earlier versions in it."""
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._running_lock.acquire()
+        except OSError as error:
+            raise UsageError(f"`VLLMSampler` cannot write weights to its `folder`: {error}") from error
+        for path in self._folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)  # Over NFS, a file that a server still maps stays for a while.
+
+    async def _require_no_other_run(self, server: Server, version: Version, label: str) -> None:
+        """Refuse a server on which loading this version would disturb another live run."""
+        names = [label]
+        if not version.adapter_rank:  # Full weights would also replace the base of another run's adapter.
+            names += await server.adapters()
+        for name in names:
+            require(
+                self._is_ours(name) or not _is_in_use(name),
+                f"Another run is using the vLLM server at {server.url}, with the weights {name}. Give this one "
+                "another server, or `sampler=None`.",
+            )
 
     async def _load_adapter(self, server: Server, setup: Setup, version: Version, label: str) -> None:
         require(
@@ -94,63 +135,62 @@ class FolderTransfer:
         require(
             setup.max_lora_rank >= version.adapter_rank,
             f"The vLLM server at {server.url} cannot take an adapter of rank {version.adapter_rank}. Start it with "
-            f"--enable-lora and a --max-lora-rank of at least that, or set `merge_lora`.",
+            "--enable-lora and a --max-lora-rank of at least that, or set `merge_lora`.",
         )
         if version.name not in await server.adapters():
             await self.unload(server)
             await server.post("/v1/load_lora_adapter", lora_name=version.name, lora_path=version.name)
-            await server.post("/reset_prefix_cache")  # the old adapter's blocks can match nothing, and only take room
-
-    async def unload(self, server: Server) -> None:
-        """This run's adapters."""
-        for name in await server.adapters():
-            if self._is_ours(name):
-                await server.post("/v1/unload_lora_adapter", lora_name=name)
+            # The old adapter's cache blocks can match nothing any more, and only take up room.
+            await server.post("/reset_prefix_cache")
 
     def _is_ours(self, name: str) -> bool:
         return Path(name).parent == self._folder
 
-    def close(self) -> None:
-        if self._owns:
-            self._running.release(force=True)
-            shutil.rmtree(self._folder, ignore_errors=True)
-
 
 def _is_in_use(name: str) -> bool:
-    """Whether the run that wrote these weights is still going. However that ends, its lock ends with it."""
-    path = Path(name).parent / _RUNNING
+    """Return whether the run that wrote these weights is still going. However a run ends, its lock ends with it."""
+    lock_path = Path(name).parent / _RUNNING_LOCK
     try:
-        with FileLock(path, timeout=0) if Path(name).is_absolute() and path.exists() else nullcontext():
+        if not Path(name).is_absolute() or not lock_path.exists():
             return False
-    except OSError:  # a timeout, or the folder of another user
+        with FileLock(lock_path, timeout=0):
+            return False
+    except OSError:  # The lock is held, or the folder belongs to another user.
         return True
 
 
-async def _load_whole(server: Server, path: str, label: str) -> None:
-    """The label comes last, so no token can carry it and yet come from old weights or their cache."""
+async def _load_full_weights(server: Server, path: str, *, label: str) -> None:
+    """Replace a server's weights. The label is set last, so no token from old weights or their cache can carry it."""
     await server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
-    if not (await server.post("/reset_prefix_cache?reset_running_requests=true"))["success"]:
+    reset = await server.post("/reset_prefix_cache?reset_running_requests=true")
+    if not reset["success"]:
         raise Unavailable("it could not reset its prefix cache")
     await server.post("/update_weight_version", new_version=label)
 
 
-def _servable_rank(networks: Networks) -> int:
-    """0 unless the server's own base plus a plain adapter is the policy."""
+def _servable_adapter_rank(networks: Networks) -> int:
+    """Return the adapter's highest rank if the policy is the server's own base plus a plain adapter, and else 0."""
     model = networks.policy.model
     if not lora.has_adapter(model) or networks.quantization or networks.is_resized:
         return 0
     config = model.peft_config[lora.TRAINED]
-    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
-    is_plain = all(".lora_A." in name or ".lora_B." in name for name in trained) and not config.lora_bias
-    is_plain = is_plain and not config.target_parameters and config.init_lora_weights in (True, False, "gaussian")
-    return max([config.r, *config.rank_pattern.values()]) if is_plain else 0
+    if config.lora_bias or config.target_parameters:
+        return 0
+    if config.init_lora_weights not in (True, False, "gaussian"):  # Other initialisations may change the base.
+        return 0
+    trained_names = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    if not all(".lora_A." in name or ".lora_B." in name for name in trained_names):
+        return 0
+    return max([config.r, *config.rank_pattern.values()])
 
 
-def _require_same_ties(model: Any) -> None:
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    is_adapted = lora.has_adapter(model) and any(p.requires_grad for end in ends for p in end.parameters())
-    require(
-        not (is_adapted and getattr(model.config, "tie_word_embeddings", False)),
-        "`lora` trains the embeddings or the head, which parts them, but a vLLM server keeps them tied. Leave both out "
-        "of `target_modules` and `modules_to_save`.",
-    )
+def _require_tied_weights_untrained(model: Any) -> None:
+    """Refuse an adapter that trains the embeddings or the head of a model that ties the two."""
+    if not lora.has_adapter(model) or not getattr(model.config, "tie_word_embeddings", False):
+        return
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        require(
+            not any(parameter.requires_grad for parameter in layer.parameters()),
+            "`lora` trains the embeddings or the head, so the two diverge, but a vLLM server keeps them tied. Leave "
+            "both out of `target_modules` and `modules_to_save`.",
+        )
