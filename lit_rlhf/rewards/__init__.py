@@ -1,4 +1,4 @@
-"""Rewards. Any callable is one; these add weights and time limits, or are ready to use."""
+"""Rewards. Any callable is a reward. `Reward` adds a weight and time limits, and the other classes are ready to use."""
 
 from lit_rlhf.rewards.judge import JudgeReward
 from lit_rlhf.rewards.maths import MathReward

@@ -9,14 +9,29 @@ from lit_rlhf.types import Message, Prompt
 
 Content = str | Sequence[Message]
 
+# These open and close a reasoning block. Most models use the first tag. The others are those of Mistral, Gemma 4 and
+# gpt-oss.
+OPENING_TAG = re.compile(r"<think>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>")
+CLOSING_TAG = re.compile(r"</think>|\[/THINK\]|<channel\|>|(?:assistant)?<\|channel\|>final<\|message\|>")
+
+
+class ReasoningAndAnswer(NamedTuple):
+    """A completion's text, split into its reasoning blocks and what follows them."""
+
+    reasoning: str
+    answer: str
+
 
 def content_of(message: Message) -> str:
+    """Return the text of one message, whose content may be a list of parts."""
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "") for part in content)
 
 
 def text_of(completion: Content) -> str:
-    """What the policy wrote. Of an episode with turns, that is the last."""
+    """Return what the policy wrote. For an episode with several turns, that is the last turn."""
     if isinstance(completion, str):
         return completion
     if isinstance(completion, Transcript):
@@ -25,29 +40,33 @@ def text_of(completion: Content) -> str:
 
 
 def prompt_text(prompt: Content) -> str:
-    """A dialogue as text for a model with no chat template: all its turns, with the roles named after the first."""
-    return prompt if isinstance(prompt, str) else transcript(prompt)
-
-
-# Most models' tags; then Mistral's, Gemma 4's and gpt-oss's.
-OPENING_TAG = re.compile(r"<think>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>")
-CLOSING_TAG = re.compile(r"</think>|\[/THINK\]|<channel\|>|(?:assistant)?<\|channel\|>final<\|message\|>")
-
-
-class Parts(NamedTuple):
-    reasoning: str
-    answer: str
+    """Return a dialogue as text, for a model without a chat template. Each turn after the first names its role."""
+    if isinstance(prompt, str):
+        return prompt
+    return transcript(prompt)
 
 
 def opens_reasoning(prompt: Prompt) -> bool:
-    """Whether a completion's text starts inside a block. A tag in the prefill is part of that text, and not this."""
+    """Return whether the prompt opens a reasoning block, so that the completion's text starts inside it.
+
+    A tag in the prefill does not count, because the prefill is part of the completion's text.
+    """
     ending = prompt.text.removesuffix(prompt.prefill).rstrip()[-100:]
     return any(tag.end() == len(ending) for tag in OPENING_TAG.finditer(ending))
 
 
-def split_reasoning(text: str, opened: bool = False) -> Parts:
-    """The answer is what follows the last closed block. Nothing inside a block that never closes is an answer."""
-    *closed, rest = CLOSING_TAG.split(text)
-    answer, *unclosed = OPENING_TAG.split(f"<think>{rest}" if opened and not closed else rest)
-    blocks = [OPENING_TAG.split(block, maxsplit=1)[-1].strip() for block in (*closed, *unclosed)]
-    return Parts("\n\n".join(filter(None, blocks)), answer.strip())
+def split_reasoning(text: str, opened: bool = False) -> ReasoningAndAnswer:
+    """Split a completion into its reasoning and its answer. `opened` says that the prompt opened a block.
+
+    The answer is what follows the last closed block. Nothing inside a block that never closes is an answer.
+    """
+    *closed_blocks, rest = CLOSING_TAG.split(text)
+    if opened and not closed_blocks:
+        rest = "<think>" + rest
+    answer, *unclosed_blocks = OPENING_TAG.split(rest)
+    thoughts = []
+    for block in closed_blocks + unclosed_blocks:
+        thought = OPENING_TAG.split(block, maxsplit=1)[-1].strip()
+        if thought:
+            thoughts.append(thought)
+    return ReasoningAndAnswer("\n\n".join(thoughts), answer.strip())

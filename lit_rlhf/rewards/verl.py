@@ -14,7 +14,7 @@ from lit_rlhf.rewards.messages import Content, text_of
 class VerlReward:
     """Adapts verl's `compute_score(data_source, solution_str, ground_truth, extra_info)`.
 
-    It may return a number, or a dict with a `score`, whose other entries are logged.
+    The function may return a number, or a dict with a `score`, whose other entries are logged.
 
     Args:
         compute_score: The function, plain or async, or its import path.
@@ -25,8 +25,7 @@ class VerlReward:
         self._fn = resolve(compute_score)
         self._kwargs = reward_kwargs or {}
         self.__name__ = name_of(self._fn)
-        parameters = inspect.signature(self._fn).parameters
-        self._takes = None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else set(parameters)
+        self._accepted_keywords = _accepted_keywords(self._fn)
 
     def __call__(
         self,
@@ -40,34 +39,64 @@ class VerlReward:
         log_extra: Callable | None = None,
         **_: object,
     ) -> list[Any]:
-        def entry(column: Sequence[Any] | None, index: int) -> Any:
-            return None if column is None else column[index]
-
         results = []
-        for index, completion in enumerate(completions):
-            keywords = {
-                "data_source": entry(data_source, index),
-                "solution_str": text_of(completion),
-                # verl's own column comes first: it may hold a dict or a list of tests, which no extraction keeps.
-                "ground_truth": (entry(reward_model, index) or {}).get("ground_truth", entry(ground_truth, index)),
-                "extra_info": dict(entry(extra_info, index) or {}),
-            }
-            taken = {key: value for key, value in keywords.items() if self._takes is None or key in self._takes}
-            results.append(self._fn(**taken, **self._kwargs))
-        if any(map(inspect.isawaitable, results)):
+        for row, completion in enumerate(completions):
+            # verl's own column comes first: it may hold a dict or a list of tests, which answer extraction would lose.
+            verl_cell = _cell(reward_model, row) or {}
+            result = self._compute_score(
+                data_source=_cell(data_source, row),
+                solution_str=text_of(completion),
+                ground_truth=verl_cell.get("ground_truth", _cell(ground_truth, row)),
+                extra_info=dict(_cell(extra_info, row) or {}),
+            )
+            results.append(result)
+        if any(inspect.isawaitable(result) for result in results):
             results = wait_for(_gather(results))
 
-        reports = [result if isinstance(result, Mapping) else {"score": result} for result in results]
+        reports = [self._as_report(result) for result in results]
+        self._log_other_entries(reports, log_metric, log_extra)
+        return [report["score"] for report in reports]
+
+    def _compute_score(self, **keywords: object) -> Any:
+        """Call the function with those keywords that it takes."""
+        if self._accepted_keywords is not None:
+            keywords = {name: value for name, value in keywords.items() if name in self._accepted_keywords}
+        return self._fn(**keywords, **self._kwargs)
+
+    def _as_report(self, result: object) -> Mapping[str, Any]:
+        """Return what the function returned as a dict with a `score`."""
+        if not isinstance(result, Mapping):
+            return {"score": result}
+        require("score" in result, f"`{self.__name__}` returned a dict without a `score`: {list(result)}.")
+        return result
+
+    def _log_other_entries(
+        self, reports: list[Mapping[str, Any]], log_metric: Callable | None, log_extra: Callable | None
+    ) -> None:
+        """Log each entry beside `score` as a column of the samples, and its numbers as a metric too."""
+        keys: list[str] = []
         for report in reports:
-            require("score" in report, f"`{self.__name__}` returned a dict without a `score`: {list(report)}.")
-        for key in dict.fromkeys(key for report in reports for key in report if key != "score"):
+            keys += [key for key in report if key != "score" and key not in keys]
+        for key in keys:
             values = [report.get(key) for report in reports]
             if log_extra:
                 log_extra(key, values)
             for value in values:
                 if log_metric and isinstance(value, int | float):
                     log_metric(f"reward/{self.__name__}/{key}", value)
-        return [report["score"] for report in reports]
+
+
+def _accepted_keywords(function: Callable) -> set[str] | None:
+    """Return the names of a function's parameters, or None if it takes any keyword."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return None
+    return set(parameters)
+
+
+def _cell(column: Sequence[Any] | None, row: int) -> Any:
+    """Return a row's value in a column that the data may lack."""
+    return None if column is None else column[row]
 
 
 async def _gather(results: list[Any]) -> list[Any]:

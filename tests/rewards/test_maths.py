@@ -1,3 +1,5 @@
+"""MathReward: which answers count as right, and how it copes with hard input."""
+
 import logging
 import multiprocessing
 import sys
@@ -57,12 +59,16 @@ MARKED_RIGHT = [
     (r"\boxed{18}", ["17", "18"]),
     (r"Find \boxed{\phantom{1}}. So \boxed{12}.", "12"),
     (r"Use \boxed{answer}. \boxed{12}", "12"),
-    *((text, "9 (apples)") for text in (r"\boxed{9}", r"\boxed{9 (apples)}")),
+    (r"\boxed{9}", "9 (apples)"),
+    (r"\boxed{9 (apples)}", "9 (apples)"),
     (r"\boxed{7}", "7 (m)"),
-    *((r"\boxed{\textbf{(B) }7}", truth) for truth in "B7"),
+    (r"\boxed{\textbf{(B) }7}", "B"),
+    (r"\boxed{\textbf{(B) }7}", "7"),
     (r"\boxed{42}. Actually, let me check. Yes, the answer is 42.", "42"),
     (r"\boxed{\sqrt{8} - 2\sqrt{2}}", "0"),
-    *((text, r"\textbf{(C) } 12") for text in (r"\boxed{12}", r"\boxed{C}", r"\boxed{\text{(C)}\ 12.0}")),
+    (r"\boxed{12}", r"\textbf{(C) } 12"),
+    (r"\boxed{C}", r"\textbf{(C) } 12"),
+    (r"\boxed{\text{(C)}\ 12.0}", r"\textbf{(C) } 12"),
     (r"\boxed{1 \le x < 3}", "[1,3)"),
     (r"\boxed{x \geq \frac{1}{2}}", r"[0.5, \infty)"),
     (r"\boxed{3^{-50}}", r"\frac{1}{3^{50}}"),
@@ -165,7 +171,8 @@ NOT_42 = [
 
 @pytest.fixture(scope="module")
 def graders():
-    rewards = MathReward(timeout=30), MathReward("strict", timeout=30)
+    """Yield a function that returns a text's scores in the lenient mode and in the strict one."""
+    rewards = [MathReward(timeout=30), MathReward("strict", timeout=30)]
     yield lambda text, truth: tuple(reward(completions=[text], ground_truth=[truth])[0] for reward in rewards)
     for reward in rewards:
         reward.close()
@@ -178,17 +185,17 @@ def default_reward():
     reward.close()
 
 
-def short(value):
+def short_id(value):
     return str(value)[:40]
 
 
-@pytest.mark.parametrize(("text", "truth"), MARKED_RIGHT, ids=short)
+@pytest.mark.parametrize(("text", "truth"), MARKED_RIGHT, ids=short_id)
 @pytest.mark.lengthy
 def test_a_marked_right_answer_passes_in_both_modes(graders, text, truth):
     assert graders(text, truth) == (1, 1)
 
 
-@pytest.mark.parametrize(("text", "truth"), UNMARKED_RIGHT, ids=short)
+@pytest.mark.parametrize(("text", "truth"), UNMARKED_RIGHT, ids=short_id)
 def test_an_unmarked_right_answer_passes_only_when_lenient(graders, text, truth):
     assert graders(text, truth) == (1, 0)
 
@@ -219,7 +226,8 @@ def test_a_near_miss_earns_nothing(graders, text, truth):
 
 
 def test_a_checkpoints_digest_of_an_answer_in_several_boxes_is_that_of_the_last():
-    several, last = ([{"question": "q", "solution": text}] for text in (r"\boxed{2} and \boxed{5}", r"\boxed{5}"))
+    several = [{"question": "q", "solution": r"\boxed{2} and \boxed{5}"}]
+    last = [{"question": "q", "solution": r"\boxed{5}"}]
     assert opened(several).fingerprint() == opened(last).fingerprint()
 
 
@@ -273,21 +281,26 @@ def test_a_broken_verifier_stops_the_run(monkeypatch):
     st.lists(st.sampled_from([*"0142-+.,$%e{}()\n =", "####", r"\boxed{", "<answer>", "</answer>", " or ", "A:"])),
     st.sampled_from(["number", "algebra", "text"]),
 )
-def test_no_text_makes_the_search_raise(pieces, kind):
+def test_no_text_makes_the_search_raise(pieces, answer_type):
     text = "".join(pieces)
-    marked = final_answers(text, kind, marked_only=True)
-    found = final_answers(text, kind, marked_only=False)
-    assert not marked or found == marked
-    for answer in [*found, reference_answer(text)]:
+    marked = final_answers(text, answer_type, marked_only=True)
+    answers = final_answers(text, answer_type, marked_only=False)
+    assert not marked or answers == marked
+    for answer in [*answers, reference_answer(text)]:
         assert plain_number(answer) is None or not is_unfinished_sum(answer)
 
 
 def test_it_agrees_with_every_label_of_the_gsm8k_model_solutions(default_reward):
     rows = real_rows("gsm8k_model_solutions.jsonl")
-    cases = [(model, row["ground_truth"]) for row in rows for model in row.values() if isinstance(model, dict)]
-    scores = default_reward(completions=[m["solution"] for m, _ in cases], ground_truth=[truth for _, truth in cases])
+    solutions = []
+    truths = []
+    for row in rows:
+        by_models = [cell for cell in row.values() if isinstance(cell, dict)]
+        solutions += by_models
+        truths += [row["ground_truth"]] * len(by_models)
+    scores = default_reward(completions=[solution["solution"] for solution in solutions], ground_truth=truths)
     assert len(scores) == 1200
-    assert scores == [model["is_correct"] for model, _ in cases]
+    assert scores == [solution["is_correct"] for solution in solutions]
 
 
 def test_it_accepts_every_reference_solution_of_math500(default_reward):
@@ -297,11 +310,12 @@ def test_it_accepts_every_reference_solution_of_math500(default_reward):
 
 
 def first_use():
-    """As in a fresh process, but for the import of torch."""
+    """Use MathReward as a fresh process would, except that torch is imported already."""
     for name in [name for name in sys.modules if name.startswith(("lit_rlhf", "math_verify"))]:
         del sys.modules[name]
     for name in ("", "math_verify.parser", "math_verify.grader"):
-        logging.getLogger(name).handlers, logging.getLogger(name).filters = [], []
+        logging.getLogger(name).handlers = []
+        logging.getLogger(name).filters = []
     warnings.showwarning = lambda message, *where: print(message, file=sys.stderr)
     from lit_rlhf.rewards import MathReward
 
@@ -332,6 +346,7 @@ def test_the_last_number_of_a_truncated_text_is_no_answer(text, if_truncated):
 
 @pytest.fixture(scope="module")
 def grade():
+    """Return a function that scores one text in this process."""
     reward = MathReward(timeout=None)
     return lambda text, truth, **options: reward(completions=[text], ground_truth=[truth], **options)[0]
 

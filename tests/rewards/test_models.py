@@ -1,3 +1,5 @@
+"""RewardModel and ClassifierReward, compared with a plain forward pass over one text."""
+
 import functools
 import string
 from dataclasses import replace
@@ -17,7 +19,7 @@ from lit_rlhf.rewards.scorer import Scorer
 from tests.rewards.samples import sample, score, totals
 from tests.tiny import BOS, EOS, make_model, make_tokenizer, save_model
 
-KIND = transformers.AutoModelForSequenceClassification
+AUTO_CLASS = transformers.AutoModelForSequenceClassification
 REPLIES = ["ok", "a much longer reply than that", "", "no"]
 DIALOGUE = [
     {"role": "system", "content": "S"},
@@ -29,10 +31,11 @@ MOODS = {"id2label": {0: "SAD", 1: "CALM", 2: "GLAD"}, "num_labels": 3}
 
 
 def classifier(family="gpt2", **overrides):
-    return make_model(family, kind=KIND, **{"num_labels": 1, **overrides}).eval()
+    return make_model(family, kind=AUTO_CLASS, **{"num_labels": 1, **overrides}).eval()
 
 
-def by_hand(model, ids, **inputs):
+def plain_logits(model, ids, **inputs):
+    """Return the logits of one text, without a batch or padding."""
     with torch.no_grad():
         return model(torch.tensor([ids]), **inputs).logits[0]
 
@@ -47,35 +50,42 @@ def pair_tokenizer():
 
 
 def read(template, prompt, reply, max_length=None, tokenizer=None):
+    """Return the text that a reward model reads."""
     tokenizer = tokenizer or make_tokenizer(adds_bos=True)
     return tokenizer.decode(ClassifierInput(tokenizer, template, max_length)(prompt, reply)["input_ids"])
 
 
 @pytest.mark.parametrize("pad_token_id", [None, EOS, 5])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_a_model_with_another_vocabulary_scores_as_by_hand_alone(side, pad_token_id):
+def test_a_model_with_another_vocabulary_scores_each_text_as_a_plain_forward_pass_does(side, pad_token_id):
     tokenizer = make_tokenizer((string.ascii_lowercase + " <>")[::-1], pad_token=None)
     tokenizer.padding_side = side
-    model = classifier(vocab_size=len(tokenizer), pad_token_id=pad_token_id)  # GPT-2 has learned positions
-    expected = [by_hand(model, tokenizer.encode(f"<s><user>hi</s><assistant>{reply}</s>")).item() for reply in REPLIES]
+    model = classifier(vocab_size=len(tokenizer), pad_token_id=pad_token_id)  # GPT-2 has learned positions.
+    expected = [
+        plain_logits(model, tokenizer.encode(f"<s><user>hi</s><assistant>{reply}</s>")).item() for reply in REPLIES
+    ]
     samples = [sample(reply, [{"role": "user", "content": "hi"}]) for reply in REPLIES]
     assert totals(RewardModel(model.train(), tokenizer=tokenizer), samples) == pytest.approx(expected, abs=1e-5)
-    assert model.training  # the pass was in eval mode, and the model was left alone
+    assert model.training  # The forward pass was in eval mode, but the model itself was not changed.
     assert model.config.pad_token_id == pad_token_id
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
-@pytest.mark.parametrize("family", ["bert", "deberta-v2", "fnet"])  # FNet takes no attention mask
-def test_an_encoder_reads_a_pair_as_by_hand_alone(family):
+@pytest.mark.parametrize("family", ["bert", "deberta-v2", "fnet"])  # FNet takes no attention mask.
+def test_an_encoder_reads_a_pair_as_in_a_plain_forward_pass(family):
     tokenizer = pair_tokenizer()
     model = classifier(family, intermediate_size=32, pad_token_id=EOS, type_vocab_size=2, pooler_hidden_size=32)
     pairs = [tokenizer(["Q:"], [reply], return_tensors="pt") for reply in REPLIES]
-    expected = [by_hand(model, p.input_ids[0].tolist(), token_type_ids=p.token_type_ids).item() for p in pairs]
+    expected = []
+    for pair in pairs:
+        logits = plain_logits(model, pair.input_ids[0].tolist(), token_type_ids=pair.token_type_ids)
+        expected.append(logits.item())
     assert totals(RewardModel(model, tokenizer=tokenizer), REPLIES) == pytest.approx(expected, abs=1e-5)
 
 
 def test_texts_of_uneven_length_share_batches_of_the_given_size():
-    model, sizes = classifier(), []
+    model = classifier()
+    sizes = []
     reward = RewardModel(model, tokenizer=make_tokenizer(), batch_size=3)
     reward(completions=["warm"])
     model.register_forward_hook(lambda module, inputs, output: sizes.append(len(output.logits)))
@@ -97,13 +107,14 @@ def test_running_out_of_memory_names_the_settings_to_lower():
 @pytest.mark.parametrize("prompt", ["hi", DIALOGUE])
 def test_the_model_reads_exactly_one_bos(template, prompt):
     text = read(template, prompt, "ok")
-    assert text.startswith("<s>") and text.count("<s>") == 1
+    assert text.startswith("<s>")
+    assert text.count("<s>") == 1
 
 
 def test_a_text_template_keeps_the_history_and_braces_as_typed():
     assert read("{x} {prompt}|{response}", "{response}", "{prompt}") == "<s>{x} {response}|{prompt}"
-    found = read("Human: {prompt}\n\nAssistant: {response}", DIALOGUE[1:], "ok")
-    assert found == "<s>Human: first\n\nAssistant: yes\n\nHuman: second\n\nAssistant: ok"
+    text = read("Human: {prompt}\n\nAssistant: {response}", DIALOGUE[1:], "ok")
+    assert text == "<s>Human: first\n\nAssistant: yes\n\nHuman: second\n\nAssistant: ok"
 
 
 @pytest.mark.parametrize(
@@ -129,52 +140,58 @@ def test_the_default_limit_is_the_models_own(family):
 
 def test_a_folder_loads_at_setup_silently_with_its_stored_template_and_bins(tmp_path, capfd):
     stored = {"num_labels": 3, "bin_values": [-1, 0, 4], "reward_template": "{response}!"}
-    folder = save_model(tmp_path, "gpt2", kind=KIND, **stored)
+    folder = save_model(tmp_path, "gpt2", kind=AUTO_CLASS, **stored)
     capfd.readouterr()
     spec = {"class_path": "lit_rlhf.rewards.RewardModel", "init_args": {"model": folder}}
-    found = totals(spec, ["ok"])
+    scores = totals(spec, ["ok"])
     assert capfd.readouterr() == ("", "")
     assert transformers.utils.logging.is_progress_bar_enabled()
-    chances = by_hand(classifier(**stored), make_tokenizer().encode("ok!")).softmax(-1)
-    assert found == pytest.approx([4 * chances[2].item() - chances[0].item()], abs=1e-5)
-    halved = totals(RewardModel(folder, dtype="bfloat16"), ["ok"])
-    assert halved != found and halved == pytest.approx(found, abs=0.1)
-    assert totals(Reward(RewardModel(folder), timeout=30), ["ok"]) == pytest.approx(found, abs=1e-5)
+    probabilities = plain_logits(classifier(**stored), make_tokenizer().encode("ok!")).softmax(-1)
+    assert scores == pytest.approx([4 * probabilities[2].item() - probabilities[0].item()], abs=1e-5)
+    in_16_bits = totals(RewardModel(folder, dtype="bfloat16"), ["ok"])
+    assert in_16_bits != scores
+    assert in_16_bits == pytest.approx(scores, abs=0.1)
+    assert totals(Reward(RewardModel(folder), timeout=30), ["ok"]) == pytest.approx(scores, abs=1e-5)
 
 
 def test_a_sampled_bin_follows_the_head_and_only_its_own_seed():
-    model, tokenizer = classifier(num_labels=3), make_tokenizer()
+    model = classifier(num_labels=3)
+    tokenizer = make_tokenizer()
     options = {"tokenizer": tokenizer, "template": "{response}", "bin_values": [0, 1, 2], "batch_size": 500}
     reward = RewardModel(model, bin_score="sample", **options)
     state = torch.get_rng_state()
     drawn = reward(completions=["ok"] * 1000, sample_seeds=range(1000))
-    chances = by_hand(model, tokenizer.encode("ok")).softmax(-1).tolist()
-    assert [drawn.count(value) / 1000 for value in range(3)] == pytest.approx(chances, abs=0.05)
+    probabilities = plain_logits(model, tokenizer.encode("ok")).softmax(-1).tolist()
+    assert [drawn.count(value) / 1000 for value in range(3)] == pytest.approx(probabilities, abs=0.05)
     assert totals(reward, ["ok"] * 20, seeds=range(50, 30, -1)) == drawn[50:30:-1]
     assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("label", ["GLAD", "glad", 2, "2"])
 def test_a_fixed_label_gives_its_probability_for_prompt_and_completion(label):
-    model, tokenizer = classifier(**MOODS), make_tokenizer()
-    expected = by_hand(model, tokenizer.encode("Q:ok")).softmax(-1)[2].item()
+    model = classifier(**MOODS)
+    tokenizer = make_tokenizer()
+    expected = plain_logits(model, tokenizer.encode("Q:ok")).softmax(-1)[2].item()
     assert totals(ClassifierReward(model, label, tokenizer=tokenizer), ["ok"]) == pytest.approx([expected])
 
 
 def test_each_prompt_may_name_its_own_label():
-    model, tokenizer = classifier(**MOODS), make_tokenizer()
+    model = classifier(**MOODS)
+    tokenizer = make_tokenizer()
     reward = ClassifierReward(model, label_column="mood", output="logit", tokenizer=tokenizer, template="{response}")
-    logits = by_hand(model, tokenizer.encode("ok")).tolist()
-    found = totals(reward, [sample("ok", mood=mood) for mood in ("CALM", 0, None)] + [sample("", mood=0)])
-    assert found[:3] == pytest.approx([logits[1], logits[0], None], abs=1e-5)
-    assert found[3] == pytest.approx(by_hand(model, [EOS])[0].item(), abs=1e-5)  # no text, and no token to pool
+    logits = plain_logits(model, tokenizer.encode("ok")).tolist()
+    scores = totals(reward, [sample("ok", mood=mood) for mood in ("CALM", 0, None)] + [sample("", mood=0)])
+    assert scores[:3] == pytest.approx([logits[1], logits[0], None], abs=1e-5)
+    # An empty text has no token to pool, so it is read as one EOS.
+    assert scores[3] == pytest.approx(plain_logits(model, [EOS])[0].item(), abs=1e-5)
     with pytest.raises(UsageError, match="`label_column` is 'mood'"):
         totals(reward, [sample("ok", feeling=1)])
 
 
 def test_independent_labels_get_a_sigmoid():
-    model, tokenizer = classifier(problem_type="multi_label_classification", **MOODS), make_tokenizer()
-    expected = by_hand(model, tokenizer.encode("Q:ok"))[1].sigmoid().item()
+    model = classifier(problem_type="multi_label_classification", **MOODS)
+    tokenizer = make_tokenizer()
+    expected = plain_logits(model, tokenizer.encode("Q:ok"))[1].sigmoid().item()
     assert totals(ClassifierReward(model, 1, tokenizer=tokenizer), ["ok"]) == pytest.approx([expected])
 
 
@@ -191,7 +208,7 @@ def test_a_missing_or_untrained_model_fails_at_setup(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "message"),
+    ("reward_class", "settings", "message"),
     [
         (RewardModel, {}, "3 outputs.*ClassifierReward"),
         (RewardModel, {"bin_values": [0, 1]}, "`bin_values` has 2"),
@@ -203,30 +220,33 @@ def test_a_missing_or_untrained_model_fails_at_setup(tmp_path):
         (ClassifierReward, {"label": "HAPPY"}, "no label 'HAPPY'.*GLAD"),
     ],
 )
-def test_a_setting_that_does_not_fit_the_model_is_named(kind, settings, message):
+def test_a_setting_that_does_not_fit_the_model_is_named(reward_class, settings, message):
     with pytest.raises(UsageError, match=message):
-        kind(classifier(**MOODS), tokenizer=make_tokenizer(), **settings).setup("cpu")
+        reward_class(classifier(**MOODS), tokenizer=make_tokenizer(), **settings).setup("cpu")
 
 
 def test_a_reward_model_sees_the_tools_of_a_prompt_of_text():
-    tokenizer, tools = make_tokenizer(), [{"type": "function", "function": {"name": "add"}}]
+    tokenizer = make_tokenizer()
+    tools = [{"type": "function", "function": {"name": "add"}}]
     tokenizer.chat_template = template_text("chatml_tools")
     model = classifier("llama", vocab_size=len(tokenizer), max_position_embeddings=1024)
     dialogue = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ok"}]
     ids = tokenizer.apply_chat_template(dialogue, tools=tools, return_dict=False)
     samples = [sample("ok", "hi", tools=given) for given in (tools, None)]
     offered, bare = totals(RewardModel(model, tokenizer=tokenizer), samples)
-    assert offered == pytest.approx(by_hand(model, ids).item(), abs=1e-5) and offered != bare
+    assert offered == pytest.approx(plain_logits(model, ids).item(), abs=1e-5)
+    assert offered != bare
 
 
-@pytest.mark.parametrize("kind", [RewardModel, functools.partial(ClassifierReward, label=0)])
-def test_a_reply_that_the_model_cannot_read_whole_gets_no_score_and_no_total(kind):
-    reward = kind(classifier(max_position_embeddings=40), tokenizer=make_tokenizer())
+@pytest.mark.parametrize("reward_class", [RewardModel, functools.partial(ClassifierReward, label=0)])
+def test_a_reply_that_the_model_cannot_read_whole_gets_no_score_and_no_total(reward_class):
+    reward = reward_class(classifier(max_position_embeddings=40), tokenizer=make_tokenizer())
     texts = [sample("a" * 50 + ending) for ending in ("thanks", "idiot")] + [sample("ok", "a long prompt " * 9)]
     scores, metrics = score([reward, lambda completions: [1.0] * len(completions)], texts)
-    assert [each.total is None for each in scores] == [True, True, False]
+    assert [result.total is None for result in scores] == [True, True, False]
     assert metrics[f"reward/{type(reward).__name__}/unscored"] == [1, 1, 0]
-    assert "more than the 40 tokens" in str(scores[0].failures) and not scores[0].extras
+    assert "more than the 40 tokens" in str(scores[0].failures)
+    assert not scores[0].extras
 
 
 def test_a_reward_model_that_reads_the_prompt_refuses_its_image():

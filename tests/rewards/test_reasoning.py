@@ -28,7 +28,7 @@ OPENED = "Q: 2 + 3?\n<think>\n"
         ("<|channel|>analysis<|message|>Hm.assistant<|channel|>final<|message|>5", False, ("Hm.", "5")),
     ],
 )
-def test_reasoning_and_answer_apart(text, opened, parts):
+def test_a_completion_is_split_into_its_reasoning_and_its_answer(text, opened, parts):
     assert split_reasoning(text, opened) == parts
 
 
@@ -78,6 +78,7 @@ def test_a_function_gets_the_parts_only_by_name():
 def test_a_tag_that_is_a_special_token_is_seen_and_other_special_tokens_are_not(tag):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens([tag, "<|im_end|>"], special_tokens=True)
-    found = sample(f"a{tag} b<|im_end|>", tokenizer=tokenizer)
-    assert found.text == f"a{tag} b"
-    assert [found.text[slice(*span)] for span in token_offsets(tokenizer, found)] == ["a", tag, " ", "b", "", ""]
+    tagged = sample(f"a{tag} b<|im_end|>", tokenizer=tokenizer)
+    assert tagged.text == f"a{tag} b"
+    token_texts = [tagged.text[start:end] for start, end in token_offsets(tokenizer, tagged)]
+    assert token_texts == ["a", tag, " ", "b", "", ""]

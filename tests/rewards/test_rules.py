@@ -1,3 +1,5 @@
+"""The rewards for a completion's format, length and repetition."""
+
 import pytest
 
 from lit_rlhf.core.errors import UsageError
@@ -19,7 +21,7 @@ from tests.rewards.samples import sample, totals
         ("<think>never closed", 0, 0),
     ],
 )
-def test_think_format(text, plain, tagged):
+def test_the_format_is_one_think_block_and_then_a_reply(text, plain, tagged):
     assert ThinkFormatReward()(completions=[text]) == [plain]
     assert ThinkFormatReward(answer_tag=True)(completions=[text]) == [tagged]
 
@@ -30,9 +32,9 @@ def test_a_prefilled_think_tag_counts():
 
 
 def test_length_reward_is_dapos_soft_overlong_punishment():
-    lengths = [0, 16, 17, 19, 20, 25]  # L_max 20, L_cache 4
-    found = LengthReward(20, free_tokens=16)(completion_ids=[[5] * length for length in lengths])
-    assert found == [0, 0, -0.25, -0.75, -1, -1]
+    lengths = [0, 16, 17, 19, 20, 25]  # In DAPO's terms, L_max is 20 and L_cache is 4.
+    scores = LengthReward(20, free_tokens=16)(completion_ids=[[5] * length for length in lengths])
+    assert scores == [0, 0, -0.25, -0.75, -1, -1]
     with pytest.raises(UsageError, match="free_tokens"):
         LengthReward(20, free_tokens=20)
 

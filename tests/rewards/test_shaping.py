@@ -1,5 +1,7 @@
+"""Normalising, clipping and penalising scores."""
+
 import io
-from math import nan
+from math import copysign, nan
 
 import pytest
 import torch
@@ -29,7 +31,7 @@ def test_normalisation_uses_every_score_so_far_and_no_unscored_row():
     shaper = ScoreShaper(normalize=True)
     assert shape(shaper, [nan, nan]) == near([nan, nan])
     assert shape(shaper, [1.0, nan, 3.0]) == near([-1, nan, 1])
-    assert shape(shaper, [5.0, 7.0]) == near([1 / 5**0.5, 3 / 5**0.5])  # mean 4, variance 5
+    assert shape(shaper, [5.0, 7.0]) == near([1 / 5**0.5, 3 / 5**0.5])  # The mean is 4, and the variance 5.
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1, 1000.1])
@@ -38,7 +40,9 @@ def test_equal_scores_normalise_to_exactly_zero(value):
 
 
 def test_running_statistics_resume_exactly():
-    unbroken, resumed, file = ScoreShaper(normalize=True), ScoreShaper(normalize=True), io.BytesIO()
+    unbroken = ScoreShaper(normalize=True)
+    resumed = ScoreShaper(normalize=True)
+    file = io.BytesIO()
     shape(unbroken, [0.3, 9.1, -4.7])
     torch.save(unbroken.state_dict(), file)
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
@@ -56,11 +60,12 @@ def test_a_wrong_setting_is_named(setting):
 @pytest.mark.parametrize("first", [[0.0, 1.0, 1.0], [0.0, 0.0, 0.0], [1.0]])
 @pytest.mark.parametrize("rounds_before", [0, 2])
 def test_one_outlier_leaves_the_running_statistics_as_they_would_be_without_it(outlier, first, rounds_before):
-    hit, clean = ScoreShaper(normalize=True, clip=5), ScoreShaper(normalize=True, clip=5)
-    for shaper in [hit, clean] * rounds_before:
+    with_outlier = ScoreShaper(normalize=True, clip=5)
+    clean = ScoreShaper(normalize=True, clip=5)
+    for shaper in [with_outlier, clean] * rounds_before:
         shape(shaper, [0.0, 1.0])
-    assert shape(hit, [*first, outlier]) == near([*shape(clean, first), 5 if outlier > 0 else -5])
-    assert shape(hit, [0.0, 1.0]) == near(shape(clean, [0.0, 1.0]))
+    assert shape(with_outlier, [*first, outlier]) == near([*shape(clean, first), copysign(5, outlier)])
+    assert shape(with_outlier, [0.0, 1.0]) == near(shape(clean, [0.0, 1.0]))
 
 
 @pytest.mark.parametrize("sign", [-1, 1])

@@ -1,3 +1,5 @@
+"""Mapping positions in a completion's text to its sampled tokens."""
+
 import pytest
 import transformers
 from hypothesis import given, settings
@@ -13,46 +15,48 @@ from tests.rewards.samples import TOKENIZER, sample
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 
-def trained(pre_tokenizer, decoder, alphabet):
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizer, decoder
+def train_tokenizer(pre_tokenizer, decoder, alphabet):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizer
+    backend.decoder = decoder
     trainer = trainers.BpeTrainer(special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False)
-    core.train_from_iterator(["Q: the cat sat on that mat"], trainer)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    backend.train_from_iterator(["Q: the cat sat on that mat"], trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
 
-BYTES = trained(
+BYTES = train_tokenizer(
     pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
 )
-PIECES = trained(pre_tokenizers.Metaspace(), decoders.Metaspace(), [])  # drops the first space, as SentencePiece does
+# This tokenizer drops the first space, as SentencePiece does.
+PIECES = train_tokenizer(pre_tokenizers.Metaspace(), decoders.Metaspace(), [])
 
 
 def test_a_word_lands_on_its_last_sampled_token_however_it_was_split():
     ids = PIECES.convert_tokens_to_ids(["▁", "c", "a", "t", "▁the", "</s>"])
-    one = sample(ids=ids, tokenizer=PIECES)
-    assert one.text == " cat the"
-    assert align_spans(one.text, token_offsets(PIECES, one), [1, 2]) == [0, 0, 0, 1, 2, 0]
+    completion = sample(ids=ids, tokenizer=PIECES)
+    assert completion.text == " cat the"
+    assert align_spans(completion.text, token_offsets(PIECES, completion), [1, 2]) == [0, 0, 0, 1, 2, 0]
 
 
 def test_a_character_lands_on_its_last_byte():
-    one = sample("年a", tokenizer=BYTES)
-    assert align_spans(one.text, token_offsets(BYTES, one), [(0, 1, 5)]) == [0, 0, 5, 0, 0]
+    completion = sample("年a", tokenizer=BYTES)
+    assert align_spans(completion.text, token_offsets(BYTES, completion), [(0, 1, 5)]) == [0, 0, 5, 0, 0]
 
 
 def test_offsets_count_the_prefill_and_a_span_within_it_goes_to_the_first_token():
-    one = sample("ab", prefill="<t> ")
-    offsets = token_offsets(TOKENIZER, one)
+    completion = sample("ab", prefill="<t> ")
+    offsets = token_offsets(TOKENIZER, completion)
     assert offsets == [(4, 5), (5, 6), (6, 6)]
-    assert align_spans(one.text, offsets, [1, 2]) == [1, 2, 0]
+    assert align_spans(completion.text, offsets, [1, 2]) == [1, 2, 0]
 
 
 @SEEDED
 @given(st.text("the cat\né年🙂", max_size=20))
 def test_offsets_end_where_the_tokenizers_own_do(text):
-    theirs = BYTES(text, return_offsets_mapping=True)["offset_mapping"]
-    last_token_ending_at = {end: index for index, (_, end) in enumerate(theirs)}
-    ours = token_offsets(BYTES, sample(text, tokenizer=BYTES))
-    assert {end: index for index, (start, end) in enumerate(ours) if start < end} == last_token_ending_at
+    their_offsets = BYTES(text, return_offsets_mapping=True)["offset_mapping"]
+    last_token_ending_at = {end: index for index, (_, end) in enumerate(their_offsets)}
+    our_offsets = token_offsets(BYTES, sample(text, tokenizer=BYTES))
+    assert {end: index for index, (start, end) in enumerate(our_offsets) if start < end} == last_token_ending_at
 
 
 @pytest.mark.parametrize("tokenizer", [BYTES, PIECES, TOKENIZER], ids=["bytes", "pieces", "characters"])
@@ -60,15 +64,15 @@ def test_offsets_end_where_the_tokenizers_own_do(text):
 @given(data=st.data())
 def test_for_any_ids_offsets_tile_the_text_and_no_reward_comes_early_or_is_lost(tokenizer, data):
     ids = data.draw(st.lists(st.integers(0, len(tokenizer) - 1), min_size=1, max_size=20))
-    one = sample(ids=ids, tokenizer=tokenizer)
-    offsets = token_offsets(tokenizer, one)
-    assert "".join(one.text[start:end] for start, end in offsets) == one.text
+    completion = sample(ids=ids, tokenizer=tokenizer)
+    offsets = token_offsets(tokenizer, completion)
+    assert "".join(completion.text[start:end] for start, end in offsets) == completion.text
 
-    end = data.draw(st.integers(0, len(one.text)))
-    rewards = align_spans(one.text, offsets, [(0, end, 1)])
+    end = data.draw(st.integers(0, len(completion.text)))
+    rewards = align_spans(completion.text, offsets, [(0, end, 1)])
     assert (len(rewards), sum(rewards)) == (len(ids), 1)
-    written = [decode_completion(tokenizer, one.prompt.ids, ids[: count + 1]) for count in range(len(ids))]
-    assert rewards.index(1) == [text.startswith(one.text[:end]) for text in written].index(True)
+    written = [decode_completion(tokenizer, completion.prompt.ids, ids[: count + 1]) for count in range(len(ids))]
+    assert rewards.index(1) == [text.startswith(completion.text[:end]) for text in written].index(True)
 
 
 @pytest.mark.parametrize(("spans", "message"), [([1.0], "1 scores for the 2 words"), ([(0, 9, 1.0)], "outside")])
