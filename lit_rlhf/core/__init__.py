@@ -1,1 +1,1 @@
-"""What every other part uses: errors, options, seeds, text, images and concurrency."""
+"""The lowest layer, which every other part uses: errors, options, seeds, text, images and concurrency."""

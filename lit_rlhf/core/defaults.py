@@ -7,21 +7,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-DEFAULT_BETA = 0.1  # of every preference loss but SimPO's
+DEFAULT_BETA = 0.1  # Every preference loss uses it, except SimPO's.
 MAX_NEW_TOKENS = 1024
 _MAX_NEW_TOKENS_WITH_TURNS = 4096
 _MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT = 512
 _SHORT_CONTEXT = 4096
-_LEAST_PROMPT_ROOM = 128
+_MIN_PROMPT_TOKENS = 128
 
 
 @dataclass
 class Defaults:
-    """A module and its parts share one instance, which `restore` changes in place.
+    """The default values of one run. A module and its parts share one instance, which `restore` changes in place.
 
     Attributes:
-        adapter_lr_factor: Adapters train at this many times the module's default rate for whole weights.
-        head_lr: The rate of a new value head or score head. One with over 1,000 inputs gets less.
+        adapter_lr_factor: Adapters train at this many times the module's default rate for full fine-tuning.
+        head_lr: The learning rate of a new value head or score head. A head with over 1,000 inputs gets less.
         simpo_beta: The `beta` of SimPO's loss.
         max_new_tokens: A fixed length limit. None derives the limit from the model's context and the tools.
         mixed_precision: Whether the command picks a mixed precision on a GPU.
@@ -40,16 +40,17 @@ class Defaults:
     raw_templates: bool = False
 
     def restore(self, saved: Mapping[str, Any]) -> None:
+        """Take on the values that a checkpoint stored."""
         vars(self).update(saved)
 
 
 def default_max_new_tokens(context: int | None, *, has_turns: bool) -> int:
-    """Return the length limit for a model with this context, of which prompts keep about half or more."""
-    wanted = _MAX_NEW_TOKENS_WITH_TURNS if has_turns else MAX_NEW_TOKENS
+    """Return the length limit for a model with this context length. Prompts keep about half of the context or more."""
+    limit = _MAX_NEW_TOKENS_WITH_TURNS if has_turns else MAX_NEW_TOKENS
     if context is None:
-        return wanted
-    if context < _MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT + _LEAST_PROMPT_ROOM:
+        return limit
+    if context < _MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT + _MIN_PROMPT_TOKENS:
         return max(1, context // 2)
     if context < _SHORT_CONTEXT and not has_turns:
         return _MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT
-    return max(_MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT, min(wanted, context // 2))
+    return max(_MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT, min(limit, context // 2))

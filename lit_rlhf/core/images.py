@@ -1,4 +1,4 @@
-"""Images as they pass between the parts: known by a digest, and decoded only when their pixels are needed."""
+"""Images as the package passes them around: identified by a digest, and decoded only when their pixels are needed."""
 
 import base64
 import hashlib
@@ -16,10 +16,10 @@ from lit_rlhf.core.errors import UsageError, require
 
 MAX_PIXELS = 64_000_000
 MAX_BYTES = 128_000_000
-_SHOWN_PIXELS = 512
-_SENT_PIXELS = 2048
+_THUMBNAIL_SIZE = (512, 512)
+_MAX_SIZE_FOR_SERVERS = (2048, 2048)
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_SIDEWAYS = (5, 6, 7, 8)  # of EXIF's orientations
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # These EXIF orientations swap width and height.
 _TO_UPRIGHT = {
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
     3: PIL.Image.Transpose.ROTATE_180,
@@ -35,38 +35,49 @@ ImageSource = Path | bytes | PIL.Image.Image
 
 @dataclass(frozen=True)
 class LazyImage:
-    """Two are equal if their contents are."""
+    """An image that is decoded each time its pixels are needed. Two images are equal if their contents are.
+
+    Attributes:
+        digest: A hash of the contents.
+        size: The width and height of the upright image.
+        source: A file, its bytes or a Pillow image, or a function that returns one of these.
+    """
 
     digest: str
-    size: tuple[int, int] = field(compare=False)  # width and height, once it is upright
+    size: tuple[int, int] = field(compare=False)
     source: ImageSource | Callable[[], ImageSource] = field(compare=False, repr=False)
 
     @classmethod
     def of(cls, source: ImageSource) -> Self:
-        """Checks that it can be decoded, and keeps no pixels."""
-        data = _read(source) if isinstance(source, Path) else source
-        with _decoding(data, source) as image:
+        """Check that the source can be decoded, and return an image that keeps none of the decoded pixels."""
+        content = _read(source) if isinstance(source, Path) else source
+        with _decoding(content, source) as image:
             width, height = image.size
-            if isinstance(data, bytes):
-                image.draft(None, (1, 1))  # a JPEG is then read to its end at an eighth of its size
+            if isinstance(content, bytes):
+                image.draft(None, (1, 1))  # A JPEG is then read to its end, but at an eighth of its size.
             image.load()
-            turn = image.getexif().get(ExifTags.Base.Orientation)
-            content = data if isinstance(data, bytes) else repr(image.size).encode() + _upright_rgb(image).tobytes()
-        return cls(_digest(content), (height, width) if turn in _SIDEWAYS else (width, height), source)
+            orientation = image.getexif().get(ExifTags.Base.Orientation)
+            if not isinstance(content, bytes):
+                content = repr(image.size).encode() + _upright_rgb(image).tobytes()
+        if orientation in _SIDEWAYS_ORIENTATIONS:
+            return cls(_digest(content), (height, width), source)
+        return cls(_digest(content), (width, height), source)
 
     def open(self) -> PIL.Image.Image:
-        """A new one in RGB, upright, and white where it was transparent."""
+        """Return a new Pillow image that is in RGB, upright, and white where the source is transparent."""
         content = self.content()
         with _decoding(content, content) as image:
             return _upright_rgb(image)
 
     def thumbnail(self) -> PIL.Image.Image:
-        """For a table or a page."""
-        (image := self.open()).thumbnail((_SHOWN_PIXELS, _SHOWN_PIXELS))
+        """Return a small copy of the image, to show in a table or on a page."""
+        image = self.open()
+        image.thumbnail(_THUMBNAIL_SIZE)
         return image
 
     def content(self) -> bytes | PIL.Image.Image:
-        source = self.source() if callable(self.source) else self.source
+        """Return the encoded bytes, or the Pillow image that the user gave. A file that has changed is refused."""
+        source = self._resolved_source()
         if not isinstance(source, Path):
             return source
         data = _read(source)
@@ -74,26 +85,34 @@ class LazyImage:
         return data
 
     def data_url(self) -> str:
+        """Return the image as a `data:` URL. Encoded bytes stay as they are, and a Pillow image is saved as PNG."""
         content = self.content()
         if not isinstance(content, bytes):
-            self.open().save(file := io.BytesIO(), "PNG", compress_level=1)
+            file = io.BytesIO()
+            self.open().save(file, "PNG", compress_level=1)
             content = file.getvalue()
         with _decoding(content, content) as image:
-            return f"data:{image.get_format_mimetype()};base64,{base64.b64encode(content).decode()}"  # type: ignore[attr-defined]
+            mime_type = image.get_format_mimetype()  # type: ignore[attr-defined]
+        return f"data:{mime_type};base64,{base64.b64encode(content).decode()}"
 
     def upright_data_url(self) -> str:
-        """Return it for another model's server, which may not know its format or apply its orientation."""
+        """Return a PNG data URL for another model's server, which may not know the format or apply the orientation."""
         image = self.open()
-        image.thumbnail((_SENT_PIXELS, _SENT_PIXELS))
+        image.thumbnail(_MAX_SIZE_FOR_SERVERS)
         return LazyImage(self.digest, image.size, image).data_url()
 
+    def _resolved_source(self) -> ImageSource:
+        if callable(self.source):
+            return self.source()
+        return self.source
+
     def __reduce__(self) -> tuple:
-        return type(self), (self.digest, self.size, self.source() if callable(self.source) else self.source)
+        return type(self), (self.digest, self.size, self._resolved_source())
 
 
 @dataclass(frozen=True)
 class PlacedImage:
-    """An image in a sequence of tokens, from the first that takes its features up to, and without, `stop`."""
+    """An image in a sequence of tokens. The tokens in `range(start, stop)` take its features."""
 
     image: LazyImage
     start: int
@@ -104,24 +123,38 @@ Placed = tuple[PlacedImage, ...]
 
 
 def moved(images: Iterable[PlacedImage], tokens: int) -> Placed:
-    return tuple(PlacedImage(each.image, each.start + tokens, each.stop + tokens) for each in images)
+    """Return the images with their positions shifted by this many tokens."""
+    return tuple(PlacedImage(placed.image, placed.start + tokens, placed.stop + tokens) for placed in images)
 
 
 def renewed(images: Iterable[PlacedImage]) -> Placed:
-    """Equal ones. An image's features are kept for as long as its object, so a round takes objects of its own."""
-    return tuple(replace(each, image=replace(each.image)) for each in images)
+    """Return fresh copies of the images.
+
+    An image's features are cached for as long as its object lives, so each round takes objects of its own.
+    """
+    return tuple(replace(placed, image=replace(placed.image)) for placed in images)
 
 
 def dump_images(images: Iterable[PlacedImage]) -> list[dict[str, Any]]:
-    """As plain values that need no file, for a checkpoint."""
-    return [{**vars(each), "image": [each.image.digest, *each.image.size, each.image.data_url()]} for each in images]
+    """Return the images as plain values for a checkpoint. They can be loaded without the original files."""
+    stored = []
+    for placed in images:
+        image = placed.image
+        width, height = image.size
+        stored.append(
+            {"image": [image.digest, width, height, image.data_url()], "start": placed.start, "stop": placed.stop}
+        )
+    return stored
 
 
 def load_images(stored: Iterable[Mapping[str, Any]]) -> Placed:
-    def image(digest: str, width: int, height: int, url: str) -> LazyImage:
-        return LazyImage(digest, (width, height), base64.b64decode(url.partition(",")[2]))
-
-    return tuple(PlacedImage(image(*each["image"]), each["start"], each["stop"]) for each in stored)
+    """Return the images that `dump_images` stored."""
+    images = []
+    for entry in stored:
+        digest, width, height, url = entry["image"]
+        content = base64.b64decode(url.partition(",")[2])
+        images.append(PlacedImage(LazyImage(digest, (width, height), content), entry["start"], entry["stop"]))
+    return tuple(images)
 
 
 def _digest(content: bytes) -> str:
@@ -129,6 +162,7 @@ def _digest(content: bytes) -> str:
 
 
 def _read(path: Path) -> bytes:
+    """Return the bytes of an image file. The caller puts the row's location before an error's message."""
     try:
         require(path.is_file(), f"there is no image file {path}. If its column holds no images, add that to `ignore`.")
         require(path.stat().st_size <= MAX_BYTES, f"the image {path} has over {MAX_BYTES:,} bytes.")
@@ -139,12 +173,14 @@ def _read(path: Path) -> bytes:
 
 @contextmanager
 def _decoding(content: bytes | PIL.Image.Image, source: ImageSource) -> Iterator[PIL.Image.Image]:
+    """Open an image for the block, and turn Pillow's errors into a `UsageError` that names the source."""
     name = f"the image {source}" if isinstance(source, Path) else "an image"
     too_large = f"{name} has over {MAX_PIXELS:,} pixels. Scale it down."
     try:
-        image = PIL.Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
-        require(image.width * image.height <= MAX_PIXELS, too_large)
-        require(image.width * image.height, f"{name} is empty.")
+        image = _as_pillow_image(content)
+        pixels = image.width * image.height
+        require(pixels <= MAX_PIXELS, too_large)
+        require(pixels > 0, f"{name} is empty.")
         require(image.mode not in ("I", "F"), f"{name} has 32-bit pixels of an unknown range. Save it in 8 or 16 bits.")
         yield image
     except UsageError:
@@ -153,20 +189,28 @@ def _decoding(content: bytes | PIL.Image.Image, source: ImageSource) -> Iterator
         raise UsageError(too_large) from None
     except PIL.UnidentifiedImageError:
         raise UsageError(f"{name} is damaged, or is none of {', '.join(_FORMATS)}.") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow's decoders raise all of these
+    except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow's decoders raise all of these.
         raise UsageError(f"{name} is damaged: {error}.") from None
 
 
+def _as_pillow_image(content: bytes | PIL.Image.Image) -> PIL.Image.Image:
+    if isinstance(content, bytes):
+        return PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
+    return content
+
+
 def _upright_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow's `exif_transpose` writes the other EXIF fields again, and fails on one of an unexpected type."""
+    """Return an RGB copy of the image, with its EXIF orientation applied and white behind any transparency."""
     image.load()
+    # Pillow's `exif_transpose` also rewrites the other EXIF fields, and fails on one of an unexpected type.
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     if orientation in _TO_UPRIGHT:
         image = image.transpose(_TO_UPRIGHT[orientation])
-    if image.mode.startswith("I;16"):  # `convert` would clip it at 255
+    if image.mode.startswith("I;16"):  # `convert` would clip 16-bit values at 255.
         image = image.convert("I").point(lambda value: value / 257)
     if image.has_transparency_data:
-        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        white = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB")
-    image.info.clear()  # or an image processor would apply the orientation a second time
+    image.info.clear()  # Otherwise an image processor would apply the orientation a second time.
     return image

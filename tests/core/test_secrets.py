@@ -20,8 +20,11 @@ MARK = "PLANTED"
 
 
 class Service:
+    """A reward that is given secrets, and whose errors quote its URL."""
+
     def __init__(self, url: str, api_key: str = "", token: str = "default", options: dict | None = None):
-        self.url, self.token = url, token
+        self.url = url
+        self.token = token
 
     def __call__(self, completion_ids):
         if completion_ids[0][0] % 2:
@@ -30,15 +33,22 @@ class Service:
 
 
 def planted(version):
+    """Return settings for `Service` that have a marked secret in every place where one is commonly put."""
     secret = f"{MARK}{version}"
     headers = {"Authorization": f"Basic {secret}", "Cookie": f"id={secret}", "X-Api-Key": secret}
     return {
         "url": f"https://user:{secret}@example.org/score?key={secret}&page=2",
         "api_key": secret,
         "token": secret,
-        "options": {"accessToken": secret, "headers": headers, "pairs": [["Authorization", secret]]}
-        | {"db": [f"postgres://u:{secret}/b@host/db", f"Uid=sa;Pwd={secret}"], "api_key_2": secret, "db_pass": secret}
-        | {"command": ["--api-key", secret, f"grader --token={secret}", f"OPENAI_API_KEY={secret}"]},
+        "options": {
+            "accessToken": secret,
+            "headers": headers,
+            "pairs": [["Authorization", secret]],
+            "db": [f"postgres://u:{secret}/b@host/db", f"Uid=sa;Pwd={secret}"],
+            "api_key_2": secret,
+            "db_pass": secret,
+            "command": ["--api-key", secret, f"grader --token={secret}", f"OPENAI_API_KEY={secret}"],
+        },
     }
 
 
@@ -67,9 +77,10 @@ def test_no_file_and_no_line_of_a_run_holds_a_secret(base, tmp_path, monkeypatch
         main(arguments)
         offline_wandb.finish()
     written = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert {"config.yaml", "hparams.yaml", "last.ckpt", "README.md", "samples.jsonl"} <= {each.name for each in written}
+    assert {"config.yaml", "hparams.yaml", "last.ckpt", "README.md", "samples.jsonl"} <= {path.name for path in written}
     assert [path for path in written if MARK.encode() in path.read_bytes()] == []
-    assert "No route to" in caplog.text and MARK not in "".join([*capfd.readouterr(), caplog.text])
+    assert "No route to" in caplog.text
+    assert MARK not in "".join([*capfd.readouterr(), caplog.text])
 
     with pytest.raises(SystemExit, match="holds no secrets. Give .*init_args.api_key`"):
         main(["fit", "--config", str(min(Path("run").rglob("config.yaml")))])
@@ -104,16 +115,15 @@ def test_a_key_is_known_by_its_shape_or_its_variable(monkeypatch):
         assert without_secrets({"login": f"as {key}."}) == {"login": f"as {SECRET}."}
     assert MARK not in without_secrets(f"Got {{'api_key': '{MARK}'}} and Namespace(db_password='{MARK}')")
     command = ["fit", "--model.reward.api_key=a", "--model.reward.password", "b", "--model.lr", "1"]
-    assert command_without_secrets(command) == [
-        *("fit", f"--model.reward.api_key={SECRET}", "--model.reward.password", SECRET, "--model.lr", "1")
-    ]
+    redacted = ["fit", f"--model.reward.api_key={SECRET}", "--model.reward.password", SECRET, "--model.lr", "1"]
+    assert command_without_secrets(command) == redacted
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", [ValueError, UsageError])
-def test_a_rewards_error_reaches_the_terminal_without_escape_codes(kind, workers):
+@pytest.mark.parametrize("error_class", [ValueError, UsageError])
+def test_a_rewards_error_reaches_the_terminal_without_escape_codes(error_class, workers):
     def quoting(completions):
-        raise kind("It wrote " + "\x1b[2J")
+        raise error_class("It wrote " + "\x1b[2J")
 
     with pytest.raises(Exception, match="It wrote") as failure:
         fit(make_module(reward=Reward(quoting, workers=workers)))
@@ -146,5 +156,6 @@ def test_what_subclasses_save_as_hyperparameters_is_theirs_to_read_and_reaches_n
 
     module = Module(base, MARK)
     fit(module, Data(MARK, "another"), logger=CSVLogger(tmp_path), enable_checkpointing=True)
-    assert module.hparams.slack_token == MARK and list(tmp_path.rglob("*.ckpt"))
+    assert module.hparams.slack_token == MARK
+    assert list(tmp_path.rglob("*.ckpt"))
     assert [path for path in tmp_path.rglob("*.*") if MARK.encode() in path.read_bytes()] == []
