@@ -1,1 +1,1 @@
-"""From files, data sets and streams to rows."""
+"""Reads files, data sets and streams as rows. `sources.py` is the entry point."""

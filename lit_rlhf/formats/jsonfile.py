@@ -1,12 +1,12 @@
-"""JSON and JSON Lines, one record at a time.
+"""Reads JSON and JSON Lines, one record at a time.
 
-The standard library parses JSON Lines, and ijson streams any other layout. ijson reads strict JSON only. A file with
-more, such as the NaN that Python writes, or with a mistake, is read whole by the standard library, which names lines.
+The standard library parses JSON Lines, and ijson streams any other layout. ijson reads only strict JSON. A file with
+more than that, such as the NaN that Python writes, or with a mistake, is read whole by the standard library, whose
+errors name the line.
 """
 
 import json
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import ijson
 
 from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.text import decode_json, depth_of, dict_with_unique_keys
 from lit_rlhf.formats.rows import (
     MAX_NESTING,
     MAX_RECORD_CHARS,
@@ -29,71 +30,76 @@ from lit_rlhf.formats.rows import (
 from lit_rlhf.formats.textfile import CHUNK_BYTES, TextFile
 
 _MAX_WHOLE_FILE_CHARS = 1_000_000_000
-_WRAPPERS = {"data", "rows", "records", "items", "examples", "instances", "prompts", "questions"}
-_OPENINGS = ("start_map", "start_array")  # among the events of ijson
+# An object may hold the list of all records under one of these keys.
+_CONTAINER_KEYS = {"data", "rows", "records", "items", "examples", "instances", "prompts", "questions"}
+_START_EVENTS = ("start_map", "start_array")
+_END_EVENTS = ("end_map", "end_array")
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-_HALF_A_CHARACTER = re.compile(r"(?s)\\u[dD][89abAB]..(?=[^\\]|.{4})(?!\\u[dD][c-fC-F])")  # ijson would alter it
+_LONE_SURROGATE = re.compile(r"(?s)\\u[dD][89abAB]..(?=[^\\]|.{4})(?!\\u[dD][c-fC-F])")
 
-_Events = Iterator[tuple[str, Any]]
+_Events = Iterator[tuple[str, Any]]  # ijson gives the name of each event and its value.
 
 
 def read_json(file: TextFile, *, lines: bool, names: Collection[str]) -> Rows:
-    """Yield the records of an array, or of values that follow one another. Both kinds of file go by both suffixes."""
-    opening = next(filter(None, map(_NOT_SPACE.search, file.chunks())), [""])[0]
-    is_array = opening == "[" and not lines
+    """Yield the records of an array, or of values that follow one another. Either layout may have either suffix.
+
+    Args:
+        file: The file to read.
+        lines: Whether the suffix says that it is JSON Lines.
+        names: The known column names. An object that has one is a record, and not a container of records.
+    """
+    is_array = _first_character(file) == "[" and not lines
     is_json_lines = not is_array and _first_line_is_a_value(file)
-    for location, value in _json_lines(file) if is_json_lines else _document(file, flattens=not lines):
-        if (
-            (type(value) is dict and _WRAPPERS.isdisjoint(value))
-            or is_array
-            or (records := _unwrap(value, names)) is None
-        ):
+    values = _json_lines(file) if is_json_lines else _document(file, flatten=not lines)
+    for location, value in values:
+        if is_array or (type(value) is dict and _CONTAINER_KEYS.isdisjoint(value)):
             yield location, value
-        else:
-            yield from (((describe(location), "record", number), row) for number, row in enumerate(records, 1))
+            continue
+        records = _records_inside(value, names)
+        if records is None:
+            yield location, value
+            continue
+        container = describe(location)
+        for number, record in enumerate(records, 1):
+            yield (container, "record", number), record
 
 
-def _unwrap(value: object, names: Collection[str]) -> list[object] | None:
-    """Return the records inside a value that only holds them, such as `{"version": 1, "data": [...]}`."""
-    if isinstance(value, dict):
-        lists = [key for key, item in value.items() if isinstance(item, list)]
-        is_row = any(normalize_name(key) in names for key in value)
-        value = value[lists[0]] if len(lists) == 1 and lists[0] in _WRAPPERS and not is_row else None
-    return value if isinstance(value, list) and not is_dialogue(value) else None
-
-
-def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        twice = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
-        raise ValueError(f"the key {twice!r} stands twice in one object")
-    return found
-
-
-decode_json = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False).raw_decode
-
-
-def depth_of(value: object) -> int:
-    """Return how many levels of lists and objects a value has."""
-    depth = 0
-    level = [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
-    return depth
+def _first_character(file: TextFile) -> str:
+    """Return the first character that is not white space, or "" if there is none."""
+    for chunk in file.chunks():
+        match = _NOT_SPACE.search(chunk)
+        if match:
+            return match[0]
+    return ""
 
 
 def _first_line_is_a_value(file: TextFile) -> bool:
+    """Return whether the first line that is not blank holds a whole JSON value, as in JSON Lines."""
+    filled_lines = filter(None, map(str.strip, file.lines()))
     try:
-        decode_json(next(filter(None, map(str.strip, file.lines())), "{}"))
+        decode_json(next(filled_lines, "{}"))
     except json.JSONDecodeError:
         return False
-    except (ValueError, RecursionError):  # reading the line again reports it
-        pass
+    except (ValueError, RecursionError):
+        pass  # The error is reported, with its location, when the line is read again.
     return True
 
 
+def _records_inside(value: object, names: Collection[str]) -> list[object] | None:
+    """Return the records inside a value that only holds them, such as `{"version": 1, "data": [...]}`, or else None."""
+    if isinstance(value, dict):
+        list_keys = [key for key, item in value.items() if isinstance(item, list)]
+        is_record = any(normalize_name(key) in names for key in value)
+        if is_record or len(list_keys) != 1 or list_keys[0] not in _CONTAINER_KEYS:
+            return None
+        value = value[list_keys[0]]
+    if not isinstance(value, list) or is_dialogue(value):
+        return None
+    return value
+
+
 def _json_lines(file: TextFile) -> Rows:
+    """Yield the values on each line. A line may hold several."""
     name = str(file.path)
     for number, line in enumerate(file.lines(), 1):
         rest = line.strip()
@@ -105,104 +111,134 @@ def _json_lines(file: TextFile) -> Rows:
 
 
 def _parse(text: str, start: int, location: Location, max_nesting: int) -> tuple[Any, int]:
-    """Return the value at `start` and where it ends. `location` is that of the text's first line."""
+    """Return the value at `start` and the position at which it ends. `location` is that of the text's first line."""
     try:
         value, end = decode_json(text, start)
     except json.JSONDecodeError as error:
-        rest = text[error.pos : error.pos + 20]
-        cause = f"{error.msg.removesuffix(' at')}, near {rest!r}" if rest else "it ends before its closing bracket"
-        raise error_at((*location[:2], location[2] + error.lineno - 1), f"this is not valid JSON: {cause}.") from None
+        raise _syntax_error(error, location) from None
     except ValueError as error:
         raise error_at(location, f"{error}.") from None
     except RecursionError:
         raise too_deep(location) from None
-    is_nested = "[" in text or text.find("{", start + 1) > 0  # far quicker than counting, and most rows are flat
-    may_be_deep = is_nested and text.count("[", start, end) + text.count("{", start, end) > max_nesting
-    if may_be_deep and depth_of(value) > max_nesting:
-        raise too_deep(location)
+    is_nested = "[" in text or text.find("{", start + 1) > 0  # This is far quicker than counting, and most are flat.
+    if is_nested:
+        brackets = text.count("[", start, end) + text.count("{", start, end)
+        if brackets > max_nesting and depth_of(value) > max_nesting:
+            raise too_deep(location)
     return value, end
 
 
-def _document(file: TextFile, *, flattens: bool) -> Rows:
-    """Yield the values of a file in any layout. With `flattens`, the items of an array stand for it."""
+def _syntax_error(error: json.JSONDecodeError, location: Location) -> UsageError:
+    """Return the error for invalid JSON in a text that starts at `location`."""
+    excerpt = error.doc[error.pos : error.pos + 20]
+    cause = "it ends before its closing bracket"
+    if excerpt:
+        cause = f"{error.msg.removesuffix(' at')}, near {excerpt!r}"
+    name, unit, first_line = location
+    return error_at((name, unit, first_line + error.lineno - 1), f"this is not valid JSON: {cause}.")
+
+
+def _document(file: TextFile, *, flatten: bool) -> Rows:
+    """Yield the values of a file in any layout. With `flatten`, yield the items of a top-level array in its place."""
     stream = _RecordStream(file)
     try:
-        yield from stream.records(flattens)
+        yield from stream.records(flatten)
     except UsageError:
         raise
     except (ijson.JSONError, ValueError):
-        yield from islice(_whole_document(file, flattens), stream.count, None)
+        yield from islice(_whole_document(file, flatten), stream.records_read, None)
 
 
-def _whole_document(file: TextFile, flattens: bool) -> Rows:
+def _whole_document(file: TextFile, flatten: bool) -> Rows:
+    """Yield the same values as `_document`, with the standard library and the whole file in memory."""
     text = ""
     for chunk in file.chunks():
         text += chunk
         if len(text) > _MAX_WHOLE_FILE_CHARS:
             raise UsageError(f"{file.path} is not strict JSON, and is too large to read whole. Save it as JSON Lines.")
-    end = count = 0
-    while start := _NOT_SPACE.search(text, end):
-        is_flattened = flattens and start[0] == "["
-        value, end = _parse(text, start.start(), file.location(1), MAX_NESTING + is_flattened)
-        for record in value if is_flattened else [value]:
-            count += 1
-            yield (str(file.path), "record", count), record
+    number = 0
+    opening = _NOT_SPACE.search(text)
+    while opening:
+        if flatten and opening[0] == "[":
+            records, end = _parse(text, opening.start(), file.location(1), MAX_NESTING + 1)
+        else:
+            record, end = _parse(text, opening.start(), file.location(1), MAX_NESTING)
+            records = [record]
+        for record in records:
+            number += 1
+            yield (str(file.path), "record", number), record
+        opening = _NOT_SPACE.search(text, end)
 
 
 class _RecordStream:
-    """Feeds a file to ijson, and builds records from its events within the limits on their size."""
+    """Feeds a file to ijson, and builds records from its events within the limits on their size and depth."""
 
     def __init__(self, file: TextFile) -> None:
-        self.count = 0
+        self.records_read = 0
         self._name = str(file.path)
         self._chunks = filter(None, file.chunks())
         self._chars_in_record = 0
-        self._tail = ""
+        self._tail = ""  # The end of the last chunk is kept, because an escape sequence may span two chunks.
 
     @property
     def _location(self) -> Location:
-        return self._name, "record", self.count + 1
+        return self._name, "record", self.records_read + 1
+
+    def records(self, flatten: bool) -> Rows:
+        """Yield the top-level values. With `flatten`, yield the items of a top-level array in its place."""
+        events = ijson.basic_parse(self, buf_size=CHUNK_BYTES, multiple_values=True, use_float=True)
+        is_in_array = False
+        for event, value in events:
+            if flatten and not is_in_array and event == "start_array":
+                is_in_array = True
+            elif is_in_array and event == "end_array":
+                is_in_array = False
+            else:
+                yield self._location, self._build(event, value, events, depth=1)
+                self.records_read += 1
+                self._chars_in_record = 0
 
     def read(self, size: int) -> bytes:
-        if not size:  # ijson asks for nothing, to learn whether this gives bytes
+        """Return the next chunk as UTF-8. ijson calls this method, as it would a file's."""
+        if not size:  # ijson asks for nothing, to learn whether it gets bytes or text.
             return b""
         if self._chars_in_record > MAX_RECORD_CHARS:
             raise too_large(self._location)
         chunk = next(self._chunks, "")
         self._chars_in_record += len(chunk)
-        if _HALF_A_CHARACTER.search(self._tail + chunk):
-            raise ValueError
-        self._tail = (self._tail + chunk)[-10:]
+        with_tail = self._tail + chunk
+        if _LONE_SURROGATE.search(with_tail):
+            raise ValueError("ijson would alter half of a surrogate pair, so the standard library must read this.")
+        self._tail = with_tail[-10:]
         return chunk.encode()
 
-    def records(self, flattens: bool) -> Rows:
-        events = ijson.basic_parse(self, buf_size=CHUNK_BYTES, multiple_values=True, use_float=True)
-        is_in_array = False
-        for event, value in events:
-            if flattens and event == ("end_array" if is_in_array else "start_array"):
-                is_in_array = not is_in_array
-                continue
-            yield self._location, self._build(event, value, events, depth=1)
-            self.count += 1
-            self._chars_in_record = 0
-
     def _build(self, event: str, value: object, events: _Events, depth: int) -> object:
-        if event not in _OPENINGS:
+        """Return the value that begins with this event, and consume the events up to its end."""
+        if event not in _START_EVENTS:
             return value
         if depth > MAX_NESTING:
             raise too_deep(self._location)
-        is_object = event == "start_map"
-        items: list[Any] = []
-        for inner, item in events:
-            if inner in ("end_map", "end_array"):
+        if event == "start_map":
+            return self._build_object(events, depth)
+        items = []
+        for event, item in events:
+            if event in _END_EVENTS:
                 break
-            key = item
-            if is_object:
-                inner, item = next(events)
-            if inner in _OPENINGS:
-                item = self._build(inner, item, events, depth + 1)
-            items.append((key, item) if is_object else item)
+            if event in _START_EVENTS:
+                item = self._build(event, item, events, depth + 1)
+            items.append(item)
+        return items
+
+    def _build_object(self, events: _Events, depth: int) -> dict[str, object]:
+        pairs = []
+        for event, key in events:
+            if event in _END_EVENTS:
+                break
+            event, item = next(events)
+            if event in _START_EVENTS:
+                item = self._build(event, item, events, depth + 1)
+            pairs.append((key, item))
         try:
-            return _unique_keys(items) if is_object else items
+            return dict_with_unique_keys(pairs)
         except ValueError as error:
             raise error_at(self._location, f"{error}.") from None

@@ -1,11 +1,10 @@
-"""Where rows come from: files, the hub, or objects in memory."""
+"""Opens a source of rows: files, a data set on the Hugging Face hub, or an object in memory."""
 
 import codecs
 import copy
 import os
 import re
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -28,11 +27,14 @@ from lit_rlhf.formats.rows import (
     with_class_names,
     without_padding,
 )
-from lit_rlhf.formats.streams import Block, is_stream, rows_of
+from lit_rlhf.formats.streams import Block, is_instance_of, is_stream, rows_of
 
+# For each stage, these splits are looked for in order, unless the user names one.
 DEFAULT_SPLITS = {"train": ("train",), "validate": ("validation", "test"), "test": ("test",)}
-_MOST_HELD_OUT_ROWS = 100_000
-_NO_LABELS = ("source", "reward", "completion", "loss")  # these tell nothing, or begin the names of pooled metrics
+_MAX_HELD_OUT_ROWS = 100_000
+_RESERVED_LABELS = ("source", "reward", "completion", "loss")  # These say nothing, or start a pooled metric's name.
+_SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")  # Hugging Face's `save_to_disk` writes one of these.
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,10 @@ class Source:
         prompt_column: Overrides the data module's setting for this source.
         answer_column: Overrides the data module's setting for this source.
         template: Overrides the data module's setting for this source.
-        encoding: Of text files that are not UTF-8 and have no byte-order mark, such as cp1252.
+        encoding: The encoding, such as cp1252, of text files that are not UTF-8 and have no byte-order mark.
         decimal: The decimal mark of the numbers in a CSV or TSV file. With a comma, `1.234,5` is read as `1234.5`.
-        label: Names its own validation and test metrics, when there are several sources. By default, the file's name.
+        label: The name of this source's validation and test metrics, when there are several sources. By default it is
+            the file's name.
         streaming: Read the files or the hub data set as training goes, and not whole at the start.
     """
 
@@ -79,96 +82,69 @@ class Source:
 
     @property
     def name(self) -> str:
+        """The name by which messages refer to this source."""
         if isinstance(self.path, Block):
-            place = self.path.place
-            return (
-                f"the {'first ' * (not place['row'])}{len(self.path)} rows of {self.path.name}"
-                + f" after row {place['row']:,}" * bool(place["row"])
-            )
+            block = self.path
+            first_row = block.place["row"]
+            if first_row == 0:
+                return f"the first {len(block)} rows of {block.name}"
+            return f"the {len(block)} rows of {block.name} after row {first_row:,}"
         if isinstance(self.path, _FileStream):
             return self.path.name
-        return (
-            without_secrets(str(self.path))
-            if isinstance(self.path, str | os.PathLike)
-            else f"the {type(self.path).__name__}"
-        )
+        if isinstance(self.path, str | os.PathLike):
+            return without_secrets(str(self.path))
+        return f"the {type(self.path).__name__}"
 
 
 def as_sources(data: Any) -> list[Source]:
-    """Whatever a user may give as `prompts`, as a list of sources."""
-    if not _lists_sources(data):
-        return [data if isinstance(data, Source) else Source(data)]
-    sources = [item if isinstance(item, Source) else Source(item) for item in data]
-    weighted = {source.weight is not None for source in sources}
-    require(len(weighted) == 1, "Give every source of a mixture a `weight`, or give none a weight.")
+    """Return whatever a user may give as `prompts` as a list of sources."""
+    if not _is_list_of_sources(data):
+        return [_as_source(data)]
+    sources = [_as_source(item) for item in data]
+    has_weight = [source.weight is not None for source in sources]
+    require(all(has_weight) or not any(has_weight), "Give every source of a mixture a `weight`, or give none a weight.")
     return sources
 
 
-def labels_of(sources: Sequence[Source]) -> list[str]:
-    """A different one for each source, fit for a metric's name. A single source needs none."""
-    labels: list[str] = []
-    for number, source in enumerate(sources, 1):
-        is_named = isinstance(source.path, str | os.PathLike)
-        parts = (Path(source.name).name.split(".")[0], source.config, source.split) if is_named else ()
-        label = re.sub(r"[^\w.-]+", "_", source.label or "_".join(filter(None, parts))).strip("_") or "source"
-        labels.append(f"{label}_{number}" if label in (*labels, *_NO_LABELS) else label)
-    return labels if len(labels) > 1 else [""] * len(labels)
+def _as_source(data: Any) -> Source:
+    if isinstance(data, Source):
+        return data
+    return Source(data)
 
 
-def stream_of(data: object, *, names: Collection[str], by_position: bool) -> Source | None:
-    """The source with a stream as its `path`, if `data` is a single one to train on."""
-    source, *others = as_sources(data)
-    if _is_instance(splits := source.path, "datasets", "IterableDatasetDict") and (source.split or "train") in splits:  # type: ignore[operator]
-        source = replace(source, path=splits[source.split or "train"])  # type: ignore[index]
-    if not any(each.streaming or is_stream(each.path) for each in (source, *others)):
-        return None
-    require(
-        not others, "A stream must be the only source to train on. Mix streams with `datasets.interleave_datasets`."
-    )
-    if not isinstance(source.path, str | os.PathLike):
-        return source if is_stream(source.path) else None
-    path = os.path.expanduser(source.path)
-    if files := [] if source.config else _find(path, source.split, DEFAULT_SPLITS["train"]):
-        options = FileOptions(names, by_position, source.encoding, source.decimal)
-        return replace(
-            source,
-            path=_FileStream(
-                source.name,
-                lambda: (_of_file(row, file) for file in files for _, row in read_file(file, ReadStats(), options)),
-            ),
-        )
-    return replace(source, path=_load_dataset(path, source, "train", saved=False))
-
-
-def _of_file(row: object, file: Path) -> object:
-    if type(row) is dict:
-        row = AnnotatedRow(row)
-    if isinstance(row, AnnotatedRow):
-        row.from_file = str(file)
-    return row
-
-
-class _FileStream(IterableDataset):
-    """The rows of some files, read anew for each pass."""
-
-    def __init__(self, name: str, rows: Callable[[], Iterator[object]]) -> None:
-        self.name, self._rows = name, rows
-
-    def __iter__(self) -> Iterator[object]:
-        return self._rows()
-
-
-def _lists_sources(data: object) -> bool:
+def _is_list_of_sources(data: object) -> bool:
+    """Return whether this is a list of sources or of files, as opposed to a list of rows."""
     if not isinstance(data, list | tuple) or not data:
         return False
     return any(isinstance(item, Source) for item in data) or all(map(_names_a_file, data))
 
 
 def _names_a_file(item: object) -> bool:
-    """Nobody means to train on the prompt "train.jsonl"."""
+    """Return whether an item of a list is a data file's path. Nobody means to train on the prompt "train.jsonl"."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
     return suffix_of(item) in SUFFIXES and (not re.search(r"\s", item) or os.path.isfile(item))
+
+
+def labels_of(sources: Sequence[Source]) -> list[str]:
+    """Return a different label for each source, fit for a metric's name. A single source gets an empty label."""
+    if len(sources) == 1:
+        return [""]
+    labels: list[str] = []
+    for number, source in enumerate(sources, 1):
+        label = source.label or _default_label(source)
+        label = re.sub(r"[^\w.-]+", "_", label).strip("_") or "source"
+        if label in labels or label in _RESERVED_LABELS:
+            label = f"{label}_{number}"
+        labels.append(label)
+    return labels
+
+
+def _default_label(source: Source) -> str:
+    if not isinstance(source.path, str | os.PathLike):
+        return ""
+    stem = Path(source.name).name.split(".")[0]
+    return "_".join(filter(None, (stem, source.config, source.split)))
 
 
 def open_source(
@@ -180,98 +156,132 @@ def open_source(
     by_position: bool,
     images: Collection[str] = (),
 ) -> tuple[Rows, Any | None]:
-    """The source's rows, and the dataset that gives them again by index, if there is one.
+    """Return the source's rows, and the dataset that gives them again by index, if there is one.
 
-    The columns in `images` stay encoded, for our own reader to check.
+    Args:
+        source: The source to read.
+        stage: "train", "validate" or "test". It decides the default split.
+        stats: Counts the rows that are skipped.
+        names: The known column names, by which a table's header is recognised.
+        by_position: Whether columns are chosen by their position.
+        images: The columns that hold images. They stay encoded, for our own reader to check.
     """
     data: Any = source.path
     if isinstance(data, Block):
-        return (((data.name, "index", index), row) for index, row in enumerate(data, data.place["row"])), None
+        return _with_locations(data, data.name, start=data.place["row"]), None
     if isinstance(data, str | os.PathLike):
         path = os.path.expanduser(data)
         require(path.strip(), "The path of the data is empty.")
-        saved = any(os.path.isfile(os.path.join(path, mark)) for mark in ("state.json", "dataset_dict.json"))
-        files = [] if saved or source.config else _find(path, source.split, DEFAULT_SPLITS[stage])
+        is_saved = any(os.path.isfile(os.path.join(path, name)) for name in _SAVED_DATASET_FILES)
+        files = [] if is_saved else _files_of(path, source, stage)
         if files:
             if not os.path.isfile(path):
                 stats.remarks.append(f"read from {listing(file.name for file in files)}")
             options = FileOptions(names, by_position, source.encoding, source.decimal)
             return chain.from_iterable(read_file(file, stats, options) for file in files), None
-        data = _load_dataset(path, source, stage, saved=saved)
-    data = _indexable(data, source, stage)
-    data = _ArrowRows(_undecoded(data, images)) if _is_instance(data, "datasets", "Dataset") else data
-    rows = data if isinstance(data, _ArrowRows) else map(data.__getitem__, range(len(data)))  # torch's need not iterate
-    name = source.name
-    return (((name, "index", index), row) for index, row in enumerate(rows)), data
+        data = _load_dataset(path, source, stage, is_saved=is_saved)
+
+    dataset = _as_indexable(data, source, stage)
+    if is_instance_of(dataset, "datasets", "Dataset"):
+        dataset = _ArrowRows(_with_images_encoded(dataset, images))
+        return _with_locations(dataset, source.name), dataset
+    rows = map(dataset.__getitem__, range(len(dataset)))  # Iterating over one of PyTorch's datasets may never end.
+    return _with_locations(rows, source.name), dataset
 
 
-class _ArrowRows:
-    """One of Hugging Face's datasets. They iterate in batches, many times faster than by index."""
+def _with_locations(rows: Iterable[object], name: str, start: int = 0) -> Rows:
+    return (((name, "index", index), row) for index, row in enumerate(rows, start))
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._class_names = class_names_of(dataset)
+
+def stream_of(data: object, *, names: Collection[str], by_position: bool) -> Source | None:
+    """Return the source to train on with a stream as its `path`, or None if `data` is not to be streamed."""
+    sources = as_sources(data)
+    source = sources[0]
+    splits: Any = source.path
+    split = source.split or "train"
+    if is_instance_of(splits, "datasets", "IterableDatasetDict") and split in splits:
+        source = replace(source, path=splits[split])
+        sources[0] = source
+    if not any(candidate.streaming or is_stream(candidate.path) for candidate in sources):
+        return None
+    require(
+        len(sources) == 1,
+        "A stream must be the only source to train on. Mix streams with `datasets.interleave_datasets`.",
+    )
+    if is_stream(source.path):
+        return source
+    if not isinstance(source.path, str | os.PathLike):
+        return None
+    path = os.path.expanduser(source.path)
+    files = _files_of(path, source, "train")
+    if files:
+        options = FileOptions(names, by_position, source.encoding, source.decimal)
+        return replace(source, path=_FileStream(source.name, files, options))
+    return replace(source, path=_load_dataset(path, source, "train", is_saved=False))
+
+
+class _FileStream(IterableDataset):
+    """The rows of some files, which are read anew for each pass. Each row that is a dict knows its file."""
+
+    def __init__(self, name: str, files: list[Path], options: FileOptions) -> None:
+        self.name = name
+        self._files = files
+        self._options = options
 
     def __iter__(self) -> Iterator[object]:
-        return map(with_class_names, map(without_padding, self._dataset), repeat(self._class_names))
-
-    def __getitem__(self, index: int) -> object:
-        return with_class_names(without_padding(self._dataset[index]), self._class_names)
-
-
-def _undecoded(dataset: Any, columns: Collection[str]) -> Any:
-    """`datasets` would fetch any URL, and fail on a damaged image without naming its row. A transform needs pixels."""
-    names = [name for name in dataset.features if normalize_name(name) in columns]
-    if not names or dataset.format["type"] == "custom":
-        return dataset
-    dataset = copy.deepcopy(dataset)  # but for its table. `cast_column` would write a column of lists again
-    for name in names:
-        feature = getattr(whole := dataset.features[name], "feature", whole)
-        if hasattr(feature, "decode"):
-            feature.decode = False
-            dataset.info.features[name] = whole
-    return dataset
+        for file in self._files:
+            for _, row in read_file(file, ReadStats(), self._options):
+                if type(row) is dict:
+                    row = AnnotatedRow(row)
+                if isinstance(row, AnnotatedRow):
+                    row.from_file = str(file)
+                yield row
 
 
-def _find(path: str, split: str | None, default_splits: Sequence[str]) -> list[Path]:
+def _files_of(path: str, source: Source, stage: str) -> list[Path]:
+    """Return the local files that the path means. A source with a `config` has none: `datasets` loads it."""
+    if source.config:
+        return []
     try:
-        return find_files(path, split, default_splits)
+        return find_files(path, source.split, DEFAULT_SPLITS[stage])
     except OSError as error:
         raise UsageError(f"{path[:200]} cannot be read: {error.strerror}.") from error
 
 
-def _load_dataset(path: str, source: Source, stage: str, *, saved: bool) -> Any:
-    hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) and suffix_of(path) not in SUFFIXES
-    require(
-        hub_id or os.path.isdir(path),
-        f"No data file matches {path!r} (the working folder is {os.getcwd()}). Prompts themselves go in a list."
-        if not os.path.isfile(path)
-        else f"{path} is one file, so it has no configuration {source.config!r}. Leave `config` out.",
-    )
+def _load_dataset(path: str, source: Source, stage: str, *, is_saved: bool) -> Any:
+    """Load a hub id or a folder with Hugging Face's `datasets`. `is_saved` says that `save_to_disk` wrote it."""
+    is_hub_id = _HUB_ID.fullmatch(path) and suffix_of(path) not in SUFFIXES
+    if not is_hub_id and not os.path.isdir(path):
+        if os.path.isfile(path):
+            raise UsageError(f"{path} is one file, so it has no configuration {source.config!r}. Leave `config` out.")
+        raise UsageError(
+            f"No data file matches {path!r} (the working folder is {os.getcwd()}). Prompts themselves go in a list."
+        )
     import datasets
 
+    split = source.split or None
+    if split is None and stage == "train":
+        split = "train"
     try:
-        if saved:
+        if is_saved:
             return datasets.load_from_disk(path)
-        split = source.split or ("train" if stage == "train" else None)
-        return datasets.load_dataset(
-            path, source.config, split=split, **{"streaming": True} if source.streaming else {}
-        )
-    except Exception as error:  # the hub client, the network and Arrow share no base class
-        kind = "The folder cannot" if os.path.isdir(path) else "There is no such file or folder, and it cannot"
-        raise UsageError(f"{path}: {kind} be loaded as a Hugging Face data set: {error}") from error
+        if source.streaming:
+            return datasets.load_dataset(path, source.config, split=split, streaming=True)
+        return datasets.load_dataset(path, source.config, split=split)
+    except Exception as error:  # The errors of the hub client, the network and Arrow share no base class.
+        subject = "There is no such file or folder, and it"
+        if os.path.isdir(path):
+            subject = "The folder"
+        raise UsageError(f"{path}: {subject} cannot be loaded as a Hugging Face data set: {error}") from error
 
 
-def _indexable(data: Any, source: Source, stage: str) -> Any:
-    if _is_instance(data, "datasets", "DatasetDict") or _is_instance(data, "datasets", "IterableDatasetDict"):
-        wanted = [source.split] if source.split else DEFAULT_SPLITS[stage]
-        split = next((name for name in wanted if name in data), None)
-        require(split, f"{source.name} has no split {wanted[0]!r}. Set `Source.split` to one of {listing(data)}.")
-        data = data[split]
-    if _is_instance(data, "pandas", "DataFrame"):
-        rows = data.astype(object).where(data.notna(), None).to_dict("records")
-        return [without_padding(row) if any(map(is_array_of_objects, row.values())) else row for row in rows]
-    if _is_instance(data, "pandas", "Series"):
+def _as_indexable(data: Any, source: Source, stage: str) -> Any:
+    """Return data in memory as something that has a length and gives rows by index."""
+    if is_instance_of(data, "datasets", "DatasetDict") or is_instance_of(data, "datasets", "IterableDatasetDict"):
+        data = _split_of(data, source, stage)
+    if is_instance_of(data, "pandas", "DataFrame"):
+        return _rows_of_data_frame(data)
+    if is_instance_of(data, "pandas", "Series"):
         return data.tolist()
     require(
         not isinstance(data, DataLoader),
@@ -279,10 +289,9 @@ def _indexable(data: Any, source: Source, stage: str) -> Any:
     )
     if is_stream(data):
         require(stage != "train", "A stream must be the only source to train on, without `val_share` or a `weight`.")
-        rows = list(islice(rows_of(data), _MOST_HELD_OUT_ROWS + 1))
-        require(
-            len(rows) <= _MOST_HELD_OUT_ROWS, f"A stream to {stage} on may have at most {_MOST_HELD_OUT_ROWS:,} rows."
-        )
+        rows = list(islice(rows_of(data), _MAX_HELD_OUT_ROWS + 1))
+        if len(rows) > _MAX_HELD_OUT_ROWS:
+            raise UsageError(f"A stream to {stage} on may have at most {_MAX_HELD_OUT_ROWS:,} rows.")
         return rows
     require(
         hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, Mapping),
@@ -292,6 +301,56 @@ def _indexable(data: Any, source: Source, stage: str) -> Any:
     return data
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` without importing: a module that is not loaded has no instances."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+def _split_of(splits: Mapping[str, Any], source: Source, stage: str) -> Any:
+    """Return the split of a `DatasetDict` that the source names, or else the stage's default split."""
+    candidates: Sequence[str] = DEFAULT_SPLITS[stage]
+    if source.split:
+        candidates = [source.split]
+    for name in candidates:
+        if name in splits:
+            return splits[name]
+    raise UsageError(f"{source.name} has no split {candidates[0]!r}. Set `Source.split` to one of {listing(splits)}.")
+
+
+def _rows_of_data_frame(frame: Any) -> list[dict]:
+    """Return the rows of a pandas `DataFrame`, with None for missing values and lists in place of arrays."""
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    for index, row in enumerate(rows):
+        if any(map(is_array_of_objects, row.values())):
+            rows[index] = without_padding(row)
+    return rows
+
+
+class _ArrowRows:
+    """The rows of a Hugging Face dataset. Iterating reads them in batches, which is many times faster than indexing."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._class_names = class_names_of(dataset)
+
+    def __iter__(self) -> Iterator[object]:
+        rows = map(without_padding, self._dataset)
+        return map(with_class_names, rows, repeat(self._class_names))
+
+    def __getitem__(self, index: int) -> object:
+        return with_class_names(without_padding(self._dataset[index]), self._class_names)
+
+
+def _with_images_encoded(dataset: Any, image_columns: Collection[str]) -> Any:
+    """Return a Hugging Face dataset that does not decode these columns.
+
+    `datasets` would fetch any URL, and would fail on a damaged image without naming its row. A dataset with a transform
+    is returned as it is, because the transform needs the pixels.
+    """
+    names = [name for name in dataset.features if normalize_name(name) in image_columns]
+    if not names or dataset.format["type"] == "custom":
+        return dataset
+    # The copy shares the dataset's table, whereas `cast_column` would write a column of lists again.
+    dataset = copy.deepcopy(dataset)
+    for name in names:
+        column_feature = dataset.features[name]
+        image_feature = getattr(column_feature, "feature", column_feature)  # A column may hold a list of images.
+        if hasattr(image_feature, "decode"):
+            image_feature.decode = False
+            dataset.info.features[name] = column_feature
+    return dataset

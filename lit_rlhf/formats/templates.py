@@ -1,54 +1,77 @@
-"""Text templates over a row's columns. They are filled in one pass, so the values stay as typed."""
+"""Fills a prompt template, such as "Solve: {question}", with a row's columns.
+
+A template is filled in one pass, so braces in a value stay as they were typed.
+"""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from string import ascii_uppercase
 
 from lit_rlhf.core.errors import require
+from lit_rlhf.core.text import cell_text
 from lit_rlhf.formats.rows import normalize_name
 
-# Unlike str.format, this leaves `\boxed{}` and JSON alone: only a name in braces is a placeholder.
+CHOICES = ("choices", "options")  # These columns hold the options of a multiple-choice question.
+
+# Unlike `str.format`, this leaves `\boxed{}` and JSON alone: only a name in braces is a placeholder.
+# The first group is text in doubled braces, with one pair removed. The second is a placeholder's name.
 _PLACEHOLDER = re.compile(r"\{(\{[^{}]*\})\}|\{([^\W\d][\w -]*)\}")
-CHOICES = ("choices", "options")
 
 
 @lru_cache(maxsize=64)
 def placeholders(template: str | None) -> tuple[str, ...]:
+    """Return the normalised names of a template's placeholders, in order."""
     return tuple(normalize_name(name) for _, name in _PLACEHOLDER.findall(template or "") if name)
 
 
 def fill(template: str, value_of: Callable[[str], str]) -> str:
-    return _PLACEHOLDER.sub(lambda match: match[1] or value_of(normalize_name(match[2])), template)
+    """Return the template with `value_of(name)` in place of each placeholder."""
 
+    def replacement(match: re.Match[str]) -> str:
+        literal, name = match.groups()
+        return literal or value_of(normalize_name(name))
 
-def cell_text(value: object) -> str:
-    return "" if value is None or (isinstance(value, float) and value != value) else str(value)
+    return _PLACEHOLDER.sub(replacement, template)
 
 
 def column_text(name: str, value: object) -> str:
-    """A column's value in a prompt. A list has a line for each item, and choices get their letters."""
-    if isinstance(value, Mapping) and name in CHOICES:
-        labelled = (
-            zip(value["label"], value["text"], strict=True) if {"label", "text"} <= value.keys() else value.items()
-        )
-        return "\n".join(f"{label}. {cell_text(text)}" for label, text in labelled)
-    if not isinstance(value, list | tuple) or not all(isinstance(item, str) or name in CHOICES for item in value):
-        return cell_text(value)
-    is_lettered = all(
-        re.match(rf"\(?{letter}[.):]", cell_text(item), re.I)
-        for letter, item in zip(ascii_uppercase, value, strict=False)
-    )
-    if name in CHOICES and not is_lettered and len(value) <= len(ascii_uppercase):
-        return "\n".join(f"{letter}. {cell_text(item)}" for letter, item in zip(ascii_uppercase, value, strict=False))
-    return "\n".join(map(cell_text, value))
+    """Return a column's value as a prompt shows it. A list has a line for each item, and choices get letters."""
+    if name in CHOICES:
+        return _choices_text(value)
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return "\n".join(map(cell_text, value))
+    return cell_text(value)
+
+
+def _choices_text(choices: object) -> str:
+    """Return one line for each choice, which starts with its label or its letter."""
+    if isinstance(choices, Mapping):
+        if {"label", "text"} <= choices.keys():
+            labelled = list(zip(choices["label"], choices["text"], strict=True))
+        else:
+            labelled = list(choices.items())
+    elif not isinstance(choices, list | tuple):
+        return cell_text(choices)
+    elif len(choices) > len(ascii_uppercase) or _have_letters(choices):
+        return "\n".join(map(cell_text, choices))
+    else:
+        labelled = list(zip(ascii_uppercase, choices, strict=False))
+    return "\n".join(f"{label}. {cell_text(choice)}" for label, choice in labelled)
+
+
+def _have_letters(choices: Sequence[object]) -> bool:
+    """Return whether each choice already starts with its letter, as in "A." or "(b)"."""
+    lettered = zip(ascii_uppercase, choices, strict=False)
+    return all(re.match(rf"\(?{letter}[.):]", cell_text(choice), re.IGNORECASE) for letter, choice in lettered)
 
 
 def choice_letter(answer: object, choices: object) -> str | None:
-    """Return the letter of an answer that is given as its index among lettered choices, as in MMLU."""
+    """Return the letter of an answer that is given as its index among the choices, as in MMLU, and otherwise None."""
     if not isinstance(choices, list | tuple) or isinstance(answer, bool) or not str(answer).isdecimal():
         return None
-    if isinstance(answer, str) and answer in map(cell_text, choices):  # the choice itself
+    is_a_choice_itself = isinstance(answer, str) and answer in map(cell_text, choices)
+    if is_a_choice_itself:
         return None
     index = int(str(answer))
     require(

@@ -1,4 +1,4 @@
-"""A file's bytes as text, gzipped or not."""
+"""Reads a file as text, in chunks or in lines, whether or not it is gzipped."""
 
 import codecs
 import gzip
@@ -15,18 +15,14 @@ from lit_rlhf.core.errors import UsageError
 from lit_rlhf.formats.rows import MAX_RECORD_CHARS, Location, error_at, too_large
 
 CHUNK_BYTES = 1 << 18
+_GZIP_MAGIC = b"\x1f\x8b"
+_BYTE_ORDER_MARK = "\ufeff"
 _ENCODING_ADVICE = 'Save the file as UTF-8, or name its `encoding`, as in Source(path, encoding="cp1252").'
-
-
-def open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """A byte-order mark decides the encoding. Without one, it is `encoding`."""
+    """A text file. If it has a byte-order mark, that decides its encoding, and otherwise `encoding` does."""
 
     path: Path
     encoding: str = "utf-8"
@@ -40,8 +36,9 @@ class TextFile:
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         line = 1
         with open_bytes(self.path) as stream:
+            byte_chunks = iter(partial(stream.read, CHUNK_BYTES), b"")
             try:
-                texts, _ = webencodings.iter_decode(iter(partial(stream.read, CHUNK_BYTES), b""), encoding, "strict")
+                texts, _ = webencodings.iter_decode(byte_chunks, encoding, "strict")
                 for text in map(newlines.decode, texts):
                     if "\0" in text:
                         location = self.location(line + text.count("\n", 0, text.index("\0")))
@@ -57,20 +54,30 @@ class TextFile:
         number = 1
         unfinished = ""
         for chunk in self.chunks():
-            *finished, rest = chunk.split("\n")
-            if finished:
-                finished[0] = unfinished + finished[0]
-                unfinished = ""
-            unfinished += rest
-            if len(finished[0] if finished else unfinished) > MAX_RECORD_CHARS:
+            pieces = chunk.split("\n")
+            pieces[0] = unfinished + pieces[0]
+            if len(pieces[0]) > MAX_RECORD_CHARS:  # Only a line that spans several chunks can be so long.
                 raise too_large(self.location(number))
-            number += len(finished)
-            for line in finished:
-                yield line.lstrip("\ufeff") + "\n"  # files joined end to end keep each one's byte-order mark
+            unfinished = pieces.pop()
+            number += len(pieces)
+            for line in pieces:
+                # Files that were joined end to end keep each one's byte-order mark.
+                yield line.lstrip(_BYTE_ORDER_MARK) + "\n"
         if unfinished:
-            yield unfinished.lstrip("\ufeff")
+            yield unfinished.lstrip(_BYTE_ORDER_MARK)
 
     def _undecodable(self, error: UnicodeDecodeError, first_line: int) -> UsageError:
-        lines_before = len((error.object[: error.start] + b".").splitlines()) - 1
+        """Return the error for a byte that cannot be decoded, in a chunk that starts on `first_line`."""
+        up_to_the_byte = error.object[: error.start] + b"."
+        lines_before = len(up_to_the_byte.splitlines()) - 1
         cause = f"the byte {error.object[error.start]:#04x} is not valid in this file's encoding. {_ENCODING_ADVICE}"
         return error_at(self.location(first_line + lines_before), cause)
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    """Open a file for reading bytes. If its contents are gzipped, they are decompressed, whatever its name."""
+    with path.open("rb") as file:
+        is_gzipped = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+    if is_gzipped:
+        return cast(IO[bytes], gzip.open(path))
+    return path.open("rb")

@@ -1,3 +1,5 @@
+"""Files as people save them give the prompts that they hold, and a broken file is refused with its line."""
+
 import csv
 import gzip
 import io
@@ -19,12 +21,14 @@ ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 
 
 def table(rows=PAIRS, header=("question", "answer"), **dialect):
+    """Return the text of a CSV file."""
     text = io.StringIO()
     csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([header, *rows])
     return text.getvalue()
 
 
 def parquet(rows):
+    """Return the bytes of a Parquet file."""
     data = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data)
     return data.getvalue()
@@ -110,7 +114,7 @@ def test_a_column_that_mixes_numbers_and_text_loads_unchanged(tmp_path):
     assert [prompt.columns["ground_truth"] for prompt in prompts] == ["7", "1/2", "2.5"]
 
 
-def test_a_row_with_a_list_named_data_is_not_taken_for_a_wrapper(tmp_path):
+def test_a_row_with_a_list_named_data_is_not_taken_for_a_container_of_rows(tmp_path):
     file = write(tmp_path / "a.jsonl", json_lines([{"task": "sort", "data": ["b", "a"]}]))
     assert contents(read(file, prompt_column="task")) == ["sort"]
 
@@ -142,9 +146,8 @@ def test_bytes_that_are_not_utf_8_are_refused_with_their_line_until_the_encoding
 
 
 def test_a_byte_order_mark_wins_over_the_named_encoding(tmp_path):
-    assert contents(read(Source(write(tmp_path / "a.txt", "złoty".encode("utf-8-sig")), encoding="cp1250"))) == [
-        "złoty"
-    ]
+    file = write(tmp_path / "a.txt", "złoty".encode("utf-8-sig"))
+    assert contents(read(Source(file, encoding="cp1250"))) == ["złoty"]
 
 
 @pytest.mark.parametrize(
@@ -159,10 +162,8 @@ def test_a_number_that_depends_on_the_decimal_mark_is_refused_until_that_is_name
 
 
 def test_a_table_with_commas_has_decimal_points(tmp_path):
-    assert answered(read(write(tmp_path / "a.csv", 'question,answer\na,3.142\nb,"1,250"\n'))) == [
-        ("a", "3.142"),
-        ("b", "1,250"),
-    ]
+    file = write(tmp_path / "a.csv", 'question,answer\na,3.142\nb,"1,250"\n')
+    assert answered(read(file)) == [("a", "3.142"), ("b", "1,250")]
 
 
 @pytest.mark.parametrize("error", ["#DIV/0!", "#N/A", "#REF!", "#NAME?", "#WERT!", "#¡VALOR!", "Err:502", "########"])
@@ -250,15 +251,17 @@ def test_another_encoding_can_be_named(tmp_path):
     [("a.jsonl", '{"prompt": "'), ("a.json", '[{"prompt": "'), ("a.csv", "prompt\n"), ("a.txt", "")],
 )
 def test_an_endless_record_is_refused_at_the_size_limit(tmp_path, name, opening):
-    # The damaged end proves that reading stopped well before it.
-    endless = gzip.compress(opening.encode()) + gzip.compress(b"a" * 1_000_000) * (4 * MAX_RECORD_CHARS // 1_000_000)
+    # The damaged end shows that reading stopped well before it.
+    megabyte = gzip.compress(b"a" * 1_000_000)
+    endless = gzip.compress(opening.encode()) + megabyte * (4 * MAX_RECORD_CHARS // 1_000_000)
     with pytest.raises(UsageError, match=r"(line|record) \d: a record may hold at most 16,000,000 characters"):
         read(write(tmp_path / f"{name}.gz", endless[:-9]))
 
 
 def test_nesting_is_read_up_to_its_limit_and_refused_past_it(tmp_path):
     def nested(depth):
-        return write(tmp_path / "a.jsonl", '{"prompt": "a", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}")
+        lists = "[" * (depth - 1) + "]" * (depth - 1)
+        return write(tmp_path / "a.jsonl", '{"prompt": "a", "x": ' + lists + "}")
 
     assert contents(read(nested(MAX_NESTING))) == ["a"]
     for depth in (MAX_NESTING + 1, 100_000):
@@ -288,11 +291,13 @@ def test_any_json_reads_back_as_written_wherever_its_chunks_end(tmp_path, monkey
 
 
 @seeded
-@given(name=st.sampled_from(sorted(CLEAN)), at=st.integers(0, 100), noise=st.binary(max_size=4), cut=st.integers(0, 9))
-def test_a_damaged_file_gives_prompts_or_a_message_that_names_it(tmp_path, name, at, noise, cut):
+@given(
+    name=st.sampled_from(sorted(CLEAN)), start=st.integers(0, 100), noise=st.binary(max_size=4), cut=st.integers(0, 9)
+)
+def test_a_damaged_file_gives_prompts_or_a_message_that_names_it(tmp_path, name, start, noise, cut):
     clean = CLEAN[name].encode()
     try:
-        assert read(write(tmp_path / name, clean[:at] + noise + clean[at + cut :]))
+        assert read(write(tmp_path / name, clean[:start] + noise + clean[start + cut :]))
     except UsageError as error:
         assert name in str(error)
 

@@ -1,4 +1,4 @@
-"""Which of a folder's files are read. Each file holds its own name as its prompt."""
+"""These tests check which of a folder's files are read. Each file holds its own name as its prompt."""
 
 import pytest
 
@@ -7,12 +7,14 @@ from tests.reading.common import contents, json_lines, opened, write
 
 
 def folder_of(tmp_path, names):
+    """Return a folder with a file for each of the names, which are separated by spaces."""
     for name in names.split():
         write(tmp_path / "data" / name, json_lines([{"prompt": name}]))
     return tmp_path / "data"
 
 
 def trained_on(source):
+    """Return the text of every training prompt, in the order of the files."""
     data = opened(source, shuffle=False)
     return contents(data.take(data.num_prompts, cursor=0, seed=0)[0])
 

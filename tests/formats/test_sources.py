@@ -1,3 +1,5 @@
+"""Datasets, data frames, hub ids, folders and globs can all be given as prompts."""
+
 import itertools
 
 import datasets
@@ -10,7 +12,7 @@ from tests.reading.common import answered, contents, json_lines, opened, read, w
 
 
 class Squares(torch.utils.data.Dataset):
-    """Never raises IndexError, so it must not be iterated."""
+    """A dataset that never raises IndexError, so it must not be iterated."""
 
     def __init__(self, size: int = 3):
         self.size = size
@@ -29,7 +31,8 @@ def test_a_torch_dataset_keeps_its_python_objects():
 
 
 def test_hugging_face_datasets_and_data_frames_are_read(tmp_path):
-    train, test = (datasets.Dataset.from_dict({"question": [name], "answer": ["007"]}) for name in "ab")
+    train = datasets.Dataset.from_dict({"question": ["a"], "answer": ["007"]})
+    test = datasets.Dataset.from_dict({"question": ["b"], "answer": ["007"]})
     both = datasets.DatasetDict(train=train, test=test)
     both.save_to_disk(tmp_path)
     assert answered(read(train)) == answered(read(train.to_pandas())) == [("a", "007")]
@@ -92,7 +95,7 @@ def test_a_file_that_changes_after_it_was_read_changes_no_prompt(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("prompts", "way_out"),
+    ("prompts", "advice"),
     [
         (torch.utils.data.DataLoader(["a"]), r"Pass `loader.dataset`"),
         (itertools.repeat("a"), "an `IterableDataset`"),
@@ -103,6 +106,6 @@ def test_a_file_that_changes_after_it_was_read_changes_no_prompt(tmp_path):
         ([Source(["a"], weight=1), Source(["b"])], "every source of a mixture a `weight`"),
     ],
 )
-def test_what_cannot_be_read_is_refused_with_what_to_pass(prompts, way_out):
-    with pytest.raises(UsageError, match=way_out):
+def test_what_cannot_be_read_is_refused_with_what_to_pass(prompts, advice):
+    with pytest.raises(UsageError, match=advice):
         read(prompts)
