@@ -1,1 +1,1 @@
-"""From conversations to tokens, and from sampled turns back to messages."""
+"""Turns conversations into tokens, and the policy's sampled turns back into messages."""

@@ -1,14 +1,31 @@
-"""A conversation, which every schema is read into and every stage renders from, and the marks of its images."""
+"""The `Conversation`, which every data schema is read into and every stage renders from.
+
+This module also writes conversations as plain text, and handles their images. In a message's text, an image is
+represented by a *mark*: its digest between two characters that no other text holds. Marks pass through chat templates
+and truncation like any text, and become the model's own image tokens just before the text is tokenised.
+"""
 
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from lit_rlhf.core.errors import require
+from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import LazyImage, Placed
+from lit_rlhf.formats.rows import is_dialogue
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.types import Message, Sample
+
+PLACEHOLDER = "<image>"  # It stands for an image in data files, and in what people and rewards are shown.
+_MARK_EDGE = "\ufdd1"  # This is a noncharacter, which Unicode leaves to programs.
+_MARK = re.compile(f"({_MARK_EDGE}[0-9a-f]{{32}}{_MARK_EDGE})")
+_SPEAKERS = {"user": "Human", "assistant": "Assistant"}
+_MESSAGES_AS_TEXT = re.compile(
+    r"""(?s)\[\s*\{(?=.*?['"](role|from)['"]:)(?=.*?['"](content|value)['"]:).*\}\s*\]\s*$"""
+)
+
+Images = Mapping[str, LazyImage]  # It maps each mark to its image.
+Content = TypeVar("Content", bound=str | Sequence[Message])
 
 
 class Conversation(list[Message]):
@@ -17,12 +34,12 @@ class Conversation(list[Message]):
     Every turn has a `role`, and its text as `content`. Where they apply, it also has:
 
     - `reasoning_content`: what the assistant thought before it answered.
-    - `tool_calls`: each a `function` with a `name` and, as a dict, its `arguments`.
+    - `tool_calls`: each has a `function` with a `name` and, as a dict, its `arguments`.
     - `tool_call_id` and `name`: in a tool's turn, the call that it answers.
     - `weight`: 0 for an assistant's turn that is read and not trained.
 
     Attributes:
-        tools: The JSON schema of each, under `function`.
+        tools: One dict for each tool, which has the tool's JSON schema under `function`.
     """
 
     def __init__(self, turns: Iterable[Message] = (), tools: Sequence[dict] = ()) -> None:
@@ -31,15 +48,19 @@ class Conversation(list[Message]):
 
     @classmethod
     def of(cls, prompt: str | Sequence[Message], tools: Sequence[dict] = ()) -> "Conversation":
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return cls(turns, tools or getattr(prompt, "tools", ()))
+        """Return a prompt as a new conversation. A text becomes a user's turn, and `tools` replace the prompt's own."""
+        tools = tools or getattr(prompt, "tools", ())
+        if isinstance(prompt, str):
+            return cls([{"role": "user", "content": prompt}], tools)
+        return cls(prompt, tools)
 
     def with_turns(self, turns: Iterable[Message]) -> "Conversation":
+        """Return a conversation with these turns and the same tools."""
         return Conversation(turns, self.tools)
 
 
 class Transcript(list[Message]):
-    """The messages that follow the prompt of an episode with turns, as rewards get them.
+    """The messages that follow the prompt of a multi-turn episode, as rewards get them.
 
     Attributes:
         text: The last turn as it was sampled, which is what a reward of text reads.
@@ -51,79 +72,113 @@ class Transcript(list[Message]):
 
 
 def reply_of(text: str) -> list[Message]:
+    """Return a text as a list of one turn of the assistant."""
     return [{"role": "assistant", "content": text}]
 
 
 def is_trained(turn: Message) -> bool:
-    says = turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn
-    return bool(turn["role"] == "assistant" and says and turn.get("weight", 1))
+    """Return whether a turn counts in the loss: it is the assistant's, is not empty, and has a weight other than 0."""
+    is_filled = turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn
+    return bool(turn["role"] == "assistant" and is_filled and turn.get("weight", 1))
 
 
 def is_plain(turns: Sequence[Message]) -> bool:
-    """Whether this is one turn of text alone."""
-    return len(turns) == 1 and not turns[0].keys() & {"tool_calls", "reasoning_content"}
+    """Return whether this is a single turn, without tool calls or reasoning."""
+    return len(turns) == 1 and "tool_calls" not in turns[0] and "reasoning_content" not in turns[0]
+
+
+def unquoted_messages(value: object) -> object:
+    """Return the messages that a table's cell spells as JSON, and any other value as it is."""
+    if not (isinstance(value, str) and value.startswith("[") and _MESSAGES_AS_TEXT.match(value)):
+        return value
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        raise UsageError(
+            f"{value[:40]!r} is a list of messages that is not valid JSON, as pandas writes one in a CSV file. Save "
+            "the data as JSON Lines or Parquet."
+        ) from None
+    if is_dialogue(parsed):
+        return parsed
+    return value
 
 
 def as_text(turn: Message) -> str:
-    """For a model that has no chat template: reasoning and calls stand in the tags that most models use."""
-    content = turn.get("content") or ""
-    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.get("tool_calls") or ()]
-    text = "\n".join([*[text] * bool(text or not calls), *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)])
-    return f"<think>\n{turn['reasoning_content']}\n</think>\n\n{text}" if turn.get("reasoning_content") else text
+    """Return a turn as text for a model without a chat template. Reasoning and calls get the most common tags."""
+    text = turn.get("content") or ""
+    if not isinstance(text, str):
+        text = "".join(part.get("text", "") for part in text)
+    for call in turn.get("tool_calls") or ():
+        if text:
+            text += "\n"
+        function = json.dumps(call.get("function", call), ensure_ascii=False)
+        text += f"<tool_call>\n{function}\n</tool_call>"
+    if turn.get("reasoning_content"):
+        text = f"<think>\n{turn['reasoning_content']}\n</think>\n\n{text}"
+    return text
 
 
 def transcript(turns: Sequence[Message]) -> str:
-    """Several turns as text, with the roles named after the first."""
-    speakers = {"user": "Human", "assistant": "Assistant"}
-    later = (f"{speakers.get(turn['role'], turn['role'].title())}: {as_text(turn)}" for turn in turns[1:])
-    return "\n\n".join([*map(as_text, turns[:1]), *later])
+    """Return several turns as one text. Each turn after the first starts with its speaker, such as "Human:"."""
+    if not turns:
+        return ""
+    paragraphs = [as_text(turns[0])]
+    for turn in turns[1:]:
+        speaker = _SPEAKERS.get(turn["role"], turn["role"].title())
+        paragraphs.append(f"{speaker}: {as_text(turn)}")
+    return "\n\n".join(paragraphs)
 
 
 def shown(sample: Sample) -> str:
-    """A completion for people. An episode with turns has each under its role, and at the end why it ended."""
-    if (turns := sample.turns) is None:
+    """Return a completion for people to read. A multi-turn episode shows each turn's role, and why it ended."""
+    turns = sample.turns
+    if turns is None:
         return sample.text
     messages = list(turns.messages)
     if turns.last_reply:
         role = "tool" if messages[-1].get("tool_calls") else "user"
         messages.append({"role": role, "content": turns.last_reply})
-    return _with_roles(messages, f"[ended: {turns.ended}] {turns.fault}".strip())
+    ending = f"[ended: {turns.ended}] {turns.fault}".strip()
+    return _joined_lines([*map(_with_role, messages), ending])
 
 
 def shown_prompt(sample: Sample) -> str:
-    """Of an episode with turns, the messages alone: the tools' schemas would bury them."""
-    return _with_roles(Conversation.of(sample.prompt.content)) if sample.turns else sample.prompt.text
+    """Return a prompt for people to read. A multi-turn episode shows only its messages, not the tools' schemas."""
+    if not sample.turns:
+        return sample.prompt.text
+    return _joined_lines(map(_with_role, Conversation.of(sample.prompt.content)))
 
 
-def _with_roles(messages: Sequence[Message], *last: str) -> str:
-    lines = [f"[{' '.join(filter(None, (turn['role'], turn.get('name'))))}] {as_text(turn)}" for turn in messages]
-    text = "\n".join([*lines, *last])
-    return text.encode(errors="backslashreplace").decode()  # JSON can spell half a character
+def _with_role(turn: Message) -> str:
+    """Return a turn as text that starts with its role and any name, as in "[tool search] ..."."""
+    label = " ".join(filter(None, (turn["role"], turn.get("name"))))
+    return f"[{label}] {as_text(turn)}"
 
 
-PLACEHOLDER = "<image>"  # in data files, and in what people and rewards are shown
-_EDGE = "\ufdd1"  # a noncharacter, which Unicode leaves to programs
-_MARK = re.compile(f"({_EDGE}[0-9a-f]{{32}}{_EDGE})")
-
-Images = Mapping[str, LazyImage]  # by mark
-Content = TypeVar("Content", bound=str | Sequence[Message])
+def _joined_lines(lines: Iterable[str]) -> str:
+    """Join lines into a text that can be written as UTF-8. A call's JSON may spell half of a surrogate pair."""
+    return "\n".join(lines).encode(errors="backslashreplace").decode()
 
 
 def mark_of(image: LazyImage) -> str:
-    return f"{_EDGE}{image.digest}{_EDGE}"
+    """Return the mark that represents this image in a text."""
+    return f"{_MARK_EDGE}{image.digest}{_MARK_EDGE}"
 
 
 def marks_in(text: str | None) -> list[str]:
-    return _MARK.findall(text) if text and _EDGE in text else []
+    """Return the image marks in a text, in order."""
+    if not text or _MARK_EDGE not in text:
+        return []
+    return _MARK.findall(text)
 
 
 def unmarked(text: str) -> str:
-    """Someone else's text, in which nothing can pass for a mark."""
-    return text.replace(_EDGE, "\ufffd")
+    """Return a text from outside, such as a tool's result, changed so that nothing in it can pass for a mark."""
+    return text.replace(_MARK_EDGE, "\ufffd")
 
 
 def with_placeholders(content: Content, placeholder: str = PLACEHOLDER) -> Content:
+    """Return a text or a conversation with the placeholder in place of each image mark."""
     if isinstance(content, str):
         return _MARK.sub(lambda _: placeholder, content)  # type: ignore[return-value]
     turns = (turn | {"content": with_placeholders(turn["content"], placeholder)} for turn in content)
@@ -131,38 +186,58 @@ def with_placeholders(content: Content, placeholder: str = PLACEHOLDER) -> Conte
 
 
 def with_marks(text: str, marks: Sequence[str], placeholder: str) -> str:
-    """A formatted text, with each of the model's placeholders turned back into its mark."""
-    first, *others = text.split(placeholder)
+    """Return a formatted text with each of the model's image placeholders turned back into its mark."""
+    first_piece, *later_pieces = text.split(placeholder)
     require(
-        len(others) == len(marks),
-        f"there are {len(marks)} image(s), but the formatted prompt holds {placeholder} {len(others)} time(s). Take "
-        "it out of the text, or use a `chat_template` that writes it once for each image.",
+        len(later_pieces) == len(marks),
+        f"there are {len(marks)} image(s), but the formatted prompt holds {placeholder} {len(later_pieces)} time(s). "
+        "Take it out of the text, or use a `chat_template` that writes it once for each image.",
     )
-    return first + "".join(mark + piece for mark, piece in zip(marks, others, strict=True))
+    return first_piece + "".join(mark + piece for mark, piece in zip(marks, later_pieces, strict=True))
 
 
 def as_parts(text: str) -> list[dict[str, str]]:
-    pieces = enumerate(_MARK.split(text))
-    return [{"type": "image"} if at % 2 else {"type": "text", "text": piece} for at, piece in pieces if piece]
+    """Return a text with marks as the list of text parts and image parts that chat templates take."""
+    parts = []
+    for piece in _MARK.split(text):
+        if _MARK.fullmatch(piece):
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
 
 
 def sliced(text: str, kept: slice) -> str:
-    """Those of its characters, and all of its images."""
-    (start, stop, _), pieces, done = kept.indices(len(text)), _MARK.split(text), 0
-    for at, piece in enumerate(pieces):
-        pieces[at] = piece if at % 2 else piece[max(0, start - done) : max(0, stop - done)]
-        done += len(piece)
+    """Return the characters of a text that the slice selects, together with all of its image marks."""
+    start, stop, _ = kept.indices(len(text))
+    pieces = []
+    offset = 0
+    for piece in _MARK.split(text):
+        if _MARK.fullmatch(piece):
+            pieces.append(piece)
+        else:
+            pieces.append(piece[max(0, start - offset) : max(0, stop - offset)])
+        offset += len(piece)
     return "".join(pieces)
 
 
 def expanded(text: str, images: Images, processor: Processor | None) -> str:
-    """With the model's own tokens for each image."""
-    if not (images and processor):
+    """Return the text with the model's own image tokens in place of each mark."""
+    if not images or not processor:
         return text
-    return _MARK.sub(lambda mark: processor.expansion(images[mark[0]]).text if mark[0] in images else mark[0], text)
+
+    def expansion(match: re.Match[str]) -> str:
+        mark = match[0]
+        if mark not in images:
+            return mark
+        return processor.expansion(images[mark]).text
+
+    return _MARK.sub(expansion, text)
 
 
 def placed(text: str, ids: list[int], images: Images, processor: Processor | None) -> Placed:
-    """In the `ids` of the `expanded` text."""
-    shown = [images[mark] for mark in marks_in(text) if mark in images]
-    return processor.place(ids, shown) if shown and processor else ()
+    """Return where the images of a text lie in `ids`, which are the tokens of the `expanded` text."""
+    images_in_text = [images[mark] for mark in marks_in(text) if mark in images]
+    if not images_in_text or not processor:
+        return ()
+    return processor.place(ids, images_in_text)

@@ -1,4 +1,7 @@
-"""One message, as OpenAI, Anthropic, ShareGPT, TRL or LLaMA-Factory write it, to the turns of a `Conversation`."""
+"""Reads one message, as OpenAI, Anthropic, ShareGPT, TRL or LLaMA-Factory write it, as turns of a `Conversation`.
+
+The errors about a message leave out their subject. The caller supplies it, as in "message 3 has the role ...".
+"""
 
 import json
 import re
@@ -10,227 +13,373 @@ from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.formats.rows import is_response_item, listing
 from lit_rlhf.types import Message
 
-_CALLERS = ("function_call", "tool_call")  # roles whose text is a call
+_CALL_ROLES = ("function_call", "tool_call")  # The content of a message with such a role is a tool call.
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", *_CALLERS), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
     "system": "system",
     "developer": "developer",
 }
-REASONING = ("reasoning_content", "reasoning", "thinking")
-_ARGUMENTS = ("arguments", "args", "parameters", "input")
-_WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "train", "training", "masked")
-_READ_OF_PARTS = {"type", "text", "value", "thought", "content", "tool_use_id", *REASONING}
-_UNTYPED_PART_KEYS = {"text", "thought", "cache_control", "image", "image_url", "video", "audio", *_WEIGHTS}
-_WRAPPED_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
-_OPENING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+REASONING = ("reasoning_content", "reasoning", "thinking")  # Reasoning goes by these names.
+
+_ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")
+_CALL_KEYS = (*_ARGUMENT_KEYS, "name", "id", "type", "index")
+_WEIGHT_SYNONYMS = ("loss_weight", "loss_scale")
+_WEIGHT_FLAGS = ("loss", "loss_mask", "train", "training", "masked")  # These are weights only if they are 0 or 1.
+_WEIGHT_KEYS = ("weight", *_WEIGHT_SYNONYMS, *_WEIGHT_FLAGS)
+
+_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_CALL_PART_TYPES = ("tool_call", "tool_use", "function_call")
+_RESULT_PART_TYPES = (*_TEXT_PART_TYPES, "image", "image_url")  # A tool's result may consist of these.
+_PART_CONTENT_KEYS = {"type", "text", "value", "thought", "content", "tool_use_id", *REASONING}
+_UNTYPED_PART_KEYS = {"text", "thought", "cache_control", "image", "image_url", "video", "audio", *_WEIGHT_KEYS}
+
+_TAGGED_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
+_LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+
+_Part = tuple[object, Mapping]  # It holds the type of a part of a message's content, and the part.
 
 
 def parse_message(message: object, ignore: Collection[str] = ()) -> list[Message]:
-    """One turn, but for a user's message that holds the results of tools. Errors continue "message 3 ..."."""
+    """Return a message as turns. There is one, unless the message holds tool results, which each become a turn.
+
+    `ignore` names the fields and the types of parts to leave out.
+    """
     if not isinstance(message, Mapping):
         raise UsageError(f"is {str(message)[:40]!r}, not an object with `role` and `content`.")
-    message = _from_response_item(message)
-    speaker, said = ("role", "content") if "role" in message else ("from", "value")
-    name, content = str(message.get(speaker)).strip().lower(), message.get(said)
-    if ignore and isinstance(content, str) and ROLES.get(name) == "assistant" and "reasoning" in ignore:
+    if is_response_item(message):
+        message = _from_response_item(message)
+    role_key = "role"
+    content_key = "content"
+    if "role" not in message:  # ShareGPT has other names for them.
+        role_key = "from"
+        content_key = "value"
+    speaker = str(message.get(role_key)).strip().lower()
+    role = ROLES.get(speaker)
+    content = message.get(content_key)
+
+    if role == "assistant" and isinstance(content, str) and "reasoning" in ignore:
         content = re.sub(r"(?s)\A\s*<think>.*?</think>\s*", "", content)
-    if ROLES.get(name) == "tool" and isinstance(content, str) and (found := _wrapped_results(content)):
-        return [turn for result in found for turn in parse_message({**message, said: result}, ignore)]
-    if len(message) == 2 and type(content) is str and name in ROLES and name not in _CALLERS:
-        return [{"role": ROLES[name], "content": content}]
-    fields = {key: value for key, value in message.items() if _is_given(value) and key not in (speaker, said)}
+    if role == "tool" and isinstance(content, str):
+        turns = []
+        for result in _tagged_results(content):
+            turns += parse_message({**message, content_key: result}, ignore)
+        if turns:
+            return turns
+    if role and len(message) == 2 and type(content) is str and speaker not in _CALL_ROLES:
+        return [{"role": role, "content": content}]  # Nearly all messages take this shortcut.
+
+    fields = {key: value for key, value in message.items() if _is_given(value) and key not in (role_key, content_key)}
     if content is None and isinstance(fields.get("refusal"), str):
         content = fields.pop("refusal")
-    if speaker not in message or (
-        content is None and not any(map(fields.get, ("tool_calls", "function_call", *REASONING)))
-    ):
-        given = listing(key for key in message if message[key] is not None)
-        raise UsageError(f"needs `role` and `content`, or `from` and `value`; it has only {given}.")
-    require(name in ROLES, f"has the role {message[speaker]!r}; use system, user, assistant or tool.")
-    thoughts = [
-        *filter(None, dict.fromkeys([fields.pop(key) for key in REASONING if isinstance(fields.get(key), str)]))
-    ]
-    is_result_object = ROLES[name] == "tool" and not isinstance(content, str | None) and not _are_parts(content)
-    if is_result_object or (name not in _CALLERS and is_data(content)):
-        content = as_json(content)
-    calls = [*_calls(fields.pop("tool_calls", ())), *_calls(fields.pop("function_call", ()))]
-    texts, results = list[str](), list[Message]()
-    parts = _parts(content, is_call=name in _CALLERS)
-    for kind, part in parts:
-        others = {key: value for key, value in part.items() if key not in _READ_OF_PARTS and key not in ignore}
-        if kind in ("text", "input_text", "output_text", *REASONING):
-            (thoughts if kind in REASONING or part.get("thought") else texts).append(_text(part))
-            is_alike = all(other.get(key) == part[key] for key in others if key in _WEIGHTS for _, other in parts)
-            require(is_alike, "has parts of different weights. A turn is trained whole or not at all: split it.")
-            fields |= {key: value for key, value in others.items() if value or key in _WEIGHTS}
-        elif kind in ("tool_call", "tool_use", "function_call"):
-            calls += _calls(part.get("value", part))
-        elif kind == "tool_result":
-            result = {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
-            results += parse_message(result | {key: value for key, value in others.items() if value}, ignore)
-        else:
-            require(
-                kind in ignore,
-                f"holds a part of type {kind!r}, which is not text. To leave it out, add it to `ignore`.",
-            )
-    for key in _WEIGHTS[1:]:
-        if key in fields and key not in ignore and (key in _WEIGHTS[:3] or fields[key] in (0, 1)):
-            fields["weight"] = not fields.pop(key) if key == "masked" else fields.pop(key)
-    turn = {"role": ROLES[name], "content": "".join(texts), **{k: v for k, v in fields.items() if k not in ignore}}
-    if "weight" in turn:
-        turn["weight"] = _weight(turn["weight"])
-    if "".join(thoughts).strip() and not any(key in ignore for key in REASONING):
-        turn["reasoning_content"] = "\n".join(thoughts)
-    if calls and "tool_calls" not in ignore:
-        turn["tool_calls"] = calls
-    return results if results and not texts else [*results, turn]
+    is_empty = content is None and not any(map(fields.get, ("tool_calls", "function_call", *REASONING)))
+    if role_key not in message or is_empty:
+        given_keys = listing(key for key in message if message[key] is not None)
+        raise UsageError(f"needs `role` and `content`, or `from` and `value`; it has only {given_keys}.")
+    if role is None:
+        raise UsageError(f"has the role {message[role_key]!r}; use system, user, assistant or tool.")
+    builder = _TurnBuilder(role, fields, ignore)
+    builder.add_parts(_parts_of(content, speaker))
+    return builder.turns()
 
 
 def is_message(value: object) -> bool:
+    """Return whether this is a message in any of the forms that `parse_message` reads."""
     return isinstance(value, Mapping) and ("role" in value or "from" in value or is_response_item(value))
 
 
-def _from_response_item(item: Mapping) -> Mapping:
-    if not is_response_item(item):
-        return item
+class _TurnBuilder:
+    """Collects the text, reasoning, tool calls and tool results of one message.
+
+    Args:
+        role: The message's role.
+        fields: The message's fields other than its role and content. The builder changes this dict.
+        ignore: The fields and the types of parts to leave out.
+    """
+
+    def __init__(self, role: str, fields: dict[str, Any], ignore: Collection[str]) -> None:
+        self._role = role
+        self._fields = fields
+        self._ignore = ignore
+        self._texts: list[str] = []
+        self._results: list[Message] = []
+        self._reasoning: list[str] = []
+        for key in REASONING:
+            if isinstance(fields.get(key), str):
+                reasoning = fields.pop(key)
+                if reasoning not in self._reasoning:  # A message may give the same text under several names.
+                    self._reasoning.append(reasoning)
+        self._calls = _parse_calls(fields.pop("tool_calls", ())) + _parse_calls(fields.pop("function_call", ()))
+
+    def add_parts(self, parts: list[_Part]) -> None:
+        """Add the parts of the message's content."""
+        for part_type, part in parts:
+            if part_type in _TEXT_PART_TYPES or part_type in REASONING:
+                if part_type in REASONING or part.get("thought"):
+                    self._reasoning.append(_text_of_part(part))
+                else:
+                    self._texts.append(_text_of_part(part))
+                self._adopt_fields_of(part, parts)
+            elif part_type in _CALL_PART_TYPES:
+                self._calls += _parse_calls(part.get("value", part))
+            elif part_type == "tool_result":
+                result = {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
+                result |= {key: value for key, value in self._extra_fields(part).items() if value}
+                self._results += parse_message(result, self._ignore)
+            elif part_type not in self._ignore:
+                raise UsageError(
+                    f"holds a part of type {part_type!r}, which is not text. To leave it out, add it to `ignore`."
+                )
+
+    def turns(self) -> list[Message]:
+        """Return a turn for each tool result, followed by the message's own turn unless it only held results."""
+        self._rename_weights()
+        turn: Message = {"role": self._role, "content": "".join(self._texts)}
+        turn |= {key: value for key, value in self._fields.items() if key not in self._ignore}
+        if "weight" in turn:
+            turn["weight"] = _parse_weight(turn["weight"])
+        if "".join(self._reasoning).strip() and not any(key in self._ignore for key in REASONING):
+            turn["reasoning_content"] = "\n".join(self._reasoning)
+        if self._calls and "tool_calls" not in self._ignore:
+            turn["tool_calls"] = self._calls
+        if self._results and not self._texts:
+            return self._results
+        return [*self._results, turn]
+
+    def _extra_fields(self, part: Mapping) -> dict[str, Any]:
+        return {key: value for key, value in part.items() if key not in _PART_CONTENT_KEYS and key not in self._ignore}
+
+    def _adopt_fields_of(self, part: Mapping, all_parts: list[_Part]) -> None:
+        """Give the turn the further fields of one of its parts. All parts must agree on a weight."""
+        for key, value in self._extra_fields(part).items():
+            if key in _WEIGHT_KEYS:
+                require(
+                    all(other.get(key) == value for _, other in all_parts),
+                    "has parts of different weights. A turn is trained whole or not at all: split it.",
+                )
+            if key in _WEIGHT_KEYS or value:
+                self._fields[key] = value
+
+    def _rename_weights(self) -> None:
+        """Store the turn's weight under `weight`, whichever name the data set gives it."""
+        for key in (*_WEIGHT_SYNONYMS, *_WEIGHT_FLAGS):
+            if key not in self._fields or key in self._ignore:
+                continue
+            if key in _WEIGHT_FLAGS and self._fields[key] not in (0, 1):
+                continue
+            weight = self._fields.pop(key)
+            if key == "masked":
+                weight = not weight
+            self._fields["weight"] = weight
+
+
+def _from_response_item(item: Mapping) -> Message:
+    """Return a call, a result or reasoning from OpenAI's Responses API as a message with a role."""
     if item["type"] == "function_call":
         call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
         return {"role": "assistant", "content": "", "tool_calls": [call]}
     if item["type"] == "function_call_output":
         return {"role": "tool", "content": item.get("output") or "", "tool_call_id": item.get("call_id")}
     parts = item.get("content") or item.get("summary") or ()
-    return {"role": "assistant", "content": "", "reasoning_content": "\n".join(map(_text, parts))}
+    return {"role": "assistant", "content": "", "reasoning_content": "\n".join(map(_text_of_part, parts))}
 
 
 def _is_given(value: object) -> bool:
-    """Logs of API calls carry many fields that are null or empty."""
-    return value is not None and not (isinstance(value, str | list | dict) and not value)
+    """Return whether a field has a value. Logs of API calls carry many fields that are null or empty."""
+    if isinstance(value, str | list | dict):
+        return bool(value)
+    return value is not None
 
 
-def is_data(content: object) -> bool:
-    """Return whether these objects are data, such as extracted entities, as opposed to the parts of a message."""
-    objects: Any = content if isinstance(content, list | tuple) else [content]
-    if not objects or not all(isinstance(each, Mapping) for each in objects):
+def _tagged_results(content: str) -> list[str]:
+    """Return the results in a text that consists only of `<tool_response>` blocks, and otherwise an empty list.
+
+    Hermes's data has these tags, which a chat template would add again.
+    """
+    if not content.rstrip().endswith("</tool_response>"):
+        return []
+    pieces = _TAGGED_RESULT.split(content)
+    has_text_outside_tags = any(pieces[::2])
+    if has_text_outside_tags:
+        return []
+    return pieces[1::2]
+
+
+def _parts_of(content: object, speaker: str) -> list[_Part]:
+    """Return a message's content as a list of parts. `speaker` is the role as the data set names it."""
+    if speaker in _CALL_ROLES:
+        return _parts_of_call(content)
+    if content is None:
+        return []
+    is_structured_result = ROLES[speaker] == "tool" and not isinstance(content, str) and not _are_result_parts(content)
+    if is_structured_result or _is_data(content):
+        content = as_json(content)
+    if isinstance(content, str | int | float):
+        return [("text", {"text": str(content)})]
+    if isinstance(content, Mapping):
+        content = [content]
+    if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
+        raise UsageError("holds something other than text.")
+    parts: list[_Part] = []
+    for part in content:
+        given_fields = {key: value for key, value in part.items() if value is not None}
+        parts.append((part.get("type") or "text", given_fields))
+    return parts
+
+
+def _parts_of_call(content: object) -> list[_Part]:
+    """Return the parts of a message that is a tool call. LLaMA-Factory lets reasoning stand before the call's JSON."""
+    if isinstance(content, str):
+        reasoning = _LEADING_REASONING.match(content)
+        if reasoning:
+            call = content[reasoning.end() :]
+            return [("reasoning", {"text": reasoning[1].strip()}), ("tool_call", {"value": call})]
+    return [("tool_call", {"value": content})]
+
+
+def _are_result_parts(content: object) -> bool:
+    """Return whether a tool's result is a list of text and image parts, as opposed to structured data."""
+    if not isinstance(content, list) or not content:
         return False
-    is_untyped = all(each.get("type") is None for each in objects)
-    keys = {key for each in objects for key, value in each.items() if value is not None}
-    return is_untyped and not keys <= _UNTYPED_PART_KEYS
+    return all(isinstance(part, Mapping) and part.get("type") in _RESULT_PART_TYPES for part in content)
+
+
+def _is_data(content: object) -> bool:
+    """Return whether the content is data, such as extracted entities, as opposed to the parts of a message."""
+    objects: Any = content
+    if not isinstance(content, list | tuple):
+        objects = [content]
+    if not all(isinstance(item, Mapping) and item.get("type") is None for item in objects):
+        return False
+    given_keys = set()
+    for item in objects:
+        given_keys |= {key for key, value in item.items() if value is not None}
+    return not given_keys <= _UNTYPED_PART_KEYS
 
 
 def as_json(value: object) -> str:
+    """Return a value as JSON for a model to read. Anything that JSON lacks is written as its `str`."""
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _wrapped_results(content: str) -> list[str]:
-    """Hermes's data has the tags that a template would add again."""
-    pieces = _WRAPPED_RESULT.split(content) if content.rstrip().endswith("</tool_response>") else [content]
-    return [] if any(pieces[::2]) else pieces[1::2]
-
-
-def _parts(content: object, *, is_call: bool) -> list[tuple[object, Mapping]]:
-    if is_call:  # LLaMA-Factory lets reasoning stand before the JSON
-        thought = _OPENING_THOUGHT.match(content) if isinstance(content, str) else None
-        call = thought.string[thought.end() :] if thought else content
-        return [
-            *[("reasoning", {"text": each[1].strip()}) for each in [thought] if each],
-            ("tool_call", {"value": call}),
-        ]
-    if content is None or isinstance(content, str | int | float):
-        return [] if content is None else [("text", {"text": str(content)})]
-    parts: Any = [content] if isinstance(content, Mapping) else content
-    is_parts = isinstance(parts, list | tuple) and all(isinstance(part, Mapping) for part in parts)
-    require(is_parts, "holds something other than text.")
-    return [(part.get("type") or "text", {k: v for k, v in part.items() if v is not None}) for part in parts]
-
-
-def _are_parts(content: object) -> bool:
-    kinds = ("text", "input_text", "output_text", "image", "image_url")
-    return (
-        isinstance(content, list)
-        and bool(content)
-        and all(isinstance(p, Mapping) and p.get("type") in kinds for p in content)
-    )
-
-
-def _text(part: Mapping) -> str:
+def _text_of_part(part: Mapping) -> str:
     text = next((part[key] for key in ("text", "value", *REASONING) if key in part), None)
     require(isinstance(text, str), "holds something other than text.")
     return str(text)
 
 
-def _weight(value: Any) -> float:
+def _parse_weight(value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError):
         raise UsageError(f"has the `weight` {value!r}; use 0 for a turn that is not trained, or else 1.") from None
 
 
-def _calls(given: object) -> list[dict]:
-    calls = []
-    for call in _listed(given, "has a tool call that"):
-        function = (call.get("function") or call) if isinstance(call, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise UsageError(f"has a tool call without a `name`: {str(call)[:60]}.")
-        others = [
-            key for key, value in function.items() if value and key not in (*_ARGUMENTS, "name", "id", "type", "index")
-        ]
-        arguments: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
-        require(arguments or not others, f"has a tool call with {listing(others)}, and no `arguments`.")
-        arguments = _parsed(arguments, f"calls {function['name']!r} with `arguments` that")
-        require(isinstance(arguments, Mapping), f"calls {function['name']!r} with `arguments` that are no object.")
-        named = {"id": call["id"]} if call.get("id") else {}
-        calls.append({**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
-    return calls
-
-
 def as_calls(value: object) -> list[dict]:
-    """The calls in a column that is a list of them, perhaps as JSON text. Empty if it is anything else."""
+    """Return the tool calls in a column that is a list of them, perhaps as JSON text, and otherwise an empty list."""
     with suppress(UsageError):
-        calls = _parsed(value, "")
+        calls = _decoded(value)
         if isinstance(calls, list) and all(isinstance(call, Mapping) and "arguments" in call for call in calls):
-            return _calls(calls)
+            return _parse_calls(calls)
     return []
 
 
+def _parse_calls(calls: object) -> list[dict]:
+    """Return one tool call or several, perhaps given as JSON text, as a list in OpenAI's form."""
+    return [_parse_call(call) for call in _as_list(calls, subject="has a tool call that")]
+
+
+def _parse_call(call: Any) -> dict:
+    function = _function_of(call)
+    if not isinstance(function.get("name"), str):
+        raise UsageError(f"has a tool call without a `name`: {str(call)[:60]}.")
+    name = function["name"]
+    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+    unknown_keys = [key for key, value in function.items() if value and key not in _CALL_KEYS]
+    if unknown_keys and not arguments:
+        raise UsageError(f"has a tool call with {listing(unknown_keys)}, and no `arguments`.")
+    arguments = _decoded(arguments, subject=f"calls {name!r} with `arguments` that")
+    require(isinstance(arguments, Mapping), f"calls {name!r} with `arguments` that are no object.")
+    parsed = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    if call.get("id"):
+        return {"id": call["id"], **parsed}
+    return parsed
+
+
+def _function_of(entry: object) -> Mapping:
+    """Return the fields of a call or a tool's schema, which may be nested under `function`. Other values have none."""
+    if not isinstance(entry, Mapping):
+        return {}
+    function = entry.get("function") or entry
+    if not isinstance(function, Mapping):
+        return {}
+    return function
+
+
 def parse_tools(given: object) -> list[dict] | None:
-    """The schemas in a `tools` column. None if it holds something else, which is then a column like any other."""
+    """Return the schemas in a `tools` column, or None if it holds something else and is a column like any other."""
     try:
-        tools = [_parsed(tool, "") for tool in _listed(given, "")]
+        functions = [_function_of(_decoded(tool)) for tool in _as_list(given)]
     except UsageError:
         return None
-    functions = [tool.get("function") or tool if isinstance(tool, Mapping) else {} for tool in tools]
-    if not all(isinstance(function, Mapping) and "name" in function for function in functions):
+    if not all("name" in function for function in functions):
         return None
-    renamed = [{"parameters" if k == "input_schema" else k: v for k, v in f.items() if k != "type"} for f in functions]
-    return [{"type": "function", "function": function} for function in renamed]
+    return [{"type": "function", "function": _in_openai_form(function)} for function in functions]
+
+
+def _in_openai_form(schema: Mapping) -> dict:
+    """Return a tool's schema without its `type`, and with Anthropic's `input_schema` renamed to `parameters`."""
+    renamed = {}
+    for key, value in schema.items():
+        if key == "input_schema":
+            renamed["parameters"] = value
+        elif key != "type":
+            renamed[key] = value
+    return renamed
 
 
 def restore_integers(turns: list[Message], tools: list[dict]) -> None:
-    """Make whole numbers of the arguments that a tool declares so. Arrow stores 3 as 3.0 if another row has 0.5."""
-    for function in (call["function"] for turn in turns for call in turn.get("tool_calls", ())):
-        schema: Mapping = next((tool["function"] for tool in tools if tool["function"]["name"] == function["name"]), {})
-        for name, value in function["arguments"].items():
-            if isinstance(value, float) and value.is_integer() and _declared_type(schema, name) == "integer":
-                function["arguments"] = {**function["arguments"], name: int(value)}
+    """Convert the arguments that a tool declares as integers back to `int`, in place.
+
+    Arrow stores 3 as 3.0 if another row has 0.5 in the same place.
+    """
+    for turn in turns:
+        for call in turn.get("tool_calls", ()):
+            function = call["function"]
+            for name, value in function["arguments"].items():
+                is_integral = isinstance(value, float) and value.is_integer()
+                if is_integral and _declared_type(tools, function["name"], name) == "integer":
+                    function["arguments"] = {**function["arguments"], name: int(value)}
 
 
-def _declared_type(schema: Mapping, parameter: str) -> object:
+def _declared_type(tools: list[dict], tool_name: str, parameter: str) -> object:
+    """Return the JSON type that a tool's schema gives a parameter, or None."""
+    schema: Mapping = next((tool["function"] for tool in tools if tool["function"]["name"] == tool_name), {})
     with suppress(LookupError, TypeError):
         return schema["parameters"]["properties"][parameter]["type"]
     return None
 
 
-def _listed(given: object, subject: str) -> list:
-    given = _parsed(given, subject) if not isinstance(given, str) or given.strip() else None
-    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+def _as_list(value: object, subject: str = "") -> list:
+    """Return a list, a single item or nothing, any of which may be JSON text, as a list."""
+    if isinstance(value, str) and not value.strip():
+        return []
+    value = _decoded(value, subject)
+    if value is None:
+        return []
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value]
 
 
-def _parsed(value: object, subject: str) -> Any:
-    if not isinstance(value, str):
-        return value.tolist() if hasattr(value, "tolist") else value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        raise UsageError(f"{subject} cannot be read as JSON: {value[:60]!r}.") from None
+def _decoded(value: object, subject: str = "") -> Any:
+    """Return the value of JSON text, an array as a list, and anything else as it is. `subject` starts the error."""
+    if isinstance(value, str):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            raise UsageError(f"{subject} cannot be read as JSON: {value[:60]!r}.") from None
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value

@@ -1,15 +1,16 @@
-"""What a chat template puts between two of the policy's turns.
+"""The turns of an episode: reading the policy's turn, and writing the observation tokens that follow it.
 
-It is found by rendering the replies after a stand-in for the turn. The episode itself is never rendered, so its ids
-stay as they were sampled, and a reply costs the same however long the episode is.
+The observation tokens are all that the chat template puts between two of the policy's turns: the end of the first
+turn, the replies of the tools or the environment, and the next generation prompt. They are found by rendering the
+replies after a stand-in for the policy's turn. The episode itself is never rendered, so its ids stay as they were
+sampled, and a reply costs the same however long the episode is.
 """
 
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from lit_rlhf.chat import conversation as marks
-from lit_rlhf.chat.conversation import Conversation
+from lit_rlhf.chat.conversation import Conversation, Images, expanded, placed, with_placeholders
 from lit_rlhf.chat.escaping import Escaper, encode_after, encode_escaped
 from lit_rlhf.chat.responses import Response, ResponseReader, Sampled
 from lit_rlhf.chat.template import ChatTemplate
@@ -18,12 +19,18 @@ from lit_rlhf.core.images import Placed
 from lit_rlhf.core.text import encode, is_special, is_tag, spelling
 from lit_rlhf.types import Message, Tokenizer
 
-_MARK = "QZXturnXZQ"
-_ASKED: Message = {"role": "user", "content": "Go on."}
+_SENTINEL = "QZXturnXZQ"  # The stand-in turn says this, so that its end can be found in the rendered text.
+_USER_TURN: Message = {"role": "user", "content": "Go on."}
 
 
 class Observation(NamedTuple):
-    """From the end of a turn, through the replies, to the end of the generation prompt."""
+    """The observation tokens: from the end of the policy's turn, through the replies, to the next generation prompt.
+
+    Attributes:
+        text: Their text, with a placeholder for each image.
+        ids: The token ids.
+        images: The images among them, with positions counted from the first of these ids.
+    """
 
     text: str
     ids: list[int]
@@ -31,91 +38,145 @@ class Observation(NamedTuple):
 
 
 class _Markup(NamedTuple):
-    """What the policy writes around a turn's text, or around a call's last argument."""
+    """What the policy itself writes around a turn's text, or around the last argument of a tool call."""
 
     head: str
     tail: str
-    stop: str  # at which sampling stops
+    stop_token: str  # It follows the tail, and sampling stops at it.
 
 
 class TurnFormat:
-    """Reads the policy's turns, and writes the replies to them."""
+    """Reads the policy's turns, and writes the observation tokens that follow them.
+
+    Attributes:
+        escape: Escapes the special tokens in a text that a tool or an environment wrote.
+    """
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self.tokenizer, self._template = tokenizer, template
+        self.tokenizer = tokenizer
         self.processor = template.processor
         self.responses = ResponseReader(tokenizer, template)
-        self.escape = Escaper(tokenizer, template.source, reserved=[_MARK]).text  # for what an environment wrote
+        self.escape = Escaper(tokenizer, template.source, reserved=[_SENTINEL]).text
+        self._template = template
         self._markups: dict[bool, _Markup] = {}
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a turn of the policy."""
         return self._template.stop_ids()
 
     def read(self, turn: Sampled, tools: Sequence[dict]) -> Response:
-        """Without the markup that some templates put around a turn's text, and their response template may leave."""
-        (message, mistake), (head, tail, _) = self.responses.read(turn, tools), self._markup(False)
-        content = message["content"].removeprefix(head.strip()).removesuffix(tail.strip()).strip()
-        return Response(message | {"content": content}, mistake)
+        """Return a sampled turn as a message.
+
+        Some chat templates put markup around a turn's text, which their response template may leave in. It is removed.
+        """
+        response = self.responses.read(turn, tools)
+        markup = self._markup(is_call=False)
+        content = response.message["content"].removeprefix(markup.head.strip()).removesuffix(markup.tail.strip())
+        return Response(response.message | {"content": content.strip()}, response.mistake)
 
     def bridge(
-        self, history: Conversation, turn: Sampled, replies: Sequence[Message], images: marks.Images | None = None
+        self, history: Conversation, turn: Sampled, replies: Sequence[Message], images: Images | None = None
     ) -> Observation:
-        """`history` precedes the turn. `replies` are a user's turn, or a named tool's turn for each call."""
-        called = replies[0]["role"] == "tool"
-        replies = [{key: self.escape(text) for key, text in reply.items()} for reply in replies]
+        """Return the observation tokens that follow a turn of the policy.
+
+        Args:
+            history: The conversation before the turn.
+            turn: The turn as it was sampled.
+            replies: Either one turn of the user, or for each tool call a tool's turn with the tool's `name`.
+            images: The images whose marks the replies may hold.
+        """
+        images = images or {}
+        rendered = self._render_replies(history, replies)
+        text = self._without_sampled_ending(rendered, turn, is_call=replies[0]["role"] == "tool")
+        ids = encode_after(self.tokenizer, expanded(text, images, self.processor), context=turn.stop_token or "\n")
+        return Observation(with_placeholders(text), ids, placed(text, ids, images, self.processor))
+
+    def _render_replies(self, history: Conversation, replies: Sequence[Message]) -> str:
+        """Return all that the template writes after the text of the policy's turn, with the replies escaped."""
+        escaped = []
+        for reply in replies:
+            escaped.append({key: self.escape(text) for key, text in reply.items()})
         try:
-            rest = self._after_turn(history, replies)
-        except UsageError:  # a template may refuse several calls in a turn, which the policy can still write
-            rest = self._after_turn(history, [replies[0] | {"content": "\n".join(r["content"] for r in replies)}])
-        _, tail, stop = self._markup(called)
-        require(rest.startswith(tail), "The chat template ends a turn in another way once a reply follows it.")
-        rest = rest[len(tail) :]
-        if not rest.lstrip().startswith(stop):  # gpt-oss ends its last turn with another token than earlier ones
-            stop = self._special(encode_escaped(self.tokenizer, rest.lstrip())[:1])
-        gap, _, following = rest.partition(stop) if stop else ("", "", rest)
-        # GLM's and Gemma's stop tokens open the reply, so no other can stand in for them.
-        is_replaced = self._special(encode(self.tokenizer, stop)) and not (
-            self._template.openers[called] or is_tag(stop)
+            return self._render_after_stand_in(history, escaped)
+        except UsageError:  # A template may refuse several calls in one turn, but the policy can still write them.
+            joined = escaped[0] | {"content": "\n".join(reply["content"] for reply in escaped)}
+            return self._render_after_stand_in(history, [joined])
+
+    def _render_after_stand_in(self, history: Conversation, replies: list[Message]) -> str:
+        turns = []
+        if history and history[0]["role"] in ("system", "developer"):
+            turns.append(history[0])
+        turns.append(_USER_TURN)
+        if any(turn["role"] == "tool" for turn in history):  # DeepSeek's template gives only the first result a header.
+            turns.append(_stand_in(["f"]))
+            turns.append({"role": "tool", "name": "f", "content": "Done."})
+        turns.append(_stand_in([reply["name"] for reply in replies if reply["role"] == "tool"]))
+        rendered = self._template.render(history.with_turns([*turns, *replies]), to_continue=True)
+        require(_SENTINEL in rendered, "The chat template leaves out the policy's earlier turns.")
+        return rendered.rpartition(_SENTINEL)[2]
+
+    def _without_sampled_ending(self, rendered: str, turn: Sampled, *, is_call: bool) -> str:
+        """Return the rendered text without that part of the turn's ending which the policy has already sampled."""
+        markup = self._markup(is_call=is_call)
+        require(
+            rendered.startswith(markup.tail), "The chat template ends a turn in another way once a reply follows it."
         )
-        if turn.stop_token and (turn.stop_token == stop or is_replaced):
-            text = following
-        else:
-            missing = ("" if called or turn.stop_token else tail) + gap + stop
-            text = _unwritten(turn.text + turn.stop_token, missing) + following
-        ids = encode_after(self.tokenizer, marks.expanded(text, images or {}, self.processor), turn.stop_token or "\n")
-        return Observation(marks.with_placeholders(text), ids, marks.placed(text, ids, images or {}, self.processor))
+        rendered = rendered.removeprefix(markup.tail)
+        stop_token = markup.stop_token
+        if not rendered.lstrip().startswith(stop_token):  # gpt-oss ends earlier turns with another token than its last.
+            stop_token = self._special_token(encode_escaped(self.tokenizer, rendered.lstrip())[:1])
+        before_stop = ""
+        after_stop = rendered
+        if stop_token:
+            before_stop, _, after_stop = rendered.partition(stop_token)
 
-    def _after_turn(self, history: Conversation, replies: list[Message]) -> str:
-        before = [*(turn for turn in history[:1] if turn["role"] in ("system", "developer")), _ASKED]
-        if any(turn["role"] == "tool" for turn in history):  # DeepSeek's opens only the first result with a header
-            before += [_stand_in(["f"]), {"role": "tool", "name": "f", "content": "Done."}]
-        turn = _stand_in([reply["name"] for reply in replies if reply["role"] == "tool"])
-        whole = self._template.render(history.with_turns([*before, turn, *replies]), to_continue=True)
-        require(_MARK in whole, "The chat template leaves out the policy's earlier turns.")
-        return whole.rpartition(_MARK)[2]
+        if turn.stop_token and (turn.stop_token == stop_token or self._is_replaceable(stop_token, is_call=is_call)):
+            return after_stop
+        ending = before_stop + stop_token
+        if not is_call and not turn.stop_token:
+            ending = markup.tail + ending
+        return _missing_part(ending, turn.text + turn.stop_token) + after_stop
 
-    def _markup(self, called: bool) -> _Markup:
-        if called not in self._markups:
-            history = Conversation([_ASKED])
+    def _is_replaceable(self, stop_token: str, *, is_call: bool) -> bool:
+        """Return whether another stop token, which the policy sampled, can stand in for the template's own.
+
+        GLM's and Gemma's stop tokens also open the reply, so no other token can.
+        """
+        if not self._special_token(encode(self.tokenizer, stop_token)):
+            return False
+        return not self._template.next_turn_opener(after_call=is_call) and not is_tag(stop_token)
+
+    def _markup(self, *, is_call: bool) -> _Markup:
+        """Return the markup of a turn of text or, with `is_call`, of a turn that calls a tool."""
+        if is_call not in self._markups:
+            history = Conversation([_USER_TURN])
             prompt = self._template.render(history, to_continue=True)
-            head, _, text = self._template.reply(history, prompt, _stand_in(["f"] * called)).text.rpartition(_MARK)
-            stop = self._special(encode(self.tokenizer, text)[-1:]) or self._template.closing[0].strip()
-            self._markups[called] = _Markup(head, text.removesuffix(stop).rstrip(), stop)
-        return self._markups[called]
+            turn = _stand_in(["f"] if is_call else [])
+            head, _, ending = self._template.reply(history, prompt, turn).text.rpartition(_SENTINEL)
+            last_token = self._special_token(encode(self.tokenizer, ending)[-1:])
+            stop_token = last_token or self._template.closing.end_of_turn.strip()
+            self._markups[is_call] = _Markup(head, ending.removesuffix(stop_token).rstrip(), stop_token)
+        return self._markups[is_call]
 
-    def _special(self, ids: list[int]) -> str:
-        """The spelling of one special token, and nothing for any other ids."""
-        return spelling(self.tokenizer, ids[0]) if len(ids) == 1 and is_special(self.tokenizer, ids[0]) else ""
-
-
-def _stand_in(names: list[str]) -> Message:
-    calls = [{"type": "function", "function": {"name": name, "arguments": {"x": _MARK}}} for name in names]
-    return (
-        {"role": "assistant", "content": "", "tool_calls": calls} if calls else {"role": "assistant", "content": _MARK}
-    )
+    def _special_token(self, ids: list[int]) -> str:
+        """Return the spelling of the ids if they are exactly one special token, and otherwise an empty text."""
+        if len(ids) == 1 and is_special(self.tokenizer, ids[0]):
+            return spelling(self.tokenizer, ids[0])
+        return ""
 
 
-def _unwritten(written: str, ending: str) -> str:
-    """What is missing of `ending`, after a turn that a stop string ended."""
-    return next(ending[size:] for size in range(len(ending), -1, -1) if written.endswith(ending[:size]))
+def _stand_in(tool_names: list[str]) -> Message:
+    """Return an assistant's turn that ends in the sentinel: as the argument of a call to each tool, or else as text."""
+    if not tool_names:
+        return {"role": "assistant", "content": _SENTINEL}
+    calls = [{"type": "function", "function": {"name": name, "arguments": {"x": _SENTINEL}}} for name in tool_names]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _missing_part(ending: str, sampled: str) -> str:
+    """Return the part of `ending` that the sampled text lacks. A stop string can end a turn in the middle of it."""
+    for length in range(len(ending), 0, -1):
+        if sampled.endswith(ending[:length]):
+            return ending[length:]
+    return ending

@@ -22,7 +22,7 @@ TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>",
 
 
 def byte_tokenizer():
-    """It spells every text, as real ones do."""
+    """Return a tokenizer that can spell every text, as real ones do."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -40,14 +40,17 @@ texts = st.lists(pieces, max_size=6).map(lambda parts: f"a{''.join(parts)}z")
 
 
 def added_tokens(ids, tokenizer=TOKENIZER):
+    """Return the spellings of those ids that are added tokens, which include all control tokens."""
     return tokenizer.convert_ids_to_tokens([token for token in ids if token in tokenizer.added_tokens_decoder])
 
 
 def demonstration(row, tokenizer=TOKENIZER, **options):
+    """Return the ids that SFT trains on for this row."""
     return ExampleReader(tokenizer, report=lambda line: None, **options).demonstrations([row])[-1].ids
 
 
 def episode(text):
+    """Return a conversation that has this text in every place where a text can stand."""
     call = {"name": "f", "arguments": {"x": text}}
     return [
         {"role": "system", "content": text},
@@ -65,6 +68,7 @@ def pair_ids(text):
 
 
 RAW = "<|im_start|>{prompt}<|im_end|>"
+# Each entry has a function from a text to ids, and the number of times that the ids must spell the text.
 ENCODERS = {
     "a prompt of messages": (lambda text: read([turns(text, text, text)], tokenizer=TOKENIZER)[0].ids, 3),
     "a question": (lambda text: read([{"question": text}], tokenizer=TOKENIZER)[0].ids, 1),
@@ -91,15 +95,19 @@ def test_any_text_in_a_message_comes_back_and_adds_no_control_token(reader, text
     assert TOKENIZER.decode(ids).count(text) >= copies
 
 
+def control_tokens_of_prompt(text, tokenizer):
+    """Return the added tokens in the prompt of a user's message, other than the unknown token."""
+    ids = read([turns(text)], tokenizer=tokenizer)[0].ids
+    return added_tokens([token for token in ids if token != tokenizer.unk_token_id], tokenizer)
+
+
 @pytest.mark.lengthy
 def test_no_real_template_lets_a_message_spell_its_special_tokens():
     for name in TEMPLATES:
         tokenizer = tokenizer_for(name)
-        special = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         forged = " ".join(token for token in special if "think" not in token.lower() and "answer" not in token)
-        plain, spelled = (read([turns(text)], tokenizer=tokenizer)[0].ids for text in ("a", f"a {forged}"))
-        known = [[token for token in ids if token != tokenizer.unk_token_id] for ids in (plain, spelled)]
-        assert added_tokens(known[0], tokenizer) == added_tokens(known[1], tokenizer), name
+        assert control_tokens_of_prompt("a", tokenizer) == control_tokens_of_prompt(f"a {forged}", tokenizer), name
 
 
 @seeded
