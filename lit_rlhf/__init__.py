@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-# Imported on first use, so that a reward's worker process or `lit_rlhf.functional` does not load the rest.
-_HOMES = {
+# Each public name is imported from its module on first use. A reward's worker process, or a program that uses only
+# `lit_rlhf.functional`, then does not load the rest of the package.
+_DEFINING_MODULES = {
     "GRPO": "algorithms.grpo",
     "PPO": "algorithms.ppo",
     "SFT": "algorithms.sft",
@@ -36,10 +37,10 @@ _HOMES = {
     "Sampler": "types",
     "Sampling": "types",
 }
-_PACKAGES = ("callbacks", "environments", "functional", "rewards", "strategies", "tasks")
-__all__ = sorted(_HOMES)
+_PUBLIC_SUBMODULES = ("callbacks", "environments", "functional", "rewards", "strategies", "tasks")
+__all__ = sorted(_DEFINING_MODULES)
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Editors and type checkers need real imports. The `as` marks each name as exported.
     from lit_rlhf.algorithms.distillation import Distillation as Distillation
     from lit_rlhf.algorithms.dpo import DPO as DPO
     from lit_rlhf.algorithms.grpo import GRPO as GRPO
@@ -71,12 +72,14 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
+    """Import a public name or submodule when it is first asked for."""
+    if name in _PUBLIC_SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _DEFINING_MODULES:
+        module = importlib.import_module(f"{__name__}.{_DEFINING_MODULES[name]}")
+        return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_PACKAGES]
+    return [*__all__, *_PUBLIC_SUBMODULES]

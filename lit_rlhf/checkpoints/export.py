@@ -1,4 +1,8 @@
-"""To a folder that transformers, or peft, loads alone."""
+"""Exports a policy to a folder that transformers, or peft, loads without lit_rlhf.
+
+An export starts from a checkpoint (`export_checkpoint`) or from a module in this process (`as_trained`). Both gather
+what is needed in a `TrainedPolicy`, which `write_model` then writes.
+"""
 
 import copy
 import os
@@ -15,13 +19,9 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from lit_rlhf._patches.torch import uncompiled
 from lit_rlhf.chat.template import fix_date
-from lit_rlhf.checkpoints import hub, model_folder
-from lit_rlhf.checkpoints.base_config import base_config, restore_config, undeclare_extra_layers
-from lit_rlhf.checkpoints.base_tokenizer import write_tokenizer
-from lit_rlhf.checkpoints.base_weights import copy_unloaded_weights, restore_precision
+from lit_rlhf.checkpoints import base_model, hub, model_folder, preprocessors
 from lit_rlhf.checkpoints.card import describe_prompting, model_card
 from lit_rlhf.checkpoints.format import own_part
-from lit_rlhf.checkpoints.processor import own_processor_files, processor_files, write_processor
 from lit_rlhf.checkpoints.rebuilding import describe_policy, policy_weights, saved_policy, saved_tokenizer
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.settings import storable
@@ -38,167 +38,71 @@ from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.types import Tokenizer
 
 DType = Literal["float32", "bfloat16", "float16"]
-_ADVICE = "while exporting, which needs the whole model in the host's memory: under LoRA, export with `adapter`."
+_MEMORY_ADVICE = "while exporting, which needs the whole model in the host's memory: under LoRA, export with `adapter`."
 
 
 @dataclass(frozen=True)
 class Form:
-    """How a model is written."""
+    """The options of an export. Its manifest stores them under the names of these fields.
+
+    Attributes:
+        adapter: Whether to write a LoRA adapter alone, instead of merging it into the model.
+        dtype: The dtype of the written weights. By default they stay as they were trained.
+    """
 
     adapter: bool = False
     dtype: DType | None = None
 
     def __post_init__(self) -> None:
-        if self.dtype is not None:
+        if self.dtype is not None:  # A `torch.dtype` is accepted too.
             object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
             require_choice("dtype", self.dtype, get_args(DType))
 
     def require_fits(self, model: nn.Module) -> None:
-        require(not self.adapter or lora.has_adapter(model), "`adapter` is for runs that trained with `lora`.")
-        require(
-            self.adapter or not getattr(model, "is_quantized", False),
-            "An adapter cannot be merged into a base that was loaded quantised: export with `adapter`.",
-        )
+        """Refuse a model that cannot be exported with these options."""
+        if self.adapter:
+            require(lora.has_adapter(model), "`adapter` is for runs that trained with `lora`.")
+        else:
+            require(
+                not getattr(model, "is_quantized", False),
+                "An adapter cannot be merged into a base that was loaded quantised: export with `adapter`.",
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained:
-    """All that an export holds. Writing it changes `replica`."""
+class TrainedPolicy:
+    """Everything that goes into an export.
+
+    Attributes:
+        replica: An unsharded copy of the model, on the host. Writing the export changes it.
+        config: The config to write with it.
+        resized: Whether its vocabulary differs from its base's.
+        tokenizer: The tokenizer that the run used.
+        tokenizer_source: Where that tokenizer's own files are.
+        prompt_format: The data module's settings that turn a row into a prompt.
+        tools: The schemas of the tools that the policy was offered.
+        run_metadata: The run and the step of these weights.
+        source: The model that the run started from, as the user named it.
+        base: Where that model's files are. If `source` is an adapter, this is the model under it.
+        settings: The module's arguments, for the card.
+        processor_files: The text of each of the processor's files, by name.
+    """
 
     replica: Any
     config: PreTrainedConfig | None
-    resized: bool  # whether its vocabulary differs from its base's
+    resized: bool
     tokenizer: Tokenizer
     tokenizer_source: lora.Base | None
     prompt_format: Mapping[str, Any]
-    tools: Sequence[dict]  # the schemas of those that the policy was offered
+    tools: Sequence[dict]
     run_metadata: RunMetadata
-    source: str | None  # the model that the run started from, as the user named it
+    source: str | None
     base: lora.Base | None
     settings: Mapping[str, Any]
-    processor: Mapping[str, str]  # its files
+    processor_files: Mapping[str, str]
 
 
-def whole_copy(model: nn.Module) -> Any:
-    """On the host. A collective if the model is sharded."""
-    with memory_advice(_ADVICE):
-        return replicate(uncompiled(model), lambda weight: weight.cpu())
-
-
-def as_trained(
-    networks: Networks,
-    replica: Any,
-    metadata: RunMetadata,
-    prompt_format: Mapping[str, Any],
-    tools: Sequence[dict],
-    settings: Mapping[str, Any],
-    checkpoint: Mapping[str, Any] | None,
-) -> Trained:
-    """Of a run in this process, from a `whole_copy` of its policy. A `checkpoint` of the run replaces the weights."""
-    if (generation := networks.generation_config) is not None:
-        replica.generation_config = generation
-    if checkpoint:
-        for parameter in replica.parameters():  # on a CPU, they share memory with those that train
-            parameter.data = parameter.data.clone()
-        replica.load_state_dict(policy_weights(checkpoint), strict=False)
-        metadata = replace(RunMetadata.of(checkpoint), sources=metadata.sources)
-    base = networks.base
-    return Trained(
-        replica=replica,
-        config=networks.policy.exported_config,
-        resized=networks.is_resized,
-        tokenizer=networks.tokenizer,
-        tokenizer_source=_tokenizer_source(
-            getattr(networks.tokenizer, "name_or_path", None), base, networks.model_kwargs
-        ),
-        prompt_format=prompt_format,
-        tools=tools,
-        run_metadata=metadata,
-        source=describe_policy(networks)["source"],
-        base=base,
-        settings=storable(settings),
-        processor=processor_files(replica, base) | own_processor_files(networks),
-    )
-
-
-def write_model(trained: Trained, folder: str | os.PathLike, form: Form) -> None:
-    replica = trained.replica
-    form.require_fits(replica)
-    if not has_finite_weights(replica.parameters()):
-        raise FloatingPointError(
-            "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
-        )
-    with (
-        model_folder.replacing(as_path(folder), trained.run_metadata, vars(form)) as staged,
-        quietly(),
-        memory_advice(_ADVICE),
-    ):
-        _write_weights(trained, staged, form)
-        formatter = formatter_of(trained.prompt_format, trained.tokenizer)
-        if hasattr(trained.tokenizer, "save_pretrained"):
-            write_tokenizer(_tokenizer_as_used(trained, formatter), staged, trained.tokenizer_source)
-        write_processor(trained.processor, staged)
-        card = model_card(
-            trained.run_metadata,
-            base=trained.source,
-            revision=trained.base.model_kwargs.get("revision") if trained.base else None,
-            prompting=describe_prompting(trained.prompt_format, trained.tools, formatter),
-            settings=trained.settings,
-            adapter=form.adapter,
-        )
-        (staged / model_folder.CARD).write_text(card, "utf-8")
-
-
-def _write_weights(trained: Trained, folder: Path, form: Form) -> None:
-    """Write the model as transformers does, and then restore from the base what training did not change."""
-    replica, base = trained.replica, trained.base
-    is_whole_model = isinstance(replica, PreTrainedModel) and not form.adapter
-    original = base_config(base) if is_whole_model else {}
-    is_quantized = "quantization_config" in original or bool(nf4.parameter_shapes(replica))
-    if base and is_whole_model and lora.has_adapter(replica) and not is_quantized:
-        restore_precision(replica, base, original)
-    write_replica(
-        replica, folder, trained.config, base, adapter=form.adapter, dtype=form.dtype, with_embeddings=trained.resized
-    )
-    if not is_whole_model:
-        return
-    restore_config(folder, type(replica.config), original)
-    is_like_base = original.get("architectures") == [type(replica).__name__] and "quantization_config" not in original
-    if not (base and is_like_base and not trained.resized and copy_unloaded_weights(replica, folder, base, form.dtype)):
-        undeclare_extra_layers(folder)
-    if base:
-        _copy_model_code(original, base, folder)
-
-
-def _copy_model_code(original: Mapping[str, Any], base: lora.Base, folder: Path) -> None:
-    """Copy the Python files that the base's config names, for loaders that are told to trust them. None is run."""
-    names = [str(path).rpartition(".")[0] for path in original.get("auto_map", {}).values()]
-    for name in names:
-        target = folder / f"{name}.py"
-        if (
-            name.isidentifier()
-            and not target.exists()
-            and (path := find_file(base.source, target.name, base.model_kwargs))
-        ):
-            shutil.copyfile(path, target)
-            names += get_relative_imports(path)
-
-
-def _tokenizer_source(name: str | None, base: lora.Base | None, model_kwargs: Mapping[str, Any]) -> lora.Base | None:
-    if base and name == base.source:
-        return base
-    return lora.Base(name, dict(model_kwargs)) if name else None
-
-
-def _tokenizer_as_used(trained: Trained, formatter: Formatter) -> Any:
-    """Return a copy with the run's chat template, and with the response template that reads its tool calls."""
-    tokenizer: Any = copy.deepcopy(trained.tokenizer)
-    if formatter.chat_template:
-        tokenizer.chat_template = formatter.chat_template
-    if tokenizer.chat_template and (trained.tools or formatter.chat or formatter.chat_template):
-        template = formatter.turn_format.responses.exported_template()
-        tokenizer.response_template = template or getattr(tokenizer, "response_template", None)
-    return tokenizer
+# Exporting a checkpoint
 
 
 def export_checkpoint(
@@ -220,58 +124,246 @@ def export_checkpoint(
         folder: Where to write. A model that is there already is backed up.
         adapter: For a LoRA run, write the adapter alone instead of merging it.
         policy: The model that the run started from, if it has moved or was given as an object.
-        tokenizer: Replaces the run's tokenizer.
+        tokenizer: A folder or hub id whose tokenizer replaces the run's.
         best: Take the run's best checkpoint by its monitored metric.
-        dtype: Of the weights. By default they stay as they were trained, which is mostly float32.
+        dtype: The dtype of the written weights. By default they stay as they were trained, which is mostly float32.
         push_to_hub: A repository on the Hugging Face Hub to upload the export to. A new one is private.
         trust_remote_code: Run the code of a model or tokenizer that the run itself trusted.
     """
-    form = Form(adapter, dtype)
+    options = Form(adapter, dtype)
     path = locate(checkpoint, best=best)
     loaded = read_checkpoint(path, trust_remote_code=trust_remote_code)
-    state, metadata = own_part(loaded)["state"], RunMetadata.of(loaded)
-    recipe, settings = state["policy"], loaded.get("hyper_parameters", {})
-    named = [*local_models(settings), recipe["source"], recipe["tokenizer"], policy, tokenizer, path]
-    metadata = replace(metadata, sources=[*metadata.sources, *map(str, filter(None, named))])
+    metadata = _metadata_with_sources(loaded, [policy, tokenizer, path])
+    # These checks come first, because building the model may take minutes.
     model_folder.require_writable(as_path(folder), metadata)
     if push_to_hub:
         hub.open_repository(push_to_hub)
-    model = saved_policy(loaded, policy)
-    source = policy or recipe["source"]
-    base = lora.base_of(source, recipe["model_kwargs"]) if source else None
-    prompt_format = state["prompt_format"]
-    used_tokenizer = saved_tokenizer(loaded, tokenizer, policy)
-    if recipe["chat_template"]:
-        used_tokenizer.chat_template = recipe["chat_template"]
-    fix_date(used_tokenizer, state["date"])
-    has_moved = policy and recipe["tokenizer"] == recipe["source"]
-    tokenizer_name = tokenizer or (policy if has_moved else recipe["tokenizer"])
-    trained = Trained(
-        replica=whole_copy(model),
-        config=model.config,
-        resized=recipe.get("resized", False),
-        tokenizer=used_tokenizer,
-        tokenizer_source=_tokenizer_source(tokenizer_name, base, recipe["model_kwargs"]),
-        prompt_format=prompt_format,
-        tools=state["tools"],
-        run_metadata=replace(metadata, sources=[*metadata.sources, model.name_or_path]),
-        source=source,
-        base=base,
-        settings=settings,
-        processor=processor_files(model, base) | recipe.get("processor", {}),
-    )
-    write_model(trained, folder, form)
+    write_model(_from_checkpoint(loaded, metadata, policy, tokenizer), folder, options)
     rank_zero_info(f"Exported step {metadata.step} from {path} to {folder}")
     if push_to_hub:
         hub.push(as_path(folder), push_to_hub)
 
 
+def _metadata_with_sources(checkpoint: Mapping[str, Any], given: Sequence[str | Path | None]) -> RunMetadata:
+    """Return a checkpoint's run metadata, with every folder that the export must not overwrite in its `sources`."""
+    metadata = RunMetadata.of(checkpoint)
+    recipe = own_part(checkpoint)["state"]["policy"]
+    settings = checkpoint.get("hyper_parameters", {})
+    names = [*local_models(settings), recipe["source"], recipe["tokenizer"], *given]
+    return replace(metadata, sources=[*metadata.sources, *(str(name) for name in names if name)])
+
+
 def local_models(settings: object) -> Iterator[str]:
-    """The folders, anywhere among some settings, that hold a model or a tokenizer."""
-    if isinstance(settings, Mapping | list):
-        for value in settings.values() if isinstance(settings, Mapping) else settings:
+    """Yield each folder, anywhere among nested settings, that holds a model or a tokenizer."""
+    if isinstance(settings, Mapping):
+        for value in settings.values():
             yield from local_models(value)
-    elif (
-        isinstance(settings, str) and settings and os.path.isdir(settings) and any(Path(settings).glob("*config.json"))
-    ):
+    elif isinstance(settings, list):
+        for value in settings:
+            yield from local_models(value)
+    elif isinstance(settings, str) and os.path.isdir(settings) and any(Path(settings).glob("*config.json")):
         yield os.path.realpath(settings)
+
+
+def _from_checkpoint(
+    checkpoint: dict[str, Any], metadata: RunMetadata, given_policy: str | None, given_tokenizer: str | None
+) -> TrainedPolicy:
+    """Rebuild a checkpoint's model and tokenizer. A given policy or tokenizer replaces the one that it names."""
+    state = own_part(checkpoint)["state"]
+    recipe = state["policy"]
+    model = saved_policy(checkpoint, given_policy)
+    source = given_policy or recipe["source"]
+    base = None
+    if source:
+        base = lora.base_of(source, recipe["model_kwargs"])
+
+    tokenizer = saved_tokenizer(checkpoint, given_tokenizer, given_policy)
+    if recipe["chat_template"]:
+        tokenizer.chat_template = recipe["chat_template"]
+    fix_date(tokenizer, state["date"])
+    tokenizer_name = recipe["tokenizer"]
+    if given_tokenizer:
+        tokenizer_name = given_tokenizer
+    elif given_policy and recipe["tokenizer"] == recipe["source"]:  # The tokenizer has moved with the model.
+        tokenizer_name = given_policy
+
+    return TrainedPolicy(
+        replica=whole_copy(model),
+        config=model.config,
+        resized=recipe.get("resized", False),
+        tokenizer=tokenizer,
+        tokenizer_source=_tokenizer_source(tokenizer_name, base, recipe["model_kwargs"]),
+        prompt_format=state["prompt_format"],
+        tools=state["tools"],
+        run_metadata=replace(metadata, sources=[*metadata.sources, model.name_or_path]),
+        source=source,
+        base=base,
+        settings=checkpoint.get("hyper_parameters", {}),
+        processor_files=preprocessors.base_processor_files(model, base) | recipe.get("processor", {}),
+    )
+
+
+# Exporting a module in this process
+
+
+def whole_copy(model: nn.Module) -> Any:
+    """Return an unsharded copy of a model, on the host. If the model is sharded, every rank must call this."""
+    with memory_advice(_MEMORY_ADVICE):
+        return replicate(uncompiled(model), lambda weight: weight.cpu())
+
+
+def as_trained(
+    networks: Networks,
+    replica: Any,
+    metadata: RunMetadata,
+    prompt_format: Mapping[str, Any],
+    tools: Sequence[dict],
+    settings: Mapping[str, Any],
+    checkpoint: Mapping[str, Any] | None,
+) -> TrainedPolicy:
+    """Gather the export of a run in this process, given a `whole_copy` of its policy as `replica`.
+
+    If a `checkpoint` of the run is given, its weights replace the current ones.
+    """
+    generation_config = networks.generation_config
+    if generation_config is not None:
+        replica.generation_config = generation_config
+    if checkpoint:
+        for parameter in replica.parameters():  # On a CPU, they share memory with the parameters that train.
+            parameter.data = parameter.data.clone()
+        replica.load_state_dict(policy_weights(checkpoint), strict=False)
+        metadata = replace(RunMetadata.of(checkpoint), sources=metadata.sources)
+    base = networks.base
+    tokenizer_name = getattr(networks.tokenizer, "name_or_path", None)
+    processor_files = preprocessors.base_processor_files(replica, base)
+    processor_files |= preprocessors.changed_processor_files(networks)
+    return TrainedPolicy(
+        replica=replica,
+        config=networks.policy.exported_config,
+        resized=networks.is_resized,
+        tokenizer=networks.tokenizer,
+        tokenizer_source=_tokenizer_source(tokenizer_name, base, networks.model_kwargs),
+        prompt_format=prompt_format,
+        tools=tools,
+        run_metadata=metadata,
+        source=describe_policy(networks)["source"],
+        base=base,
+        settings=storable(settings),
+        processor_files=processor_files,
+    )
+
+
+def _tokenizer_source(name: str | None, base: lora.Base | None, model_kwargs: Mapping[str, Any]) -> lora.Base | None:
+    """Return where the files of the tokenizer with this `name_or_path` are, with the options that load them."""
+    if base and name == base.source:
+        return base
+    if name:
+        return lora.Base(name, dict(model_kwargs))
+    return None
+
+
+# Writing the folder
+
+
+def write_model(trained: TrainedPolicy, folder: str | os.PathLike, options: Form) -> None:
+    """Write the weights, the tokenizer, the processor and the card. The folder changes only if all are written."""
+    options.require_fits(trained.replica)
+    if not has_finite_weights(trained.replica.parameters()):
+        raise FloatingPointError(
+            "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
+        )
+    with (
+        model_folder.replacing(as_path(folder), trained.run_metadata, vars(options)) as staged,
+        quietly(),
+        memory_advice(_MEMORY_ADVICE),
+    ):
+        _write_weights(trained, staged, options)
+        formatter = formatter_of(trained.prompt_format, trained.tokenizer)
+        if hasattr(trained.tokenizer, "save_pretrained"):
+            preprocessors.write_tokenizer(_tokenizer_as_used(trained, formatter), staged, trained.tokenizer_source)
+        preprocessors.write_processor(trained.processor_files, staged)
+        _write_card(trained, staged, options, formatter)
+
+
+def _write_weights(trained: TrainedPolicy, folder: Path, options: Form) -> None:
+    """Write the model as transformers does, and then restore from the base what training did not change."""
+    replica = trained.replica
+    base = trained.base
+    is_full_model = isinstance(replica, PreTrainedModel) and not options.adapter
+    original_config = {}
+    if is_full_model:
+        original_config = base_model.base_config(base)
+        is_quantized = "quantization_config" in original_config or bool(nf4.parameter_shapes(replica))
+        if base and lora.has_adapter(replica) and not is_quantized:
+            base_model.restore_precision(replica, base, original_config)
+    write_replica(
+        replica,
+        folder,
+        trained.config,
+        base,
+        adapter=options.adapter,
+        dtype=options.dtype,
+        with_embeddings=trained.resized,
+    )
+    if is_full_model:
+        _restore_from_base(trained, folder, options, original_config)
+
+
+def _restore_from_base(trained: TrainedPolicy, folder: Path, options: Form, original_config: dict[str, Any]) -> None:
+    """Give a written model its base's config, its base's weights that were never loaded, and its base's code."""
+    replica = trained.replica
+    base = trained.base
+    base_model.restore_config(folder, type(replica.config), original_config)
+    has_layout_of_base = (
+        original_config.get("architectures") == [type(replica).__name__]
+        and "quantization_config" not in original_config
+        and not trained.resized
+    )
+    has_every_weight = False
+    if base and has_layout_of_base:
+        has_every_weight = base_model.copy_unloaded_weights(replica, folder, base, options.dtype)
+    if not has_every_weight:
+        base_model.undeclare_extra_layers(folder)
+    if base:
+        _copy_model_code(original_config, base, folder)
+
+
+def _copy_model_code(original_config: Mapping[str, Any], base: lora.Base, folder: Path) -> None:
+    """Copy the Python files that the base's config names, for loaders that are told to trust them. None is run."""
+    class_paths = original_config.get("auto_map", {}).values()
+    pending_modules = [str(class_path).rpartition(".")[0] for class_path in class_paths]
+    while pending_modules:
+        module = pending_modules.pop(0)
+        target = folder / f"{module}.py"
+        if not module.isidentifier() or target.exists():
+            continue
+        path = find_file(base.source, target.name, base.model_kwargs)
+        if path:
+            shutil.copyfile(path, target)
+            pending_modules += get_relative_imports(path)
+
+
+def _tokenizer_as_used(trained: TrainedPolicy, formatter: Formatter) -> Any:
+    """Return a copy of the tokenizer with the run's chat template, and the response template that reads tool calls."""
+    tokenizer: Any = copy.deepcopy(trained.tokenizer)
+    if formatter.chat_template:
+        tokenizer.chat_template = formatter.chat_template
+    if tokenizer.chat_template and (trained.tools or formatter.chat or formatter.chat_template):
+        template = formatter.turn_format.responses.exported_template()
+        tokenizer.response_template = template or getattr(tokenizer, "response_template", None)
+    return tokenizer
+
+
+def _write_card(trained: TrainedPolicy, folder: Path, options: Form, formatter: Formatter) -> None:
+    revision = None
+    if trained.base:
+        revision = trained.base.model_kwargs.get("revision")
+    card = model_card(
+        trained.run_metadata,
+        base=trained.source,
+        revision=revision,
+        prompting=describe_prompting(trained.prompt_format, trained.tools, formatter),
+        settings=trained.settings,
+        adapter=options.adapter,
+    )
+    (folder / model_folder.CARD).write_text(card, "utf-8")

@@ -9,12 +9,16 @@ from filelock import BaseFileLock, FileLock, Timeout
 from lit_rlhf.checkpoints import storage
 from lit_rlhf.core.errors import UsageError
 
-_LOCK = ".lit_rlhf.lock"
-_NO_LOCKS_HERE = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS)  # as on NFS without its lock daemon, and on Lustre
+_LOCK_FILE = ".lit_rlhf.lock"
+# Lustre, and NFS without its lock daemon, answer with one of these.
+_LOCKS_UNSUPPORTED = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 class FolderLocks:
-    """A lock ends with its process. Where the storage has no locks, a run goes without: nothing is overwritten."""
+    """The locks that one run holds on its checkpoint folders. A lock ends with its process.
+
+    On a storage without locks, a run goes on without one. The store's overwrite protection still holds there.
+    """
 
     def __init__(self) -> None:
         self._held: dict[Path, BaseFileLock] = {}
@@ -31,26 +35,30 @@ class FolderLocks:
                 raise UsageError(
                     f"Another run is training in {folder}. Wait for it to end, or give this one a `default_root_dir`, "
                     "and any `dirpath`, of its own. If no run is alive, on this host or another, delete "
-                    f"{folder / _LOCK}."
+                    f"{folder / _LOCK_FILE}."
                 )
 
     def try_to_lock(self, folder: Path) -> bool:
-        """Return whether no other run holds this folder."""
+        """Lock a folder, and return False if another run holds it."""
         if folder in self._held or storage.is_remote(folder):
             return True
-        lock = FileLock(folder / _LOCK, timeout=0, thread_local=False)
+        lock = FileLock(folder / _LOCK_FILE, timeout=0, thread_local=False)
         try:
             lock.acquire()
         except Timeout:
             return False
         except OSError as error:
-            if error.errno not in _NO_LOCKS_HERE:
+            if error.errno not in _LOCKS_UNSUPPORTED:
                 raise
         self._held[folder] = lock
         return True
 
     def release(self, folders: Iterable[Path] | None = None) -> None:
-        for folder in list(self._held) if folders is None else folders:
-            if lock := self._held.pop(folder, None):
-                (folder / _LOCK).unlink(missing_ok=True)
+        """Unlock these folders, or by default all of them."""
+        if folders is None:
+            folders = list(self._held)
+        for folder in folders:
+            lock = self._held.pop(folder, None)
+            if lock:
+                (folder / _LOCK_FILE).unlink(missing_ok=True)
                 lock.release()

@@ -1,4 +1,8 @@
-"""A checkpoint's policy and tokenizer, without its module, reward or reference."""
+"""Rebuilds a checkpoint's policy and tokenizer, without its module, reward or reference.
+
+`describe_policy` and `pack_tokenizer` record what is needed when a checkpoint is saved. The policy's record is called
+its recipe. `saved_policy` and `saved_tokenizer` build the objects again, for an export or a comparison.
+"""
 
 import json
 import os
@@ -14,9 +18,9 @@ from torch import Tensor, nn
 
 from lit_rlhf._patches.torch import COMPILED_PREFIX, uncompiled
 from lit_rlhf.checkpoints import files
-from lit_rlhf.checkpoints.base_config import parse_config
+from lit_rlhf.checkpoints.base_model import parse_config
 from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_weights
-from lit_rlhf.checkpoints.processor import own_processor_files
+from lit_rlhf.checkpoints.preprocessors import changed_processor_files
 from lit_rlhf.checkpoints.settings import plain, storable
 from lit_rlhf.checkpoints.weights import unknown_names
 from lit_rlhf.core.errors import require
@@ -25,126 +29,169 @@ from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, load_tokenizer, qu
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen
 
+# The fields of peft's `LoraConfig` that a recipe holds.
 _ADAPTER_FIELDS = (
-    *("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora", "bias"),
-    *("rank_pattern", "alpha_pattern", "layers_to_transform", "fan_in_fan_out", "exclude_modules", "target_parameters"),
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "target_modules",
+    "modules_to_save",
+    "use_rslora",
+    "use_dora",
+    "bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "layers_to_transform",
+    "fan_in_fan_out",
+    "exclude_modules",
+    "target_parameters",
 )
-_PREFIX = "policy.model."
-_packed: WeakKeyDictionary[Networks, tuple[object, dict[str, Tensor]]] = WeakKeyDictionary()
+_POLICY_PREFIX = "policy.model."
+# Each run's packed tokenizer is kept for its next checkpoint, with a key that changes when the tokenizer does.
+_packed_tokenizers: WeakKeyDictionary[Networks, tuple[object, dict[str, Tensor]]] = WeakKeyDictionary()
+
+
+# Saving
 
 
 def describe_policy(networks: Networks) -> dict:
-    model, config = uncompiled(networks.policy.model), networks.policy.exported_config
-    adapter = lora.portable_config(model) if lora.has_adapter(model) else None
-    generation = networks.generation_config
-    given, tokenizer = networks.source, networks.tokenizer
-    return plain(
-        {
-            "source": (getattr(model, "name_or_path", None) or None) if isinstance(given, nn.Module) else given,
-            "tokenizer": getattr(tokenizer, "name_or_path", None) or None,
-            "chat_template": getattr(tokenizer, "chat_template", None),
-            "processor": own_processor_files(networks),
-            **storable({"model_kwargs": networks.model_kwargs}),
-            "class": type(model).__name__,
-            "config": config and config.to_json_string(use_diff=False),
-            "generation_config": generation and generation.to_json_string(),
-            "partly_frozen": not all(parameter.requires_grad for parameter in model.parameters()),
-            "loads_as_causal_lm": networks.loads_as_causal_lm,
-            "quantization": networks.quantization,
-            "compiled": model is not networks.policy.model,
-            "resized": networks.is_resized,
-            "lora": adapter and {name: getattr(adapter, name) for name in _ADAPTER_FIELDS},
-        }
-    )
+    """Return the recipe from which `saved_policy` builds the policy."""
+    model = uncompiled(networks.policy.model)
+    config = networks.policy.exported_config
+    generation_config = networks.generation_config
+    source: object = networks.source
+    if isinstance(source, nn.Module):
+        source = getattr(model, "name_or_path", None) or None
+    recipe = {
+        "source": source,
+        "tokenizer": getattr(networks.tokenizer, "name_or_path", None) or None,
+        "chat_template": getattr(networks.tokenizer, "chat_template", None),
+        "processor": changed_processor_files(networks),
+        **storable({"model_kwargs": networks.model_kwargs}),
+        "class": type(model).__name__,
+        "config": config.to_json_string(use_diff=False) if config else None,
+        "generation_config": generation_config.to_json_string() if generation_config else None,
+        "partly_frozen": not all(parameter.requires_grad for parameter in model.parameters()),
+        "loads_as_causal_lm": networks.loads_as_causal_lm,
+        "quantization": networks.quantization,
+        "compiled": model is not networks.policy.model,
+        "resized": networks.is_resized,
+        "lora": _describe_adapter(model),
+    }
+    return plain(recipe)
 
 
-def loads_as_causal_lm(checkpoint: str | os.PathLike | Mapping[str, Any] | None) -> bool:
-    """The `Networks` attribute for a run that goes on from this. A damaged file is reported when it loads."""
-    saved = files.outline_if_readable(checkpoint)
-    return saved is not None and own_part(saved)["state"]["policy"]["loads_as_causal_lm"]
+def _describe_adapter(model: nn.Module) -> dict[str, Any] | None:
+    if not lora.has_adapter(model):
+        return None
+    config = lora.portable_config(model)
+    return {name: getattr(config, name) for name in _ADAPTER_FIELDS}
 
 
 def pack_tokenizer(networks: Networks) -> dict[str, Tensor]:
-    """Its files, as bytes. The source's may lack tokens that were added since."""
+    """Return the tokenizer's files as tensors of bytes. The files at its source may lack tokens that were added."""
     tokenizer = networks.tokenizer
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         return {}
-    state = (id(tokenizer), len(tokenizer), repr(tokenizer.special_tokens_map), repr(tokenizer.chat_template))
-    if networks not in _packed or _packed[networks][0] != state:
-        with tempfile.TemporaryDirectory() as folder:
-            tokenizer.save_pretrained(folder)
-            found = {str(f.relative_to(folder)): f.read_bytes() for f in Path(folder).rglob("*") if f.is_file()}
-        packed = {name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in found.items() if data}
-        _packed[networks] = state, packed
-    return _packed[networks][1]
+    key = (id(tokenizer), len(tokenizer), repr(tokenizer.special_tokens_map), repr(tokenizer.chat_template))
+    cached_key, packed = _packed_tokenizers.get(networks, (None, {}))
+    if cached_key == key:
+        return packed
+    packed = {}
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        for path in Path(folder).rglob("*"):
+            if path.is_file() and path.stat().st_size:
+                content = bytearray(path.read_bytes())
+                packed[str(path.relative_to(folder))] = torch.frombuffer(content, dtype=torch.uint8)
+    _packed_tokenizers[networks] = (key, packed)
+    return packed
+
+
+# Loading
+
+
+def loads_as_causal_lm(checkpoint: str | os.PathLike | Mapping[str, Any] | None) -> bool:
+    """Return `Networks.loads_as_causal_lm` for a run that resumes from this checkpoint.
+
+    A damaged file gives False here, and is reported when it is loaded.
+    """
+    outline = files.outline_if_readable(checkpoint)
+    if outline is None:
+        return False
+    return own_part(outline)["state"]["policy"]["loads_as_causal_lm"]
 
 
 def saved_tokenizer(checkpoint: Mapping[str, Any], source: str | None, fallback: str | None) -> Any:
-    """`source` replaces the checkpoint's, and `fallback` stands in where the checkpoint names none."""
+    """Return a checkpoint's tokenizer.
+
+    Args:
+        checkpoint: A loaded checkpoint.
+        source: A folder or hub id whose tokenizer replaces the checkpoint's.
+        fallback: A folder or hub id to use if the checkpoint neither holds nor names a tokenizer.
+    """
     saved = own_part(checkpoint)
-    recipe, packed = saved["state"]["policy"], saved["tokenizer"]
+    recipe = saved["state"]["policy"]
+    packed = saved["tokenizer"]
     if source or not packed:
         source = source or recipe["tokenizer"] or fallback
         require(source, "The run's tokenizer was a Python object: pass `--tokenizer` with a folder that holds it.")
         return load_tokenizer(source, recipe["model_kwargs"])
     with tempfile.TemporaryDirectory() as folder:
-        for name, data in packed.items():
-            require(Path(folder, name).resolve().is_relative_to(Path(folder).resolve()), "The checkpoint is damaged.")
-            Path(folder, name).parent.mkdir(exist_ok=True)
-            Path(folder, name).write_bytes(data.numpy().tobytes())
+        for name, content in packed.items():
+            path = Path(folder, name)
+            require(path.resolve().is_relative_to(Path(folder).resolve()), "The checkpoint is damaged.")
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(content.numpy().tobytes())
         return load_tokenizer(folder, {"trust_remote_code": recipe["model_kwargs"].get("trust_remote_code", False)})
 
 
-def policy_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
-    return _of_policy(checkpoint["state_dict"])
-
-
-def _of_policy(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    own = {name.removeprefix(_PREFIX): value for name, value in weights.items() if name.startswith(_PREFIX)}
-    return {name.removeprefix(COMPILED_PREFIX): value for name, value in own.items()}
-
-
 def saved_policy(checkpoint: dict[str, Any], source: str | None = None) -> Any:
-    """The trained model. `source` replaces the one that the run started from."""
+    """Return a checkpoint's trained model. `source` replaces the model that the run started from."""
     saved = own_part(checkpoint)
     recipe = saved["state"]["policy"]
     require(
         recipe["config"], "The policy is not a transformers model: use `load_from_checkpoint` and `export` in Python."
     )
-    model = _untrained(saved, source or recipe["source"])
+    model = _untrained_policy(saved, source or recipe["source"])
     report = model.load_state_dict(policy_weights(checkpoint), strict=False)
     unknown = unknown_names(model, report.unexpected_keys)
     require(not unknown, f"The checkpoint's weights do not fit `policy`: {unknown[:3]}.")
     return model
 
 
-def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
-    """The policy before training, or an empty one where the checkpoint has every weight."""
+def policy_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the policy's trained weights, under the names that its transformers model gives them."""
+    return _policy_part(checkpoint["state_dict"])
+
+
+def _policy_part(module_weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    weights = {}
+    for name, weight in module_weights.items():
+        if name.startswith(_POLICY_PREFIX):
+            weights[name.removeprefix(_POLICY_PREFIX).removeprefix(COMPILED_PREFIX)] = weight
+    return weights
+
+
+def _untrained_policy(saved: Mapping[str, Any], source: str | None) -> Any:
+    """Return the policy as it was before training, or with random weights if the checkpoint has every weight."""
     recipe = saved["state"]["policy"]
-    kind = getattr(transformers, recipe["class"], None)
-    is_model = kind is None or (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel))
-    require(is_model, f"The checkpoint is damaged: its policy is of the class {recipe['class']!r}.")
+    model_class = getattr(transformers, recipe["class"], None)  # This is None for a model with its own code.
+    if model_class is not None:
+        is_model = isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
+        require(is_model, f"The checkpoint is damaged: its policy is of the class {recipe['class']!r}.")
     config = parse_config(recipe["config"])
-    if kind is not None and not recipe["partly_frozen"]:
+    if model_class is not None and not recipe["partly_frozen"]:
         with quietly():
-            model = kind(kind.config_class.from_dict(config))
+            model = model_class(model_class.config_class.from_dict(config))
     else:
         require(
             source,
             "The checkpoint leaves out frozen weights: pass `--policy` with the model that the run started from.",
         )
-        options, quantized = dict(recipe["model_kwargs"]), bool(recipe.get("quantization"))
-        if kind is not None and not recipe.get("resized"):
-            base = lora.base_of(str(source), options)
-            options["config"] = quantized_like(base.source, kind.config_class.from_dict(config), base.model_kwargs)
-        if not quantized:  # which must start from the very values that the run quantised
-            options = {key: value for key, value in options.items() if key not in DTYPE_OPTIONS}
-        elif not options.keys() & DTYPE_OPTIONS:
-            options["dtype"] = AS_STORED
-        new_head = not recipe["generation_config"]
-        model = open_model(str(source), "policy", options, kind=kind, frozen=bool(recipe["lora"]), new_head=new_head)
-        _complete(model, saved, config)
-        if quantized:
+        model = _load_base(str(source), model_class, recipe, config)
+        _adapt_base(model, saved, config)
+        if recipe.get("quantization"):
             nf4.require_usable(recipe["quantization"])
             nf4.quantize(model, torch.device("cpu"))
             widen(model, frozen_too=True)
@@ -154,11 +201,27 @@ def _untrained(saved: Mapping[str, Any], source: str | None) -> Any:
     return model
 
 
-def _complete(model: Any, saved: Mapping[str, Any], config: dict[str, Any]) -> None:
-    """Give the source's model the run's vocabulary and adapter, and check that it is the right one."""
-    recipe, as_loaded = saved["state"]["policy"], fingerprint(base_parameters(model))
-    if recipe.get("compiled"):  # the run could not tell its trunk from its head
+def _load_base(source: str, model_class: Any, recipe: Mapping[str, Any], config: dict[str, Any]) -> Any:
+    """Load the model that the run started from, for the sake of its frozen weights."""
+    options = dict(recipe["model_kwargs"])
+    if model_class is not None and not recipe.get("resized"):
+        base = lora.base_of(source, options)
+        options["config"] = quantized_like(base.source, model_class.config_class.from_dict(config), base.model_kwargs)
+    if not recipe.get("quantization"):
+        options = {key: value for key, value in options.items() if key not in DTYPE_OPTIONS}
+    elif not options.keys() & DTYPE_OPTIONS:  # Quantizing must start from the very values that the run quantized.
+        options["dtype"] = AS_STORED
+    new_head = not recipe["generation_config"]
+    return open_model(source, "policy", options, kind=model_class, frozen=bool(recipe["lora"]), new_head=new_head)
+
+
+def _adapt_base(model: Any, saved: Mapping[str, Any], config: dict[str, Any]) -> None:
+    """Give the base model the run's vocabulary, adapter and snapshots, and check that it is the right model."""
+    recipe = saved["state"]["policy"]
+    if recipe.get("compiled"):  # The run could not tell the trunk of a compiled model from its head.
         as_loaded = fingerprint(base_parameters(nn.ModuleList([model])))
+    else:
+        as_loaded = fingerprint(base_parameters(model))
     if recipe.get("resized"):
         config_class = type(model.config)
         size = config_class.from_dict(config).get_text_config().vocab_size
@@ -167,8 +230,12 @@ def _complete(model: Any, saved: Mapping[str, Any], config: dict[str, Any]) -> N
         model.config = config_class.from_dict(config)
     if recipe["lora"] and not lora.has_adapter(model):
         lora.add_adapter(model, {name: value for name, value in recipe["lora"].items() if name in _ADAPTER_FIELDS})
-    model.load_state_dict(_of_policy(saved["snapshots"]), strict=False)
-    # The run may have resized the model before it took the fingerprint, or after.
-    if not same_weights(saved["fingerprints"].get("policy", as_loaded), as_loaded):
-        current = fingerprint(base_parameters(model)) if recipe.get("resized") else as_loaded
-        require_same_sources(saved["fingerprints"], {"policy": current})
+    model.load_state_dict(_policy_part(saved["snapshots"]), strict=False)
+
+    # The run may have resized the model before it took the fingerprint, or after. Either fingerprint may match.
+    if same_weights(saved["fingerprints"].get("policy", as_loaded), as_loaded):
+        return
+    current = as_loaded
+    if recipe.get("resized"):
+        current = fingerprint(base_parameters(model))
+    require_same_sources(saved["fingerprints"], {"policy": current})

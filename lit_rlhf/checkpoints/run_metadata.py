@@ -1,4 +1,4 @@
-"""Which run a checkpoint or an export comes from, and how far that run had got."""
+"""Says which run a checkpoint or an export comes from, and how far that run had got."""
 
 import secrets
 from collections.abc import Mapping
@@ -9,24 +9,29 @@ from lit_rlhf.checkpoints.format import own_part
 
 
 def new_id() -> str:
-    return secrets.token_hex(4)  # not from the seeded generators, or two runs of one config would share it
+    """Return a random id. It does not come from the seeded generators, or two runs of one config would share it."""
+    return secrets.token_hex(4)
 
 
 @dataclass(frozen=True)
 class RunMetadata:
     """What a checkpoint or an export records about the run that made its weights.
 
+    A run may span several calls of `fit`, since each resume is a new call.
+
     Attributes:
-        lineage: The run's id at step 0, then the id of each `fit` that trained them, with the step that it reached.
-        metrics: As last logged.
+        lineage: Pairs of an id and a step. The first is the run's id at step 0. Each later one is the id of a `fit`
+            that trained these weights, with the step that it reached.
+        algorithm: The name of the algorithm, for the model card.
+        metrics: The metrics as they were last logged.
         sources: The local folders of the models that the run loads.
-        started: When the `fit` that saved the checkpoint began.
-        home: Its run's `default_root_dir`, if the checkpoint lies outside it, as under W&B.
-        resumable: Whether it holds the optimizer's state, as that was after a whole step.
-        is_rolling: Whether the run's next checkpoint of its kind replaces it, as with `last.ckpt`.
+        started: The time at which the `fit` that saved the checkpoint began. It is 0 if a release did not record it.
+        home: The run's `default_root_dir` if the checkpoint lies outside it, as under W&B. Otherwise it is empty.
+        resumable: Whether the checkpoint holds the optimizer's state, as it was after a complete step.
+        is_rolling: Whether the run's next checkpoint of the same kind replaces this one, as with `last.ckpt`.
         saved_as: The end of the path that it was written to. Under another name, it is a copy that the user keeps.
-        scores: By metric, the value and the mode for which a `ModelCheckpoint` kept it.
-        monitor: The metric by which its run's best checkpoint is chosen.
+        scores: For each metric for which a `ModelCheckpoint` kept the checkpoint, the value and the mode.
+        monitor: The metric by which the run's best checkpoint is chosen.
     """
 
     lineage: list[tuple[str, int]] = field(default_factory=lambda: [(new_id(), 0)])
@@ -43,19 +48,26 @@ class RunMetadata:
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any]) -> Self:
-        saved = own_part(checkpoint).get("run") or {"lineage": [(new_id(), checkpoint["global_step"])]}
-        return cls(**{each.name: saved[each.name] for each in fields(cls) if each.name in saved})
+        """Return a loaded checkpoint's run metadata. One that has none begins a new lineage at its step."""
+        saved = own_part(checkpoint).get("run")
+        if not saved:
+            return cls(lineage=[(new_id(), checkpoint["global_step"])])
+        known_names = [known.name for known in fields(cls)]
+        return cls(**{name: saved[name] for name in known_names if name in saved})
 
     @property
     def run(self) -> str:
+        """The id of the run."""
         return self.lineage[0][0]
 
     @property
     def launch(self) -> str:
+        """The id of the last `fit` that trained these weights."""
         return self.lineage[-1][0]
 
     @property
     def step(self) -> int:
+        """The number of optimizer steps that these weights have had."""
         return self.lineage[-1][1]
 
     @property
@@ -64,9 +76,12 @@ class RunMetadata:
         return self.lineage[0][1] > 0
 
     def trained(self, launch: str, step: int) -> Self:
-        """Of the weights after `launch` has taken them to `step`."""
-        return replace(self, lineage=[*self.lineage, (launch, step)]) if step > self.step else self
+        """Return the metadata of these weights after the `fit` with the id `launch` has trained them up to `step`."""
+        if step <= self.step:
+            return self
+        return replace(self, lineage=[*self.lineage, (launch, step)])
 
     def continues(self, other: "RunMetadata") -> bool:
-        """Whether these weights are the other's, or were trained on from them."""
-        return dict(self.lineage).get(other.launch, -1) >= other.step
+        """Return whether these weights are the other's, or were trained further from them."""
+        steps_reached = dict(self.lineage)
+        return steps_reached.get(other.launch, -1) >= other.step

@@ -1,7 +1,9 @@
-"""Files and folders, on a local disk or under an fsspec URL. A write is staged, so that it is whole or absent."""
+"""Operations on files and folders, on a local disk or under an fsspec URL.
+
+A write goes to a staging path and is then moved into place, so its target is either complete or absent.
+"""
 
 import ctypes
-import itertools
 import os
 import re
 import shutil
@@ -17,12 +19,16 @@ from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.redaction import without_secrets
 
-BACKUPS = "earlier"  # the folder, beside a write's target, that takes what was in its way
-_IN_PROGRESS = ".writing"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# The folder, beside a write's target, that receives the files that the write must not overwrite.
+BACKUPS = "earlier"
+_WRITING_MARKER = ".writing"
+# These are arguments of Linux's `renameat2`.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+# How libraries report a failed write without raising an `OSError`. The two groups capture the system's own message.
 _FAILED_WRITE = re.compile(
     r"\[Errno \d+\] ([^:\n]+)|([\w ]+) \(os error \d+\)|inline_container"
-    r"|^Parent directory .* does not exist|^File .* cannot be opened"  # as after another rank has cleaned up
+    r"|^Parent directory .* does not exist|^File .* cannot be opened"  # Another rank may have cleaned up.
 )
 
 
@@ -30,8 +36,11 @@ class StorageError(UsageError):
     """A remote storage did not answer, which says nothing about the files on it."""
 
 
+# Paths
+
+
 def as_path(name: str | os.PathLike) -> Path:
-    """Return a path. That of a URL is a `UPath`, which has the same methods."""
+    """Return a `Path` for a local name, or for a URL a `UPath`, which has the same methods."""
     text = str(name).removeprefix("file://")
     if "://" not in text:
         return Path(text).expanduser()
@@ -39,7 +48,7 @@ def as_path(name: str | os.PathLike) -> Path:
         from upath import UPath
 
         path: Any = UPath(text)
-        path.fs  # noqa: B018 (it imports the file system's package)
+        path.fs  # noqa: B018 (this imports the file system's package)
     except (ImportError, ValueError) as error:
         raise UsageError(f"Cannot open {without_secrets(text)}: {error}") from error
     return path
@@ -50,56 +59,59 @@ def is_remote(path: str | os.PathLike) -> bool:
 
 
 def located(name: str | os.PathLike) -> Path:
-    """Return one spelling for each file. A link is not followed."""
+    """Return a file's canonical path. If the file itself is a link, the link is not followed."""
     path = as_path(name)
     return path.parent.resolve() / path.name
 
 
 def is_inside(path: Path, folder: Path) -> bool:
-    return f"{path.resolve().as_posix()}/".startswith(f"{folder.resolve().as_posix().rstrip('/')}/")
+    """Return whether a path is the folder itself or lies below it."""
+    prefix = folder.resolve().as_posix().rstrip("/") + "/"
+    return f"{path.resolve().as_posix()}/".startswith(prefix)
 
 
 def relative(path: Path, folder: Path) -> str:
-    """Return a name for `join`. On a local disk, it still holds after both have been moved together."""
+    """Return a name that `join` turns back into the path. On a local disk, it survives moving both together."""
     if is_remote(path) or is_remote(folder):
         return str(path.resolve())
     return os.path.relpath(path.resolve(), folder)
 
 
 def join(folder: Path, name: str) -> Path:
-    return as_path(name) if is_remote(name) or is_remote(folder) else folder / name
+    """Return the path for which `relative` gave this name."""
+    if is_remote(name) or is_remote(folder):
+        return as_path(name)
+    return folder / name
+
+
+# Reading
 
 
 def search(folder: Path, pattern: str) -> list[Path]:
-    """Return what is there now. A storage that cannot be reached is an error, and does not count as empty."""
+    """Return the paths that match a glob pattern now. An unreachable storage raises, and never counts as empty."""
     if not is_remote(folder):
         return list(folder.resolve().glob(pattern))
-    files = folder.fs  # type: ignore[attr-defined]
-    files.invalidate_cache()
+    file_system = folder.fs  # type: ignore[attr-defined]
+    file_system.invalidate_cache()
     try:
-        with suppress(FileNotFoundError):
-            files.ls(folder.path)  # type: ignore[attr-defined]
-            return list(folder.glob(pattern))
-    except Exception as error:  # each file system has errors of its own
+        file_system.ls(folder.path)  # type: ignore[attr-defined]
+        return list(folder.glob(pattern))
+    except FileNotFoundError:
+        return []
+    except Exception as error:  # Each file system has its own errors.
         raise StorageError(f"Cannot read {folder}: {error}") from error
-    return []
 
 
 def is_empty(path: Path) -> bool:
-    return not (any(path.iterdir()) if path.is_dir() else path.stat().st_size)
-
-
-def require_writable(folder: Path) -> None:
-    """Create a folder, and raise an `OSError` unless files can be written there."""
-    folder.mkdir(parents=True, exist_ok=True)
-    probe = folder / f".probe-{os.urandom(4).hex()}"
-    probe.write_bytes(b"")
-    probe.unlink()
+    """Return whether a folder has no entries, or a file has no bytes."""
+    if path.is_dir():
+        return not any(path.iterdir())
+    return not path.stat().st_size
 
 
 @contextmanager
 def downloaded(path: Path) -> Iterator[Path]:
-    """Give a local file or folder with this content. Messages about it name the original."""
+    """Yield a local copy of a remote file or folder, or a local path as it is. Errors name the original path."""
     if not is_remote(path):
         yield path
         return
@@ -113,65 +125,88 @@ def downloaded(path: Path) -> Iterator[Path]:
             raise UsageError(str(error).replace(str(local), str(path))) from error
 
 
-def backup_path(target: Path, found: RunMetadata | None) -> Path:
-    """Return a free path of the same name, in a folder that says whose work it holds."""
-    label = re.sub(r"[^\w-]", "_", f"{found.run}-step{found.step}") if found else "unknown"
-    labels = itertools.chain([label], (f"{label}-{number}" for number in itertools.count(2)))
-    candidates = (target.parent / BACKUPS / each / target.name for each in labels)
-    backup = next(path for path in candidates if not path.exists() and not path.is_symlink())
-    backup.parent.mkdir(parents=True, exist_ok=True)
-    return backup
+# Writing
 
 
-def back_up(target: Path, found: RunMetadata | None) -> Path:
-    """Move a file or a folder out of the way, and return where it is now."""
-    backup = backup_path(target, found)
-    target.rename(backup)
-    return backup
-
-
-def restore(backup: Path, target: Path) -> None:
-    """Undo `back_up`."""
-    move(backup, target)
-    if not is_remote(backup):
-        with suppress(OSError):  # it may hold other backups
-            os.removedirs(backup.parent)
+def require_writable(folder: Path) -> None:
+    """Create a folder, and raise an `OSError` unless files can be written there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    probe = folder / f".probe-{os.urandom(4).hex()}"
+    probe.write_bytes(b"")
+    probe.unlink()
 
 
 def staging_path(target: Path, rank: int = 0) -> Path:
-    """Return a path beside the target, and so on its file system, that `ckpt_path="last"` passes over."""
-    return target.with_name(f".{target.name}{f'.{rank}' if rank else ''}.partial")
+    """Return a hidden path beside the target. It is on the same file system, and `ckpt_path="last"` ignores it."""
+    if rank:
+        return target.with_name(f".{target.name}.{rank}.partial")
+    return target.with_name(f".{target.name}.partial")
 
 
 @contextmanager
 def writing(target: Path, staged: Path | None = None, *, cleans: bool = True) -> Iterator[None]:
-    """A failure leaves nothing at `staged`. If it is the file system's, it becomes one line with the path and cause."""
+    """Turn a failure of the file system into a one-line error that names the target and the cause.
+
+    Args:
+        target: The path that the user knows.
+        staged: The path that is really written. Any failure removes it.
+        cleans: Whether this rank removes `staged`. When several ranks write there, only one does.
+    """
     try:
         yield
     except (Exception, CheckpointException) as error:
-        cause = _cause(error, staged or target)
-        with suppress(Exception):  # the storage may be gone
-            if staged and cleans:  # of several ranks, only one does
+        cause = _file_system_cause(error, staged or target)
+        if staged and cleans:
+            with suppress(Exception):  # The storage may be gone.
                 remove(staged)
         if cause is None:
             raise
         raise UsageError(f"Cannot write {target}: {cause}.") from error
 
 
+def _file_system_cause(error: BaseException, staged: Path) -> str | None:
+    """Return why a write failed, or None if the error does not come from the file system."""
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if is_remote(staged) and not isinstance(error, UsageError):  # Each file system has its own errors.
+        return str(error)
+    match = _FAILED_WRITE.search(str(error))
+    if match is None:
+        return None
+    quoted_cause = match[1] or match[2]  # safetensors, tokenizers and FSDP2 quote the system's error.
+    if quoted_cause:
+        return quoted_cause.strip()
+    try:
+        _repeat_failed_write(staged)  # torch's writer drops the system's error.
+    except OSError as repeated_error:
+        return repeated_error.strerror
+    return "the write broke off; check the space on the disk"
+
+
+def _repeat_failed_write(staged: Path) -> None:
+    """Append a megabyte to each staged file, so that the system raises its error again."""
+    if not staged.name.endswith(".partial"):  # Only a staging path may be changed.
+        return
+    for path in (staged, *staged.rglob("*")):
+        if path.is_file():
+            with path.open("ab") as file:
+                file.write(bytes(2**20))
+
+
 def begin_shared_write(staged: Path) -> None:
     """Create a folder that several ranks will write. It holds a marker until the first rank is done with it."""
     staged.mkdir()
-    (staged / _IN_PROGRESS).touch()
+    (staged / _WRITING_MARKER).touch()
 
 
 @contextmanager
 def shared_write(staged: Path, *, is_first_rank: bool) -> Iterator[None]:
-    """Remove a failed write of ranks that cannot wait for one another.
+    """Remove the folder if a write fails, on ranks that cannot wait for one another.
 
     While the marker is there, the first rank has yet to clean up. A rank that fails later may have created the
-    folder again, so it cleans up itself.
+    folder again, so that rank removes it itself.
     """
-    marker = staged / _IN_PROGRESS
+    marker = staged / _WRITING_MARKER
     try:
         try:
             yield
@@ -184,44 +219,31 @@ def shared_write(staged: Path, *, is_first_rank: bool) -> Iterator[None]:
         raise
 
 
-def _cause(error: BaseException, staged: Path) -> str | None:
-    """safetensors, tokenizers and FSDP2 quote the system's error. torch's writer drops it, so ask the system again."""
-    if isinstance(error, OSError):
-        return error.strerror or str(error)
-    if is_remote(staged) and not isinstance(error, UsageError):  # each file system has errors of its own
-        return str(error)
-    if (found := _FAILED_WRITE.search(str(error))) is None:
-        return None
-    if quoted := found[1] or found[2]:
-        return quoted.strip()
-    try:
-        is_ours_to_change = staged.name.endswith(".partial")
-        for file in filter(Path.is_file, (staged, *staged.rglob("*")) if is_ours_to_change else ()):
-            with file.open("ab") as opened:
-                opened.write(bytes(2**20))
-    except OSError as again:
-        return again.strerror
-    return "the write broke off; check the space on the disk"
-
-
 def publish(staged: Path, target: Path) -> None:
-    """At every moment there is a whole checkpoint that `ckpt_path="last"` finds."""
-    previous = target.with_name(f"{target.stem}.previous{target.suffix}")
-    if not (target.exists() or target.is_symlink()) or not (staged.is_dir() or target.is_dir()):
+    """Replace the target by a staged checkpoint. At every moment, `ckpt_path="last"` finds a complete checkpoint."""
+    target_exists = target.exists() or target.is_symlink()
+    replaces_folder = target_exists and (staged.is_dir() or target.is_dir())
+    if not replaces_folder:
         move(staged, target)
-    elif _exchange(staged, target):
-        remove(staged)
-    else:  # a rename cannot replace a folder, and this file system cannot swap two
+        return
+    if not _exchange(staged, target):
+        # A rename cannot replace a folder, and this file system cannot swap two paths.
+        previous = target.with_name(f"{target.stem}.previous{target.suffix}")
         remove(previous)
         os.replace(target, previous)
         os.replace(staged, target)
         os.replace(previous, staged)
-        remove(staged)
+    remove(staged)  # It now holds the old checkpoint.
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+    """Swap two paths atomically, and return whether the system could do that."""
+    if os.name != "posix":
+        return False
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
 def move(file: Path, target: Path) -> None:
@@ -233,9 +255,43 @@ def move(file: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it exists."""
     if not path.is_dir() or path.is_symlink():
         path.unlink(missing_ok=True)
     elif is_remote(path):
         path.fs.rm(path.path, recursive=True)  # type: ignore[attr-defined]
     else:
         shutil.rmtree(path)
+
+
+# Backups
+
+
+def back_up(target: Path, metadata: RunMetadata | None) -> Path:
+    """Move a file or a folder into the backups beside it, and return its new path."""
+    backup = backup_path(target, metadata)
+    target.rename(backup)
+    return backup
+
+
+def backup_path(target: Path, metadata: RunMetadata | None) -> Path:
+    """Return a free path of the form `earlier/<run>-step<step>/<name>` beside the target, and create its folder."""
+    label = "unknown"
+    if metadata:
+        label = re.sub(r"[^\w-]", "_", f"{metadata.run}-step{metadata.step}")
+    backups = target.parent / BACKUPS
+    backup = backups / label / target.name
+    number = 1
+    while backup.exists() or backup.is_symlink():
+        number += 1
+        backup = backups / f"{label}-{number}" / target.name
+    backup.parent.mkdir(parents=True, exist_ok=True)
+    return backup
+
+
+def restore(backup: Path, target: Path) -> None:
+    """Undo `back_up`."""
+    move(backup, target)
+    if not is_remote(backup):
+        with suppress(OSError):  # The folder may hold other backups.
+            os.removedirs(backup.parent)

@@ -1,4 +1,4 @@
-"""The `lit-rlhf` command."""
+"""The `lit-rlhf` command. `command` defines its subcommands, and `parser` reads its options and configs."""
 
 import sys
 from pathlib import Path
@@ -15,7 +15,8 @@ __all__ = ["CLI", "main"]
 def main(args: list[str] | None = None) -> None:
     """Run the command. A user's mistake ends it with one message, and any other error with its traceback."""
     try:
-        with quiet_console(), importable(Path.cwd()):  # as under `python -m`, a config may name classes there
+        # A config may name classes in the working folder, as it could under `python -m`.
+        with quiet_console(), importable(Path.cwd()):
             CLI(args)
     except Exception as error:
         message = explain(error)

@@ -1,4 +1,4 @@
-"""`lit-rlhf compare`: several models on the same prompts, with the same random numbers."""
+"""`lit-rlhf compare` samples several models on the same prompts, with the same random numbers."""
 
 import gc
 import os
@@ -25,8 +25,10 @@ from lit_rlhf.models.networks import Networks
 from lit_rlhf.modules.sampling import SamplingModule
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.rollout.round import Group, require_played
+from lit_rlhf.types import Prompt
 
-_FOR_ANY_MODEL = ("trust_remote_code", "cache_dir", "local_files_only", "token")  # unlike a `revision`
+# These of the config's `model_kwargs` apply to every compared model. Others, such as `revision`, are for its policy.
+_SHARED_MODEL_KWARGS = ("trust_remote_code", "cache_dir", "local_files_only", "token")
 
 
 def compare(
@@ -38,116 +40,161 @@ def compare(
     best: bool,
     output: str,
 ) -> None:
-    """`module` lends its rewards and settings, and is never built. One model is in memory at a time."""
-    require(2 <= len(names) <= 26, "`compare` takes from 2 to 26 models.")
+    """Print a table of each model's metrics, and write a page with their completions.
+
+    `module` supplies the rewards and the settings, and is never built. One model is in memory at a time.
+    """
+    require(2 <= len(names) <= 26, "`compare` takes from 2 to 26 models.")  # Each is shown under a letter.
     require(
         data.test_prompts is not None or data.has_validation(),
         "There are no prompts to compare on: set `test_prompts`, `val_prompts` or `val_share`.",
     )
-    checkpoints = [_checkpoint(name, module, best=best) for name in names]  # a wrong name is reported before sampling
-    try:
-        as_path(output).parent.mkdir(parents=True, exist_ok=True)
-        as_path(output).open("a").close()
-    except OSError as error:
-        raise UsageError(f"Cannot write {output}: {error.strerror}.") from error
+    # A wrong name or output path is reported before any sampling.
+    checkpoints = [_find_checkpoint(name, module, best=best) for name in names]
+    _require_writable(output)
+    labels = [str(checkpoint or name) for name, checkpoint in zip(names, checkpoints, strict=True)]
+
+    evaluator = _Evaluator(module, data, trainer)
+    groups_by_model = []
     module.scorer.setup(trainer.strategy.root_device)
-    results: list[list[Group]] = []
-    asked: list[list[object]] = []  # each model's prompts
     try:
-        for name, checkpoint in zip(names, checkpoints, strict=True):
-            rank_zero_info(f"Sampling {checkpoint or name}")
+        for name, checkpoint, label in zip(names, checkpoints, labels, strict=True):
+            rank_zero_info(f"Sampling {label}")
             with memory_advice("while loading a model: `compare` holds each on one device, in fp32."):
-                results.append(_sample(_networks(name, checkpoint, module), module, data, trainer, asked))
-            _require_scores(results[-1], module)
+                groups = evaluator.sample(_make_networks(name, checkpoint, module))
+            _require_scores(groups, module)
+            groups_by_model.append(groups)
             gc.collect()
     finally:
         module.scorer.close()
-    shown = [str(checkpoint or name) for name, checkpoint in zip(names, checkpoints, strict=True)]
-    comparison = Comparison(shown, results, module.held_out_metrics)
+
+    comparison = Comparison(labels, groups_by_model, module.held_out_metrics)
     print(comparison.as_text())
     as_path(output).write_text(comparison.as_html(), "utf-8")
     print(f"The completions, side by side: {output}")
 
 
-def _require_scores(groups: list[Group], module: SamplingModule) -> None:
-    require_played(groups)
-    scores = [sample.score for group in groups for sample in group if not sample.fault]
-    for name in module.scorer.weighted:
-        if all(name in score.failures for score in scores):
-            cause = scores[-1].failures[name].strip().splitlines()[-1]
-            raise UsageError(f"The reward `{name}` failed on every completion. The last cause: {cause}")
+class _Evaluator:
+    """Samples one model after another on the held-out prompts.
+
+    It uses the prompts and the random numbers of `lit-rlhf test`, or without test prompts those of `validate`.
+    """
+
+    def __init__(self, module: SamplingModule, data: ExperienceDataModule, trainer: Trainer) -> None:
+        self._module = module
+        self._data = data
+        self._trainer = trainer
+        self._uses_test_prompts = data.test_prompts is not None
+        self._prompts_of_first_model: list[object] | None = None
+
+    @torch.no_grad()
+    def sample(self, networks: Networks) -> list[Group]:
+        """Load a model, and return its scored completions of each prompt."""
+        module = self._module
+        networks.load_policy()
+        model: Any = networks.policy.model
+        if hasattr(model, "can_generate"):
+            require(model.can_generate(), "A reward model writes no text to compare.")
+        ranks = Ranks(device=self._trainer.strategy.root_device)
+        collector = self._make_collector(networks, ranks)
+        prompts = self._read_prompts(networks, collector.sampling.token_limit)
+        networks.policy.to(ranks.device).eval()
+        networks.verify_fast_paths(ranks, expects_images=bool(module.tasks))
+        collector.verify_fast_paths(ranks)
+
+        seed_key = (module.seed, "test" if self._uses_test_prompts else "val")
+        groups: list[Group] = []
+        for start in range(0, len(prompts), HELD_OUT_PROMPTS_PER_DEVICE):
+            batch = prompts[start : start + HELD_OUT_PROMPTS_PER_DEVICE]
+            groups += collector.roll_out(batch, key=seed_key, first=start)
+        return groups
+
+    def _make_collector(self, networks: Networks, ranks: Ranks) -> Collector:
+        module = self._module
+        return Collector(
+            networks,
+            module.scorer,
+            sampling=module.val_sampling,
+            group_size=module.val_group_size,
+            cache_tokens=module.hparams.get("cache_tokens"),
+            tasks=module.tasks,
+            heartbeat=Heartbeat(ranks),
+            context=self._autocast,
+        )
+
+    def _read_prompts(self, networks: Networks, longest_completion: int) -> Sequence[Prompt]:
+        """Return the held-out prompts in this model's tokens, and check that every model gets the same ones."""
+        data = self._data
+        data.open(
+            networks.tokenizer,
+            room=networks.prompt_room(longest_completion),
+            tasks=self._module.tasks,
+            processor=networks.processor,
+            reward_columns=self._module.scorer.columns,
+        )
+        networks.end_of_turn = end_of_turn(data.format_settings(), networks.tokenizer)
+        prompts = data.held_out("test" if self._uses_test_prompts else "validate")
+        contents: list[object] = [prompt.content for prompt in prompts]
+        if self._prompts_of_first_model is None:
+            self._prompts_of_first_model = contents
+        require(
+            contents == self._prompts_of_first_model,
+            "The models' tokenizers or contexts drop or cut different prompts. "
+            "Leave out the prompts that are too long.",
+        )
+        return prompts
+
+    def _autocast(self) -> torch.autocast:
+        precision = self._trainer.precision
+        dtype = torch.float16 if precision.startswith("16") else torch.bfloat16
+        return torch.autocast(self._trainer.strategy.root_device.type, dtype, enabled="16" in precision)
 
 
-def _checkpoint(name: str, module: SamplingModule, *, best: bool) -> Path | None:
-    """None for an export or a hub id."""
-    is_model = any(Path(name, file).exists() for file in ("config.json", "adapter_config.json"))
-    if not is_model and (os.path.exists(name) or is_remote(name) or name.endswith(".ckpt")):
+def _find_checkpoint(name: str, module: SamplingModule, *, best: bool) -> Path | None:
+    """Return the checkpoint that a name stands for, or None for an export or a hub id. Refuse any other name."""
+    is_export = any(Path(name, file).exists() for file in ("config.json", "adapter_config.json"))
+    if not is_export and (os.path.exists(name) or is_remote(name) or name.endswith(".ckpt")):
         path = locate(name, best=best and not name.endswith(".ckpt"))
-        files.outline(path)
+        files.outline(path)  # This raises if the checkpoint is missing or damaged.
         return path
     try:
-        _networks(name, None, module).tokenizer  # noqa: B018
+        _make_networks(name, None, module).tokenizer  # noqa: B018 (this loads the tokenizer, and no weights)
     except UsageError as error:
         raise UsageError(f"{name!r} is no checkpoint, export or hub id that can be loaded. {error}") from error
     return None
 
 
-def _networks(name: str, checkpoint: Path | None, module: SamplingModule) -> Networks:
+def _require_writable(output: str) -> None:
+    try:
+        as_path(output).parent.mkdir(parents=True, exist_ok=True)
+        as_path(output).open("a").close()
+    except OSError as error:
+        raise UsageError(f"Cannot write {output}: {error.strerror}.") from error
+
+
+def _make_networks(name: str, checkpoint: Path | None, module: SamplingModule) -> Networks:
+    """Return the `Networks` of one compared model: the checkpoint's if there is one, and otherwise the named model."""
     options: dict[str, Any] = {"fast_path": module.fast_path, "vision": replace(module.vision, train=False)}
     if checkpoint is None:
         if name == module.networks.source:
             return Networks(name, module.tokenizer, model_kwargs=module.model_kwargs, **options)
-        shared = {key: value for key, value in module.model_kwargs.items() if key in _FOR_ANY_MODEL}
-        return Networks(name, model_kwargs=shared, **options)
+        model_kwargs = {key: value for key, value in module.model_kwargs.items() if key in _SHARED_MODEL_KWARGS}
+        return Networks(name, model_kwargs=model_kwargs, **options)
     loaded = read_checkpoint(checkpoint, trust_remote_code=module.model_kwargs.get("trust_remote_code", False))
     tokenizer = saved_tokenizer(loaded, None, None)
-    if template := own_part(loaded)["state"]["prompt_format"].get("chat_template"):  # as its export would have
-        tokenizer.chat_template = template
+    chat_template = own_part(loaded)["state"]["prompt_format"].get("chat_template")
+    if chat_template:  # The checkpoint's export would have this template too.
+        tokenizer.chat_template = chat_template
     return Networks(saved_policy(loaded), tokenizer, **options)
 
 
-@torch.no_grad()
-def _sample(
-    networks: Networks, module: SamplingModule, data: ExperienceDataModule, trainer: Trainer, asked: list[list[object]]
-) -> list[Group]:
-    """With the random numbers of `lit-rlhf test`, or else of `validate`."""
-    networks.load_policy()
-    require(getattr(networks.policy.model, "can_generate", lambda: True)(), "A reward model writes no text to compare.")
-    ranks = Ranks(device=trainer.strategy.root_device)
-    collector = Collector(
-        networks,
-        module.scorer,
-        sampling=module.val_sampling,
-        group_size=module.val_group_size,
-        cache_tokens=module.hparams.get("cache_tokens"),
-        tasks=module.tasks,
-        heartbeat=Heartbeat(ranks),
-        context=lambda: _autocast(trainer),
-    )
-    room = networks.prompt_room(collector.sampling.token_limit)
-    data.open(
-        networks.tokenizer,
-        room=room,
-        tasks=module.tasks,
-        processor=networks.processor,
-        reward_columns=module.scorer.columns,
-    )
-    networks.end_of_turn = end_of_turn(data.format_settings(), networks.tokenizer)
-    is_test = data.test_prompts is not None
-    prompts = data.held_out("test" if is_test else "validate")
-    asked.append([each.content for each in prompts])
-    require(
-        asked[-1] == asked[0],
-        "The models' tokenizers or contexts drop or cut different prompts. Leave out the prompts that are too long.",
-    )
-    networks.policy.to(ranks.device).eval()
-    networks.verify_fast_paths(ranks, expects_images=bool(module.tasks))
-    collector.verify_fast_paths(ranks)
-    key, size = (module.seed, "test" if is_test else "val"), HELD_OUT_PROMPTS_PER_DEVICE
-    starts = range(0, len(prompts), size)
-    return [group for at in starts for group in collector.roll_out(prompts[at : at + size], key=key, first=at)]
-
-
-def _autocast(trainer: Trainer) -> torch.autocast:
-    dtype = torch.float16 if trainer.precision.startswith("16") else torch.bfloat16
-    return torch.autocast(trainer.strategy.root_device.type, dtype, enabled="16" in trainer.precision)
+def _require_scores(groups: list[Group], module: SamplingModule) -> None:
+    """Refuse a model's results if every episode failed, or one of the rewards failed on every completion."""
+    require_played(groups)
+    scores = []
+    for group in groups:
+        scores += [sample.score for sample in group if not sample.fault]
+    for name in module.scorer.weighted:
+        if all(name in score.failures for score in scores):
+            cause = scores[-1].failures[name].strip().splitlines()[-1]
+            raise UsageError(f"The reward `{name}` failed on every completion. The last cause: {cause}")

@@ -1,4 +1,4 @@
-"""The figures and the page that `lit-rlhf compare` reports."""
+"""The table of metrics and the page of completions that `lit-rlhf compare` reports."""
 
 import math
 import unicodedata
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from string import ascii_uppercase
+from typing import NamedTuple
 
 import jinja2
 import torch
@@ -16,12 +17,35 @@ from lit_rlhf.core.text import printable
 from lit_rlhf.functional.statistics import paired_difference
 from lit_rlhf.metrics import Values
 from lit_rlhf.rollout.round import Group
+from lit_rlhf.types import Prompt
 
-_LEFT_OUT = ("reward/std", "completion/tied")  # they are no means over prompts, or say nothing of a model's quality
+# These metrics are not means over prompts, or say nothing about a model's quality.
+_LEFT_OUT_METRICS = ("reward/std", "completion/tied")
+
+
+class _PromptSection(NamedTuple):
+    """The part of the page that shows one prompt.
+
+    Attributes:
+        largest_change: The largest distance between a model's mean reward and the first model's.
+        columns: For each model, its completions, their mean reward, and that reward minus the first model's.
+    """
+
+    largest_change: float
+    prompt: Prompt
+    columns: list[tuple[Group, float, float]]
 
 
 class Comparison:
-    """Each model's groups, for the same prompts. A prompt is the unit: its completions are not independent."""
+    """Compares several models' completions of the same prompts with the first model's.
+
+    The statistics count each prompt once, because the completions of one prompt are not independent.
+
+    Args:
+        names: The models' names. Each is shown under a letter.
+        results: For each model, one group of completions for each prompt.
+        measure: Returns the metrics of some groups.
+    """
 
     def __init__(
         self,
@@ -31,72 +55,108 @@ class Comparison:
     ) -> None:
         self.models = dict(zip(ascii_uppercase, names, strict=False))
         self._results = results
-        self._figures = [[_means(measure([group])) for group in groups] for groups in results]  # by model and prompt
+        self._metrics = []  # It is indexed by model, then by prompt, then by the metric's name.
+        for groups in results:
+            self._metrics.append([_means(measure([group])) for group in groups])
 
-    def table(self) -> list[list[str]]:
-        """A header, then a row for each metric; with several sources, for each of those too."""
-        first, *others = self.models
-        rows = [["", *self.models, *(f"{letter} - {first} [95% interval]" for letter in others)]]
-        sources = [group[0].prompt.source for group in self._results[0]]
-        names = sorted(self._figures[0][0], key=lambda name: (name != "reward/mean", name.startswith("completion")))
-        for source in ["", *dict.fromkeys(filter(None, sources))]:
-            for name in (name for name in names if name not in _LEFT_OUT):
-                columns = [
-                    [each[name] for each, its in zip(figures, sources, strict=True) if source in ("", its)]
-                    for figures in self._figures
-                ]
-                differences = [_interval(*paired_difference(columns[0], other)) for other in columns[1:]]
-                if name != "reward/unscored" or any(map(any, columns)):
-                    means = [_number(float(torch.tensor(column, dtype=torch.float64).nanmean())) for column in columns]
-                    rows.append([f"{source}/{name}" if source else name, *means, *differences])
-        return rows
+    def as_text(self) -> str:
+        """Return the models' letters and the table, for a terminal."""
+        lines = [f"{letter}: {name}" for letter, name in self.models.items()]
+        lines.append(self.summary)
+        rows = self.table()
+        name_width, *widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for name, *cells in rows:
+            aligned = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+            lines.append("  ".join([name.ljust(name_width), *aligned]))
+        return "\n".join(printable(line) for line in lines)
+
+    def as_html(self) -> str:
+        """Return the page. The prompts on which the rewards differ most come first."""
+        sections = [self._section(index) for index in range(len(self._results[0]))]
+        sections.sort(key=lambda section: -section.largest_change)
+        environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+        environment.filters.update(
+            number=_format_number,
+            completion=conversation.shown,
+            shown=_escape_control_characters,
+            picture=cache(_thumbnail_url),
+        )
+        page = environment.from_string(files(__package__).joinpath("comparison.html").read_text("utf-8"))
+        return page.render(models=self.models, summary=self.summary, table=self.table(), prompts=sections)
 
     @property
     def summary(self) -> str:
         groups = self._results[0]
         return f"{len(groups):,} prompts x {len(groups[0])}, with the same random numbers for each model"
 
-    def as_text(self) -> str:
-        rows = self.table()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        legend = [f"{letter}: {name}" for letter, name in self.models.items()]
-        return "\n".join(map(printable, [*legend, self.summary, *lines]))
+    def table(self) -> list[list[str]]:
+        """Return a header and a row for each metric. If the prompts name their sources, rows for each source follow."""
+        first, *others = self.models
+        header = ["", *self.models]
+        header += [f"{letter} - {first} [95% interval]" for letter in others]
+        sources = [group[0].prompt.source for group in self._results[0]]
+        rows = [header, *self._rows(range(len(sources)), prefix="")]
+        for source in dict.fromkeys(sources):
+            if source:
+                indices = [index for index, prompt_source in enumerate(sources) if prompt_source == source]
+                rows += self._rows(indices, prefix=f"{source}/")
+        return rows
 
-    def as_html(self) -> str:
-        prompts = []
-        for index, groups in enumerate(zip(*self._results, strict=True)):
-            rewards = [figures[index].get("reward/mean", math.nan) for figures in self._figures]
-            changes = [reward - rewards[0] for reward in rewards]
-            size = max((abs(change) for change in changes if not math.isnan(change)), default=0)
-            prompts.append((size, groups[0][0].prompt, list(zip(groups, rewards, changes, strict=True))))
-        prompts.sort(key=lambda entry: -entry[0])
-        environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        environment.filters.update(number=_number, completion=conversation.shown, shown=_shown, picture=cache(_picture))
-        page = environment.from_string(files(__package__).joinpath("comparison.html").read_text("utf-8"))
-        return page.render(models=self.models, summary=self.summary, table=self.table(), prompts=prompts)
+    def _rows(self, prompt_indices: Sequence[int], prefix: str) -> list[list[str]]:
+        """Return a row for each metric over these prompts: its name, each model's mean, and the paired differences."""
+        names = [name for name in self._metrics[0][0] if name not in _LEFT_OUT_METRICS]
+        names.sort(key=lambda name: (name != "reward/mean", name.startswith("completion")))
+        rows = []
+        for name in names:
+            values_by_model = []
+            for metrics_by_prompt in self._metrics:
+                values_by_model.append([metrics_by_prompt[index][name] for index in prompt_indices])
+            if name == "reward/unscored" and not any(any(values) for values in values_by_model):
+                continue
+            baseline, *others = values_by_model
+            row = [prefix + name]
+            for values in values_by_model:
+                row.append(_format_number(float(torch.tensor(values, dtype=torch.float64).nanmean())))
+            for values in others:
+                row.append(_format_interval(*paired_difference(baseline, values)))
+            rows.append(row)
+        return rows
+
+    def _section(self, prompt_index: int) -> _PromptSection:
+        groups = [groups_of_model[prompt_index] for groups_of_model in self._results]
+        rewards = [metrics_by_prompt[prompt_index].get("reward/mean", math.nan) for metrics_by_prompt in self._metrics]
+        changes = [reward - rewards[0] for reward in rewards]
+        largest_change = max((abs(change) for change in changes if not math.isnan(change)), default=0)
+        return _PromptSection(largest_change, groups[0][0].prompt, list(zip(groups, rewards, changes, strict=True)))
 
 
 def _means(metrics: Mapping[str, Values]) -> dict[str, float]:
     return {name: float(torch.as_tensor(values).double().nanmean()) for name, values in metrics.items()}
 
 
-def _number(value: float | None, sign: str = "") -> str:
-    return "no score" if value is None or math.isnan(value) else f"{value:{sign}.3f}"
+def _format_number(value: float | None, sign: str = "") -> str:
+    """Return a number to three decimals. With `sign="+"`, a positive one shows its sign too."""
+    if value is None or math.isnan(value):
+        return "no score"
+    return f"{value:{sign}.3f}"
 
 
-def _interval(mean: float, margin: float) -> str:
-    bounds = "" if math.isnan(margin) else f" [{mean - margin:+.3f}, {mean + margin:+.3f}]"
-    return _number(mean, "+") + bounds
+def _format_interval(mean: float, margin: float) -> str:
+    text = _format_number(mean, "+")
+    if math.isnan(margin):
+        return text
+    return f"{text} [{mean - margin:+.3f}, {mean + margin:+.3f}]"
 
 
-def _picture(image: LazyImage) -> str:
+def _thumbnail_url(image: LazyImage) -> str:
     return LazyImage.of(image.thumbnail()).data_url()
 
 
-def _shown(text: object) -> str:
-    """Control characters, which a browser would hide or obey, are written out. Line breaks and tabs stay."""
-    return "".join(
-        printable(each) if unicodedata.category(each) in ("Cc", "Cs") and each not in "\n\t" else each
-        for each in str(text)
-    )
+def _escape_control_characters(text: object) -> str:
+    """Write out the control characters that a browser would hide or obey. Line breaks and tabs stay."""
+    characters = []
+    for character in str(text):
+        if unicodedata.category(character) in ("Cc", "Cs") and character not in "\n\t":
+            character = printable(character)
+        characters.append(character)
+    return "".join(characters)

@@ -1,4 +1,4 @@
-"""`lit-rlhf plan`: the memory that a config needs, worked out without loading weights."""
+"""`lit-rlhf plan` works out the memory that a config needs, without loading weights."""
 
 import math
 import sys
@@ -18,20 +18,43 @@ from lit_rlhf.memory.plan import Plan, make_plan
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.sampling import SamplingModule
 
-_TIGHT = 0.9  # of the memory
+# A run that needs more than this share of the memory is reported as only just fitting.
+_TIGHT_SHARE = 0.9
 _STRATEGY_NAMES = {"none": "no sharding", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp2": "FSDP2"}
+
+
+def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardware) -> None:
+    """Print the plan, and exit with 1 if the run does not fit."""
+    require_matching_data(module, data)
+    require_fp32_weights(trainer)
+    module.networks.without_weights = True
+    module.trainer = trainer
+    data.trainer = trainer
+    module.check_strategy()
+    module.build()
+    if isinstance(module, SamplingModule):
+        open_prompts(module, data)
+    plan = make_plan(module.describe_job(hardware, data.workload(module)))
+    for section in (_describe_job(plan), _describe_phases(plan), _describe_sizes(plan)):
+        print(section, end="\n\n")
+    if not plan.fits:
+        print(explain_misfit(plan))
+        sys.exit(1)
+    print(_describe_fit(plan))
 
 
 def planned_hardware(trainer_config: dict[str, Any], gpu_memory: float | None) -> Hardware:
     """Return the machines that a config asks for: GPUs of `gpu_memory` gigabytes, or else those of this machine."""
     accelerator = trainer_config["accelerator"]
-    visible_gpus = 0 if accelerator == "cpu" else torch.cuda.device_count()
+    visible_gpus = 0
+    if accelerator != "cpu":
+        visible_gpus = torch.cuda.device_count()
     gpu_bytes = None
     host_bytes: float = total_host_bytes()
     if gpu_memory is not None:
         require_number("--gpu-memory", gpu_memory, positive=True)
         gpu_bytes = gpu_memory * 1e9
-        host_bytes = math.inf  # the run is for another machine, whose host is not known
+        host_bytes = math.inf  # The run is for another machine, whose host is not known.
     elif visible_gpus:
         gpu_bytes = total_bytes(torch.device("cuda", 0))
     else:
@@ -48,7 +71,7 @@ def planning_trainer(trainer_config: dict[str, Any], hardware: Hardware) -> Trai
     precision = trainer_config["precision"]
     if precision is None and hardware.gpu_bytes is not None:
         precision = "bf16-mixed"
-    if str(precision) in ("16", "16-mixed"):  # it takes the memory of bf16, and a CPU does not offer it
+    if str(precision) in ("16", "16-mixed"):  # A CPU does not offer fp16, and bf16 takes the same memory.
         precision = "bf16-mixed"
     strategy = trainer_config["strategy"]
     require(
@@ -67,7 +90,7 @@ def planning_trainer(trainer_config: dict[str, Any], hardware: Hardware) -> Trai
 
 
 def _device_count(devices: int | str | list[int], available: int) -> int:
-    """Read the forms that the Trainer's `devices` takes."""
+    """Return how many devices the Trainer's `devices` selects, in any of the forms that it takes."""
     if isinstance(devices, list):
         return len(devices)
     if str(devices) in ("auto", "-1"):
@@ -78,65 +101,52 @@ def _device_count(devices: int | str | list[int], available: int) -> int:
     return int(devices)
 
 
-def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardware) -> None:
-    """Print the plan, and exit with 1 if the run does not fit."""
-    require_matching_data(module, data)
-    require_fp32_weights(trainer)
-    module.networks.without_weights = True
-    module.trainer = data.trainer = trainer
-    module.check_strategy()
-    module.build()
-    if isinstance(module, SamplingModule):
-        open_prompts(module, data)
-    plan = make_plan(module.describe_job(hardware, data.workload(module)))
-    print(_describe_job(plan), _describe_phases(plan), _describe_sizes(plan), sep="\n\n", end="\n\n")
-    if not plan.fits:
-        print(explain_misfit(plan))
-        sys.exit(1)
-    print(_describe_fit(plan))
-
-
-def _describe_fit(plan: Plan) -> str:
-    hardware = plan.job.hardware
-    used = plan.peak.host / hardware.host_bytes if hardware.gpu_bytes is None else plan.peak.device / hardware.gpu_bytes
-    verdict = "The run fits."
-    if used > _TIGHT:
-        verdict = f"The run only just fits, in {used:.0%} of the memory. The estimate may be off by more than the rest."
-    if hardware.host_bytes == math.inf:
-        verdict += f" Check that each host has {gigabytes(plan.peak.host)} of memory: this plan does not know the host."
-    return verdict
-
-
 def _describe_job(plan: Plan) -> str:
+    """Return the lines on the models, the hardware and the longest sequence."""
     job = plan.job
-    hardware = job.hardware
     lines = []
     for name, model in job.models.items():
         lines.append(f"{name.capitalize()}: {model.parameters:,} parameters, of which {model.trained:,} train.")
     for model in job.reward_models:
         lines.append(f"Reward model: {model.parameters:,} parameters, in {gigabytes(model.weight_bytes)}.")
+    lines.append(_describe_hardware(plan))
+    content = "one example"
+    if job.workload.sampled_sequences:
+        content = "the longest prompt and `sampling.max_new_tokens`"
+    lines.append(f"Longest sequence: {job.workload.longest_sequence:,} tokens, for {content}.")
+    return "\n".join(lines)
+
+
+def _describe_hardware(plan: Plan) -> str:
+    job = plan.job
+    hardware = job.hardware
     if hardware.gpu_bytes is None:
         devices = f"{hardware.devices} CPU process(es) on a host of {gigabytes(hardware.host_bytes)}"
     else:
         devices = f"{hardware.devices} GPU(s) of {gigabytes(hardware.gpu_bytes)}"
-    strategy = _STRATEGY_NAMES[job.sharding] + (" with offload" if job.offloads_optimizer else "")
-    lines.append(f"Hardware: {devices}, in {'mixed precision' if job.half_precision else 'fp32'}, with {strategy}.")
-    parts = "the longest prompt and `sampling.max_new_tokens`" if job.workload.sampled_sequences else "one example"
-    lines.append(f"Longest sequence: {job.workload.longest_sequence:,} tokens, for {parts}.")
-    return "\n".join(lines)
+    precision = "mixed precision" if job.half_precision else "fp32"
+    strategy = _STRATEGY_NAMES[job.sharding]
+    if job.offloads_optimizer:
+        strategy += " with offload"
+    return f"Hardware: {devices}, in {precision}, with {strategy}."
 
 
 def _describe_phases(plan: Plan) -> str:
+    """Return a table of the memory that each phase of a round needs, on each device and on each host."""
     lines = [f"{'Phase':<10}{'Each device':>14}{'Each host':>14}"]
     for name, phase in {**plan.phases, "peak": plan.peak}.items():
-        on_device = phase.device if plan.job.on_gpu else phase.host / plan.job.hardware.devices_per_host
-        lines.append(f"{name:<10}{gigabytes(on_device) if on_device else '-':>14}{gigabytes(phase.host):>14}")
+        device_bytes = phase.device
+        if not plan.job.on_gpu:
+            device_bytes = phase.host / plan.job.hardware.devices_per_host
+        on_device = gigabytes(device_bytes) if device_bytes else "-"
+        lines.append(f"{name:<10}{on_device:>14}{gigabytes(phase.host):>14}")
     if not plan.job.on_gpu:
         lines.append("On a CPU, a device is a process, and its memory is part of the host's.")
     return "\n".join(lines)
 
 
 def _describe_sizes(plan: Plan) -> str:
+    """Return the lines on what the plan has chosen: the micro-batch size, gradient checkpointing and the KV cache."""
     budget = plan.budget
     if not plan.fits and budget.tokens == 1:
         return "No memory is left for a micro-batch."
@@ -155,3 +165,17 @@ def _describe_sizes(plan: Plan) -> str:
     else:
         lines.append("KV cache: none, because the training devices do not sample.")
     return "\n".join(lines)
+
+
+def _describe_fit(plan: Plan) -> str:
+    """Return the verdict on a plan that fits."""
+    hardware = plan.job.hardware
+    used = plan.peak.host / hardware.host_bytes
+    if hardware.gpu_bytes is not None:
+        used = plan.peak.device / hardware.gpu_bytes
+    verdict = "The run fits."
+    if used > _TIGHT_SHARE:
+        verdict = f"The run only just fits, in {used:.0%} of the memory. The estimate may be off by more than the rest."
+    if hardware.host_bytes == math.inf:
+        verdict += f" Check that each host has {gigabytes(plan.peak.host)} of memory: this plan does not know the host."
+    return verdict

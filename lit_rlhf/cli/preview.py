@@ -1,4 +1,4 @@
-"""`lit-rlhf preview`: a config's training data, as the model will get it."""
+"""`lit-rlhf preview` prints a config's training data as the model will get it."""
 
 import itertools
 import re
@@ -15,18 +15,22 @@ from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.sampling import SamplingModule
 
-_MEASURED = 10_000  # prompts are tokenised when they are drawn, so the lengths are those of a sample
-_OPEN, _CLOSE = "⟦", "⟧"
+# Prompts are tokenised only when they are drawn, so their lengths are measured on a sample of at most this size.
+_MAX_MEASURED_PROMPTS = 10_000
+# These brackets enclose the text that is trained.
+_OPEN = "⟦"
+_CLOSE = "⟧"
 
 
 def preview(module: object, data: object, rows: int) -> None:
+    """Print the first `rows` prompts or examples, and the lengths of all."""
     require_count("rows", rows)
     require_matching_data(module, data)
     assert isinstance(module, PolicyModule)
-    module.networks.without_weights = True  # the readers need only the model's context and vocabulary
+    module.networks.without_weights = True  # The readers need only the model's context length and vocabulary.
     module.networks.load_policy()
     module.policy = module.networks.policy
-    with info_on_stdout():  # the readers' own lines count what was kept, cut and dropped
+    with info_on_stdout():  # The readers log how many rows they kept, cut and dropped.
         if isinstance(module, SamplingModule) and isinstance(data, PromptDataModule):
             _show_prompts(module, data, rows)
         elif isinstance(module, OfflineModule) and isinstance(data, ExampleDataModule):
@@ -34,6 +38,7 @@ def preview(module: object, data: object, rows: int) -> None:
 
 
 def require_matching_data(module: object, data: object) -> None:
+    """Refuse a data module that this module cannot train on."""
     takes_prompts = isinstance(module, SamplingModule) and isinstance(data, PromptDataModule)
     takes_examples = isinstance(module, OfflineModule) and isinstance(data, ExampleDataModule)
     require(takes_prompts or takes_examples, f"{type(module).__name__} does not train on a {type(data).__name__}.")
@@ -41,10 +46,13 @@ def require_matching_data(module: object, data: object) -> None:
 
 def open_prompts(module: SamplingModule, data: PromptDataModule) -> None:
     """Read the prompts as a run would, without a Trainer."""
-    room = module.networks.prompt_room(max(module.sampling.token_limit, module.val_sampling.token_limit))
-    processor = module.networks.processor
+    longest_completion = max(module.sampling.token_limit, module.val_sampling.token_limit)
     data.open(
-        module.tokenizer, room=room, tasks=module.tasks, processor=processor, reward_columns=module.scorer.columns
+        module.tokenizer,
+        room=module.networks.prompt_room(longest_completion),
+        tasks=module.tasks,
+        processor=module.networks.processor,
+        reward_columns=module.scorer.columns,
     )
     data.require_prompts()
 
@@ -52,57 +60,97 @@ def open_prompts(module: SamplingModule, data: PromptDataModule) -> None:
 def _show_prompts(module: SamplingModule, data: PromptDataModule, rows: int) -> None:
     open_prompts(module, data)
     for number, prompt in enumerate(module.collector.opened(data.first_prompts(rows)), 1):
-        text = _folded(module, printable_lines(decode(module.tokenizer, prompt.ids, keep_special=True)))
+        text = _for_printing(module, decode(module.tokenizer, prompt.ids, keep_special=True))
         print(f"\nPrompt {number}, {len(prompt.ids):,} tokens:\n{text}{_OPEN}the model writes from here{_CLOSE}")
-        if (answer := prompt.columns.get("ground_truth")) is not None:
+        answer = prompt.columns.get("ground_truth")
+        if answer is not None:
             print(f"ground_truth: {printable(str(answer))}")
-    sample, _ = data.take(min(data.num_prompts, _MEASURED), cursor=0, seed=0)
-    kept = "that were kept" + ", without what an environment adds" * module.tasks.has_environment
-    print(f"\nTokens in {len(sample):,} prompts {kept}: {_spread([len(prompt.ids) for prompt in sample])}.")
+
+    measured, _ = data.take(min(data.num_prompts, _MAX_MEASURED_PROMPTS), cursor=0, seed=0)
+    heading = f"Tokens in {len(measured):,} prompts that were kept"
+    if module.tasks.has_environment:
+        heading += ", without what an environment adds"
+    print(f"\n{heading}: {_describe_lengths([len(prompt.ids) for prompt in measured])}.")
 
 
 def _show_examples(module: OfflineModule, examples: Sequence[Example], rows: int) -> None:
-    scores = isinstance(module, RewardModeling)
-    print("\nThe model scores each whole text." if scores else f"\nTrained text stands in {_OPEN} {_CLOSE}.")
+    is_reward_model = isinstance(module, RewardModeling)
+    if is_reward_model:
+        print("\nThe model scores each whole text.")
+    else:
+        print(f"\nTrained text stands in {_OPEN} {_CLOSE}.")
     for number, example in enumerate(examples[:rows], 1):
-        sequences = list(_sequences(example))
-        for name, (ids, mask) in zip(
-            ["", ""] if len(sequences) == 1 else [", chosen", ", rejected"], sequences, strict=False
-        ):
-            label = f", label {example.fields['labels'][0]}" if "labels" in example.fields else ""
-            print(f"\nExample {number}{name}{label}, {len(ids):,} tokens:")
-            print(_folded(module, printable_lines(_marked(module, ids, [flag and not scores for flag in mask]))))
-    masks = [mask for example in examples for _, mask in _sequences(example)]
-    print(f"\nTokens in the {len(masks):,} texts that were kept: {_spread([len(mask) for mask in masks])}.")
-    if not scores:
-        print(f"Trained tokens: {_spread([sum(mask) for mask in masks])}.")
+        _show_example(module, example, number, marks_trained_text=not is_reward_model)
+
+    lengths = []
+    trained_lengths = []
+    for example in examples:
+        for _, mask in _sequences(example):
+            lengths.append(len(mask))
+            trained_lengths.append(sum(mask))
+    print(f"\nTokens in the {len(lengths):,} texts that were kept: {_describe_lengths(lengths)}.")
+    if not is_reward_model:
+        print(f"Trained tokens: {_describe_lengths(trained_lengths)}.")
+
+
+def _show_example(module: OfflineModule, example: Example, number: int, *, marks_trained_text: bool) -> None:
+    """Print an example's one text, or both texts of a preference pair."""
+    sequences = list(_sequences(example))
+    roles = [""]
+    if len(sequences) > 1:
+        roles = [", chosen", ", rejected"]
+    label = ""
+    if "labels" in example.fields:
+        label = f", label {example.fields['labels'][0]}"
+    for role, (ids, mask) in zip(roles, sequences, strict=False):
+        if not marks_trained_text:
+            mask = [False] * len(mask)
+        print(f"\nExample {number}{role}{label}, {len(ids):,} tokens:")
+        print(_for_printing(module, _with_trained_text_marked(module, ids, mask)))
 
 
 def _sequences(example: Example) -> Iterator[tuple[list[int], list[bool]]]:
-    flags = iter(example.fields.get("mask") or itertools.repeat(True))
+    """Yield the ids of each completion after its prompt, with a mask of the tokens that are trained."""
+    completion_flags = iter(example.fields.get("mask") or itertools.repeat(True))
     for prompt, completions in zip(example.prompts, example.completions, strict=True):
-        for ids in completions:
-            yield prompt + ids, [False] * len(prompt) + list(itertools.islice(flags, len(ids)))
+        for completion in completions:
+            mask = [False] * len(prompt)
+            mask += itertools.islice(completion_flags, len(completion))
+            yield prompt + completion, mask
 
 
-def _marked(module: OfflineModule, ids: list[int], mask: list[bool]) -> str:
-    """Each run is decoded after all before it, since alone it may lose its opening space."""
-    pieces, end, before = [], 0, ""
-    for trained, run in itertools.groupby(mask):
-        end += len(list(run))
+def _with_trained_text_marked(module: OfflineModule, ids: list[int], mask: list[bool]) -> str:
+    """Decode a sequence, with brackets around each span of trained tokens.
+
+    A span is decoded together with all the tokens before it, since alone it may lose its leading space.
+    """
+    pieces = []
+    end = 0
+    text_so_far = ""
+    for is_trained, span in itertools.groupby(mask):
+        end += len(list(span))
         text = decode(module.tokenizer, ids[:end], keep_special=True)
-        pieces.append(f"{_OPEN}{text[len(before) :]}{_CLOSE}" if trained else text[len(before) :])
-        before = text
+        piece = text[len(text_so_far) :]
+        if is_trained:
+            piece = f"{_OPEN}{piece}{_CLOSE}"
+        pieces.append(piece)
+        text_so_far = text
     return "".join(pieces)
 
 
-def _folded(module: PolicyModule, text: str) -> str:
-    """An image's hundreds of equal tokens, as one and their count."""
-    if not (processor := module.networks.processor) or not processor.has_read:
+def _for_printing(module: PolicyModule, text: str) -> str:
+    """Escape a text's control characters, and show an image's hundreds of equal tokens as one token and a count."""
+    text = printable_lines(text)
+    processor = module.networks.processor
+    if not processor or not processor.has_read:
         return text
-    slot = spelling(module.tokenizer, processor.slot_id)
-    return re.sub(f"(?:{re.escape(slot)})+", lambda run: f"{slot}(x{len(run[0]) // len(slot):,})", text)
+    image_token = spelling(module.tokenizer, processor.slot_id)
+
+    def with_count(repeated: re.Match) -> str:
+        return f"{image_token}(x{len(repeated[0]) // len(image_token):,})"
+
+    return re.sub(f"(?:{re.escape(image_token)})+", with_count, text)
 
 
-def _spread(lengths: list[int]) -> str:
+def _describe_lengths(lengths: list[int]) -> str:
     return f"{min(lengths):,} to {max(lengths):,}, median {statistics.median_low(lengths):,}, {sum(lengths):,} in all"

@@ -27,7 +27,8 @@ class FailAt(L.Callback):
     """Raises in one hook, once this many optimizer steps are done."""
 
     def __init__(self, hook, step, ranks=(0, 1)):
-        self.step, self.ranks = step, ranks
+        self.step = step
+        self.ranks = ranks
         setattr(self, hook, self.fail)
 
     def fail(self, trainer, *arguments):
@@ -40,8 +41,13 @@ def saved_step(root):
 
 
 HOOKS = [
-    *("on_train_epoch_start", "on_train_batch_start", "on_after_backward", "on_before_optimizer_step"),
-    *("on_train_batch_end", "on_validation_batch_end", "on_train_epoch_end"),
+    "on_train_epoch_start",
+    "on_train_batch_start",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+    "on_validation_batch_end",
+    "on_train_epoch_end",
 ]
 
 
@@ -68,7 +74,9 @@ def test_a_reward_that_fails_costs_no_step(base, tmp_path, score):
     def reward(completion_ids, trainer_state):
         if trainer_state.global_step < 2:
             return never_ties(completion_ids)
-        return [1 / 0 if score is ZeroDivisionError else score] * len(completion_ids)
+        if score is ZeroDivisionError:
+            raise ZeroDivisionError
+        return [score] * len(completion_ids)
 
     with pytest.raises(Exception, match="The reward `reward`"):
         run(base, tmp_path, 3, callbacks=[ModelCheckpoint(every_n_epochs=100)], module={"reward": reward})
@@ -78,7 +86,8 @@ def test_a_reward_that_fails_costs_no_step(base, tmp_path, score):
 def fit_sft(base, root, *callbacks, kind=SFT, **options):
     rows = [{"prompt": "ab"[: 1 + index % 2], "completion": "cdefg"[index % 5]} for index in range(20)]
     trainer = make_trainer(default_root_dir=root, enable_checkpointing=True, callbacks=list(callbacks), **options)
-    trainer.fit(model := kind(base, seed=0), datamodule=ExampleDataModule(rows, examples_per_step=1))
+    model = kind(base, seed=0)
+    trainer.fit(model, datamodule=ExampleDataModule(rows, examples_per_step=1))
     return model
 
 
@@ -108,9 +117,8 @@ def test_a_half_finished_update_is_kept_apart_from_the_last_whole_step(base, tmp
     saver = ModelCheckpoint(filename="last", every_n_epochs=2)
     with pytest.raises(MemoryError):
         run(base, tmp_path, 5, callbacks=[saver], module={"optimizer": Failing})
-    assert (
-        saved_step(tmp_path) == 2 and files.read(tmp_path / "checkpoints/interrupted-update.ckpt")["global_step"] == 3
-    )
+    assert saved_step(tmp_path) == 2
+    assert files.read(tmp_path / "checkpoints/interrupted-update.ckpt")["global_step"] == 3
 
 
 def test_a_save_that_fails_too_does_not_hide_the_first_error(base, tmp_path, monkeypatch, caplog):
@@ -138,12 +146,15 @@ def test_nothing_is_saved_where_checkpointing_is_off(base, tmp_path, off):
 )
 def test_the_end_is_saved_once_whatever_the_callbacks_keep(base, tmp_path, callbacks, steps):
     model = run(base, tmp_path, 3, callbacks=callbacks, data={"val_prompts": ["a"]}, check_val_every_n_epoch=2)
-    assert [step for _, step in saved_states(tmp_path)] == steps and files.read_metadata(locate(tmp_path)).resumable
+    assert [step for _, step in saved_states(tmp_path)] == steps
+    assert files.read_metadata(locate(tmp_path)).resumable
     assert torch.equal(logits(GRPO.load_from_checkpoint(tmp_path).policy.model), logits(model.policy.model))
 
 
 def test_no_half_hour_goes_unsaved(base, tmp_path, monkeypatch):
-    minutes, saved, monotonic = [0], [], time.monotonic
+    minutes = [0]
+    saved = []
+    monotonic = time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 60 * minutes[0])
 
     class Slow(L.Callback):
@@ -154,8 +165,9 @@ def test_no_half_hour_goes_unsaved(base, tmp_path, monkeypatch):
             saved.append(trainer.global_step)
 
     fit_sft(base, tmp_path, Slow(), max_steps=10)
-    assert saved[:2] == [4, 8] and saved_step(tmp_path) == 10
-    assert files.read(tmp_path / "checkpoints/last.ckpt")["global_step"] == 10  # and not left stale
+    assert saved[:2] == [4, 8]
+    assert saved_step(tmp_path) == 10
+    assert files.read(tmp_path / "checkpoints/last.ckpt")["global_step"] == 10  # The timed save is not left stale.
 
 
 def test_a_short_run_has_metrics_and_a_resume_keeps_them(base, tmp_path):
@@ -164,7 +176,8 @@ def test_a_short_run_has_metrics_and_a_resume_keeps_them(base, tmp_path):
     for steps in (2, 3):
         run(base, tmp_path, steps, logger=CSVLogger(tmp_path, version="mine"), ckpt_path="last")
     metrics = tmp_path / "lightning_logs/mine/metrics.csv"
-    assert len(metrics.read_text().splitlines()) == 1 + 3 and not (metrics.parent / "earlier").exists()
+    assert len(metrics.read_text().splitlines()) == 1 + 3
+    assert not (metrics.parent / "earlier").exists()
     run(base, tmp_path, 1, logger=CSVLogger(tmp_path, version="mine"))
     assert len((metrics.parent / "earlier/unknown/metrics.csv").read_text().splitlines()) == 1 + 3
 
@@ -175,7 +188,8 @@ def test_sigterm_during_the_sanity_check_ends_the_run_with_its_exit_code(base, t
     setattr(terminate, hook, lambda *arguments: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(SystemExit) as stop, messages() as said:
         train(base, callbacks=[terminate], data={"val_prompts": ["a"]}, num_sanity_val_steps=1)
-    assert stop.value.code == 143 and any("Stopped by SIGTERM at optimizer step 0" in line for line in said)
+    assert stop.value.code == 143
+    assert any("Stopped by SIGTERM at optimizer step 0" in line for line in said)
 
 
 def test_an_error_is_reported_as_it_is_where_there_is_no_sigkill(base, monkeypatch):
@@ -224,4 +238,5 @@ def test_an_error_among_several_ranks_saves_what_the_strategy_allows(base, tmp_p
 @pytest.mark.slow
 def test_one_rank_of_a_sharded_run_cannot_save_alone_and_does_not_hang(base, tmp_path):
     outcomes = Job(failing, 2, base, "fsdp2", tmp_path, FailAt("on_before_backward", 3, (1,))).outcomes()
-    assert outcomes[1][0] == "KeyError" and saved_step(tmp_path) == 2
+    assert outcomes[1][0] == "KeyError"
+    assert saved_step(tmp_path) == 2

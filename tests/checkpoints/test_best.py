@@ -1,6 +1,5 @@
 """The best checkpoint by a monitored metric, over restarts."""
 
-import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -9,18 +8,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lit_rlhf import GRPO, UsageError
 from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints.export import export_checkpoint
-from tests.checkpoints.common import keeps_last, logits, messages, prepared, remove_metadata, run
-from tests.processes.launch import launch_shared
-
-SCORES = {1: 0.2, 2: 0.9, 3: 0.4, 4: 0.5, 5: 0.1}  # by step
-
-
-class Scored(L.Callback):
-    def __init__(self, sign=1):
-        self.sign = sign
-
-    def on_train_epoch_end(self, trainer, module):
-        module.log("score", self.sign * SCORES[trainer.global_step])
+from tests.checkpoints.common import Scored, keeps_last, logits, messages, on_strategy, prepared, remove_metadata, run
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +44,7 @@ def stopped_early(base, strategy, root):
 
 @pytest.mark.parametrize("strategy", ["single", *(pytest.param(s, marks=pytest.mark.slow) for s in ("zero3", "fsdp2"))])
 def test_early_stopping_is_enough_to_export_the_best(base, tmp_path, at_step_2, strategy):
-    if strategy == "single":
-        stopped_early(base, strategy, tmp_path)
-    else:
-        launch_shared(stopped_early, base, strategy, tmp_path)
+    on_strategy(strategy, stopped_early, base, tmp_path)
     torch.testing.assert_close(logits(tmp_path / "export"), at_step_2, atol=1e-4, rtol=0)
 
 
@@ -78,8 +63,10 @@ def test_the_best_is_found_however_it_was_saved(base, tmp_path, at_step_2, case)
     def launch(steps):
         name = {"named last": "last", "a slash in the name": "{step}-{reward/mean:.1f}"}.get(case)
         savers = [ModelCheckpoint(filename=name, monitor="score", mode="max", enable_version_counter=False)]
-        savers += [ModelCheckpoint(filename="long", monitor="completion/length")] * (case == "two monitors")
-        savers += [] if name else [keeps_last()]
+        if case == "two monitors":
+            savers.append(ModelCheckpoint(filename="long", monitor="completion/length"))
+        if name is None:
+            savers.append(keeps_last())
         return run(base, tmp_path, steps, callbacks=[Scored(), *savers], logger=CSVLogger(tmp_path), ckpt_path="last")
 
     launch(3)

@@ -24,10 +24,11 @@ ADAM = {"optimizer": torch.optim.Adam, "lr": 0.01}
 
 
 class Novelty:
-    """It fails once, in the middle of a round, after it has changed its state."""
+    """A reward with a state. It can fail in the middle of a round, after it has changed that state."""
 
     def __init__(self, fails_at=None):
-        self.calls, self.fails_at = 0, fails_at
+        self.calls = 0
+        self.fails_at = fails_at
 
     def __call__(self, completion_ids):
         self.calls += 1
@@ -42,14 +43,16 @@ class Novelty:
         self.calls = state["calls"]
 
 
-@pytest.mark.parametrize("wrap", [lambda each: each, Reward, lambda each: each.__call__])
+@pytest.mark.parametrize("wrap", [lambda reward: reward, Reward, lambda reward: reward.__call__])
 def test_a_rewards_state_is_part_of_the_run(base, tmp_path, wrap):
     with pytest.raises(UsageError, match="It is down"):
         run(base, tmp_path, 4, callbacks=[ModelCheckpoint(every_n_epochs=9)], module={"reward": wrap(Novelty(3))})
+    reward = Novelty()
     with messages() as said:
-        resumed = run(base, tmp_path, 4, module={"reward": wrap(reward := Novelty())}, ckpt_path="last")
+        resumed = run(base, tmp_path, 4, module={"reward": wrap(reward)}, ckpt_path="last")
     unbroken = run(base, tmp_path / "unbroken", 4, module={"reward": Novelty()})
-    assert reward.calls == 4 and torch.equal(logits(resumed.policy.model), logits(unbroken.policy.model))
+    assert reward.calls == 4
+    assert torch.equal(logits(resumed.policy.model), logits(unbroken.policy.model))
     assert not any("differ" in line for line in said)
 
 
@@ -75,13 +78,17 @@ def test_a_rewards_state_may_hold_numpys_values_and_the_common_containers(base, 
         def load_state_dict(self, state):
             self.state = state
 
-    first, second = Keeping(), Keeping()
+    first = Keeping()
+    second = Keeping()
     first.state = [np.float32(0.5), np.eye(2), deque([{1}], 3), defaultdict(list, a=[np.int64(2)])]
     run(base, tmp_path, 1, module={"reward": first})
     run(base, tmp_path, 2, module={"reward": second}, ckpt_path="last")
     mean, array, recent, seen = second.state
-    assert mean == 0.5 and np.array_equal(array, np.eye(2)) and (recent, recent.maxlen) == (deque([{1}]), 3)
-    assert seen == {"a": [2]} and seen["new"] == []
+    assert mean == 0.5
+    assert np.array_equal(array, np.eye(2))
+    assert (recent, recent.maxlen) == (deque([{1}]), 3)
+    assert seen == {"a": [2]}
+    assert seen["new"] == []
 
 
 def test_a_change_of_the_trainers_clipping_is_reported(base, tmp_path):
@@ -105,12 +112,14 @@ def test_a_chat_template_prints_the_date_on_which_the_run_began(tmp_path, monkey
         monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Today)
         data = ExampleDataModule([{"question": "q", "answer": "a"}], chat_template=template)
         trainer = make_trainer(max_epochs=steps, default_root_dir=tmp_path, enable_checkpointing=True)
-        trainer.fit(model := SFT(policy), datamodule=data, ckpt_path="last")
+        model = SFT(policy)
+        trainer.fit(model, datamodule=data, ckpt_path="last")
         return model, model.tokenizer.decode(data.first_examples(model)[0].prompts[0])
 
     fit_on(9, 1)
     model, prompt = fit_on(10, 2)
-    assert len(model.run_metadata.lineage) == 3 and prompt.startswith("09 Apr 2031")
+    assert len(model.run_metadata.lineage) == 3
+    assert prompt.startswith("09 Apr 2031")
 
 
 def scaled(completion_ids, factor):
@@ -122,7 +131,7 @@ def scaled(completion_ids, factor):
     [
         ("module", Reward(never_ties), Reward(never_ties, weight=2), "reward.never_ties.weight 1.0 -> 2"),
         ("module", Reward(never_ties, "r"), Reward(letter_share, "r"), "reward.r.function 'never_ties with"),
-        ("module", *(functools.partial(scaled, factor=each) for each in (1, 2)), "reward.scaled.function"),
+        ("module", functools.partial(scaled, factor=1), functools.partial(scaled, factor=2), "reward.scaled.function"),
         ("module", [Reward(never_ties)], [Reward(never_ties), letter_share], "reward names"),
         ("data", {"val_prompts": ["a"]}, {"val_prompts": ["b"]}, "val_prompts '1 with"),
         ("data", {}, {"max_prompt_tokens": 4, "overlong": "cut"}, "overlong prompts 'none' -> '2 cut to 4 tokens'"),
@@ -130,10 +139,15 @@ def scaled(completion_ids, factor):
 )
 def test_a_change_is_reported(base, tmp_path, part, before, after, said):
     for steps, value in ((1, before), (2, before), (3, after)):
+        settings = {"reward": value} if part == "module" else value
         with messages() as lines:
-            run(base, tmp_path, steps, ckpt_path="last", **{part: {"reward": value} if part == "module" else value})
+            run(base, tmp_path, steps, ckpt_path="last", **{part: settings})
         reports = [line for line in lines if "differ from the checkpoint's" in line]
-        assert [said in line for line in reports] == [True] * (steps == 3)
+        if steps == 3:
+            assert len(reports) == 1
+            assert said in reports[0]
+        else:
+            assert not reports
 
 
 @pytest.mark.parametrize("options", [{"advantage": "gdpo"}, {"refill_tries": 1, "tie_reward": "letter_share"}])
@@ -147,16 +161,12 @@ def test_a_run_with_rounds_ahead_takes_one_more_reward(base, tmp_path, options):
 def test_a_run_goes_on_without_its_bad_prompts_when_told_to(base, tmp_path, ahead):
     def launch(steps, prompts, **options):
         data = {"prompts": prompts, "shuffle": False, "rounds_ahead": ahead, **options}
-        model = run(
-            base,
-            tmp_path,
-            steps,
-            callbacks=[keeps_last(), seen := Recorder()],
-            module=ADAM,
-            data=data,
-            ckpt_path="last",
-        )
-        return [model.tokenizer.decode(ids) for each in seen.rounds for ids in each.prompts]
+        seen = Recorder()
+        model = run(base, tmp_path, steps, callbacks=[keeps_last(), seen], module=ADAM, data=data, ckpt_path="last")
+        sampled_prompts = []
+        for experience in seen.rounds:
+            sampled_prompts += [model.tokenizer.decode(ids) for ids in experience.prompts]
+        return sampled_prompts
 
     launch(1, PROMPTS)
     with pytest.raises(UsageError, match="other `prompts`.*`resume_with_new_data`"):
@@ -172,7 +182,8 @@ def test_a_run_goes_on_without_its_bad_prompts_when_told_to(base, tmp_path, ahea
 def test_a_new_template_keeps_the_place_in_the_prompts(base, tmp_path):
     run(base, tmp_path, 1, data={"shuffle": False})
     data = {"shuffle": False, "template": "m{prompt}", "resume_with_new_data": True}
-    model = run(base, tmp_path, 2, callbacks=[keeps_last(), seen := Recorder()], data=data, ckpt_path="last")
+    seen = Recorder()
+    model = run(base, tmp_path, 2, callbacks=[keeps_last(), seen], data=data, ckpt_path="last")
     assert [model.tokenizer.decode(ids) for ids in seen.rounds[0].prompts] == ["mh", "mijk"]
 
 
@@ -183,11 +194,12 @@ def test_new_examples_start_the_epoch_again_and_later_restarts_are_exact(base, t
                 seen.append(self.tokenizer.decode(batch.prompts[0]))
                 return super().training_step(batch, batch_idx)
 
-        seen, rows = [], [{"prompt": letter, "completion": "m"} for letter in letters]
+        seen = []
+        rows = [{"prompt": letter, "completion": "m"} for letter in letters]
         data = ExampleDataModule(rows, examples_per_step=1, shuffle=False, resume_with_new_data=True)
         trainer = make_trainer(default_root_dir=root, enable_checkpointing=True, **limit)
         trainer.fit(Watched(base, seed=0), datamodule=data, ckpt_path="last")
-        assert planned_steps(trainer) == trainer.global_step  # on which `lr_decay` ends
+        assert planned_steps(trainer) == trainer.global_step  # `lr_decay` ends on that step.
         return "".join(seen)
 
     assert launch(tmp_path, "abcd", max_steps=6) == "abcdab"
@@ -215,7 +227,8 @@ def test_saving_reads_no_new_rows_of_a_stream(base, tmp_path):
 
 
 def test_a_stream_that_has_failed_goes_on_from_its_place_in_the_same_process():
-    data = opened(stream := Dropping(BLOCK_ROWS + 10), shuffle=False)
+    stream = Dropping(BLOCK_ROWS + 10)
+    data = opened(stream, shuffle=False)
     with pytest.raises(UsageError, match="connection was reset"):
         data.take(2, cursor=BLOCK_ROWS, seed=0)
     stream.rows = 2 * BLOCK_ROWS
@@ -232,11 +245,11 @@ class Regret(OnPolicyModule):
 
 
 def test_a_subclass_that_passes_its_arguments_on_by_position_loads(base, tmp_path):
-
     trainer = make_trainer(default_root_dir=tmp_path, enable_checkpointing=True)
     trainer.fit(
         Regret(base, MathReward, clip=0.1, sampling={"max_new_tokens": 2}),
         datamodule=make_data([{"prompt": "a", "answer": "1"}]),
     )
     loaded = Regret.load_from_checkpoint(tmp_path)
-    assert loaded.clip == 0.1 and loaded.scorer.names == ["MathReward"]
+    assert loaded.clip == 0.1
+    assert loaded.scorer.names == ["MathReward"]

@@ -9,23 +9,16 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from lit_rlhf import GRPO, PPO, LoRA, UsageError
+from lit_rlhf import GRPO, PPO, LoRA, Sampling, UsageError
 from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints.export import export_checkpoint
+from tests.checkpoints.common import IDS, logits
 from tests.processes.jobs import LORA, SaveEachStep, set_up, train
 from tests.processes.launch import launch_shared, shared_ranks
 from tests.runs import never_ties, sgd
 from tests.tiny import CHAT_TEMPLATE, LETTERS, make_model, make_tokenizer, save_model
 
-IDS = torch.tensor([[3, 9, 4, 12, 7, 5]])
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}m"
-
-
-@torch.no_grad()
-def logits(model):
-    return (AutoModelForCausalLM.from_pretrained(model) if not isinstance(model, torch.nn.Module) else model)(
-        IDS
-    ).logits
 
 
 def trained_here(policy, algorithm="ppo", data=None, **module):
@@ -84,7 +77,7 @@ def test_one_rank_can_read_an_fsdp2_folder_without_the_others(base, tmp_path):
 
 
 def exported_slowly(base, strategy, folder, by_callback):
-    """Whether the folder is whole when this rank goes on, though rank 0 is slow to write."""
+    """Return whether the folder is complete when this rank goes on, though rank 0 is slow to write."""
     save = PreTrainedModel.save_pretrained
 
     def save_late(*arguments, **options):
@@ -107,7 +100,7 @@ def test_no_rank_goes_on_before_the_export_is_whole(base, tmp_path, strategy, by
 
 
 def exported_where_needed(base, strategy, folder):
-    """Only sharded weights need every rank."""
+    """Export on the ranks that must take part, and return any error. Only sharded weights need every rank."""
     trainer, model, data, _ = set_up(base, strategy, max_steps=1)
     trainer.fit(model, datamodule=data)
     try:
@@ -122,7 +115,8 @@ def exported_where_needed(base, strategy, folder):
 def test_a_folder_that_rank_zero_refuses_keeps_no_rank_waiting(base, tmp_path, strategy):
     (tmp_path / "file").touch()
     first, second = shared_ranks(strategy).run(exported_where_needed, base, strategy, tmp_path / "file")
-    assert "it is a file" in first and second is None
+    assert "it is a file" in first
+    assert second is None
 
 
 def test_export_carries_the_datas_chat_template_and_leaves_training_as_it_was(base, tmp_path):
@@ -132,7 +126,8 @@ def test_export_carries_the_datas_chat_template_and_leaves_training_as_it_was(ba
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     export_checkpoint(tmp_path / "last.ckpt", tmp_path / "saved")
     assert {AutoTokenizer.from_pretrained(tmp_path / name).chat_template for name in ("live", "saved")} == {TEMPLATE}
-    assert all(torch.equal(parameter, before.pop(name)) for name, parameter in model.named_parameters()) and not before
+    assert all(torch.equal(parameter, before.pop(name)) for name, parameter in model.named_parameters())
+    assert not before
     torch.testing.assert_close(logits(model.policy.model), logits(tmp_path / "live"), atol=1e-5, rtol=0)
     with pytest.raises(UsageError, match="already holds a whole model"):
         model.export(tmp_path / "live", adapter=True)
@@ -142,7 +137,8 @@ def test_objects_that_a_checkpoint_cannot_store_are_asked_for(tmp_path):
     trainer, model = trained_here(
         make_model(vocab_size=16), "grpo", reward=lambda completion_ids: never_ties(completion_ids)
     )
-    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    path = tmp_path / "last.ckpt"
+    trainer.save_checkpoint(path)
     with pytest.raises(
         UsageError, match=r"GRPO.load_from_checkpoint\(path, policy=\.\.\., reward=\.\.\., tokenizer=\.\.\.\)"
     ):
@@ -151,7 +147,8 @@ def test_objects_that_a_checkpoint_cannot_store_are_asked_for(tmp_path):
     loaded = GRPO.load_from_checkpoint(
         path, policy=make_model(vocab_size=16, seed=3), reward=never_ties, tokenizer=tokenizer
     )
-    assert loaded.generate(["ab", "c"]) == model.generate(["ab", "c"]) and loaded.sampling == model.sampling
+    assert loaded.generate(["ab", "c"]) == model.generate(["ab", "c"])
+    assert loaded.sampling == model.sampling
 
     checkpoint = torch.load(path)
     del checkpoint["lit_rlhf"]["tokenizer"]  # as for a tokenizer that is not from transformers
@@ -174,7 +171,8 @@ class TestLoRA:
         trainer.save_checkpoint(tmp_path / "last.ckpt")
         checkpoint = torch.load(tmp_path / "last.ckpt", weights_only=True)
         assert all("lora_" in name or name.startswith("critic.head") for name in checkpoint["state_dict"])
-        assert len(checkpoint["state_dict"]) == 2 * 2 * 2 + 2 and not checkpoint["lit_rlhf"]["snapshots"]
+        assert len(checkpoint["state_dict"]) == 2 * 2 * 2 + 2
+        assert not checkpoint["lit_rlhf"]["snapshots"]
         assert not any(name.startswith("reference") for name, _ in model.named_parameters())
 
     @pytest.mark.parametrize("given_as", ["folder", "module"])
@@ -186,7 +184,8 @@ class TestLoRA:
         assert abs(recorder.metrics[0]["kl/reference"]) < 1e-5 < 1e-3 < recorder.metrics[-1]["kl/reference"]
         batch = type(data.experience).from_ids([IDS[0, :1].tolist()], [[IDS[0, 1:].tolist()]])
         torch.testing.assert_close(model.reference(batch).logprobs, at_start, atol=1e-5, rtol=0)
-        assert model.policy.fast and (model.policy(batch).logprobs - at_start).abs().max() > 1e-2
+        assert model.policy.fast
+        assert (model.policy(batch).logprobs - at_start).abs().max() > 1e-2
 
     @pytest.mark.parametrize(("whole", "tied"), [(None, True), (["lm_head"], False)])
     def test_merging_into_gpt2_keeps_the_logits_and_says_whether_the_head_is_tied(self, tmp_path, whole, tied):
@@ -195,7 +194,8 @@ class TestLoRA:
         model.export(tmp_path / "out")
         merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
         torch.testing.assert_close(logits(merged), logits(model.policy.model), atol=1e-5, rtol=0)
-        assert merged.config.tie_word_embeddings == tied and (logits(merged) - logits(gpt2)).abs().max() > 1e-2
+        assert merged.config.tie_word_embeddings == tied
+        assert (logits(merged) - logits(gpt2)).abs().max() > 1e-2
 
     def test_merging_into_experts_keeps_the_logits_and_the_model_that_trains(self, tmp_path):
         sizes = {"num_local_experts": 3, "intermediate_size": 48, "num_key_value_heads": 2, "num_hidden_layers": 1}
@@ -204,7 +204,8 @@ class TestLoRA:
         expected = logits(model.policy.model)
         model.export(tmp_path / "out")
         torch.testing.assert_close(logits(tmp_path / "out"), expected, atol=1e-5, rtol=0)
-        assert torch.equal(logits(model.policy.model), expected) and (expected - logits(mixtral)).abs().max() > 1e-2
+        assert torch.equal(logits(model.policy.model), expected)
+        assert (expected - logits(mixtral)).abs().max() > 1e-2
 
     def test_an_adapter_that_an_earlier_run_trained_in_place_is_the_reference(self):
         policy = make_model(vocab_size=16)
@@ -221,8 +222,6 @@ class TestLoRA:
 
     @pytest.mark.lengthy
     def test_a_bf16_base_is_bit_identical_after_100_rounds_and_the_sampler_follows_the_adapter(self, base):
-        from lit_rlhf import Sampling
-
         module = {
             "lora": LORA,
             "model_kwargs": {"dtype": "bfloat16"},
@@ -241,4 +240,5 @@ class TestLoRA:
         assert all(p.dtype == torch.bfloat16 and torch.equal(p, frozen[name]) for name, p in start.named_parameters())
         assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
         assert (logits(model.policy.model) - logits(start)).abs().max() > 0.5
-        assert model.policy.fast and max(metrics.get("policy/sampler_gap", 0) for metrics in recorder.metrics) < 0.02
+        assert model.policy.fast
+        assert max(metrics.get("policy/sampler_gap", 0) for metrics in recorder.metrics) < 0.02

@@ -33,7 +33,7 @@ def edit(path, without=(), **changes):
 
 @pytest.fixture
 def old_base(tmp_path):
-    """As transformers 4 saved it, with tensors that no version loads."""
+    """Return a model's folder as transformers 4 saved it, with tensors that no version loads."""
     folder = Path(save_model(tmp_path / "base", tokenizer=make_tokenizer(LETTERS), tie_word_embeddings=True))
     settings = {"rope_theta": 123.0, "rope_scaling": None, "torch_dtype": "float32", "transformers_version": "4.45.0"}
     edit(folder / "config.json", ("rope_parameters", "dtype"), num_nextn_predict_layers=1, **settings)
@@ -61,11 +61,10 @@ def export(request, tmp_path):
 
 
 def trained(policy, data=None, trainer=None, **options):
-    fit(
-        module := make_module(policy=str(policy) if isinstance(policy, Path) else policy, **options),
-        data,
-        **trainer or {},
-    )
+    if isinstance(policy, Path):
+        policy = str(policy)
+    module = make_module(policy=policy, **options)
+    fit(module, data, **trainer or {})
     return module
 
 
@@ -77,7 +76,8 @@ def test_what_training_left_alone_is_the_bases_own(old_base, export, lora):
         assert read(out / name) == read(old_base / name), name
     assert (out / "tokenizer.model").read_bytes() == b"SentencePiece"
     weights = load_file(out / "model.safetensors")
-    assert all(torch.equal(weights[name], tensor) for name, tensor in MTP.items()) and "lm_head.weight" not in weights
+    assert all(torch.equal(weights[name], tensor) for name, tensor in MTP.items())
+    assert "lm_head.weight" not in weights
     torch.testing.assert_close(logits(out), logits(module.policy.model))
     assert not torch.allclose(logits(out), logits(old_base), atol=1e-4)
 
@@ -98,15 +98,19 @@ def test_what_the_run_changed_is_written_in_the_bases_own_terms(old_base, export
 
 
 def test_with_added_tokens_nothing_of_the_old_vocabulary_is_left(old_base, export):
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(old_base), AutoTokenizer.from_pretrained(old_base)
+    model = AutoModelForCausalLM.from_pretrained(old_base)
+    tokenizer = AutoTokenizer.from_pretrained(old_base)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<new>"]})
     model.resize_token_embeddings(17)
     out = export(trained(model, tokenizer=tokenizer))
-    config, loaded = read(out / "config.json"), AutoTokenizer.from_pretrained(out)
+    config = read(out / "config.json")
+    loaded = AutoTokenizer.from_pretrained(out)
     assert (config["vocab_size"], config["rope_theta"], config["num_nextn_predict_layers"]) == (17, 123, 0)
-    assert loaded.encode("a<new>") == [3, 16] and "<new>" in loaded.all_special_tokens
+    assert loaded.encode("a<new>") == [3, 16]
+    assert "<new>" in loaded.all_special_tokens
     assert read(out / "tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
-    assert not (out / "tokenizer.model").exists() and MTP.keys().isdisjoint(load_file(out / "model.safetensors"))
+    assert not (out / "tokenizer.model").exists()
+    assert MTP.keys().isdisjoint(load_file(out / "model.safetensors"))
 
 
 def test_a_model_whose_base_has_moved_is_still_exported_and_declares_no_missing_layer(old_base, export):
@@ -119,10 +123,12 @@ def test_a_model_whose_base_has_moved_is_still_exported_and_declares_no_missing_
 
 def test_an_adapter_that_trained_in_mixed_precision_is_merged_into_the_bases_exact_weights(old_base, export):
     module = trained(old_base, lora=LoRA(r=2), lr=1e-5, trainer={"precision": "bf16-mixed"})
-    layer, name = module.policy.model.model.layers[0].mlp.up_proj, "model.layers.0.mlp.up_proj.weight"
+    layer = module.policy.model.model.layers[0].mlp.up_proj
+    name = "model.layers.0.mlp.up_proj.weight"
     update = layer.get_delta_weight("default").detach()
     merged, base = (load_file(folder / "model.safetensors")[name] for folder in (export(module), old_base))
-    assert layer.base_layer.weight.dtype == torch.bfloat16 and update.abs().max() > 1e-6
+    assert layer.base_layer.weight.dtype == torch.bfloat16
+    assert update.abs().max() > 1e-6
     torch.testing.assert_close(merged, base + update, rtol=0, atol=1e-7)
 
 
@@ -132,15 +138,14 @@ def test_a_compiled_policy_gives_an_ordinary_export(old_base, export, lora):
     model = AutoModelForCausalLM.from_pretrained(old_base)
     out = export(trained(torch.compile(model, backend="eager"), lora=lora))
     torch.testing.assert_close(logits(out), logits(model))
-    assert not (out / "weights.pt").exists() and not torch.allclose(logits(out), logits(old_base), atol=1e-4)
+    assert not (out / "weights.pt").exists()
+    assert not torch.allclose(logits(out), logits(old_base), atol=1e-4)
 
 
 def prompting_of(folder):
-    return next(
-        yaml.safe_load(each.content)
-        for each in MarkdownIt().parse((folder / "README.md").read_text())
-        if each.type == "fence"
-    )
+    """Return the first YAML block of an export's card."""
+    tokens = MarkdownIt().parse((folder / "README.md").read_text())
+    return next(yaml.safe_load(token.content) for token in tokens if token.type == "fence")
 
 
 def test_the_card_shows_how_the_model_was_prompted(tmp_path, export):
@@ -151,40 +156,42 @@ def test_the_card_shows_how_the_model_was_prompted(tmp_path, export):
 
 
 def test_an_agents_export_lists_its_tools_and_parses_its_calls(export):
-    fit(module := make_agent(says(call("add", a=1), "Two."), tools=[add]), make_data(["Go."]))
-    tokenizer = AutoTokenizer.from_pretrained(out := export(module))
+    module = make_agent(says(call("add", a=1), "Two."), tools=[add])
+    fit(module, make_data(["Go."]))
+    out = export(module)
+    tokenizer = AutoTokenizer.from_pretrained(out)
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": "Go."}], add_generation_prompt=True, tokenize=False
     )
     parsed = tokenizer.parse_response(f"Adding.\n{call('add', a=1)}{END}", prefix=prompt)
     assert parsed["tool_calls"] == [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]
-    assert (
-        parsed["content"] == "Adding."
-        and tokenizer.parse_response(f"It is 2.{END}", prefix=prompt)["content"] == "It is 2."
-    )
+    assert parsed["content"] == "Adding."
+    assert tokenizer.parse_response(f"It is 2.{END}", prefix=prompt)["content"] == "It is 2."
     assert [tool["function"]["name"] for tool in prompting_of(out)["tools"]] == ["add"]
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_exported_response_template_reads_each_format(name):
     _, _, prompt, turn_format = format_of(name)
-    tokenizer, template = turn_format.tokenizer, turn_format.responses.exported_template()
+    tokenizer = turn_format.tokenizer
+    template = turn_format.responses.exported_template()
     for stop in ("", tokenizer.decode(max(turn_format.stop_ids))):
         text = written(name, {"text": "hi", "count": 3}) + stop
         parsed = tokenizer.parse_response(text, template, prefix=prompt, tools=[TOOL.schema])
-        assert [each["function"] for each in parsed["tool_calls"]] == [
+        assert [tool_call["function"] for tool_call in parsed["tool_calls"]] == [
             {"name": "write", "arguments": {"text": "hi", "count": 3}}
         ]
 
 
 @pytest.fixture
 def hub_cache(tmp_path, monkeypatch):
-    """Returns the folder of a repository's revision, in a cache that is used offline."""
+    """Return a function that gives the folder of a repository's revision, in a cache that is used offline."""
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     def snapshot(name, revision):
-        repository, commit = tmp_path / f"cache/models--me--{name}", revision.encode().hex().ljust(40, "0")
+        repository = tmp_path / f"cache/models--me--{name}"
+        commit = revision.encode().hex().ljust(40, "0")
         (repository / "refs").mkdir(parents=True, exist_ok=True)
         (repository / "refs" / revision).write_text(commit)
         return repository / "snapshots" / commit
@@ -198,14 +205,18 @@ def test_an_adapter_and_its_base_each_come_from_their_own_revision(hub_cache, ex
         save_model(hub_cache("base", revision), tokenizer=make_tokenizer(LETTERS), seed=seed)
     module = trained("me/base", lora=LoRA(r=2), model_kwargs={"revision": "v2"})
     out = export(module, adapter=True)
-    assert read(out / "adapter_config.json")["revision"] == "v2" and prompting_of(out)["base_revision"] == "v2"
-    (networks := Networks(str(out))).load_policy()
+    assert read(out / "adapter_config.json")["revision"] == "v2"
+    assert prompting_of(out)["base_revision"] == "v2"
+    networks = Networks(str(out))
+    networks.load_policy()
     torch.testing.assert_close(logits(networks.policy.model), logits(module.policy.model))
 
-    (published := hub_cache("adapter", "best") / subfolder).mkdir(parents=True)
+    published = hub_cache("adapter", "best") / subfolder
+    published.mkdir(parents=True)
     for file in out.glob("adapter_*"):
         file.rename(published / file.name)
-    (networks := Networks("me/adapter", model_kwargs={"revision": "best", "subfolder": subfolder})).load_policy()
+    networks = Networks("me/adapter", model_kwargs={"revision": "best", "subfolder": subfolder})
+    networks.load_policy()
     torch.testing.assert_close(logits(networks.policy.model), logits(module.policy.model))
     assert len(networks.tokenizer) == 16
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
@@ -18,9 +19,8 @@ from lit_rlhf.checkpoints.card import model_card
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.rewards import RewardModel
-from tests.checkpoints.common import contents, keeps_last, logits, messages, prepared, run
+from tests.checkpoints.common import contents, keeps_last, logits, messages, on_strategy, prepared, run
 from tests.processes.jobs import LORA
-from tests.processes.launch import launch_shared
 from tests.tiny import LETTERS, make_model, make_tokenizer, save_model
 
 
@@ -38,8 +38,10 @@ def test_a_model_that_the_run_loads_is_never_replaced(base, tmp_path, source):
     )
     reward = RewardModel(str(tmp_path / "reward"), tokenizer=make_tokenizer(LETTERS), template="{prompt}{response}")
     options = {"module": {"reference": folders["reference"], "kl_coef": 0.1, "reward": reward}}
-    model, before = run(folders["policy"], tmp_path / "run", 1, **options), contents(tmp_path / source)
-    (link := tmp_path / "link").symlink_to(tmp_path / source)
+    model = run(folders["policy"], tmp_path / "run", 1, **options)
+    before = contents(tmp_path / source)
+    link = tmp_path / "link"
+    link.symlink_to(tmp_path / source)
     for export in (
         lambda: model.export(link),
         lambda: export_checkpoint(tmp_path / "run", link),
@@ -47,10 +49,11 @@ def test_a_model_that_the_run_loads_is_never_replaced(base, tmp_path, source):
     ):
         with pytest.raises(UsageError, match="the run loads that folder"):
             export()
-    assert contents(tmp_path / source) == before and not list((tmp_path / "other").rglob("*.ckpt"))
+    assert contents(tmp_path / source) == before
+    assert not list((tmp_path / "other").rglob("*.ckpt"))
 
 
-def test_another_model_is_put_aside_and_other_files_stay(tmp_path):
+def test_another_model_is_backed_up_and_other_files_stay(tmp_path):
     plain = save_model(tmp_path / "plain", tokenizer=make_tokenizer(LETTERS, chat=False), num_hidden_layers=1)
     out = tmp_path / "out"
     save_model(out, "gpt2")
@@ -62,9 +65,12 @@ def test_another_model_is_put_aside_and_other_files_stay(tmp_path):
     model = run(plain, tmp_path / "run", 1)
     with messages() as said:
         model.export(out)
-    assert "chat_template.jinja" in other and AutoTokenizer.from_pretrained(out).chat_template is None
-    assert torch.equal(logits(out), logits(model.policy.model)) and own.items() <= contents(out).items()
-    assert contents(tmp_path / "earlier/unknown/out") == other and str(tmp_path / "earlier/unknown/out") in said[0]
+    assert "chat_template.jinja" in other
+    assert AutoTokenizer.from_pretrained(out).chat_template is None
+    assert torch.equal(logits(out), logits(model.policy.model))
+    assert own.items() <= contents(out).items()
+    assert contents(tmp_path / "earlier/unknown/out") == other
+    assert str(tmp_path / "earlier/unknown/out") in said[0]
     assert (out / "model_card.md").exists()
 
 
@@ -83,7 +89,9 @@ class Killed(BaseException):
 
 
 def test_a_kill_at_any_rename_leaves_each_model_whole_or_absent(base, trained, tmp_path, monkeypatch):
-    model, old, new = trained[0], logits(base), logits(trained[0].policy.model)
+    model = trained[0]
+    old = logits(base)
+    new = logits(trained[0].policy.model)
 
     def loadable(root):
         found = [path.parent for path in root.rglob("config.json") if ".partial" not in str(path)]
@@ -109,8 +117,8 @@ def test_a_kill_at_any_rename_leaves_each_model_whole_or_absent(base, trained, t
             break
         except Killed:
             left = loadable(out.parent)
-            assert any(torch.equal(each, old) for each in left)
-            assert all(torch.equal(each, old) or torch.equal(each, new) for each in left)
+            assert any(torch.equal(loaded, old) for loaded in left)
+            assert all(torch.equal(loaded, old) or torch.equal(loaded, new) for loaded in left)
             model.export(out)
             assert torch.equal(logits(out), new)
     assert 10 < survived < 99
@@ -120,7 +128,8 @@ def lose_the_export(base, strategy, root):
     def launch():
         return run(base, root, 1, strategy, callbacks=[keeps_last(), ExportCallback()], ckpt_path="last").trainer
 
-    if (trainer := launch()).is_global_zero:
+    trainer = launch()
+    if trainer.is_global_zero:
         shutil.copytree(root / "export", root / "expected")
         (root / "export/model.safetensors").unlink()
     trainer.strategy.barrier()
@@ -134,10 +143,7 @@ def lose_the_export(base, strategy, root):
 
 @pytest.mark.parametrize("strategy", ["single", *(pytest.param(s, marks=pytest.mark.slow) for s in ("zero3", "fsdp2"))])
 def test_a_finished_run_makes_up_its_export_once(base, tmp_path, strategy):
-    if strategy == "single":
-        lose_the_export(base, strategy, tmp_path)
-    else:
-        launch_shared(lose_the_export, base, strategy, tmp_path)
+    on_strategy(strategy, lose_the_export, base, tmp_path)
     assert torch.equal(logits(tmp_path / "export"), logits(tmp_path / "expected"))
 
 
@@ -156,13 +162,15 @@ def test_an_export_that_would_fail_is_refused_before_training(base, tmp_path, fo
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 def test_a_generation_config_that_transformers_would_not_save_is_kept(base, tmp_path, lora):
-    odd, settings = shutil.copytree(base, tmp_path / "odd"), {"temperature": 0.6, "top_p": 0.9, "eos_token_id": [1, 2]}
+    odd = shutil.copytree(base, tmp_path / "odd")
+    settings = {"temperature": 0.6, "top_p": 0.9, "eos_token_id": [1, 2]}
     (odd / "generation_config.json").write_text(json.dumps(settings))
     run(str(odd), tmp_path / "run", 1, module={"lora": lora}).export(tmp_path / "live")
     export_checkpoint(tmp_path / "run", tmp_path / "saved")
     for name in ("live", "saved"):
         found = AutoModelForCausalLM.from_pretrained(tmp_path / name).generation_config
-        assert {key: getattr(found, key) for key in settings} == settings and not found.do_sample
+        assert {key: getattr(found, key) for key in settings} == settings
+        assert not found.do_sample
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -173,7 +181,8 @@ def test_added_tokens_reach_every_export(tmp_path, lora, tied):
     base = save_model(
         tmp_path / "base", tokenizer=make_tokenizer(LETTERS), num_hidden_layers=1, tie_word_embeddings=tied
     )
-    policy, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    policy = AutoModelForCausalLM.from_pretrained(base)
+    tokenizer = AutoTokenizer.from_pretrained(base)
     tokenizer.add_tokens(["<tool>", "<done>"])
     policy.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model = run(
@@ -188,10 +197,11 @@ def test_added_tokens_reach_every_export(tmp_path, lora, tied):
 
     export_checkpoint(tmp_path / "run", tmp_path / "whole")
     check(AutoModelForCausalLM.from_pretrained(tmp_path / "whole"), tmp_path / "whole")
-    if lora:
-        model.export(tmp_path / "live", adapter=True)
-        export_checkpoint(tmp_path / "run", tmp_path / "saved", adapter=True)
-    for folder in (tmp_path / "live", tmp_path / "saved") if lora else ():
+    if not lora:
+        return
+    model.export(tmp_path / "live", adapter=True)
+    export_checkpoint(tmp_path / "run", tmp_path / "saved", adapter=True)
+    for folder in (tmp_path / "live", tmp_path / "saved"):
         fresh = AutoModelForCausalLM.from_pretrained(base)
         fresh.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         check(PeftModel.from_pretrained(fresh, folder), folder)
@@ -214,8 +224,7 @@ def test_bf16_is_the_fp32_export_rounded_once(base, tmp_path, lora):
 
 
 def blocks(card):
-    from markdown_it import MarkdownIt
-
+    """Return the YAML blocks of a card."""
     return [
         yaml.safe_load(token.content) for token in MarkdownIt().parse(ModelCard(card).text) if token.type == "fence"
     ]
@@ -230,12 +239,14 @@ def test_the_card_names_the_base_the_algorithm_the_settings_and_the_metrics(base
     assert card == (tmp_path / "saved/README.md").read_text()
     assert training == {"base_model": base, "algorithm": "GRPO", "steps": 2, "run": model.run_metadata.run}
     assert metrics["reward/mean"] == pytest.approx(float(model.trainer.callback_metrics["reward/mean"]), rel=1e-5)
-    assert settings["group_size"] == 4 and settings["sampling"]["max_new_tokens"] == 3
+    assert settings["group_size"] == 4
+    assert settings["sampling"]["max_new_tokens"] == 3
 
 
 def test_a_card_keeps_text_as_text_and_leaves_out_secrets():
     text = "```\n<script>\n````\n# é"
     judge = {"rubric": text, "api_key": "hidden", "url": "https://me:hidden@judge.test/v1", "max_tokens": 5}
     card = model_card(RunMetadata(), base="org/model", settings={"reward": [judge]}, adapter=True)
-    assert "hidden" not in card and ModelCard(card).data.base_model == "org/model"
+    assert "hidden" not in card
+    assert ModelCard(card).data.base_model == "org/model"
     assert blocks(card)[-1]["reward"] == [judge | {"api_key": "<secret>", "url": "https://<secret>@judge.test/v1"}]

@@ -18,7 +18,7 @@ COMMIT = "a" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
-    """One repository, whose files all travel inside the commit."""
+    """Serves one repository, whose files all travel inside the commit."""
 
     def do_GET(self):
         if "/tree/" not in self.path:
@@ -26,11 +26,13 @@ class Hub(BaseHTTPRequestHandler):
         self.answer([{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in self.server.files])
 
     def do_POST(self):
-        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        hub = self.server
+        body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.headers["Authorization"] == "Bearer hf_reader":
             exists = {"error": "You already created this model repo", "url": f"{constants.ENDPOINT}/me/tuned"}
-            is_creation = self.path.endswith("/repos/create")
-            return self.answer(exists, 409) if is_creation else self.answer({"error": "Use a write token"}, 403)
+            if self.path.endswith("/repos/create"):
+                return self.answer(exists, 409)
+            return self.answer({"error": "Use a write token"}, 403)
         if self.headers["Authorization"] != "Bearer hf_good":
             return self.answer({"error": "Invalid token"}, 401)
         if self.path.endswith("/repos/create"):
@@ -38,8 +40,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer({"url": f"{constants.ENDPOINT}/me/tuned"})
         if "/preupload/" in self.path:
             modes = [
-                {"path": each["path"], "uploadMode": "regular", "shouldIgnore": False}
-                for each in json.loads(body)["files"]
+                {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
+                for file in json.loads(body)["files"]
             ]
             return self.answer({"files": modes})
         if "/commit/" not in self.path:
@@ -66,7 +68,9 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.created, server.commits = {}, [], 0
+        server.files = {}
+        server.created = []
+        server.commits = 0
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)  # or it caches an answer in the user's home
@@ -81,8 +85,11 @@ def test_one_commit_holds_the_model_and_nothing_else_of_the_folder(base, tmp_pat
     (tmp_path / "export").mkdir()
     (tmp_path / "export/notes.txt").write_text("private")
     model = run(base, tmp_path, 1, callbacks=[keeps_last(), ExportCallback(push_to_hub="me/tuned")])
-    assert hub.commits == 1 and hub.created[0]["name"] == "tuned" and "private" in json.dumps(hub.created[0])
-    assert {"README.md", "LICENSE"} < hub.files.keys() and not {"notes.txt", "adapter_config.json"} & hub.files.keys()
+    assert hub.commits == 1
+    assert hub.created[0]["name"] == "tuned"
+    assert "private" in json.dumps(hub.created[0])
+    assert {"README.md", "LICENSE"} < hub.files.keys()
+    assert not {"notes.txt", "adapter_config.json"} & hub.files.keys()
     (tmp_path / "fetched").mkdir()
     for name, content in hub.files.items():
         (tmp_path / "fetched" / name).write_bytes(content)
@@ -101,7 +108,8 @@ def test_a_bad_token_stops_a_run_at_its_start_and_leaves_an_export_whole(base, t
         export_checkpoint(tmp_path, tmp_path / "out", push_to_hub="me/tuned")
     with pytest.raises(UsageError, match="is whole, but it was not pushed to me/tuned"):
         model.export(tmp_path / "out", push_to_hub="me/tuned")
-    assert torch.equal(logits(tmp_path / "out"), logits(model.policy.model)) and not hub.commits
+    assert torch.equal(logits(tmp_path / "out"), logits(model.policy.model))
+    assert not hub.commits
 
 
 def test_a_token_that_can_only_read_stops_a_run_at_its_start(base, tmp_path, hub, monkeypatch):

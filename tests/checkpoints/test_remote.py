@@ -20,8 +20,7 @@ from lit_rlhf.callbacks import ExportCallback
 from lit_rlhf.checkpoints import storage
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.cli import main
-from tests.checkpoints.common import keeps_last, logits, run
-from tests.checkpoints.test_best import Scored
+from tests.checkpoints.common import Scored, keeps_last, logits, run
 from tests.processes.launch import Job, launch
 
 pytestmark = pytest.mark.filterwarnings("ignore:The dirpath has changed", "ignore:Checkpoint directory")
@@ -46,16 +45,21 @@ def s3_server():
 def bucket(s3_server, monkeypatch):
     for name, value in s3_server.items():
         monkeypatch.setenv(name, value)
-    fsspec.filesystem("s3").mkdir(name := f"bucket-{secrets.token_hex(4)}")
+    name = f"bucket-{secrets.token_hex(4)}"
+    fsspec.filesystem("s3").mkdir(name)
     return f"s3://{name}"
 
 
 @pytest.fixture(params=["memory", pytest.param("s3", marks=pytest.mark.lengthy)])
 def root(request, tmp_path, monkeypatch):
     """Nothing may be written to the working folder, as it would be by code that takes a URL for a path."""
-    (working := tmp_path / "working").mkdir()
+    working = tmp_path / "working"
+    working.mkdir()
     monkeypatch.chdir(working)
-    yield (request.getfixturevalue("bucket") if request.param == "s3" else f"memory://{tmp_path.name}") + "/run"
+    if request.param == "s3":
+        yield request.getfixturevalue("bucket") + "/run"
+    else:
+        yield f"memory://{tmp_path.name}/run"
     assert not list(working.iterdir())
 
 
@@ -72,7 +76,8 @@ def test_a_remote_run_resumes_keeps_its_best_and_is_exported(base, tmp_path, roo
     at_best = logits(launch_at(root, 2).policy.model)
     resumed = launch_at(root, 3)
     expected = logits(launch_at(tmp_path / "unbroken", 3).policy.model)
-    assert len(resumed.run_metadata.lineage) == 3 and torch.equal(logits(resumed.policy.model), expected)
+    assert len(resumed.run_metadata.lineage) == 3
+    assert torch.equal(logits(resumed.policy.model), expected)
     assert checkpoints(root) == [
         "/lightning_logs/version_0/checkpoints/best.ckpt",
         "/lightning_logs/version_1/checkpoints/last.ckpt",
@@ -117,7 +122,8 @@ def test_a_storage_that_cannot_be_read_does_not_start_the_run_again(base, monkey
     def denied(*arguments, **options):
         raise PermissionError("The token has expired.")
 
-    run(base, root := f"memory://denied{method}", 1, callbacks=[])
+    root = f"memory://denied{method}"
+    run(base, root, 1, callbacks=[])
     (storage.as_path(root) / "runs.jsonl").unlink()
     monkeypatch.setattr(type(fsspec.filesystem("memory")), method, denied)
     with pytest.raises(UsageError, match="Cannot read memory://.*expired"):
@@ -142,10 +148,12 @@ def on_an_empty_disk(base, root, disk, environment, killed_in_upload=None):
     os.environ.update(environment, TMPDIR=str(disk))
     Path(disk).mkdir()
     os.chdir(disk)
-    uploads, commit = [], s3fs.S3File.commit
+    uploads = []
+    commit = s3fs.S3File.commit
 
     def commit_or_die(file):
-        uploads.extend([file.path] * (".ckpt" in file.path))
+        if ".ckpt" in file.path:
+            uploads.append(file.path)
         if len(uploads) == killed_in_upload:
             os.kill(os.getpid(), signal.SIGKILL)
         commit(file)
@@ -162,11 +170,13 @@ def test_a_run_that_is_killed_during_an_upload_resumes_exactly_from_an_empty_dis
     assert killed == [("died", "exit code -9")]
     resumed, steps = launch(on_an_empty_disk, 1, base, bucket, tmp_path / "second", s3_server)
     unbroken, _ = launch(on_an_empty_disk, 1, base, tmp_path / "local", tmp_path / "third", s3_server)
-    assert steps == [0, 2, 4] and torch.equal(resumed, unbroken)
+    assert steps == [0, 2, 4]
+    assert torch.equal(resumed, unbroken)
     assert checkpoints(bucket) == ["/lightning_logs/version_1/checkpoints/last.ckpt"]
 
 
 @pytest.mark.slow
 def test_shards_are_refused_there_at_the_start(base):
     ((kind, text),) = Job(run, 1, base, "memory://shards", 1, "zero2").outcomes()
-    assert kind == "UsageError" and "cannot be written to memory://shards" in text
+    assert kind == "UsageError"
+    assert "cannot be written to memory://shards" in text

@@ -5,15 +5,19 @@ import shutil
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rlhf import UsageError
 from lit_rlhf.distributed.sharding import full_tensor
 from tests.processes.jobs import LORA, SaveEachStep, largest_difference, set_up, train
 from tests.processes.launch import Job, launch, launch_shared
 from tests.runs import sgd
+from tests.tiny import LETTERS, make_model, make_tokenizer, save_model
 
 # Three rounds of four steps. The third runs past the end of the seven prompts.
 DATA = {"epochs_per_round": 2}
+RESUMED_BY_EPOCHS = [f"step-{step}" for step in range(1, 13)] + ["end-8", "inside-0", "inside-6"]
+RESUMED_BY_STEPS = ["step-4", "step-7", "step-9", "step-12", "end-8", "inside-4"]
 STATEFUL = {
     "kl_target": 0.01,
     "kl_horizon": 20,
@@ -40,27 +44,23 @@ def assert_same_end(resumed, unbroken):
 def unbroken(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     result = train(base, callbacks=[SaveEachStep(folder)], **settings(base, max_epochs=3))
-    assert result["state"]["kl"]["coef"] != result["state"]["kl"]["initial_coef"] and result["state"]["scores"]["count"]
+    assert result["state"]["kl"]["coef"] != result["state"]["kl"]["initial_coef"]
+    assert result["state"]["scores"]["count"]
     return folder, result
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "limit"),
-    [
-        *(
-            (name, {"max_epochs": 3})
-            for name in [*(f"step-{n}" for n in range(1, 13)), "end-8", "inside-0", "inside-6"]
-        ),
-        *((name, {"max_steps": 12}) for name in ["step-4", "step-7", "step-9", "step-12", "end-8", "inside-4"]),
-    ],
+    [(name, {"max_epochs": 3}) for name in RESUMED_BY_EPOCHS]
+    + [(name, {"max_steps": 12}) for name in RESUMED_BY_STEPS],
     ids=str,
 )
 def test_resuming_from_any_step(base, unbroken, name, limit):
     folder, expected = unbroken
     torch.manual_seed(99)
     options = settings(base, **limit)
-    options["module"]["seed"] = None  # the checkpoint's holds
+    options["module"]["seed"] = None  # The checkpoint's seed applies.
     assert_same_end(launch(train, 1, base, ckpt_path=folder / f"{name}.ckpt", **options), expected)
 
 
@@ -77,7 +77,8 @@ def test_stopping_twice_by_max_steps(base, tmp_path, stops):
         trainer.fit(model, datamodule=data, ckpt_path=last)
         last = tmp_path / f"{stop}.ckpt"
         trainer.save_checkpoint(last)
-    resumed, expected = train(base, ckpt_path=last, max_epochs=3, **options), train(base, max_epochs=3, **options)
+    resumed = train(base, ckpt_path=last, max_epochs=3, **options)
+    expected = train(base, max_epochs=3, **options)
     assert_same_end(resumed, expected)
     assert resumed["metrics"][-1]["val/reward/mean"] == expected["metrics"][-1]["val/reward/mean"]
 
@@ -111,7 +112,8 @@ def test_resuming_on_another_device_count_and_accumulation(base, tmp_path, strat
     module = {"optimizer": sgd}
     expected = launch_shared(train, base, strategy, module=module, callbacks=[SaveEachStep(tmp_path)])
     found = launch(train, 1, base, then, module=module, ckpt_path=tmp_path / "step-1.ckpt", accumulate_grad_batches=3)
-    assert found["progress"] == expected["progress"] and found["rounds"] == expected["rounds"][1:]
+    assert found["progress"] == expected["progress"]
+    assert found["rounds"] == expected["rounds"][1:]
     assert largest_difference(found, expected) < 1e-5
 
 
@@ -121,7 +123,10 @@ def test_a_zero_checkpoint_names_why_it_cannot_resume_elsewhere_and_notices_dama
     path = tmp_path / "step-1.ckpt"
     for strategy, here in (("zero2", r"ZeRO-2 on 1 device"), ("single", "DDP or a single device")):
         kind, text = Job(train, 1, base, strategy, ckpt_path=path).outcomes()[0]
-        assert kind == "UsageError" and "ZeRO-2 on 2 device" in text and here in text and "lit-rlhf export" in text
+        assert kind == "UsageError"
+        assert "ZeRO-2 on 2 device" in text
+        assert here in text
+        assert "lit-rlhf export" in text
     shard = next(path.rglob("*optim_states.pt"))
     shard.write_bytes(shard.read_bytes()[:1000])
     with pytest.raises(UsageError, match="optim_states.pt is truncated or missing"):
@@ -147,8 +152,6 @@ def test_a_zero3_folder_validates_under_any_strategy_and_resumes_without_weights
 
 
 def test_the_reference_is_not_the_resumed_policy(base, tmp_path):
-    from tests.tiny import make_model
-
     # The second process is even given other weights to start from: a module's snapshot is in the checkpoint.
     expected = train(make_model(vocab_size=16), callbacks=[SaveEachStep(tmp_path)])
     found = train(make_model(vocab_size=16, seed=5), ckpt_path=tmp_path / "end-2.ckpt")
@@ -164,8 +167,9 @@ def test_new_settings_win_over_the_checkpoints_and_are_reported(base, tmp_path, 
         module = {"lr": 0.0, "kl_coef": 0.3, "weight_decay": 0.5}
         found = train(base, module=module, data={"prompts_per_round": 2}, ckpt_path=tmp_path / "end-2.ckpt")
     saved = torch.load(tmp_path / "end-2.ckpt", weights_only=True)["state_dict"]
-    assert all(torch.equal(found["weights"][name], saved[name]) for name in found["trained"])  # at a rate of 0
-    assert found["metrics"][-1]["kl/coef"] == pytest.approx(0.3) and len(found["rounds"][0][0]) == 2
+    assert all(torch.equal(found["weights"][name], saved[name]) for name in found["trained"])  # The rate is 0.
+    assert found["metrics"][-1]["kl/coef"] == pytest.approx(0.3)
+    assert len(found["rounds"][0][0]) == 2
     assert all(text in caplog.text for text in ("lr 0.01 -> 0.0", "kl_coef 0.1 -> 0.3", "prompts_per_round 3 -> 2"))
 
 
@@ -188,13 +192,12 @@ class TestRefusals:
         return shutil.copy(unbroken[0] / "step-2.ckpt", tmp_path / "last.ckpt")
 
     def refused(self, base, path, message, **changes):
-        from lightning.pytorch.callbacks import ModelCheckpoint
-
         before = path.read_bytes()
         saver = ModelCheckpoint(path.parent, save_last=True, enable_version_counter=False)
         with pytest.raises(UsageError, match=message):
             train(base, ckpt_path=path, callbacks=[saver], enable_checkpointing=True, **settings(base, **changes))
-        assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+        assert path.read_bytes() == before
+        assert list(path.parent.iterdir()) == [path]
 
     def test_truncated(self, base, path):
         path.write_bytes(path.read_bytes()[:-2000])
@@ -210,8 +213,6 @@ class TestRefusals:
         self.refused(base, path, "other `prompts`", data={**DATA, "prompts": list("abcdefg")})
 
     def test_another_base_model(self, path, tmp_path_factory):
-        from tests.tiny import LETTERS, make_tokenizer, save_model
-
         other = save_model(
             tmp_path_factory.mktemp("other"),
             tokenizer=make_tokenizer(LETTERS),

@@ -27,6 +27,7 @@ from tests.checkpoints.common import (
     keeps_last,
     logits,
     messages,
+    on_strategy,
     prepared,
     remove_metadata,
     run,
@@ -37,21 +38,20 @@ from tests.processes.launch import launch_shared, shared_ranks
 SHARDED = [pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "zero3", "fsdp2")]
 
 
-def on(strategy, function, base, *arguments):
-    return (
-        function(base, strategy, *arguments)
-        if strategy == "single"
-        else launch_shared(function, base, strategy, *arguments)
-    )
-
-
 def test_weights_continue_their_own_past_and_nothing_else():
     start = RunMetadata()
-    at_5, at_9 = start.trained("a", 5), start.trained("a", 9)
+    at_5 = start.trained("a", 5)
+    at_9 = start.trained("a", 9)
     branch = at_5.trained("b", 12)
-    assert at_9.continues(at_5) and at_9.continues(at_9) and branch.continues(at_5) and branch.continues(start)
-    assert not at_5.continues(at_9) and not branch.continues(at_9) and not at_9.continues(branch)
-    assert not RunMetadata().trained("c", 20).continues(at_5) and at_5.trained("b", 5) == at_5
+    assert at_9.continues(at_5)
+    assert at_9.continues(at_9)
+    assert branch.continues(at_5)
+    assert branch.continues(start)
+    assert not at_5.continues(at_9)
+    assert not branch.continues(at_9)
+    assert not at_9.continues(branch)
+    assert not RunMetadata().trained("c", 20).continues(at_5)
+    assert at_5.trained("b", 5) == at_5
 
 
 @pytest.mark.lengthy
@@ -69,8 +69,11 @@ def test_experiments_that_share_a_logger_each_find_their_own(base, tmp_path, mon
         finally:
             getattr(logger.experiment, "finish", list)()
 
-    first, second, resumed = launch("a", 2), launch("b", 1), launch("a", 3)
-    assert first.run == resumed.run != second.run and [step for _, step in resumed.lineage] == [0, 2, 3]
+    first = launch("a", 2)
+    second = launch("b", 1)
+    resumed = launch("a", 3)
+    assert first.run == resumed.run != second.run
+    assert [step for _, step in resumed.lineage] == [0, 2, 3]
     assert {(first.run, 3), (second.run, 1)} <= set(saved_states(tmp_path))
     assert [files.read_metadata(store.locate(Path(root))).step for root in "ab"] == [3, 1]
 
@@ -85,9 +88,10 @@ def rerun_and_resume_early(base, strategy, root):
 
 
 @pytest.mark.parametrize("strategy", ["single", *SHARDED])
-def test_another_runs_checkpoint_is_put_aside_and_the_own_is_replaced(base, tmp_path, strategy):
-    first, second, resumed = on(strategy, rerun_and_resume_early, base, tmp_path)
-    assert resumed.continues(second) and not resumed.continues(first)
+def test_another_runs_checkpoint_is_backed_up_and_the_runs_own_is_replaced(base, tmp_path, strategy):
+    first, second, resumed = on_strategy(strategy, rerun_and_resume_early, base, tmp_path)
+    assert resumed.continues(second)
+    assert not resumed.continues(first)
     assert saved_states(tmp_path) == sorted([(first.run, 1), (first.run, 2), (first.run, 2), (second.run, 2)])
     assert (
         GRPO.load_from_checkpoint(tmp_path / f"checkpoints/earlier/{first.run}-step2/last.ckpt").run_metadata.step == 2
@@ -104,9 +108,9 @@ def test_a_later_step_survives_a_resume_from_an_earlier_one(base, tmp_path):
     straight = run(base, tmp_path, 3, callbacks=saving())
     with messages() as said:
         branch = run(base, tmp_path, 2, callbacks=saving(), ckpt_path=tmp_path / "checkpoints/step=1.ckpt")
-    aside = tmp_path / f"checkpoints/earlier/{straight.run_metadata.run}-step3/last.ckpt"
-    assert torch.equal(logits(GRPO.load_from_checkpoint(aside).policy.model), logits(straight.policy.model))
-    assert any(f"To continue that, pass ckpt_path={aside}" in line for line in said)
+    backup = tmp_path / f"checkpoints/earlier/{straight.run_metadata.run}-step3/last.ckpt"
+    assert torch.equal(logits(GRPO.load_from_checkpoint(backup).policy.model), logits(straight.policy.model))
+    assert any(f"To continue that, pass ckpt_path={backup}" in line for line in said)
     assert files.read_metadata(store.locate(tmp_path)).lineage == branch.run_metadata.lineage
 
 
@@ -154,14 +158,17 @@ def test_a_finished_run_says_so(base, tmp_path):
     with messages() as said:
         run(base, tmp_path, 1, ckpt_path="last", module={"lr": 0.5})
     (line,) = [line for line in said if "lr 0.1 -> 0.5" in line]
-    assert "This run is complete at optimizer step 1" in line and "To start another run" in line
+    assert "This run is complete at optimizer step 1" in line
+    assert "To start another run" in line
 
 
 class Poison(L.Callback):
     def on_train_batch_end(self, trainer, module, *rest):
         if trainer.global_step == 2 and trainer.global_rank == trainer.world_size - 1:
             weight = module.policy.model.model.norm.weight
-            shard = weight.data.to_local() if hasattr(weight, "to_local") else getattr(weight, "ds_tensor", weight)
+            shard = getattr(weight, "ds_tensor", weight)
+            if hasattr(weight, "to_local"):
+                shard = weight.data.to_local()
             shard.data[0] = torch.nan
 
 
@@ -172,8 +179,9 @@ def poisoned(base, strategy, root):
 
 @pytest.mark.parametrize("strategy", ["single", *SHARDED])
 def test_a_nan_weight_stops_the_run_before_it_is_saved(base, tmp_path, strategy):
-    on(strategy, poisoned, base, tmp_path)
-    assert [step for _, step in saved_states(tmp_path)] == [1] and not (tmp_path / "export").exists()
+    on_strategy(strategy, poisoned, base, tmp_path)
+    assert [step for _, step in saved_states(tmp_path)] == [1]
+    assert not (tmp_path / "export").exists()
     assert logits(GRPO.load_from_checkpoint(tmp_path / "checkpoints/last.ckpt").policy.model).isfinite().all()
 
 
@@ -207,15 +215,16 @@ def resumed(base, strategy, root):
 
 
 def zero_a_weight(file, weight):
-    """Returns whether the file holds it."""
-    content, wanted = file.read_bytes(), weight[:2].detach().numpy().tobytes()
+    """Overwrite the start of a weight with zeros in a file, and return whether the file held that weight."""
+    content = file.read_bytes()
+    wanted = weight[:2].detach().numpy().tobytes()
     file.write_bytes(content.replace(wanted, bytes(len(wanted))))
     return wanted in content
 
 
 @pytest.mark.parametrize("strategy", ["single", *SHARDED])
 def test_zeros_inside_a_tensor_are_refused(base, tmp_path, strategy):
-    on(strategy, trained_once, base, tmp_path)
+    on_strategy(strategy, trained_once, base, tmp_path)
     path = tmp_path / "checkpoints/last.ckpt"
     weight = GRPO.load_from_checkpoint(path).policy.model.model.layers[0].mlp.up_proj.weight
     assert any([zero_a_weight(file, weight) for file in (path, *path.rglob("*")) if file.is_file()])
@@ -223,17 +232,22 @@ def test_zeros_inside_a_tensor_are_refused(base, tmp_path, strategy):
         side = torch.load(path / files.SIDE_FILE)
         del side["lit_rlhf"]["digests"]
         torch.save(side, path / files.SIDE_FILE)
-    on(strategy, resumed, base, tmp_path)
+    on_strategy(strategy, resumed, base, tmp_path)
     with pytest.raises(UsageError, match="checksum"):
         export_checkpoint(path, tmp_path / "out")
 
 
 def test_no_changed_byte_gives_other_values(base, tmp_path):
     run(base, tmp_path, 1)
-    path, generator, refused = tmp_path / "checkpoints/last.ckpt", random.Random(0), 0
-    whole, expected = path.read_bytes(), torch.load(path)["state_dict"]
-    for at in generator.sample(range(len(whole)), 100):
-        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :])
+    path = tmp_path / "checkpoints/last.ckpt"
+    generator = random.Random(0)
+    refused = 0
+    intact = path.read_bytes()
+    expected = torch.load(path)["state_dict"]
+    for position in generator.sample(range(len(intact)), 100):
+        damaged = bytearray(intact)
+        damaged[position] ^= 0xFF
+        path.write_bytes(damaged)
         try:
             torch.testing.assert_close(files.read(path)["state_dict"], expected, rtol=0, atol=0)
         except UsageError:
@@ -257,7 +271,11 @@ def run_with_seed(base, strategy, root, seed):
 @pytest.mark.parametrize("layout", ["no logger", "named version", "dirpath"])
 def test_a_second_live_run_is_refused_and_a_later_one_is_not(base, tmp_path, layout):
     def launch(name, *callbacks):
-        root, dirpath = (tmp_path / name, tmp_path / "shared") if layout == "dirpath" else (tmp_path, None)
+        root = tmp_path
+        dirpath = None
+        if layout == "dirpath":
+            root = tmp_path / name
+            dirpath = tmp_path / "shared"
         logger = layout == "named version" and CSVLogger(root, version="mine")
         return run(base, root, 1, callbacks=[keeps_last(dirpath), *callbacks], logger=logger)
 
@@ -266,7 +284,8 @@ def test_a_second_live_run_is_refused_and_a_later_one_is_not(base, tmp_path, lay
             with pytest.raises(UsageError, match=r"Another run is training in .* delete .*\.lit_rlhf\.lock"):
                 launch("b")
 
-    first, third = launch("a", Intrude()), launch("b")
+    first = launch("a", Intrude())
+    third = launch("b")
     assert saved_states(tmp_path) == sorted([(first.run_metadata.run, 1), (third.run_metadata.run, 1)])
 
 
@@ -328,11 +347,14 @@ def test_restarts_take_no_more_disk_than_an_unbroken_run(base, tmp_path, kept, l
         model = run(
             base, tmp_path, steps, callbacks=callbacks(), logger=logged and CSVLogger(tmp_path), ckpt_path="last"
         )
-        if steps < 5:  # as a kill during a save leaves it
+        if steps < 5:  # A kill during a save leaves such a file.
             Path(model.trainer.checkpoint_callback.dirpath, ".step=9.ckpt.partial").write_bytes(b"half")
     states = saved_states(tmp_path)
-    assert len(states) == count and states[-1] == (model.run_metadata.run, 5) and len(model.run_metadata.lineage) == 6
-    assert not list(tmp_path.rglob("*.partial")) and all(path.exists() for path in tmp_path.rglob("*.ckpt"))
+    assert len(states) == count
+    assert states[-1] == (model.run_metadata.run, 5)
+    assert len(model.run_metadata.lineage) == 6
+    assert not list(tmp_path.rglob("*.partial"))
+    assert all(path.exists() for path in tmp_path.rglob("*.ckpt"))
 
 
 def test_a_restart_deletes_neither_a_checkpoint_that_was_named_nor_one_that_was_to_be_kept(base, tmp_path):
@@ -360,14 +382,16 @@ def test_a_restart_deletes_no_copy_that_the_user_made_and_no_best_of_another_mod
     launch(3, "max")
     launch(4, "min")
     steps = {path.stem: files.read_metadata(path).step for path in tmp_path.rglob("*.ckpt")}
-    assert steps.pop("last") == steps.pop("min") == 4 and steps.pop("copy-of-last") == steps.pop("copy-of-max") == 1
+    assert steps.pop("last") == steps.pop("min") == 4
+    assert steps.pop("copy-of-last") == steps.pop("copy-of-max") == 1
     assert 3 in steps.values()
 
 
 def test_an_inherited_best_is_deleted_only_by_weights_that_continue_it(base, tmp_path):
     metadata = run(base, tmp_path, 2, callbacks=[Score(), ModelCheckpoint(monitor="score", mode="max")]).run_metadata
     checkpoints = store.CheckpointStore.of_folder(tmp_path)
-    (best,) = found = checkpoints.checkpoints()
+    found = checkpoints.checkpoints()
+    (best,) = found
     branch = RunMetadata([*metadata.lineage[:1], (metadata.launch, 1), ("other", 5)], is_rolling=True)
     for later, is_kept in ((branch, True), (replace(metadata.trained("next", 5), is_rolling=True), False)):
         checkpoints.inherit(found, later, ranked=[best])
@@ -384,7 +408,8 @@ def test_a_start_that_trained_nothing_never_becomes_the_last(base, tmp_path):
     first = launch(2, "last").run_metadata
     with pytest.raises(UsageError, match="There is no checkpoint at"):
         launch(3, tmp_path / "mistyped.ckpt")
-    assert saved_states(tmp_path) == [(first.run, 2)] and launch(3, "last").run_metadata.continues(first)
+    assert saved_states(tmp_path) == [(first.run, 2)]
+    assert launch(3, "last").run_metadata.continues(first)
 
 
 def test_of_the_files_for_requeued_jobs_only_the_latest_is_kept(base, tmp_path):
@@ -395,7 +420,8 @@ def test_of_the_files_for_requeued_jobs_only_the_latest_is_kept(base, tmp_path):
 
 @contextmanager
 def file_size_limit(size):
-    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
         yield
@@ -405,7 +431,8 @@ def file_size_limit(size):
 
 
 def save_too_much(base, strategy, root):
-    model, path = run(base, root, 1, strategy), root / "checkpoints/last.ckpt"
+    model = run(base, root, 1, strategy)
+    path = root / "checkpoints/last.ckpt"
     with file_size_limit(4000), pytest.raises(UsageError) as failure:
         model.trainer.save_checkpoint(path)
     return str(failure.value)
@@ -413,13 +440,15 @@ def save_too_much(base, strategy, root):
 
 @pytest.mark.parametrize("strategy", ["single", *SHARDED])
 def test_a_failed_save_is_one_line_and_leaves_the_last(base, tmp_path, strategy):
-    arguments = (base, strategy, tmp_path)
-    said = (
-        [save_too_much(*arguments)] if strategy == "single" else shared_ranks(strategy).run(save_too_much, *arguments)
-    )
+    if strategy == "single":
+        said = [save_too_much(base, strategy, tmp_path)]
+    else:
+        said = shared_ranks(strategy).run(save_too_much, base, strategy, tmp_path)
     path = tmp_path / "checkpoints/last.ckpt"
-    assert said[0] == f"Cannot write {path}: File too large." and said[-1].startswith(f"Cannot write {path}: ")
-    assert list(path.parent.iterdir()) == [path] and files.read(path)["global_step"] == 1
+    assert said[0] == f"Cannot write {path}: File too large."
+    assert said[-1].startswith(f"Cannot write {path}: ")
+    assert list(path.parent.iterdir()) == [path]
+    assert files.read(path)["global_step"] == 1
 
 
 @pytest.mark.parametrize("first_rank_fails_first", [True, False])
@@ -434,7 +463,8 @@ def test_a_shared_write_leaves_nothing_whichever_rank_fails_last(tmp_path, first
 
 
 def test_a_rank_that_finds_the_folder_already_removed_fails_in_one_line_too(tmp_path):
-    staged = storage.staging_path(target := tmp_path / "last.ckpt")
+    target = tmp_path / "last.ckpt"
+    staged = storage.staging_path(target)
     with pytest.raises(UsageError, match=f"Cannot write {target}: "), storage.writing(target, staged, cleans=False):
         torch.save({}, str(staged / "checkpoint/shard.pt"))
 
@@ -446,7 +476,8 @@ def test_a_failed_export_is_one_line_and_leaves_the_last(base, tmp_path):
     for name in ("old", "new"):
         with file_size_limit(4000), pytest.raises(UsageError, match=f"^Cannot write .*out/{name}: File too large.$"):
             model.export(tmp_path / "out" / name)
-    assert contents(tmp_path / "out") == before and os.listdir(tmp_path / "out") == ["old"]
+    assert contents(tmp_path / "out") == before
+    assert os.listdir(tmp_path / "out") == ["old"]
 
 
 @pytest.mark.parametrize("column", ["tests", "weight"])
@@ -456,32 +487,32 @@ def test_an_edited_column_is_noticed(base, tmp_path, column):
     edited = [{**rows[0], column: {"tests": ["a", {"b": 2}], "weight": 3}[column]}, rows[1]]
     with pytest.raises(UsageError, match=f"their column '{column}' has changed"):
         run(base, tmp_path, 2, data={"prompts": edited}, ckpt_path="last")
-    annotated = [{**row, "note": object(), "weight": str(row["weight"])} for row in rows]  # as a table would give it
+    annotated = [{**row, "note": object(), "weight": str(row["weight"])} for row in rows]  # A table gives texts.
     assert run(base, tmp_path, 2, data={"prompts": annotated}, ckpt_path="last").run_metadata.step == 2
 
 
-def away(base, root, steps, **options):
-    """With its checkpoints outside `root`, in one folder for all its starts, as under W&B."""
+def run_outside_root(base, root, steps, **options):
+    """Train with the checkpoints outside `root`, in one folder for all its starts, as under W&B."""
     return run(base, root, steps, logger=CSVLogger(root.parent / "logs", version="id"), ckpt_path="last", **options)
 
 
 def test_a_copy_of_a_runs_folder_leaves_the_original_its_checkpoint(base, tmp_path):
-    away(base, tmp_path / "project/a", 1)
+    run_outside_root(base, tmp_path / "project/a", 1)
     shutil.copytree(tmp_path / "project/a", tmp_path / "project/b")
-    away(base, tmp_path / "project/b", 3)
+    run_outside_root(base, tmp_path / "project/b", 3)
     moved = (tmp_path / "project").rename(tmp_path / "moved")
     assert [files.read_metadata(store.locate(moved / name)).step for name in "ab"] == [1, 3]
-    assert [step for _, step in away(base, moved / "a", 2).run_metadata.lineage] == [0, 1, 2]
+    assert [step for _, step in run_outside_root(base, moved / "a", 2).run_metadata.lineage] == [0, 1, 2]
 
 
 def test_a_checkpoint_without_metadata_in_a_shared_folder_is_never_taken_from_its_run(base, tmp_path):
-    away(base, tmp_path / "old", 2)
+    run_outside_root(base, tmp_path / "old", 2)
     shutil.rmtree(tmp_path / "old")
     remove_metadata(tmp_path)
     with pytest.warns(UserWarning, match="names no run and has other settings \\(lr 0.1 -> 0.3"):
-        assert not away(base, tmp_path / "other", 1, module={"lr": 0.3}).run_metadata.lacks_a_start
+        assert not run_outside_root(base, tmp_path / "other", 1, module={"lr": 0.3}).run_metadata.lacks_a_start
     for root in ("twin", "old"):
-        assert [step for _, step in away(base, tmp_path / root, 3).run_metadata.lineage] == [2, 3]
+        assert [step for _, step in run_outside_root(base, tmp_path / root, 3).run_metadata.lineage] == [2, 3]
 
 
 def test_a_numbered_version_is_a_run_of_its_own(base, tmp_path):

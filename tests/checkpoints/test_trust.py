@@ -33,7 +33,8 @@ class Scorer:
 
 @pytest.fixture(scope="module")
 def saved(base, tmp_path_factory):
-    run(base, root := tmp_path_factory.mktemp("run"), 1)
+    root = tmp_path_factory.mktemp("run")
+    run(base, root, 1)
     return root / "checkpoints/last.ckpt"
 
 
@@ -90,7 +91,8 @@ def test_code_that_a_checkpoint_names_is_not_imported_or_built(checkpoint, setti
 def test_arguments_under_lightnings_older_keys_are_not_used(checkpoint):
     del checkpoint["hyper_parameters"]["tools"]
     checkpoint["hparams"] = {"tools": ["planted.Scorer"]}
-    assert not GRPO.load_from_checkpoint(written(checkpoint)).tasks and not Path("ran").exists()
+    assert not GRPO.load_from_checkpoint(written(checkpoint)).tasks
+    assert not Path("ran").exists()
 
 
 def test_the_caller_may_replace_that_code_or_allow_it(checkpoint):
@@ -149,11 +151,12 @@ def test_a_pickle_among_the_shards_does_not_run(base, tmp_path, strategy, name):
     side = torch.load(path / files.SIDE_FILE)
     (path / files.SIDE_FILE).unlink()
     files.write_side_file(path, side)
-    if name != "meta.pt":  # which only a resume reads
+    if name != "meta.pt":  # Only a resume reads that file.
         with pytest.raises(UsageError, match="holds more than tensors and plain values"):
             GRPO.load_from_checkpoint(path)
     for kind, text in Job(resumed, 2, base, strategy, tmp_path).outcomes():
-        assert kind == "UsageError" and "holds more than tensors and plain values" in text
+        assert kind == "UsageError"
+        assert "holds more than tensors and plain values" in text
     assert not (tmp_path / "ran").exists()
 
 

@@ -1,6 +1,5 @@
 """The command, called in this process to spare the start-up time. .ci/check-wheel calls the installed one."""
 
-import csv
 import json
 import os
 import re
@@ -13,46 +12,16 @@ import transformers
 
 from lit_rlhf import GRPO, Sampling, UsageError
 from lit_rlhf.checkpoints.store import locate
-from lit_rlhf.cli import main
 from lit_rlhf.cli.plot import read_run
-from tests.tiny import save_model
+from tests.cli.common import FIT, logged, run
 
-FIT = ("fit", "--config", "run.yaml")
+pytestmark = pytest.mark.usefixtures("folder_with_config")
+
 CONFIGS = Path(__file__).parents[2] / "configs"
 DATA = os.environ.get("LIT_RLHF_TEST_DATA")
-DATA_FILES = sorted(p for p in Path(DATA).iterdir() if p.is_file() and p.suffix != ".md") if DATA else [None]
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=2048)
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch, model):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # `seed_everything` writes to it
-    settings = {"policy": model, "reward": "tests.runs.never_ties", "group_size": 2, "sampling": {"max_new_tokens": 4}}
-    data = {"prompts": ["ab", "cd"], "val_prompts": ["x", "y", "z"], "prompts_per_round": 2}
-    config = {
-        "model": {"class_path": "lit_rlhf.GRPO", "init_args": {**settings, "lr": 0.01}},
-        "data": {"class_path": "lit_rlhf.ExperienceDataModule", "init_args": data},
-        "trainer": {"max_epochs": 2, "default_root_dir": "run", "accelerator": "cpu", "enable_progress_bar": False},
-    }
-    Path("run.yaml").write_text(json.dumps(config))
-
-
-def run(*arguments):
-    """The message that the command ended with, if any."""
-    try:
-        main(list(arguments))
-    except SystemExit as end:
-        return end.code or None
-
-
-def logged(version, name):
-    with open(f"run/lightning_logs/version_{version}/metrics.csv") as file:
-        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
+DATA_FILES = [None]
+if DATA:
+    DATA_FILES = sorted(path for path in Path(DATA).iterdir() if path.is_file() and path.suffix != ".md")
 
 
 @pytest.mark.lengthy
@@ -75,7 +44,8 @@ def test_fit_resume_validate_predict_plot_and_export_print_no_warning():
     one, best = ([json.loads(line) for line in Path(file).read_text().splitlines()] for file in files)
     assert [record["prompt"] for record in best] == ["x", "y", "z"]
     gains = [b["reward"] - a["reward"] for a, b in zip(one, best, strict=True)]
-    assert min(gains) >= 0 and max(gains) > 0
+    assert min(gains) >= 0
+    assert max(gains) > 0
 
     trained = GRPO.load_from_checkpoint("run/lightning_logs/version_1/checkpoints/last.ckpt").policy.model
     exported = transformers.AutoModelForCausalLM.from_pretrained("tuned")
@@ -126,8 +96,10 @@ MISTAKES = [
 @pytest.mark.lengthy
 def test_a_mistake_is_one_line(arguments, expected):
     message = run(*FIT, *arguments)
-    assert message.startswith("lit-rlhf: error: ") and expected in message
-    assert "\n" not in message and "Union" not in message
+    assert message.startswith("lit-rlhf: error: ")
+    assert expected in message
+    assert "\n" not in message
+    assert "Union" not in message
 
 
 def test_a_bug_in_a_users_code_keeps_its_traceback():
@@ -152,7 +124,8 @@ def test_a_printed_config_prints_itself(capsys, names):
     printed = capsys.readouterr().out
     Path("printed.yaml").write_text(printed)
     assert run("fit", "--config=printed.yaml", "--print_config") is None
-    assert capsys.readouterr().out == printed and "default_root_dir: runs/" in printed
+    assert capsys.readouterr().out == printed
+    assert "default_root_dir: runs/" in printed
 
 
 @pytest.mark.parametrize(
@@ -166,7 +139,8 @@ def test_help_explains_every_option(capsys, monkeypatch, arguments):
     assert run(*arguments.split()) is None
     page = capsys.readouterr().out
     entries = re.findall(r"(?m)^  (\S.*?)(?:\n? {2,}(.*))?$", page.partition("\n\n")[2])
-    assert len(entries) > 1 and "torch.nn.Linear" not in page
+    assert len(entries) > 1
+    assert "torch.nn.Linear" not in page
     assert [name for name, text in entries if not text or text.startswith("(")] == []
 
 
@@ -242,7 +216,8 @@ def test_test_takes_the_best_checkpoint_or_says_that_there_is_none():
     tested = ("test", "--config=run.yaml", "--data.test_prompts=[x]", "--ckpt_path=best")
     assert "There is no best checkpoint" in run(*tested)
     best = "{class_path: ModelCheckpoint, init_args: {monitor: val/reward/mean, mode: max}}"
-    assert run(*FIT, f"--trainer.callbacks=[{best}]") is None and run(*tested) is None
+    assert run(*FIT, f"--trainer.callbacks=[{best}]") is None
+    assert run(*tested) is None
     assert len(logged(1, "test/reward/mean")) == 1
 
 
@@ -286,11 +261,10 @@ def test_spawning_is_refused_with_the_way_out():
 def test_predictions_and_new_models_destroy_nothing(model):
     Path("out.jsonl").write_text("earlier work")
     assert run("predict", "--config", "run.yaml", "--output", "out.jsonl") is None
-    assert (
-        Path("earlier/unknown/out.jsonl").read_text() == "earlier work"
-        and "completion" in Path("out.jsonl").read_text()
-    )
-    assert run("new-model", "new") is None and run("new-model", "new") is None
+    assert Path("earlier/unknown/out.jsonl").read_text() == "earlier work"
+    assert "completion" in Path("out.jsonl").read_text()
+    assert run("new-model", "new") is None
+    assert run("new-model", "new") is None
     weights = Path("new/model.safetensors").read_bytes()
     assert "holds another model already" in run("new-model", "new", "--seed", "1")
     assert Path("new/model.safetensors").read_bytes() == weights

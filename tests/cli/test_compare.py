@@ -11,7 +11,9 @@ from lit_rlhf.cli.comparison import Comparison
 from lit_rlhf.functional.statistics import paired_difference
 from lit_rlhf.metrics import sample_metrics
 from lit_rlhf.types import Episode, Prompt, Sample, Score
-from tests.cli.test_cli import FIT, folder, logged, model, run  # noqa: F401
+from tests.cli.common import FIT, logged, run
+
+pytestmark = pytest.mark.usefixtures("folder_with_config")
 
 CONFIG = ("--config", "run.yaml")
 
@@ -22,22 +24,26 @@ def figures(output):
 
 
 @pytest.mark.lengthy
-def test_a_checkpoint_its_export_and_the_base_are_compared_as_validate_would_score_them(model, capsys):  # noqa: F811
-    assert run(*FIT, "--model.lr=0.1") is None and run("export", "run", "tuned") is None
+def test_a_checkpoint_its_export_and_the_base_are_compared_as_validate_would_score_them(model, capsys):
+    assert run(*FIT, "--model.lr=0.1") is None
+    assert run("export", "run", "tuned") is None
     assert run("validate", *CONFIG) is None
     capsys.readouterr()
     assert run("compare", model, "run", "tuned", *CONFIG) is None
     found = figures(capsys.readouterr().out)
     base, trained, exported, *differences = found["reward/mean"]
-    assert base == pytest.approx(logged(1, "val/reward/mean")[0], abs=5e-4) and base != trained
+    assert base == pytest.approx(logged(1, "val/reward/mean")[0], abs=5e-4)
+    assert base != trained
     assert trained == exported == pytest.approx(logged(0, "val/reward/mean")[-1], abs=5e-4)
-    assert differences[:3] == differences[3:] and differences[0] == pytest.approx(trained - base, abs=2e-3)
+    assert differences[:3] == differences[3:]
+    assert differences[0] == pytest.approx(trained - base, abs=2e-3)
     assert {"reward/never_ties", "pass@1", "completion/length"} < found.keys()
     assert Path("comparison.html").read_text().count("<article>") == 3
 
     assert run("compare", model, model, *CONFIG, "--model.val_group_size=4", "--output=out/same.html") is None
     same = figures(capsys.readouterr().out)
-    assert "pass@4" in same and all(row[2:] == [0, 0, 0] for row in same.values())
+    assert "pass@4" in same
+    assert all(row[2:] == [0, 0, 0] for row in same.values())
 
 
 @pytest.mark.parametrize(
@@ -50,13 +56,15 @@ def test_a_checkpoint_its_export_and_the_base_are_compared_as_validate_would_sco
         (["run", "--data.val_prompts=null"], "There are no prompts to compare on"),
     ],
 )
-def test_a_mistake_is_named_before_anything_is_sampled(model, arguments, message):  # noqa: F811
-    assert message in run("compare", *CONFIG, model, *arguments) and not Path("comparison.html").exists()
+def test_a_mistake_is_named_before_anything_is_sampled(model, arguments, message):
+    assert message in run("compare", *CONFIG, model, *arguments)
+    assert not Path("comparison.html").exists()
 
 
 @pytest.mark.parametrize(("count", "critical"), [(2, 12.706), (5, 2.776), (31, 2.042), (5000, 1.962)])
 def test_the_interval_is_students(count, critical):
-    first, second = [index % 3 for index in range(count)], [index % 5 * 1.5 for index in range(count)]
+    first = [index % 3 for index in range(count)]
+    second = [index % 5 * 1.5 for index in range(count)]
     differences = [b - a for a, b in zip(first, second, strict=True)]
     expected = statistics.mean(differences), critical * statistics.stdev(differences) / count**0.5
     assert paired_difference([*first, float("nan")], [*second, 1]) == pytest.approx(expected, rel=1e-3)
@@ -65,7 +73,9 @@ def test_the_interval_is_students(count, critical):
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.texts, self.is_text = set(), [], False
+        self.tags = set()
+        self.texts = []
+        self.is_text = False
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):
@@ -73,7 +83,8 @@ class Page(HTMLParser):
         self.is_text = ("class", "text") in attributes
 
     def handle_data(self, data):
-        self.texts += [data] if self.is_text else []
+        if self.is_text:
+            self.texts.append(data)
         self.is_text = False
 
 
@@ -84,13 +95,13 @@ def test_the_page_has_the_largest_change_first_and_text_stays_text():
         return [
             [
                 Sample(
-                    prompt=Prompt(ids=[1], text=f"<b>{at}", content=""),
+                    prompt=Prompt(ids=[1], text=f"<b>{index}", content=""),
                     episode=Episode(ids=[1]),
                     text=text,
                     score=Score(total=total),
                 )
             ]
-            for at, (text, total) in enumerate(scored)
+            for index, (text, total) in enumerate(scored)
         ]
 
     results = [groups(("a", 0), ("b", 5), ("c", None)), groups(("d", 1), (hostile, 2), ("f", 9))]
@@ -98,13 +109,14 @@ def test_the_page_has_the_largest_change_first_and_text_stays_text():
     page = Page(html.encode().decode())
     shown = hostile.replace("\x1b", "\\x1b").replace("\ud800", "\\ud800")
     assert page.texts == ["<b>1", "b", shown, "<b>0", "a", "d", "<b>2", "c", "f"]
-    assert not page.tags & {"script", "img", "i", "link"} and "http" not in html.replace("http-equiv", "")
+    assert not page.tags & {"script", "img", "i", "link"}
+    assert "http" not in html.replace("http-equiv", "")
 
 
 def down(completions):
     raise ConnectionError("no judge")
 
 
-def test_a_reward_that_is_down_is_named(model):  # noqa: F811
+def test_a_reward_that_is_down_is_named(model):
     reward = "{class_path: lit_rlhf.rewards.Reward, init_args: {fn: tests.cli.test_compare.down, on_error: skip}}"
     assert "`down` failed on every completion" in run("compare", model, model, *CONFIG, f"--model.reward={reward}")

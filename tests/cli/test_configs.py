@@ -23,7 +23,7 @@ ROW = {"chosen": "Yes.", "rejected": "No.", "response": "Yes.", "answer": "#### 
 
 
 def chain(path):
-    """An overlay goes over its base."""
+    """Return the configs to pass for this one. An overlay comes after its base."""
     if path.parent == CONFIGS:
         return [path]
     return [CONFIGS / BASES.get(path.parent.name, path.name.replace("dates_rwkv", "dates")), path]
@@ -51,20 +51,36 @@ def stand_ins(tmp_path_factory):
         yield found | {"judge": judge.url}
 
 
+def shrink_reward(reward, stand_ins):
+    if not isinstance(reward, Namespace | dict):
+        return
+    arguments = reward.get("init_args", {})
+    if "fn" in arguments:
+        shrink_reward(arguments["fn"], stand_ins)
+    elif "base_url" in arguments:
+        arguments["base_url"] = stand_ins["judge"]
+    elif "model" in arguments:
+        arguments["model"] = stand_ins[reward["class_path"].rpartition(".")[2]]
+
+
 def shrink_model(model, stand_ins):
     for name in ("policy", "critic", "teacher"):
-        if model.get(name):
-            model[name] = stand_ins["rwkv" if "rwkv" in model[name] else "caller" if model.get("tools") else "llama"]
+        if not model.get(name):
+            continue
+        if "rwkv" in model[name]:
+            model[name] = stand_ins["rwkv"]
+        elif model.get("tools"):
+            model[name] = stand_ins["caller"]
+        else:
+            model[name] = stand_ins["llama"]
     if model.get("vision"):
-        model["policy"], model["vision"]["processor_kwargs"] = stand_ins["vlm"], {"do_image_splitting": False}
+        model["policy"] = stand_ins["vlm"]
+        model["vision"]["processor_kwargs"] = {"do_image_splitting": False}
     rewards = model.get("reward")
-    for reward in rewards if isinstance(rewards, list) else [rewards]:
-        if isinstance(reward, Namespace | dict) and not isinstance(reward.get("init_args", {}).get("fn", ""), str):
-            reward = reward["init_args"]["fn"]
-        if isinstance(reward, Namespace | dict) and "base_url" in reward.get("init_args", {}):
-            reward["init_args"]["base_url"] = stand_ins["judge"]
-        elif isinstance(reward, Namespace | dict) and "model" in reward.get("init_args", {}):
-            reward["init_args"]["model"] = stand_ins[reward["class_path"].rpartition(".")[2]]
+    if not isinstance(rewards, list):
+        rewards = [rewards]
+    for reward in rewards:
+        shrink_reward(reward, stand_ins)
     for name in ("sampling", "val_sampling"):
         if model.get(name):
             model[name]["max_new_tokens"] = 4
@@ -73,7 +89,7 @@ def shrink_model(model, stand_ins):
 def shrink_data(data, stand_ins):
     def stand_in(source):
         if isinstance(source, list):
-            return [Source(stand_ins["rows"], weight=each["weight"]) for each in source]
+            return [Source(stand_ins["rows"], weight=entry["weight"]) for entry in source]
         if isinstance(source, str) or "path" in source:
             return stand_ins["rows"]
         if source["class_path"].endswith("RatedReviews"):

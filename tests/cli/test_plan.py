@@ -65,7 +65,9 @@ def number(pattern, text):
 def test_it_prints_the_phases_the_budget_and_the_cache(plan):
     write_config(save_shape("1.5B"), {"accelerator": "gpu"})
     code, text = plan("--gpu-memory", "80")
-    assert code == 0 and "1,543,714,304 parameters" in text and "mixed precision" in text
+    assert code == 0
+    assert "1,543,714,304 parameters" in text
+    assert "mixed precision" in text
     for phase in ("loading", "sampling", "scoring", "update"):
         assert re.search(rf"(?m)^{phase} .* [\d.]+ GB$", text)
     # Weights, gradients, Adam, the reference and autocast's copies take 20 bytes per parameter; a token takes 3 MB.
@@ -97,7 +99,8 @@ def test_a_run_that_does_not_fit_exits_with_1_and_fits_after_the_change_that_is_
 ):
     write_config(save_shape(shape), {"devices": devices})
     code, text = plan(f"--gpu-memory={gigabytes}")
-    assert code == 1 and named in re.search("The cheapest change that fits: .*", text)[0]
+    assert code == 1
+    assert named in re.search("The cheapest change that fits: .*", text)[0]
     assert plan(f"--gpu-memory={gigabytes}", *change)[0] == 0
 
 
@@ -105,14 +108,17 @@ def test_a_large_reward_model_counts_and_can_be_loaded_in_16_bits(plan):
     reward = {"class_path": "lit_rlhf.rewards.RewardModel", "init_args": {"model": save_shape("7B")["policy"]}}
     write_config(save_shape("7B") | {"reward": reward, "lora": {"r": 16}}, kind="PPO")
     code, text = plan("--gpu-memory=48")
-    assert code == 1 and "in 28.3 GB" in text and "fits: load the reward model in 16 bits" in text
+    assert code == 1
+    assert "in 28.3 GB" in text
+    assert "fits: load the reward model in 16 bits" in text
     assert plan("--gpu-memory=48", "--model.reward.dtype=bfloat16")[0] == 0
 
 
 def test_long_completions_get_checkpointing(plan):
     write_config(save_shape("1.5B") | {"sampling": {"max_new_tokens": 30_000}})
     code, text = plan("--gpu-memory=80")
-    assert code == 0 and "Gradient checkpointing: on in each step that has a sequence of over" in text
+    assert code == 0
+    assert "Gradient checkpointing: on in each step that has a sequence of over" in text
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "PPO", "DPO", "RewardModeling"])

@@ -82,7 +82,10 @@ def fit(strategy, *more):
 
 @contextlib.contextmanager
 def started(arguments, script):
-    """As from a shell: Lightning's launcher starts the second rank. Both have ended when the block does."""
+    """Start the command as a shell would, so Lightning's launcher starts the second rank.
+
+    Both ranks have ended when the block ends.
+    """
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "SCRIPT": script}
     with open("output", "w") as output:
         command = [sys.executable, "-m", "lit_rlhf", *arguments]
@@ -138,7 +141,8 @@ def test_sigterm_saves_and_the_unchanged_command_ends_as_the_unbroken_run(base):
 def test_an_exception_on_the_second_rank_ends_both_with_an_error():
     with started(fit("fsdp2"), "fail") as process:
         pass
-    assert process.returncode != 0 and "no such answer" in Path("output").read_text()
+    assert process.returncode != 0
+    assert "no such answer" in Path("output").read_text()
     assert files.read(last(0))["global_step"] == 1
 
 
