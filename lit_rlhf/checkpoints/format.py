@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rlhf.checkpoints.import_paths import with_public_paths
 from lit_rlhf.core.errors import require
 
 # The key of our part in Lightning's checkpoint.
@@ -50,6 +51,9 @@ def migrate(checkpoint: dict[str, Any]) -> None:
     Every reader calls this, and a second call changes nothing.
     """
     saved = own_part(checkpoint)
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+        if key in checkpoint:
+            checkpoint[key] = with_public_paths(checkpoint[key])
     for key in ("tokenizer", "rewards", "trainer"):
         saved.setdefault(key, {})
     _migrate_run_state(saved, checkpoint.get("hyper_parameters", {}))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lit_rlhf.checkpoints.format import saved_defaults
+from lit_rlhf.checkpoints.import_paths import public_path, with_public_paths
 from lit_rlhf.core.defaults import DEFAULT_BETA
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.redaction import SECRET, settings_with, without_secrets
@@ -20,8 +21,8 @@ _STORED_DATACLASSES = ("Sampling", "SamplingChanges", "LoRA", "Vision")
 
 
 def storable(settings: object) -> Any:
-    """Return settings as they are stored: as plain values, and without their secrets."""
-    return without_secrets(plain(settings))
+    """Return settings as they are stored: as plain values, with public import paths, and without their secrets."""
+    return without_secrets(with_public_paths(plain(settings)))
 
 
 def plain(value: object) -> Any:
@@ -54,7 +55,7 @@ def _import_path(value: object) -> str | None:
     """Return the path that imports this very function or class, or None if there is no such path."""
     if not (inspect.isfunction(value) or inspect.isclass(value)) or value.__module__ == "__main__":
         return None
-    path = f"{value.__module__}.{value.__qualname__}"
+    path = public_path(f"{value.__module__}.{value.__qualname__}")
     try:
         imported = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError):

@@ -18,6 +18,7 @@ import torch
 import yaml
 
 from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.import_paths import public_path
 from lit_rlhf.core.errors import require
 
 _IMPORT_PATH = re.compile(r"(\w+)[.:][\w.:]*")
@@ -130,7 +131,7 @@ def _can_be_imported(text: str) -> bool:
 def _is_allowed(path: str, allow: Collection[str]) -> bool:
     """Return whether the caller allows a path, or a package or file that holds it."""
     for allowed in allow:
-        if path == allowed or path.startswith((f"{allowed}.", f"{allowed}:")):
+        if public_path(path) == public_path(allowed) or path.startswith((f"{allowed}.", f"{allowed}:")):
             return True
     return False
 

@@ -9,6 +9,7 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints import storage
+from lit_rlhf.checkpoints.import_paths import yaml_with_public_paths
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.redaction import without_secrets
 
@@ -82,7 +83,7 @@ class SaveConfig(SaveConfigCallback):
         return target
 
     def _text(self) -> str:
-        text = self.parser.dump(self.config, skip_none=False)
+        text = yaml_with_public_paths(self.parser.dump(self.config, skip_none=False))
         settings = yaml.safe_load(text)
         redacted = without_secrets(settings)
         if redacted == settings:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lit_rlhf._patches.cli import ShortHelpFormatter, leave_unset
 from lit_rlhf._patches.verbatim import VerbatimParser
+from lit_rlhf.checkpoints.import_paths import yaml_with_public_paths
 from lit_rlhf.cli.configs import find_shipped_config
 from lit_rlhf.core.errors import require
 from lit_rlhf.formats.sources import Source
@@ -29,6 +30,10 @@ class Parser(VerbatimParser, LightningArgumentParser):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**_DEFAULTS | kwargs)
+
+    def parse_string(self, content: str, *args: Any, **kwargs: Any) -> Namespace:
+        """Parse a config's text. A config that an earlier release saved may name modules that have moved since."""
+        return super().parse_string(yaml_with_public_paths(content), *args, **kwargs)
 
     def add_class_arguments(self, class_type: Any, *args: Any, **kwargs: Any) -> list[str]:
         """Add a class's options. An optimizer's rate and decay stay unset, so the module can tell what the user set."""

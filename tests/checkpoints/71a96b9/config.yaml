@@ -1,0 +1,177 @@
+# lit_rlhf==0.1.0
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks:
+  - class_path: lit_rlhf.callbacks.health.HealthCheck
+    init_args:
+      rounds: 5
+      ignore: null
+  fast_dev_run: false
+  max_epochs: 1
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: run
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lit_rlhf.algorithms.grpo.GRPO
+  init_args:
+    policy: base
+    reward:
+    - lit_rlhf.tasks.dates.exact_match
+    - class_path: lit_rlhf.rewards.Reward
+      init_args:
+        fn: lit_rlhf.rewards.maths:MathReward
+        name: null
+        weight: 0.5
+        timeout: null
+        workers: 0
+        on_error: raise
+        on_timeout: null
+        retries: 0
+        backoff: null
+        max_concurrency: null
+        required: false
+    kl_coef: 0.04
+    advantage: grpo
+    objective: ppo
+    clip: 0.2
+    clip_high: null
+    dual_clip: null
+    ratio_cap: null
+    sapo_tau_positive: 1.0
+    sapo_tau_negative: 1.05
+    top_entropy_quantile: 1.0
+    off_policy_threshold: null
+    group_size: 2
+    sampling:
+      max_new_tokens: 3
+      temperature: 1.0
+      top_k: null
+      top_p: 1.0
+      min_p: 0.0
+      stop: []
+    val_sampling: null
+    val_group_size: 1
+    pass_score: 1.0
+    pass_reward: null
+    best_of: 1
+    sampler: null
+    cache_tokens: null
+    lockstep: false
+    refill_tries: 0
+    tie_reward: null
+    tools: null
+    environment_factory: null
+    max_turns: null
+    tool_timeout: 60.0
+    max_reply_chars: 10000
+    reference: null
+    reference_refresh: null
+    kl_estimator: k3
+    kl_in: loss
+    kl_to: reference
+    kl_target: null
+    kl_horizon: 10000
+    kl_clamp: null
+    entropy_coef: 0.0
+    router_aux_loss_coef: 0.0
+    aggregation: token
+    reward_clip: null
+    normalize_rewards: false
+    missing_eos_penalty: 0.0
+    mask_truncated: false
+    importance_cap: null
+    early_stop_kl: null
+    max_ratio: null
+    tokenizer: null
+    model_kwargs: null
+    lora: null
+    quantization: null
+    vision: null
+    gradient_checkpointing: false
+    fast_path: true
+    head_bytes: 1073741824
+    seed: null
+    lr: 1.0e-06
+    weight_decay: 0.0
+    optimizer: null
+    lr_multipliers: null
+    warmup_steps: 0
+    lr_decay: constant
+    lr_scheduler: null
+data:
+  class_path: lit_rlhf.data.experience.ExperienceDataModule
+  init_args:
+    prompts:
+      class_path: lit_rlhf.data.sources.Source
+      init_args:
+        path: prompts.jsonl
+        config: null
+        split: null
+        weight: null
+        prompt_column: null
+        answer_column: null
+        template: ''
+        encoding: null
+        label: ''
+        streaming: false
+    prompts_per_round: 2
+    updates_per_round: 1
+    epochs_per_round: 1
+    rounds_ahead: 0
+    val_prompts: null
+    test_prompts: null
+    val_share: 0.0
+    max_val_prompts: null
+    shuffle: true
+    prompt_column: null
+    answer_column: null
+    template: ''
+    system_prompt: ''
+    prefill: ''
+    chat: null
+    chat_template: ''
+    chat_template_kwargs: null
+    min_prompt_chars: 0
+    max_prompt_tokens: null
+    overlong: error
+    ignore: null
+optimizer: null
+lr_scheduler: null
+ckpt_path: null
+weights_only: null
