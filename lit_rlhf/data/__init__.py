@@ -1,1 +1,1 @@
-"""The data modules: the order of the data, the round in hand, and micro-batches."""
+"""The data modules, which put prompts and examples in order and serve them as micro-batches."""

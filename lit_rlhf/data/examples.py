@@ -1,4 +1,4 @@
-"""The public path of the reader of supervised data."""
+"""The documented import path of `ExampleReader`, which reads supervised data, and of what it returns."""
 
 from lit_rlhf.reading.examples import Demonstration, ExampleReader, Labelled, Pair
 

@@ -7,18 +7,18 @@ computes the same waves without a collective.
 import heapq
 import math
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from lit_rlhf.experience import Experience
 
-# How a pass reads a group: its prompt once, its prompt before each completion, or as rows padded to one length.
+# A forward pass reads a group with its prompt once, with its prompt before each completion, or as padded rows.
 Layout = Literal["shared", "repeated", "padded"]
-Wave = list[list[int]]  # for each rank, the rows of its micro-batch
+Wave = list[list[int]]  # It holds, for each rank, the rows of that rank's micro-batch.
 
-_BUSY_ENOUGH = 0.97  # once the ranks of a wave are busy for this share of its time, no further group is split
+_BUSY_ENOUGH = 0.97  # Once the ranks of a wave are busy for this share of its time, no further group is split.
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,26 @@ class TokenBudget:
     attention_span: float = math.inf
 
 
+class Arrangement(NamedTuple):
+    """The micro-batches of an optimizer step, and whether the step needs gradient checkpointing."""
+
+    waves: list[Wave]
+    needs_checkpointing: bool
+
+
 class _Item(NamedTuple):
-    """Rows that must stay in one micro-batch: a completion, or a preference pair."""
+    """Rows that must stay in one micro-batch: a completion, or a preference pair.
+
+    `tokens` and `cost` leave out a shared prompt. The items of a group that are in one micro-batch pay its
+    `prompt_tokens` and `prompt_cost` once.
+    """
 
     rows: list[int]
     group: int
     tokens: int
     cost: float
-    prompt_tokens: int  # the items of a group that share a micro-batch pay for these once
+    prompt_tokens: int
     prompt_cost: float
-
-
-class Arrangement(NamedTuple):
-    waves: list[Wave]
-    needs_checkpointing: bool
 
 
 def arrange(
@@ -79,47 +85,60 @@ def arrange(
     for start in range(0, len(micro_batches), ranks):
         wave = micro_batches[start : start + ranks]
         _even_out(wave, limit)
-        waves.append([sorted(row for item in micro_batch for row in item.rows) for micro_batch in wave])
+        waves.append([_sorted_rows(micro_batch) for micro_batch in wave])
     return Arrangement(waves, needs_checkpointing)
 
 
-def _items(step: Experience, rows: list[int], budget: TokenBudget, together: int) -> list[_Item]:
+def _items(step: Experience, rows: list[int], budget: TokenBudget, rows_per_item: int) -> list[_Item]:
+    """Return each run of `rows_per_item` rows with its tokens and its cost, as the budget's layout counts them."""
     groups = step.groups.tolist()
-    lengths = step.lengths.tolist()
     prompt_lengths = [len(step.prompts[group]) for group in groups]
-    padded_length = max((prompt_lengths[row] + lengths[row] for row in rows), default=0)
+    lengths = [prompt + completion for prompt, completion in zip(prompt_lengths, step.lengths.tolist(), strict=True)]
+    if budget.layout == "padded":
+        padded_length = max((lengths[row] for row in rows), default=0)
+        lengths = [padded_length] * len(lengths)
+    shared_lengths = [0] * len(groups)
+    if budget.layout == "shared":
+        shared_lengths = prompt_lengths
 
     def cost_of(tokens: int, context: int) -> float:
         return tokens * (1 + (context + tokens / 2) / budget.attention_span)
 
     items = []
-    for start in range(0, len(rows), together):
-        own_rows = rows[start : start + together]
-        group = groups[own_rows[0]]
-        shared_prompt = prompt_lengths[own_rows[0]] if budget.layout == "shared" else 0
+    for start in range(0, len(rows), rows_per_item):
+        item_rows = rows[start : start + rows_per_item]
+        group = groups[item_rows[0]]
+        shared_prompt = shared_lengths[item_rows[0]]
         tokens = 0
         cost = 0.0
-        for row in own_rows:
-            whole_length = padded_length if budget.layout == "padded" else prompt_lengths[row] + lengths[row]
-            context = shared_prompt if groups[row] == group else 0
-            tokens += whole_length - context
-            cost += cost_of(whole_length - context, context)
-        items.append(_Item(own_rows, group, tokens, cost, shared_prompt, cost_of(shared_prompt, 0)))
+        for row in item_rows:
+            context = 0
+            if groups[row] == group:  # The two sides of a pair may have different prompts.
+                context = shared_prompt
+            tokens += lengths[row] - context
+            cost += cost_of(lengths[row] - context, context)
+        items.append(_Item(item_rows, group, tokens, cost, shared_prompt, cost_of(shared_prompt, 0)))
     return items
 
 
+def _sorted_rows(items: list[_Item]) -> list[int]:
+    return sorted(chain.from_iterable(item.rows for item in items))
+
+
 def _tokens(items: list[_Item]) -> int:
+    """Return the tokens of a micro-batch with these items, in which each shared prompt counts once."""
     prompts = {item.group: item.prompt_tokens for item in items}
     return sum(prompts.values()) + sum(item.tokens for item in items)
 
 
 def _cost(items: list[_Item]) -> float:
+    """Return the cost of a micro-batch with these items, in which each shared prompt counts once."""
     prompts = {item.group: item.prompt_cost for item in items}
     return sum(prompts.values()) + sum(item.cost for item in items)
 
 
 def _cut_to_fit(group: list[_Item], limit: int, fewest: int = 1) -> list[list[_Item]]:
-    """Return a group as few pieces of about equal size, each of which fits `limit` with its copy of the prompt."""
+    """Cut a group into few pieces of about equal size, each of which fits `limit` with its copy of the prompt."""
     room = max(1, limit - group[0].prompt_tokens)
     return _pack([[item] for item in group], [item.tokens for item in group], room, fewest=fewest)
 
@@ -144,7 +163,7 @@ def _pack(
     while True:
         count = multiple * math.ceil(count / multiple)
         bins: list[list[_Item]] = [[] for _ in range(count)]
-        loads = [(0, number) for number in range(count)]  # a heap, with the emptiest bin first
+        loads = [(0, number) for number in range(count)]  # This heap has the emptiest bin first.
         for index in largest_first:
             load, number = loads[0]
             if load and load + sizes[index] > limit:
@@ -180,8 +199,14 @@ def _best_move(source: list[_Item], target: list[_Item], limit: int) -> _Item | 
     moves = []
     for item in source:
         repeats_prompt = item.group not in groups_in_target
-        added_tokens = item.tokens + repeats_prompt * item.prompt_tokens
-        new_target_cost = target_cost + item.cost + repeats_prompt * item.prompt_cost
+        added_tokens = item.tokens
+        new_target_cost = target_cost + item.cost
+        if repeats_prompt:
+            added_tokens += item.prompt_tokens
+            new_target_cost += item.prompt_cost
         if added_tokens <= room and new_target_cost < source_cost:
             moves.append((repeats_prompt, max(new_target_cost, source_cost - item.cost), item))
-    return min(moves)[-1] if moves else None
+    if not moves:
+        return None
+    _, _, best = min(moves)
+    return best

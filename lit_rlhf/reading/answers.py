@@ -1,64 +1,100 @@
-"""The final answer of a worked solution."""
+"""Extracts the final answer from a worked solution."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_LAST_LINE = re.compile(r"(?:####|\nA:)[ \t]*([^\n#][^\n]*)\Z")
+_MARKED_LAST_LINE = re.compile(r"(?:####|\nA:)[ \t]*([^\n#][^\n]*)\Z")
 _GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
-_BRACES = re.compile(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
+_BRACES = re.compile(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]")  # Group 1 matches the opening of a box.
 _BLANK = re.compile(r"(?:\s|\\[,;: ]|\\q?quad|\\[hv]?phantom\s*\{.*\}|\?|\.\.\.|(?i:(?:your |final )?answer))*")
+_LONGEST_GAP = 40  # Boxes that are this many characters apart are not items of one list.
 
 
 class Span(NamedTuple):
+    """A piece of a text, with its place in that text."""
+
     start: int
     end: int
     text: str
 
 
-def boxes(text: str) -> Iterator[Span]:
-    """The innermost boxes that are closed, and are no blank to fill in."""
-    box, depth = None, 0
-    for token in _BRACES.finditer(text):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
-        if token[1]:
-            box, depth = token, 1
-        elif box and not depth:
-            if not _BLANK.fullmatch(content := text[box.end() : token.start()].strip()):
-                yield Span(box.start(), token.end(), content)
-            box = None
-
-
-def last_boxes(solution: str) -> list[str]:
-    """What the last box holds, with any that are listed beside it, as the roots of an equation are."""
-    found = list(boxes(solution))
-    first = len(found) - 1
-    while first > 0 and len(gap := solution[found[first - 1].end : found[first].start]) < 40 and _is_listing(gap):
-        first -= 1
-    return list(dict.fromkeys(box.text for box in found[first:]))
-
-
-def _is_listing(gap: str) -> bool:
-    """A bare "or" gives one answer in two forms, as in 2 hours or 120 minutes. "Or x =" gives another root."""
-    words = re.sub(r"\\[a-z]+|(\bor\W+)?\b[a-z] *=", " ", gap)
-    return not re.search(r"[\d=.<>+*/:-]", words) and len(re.findall("[A-Za-z]+", words)) <= 2 * (
-        "and" in words.split()
-    )
-
-
 def final_answer(solution: str) -> str:
-    """What follows a closing `####` or `A:`, else what the last boxes hold, else the whole text."""
+    """Return what follows a closing `####` or `A:`, or else what the last boxes hold, or else the whole text."""
     solution = solution.strip()
-    marked = _LAST_LINE.search(solution, max(0, solution.rfind("\n")))
-    is_heading = marked and marked[1].replace(" ", "").isalpha() and len(marked[1]) > 1 and any(boxes(solution))
-    if marked and not is_heading:
-        # GSM8K groups the digits of a few answers, and its scorers all take the commas out.
-        return marked[1].replace(",", "") if _GROUPED_NUMBER.fullmatch(marked[1]) else marked[1]
-    return ", ".join(last_boxes(solution) if "\\boxed{" in solution else ()) or solution
+    last_line = max(0, solution.rfind("\n"))
+    marked = _MARKED_LAST_LINE.search(solution, last_line)
+    if marked and not _is_heading(marked[1], solution):
+        answer = marked[1]
+        if _GROUPED_NUMBER.fullmatch(answer):
+            # GSM8K groups the digits of a few answers, and its scorers all take the commas out.
+            return answer.replace(",", "")
+        return answer
+    if "\\boxed{" in solution:
+        return ", ".join(last_boxes(solution)) or solution
+    return solution
 
 
 def answer_key(solution: str) -> str:
-    """The part of `final_answer` that a checkpoint's digest of the prompts covers: of several boxes, the last."""
+    """Return the part of `final_answer` that a checkpoint's digest covers. Of several boxes, that is the last."""
     answer = final_answer(solution)
-    found = last_boxes(solution) if ", " in answer else []
-    return list(boxes(solution))[-1].text if len(found) > 1 and answer == ", ".join(found) else answer
+    if ", " not in answer:
+        return answer
+    listed = last_boxes(solution)
+    if len(listed) > 1 and answer == ", ".join(listed):
+        return list(boxes(solution))[-1].text
+    return answer
+
+
+def boxes(text: str) -> Iterator[Span]:
+    """Yield the innermost LaTeX boxes that are closed, except for blanks that are left to fill in."""
+    opening = None
+    depth = 0
+    for token in _BRACES.finditer(text):
+        if token[1]:
+            opening = token
+            depth = 1
+            continue
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
+        if opening and depth == 0:
+            content = text[opening.end() : token.start()].strip()
+            if not _BLANK.fullmatch(content):
+                yield Span(opening.start(), token.end(), content)
+            opening = None
+
+
+def last_boxes(solution: str) -> list[str]:
+    """Return the contents of the last box and of any that are listed beside it, as the roots of an equation are."""
+    spans = list(boxes(solution))
+    first = len(spans) - 1
+    while first > 0:
+        gap = solution[spans[first - 1].end : spans[first].start]
+        if not _joins_a_list(gap):
+            break
+        first -= 1
+    return list(dict.fromkeys(span.text for span in spans[first:]))
+
+
+def _is_heading(marked_text: str, solution: str) -> bool:
+    """Return whether the words after `####` are a Markdown heading, in a solution that boxes its answer."""
+    is_words = len(marked_text) > 1 and marked_text.replace(" ", "").isalpha()
+    return is_words and any(boxes(solution))
+
+
+def _joins_a_list(gap: str) -> bool:
+    """Return whether the text between two boxes makes them items of one list.
+
+    A bare "or" does not: it gives one answer in two forms, as in 2 hours or 120 minutes. "Or x =" gives another root.
+    """
+    if len(gap) >= _LONGEST_GAP:
+        return False
+    rest = re.sub(r"\\[a-z]+|(\bor\W+)?\b[a-z] *=", " ", gap)
+    if re.search(r"[\d=.<>+*/:-]", rest):
+        return False
+    words = re.findall("[A-Za-z]+", rest)
+    if "and" in rest.split():
+        return len(words) <= 2
+    return not words

@@ -1,6 +1,7 @@
-"""The usable rows of one source. They are checked once, and tokenised only when drawn."""
+"""Keeps the usable rows of a source, and decides which of them are held out for validation."""
 
 import hashlib
+import math
 import os
 import pickle
 import tempfile
@@ -16,76 +17,35 @@ import numpy as np
 from lit_rlhf.chat.dialogues import text_of
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import ImageSource
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.formats.rows import Location, error_at, stable
 from lit_rlhf.formats.sources import Source
-from lit_rlhf.formats.streams import Block
-from lit_rlhf.reading.formatting import LengthLimit, describe_bookkeeping
+from lit_rlhf.reading.formatting import PromptTokeniser
 from lit_rlhf.reading.record import Record
-from lit_rlhf.reading.records import Records
+from lit_rlhf.reading.records import Dropped, Records
 from lit_rlhf.reading.schemas import Columns
 from lit_rlhf.types import Message, Prompt
 
 _BYTES_IN_MEMORY = 16 << 20
-_BLOCK = 32  # rows pickled together, which is several times faster than singly
-
-
-class RowStore:
-    """A dataset's stay in it. Others go to a temporary file, where they cost no memory and outlast their source."""
-
-    def __init__(self, records: Records) -> None:
-        self._parser, self._dataset = records.parser, records.dataset
-        self._file = tempfile.SpooledTemporaryFile(max_size=_BYTES_IN_MEMORY)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._places = array("q")  # of each row in the dataset, or of each block in the file
-        self._newest: list[tuple[object, str]] = []
-        self._count, self._name = 0, ""
-
-    def __len__(self) -> int:
-        return self._count
-
-    def add(self, location: Location, row: object) -> None:
-        self._count, self._name = self._count + 1, location[0]
-        if self._dataset is not None:
-            return self._places.append(location[2])
-        self._newest.append((row, location[0]))
-        if len(self._newest) == _BLOCK:
-            self._places.append(self._file.seek(0, os.SEEK_END))
-            self._file.write(pickle.dumps(self._newest))
-            self._newest = []
-
-    def record(self, index: int) -> Record:
-        if self._dataset is not None:
-            return self._parser(self._dataset[self._places[index]], self._name)
-        block, offset = divmod(index, _BLOCK)
-        if block == len(self._places):
-            return self._parser(*self._newest[offset])
-        self._file.seek(self._places[block])
-        return self._parser(*pickle.load(self._file)[offset])
-
-    def let_go_of_images(self, location: Location, row: object, record: Record) -> None:
-        """The record's images will be read from the row again, when they are needed."""
-        if not all(isinstance(image.source, Path) for image in record.images.values()):
-            self.add(location, row)
-            again = partial(self._image_source, location, self._count - 1)
-            record.images = {
-                mark: replace(image, source=partial(again, at, image.size))
-                for at, (mark, image) in enumerate(record.images.items())
-            }
-
-    def _image_source(self, location: Location, index: int, at: int, size: tuple[int, int]) -> ImageSource:
-        found = [*self.record(index).images.values()][at : at + 1]
-        if not found or found[0].size != size:
-            raise error_at(location, "its image has another size than when it was first read, and so other tokens.")
-        return found[0].source  # type: ignore[return-value]
-
-
+_BLOCK = 32  # This many rows are pickled together, which is several times faster than one at a time.
 _NO_ANSWER = "kept without an answer"
 
 
 class PromptPool:
-    """`val_share` of the rows are `held`, and the others `kept`; both are arrays of indices.
+    """The prompts of one source. Each is checked once, and tokenised only when it is drawn.
 
-    `longest` is the index of the row that is likely to have the most tokens, judged by its characters and images.
+    Attributes:
+        kept: The indices of the prompts that are used for the pool's stage.
+        held_out: The indices of the others, which `val_share` holds out for validation.
+        longest: The index of the prompt that likely has the most tokens, judged by its images and characters.
+        schemas: The names of the schemas that the rows have.
+        columns: The columns that any row has.
+        tasks: The tasks that the rows have.
+        is_structured: Whether any prompt has tool calls or reasoning, comes from a reply's dialogue, or has a list
+            in its template.
+        digest: A digest of the prompts and their answers.
+        column_digests: A digest of each other column, for the stage "train".
+        needs_report: Whether to log a summary of the pool.
     """
 
     def __init__(
@@ -93,78 +53,33 @@ class PromptPool:
         source: Source,
         stage: str,
         columns: Columns,
-        length_limit: LengthLimit,
+        tokeniser: PromptTokeniser,
         *,
         min_chars: int,
         val_share: float,
     ) -> None:
         records = Records(source, stage, columns)
-        self.source, self.stats, self._length_limit, self._rows = source, records.stats, length_limit, RowStore(records)
+        self.source = source
+        self.stats = records.stats
+        self.longest = 0
         self.schemas: dict[str, None] = {}
-        self.columns: dict[str, None] = {}  # those that any row has
+        self.columns: dict[str, None] = {}
         self.tasks: set[str | None] = set()
         self.is_structured = False
-        self.longest = 0
-        largest_size = (0, 0)
-        digest, split_hashes = hashlib.sha256(), bytearray()
-        column_sums: dict[str, int] = {}
-        for location, row, record in records:
-            if not self._accepts(location, record, min_chars):
-                continue
-            self._rows.add(location, row)
-            self.schemas[record.schema], number = None, len(self._rows)
-            self.tasks.add(record.task)
-            self.is_structured = self.is_structured or _is_structured(record)
-            if not self.columns.keys() >= record.columns.keys():
-                self.columns |= dict.fromkeys(record.columns)
-            if record.ground_truth is None:
-                self.stats.add(_NO_ANSWER, location)
-            else:
-                self.columns["ground_truth"] = None
-            prompt = record.prompt if isinstance(record.prompt, str) else _serialize(record.prompt)
-            size = (len(record.images), len(prompt))
-            if size > largest_size:
-                largest_size = size
-                self.longest = number - 1
-            # Other objects may print their address, which differs from one process to the next.
-            answer = record.answer_key if isinstance(record.answer_key, (str, int, float)) else None
-            digest.update(f"{prompt}\0{record.template}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))
-            for name, value in record.columns.items() if stage == "train" else ():
-                if value != record.prompt if type(value) is str else value is not None:  # the prompt has its own digest
-                    text = value if type(value) is str else _as_text(value)
-                    column_sums[name] = zlib.crc32(text.encode("utf-8", "replace"), column_sums.get(name, 0) ^ number)
-            if val_share:
-                split_hashes += hashlib.sha256((record.split_key or prompt).encode()).digest()[:8]
-        if self.stats.counts[_NO_ANSWER] == len(self):  # worth reporting only where the other rows have one
-            del self.stats.counts[_NO_ANSWER]
-        is_block = isinstance(source.path, Block)  # of a stream, whose next one may have some
-        require(len(self) or is_block, "; ".join([f"No prompts in {source.name}", *self.stats.notes()]) + ".")
-        self.digest = digest.hexdigest()
-        self.column_digests = {str(name): f"{total:08x}" for name, total in column_sums.items()}
-        held = (
-            _hold_out(np.frombuffer(split_hashes, "<u8"), val_share) if val_share else np.zeros(len(self), dtype=bool)
-        )
+        self._tokeniser = tokeniser
+        self._min_chars = min_chars
+        self._rows = RowStore(records)
+        self._largest_size = (0, 0)
+        digests = _Digests(with_columns=stage == "train")
+        split = ValidationSplit(val_share, exact=True)
+        self._read(records, digests, split)
+        self.needs_report = records.needs_report()
+        self.digest = digests.of_prompts()
+        self.column_digests = digests.of_columns()
+        self.kept, self.held_out = split.indices()
         require(
-            not val_share or not held.all(), f"`val_share` of {val_share} leaves {source.name} no prompt to train on."
+            len(self.kept) or not val_share, f"`val_share` of {val_share} leaves {source.name} no prompt to train on."
         )
-        self.kept, self.held = np.flatnonzero(~held), np.flatnonzero(held)
-
-    def _accepts(self, location: Location, record: Record, min_chars: int) -> bool:
-        if min_chars and record.needs_prompt and len(text_of(record.prompt).strip()) < min_chars:
-            self.stats.add("dropped as shorter than `min_prompt_chars`", location)
-            return False
-        try:
-            for name in self._length_limit.formatter.losses(record):
-                self.stats.add(describe_bookkeeping(name), location)
-            if not self._length_limit.is_overlong(record):
-                return True
-            # Truncate now, so that a prompt that cannot be truncated stops the run before training.
-            cut = self._length_limit.overlong == "cut" and self._length_limit.prompt(record) is not None
-        except UsageError as error:
-            raise error_at(location, error) from None
-        cause = f"{'cut to' if cut else 'dropped as over'} {self._length_limit.max_tokens:,} tokens"
-        self.stats.add(cause, location, len(text_of(record.prompt)))
-        return cut
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -173,28 +88,213 @@ class PromptPool:
         return self._rows.record(index)
 
     def prompt(self, index: int) -> Prompt:
-        prompt = self._length_limit.prompt(self.record(index))
-        if prompt is None:
-            raise UsageError(f"A prompt of {self.source.name} has grown past its limit since it was first read.")
-        return prompt
+        """Read a row again, and return its tokenised prompt."""
+        try:
+            return self._tokeniser.prompt(self.record(index))
+        except Dropped:
+            raise UsageError(
+                f"A prompt of {self.source.name} has grown past its limit since it was first read."
+            ) from None
+
+    def _read(self, records: Records, digests: "_Digests", split: "ValidationSplit") -> None:
+        """Check and store every row, and add it to the digests and the split."""
+
+        def add(location: Location, row: object, record: Record) -> None:
+            self._check(records, location, record)
+            index = self._rows.add(location, row)
+            text = record.prompt if isinstance(record.prompt, str) else _serialize(record.prompt)
+            self._note(index, text, location, record)
+            digests.add(index, text, record)
+            split.add(record.split_key or text)
+
+        records.for_each(add)
+        if self.stats.counts[_NO_ANSWER] == len(self):  # It is worth reporting only if the other rows have an answer.
+            del self.stats.counts[_NO_ANSWER]
+        require(
+            len(self) or records.is_stream_block,
+            "; ".join([f"No prompts in {self.source.name}", *self.stats.notes()]) + ".",
+        )
+
+    def _check(self, records: Records, location: Location, record: Record) -> None:
+        """Raise `Dropped` or a `UsageError` if the prompt cannot be used, and count what it loses otherwise."""
+        if self._min_chars and record.needs_prompt and len(text_of(record.prompt).strip()) < self._min_chars:
+            raise Dropped("dropped as shorter than `min_prompt_chars`")
+        for remark in self._tokeniser.formatter.check_nothing_lost(record):
+            self.stats.add(remark, location)
+        if self._tokeniser.must_cut(record):
+            # Truncate it now, so that a prompt that cannot be truncated stops the run before training.
+            self._tokeniser.prompt(record)
+            records.count_with_size(self._tokeniser.limit.cut_remark, location, record)
+
+    def _note(self, index: int, text: str, location: Location, record: Record) -> None:
+        """Update the pool's attributes with the row at this index, whose prompt has this text."""
+        self.schemas[record.schema] = None
+        self.tasks.add(record.task)
+        self.is_structured = self.is_structured or _is_structured(record)
+        if not self.columns.keys() >= record.columns.keys():
+            self.columns |= dict.fromkeys(record.columns)
+        if record.ground_truth is None:
+            self.stats.add(_NO_ANSWER, location)
+        else:
+            self.columns["ground_truth"] = None
+        size = (len(record.images), len(text))
+        if size > self._largest_size:
+            self._largest_size = size
+            self.longest = index
+
+
+class ValidationSplit:
+    """Holds out a share of some prompts or examples for validation.
+
+    Each item is chosen by the hash of a key, such as its prompt. So items with equal keys stay together, and their
+    order does not matter. A resumed run must hold out the same items, so neither rule below may ever change.
+
+    Args:
+        share: The share to hold out.
+        exact: If this is set, as it is for prompts, the items with the lowest hashes are held out: as many as the
+            share comes to, and at least one. Otherwise, as for examples, each key is held out with the probability
+            `share`, whatever the other keys are.
+    """
+
+    def __init__(self, share: float, *, exact: bool) -> None:
+        self._share = share
+        self._exact = exact
+        self._count = 0
+        self._hashes = array("Q")
+
+    def add(self, key: str) -> None:
+        """Add the next item, by its key."""
+        self._count += 1
+        if not self._share:
+            return
+        if self._exact:
+            self._hashes.append(int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little"))
+        else:
+            self._hashes.append(derive_seed(key, "validation"))
+
+    def indices(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the indices of the items to train on, and of those that are held out."""
+        hashes = np.frombuffer(self._hashes, np.uint64)
+        if not len(hashes):
+            is_held_out = np.zeros(self._count, dtype=bool)
+        elif self._exact:
+            last = max(1, round(self._share * len(hashes))) - 1
+            is_held_out = hashes <= np.partition(hashes, last)[last]
+        else:
+            is_held_out = hashes < np.uint64(math.ceil(self._share * 2**63))  # A derived seed has 63 bits.
+        return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+
+class RowStore:
+    """Stores rows, so that their records can be read again by index.
+
+    The rows of a dataset stay in it. Others go to a temporary file, where they cost no memory and outlast their source.
+    """
+
+    def __init__(self, records: Records) -> None:
+        self._parser = records.parser
+        self._dataset = records.dataset
+        self._file = tempfile.SpooledTemporaryFile(max_size=_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._places = array("q")  # It holds each row's index in the dataset, or each block's offset in the file.
+        self._unwritten: list[tuple[object, str]] = []
+        self._count = 0
+        self._source_name = ""
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, location: Location, row: object) -> int:
+        """Store a row, and return its index."""
+        self._source_name, _, position = location
+        if self._dataset is not None:
+            self._places.append(position)
+        else:
+            self._unwritten.append((row, self._source_name))
+            if len(self._unwritten) == _BLOCK:
+                self._places.append(self._file.seek(0, os.SEEK_END))
+                self._file.write(pickle.dumps(self._unwritten))
+                self._unwritten = []
+        self._count += 1
+        return self._count - 1
+
+    def record(self, index: int) -> Record:
+        """Read the stored row again, and return its record."""
+        if self._dataset is not None:
+            return self._parser(self._dataset[self._places[index]], self._source_name)
+        block, offset = divmod(index, _BLOCK)
+        if block == len(self._places):
+            rows = self._unwritten
+        else:
+            self._file.seek(self._places[block])
+            rows = pickle.load(self._file)
+        row, file = rows[offset]
+        return self._parser(row, file)
+
+    def release_images(self, location: Location, row: object, record: Record) -> None:
+        """Free the pixels that the record holds. Its images are read from the stored row when they are needed."""
+        if all(isinstance(image.source, Path) for image in record.images.values()):
+            return
+        index = self.add(location, row)
+        released = {}
+        for number, (mark, image) in enumerate(record.images.items()):
+            read_again = partial(self._image_source, location, index, number, image.size)
+            released[mark] = replace(image, source=read_again)
+        record.images = released
+
+    def _image_source(self, location: Location, index: int, number: int, size: tuple[int, int]) -> ImageSource:
+        images = list(self.record(index).images.values())
+        if number >= len(images) or images[number].size != size:
+            raise error_at(location, "its image has another size than when it was first read, and so other tokens.")
+        return images[number].source  # type: ignore[return-value]
+
+
+class _Digests:
+    """Takes the digests by which a resumed run notices other prompts. Checkpoints hold them, so they may not change."""
+
+    def __init__(self, *, with_columns: bool) -> None:
+        self._with_columns = with_columns
+        self._prompts = hashlib.sha256()
+        self._column_sums: dict[str, int] = {}
+
+    def add(self, index: int, text: str, record: Record) -> None:
+        """Add the pool's row with this index, whose prompt has this text."""
+        answer = record.answer_key
+        if not isinstance(answer, (str, int, float)):
+            answer = None  # Other objects may print their address, which differs from one process to the next.
+        self._prompts.update(f"{text}\0{record.template}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))
+        if not self._with_columns:
+            return
+        sums = self._column_sums
+        for name, value in record.columns.items():
+            if type(value) is str:
+                if value == record.prompt:  # The prompt has its own digest.
+                    continue
+            elif value is None:
+                continue
+            else:
+                value = _as_text(value)
+            sums[name] = zlib.crc32(value.encode("utf-8", "replace"), sums.get(name, 0) ^ (index + 1))
+
+    def of_prompts(self) -> str:
+        return self._prompts.hexdigest()
+
+    def of_columns(self) -> dict[str, str]:
+        return {str(name): f"{total:08x}" for name, total in self._column_sums.items()}
 
 
 def _is_structured(record: Record) -> bool:
-    if isinstance(record.prompt, str):
-        return record.template == "{prompt}" and any(isinstance(v, list | dict) for v in record.columns.values())
-    return bool(record.pairs) or any(len(turn) > 2 for turn in record.prompt)
+    if not isinstance(record.prompt, str):
+        return bool(record.pairs) or any(len(turn) > 2 for turn in record.prompt)
+    return record.template == "{prompt}" and any(isinstance(cell, list | dict) for cell in record.columns.values())
 
 
 def _as_text(value: object) -> str:
-    """The same from a table, where all is text, as from JSON."""
-    return str(value if type(value) in (int, float) else stable(value))
+    """Return a cell's text for its digest. A number gives the same text from JSON as from a table of strings."""
+    if type(value) in (int, float):
+        return str(value)
+    return str(stable(value))
 
 
 def _serialize(messages: list[Message]) -> str:
     return "\0".join([f"{turn['role']}\0{turn['content']}" for turn in messages])
-
-
-def _hold_out(hashes: np.ndarray, share: float) -> np.ndarray:
-    """A share chosen by content, so that copies of a prompt stay together and the order of rows does not matter."""
-    count = max(1, round(share * len(hashes)))
-    return hashes <= np.partition(hashes, count - 1)[count - 1]

@@ -97,7 +97,7 @@ def test_an_overlong_chat_is_dropped_whole_and_the_rest_keep_their_header():
         fit(module, make_data(chats, max_prompt_tokens=30))
     data = make_data(chats, max_prompt_tokens=30, overlong="drop", prompts_per_round=2, shuffle=False)
     experience = fit(module, data).rounds[0]
-    assert data.num_dropped == 1
+    assert data.num_prompts == len(chats) - 1
     assert experience.prompts == sampler.prompts
     assert tokenizer.batch_decode(sampler.prompts) == [f"<s><user>{text}</s><assistant>" for text in ("hi", "there")]
 

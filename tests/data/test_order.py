@@ -7,6 +7,7 @@ import pytest
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.formats.sources import Source
+from lit_rlhf.reading.pools import ValidationSplit
 from tests.reading.common import TOKENIZER, contents, json_lines, opened, turns, write
 
 ROWS = [f"p{number}" for number in range(20)]
@@ -57,6 +58,20 @@ def test_the_held_out_share_is_never_trained_on_whatever_the_order_or_copies_of_
     copied = opened(ROWS[::-1] * 2, val_share=0.25)
     assert set(contents(copied.held_out("validate"))) == set(held)
     assert not set(drawn(copied, 30)) & set(held)
+
+
+@pytest.mark.parametrize(("exact", "held_out"), [(True, [0, 1, 2, 6, 10]), (False, [2, 7, 11, 13, 15])])
+def test_a_split_holds_out_the_rows_that_earlier_releases_did(exact, held_out):
+    split = ValidationSplit(0.25, exact=exact)
+    for row in ROWS:
+        split.add(row)
+    assert split.indices()[1].tolist() == held_out
+
+
+def test_the_first_prompts_have_the_columns_of_drawn_ones():
+    data = opened([Source([{"prompt": "a"}, "b"]), Source([{"prompt": "c", "answer": "1"}])], shuffle=False)
+    assert data.first_prompts(2) == data.take(3, cursor=0, seed=0)[0]
+    assert contents(data.first_prompts(1)) == ["a", "c"]
 
 
 def test_held_out_stages_fall_back_and_validation_is_capped():

@@ -86,6 +86,19 @@ def test_a_resume_goes_by_the_streams_own_state_and_notices_other_rows():
         opened(Stateful(rows[:100] + rows[101:])).stream.load_state_dict(state)
 
 
+def test_the_first_prompts_of_a_stream_are_given_without_reading_or_moving_it():
+    rows = [{"prompt": ""}] * 5 + [{"prompt": "a"}, {"prompt": "b", "answer": "1", "level": 2}] + ROWS
+    first = opened(Plain(rows), shuffle=False)
+    drawn, _ = first.take(20, cursor=0, seed=0)
+    assert drawn[0].columns == {"prompt": "a", "answer": None, "level": None, "ground_truth": None, "completion": None}
+
+    resumed = opened(stream := Plain(rows), shuffle=False)
+    resumed.stream.load_state_dict(first.stream.state_dict(15))
+    rows_read = stream.read
+    assert first.first_prompts(3) == resumed.first_prompts(3) == drawn[:3]
+    assert resumed.take(5, cursor=15, seed=0)[0] == drawn[15:] and stream.read == rows_read
+
+
 def grpo(base, strategy, folder, ckpt_path=None):
     streams.BLOCK_ROWS = 5  # in the ranks' processes too
     options = {"data": {"prompts": Stateful(), "prompts_per_round": 7}, "module": {"optimizer": sgd}, "max_epochs": 4}

@@ -185,7 +185,7 @@ def test_an_array_with_more_than_strict_json_gives_every_record_once(tmp_path, o
 def test_no_row_vanishes_without_a_count(tmp_path, logged):
     file = write(tmp_path / "a.csv", "Quiz\nprompt,answer\nfirst,1\n,\n,2\nprompt,answer\nx,3\nfar too long,4\nlast,\n")
     data = opened(file, min_prompt_chars=2, max_prompt_tokens=8, overlong="drop")
-    assert (data.num_prompts, data.num_dropped) == (2, 3)
+    assert data.num_prompts == 2
     (line,) = logged
     causes = {
         "rows above the header skipped": 1,

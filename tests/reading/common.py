@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,11 @@ def opened(prompts=None, *, tokenizer=TOKENIZER, room=None, **options):
 
 def read(prompts, **options):
     return opened(prompts, **options).held_out("predict")
+
+
+def dropped(summary):
+    """The number of rows that a source's line in the log counts as dropped."""
+    return sum(int(count) for count in re.findall(r"; (\d+) [^;(]*dropped", summary))
 
 
 def contents(prompts):

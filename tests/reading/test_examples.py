@@ -6,7 +6,7 @@ from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.text import decode
 from lit_rlhf.formats.sources import Source
 from lit_rlhf.reading.examples import ExampleReader
-from tests.reading.common import TOKENIZER, read, turns, write
+from tests.reading.common import TOKENIZER, dropped, read, turns, write
 from tests.reading.test_formatting import Bytes
 from tests.reading.test_schemas import HISTORY, TRANSCRIPT, message
 from tests.tiny import BOS, CHAT_TEMPLATE, make_tokenizer
@@ -98,7 +98,7 @@ def test_rows_that_give_no_example_are_counted():
     rows = [{"chosen": turns("q", "a"), "rejected": turns(*other)} for other in ("qb", "qa", "xb")]
     logged = []
     reader = ExampleReader(TOKENIZER, report=logged.append)
-    assert (len(reader.pairs(rows)), reader.num_dropped) == (1, 2)
+    assert len(reader.pairs(rows)) == 1
     assert "2 dropped for lack of differing" in logged[0]
     with pytest.raises(UsageError, match="0 demonstrations .* 1 dropped for lack of a reply"):
         reader.demonstrations([{"question": "a"}])
@@ -116,9 +116,10 @@ def test_overlong_examples_are_refused_dropped_or_lose_prompt_but_never_reply():
     with pytest.raises(UsageError, match="index 1: the example has 7 tokens, but `max_tokens` allows 5"):
         ExampleReader(TOKENIZER, max_tokens=5).demonstrations(rows)
     for overlong, kept in (("drop", ["a[b</s>]"]), ("cut", ["a[b</s>]", "cd[ef</s>]"])):
-        reader = ExampleReader(TOKENIZER, max_tokens=5, overlong=overlong)
+        logged = []
+        reader = ExampleReader(TOKENIZER, max_tokens=5, overlong=overlong, report=logged.append)
         assert [marked(found) for found in reader.demonstrations(rows)] == kept
-        assert reader.num_dropped == 3 - len(kept)
+        assert dropped(logged[0]) == 3 - len(kept)
 
 
 def test_labelled_texts_keep_their_label_and_reply(tmp_path):

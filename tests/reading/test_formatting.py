@@ -8,7 +8,7 @@ from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.text import decode
 from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.formats.sources import Source
-from tests.reading.common import TOKENIZER, contents, opened, read, seeded, turns
+from tests.reading.common import TOKENIZER, contents, dropped, opened, read, seeded, turns
 from tests.tiny import BOS, CHAT_TEMPLATE, make_tokenizer
 
 PLAIN_TEMPLATE = "### Human: {prompt}\n### Assistant:"
@@ -85,9 +85,9 @@ def test_an_overlong_prompt_stops_the_run_before_training_and_names_the_settings
         opened(["fits"], val_prompts=rows, room=99, max_prompt_tokens=10)
 
 
-def test_overlong_chat_prompts_are_dropped_and_counted_and_the_rest_end_with_the_generation_prompt():
+def test_overlong_chat_prompts_are_dropped_and_counted_and_the_rest_end_with_the_generation_prompt(logged):
     data = opened([turns("a" * size) for size in range(1, 7)], room=23, overlong="drop", shuffle=False)
-    assert (data.num_prompts, data.num_dropped) == (4, 2)
+    assert (data.num_prompts, dropped(logged[0])) == (4, 2)
     prompts, _ = data.take(5, cursor=0, seed=0)
     texts = [decode(TOKENIZER, prompt.ids, keep_special=True) for prompt in prompts]
     assert texts == [f"<s><user>{'a' * size}</s><assistant>" for size in (1, 2, 3, 4, 1)]

@@ -5,6 +5,7 @@ import pytest
 from lit_rlhf import UsageError
 from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.reading.examples import ExampleReader
+from tests.reading.common import dropped
 from tests.tiny import make_tokenizer
 
 HUGE = "lorem ipsum " * 100_000 + "the end"
@@ -45,6 +46,7 @@ def test_a_huge_prompt_is_cut_to_its_end(tokenizer):
 
 def test_huge_examples_are_cut_or_dropped(tokenizer):
     rows = [{"text": HUGE}, {"prompt": HUGE, "completion": "ok"}, {"prompt": "a", "completion": HUGE}]
-    reader = ExampleReader(tokenizer, max_tokens=100, overlong="cut")
+    logged = []
+    reader = ExampleReader(tokenizer, max_tokens=100, overlong="cut", report=logged.append)
     found = [tokenizer.decode(each.ids) for each in reader.demonstrations(rows)]
-    assert found == [HUGE[:100], HUGE[-97:] + "ok</s>"] and reader.num_dropped == 1
+    assert found == [HUGE[:100], HUGE[-97:] + "ok</s>"] and dropped(logged[0]) == 1

@@ -2,7 +2,7 @@ import pytest
 
 from lit_rlhf.reading.answers import final_answer
 from lit_rlhf.reading.examples import ExampleReader
-from tests.reading.common import TOKENIZER, contents, opened, real
+from tests.reading.common import TOKENIZER, contents, dropped, opened, real
 
 FILES = {
     "gsm8k_train.jsonl": (7473, "question/answer"),
@@ -40,10 +40,8 @@ def prompts_of(name):
 def test_every_real_file_is_read_whole(logged, name):
     data = opened(real(name), prompt_column=0 if name.endswith(".tsv") else None)
     count, schema = FILES[name]
-    assert (data.num_prompts, data.num_dropped) == (
-        count,
-        4 if name == "oasst1_messages.jsonl" else 0,
-    )  # 4 failed review
+    failed_review = 4 if name == "oasst1_messages.jsonl" else 0
+    assert (data.num_prompts, dropped(logged[0])) == (count, failed_review)
     assert f"schema {schema}" in logged[0]
     assert all(prompt.ids for prompt in data.take(8, cursor=0, seed=0)[0])
 

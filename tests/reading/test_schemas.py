@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from lit_rlhf.chat.dialogues import parse_messages, parse_transcript
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.reading.answers import final_answer
-from tests.reading.common import answered, contents, opened, read, seeded, turns
+from tests.reading.common import answered, contents, dropped, opened, read, seeded, turns
 
 HISTORY = turns("hi", "hello", "why?")
 TRANSCRIPT = "\n\nHuman: hi\n\nAssistant: hello\n\nHuman: why?\n\nAssistant: "
@@ -45,7 +45,7 @@ def message(name, parent, role, **fields):
     return {"message_id": name, "parent_id": parent, "role": role, "text": name, **fields}
 
 
-def test_flat_messages_without_a_live_parent_are_counted():
+def test_flat_messages_without_a_live_parent_are_counted(logged):
     rows = [
         message("why?", "hello", "prompter", lang="en"),
         message("hi", None, "prompter"),
@@ -58,7 +58,7 @@ def test_flat_messages_without_a_live_parent_are_counted():
     prompts = data.held_out("predict")
     assert contents(prompts) == [turns("hi"), HISTORY]
     assert prompts[1].columns["lang"] == "en"
-    assert data.num_dropped == 3
+    assert dropped(logged[0]) == 3
 
 
 @seeded
