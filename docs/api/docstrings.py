@@ -1,16 +1,68 @@
-"""What the API reference would miss by reading docstrings in the source alone."""
+"""Gives the API pages what they would miss by reading the source alone."""
+
+from collections.abc import Iterator
+from inspect import signature
 
 import griffe
 
+from lit_rlhf.core.options import options_by_topic
+
 
 class Docstrings(griffe.Extension):
-    def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
-        """A module's docstring gains its parents' options when it is imported."""
-        if cls.docstring and any(str(each.value) == "with_options" for each in cls.decorators):
-            cls.docstring.value = griffe.dynamic_import(cls.path).__doc__
+    """Spells out the options of classes that have `with_options`, and describes the fields of dataclasses."""
+
+    def on_package(self, *, pkg: griffe.Module, **_: object) -> None:
+        """Give each class with options its full signature, and a table of options for each topic."""
+        # A class may inherit its constructor, so all of them are read before any is replaced.
+        constructors = [(cls, _full_constructor(cls)) for cls in _classes_with_options(pkg)]
+        for cls, constructor in constructors:
+            cls.set_member("__init__", constructor)
+            cls.docstring = griffe.Docstring(_docstring_by_topic(cls), parent=cls, parser="google")
 
     def on_attribute_instance(self, *, attr: griffe.Attribute, **_: object) -> None:
-        """A dataclass's field is described by the comment on its line."""
+        """Describe a dataclass's field by the comment on its line."""
         comment = attr.source.partition("  # ")[2]
         if attr.docstring is None and "dataclass" in attr.parent.labels and comment:
             attr.docstring = griffe.Docstring(comment, parent=attr)
+
+
+def _classes_with_options(module: griffe.Module) -> Iterator[griffe.Class]:
+    for member in module.members.values():
+        if member.is_alias:
+            continue
+        if member.is_module:
+            yield from _classes_with_options(member)
+        elif member.is_class and any(str(decorator.value) == "with_options" for decorator in member.decorators):
+            yield member
+
+
+def _full_constructor(cls: griffe.Class) -> griffe.Function:
+    """Return the constructor with the fields of its option group in place of `**given`, as the source spells them."""
+    parameters = {}
+    for parameter in cls.parameters:
+        if parameter.kind is griffe.ParameterKind.var_keyword:
+            parameters |= _group_parameters(cls.modules_collection[parameter.annotation.slice.canonical_path])
+        else:
+            parameters[parameter.name] = parameter
+    names = signature(griffe.dynamic_import(cls.path).__init__).parameters
+    return griffe.Function("__init__", parameters=griffe.Parameters(*(parameters[name] for name in names)))
+
+
+def _group_parameters(group: griffe.Class) -> dict[str, griffe.Parameter]:
+    """Return a keyword for each field of an option group, whose annotation is `Annotated[type, Default(value)]`."""
+    parameters = {}
+    for name, field in group.all_members.items():
+        annotation, default = field.annotation.slice.elements
+        parameters[name] = griffe.Parameter(
+            name, annotation=annotation, kind=griffe.ParameterKind.keyword_only, default=default.arguments[0]
+        )
+    return parameters
+
+
+def _docstring_by_topic(cls: griffe.Class) -> str:
+    imported = griffe.dynamic_import(cls.path)
+    sections = [imported.__doc__.partition("\n\nArgs:\n")[0]]
+    for topic, entries in options_by_topic(imported).items():
+        heading = f"Args: {topic}".strip()
+        sections.append("\n".join([heading, *entries]))
+    return "\n\n".join(sections)

@@ -1,16 +1,17 @@
-"""What the stages that learn from fixed examples share."""
+"""The bases of the algorithms that learn from fixed examples: SFT, reward modelling, DPO and KTO."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
-from torchmetrics.functional.classification import multiclass_accuracy
+from torch import Tensor, nn
 
 from lit_rlhf import functional as F
-from lit_rlhf.algorithms.preferences import pair_metrics, reduce_examples, sides
+from lit_rlhf.algorithms.options import TextOptions
+from lit_rlhf.algorithms.preferences import pair_metrics, reduce_examples, split_pairs
 from lit_rlhf.algorithms.regularization import require_routers, router_loss, track_routing
-from lit_rlhf.core.errors import require
+from lit_rlhf.core.errors import require, require_number
+from lit_rlhf.core.options import options_of, with_options
 from lit_rlhf.data.offline import Example, ExampleDataModule
 from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.distributed.ranks import Ranks
@@ -22,12 +23,14 @@ from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.types import Message, Sampling, changed_sampling
 
+_HELD_OUT_STAGES = ("sanity_check", "validate", "test")
+
 
 class OfflineModule(PolicyModule):
-    """A stage subclasses this with `make_examples` and `training_step`, which validation runs too."""
+    """A subclass writes `make_examples` and `training_step`. Validation and test run `training_step` too."""
 
     logs_each_step = True
-    _source = ""  # of the held-out batch at hand
+    _held_out_source = ""  # the label of the source that the current held-out batch comes from
 
     def attach(self) -> None:
         require(
@@ -37,49 +40,53 @@ class OfflineModule(PolicyModule):
         super().attach()
 
     def make_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
-        """From a source of data and the data module's settings for reading it."""
+        """Return the tokenised examples of a data source. `settings` are the data module's options for reading it."""
         raise NotImplementedError
 
     def read_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+        """Return what `make_examples` does, after checking that the policy's vocabulary has every token."""
         examples = self.make_examples(data, stage, settings)
-        sequences = (ids for each in examples for group in (each.prompts, *each.completions) for ids in group)
-        self.networks.require_known(max(map(max, sequences), default=0))
+        highest_id = 0
+        for example in examples:
+            for sequences in (example.prompts, *example.completions):
+                for ids in sequences:
+                    highest_id = max(highest_id, max(ids))
+        self.networks.require_known(highest_id)
         return examples
 
     def reader(self, settings: Mapping[str, Any]) -> ExampleReader:
-        """One whose examples fit every network's context."""
-        limit = min(filter(None, (settings["max_tokens"], self.networks.context_length)), default=None)
-        options = {**settings, "max_tokens": limit, "processor": self.networks.processor}
+        """Return a reader whose examples fit every network's context."""
+        max_tokens = lowest_limit(settings["max_tokens"], self.networks.context_length)
+        options = {**settings, "max_tokens": max_tokens, "processor": self.networks.processor}
         return ExampleReader(self.tokenizer, report=rank_zero_info, **options)
 
     def prepare_step(self, step: Experience) -> Experience:
-        """Add what takes the whole optimizer step to compute. Every rank gets all of it, on the host."""
+        """Add fields that depend on a whole optimizer step's examples. Every rank gets all of them, on the host."""
         return step
 
     def loss_weights(self, step: Experience) -> Tensor:
-        """(T,): each token's share of one optimizer step's loss. Here every example has the same share."""
+        """Return each token's (T,) share of one optimizer step's loss. By default, all examples have equal shares."""
         return F.loss_weights(step.mask, step.lengths, "sequence")
 
     def reduce_examples(self, batch: Batch, losses: Tensor, metrics: Mapping[str, Tensor]) -> Tensor:
-        """From one loss per example to the scalar that `training_step` returns. Logs it, and the `metrics` too."""
+        """Reduce one loss per example to the scalar that `training_step` returns, and log it with the `metrics`."""
         return reduce_examples(self, batch, losses, metrics)
 
     def preference_loss(self, batch: Batch, rewards: Tensor) -> Tensor:
-        """The Bradley-Terry loss of (N,) rewards: minus the log-probability that each chosen reply wins."""
-        chosen, rejected = sides(batch, rewards)
+        """Return the Bradley-Terry loss of (N,) rewards: minus the log-probability that each chosen reply wins."""
+        chosen, rejected = split_pairs(batch, rewards)
         return self.reduce_examples(batch, F.sigmoid_loss(chosen - rejected), pair_metrics(batch, rewards))
 
     def track(self, name: str, values: Values, mask: Tensor | None = None) -> None:
         """Log the mean of these values over the optimizer step, or over a whole validation or test."""
-        held_out = self.attached_trainer is not None and self.trainer.state.stage in (
-            "sanity_check",
-            "validate",
-            "test",
-        )
-        stage = "test" if held_out and self.trainer.testing else "val"
-        super().track(f"{stage}/{name}" if held_out else name, values, mask)
-        if held_out and self._source:
-            super().track(f"{stage}/{self._source}/{name}", values, mask)
+        trainer = self.attached_trainer
+        if trainer is None or trainer.state.stage not in _HELD_OUT_STAGES:
+            super().track(name, values, mask)
+            return
+        stage = "test" if trainer.testing else "val"
+        super().track(f"{stage}/{name}", values, mask)
+        if self._held_out_source:
+            super().track(f"{stage}/{self._held_out_source}/{name}", values, mask)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._evaluate(batch, batch_idx)
@@ -88,42 +95,39 @@ class OfflineModule(PolicyModule):
         self._evaluate(batch, batch_idx)
 
     def _evaluate(self, batch: Batch, batch_idx: int) -> None:
-        self._source = batch.source
+        self._held_out_source = batch.source
         for micro_batch in batch.micro_batches():
             self.training_step(micro_batch, batch_idx)
 
 
-def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
-    """(N, classes) and (N,), to each example's."""
-    options: dict[str, Any] = {"average": "micro", "multidim_average": "samplewise", "validate_args": False}
-    return multiclass_accuracy(logits.detach()[..., None], labels[:, None], logits.shape[1], **options)
-
-
-def split_key(prompt: str | list[Message]) -> str:
-    """The user's first message, which every branch of a dialogue shares."""
-    return prompt if isinstance(prompt, str) else next((str(t["content"]) for t in prompt if t["role"] == "user"), "")
-
-
+@with_options
 class TextModule(OfflineModule):
-    router_aux_loss_coef = 0.0
+    """An offline algorithm whose policy is a language model, and so can generate."""
+
+    def __init__(self, policy: str | nn.Module, **given: Unpack[TextOptions]) -> None:
+        options = TextOptions(**given)
+        super().__init__(policy, **options_of(PolicyModule, options))
+        require_number("router_aux_loss_coef", options["router_aux_loss_coef"])
+        self.router_aux_loss_coef = options["router_aux_loss_coef"]
 
     def build_networks(self) -> None:
         super().build_networks()
         require_routers(self.policy, self.router_aux_loss_coef)
 
     def _policy_pass(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The (T,) log-probs, and this micro-batch's share of any router loss."""
+        """Return the policy's (T,) log-probs, and this micro-batch's share of any router loss."""
         output = self.policy.routed(batch)
         track_routing(self, batch, output)
-        return output.logprobs, (batch.weights * router_loss(output, self.router_aux_loss_coef)).sum()
+        auxiliary_loss = (batch.weights * router_loss(output, self.router_aux_loss_coef)).sum()
+        return output.logprobs, auxiliary_loss
 
     def generate(self, prompts: Sequence[object], *, sampling: Sampling | None = None, seed: int = 0) -> list[str]:
-        """One completion for each prompt, formatted as the training examples were.
+        """Return one completion for each prompt. Prompts are formatted as the training examples were.
 
         Args:
             prompts: Strings, lists of messages, or rows.
             sampling: How to draw. By default, `Sampling()`.
-            seed: Another one gives other samples.
+            seed: Another seed gives other samples.
         """
         self.build()
         collector = Collector(
@@ -140,11 +144,26 @@ class TextModule(OfflineModule):
         rendered = data.render(prompts, self.tokenizer, room=room, processor=self.networks.processor)
         if not rendered:
             return []
-        with self.heartbeat.no_sync():  # users call this on one rank
+        with self.heartbeat.no_sync():  # Users call this on one rank.
             if not self._is_running:
-                self.to(self.device)  # the networks may have loaded after the module was moved
+                self.to(self.device)  # The networks may have loaded after the module was moved.
             self.verify_fast_paths()
             finish_prefetch(self.attached_trainer)
             collector.verify_fast_paths(Ranks(device=self.device))
             groups = collector.roll_out(rendered, key=(self.seed, "generate", seed), scored=False)
         return [group[0].text for group in groups]
+
+
+def lowest_limit(*limits: int | None) -> int | None:
+    """Return the lowest of the limits that are set, or None if none is."""
+    return min(filter(None, limits), default=None)
+
+
+def split_key(prompt: str | list[Message]) -> str:
+    """Return the user's first message, so that all branches of a dialogue fall on one side of a validation split."""
+    if isinstance(prompt, str):
+        return prompt
+    for message in prompt:
+        if message["role"] == "user":
+            return str(message["content"])
+    return ""

@@ -15,36 +15,42 @@ from lit_rlhf.models.policy import Policy, PolicyOutput, RoutedOutput
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime.protocols import Veto
 
+Estimator = Literal["k1", "k2", "k3", "abs", "full"]
+
+_ONE_SAMPLE_ESTIMATORS = {"k1": kl_k1, "k2": kl_k2, "k3": kl_k3, "abs": kl_abs}
+
 
 @dataclass(frozen=True)
 class Clipping:
+    """The bounds on the probability ratio in PPO's loss. Each field is the module's option of the same name."""
+
     clip: float
     clip_high: float | None
     dual_clip: float | None
     ratio_cap: float | None
 
     def __post_init__(self) -> None:
-        for name, bound in vars(self).items():
-            if bound is not None or name == "clip":
+        require_number("clip", self.clip, positive=True)
+        if self.clip_high is not None:
+            require_number("clip_high", self.clip_high, positive=True)
+        for name, bound in (("dual_clip", self.dual_clip), ("ratio_cap", self.ratio_cap)):
+            if bound is not None:
                 require_number(name, bound, positive=True)
-                require(name.startswith("clip") or bound > 1, f"`{name}` bounds a ratio, so it must be above 1.")
+                require(bound > 1, f"`{name}` bounds a ratio, so it must be above 1.")
 
     def loss(self, log_ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's loss, and whether it was clipped."""
         return clipped_policy_loss(log_ratio, advantages, **vars(self))
-
-
-Estimator = Literal["k1", "k2", "k3", "abs", "full"]
-_ESTIMATES = {"k1": kl_k1, "k2": kl_k2, "k3": kl_k3, "abs": kl_abs}
 
 
 @dataclass
 class KLPenalty:
-    """Each field is the module's setting of the same name after `kl_`."""
+    """The KL term and its adaptive coefficient. Each field is the module's option of the same name after `kl_`."""
 
     coef: float
     estimator: Estimator
-    place: str  # `kl_in`
-    anchor: str  # `kl_to`
+    place: str  # the option `kl_in`
+    anchor: str  # the option `kl_to`
     target: float | None
     horizon: int
     clamp: float | None
@@ -64,11 +70,11 @@ class KLPenalty:
                 "`kl_target` needs a `kl_coef` above 0, and `kl_to: reference`.",
             )
         require(
-            not (self.coef and self.anchor == "sampler" and self.place == "reward"),
+            not (self.in_reward and self.anchor == "sampler"),
             "KL to the sampling policy is 0 when rewards are computed: with `kl_to: sampler`, set `kl_in: loss`.",
         )
         self.initial_coef = self.coef
-        self._last_round: tuple[float, int] | None = None  # its KL, and its completions
+        self._last_round: tuple[float, int] | None = None  # its mean KL, and its number of completions
 
     @property
     def in_loss(self) -> bool:
@@ -80,62 +86,86 @@ class KLPenalty:
 
     @property
     def is_full(self) -> bool:
+        """Whether the KL is exact, over the whole vocabulary."""
         return self.estimator == "full"
 
     @property
     def needs_model(self) -> bool:
-        """One-sample estimates to the sampling policy need only the old log-probs."""
+        """Whether a reference must be loaded. A one-sample estimate to the sampling policy needs only old log-probs."""
         return self.coef > 0 and (self.anchor == "reference" or self.is_full)
 
-    def estimate(self, logprobs: Tensor, anchor_logprobs: Tensor | None, full: Tensor | None) -> Tensor:
-        kl: Any = full if self.is_full else _ESTIMATES[self.estimator](logprobs, anchor_logprobs)  # type: ignore[arg-type]
-        return kl if self.clamp is None else kl.clamp(-self.clamp, self.clamp)
+    def estimate(self, logprobs: Tensor, anchor_logprobs: Tensor | None, full_kl: Tensor | None) -> Tensor:
+        """Return each token's KL term. The estimator "full" reads `full_kl`, and the others `anchor_logprobs`."""
+        if self.is_full:
+            assert full_kl is not None
+            kl = full_kl
+        else:
+            assert anchor_logprobs is not None
+            kl = _ONE_SAMPLE_ESTIMATORS[self.estimator](logprobs, anchor_logprobs)
+        if self.clamp is None:
+            return kl
+        return kl.clamp(-self.clamp, self.clamp)
 
     def begin_round(self, kl: float, completions: int) -> None:
-        """A round keeps one coefficient, which answers to the round before it."""
+        """Adapt the coefficient to the previous round's KL, and record this round's. It then holds for the round."""
         if self.target is not None and self._last_round is not None:
-            seen, count = self._last_round
-            self.coef = adapt_kl_coef(self.coef, seen, target=self.target, completions=count, horizon=self.horizon)
+            last_kl, last_completions = self._last_round
+            self.coef = adapt_kl_coef(
+                self.coef, last_kl, target=self.target, completions=last_completions, horizon=self.horizon
+            )
         self._last_round = (kl, completions)
 
     def state_dict(self) -> dict[str, Any]:
         return {"coef": self.coef, "initial_coef": self.initial_coef, "last_round": self._last_round}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["initial_coef"] == self.initial_coef:  # a new `kl_coef` wins over where the old one had moved
-            self.coef, self._last_round = state["coef"], state["last_round"]
+        """Restore the adapted coefficient, unless the resumed run was given another `kl_coef`."""
+        if state["initial_coef"] == self.initial_coef:
+            self.coef = state["coef"]
+            self._last_round = state["last_round"]
 
 
 @dataclass
 class StepLimits:
+    """Drops optimizer steps once the policy has moved too far. Each field is the module's option of the same name."""
+
     early_stop_kl: float | None
     max_ratio: float | None
 
     def __post_init__(self) -> None:
-        for name, limit in vars(self).items():
-            if limit is not None:
-                require_number(name, limit, positive=True)
-        self.reset()
+        if self.early_stop_kl is not None:
+            require_number("early_stop_kl", self.early_stop_kl, positive=True)
+        if self.max_ratio is not None:
+            require_number("max_ratio", self.max_ratio, positive=True)
+        self._sums: Tensor | None = None  # over the step so far: the ratio, the KL to the old policy, and the tokens
 
     def reset(self) -> None:
-        self._sums: Tensor | None = None  # of the step so far: ratio, KL to the old policy, tokens
+        self._sums = None
 
     def add(self, ratio: Tensor, kl: Tensor, mask: Tensor) -> None:
+        """Count a micro-batch's (T,) ratios and KL estimates toward the current step."""
         sums = torch.stack([ratio, kl, torch.ones_like(ratio)]).where(mask, 0).sum(1)
-        self._sums = sums if self._sums is None else self._sums + sums
+        if self._sums is None:
+            self._sums = sums
+        else:
+            self._sums = self._sums + sums
 
     def veto(self, ranks: Ranks) -> Veto:
-        sums, self._sums = self._sums, None
+        """End the step, and return whether its means over all ranks exceed a limit."""
+        sums = self._sums
+        self.reset()
         if sums is None or not (self.early_stop_kl or self.max_ratio):
             return False
         totals = ranks.sum(sums)
-        ratio, kl, _ = (totals / totals[2].clamp(min=1)).tolist()
-        if self.early_stop_kl and kl > self.early_stop_kl:
+        num_tokens = totals[2].clamp(min=1)
+        mean_ratio, mean_kl, _ = (totals / num_tokens).tolist()
+        if self.early_stop_kl and mean_kl > self.early_stop_kl:
             return "round"
-        return bool(self.max_ratio and ratio > self.max_ratio)
+        return bool(self.max_ratio and mean_ratio > self.max_ratio)
 
 
 def require_routers(policy: Policy, coefficient: float) -> None:
+    """Refuse a router loss for a policy that is no mixture of experts."""
     require(
         policy.has_experts or not coefficient,
         f"`router_aux_loss_coef` is for a mixture of experts, but {type(policy.model).__name__} has no router.",
@@ -143,11 +173,14 @@ def require_routers(policy: Policy, coefficient: float) -> None:
 
 
 def track_routing(module: PolicyModule, batch: Batch, output: PolicyOutput) -> None:
+    """In training, log the load-balancing loss of a mixture of experts and count the tokens that each expert got."""
     if isinstance(output, RoutedOutput) and module.attached_trainer and module.trainer.training:
         module.track("loss/router_aux", output.routing.balance_loss, batch.mask)
         module.meters[True].count_routed(output.routing.counts)
 
 
 def router_loss(output: PolicyOutput, coefficient: float) -> Tensor | float:
-    """(T,)."""
-    return coefficient * output.routing.balance_loss if coefficient and isinstance(output, RoutedOutput) else 0.0
+    """Return the weighted (T,) load-balancing loss of a mixture of experts, or 0 if there is none."""
+    if coefficient and isinstance(output, RoutedOutput):
+        return coefficient * output.routing.balance_loss
+    return 0.0

@@ -6,11 +6,18 @@ from dataclasses import replace
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
 
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.data.micro_batches import Layout
 from lit_rlhf.distributed.hardware import Hardware
-from lit_rlhf.distributed.strategy import offloads_optimizer, offloads_parameters, optimizer_class, zero_stage
+from lit_rlhf.distributed.strategy import (
+    mixed_dtype,
+    offloads_optimizer,
+    offloads_parameters,
+    optimizer_class,
+    zero_stage,
+)
 from lit_rlhf.memory.advice import explain_misfit
 from lit_rlhf.memory.job import Job, Sharding
 from lit_rlhf.memory.plan import Plan, make_plan
@@ -20,13 +27,49 @@ from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.parts import has_mixers
 from lit_rlhf.models.policy import Policy
 
+_SHARDING_BY_ZERO_STAGE: tuple[Sharding, ...] = ("none", "zero1", "zero2", "zero3")
+_ADAM_STATE_BYTES = 8  # for each parameter
+_STATE_BYTES = {"Adafactor": 0, "Muon": 4, "Lion": 4, "RMSprop": 4, "Adagrad": 4}
+
+
+def plan_job(job: Job, *, trains: bool, previous: Plan | None) -> Plan:
+    """Return the job's memory plan. A plan for training must fit, which is checked unless it equals `previous`."""
+    if not trains:
+        frozen_models = {name: model.frozen(mixed_precision=False) for name, model in job.models.items()}
+        return make_plan(replace(job, models=frozen_models))
+    plan = make_plan(job)
+    if plan != previous:
+        _require_fit(plan)
+    return plan
+
+
+def _require_fit(plan: Plan) -> None:
+    """Refuse a run that no budget can make fit. Sizes that the user set are theirs to choose, and get a warning."""
+    plan = plan.after_loading()
+    if plan.fits:
+        return
+    with_default_sizes = make_plan(replace(plan.job, micro_batch_tokens=None, cache_tokens=None)).after_loading()
+    if not with_default_sizes.fits:
+        raise UsageError(explain_misfit(with_default_sizes))
+    rank_zero_warn(explain_misfit(plan))
+
+
+def require_room_to_load(networks: Networks, trainer: Trainer, hardware: Hardware, optimizer: Callable | None) -> None:
+    """Refuse a policy that outgrows the host by itself, before loading it has the process killed."""
+    if isinstance(networks.source, nn.Module):  # It is in memory already.
+        return
+    outline = networks.policy_outline(mixed_dtype(trainer))
+    plan = make_plan(describe_job(outline, trainer, hardware, optimizer))
+    if plan.peak.host > hardware.host_bytes:
+        raise UsageError(explain_misfit(plan))
+
 
 def describe_job(networks: Networks, trainer: Trainer, hardware: Hardware, optimizer: Callable | None) -> Job:
     """Return the part of a job that every module has. The networks need not hold weights."""
     shapes = {}
     for name, network in networks.by_name().items():
         shapes[name] = ModelShape.of(network.model, quantized=bool(networks.quantization))
-    if not isinstance(networks.policy, Policy):  # a reward model computes no logits over the vocabulary
+    if not isinstance(networks.policy, Policy):  # A reward model computes no logits over the vocabulary.
         shapes["policy"] = replace(shapes["policy"], vocabulary=1)
     trained = [network for name, network in networks.by_name().items() if shapes[name].trained]
     return Job(
@@ -48,22 +91,7 @@ def describe_job(networks: Networks, trainer: Trainer, hardware: Hardware, optim
 def _sharding(trainer: Trainer) -> Sharding:
     if isinstance(trainer.strategy, ModelParallelStrategy):
         return "fsdp2"
-    by_stage: tuple[Sharding, ...] = ("none", "zero1", "zero2", "zero3")
-    return by_stage[zero_stage(trainer)]
-
-
-def _loading_bytes(networks: Networks, policy: ModelShape) -> int:
-    if networks.quantization:  # the file's 16 bits
-        return 2
-    loads_as_kept = networks.has_dtype or policy.is_quantized
-    return 0 if loads_as_kept else 4
-
-
-def _layout(networks: Networks) -> Layout:
-    if not networks.expects_fast_paths:
-        return "padded"
-    has_recurrent_layers = any(has_mixers(network.model) for network in networks.by_name().values())
-    return "repeated" if has_recurrent_layers else "shared"
+    return _SHARDING_BY_ZERO_STAGE[zero_stage(trainer)]
 
 
 def _optimizer_bytes(optimizer: Callable | None) -> float:
@@ -72,28 +100,25 @@ def _optimizer_bytes(optimizer: Callable | None) -> float:
     if "8bit" in name:
         return 2
     if name == "SGD":
-        return 4 if getattr(optimizer, "keywords", {}).get("momentum") else 0
-    return {"Adafactor": 0, "Muon": 4, "Lion": 4, "RMSprop": 4, "Adagrad": 4}.get(name, 8)
+        has_momentum = getattr(optimizer, "keywords", {}).get("momentum")
+        return 4 if has_momentum else 0
+    return _STATE_BYTES.get(name, _ADAM_STATE_BYTES)
 
 
-def without_training(job: Job) -> Job:
-    """Return the job of a Trainer that only validates, tests or predicts."""
-    return replace(job, models={name: model.frozen(mixed_precision=False) for name, model in job.models.items()})
+def _loading_bytes(networks: Networks, policy: ModelShape) -> int:
+    """Return the bytes that a parameter takes while it loads, or 0 if it loads in the dtype that it keeps."""
+    if networks.quantization:  # The weights load in the file's 16 bits, and are quantised afterwards.
+        return 2
+    if networks.has_dtype or policy.is_quantized:
+        return 0
+    return 4
 
 
-def require_fit(plan: Plan) -> None:
-    """Refuse a run that no budget can make fit. Sizes that the user set are theirs to choose, and get a warning."""
-    plan = plan.after_loading()
-    if plan.fits:
-        return
-    with_default_sizes = make_plan(replace(plan.job, micro_batch_tokens=None, cache_tokens=None)).after_loading()
-    if not with_default_sizes.fits:
-        raise UsageError(explain_misfit(with_default_sizes))
-    rank_zero_warn(explain_misfit(plan))
-
-
-def require_room_to_load(job: Job) -> None:
-    """Refuse a policy that outgrows the host by itself, before loading it has the process killed."""
-    plan = make_plan(job)
-    if plan.peak.host > job.hardware.host_bytes:
-        raise UsageError(explain_misfit(plan))
+def _layout(networks: Networks) -> Layout:
+    """Return how a micro-batch will be laid out: padded, or packed with each prompt repeated or shared."""
+    if not networks.expects_fast_paths:
+        return "padded"
+    has_recurrent_layers = any(has_mixers(network.model) for network in networks.by_name().values())
+    if has_recurrent_layers:
+        return "repeated"
+    return "shared"

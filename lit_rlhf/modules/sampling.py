@@ -1,12 +1,11 @@
-"""A module with a collector: validation, prediction and `generate`."""
+"""`SamplingModule`, a policy with a collector and rewards. It validates, tests, predicts and generates."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
-from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import nn
 
 from lit_rlhf.callbacks.observer import observers
@@ -15,153 +14,108 @@ from lit_rlhf.callbacks.sample_logger import as_example
 from lit_rlhf.chat.conversation import Conversation, reply_of
 from lit_rlhf.checkpoints.format import own_part
 from lit_rlhf.core.errors import as_settings, require, require_count
-from lit_rlhf.core.options import OptionOf, options_of, passed_on, with_options
+from lit_rlhf.core.options import options_of, read_only, with_options
 from lit_rlhf.data.experience import ExperienceDataModule, PromptBatch
 from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.data.steps import Workload, trainer_state
 from lit_rlhf.distributed.hardware import Hardware
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.distributed.strategy import finish_prefetch, zero_stage
-from lit_rlhf.environments.tools import EnvironmentSpec, Tasks, ToolsSpec
+from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.vllm.requests import require_supported
 from lit_rlhf.generation.vllm.sampler import VLLMSampler
 from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.shapes import ModelShape
 from lit_rlhf.metrics import Values, by_source, pass_metrics, sample_metrics
-from lit_rlhf.models.loading import TokenizerSource
-from lit_rlhf.models.lora import LoRA
-from lit_rlhf.models.nf4 import Quantization
-from lit_rlhf.models.processor import Vision
 from lit_rlhf.modules.base import PolicyModule
-from lit_rlhf.modules.optimization import Decay
+from lit_rlhf.modules.options import SamplingModuleOptions
 from lit_rlhf.rewards.passing import Passing
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.rollout.round import Group, Key, Round, require_played
-from lit_rlhf.types import Prompt, Sample, Sampler, Sampling, SamplingChanges, changed_sampling
+from lit_rlhf.types import Message, Prompt, Sample, Sampling, changed_sampling
 
 
 @with_options
 class SamplingModule(PolicyModule):
     """A policy with a reward.
 
-    Args:
+    Rewards options:
         reward: A function, its import path, a `Reward`, or a list of those, whose weighted scores are summed.
             An environment that scores is one more, and may be the only one.
-        group_size: Completions sampled for each prompt.
-        sampling: How training samples are drawn.
-        val_sampling: How validation, test, prediction and `generate` draw; it may be greedy. In a config or a dict,
-            what is left out follows `sampling`.
-        val_group_size: Completions for each held-out prompt, and the largest k of pass@k.
-        pass_score: The lowest score that counts as a pass.
-        pass_reward: The reward that decides a pass: its name, or its place from 0 among those with a weight. By
-            default, the only one that does not judge form, such as format or length.
-        best_of: `predict` keeps the best of this many completions, by reward.
-        sampler: Replaces the built-in sampler, as a `VLLMSampler` does.
-        cache_tokens: Most tokens whose keys and values the built-in sampler holds at once. By default, what fits
-            in a GPU's free memory. On a CPU it is 65,536, or less if the host's total memory calls for that.
-        lockstep: Under ZeRO-3, sample from the shards. It is slower, and for a model too large for one device.
-        refill_tries: Replace groups whose scores tie with fresh prompts, up to this many times per round.
-        tie_reward: The reward on which ties are judged, by name or place. By default, the total.
-        tools: Functions that the policy may call, or their import paths; or such a list for each task, by name.
-        environment_factory: Makes each episode's `Environment`, or its instance of a class in TRL's style; or one
-            factory for each task, by name. A row names its task in an `environment` column.
-        max_turns: Most turns of the policy in an episode. Calls in the last one do not run. `max_new_tokens` bounds
-            the whole episode in any case.
-        tool_timeout: Seconds allowed for a call of a tool, or of an environment's method.
-        max_reply_chars: A longer reply of a tool or an environment is cut, and says so. So is one that would leave
-            less than a quarter of the episode's remaining tokens for the answer.
     """
 
     completions_together = 1  # how many consecutive completions the loss needs in one micro-batch
-    needs_reward = True  # whether only a completion with a score can teach
-    sampling, group_size, refill_tries = OptionOf("collector"), OptionOf("collector"), OptionOf("collector")
-    scorer, sampler, lockstep = OptionOf("collector"), OptionOf("collector"), OptionOf("collector")
-    tie_reward, tasks = OptionOf("collector"), OptionOf("collector")
-    max_turns, tool_timeout, max_reply_chars = OptionOf("tasks"), OptionOf("tasks"), OptionOf("tasks")
+    needs_reward = True  # whether the loss can learn only from a completion that has a score
+
+    sampling = read_only("collector.sampling")
+    group_size = read_only("collector.group_size")
+    refill_tries = read_only("collector.refill_tries")
+    tie_reward = read_only("collector.tie_reward")
+    scorer = read_only("collector.scorer")
+    sampler = read_only("collector.sampler")
+    lockstep = read_only("collector.lockstep")
+    tasks = read_only("collector.tasks")
+    max_turns = read_only("tasks.max_turns")
+    tool_timeout = read_only("tasks.tool_timeout")
+    max_reply_chars = read_only("tasks.max_reply_chars")
 
     def __init__(
-        self,
-        policy: str | nn.Module,
-        reward: RewardSpec | None = None,
-        *,
-        group_size: int = 8,
-        sampling: Sampling | None = None,
-        val_sampling: SamplingChanges | Sampling | None = None,
-        val_group_size: int = 1,
-        pass_score: float = 1.0,
-        pass_reward: int | str | None = None,
-        best_of: int = 1,
-        sampler: Sampler | None = None,
-        cache_tokens: int | None = None,
-        lockstep: bool = False,
-        refill_tries: int = 0,
-        tie_reward: int | str | None = None,
-        tools: ToolsSpec | None = None,
-        environment_factory: EnvironmentSpec | None = None,
-        max_turns: int | None = None,
-        tool_timeout: float | None = 60.0,
-        max_reply_chars: int = 10_000,
-        tokenizer: TokenizerSource | None = None,
-        model_kwargs: dict[str, Any] | None = None,
-        lora: LoRA | None = None,
-        quantization: Quantization | None = None,
-        vision: Vision | None = None,
-        micro_batch_tokens: int | None = None,
-        gradient_checkpointing: bool = False,
-        fast_path: bool = True,
-        head_bytes: int = 2**30,
-        seed: int | None = None,
-        lr: float | None = None,
-        weight_decay: float = 0.0,
-        optimizer: OptimizerCallable | None = None,
-        lr_multipliers: dict[str, float] | None = None,
-        warmup_steps: int = 0,
-        lr_decay: Decay = "constant",
-        lr_scheduler: LRSchedulerCallable | None = None,
+        self, policy: str | nn.Module, reward: RewardSpec | None = None, **given: Unpack[SamplingModuleOptions]
     ) -> None:
-        super().__init__(**passed_on(PolicyModule, locals()))
-        require_count("val_group_size", val_group_size)
-        require_count("best_of", best_of)
-        sampling = as_settings("sampling", sampling or Sampling(), Sampling)
+        options = SamplingModuleOptions(**given)
+        super().__init__(policy, **options_of(PolicyModule, options))
+        require_count("val_group_size", options["val_group_size"])
+        require_count("best_of", options["best_of"])
+        self.val_group_size = options["val_group_size"]
+        self.best_of = options["best_of"]
+        self.pass_score = options["pass_score"]
+        self.pass_reward = options["pass_reward"]
+
+        sampling = as_settings("sampling", options["sampling"] or Sampling(), Sampling)
         require(
             sampling.temperature > 0,
             "`sampling.temperature` must be above 0: greedy samples give no gradient. `val_sampling` may be greedy.",
         )
-        self._val_sampling = changed_sampling("val_sampling", sampling, val_sampling)
-        for each in (sampling, self._val_sampling) if isinstance(sampler, VLLMSampler) else ():
-            require_supported(each)
-        self.val_group_size, self.pass_score, self.best_of = val_group_size, pass_score, best_of
+        self._val_sampling = changed_sampling("val_sampling", sampling, options["val_sampling"])
+        if isinstance(options["sampler"], VLLMSampler):
+            require_supported(sampling)
+            require_supported(self._val_sampling)
+
         self.heartbeat.on_progress = self._show_progress
-        tasks = Tasks(**options_of(Tasks, locals()))
-        self.collector = Collector(
+        self.collector = self._build_collector(reward, sampling, options)
+        compares_scores = self.best_of > 1 or self.refill_tries
+        require(self.scorer.names or not compares_scores, "`best_of` and `refill_tries` need a `reward`.")
+        self.passing = Passing(self.scorer, self.pass_reward)
+
+    def _build_collector(
+        self, reward: RewardSpec | None, sampling: Sampling, options: SamplingModuleOptions
+    ) -> Collector:
+        tasks = Tasks(**options_of(Tasks, options))
+        scorer = Scorer(reward, environment_scores=tasks.scores, optional=bool(tasks) or not self.needs_reward)
+        return Collector(
             self.networks,
-            Scorer(reward, environment_scores=tasks.scores, optional=bool(tasks) or not self.needs_reward),
+            scorer,
             sampling=sampling,
-            group_size=group_size,
-            refill_tries=refill_tries,
-            tie_reward=tie_reward,
-            sampler=sampler,
-            cache_tokens=cache_tokens,
-            lockstep=lockstep,
+            group_size=options["group_size"],
+            refill_tries=options["refill_tries"],
+            tie_reward=options["tie_reward"],
+            sampler=options["sampler"],
+            cache_tokens=options["cache_tokens"],
+            lockstep=options["lockstep"],
             tasks=tasks,
             heartbeat=self.heartbeat,
             context=self._between_steps,
             defaults=self._defaults,
         )
-        require(
-            self.scorer.names or (best_of == 1 and not refill_tries), "`best_of` and `refill_tries` need a `reward`."
-        )
-        self.pass_reward, self.passing = pass_reward, Passing(self.scorer, pass_reward)
 
     @property
     def val_sampling(self) -> Sampling:
+        """How held-out prompts are sampled. An unset `max_new_tokens` is filled in once the models are loaded."""
         return self.collector.with_token_limit(self._val_sampling)
 
-    @val_sampling.setter
-    def val_sampling(self, sampling: Sampling) -> None:
-        self._val_sampling = sampling
+    # Set-up and teardown
 
     def build_networks(self) -> None:
         super().build_networks()
@@ -169,23 +123,30 @@ class SamplingModule(PolicyModule):
         if self.networks.processor:
             self.networks.processor.refusal = self.collector.image_refusal
 
-    @property
-    def expects_images(self) -> bool:
-        return bool(self.tasks)
+    def check_strategy(self) -> None:
+        require(not self.lockstep or zero_stage(self.trainer) == 3, "`lockstep` is for DeepSpeed ZeRO-3 only.")
+        super().check_strategy()
 
-    @property
-    def tool_schemas(self) -> list[dict]:
-        tasks = self.tasks.by_name.values()
-        return list({name: tool.schema for task in tasks for name, tool in task.tools.items()}.values())
-
-    def sources(self) -> list[object]:
-        return [*super().sources(), *self.scorer.sources()]
+    def attach(self) -> None:
+        require(
+            self.scorer.names or not self.needs_reward or self.trainer.state.fn == "predict",
+            "Give a `reward`, or an `environment_factory` whose environment scores.",
+        )
+        super().attach()
+        self.scorer.setup(self.trainer.strategy.root_device)
+        self.scorer.fix_date(self.date)
 
     def prompt_room(self, sampling: Sampling | None = None) -> int | None:
-        """The longest prompt that every network can still complete."""
+        """Return the length of the longest prompt that every network can still complete.
+
+        Without `sampling`, that leaves room for both training and held-out completions.
+        """
         self.build()
-        both = [sampling] if sampling else [self.sampling, self.val_sampling]
-        return self.networks.prompt_room(max(self.collector.with_token_limit(each).token_limit for each in both))
+        if sampling:
+            new_tokens = self.collector.with_token_limit(sampling).token_limit
+        else:
+            new_tokens = max(self.sampling.token_limit, self.val_sampling.token_limit)
+        return self.networks.prompt_room(new_tokens)
 
     def describe_job(self, hardware: Hardware, workload: Workload) -> Job:
         return replace(
@@ -201,53 +162,42 @@ class SamplingModule(PolicyModule):
         if self.memory_plan and isinstance(self.sampler, LocalSampler):
             self.sampler.host_cache_tokens = self.memory_plan.host_cache_limit
 
-    def check_strategy(self) -> None:
-        require(not self.lockstep or zero_stage(self.trainer) == 3, "`lockstep` is for DeepSpeed ZeRO-3 only.")
-        super().check_strategy()
-
-    def attach(self) -> None:
-        require(
-            self.scorer.names or not self.needs_reward or self.trainer.state.fn == "predict",
-            "Give a `reward`, or an `environment_factory` whose environment scores.",
-        )
-        super().attach()
-        self.scorer.setup(self.trainer.strategy.root_device)
-        self.scorer.fix_date(self.date)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        states = self.heartbeat.ranks.gather(self.scorer.state_dict())  # each rank scores its own samples
-        own_part(checkpoint)["rewards"] = {"code": self.scorer.describe(), "states": states}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if states := own_part(checkpoint)["rewards"].get("states"):
-            self.scorer.load_state_dict(states[self.heartbeat.ranks.rank % len(states)])
-
-    def detach(self) -> None:
-        self.collector.close()
-        super().detach()
+    @property
+    def expects_images(self) -> bool:
+        """Whether the run has tools or environments, whose replies may hold images."""
+        return bool(self.tasks)
 
     def _run_start_up_checks(self, ranks: Ranks) -> None:
         super()._run_start_up_checks(ranks)
         self.collector.verify_fast_paths(ranks)
 
+    def detach(self) -> None:
+        self.collector.close()
+        super().detach()
+
+    # Rollouts
+
+    def roll_out(self, prompts: Sequence[Prompt], *, key: Key, held_out: bool = False, **options: Any) -> Round:
+        """Call `Collector.roll_out` under this run's seed. `held_out` selects `val_sampling` and `val_group_size`."""
+        self.verify_fast_paths()
+        if held_out:
+            options.setdefault("sampling", self.val_sampling)
+            options.setdefault("group_size", self.val_group_size)
+        state = trainer_state(self.attached_trainer)
+        return self.collector.roll_out(prompts, key=(self.seed, *key), state=state, **options)
+
     def _between_steps(self) -> AbstractContextManager:
+        """Return the context in which the collector uses the models, outside the Trainer's steps."""
         finish_prefetch(self.attached_trainer)
         return self.autocast()
 
     def _show_progress(self, finished: int, total: int) -> None:
-        for observer in observers(self.trainer) if self._is_running else ():
+        if not self._is_running:
+            return
+        for observer in observers(self.trainer):
             observer.on_sampling_progress(self.trainer, on_policy(self), finished, total)
 
-    def roll_out(self, prompts: Sequence[Prompt], *, key: Key, held_out: bool = False, **options: Any) -> Round:
-        """`Collector.roll_out` under this run's seed. `held_out` means `val_sampling` and `val_group_size`."""
-        self.verify_fast_paths()
-        defaults: dict[str, Any] = (
-            {"sampling": self.val_sampling, "group_size": self.val_group_size} if held_out else {}
-        )
-        state = trainer_state(self.attached_trainer)
-        return self.collector.roll_out(prompts, key=(self.seed, *key), state=state, **defaults | options)
+    # Validation and test
 
     def validation_step(self, batch: PromptBatch, batch_idx: int) -> None:
         self._evaluate(batch, "val")
@@ -256,45 +206,53 @@ class SamplingModule(PolicyModule):
         self._evaluate(batch, "test")
 
     def _evaluate(self, batch: PromptBatch, stage: str) -> None:
-        with self._keeping_the_rewards_state():
+        """Sample and score held-out prompts, and log their metrics, both overall and for each source."""
+        with self._preserving_reward_state():
             rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True)
-        if self.trainer.state.fn != "fit":  # a run goes on until a round of its own fails
+        if self.trainer.state.fn != "fit":  # A `fit` goes on until one of its training rounds fails.
             require_played(rollout)
         for name, logged in rollout.reward_metrics.items():
             self.track(f"{stage}/{name}", logged)
-        for prefix, groups in {stage: rollout, **{f"{stage}/{k}": v for k, v in by_source(rollout).items()}}.items():
-            for name, values in (self.held_out_metrics(groups) | self.measured_metrics(groups)).items():
-                self.track(f"{prefix}/{name}", values)
+        self._track_held_out(stage, rollout)
+        for source, groups in by_source(rollout).items():
+            self._track_held_out(f"{stage}/{source}", groups)
         if not self.trainer.sanity_checking:
             for observer in observers(self.trainer):
                 observer.on_samples(self.trainer, on_policy(self), stage, rollout)
 
     @contextmanager
-    def _keeping_the_rewards_state(self) -> Iterator[None]:
+    def _preserving_reward_state(self) -> Iterator[None]:
         """Keep held-out samples from changing the scores of later rounds, since a resume may skip a validation."""
         data = getattr(self.trainer, "datamodule", None)
         if self.trainer.state.fn != "fit" or not isinstance(data, ExperienceDataModule) or not self.scorer.state_dict():
             yield
             return
-        data.finish_rounds_ahead()  # what they add to the state stays
+        data.finish_rounds_ahead()  # What the asynchronous rollouts add to the state must stay.
         state = self.scorer.state_dict()
         try:
             yield
         finally:
             self.scorer.load_state_dict(state)
 
+    def _track_held_out(self, prefix: str, groups: Sequence[Group]) -> None:
+        metrics = self.held_out_metrics(groups) | self.measured_metrics(groups)
+        for name, values in metrics.items():
+            self.track(f"{prefix}/{name}", values)
+
     def held_out_metrics(self, groups: Sequence[Group]) -> dict[str, Values]:
-        tests = self.passing.tests(self.pass_score) if self.scorer.names else {}
-        return sample_metrics(groups, self.tie_reward, has_rewards=bool(self.scorer.names)) | pass_metrics(
-            groups, tests
-        )
+        """Return the metrics that follow from the samples alone, such as the mean reward and pass@k."""
+        has_rewards = bool(self.scorer.names)
+        pass_tests = self.passing.tests(self.pass_score) if has_rewards else {}
+        return sample_metrics(groups, self.tie_reward, has_rewards=has_rewards) | pass_metrics(groups, pass_tests)
 
     def measured_metrics(self, groups: Sequence[Group]) -> dict[str, Values]:
-        """Held-out metrics that take a pass of this module's networks. Every rank calls it with the same groups."""
+        """Return the held-out metrics that need a forward pass. Every rank calls this with the same groups."""
         return {}
 
+    # Prediction and `generate`
+
     def predict_step(self, batch: PromptBatch, batch_idx: int) -> list[dict[str, Any]]:
-        best = self._best(batch.prompts, self.best_of, key=("generate", 0), first=batch.start, scored=True)
+        best = self._best_samples(batch.prompts, self.best_of, key=("generate", 0), first=batch.start, scored=True)
         for observer in observers(self.trainer):
             observer.on_samples(self.trainer, on_policy(self), "predict", [[sample] for sample in best])
         return [as_example(sample) for sample in best]
@@ -308,13 +266,13 @@ class SamplingModule(PolicyModule):
         seed: int = 0,
         transcripts: bool = False,
     ) -> list[Any]:
-        """One completion for each prompt, formatted as the training prompts were. Of an episode, its last turn.
+        """Return one completion for each prompt, or an episode's last turn. Prompts are formatted as in training.
 
         Args:
             prompts: Strings, lists of messages, or rows whose other columns reach the reward.
             best_of: Sample this many, and keep the one with the highest reward.
             sampling: Replaces `val_sampling`.
-            seed: Another one gives other samples.
+            seed: Another seed gives other samples.
             transcripts: Return each as a list of messages: the prompt's, and then every turn and reply.
         """
         require(
@@ -324,31 +282,36 @@ class SamplingModule(PolicyModule):
         )
         require_count("best_of", best_of)
         require(best_of == 1 or self.scorer.names, "`best_of` needs a `reward`.")
-        sampling = sampling and changed_sampling("sampling", self.val_sampling, sampling)
+        if sampling:
+            sampling = changed_sampling("sampling", self.val_sampling, sampling)
         room = self.prompt_room(sampling)
-        data, processor = PromptDataModule(**self.prompt_format), self.networks.processor
-        rendered = data.render(prompts, self.tokenizer, room=room, tasks=self.tasks, processor=processor)
+        data = PromptDataModule(**self.prompt_format)
+        rendered = data.render(prompts, self.tokenizer, room=room, tasks=self.tasks, processor=self.networks.processor)
         if not rendered:
             return []
-        running = self._is_running
-        with self.heartbeat.no_sync():  # users call this on one rank
-            if not running:
-                self.to(self.device)  # the networks may have loaded after the module was moved
-            if best_of > 1:
-                self.scorer.setup(self.device)
-            try:
-                best = self._best(rendered, best_of, key=("generate", seed), sampling=sampling, scored=best_of > 1)
-            finally:
-                if not running:
-                    self.collector.close()
+        best = self._generate_on_this_rank(rendered, best_of, sampling, seed)
         if transcripts:
-            return [
-                [*Conversation.of(each.prompt.content), *(each.turns.messages if each.turns else reply_of(each.text))]
-                for each in best
-            ]
+            return [_transcript(sample) for sample in best]
         return [sample.text for sample in best]
 
-    def _best(
+    def _generate_on_this_rank(
+        self, prompts: list[Prompt], best_of: int, sampling: Sampling | None, seed: int
+    ) -> list[Sample]:
+        """Sample without waiting for the other ranks, since users call `generate` on one of them."""
+        is_running = self._is_running
+        scored = best_of > 1
+        with self.heartbeat.no_sync():
+            if not is_running:
+                self.to(self.device)  # The networks may have loaded after the module was moved.
+            if scored:
+                self.scorer.setup(self.device)
+            try:
+                return self._best_samples(prompts, best_of, key=("generate", seed), sampling=sampling, scored=scored)
+            finally:
+                if not is_running:
+                    self.collector.close()
+
+    def _best_samples(
         self,
         prompts: list[Prompt],
         count: int,
@@ -358,11 +321,48 @@ class SamplingModule(PolicyModule):
         first: int = 0,
         sampling: Sampling | None = None,
     ) -> list[Sample]:
+        """Sample `count` completions of each prompt, and return the best one of each."""
         sampling = sampling or self.val_sampling
-        if count > 1 and sampling.temperature == 0:  # greedy candidates would all be the same
+        if count > 1 and sampling.temperature == 0:  # Greedy candidates would all be the same.
             sampling = replace(sampling, temperature=self.sampling.temperature)
         groups = self.roll_out(prompts, key=key, first=first, group_size=count, sampling=sampling, scored=scored)
         require_played(groups)
-        return [
-            max(g, key=lambda s: (not s.fault, -math.inf if s.score.total is None else s.score.total)) for g in groups
-        ]
+        return [max(group, key=_merit) for group in groups]
+
+    # Checkpoints
+
+    def sources(self) -> list[object]:
+        return [*super().sources(), *self.scorer.sources()]
+
+    @property
+    def tool_schemas(self) -> list[dict]:
+        schemas = {}
+        for task in self.tasks.by_name.values():
+            for name, tool in task.tools.items():
+                schemas[name] = tool.schema
+        return list(schemas.values())
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        states = self.heartbeat.ranks.gather(self.scorer.state_dict())  # Each rank scores its own samples.
+        own_part(checkpoint)["rewards"] = {"code": self.scorer.describe(), "states": states}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        states = own_part(checkpoint)["rewards"].get("states")
+        if states:
+            self.scorer.load_state_dict(states[self.heartbeat.ranks.rank % len(states)])
+
+
+def _merit(sample: Sample) -> tuple[bool, float]:
+    """Return a key that ranks samples by score. Unscored ones rank lower, and those with an environment error last."""
+    score = -math.inf if sample.score.total is None else sample.score.total
+    return not sample.fault, score
+
+
+def _transcript(sample: Sample) -> list[Message]:
+    """Return the messages of a sample's prompt, followed by all its turns and replies."""
+    prompt_messages = Conversation.of(sample.prompt.content)
+    if sample.turns:
+        return [*prompt_messages, *sample.turns.messages]
+    return [*prompt_messages, *reply_of(sample.text)]

@@ -81,8 +81,7 @@ def ties_on_short_prompts(prompts, completion_ids):
 @pytest.mark.parametrize("aggregation", ["token", "sequence", "constant"])
 def test_skipping_tied_groups_leaves_the_gradient_unchanged(aggregation):
     class ForwardsAll(GRPO):
-        def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx)
+        """A subclass that does not declare `allows_shortcuts`."""
 
     def run(algorithm):
         module = make_module(algorithm, reward=ties_on_short_prompts, kl_coef=0.0, aggregation=aggregation)

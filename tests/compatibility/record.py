@@ -86,7 +86,7 @@ def public_names():
     for path in [*paths, "lit_rlhf.cli.main", "lit_rlhf.cli.CLI"]:
         module, _, name = path.rpartition(".")
         value = getattr(importlib.import_module(module), name)
-        names[path] = {"defined_in": value.__module__, "parameters": parameters(value)}
+        names[path] = {"parameters": parameters(value)}
         for method in methods.get(path, "").split():
             names[f"{path}.{method}"] = {"parameters": parameters(getattr(value, method))}
     return names

@@ -66,18 +66,6 @@ def test_a_slot_without_a_pair_changes_nothing(loss):
     assert_same_weights(*modules, atol=1e-5)
 
 
-def test_a_subclass_of_dpo_keeps_its_own_preference_loss_and_beta_can_be_set():
-    class Own(DPO):
-        def preference_loss(self, batch, rewards):
-            return 0 * super().preference_loss(batch, rewards)
-
-    module = Own(make_model(), tokenizer=TOKENIZER, lr=0.1)
-    module.beta = 0.7
-    train(module, make_examples("dpo"))
-    assert module._pairs.beta == 0.7
-    assert_same_weights(module.policy.model, make_model())
-
-
 def log_ratio(model, reference, prompt, reply, room=None):
     ours, theirs = (reply_logprobs(each, prompt, reply)[:room].sum() for each in (model, reference))
     return ours - theirs.detach()
