@@ -5,7 +5,7 @@ import torch
 
 from lit_rlhf import GRPO
 from lit_rlhf.distributed.sharding import full_tensor
-from tests.distributed.test_same_run import STRATEGIES, assert_same_run, on_one_process, options
+from tests.distributed.common import STRATEGIES, assert_same_run, on_one_process, options
 from tests.processes.jobs import set_up, train
 from tests.processes.launch import launch_shared
 
