@@ -1,4 +1,7 @@
-"""The maths, as pure functions of unpadded tensors: N completions that hold T tokens in all, one after another."""
+"""Advantages, losses and KL estimators, as pure functions of unpadded tensors.
+
+A batch has N completions, which hold T tokens in all, one after another. `lengths` gives the tokens of each.
+"""
 
 from lit_rlhf.functional.advantages import (
     batch_scaled_advantages,

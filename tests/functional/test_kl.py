@@ -9,7 +9,8 @@ from torch import tensor
 from lit_rlhf import functional as F
 
 LN2 = math.log(2)
-POLICY, REFERENCE = tensor([0.4, 0.25, 0.2, 0.1, 0.05]), tensor([0.1, 0.1, 0.2, 0.35, 0.25])
+POLICY = tensor([0.4, 0.25, 0.2, 0.1, 0.05])
+REFERENCE = tensor([0.1, 0.1, 0.2, 0.35, 0.25])
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_k1_and_k3_average_to_the_exact_kl(estimator):
 
 
 def test_the_slope_of_k3_is_bounded_and_its_value_is_not():
-    gaps = [-12.0, 1.0, 3.9, 4.1, 12.0]  # the reference's log-prob less the policy's
+    gaps = [-12.0, 1.0, 3.9, 4.1, 12.0]  # Each is the reference's log-prob minus the policy's.
     logprobs = tensor([-15.0] * 5, requires_grad=True)
     kl = F.kl_k3(logprobs, tensor(gaps) - 15)
     kl.sum().backward()

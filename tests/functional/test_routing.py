@@ -1,3 +1,5 @@
+"""The load-balancing loss of a mixture of experts, and the metrics of its load."""
+
 import pytest
 import torch
 
@@ -9,9 +11,8 @@ def test_the_balance_loss_takes_shares_within_each_completion():
     chosen = torch.tensor([[1.0, 0], [1, 0], [0, 1], [1, 0], [0, 1]])
     mask = torch.tensor([True, True, False, True, True])
     # The shares are (1, 0) in the first completion, whose masked token does not count, and (1/2, 1/2) in the second.
-    assert balance_loss(probabilities, chosen, torch.tensor([3, 2]), mask).tolist() == pytest.approx(
-        [1.6, 1.2, 0.2, 1, 1]
-    )
+    loss = balance_loss(probabilities, chosen, torch.tensor([3, 2]), mask)
+    assert loss.tolist() == pytest.approx([1.6, 1.2, 0.2, 1, 1])
 
 
 def test_load_is_a_multiple_of_an_even_share():
