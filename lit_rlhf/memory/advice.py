@@ -1,4 +1,4 @@
-"""The changes that would make a job fit, from the cheapest to the dearest."""
+"""Explains why a job does not fit in memory, and lists the changes that would make it fit, cheapest first."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,17 +6,21 @@ from dataclasses import replace
 from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.plan import Plan, make_plan
 
-_MOST_DEVICES = 1024
+_MAX_DEVICES = 1024
 _DEVICES_PER_HOST = 8
+_MIN_SEQUENCE_TOKENS = 256  # Few tasks could do with shorter sequences.
 _LORA = "train LoRA adapters (`lora: {r: 16}`)"
 _ZERO3 = "shard the weights with ZeRO-3 (`strategy: deepspeed_stage_3`)"
 _LOCKSTEP = "sample from the sharded weights, which is slow (`lockstep: true`)"
 
-Change = tuple[str, Job]  # how to make it, and the job afterwards
+Change = tuple[str, Job]  # A change is a description of what to do, and the job afterwards.
 
 
 def gigabytes(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:,.1f} MB"
+    """Format a number of bytes in GB, or in MB if it is small."""
+    if count >= 1e8:
+        return f"{count / 1e9:,.1f} GB"
+    return f"{count / 1e6:,.1f} MB"
 
 
 def explain_misfit(plan: Plan) -> str:
@@ -41,18 +45,21 @@ def explain_misfit(plan: Plan) -> str:
 def fitting_changes(job: Job) -> list[str]:
     """Return the cheapest change of each kind with which the job fits."""
     kinds = (_sizes, _precision, _reward_models, _sharding, _adapters, _offload, _more_devices, _shorter_sequences)
-    found = []
-    for kind in kinds:
-        fitting = (description for description, changed in kind(job) if make_plan(changed).fits)
-        if cheapest := next(fitting, None):
-            found.append(cheapest)
-    return found
+    descriptions = []
+    for changes_of_one_kind in kinds:
+        for description, changed_job in changes_of_one_kind(job):
+            if make_plan(changed_job).fits:
+                descriptions.append(description)
+                break
+    return descriptions
 
 
 def _sizes(job: Job) -> Iterator[Change]:
-    for option in ("micro_batch_tokens", "cache_tokens"):
-        if getattr(job, option):
-            yield f"leave `{option}` unset", replace(job, **{option: None})  # type: ignore[arg-type]
+    """Yield the changes that let the plan choose a size that the user has set."""
+    if job.micro_batch_tokens:
+        yield "leave `micro_batch_tokens` unset", replace(job, micro_batch_tokens=None)
+    if job.cache_tokens:
+        yield "leave `cache_tokens` unset", replace(job, cache_tokens=None)
     if job.micro_batch_tokens and job.cache_tokens:
         unset = replace(job, micro_batch_tokens=None, cache_tokens=None)
         yield "leave `micro_batch_tokens` and `cache_tokens` unset", unset
@@ -81,7 +88,7 @@ def _sharding(job: Job) -> Iterator[Change]:
 
 
 def _with_lora(job: Job) -> Job:
-    """The frozen base then serves as the reference."""
+    """Return the job with LoRA adapters. It needs no reference model, because the frozen base serves as one."""
     models = {name: model for name, model in job.models.items() if name != "reference"}
     adapted = {name: model.with_lora(mixed_precision=job.half_precision) for name, model in models.items()}
     return replace(job, models=adapted)
@@ -107,13 +114,14 @@ def _offload(job: Job) -> Iterator[Change]:
 
 
 def _more_devices(job: Job) -> Iterator[Change]:
+    """Yield the job under ZeRO-3 on ever more GPUs, first without `lockstep` and then with it."""
     if not job.on_gpu or job.policy.is_quantized:
         return
-    if any(make_plan(sharded).fits for _, sharded in _sharding(job)):  # the present devices are enough
+    if any(make_plan(sharded).fits for _, sharded in _sharding(job)):  # Sharding over the present devices is enough.
         return
     for lockstep in (False, True):
         devices = 2 * job.hardware.devices
-        while devices <= _MOST_DEVICES:
+        while devices <= _MAX_DEVICES:
             hardware = replace(job.hardware, devices=devices, devices_per_host=min(devices, _DEVICES_PER_HOST))
             description = f"use {devices} devices"
             if job.sharding != "zero3":
@@ -129,7 +137,7 @@ def _shorter_sequences(job: Job) -> Iterator[Change]:
     if job.workload.sampled_sequences:
         options = "the sum of the data's `max_prompt_tokens` and of `sampling.max_new_tokens`"
     tokens = job.workload.longest_sequence // 2
-    while tokens >= 256:  # few tasks could do with less
+    while tokens >= _MIN_SEQUENCE_TOKENS:
         workload = replace(job.workload, longest_sequence=tokens)
         yield f"lower {options} to {tokens:,}", replace(job, workload=workload)
         tokens //= 2

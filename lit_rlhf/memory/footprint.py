@@ -8,15 +8,17 @@ from lit_rlhf.generation.scheduler import MAX_ROWS, PREFILL_TOKENS
 from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.shapes import ModelShape
 
-PROCESS_BYTES = 0.6e9  # Python with torch, transformers and Lightning imported
-_CUDA_BYTES = 0.8e9  # the context, the loaded kernels and the libraries' workspaces
-_ZERO_BUCKET = 200_000_000  # Lightning's `reduce_bucket_size`, in numbers. ZeRO holds two such buckets
-_ZERO3_LIVE_PARAMETERS = 1_000_000_000  # DeepSpeed's `stage3_max_live_parameters`
-_DENSE_LOGIT_COPIES = 6  # in fp32, when autograd takes the softmax and the entropy of all the logits
+PROCESS_BYTES = 0.6e9  # Python takes this much once torch, transformers and Lightning are imported.
+_CUDA_BYTES = 0.8e9  # This is for the CUDA context, the loaded kernels and the libraries' workspaces.
+_ZERO_BUCKET = 200_000_000  # This is Lightning's `reduce_bucket_size`, in numbers. ZeRO holds two such buckets.
+_ZERO3_LIVE_PARAMETERS = 1_000_000_000  # This is DeepSpeed's `stage3_max_live_parameters`.
+_DENSE_LOGIT_COPIES = 6  # Autograd holds this many fp32 copies for the softmax and the entropy of all the logits.
 _REWARD_BATCH = 16
 
 
 class Bytes(NamedTuple):
+    """An amount of memory on a device, and one on its host."""
+
     device: float
     host: float = 0.0
 
@@ -24,26 +26,14 @@ class Bytes(NamedTuple):
 def resident(job: Job) -> Bytes:
     """Return what is held in every phase: the weights, the optimizer's state and the reward models."""
     devices = job.hardware.devices
-    if job.uses_deepspeed:
-        weights = float(job.working_bytes * job.parameters)
-        if job.policy.is_quantized:
-            weights = sum(model.frozen_bytes for model in job.models.values()) + job.working_bytes * job.trained
-        master_weights = 0 if job.sharding == "zero3" and not job.half_precision else 4
-        optimizer = (job.optimizer_bytes + master_weights) * job.trained / devices
-    else:
-        weights = sum(model.weight_bytes for model in job.models.values())
-        optimizer = job.optimizer_bytes * job.trained
-    if job.shards_weights:
-        weights /= devices
-    if job.sharding == "fsdp2":
-        optimizer /= devices
-
+    weights = _weight_bytes(job)
+    optimizer = _optimizer_bytes(job)
     device = _unshardable(job)
     host = PROCESS_BYTES
     if job.sharding == "none" and devices > 1:
-        device += 4 * job.trained  # DDP's buckets
+        device += 4 * job.trained  # DDP keeps the gradients a second time, in its buckets.
     if job.offloads_optimizer:
-        host += optimizer + 4 * job.trained / devices  # with the gradient that the host steps on
+        host += optimizer + 4 * job.trained / devices  # The host also holds the gradient that it steps on.
     else:
         device += optimizer
     if job.offloads_parameters:
@@ -53,18 +43,47 @@ def resident(job: Job) -> Bytes:
     return Bytes(device, host)
 
 
+def _weight_bytes(job: Job) -> float:
+    """Return one rank's part of the weights of all models."""
+    models = job.models.values()
+    if not job.uses_deepspeed:
+        weights = sum(model.weight_bytes for model in models)
+    elif job.policy.is_quantized:
+        weights = sum(model.frozen_bytes for model in models) + job.working_bytes * job.trained
+    else:
+        weights = float(job.working_bytes * job.parameters)
+    if job.shards_weights:
+        weights /= job.hardware.devices
+    return weights
+
+
+def _optimizer_bytes(job: Job) -> float:
+    """Return one rank's part of the optimizer's state, with any fp32 master weights."""
+    per_parameter = job.optimizer_bytes
+    # DeepSpeed keeps an fp32 copy of the weights, unless ZeRO-3's shards are in fp32 already.
+    if job.uses_deepspeed and (job.sharding != "zero3" or job.half_precision):
+        per_parameter += 4
+    if job.sharding == "none":
+        return per_parameter * job.trained
+    return per_parameter * job.trained / job.hardware.devices
+
+
 def _unshardable(job: Job) -> float:
+    """Return what every device holds in full, whatever the strategy."""
     reward_models = sum(model.weight_bytes for model in job.reward_models)
-    return reward_models + (_CUDA_BYTES if job.on_gpu else 0)
+    if job.on_gpu:
+        return reward_models + _CUDA_BYTES
+    return reward_models
 
 
 def loading(job: Job) -> Bytes:
     """Return the peak while the models load. They load on the host, one at a time, and frozen ones are then cast."""
-    kept = [model.weight_bytes for model in job.models.values()]
-    as_loaded = [job.loading_bytes * model.parameters for model in job.models.values()]
-    host = sum(kept) + max(0, *(before - after for before, after in zip(as_loaded, kept, strict=True)))
-    if job.sharding == "zero3":  # each layer is sharded as it is read
-        host = job.working_bytes * job.parameters / job.hardware.devices
+    if job.sharding == "zero3":  # Each layer is sharded as it is read.
+        return Bytes(0.0, PROCESS_BYTES + job.working_bytes * job.parameters / job.hardware.devices)
+    models = job.models.values()
+    kept = sum(model.weight_bytes for model in models)
+    freed_by_cast = [job.loading_bytes * model.parameters - model.weight_bytes for model in models]
+    host = kept + max(0, *freed_by_cast)
     return Bytes(0.0, PROCESS_BYTES + host)
 
 
@@ -74,7 +93,7 @@ def gathered_weights(job: Job) -> float:
         return job.working_bytes * min(job.parameters, _ZERO3_LIVE_PARAMETERS)
     if job.sharding == "fsdp2":
         policy = job.policy
-        layers = 2 * policy.linear_parameters / policy.layers  # the one in use, and the next
+        layers = 2 * policy.linear_parameters / policy.layers  # These are the layer in use and the next one.
         return job.working_bytes * (layers + policy.parameters - policy.linear_parameters)
     return 0.0
 
@@ -86,11 +105,13 @@ def update_overhead(job: Job) -> float:
         gradients /= job.hardware.devices
     total = gradients + gathered_weights(job)
     if job.uses_deepspeed:
-        bucket = _ZERO_BUCKET if job.on_gpu else min(_ZERO_BUCKET, job.trained)  # a CPU maps only what it touches
+        bucket = _ZERO_BUCKET
+        if not job.on_gpu:  # A CPU maps only the memory that it touches.
+            bucket = min(bucket, job.trained)
         total += 2 * 4 * bucket
-    if job.sharding == "none" and job.half_precision:  # autocast keeps its 16-bit copies for backward
+    if job.sharding == "none" and job.half_precision:  # Autocast keeps its 16-bit copies for the backward pass.
         total += 2 * job.trained
-    if job.policy.trained and not job.policy.has_adapter:  # the embeddings' gradient, before it is added to the sum
+    if job.policy.trained and not job.policy.has_adapter:  # The embeddings' gradient is built, then accumulated.
         total += 4 * job.policy.vocabulary * job.policy.hidden_size
     return total
 
@@ -99,7 +120,7 @@ def bytes_per_token(job: Job, *, checkpointing: bool) -> float:
     """Return what each token of a micro-batch adds to an update."""
     total = 0.0
     for model in job.models.values():
-        if model.trained and checkpointing:  # each layer's input, and one layer with its gradients
+        if model.trained and checkpointing:  # It keeps each layer's input, and one layer with its gradients.
             total += 4 * model.layers * model.hidden_size + 2 * _layer_bytes(job, model)
         elif model.trained:
             total += (model.layers + 1) * _layer_bytes(job, model)
@@ -114,7 +135,7 @@ def _layer_bytes(job: Job, model: ModelShape) -> float:
     return model.activation_bytes(half_precision=job.half_precision, context=context) / model.layers
 
 
-def _passing_bytes(job: Job, model: ModelShape) -> float:
+def _inference_bytes(job: Job, model: ModelShape) -> float:
     """Return what one token takes in a pass without gradients, which frees much of a layer as it goes."""
     return 0.7 * _layer_bytes(job, model)
 
@@ -128,13 +149,13 @@ def head(job: Job, tokens: float) -> float:
 
 def scoring(job: Job, tokens: float) -> float:
     """Return the peak of the passes without gradients: a reward model's, or the reference's over `tokens`."""
-    per_token = max(_passing_bytes(job, model) for model in job.models.values())
+    per_token = max(_inference_bytes(job, model) for model in job.models.values())
     if job.layout == "padded":
         per_token += _DENSE_LOGIT_COPIES * 4 * job.policy.vocabulary
     peaks = [tokens * per_token + head(job, tokens) / 4 + gathered_weights(job)]
     texts = min(_REWARD_BATCH, job.workload.sampled_sequences)
     for model in job.reward_models:
-        peaks.append(texts * job.workload.longest_sequence * _passing_bytes(job, model))
+        peaks.append(texts * job.workload.longest_sequence * _inference_bytes(job, model))
     return max(peaks)
 
 
@@ -146,7 +167,7 @@ def sampling_overhead(job: Job) -> float:
         weights = gathered_weights(job)
     elif job.shards_weights:
         weights = job.working_bytes * policy.parameters
-    elif job.half_precision and not (job.uses_deepspeed or policy.has_adapter):  # they are cast once for a round
+    elif job.half_precision and not (job.uses_deepspeed or policy.has_adapter):  # They are cast once per round.
         weights = 2 * policy.parameters
     merged = job.working_bytes * policy.linear_parameters
     device_bytes = job.hardware.gpu_bytes or job.hardware.host_bytes
@@ -156,8 +177,9 @@ def sampling_overhead(job: Job) -> float:
     devices = job.hardware.devices
     rows = min(MAX_ROWS, job.workload.sampled_sequences / devices)
     prefill_tokens = min(PREFILL_TOKENS, job.workload.sampled_tokens / devices)
-    return weights + max(LOGIT_COPIES * 4 * rows * policy.vocabulary, prefill_tokens * _passing_bytes(job, policy))
+    return weights + max(LOGIT_COPIES * 4 * rows * policy.vocabulary, prefill_tokens * _inference_bytes(job, policy))
 
 
 def cache_bytes_per_token(job: Job) -> int:
+    """Return the size of one token's keys and values in the KV cache."""
     return job.working_bytes * job.policy.cached_features

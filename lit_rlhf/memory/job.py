@@ -21,7 +21,7 @@ class Job:
         reward_models: Each device holds these whole.
         half_precision: Whether passes compute in 16 bits.
         optimizer_bytes: The optimizer's state for each trained parameter.
-        loading_bytes: The size of a weight as it is read, before it is cast or quantised. It is 0 if it is not.
+        loading_bytes: The size of a weight as it is read, before it is cast or quantised. It is 0 if neither happens.
         can_checkpoint: Whether every model that trains supports gradient checkpointing.
         samples_locally: Whether the training devices sample, and not a server.
     """
@@ -51,10 +51,12 @@ class Job:
 
     @property
     def parameters(self) -> int:
+        """The number of parameters in all of `models`."""
         return sum(model.parameters for model in self.models.values())
 
     @property
     def trained(self) -> int:
+        """The number of those parameters that get a gradient."""
         return sum(model.trained for model in self.models.values())
 
     @property
@@ -71,5 +73,5 @@ class Job:
 
     @property
     def working_bytes(self) -> int:
-        """The size of one number in a pass."""
+        """The size of one number in a forward or backward pass."""
         return 2 if self.half_precision else 4

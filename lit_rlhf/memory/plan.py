@@ -1,4 +1,4 @@
-"""From a job to its token budget, its KV cache and the memory of each phase."""
+"""Works out a job's token budget, the size of its KV cache, and the memory of each of its phases."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,11 +9,11 @@ from lit_rlhf.memory import footprint
 from lit_rlhf.memory.footprint import Bytes
 from lit_rlhf.memory.job import Job
 
-_USABLE_SHARE = 0.85  # of the memory; the rest is for the allocator's gaps and for errors of the estimate
-_FAST_ON_A_GPU = 32_768  # tokens; no card gains from more
-_FAST_ON_A_CPU = 1024  # tokens; docs/memory.md has the measurement
-_FAST_BYTES = 2**28  # a small model needs this many bytes of activations, or Python's overhead dominates
-_PROMPTS_PER_BUDGET = 3  # a group that is split then repeats its prompt in at most a third of each micro-batch
+_USABLE_SHARE = 0.85  # The rest of the memory is for the allocator's gaps and for errors of the estimate.
+_FAST_ON_A_GPU = 32_768  # No GPU gains from more tokens in a micro-batch.
+_FAST_ON_A_CPU = 1024  # A CPU gains little from more tokens. docs/memory.md has the measurement.
+_FAST_BYTES = 2**28  # A small model needs this many bytes of activations, or Python's overhead dominates.
+_PROMPTS_PER_BUDGET = 3  # A group that is split then repeats its prompt in at most a third of each micro-batch.
 
 
 @dataclass(frozen=True)
@@ -23,23 +23,22 @@ class Plan:
     Attributes:
         phases: The peak of each phase, on one device and on one host. On a CPU the host's figure counts everything.
         cache_tokens: The size of the KV cache. It is 0 if the training devices do not sample.
+        cache_bytes: The memory of that cache.
         host_cache_limit: The size to which a CPU's cache may grow when more is sampled than the job foresees.
     """
 
     job: Job
     budget: TokenBudget
     cache_tokens: int
+    cache_bytes: int
     host_cache_limit: int
     phases: dict[str, Bytes]
 
     @property
     def peak(self) -> Bytes:
+        """The most that any phase needs on a device, and the most that any needs on a host."""
         phases = self.phases.values()
         return Bytes(max(phase.device for phase in phases), max(phase.host for phase in phases))
-
-    @property
-    def cache_bytes(self) -> int:
-        return self.cache_tokens * footprint.cache_bytes_per_token(self.job)
 
     @property
     def fits(self) -> bool:
@@ -57,23 +56,24 @@ class Plan:
 
 
 def make_plan(job: Job) -> Plan:
+    """Size the micro-batches and the KV cache to the job's memory, and predict the peak of each phase."""
     resident = footprint.resident(job)
     budget = _token_budget(job, _room_beside(job, resident, footprint.update_overhead(job)))
     cache_limit = job.cache_tokens or _cache_limit(job, _room_beside(job, resident, footprint.sampling_overhead(job)))
     cache_tokens = _cache_tokens(job, cache_limit)
+    cache_bytes = cache_tokens * footprint.cache_bytes_per_token(job)
 
-    passing = {}  # what each phase adds to the resident bytes
+    transient = {}  # Each phase adds this much to the resident bytes.
     if job.samples_locally:
-        cache_bytes = cache_tokens * footprint.cache_bytes_per_token(job)
-        passing["sampling"] = footprint.sampling_overhead(job) + cache_bytes
+        transient["sampling"] = footprint.sampling_overhead(job) + cache_bytes
     if job.workload.sampled_sequences:
-        passing["scoring"] = footprint.scoring(job, _largest_micro_batch(job, 2 * budget.tokens))
-    passing["update"] = _update_bytes(job, budget)
+        transient["scoring"] = footprint.scoring(job, _largest_micro_batch(job, 2 * budget.tokens))
+    transient["update"] = _update_bytes(job, budget)
 
     phases = {"loading": footprint.loading(job)}
-    phases |= {name: Bytes(resident.device + added, resident.host) for name, added in passing.items()}
-    by_machine = {name: _on_one_machine(job, rank) for name, rank in phases.items()}
-    return Plan(job, budget, cache_tokens, min(cache_limit, DEFAULT_CACHE_TOKENS), by_machine)
+    phases |= {name: Bytes(resident.device + added, resident.host) for name, added in transient.items()}
+    by_machine = {name: _on_one_machine(job, per_rank) for name, per_rank in phases.items()}
+    return Plan(job, budget, cache_tokens, cache_bytes, min(cache_limit, DEFAULT_CACHE_TOKENS), by_machine)
 
 
 def _room_beside(job: Job, resident: Bytes, overhead: float) -> float:
@@ -89,24 +89,28 @@ def _room_beside(job: Job, resident: Bytes, overhead: float) -> float:
     return max(_USABLE_SHARE * total - taken, (total - taken) / 2)
 
 
-def _on_one_machine(job: Job, rank: Bytes) -> Bytes:
+def _on_one_machine(job: Job, per_rank: Bytes) -> Bytes:
+    """Return what one device and one host need, given that all ranks of a host share its memory."""
     ranks = job.hardware.devices_per_host
     if job.on_gpu:
-        return Bytes(rank.device, ranks * rank.host)
-    return Bytes(0.0, ranks * (rank.device + rank.host))
+        return Bytes(per_rank.device, ranks * per_rank.host)
+    return Bytes(0.0, ranks * (per_rank.device + per_rank.host))
 
 
 def _token_budget(job: Job, room: float) -> TokenBudget:
+    """Return the size of a micro-batch, and the sequence length above which gradient checkpointing switches on."""
     if job.micro_batch_tokens:
         tokens = checkpointed_tokens = capacity = job.micro_batch_tokens
     else:
         capacity = _tokens_that_fit(job, room, checkpointing=job.gradient_checkpointing)
         tokens = min(capacity, _tokens_for_speed(job))
         checkpointed_tokens = min(_tokens_that_fit(job, room, checkpointing=True), _tokens_for_speed(job))
-    may_switch_on = job.can_checkpoint and not job.gradient_checkpointing
+    checkpointing_above = math.inf
+    if job.can_checkpoint and not job.gradient_checkpointing:
+        checkpointing_above = capacity
     return TokenBudget(
         tokens=tokens,
-        checkpointing_above=capacity if may_switch_on else math.inf,
+        checkpointing_above=checkpointing_above,
         checkpointed_tokens=checkpointed_tokens,
         layout=job.layout,
         # A layer spends 24 H^2 operations on a token's projections, and 4 H on each token that it attends to.
@@ -115,6 +119,7 @@ def _token_budget(job: Job, room: float) -> TokenBudget:
 
 
 def _tokens_that_fit(job: Job, room: float, *, checkpointing: bool) -> int:
+    """Return the largest micro-batch whose activations and logits fit in `room` bytes."""
     per_token = footprint.bytes_per_token(job, checkpointing=checkpointing)
     with_all_logits = room / (per_token + footprint.head(job, 1))
     with_chunked_logits = (room - footprint.head(job, math.inf)) / per_token
@@ -132,15 +137,16 @@ def _tokens_for_speed(job: Job) -> int:
 
 def _rounded_down(tokens: float) -> int:
     """Keep four leading bits, so that two machines whose memory differs slightly get the same figure."""
-    whole = max(1, int(tokens))
-    unit = 1 << max(0, whole.bit_length() - 4)
-    return whole // unit * unit
+    count = max(1, int(tokens))
+    unit = 1 << max(0, count.bit_length() - 4)
+    return count // unit * unit
 
 
 def _largest_micro_batch(job: Job, limit: int) -> float:
+    """Return the tokens of the largest micro-batch that the job can have under a budget of `limit` tokens."""
     workload = job.workload
     tokens = min(limit, workload.step_tokens / job.hardware.devices)
-    if workload.group_tokens <= tokens < 2 * workload.group_tokens:  # a second group would not fit beside the first
+    if workload.group_tokens <= tokens < 2 * workload.group_tokens:  # A second group would not fit beside the first.
         tokens = workload.group_tokens
     return max(tokens, workload.longest_sequence)
 
@@ -160,12 +166,15 @@ def _update_bytes(job: Job, budget: TokenBudget) -> float:
 
 
 def _cache_limit(job: Job, room: float) -> int:
+    """Return how many tokens of KV cache fit in `room` bytes. A CPU gains little from more than the default."""
     tokens = _rounded_down(room / max(1, footprint.cache_bytes_per_token(job)))
-    return tokens if job.on_gpu else min(tokens, DEFAULT_CACHE_TOKENS)
+    if job.on_gpu:
+        return tokens
+    return min(tokens, DEFAULT_CACHE_TOKENS)
 
 
 def _cache_tokens(job: Job, limit: int) -> int:
-    """The cache holds at least one whole sequence, and no more than the rank's part of a round."""
+    """Return the size of the KV cache: at least one whole sequence, and at most the rank's part of a round."""
     if not job.samples_locally:
         return 0
     useful = math.ceil(job.workload.sampled_tokens / job.hardware.devices)

@@ -3,13 +3,14 @@
 import tracemalloc
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from lit_rlhf import Sampling, UsageError
 from lit_rlhf.distributed import hardware
-from lit_rlhf.generation import builtin as sampler
+from lit_rlhf.generation import builtin
 from lit_rlhf.memory import footprint
 from lit_rlhf.memory.plan import make_plan
 from tests.algorithms.common import Scripted, assert_same_tensors
@@ -27,14 +28,16 @@ def host(monkeypatch):
 
 
 def long_run():
-    """Each sequence has 200 tokens, and eight layers keep about 25 KB for each."""
+    """Return a module whose sequences have 200 tokens. Its eight layers keep about 25 KB for machine token."""
     policy = make_model(vocab_size=16, num_hidden_layers=8)
     completions = [[3 + (index * step) % 13 for index in range(190)] + [EOS] for step in range(1, 6)]
     return make_module(policy=policy, sampler=Scripted(*completions), sampling=Sampling(max_new_tokens=200))
 
 
 def test_less_memory_gives_smaller_micro_batches_then_checkpointing_and_the_same_gradient(host):
-    gradients, largest, checkpointed = [], [], []
+    gradients = []
+    largest = []
+    checkpointed = []
     for size in (1e9, 2e7, 6e6):
         host(size)
         module = long_run()
@@ -87,14 +90,16 @@ def test_the_longest_prompt_is_found_among_many():
 
 
 def test_the_kv_cache_of_a_cpu_follows_the_memory(host, monkeypatch):
-    sizes, engine = [], sampler.Engine
-    monkeypatch.setattr(sampler, "Engine", lambda *a, **k: sizes.append(k["cache_tokens"]) or engine(*a, **k))
-    found = []
+    engine = Mock(wraps=builtin.Engine)
+    monkeypatch.setattr(builtin, "Engine", engine)
+    cache_tokens = []
     for size in (1e10, 4e6):
         host(size)
         fit(make_module())
-        found.append(sizes[-1])
-    assert found[0] == 65536 and 0.5 * 4e6 < found[1] * 2 * 2 * 16 * 4 < 4e6  # keys and values, 2 layers of 16 floats
+        cache_tokens.append(engine.call_args.kwargs["cache_tokens"])
+    bytes_per_token = 2 * 2 * 16 * 4  # Two layers machine have a key and a value of 16 floats.
+    assert cache_tokens[0] == 65536
+    assert 0.5 * 4e6 < cache_tokens[1] * bytes_per_token < 4e6
 
 
 def test_the_budget_does_not_depend_on_what_is_free(monkeypatch):
@@ -113,12 +118,12 @@ def test_ranks_on_one_host_share_its_memory():
     fit(module)
     job = module.memory_plan.job
     alone, shared = (hardware.Hardware(None, 3e9, 4, per_host) for per_host in (1, 4))
-    plans = [make_plan(replace(job, hardware=each)) for each in (alone, shared)]
+    plans = [make_plan(replace(job, hardware=machine)) for machine in (alone, shared)]
     assert plans[0].budget.checkpointing_above > 10 * plans[1].budget.checkpointing_above
 
 
 @pytest.mark.parametrize(
-    ("own", "limits", "expected"),
+    ("cgroups", "limits", "expected"),
     [
         ("0::/", {"memory.max": "5000"}, 5000),
         ("0::/job/step", {"job/memory.max": "4000", "job/step/memory.max": "max"}, 4000),
@@ -127,11 +132,11 @@ def test_ranks_on_one_host_share_its_memory():
         ("0::/", {}, None),
     ],
 )
-def test_a_containers_limit_counts(tmp_path, monkeypatch, own, limits, expected):
-    for name, text in {**limits, "own": own}.items():
+def test_a_containers_limit_counts(tmp_path, monkeypatch, cgroups, limits, expected):
+    for name, text in {**limits, "cgroups": cgroups}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "cgroups")
     monkeypatch.setattr(hardware, "_CGROUP_ROOT", tmp_path)
     assert hardware.total_bytes(torch.device("cpu")) == (expected or hardware.psutil.virtual_memory().total)
 

@@ -1,4 +1,4 @@
-"""The estimate of a model's activations, against what autograd really keeps."""
+"""Compares the estimate of a model's activations with what autograd really keeps."""
 
 import pytest
 import torch
@@ -29,11 +29,13 @@ MODELS = {
 
 
 def saved_bytes(policy, tokens):
-    """Of the storages that a pass through the trunk keeps for backward, without the weights."""
-    weights, saved = {each.untyped_storage().data_ptr() for each in policy.parameters()}, {}
+    """Return the size of the storages that a pass through the trunk keeps for backward, without the weights."""
+    weights = {weight.untyped_storage().data_ptr() for weight in policy.parameters()}
+    saved = {}
 
     def note(tensor):
-        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in weights:
             saved[storage.data_ptr()] = storage
         return tensor
 
@@ -43,7 +45,7 @@ def saved_bytes(policy, tokens):
 
 
 @pytest.mark.parametrize("half_precision", [False, True], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("lora", [None, LoRA(r=4)], ids=["whole", "lora"])
+@pytest.mark.parametrize("lora", [None, LoRA(r=4)], ids=["full", "lora"])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_bytes_per_token_are_close_to_what_backward_keeps(name, lora, half_precision):
     networks = Networks(MODELS[name](), make_tokenizer(), lora=lora)
@@ -66,10 +68,10 @@ def test_a_model_without_weights_has_the_shape_of_the_loaded_one(tmp_path, optio
 
 
 def test_the_shape_with_lora_is_that_of_the_model_with_the_default_adapter(tmp_path):
-    whole, adapted = (
+    full, adapted = (
         Networks(save_model(tmp_path), lora=lora).policy_outline(torch.bfloat16) for lora in (None, LoRA())
     )
-    assert ModelShape.of(whole.policy.model).with_lora(mixed_precision=True) == ModelShape.of(adapted.policy.model)
+    assert ModelShape.of(full.policy.model).with_lora(mixed_precision=True) == ModelShape.of(adapted.policy.model)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
