@@ -1,8 +1,8 @@
-"""What the engine remembers of its sequences, in a paged KV cache and in recurrent states, and how much fits."""
+"""What the engine keeps of its sequences, in a paged KV cache and in recurrent states, and how much of it fits."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
@@ -12,18 +12,26 @@ from lit_rlhf.generation.sequence import Sequence
 from lit_rlhf.models.parts import State
 
 PAGE_TOKENS = 32
+DEFAULT_CACHE_TOKENS = 65536
+LOGIT_COPIES = 6  # Drawing tokens without a kernel holds this many fp32 copies of the logits.
+
+_CACHE_SHARE = 0.85  # The rest of the free memory is for prefills, CUDA graphs and the allocator's gaps.
+_SHARE_WITHOUT_KERNEL = 0.3  # torch's attention copies a layer's keys and values, padded to the longest row.
+_STATE_COPIES = 3  # A sequence has its own state, at most one for its prompt, and one while a graph is captured.
+_STATE_GROWTH = 1.25  # The states grow by at least this factor, because growing costs a copy and new CUDA graphs.
 
 
 class KVCache:
-    """For each layer, keys and values of shape (heads, slots, D). Page p is the slots from `p * page_tokens` on.
+    """For each layer, keys and values of shape (heads, slots, D). Page p starts at slot `p * page_tokens`.
 
-    Page 0 is never handed out: padding writes there. A slot that was never written holds garbage, NaN included.
+    Page 0 is never handed out, because padding rows write there. A slot that was never written holds garbage, which
+    may be NaN.
     """
 
     def __init__(self) -> None:
         self.layers: list[list[Tensor]] = []
         self.page_tokens = PAGE_TOKENS
-        self.pages = 0  # not counting page 0
+        self.pages = 0  # This does not count page 0.
         self._free: list[int] = []
 
     @property
@@ -32,49 +40,56 @@ class KVCache:
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(cached[:, 0].nbytes for layer in self.layers for cached in layer)
+        return sum(cached[:, 0].nbytes for cached in chain.from_iterable(self.layers))
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
+        """Return the number of pages that these tokens need."""
+        return (tokens + self.page_tokens - 1) // self.page_tokens
 
     def take(self, count: int) -> list[int]:
+        """Return `count` free pages, which now belong to the caller."""
         return [self._free.pop() for _ in range(count)]
 
     def give_back(self, pages: list[int]) -> None:
-        """Empties the list. The last to come back are taken first, so a CPU touches little of a large pool."""
+        """Free these pages, and empty the list. They are reused first, so a CPU touches little of a large cache."""
         self._free += reversed(pages)
         pages.clear()
 
-    def slots(self, pages: list[int], start: int, stop: int) -> list[int]:
-        return [pages[at // self.page_tokens] * self.page_tokens + at % self.page_tokens for at in range(start, stop)]
+    def slots(self, pages: list[int], tokens: int) -> list[int]:
+        """Return the slots of the first `tokens` tokens that these pages hold."""
+        size = self.page_tokens
+        return [pages[position // size] * size + position % size for position in range(tokens)]
+
+    def sequence_slots(self, sequence: Sequence, tokens: int) -> list[int]:
+        """Return the slots of a sequence's prompt, followed by those of its first `tokens` completion tokens."""
+        return self.slots(sequence.prompt_pages, len(sequence.prompt)) + self.slots(sequence.pages, tokens)
 
     def grow(self, pages: int) -> None:
+        """Enlarge the cache to `pages` pages, and keep its contents. The new pages are the last to be handed out."""
         self._free[:0] = range(pages, self.pages, -1)
         self.pages = pages
         for layer in self.layers:
             for index, old in enumerate(layer):
-                layer[index] = self._empty(old)
+                layer[index] = self._allocate(like=old)
                 layer[index][:, : old.shape[1]] = old
 
-    def _empty(self, like: Tensor) -> Tensor:
-        return like.new_empty(like.shape[0], (self.pages + 1) * self.page_tokens, like.shape[2])
-
     def write(self, layer: int, slots: Tensor, new: Iterable[Tensor]) -> list[Tensor]:
-        """Stores keys and values of shape (heads, tokens, D). Returns the layer's tensors."""
-        if layer == len(self.layers):  # only a forward pass shows a layer's sizes
-            self.layers.append([self._empty(tokens) for tokens in new])
-        for cached, tokens in zip(self.layers[layer], new, strict=True):
-            cached[:, slots] = tokens
+        """Store new keys and values of shape (heads, tokens, D), and return the layer's whole cache."""
+        if layer == len(self.layers):  # Only a forward pass shows a layer's sizes, so the first write allocates.
+            self.layers.append([self._allocate(like=tensor) for tensor in new])
+        for cached, tensor in zip(self.layers[layer], new, strict=True):
+            cached[:, slots] = tensor
         return self.layers[layer]
 
-
-_GROWTH = 1.25  # growing costs a copy and a new recording of each step
+    def _allocate(self, like: Tensor) -> Tensor:
+        return like.new_empty(like.shape[0], (self.pages + 1) * self.page_tokens, like.shape[2])
 
 
 class States:
-    """For each recurrent layer, tensors with one slot per sequence.
+    """For each recurrent layer, state tensors with one slot per sequence.
 
-    A pass works in place on the first slots, so that it copies no state and a recorded step finds them where they were.
+    A forward pass works in place on the first slots. So it copies no state, and a CUDA graph finds the states at the
+    addresses that it captured.
     """
 
     def __init__(self) -> None:
@@ -90,88 +105,121 @@ class States:
         return sum(tensor[0].nbytes for tensor in self._tensors())
 
     def of(self, layer: int, slots: slice) -> State:
+        """Return views of these slots of one layer's state."""
         return {name: tensor[slots] for name, tensor in self._layers[layer].items()}
 
     def arrange(self, batch: list[Sequence], rows: int) -> None:
-        """Gives `batch` the first slots, and empties the rest of `rows`. One with nothing cached gets its prompt's."""
+        """Move the states of `batch` to the first slots, and all other states out of the first `rows` slots.
+
+        A sequence that has nothing cached starts from the state of its prompt.
+        """
         if not batch[0].prompt_states:
             return
-        held = {s: slot for slot, s in enumerate(self._owners) if s and s.cached and s.status != "released"}
-        wanted = {s: slot for slot, s in enumerate(batch)}
-        others = [s for s in held if s not in wanted]
+        old_slots = self._occupied_slots()
+        new_slots = {sequence: slot for slot, sequence in enumerate(batch)}
+        others = [sequence for sequence in old_slots if sequence not in new_slots]
         self._grow(rows + len(others), like=batch[0].prompt_states)
-        wanted |= {s: held[s] for s in others if held[s] >= rows}
-        free = iter(sorted(set(range(rows, self.slots)) - set(wanted.values())))
-        wanted |= {s: next(free) for s in others if held[s] < rows}
-        if moves := [(held[s], slot) for s, slot in wanted.items() if held.get(s, slot) != slot]:
-            sources, targets = torch.tensor(moves, device=next(self._tensors()).device).T
-            for tensor in self._tensors():
-                tensor.index_copy_(0, targets, tensor.index_select(0, sources))
-        self._start([s for s in batch if s not in held], wanted)
-        owners = {slot: s for s, slot in wanted.items()}
-        self._owners = [owners.get(slot) for slot in range(self.slots)]
 
-    def rewinding(self, rows: int) -> Callable[[], None]:
-        """A function that puts the first `rows` slots back as they are now."""
+        # The other sequences stay where they are, unless the pass would overwrite them.
+        new_slots |= {sequence: old_slots[sequence] for sequence in others if old_slots[sequence] >= rows}
+        free_slots = iter(sorted(set(range(rows, self.slots)) - set(new_slots.values())))
+        for sequence in others:
+            if old_slots[sequence] < rows:
+                new_slots[sequence] = next(free_slots)
+
+        self._move(old_slots, new_slots)
+        self._copy_from_prompts([sequence for sequence in batch if sequence not in old_slots], new_slots)
+        self._owners = [None] * self.slots
+        for sequence, slot in new_slots.items():
+            self._owners[slot] = sequence
+
+    def snapshot(self, rows: int) -> Callable[[], None]:
+        """Return a function that restores the first `rows` slots to what they hold now."""
         saved = [(tensor[:rows], tensor[:rows].clone()) for tensor in self._tensors()]
 
-        def rewind() -> None:
+        def restore() -> None:
             for tensor, before in saved:
                 tensor.copy_(before)
 
-        return rewind
+        return restore
 
-    def _start(self, new: list[Sequence], slots: dict[Sequence, int]) -> None:
-        """Neighbours of one group get their prompt's states in one copy."""
-        for _, members in groupby(enumerate(new), lambda pair: (id(pair[1].prompt_states), slots[pair[1]] - pair[0])):
-            alike = [sequence for _, sequence in members]
-            for layer, state in zip(self._layers, alike[0].prompt_states, strict=True):
+    def _occupied_slots(self) -> dict[Sequence, int]:
+        """Return the slot of each sequence whose state is still valid and needed."""
+        return {
+            sequence: slot
+            for slot, sequence in enumerate(self._owners)
+            if sequence is not None and sequence.cached and sequence.status != "released"
+        }
+
+    def _move(self, old_slots: dict[Sequence, int], new_slots: dict[Sequence, int]) -> None:
+        moves = [(slot, new_slots[sequence]) for sequence, slot in old_slots.items() if slot != new_slots[sequence]]
+        if not moves:
+            return
+        sources, targets = torch.tensor(moves, device=next(self._tensors()).device).T
+        for tensor in self._tensors():
+            tensor.index_copy_(0, targets, tensor.index_select(0, sources))
+
+    def _copy_from_prompts(self, sequences: list[Sequence], slots: dict[Sequence, int]) -> None:
+        """Give each sequence the state of its prompt. Members of one group in adjacent slots take a single copy."""
+
+        def run_key(numbered: tuple[int, Sequence]) -> tuple[int, int]:
+            index, sequence = numbered
+            return id(sequence.prompt_states), slots[sequence] - index
+
+        for _, members in groupby(enumerate(sequences), run_key):
+            run = [sequence for _, sequence in members]
+            run_slots = slice(slots[run[0]], slots[run[-1]] + 1)
+            for layer, state in zip(self._layers, run[0].prompt_states, strict=True):
                 for name, tensor in state.items():
-                    layer[name][slots[alike[0]] : slots[alike[-1]] + 1] = tensor
+                    layer[name][run_slots] = tensor
 
     def _grow(self, slots: int, like: list[State]) -> None:
         if slots <= self.slots:
             return
-        extra = max(slots, int(_GROWTH * self.slots)) - self.slots
-        self._layers = self._layers or [{name: tensor[:0] for name, tensor in state.items()} for state in like]
+        extra = max(slots, int(_STATE_GROWTH * self.slots)) - self.slots
+        if not self._layers:
+            for state in like:
+                self._layers.append({name: tensor[:0] for name, tensor in state.items()})
         for layer in self._layers:
             for name, tensor in layer.items():
                 layer[name] = torch.cat([tensor, tensor.new_zeros(extra, *tensor.shape[1:])])
         self._owners += [None] * extra
 
     def _tensors(self) -> Iterator[Tensor]:
-        return (tensor for layer in self._layers for tensor in layer.values())
+        for layer in self._layers:
+            yield from layer.values()
 
 
-DEFAULT_CACHE_TOKENS = 65536
-_CACHE_SHARE = 0.85  # of free memory; the rest is for prefills, graphs and the allocator's gaps
-_SHARE_WITHOUT_KERNEL = 0.3  # torch's attention copies a layer's keys and values, padded to the longest row
-LOGIT_COPIES = 6  # of fp32, while tokens are drawn without a kernel
-_STATE_COPIES = 3  # a sequence's own, at most one more for its prompt, and one while a step is recorded
-
-
-def rows_for(device: torch.device, bytes_per_state: int, most: int) -> int:
-    """How many sequences of a recurrent model may be under way: a power of 2, so that it seldom changes."""
+def rows_for(device: torch.device, bytes_per_state: int, max_rows: int) -> int:
+    """Return how many sequences of a recurrent model may run at once. It is a power of two, so it seldom changes."""
     if not bytes_per_state:
-        return most
+        return max_rows
     room = _free_bytes(device) / 2 if is_cuda(device) else total_bytes(device) / 4
-    return min(most, 1 << max(0, int(room / _STATE_COPIES / bytes_per_state).bit_length() - 1))
+    fitting = max(1, int(room / _STATE_COPIES / bytes_per_state))
+    power_of_two = 1 << (fitting.bit_length() - 1)
+    return min(max_rows, power_of_two)
 
 
 def cache_tokens_for(
     device: torch.device, bytes_per_token: int, logits: int, *, triton: bool, state_bytes: int = 0
 ) -> int:
-    """What fits on a GPU beside a step's `logits` and states. A CPU's memory is shared, and more gains it little."""
-    if state_bytes and not bytes_per_token:  # a model without attention, whose pages hold nothing
+    """Return how many tokens of KV cache fit on a GPU, beside the states and the `logits` numbers of one step.
+
+    A CPU gets a fixed size, because its memory is shared and a larger cache gains it little.
+    """
+    if state_bytes and not bytes_per_token:  # The model has no attention, so its pages hold nothing.
         return sys.maxsize
     if not is_cuda(device) or not bytes_per_token:
         return DEFAULT_CACHE_TOKENS
     free = _free_bytes(device) - _STATE_COPIES * state_bytes
+    room = max(free / 2, free - 4 * LOGIT_COPIES * logits)
     share = _CACHE_SHARE if triton else _SHARE_WITHOUT_KERNEL
-    tokens = max(1, int(share * max(free / 2, free - 4 * LOGIT_COPIES * logits) / bytes_per_token))
-    step = 1 << max(0, tokens.bit_length() - 4)  # coarse, so that a little more or less memory changes no batch
+    tokens = max(1, int(share * room / bytes_per_token))
+    # Keep four leading bits, so that a little more or less free memory changes no batch.
+    step = 1 << max(0, tokens.bit_length() - 4)
     return tokens // step * step
 
 
 def _free_bytes(device: torch.device) -> int:
+    """Return a GPU's free memory, including what torch's allocator has reserved and does not use."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -1,4 +1,8 @@
-"""Checks of a sampler: its log-probs, and its arithmetic on inputs that a few tokens would never give it."""
+"""The start-up checks of a sampler.
+
+They compare its log-probs with the model's own, and test its arithmetic on inputs that a few sampled tokens would never
+produce. Each `*_mismatch` function returns the reason for a failure, or None if the check passes.
+"""
 
 from itertools import product
 
@@ -17,9 +21,9 @@ from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.padded import logits_and_hidden, pad
 from lit_rlhf.types import Episode, Request, Sampling
 
-_ATTENTION_TOLERANCE = 0.02  # of the largest output; bf16 rounds to 0.004 of each
-_GROUPS = ((300, (0, 290, 33)), (5, (64,)))  # a prompt's length, and each of its rows' cached tokens
-_SCORE = 1000  # what all of a row's scores have in common, as in Qwen2's first layer
+_ATTENTION_TOLERANCE = 0.02  # This is a share of the largest output. bf16 alone rounds each output by up to 0.004.
+_GROUPS = ((300, (0, 290, 33)), (5, (64,)))  # Each group has a prompt length, and the cached tokens of each row.
+_COMMON_SCORE = 1000  # All attention scores of a row share this large part, as they do in Qwen2's first layer.
 
 
 def forward_logprobs(
@@ -28,105 +32,171 @@ def forward_logprobs(
     episodes: list[Episode],
     temperature: float = 1.0,
     encode: Encode | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """By the model's own forward: (T,) of the episodes' tokens, on the host, and (T, V) of every token."""
+) -> tuple[Tensor, Tensor]:
+    """Return log-probs from the model's standard forward pass.
+
+    The first tensor, (T,) on the host, is for the episodes' tokens. The second, (T, V), is for the whole vocabulary.
+    """
     device = next(model.parameters()).device
-    asked = [each for each in requests for _ in each.seeds]
-    prompts, images = [each.prompt_ids for each in asked], [each.images for each in asked]
-    drawn = Experience.from_ids(prompts, [[episode.ids] for episode in episodes], images).to(device)
-    rows = pad(drawn, device, encode if any(images) else None)
+    prompts = []
+    images = []
+    for request in requests:
+        for _ in request.seeds:
+            prompts.append(request.prompt_ids)
+            images.append(request.images)
+    batch = Experience.from_ids(prompts, [[episode.ids] for episode in episodes], images).to(device)
+    rows = pad(batch, device, encode if any(images) else None)
     logprobs = (logits_and_hidden(model, rows)[0] / temperature).log_softmax(-1)
-    return logprobs.gather(1, drawn.ids[:, None])[:, 0].cpu(), logprobs
+    return logprobs.gather(1, batch.ids[:, None])[:, 0].cpu(), logprobs
 
 
 def logprob_mismatch(
     model: nn.Module, requests: list[Request], episodes: list[Episode], encode: Encode | None
 ) -> str | None:
-    """Against the model's own forward."""
-    expected, logprobs = forward_logprobs(model, requests, episodes, encode=encode)
-    found = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs or ()])
-    chosen = torch.tensor([flag for episode in episodes for flag in episode.chosen or [True] * len(episode.ids)])
-    return mismatch(found[chosen], expected[chosen], model, spread=float(logprobs.clamp(min=-100).std()))
+    """Compare the log-probs of the sampled tokens with those of the model's standard forward pass."""
+    expected, all_logprobs = forward_logprobs(model, requests, episodes, encode=encode)
+    sampled: list[float] = []
+    is_action: list[bool] = []
+    for episode in episodes:
+        sampled += episode.logprobs or ()
+        is_action += episode.chosen or [True] * len(episode.ids)
+    action_mask = torch.tensor(is_action)
+    spread = float(all_logprobs.clamp(min=-100).std())
+    return mismatch(torch.tensor(sampled)[action_mask], expected[action_mask], model, spread=spread)
 
 
-def converse(engine: Engine, requests: list[Request], reply: list[int]) -> None:
-    """Answers each turn with `reply`, while there is room."""
+def sample_with_replies(engine: Engine, requests: list[Request], reply: list[int]) -> None:
+    """Sample the requests, and answer each turn with `reply` for as long as there is room."""
     for request in requests:
         engine.add(request)
     while engine.ready:
         for sequence in engine.step():
-            engine.extend(sequence, reply) if len(reply) < sequence.room else engine.release(sequence)
+            if len(reply) < sequence.room:
+                engine.extend(sequence, reply)
+            else:
+                engine.release(sequence)
 
 
 def arithmetic_mismatch(engine: Engine) -> str | None:
-    """For an engine that has sampled, and so knows its model's kinds of attention."""
-    cached = (keys for keys, _ in engine.cache.layers)
-    kinds = {
-        (heads, keys.shape, layer._replace(sinks=None), layer.sinks is None): (keys, heads // len(keys), layer)
-        for (heads, layer), keys in zip(engine.layers, cached, strict=True)
-    }
-    reasons = [attention_mismatch(*kind, triton=engine.triton) for kind in kinds.values()]
+    """Check each distinct kind of attention layer, and Triton's draw. The engine must have sampled already."""
+    distinct_layers = {}
+    for (query_heads, layer), (keys, _) in zip(engine.layers, engine.cache.layers, strict=True):
+        signature = (query_heads, keys.shape, layer._replace(sinks=None), layer.sinks is None)
+        distinct_layers[signature] = (keys, query_heads // len(keys), layer)
+    reasons = [attention_mismatch(*arguments, triton=engine.triton) for arguments in distinct_layers.values()]
     if engine.triton:
         reasons.append(draw_mismatch(engine.vocabulary, engine.device))
-    return next(filter(None, reasons), None)
+    return next((reason for reason in reasons if reason), None)
 
 
-def attention_mismatch(like: Tensor, sharing: int, layer: LayerSettings, *, triton: bool) -> str | None:
-    """Decode attention against fp64, over many pages. `like` is a layer's cached keys, (heads, slots, D)."""
-    heads, _, width = like.shape
-    generator, cache, batch = torch.Generator().manual_seed(0), KVCache(), []
-    cache.grow(sum(cache.pages_for(prompt) + sum(cache.pages_for(n + 1) for n in own) for prompt, own in _GROUPS))
-    for prompt, own in _GROUPS:
-        shared = cache.take(cache.pages_for(prompt))[::-1]
-        batch += [
-            Sequence([0] * prompt, np.empty(0), shared, cache.take(cache.pages_for(n + 1)), cached=n) for n in own
-        ]
+def attention_mismatch(like: Tensor, queries_per_key: int, layer: LayerSettings, *, triton: bool) -> str | None:
+    """Compare decode attention over many pages with fp64. `like` is a layer's cached keys, (heads, slots, D)."""
+    cache, batch = _paged_batch()
+    cache_slots = (cache.pages + 1) * cache.page_tokens
+    query, keys, values, sinks = _random_inputs(like, len(batch), queries_per_key, cache_slots, layer)
+    if sinks is not None:
+        layer = layer._replace(sinks=sinks.to(like.device))
 
-    def noise(*shape: int, offset: float = 0) -> Tensor:
-        drawn = torch.randn(*shape, width, generator=generator)
-        if offset:
-            drawn[..., 0] = offset
-        return drawn.to(like.dtype)
-
-    offset = 0 if layer.soft_cap else (_SCORE / layer.scale) ** 0.5  # a cap would make all such scores equal
-    common = float(torch.tensor(offset).to(like.dtype)) ** 2 * layer.scale
-    sinks = None if layer.sinks is None else common + 3 + torch.randn(heads * sharing, generator=generator)
-    layer = layer._replace(sinks=None if sinks is None else sinks.to(like.device))
-    slots = (cache.pages + 1) * cache.page_tokens
-    query = noise(len(batch), heads * sharing, 1, offset=offset)
-    keys, values = noise(heads, slots, offset=offset), noise(heads, slots)
-    seen = [cache.slots(s.prompt_pages, 0, len(s.prompt)) + cache.slots(s.pages, 0, s.cached + 1) for s in batch]
-    new, old = [row[-1] for row in seen], torch.tensor(sorted({slot for row in seen for slot in row[:-1]}))
-    cache.write(0, old.to(like.device), [each[:, old].to(like.device) for each in (keys, values)])
+    # The last slot of each row belongs to its new token, which the step itself stores.
+    row_slots = [cache.sequence_slots(sequence, sequence.cached + 1) for sequence in batch]
+    new_slots = [slots[-1] for slots in row_slots]
+    old_slots = torch.tensor(sorted(set().union(*(slots[:-1] for slots in row_slots))))
+    cache.write(0, old_slots.to(like.device), [tensor[:, old_slots].to(like.device) for tensor in (keys, values)])
+    key, value = (tensor[:, new_slots].transpose(0, 1)[:, :, None].to(like.device) for tensor in (keys, values))
     layout = Decode(cache, States(), batch, DecodeShape.of(batch), kernel_for(cache, triton=triton), like.device)
     layout.begin()
-    key, value = (each[:, new].transpose(0, 1)[:, :, None].to(like.device) for each in (keys, values))
-    found = layout.attend(query.to(like.device), key, value, layer).cpu().double()
+    output = layout.attend(query.to(like.device), key, value, layer).cpu().double()
 
     errors = []
-    for row, visible in enumerate(seen):
-        if layer.window:
-            visible = visible[-((len(visible) - 1) % layer.window + 1 if layer.chunked else layer.window) :]
-        scores = query[row].double().view(heads, sharing, width) @ keys[:, visible].double().mT * layer.scale
-        scores = (scores / layer.soft_cap).tanh() * layer.soft_cap if layer.soft_cap else scores
-        scores = scores if sinks is None else torch.cat([scores, sinks.view(heads, sharing, 1)], -1)
-        expected = (scores.softmax(-1)[..., : len(visible)] @ values[:, visible].double()).flatten(0, 1)
-        errors.append((found[row, 0] - expected).abs().max() / expected.abs().max())
+    for row, all_slots in enumerate(row_slots):
+        visible = _within_window(all_slots, layer)
+        expected = _exact_attention(query[row], keys[:, visible], values[:, visible], sinks, layer)
+        errors.append((output[row, 0] - expected).abs().max() / expected.abs().max())
     error = float(torch.stack(errors).max())
-    return None if error <= _ATTENTION_TOLERANCE else f"its decode attention is off by {error:.0%}"
+    if error <= _ATTENTION_TOLERANCE:
+        return None
+    return f"its decode attention is off by {error:.0%}"
+
+
+def _paged_batch() -> tuple[KVCache, list[Sequence]]:
+    """Return an empty KV cache, and the sequences of `_GROUPS` with their pages in it."""
+    cache = KVCache()
+    total_pages = 0
+    for prompt_length, cached_lengths in _GROUPS:
+        total_pages += cache.pages_for(prompt_length)
+        total_pages += sum(cache.pages_for(cached + 1) for cached in cached_lengths)
+    cache.grow(total_pages)
+
+    batch = []
+    for prompt_length, cached_lengths in _GROUPS:
+        prompt_pages = cache.take(cache.pages_for(prompt_length))[::-1]
+        for cached in cached_lengths:
+            pages = cache.take(cache.pages_for(cached + 1))
+            batch.append(Sequence([0] * prompt_length, np.empty(0), prompt_pages, pages, cached=cached))
+    return cache, batch
+
+
+def _random_inputs(
+    like: Tensor, rows: int, queries_per_key: int, slots: int, layer: LayerSettings
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Return queries, keys, values and any sinks on the host, such that every score is near `_COMMON_SCORE`."""
+    key_heads, _, width = like.shape
+    query_heads = key_heads * queries_per_key
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int, first_feature: float = 0) -> Tensor:
+        tensor = torch.randn(*shape, width, generator=generator)
+        if first_feature:
+            tensor[..., 0] = first_feature
+        return tensor.to(like.dtype)
+
+    common_feature = 0.0
+    if not layer.soft_cap:  # A soft cap would make all large scores equal.
+        common_feature = (_COMMON_SCORE / layer.scale) ** 0.5
+    sinks = None
+    if layer.sinks is not None:
+        common_score = float(torch.tensor(common_feature).to(like.dtype)) ** 2 * layer.scale
+        sinks = common_score + 3 + torch.randn(query_heads, generator=generator)
+    query = noise(rows, query_heads, 1, first_feature=common_feature)
+    keys = noise(key_heads, slots, first_feature=common_feature)
+    values = noise(key_heads, slots)
+    return query, keys, values, sinks
+
+
+def _within_window(slots: list[int], layer: LayerSettings) -> list[int]:
+    """Return the slots that the last token sees through the layer's sliding window, or within its chunk."""
+    if not layer.window:
+        return slots
+    if layer.chunked:
+        chunk_start = (len(slots) - 1) // layer.window * layer.window
+        return slots[chunk_start:]
+    return slots[-layer.window :]
+
+
+def _exact_attention(query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, layer: LayerSettings) -> Tensor:
+    """Return one token's attention output in fp64, (query heads, D), over keys and values (key heads, tokens, D)."""
+    key_heads, tokens, width = keys.shape
+    scores = query.double().view(key_heads, -1, width) @ keys.double().mT * layer.scale
+    if layer.soft_cap:
+        scores = (scores / layer.soft_cap).tanh() * layer.soft_cap
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(key_heads, -1, 1)], -1)
+    return (scores.softmax(-1)[..., :tokens] @ values.double()).flatten(0, 1)
 
 
 def draw_mismatch(vocabulary: int, device: torch.device) -> str | None:
-    """Triton's draw against torch's. A few tokens hold the mass, so that rounding cannot decide between neighbours."""
+    """Compare the tokens that Triton draws with those that torch draws."""
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(8, vocabulary, generator=generator)
+    # A few tokens hold all the probability, so that rounding cannot decide between neighbours.
     likely = torch.randint(vocabulary, (8, 12), generator=generator)
     logits.scatter_(1, likely, 25 + torch.randn(8, 12, generator=generator))
     uniforms = (torch.arange(8) + 0.5) / 8
     for top_k, top_p in product((None, 5), (1.0, 0.7)):
         sampling = Sampling(temperature=0.9, top_k=top_k, top_p=top_p)
         tokens, logprobs = draw_fused(logits.to(device), uniforms.to(device), sampling, triton=True)
-        expected = draw(logits, uniforms, sampling)
-        if not (torch.equal(tokens.cpu(), expected[0]) and torch.allclose(logprobs.cpu(), expected[1], atol=1e-4)):
+        expected_tokens, expected_logprobs = draw(logits, uniforms, sampling)
+        same_tokens = torch.equal(tokens.cpu(), expected_tokens)
+        if not (same_tokens and torch.allclose(logprobs.cpu(), expected_logprobs, atol=1e-4)):
             return "it draws other tokens than torch"
     return None

@@ -12,7 +12,7 @@ from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed
 from lit_rlhf.experience import Experience
 from lit_rlhf.generation.cache import States
-from lit_rlhf.generation.graphs import Recorder, Replayed
+from lit_rlhf.generation.graphs import GraphBackend, Replayed
 from lit_rlhf.generation.layouts import Decode, DecodeShape, Extend, Kernel, Prefill, kernel_for
 from lit_rlhf.generation.scheduler import MAX_ROWS, Scheduler
 from lit_rlhf.generation.sequence import Sequence, Sequences, draw, draw_fused
@@ -22,12 +22,24 @@ from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.splicing import Splice
 from lit_rlhf.types import Request
 
-_GPU_STEPS_PER_READ = 8  # reading the tokens makes the host wait for the GPU
-_MIN_RECORDED_TOKENS = 64  # of a completion
+_GPU_STEPS_PER_READ = 8  # Reading the drawn tokens makes the host wait for the GPU, so it does that seldom.
+_MIN_GRAPH_TOKENS = 64  # A CUDA graph has room for completions of at least this length.
 
 
 class Engine:
-    """`add` requests, `step` while the engine is `ready`, and `extend` or `release` each sequence that stops."""
+    """Samples many sequences at once, and lets each of them pause for a reply.
+
+    `add` requests, call `step` while the engine is `ready`, and `extend` or `release` each sequence that stops.
+
+    Args:
+        model: The model to sample from.
+        sequences: Starts the sequences, and decides where they stop.
+        cache_tokens: The size of the KV cache.
+        steps_per_read: How many tokens are drawn before the host reads them and looks for stops.
+        graphs: Captures decode steps as CUDA graphs or traced steps. Without it, each step runs the model's Python.
+        triton: Whether to attend and to draw tokens with our Triton kernels.
+        max_rows: The most sequences in one step.
+    """
 
     def __init__(
         self,
@@ -36,132 +48,181 @@ class Engine:
         *,
         cache_tokens: int,
         steps_per_read: int | None = None,
-        recorder: Recorder | None = None,
+        graphs: GraphBackend | None = None,
         triton: bool = False,
         max_rows: int = MAX_ROWS,
     ) -> None:
-        self._model, self._sequences, self._max_new_tokens = model, sequences, sequences.sampling.token_limit
-        self._head, self._rule = model.get_output_embeddings(), LogitRule.of(model.config)
-        self.device, self.triton = next(model.parameters()).device, triton
+        self.device = next(model.parameters()).device
+        self.triton = triton
+        self.vocabulary = model.config.get_text_config().vocab_size
+        self._model = model
+        self._head = model.get_output_embeddings()
+        self._logit_rule = LogitRule.of(model.config)
+        self._sequences = sequences
+        self._max_new_tokens = sequences.sampling.token_limit
         self._draw = partial(draw_fused, triton=triton)
-        self._steps_per_read = steps_per_read or (1 if self.device.type == "cpu" else _GPU_STEPS_PER_READ)
-        self._forward, self._recorded_shape = partial(_decode_forward, model), DecodeShape(0, 0, 0, 0, 0)
-        self.replayed = Replayed(self._forward, recorder)
+        default_steps = 1 if self.device.type == "cpu" else _GPU_STEPS_PER_READ
+        self._steps_per_read = steps_per_read or default_steps
+
+        self._eager_step = partial(_decode_forward, model)
+        self.graphed_step = Replayed(self._eager_step, graphs)
+        self._graph_shape = DecodeShape(0, 0, 0, 0, 0)
+
         self.scheduler = Scheduler(cache_tokens, self._max_new_tokens, max_rows)
+        self.cache = self.scheduler.cache
         self.states = States()
-        self.cache, self.vocabulary = self.scheduler.cache, model.config.get_text_config().vocab_size
-        self.layers: list[tuple[int, LayerSettings]] = []  # each one's query heads too, as the last prefill found them
+        # The number of query heads and the settings of each attention layer, as the last prefill found them.
+        self.layers: list[tuple[int, LayerSettings]] = []
 
     @property
     def ready(self) -> bool:
-        """Whether `step` has work. Queued requests may also be waiting for the pages of paused sequences."""
+        """Whether `step` has work. If not, queued requests may still be waiting for the pages of paused sequences."""
         return self.scheduler.ready
 
     def add(self, request: Request) -> list[Sequence]:
-        """Queues one sequence per seed."""
+        """Queue one sequence for each seed of the request, and return these sequences."""
         require(request.prompt_ids and request.seeds, "A request needs at least one prompt token and one seed.")
-        self.scheduler.add(group := self._sequences.start(request))
+        group = self._sequences.start(request)
+        self.scheduler.add(group)
         return list(group)
 
     @torch.no_grad()
     def step(self) -> list[Sequence]:
-        """One prefill, or else one decode. Returns the sequences that stopped in it, which are now paused."""
-        if batch := self.scheduler.unread():
-            self._prefill_unread(batch)
-        elif groups := self.scheduler.admit():
-            batch = self._prefill(groups)
-        else:
-            require(self.ready, "The engine has nothing to run: add a request, or extend or release a paused sequence.")
-            batch = self._decode(self.scheduler.decodable())
-        return [sequence for sequence in batch if sequence.status == "paused"]
+        """Run one prefill, or else one decode. Return the sequences that stopped in it, which are now paused."""
+        return [sequence for sequence in self._run_next_batch() if sequence.status == "paused"]
 
     def extend(self, sequence: Sequence, ids: list[int], images: Placed = ()) -> None:
-        """Appends tokens that the policy did not choose, such as a tool's reply, and lets the sequence sample on."""
+        """Append observation tokens, such as a tool's reply, to a paused sequence, and let it continue."""
         require(sequence.status == "paused", f"Only a paused sequence can be extended; this one is {sequence.status}.")
-        left = f"`max_new_tokens` leaves room for {sequence.room}"
-        require(len(ids) < sequence.room, f"A reply of {len(ids)} tokens and one more to sample do not fit: {left}.")
+        room = f"`max_new_tokens` leaves room for {sequence.room}"
+        require(len(ids) < sequence.room, f"A reply of {len(ids)} tokens and one more to sample do not fit: {room}.")
         self._sequences.append_reply(sequence, ids, images)
 
     def release(self, sequence: Sequence) -> None:
-        """Ends a paused sequence, and frees its part of the KV cache."""
+        """End a paused sequence, and free its part of the KV cache."""
         require(sequence.status == "paused", f"Only a paused sequence can be released; this one is {sequence.status}.")
         sequence.status = "released"
 
     def finish(self, requests: Iterable[Request] = ()) -> None:
-        """Samples one turn for each of these, and for all that is under way."""
+        """Add the requests, then sample every sequence to the end of its turn and release it."""
         for request in requests:
             self.add(request)
         while self.ready:
             for sequence in self.step():
                 self.release(sequence)
 
-    def _prefill(self, groups: list[list[Sequence]]) -> list[Sequence]:
-        firsts = [group[0] for group in groups]
-        prompts = Experience.from_ids([s.prompt for s in firsts], [[[0]]] * len(firsts), [s.images for s in firsts])
-        packing = Packing(prompts, self.device).encode_images(self._sequences.encoder_of(firsts))
-        layout = Prefill(self.cache, firsts, packing)
+    def _run_next_batch(self) -> list[Sequence]:
+        """Run the most urgent work: replies, then new prompts, then decoding. Return the sequences that ran."""
+        batch = self.scheduler.uncached()
+        if batch:
+            self._prefill_uncached(batch)
+            return batch
+        groups = self.scheduler.admit()
+        if groups:
+            return self._prefill_prompts(groups)
+        require(self.ready, "The engine has nothing to run: add a request, or extend or release a paused sequence.")
+        return self._decode(self.scheduler.decodable())
+
+    def _prefill_prompts(self, groups: list[list[Sequence]]) -> list[Sequence]:
+        """Run each group's prompt through the model once, and draw the first token of each of its sequences."""
+        leaders = [group[0] for group in groups]
+        placeholders = [[[0]] for _ in leaders]  # With a completion of one token, only the prompt is packed.
+        images = [leader.images for leader in leaders]
+        prompts = Experience.from_ids([leader.prompt for leader in leaders], placeholders, images)
+        packing = Packing(prompts, self.device).encode_images(self._sequences.encoder_of(leaders))
+        layout = Prefill(self.cache, leaders, packing)
         self._sequences.before_forward()
         hidden = run_trunk(self._model, packing.ids, packing.positions, layout, packing.splice)
         logits = self._logits(hidden[0, packing.predictors])
-        batch, self.layers = [sequence for group in groups for sequence in group], layout.layers
+        self.layers = layout.layers
+
+        batch = []
+        group_indices = []
+        for index, group in enumerate(groups):
+            batch += group
+            group_indices += [index] * len(group)
         _note_shifts(batch, packing.splice)
-        rows = torch.tensor([index for index, group in enumerate(groups) for _ in group], device=self.device)
-        first_draw = self._draw if self.triton else draw  # the CPU kernel's rounding would change a seed's samples
+        logit_rows = torch.tensor(group_indices, device=self.device)
+        first_draw = self._draw if self.triton else draw  # The CPU kernel's rounding would change a seed's samples.
         for start in range(0, len(batch), MAX_ROWS):
-            part = slice(start, start + MAX_ROWS)
-            self._sequences.draw_next(batch[part], logits[rows[part]], first_draw)
+            chunk = slice(start, start + MAX_ROWS)
+            self._sequences.draw_next(batch[chunk], logits[logit_rows[chunk]], first_draw)
         return batch
 
-    def _prefill_unread(self, batch: list[Sequence]) -> None:
-        ids = torch.tensor([[token for s in batch for token in s.ids[s.cached :]]], device=self.device)
+    def _prefill_uncached(self, batch: list[Sequence]) -> None:
+        """Run the tokens that are not in the KV cache yet through the model, and draw each sequence's next token."""
+        uncached_ids = []
+        for sequence in batch:
+            uncached_ids += sequence.ids[sequence.cached :]
+        ids = torch.tensor([uncached_ids], device=self.device)
         layout = Extend(self.cache, self.states, batch, self._sequences.encoder_of(batch), self.device)
         self._sequences.before_forward()
         hidden = run_trunk(self._model, ids, layout.positions, layout, layout.splice)[0]
         _note_shifts(batch, layout.splice)
-        last = hidden[[end - 1 for end in accumulate(layout.lengths)]]
-        self._sequences.draw_next(batch, self._logits(last), self._draw)
+        last_tokens = [end - 1 for end in accumulate(layout.lengths)]
+        self._sequences.draw_next(batch, self._logits(hidden[last_tokens]), self._draw)
 
     def _decode(self, batch: list[Sequence]) -> list[Sequence]:
+        """Draw up to `steps_per_read` tokens for each sequence. Return the sequences that were not preempted."""
         steps = min([self._steps_per_read, *(sequence.room for sequence in batch)])
-        if not (batch := self.scheduler.make_room(batch, steps)):  # a longer sequence, which is next, needs the pages
+        batch = self.scheduler.make_room(batch, steps)
+        if not batch:  # All were preempted, because a longer sequence, which runs next, needs the pages.
             return batch
         shape, forward = self._plan_decode(DecodeShape.of(batch))
         layout = Decode(self.cache, self.states, batch, shape, self._kernel, self.device)
         tokens = torch.tensor([sequence.ids[-1] for sequence in batch], device=self.device)
-        drawn = []
+        drawn_tokens = []
+        drawn_logprobs = []
         for uniforms in self._sequences.next_uniforms(batch, steps, self.device):
             self._sequences.before_forward()
             tokens, logprobs = self._draw(self._logits(forward(tokens, layout)), uniforms, self._sequences.sampling)
-            drawn.append((tokens, logprobs))
+            drawn_tokens.append(tokens)
+            drawn_logprobs.append(logprobs)
             layout.advance(len(batch))
-        self._sequences.append(batch, *(torch.stack(steps, 1) for steps in zip(*drawn, strict=True)))
+        self._sequences.append(batch, torch.stack(drawn_tokens, 1), torch.stack(drawn_logprobs, 1))
         return batch
 
     @cached_property
     def _kernel(self) -> Kernel | None:
+        """The attention kernel for decode steps. It can only be chosen once a prefill has filled the cache."""
         return kernel_for(self.cache, triton=self.triton)
 
     def _plan_decode(self, needed: DecodeShape) -> tuple[DecodeShape, Callable[[Tensor, Decode], Tensor]]:
-        """A new shape costs a recording, so its sizes only double. A kernel reads no page that a row does not have."""
-        if not (rows := self.replayed.padded(needed.rows)):
-            return needed, self._forward
-        most = self.cache.pages_for(self._max_new_tokens)
-        least = most if self._kernel else self.cache.pages_for(_MIN_RECORDED_TOKENS)
-        needed = needed._replace(own_pages=max(needed.own_pages, least))
-        sizes = (max(old, 1 << (new - 1).bit_length()) for old, new in zip(self._recorded_shape, needed, strict=True))
-        shape = self._recorded_shape = DecodeShape._make(sizes)
-        return shape._replace(
-            rows=rows, groups=min(rows, shape.groups), own_pages=min(shape.own_pages, most)
-        ), self.replayed
+        """Return the padded shape of a decode step, and the function that runs the step.
+
+        Each new shape costs a new CUDA graph, so the sizes are powers of two that never shrink.
+        """
+        rows = self.graphed_step.padded(needed.rows)
+        if not rows:
+            return needed, self._eager_step
+
+        max_pages = self.cache.pages_for(self._max_new_tokens)
+        # A kernel reads no page that a row does not have, so with one, room for whole completions costs nothing.
+        min_pages = max_pages if self._kernel else self.cache.pages_for(_MIN_GRAPH_TOKENS)
+        needed = needed._replace(own_pages=max(needed.own_pages, min_pages))
+        sizes = [max(old, _next_power_of_two(new)) for old, new in zip(self._graph_shape, needed, strict=True)]
+        largest = DecodeShape._make(sizes)
+        self._graph_shape = largest
+        shape = largest._replace(
+            rows=rows, groups=min(rows, largest.groups), own_pages=min(largest.own_pages, max_pages)
+        )
+        return shape, self.graphed_step
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self._rule.apply_(self._head(hidden.to(self._head.weight.dtype)).float())
+        """Return fp32 logits, with any scale or soft cap that the model applies after its head."""
+        return self._logit_rule.apply_(self._head(hidden.to(self._head.weight.dtype)).float())
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 def _note_shifts(batch: list[Sequence], splice: Splice | None) -> None:
+    """Store in each sequence how far its images shift the positions of later tokens."""
     for sequence in batch:
         sequence.shift = splice.shift(sequence.images) if splice else 0
 
 
 def _decode_forward(model: nn.Module, tokens: Tensor, layout: Decode) -> Tensor:
+    """Run one decode step, from tokens (R,) to hidden states (R, H)."""
     return run_trunk(model, tokens[:, None], layout.begin(), layout)[:, 0]

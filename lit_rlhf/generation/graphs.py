@@ -1,4 +1,7 @@
-"""Runs a decode step as a CUDA graph, or on a CPU as a traced step, which saves the Python between its operations."""
+"""Runs a decode step as a CUDA graph, or on a CPU as a traced step, which saves the Python between its operations.
+
+A step is captured once for each shape, and then repeated on the same memory. In this file, "graph" means either kind.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,134 +17,167 @@ from lit_rlhf.generation.layouts import Decode
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.layers import like_activations
 
-# So a step is recorded once for each shape, and then repeated on the same memory.
+# The CPU's linear kernel works on 16 rows at once. With more than 64, Python takes only a small share of the time.
+_CPU_ROWS = (16, 32, 48, 64)
+# On a GPU, a step with few rows takes as long as reading the weights does, so padding is nearly free.
+_GPU_ROWS = (16, 64, 128, 256, 512)
+_GRAPH_TOLERANCE = 0.02  # This share of the largest output allows for a few roundings in bf16.
 
 
-class Recorder(Protocol):
+class GraphBackend(Protocol):
+    """Captures a decode step on one kind of device."""
+
     def padded(self, rows: int) -> int | None:
-        """The rows to record for, so that there are few shapes; None if a recording would not pay."""
+        """Return the number of rows to pad to, so that there are few shapes. Return None if a graph would not pay."""
         ...
 
-    def record(self, run: Callable[[], Tensor], rewind: Callable[[], None]) -> Callable[[], Tensor]:
-        """A function that repeats the operations of `run`, without its Python. Each call overwrites the last result.
+    def capture(self, run: Callable[[], Tensor], restore: Callable[[], None]) -> Callable[[], Tensor]:
+        """Return a function that repeats the operations of `run` without its Python, and overwrites its last result.
 
-        After `rewind`, a run gives what the first one gave.
+        `restore` undoes what `run` does to the recurrent states, so that the next run gives the same result.
         """
         ...
 
 
-class _Recording(NamedTuple):
+class _Graph(NamedTuple):
+    """A captured step. The inputs of each later step are copied into `tokens` and `layout` before it runs."""
+
     tokens: Tensor
-    layout: Decode  # later steps are copied into this one and `tokens`
-    replay: Callable[[], Tensor]
+    layout: Decode
+    run: Callable[[], Tensor]
 
 
 class Replayed:
-    """A step from tokens (R,) to hidden states (R, H)."""
+    """A decode step, from tokens (R,) to hidden states (R, H), that runs as one graph for each number of rows.
 
-    def __init__(self, step: Callable[[Tensor, Decode], Tensor], recorder: Recorder | None) -> None:
-        self._step, self._recorder = step, recorder
-        self._recordings: dict[int, _Recording] = {}  # by rows
-        self.failure: str | None = None  # why a step could not be recorded; none is tried after that
+    Attributes:
+        failure: Why a step could not be captured, if that has happened. No capture is tried after that.
+    """
+
+    def __init__(self, step: Callable[[Tensor, Decode], Tensor], backend: GraphBackend | None) -> None:
+        self._step = step
+        self._backend = backend
+        self._graphs_by_rows: dict[int, _Graph] = {}
+        self.failure: str | None = None
 
     def padded(self, rows: int) -> int | None:
-        return self._recorder.padded(rows) if self._recorder else None
+        """Return the number of rows to pad to, or None if a step of this size should run without a graph."""
+        if self._backend is None:
+            return None
+        return self._backend.padded(rows)
 
     def __call__(self, tokens: Tensor, layout: Decode) -> Tensor:
         rows = layout.shape.rows
-        if rows in self._recordings and not self._recordings[rows].layout.has_the_sizes_of(layout):
-            self._recordings.clear()  # all: a dropped CUDA graph frees the cuBLAS workspace that the others use
-        if rows not in self._recordings:
-            self._recordings[rows] = self._record(tokens, layout)
-        recording = self._recordings[rows]
-        recording.tokens[: len(tokens)] = tokens
-        recording.layout.copy_(layout)
-        return recording.replay()[: len(tokens)]
+        graphs = self._graphs_by_rows
+        if rows in graphs and not graphs[rows].layout.has_the_sizes_of(layout):
+            graphs.clear()  # All must go, because dropping a CUDA graph frees the cuBLAS workspace that the others use.
+        if rows not in graphs:
+            graphs[rows] = self._record(tokens, layout)
+        graph = graphs[rows]
+        graph.tokens[: len(tokens)] = tokens
+        graph.layout.copy_(layout)
+        return graph.run()[: len(tokens)]
 
-    def _record(self, tokens: Tensor, layout: Decode) -> _Recording:
-        tokens = torch.cat([tokens, tokens[:1].expand(layout.shape.rows - len(tokens))])
-        run, rewind = partial(self._step, tokens, layout), layout.states.rewinding(layout.shape.rows)
+    def _record(self, tokens: Tensor, layout: Decode) -> _Graph:
+        """Capture the step for this layout. If that fails, return a stand-in that runs the step's Python each time."""
+        padding = tokens[:1].expand(layout.shape.rows - len(tokens))
+        tokens = torch.cat([tokens, padding])
+        run = partial(self._step, tokens, layout)
+        if self._backend is None:
+            return _Graph(tokens, layout, run)
+        restore = layout.states.snapshot(layout.shape.rows)
         try:
-            return _Recording(tokens, layout, self._recorder.record(run, rewind) if self._recorder else run)
+            return _Graph(tokens, layout, self._backend.capture(run, restore))
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            self._recorder, self.failure = None, (str(error).splitlines() or [repr(error)])[0][:200]
-            return _Recording(tokens, layout, run)
+            self._backend = None
+            lines = str(error).splitlines() or [repr(error)]
+            self.failure = lines[0][:200]
+            return _Graph(tokens, layout, run)
         finally:
-            rewind()
+            restore()
 
 
-_CPU_ROWS = (16, 32, 48, 64)  # the linear kernel works on 16 at once; with more than 64, Python's share is small
-_GPU_ROWS = (16, 64, 128, 256, 512)  # a step of few rows takes the time of reading the weights, whatever their number
-_GRAPH_TOLERANCE = 0.02  # of the largest number: a few roundings in bf16
-
-
-def recorder_for(model: nn.Module) -> Recorder | None:
+def graph_backend_for(model: nn.Module) -> GraphBackend | None:
+    """Return the backend for the model's device and precision, or None if there is none."""
     weight = like_activations(model)
     if weight.is_cuda:
-        return CudaRecorder(weight.device)
-    return CpuRecorder() if ops.available(weight) and not torch.is_autocast_enabled("cpu") else None
+        return CudaGraphs(weight.device)
+    if ops.available(weight) and not torch.is_autocast_enabled("cpu"):
+        return TracedSteps()
+    return None
 
 
-class CudaRecorder:
+class CudaGraphs:
+    """Captures decode steps as CUDA graphs."""
+
     def __init__(self, device: torch.device) -> None:
-        self._device, self._is_checked = device, False
+        self._device = device
+        self._is_warmed_up = False
 
     def padded(self, rows: int) -> int | None:
         return next((size for size in _GPU_ROWS if size >= rows), None)
 
-    def record(self, run: Callable[[], Tensor], rewind: Callable[[], None] = lambda: None) -> Callable[[], Tensor]:
-        stream, current = _recording_stream(self._device), torch.cuda.current_stream(self._device)
+    def capture(self, run: Callable[[], Tensor], restore: Callable[[], None] = lambda: None) -> Callable[[], Tensor]:
+        stream = _capture_stream(self._device)
+        current_stream = torch.cuda.current_stream(self._device)
         graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(current)
+        stream.wait_stream(current_stream)
         try:
-            with torch.cuda.device(self._device), torch.cuda.stream(stream):  # a failed capture would not restore it
-                if not self._is_checked:  # the check takes many steps' time
+            # We switch streams ourselves, because torch would not switch back after a failed capture.
+            with torch.cuda.device(self._device), torch.cuda.stream(stream):
+                if not self._is_warmed_up:  # A warm-up takes as long as many steps, so it is done only once.
                     warm_up(run)
-                    rewind()
-                expected, self._is_checked = run(), True
-                # Other threads, such as NCCL's, go on using the GPU meanwhile.
+                    restore()
+                expected = run()
+                self._is_warmed_up = True
+                # Other threads, such as NCCL's, keep using the GPU during the capture.
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     output = run()
-                rewind()
+                restore()
                 graph.replay()
-                # The set-up proof covers one shape, so each graph is also compared with a plain run.
+                # The start-up check covers only one shape, so each graph is also compared with a plain run.
                 if not (output - expected).abs().max() <= _GRAPH_TOLERANCE * expected.abs().max():
-                    raise RuntimeError("a CUDA graph differs from the step that it recorded")
+                    raise RuntimeError("a CUDA graph differs from the step that it captured")
         finally:
-            current.wait_stream(stream)
+            current_stream.wait_stream(stream)
 
-        def replay() -> Tensor:
+        def run_graph() -> Tensor:
             graph.replay()
             return output
 
-        return replay
+        return run_graph
 
 
 @cache
-def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
 def warm_up(run: Callable[[], Tensor]) -> None:
-    """Lets libraries set up, and refuses a step that reads values before it can spoil a capture. Keeps no tensor."""
+    """Run a step once so that libraries can set themselves up, and keep none of its tensors.
+
+    This raises an error if the step reads a tensor's values in Python, before that can spoil a capture.
+    """
     with trace(deque(maxlen=0)):
         run()
 
 
-class CpuRecorder:
+class TracedSteps:
+    """Captures decode steps on a CPU, as lists of calls to torch's operations and to our kernels."""
+
     def padded(self, rows: int) -> int | None:
         return next((size for size in _CPU_ROWS if size >= rows), None)
 
-    def record(self, run: Callable[[], Tensor], rewind: Callable[[], None] = lambda: None) -> Callable[[], Tensor]:
+    def capture(self, run: Callable[[], Tensor], restore: Callable[[], None] = lambda: None) -> Callable[[], Tensor]:
         calls: list[Callable[[], object]] = []
-        with trace(calls), ops.recording(calls):
+        with trace(calls), ops.tracing(calls):
             output = run()
 
-        def replay() -> Tensor:
+        def run_trace() -> Tensor:
             for call in calls:
                 call()
             return output
 
-        return replay
+        return run_trace

@@ -1,7 +1,11 @@
-"""Attention and recurrent layers over the engine's cache, for a prefill and for a decode step."""
+"""How attention and recurrent layers use the engine's cache, in each of its three kinds of forward pass.
+
+`Prefill` reads new prompts, `Extend` reads replies, and `Decode` reads one token of each sequence. The model calls a
+layout's `attend` once for each attention layer, and its `mix` once for each recurrent layer, in the layers' order.
+"""
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate, count, groupby
+from itertools import count, groupby
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,24 +23,42 @@ from lit_rlhf.models.packing import Block, Packing
 from lit_rlhf.models.parts import Mixer, State
 from lit_rlhf.models.splicing import Splice, Stretch
 
+Kernel = Callable[[tuple[Tensor, Tensor, Tensor], list[Tensor], PageTable, LayerSettings], Tensor]
+
+# A decode step describes each row by its prompt's length, its cached tokens, its place in its group, the size of that
+# group, and the group's index. `PageTable.rows` holds these numbers.
+_ROW_FIELDS = 5
+_GROUP_SIZE_FIELD = 3
+
 
 class Prefill:
-    """The prompts of these sequences, in one packed row."""
+    """A pass over the prompts of these sequences, in one packed row.
+
+    Attributes:
+        layers: The number of query heads and the settings of each layer that has attended so far.
+    """
 
     def __init__(self, cache: KVCache, batch: list[Sequence], packing: Packing) -> None:
-        self._cache, self._batch, self._packing = cache, batch, packing
-        slots = [slot for s in batch for slot in cache.slots(s.prompt_pages, 0, len(s.prompt))]
+        self._cache = cache
+        self._batch = batch
+        self._packing = packing
+        slots = []
+        for sequence in batch:
+            slots += cache.slots(sequence.prompt_pages, len(sequence.prompt))
         self._slots = torch.tensor(slots, device=packing.ids.device)
-        self.layers: list[tuple[int, LayerSettings]] = []  # of those that have attended, with their query heads
+        self.layers: list[tuple[int, LayerSettings]] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
+        """Store the prompts' keys and values, and attend within each prompt."""
         self._cache.write(len(self.layers), self._slots, (key[0], value[0]))
         self.layers.append((query.shape[1], layer))
         return self._packing.attend(query, key, value, layer)
 
     def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """Run a recurrent layer over each prompt, and keep the state in which the prompt leaves it."""
         outputs = []
-        for rows, inputs in _of_equal_length(hidden, [len(s.prompt) for s in self._batch]):
+        lengths = [len(sequence.prompt) for sequence in self._batch]
+        for rows, inputs in _batches_of_equal_length(hidden, lengths):
             state: State = {}
             outputs.append(mixer(inputs, state).flatten(0, 1))
             for row, sequence in enumerate(self._batch[rows]):
@@ -45,62 +67,93 @@ class Prefill:
 
 
 class Extend:
-    """All that is not yet cached of each of these sequences, in one packed row."""
+    """A pass over all the tokens of these sequences that are not cached yet, in one packed row."""
 
     def __init__(
         self, cache: KVCache, states: States, batch: list[Sequence], encode: Encode | None, device: torch.device
     ) -> None:
-        self._cache, self._states = cache, states
+        self._cache = cache
+        self._states = states
+        self._attention_layers = count()
+        self._recurrent_layers = count()
         states.arrange(batch, len(batch))
-        self.lengths = [len(s.ids) - s.cached for s in batch]
-        self._blocks = [Block(1, len(s.ids) - s.cached, len(s.prompt) + s.cached) for s in batch]
-        seen = [cache.slots(s.prompt_pages, 0, len(s.prompt)) + cache.slots(s.pages, 0, len(s.ids)) for s in batch]
-        self._seen = torch.tensor([slot for slots in seen for slot in slots], device=device).split([*map(len, seen)])
-        self._new = torch.cat([slots[-length:] for slots, length in zip(self._seen, self.lengths, strict=True)])
-        positions = [len(s.prompt) + at for s in batch for at in range(s.cached, len(s.ids))]
+
+        self.lengths = [len(sequence.ids) - sequence.cached for sequence in batch]
+        self._blocks: list[Block] = []
+        self._token_ranges: list[range] = []  # Each sequence's new tokens lie in this range of the packed row.
+        stretches = []
+        positions: list[int] = []
+        slots: list[int] = []
+        for sequence, length in zip(batch, self.lengths, strict=True):
+            first_position = len(sequence.prompt) + sequence.cached
+            token_range = range(len(positions), len(positions) + length)
+            self._blocks.append(Block(1, length, first_position))
+            self._token_ranges.append(token_range)
+            stretches.append(Stretch(token_range, first_position, sequence.images))
+            positions += range(first_position, first_position + length)
+            slots += cache.sequence_slots(sequence, len(sequence.ids))
+
+        total_lengths = [len(sequence.prompt) + len(sequence.ids) for sequence in batch]
+        self._slots = torch.tensor(slots, device=device).split(total_lengths)
+        self._new_slots = torch.cat([row[-length:] for row, length in zip(self._slots, self.lengths, strict=True)])
         self.positions = torch.tensor([positions], device=device)
-        self._layers, self._mixers = count(), count()
-        self._tokens = [range(end - n, end) for n, end in zip(self.lengths, accumulate(self.lengths), strict=True)]
-        stretches = [
-            Stretch(own, len(s.prompt) + s.cached, s.images) for own, s in zip(self._tokens, batch, strict=True)
-        ]
-        self.splice = None if encode is None else Splice(stretches, self.positions.shape, encode, device)
+        self.splice: Splice | None = None
+        if encode is not None:
+            self.splice = Splice(stretches, self.positions.shape, encode, device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        keys, values = self._cache.write(next(self._layers), self._new, (key[0], value[0]))
-        rows = zip(self._blocks, query[0].transpose(0, 1).split(self.lengths), self._seen, self._tokens, strict=True)
-        spans, outputs = self.splice.blocks(layer) if self.splice else [], []
-        for block, queries, slots, own in rows:
-            both_ways = tuple(range(s.start - own.start, s.stop - own.start) for s in spans if s.start in own)
-            seen_keys, seen_values = (each[:, slots].transpose(0, 1) for each in (keys, values))
-            outputs.append(block.attend(queries, seen_keys, seen_values, layer, both_ways))
+        """Store the new keys and values, and attend over all that the cache holds of each sequence."""
+        keys, values = self._cache.write(next(self._attention_layers), self._new_slots, (key[0], value[0]))
+        queries_by_row = query[0].transpose(0, 1).split(self.lengths)
+        image_spans = self.splice.blocks(layer) if self.splice else []  # An image's tokens may attend both ways.
+        outputs = []
+        rows = zip(self._blocks, queries_by_row, self._slots, self._token_ranges, strict=True)
+        for block, queries, slots, tokens in rows:
+            bidirectional = tuple(
+                range(span.start - tokens.start, span.stop - tokens.start)
+                for span in image_spans
+                if span.start in tokens
+            )
+            row_keys = keys[:, slots].transpose(0, 1)
+            row_values = values[:, slots].transpose(0, 1)
+            outputs.append(block.attend(queries, row_keys, row_values, layer, bidirectional))
         return torch.cat(outputs)[None]
 
     def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        layer, batches = next(self._mixers), _of_equal_length(hidden, self.lengths)
-        return torch.cat([mixer(inputs, self._states.of(layer, rows)).flatten(0, 1) for rows, inputs in batches])[None]
+        """Run a recurrent layer over the new tokens, from each sequence's stored state."""
+        layer = next(self._recurrent_layers)
+        outputs = []
+        for rows, inputs in _batches_of_equal_length(hidden, self.lengths):
+            outputs.append(mixer(inputs, self._states.of(layer, rows)).flatten(0, 1))
+        return torch.cat(outputs)[None]
 
 
-def _of_equal_length(row: Tensor, lengths: list[int]) -> Iterator[tuple[slice, Tensor]]:
-    """Cuts (1, S, H) into batches of neighbours, (n, length, H). Padding would enter their states."""
-    first = start = 0
-    for length, alike in groupby(lengths):
-        size = len(list(alike))
-        yield slice(first, first + size), row[0, start : start + size * length].unflatten(0, (size, length))
-        first, start = first + size, start + size * length
+def _batches_of_equal_length(packed: Tensor, lengths: list[int]) -> Iterator[tuple[slice, Tensor]]:
+    """Cut a packed row (1, S, H) into batches (n, length, H) of neighbours, and yield each with its sequences' indices.
 
-
-Kernel = Callable[[tuple[Tensor, Tensor, Tensor], list[Tensor], PageTable, LayerSettings], Tensor]
+    Sequences of different lengths cannot share a batch, because padding would enter their recurrent states.
+    """
+    first_row = 0
+    first_token = 0
+    for length, members in groupby(lengths):
+        rows = len(list(members))
+        tokens = packed[0, first_token : first_token + rows * length]
+        yield slice(first_row, first_row + rows), tokens.unflatten(0, (rows, length))
+        first_row += rows
+        first_token += rows * length
 
 
 def kernel_for(cache: KVCache, *, triton: bool) -> Kernel | None:
+    """Return the kernel for decode attention over this cache, or None if torch's operations must do it."""
     if any(keys.shape != values.shape for keys, values in cache.layers):
         return None
     if triton:
         from lit_rlhf.kernels import triton_attention
 
         return triton_attention.attend
-    return ops.attend if all(ops.available(keys) for keys, _ in cache.layers) else None
+    if all(ops.available(keys) for keys, _ in cache.layers):
+        return ops.attend
+    return None
 
 
 class DecodeShape(NamedTuple):
@@ -110,21 +163,27 @@ class DecodeShape(NamedTuple):
     groups: int
     group_size: int
     prompt_pages: int
-    own_pages: int
+    own_pages: int  # These hold a row's completion, which it shares with no other row.
 
     @classmethod
     def of(cls, batch: list[Sequence]) -> Self:
-        sizes = [len(group) for group in _groups(batch)]
-        pages = max(len(s.prompt_pages) for s in batch), max(len(s.pages) for s in batch)
-        return cls(len(batch), len(sizes), max(sizes), *pages)
+        """Return the smallest shape that holds the batch."""
+        group_sizes = [len(rows) for rows in _rows_by_group(batch)]
+        prompt_pages = max(len(sequence.prompt_pages) for sequence in batch)
+        own_pages = max(len(sequence.pages) for sequence in batch)
+        return cls(len(batch), len(group_sizes), max(group_sizes), prompt_pages, own_pages)
 
 
-def _groups(batch: list[Sequence]) -> list[list[int]]:
+def _rows_by_group(batch: list[Sequence]) -> list[list[int]]:
+    """Return the row indices of each group. The rows of a group are neighbours, and share their prompt's pages."""
     return [list(rows) for _, rows in groupby(range(len(batch)), lambda row: batch[row].prompt_pages[0])]
 
 
 class Decode:
-    """R sequences of G groups, each group's side by side. Rows beyond `batch` are padding, and see only themselves."""
+    """A pass over one new token for each of R sequences in G groups. A group's sequences are side by side.
+
+    Rows beyond `batch` are padding, and attend only to themselves.
+    """
 
     def __init__(
         self,
@@ -135,100 +194,140 @@ class Decode:
         kernel: Kernel | None,
         device: torch.device,
     ) -> None:
-        self._cache, self.states, self.shape, self._kernel = cache, states, shape, kernel
+        self.states = states
+        self.shape = shape
+        self._cache = cache
+        self._kernel = kernel
         states.arrange(batch, shape.rows)
-        self._capacity = cache.pages, states.slots  # when these change, so do the addresses
-        columns = shape.prompt_pages + shape.own_pages
-        sizes = [5 * shape.rows, shape.rows * columns, shape.groups * shape.group_size, shape.rows]
-        numbers = np.zeros(sum(sizes), np.int64)  # one array, so that one copy takes it to the device
-        rows, pages, members, shifts = np.split(numbers, np.cumsum(sizes[:3]))
-        rows, pages, members = rows.reshape(5, -1), pages.reshape(-1, columns), members.reshape(shape.groups, -1)
-        rows[3], shifts[: len(batch)] = 1, [s.shift for s in batch]
-        for index, group in enumerate(_groups(batch)):
-            members[index, : len(group)] = group
-            for member, row in enumerate(group):
-                s = batch[row]
-                rows[:, row] = len(s.prompt), s.cached, member, len(group), index
-                pages[row, : len(s.prompt_pages)] = s.prompt_pages
-                pages[row, shape.prompt_pages : shape.prompt_pages + len(s.pages)] = s.pages
+        self._capacity = (cache.pages, states.slots)  # When these change, the tensors move to new addresses.
+
+        numbers, sizes = _describe_batch(batch, shape)
         self._numbers = torch.from_numpy(numbers).to(device)
-        on_device = self._numbers.split(sizes)
+        fields, pages, members, shifts = self._numbers.split(sizes)
         self._table = PageTable(
-            on_device[0].view(rows.shape), on_device[1].view(pages.shape), shape.prompt_pages, cache.page_tokens
+            fields.view(_ROW_FIELDS, -1), pages.view(shape.rows, -1), shape.prompt_pages, cache.page_tokens
         )
-        self._prompt_lengths, self._offsets, self._within_group, _, self._group = self._table.rows
-        self._members, self._shifts = on_device[2].view(members.shape), on_device[3][:, None]
+        self._prompt_lengths, self._cached_lengths, self._place_in_group, _, self._group = self._table.rows
+        self._members = members.view(shape.groups, -1)
+        self._shifts = shifts[:, None]
 
     def has_the_sizes_of(self, other: Self) -> bool:
-        return (self.shape, self._capacity) == (other.shape, other._capacity)
+        """Return whether a CUDA graph that was captured on this layout can run the other one."""
+        return self.shape == other.shape and self._capacity == other._capacity
 
     def copy_(self, other: Self) -> None:
+        """Describe the other layout's batch from now on, in the same memory."""
         self._numbers.copy_(other._numbers)
 
     def begin(self) -> Tensor:
-        """Start a pass through the layers. Returns the positions, (R, 1)."""
-        self._layers, self._mixers = count(), count()
-        self._positions = (self._prompt_lengths + self._offsets)[:, None]
+        """Start a pass through the layers, and return the position of each row's token, (R, 1)."""
+        self._attention_layers = count()
+        self._recurrent_layers = count()
+        self._positions = (self._prompt_lengths + self._cached_lengths)[:, None]
         if self._kernel is None:
             self._find_slots()
         return self._positions + self._shifts
 
     def advance(self, rows: int) -> None:
-        """Moves the first `rows` on to their next token."""
-        self._offsets[:rows].add_(1)
+        """Move the first `rows` rows on to their next token."""
+        self._cached_lengths[:rows].add_(1)
 
     def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        return mixer(hidden, self.states.of(next(self._mixers), slice(self.shape.rows)))
+        """Advance a recurrent layer's states by one token."""
+        return mixer(hidden, self.states.of(next(self._recurrent_layers), slice(self.shape.rows)))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        index = next(self._layers)
-        if self._kernel and key.shape == (self.shape.rows, len(self._cache.layers[index][0]), 1, query.shape[3]):
-            return self._kernel((query, key, value), self._cache.layers[index], self._table, layer)
-        if self._kernel:
-            self._find_slots()
+        """Store each row's new key and value, and attend over its prompt and its completion."""
+        index = next(self._attention_layers)
+        if self._kernel is not None:
+            cached = self._cache.layers[index]
+            if key.shape == (self.shape.rows, len(cached[0]), 1, query.shape[3]):
+                return self._kernel((query, key, value), cached, self._table, layer)
+            self._find_slots()  # The kernel does not suit this layer, and `begin` has skipped this.
+        return self._attend_with_torch(index, query, key, value, layer)
+
+    def _attend_with_torch(self, index: int, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         cached = self._cache.write(index, self._new_slots, [new[:, :, 0].transpose(0, 1) for new in (key, value)])
-        prompt_keys, prompt_values = (each[:, self._prompt_slots] for each in cached)  # (h, G, width, D)
-        keys, values = (each[:, self._own_slots] for each in cached)  # (h, R, width, D)
+        prompt_keys, prompt_values = (tensor[:, self._prompt_slots] for tensor in cached)  # (h, G, tokens, D)
+        keys, values = (tensor[:, self._own_slots] for tensor in cached)  # (h, R, tokens, D)
 
         # Scores reach thousands in some models, where bf16 would round them by several nats.
         with torch.autocast(query.device.type, enabled=False):
-            query = rearrange(query.float(), "r (h q) 1 d -> h r q d", h=key.shape[1])  # q queries share a key head
+            query = rearrange(query.float(), "r (h q) 1 d -> h r q d", h=key.shape[1])  # q queries share a key head.
             scores = torch.cat([self._group_matmul(query, prompt_keys.float().mT), query @ keys.float().mT], -1)
         scores = scores.mul_(layer.scale)
         if layer.soft_cap:
             scores = scores.div_(layer.soft_cap).tanh_().mul_(layer.soft_cap)
-        weights = scores.masked_fill_(self._hidden(layer), -torch.inf).softmax(-1)
+        weights = scores.masked_fill_(self._hidden_keys(layer), -torch.inf).softmax(-1)
         if layer.sinks is not None:
             weights *= (scores.logsumexp(-1) - layer.sinks.view(len(scores), 1, -1)).sigmoid()[..., None]
         weights = weights.to(value.dtype)
-        width = prompt_keys.shape[2]
-        output = self._group_matmul(weights[..., :width], prompt_values).add_(weights[..., width:] @ values)
+
+        prompt_tokens = prompt_keys.shape[2]
+        output = self._group_matmul(weights[..., :prompt_tokens], prompt_values)
+        output.add_(weights[..., prompt_tokens:] @ values)
         return rearrange(output, "h r q d -> r 1 (h q) d")
 
     def _find_slots(self) -> None:
-        """Past its end, a row reads its last token again: 0 times an unwritten slot could be NaN."""
-        table, leaders = self._table, self._members[:, 0]
-
-        def slots(pages: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
-            places = torch.arange(pages.shape[1] * table.page_tokens, device=pages.device)
-            held = torch.minimum(places, last[:, None])
-            return places, pages.gather(1, held // table.page_tokens) * table.page_tokens + held % table.page_tokens
-
-        prompts, own = table.pages[leaders, : table.prompt_pages], table.pages[:, table.prompt_pages :]
-        in_prompt, self._prompt_slots = slots(prompts, self._prompt_lengths[leaders] - 1)
-        in_own, self._own_slots = slots(own, self._offsets)
+        """Work out which slots torch's attention reads and writes, and how far each key lies behind its query."""
+        table = self._table
+        leaders = self._members[:, 0]
+        prompt_pages = table.pages[leaders, : table.prompt_pages]
+        own_pages = table.pages[:, table.prompt_pages :]
+        prompt_places, self._prompt_slots = self._slots_up_to(prompt_pages, self._prompt_lengths[leaders] - 1)
+        own_places, self._own_slots = self._slots_up_to(own_pages, self._cached_lengths)
         self._new_slots = self._own_slots[:, -1]
-        # How far back each key lies; negative where it is not the row's to see.
-        behind_prompt = (self._positions - in_prompt).masked_fill(in_prompt >= self._prompt_lengths[:, None], -1)
-        self._behind = torch.cat([behind_prompt, self._offsets[:, None] - in_own], 1)[:, None]
+
+        # A negative distance marks a key that the row must not see.
+        is_past_prompt = prompt_places >= self._prompt_lengths[:, None]
+        prompt_distances = (self._positions - prompt_places).masked_fill(is_past_prompt, -1)
+        own_distances = self._cached_lengths[:, None] - own_places
+        self._distances = torch.cat([prompt_distances, own_distances], 1)[:, None]
         self._masks: dict[tuple[int | None, bool], Tensor] = {}
 
-    def _hidden(self, layer: LayerSettings) -> Tensor:
-        if (kind := (layer.window, layer.chunked)) not in self._masks:
-            self._masks[kind] = layer.hides(self._behind, self._positions[:, None])
-        return self._masks[kind]
+    def _slots_up_to(self, pages: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the index of every token that a row of `pages` has room for, and each row's slots for these.
+
+        Past its `last` token, a row reads that token again, because 0 times an unwritten slot could be NaN.
+        """
+        size = self._table.page_tokens
+        places = torch.arange(pages.shape[1] * size, device=pages.device)
+        clamped = torch.minimum(places, last[:, None])
+        return places, pages.gather(1, clamped // size) * size + clamped % size
+
+    def _hidden_keys(self, layer: LayerSettings) -> Tensor:
+        """Return the mask of the keys that each row must not see. Layers with the same window share it."""
+        window = (layer.window, layer.chunked)
+        if window not in self._masks:
+            self._masks[window] = layer.hides(self._distances, self._positions[:, None])
+        return self._masks[window]
 
     def _group_matmul(self, rows: Tensor, shared: Tensor) -> Tensor:
-        """(h, R, q, a) times (h, G, a, b) of each row's group, which is read once for the whole group."""
+        """Multiply each row of (h, R, q, a) by its group's matrix in (h, G, a, b), which is read once per group."""
         result = rows[:, self._members].flatten(2, 3) @ shared
-        return result.unflatten(2, (-1, rows.shape[2]))[:, self._group, self._within_group]
+        return result.unflatten(2, (-1, rows.shape[2]))[:, self._group, self._place_in_group]
+
+
+def _describe_batch(batch: list[Sequence], shape: DecodeShape) -> tuple[np.ndarray, list[int]]:
+    """Return four tables in one flat array, so that one copy takes them to the device, and the size of each table.
+
+    They hold the fields of each row, the pages of each row, the rows of each group, and each row's position shift.
+    """
+    columns = shape.prompt_pages + shape.own_pages
+    sizes = [_ROW_FIELDS * shape.rows, shape.rows * columns, shape.groups * shape.group_size, shape.rows]
+    numbers = np.zeros(sum(sizes), np.int64)
+    fields, pages, members, shifts = np.split(numbers, np.cumsum(sizes[:3]))
+    fields = fields.reshape(_ROW_FIELDS, -1)
+    pages = pages.reshape(-1, columns)
+    members = members.reshape(shape.groups, -1)
+
+    fields[_GROUP_SIZE_FIELD] = 1  # Each padding row is a group of its own.
+    shifts[: len(batch)] = [sequence.shift for sequence in batch]
+    for group, rows in enumerate(_rows_by_group(batch)):
+        members[group, : len(rows)] = rows
+        for place, row in enumerate(rows):
+            sequence = batch[row]
+            fields[:, row] = (len(sequence.prompt), sequence.cached, place, len(rows), group)
+            pages[row, : len(sequence.prompt_pages)] = sequence.prompt_pages
+            pages[row, shape.prompt_pages : shape.prompt_pages + len(sequence.pages)] = sequence.pages
+    return numbers, sizes

@@ -1,69 +1,83 @@
 """Decides which sequences run next, and which pages of the KV cache they hold."""
 
 from collections import deque
+from itertools import chain
 
 from lit_rlhf.generation.cache import KVCache
 from lit_rlhf.generation.sequence import Sequence
 
-MAX_ROWS = 512  # bounds the (rows, vocabulary) logits of one step
-PREFILL_TOKENS = 4096  # a prefill takes no further prompt or reply once it has this many
-_LEAST_CLAIM = 256  # tokens
+MAX_ROWS = 512  # This bounds the (rows, vocabulary) logits of one step.
+PREFILL_TOKENS = 4096  # A prefill takes no further prompt or reply once it has this many tokens.
+_MIN_CLAIM_TOKENS = 256
 
 
 class Scheduler:
-    """A sequence becomes active when the cache could hold every active one at twice its length.
+    """Admits groups of sequences to the KV cache, and preempts sequences when its pages run out.
 
-    Most stop long before `max_new_tokens`, so reserving that much would leave the cache mostly empty. If pages do run
-    out, a sequence is preempted: it gives its own back, and later reads its completion again in one prefill.
+    Only an active sequence may hold pages of its own. Each one claims room for twice its length, and another becomes
+    active when its claim fits too. Most sequences stop long before `max_new_tokens`, so reserving that much would leave
+    the cache mostly empty. If the pages do run out, a sequence is preempted: it frees its pages, and its completion is
+    later recomputed in one prefill.
     """
 
     def __init__(self, cache_tokens: int, max_new_tokens: int, max_rows: int = MAX_ROWS) -> None:
-        self.cache, self._max_new_tokens, self._max_rows = KVCache(), max_new_tokens, max_rows
-        self._most_pages = cache_tokens // self.cache.page_tokens - 1
-        self._whole_completion = self.cache.pages_for(max_new_tokens)
+        self.cache = KVCache()
+        self._max_new_tokens = max_new_tokens
+        self._max_rows = max_rows
+        self._max_pages = cache_tokens // self.cache.page_tokens - 1  # Page 0 is for padding.
+        self._full_completion_pages = self.cache.pages_for(max_new_tokens)
         self._waiting: deque[list[Sequence]] = deque()
-        self._groups: list[list[Sequence]] = []  # whose prompts are in the cache
-        self._active: set[Sequence] = set()  # that may hold pages of their own
+        self._admitted: list[list[Sequence]] = []  # The prompts of these groups are in the cache.
+        self._active: set[Sequence] = set()
         self._is_planned = True
 
     def add(self, group: list[Sequence]) -> None:
+        """Queue a group of sequences that share a prompt."""
         self._waiting.append(group)
         self._is_planned = False
 
     @property
     def ready(self) -> bool:
+        """Whether a sequence can run, or a waiting group can be admitted."""
         self._free_released()
-        return bool(self._runnable()) or self._admissible() > 0
+        return bool(self._runnable()) or self._count_admissible() > 0
 
-    def unread(self) -> list[Sequence]:
-        """The sequences whose replies, or after a preemption whose whole completions, the next prefill reads."""
+    def uncached(self) -> list[Sequence]:
+        """Return the next sequences that need a prefill: of a reply, or after a preemption of the whole completion."""
         self._free_released()
         self._activate()
-        batch, tokens = [], 0
+        batch = []
+        tokens = 0
         for sequence in self._runnable():
-            if sequence in self._active and len(sequence.ids) > sequence.cached + 1 and tokens < PREFILL_TOKENS:
+            uncached_tokens = len(sequence.ids) - sequence.cached
+            if uncached_tokens > 1 and sequence in self._active and tokens < PREFILL_TOKENS:
                 batch.append(sequence)
-                tokens += len(sequence.ids) - sequence.cached
+                tokens += uncached_tokens
         return self.make_room(batch[: self._max_rows], 1)
 
     def admit(self) -> list[list[Sequence]]:
-        """Gives pages to the prompts of the next waiting groups, and returns those."""
-        admitted = [self._waiting.popleft() for _ in range(self._admissible())]
-        for group in admitted:
-            group[0].prompt_pages += self.cache.take(self._prompt_pages(group))  # the group shares this list
-            self._groups.append(list(group))
-        return admitted
+        """Give pages to the prompts of the next waiting groups, and return those groups."""
+        groups = [self._waiting.popleft() for _ in range(self._count_admissible())]
+        for group in groups:
+            group[0].prompt_pages += self.cache.take(self._prompt_pages(group))  # The whole group shares this list.
+            self._admitted.append(list(group))
+        return groups
 
     def decodable(self) -> list[Sequence]:
-        """A group's sequences are neighbours."""
-        return [s for s in self._runnable() if s in self._active and len(s.ids) == s.cached + 1][: self._max_rows]
+        """Return the sequences for the next decode step, with the members of each group side by side."""
+        batch = [
+            sequence
+            for sequence in self._runnable()
+            if sequence in self._active and len(sequence.ids) == sequence.cached + 1
+        ]
+        return batch[: self._max_rows]
 
     def make_room(self, batch: list[Sequence], steps: int) -> list[Sequence]:
-        """Gives each the pages for drawing `steps` tokens. Returns those that were not preempted for it."""
-        missing = {s: self.cache.pages_for(len(s.ids) - 1 + steps) - len(s.pages) for s in batch}
+        """Give each sequence the pages to draw `steps` tokens. Return those that were not preempted to make room."""
+        pages_for = self.cache.pages_for
+        missing = {sequence: pages_for(len(sequence.ids) - 1 + steps) - len(sequence.pages) for sequence in batch}
         while sum(count for count in missing.values() if count > 0) > self.cache.free_pages:
-            active = (s for group in self._groups for s in group if s in self._active)
-            preempted = min(active, key=lambda s: (s.status != "paused", len(s.ids)))  # the cheapest to read again
+            preempted = self._cheapest_to_preempt()
             self._deactivate(preempted)
             missing.pop(preempted, None)
         for sequence, count in missing.items():
@@ -71,8 +85,14 @@ class Scheduler:
                 sequence.pages += self.cache.take(count)
         return list(missing)
 
+    def _cheapest_to_preempt(self) -> Sequence:
+        """Return the shortest paused sequence, or else the shortest active one. It is the cheapest to recompute."""
+        active = [sequence for sequence in chain.from_iterable(self._admitted) if sequence in self._active]
+        return min(active, key=lambda sequence: (sequence.status != "paused", len(sequence.ids)))
+
     def _runnable(self) -> list[Sequence]:
-        return [s for group in self._groups for s in group if s.status in ("running", "extended")]
+        admitted = chain.from_iterable(self._admitted)
+        return [sequence for sequence in admitted if sequence.status in ("running", "extended")]
 
     def _deactivate(self, sequence: Sequence) -> None:
         self._active.discard(sequence)
@@ -80,59 +100,81 @@ class Scheduler:
         sequence.cached = 0
 
     def _free_released(self) -> None:
-        for group in self._groups:
-            for sequence in [sequence for sequence in group if sequence.status == "released"]:
+        """Free the pages of released sequences, and the prompt of each group that has no sequence left."""
+        for group in self._admitted:
+            released = [sequence for sequence in group if sequence.status == "released"]
+            for sequence in released:
                 self._deactivate(sequence)
                 group.remove(sequence)
                 if not group:
                     self.cache.give_back(sequence.prompt_pages)
                     sequence.prompt_states.clear()
-        self._groups = [group for group in self._groups if group]
+        self._admitted = [group for group in self._admitted if group]
 
     def _activate(self) -> None:
+        """Activate runnable sequences while their claims fit. If nothing else can run, the first need not fit."""
         runnable = self._runnable()
-        if inactive := [sequence for sequence in runnable if sequence not in self._active]:
-            spare, is_idle = self._unclaimed_pages(), len(inactive) == len(runnable)
-            for sequence in inactive:
-                spare -= self._claim(sequence)
-                if not is_idle and (spare < 0 or len(self._active) >= self._max_rows):
-                    break
-                self._active.add(sequence)
-                is_idle = False
+        inactive = [sequence for sequence in runnable if sequence not in self._active]
+        if not inactive:
+            return
+        spare_pages = self._unclaimed_pages()
+        is_idle = len(inactive) == len(runnable)
+        for sequence in inactive:
+            spare_pages -= self._claim(sequence)
+            is_full = spare_pages < 0 or len(self._active) >= self._max_rows
+            if is_full and not is_idle:
+                break
+            self._active.add(sequence)
+            is_idle = False
 
-    def _admissible(self) -> int:
-        """How many of the waiting groups the next prefill can take. The last may only have room to begin."""
+    def _count_admissible(self) -> int:
+        """Return how many waiting groups the next prefill can take. The last may have room for only one sequence."""
         if not self._waiting or not self._active.issuperset(self._runnable()):
             return 0
         self._plan()
-        spare, rows, tokens = self._unclaimed_pages(), len(self._active), 0
-        for_prompts = self.cache.pages - self._whole_completion - sum(map(self._prompt_pages, self._groups))
+        spare_pages = self._unclaimed_pages()
+        # Prompts are never preempted, so together they must leave room for one full completion.
+        pages_for_prompts = self.cache.pages - self._full_completion_pages - self._admitted_prompt_pages()
+        rows = len(self._active)
+        tokens = 0
         for count, group in enumerate(self._waiting):
-            spare, for_prompts = spare - self._prompt_pages(group), for_prompts - self._prompt_pages(group)
-            if spare < self._claim(group[0]) or for_prompts < 0 or rows >= self._max_rows or tokens >= PREFILL_TOKENS:
+            spare_pages -= self._prompt_pages(group)
+            pages_for_prompts -= self._prompt_pages(group)
+            claim = self._claim(group[0])
+            if spare_pages < claim or pages_for_prompts < 0 or rows >= self._max_rows or tokens >= PREFILL_TOKENS:
                 return count
-            spare -= len(group) * self._claim(group[0])
-            rows, tokens = rows + len(group), tokens + len(group[0].prompt)
+            spare_pages -= len(group) * claim
+            rows += len(group)
+            tokens += len(group[0].prompt)
         return len(self._waiting)
 
     def _plan(self) -> None:
-        """Orders the queue, and sizes the cache: within its budget, unless one sequence alone needs more."""
+        """Put the longest prompts first, and size the cache. It exceeds its budget only if one sequence needs that."""
         if self._is_planned:
             return
-        self._waiting, self._is_planned = deque(sorted(self._waiting, key=lambda group: -len(group[0].prompt))), True
-        groups, cache = [*self._groups, *self._waiting], self.cache
+        self._is_planned = True
+        self._waiting = deque(sorted(self._waiting, key=lambda group: -len(group[0].prompt)))
+
+        groups = [*self._admitted, *self._waiting]
+        prompt_pages = [self._prompt_pages(group) for group in groups]
         rows = min(sum(map(len, groups)), self._max_rows)
-        useful = sum(map(self._prompt_pages, groups)) + rows * self._whole_completion
-        least = max(map(self._prompt_pages, groups)) + self._whole_completion
-        if max(least, min(useful, self._most_pages)) > cache.pages:
-            cache.grow(max(least, min(max(useful, 2 * cache.pages), self._most_pages)))
+        useful_pages = sum(prompt_pages) + rows * self._full_completion_pages
+        min_pages = max(prompt_pages) + self._full_completion_pages
+        wanted_pages = max(min_pages, min(useful_pages, self._max_pages))
+        if wanted_pages > self.cache.pages:
+            doubled_pages = min(2 * self.cache.pages, self._max_pages)
+            self.cache.grow(max(wanted_pages, doubled_pages))
 
     def _prompt_pages(self, group: list[Sequence]) -> int:
         return self.cache.pages_for(len(group[0].prompt))
 
+    def _admitted_prompt_pages(self) -> int:
+        return sum(map(self._prompt_pages, self._admitted))
+
     def _claim(self, sequence: Sequence) -> int:
-        tokens = min(self._max_new_tokens, max(2 * len(sequence.ids), _LEAST_CLAIM))
+        """Return the number of pages that are set aside for an active sequence."""
+        tokens = min(self._max_new_tokens, max(2 * len(sequence.ids), _MIN_CLAIM_TOKENS))
         return max(self.cache.pages_for(tokens), len(sequence.pages))
 
     def _unclaimed_pages(self) -> int:
-        return self.cache.pages - sum(map(self._prompt_pages, self._groups)) - sum(map(self._claim, self._active))
+        return self.cache.pages - self._admitted_prompt_pages() - sum(map(self._claim, self._active))

@@ -1,4 +1,4 @@
-"""Completions while they are being sampled: how each token is drawn, and where a turn stops."""
+"""Completions while they are being sampled: what each one holds, how its tokens are drawn, and where a turn stops."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -21,8 +21,84 @@ from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 Draw = Callable[[Tensor, Tensor, Sampling], tuple[Tensor, Tensor]]
 
 
+@dataclass(eq=False)
+class Sequence:
+    """One completion while it is being sampled, with any replies between its turns.
+
+    Attributes:
+        prompt: The prompt's token ids.
+        uniforms: One random number for each position after the prompt, from this sequence's seed.
+        prompt_pages: The prompt's pages in the KV cache. The whole group shares one list.
+        pages: The completion's pages in the KV cache.
+        prompt_states: The state of each recurrent layer after the prompt. The whole group shares one list.
+        ids: The tokens after the prompt.
+        logprobs: The log-prob of each of `ids`. It is 0 for the tokens of a reply.
+        replies: The ranges of `ids` that hold observation tokens, which the policy did not sample.
+        images: The images of the prompt and of the replies. Their positions count from the prompt's start.
+        shift: What the images that the model has read so far add to the position of a later token.
+        cached: How many of `ids` are in the KV cache. The last token that was drawn never is.
+        stopped: Whether the last turn ended on a stop token or a stop string, and not at `max_new_tokens`.
+        status: A sequence is "waiting" until its first token, and "running" until its turn ends. It is then "paused"
+            until it is "extended" by a reply, after which it runs again, or "released" for good.
+    """
+
+    prompt: list[int]
+    uniforms: np.ndarray
+    prompt_pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    prompt_states: list[State] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    replies: list[range] = field(default_factory=list)
+    images: Placed = ()
+    shift: int = 0
+    cached: int = 0
+    stopped: bool = False
+    status: Literal["waiting", "running", "paused", "extended", "released"] = "waiting"
+
+    @property
+    def room(self) -> int:
+        """The number of tokens that are left of `max_new_tokens`."""
+        return len(self.uniforms) - len(self.ids)
+
+    def episode(self) -> Episode:
+        """Return a copy of the sequence so far as an episode. It has an action mask only if a reply has tokens."""
+        action_mask = None
+        if any(len(reply) > 0 for reply in self.replies):
+            action_mask = [True] * len(self.ids)
+            for reply in self.replies:
+                action_mask[reply.start : reply.stop] = [False] * len(reply)
+        reply_images = [image for image in self.images if image.start >= len(self.prompt)]
+        return Episode(
+            ids=list(self.ids),
+            logprobs=list(self.logprobs),
+            chosen=action_mask,
+            truncated=not self.stopped,
+            images=moved(reply_images, -len(self.prompt)),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaterTurn(Request):
+    """A request for a later turn of an episode, whose `prompt_ids` include the earlier turns.
+
+    `seeds` holds a seed for this turn alone, which other samplers use. The built-in sampler continues the episode's
+    random numbers instead, so it draws the same tokens as an engine that had kept the sequence.
+
+    Attributes:
+        first_seed: The seed of the episode's first turn.
+        position: How many tokens of `prompt_ids` follow the episode's prompt.
+    """
+
+    first_seed: int
+    position: int
+
+
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """(R, V) fp32 logits and (R,) uniforms, to tokens and their log-probs under the whole tempered softmax."""
+    """Draw one token for each row by inverse CDF, from fp32 logits (R, V) and uniform random numbers (R,).
+
+    Return the tokens and their log-probs. The log-probs reflect the temperature, but not top-k, top-p or min-p.
+    """
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
     logprobs = logits.log_softmax(-1)
@@ -35,13 +111,14 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
         # A CPU sums in order. A GPU's parallel sum in fp32 could step up at a token of probability 0.
         cdf = probs.cumsum(-1, dtype=torch.float64) if probs.is_cuda else probs.cumsum_(-1)
         total = cdf[:, -1:]
-        target = torch.minimum(uniforms[:, None] * total, total.nextafter(torch.zeros_like(total)))
+        just_below_total = total.nextafter(torch.zeros_like(total))
+        target = torch.minimum(uniforms[:, None] * total, just_below_total)
         tokens = torch.searchsorted(cdf, target, right=True).clamp_(max=cdf.shape[1] - 1)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
 def draw_fused(logits: Tensor, uniforms: Tensor, sampling: Sampling, *, triton: bool = False) -> tuple[Tensor, Tensor]:
-    """`draw`, in one call where a kernel can do it."""
+    """Do what `draw` does, in a single kernel if there is one for these settings."""
     if sampling.temperature and triton:
         from lit_rlhf.kernels import triton_draw
 
@@ -52,107 +129,45 @@ def draw_fused(logits: Tensor, uniforms: Tensor, sampling: Sampling, *, triton: 
 
 
 def _lowest_kept(probs: Tensor, sampling: Sampling) -> Tensor:
-    """(R, 1). As in transformers, top-p counts within what top-k has left."""
+    """Return the lowest probability that top-k, top-p and min-p keep in each row, (R, 1).
+
+    As in transformers, top-p counts within what top-k has left.
+    """
     lowest = probs.amax(-1, keepdim=True) * sampling.min_p
     if not sampling.top_k and sampling.top_p == 1:
         return lowest
     vocabulary = probs.shape[1]
     if sampling.top_k:
-        best = probs.topk(min(sampling.top_k, vocabulary)).values
-        needed = sampling.top_p * best.sum(-1, keepdim=True)
+        highest = probs.topk(min(sampling.top_k, vocabulary)).values
+        needed_mass = sampling.top_p * highest.sum(-1, keepdim=True)
     else:
-        needed = probs.new_full((1, 1), sampling.top_p)
+        needed_mass = probs.new_full((1, 1), sampling.top_p)
         # A few tokens nearly always hold the mass, and a CPU finds them far faster than it sorts.
-        best = probs.topk(min(256, vocabulary) if probs.is_cpu else vocabulary).values
-        while best.shape[1] < vocabulary and (best.cumsum(-1)[:, -1:] < needed).any():
-            best = probs.topk(min(8 * best.shape[1], vocabulary)).values
+        candidates = min(256, vocabulary) if probs.is_cpu else vocabulary
+        highest = probs.topk(candidates).values
+        while candidates < vocabulary and (highest.cumsum(-1)[:, -1:] < needed_mass).any():
+            candidates = min(8 * candidates, vocabulary)
+            highest = probs.topk(candidates).values
     if sampling.top_p == 1:
-        return torch.maximum(lowest, best[:, -1:])
-    last = (best.cumsum(-1) < needed).sum(-1, keepdim=True).clamp(max=best.shape[1] - 1)
-    return torch.maximum(lowest, best.gather(1, last))
-
-
-class _MayEnd(dict[int, bool]):
-    """Whether a stop string could end within a token, which is true of very few."""
-
-    def __init__(self, tokenizer: Tokenizer, strings: Collection[str]) -> None:
-        self._tokenizer, self._strings = tokenizer, strings
-        self._endings = tuple(text[start:] for text in strings for start in range(len(text)))
-
-    def __missing__(self, token: int) -> bool:
-        if not isinstance(self._tokenizer, PreTrainedTokenizerBase):  # who knows what it writes between tokens
-            return self.setdefault(token, True)
-        alone = spelling(self._tokenizer, token)
-        in_context = (alone, f" {alone}", alone.removeprefix("##"))  # after SentencePiece's or WordPiece's joining
-        is_fragment = "\ufffd" in alone  # of a character
-        found = any(text.startswith(self._endings) or any(map(text.__contains__, self._strings)) for text in in_context)
-        return self.setdefault(token, is_fragment or found)
-
-
-class StopStrings:
-    def __init__(self, tokenizer: Tokenizer, strings: Collection[str]) -> None:
-        self._tokenizer, self._strings = tokenizer, strings
-        self._longest = max(len(text.encode()) + 2 for text in strings)  # in tokens, of one byte at worst
-        self.may_end = _MayEnd(tokenizer, strings)
-
-    def found_at_end(self, ids: list[int], start: int) -> bool:
-        """Within `ids[start:]`."""
-        start = max(start, character_start(self._tokenizer, ids, len(ids) - self._longest))
-        tail = decode(self._tokenizer, ids[start:], keep_special=True)
-        return any(text in tail for text in self._strings)
-
-
-_kept = lru_cache(maxsize=2)(StopStrings)  # training's and validation's, so that later rounds know their tokens
-
-
-def stop_strings(tokenizer: Tokenizer, strings: Collection[str]) -> StopStrings:
-    return (_kept if isinstance(tokenizer, PreTrainedTokenizerBase) else StopStrings)(tokenizer, tuple(strings))
-
-
-@dataclass(frozen=True, kw_only=True)
-class LaterTurn(Request):
-    """Its seed is the turn's own. Our loops go on with the episode's instead, and so draw what the engine would."""
-
-    first_seed: int
-    position: int  # how many tokens of `prompt_ids` follow the episode's prompt
-
-
-@dataclass(eq=False)
-class Sequence:
-    prompt: list[int]
-    uniforms: np.ndarray  # one per position after the prompt, from this sequence's seed
-    prompt_pages: list[int] = field(default_factory=list)  # of the KV cache; one list for the whole group
-    pages: list[int] = field(default_factory=list)
-    prompt_states: list[State] = field(default_factory=list)  # of each recurrent layer; one list for the whole group
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # 0 for a reply's tokens
-    replies: list[range] = field(default_factory=list)  # the parts of `ids` that the policy did not choose
-    images: Placed = ()  # of the prompt and the replies, counted from the prompt's start
-    shift: int = 0  # what those that it has read add to a later token's position
-    cached: int = 0  # how many of `ids` are in the KV cache: never the last one drawn
-    stopped: bool = False  # the last turn ended on a stop token or string, and not at `max_new_tokens`
-    status: Literal["waiting", "running", "paused", "extended", "released"] = "waiting"
-
-    @property
-    def room(self) -> int:
-        """What is left of `max_new_tokens`."""
-        return len(self.uniforms) - len(self.ids)
-
-    def episode(self) -> Episode:
-        replied = {position for reply in self.replies for position in reply}
-        chosen = [position not in replied for position in range(len(self.ids))] if replied else None
-        images = moved((each for each in self.images if each.start >= len(self.prompt)), -len(self.prompt))
-        return Episode(
-            ids=list(self.ids), logprobs=list(self.logprobs), chosen=chosen, truncated=not self.stopped, images=images
-        )
+        return torch.maximum(lowest, highest[:, -1:])
+    last_kept = (highest.cumsum(-1) < needed_mass).sum(-1, keepdim=True).clamp(max=highest.shape[1] - 1)
+    return torch.maximum(lowest, highest.gather(1, last_kept))
 
 
 @dataclass
 class Sequences:
-    """All the sequences of one call to a sampler: starts them, appends their tokens and sees where they stop."""
+    """All the sequences of one call to a sampler. It starts them, appends their tokens, and finds where they stop.
+
+    Attributes:
+        sampling: The sampling settings.
+        tokenizer: Decodes the tokens to find stop strings.
+        stop_ids: The tokens that end a turn.
+        on_forward: Is called before each forward pass, with the numbers of finished and of all sequences.
+        encode: The image encoder.
+    """
 
     sampling: Sampling
-    tokenizer: Tokenizer | None = None  # for stop strings
+    tokenizer: Tokenizer | None = None
     stop_ids: frozenset[int] = frozenset()
     on_forward: Callable[[int, int], None] = lambda finished, total: None
     encode: Encode | None = None
@@ -160,72 +175,147 @@ class Sequences:
     def __post_init__(self) -> None:
         self._all: list[Sequence] = []
         self._finished = 0
-        stop = self.sampling.stop
-        self._stop_strings = stop_strings(self.tokenizer, stop) if stop and self.tokenizer is not None else None
+        self._stop_strings: StopStrings | None = None
+        if self.sampling.stop and self.tokenizer is not None:
+            self._stop_strings = stop_strings(self.tokenizer, self.sampling.stop)
 
     def start(self, request: Request) -> list[Sequence]:
-        seeds, used = ([request.first_seed], request.position) if isinstance(request, LaterTurn) else (request.seeds, 0)
-        count = used + self.sampling.token_limit
-        uniforms = (np.random.default_rng(seed).random(count, np.float32)[used:] for seed in seeds)
-        prompt_pages: list[int] = []
+        """Return a new group of sequences, with one for each seed of the request."""
+        seeds = request.seeds
+        used = 0  # Earlier turns have used this many of the seed's random numbers.
+        if isinstance(request, LaterTurn):
+            seeds = [request.first_seed]
+            used = request.position
+
+        pages: list[int] = []
         states: list[State] = []
-        group = [
-            Sequence(request.prompt_ids, each, prompt_pages, prompt_states=states, images=request.images)
-            for each in uniforms
-        ]
+        group = []
+        for seed in seeds:
+            uniforms = np.random.default_rng(seed).random(used + self.sampling.token_limit, np.float32)[used:]
+            group.append(
+                Sequence(request.prompt_ids, uniforms, prompt_pages=pages, prompt_states=states, images=request.images)
+            )
         self._all += group
         return group
 
     def encoder_of(self, batch: list[Sequence]) -> Encode | None:
-        """None if these have no image."""
-        has_images = any(sequence.images for sequence in batch)
-        require(
-            self.encode or not has_images, "The model has not been proven on images: call `verify_fast_paths` first."
-        )
-        return self.encode if has_images else None
+        """Return the image encoder, or None if these sequences have no image."""
+        if not any(sequence.images for sequence in batch):
+            return None
+        require(self.encode, "The model has not been verified on images: call `verify_fast_paths` first.")
+        return self.encode
 
     def before_forward(self) -> None:
+        """Report the progress to `on_forward`."""
         self.on_forward(self._finished, len(self._all))
 
     def next_uniforms(self, batch: list[Sequence], steps: int, device: torch.device) -> Tensor:
-        """(steps, R)."""
-        return torch.from_numpy(np.stack([s.uniforms[len(s.ids) : len(s.ids) + steps] for s in batch], 1)).to(device)
+        """Return the random numbers for the next `steps` tokens of each sequence, (steps, R)."""
+        columns = [sequence.uniforms[len(sequence.ids) : len(sequence.ids) + steps] for sequence in batch]
+        return torch.from_numpy(np.stack(columns, 1)).to(device)
 
     def draw_next(self, batch: list[Sequence], logits: Tensor, draw: Draw = draw) -> None:
-        """One more token for each."""
+        """Draw one more token for each sequence, and append it."""
         tokens, logprobs = draw(logits, self.next_uniforms(batch, 1, logits.device)[0], self.sampling)
         self.append(batch, tokens[:, None], logprobs[:, None])
 
     def append(self, batch: list[Sequence], tokens: Tensor, logprobs: Tensor) -> None:
-        """Takes (R, steps) of each, and drops what was drawn past a stop."""
+        """Append tokens and their log-probs, (R, steps) each. Pause each sequence that stops, and drop its surplus."""
         strings = self._stop_strings
         for sequence, new_tokens, new_logprobs in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
-            sequence.status, reached = "running", len(sequence.ids) + len(new_tokens)
+            sequence.status = "running"
+            drawn_length = len(sequence.ids) + len(new_tokens)
             for token, logprob in zip(new_tokens, new_logprobs, strict=True):
                 sequence.ids.append(token)
                 sequence.logprobs.append(logprob)
-                sequence.stopped = token in self.stop_ids or bool(
-                    strings and strings.may_end[token] and self._is_ended(sequence)
-                )
+                sequence.stopped = token in self.stop_ids
+                if strings is not None and not sequence.stopped and strings.may_end[token]:
+                    sequence.stopped = strings.found_at_end(sequence.ids, _turn_start(sequence))
                 if sequence.stopped or not sequence.room:
                     sequence.status = "paused"
                     self._finished += 1
                     break
-            overshot = sequence.prompt_states and len(sequence.ids) < reached  # a recurrent state cannot be taken back
-            sequence.cached = 0 if overshot else len(sequence.ids) - 1
+            if sequence.prompt_states and len(sequence.ids) < drawn_length:
+                sequence.cached = 0  # The recurrent state has run past the stop and cannot go back, so it is redone.
+            else:
+                sequence.cached = len(sequence.ids) - 1
 
     def append_reply(self, sequence: Sequence, ids: list[int], images: Placed = ()) -> None:
+        """Append observation tokens to a paused sequence, which can then run again."""
         sequence.images += moved(images, len(sequence.prompt) + len(sequence.ids))
         sequence.replies.append(range(len(sequence.ids), len(sequence.ids) + len(ids)))
         sequence.ids += ids
         sequence.logprobs += [0.0] * len(ids)
-        sequence.stopped, sequence.status = False, "extended"
+        sequence.stopped = False
+        sequence.status = "extended"
         self._finished -= 1
 
-    def _is_ended(self, sequence: Sequence) -> bool:
-        turn = sequence.replies[-1].stop if sequence.replies else 0  # a reply or an earlier turn stops nothing
-        return self._stop_strings is not None and self._stop_strings.found_at_end(sequence.ids, turn)
-
     def episodes(self) -> list[Episode]:
-        """In the order of the requests."""
+        """Return the episode of every sequence, in the order of the requests."""
         return [sequence.episode() for sequence in self._all]
+
+
+def _turn_start(sequence: Sequence) -> int:
+    """Return where the current turn starts in `ids`. A stop string in a reply or in an earlier turn stops nothing."""
+    if not sequence.replies:
+        return 0
+    return sequence.replies[-1].stop
+
+
+class StopStrings:
+    """Finds stop strings at the end of a sequence.
+
+    Attributes:
+        may_end: For each token, whether a stop string could end in it. Only then is `found_at_end` worth its decoding.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, strings: Collection[str]) -> None:
+        self._tokenizer = tokenizer
+        self._strings = strings
+        self._max_tokens = max(len(text.encode()) + 2 for text in strings)  # At worst, each token is one byte.
+        self.may_end = _MayEnd(tokenizer, strings)
+
+    def found_at_end(self, ids: list[int], start: int) -> bool:
+        """Return whether the last tokens of `ids[start:]` hold a stop string."""
+        start = max(start, character_start(self._tokenizer, ids, len(ids) - self._max_tokens))
+        tail = decode(self._tokenizer, ids[start:], keep_special=True)
+        return any(text in tail for text in self._strings)
+
+
+class _MayEnd(dict[int, bool]):
+    """Maps a token to whether a stop string could end in it, which is true of very few. It fills itself on demand."""
+
+    def __init__(self, tokenizer: Tokenizer, strings: Collection[str]) -> None:
+        self._tokenizer = tokenizer
+        self._strings = strings
+        suffixes: list[str] = []
+        for text in strings:
+            suffixes += [text[start:] for start in range(len(text))]
+        self._suffixes = tuple(suffixes)
+
+    def __missing__(self, token: int) -> bool:
+        self[token] = self._may_end(token)
+        return self[token]
+
+    def _may_end(self, token: int) -> bool:
+        if not isinstance(self._tokenizer, PreTrainedTokenizerBase):
+            return True  # An unknown tokenizer may write anything between tokens.
+        alone = spelling(self._tokenizer, token)
+        if "\ufffd" in alone:
+            return True  # The token is a fragment of a character.
+        # After another token, SentencePiece may add a space, and WordPiece drops its "##".
+        for text in (alone, f" {alone}", alone.removeprefix("##")):
+            if text.startswith(self._suffixes) or any(string in text for string in self._strings):
+                return True
+        return False
+
+
+# Training and validation each keep theirs, so that later rounds reuse what `may_end` has learnt.
+_cached_stop_strings = lru_cache(maxsize=2)(StopStrings)
+
+
+def stop_strings(tokenizer: Tokenizer, strings: Collection[str]) -> StopStrings:
+    """Return a finder for these stop strings. For a transformers tokenizer, a recent one is reused."""
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        return _cached_stop_strings(tokenizer, tuple(strings))
+    return StopStrings(tokenizer, tuple(strings))

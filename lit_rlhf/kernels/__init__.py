@@ -1,1 +1,4 @@
-"""A few fp32 CPU kernels, compiled on first use. Each has a torch version beside its caller, for everywhere else."""
+"""Fused kernels: a few fp32 ones for CPUs, which are compiled on first use, and Triton ones for sampling on GPUs.
+
+Wherever a kernel cannot run, its caller has a plain torch version.
+"""

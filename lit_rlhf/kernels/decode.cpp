@@ -3,8 +3,8 @@
 
 namespace {
 
-constexpr Index TOGETHER = 4;  // independent sums, to hide the latency of each
-constexpr Index FEWEST_IN_A_BLOCK = 6;  // queries of one prompt; fewer are faster one by one
+constexpr Index TOGETHER = 4;  // This many independent sums run at once, to hide the latency of each.
+constexpr Index FEWEST_IN_A_BLOCK = 6;  // If a prompt has fewer queries, they are faster one by one.
 
 using Spans = std::vector<Span>;
 
@@ -13,12 +13,12 @@ void score(const float* query, Span span, float* scores, Index width) {
         Floats sums[TOGETHER] = {};
         const float* keys[TOGETHER];
         UNROLLED for (Index k = 0; k < TOGETHER; k++) keys[k] = span.keys + std::min(first + k, span.tokens - 1) * width;
-        for (Index at = first * width; at < (first + TOGETHER) * width; at += CACHE_LINE)  // next, and from memory
+        for (Index at = first * width; at < (first + TOGETHER) * width; at += CACHE_LINE)  // Read these next.
             __builtin_prefetch(span.keys + at + 4 * TOGETHER * width), __builtin_prefetch(span.values + at, 0, 2);
         each_vector(width, [&](Index at, Index count) {
             UNROLLED for (Index k = 0; k < TOGETHER; k++) sums[k] += load(query + at, count) * load(keys[k] + at, count);
         });
-        UNROLLED for (Index k = 0; k < TOGETHER; k++) scores[first + k] = sum(sums[k]);  // the buffer has slack
+        UNROLLED for (Index k = 0; k < TOGETHER; k++) scores[first + k] = sum(sums[k]);  // The buffer has slack.
     }
 }
 
@@ -64,9 +64,9 @@ void attend_once(const float* query, const Spans& spans, float* output, float lo
 
 }  // namespace
 
-// query and output: (rows, heads * sharing, width). key and value: (rows, heads, width), which go into the KV cache.
-// keys and values: (heads, slots, width). table and pages: as `PageTable` in ops.py describes them.
-// sinks: (heads * sharing), or null.
+// `query` and `output` are (rows, heads * sharing, width), where `sharing` query heads share each key head.
+// `key` and `value` are (rows, heads, width), and are stored in the KV cache's `keys` and `values`, which are
+// (heads, slots, width). `PageTable` in ops.py describes `table` and `pages`. `sinks` is (heads * sharing), or null.
 extern "C" void attend(Index threads, const float* query, const float* key, const float* value, float* keys,
                        float* values, const Index* table, const Index* pages, const float* sinks, float* output,
                        Index rows, Index heads, Index sharing, Index width, Index slots, Index columns,
@@ -106,7 +106,7 @@ extern "C" void attend(Index threads, const float* query, const float* key, cons
 #pragma omp for schedule(dynamic, 4) nowait
         for (Index unit = 0; unit < rows * heads; unit++) {
             Index row = unit / heads, head = unit % heads, prompt = prompt_lengths[row], own = offsets[row] + 1;
-            if (!prompt) {  // padding
+            if (!prompt) {  // This row is padding.
                 std::fill_n(output + unit * sharing * width, sharing * width, 0.f);
                 continue;
             }

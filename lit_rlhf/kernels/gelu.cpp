@@ -7,7 +7,7 @@ constexpr float LINEAR = 2 * M_2_SQRTPI * M_SQRT1_2, CUBIC = 0.044715 * LINEAR;
 
 Floats gate(Floats x) {
     Floats z = x * (LINEAR + CUBIC * x * x), small = exp(z < 0 ? z : -z);
-    // Deep in the tail, 0: gradients multiplied by a tiny gate would turn denormal.
+    // Deep in the tail the gate is 0, because gradients multiplied by a tiny gate would turn denormal.
     return z < NEGLIGIBLE / 2 ? Floats{} : (z < 0 ? small : Floats{} + 1) / (1 + small);
 }
 

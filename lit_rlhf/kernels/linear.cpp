@@ -6,7 +6,7 @@ namespace {
 
 constexpr Index OUTPUTS = REGISTERS == 32 ? 8 : 6, BLOCK = 2 * LANES, STEP = 8;
 
-// OUTPUTS outputs of up to VECTORS * LANES rows. `columns` is (inputs, VECTORS).
+// Computes OUTPUTS outputs of up to VECTORS * LANES rows. `columns` is (inputs, VECTORS).
 template <Index VECTORS>
 void tile(const Floats* columns, const float* weight, const float* bias, float* y, Index rows, Index inputs,
           Index outputs) {
@@ -21,7 +21,7 @@ void tile(const Floats* columns, const float* weight, const float* bias, float* 
         columns += steps * VECTORS;
         UNROLLED for (Index output = 0; output < OUTPUTS; output++) {
             weights[output] += steps;
-            asm("" : "+r"(weights[output]));  // keeps a register for each: base + index addresses decode slower
+            asm("" : "+r"(weights[output]));  // Keep each in a register: base + index addresses decode more slowly.
         }
     };
     for (Index left = inputs / STEP; left > 0; left--, next += STEP * OUTPUTS) {
@@ -41,7 +41,8 @@ void tile(const Floats* columns, const float* weight, const float* bias, float* 
 
 }  // namespace
 
-// y (rows, outputs) = x (rows, inputs) times weight (outputs, inputs) transposed, plus any bias. outputs >= 8.
+// Computes y (rows, outputs) as x (rows, inputs) times the transposed weight (outputs, inputs), plus any bias.
+// There must be at least 8 outputs.
 extern "C" void linear(Index threads, const float* x, const float* weight, const float* bias, float* y, Index rows,
                        Index inputs, Index outputs) {
     thread_local std::vector<Floats> room;
@@ -59,7 +60,7 @@ extern "C" void linear(Index threads, const float* x, const float* weight, const
             }
 #pragma omp for schedule(static) nowait
         for (Index start = 0; start < outputs; start += OUTPUTS) {
-            Index output = std::min(start, outputs - OUTPUTS);  // the last tile repeats some of the one before
+            Index output = std::min(start, outputs - OUTPUTS);  // The last tile overlaps the one before.
             for (Index first = 0; first < rows; first += BLOCK) {
                 Index count = std::min(BLOCK, rows - first);
                 (count > LANES ? tile<2> : tile<1>)(columns + first / LANES * inputs, weight + output * inputs,
@@ -70,7 +71,7 @@ extern "C" void linear(Index threads, const float* x, const float* weight, const
     }
 }
 
-// to (columns, rows) = from (rows, columns) transposed, in squares that stay in the cache.
+// Transposes `from` (rows, columns) into `to` (columns, rows), in squares that stay in the cache.
 extern "C" void transpose(Index threads, const float* from, float* to, Index rows, Index columns) {
     constexpr Index SIDE = CACHE_LINE;
 #pragma omp parallel for num_threads(threads)

@@ -1,4 +1,4 @@
-// y = weight * x / sqrt(mean(x^2) + epsilon), for each row of x (rows, width), and its gradients.
+// Computes y = weight * x / sqrt(mean(x^2) + epsilon), for each row of x (rows, width), and its gradients.
 #include "vector.h"
 
 namespace {
@@ -22,7 +22,7 @@ extern "C" void rms_norm(Index threads, const float* x, const float* weight, flo
     }
 }
 
-// d_weight: (parts, width), zeroed; each part sums its own share of the rows.
+// `d_weight` is (parts, width), and must be zeroed. Each part sums its own share of the rows.
 extern "C" void rms_norm_backward(Index threads, const float* x, const float* weight, const float* d_y, float* d_x,
                                   float* d_weight, Index rows, Index width, Index parts, float epsilon) {
 #pragma omp parallel for num_threads(threads) if (rows * width >= SMALLEST_PARALLEL)

@@ -1,5 +1,5 @@
 // Attention over a packed row, forward and backward. Each run of tokens sees its prefix, and itself causally.
-// Queries and outputs: (tokens, heads * sharing, width). Keys and values: (heads, tokens, width).
+// Queries and outputs are (tokens, heads * sharing, width). Keys and values are (heads, tokens, width).
 #include "queries.h"
 
 namespace {
@@ -46,8 +46,8 @@ extern "C" void attend_packed(Index threads, const float* query, const float* ke
         });
 }
 
-// d_key and d_value: (parts, heads, tokens, padded), zeroed. No two jobs add to one number, so the order is fixed.
-// `padded` is the width, rounded up to whole QUERIES.
+// `d_key` and `d_value` are (parts, heads, tokens, padded), and must be zeroed. `padded` is the width, rounded up to a
+// multiple of QUERIES. No two jobs add to the same number, so the order of each sum is fixed.
 extern "C" void attend_packed_backward(Index threads, const float* query, const float* key, const float* value,
                                        const Run* runs, const float* output, const float* log_totals,
                                        const float* d_output, float* d_query, float* d_key, float* d_value,
@@ -57,10 +57,10 @@ extern "C" void attend_packed_backward(Index threads, const float* query, const 
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (Index job = 0; job < heads * parts; job++) {
         Index head = job % heads;
-        Columns d_outputs, d_scores, query_rows, d_output_rows;  // the last two are (QUERIES, padded)
+        Columns d_outputs, d_scores, query_rows, d_output_rows;  // The last two are (QUERIES, padded).
         d_scores.zero(Queries::KEYS), query_rows.zero(padded), d_output_rows.zero(padded);
         row.each_block(head, job / heads, parts, [&](Queries& block, Span prefix, Span own) {
-            Floats log_total[2] = {Floats{} + INFINITY, Floats{} + INFINITY}, mean[2] = {};  // of d_weights
+            Floats log_total[2] = {Floats{} + INFINITY, Floats{} + INFINITY}, mean[2] = {};  // `mean` is of d_weights.
             for (Index lane = 0; lane < block.count; lane++) {
                 Index at = block.units[lane] * width;
                 Floats products = {};

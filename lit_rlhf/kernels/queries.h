@@ -16,7 +16,8 @@ struct Span {
     }
 };
 
-// c[i][:] = sum over k of a[i * a_row + k * a_step] * b[k][:], or += with `adds`. Rows of b and c have QUERIES floats.
+// Sets c[i][:] to the sum over k of a[i * a_row + k * a_step] * b[k][:], or with `adds` adds that sum to it.
+// The rows of b and c have QUERIES floats.
 inline void matmul(const float* a, Index a_row, Index a_step, const float* b, Index b_row, float* c, Index c_row,
                    Index rows, Index steps, bool adds) {
     constexpr Index TILE = REGISTERS == 32 ? 8 : 6;
@@ -38,7 +39,7 @@ inline void matmul(const float* a, Index a_row, Index a_step, const float* b, In
     }
 }
 
-// (rows, QUERIES) floats.
+// A matrix of (rows, QUERIES) floats.
 struct Columns {
     std::vector<Floats> halves;
 
@@ -49,11 +50,11 @@ struct Columns {
 };
 
 struct Queries {
-    static constexpr Index KEYS = 96;  // at a time, so that their scores stay in the L1 cache
+    static constexpr Index KEYS = 96;  // The scores of this many keys at a time stay in the L1 cache.
 
     Index width, window = 0, count = 0;
-    Index units[QUERIES];   // each query's row in arrays of shape (any, width)
-    Ints positions[2] = {};  // and its position among the keys
+    Index units[QUERIES];   // This is each query's row in arrays of shape (any, width).
+    Ints positions[2] = {};  // This is each query's position among the keys.
     Columns queries, scores, sums;
 
     void add(Index unit, Index position) {
@@ -97,7 +98,7 @@ struct Queries {
             }
     }
 
-    // Writes each query's output, and the log of its softmax's denominator. Positions must not fall.
+    // Writes each query's output, and the log of its softmax's denominator. Positions must not decrease.
     template <class Spans = std::initializer_list<Span>>
     void attend(const float* query, const Spans& spans, float scale, float* output, float* log_totals) {
         Floats top[2] = {Floats{} - 1e30f, Floats{} - 1e30f}, total[2] = {};
@@ -110,7 +111,7 @@ struct Queries {
                     best = scores.at(key, half) > best ? scores.at(key, half) : best;
                 for (Index key = 0; key < some.tokens; key++)
                     added += scores.at(key, half) = exp(scores.at(key, half) - best);
-                Floats shrink = exp(top[half] - best);  // what was summed so far is relative to the old top
+                Floats shrink = exp(top[half] - best);  // The sums so far are relative to the old top.
                 for (Index at = 0; at < width; at++) sums.at(at, half) *= shrink;
                 total[half] = total[half] * shrink + added, top[half] = best;
             }

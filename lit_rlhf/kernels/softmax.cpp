@@ -3,15 +3,15 @@
 
 namespace {
 
-constexpr Index BLOCK = 256;  // logits summed in fp32; the blocks are summed in fp64
+constexpr Index BLOCK = 256;  // This many logits are summed in fp32. The blocks' sums are added in fp64.
 
-// softmax(scale * logits), for a scale above 0.
+// Represents softmax(scale * logits), for a scale above 0.
 struct Softmax {
     const float* logits;
     Index size;
     float scale, top;
-    double total = 0, weighted = 0;  // sums of exp(x) and x exp(x), for x = scale * (logit - top)
-    std::vector<double> totals;      // `total` after each block
+    double total = 0, weighted = 0;  // These sum exp(x) and x exp(x), for x = scale * (logit - top).
+    std::vector<double> totals;      // This holds `total` after each block.
 
     Softmax(const float* logits, Index size, float scale)
         : logits(logits), size(size), scale(scale), top(largest(logits, size)) {
@@ -31,7 +31,7 @@ struct Softmax {
     float logprob(Index token) const { return (logits[token] - top) * scale - std::log(total); }
     float entropy() const { return std::log(total) - weighted / total; }
 
-    // The first token whose cumulative probability exceeds `uniform`, and never one of probability 0.
+    // Returns the first token whose cumulative probability exceeds `uniform`, and never one of probability 0.
     Index invert(float uniform) const {
         double target = uniform * total;
         Index block = std::upper_bound(totals.begin(), totals.end() - 1, target) - totals.begin(), found = 0;
@@ -44,7 +44,7 @@ struct Softmax {
 
 }  // namespace
 
-// logits: (rows, size). All other arrays: (rows,).
+// `logits` is (rows, size), and all other arrays are (rows,).
 extern "C" void draw(Index threads, const float* logits, const float* uniforms, Index* tokens, float* logprobs,
                      Index rows, Index size, float scale) {
 #pragma omp parallel for num_threads(threads)

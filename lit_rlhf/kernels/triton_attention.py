@@ -1,7 +1,8 @@
 """Decode attention on a GPU, over a paged KV cache.
 
-Three launches: the groups' prompts, the rows' own tokens, and a join that also stores the new token. The first two
-write partial results, each a softmax-weighted mean of values with the log of its denominator.
+It takes three launches: one over the groups' prompts, one over the rows' completions, and a join that also stores the
+new token. The first two write partial results. Each is a softmax-weighted mean of values, with the log of the softmax's
+denominator.
 """
 
 from collections.abc import Sequence
@@ -13,64 +14,69 @@ from torch import Tensor
 
 from lit_rlhf.kernels.ops import AttentionSettings, PageTable
 
-_PROGRAMS = 1024  # enough to fill a GPU; with fewer, long contexts are split
-_LEAST_SPLIT = 256  # tokens
-_MOST_SPLITS = 16
-_PROMPT_QUERIES = 64  # that read a prompt together
-_SMALLEST_DOT = 16
-_TILE_BYTES = 2**14  # of keys, and twice that of queries: within a small GPU's shared memory
+_PROGRAMS = 1024  # This many programs fill a GPU. With fewer, long contexts are split.
+_MIN_SPLIT_TOKENS = 256
+_MAX_SPLITS = 16
+_PROMPT_QUERIES = 64  # Up to this many queries read a prompt together.
+_SMALLEST_DOT = 16  # `tl.dot` takes no smaller dimension.
+_TILE_BYTES = 2**14  # A tile of keys this large, with twice as much of queries, fits a small GPU's shared memory.
+_SIZES = ("slots", "columns", "prompt_pages", "parts")  # These vary between rounds, and must not cost a compilation.
 
 
 def attend(
     new: tuple[Tensor, Tensor, Tensor], cache: Sequence[Tensor], table: PageTable, settings: AttentionSettings
 ) -> Tensor:
-    """As `ops.attend`, in any floating dtype. Scores and sums are fp32."""
+    """Do what `ops.attend` does, in any floating dtype. Scores and sums are fp32."""
     query, key, value = (tensor.contiguous() for tensor in new)
-    (rows, query_heads, _, width), (heads, slots, _) = query.shape, cache[0].shape
+    rows, query_heads, _, width = query.shape
+    key_heads, slots, _ = cache[0].shape
     scale, window, soft_cap, chunked, sinks = settings
-    sharing, columns = query_heads // heads, table.pages.shape[1]
-    fitting = _TILE_BYTES // (_block(width) * query.itemsize)
-    together = max(1, min(_PROMPT_QUERIES, 2 * fitting) // sharing)
-    prompt_splits = _splits(table.prompt_pages * table.page_tokens, triton.cdiv(rows, together) * heads)
-    own_splits = _splits((columns - table.prompt_pages) * table.page_tokens, rows * heads)
+    sharing = query_heads // key_heads
+    columns = table.pages.shape[1]
+
+    tile_keys = _TILE_BYTES // (_block(width) * query.itemsize)
+    prompt_tile_rows = max(1, min(_PROMPT_QUERIES, 2 * tile_keys) // sharing)
+    prompt_splits = _splits(table.prompt_pages * table.page_tokens, triton.cdiv(rows, prompt_tile_rows) * key_heads)
+    own_splits = _splits((columns - table.prompt_pages) * table.page_tokens, rows * key_heads)
     parts = prompt_splits + own_splits
+
     means = query.new_empty((rows, query_heads, parts, width), dtype=torch.float32)
     log_totals = query.new_empty((rows, query_heads, parts), dtype=torch.float32)
     output = query.new_empty(rows, 1, query_heads, width)
     shared = (*cache, table.rows, table.pages, means, log_totals, slots, columns, table.prompt_pages, parts, scale)
     sizes = {"SHARING": sharing, "D": width, "BLOCK_D": _block(width), "PAGE": table.page_tokens, "CAP": soft_cap or 0}
     with torch.cuda.device_of(query):
-        for is_prompt, tile, splits in ((True, together, prompt_splits), (False, 1, own_splits)):
-            _attend_to_cached[rows, heads, splits](
+        for is_prompt, tile_rows, splits in ((True, prompt_tile_rows, prompt_splits), (False, 1, own_splits)):
+            _attend_to_cached[rows, key_heads, splits](
                 query,
                 *shared,
                 **sizes,
                 WINDOW=window or 0,
                 CHUNKED=chunked,
                 IS_PROMPT=is_prompt,
-                TILE_ROWS=tile,
-                BLOCK_Q=_block(tile * sharing),
-                BLOCK_K=_block(min(64, fitting)),
+                TILE_ROWS=tile_rows,
+                BLOCK_Q=_block(tile_rows * sharing),
+                BLOCK_K=_block(min(64, tile_keys)),
             )
-        _join[rows, query_heads](query, key, value, sinks, output, *shared, **sizes, BLOCK_P=2 * _MOST_SPLITS)
+        _join[rows, query_heads](query, key, value, sinks, output, *shared, **sizes, BLOCK_P=2 * _MAX_SPLITS)
     return output
 
 
 def _splits(tokens: int, programs: int) -> int:
-    return min(triton.cdiv(_PROGRAMS, programs), triton.cdiv(tokens, _LEAST_SPLIT), _MOST_SPLITS)
+    """Return the number of pieces to split a context into, so that a launch of `programs` programs fills the GPU."""
+    return min(triton.cdiv(_PROGRAMS, programs), triton.cdiv(tokens, _MIN_SPLIT_TOKENS), _MAX_SPLITS)
 
 
 def _block(size: int) -> int:
+    """Round a size up to one that `tl.dot` takes."""
     return max(_SMALLEST_DOT, triton.next_power_of_2(size))
-
-
-_SIZES = ("slots", "columns", "prompt_pages", "parts")  # they vary between rounds, and must not cost a compilation
 
 
 @triton.jit
 def _capped(scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """Apply the soft cap to the scores, unless it is 0."""
     if CAP != 0:
-        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # tanh
+        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # This is CAP * tanh(scores / CAP).
     return scores
 
 
@@ -100,11 +106,15 @@ def _attend_to_cached(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One key head's queries, of up to TILE_ROWS rows of a group, over one split of their prompt or own tokens."""
+    """Write the partial results of one key head, for up to TILE_ROWS rows of a group.
+
+    They cover one split of the rows' prompt or, unless IS_PROMPT, of a row's completion. SHARING query heads share
+    the key head.
+    """
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     rows, heads, splits = tl.num_programs(0), tl.num_programs(1), tl.num_programs(2)
     member = tl.load(table + 2 * rows + row)
-    if member % TILE_ROWS != 0:  # an earlier row's program does this one's queries too
+    if member % TILE_ROWS != 0:  # An earlier row's program handles this row's queries too.
         return
     lanes, features = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)
     is_live = lanes // SHARING < tl.minimum(tl.load(table + 3 * rows + row) - member, TILE_ROWS)
@@ -149,7 +159,8 @@ def _attend_to_cached(
         weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
         sums = tl.dot(weights.to(value.dtype), value, sums * shrink[:, None], input_precision="ieee")
         top, total = higher, total * shrink + tl.sum(weights, 1)
-    total = tl.maximum(total, 1.0)  # it is at least that if any key was seen; if none was, `top` makes it weigh nothing
+    # The total is at least 1 if any key was seen. If none was, `top` makes this result weigh nothing.
+    total = tl.maximum(total, 1.0)
     tl.store(means + (units * parts + part)[:, None] * D + features[None, :], sums / total[:, None], in_block)
     tl.store(log_totals + units * parts + part, top + tl.log(total), is_live)
 
@@ -179,9 +190,9 @@ def _join(
     CAP: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> None:
-    """One query's partial results, and its own new token."""
+    """Combine one query's partial results with its new token, and store that token's key and value."""
     row, query_head = tl.program_id(0), tl.program_id(1)
-    unit, features, each = row * tl.num_programs(1) + query_head, tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_P)
+    unit, features, part = row * tl.num_programs(1) + query_head, tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_P)
     is_feature = features < D
     query = tl.load(queries + unit * D + features, is_feature, 0.0)
     key = tl.load(new_keys + unit // SHARING * D + features, is_feature, 0.0)
@@ -194,13 +205,13 @@ def _join(
         tl.store(values + where, value, is_feature)
 
     score = _capped(tl.sum(query.to(tl.float32) * key.to(tl.float32)) * scale, CAP)
-    logs = tl.load(log_totals + unit * parts + each, each < parts, float("-inf"))
-    in_block = (each < parts)[:, None] & is_feature[None, :]
-    partial = tl.load(means + (unit * parts + each)[:, None] * D + features[None, :], in_block, 0.0)
+    logs = tl.load(log_totals + unit * parts + part, part < parts, float("-inf"))
+    in_block = (part < parts)[:, None] & is_feature[None, :]
+    partial = tl.load(means + (unit * parts + part)[:, None] * D + features[None, :], in_block, 0.0)
     top = tl.maximum(tl.max(logs), score)
-    weights, own = tl.exp(logs - top), tl.exp(score - top)
-    total = tl.sum(weights) + own
+    weights, new_weight = tl.exp(logs - top), tl.exp(score - top)
+    total = tl.sum(weights) + new_weight
     if sinks is not None:
-        total += tl.exp(tl.load(sinks + query_head) - top)  # an overflow gives the right mean, 0
-    mean = (tl.sum(partial * weights[:, None], 0) + own * value.to(tl.float32)) / total
+        total += tl.exp(tl.load(sinks + query_head) - top)  # An overflow here gives the correct mean, which is 0.
+    mean = (tl.sum(partial * weights[:, None], 0) + new_weight * value.to(tl.float32)) / total
     tl.store(outputs + unit * D + features, mean.to(outputs.dtype.element_ty), is_feature)

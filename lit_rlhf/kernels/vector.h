@@ -20,14 +20,14 @@ constexpr Index LANES = 4, REGISTERS = 32;
 constexpr Index LANES = 4, REGISTERS = 16;
 #endif
 
-constexpr Index CACHE_LINE = 16;              // floats
-constexpr Index SMALLEST_PARALLEL = 1 << 15;  // floats, for which a second thread is worth waking
+constexpr Index CACHE_LINE = 16;              // Both sizes count floats.
+constexpr Index SMALLEST_PARALLEL = 1 << 15;  // From this size on, a second thread is worth waking.
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef float Four __attribute__((vector_size(16)));
 
-// The first `count` lanes from memory; any others are `fill`.
+// Loads the first `count` lanes from memory, and sets any others to `fill`.
 inline Floats load(const float* from, Index count = LANES, float fill = 0) {
     Floats x;
     if (count >= LANES) return std::memcpy(&x, from, sizeof x), x;
@@ -69,13 +69,13 @@ inline float largest(const float* row, Index size) {
 // Below this, exp counts as 0: denormal numbers would slow every matmul that they enter.
 constexpr float NEGLIGIBLE = -80;
 
-// Finite for -inf, so that 0 times it is 0. NaN stays NaN.
+// Makes -inf finite, so that 0 times it is 0. NaN stays NaN.
 inline Floats bounded(Floats x) { return x < NEGLIGIBLE ? Floats{} + NEGLIGIBLE : x; }
 
-// For x up to 88, as 2^n e^r with |r| <= ln(2) / 2, where the series' first omitted term is below 6e-9.
+// Computes exp(x) for x up to 88, as 2^n e^r with |r| <= ln(2) / 2, where the series' first omitted term is below 6e-9.
 inline Floats exp(Floats x) {
     constexpr float ROUND = 12582912, LN2_HIGH = 0.693359375f, LN2_LOW = M_LN2 - 0.693359375;
-    Floats shifted = bounded(x) * float(M_LOG2E) + ROUND;  // 1.5 * 2^23 leaves n in the lowest bits
+    Floats shifted = bounded(x) * float(M_LOG2E) + ROUND;  // Adding 1.5 * 2^23 leaves n in the lowest bits.
     Floats n = shifted - ROUND, r = bounded(x) - n * LN2_HIGH - n * LN2_LOW;
     Floats series = Floats{} + 1.f / 5040;
     for (float factor : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + factor;

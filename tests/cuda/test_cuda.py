@@ -1,4 +1,4 @@
-"""These need a GPU, and nothing but torch, lightning, transformers and peft; the DeepSpeed ones skip without it."""
+"""Tests on a real GPU. They need only torch, lightning, transformers and peft, and skip DeepSpeed if it is missing."""
 
 import importlib.util
 
@@ -12,7 +12,7 @@ from lit_rlhf.models import varlen
 from lit_rlhf.models.checks import choose_attention
 from lit_rlhf.models.policy import Policy
 from tests.families import make_family
-from tests.generation.test_precision import with_large_scores
+from tests.generation.common import with_large_scores
 from tests.kernels.triton_cases import *  # noqa: F403 (here they run on the GPU)
 from tests.models.common import awkward_batch, gradients, proven
 from tests.runs import fit, make_data, make_module, sgd
@@ -31,11 +31,10 @@ def weights(module):
 def test_in_fp32_a_gpu_gives_the_cpus_completions_and_weights(family, algorithm):
     options = {"optimizer": sgd, "sampling": Sampling(max_new_tokens=20, top_p=0.95), "kl_in": "loss"}
     modules = [make_module(algorithm, make_model(family, vocab_size=16), **options) for _ in range(2)]
-    on_cpu, on_gpu = (
-        fit(m, max_epochs=2, accumulate_grad_batches=2, **d) for m, d in zip(modules, ({}, ON_GPU), strict=True)
-    )
+    on_cpu = fit(modules[0], max_epochs=2, accumulate_grad_batches=2)
+    on_gpu = fit(modules[1], max_epochs=2, accumulate_grad_batches=2, **ON_GPU)
     assert modules[1].policy.fast and modules[1].sampler.path == "fast with Triton and replay"
-    assert [r.ids.tolist() for r in on_gpu.rounds] == [r.ids.tolist() for r in on_cpu.rounds]
+    assert [batch.ids.tolist() for batch in on_gpu.rounds] == [batch.ids.tolist() for batch in on_cpu.rounds]
     torch.testing.assert_close(weights(modules[1]), weights(modules[0]), atol=1e-5, rtol=0)
 
 
@@ -45,7 +44,8 @@ def test_current_families_stay_on_the_fast_path(family, precision):
     module = make_module(GRPO, make_family(family), lr=1e-4, sampling=Sampling(max_new_tokens=20))
     metrics = fit(module, max_epochs=2, precision=precision, **ON_GPU).metrics
     assert module.policy.fast and module.sampler.path.startswith("fast with Triton")
-    assert max(each["policy/sampler_gap"] for each in metrics) < (1e-4 if precision == "32-true" else 0.03)
+    tolerance = {"32-true": 1e-4, "bf16-mixed": 0.03}[precision]
+    assert max(logged["policy/sampler_gap"] for logged in metrics) < tolerance
 
 
 @pytest.mark.parametrize("lora", [None, LoRA(r=2)], ids=["full", "lora"])
@@ -75,18 +75,21 @@ def test_long_completions_with_large_scores_stay_close_to_the_learner(cache_toke
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
-def test_variable_length_attention_is_proven_and_agrees_with_the_padded_calls(family):
+def test_variable_length_attention_is_verified_and_agrees_with_the_padded_calls(family):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs FlashAttention")
-    policy, batch, found = proven(Policy(make_model(family))).cuda(), awkward_batch().to("cuda"), []
+    policy = proven(Policy(make_model(family))).cuda()
+    batch = awkward_batch().to("cuda")
+    results = []
     choose_attention(batch.ids.device, Ranks())
     assert batch.ids.device in varlen.PROVEN
     for _ in range(2):
         with torch.autocast("cuda", torch.bfloat16):
             logprobs = policy(batch).logprobs
-        found.append((logprobs, torch.cat([g.flatten() for g in gradients(logprobs.sum(), policy).values()])))
+        flat_gradient = torch.cat([gradient.flatten() for gradient in gradients(logprobs.sum(), policy).values()])
+        results.append((logprobs, flat_gradient))
         varlen.PROVEN.clear()
-    (fast, fast_gradient), (padded, gradient) = found
+    (fast, fast_gradient), (padded, gradient) = results
     assert (fast - padded).abs().max() < 0.05
     assert (fast_gradient - gradient).norm() < 0.03 * gradient.norm()
 
@@ -95,11 +98,11 @@ def test_the_head_stays_within_its_byte_budget():
     module = make_module(policy=make_model(vocab_size=150_000), kl_coef=0, head_bytes=2**28)
     module.build()
     module.cuda().verify_fast_paths()
-    batch = Experience.from_ids([[3, 4]], [[[5] * 250] * 16]).to("cuda")  # its dense logits would take 2.4 GB
+    batch = Experience.from_ids([[3, 4]], [[[5] * 250] * 16]).to("cuda")  # Its dense logits would take 2.4 GB.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     module.policy(batch).logprobs.sum().backward()
-    assert torch.cuda.max_memory_allocated() - before < 2**28 + 2**27  # the rest is the trunk's, and the gradients
+    assert torch.cuda.max_memory_allocated() - before < 2**28 + 2**27  # The rest is for the trunk and the gradients.
 
 
 @pytest.mark.slow
@@ -108,10 +111,12 @@ def test_the_head_stays_within_its_byte_budget():
 def test_lightnings_deepspeed_names_give_the_plain_run(strategy):
     from tests.processes.launch import launch
 
-    torch.testing.assert_close(launch(trained, 1, strategy), launch(trained, 1, "auto"), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        launch(trained_weights, 1, strategy), launch(trained_weights, 1, "auto"), atol=1e-5, rtol=0
+    )
 
 
-def trained(strategy):
+def trained_weights(strategy):
     from lit_rlhf.distributed.sharding import full_tensor
 
     module = make_module(optimizer=sgd)

@@ -1,4 +1,4 @@
-"""The command that measures a GPU, at toy size on the CPU."""
+"""Runs the command that measures a GPU, at toy size on the CPU."""
 
 import json
 import os
@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 def check(folder, *options):
+    """Run the command, and return its exit code and its report."""
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--out", folder, *options]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment["CUDA_VISIBLE_DEVICES"] = ""
@@ -36,6 +37,6 @@ def test_it_goes_on_after_a_part_that_fails_or_runs_out_of_time(tmp_path):
     code, report = check(tmp_path, "--parts", "machine", "tests")
     assert code == 1 and [entry["status"] for entry in report.values()] == ["failed"] * 2
     assert "sees no GPU" in report["tests"]["error"]
-    assert check(tmp_path, "--parts", "machine") == (2, report)  # a report is never replaced
+    assert check(tmp_path, "--parts", "machine") == (2, report)  # A report is never replaced.
     code, report = check(tmp_path / "late", "--device", "cpu", "--parts", "7B", "1.5B", "--seconds", "1")
     assert code == 1 and [entry["status"] for entry in report.values()] == ["timed out"] * 2

@@ -1,3 +1,5 @@
+"""Runs the tests on the simulated GPU, which need a process of their own."""
+
 import pytest
 
 from tests.processes.apart import pytest_apart

@@ -1,4 +1,4 @@
-"""Drawing by inverse CDF."""
+"""Tokens are drawn by inverse CDF, with top-k, top-p and min-p."""
 
 import pytest
 import torch
@@ -30,9 +30,11 @@ EVEN = (torch.arange(1000) + 0.5) / 1000
 def test_even_uniforms_give_each_token_its_share(draw, settings, shares):
     sampling = Sampling(**settings)
     tokens, logprobs = draw(PROBS.log().repeat(1000, 1), EVEN, sampling)
-    assert tokens.bincount(minlength=6).tolist() == pytest.approx([1000 * s / sum(shares) for s in shares], abs=1)
-    whole = (PROBS.log() / (sampling.temperature or 1)).log_softmax(-1)  # narrowing leaves the log-probs alone
-    torch.testing.assert_close(logprobs, whole[tokens])
+    expected_counts = [1000 * share / sum(shares) for share in shares]
+    assert tokens.bincount(minlength=6).tolist() == pytest.approx(expected_counts, abs=1)
+    # Top-k, top-p and min-p leave the log-probs alone.
+    all_logprobs = (PROBS.log() / (sampling.temperature or 1)).log_softmax(-1)
+    torch.testing.assert_close(logprobs, all_logprobs[tokens])
 
 
 @pytest.mark.parametrize("draw", [draw, draw_fused])

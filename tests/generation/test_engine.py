@@ -1,79 +1,50 @@
-"""Every loop samples what a decode without cache or batch would."""
+"""The engine and every fallback loop sample what a decode without a cache or a batch would."""
 
-import functools
-
-import numpy as np
 import pytest
 import torch
 
-from lit_rlhf import Request, Sampling
+from lit_rlhf import Sampling
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.generation.builtin import LocalSampler, PolicyView, for_decoding
 from lit_rlhf.generation.engine import Engine
-from lit_rlhf.generation.fallback import LOOPS, run_loop
+from lit_rlhf.generation.fallback import LOOPS
 from lit_rlhf.generation.sequence import Sequences
-from tests.models.common import SCALED_HEADS, eager, with_biases
-from tests.tiny import EOS, FAST_FAMILIES, LETTERS, make_model, make_tokenizer
+from tests.generation.common import (
+    REQUESTS,
+    SAMPLING,
+    TOKENIZER,
+    assert_same_episodes,
+    inverse_cdf,
+    model_and_episodes,
+    prompts_and_seeds,
+    sample,
+    stock_logprobs,
+    tokens_in_cache,
+)
+from tests.models.common import SCALED_HEADS, with_biases
+from tests.tiny import EOS, FAST_FAMILIES, make_model
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
-TOKENIZER = make_tokenizer(LETTERS)
-SAMPLING = Sampling(max_new_tokens=12, temperature=0.9)
-REQUESTS = [
-    Request(prompt_ids=[3 + (5 * at + slot) % 13 for at in range(length)], seeds=[10 * slot + at for at in range(size)])
-    for slot, (length, size) in enumerate([(4, 3), (11, 4), (1, 2), (4, 1), (8, 3)])
-]
 
-
-@pytest.fixture
-def without_gradients():
-    with torch.no_grad():
-        yield
-
-
-def sample(model, loop=None, *, requests=REQUESTS, sampling=SAMPLING, stop_ids=(EOS,), cache_tokens=65536, **options):
-    sequences = Sequences(sampling, TOKENIZER, frozenset(stop_ids))
-    if loop is None:
-        Engine(model, sequences, cache_tokens=cache_tokens, **options).finish(requests)
-    else:
-        queued = [sequence for request in requests for sequence in sequences.start(request)]
-        run_loop(model, sequences, queued, loop, cache_tokens=cache_tokens)
-    return sequences.episodes()
-
-
-def tokens_in_cache(engine):
-    return engine.cache.layers[0][0].shape[1]
-
-
-def assert_same_episodes(found, expected):
-    assert [(e.ids, e.chosen, e.truncated) for e in found] == [(e.ids, e.chosen, e.truncated) for e in expected]
-    for one, other in zip(found, expected, strict=True):
-        assert one.logprobs == pytest.approx(other.logprobs, abs=2e-5)
-
-
-@functools.cache
-def model_and_episodes(family):
-    model = eager(with_biases(make_model(family, vocab_size=16, **SCALED_HEADS.get(family, {}))))
-    return model, sample(model, LOOPS[-1])
-
-
-def test_the_plainest_loop_inverts_the_models_own_distribution():
+def test_the_loop_without_a_cache_inverts_the_models_own_distribution():
     model, episodes = model_and_episodes("llama")
-    rows = [(request.prompt_ids, seed) for request in REQUESTS for seed in request.seeds]
     assert {episode.truncated for episode in episodes} == {True, False}
-    for (prompt, seed), episode in zip(rows, episodes, strict=True):
-        table = (model(torch.tensor([prompt + episode.ids])).logits[0, len(prompt) - 1 : -1] / 0.9).log_softmax(-1)
-        uniforms = torch.from_numpy(np.random.default_rng(seed).random(len(table), dtype=np.float32))
-        assert episode.ids == (table.exp().cumsum(-1) <= uniforms[:, None]).sum(-1).tolist()
-        assert episode.logprobs == pytest.approx(table[range(len(table)), episode.ids].tolist(), abs=2e-5)
+    for (prompt, seed), episode in zip(prompts_and_seeds(REQUESTS), episodes, strict=True):
+        logprobs = stock_logprobs(model, prompt, episode.ids)
+        assert episode.ids == inverse_cdf(logprobs, seed)
+        assert episode.logprobs == pytest.approx(logprobs[range(len(logprobs)), episode.ids].tolist(), abs=2e-5)
         assert EOS not in episode.ids[:-1]
-        assert len(episode.ids) == 12 if episode.truncated else episode.ids[-1] == EOS
+        if episode.truncated:
+            assert len(episode.ids) == 12
+        else:
+            assert episode.ids[-1] == EOS
 
 
 @pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("family", [*FAST_FAMILIES, *SCALED_HEADS])
 @pytest.mark.lengthy
-def test_the_engine_samples_what_the_general_loop_does(family):
+def test_the_engine_samples_what_the_fallback_does(family):
     model, expected = model_and_episodes(family)
     assert_same_episodes(sample(model), expected)
     assert_same_episodes(sample(model, cache_tokens=120, steps_per_read=3), expected)
@@ -115,30 +86,36 @@ def test_caches_grow_past_their_first_block():
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_read": 5}, {"loop": LOOPS[0]}], ids=str)
 def test_stop_strings_cut_a_completion_where_they_first_end(options):
-    model, free = model_and_episodes("llama")
-    texts = [TOKENIZER.decode(episode.ids) for episode in free]
-    longest = max(texts, key=len)
-    stops = [TOKENIZER.decode(free[texts.index(longest)].ids[3:6]), "k"]
-    found = sample(model, sampling=Sampling(max_new_tokens=12, temperature=0.9, stop=stops), **options)
-    for episode, whole in zip(found, free, strict=True):
-        ends = [n for n in range(1, len(whole.ids) + 1) if any(s in TOKENIZER.decode(whole.ids[:n]) for s in stops)]
-        assert episode.ids == whole.ids[: min(ends, default=None)]
-        assert episode.truncated == (whole.truncated and not ends)
-    assert sum(len(e.ids) for e in found) < sum(len(e.ids) for e in free)
+    model, uncut_episodes = model_and_episodes("llama")
+    longest = max(uncut_episodes, key=lambda episode: len(TOKENIZER.decode(episode.ids)))
+    stops = [TOKENIZER.decode(longest.ids[3:6]), "k"]
+
+    def has_stop(ids):
+        return any(stop in TOKENIZER.decode(ids) for stop in stops)
+
+    episodes = sample(model, sampling=Sampling(max_new_tokens=12, temperature=0.9, stop=stops), **options)
+    for episode, uncut in zip(episodes, uncut_episodes, strict=True):
+        ends = [end for end in range(1, len(uncut.ids) + 1) if has_stop(uncut.ids[:end])]
+        assert episode.ids == uncut.ids[: min(ends, default=None)]
+        assert episode.truncated == (uncut.truncated and not ends)
+    assert sum(len(episode.ids) for episode in episodes) < sum(len(episode.ids) for episode in uncut_episodes)
 
 
 def test_a_prompt_is_read_once_and_finished_rows_leave_the_batch():
-    model, fed = make_model(vocab_size=16).eval(), []
+    model = make_model(vocab_size=16).eval()
+    fed = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
     episodes = sample(model)
-    assert sum(fed) == sum(len(r.prompt_ids) for r in REQUESTS) + sum(len(e.ids) - 1 for e in episodes)
+    prompt_tokens = sum(len(request.prompt_ids) for request in REQUESTS)
+    assert sum(fed) == prompt_tokens + sum(len(episode.ids) - 1 for episode in episodes)
 
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
 def test_the_samplers_replaced_layers_sample_the_same_and_follow_the_model(family):
     model = with_biases(make_model(family, vocab_size=16, hidden_size=256, num_hidden_layers=1, initializer_range=0.03))
-    sampler, view = LocalSampler(65536), PolicyView(model.eval(), TOKENIZER, frozenset([EOS]))
+    sampler = LocalSampler(65536)
+    view = PolicyView(model.eval(), TOKENIZER, frozenset([EOS]))
     sampler.choose_loop(model, [[3, 4, 5], [6]], Ranks(), try_engine=True)
     assert sampler.loop is None
     assert any("forward" in vars(layer) for layer in for_decoding(model).modules())

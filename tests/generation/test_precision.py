@@ -1,4 +1,4 @@
-"""Sampling in 16 bits stays as close to the learner as its rounding allows, and is proven in them."""
+"""Sampling in 16 bits stays as close to the learner as its rounding allows, and is verified in 16 bits."""
 
 import lightning as L
 import pytest
@@ -12,33 +12,22 @@ from lit_rlhf.generation.layouts import Decode
 from lit_rlhf.models import lora
 from lit_rlhf.models.layers import narrow_frozen
 from lit_rlhf.models.packing import Packing
-from tests.generation.test_engine import assert_same_episodes, sample
+from tests.generation.common import (
+    assert_same_episodes,
+    sample,
+    with_large_scores,
+)
 from tests.runs import fit, make_module
 from tests.tiny import make_model
 
 
-def with_large_scores(**options):
-    """As in Qwen2, large biases give every score of a query a common part of thousands."""
-    model = make_model(
-        "qwen2", vocab_size=16, hidden_size=64, num_attention_heads=2, rope_parameters={"rope_theta": 1e9}, **options
-    )
-    for name, parameter in model.named_parameters():
-        if name.endswith(("q_proj.bias", "k_proj.bias")):
-            parameter.data[15::16] = 80.0  # the features that turn most slowly
-    return model
-
-
-def run(**options):
-    module = make_module(policy=with_large_scores(), sampling=Sampling(max_new_tokens=24), **options)
-    return module, fit(module, precision="bf16-mixed").metrics[0]["policy/sampler_gap"]
-
-
 def test_large_attention_scores_leave_the_sampler_close_to_the_learner():
-    module, gap = run()
+    module = make_module(policy=with_large_scores(), sampling=Sampling(max_new_tokens=24))
+    gap = fit(module, precision="bf16-mixed").metrics[0]["policy/sampler_gap"]
     assert module.sampler.loop is None and gap < 0.03
 
 
-def test_so_do_they_with_a_merged_adapter():
+def test_large_attention_scores_leave_a_merged_adapter_close_to_the_learner():
     class Trained(L.Callback):
         def on_train_epoch_end(self, trainer, module):
             for name, parameter in module.named_parameters():
@@ -50,38 +39,48 @@ def test_so_do_they_with_a_merged_adapter():
     assert module.sampler.loop is None and metrics["kl/reference"] > 1e-4 and metrics["policy/sampler_gap"] < 0.03
 
 
-def test_the_proof_refuses_decode_attention_that_rounds_its_scores(monkeypatch, caplog):
+def test_the_start_up_check_refuses_decode_attention_that_rounds_its_scores(monkeypatch, caplog):
     exact = Decode._group_matmul
 
     def rounding(self, rows, shared):
         return exact(self, rows, shared).to(self._cache.layers[0][0].dtype).to(rows.dtype)
 
     monkeypatch.setattr(Decode, "_group_matmul", rounding)
-    module = make_module()  # its own scores are too small to show it
+    module = make_module()  # This model's own scores are too small to show the error.
     fit(module, precision="bf16-mixed")
     assert module.policy.fast and module.sampler.loop is not None
     assert "in mixed precision, its decode attention is off" in caplog.text
 
 
-def test_the_proof_refuses_a_packed_pass_that_is_only_wrong_in_16_bits(monkeypatch):
+def test_the_start_up_check_refuses_a_packed_pass_that_is_only_wrong_in_16_bits(monkeypatch):
     attend = Packing.attend
-    monkeypatch.setattr(Packing, "attend", lambda own, q, *rest: attend(own, q, *rest) * (-1) ** (q.itemsize == 2))
+
+    def wrong_in_16_bits(self, query, *arguments):
+        output = attend(self, query, *arguments)
+        if query.itemsize == 2:
+            return -output
+        return output
+
+    monkeypatch.setattr(Packing, "attend", wrong_in_16_bits)
     modules = [make_module(), make_module()]
-    fit(modules[0]), fit(modules[1], precision="bf16-mixed")
+    fit(modules[0])
+    fit(modules[1], precision="bf16-mixed")
     assert [module.policy.fast for module in modules] == [True, False]
 
 
 @pytest.mark.parametrize("adapter", [lora.TRAINED, None])
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
 def test_an_adapter_is_merged_for_decoding_and_the_base_stays_as_it_is(family, adapter):
-    model, calls = make_model(family, vocab_size=16).eval(), []
+    model = make_model(family, vocab_size=16).eval()
+    calls = []
     lora.add_adapter(model, LoRA(r=2))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.copy_(torch.arange(parameter.numel()).sin().view_as(parameter) / 50)
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
     with torch.no_grad():
-        expected = sample(view := lora.with_adapter(model, adapter), LOOPS[-1])
+        view = lora.with_adapter(model, adapter)
+        expected = sample(view, LOOPS[-1])
         for name, layer in model.named_modules():
             if "lora_" in name:
                 layer.register_forward_hook(lambda *_: calls.append(1))

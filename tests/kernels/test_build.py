@@ -16,7 +16,7 @@ fresh_library = build.library.__wrapped__
 
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
-    """One that compiles at once."""
+    """Replace the kernels' sources by one file that compiles quickly."""
     (tmp_path / "one.cpp").write_text('extern "C" int answer() { return 1; }')
     monkeypatch.setattr(build, "_SOURCES", tmp_path)
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "a cache"))
@@ -38,14 +38,14 @@ def test_a_build_is_kept_until_the_source_or_the_compiler_changes(sources, monke
 
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: bytes(4096) + data[4096:]])
 def test_a_damaged_library_is_built_again(sources, monkeypatch, damage):
-    monkeypatch.setattr(build.ctypes, "CDLL", Path)  # loading a truncated one would kill this process
+    monkeypatch.setattr(build.ctypes, "CDLL", Path)  # Loading a truncated library would kill this process.
     library = fresh_library()
-    whole = library.read_bytes()
-    library.write_bytes(damage(whole))
-    assert fresh_library() == library and library.read_bytes() == whole
+    intact = library.read_bytes()
+    library.write_bytes(damage(intact))
+    assert fresh_library() == library and library.read_bytes() == intact
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(sources):
+def test_a_cache_that_cannot_be_written_is_not_needed(sources):
     (sources / "a cache").write_text("a file")
     assert fresh_library().answer() == 1
 
@@ -57,16 +57,18 @@ def test_a_compiler_that_fails_is_named_in_one_line(sources, monkeypatch, caplog
     monkeypatch.setattr(logging.getLogger("lightning"), "propagate", True)
     with caplog.at_level(logging.INFO):
         assert fresh_library() is None
-    assert ["need g++" in message and "\n" not in message for message in set(caplog.messages)] == [True]
+    (message,) = set(caplog.messages)
+    assert "need g++" in message
+    assert "\n" not in message
 
 
-def test_they_can_be_switched_off(sources, monkeypatch):
+def test_the_kernels_can_be_switched_off(sources, monkeypatch):
     monkeypatch.setenv("LIT_RLHF_KERNELS", "0")
     assert fresh_library() is None and not (sources / "a cache").exists()
 
 
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
-def test_a_run_without_them_is_the_same_run(algorithm, request):
+def test_a_run_without_the_kernels_is_the_same_run(algorithm, request):
     def run():
         module = make_module(algorithm, optimizer=sgd)
         rounds = fit(module, max_epochs=2, accumulate_grad_batches=2).rounds

@@ -1,4 +1,4 @@
-"""Each kernel against plain torch in fp64, on sizes that fit no vector or block, for each width of vector."""
+"""Compares each CPU kernel with torch in fp64, at each vector width, on sizes that fit no vector or block."""
 
 import platform
 
@@ -13,14 +13,13 @@ from lit_rlhf.models.attention import LayerSettings
 from lit_rlhf.models.packing import Packing
 from tests.kernels.paged import assert_attends_like_sdpa
 
-NARROWER = {"up to AVX2": "-mno-avx512f", "SSE": "-mno-avx"} if platform.machine() == "x86_64" else {}
+COMPILER_FLAGS = [pytest.param("", id="native")]
+if platform.machine() == "x86_64":
+    COMPILER_FLAGS.append(pytest.param("-mno-avx512f", id="up to AVX2", marks=pytest.mark.slow))
+    COMPILER_FLAGS.append(pytest.param("-mno-avx", id="SSE", marks=pytest.mark.slow))
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param("", id="native")]
-    + [pytest.param(flag, id=name, marks=pytest.mark.slow) for name, flag in NARROWER.items()],
-)
+@pytest.fixture(scope="module", params=COMPILER_FLAGS)
 def library(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CXX", f"g++ {request.param}")
@@ -34,24 +33,30 @@ def on_three_threads(kernels, library, monkeypatch):
     torch.manual_seed(0)
 
 
-def assert_close(found, exact):
-    for one, other in zip(found, exact, strict=True):
+def assert_close(actual, exact):
+    for one, other in zip(actual, exact, strict=True):
         torch.testing.assert_close(one, other.float())
 
 
 def with_gradients(function, tensors, dtype):
+    """Return the function's output, followed by its gradient for each of the tensors."""
     inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in tensors]
     output = function(*inputs)
-    return [output, *torch.autograd.grad(output, inputs, torch.arange(output.numel()).cos().view_as(output).to(dtype))]
+    d_output = torch.arange(output.numel()).cos().view_as(output).to(dtype)
+    return [output, *torch.autograd.grad(output, inputs, d_output)]
 
 
 @pytest.mark.parametrize("rows", [1, 7, 16, 17, 45, 70])
 def test_linear_is_exact_and_a_row_does_not_depend_on_the_others(rows):
     for inputs, outputs, bias in [(3, 8, None), (37, 53, torch.randn(53)), (128, 96, None)]:
-        x, weight = torch.randn(inputs, 1, rows).permute(2, 1, 0), torch.randn(outputs, inputs) / 8
-        found = ops.linear(x, weight, bias)
-        assert_close([found], [F.linear(x.double(), weight.double(), bias if bias is None else bias.double())])
-        assert torch.equal(found[-1:], ops.linear(x[-1:], weight, bias))
+        x = torch.randn(inputs, 1, rows).permute(2, 1, 0)
+        weight = torch.randn(outputs, inputs) / 8
+        actual = ops.linear(x, weight, bias)
+        exact = F.linear(x.double(), weight.double())
+        if bias is not None:
+            exact += bias.double()
+        assert_close([actual], [exact])
+        assert torch.equal(actual[-1:], ops.linear(x[-1:], weight, bias))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (16, 48), (37, 53)])
@@ -69,8 +74,8 @@ def test_linear_refuses_what_it_would_misread():
 @pytest.mark.parametrize("shape", [(1, 5), (3, 2, 37), (700, 64)])
 def test_rms_norm(shape):
     tensors = (torch.randn(shape) * 3, torch.randn(shape[-1]))
-    found = with_gradients(lambda x, w: RMSNorm.apply(x, w, 0.01), tensors, torch.float32)
-    assert_close(found, with_gradients(lambda x, w: F.rms_norm(x, w.shape, w, 0.01), tensors, torch.float64))
+    actual = with_gradients(lambda x, w: RMSNorm.apply(x, w, 0.01), tensors, torch.float32)
+    assert_close(actual, with_gradients(lambda x, w: F.rms_norm(x, w.shape, w, 0.01), tensors, torch.float64))
 
 
 def test_gelu():
@@ -79,11 +84,20 @@ def test_gelu():
     assert_close(with_gradients(GELU.apply, inputs, torch.float32), exact)
 
 
-def attention(query, key, value, visible, scale, cap=None):
-    """(heads, queries, D), with keys and values (key heads, keys, D)."""
+def packed_tokens(shapes):
+    """Return the group, the member and the position of each token of a packed row. A prompt's member is -1."""
+    tokens = []
+    for group, (prompt, lengths) in enumerate(shapes):
+        tokens += [(group, -1, position) for position in range(prompt)]
+        for member, length in enumerate(lengths):
+            tokens += [(group, member, position) for position in range(prompt, prompt + length - 1)]
+    return tokens
+
+
+def attention(query, key, value, visible, scale):
+    """Attend with queries (heads, queries, D) over keys and values (key heads, keys, D)."""
     key, value = (x.repeat_interleave(len(query) // len(x), dim=0) for x in (key, value))
     scores = query @ key.mT * scale
-    scores = cap * torch.tanh(scores / cap) if cap else scores
     return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value
 
 
@@ -93,12 +107,7 @@ def test_packed_attention_is_that_of_a_dense_mask(heads, key_heads, width, windo
     shapes = [(201, [70, 1, 2, 110]), (1, [4, 34]), (32, [1])]
     batch = Experience.from_ids([[0] * n for n, _ in shapes], [[[0] * n for n in group] for _, group in shapes])
     packing = Packing(batch, torch.device("cpu"))
-    tokens = [
-        (group, member, position)
-        for group, (prompt, lengths) in enumerate(shapes)
-        for member, start, stop in [(-1, 0, prompt)] + [(at, prompt, prompt + n - 1) for at, n in enumerate(lengths)]
-        for position in range(start, stop)
-    ]
+    tokens = packed_tokens(shapes)
     group, member, position = torch.tensor(tokens).T
     behind = position[:, None] - position
     visible = (group[:, None] == group) & ((member[:, None] == member) | (member < 0))
@@ -109,11 +118,11 @@ def test_packed_attention_is_that_of_a_dense_mask(heads, key_heads, width, windo
     def dense(query, key, value):
         return attention(query[0], key[0], value[0], visible, layer.scale).transpose(0, 1)[None].contiguous()
 
-    found = with_gradients(lambda *x: packing.attend(*x, layer), tensors, torch.float32)
+    actual = with_gradients(lambda *x: packing.attend(*x, layer), tensors, torch.float32)
     assert "by_blocks" not in vars(packing)
-    assert_close(found, with_gradients(dense, tensors, torch.float64))
+    assert_close(actual, with_gradients(dense, tensors, torch.float64))
     again = with_gradients(lambda *x: packing.attend(*x, layer), tensors, torch.float32)
-    assert all(map(torch.equal, found, again))
+    assert all(map(torch.equal, actual, again))
 
 
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (20, None), (None, 1.5)])
@@ -130,28 +139,32 @@ def test_one_new_token_attends_with_sinks_and_within_its_chunk(window, chunked, 
 
 @pytest.mark.parametrize("size", [1, 31, 50257])
 def test_softmax_statistics_and_their_gradient(size):
-    logits, targets = torch.randn(5, size) * torch.tensor([[0.1], [1], [4], [10], [50]]) - 100, torch.arange(5) % size
+    logits = torch.randn(5, size) * torch.tensor([[0.1], [1], [4], [10], [50]]) - 100
+    targets = torch.arange(5) % size
     exact = logits.double().requires_grad_()
     logprobs = exact.log_softmax(-1)
     expected = torch.stack([logprobs[range(5), targets], -(logprobs.exp() * logprobs).sum(-1)])
-    found, given = torch.empty(2, 5), torch.randn(2, 5)
-    ops.statistics(logits, targets, *found)
-    ops.statistics_backward_(logits, targets, *given)
-    assert_close([found, logits], [expected, *torch.autograd.grad(expected, exact, given.double())])
+    actual = torch.empty(2, 5)
+    d_outputs = torch.randn(2, 5)
+    ops.statistics(logits, targets, *actual)
+    ops.statistics_backward_(logits, targets, *d_outputs)
+    assert_close([actual, logits], [expected, *torch.autograd.grad(expected, exact, d_outputs.double())])
 
 
 def test_impossible_tokens_count_for_nothing_and_nan_is_not_hidden():
-    logits, found = torch.tensor([[0.5, 0, 0.5], [0.5, torch.nan, 0.5], [0.5, torch.inf, 0]]).log(), torch.empty(2, 3)
-    ops.statistics(logits, torch.zeros(3, dtype=torch.long), *found)
-    assert found[:, 0].tolist() == pytest.approx([-0.693147, 0.693147]) and found[:, 1:].isnan().all()
+    logits = torch.tensor([[0.5, 0, 0.5], [0.5, torch.nan, 0.5], [0.5, torch.inf, 0]]).log()
+    actual = torch.empty(2, 3)
+    ops.statistics(logits, torch.zeros(3, dtype=torch.long), *actual)
+    assert actual[:, 0].tolist() == pytest.approx([-0.693147, 0.693147]) and actual[:, 1:].isnan().all()
     tokens, logprobs = ops.draw(logits, torch.full((3,), 0.5), 1.0)
     assert tokens[0] == 2 and ((tokens >= 0) & (tokens < 3)).all() and logprobs[1:].isnan().all()
     with pytest.raises(IndexError, match="vocabulary of 3"):
-        ops.statistics(logits, torch.tensor([0, 3, 0]), *found)
+        ops.statistics(logits, torch.tensor([0, 3, 0]), *actual)
 
 
 def test_a_draw_lies_where_the_exact_cdf_puts_it():
-    logits, uniforms = torch.randn(5003) * 3, torch.cat([torch.rand(500), torch.tensor([0, 1 - 2**-24])])
+    logits = torch.randn(5003) * 3
+    uniforms = torch.cat([torch.rand(500), torch.tensor([0, 1 - 2**-24])])
     logits[:300] = logits[-300:] = logits[1000:2000] = -torch.inf
     tokens, logprobs = ops.draw(logits.expand(502, -1), uniforms, 1.25)
     exact = (logits.double() * 1.25).log_softmax(-1)

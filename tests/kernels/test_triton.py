@@ -1,4 +1,4 @@
-"""The GPU kernels without a GPU: run by Triton's interpreter, and compiled for an H100."""
+"""Tests the GPU kernels without a GPU: Triton's interpreter runs them, and its compiler builds them for an H100."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ def test_in_the_interpreter():
 
 @pytest.fixture
 def compiled(monkeypatch, tmp_path):
-    """Each launch is compiled for sm_90, with the types and constants that its caller gives, in place of running."""
+    """Compile each launch for sm_90 instead of running it, with the types and constants that its caller gives."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import JITFunction, mangle_type
 
@@ -26,11 +26,14 @@ def compiled(monkeypatch, tmp_path):
 
     def compile_only(function, *arguments, grid, warmup, num_warps=4, **constants):
         given = dict(zip(function.arg_names, arguments, strict=False)) | constants
-        types = {
-            p.name: "constexpr" if p.is_constexpr else p.annotation_type or mangle_type(given[p.name])
-            for p in function.params
-        }
-        aligned = {(at,): [["tt.divisibility", 16]] for at, each in enumerate(arguments) if torch.is_tensor(each)}
+        types = {}
+        for parameter in function.params:
+            if parameter.is_constexpr:
+                types[parameter.name] = "constexpr"
+            else:
+                types[parameter.name] = parameter.annotation_type or mangle_type(given[parameter.name])
+        pointers = [index for index, argument in enumerate(arguments) if torch.is_tensor(argument)]
+        aligned = {(index,): [["tt.divisibility", 16]] for index in pointers}
         source = triton.compiler.ASTSource(function, types, constants, aligned)
         kernels.append(triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": num_warps}))
 
@@ -46,7 +49,7 @@ def compiled(monkeypatch, tmp_path):
         (torch.bfloat16, 128, LayerSettings(0.1, None, None)),
         (torch.float32, 24, LayerSettings(0.1, 9, 5.0)),
         (torch.bfloat16, 256, LayerSettings(0.1, 9, None, chunked=True, sinks=torch.zeros(12))),
-        (torch.bfloat16, 512, LayerSettings(0.1, None, None)),  # as wide as Gemma 4's global layers
+        (torch.bfloat16, 512, LayerSettings(0.1, None, None)),  # Gemma 4's global layers are this wide.
     ],
 )
 def test_attention_compiles_for_sm_90(compiled, dtype, width, layer):
@@ -56,7 +59,7 @@ def test_attention_compiles_for_sm_90(compiled, dtype, width, layer):
     table = PageTable(torch.zeros(5, 16, dtype=torch.long), torch.zeros(16, 80, dtype=torch.long), 16, 32)
     attend(new, list(torch.zeros(2, 2, 64, width, dtype=dtype)), table, layer)
     assert len(compiled) == 3 and all(kernel.asm["cubin"] for kernel in compiled)
-    assert max(kernel.metadata.shared for kernel in compiled) < 99 * 1024  # what a consumer GPU has
+    assert max(kernel.metadata.shared for kernel in compiled) < 99 * 1024  # A consumer GPU has this much.
     assert all(("mma" in kernel.asm["ptx"]) == (dtype == torch.bfloat16) for kernel in compiled[:2])
 
 

@@ -11,11 +11,11 @@ from tests.kernels.paged import assert_attends_like_sdpa
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if IS_INTERPRETED else "cuda"
-NARROW = torch.float16 if IS_INTERPRETED else torch.bfloat16  # the interpreter's bf16 matmul gives garbage
+HALF_DTYPE = torch.float16 if IS_INTERPRETED else torch.bfloat16  # The interpreter's bf16 matmul gives garbage.
 FEW = [(70, [0, 33, 5]), (3, [16]), (0, [0])]
 
 
-def attends(*settings, **options):
+def assert_attends(*settings, **options):
     from lit_rlhf.kernels.triton_attention import attend
 
     assert_attends_like_sdpa(attend, *settings, device=DEVICE, **options)
@@ -23,28 +23,32 @@ def attends(*settings, **options):
 
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (20, None), (None, 1.5), (1, 30.0)])
 def test_attention_with_windows_and_soft_caps(window, cap):
-    attends(torch.float32, 4, 2, 24, window, cap, tolerance=1e-5, groups=FEW)
+    assert_attends(torch.float32, 4, 2, 24, window, cap, tolerance=1e-5, groups=FEW)
 
 
 @pytest.mark.parametrize(
     ("window", "chunked", "has_sinks"), [(None, False, True), (20, False, True), (24, True, False)]
 )
 def test_attention_with_sinks_and_chunks(window, chunked, has_sinks):
-    attends(torch.float32, 4, 2, 24, window, None, tolerance=1e-5, groups=FEW, chunked=chunked, has_sinks=has_sinks)
+    assert_attends(
+        torch.float32, 4, 2, 24, window, None, tolerance=1e-5, groups=FEW, chunked=chunked, has_sinks=has_sinks
+    )
 
 
 @pytest.mark.parametrize("window", [None, 225])
 def test_attention_of_a_group_larger_than_one_tile(window):
-    attends(torch.float32, 7, 1, 16, window, None, tolerance=1e-5)
+    assert_attends(torch.float32, 7, 1, 16, window, None, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("window", [None, 400])
 def test_attention_splits_long_contexts(window):
-    attends(torch.float32, 1, 1, 16, window, None, tolerance=1e-5, groups=[(700, [600, 2]), (5, [257])])
+    assert_attends(torch.float32, 1, 1, 16, window, None, tolerance=1e-5, groups=[(700, [600, 2]), (5, [257])])
 
 
 def test_attention_in_16_bits_does_not_round_its_scores():
-    attends(NARROW, 2, 1, 128, None, None, tolerance=2 * torch.finfo(NARROW).eps, groups=FEW, common=200.0)
+    assert_attends(
+        HALF_DTYPE, 2, 1, 128, None, None, tolerance=2 * torch.finfo(HALF_DTYPE).eps, groups=FEW, common=200.0
+    )
 
 
 @pytest.mark.parametrize("vocabulary", [6, 4500])
@@ -63,9 +67,11 @@ def test_attention_in_16_bits_does_not_round_its_scores():
 def test_the_draw_is_torchs(settings, vocabulary):
     from lit_rlhf.kernels import triton_draw
 
-    logits = 3 * torch.randn(4, vocabulary, generator=torch.Generator().manual_seed(0)).round(decimals=1)  # with ties
+    # The rounding makes some of the logits tie.
+    logits = 3 * torch.randn(4, vocabulary, generator=torch.Generator().manual_seed(0)).round(decimals=1)
     logits[:, [0, -1]] = -torch.inf
-    uniforms, sampling = torch.tensor([0.0, 0.37, 0.71, 0.99]), Sampling(**settings)
+    uniforms = torch.tensor([0.0, 0.37, 0.71, 0.99])
+    sampling = Sampling(**settings)
     tokens, logprobs = triton_draw.draw(logits.to(DEVICE), uniforms.to(DEVICE), sampling)
     expected = draw(logits, uniforms, sampling)
     assert tokens.tolist() == expected[0].tolist()

@@ -1,4 +1,4 @@
-"""Every module on the simulated device."""
+"""Training on a simulated GPU matches the result on a CPU, for every module."""
 
 import copy
 import sys
@@ -19,7 +19,7 @@ from tests.algorithms.offline.common import STAGES, assert_same_weights, make_ex
 from tests.cuda.simulated import cuda
 from tests.cuda.simulated.device import DEVICE, NAME, state
 from tests.families import make_family
-from tests.generation.test_engine import assert_same_episodes
+from tests.generation.common import assert_same_episodes
 from tests.images.common import ROWS, save_vlm
 from tests.runs import PROMPTS, fit, make_data, make_module, sgd
 from tests.tiny import make_model
@@ -29,45 +29,49 @@ cuda.install()
 
 @pytest.fixture
 def without_triton(monkeypatch):
-    """Its interpreter is slow, and a GPU may lack it."""
+    """Make Triton unavailable. Its interpreter is slow, and a real machine may lack it too."""
     monkeypatch.setitem(sys.modules, "lit_rlhf.kernels.triton_attention", None)
     monkeypatch.delattr(lit_rlhf.kernels, "triton_attention", raising=False)
 
 
 @pytest.fixture
 def like_apples(monkeypatch):
+    """Make the device like an Apple GPU, which is not CUDA and has no float64."""
     monkeypatch.setattr(state, "has_float64", False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", False)
 
 
 def test_the_device_notices_what_it_is_there_for(like_apples):
-    ones, stalls = torch.ones(3, device=DEVICE), len(state.stalls)
+    ones = torch.ones(3, device=DEVICE)
+    stalls = len(state.stalls)
     with pytest.raises(RuntimeError, match="two devices"):
         ones + torch.ones(3)
     with pytest.raises(TypeError, match="no float64"):
         ones.double()
-    ones.sum().item(), ones.tolist(), ones[ones > 0], torch.ones(3).to(DEVICE)
+    ones.sum().item()
+    ones.tolist()
+    ones[ones > 0]
+    torch.ones(3).to(DEVICE)
     assert len(state.stalls) == stalls + 4
-    with (graph := cuda.Graph()).capturing():
+    graph = cuda.Graph()
+    with graph.capturing():
         ones.exp()
     del ones
     with pytest.raises(AssertionError, match="has been freed"):
         graph.replay()
 
 
-@pytest.mark.parametrize("kind", ["without_triton", "like_apples"])
+@pytest.mark.parametrize(("fixture", "path"), [("without_triton", "fast with replay"), ("like_apples", "fast")])
 @pytest.mark.parametrize(("algorithm", "family"), [(GRPO, "gemma2"), (PPO, "gpt2")])
-def test_in_fp32_it_gives_the_cpus_completions_and_weights(request, kind, algorithm, family):
-    request.getfixturevalue(kind)
+def test_in_fp32_it_gives_the_cpus_completions_and_weights(request, fixture, path, algorithm, family):
+    request.getfixturevalue(fixture)
     options = {"optimizer": sgd, "sampling": Sampling(max_new_tokens=10, top_p=0.95), "normalize_rewards": True}
     modules = [make_module(algorithm, make_model(family, vocab_size=16), **options) for _ in range(2)]
     on_cpu, on_device = (
         fit(module, make_data(val_prompts=PROMPTS[:2]), accumulate_grad_batches=2, gradient_clip_val=1.0, **where)
         for module, where in zip(modules, ({}, cuda.on_device()), strict=True)
     )
-    assert modules[1].policy.fast and modules[1].sampler.path == (
-        "fast" if kind == "like_apples" else "fast with replay"
-    )
+    assert modules[1].policy.fast and modules[1].sampler.path == path
     assert on_device.rounds[0].ids.tolist() == on_cpu.rounds[0].ids.tolist()
     assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
 
@@ -77,11 +81,15 @@ def test_in_fp32_it_gives_the_cpus_completions_and_weights(request, kind, algori
 def test_current_families_give_the_cpus_completions_and_weights(family):
     options = {"optimizer": partial(torch.optim.SGD, lr=0.002), "sampling": Sampling(max_new_tokens=10)}
     # This device cannot differentiate Llama 4's complex rotation, and its grouped matmul is a loop on the host.
-    unrotated = {"no_rope_layers": [0, 0], "layer_types": ["chunked_attention", "full_attention"]}
-    model = make_family(family, **unrotated if family == "llama4_text" else {})
+    settings = {}
+    if family == "llama4_text":
+        settings = {"no_rope_layers": [0, 0], "layer_types": ["chunked_attention", "full_attention"]}
+    path = "fast" if family == "gpt_oss" else "fast with replay"
+    model = make_family(family, **settings)
     modules = [make_module(GRPO, copy.deepcopy(model), **options) for _ in range(2)]
-    on_cpu, on_device = (fit(module, **where) for module, where in zip(modules, ({}, cuda.on_device()), strict=True))
-    assert modules[1].policy.fast and modules[1].sampler.path == "fast" + " with replay" * (family != "gpt_oss")
+    on_cpu = fit(modules[0])
+    on_device = fit(modules[1], **cuda.on_device())
+    assert modules[1].policy.fast and modules[1].sampler.path == path
     assert on_device.rounds[0].ids.tolist() == on_cpu.rounds[0].ids.tolist()
     assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
 
@@ -91,8 +99,10 @@ def test_current_families_give_the_cpus_completions_and_weights(family):
 def test_images_give_the_cpus_completions_and_weights(tmp_path, family, train):
     folder = save_vlm(tmp_path, family)
     modules = [make_module(GRPO, folder, optimizer=sgd, vision={"train": train}) for _ in range(2)]
-    runs = [fit(m, make_data(ROWS), **where) for m, where in zip(modules, ({}, cuda.on_device()), strict=True)]
-    assert modules[1].policy.fast and runs[1].rounds[0].ids.tolist() == runs[0].rounds[0].ids.tolist()
+    on_cpu = fit(modules[0], make_data(ROWS))
+    on_device = fit(modules[1], make_data(ROWS), **cuda.on_device())
+    assert modules[1].policy.fast
+    assert on_device.rounds[0].ids.tolist() == on_cpu.rounds[0].ids.tolist()
     assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
 
 
@@ -119,7 +129,7 @@ def test_mixed_precision_stays_on_the_fast_path(base, algorithm, precision, opti
     module = make_module(algorithm, base, **options)
     metrics = fit(module, max_epochs=2, **cuda.on_device(precision)).metrics
     assert module.policy.fast and module.sampler.path == "fast with replay"
-    assert max(each["policy/sampler_gap"] for each in metrics) < 0.03
+    assert max(logged["policy/sampler_gap"] for logged in metrics) < 0.03
 
 
 def test_a_tensor_that_is_left_on_the_host_fails(monkeypatch, without_triton):
@@ -130,7 +140,8 @@ def test_a_tensor_that_is_left_on_the_host_fails(monkeypatch, without_triton):
         self.predictors = self.predictors.cpu()
 
     monkeypatch.setattr(Packing, "__init__", forgetful)
-    fit(module := make_module(), **cuda.on_device())
+    module = make_module()
+    fit(module, **cuda.on_device())
     assert not module.policy.fast
 
 
@@ -141,34 +152,40 @@ def sampled(sampler, model, on_forward=lambda *_: None):
     return sequences.episodes()
 
 
-@pytest.mark.parametrize("triton", [False, True])
-def test_the_host_does_not_wait_inside_the_decode_loop(request, monkeypatch, triton):
+@pytest.mark.parametrize(("triton", "path"), [(False, "fast with replay"), (True, "fast with Triton and replay")])
+def test_the_host_does_not_wait_inside_the_decode_loop(request, monkeypatch, triton, path):
     if not triton:
         request.getfixturevalue("without_triton")
-    monkeypatch.setattr("lit_rlhf.generation.graphs._GPU_ROWS", (4,))  # the interpreter runs row after row
+    monkeypatch.setattr("lit_rlhf.generation.graphs._GPU_ROWS", (4,))  # The interpreter runs one row at a time.
     model = make_model("mistral", vocab_size=16, num_hidden_layers=1, num_key_value_heads=1).eval()
-    expected, sampler, stalls = sampled(LocalSampler(None), model), LocalSampler(None), []
+    expected = sampled(LocalSampler(None), model)
+    sampler = LocalSampler(None)
+    stalls = []
     with torch.no_grad():
         sampler.choose_loop(model.to(DEVICE), [[3, 4, 5], [6]], Ranks(device=DEVICE), try_engine=True)
-    assert sampler.path == ("fast with Triton and replay" if triton else "fast with replay")
+    assert sampler.path == path
     assert_same_episodes(sampled(sampler, model, lambda *_: stalls.append(len(state.stalls))), expected)
-    _prefill, _captured, first, *replayed, _next_read = stalls
-    assert len(replayed) == 6 and state.stalls[first : replayed[-1]] == []
+    _prefill, _captured, first, *graph_steps, _next_read = stalls
+    assert len(graph_steps) == 6 and state.stalls[first : graph_steps[-1]] == []
 
 
 @pytest.mark.parametrize("adapter", [None, LoRA(r=2)], ids=["whole", "lora"])
 def test_a_decode_step_launches_few_kernels_per_layer(monkeypatch, adapter):
     def launches(layers):
-        model, counts = make_model("qwen2", vocab_size=16, num_hidden_layers=layers).eval(), []
+        model = make_model("qwen2", vocab_size=16, num_hidden_layers=layers).eval()
+        counts = []
         if adapter:
             lora.add_adapter(model, adapter)
-        (sampler := LocalSampler(None)).triton = True
+        sampler = LocalSampler(None)
+        sampler.triton = True
         with torch.autocast(NAME, torch.bfloat16):
             sampled(sampler, model.to(DEVICE), lambda *_: counts.append(state.launches))
         return counts[3] - counts[2]
 
-    monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *_, **__: None)  # only counted
+    monkeypatch.setattr(
+        "triton.runtime.interpreter.GridExecutor.__call__", lambda *_, **__: None
+    )  # It is only counted.
     monkeypatch.setattr(Engine, "_logits", lambda self, hidden: torch.zeros(len(hidden), 16, device=DEVICE))
     monkeypatch.setattr("lit_rlhf.kernels.triton_draw.draw", lambda logits, *_: logits.max(1)[::-1])
-    monkeypatch.setattr("torch.nn.functional.rms_norm", lambda inputs, *_: inputs.clone())  # CUDA has one kernel for it
+    monkeypatch.setattr("torch.nn.functional.rms_norm", lambda inputs, *_: inputs.clone())  # On CUDA it is one kernel.
     assert launches(2) - launches(1) <= 33

@@ -18,26 +18,37 @@ from tests.cuda.simulated.device import DEVICE, NAME, launch, library, overload,
 
 FREE_BYTES = 2**26
 TOTAL_BYTES = 2**32
-_others = torch.library.Library("_", "IMPL")
+_fallbacks = torch.library.Library("_", "IMPL")
 
 
 def _autocast(operation, rule, *arguments, **options):
-    def is_cast(value):
+    """Run an operation with its arguments cast as CUDA's autocast `rule` says."""
+
+    def is_castable(value):
         return torch.is_tensor(value) and not value.is_cpu and value.is_floating_point() and value.itemsize < 8
 
-    widest = max(
-        (each.dtype for each in tree_leaves(arguments) if is_cast(each)), key=lambda d: d.itemsize, default=None
-    )
-    dtype = {"LOWER_PRECISION_FP": torch.get_autocast_dtype(NAME), "PROMOTE": widest}.get(rule, torch.float32)
+    if rule == "LOWER_PRECISION_FP":
+        dtype = torch.get_autocast_dtype(NAME)
+    elif rule == "PROMOTE":
+        dtypes = [value.dtype for value in tree_leaves(arguments) if is_castable(value)]
+        dtype = max(dtypes, key=lambda dtype: dtype.itemsize, default=None)
+    else:
+        dtype = torch.float32
+
+    def cast(value):
+        if is_castable(value):
+            return value.to(dtype)
+        return value
+
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
-        arguments, options = tree_map(lambda each: each.to(dtype) if is_cast(each) else each, (arguments, options))
+        arguments, options = tree_map(cast, (arguments, options))
         return operation(*arguments, **options)
 
 
 def _register_autocast():
-    """CUDA's lists, which are not the CPU's, stand in a header that torch ships."""
+    """Register CUDA's autocast rules, which differ from the CPU's. They are read from a header that torch ships."""
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
-    _others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    _fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for rule, lines in re.findall(r"#define AT_FORALL_(\w+)\(_\)((?:.*\\\n)*.*)", header):
         if rule in ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE"):
             for entry in re.findall(r"_\(([\w, ]+)\)", lines):
@@ -46,20 +57,23 @@ def _register_autocast():
 
 
 class Graph:
-    """It repeats kernels at the addresses that they had, and keeps alive only the memory that it allocated."""
+    """A CUDA graph. It repeats kernels at their captured addresses, and keeps alive only the memory it allocated."""
 
     def __init__(self):
-        self._calls, self._borrowed = [], []
+        self._calls = []
+        self._outside_storages = []
 
     def uses(self, storage):
         if storage.owner is not self:
-            self._borrowed.append(weakref.ref(storage))
+            self._outside_storages.append(weakref.ref(storage))
 
     def add(self, call, result):
         self._calls.append((call, tree_leaves(result)))
 
     def replay(self):
-        assert all(storage() is not None for storage in self._borrowed), "the graph uses memory that has been freed"
+        assert all(storage() is not None for storage in self._outside_storages), (
+            "the graph uses memory that has been freed"
+        )
         for call, results in self._calls:
             for result, again in zip(results, tree_leaves(call()), strict=True):
                 if result is not again:
@@ -77,13 +91,14 @@ class Graph:
 
 def _launch_triton(run):
     def on_twins(function, *arguments, **options):
-        assert not any(each.is_cpu for each in arguments if torch.is_tensor(each)), "a kernel got a CPU tensor"
+        assert not any(value.is_cpu for value in arguments if torch.is_tensor(value)), "a kernel got a CPU tensor"
         launch(partial(run, function, *map(twin, arguments), **options))
 
     return on_twins
 
 
 def install():
+    """Patch torch and Triton for the rest of this process."""
     _register_autocast()
     torch.Tensor.is_cuda = property(lambda tensor: tensor.device == DEVICE)
     InterpretedFunction.run = _launch_triton(InterpretedFunction.run)
@@ -99,10 +114,11 @@ class _Accelerator(CPUAccelerator):
 
 
 def on_device(precision="32-true"):
-    """A Trainer's options."""
+    """Return the Trainer's options for a run on the simulated device."""
     options = {"accelerator": "auto", "strategy": SingleDeviceStrategy(DEVICE, _Accelerator())}
     if precision == "32-true":
         return options
-    return options | {
-        "plugins": MixedPrecision(precision, NAME, torch.amp.GradScaler(NAME) if precision[0] == "1" else None)
-    }
+    scaler = None
+    if precision == "16-mixed":
+        scaler = torch.amp.GradScaler(NAME)
+    return options | {"plugins": MixedPrecision(precision, NAME, scaler)}
