@@ -15,13 +15,14 @@ import time
 import traceback
 from pathlib import Path
 
-# Each runs in a process of its own. The numbers are shares of the time that is left when a part starts.
+# Each part runs in a process of its own. The numbers are shares of the time that is left when a part starts.
 PARTS = {"machine": 1, "1.5B": 8, "tests": 8, "strategies": 4, "7B": 12}
 SECONDS = 570
+MIN_PART_SECONDS = 45  # A part's imports alone can take 30 seconds.
 
 
 def run_part(name: str, folder: Path, device: str) -> None:
-    """In the part's process: appends each result to the file that `supervise` follows."""
+    """Run a part in this process, and append each result to the file that `supervise` reads."""
     parts = importlib.import_module("benchmarks.gpu_parts")
     with (folder / "results.jsonl").open("a", buffering=1) as file:
         try:
@@ -33,8 +34,11 @@ def run_part(name: str, folder: Path, device: str) -> None:
 
 
 def supervise(name: str, report: dict, folder: Path, device: str, seconds: float) -> None:
-    entry = report[name] = {"status": "running"}
-    results, started = folder / "results.jsonl", time.monotonic()
+    """Run a part in a process of its own for at most `seconds`, and keep its entry in the report up to date."""
+    entry = {"status": "running"}
+    report[name] = entry
+    results = folder / "results.jsonl"
+    started = time.monotonic()
     results.write_text("")
     command = [sys.executable, "-u", "-m", "benchmarks.gpu_check", f"--out={folder}", f"--device={device}"]
     with (folder / "log.txt").open("a", buffering=1) as log:
@@ -44,17 +48,15 @@ def supervise(name: str, report: dict, folder: Path, device: str, seconds: float
         while entry["status"] == "running":
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)
-            code, entry["seconds"] = process.poll(), round(time.monotonic() - started)
-            for line in results.read_text().split("\n")[:-1]:
+            exit_code = process.poll()
+            entry["seconds"] = round(time.monotonic() - started)
+            for line in results.read_text().split("\n")[:-1]:  # The last line may be incomplete.
                 entry |= json.loads(line)
-            if code is not None:
-                entry["status"] = "failed" if code or entry.get("failed") else "passed"
-            elif entry["seconds"] >= seconds:
-                entry["status"] = "timed out"
+            entry["status"] = status_of(entry, exit_code, seconds)
             write(report, folder)
     finally:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with whatever it started, which would keep the GPU's memory
+            os.killpg(process.pid, signal.SIGKILL)  # Its children would keep the GPU's memory too.
         process.wait()
         results.unlink()
         if entry["status"] == "running":
@@ -62,7 +64,16 @@ def supervise(name: str, report: dict, folder: Path, device: str, seconds: float
             write(report, folder)
 
 
+def status_of(entry: dict, exit_code: int | None, seconds: float) -> str:
+    if exit_code is None:
+        return "timed out" if entry["seconds"] >= seconds else "running"
+    if exit_code or entry.get("failed"):
+        return "failed"
+    return "passed"
+
+
 def write(report: dict, folder: Path) -> None:
+    """Replace the report in one step, so that it is never seen half written."""
     (folder / "report.tmp").write_text(json.dumps(report, indent=2))
     (folder / "report.tmp").replace(folder / "report.json")
 
@@ -77,7 +88,8 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = arguments.out.resolve()
     if arguments.inside:
-        return run_part(arguments.inside, folder, arguments.device)
+        run_part(arguments.inside, folder, arguments.device)
+        return
     if folder.is_file() or (folder / "report.json").exists():
         parser.error(f"{folder} is a file, or holds a report already. Name another folder.")
     if not arguments.seconds > 0:
@@ -85,11 +97,12 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(ending, lambda number, frame: sys.exit(128 + number))
-    report, end = {}, time.monotonic() + arguments.seconds
+    report = {}
+    end = time.monotonic() + arguments.seconds
     for index, name in enumerate(arguments.parts):
         share = PARTS[name] / sum(PARTS[later] for later in arguments.parts[index:])
         left = end - time.monotonic()
-        supervise(name, report, folder, arguments.device, min(left, max(left * share, 45)))  # imports alone can take 30
+        supervise(name, report, folder, arguments.device, min(left, max(left * share, MIN_PART_SECONDS)))
         print(f"{name}: {json.dumps(report[name])}", flush=True)
     sys.exit(any(entry["status"] != "passed" for entry in report.values()))
 

@@ -7,8 +7,13 @@ import torch
 
 
 def seconds_of(run: Callable[[], object], device: str, repeats: int = 1) -> float:
-    """The fastest."""
-    wait, times = torch.cuda.synchronize if device == "cuda" else lambda: None, []
+    """Return the time of the fastest of `repeats` runs."""
+
+    def wait() -> None:
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    times = []
     for _ in range(repeats):
         wait()
         started = time.perf_counter()
@@ -19,7 +24,7 @@ def seconds_of(run: Callable[[], object], device: str, repeats: int = 1) -> floa
 
 
 def peaks(device: str) -> dict[str, float]:
-    """As measured here: a copy's bytes, read and written, and a large bf16 matmul."""
+    """Measure the bytes per second that a copy reads and writes, and the FLOP/s of a large bf16 matmul."""
     size = 8192 if device == "cuda" else 128
     left, right = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
     source, target = torch.empty(2, 8 * size, size, device=device, dtype=torch.bfloat16)

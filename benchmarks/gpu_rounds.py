@@ -24,6 +24,8 @@ from lit_rlhf.models import varlen
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a model, and of the round that it samples."""
+
     hidden: int
     intermediate: int
     heads: int
@@ -40,7 +42,8 @@ class Shape:
 SHAPES = {"1.5B": Shape(1536, 8960, 12, 2, 151936), "7B": Shape(3584, 18944, 28, 4, 152064, lora=True)}
 TOY = {"hidden": 32, "intermediate": 48, "heads": 4, "key_heads": 2, "vocabulary": 1000}
 TOY |= {"layers": 2, "prompts": 2, "prompt_tokens": 10, "mean_tokens": 10, "new_tokens": 40}
-GROUP_SIZE, SHORT_TOKENS = 8, 25
+GROUP_SIZE = 8
+SHORT_TOKENS = 25
 FASTEST_PATHS = {
     "cuda": {"policy_is_fast": True, "sampler": "fast with Triton and replay", "varlen": True},
     "cpu": {"policy_is_fast": True, "sampler": "fast", "varlen": False},
@@ -48,7 +51,10 @@ FASTEST_PATHS = {
 
 
 def make_model(shape: Shape, device: str) -> Any:
-    """Its tokens are about equally likely, so with one in `mean_tokens` a stop token, lengths are geometric."""
+    """Return a model with random weights, whose completions have geometric lengths with the mean `mean_tokens`.
+
+    Its tokens are about equally likely, and one in `mean_tokens` is a stop token.
+    """
     config = transformers.Qwen2Config(
         vocab_size=shape.vocabulary,
         hidden_size=shape.hidden,
@@ -66,27 +72,51 @@ def make_model(shape: Shape, device: str) -> Any:
 
 
 class Keep(L.Callback):
-    """Keeps what the last round leaves."""
+    """Keeps the module, and the experience and the figures of its last round."""
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        self.module, self.experience = module, trainer.datamodule.experience
-        self.gap, self.peak = float(trainer.callback_metrics["policy/sampler_gap"]), peak_bytes(module.device.type)
+        self.module = module
+        self.experience = trainer.datamodule.experience
+        self.gap = float(trainer.callback_metrics["policy/sampler_gap"])
+        self.peak = peak_bytes(module.device.type)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        trainer.optimizers[0].state.clear()  # or Lightning would copy it to the host
+        trainer.optimizers[0].state.clear()  # Otherwise Lightning would copy it to the host.
 
 
 def rounds(name: str, folder: Path, device: str) -> Iterator[dict]:
-    shape = SHAPES[name] if device == "cuda" else replace(SHAPES[name], **TOY)
-    limits, chance, kept = peaks(device), random.Random(0), Keep()
+    """Yield the figures of a timed round, then a profile, and then the speed of transformers' `generate`."""
+    shape = SHAPES[name]
+    if device != "cuda":
+        shape = replace(shape, **TOY)
+    limits = peaks(device)
+    chance = random.Random(0)
+    kept = Keep()
     prompts = [chance.choices(range(shape.vocabulary), k=shape.prompt_tokens) for _ in range(2 * shape.prompts)]
     rows = [{"prompt": " ".join(map(str, ids))} for ids in prompts]
     workload = Workload("", shape.prompts, GROUP_SIZE, shape.new_tokens)
     options = {"tokenizer": Numbers(), "lora": LoRA() if shape.lora else None, "callbacks": [kept]}
     (timed,) = time_rounds(workload, rows, device, policy=make_model(shape, device), precision="bf16-mixed", **options)
-    module, experience, phases = kept.module, kept.experience, ("sample", "prepare", "train")
+    yield figures(timed, kept, limits, device)
+
+    module = kept.module
+    module.zero_grad()
+    module.to(device)
+    path = folder / f"profile-{name}.txt"
+    path.write_text(profile_round(module, kept.experience, device))
+    yield {"profile": path.name}
+
+    module.zero_grad()
+    yield {"generate_tokens_per_second": generate_rate(module, kept.experience.prompts, device)}
+
+
+def figures(timed: dict, kept: Keep, limits: dict[str, float], device: str) -> dict:
+    """Return the report's entry for a timed round. It fails if a fast path was not taken, or the sampler is off."""
+    module = kept.module
+    experience = kept.experience
+    phases = ("sample", "prepare", "train")
     paths = {"policy_is_fast": module.policy.fast, "sampler": module.sampler.path, "varlen": bool(varlen.PROVEN)}
-    yield {
+    return {
         "completions": len(experience),
         "tokens": timed["tokens"],
         "longest": int(experience.lengths.max()),
@@ -102,8 +132,10 @@ def rounds(name: str, folder: Path, device: str) -> Iterator[dict]:
         "paths": paths,
         "failed": not (kept.gap < 0.03 and paths == FASTEST_PATHS[device]),
     }
-    module.zero_grad()
-    module.to(device)
+
+
+def profile_round(module: Any, experience: Any, device: str) -> str:
+    """Return the profiles of sampling a few tokens, and of one micro-batch of the update."""
     requests = [Request(prompt_ids=ids, seeds=list(range(GROUP_SIZE))) for ids in experience.prompts]
     waves, _ = arrange(experience, torch.arange(len(experience)), module.token_budget, ranks=1)
     batch = experience.select(torch.tensor(waves[0][0])).to(device)
@@ -119,32 +151,41 @@ def rounds(name: str, folder: Path, device: str) -> Iterator[dict]:
         loss.backward()
 
     tables = {f"Sampling {SHORT_TOKENS} tokens": sample, "One micro-batch of the update": update}
-    text = "\n\n".join(f"{title}\n{profiled(run, device)}" for title, run in tables.items())
-    (path := folder / f"profile-{name}.txt").write_text(text)
-    yield {"profile": path.name}
-    module.zero_grad()
-    yield {"generate_tokens_per_second": generate_rate(module, experience.prompts, device)}
+    return "\n\n".join(f"{title}\n{profiled(run, device)}" for title, run in tables.items())
 
 
 def bytes_to_sample(module: Any, experience: Any) -> int:
-    """Each step reads the bf16 weights once, each live row's own keys and values, and each live group's prompt's."""
-    model, lengths = module.policy.model, experience.lengths
-    config, layers = model.config, (p for name, p in model.model.layers.named_parameters() if "lora_" not in name)
+    """Return the bytes that sampling the round must read.
+
+    Each step reads the bf16 weights once, and the keys and values of each live row's completion and of each live
+    group's prompt.
+    """
+    model = module.policy.model
+    lengths = experience.lengths
+    config = model.config
+    layers = (p for name, p in model.model.layers.named_parameters() if "lora_" not in name)
     weights = 2 * (sum(parameter.numel() for parameter in layers) + model.lm_head.weight.numel())
     per_token = 2 * 2 * config.num_hidden_layers * model.model.layers[0].self_attn.k_proj.out_features
-    prompts = sum(len(ids) * int(lengths[experience.groups == at].max()) for at, ids in enumerate(experience.prompts))
-    return weights * int(lengths.max()) + per_token * (prompts + int((lengths * (lengths - 1)).sum()) // 2)
+    tokens_read = int((lengths * (lengths - 1)).sum()) // 2
+    for group, prompt in enumerate(experience.prompts):
+        tokens_read += len(prompt) * int(lengths[experience.groups == group].max())
+    return weights * int(lengths.max()) + per_token * tokens_read
 
 
 def profiled(run: Callable[[], object], device: str) -> str:
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device == "cuda")]) as profiler:
+    """Return a table of the operations that take the most time in `run`."""
+    activities = [ProfilerActivity.CPU]
+    order = "self_cpu_time_total"
+    if device == "cuda":
+        activities.append(ProfilerActivity.CUDA)
+        order = "self_device_time_total"
+    with profile(activities=activities) as profiler:
         seconds_of(run, device)
-    order = "self_device_time_total" if device == "cuda" else "self_cpu_time_total"
     return profiler.key_averages().table(sort_by=order, row_limit=30, max_name_column_width=70)
 
 
 def generate_rate(module: Any, prompts: list[list[int]], device: str) -> float:
-    """transformers' own, in bf16, at its best: the first steps after the prompts, with every row still live."""
+    """Return the tokens per second of transformers' `generate` at its best: in bf16, early, with every row live."""
     model = replicate(module.policy.model, dtype=torch.bfloat16)
     ids = torch.tensor(prompts, device=device).repeat_interleave(GROUP_SIZE, 0)
     model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=0, pad_token_id=0)
@@ -154,5 +195,5 @@ def generate_rate(module: Any, prompts: list[list[int]], device: str) -> float:
             lambda: model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens), device
         )
 
-    seconds(1 + 2 * SHORT_TOKENS)  # some of torch's attention backends plan once for each length
+    seconds(1 + 2 * SHORT_TOKENS)  # Some of torch's attention backends plan once for each length.
     return len(ids) * 2 * SHORT_TOKENS / (seconds(1 + 2 * SHORT_TOKENS) - seconds(1))
