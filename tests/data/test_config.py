@@ -1,10 +1,12 @@
+"""A data module's options survive the command line and a printed config."""
+
 import json
 
 import pytest
 from jsonargparse import ArgumentParser
 
+from lit_rlhf import Source
 from lit_rlhf.data.prompts import PromptDataModule
-from lit_rlhf.formats.sources import Source
 from tests.reading.common import turns, write
 
 TRICKY = ["007", "a: b", "{x}", "null", "[1]", "true", "# no comment"]
@@ -12,7 +14,7 @@ SQUARES = {"class_path": "tests.formats.test_sources.Squares", "init_args": {"si
 
 
 def round_trip(capsys, *arguments):
-    """The data module of these arguments, and that of the config which they print."""
+    """Return the data module of these arguments, and that of the config which they print."""
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--config", action="config")
     parser.add_class_arguments(PromptDataModule, "data", sub_configs=True)  # as LightningCLI does

@@ -1,3 +1,5 @@
+"""`ExampleDataModule` serves, splits and limits its examples, and refuses bad input."""
+
 import pytest
 
 from lit_rlhf import UsageError
@@ -25,7 +27,8 @@ def test_an_epoch_serves_each_example_once_in_a_new_order():
 def test_val_share_keeps_the_pairs_of_a_prompt_on_one_side():
     data = make_examples("dpo", examples=PAIRS + [{**row, "rejected": "no"} for row in PAIRS], val_share=0.4)
     train(make_stage("dpo"), data)
-    trained, held_out = prompts_of(data.train_dataloader()), prompts_of(data.val_dataloader())
+    trained = prompts_of(data.train_dataloader())
+    held_out = prompts_of(data.val_dataloader())
     assert len(trained) + len(held_out) == 14
     assert held_out and not set(trained) & set(held_out)
 

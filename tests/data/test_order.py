@@ -1,12 +1,13 @@
+"""The order of the prompts, their validation split and their fingerprint are reproducible."""
+
 import os
 import pickle
 from collections import Counter
 
 import pytest
 
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf import Source, UsageError
 from lit_rlhf.data.prompts import PromptDataModule
-from lit_rlhf.formats.sources import Source
 from lit_rlhf.reading.pools import ValidationSplit
 from tests.reading.common import TOKENIZER, contents, json_lines, opened, turns, write
 
@@ -20,7 +21,8 @@ def drawn(data, count, cursor=0, seed=0):
 
 def test_each_pass_holds_every_prompt_once_in_an_order_that_the_seed_sets():
     data = opened(ROWS)
-    first, second = drawn(data, 20), drawn(data, 20, cursor=20)
+    first = drawn(data, 20)
+    second = drawn(data, 20, cursor=20)
     assert sorted(first) == sorted(second) == sorted(ROWS)
     assert len({tuple(order) for order in (ROWS, first, second, drawn(data, 20, seed=1))}) == 4
     assert drawn(data, 20) == first
@@ -29,7 +31,8 @@ def test_each_pass_holds_every_prompt_once_in_an_order_that_the_seed_sets():
 
 @pytest.mark.parametrize("prompts", [ROWS, MIXTURE])
 def test_resuming_at_every_step_neither_replays_nor_skips_a_prompt(prompts):
-    cursor, resumed = 0, []
+    cursor = 0
+    resumed = []
     while cursor < 50:  # two and a half passes, with a step on the boundary
         step, cursor = opened(prompts).take(5, cursor=cursor, seed=3)
         resumed += contents(step)
@@ -87,9 +90,8 @@ def test_held_out_stages_fall_back_and_validation_is_capped():
 def test_the_fingerprint_follows_the_prompts_and_not_their_place(tmp_path):
     rows = [{"prompt": "a", "answer": "1"}, {"prompt": turns("b"), "answer": "2"}]
     fingerprint = opened(rows).fingerprint()
-    assert (
-        fingerprint == "675ca59db59569f89e8441b6b987e8f1"
-    )  # checkpoints hold it, so it may not differ between processes or releases
+    # Checkpoints hold it, so it may not differ between processes or releases.
+    assert fingerprint == "675ca59db59569f89e8441b6b987e8f1"
     assert opened(write(tmp_path / "a.jsonl", json_lines(rows)), val_prompts=["c"]).fingerprint() == fingerprint
     others = [opened(rows[::-1]), opened([rows[0] | {"answer": "3"}, rows[1]]), opened(rows, prefill="x")]
     others += [opened([Source(rows[:1], weight=weight), Source(rows[1:], weight=1)]) for weight in (1, 2)]

@@ -13,7 +13,7 @@ from lit_rlhf.distributed.ranks import Ranks
 
 
 def make_step(prompts, lengths):
-    """From the length of each prompt, and the lengths of its completions. The tokens are numbered."""
+    """Return a step with prompts and completions of these lengths. Its tokens are numbered."""
     flat = torch.tensor([length for group in lengths for length in group])
     groups = torch.tensor([index for index, group in enumerate(lengths) for _ in group])
     return Experience([[3] * size for size in prompts], groups=groups, lengths=flat, ids=torch.arange(int(flat.sum())))
@@ -66,13 +66,16 @@ def test_a_step_with_a_sequence_that_is_too_long_gets_checkpointing_and_its_larg
 @pytest.mark.parametrize("seed", range(40))
 def test_every_token_is_trained_once_at_its_weight_and_within_the_budget(seed):
     draw = random.Random(seed)
-    together, ranks, count = draw.choice([1, 2]), draw.randint(1, 4), draw.randint(1, 3)
+    together = draw.choice([1, 2])
+    ranks = draw.randint(1, 4)
+    count = draw.randint(1, 3)
     limit = draw.choice([1, 30, 100, 400])
     lengths = [[draw.randint(1, 40) for _ in range(2 * draw.randint(1, 3))] for _ in range(draw.randint(1, 6))]
     step = make_step([draw.randint(1, 30) for _ in lengths], lengths)
     weights = torch.rand(len(step.ids), generator=torch.Generator().manual_seed(seed))
 
-    shares, passes = torch.zeros(len(step.ids)), set()
+    shares = torch.zeros(len(step.ids))
+    passes = set()
     for rank in range(ranks):
         arguments = (step, weights, torch.arange(len(step)), TokenBudget(limit), Ranks(rank, ranks), count)
         batches = [batch.micro_batches() for batch in step_batches(*arguments, together=together)]
@@ -87,7 +90,7 @@ def test_every_token_is_trained_once_at_its_weight_and_within_the_budget(seed):
 
 
 def operations(step, rows, hidden_size):
-    """Of a layer's forward pass, counted from the mask: 24 H^2 for each token, and 4 H for each pair that attends."""
+    """Count the operations of a layer's forward pass: 24 H^2 for each token, and 4 H for each pair that attends."""
     prompts = [len(step.prompts[group]) for group in set(step.groups[rows].tolist())]
     pairs = sum(length * (length + 1) / 2 for length in prompts)
     for group, length in zip(step.groups[rows].tolist(), step.lengths[rows].tolist(), strict=True):

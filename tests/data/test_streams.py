@@ -28,8 +28,11 @@ def small_blocks(monkeypatch):
 
 
 class Plain(IterableDataset):
+    """A stream that counts the rows that are read from it."""
+
     def __init__(self, rows=ROWS):
-        self.rows, self.read = rows, 0
+        self.rows = rows
+        self.read = 0
 
     def __iter__(self):
         for row in self.rows:
@@ -38,11 +41,14 @@ class Plain(IterableDataset):
 
 
 class Stateful(Plain):
+    """A stream that can save and restore its place."""
+
     at = 0
 
     def __iter__(self):
         while self.at < len(self.rows):
-            self.at, self.read = self.at + 1, self.read + 1
+            self.at += 1
+            self.read += 1
             yield self.rows[self.at - 1]
 
     def state_dict(self):
@@ -56,8 +62,10 @@ def make(kind, folder):
     if kind == "file":
         (folder / "rows.jsonl").write_text(json_lines(ROWS))
         return Source(folder / "rows.jsonl", streaming=True)
-    if kind in ("plain", "stateful"):
-        return Plain() if kind == "plain" else Stateful()
+    if kind == "plain":
+        return Plain()
+    if kind == "stateful":
+        return Stateful()
     stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset(num_shards=2)
     return stream.shuffle(seed=0, buffer_size=6) if kind == "shuffled" else stream
 
@@ -78,9 +86,11 @@ def test_each_pass_has_every_row_once_and_any_place_is_found_again(tmp_path, kin
 
 def test_a_resume_goes_by_the_streams_own_state_and_notices_other_rows():
     rows = [f"row {number}" for number in range(500)]
-    (first := opened(Stateful(rows))).take(1, cursor=400, seed=0)
+    first = opened(Stateful(rows))
+    first.take(1, cursor=400, seed=0)
     state = first.stream.state_dict(400)
-    opened(stream := Stateful(rows)).stream.load_state_dict(state)
+    stream = Stateful(rows)
+    opened(stream).stream.load_state_dict(state)
     assert stream.read == 10
     with pytest.raises(UsageError, match="From row 400 on, the Stateful gives other rows"):
         opened(Stateful(rows[:100] + rows[101:])).stream.load_state_dict(state)
@@ -92,7 +102,8 @@ def test_the_first_prompts_of_a_stream_are_given_without_reading_or_moving_it():
     drawn, _ = first.take(20, cursor=0, seed=0)
     assert drawn[0].columns == {"prompt": "a", "answer": None, "level": None, "ground_truth": None, "completion": None}
 
-    resumed = opened(stream := Plain(rows), shuffle=False)
+    stream = Plain(rows)
+    resumed = opened(stream, shuffle=False)
     resumed.stream.load_state_dict(first.stream.state_dict(15))
     rows_read = stream.read
     assert first.first_prompts(3) == resumed.first_prompts(3) == drawn[:3]
@@ -117,7 +128,8 @@ def test_grpo_resumes_exactly(base, tmp_path):
 def sft(base, strategy, folder, ckpt_path=None):
     streams.BLOCK_ROWS = 5
     trainer, *_ = jobs.set_up(base, strategy, callbacks=[jobs.SaveEachStep(folder)], max_steps=9)
-    module, data = make_stage("sft", str(base)), ExampleDataModule(Stateful(), examples_per_step=3, stream_steps=5)
+    module = make_stage("sft", str(base))
+    data = ExampleDataModule(Stateful(), examples_per_step=3, stream_steps=5)
     trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, jobs.Recorder)]
     try:
         trainer.fit(module, datamodule=data, ckpt_path=ckpt_path)
@@ -129,7 +141,8 @@ def sft(base, strategy, folder, ckpt_path=None):
 @pytest.mark.slow
 @pytest.mark.parametrize(("run", "strategy"), [(grpo, "ddp"), (grpo, "fsdp2"), (sft, "ddp"), (sft, "zero2")])
 def test_two_ranks_make_the_same_run_and_resume_it(base, tmp_path, run, strategy):
-    alone, both = run(base, "single", tmp_path / "alone"), launch_shared(run, base, strategy, tmp_path)
+    alone = run(base, "single", tmp_path / "alone")
+    both = launch_shared(run, base, strategy, tmp_path)
     resumed = launch_shared(run, base, strategy, tmp_path / "again", tmp_path / "step-7.ckpt")
     assert alone.get("rounds") == both.get("rounds") and jobs.largest_difference(alone, both) < 1e-5
     assert jobs.largest_difference(both, resumed) == 0
@@ -137,7 +150,8 @@ def test_two_ranks_make_the_same_run_and_resume_it(base, tmp_path, run, strategy
 
 def test_sft_takes_a_stream_as_it_would_the_list_and_resumes_exactly(tmp_path):
     def trained(examples, ckpt_path=None, steps=12, **options):
-        module, data = make_stage("sft"), ExampleDataModule(examples, examples_per_step=3, stream_steps=5, **options)
+        module = make_stage("sft")
+        data = ExampleDataModule(examples, examples_per_step=3, stream_steps=5, **options)
         callbacks = [] if ckpt_path else [jobs.SaveEachStep(tmp_path)]
         train(module, data, ckpt_path, max_steps=steps, accumulate_grad_batches=2, callbacks=callbacks)
         return module
@@ -160,7 +174,8 @@ def test_memory_is_flat_in_the_length_of_an_endless_stream():
 
     tracemalloc.start()
     try:
-        early, late = memory_after(range(0, 100, 10)), memory_after(range(100, 600, 10))
+        early = memory_after(range(0, 100, 10))
+        late = memory_after(range(100, 600, 10))
     finally:
         tracemalloc.stop()
     assert late - early < 50_000  # 500 prompts would hold ten times that

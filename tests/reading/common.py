@@ -15,18 +15,34 @@ TOKENIZER = make_tokenizer()
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=[*HealthCheck])
 
 
+class Bytes:
+    """A user's own tokenizer, which counts its calls."""
+
+    eos_token_id = 0
+    calls = 0
+
+    def encode(self, text):
+        self.calls += 1
+        return list(text.encode())
+
+    def decode(self, ids):
+        return bytes(ids).decode()
+
+
 def opened(prompts=None, *, tokenizer=TOKENIZER, room=None, **options):
+    """Return a data module that has read these prompts."""
     data = PromptDataModule(prompts, **options)
     data.open(tokenizer, room=room)
     return data
 
 
 def read(prompts, **options):
+    """Return all the prompts, in the order of the data."""
     return opened(prompts, **options).held_out("predict")
 
 
 def dropped(summary):
-    """The number of rows that a source's line in the log counts as dropped."""
+    """Return the number of rows that a source's line in the log counts as dropped."""
     return sum(int(count) for count in re.findall(r"; (\d+) [^;(]*dropped", summary))
 
 
@@ -35,6 +51,7 @@ def contents(prompts):
 
 
 def answered(prompts):
+    """Return each prompt's content with its ground truth."""
     return [(prompt.content, prompt.columns.get("ground_truth")) for prompt in prompts]
 
 
@@ -49,11 +66,21 @@ def json_lines(rows):
 
 
 def turns(*texts):
-    """A dialogue that the user opens."""
+    """Return a dialogue that the user opens."""
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
+HISTORY = turns("hi", "hello", "why?")
+TRANSCRIPT = "\n\nHuman: hi\n\nAssistant: hello\n\nHuman: why?\n\nAssistant: "  # This is HISTORY in hh-rlhf's form.
+
+
+def message(name, parent, role, **fields):
+    """Return a row of OpenAssistant's flat messages, whose text is its id."""
+    return {"message_id": name, "parent_id": parent, "role": role, "text": name, **fields}
+
+
 def real(name):
+    """Return the path of a file of real data, or skip the test if there is none."""
     folder = os.environ.get("LIT_RLHF_TEST_DATA")
     if not folder:
         pytest.skip("LIT_RLHF_TEST_DATA does not name a folder of real data")

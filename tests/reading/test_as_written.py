@@ -6,11 +6,11 @@ import datasets
 import pytest
 
 from lit_rlhf import Source, UsageError
-from lit_rlhf.reading.examples import ExampleReader
+from lit_rlhf.data.examples import ExampleReader
 from lit_rlhf.rewards import JudgeReward
 from tests.chat.test_real_templates import tokenizer_for
 from tests.reading.common import opened, read, turns
-from tests.reading.test_conversations import CALLS, EPISODE, TOKENIZER, TOOLS, reader, trained
+from tests.reading.tool_calls import CALLS, EPISODE, TOKENIZER, TOOLS, reader, trained
 from tests.runs import fit, make_data, make_module
 
 
@@ -19,6 +19,7 @@ def examples(row, kind="demonstrations", **options):
 
 
 def learnt(row, **options):
+    """Return the text that SFT would train on, with | for the end of a turn."""
     return "".join(trained(each.ids, each.mask) for each in examples(row, **options)).replace("<|im_end|>", "|")
 
 
@@ -184,7 +185,8 @@ def test_a_reply_of_objects_is_trained_as_their_json(data):
     assert learnt(turns("q", data)) == learnt({"question": "q", "output": data}) == expected
 
 
-GOOD, BAD = turns("q", "good"), turns("q", "bad")
+GOOD = turns("q", "good")
+BAD = turns("q", "bad")
 
 
 @pytest.mark.parametrize(
@@ -199,7 +201,8 @@ GOOD, BAD = turns("q", "good"), turns("q", "bad")
     ],
 )
 def test_other_tools_preference_rows_give_one_pair(row):
-    (pair,), (expected,) = (examples(each, "pairs") for each in (row, {"chosen": GOOD, "rejected": BAD}))
+    (pair,) = examples(row, "pairs")
+    (expected,) = examples({"chosen": GOOD, "rejected": BAD}, "pairs")
     for name in ("prompt_ids", "chosen_ids", "rejected_ids"):
         assert getattr(pair, name) == getattr(expected, name)
 
@@ -300,7 +303,8 @@ def test_a_row_that_would_teach_the_wrong_reply_is_not_trained(row, message):
 
 
 def test_a_target_that_is_part_of_the_question_can_be_put_in_the_prompt():
-    rows, template = [{"nums": [1, 2], "target": 3}], "Use {nums} to make {target}."
+    rows = [{"nums": [1, 2], "target": 3}]
+    template = "Use {nums} to make {target}."
     with pytest.raises(UsageError, match="add 'target' to `ignore`"):
         opened(rows, template=template)
     assert "Use [1, 2] to make 3." in opened(rows, template=template, ignore=["target"]).first_prompts(1)[0].text

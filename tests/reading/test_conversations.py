@@ -9,31 +9,8 @@ import pyarrow.parquet
 import pytest
 
 from lit_rlhf import UsageError
-from lit_rlhf.reading.examples import ExampleReader
 from tests.reading.common import opened, read, turns
-from tests.tiny import make_tokenizer
-
-TOKENIZER = make_tokenizer()
-TOKENIZER.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
-SCHEMA = {
-    "name": "add",
-    "description": "Adds.",
-    "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}},
-}
-TOOLS = [{"type": "function", "function": SCHEMA}]
-CALL = {"name": "add", "arguments": {"a": 1}}
-WRITTEN = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-CALLS = {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": CALL}]}
-EPISODE = [*turns("q"), CALLS, {"role": "tool", "content": "2"}, {"role": "assistant", "content": "Two."}]
-
-
-def reader(**options):
-    said = []
-    return ExampleReader(TOKENIZER, **{"chat_template": "chatml_tools", "report": said.append, **options}), said
-
-
-def trained(ids, mask):
-    return TOKENIZER.decode([token for token, flag in zip(ids, mask, strict=True) if flag])
+from tests.reading.tool_calls import CALL, CALLS, EPISODE, SCHEMA, TOKENIZER, TOOLS, WRITTEN, reader, trained
 
 
 def parts(role, *content):
@@ -175,8 +152,11 @@ def test_arrows_padding_does_not_reach_a_call_or_the_ground_truth(tmp_path, kind
 
     rows = [row({"a": "1"}), row({"b": "x"})]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    data = tmp_path / "a.parquet" if kind == "parquet" else datasets.Dataset(pyarrow.Table.from_pylist(rows))
-    data = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pandas() if kind == "frame" else data
+    data = tmp_path / "a.parquet"
+    if kind == "dataset":
+        data = datasets.Dataset(pyarrow.Table.from_pylist(rows))
+    elif kind == "frame":
+        data = pyarrow.parquet.read_table(data).to_pandas()
     assert reader()[0].demonstrations(data) == reader()[0].demonstrations(rows)
     assert [(each.columns["ground_truth"], each.columns["note"]) for each in read(data)] == [
         ({"a": "1"}, None),
@@ -334,14 +314,15 @@ def test_a_turn_that_is_masked_in_part_is_refused():
 
 
 def test_a_greeting_before_any_question_is_read_and_not_trained():
-    row, name = {"messages": [said("Hello."), *turns("q", "a")]}, "before any question"
+    row = {"messages": [said("Hello."), *turns("q", "a")]}
     examples, lines = reader()
     (found,) = examples.demonstrations([row])
-    assert name in lines[0] and trained(found.ids, found.mask) == "a<|im_end|>"
+    assert "before any question" in lines[0] and trained(found.ids, found.mask) == "a<|im_end|>"
 
 
 def test_hermes_tags_and_tool_lists_are_not_doubled_and_xlams_answers_are_calls():
-    system, result = {"role": "system", "content": f"<tools>{TOOLS}</tools>"}, "<tool_response>\n2\n</tool_response>\n"
+    system = {"role": "system", "content": f"<tools>{TOOLS}</tools>"}
+    result = "<tool_response>\n2\n</tool_response>\n"
     hermes = {"messages": [system, *EPISODE[:2], {"role": "tool", "content": result}, EPISODE[3]], "tools": TOOLS}
     assert reader()[0].demonstrations([hermes]) == reader()[0].demonstrations([[system, *EPISODE]])
     xlam = {"query": "q", "answers": json.dumps([CALL]), "tools": json.dumps([SCHEMA])}

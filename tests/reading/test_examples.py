@@ -1,14 +1,13 @@
+"""`ExampleReader` gives demonstrations, pairs and labelled texts, with masks and within a length limit."""
+
 from itertools import groupby
 
 import pytest
 
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf import Source, UsageError
 from lit_rlhf.core.text import decode
-from lit_rlhf.formats.sources import Source
-from lit_rlhf.reading.examples import ExampleReader
-from tests.reading.common import TOKENIZER, dropped, read, turns, write
-from tests.reading.test_formatting import Bytes
-from tests.reading.test_schemas import HISTORY, TRANSCRIPT, message
+from lit_rlhf.data.examples import ExampleReader
+from tests.reading.common import HISTORY, TOKENIZER, TRANSCRIPT, Bytes, dropped, message, read, turns, write
 from tests.tiny import BOS, CHAT_TEMPLATE, make_tokenizer
 
 
@@ -17,7 +16,7 @@ def text(ids):
 
 
 def marked(demonstration):
-    """Its text, with what is learnt in brackets."""
+    """Return the demonstration's text, with what is learnt in brackets."""
     runs = groupby(zip(demonstration.mask, demonstration.ids, strict=True), key=lambda pair: pair[0])
     return "".join(("[{}]" if learnt else "{}").format(text([token for _, token in run])) for learnt, run in runs)
 

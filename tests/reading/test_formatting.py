@@ -1,14 +1,15 @@
+"""Prompts are formatted as the settings say, and kept within their length limit."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf import Source, UsageError
 from lit_rlhf.core.text import decode
 from lit_rlhf.data.prompts import PromptDataModule
-from lit_rlhf.formats.sources import Source
-from tests.reading.common import TOKENIZER, contents, dropped, opened, read, seeded, turns
+from tests.reading.common import TOKENIZER, Bytes, contents, dropped, opened, read, seeded, turns
 from tests.tiny import BOS, CHAT_TEMPLATE, make_tokenizer
 
 PLAIN_TEMPLATE = "### Human: {prompt}\n### Assistant:"
@@ -117,20 +118,6 @@ def test_messages_need_a_template_of_some_kind():
     with pytest.raises(UsageError, match="index 1: the chat template failed: one turn only"):
         template = "{{ raise_exception('one turn only') if messages[1:] else messages[0].content }}"
         opened([turns("a"), turns("a", "b", "c")], chat_template=template)
-
-
-class Bytes:
-    """A user's own tokenizer."""
-
-    eos_token_id = 0
-    calls = 0
-
-    def encode(self, text):
-        self.calls += 1
-        return list(text.encode())
-
-    def decode(self, ids):
-        return bytes(ids).decode()
 
 
 def test_a_user_s_own_tokenizer_is_called_only_for_prompts_that_are_drawn_or_long():

@@ -3,8 +3,8 @@
 import pytest
 
 from lit_rlhf import UsageError
+from lit_rlhf.data.examples import ExampleReader
 from lit_rlhf.data.prompts import PromptDataModule
-from lit_rlhf.reading.examples import ExampleReader
 from tests.reading.common import dropped
 from tests.tiny import make_tokenizer
 
@@ -15,7 +15,8 @@ DIALOGUE = [{"role": "user", "content": HUGE}, {"role": "assistant", "content": 
 @pytest.fixture
 def tokenizer(monkeypatch):
     tokenizer = make_tokenizer()
-    encode, tokenizer.characters = type(tokenizer).encode, 0
+    encode = type(tokenizer).encode
+    tokenizer.characters = 0
 
     def counted(self, text, **options):
         self.characters += len(text)

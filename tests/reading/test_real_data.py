@@ -1,7 +1,9 @@
+"""Real data sets are read whole. These tests need the folder that LIT_RLHF_TEST_DATA names."""
+
 import pytest
 
+from lit_rlhf.data.examples import ExampleReader
 from lit_rlhf.reading.answers import final_answer
-from lit_rlhf.reading.examples import ExampleReader
 from tests.reading.common import TOKENIZER, contents, dropped, opened, real
 
 FILES = {
@@ -21,7 +23,7 @@ FILES = {
 
 
 class Words:
-    """Far quicker than a token a character, for tests that render whole files."""
+    """A tokenizer with one token for each word, which is quick enough to render whole files."""
 
     eos_token_id = 0
 

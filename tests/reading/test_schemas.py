@@ -1,16 +1,15 @@
+"""The columns of common data sets are recognised by their names."""
+
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lit_rlhf import UsageError
 from lit_rlhf.chat.dialogues import parse_messages, parse_transcript
-from lit_rlhf.core.errors import UsageError
 from lit_rlhf.reading.answers import final_answer
-from tests.reading.common import answered, contents, dropped, opened, read, seeded, turns
-
-HISTORY = turns("hi", "hello", "why?")
-TRANSCRIPT = "\n\nHuman: hi\n\nAssistant: hello\n\nHuman: why?\n\nAssistant: "
+from tests.reading.common import HISTORY, TRANSCRIPT, answered, contents, dropped, message, opened, read, seeded, turns
 
 
 def sharegpt(messages):
@@ -41,10 +40,6 @@ def test_schemas_are_recognised_and_keep_the_answer_out_of_the_prompt(logged, sc
     assert logged == [f"1 prompts to train on from the list, schema {schema}. The first reads {prompt.text!r}"]
 
 
-def message(name, parent, role, **fields):
-    return {"message_id": name, "parent_id": parent, "role": role, "text": name, **fields}
-
-
 def test_flat_messages_without_a_live_parent_are_counted(logged):
     rows = [
         message("why?", "hello", "prompter", lang="en"),
@@ -64,7 +59,8 @@ def test_flat_messages_without_a_live_parent_are_counted(logged):
 @seeded
 @given(choices=st.lists(st.integers(0, 50), max_size=12), random=st.randoms())
 def test_a_tree_and_its_shuffled_messages_give_every_prompter_turn_with_its_history(choices, random):
-    nodes, paths = [message("0", None, "prompter", replies=[])], [["0"]]
+    nodes = [message("0", None, "prompter", replies=[])]
+    paths = [["0"]]
     for choice in choices:
         parent = choice % len(nodes)
         paths.append([*paths[parent], str(len(nodes))])
