@@ -14,6 +14,7 @@ from lit_rlhf.data.streamed import Item, Streamed
 from lit_rlhf.formats.sources import Source
 from lit_rlhf.reading.formatting import PromptFormat
 from lit_rlhf.reading.records import training_stream
+from lit_rlhf.reading.schemas import require_placeholder
 
 # The `dict` is plain because, under `dict[str, Any]`, jsonargparse would read a row's "007" again, as a number.
 # `Path` stops it from loading a data file as a nested config, and comes last because it would print anything.
@@ -62,6 +63,7 @@ class SourceDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         require_number("val_share", val_share, at_most=1)
+        require_placeholder(template)
         self.val_share = val_share
         self.shuffle = shuffle
         self.prompt_column = prompt_column

@@ -19,7 +19,6 @@ from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.formats.rows import error_at, ignored_names
 from lit_rlhf.formats.sources import Source, as_sources, labels_of
-from lit_rlhf.formats.templates import placeholders
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading.formatting import (
     Formatter,
@@ -105,9 +104,6 @@ class PromptDataModule(SourceDataModule):
         require_length_options("max_prompt_tokens", max_prompt_tokens, self.overlong)
         if max_val_prompts is not None:
             require_count("max_val_prompts", max_val_prompts)
-        require(
-            not self.template or placeholders(self.template), "`template` must hold {prompt} or a column in braces."
-        )
         require(not (self.chat is False and self.chat_template), "`chat_template` has no effect when `chat` is false.")
         self.prompts = prompts
         self.val_prompts = val_prompts

@@ -21,7 +21,7 @@ from lit_rlhf.chat.dialogues import (
     up_to_last_reply,
 )
 from lit_rlhf.chat.messages import as_calls, as_json, is_message, parse_tools, restore_integers
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.formats.rows import is_dialogue, listing, normalize_name
 from lit_rlhf.formats.templates import CHOICES, cell_text, choice_letter, column_text, fill, placeholders
 from lit_rlhf.models.processor import Processor
@@ -86,6 +86,9 @@ class Columns:
     processor: Processor | None = None
     is_chat_settled: bool = False
     reward_columns: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        require_placeholder(self.template)
 
     @property
     def wants_replies(self) -> bool:
@@ -602,6 +605,11 @@ class Schema:
         """Note that a column which has a role was not used in this row."""
         if normalize_name(key) not in self.accounted_names:
             record.unread = (*record.unread, key)
+
+
+def require_placeholder(template: str | None) -> None:
+    """Refuse a template that names no column, because its text would replace every prompt."""
+    require(not template or placeholders(template), "`template` must hold {prompt} or a column in braces.")
 
 
 def all_replies(record: Record) -> list[list[Message]]:

@@ -53,6 +53,7 @@ def test_examples_longer_than_the_context(name, overlong, count):
         (lambda: (make_stage("sft", make_model(vocab_size=16)), make_examples("sft")), "has 16 tokens"),
         (lambda: (make_stage("dpo"), make_examples("dpo", val_share=1e-9)), "holds out no example"),
         (lambda: (make_stage("dpo"), make_examples("labels")), "`chosen` and `rejected`"),
+        (lambda: (make_stage("sft"), make_examples("sft", template="Answer:")), "must hold {prompt}"),
         (lambda: make_stage("dpo", beta=0), "`beta`"),
         (lambda: make_stage("bins", labels=["a", "b"]), "not both"),
         (lambda: make_stage("labels", labels=["a", "a"]), "all different"),

@@ -105,6 +105,15 @@ def test_rows_that_give_no_example_are_counted():
         reader.pairs([Source(rows, weight=2)])
 
 
+def test_a_template_that_would_replace_every_prompt_is_refused():
+    rows = [{"question": "a", "answer": "b"}]
+    with pytest.raises(UsageError, match="must hold {prompt}"):
+        ExampleReader(TOKENIZER, template="Answer:").demonstrations(rows)
+    for load in (read, ExampleReader(TOKENIZER).demonstrations):
+        with pytest.raises(UsageError, match="must hold {prompt}"):
+            load(Source(rows, template="Answer:"))
+
+
 def test_the_summary_goes_to_stderr_by_default(capsys):
     ExampleReader(TOKENIZER).demonstrations([{"prompt": "a", "completion": "b"}])
     assert capsys.readouterr() == ("", "1 demonstrations from the list, schema prompt/completion.\n")
