@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypedDict, Unpack
 
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import Dataset
 
 from lit_rlhf.chat.template import template_text
 from lit_rlhf.core.errors import require, require_number
+from lit_rlhf.core.options import Default, option_group, with_options
 from lit_rlhf.data.streamed import Item, Streamed
 from lit_rlhf.formats.sources import Source
 from lit_rlhf.reading.formatting import PromptFormat
@@ -21,15 +22,18 @@ from lit_rlhf.reading.schemas import require_placeholder
 Data = str | Source | list[Source] | list[str | dict | list[dict]] | Dataset | Path
 
 
-class SourceDataModule(LightningDataModule):
-    """The base of the data modules, which read rows from sources and format their prompts.
+@option_group
+class DataOptions(TypedDict, total=False):
+    """The options of every data module.
 
-    Args:
-        val_share: The share of the training data to hold out for validation, in place of separate validation data.
+    Data options:
         shuffle: Draw each pass over the training data in a new order.
         prompt_column: The prompt's column, by name or by position from 0, if it is not recognised.
         answer_column: The answer's column, if it is not recognised. For prompts, rewards get its final answer as
             `ground_truth`. For examples, it holds the reply to imitate, or the label.
+        ignore: Columns, fields of messages and types of parts that the model is not meant to see.
+
+    Format options:
         template: Text in which {prompt} stands for the prompt, and any column's name in braces for its value.
         system_prompt: Opens every prompt that has no system message of its own.
         chat: Whether to apply the chat template. By default it applies to messages, questions, problems and
@@ -38,43 +42,51 @@ class SourceDataModule(LightningDataModule):
         chat_template: A Jinja template to use in place of the tokenizer's, or `chatml_tools` for ours. An export keeps
             it.
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
+
+    Length options:
         overlong: What to do with a prompt or an example that is too long: stop with an error, drop it, or cut the
             prompt from the left.
-        ignore: Columns, fields of messages and types of parts that the model is not meant to see.
+
+    Validation options:
+        val_share: The share of the training data to hold out for validation, in place of separate validation data.
     """
+
+    shuffle: Annotated[bool, Default(True)]
+    prompt_column: Annotated[int | str | None, Default(None)]
+    answer_column: Annotated[int | str | None, Default(None)]
+    ignore: Annotated[list[str] | None, Default(None)]
+    # No text is `str | None`: jsonargparse reads "### Human: ..." as a YAML comment, and would pass None.
+    template: Annotated[str, Default("")]
+    system_prompt: Annotated[str, Default("")]
+    chat: Annotated[bool | None, Default(None)]
+    chat_template: Annotated[str, Default("")]
+    chat_template_kwargs: Annotated[dict[str, Any] | None, Default(None)]
+    overlong: Annotated[Literal["error", "drop", "cut"], Default("error")]
+    val_share: Annotated[float, Default(0.0)]
+
+
+@with_options
+class SourceDataModule(LightningDataModule):
+    """The base of the data modules, which read rows from sources and format their prompts."""
 
     _format_options: ClassVar[tuple[str, ...]]  # Checkpoints store these options, in this order.
 
-    def __init__(
-        self,
-        *,
-        val_share: float = 0.0,
-        shuffle: bool = True,
-        prompt_column: int | str | None = None,
-        answer_column: int | str | None = None,
-        # No text is `str | None`: jsonargparse reads "### Human: ..." as a YAML comment, and would pass None.
-        template: str = "",
-        system_prompt: str = "",
-        chat: bool | None = None,
-        chat_template: str = "",
-        chat_template_kwargs: dict[str, Any] | None = None,
-        overlong: Literal["error", "drop", "cut"] = "error",
-        ignore: list[str] | None = None,
-    ) -> None:
+    def __init__(self, **given: Unpack[DataOptions]) -> None:
+        options = DataOptions(**given)
         super().__init__()
-        require_number("val_share", val_share, at_most=1)
-        require_placeholder(template)
-        self.val_share = val_share
-        self.shuffle = shuffle
-        self.prompt_column = prompt_column
-        self.answer_column = answer_column
-        self.template = template or ""
-        self.system_prompt = system_prompt or ""
-        self.chat = chat
-        self.chat_template = template_text(chat_template)
-        self.chat_template_kwargs = chat_template_kwargs
-        self.overlong = overlong
-        self.ignore = ignore
+        require_number("val_share", options["val_share"], at_most=1)
+        require_placeholder(options["template"])
+        self.shuffle = options["shuffle"]
+        self.prompt_column = options["prompt_column"]
+        self.answer_column = options["answer_column"]
+        self.ignore = options["ignore"]
+        self.template = options["template"] or ""
+        self.system_prompt = options["system_prompt"] or ""
+        self.chat = options["chat"]
+        self.chat_template = template_text(options["chat_template"])
+        self.chat_template_kwargs = options["chat_template_kwargs"]
+        self.overlong = options["overlong"]
+        self.val_share = options["val_share"]
 
     def format_settings(self) -> dict[str, Any]:
         """Return the arguments of a `PromptDataModule` that formats a new prompt as the training data was.

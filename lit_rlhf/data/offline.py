@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, groupby
-from typing import Any, Literal, Protocol, cast, runtime_checkable
+from typing import Any, Protocol, Unpack, cast, runtime_checkable
 
 import torch
 from lightning.pytorch import Trainer
@@ -18,7 +18,7 @@ from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.core.images import Placed, renewed
 from lit_rlhf.core.options import with_options
 from lit_rlhf.core.seeds import permutation
-from lit_rlhf.data.base import Data, SourceDataModule, digest_of
+from lit_rlhf.data.base import Data, DataOptions, SourceDataModule, digest_of
 from lit_rlhf.data.micro_batches import TokenBudget
 from lit_rlhf.data.prompts import was_raw_format
 from lit_rlhf.data.steps import Loader, OtherData, Workload, step_batches, warn_of_unchecked_data
@@ -87,15 +87,19 @@ class Learner(Protocol):
 class ExampleDataModule(SourceDataModule):
     """Serves demonstrations, preference pairs or labelled texts, whichever the module trains on.
 
-    Args:
+    Data options:
         examples: A file, folder, glob or hub id; a list of rows; a dataset or stream; a `Source`; or a list of sources.
-        val_examples: Examples to validate on, in any of the same forms.
-        test_examples: Examples to test on, in any of the same forms.
         examples_per_step: Demonstrations, pairs or texts in one optimizer step, over all devices.
         stream_steps: A stream has no length, and starts again when it runs out. This many steps count as its epoch.
         resume_with_new_data: Let a resumed run go on with other examples, templates or `examples_per_step` than its
             checkpoint's.
+
+    Length options:
         max_tokens: The longest prompt and reply together. The model's context sets a limit as well.
+
+    Validation options:
+        val_examples: Examples to validate on, in any of the forms of `examples`.
+        test_examples: Examples to test on, in any of the same forms.
     """
 
     _format_options = (
@@ -114,35 +118,14 @@ class ExampleDataModule(SourceDataModule):
         *,
         val_examples: Data | None = None,
         test_examples: Data | None = None,
-        val_share: float = 0.0,
         examples_per_step: int = 16,
-        shuffle: bool = True,
         stream_steps: int = 100,
         resume_with_new_data: bool = False,
-        prompt_column: int | str | None = None,
-        answer_column: int | str | None = None,
-        template: str = "",
-        system_prompt: str = "",
-        chat: bool | None = None,
-        chat_template: str = "",
-        chat_template_kwargs: dict[str, Any] | None = None,
         max_tokens: int | None = None,
-        overlong: Literal["error", "drop", "cut"] = "error",
-        ignore: list[str] | None = None,
+        **given: Unpack[DataOptions],
     ) -> None:
-        super().__init__(
-            val_share=val_share,
-            shuffle=shuffle,
-            prompt_column=prompt_column,
-            answer_column=answer_column,
-            template=template,
-            system_prompt=system_prompt,
-            chat=chat,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            overlong=overlong,
-            ignore=ignore,
-        )
+        options = DataOptions(**given)
+        super().__init__(**options)
         require(not self.val_share or val_examples is None, "Set `val_share` or `val_examples`, not both.")
         require_count("examples_per_step", examples_per_step)
         require_count("stream_steps", stream_steps)

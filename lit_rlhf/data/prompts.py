@@ -7,14 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, cycle, islice
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rlhf.core.errors import UsageError, require, require_choice, require_count
+from lit_rlhf.core.options import Default, option_group, options_of, with_options
 from lit_rlhf.core.seeds import permutation
-from lit_rlhf.data.base import Data, SourceDataModule, digest_of
+from lit_rlhf.data.base import Data, DataOptions, SourceDataModule, digest_of
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.formats.rows import error_at, ignored_names
@@ -37,18 +38,39 @@ TaskTable = Tasks
 _MEASURED_PROMPTS = 32  # About this many prompts of each source are tokenised to find the median length.
 
 
+@option_group
+class PromptOptions(DataOptions, total=False):
+    """The options of the data modules that serve prompts.
+
+    Format options:
+        prefill: The start of every reply, such as `<think>`.
+
+    Length options:
+        min_prompt_chars: Drop prompts with fewer characters than this.
+        max_prompt_tokens: The longest prompt, templates included. The model's context sets a limit as well.
+
+    Validation options:
+        val_prompts: Prompts to validate on, in any of the forms of `prompts`; or how many tasks the environment is to
+            supply.
+        test_prompts: Prompts to test and predict on, in any of the forms of `val_prompts`.
+        max_val_prompts: Validate on at most this many prompts, always the same ones.
+    """
+
+    prefill: Annotated[str, Default("")]
+    min_prompt_chars: Annotated[int, Default(0)]
+    max_prompt_tokens: Annotated[int | None, Default(None)]
+    val_prompts: Annotated[HeldOut | None, Default(None)]
+    test_prompts: Annotated[HeldOut | None, Default(None)]
+    max_val_prompts: Annotated[int | None, Default(None)]
+
+
+@with_options
 class PromptDataModule(SourceDataModule):
     """Reads prompts, formats them for a tokenizer and hands them out in a reproducible order.
 
-    Args:
+    Data options:
         prompts: A file, folder, glob or hub id; a list of strings or dicts; a dataset or stream; a `Source`; or a
             list of sources to mix. An environment that writes the prompts needs none.
-        val_prompts: Prompts to validate on, in any of the same forms; or how many tasks the environment is to supply.
-        test_prompts: Prompts to test and predict on, in any of the forms of `val_prompts`.
-        max_val_prompts: Validate on at most this many prompts, always the same ones.
-        prefill: The start of every reply, such as `<think>`.
-        min_prompt_chars: Drop prompts with fewer characters than this.
-        max_prompt_tokens: The longest prompt, templates included. The model's context sets a limit as well.
     """
 
     _format_options = (
@@ -64,55 +86,23 @@ class PromptDataModule(SourceDataModule):
         "ignore",
     )
 
-    def __init__(
-        self,
-        prompts: Data | None = None,
-        *,
-        val_prompts: HeldOut | None = None,
-        test_prompts: HeldOut | None = None,
-        val_share: float = 0.0,
-        max_val_prompts: int | None = None,
-        shuffle: bool = True,
-        prompt_column: int | str | None = None,
-        answer_column: int | str | None = None,
-        template: str = "",
-        system_prompt: str = "",
-        prefill: str = "",
-        chat: bool | None = None,
-        chat_template: str = "",
-        chat_template_kwargs: dict[str, Any] | None = None,
-        min_prompt_chars: int = 0,
-        max_prompt_tokens: int | None = None,
-        overlong: Literal["error", "drop", "cut"] = "error",
-        ignore: list[str] | None = None,
-    ) -> None:
-        super().__init__(
-            val_share=val_share,
-            shuffle=shuffle,
-            prompt_column=prompt_column,
-            answer_column=answer_column,
-            template=template,
-            system_prompt=system_prompt,
-            chat=chat,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            overlong=overlong,
-            ignore=ignore,
-        )
-        require(self.val_share < 1, "`val_share` must be below 1, to leave prompts to train on.")
-        require_count("min_prompt_chars", min_prompt_chars, minimum=0)
-        require_length_options("max_prompt_tokens", max_prompt_tokens, self.overlong)
-        if max_val_prompts is not None:
-            require_count("max_val_prompts", max_val_prompts)
-        require(not (self.chat is False and self.chat_template), "`chat_template` has no effect when `chat` is false.")
+    def __init__(self, prompts: Data | None = None, **given: Unpack[PromptOptions]) -> None:
+        options = PromptOptions(**given)
+        super().__init__(**options_of(SourceDataModule, options))
         self.prompts = prompts
-        self.val_prompts = val_prompts
-        self.test_prompts = test_prompts
-        self.max_val_prompts = max_val_prompts
-        self.prefill = prefill or ""
-        self.min_prompt_chars = min_prompt_chars
-        self.max_prompt_tokens = max_prompt_tokens
+        self.val_prompts = options["val_prompts"]
+        self.test_prompts = options["test_prompts"]
+        self.max_val_prompts = options["max_val_prompts"]
+        self.prefill = options["prefill"] or ""
+        self.min_prompt_chars = options["min_prompt_chars"]
+        self.max_prompt_tokens = options["max_prompt_tokens"]
         self.ignore = sorted(ignored_names(self.ignore))
+        require(self.val_share < 1, "`val_share` must be below 1, to leave prompts to train on.")
+        require_count("min_prompt_chars", self.min_prompt_chars, minimum=0)
+        require_length_options("max_prompt_tokens", self.max_prompt_tokens, self.overlong)
+        if self.max_val_prompts is not None:
+            require_count("max_val_prompts", self.max_val_prompts)
+        require(not (self.chat is False and self.chat_template), "`chat_template` has no effect when `chat` is false.")
         self._loaded: _Opened | None = None
         self._tasks: Tasks | None = None
         self._processor: Processor | None = None
