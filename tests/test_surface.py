@@ -32,19 +32,22 @@ METHODS = {
 
 
 def signature(function):
-    """Without annotations, whose spelling may change."""
-    found = inspect.signature(function)
-    parameters = [each.replace(annotation=each.empty) for each in found.parameters.values()]
-    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+    """Return the function's signature without annotations, whose spelling may change."""
+    annotated = inspect.signature(function)
+    parameters = [parameter.replace(annotation=parameter.empty) for parameter in annotated.parameters.values()]
+    return str(annotated.replace(parameters=parameters, return_annotation=annotated.empty))
 
 
 def python_names():
     for package in map(importlib.import_module, PACKAGES):
         for name in package.__all__:
-            path, value = f"{package.__name__}.{name}", getattr(package, name)
+            path = f"{package.__name__}.{name}"
+            value = getattr(package, name)
             function = value.__init__ if inspect.isclass(value) else value
-            is_ours = getattr(function, "__module__", "").startswith("lit_rlhf")
-            yield path + (signature(function) if is_ours else "")
+            if getattr(function, "__module__", "").startswith("lit_rlhf"):
+                yield path + signature(function)
+            else:
+                yield path
             for method in METHODS.get(path, "").split():
                 yield f"{path}.{method}{signature(getattr(value, method))}"
 
@@ -86,8 +89,8 @@ def metric_names():
     routed = logged(make_module(GRPO, make_family("olmoe")), make_data())
     names["experts"] = [name for name in routed if name not in names["GRPO"]]
     for kind, options in ((Distillation, {"teacher": make_model(vocab_size=16)}), (OnlineDPO, {})):
-        found = logged(make_module(kind, **options), make_data(val_prompts=["ab"]))
-        names[kind.__name__] = [name for name in found if name not in names["GRPO"]]
+        metrics = logged(make_module(kind, **options), make_data(val_prompts=["ab"]))
+        names[kind.__name__] = [name for name in metrics if name not in names["GRPO"]]
     pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, tokenizer=make_tokenizer(chat=False))
@@ -98,7 +101,7 @@ def metric_names():
             (KTO, pairs),
         ):
             names[kind.__name__] = logged(kind(folder), ExampleDataModule(rows, val_examples=rows))
-    return {kind: [name.replace("never_ties", "<name>") for name in found] for kind, found in names.items()}
+    return {kind: [name.replace("never_ties", "<name>") for name in metrics] for kind, metrics in names.items()}
 
 
 def surface():
@@ -107,9 +110,10 @@ def surface():
 
 
 def test_the_public_surface_is_as_pinned():
-    pinned, found = set(PINNED.read_text().splitlines()), set(surface())
-    assert sorted(pinned - found) == [], "gone or changed, which breaks users' programs"
-    assert sorted(found - pinned) == [], "new: if it is meant to stay for good, run `python -m tests.test_surface`"
+    pinned = set(PINNED.read_text().splitlines())
+    current = set(surface())
+    assert sorted(pinned - current) == [], "gone or changed, which breaks users' programs"
+    assert sorted(current - pinned) == [], "new: if it is meant to stay for good, run `python -m tests.test_surface`"
 
 
 def test_the_manual_explains_every_metric():

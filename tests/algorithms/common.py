@@ -18,8 +18,14 @@ class Scripted:
     """A sampler that hands out these completions in turn. One without EOS at its end is truncated."""
 
     def __init__(self, *completions):
-        episodes = [c if isinstance(c, Episode) else Episode(ids=c, truncated=c[-1] != EOS) for c in completions]
-        self.episodes, self.prompts = itertools.cycle(episodes), []
+        episodes = []
+        for completion in completions:
+            if isinstance(completion, Episode):
+                episodes.append(completion)
+            else:
+                episodes.append(Episode(ids=completion, truncated=completion[-1] != EOS))
+        self.episodes = itertools.cycle(episodes)
+        self.prompts = []
 
     def sample(self, policy, requests, sampling):
         self.prompts += [request.prompt_ids for request in requests]
@@ -27,7 +33,7 @@ class Scripted:
 
 
 class OwnTokenizer:
-    """No transformers class. It has a token for "ab" beside those for "a" and "b"."""
+    """A tokenizer that is no transformers class. It has a token for "ab" beside those for "a" and "b"."""
 
     eos_token_id = EOS
     pieces = ("", "ab", "?", *LETTERS)
@@ -44,20 +50,25 @@ class OwnModel(nn.Module):
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            self.embed, self.drop = nn.Embedding(16, 12), nn.Dropout(0.5)
-            self.rnn, self.out = nn.GRU(12, 12, batch_first=True), nn.Linear(12, 16)
+            self.embed = nn.Embedding(16, 12)
+            self.drop = nn.Dropout(0.5)
+            self.rnn = nn.GRU(12, 12, batch_first=True)
+            self.out = nn.Linear(12, 16)
         self.shows_hidden = shows_hidden
 
     def forward(self, ids):
         hidden = self.rnn(self.drop(self.embed(ids)))[0]
-        return {"logits": self.out(hidden), "last_hidden_state": hidden} if self.shows_hidden else self.out(hidden)
+        if self.shows_hidden:
+            return {"logits": self.out(hidden), "last_hidden_state": hidden}
+        return self.out(hidden)
 
 
 class Witness(SampleObserver):
     """Keeps the samples of each round, the completions of each optimizer step, and the weights at the start."""
 
     def __init__(self):
-        self.rounds, self.steps = [], {}
+        self.rounds = []
+        self.steps = {}
 
     def on_train_start(self, trainer, module):
         self.start = weights_of(module)
@@ -67,8 +78,9 @@ class Witness(SampleObserver):
             self.rounds.append(groups)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        rows = [] if batch.filler else list(zip(batch.groups.tolist(), completions_of(batch), strict=True))
-        self.steps.setdefault(trainer.global_step, []).extend(rows)
+        rows = self.steps.setdefault(trainer.global_step, [])
+        if not batch.filler:
+            rows.extend(zip(batch.groups.tolist(), completions_of(batch), strict=True))
 
 
 def completions_of(experience):
@@ -79,13 +91,13 @@ def weights_of(module):
     return {name: parameter.detach().clone() for name, parameter in module.named_parameters()}
 
 
-def assert_same_tensors(found, expected, tolerance=1e-4):
-    """Each within a share of its own largest entry. The floor is for those that are 0 but for rounding."""
-    assert found.keys() == expected.keys()
+def assert_same_tensors(actual, expected, tolerance=1e-4):
+    """Compare each tensor within a share of its largest entry. A floor covers tensors that are 0 but for rounding."""
+    assert actual.keys() == expected.keys()
     largest = max(float(tensor.abs().max()) for tensor in expected.values())
     assert largest > 0
     for name, tensor in expected.items():
-        error = float((found[name] - tensor).abs().max())
+        error = float((actual[name] - tensor).abs().max())
         assert error <= tolerance * (float(tensor.abs().max()) + largest / 100), f"{name} is off by {error:.2g}"
 
 
@@ -129,16 +141,20 @@ def check_against_plain(
     `settings` go to both, and `extra` to the module alone. `stock` replaces the plain side's copy of the policy,
     and `plain_kind` its algorithm.
     """
-    policy = make_model(vocab_size=16) if policy is None else policy
-    for_plain = copy.deepcopy(
-        {"policy": stock or policy, **({"importance_cap": 2.0, "is_ahead": True} if ahead else {}), **settings}
-    )
+    if policy is None:
+        policy = make_model(vocab_size=16)
+    for_plain = {"policy": stock or policy}
+    if ahead:
+        for_plain |= {"importance_cap": 2.0, "is_ahead": True}
+    for_plain = copy.deepcopy(for_plain | settings)
     options = {
         "sampling": Sampling(max_new_tokens=8, temperature=temperature),
         "optimizer": partial(torch.optim.SGD, lr=lr),
-        **({"value_init": "orthogonal"} if algorithm is PPO else {}),
     }
-    module, witness = make_module(algorithm, policy, reward, **options | settings | (extra or {})), Witness()
+    if algorithm is PPO:
+        options["value_init"] = "orthogonal"
+    module = make_module(algorithm, policy, reward, **options | settings | (extra or {}))
+    witness = Witness()
     data = make_data(epochs_per_round=epochs, updates_per_round=updates, rounds_ahead=ahead)
     run = fit(module, data, callbacks=[witness], max_epochs=rounds, accumulate_grad_batches=2)
 
@@ -155,8 +171,10 @@ def check_against_plain(
         plain.begin_round(rows)
         by_content = {(row.group, tuple(row.ids)): row for row in rows}
         for step in itertools.islice(steps, epochs * updates):
-            share = rows if updates == 1 else [by_content[group, tuple(ids)] for group, ids in witness.steps[step]]
-            assert_same_tensors(run.gradients[step], plain.step(share, lr))
+            step_rows = rows
+            if updates > 1:
+                step_rows = [by_content[group, tuple(ids)] for group, ids in witness.steps[step]]
+            assert_same_tensors(run.gradients[step], plain.step(step_rows, lr))
     for name, parameter in plain.parameters().items():
         if compare_frozen or parameter.requires_grad:
             torch.testing.assert_close(module.get_parameter(name), parameter, rtol=0, atol=1e-5)

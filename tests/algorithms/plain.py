@@ -33,14 +33,15 @@ class Row:
 
 
 def forward(model, rows, field_name):
-    """For each row, the outputs that predict its completion's tokens."""
+    """Return for each row the outputs that predict its completion's tokens."""
     texts = [row.prompt + row.ids for row in rows]
     width = max(map(len, texts))
     ids = torch.tensor([text + [3] * (width - len(text)) for text in texts])
     mask = torch.tensor([[1] * len(text) + [0] * (width - len(text)) for text in texts])
     output = model(input_ids=ids, attention_mask=mask, use_cache=False) if hasattr(model, "config") else model(ids)
-    output = output if isinstance(output, torch.Tensor) else output[field_name]
-    return [output[at, len(row.prompt) - 1 : len(texts[at]) - 1] for at, row in enumerate(rows)]
+    if not isinstance(output, torch.Tensor):
+        output = output[field_name]
+    return [output[index, len(row.prompt) - 1 : len(texts[index]) - 1] for index, row in enumerate(rows)]
 
 
 def picked(table, row):
@@ -49,7 +50,8 @@ def picked(table, row):
 
 def standardise(rows):
     everything = [row.advantages[t] for row in rows for t in row.counted]
-    mean, deviation = statistics.mean(everything), math.sqrt(statistics.variance(everything) + 1e-8)
+    mean = statistics.mean(everything)
+    deviation = math.sqrt(statistics.variance(everything) + 1e-8)
     for row in rows:
         row.advantages = [(advantage - mean) / deviation for advantage in row.advantages]
 
@@ -93,7 +95,8 @@ class PlainGRPO:
     def __post_init__(self):
         self.policy = self.policy.eval()
         self.reference = (self.reference or copy.deepcopy(self.policy)).eval()
-        self.rounds, self.nats = 0, []
+        self.rounds = 0
+        self.nats = []
 
     def parameters(self):
         return {f"policy.model.{name}": p for name, p in self.policy.named_parameters()}
@@ -116,8 +119,10 @@ class PlainGRPO:
         return kl
 
     def rewards(self, row):
-        """The score falls on the last token, and KL on each that the policy chose."""
-        score = row.score if self.reward_clip is None else max(-self.reward_clip, min(row.score, self.reward_clip))
+        """Return each token's reward. The score falls on the last token, and KL on each that the policy chose."""
+        score = row.score
+        if self.reward_clip is not None:
+            score = max(-self.reward_clip, min(score, self.reward_clip))
         rewards = list(row.token_rewards)
         rewards[-1] += score - sum(row.token_rewards) - self.missing_eos_penalty * row.truncated
         if self.kl_in == "reward":
@@ -136,19 +141,29 @@ class PlainGRPO:
         for row, old, fixed in zip(
             rows, self.tables(self.policy, rows), self.tables(self.reference, rows), strict=True
         ):
-            row.old_table, row.reference_table, row.old = old, fixed, picked(old, row)
+            row.old_table = old
+            row.reference_table = fixed
+            row.old = picked(old, row)
             left_out = row.score is None or (self.mask_truncated and row.truncated)
             row.counted = [t for t, chosen in enumerate(row.chosen) if chosen and not left_out]
             self.bites["truncated"] += row.truncated
-        weights = [(r.old - torch.tensor(r.sampled)).exp() if self.is_ahead else 1 for r in rows]
-        nats = (w * (r.old - picked(r.reference_table, r)) for r, w in zip(rows, weights, strict=True))
-        sums = (each[torch.tensor(r.chosen, dtype=torch.bool)].sum() for each, r in zip(nats, rows, strict=True))
-        self.nats.append(statistics.mean(map(float, sums)))
+        self.nats.append(statistics.mean(self.nats_to_reference(row) for row in rows))
         self.set_advantages([row for row in rows if row.score is not None])
         if self.top_entropy_quantile < 1:
-            entropies = [(-(r.old_table[t].exp() * r.old_table[t]).sum(), r, t) for r in rows for t in r.counted]
-            lowest = torch.stack([each for each, _, _ in entropies]).quantile(1 - self.top_entropy_quantile)
-            for _, row, t in (each for each in entropies if each[0] < lowest - 1e-5):
+            self.keep_highest_entropies(rows)
+
+    def nats_to_reference(self, row):
+        token_kl = row.old - picked(row.reference_table, row)
+        if self.is_ahead:
+            token_kl = (row.old - torch.tensor(row.sampled)).exp() * token_kl
+        return float(token_kl[torch.tensor(row.chosen, dtype=torch.bool)].sum())
+
+    def keep_highest_entropies(self, rows):
+        tokens = [(row, t) for row in rows for t in row.counted]
+        entropies = torch.stack([-(row.old_table[t].exp() * row.old_table[t]).sum() for row, t in tokens])
+        lowest = entropies.quantile(1 - self.top_entropy_quantile)
+        for (row, t), entropy in zip(tokens, entropies, strict=True):
+            if entropy < lowest - 1e-5:
                 row.advantages[t] = 0.0
                 self.bites["entropy"] += 1
 
@@ -161,30 +176,36 @@ class PlainGRPO:
         if self.advantage == "gdpo":
             sums = [0.0] * len(rows)
             for k, weight in enumerate(self.reward_weights):
-                for at, row in ((at, row) for at, row in enumerate(rows) if row.terms[k] is not None):
-                    own = [r.terms[k] for r in rows if r.group == row.group and r.terms[k] is not None]
-                    spread = statistics.stdev(own) if len(own) > 1 else 0
-                    sums[at] += weight * (row.terms[k] - statistics.mean(own)) / (spread + 1e-6)
+                for index, row in enumerate(rows):
+                    if row.terms[k] is None:
+                        continue
+                    terms = [r.terms[k] for r in rows if r.group == row.group and r.terms[k] is not None]
+                    spread = statistics.stdev(terms) if len(terms) > 1 else 0
+                    sums[index] += weight * (row.terms[k] - statistics.mean(terms)) / (spread + 1e-6)
             for row, total in zip(rows, sums, strict=True):
                 row.advantages = [(total - statistics.mean(sums)) / (statistics.stdev(sums) + 1e-6)] * len(row.ids)
             return None
         for row in rows:
-            own = sum(self.rewards(row))
+            total = sum(self.rewards(row))
             others = [sum(self.rewards(other)) for other in rows if other.group == row.group and other is not row]
-            advantage = own - statistics.mean([own, *others])
+            advantage = total - statistics.mean([total, *others])
             if others and self.advantage == "grpo":
-                advantage /= statistics.stdev([own, *others]) + 1e-6
+                advantage /= statistics.stdev([total, *others]) + 1e-6
             if self.advantage == "batch_scaled":
-                advantage /= statistics.stdev(sum(self.rewards(each)) for each in rows) + 1e-6
+                advantage /= statistics.stdev(sum(self.rewards(other)) for other in rows) + 1e-6
             if others and self.advantage == "rloo":
-                advantage = own - statistics.mean(others)
+                advantage = total - statistics.mean(others)
             row.advantages = [advantage] * len(row.ids)
 
     def surrogate(self, logprobs, row, t):
-        """To be maximised."""
-        advantage, low, high = row.advantages[t], 1 - self.clip, 1 + (self.clip_high or self.clip)
+        """Return the objective at token `t`, which is to be maximised."""
+        advantage = row.advantages[t]
+        low = 1 - self.clip
+        high = 1 + (self.clip_high or self.clip)
         log_ratio = logprobs - row.old
-        ratio = (log_ratio[row.counted].mean() if self.objective == "gspo" else log_ratio[t]).exp()
+        ratio = log_ratio[t].exp()
+        if self.objective == "gspo":
+            ratio = log_ratio[row.counted].mean().exp()
         if self.off_policy_threshold is not None:
             has_left = (torch.tensor(row.sampled) - logprobs)[row.counted].mean() > self.off_policy_threshold
             self.bites["off_policy" if has_left else "near", advantage < 0] += 1
@@ -210,10 +231,13 @@ class PlainGRPO:
         return [[0.0] * len(row.ids) for row in rows]
 
     def loss(self, rows):
-        rows, sums = [row for row in rows if row.counted], []
+        rows = [row for row in rows if row.counted]
+        sums = []
         for row, table, value_losses in zip(rows, self.tables(self.policy, rows), self.value_losses(rows), strict=True):
-            logprobs, entropy = picked(table, row), -(table.exp() * table).sum(-1)
-            kl = self.kl(table, row.old_table if self.kl_to == "sampler" else row.reference_table, row)
+            logprobs = picked(table, row)
+            entropy = -(table.exp() * table).sum(-1)
+            anchor = row.old_table if self.kl_to == "sampler" else row.reference_table
+            kl = self.kl(table, anchor, row)
             total = 0.0
             for t in row.counted:
                 weight = 1.0
@@ -221,7 +245,9 @@ class PlainGRPO:
                     weight = min(math.exp(row.old[t] - row.sampled[t]), self.importance_cap)
                     self.bites["importance_cap"] += weight == self.importance_cap
                 total = total - weight * self.surrogate(logprobs, row, t) - self.entropy_coef * entropy[t]
-                total = total + value_losses[t] + (self.kl_coef * kl[t] if self.kl_in == "loss" else 0.0)
+                total = total + value_losses[t]
+                if self.kl_in == "loss":
+                    total = total + self.kl_coef * kl[t]
             sums.append(total)
         if self.aggregation == "sequence":
             return sum(total / len(row.counted) for total, row in zip(sums, rows, strict=True)) / len(rows)
@@ -230,10 +256,10 @@ class PlainGRPO:
         return sum(sums) / sum(len(row.counted) for row in rows)
 
     def step(self, rows, lr):
-        """One step of SGD. Returns its gradient."""
+        """Take one step of SGD, and return its gradient."""
         parameters = {name: p for name, p in self.parameters().items() if p.requires_grad}
-        found = torch.autograd.grad(self.loss(rows), list(parameters.values()), allow_unused=True)
-        gradient = {name: g for name, g in zip(parameters, found, strict=True) if g is not None}
+        gradients = torch.autograd.grad(self.loss(rows), list(parameters.values()), allow_unused=True)
+        gradient = {name: g for name, g in zip(parameters, gradients, strict=True) if g is not None}
         with torch.no_grad():
             for name, g in gradient.items():
                 parameters[name] -= lr * g
@@ -255,28 +281,37 @@ class PlainPPO(PlainGRPO):
     pooled_value: bool = False
 
     def parameters(self):
-        trunk = {f"critic.trunk.model.{name}": p for name, p in self.critic.named_parameters()} if self.critic else {}
-        return super().parameters() | trunk | {f"critic.head.{name}": p for name, p in self.head.named_parameters()}
+        parameters = super().parameters()
+        if self.critic:
+            parameters |= {f"critic.trunk.model.{name}": p for name, p in self.critic.named_parameters()}
+        return parameters | {f"critic.head.{name}": p for name, p in self.head.named_parameters()}
 
     def values(self, rows):
         trunk = getattr(self.policy, "base_model", self.policy)
         if getattr(getattr(trunk, "config", None), "model_type", "").startswith("llama4"):  # it has the head too
             trunk = getattr(trunk, "language_model", trunk).model
         states = forward(self.critic or trunk, rows, "last_hidden_state")
-        return [self.head(s.mean(0).expand_as(s) if self.pooled_value else s)[:, 0] for s in states]
+        if self.pooled_value:
+            states = [state.mean(0).expand_as(state) for state in states]
+        return [self.head(state)[:, 0] for state in states]
 
     def set_advantages(self, rows):
         for row, values in zip(rows, self.values(rows), strict=True):
-            rewards, values = self.rewards(row), values.tolist()
-            row.old_values, row.advantages = values, [0.0] * len(values)
+            rewards = self.rewards(row)
+            values = values.tolist()
+            row.old_values = values
+            row.advantages = [0.0] * len(values)
             steps = [t for t, chosen in enumerate(row.chosen) if chosen]  # a tool's tokens take no time
             deltas = [
                 sum(rewards[t:after]) + self.gamma * [*values, 0.0][after] - values[t]
                 for t, after in zip(steps, [*steps[1:], len(values)], strict=True)
             ]
             for index, t in enumerate(steps):
-                ahead = sum((self.gamma * self.gae_lambda) ** k * delta for k, delta in enumerate(deltas[index:]))
-                row.advantages[t] = sum(rewards) - values[t] if self.pooled_value else ahead
+                if self.pooled_value:
+                    row.advantages[t] = sum(rewards) - values[t]
+                else:
+                    decay = self.gamma * self.gae_lambda
+                    row.advantages[t] = sum(decay**k * delta for k, delta in enumerate(deltas[index:]))
             row.returns = [advantage + value for advantage, value in zip(row.advantages, values, strict=True)]
         if self.whiten_advantages:
             standardise(rows)
@@ -284,7 +319,8 @@ class PlainPPO(PlainGRPO):
     def value_losses(self, rows):
         losses = []
         for row, values in zip(rows, self.values(rows), strict=True):
-            old, returns = torch.tensor(row.old_values), torch.tensor(row.returns)
+            old = torch.tensor(row.old_values)
+            returns = torch.tensor(row.returns)
             error = (values - returns) ** 2
             if self.value_clip:
                 held = (old + (values - old).clamp(-self.value_clip, self.value_clip) - returns) ** 2
@@ -307,7 +343,8 @@ class PlainDistillation(PlainGRPO):
         with torch.no_grad():
             teachers = forward(self.teacher.eval(), rows, "logits")
         for table, logits in zip(self.tables(self.policy, rows), teachers, strict=True):
-            student, teacher = table.exp(), (logits[:, : table.shape[1]] / self.temperature).softmax(-1)
+            student = table.exp()
+            teacher = (logits[:, : table.shape[1]] / self.temperature).softmax(-1)
             mixture = self.jsd_beta * teacher + (1 - self.jsd_beta) * student
             yield {
                 "reverse_kl": kl_of(student, teacher),
@@ -316,13 +353,17 @@ class PlainDistillation(PlainGRPO):
             }[self.divergence]
 
     def loss(self, rows):
-        total, count = 0.0, 0
+        total = 0.0
+        count = 0
         for row, table, by_token in zip(rows, self.tables(self.policy, rows), self.divergences(rows), strict=True):
             for t in (t for t, chosen in enumerate(row.chosen) if chosen):
-                gain = self.surrogate(picked(table, row), row, t) if row.score is not None else 0.0
+                gain = 0.0
+                if row.score is not None:
+                    gain = self.surrogate(picked(table, row), row, t)
                 if self.importance_cap:
                     gain = gain * min(math.exp(row.old[t] - row.sampled[t]), self.importance_cap)
-                total, count = total + by_token[t] - self.reward_coef * gain, count + 1
+                total = total + by_token[t] - self.reward_coef * gain
+                count = count + 1
         return total / count
 
 
@@ -331,9 +372,11 @@ def kl_of(first, second):
 
 
 def pair_loss(chosen, rejected, fixed_chosen, fixed_rejected, *, loss="sigmoid", beta=0.1, **options):
-    """From the tokens' log-probs of both replies, under the policy and under the reference."""
+    """Return a pair's loss from the token log-probs of both replies, under the policy and under the reference."""
     total = torch.mean if options.get("length_normalized") else torch.sum
-    good, bad, wrong = total(chosen - fixed_chosen), total(rejected - fixed_rejected), options.get("label_smoothing", 0)
+    good = total(chosen - fixed_chosen)
+    bad = total(rejected - fixed_rejected)
+    wrong = options.get("label_smoothing", 0)
 
     def cross_entropy(logit):
         return -(1 - wrong) * logit.sigmoid().log() - wrong * (1 - logit.sigmoid()).log()

@@ -45,7 +45,9 @@ def test_one_step_of_ppo_with_its_defaults():
 @pytest.mark.parametrize("fast_path", [True, False])
 @pytest.mark.parametrize("separate", [False, True], ids=["shared trunk", "separate critic"])
 def test_ppo_with_both_clips_kl_and_an_entropy_bonus(separate, fast_path):
-    critic = {"critic": another_model(kind=transformers.AutoModel, hidden_size=16)} if separate else {}
+    critic = {}
+    if separate:
+        critic["critic"] = another_model(kind=transformers.AutoModel, hidden_size=16)
     settings = {"kl_coef": 0.3, "entropy_coef": 0.2, "clip": 0.05, "gamma": 0.9, "gae_lambda": 0.7, "value_coef": 0.3}
     extra = {"fast_path": fast_path}
     _, _, plain = check_against_plain(PPO, reference=another_model(), lr=0.03, extra=extra, **settings, **critic)
@@ -139,7 +141,9 @@ class OtherWeights:
         return [self.episode(request.prompt_ids, seed, sampling) for request in requests for seed in request.seeds]
 
     def episode(self, prompt, seed, sampling):
-        generator, ids, logprobs = torch.Generator().manual_seed(seed), [], []
+        generator = torch.Generator().manual_seed(seed)
+        ids = []
+        logprobs = []
         while len(ids) < 3 and EOS not in ids:
             probs = (self.model(torch.tensor([prompt + ids])).logits[0, -1] / sampling.temperature).softmax(-1)
             ids.append(int(torch.multinomial(probs, 1, generator=generator)))
@@ -183,7 +187,7 @@ def test_per_token_rewards_fall_on_their_own_tokens(algorithm, settings):
 
 
 def some_unscored(completion_ids):
-    return [None if at % 5 == 1 else score for at, score in enumerate(never_ties(completion_ids))]
+    return [None if index % 5 == 1 else score for index, score in enumerate(never_ties(completion_ids))]
 
 
 @pytest.mark.parametrize(

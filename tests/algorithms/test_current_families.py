@@ -58,7 +58,9 @@ def table_row(family, module, exported):
 @pytest.mark.parametrize(("algorithm", "lora"), RUNS.values(), ids=RUNS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_as_its_own_forward_would_resumes_and_exports(family, algorithm, lora, tmp_path):
-    policy = adapted(make_family(family)) if lora else make_family(family)
+    policy = make_family(family)
+    if lora:
+        policy = adapted(policy)
     module, run, _ = check_against_plain(algorithm, policy, stock=stock_twin(policy), lr=0.002, entropy_coef=0.1)
     assert module.policy.fast and module.reference.fast and module.sampler.loop is None
     assert run.metrics[0]["policy/sampler_gap"] < 1e-5
@@ -66,14 +68,17 @@ def test_a_family_trains_as_its_own_forward_would_resumes_and_exports(family, al
 
     base = save_family(tmp_path / "base", family)
     new_module = partial(make_module, algorithm, base, lora=lora)
-    whole, resumed = new_module(), new_module()
+    whole = new_module()
+    resumed = new_module()
     fit(whole, make_data(updates_per_round=2), callbacks=[SaveEachStep(tmp_path)], max_epochs=2)
     fit(resumed, make_data(updates_per_round=2), ckpt_path=tmp_path / "step-1.ckpt", max_epochs=2)
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
     trained = [name for name, parameter in whole.named_parameters() if parameter.requires_grad]
-    assert not [name for name in trained if any(part in name for part in (LEFT_ALONE if lora else TOWERS))]
+    untrained_parts = LEFT_ALONE if lora else TOWERS
+    assert not [name for name in trained if any(part in name for part in untrained_parts)]
 
-    start, expected = load_as_named(base), logits(whole.policy.model)
+    start = load_as_named(base)
+    expected = logits(whole.policy.model)
     assert (logits(start) - expected).abs().max() > 1e-2
     whole.export(tmp_path / "python")
     export_checkpoint(str(tmp_path / "end-4.ckpt"), str(tmp_path / "command"))

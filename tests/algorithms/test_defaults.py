@@ -26,7 +26,8 @@ def folder(tmp_path_factory):
 def trained(kind, folder, **options):
     """Return the module after one step, and by name each trained parameter's group in the optimizer."""
     if kind in EXAMPLES:
-        module, data = kind(folder, **options), make_examples(EXAMPLES[kind])
+        module = kind(folder, **options)
+        data = make_examples(EXAMPLES[kind])
     else:
         teacher = [folder] if kind is Distillation else []
         module = kind(folder, *teacher, never_ties, sampling=Sampling(max_new_tokens=4), **options)
@@ -81,7 +82,9 @@ def test_an_adapter_that_is_loaded_gets_that_rate_and_a_module_that_trains_whole
 )
 def test_a_new_head_has_a_rate_of_its_own(folder, kind, options, head, rest):
     _, groups = trained(kind, folder, **options)
-    assert (rates(groups, "critic.head" if kind is PPO else "score"), rates(groups, "q_proj")) == ([head], [rest])
+    head_name = "critic.head" if kind is PPO else "score"
+    assert rates(groups, head_name) == [head]
+    assert rates(groups, "q_proj") == [rest]
 
 
 @pytest.mark.parametrize("kind", [PPO, RewardModeling])

@@ -77,10 +77,11 @@ def test_rewards_that_are_only_logged_change_nothing_and_raise_no_alarm():
 
 
 def test_the_teacher_reads_a_prompt_once_and_each_token_once():
-    module, read = make_module(Distillation, reward=None, teacher=teacher()), []
+    module = make_module(Distillation, reward=None, teacher=teacher())
+    read = []
 
     class Count(SampleObserver):
-        def on_samples(self, trainer, module, stage, groups):  # the proofs are over
+        def on_samples(self, trainer, module, stage, groups):  # The start-up checks are over.
             embeddings = module.teacher.model.get_input_embeddings()
             embeddings.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
 
@@ -93,7 +94,8 @@ def test_the_held_out_divergence_is_the_plain_one_and_training_lowers_it():
         def on_samples(self, trainer, module, stage, groups):
             self.groups = groups
 
-    module, kept = make_module(Distillation, reward=None, teacher=teacher(), val_group_size=4), Keep()
+    module = make_module(Distillation, reward=None, teacher=teacher(), val_group_size=4)
+    kept = Keep()
     data = make_data(val_prompts=PROMPTS)
     (before,) = make_trainer(callbacks=[kept]).validate(module, datamodule=data, verbose=False)
     plain = PlainDistillation(policy=make_model(vocab_size=16), teacher=teacher())
@@ -115,7 +117,8 @@ def folders(tmp_path):
 def test_a_teacher_with_another_tokenizer_is_refused_before_anything_is_sampled(folders):
     loaded = type(teacher()).from_pretrained(folders["swapped"])
     for source in (folders["swapped"], loaded):
-        module = make_module(Distillation, folders["policy"], teacher=source, sampler=(sampler := Scripted([EOS])))
+        sampler = Scripted([EOS])
+        module = make_module(Distillation, folders["policy"], teacher=source, sampler=sampler)
         with pytest.raises(UsageError, match="another tokenizer than the policy: 12 tokens differ, such as 'a'"):
             fit(module)
         assert not sampler.prompts
@@ -151,7 +154,8 @@ def test_a_bad_option_is_named(options, named):
 def test_a_checkpoint_holds_no_teacher_and_refuses_another(folders, tmp_path):
     module = make_module(Distillation, folders["policy"], None, teacher=folders["teacher"], lora=LoRA(r=2))
     fit(module)
-    module.trainer.save_checkpoint(path := tmp_path / "run.ckpt")
+    path = tmp_path / "run.ckpt"
+    module.trainer.save_checkpoint(path)
     assert all("lora_" in name for name in torch.load(path, weights_only=True)["state_dict"])
     assert Distillation.load_from_checkpoint(path).generate(PROMPTS) == module.generate(PROMPTS)
     with pytest.raises(UsageError, match="teacher"):

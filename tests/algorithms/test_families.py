@@ -34,7 +34,8 @@ def test_fast_families_take_the_fast_path_in_bf16_mixed(family):
     module = make_module(PPO, make_model(family, vocab_size=16), lr=0.0)
     run = fit(module, make_data(epochs_per_round=2), precision="bf16-mixed")
     assert module.policy.fast and module.reference.fast and module.sampler.loop is None
-    metrics, experience = run.metrics[0], run.rounds[0]
+    metrics = run.metrics[0]
+    experience = run.rounds[0]
     assert 0 < (experience.sampler_logprobs - experience.old_logprobs).abs().mean() < 0.02
     assert metrics["policy/ratio"] == pytest.approx(1, abs=1e-6)  # the old log-probs are the learner's own
     assert metrics["kl/reference"] == pytest.approx(0, abs=1e-6)
@@ -45,7 +46,8 @@ def test_fast_families_take_the_fast_path_in_bf16_mixed(family):
 @pytest.mark.parametrize("family", OTHER_FAMILIES)
 def test_other_causal_models_train_correctly_by_the_general_path(family):
     policy = make_model(family, vocab_size=16, **OTHER_FAMILIES[family])
-    stock, extra = copy.deepcopy(policy), {"fast_path": family not in RECURRENT}
+    stock = copy.deepcopy(policy)
+    extra = {"fast_path": family not in RECURRENT}
     if family == "rwkv":
         stock.config.rescale_every = 0
     module, run, _ = check_against_plain(PPO, policy, stock=stock, lr=0.002, entropy_coef=0.1, extra=extra)
@@ -63,7 +65,8 @@ def test_other_causal_models_start_at_their_reference_in_bf16_mixed(family):
 
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
 def test_a_module_and_a_tokenizer_of_the_users_own_train_correctly(algorithm):
-    policy, extra = OwnModel(shows_hidden=algorithm is PPO), {"tokenizer": OwnTokenizer()}
+    policy = OwnModel(shows_hidden=algorithm is PPO)
+    extra = {"tokenizer": OwnTokenizer()}
     module, run, _ = check_against_plain(algorithm, policy, rounds=2, entropy_coef=0.1, extra=extra)
     assert run.metrics[1]["policy/sampler_gap"] < 1e-5
     assert set(module.generate(["abc"])[0]) <= set("".join(OwnTokenizer.pieces))

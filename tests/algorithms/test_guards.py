@@ -16,11 +16,13 @@ class Moves(L.Callback):
     """Notes, for each optimizer step, whether any weight changed."""
 
     def on_train_start(self, trainer, module):
-        self.moved, self.last = [], weights_of(module)
+        self.moved = []
+        self.last = weights_of(module)
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
-            before, self.last = self.last, weights_of(module)
+            before = self.last
+            self.last = weights_of(module)
             self.moved.append(any(not torch.equal(before[name], now) for name, now in self.last.items()))
 
 
@@ -88,8 +90,10 @@ POISONS = {
 @pytest.mark.parametrize("poison", POISONS)
 def test_a_non_finite_step_never_reaches_the_weights(poison):
     trainer = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
-    module, moves = make_module(Poisoned, weight_decay=0.1), Moves()
-    module.bad_steps, module.poison = {1}, POISONS[poison]
+    module = make_module(Poisoned, weight_decay=0.1)
+    moves = Moves()
+    module.bad_steps = {1}
+    module.poison = POISONS[poison]
     with pytest.warns(UserWarning, match="non-finite loss or gradient was skipped"):
         run = fit(module, make_data(epochs_per_round=3), callbacks=[moves], **trainer)
     assert moves.moved == [True, False, True]
@@ -100,7 +104,8 @@ def test_a_non_finite_step_never_reaches_the_weights(poison):
 @pytest.mark.filterwarnings("ignore:A step with a non-finite")
 def test_a_run_that_is_never_finite_stops():
     module = make_module(Poisoned, kl_coef=0.0)
-    module.bad_steps, module.poison = range(30), POISONS["nan loss"]
+    module.bad_steps = range(30)
+    module.poison = POISONS["nan loss"]
     with pytest.raises(FloatingPointError, match="25 steps in a row.*`lr`"):
         fit(module, make_data(prompts_per_round=1, epochs_per_round=30))
 
@@ -108,7 +113,8 @@ def test_a_run_that_is_never_finite_stops():
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
 def test_early_stop_skips_the_rest_of_the_round_only(algorithm):
     def moved(limit):
-        module, moves = make_module(algorithm, optimizer=sgd, early_stop_kl=limit), Moves()
+        module = make_module(algorithm, optimizer=sgd, early_stop_kl=limit)
+        moves = Moves()
         fit(module, make_data(epochs_per_round=3), callbacks=[moves], max_epochs=2, accumulate_grad_batches=2)
         return moves.moved
 
@@ -141,11 +147,18 @@ def run_out_of_memory(*_, **__):
     ],
 )
 def test_running_out_of_memory_names_the_setting_to_change(monkeypatch, phase, setting):
-    module = make_module(reward=lambda completions: run_out_of_memory() if phase == "scoring" else [0.0] * 12)
+    def reward(completions):
+        if phase == "scoring":
+            run_out_of_memory()
+        return [0.0] * 12
+
+    module = make_module(reward=reward)
     if phase == "sampling":
         monkeypatch.setattr(module.sampler, "sample", run_out_of_memory)
-    elif phase != "scoring":
-        monkeypatch.setattr(module, "prepare" if phase == "preparing" else "evaluate", run_out_of_memory)
+    elif phase == "preparing":
+        monkeypatch.setattr(module, "prepare", run_out_of_memory)
+    elif phase == "training":
+        monkeypatch.setattr(module, "evaluate", run_out_of_memory)
     with pytest.raises(Exception, match=f"(?s)out of memory.*while {phase}.*`{setting}`") as caught:
         fit(module)
     assert str(caught.value).count("Memory ran out") == 1

@@ -45,7 +45,9 @@ class StopWhenSolved(L.Callback):
 def test_solves_the_toy_task(recipe):
     algorithm, settings = RECIPES[recipe]
     policy = make_model(vocab_size=16, num_hidden_layers=1, initializer_range=0.02)
-    settings = {"kl_coef": 0.0, **settings, **({"critic": policy} if "separate" in recipe else {})}
+    settings = {"kl_coef": 0.0, **settings}
+    if "separate" in recipe:
+        settings["critic"] = policy
     settings = {"reward": letter_share, "sampling": Sampling(max_new_tokens=6), **settings}
     module = make_module(algorithm, policy, group_size=8, **settings)
     run = fit(module, make_data(prompts_per_round=4, epochs_per_round=2), callbacks=[StopWhenSolved()], max_epochs=16)

@@ -37,7 +37,8 @@ def test_the_pad_id_means_nothing_even_when_it_is_eos(fast_path):
         module = make_module(policy=policy, tokenizer=tokenizer, sampler=sampler, group_size=2, fast_path=fast_path)
         return fit(module, make_data([prompt], prompts_per_round=1))
 
-    same, other = run("</s>"), run("<unk>")
+    same = run("</s>")
+    other = run("<unk>")
     assert same.rounds[0].prompts == [[3, EOS, 4]]
     assert same.rounds[0].mask.tolist() == [True] * 7
     assert_same_tensors(same.gradients[0], other.gradients[0], tolerance=0)
@@ -67,7 +68,9 @@ def test_every_stop_id_of_the_model_ends_a_completion(fast_path):
 
 @pytest.mark.parametrize("prompt", ["hello", [{"role": "user", "content": "hello"}]], ids=["plain", "chat"])
 def test_sampler_learner_and_reward_model_each_read_one_bos(prompt):
-    tokenizer, sampler, read = make_tokenizer(adds_bos=True), Scripted([20, EOS], [21, EOS]), {}
+    tokenizer = make_tokenizer(adds_bos=True)
+    sampler = Scripted([20, EOS], [21, EOS])
+    read = {}
     policy = make_model()
     scorer = make_model(kind=transformers.AutoModelForSequenceClassification, num_labels=1)
     for name, model in (("learner", policy), ("reward", scorer)):
@@ -80,9 +83,11 @@ def test_sampler_learner_and_reward_model_each_read_one_bos(prompt):
 
 
 def test_a_reward_models_score_does_not_depend_on_the_rest_of_the_round():
-    tokenizer, witness = make_tokenizer(), Witness()
+    tokenizer = make_tokenizer()
+    witness = Witness()
     scorer = make_model("gpt2", kind=transformers.AutoModelForSequenceClassification, num_labels=1)
-    reward, sampler = RewardModel(scorer, tokenizer=tokenizer), Scripted([20, EOS], [21] * 8)
+    reward = RewardModel(scorer, tokenizer=tokenizer)
+    sampler = Scripted([20, EOS], [21] * 8)
     module = make_module(GRPO, make_model("gpt2"), reward, tokenizer=tokenizer, sampler=sampler, group_size=2)
     run = fit(module, make_data(["a", "b" * 40], prompts_per_round=2), callbacks=[witness])
     alone = [reward(prompts=[s.prompt.content], completions=[s.text])[0] for group in witness.rounds[0] for s in group]
@@ -90,7 +95,8 @@ def test_a_reward_models_score_does_not_depend_on_the_rest_of_the_round():
 
 
 def test_an_overlong_chat_is_dropped_whole_and_the_rest_keep_their_header():
-    tokenizer, sampler = make_tokenizer(), Scripted([20, EOS], [21, EOS])
+    tokenizer = make_tokenizer()
+    sampler = Scripted([20, EOS], [21, EOS])
     chats = [[{"role": "user", "content": text}] for text in ("hi", "x" * 50, "there")]
     module = make_module(policy=make_model(), tokenizer=tokenizer, sampler=sampler)
     with pytest.raises(UsageError, match="`max_prompt_tokens`"):
@@ -103,7 +109,8 @@ def test_an_overlong_chat_is_dropped_whole_and_the_rest_keep_their_header():
 
 
 def test_sampled_ids_are_never_tokenised_again():
-    tokenizer, witness = OwnTokenizer(), Witness()
+    tokenizer = OwnTokenizer()
+    witness = Witness()
     split = [3, 4, EOS]
     two_turns = Episode(ids=[3, 4, 5, 3, 4, EOS], chosen=[True, True, False, True, True, True])
     assert tokenizer.encode(tokenizer.decode(split)) == [1]
@@ -120,8 +127,10 @@ def test_a_masked_truncated_completion_leaves_the_gradient_unchanged(aggregation
         module = make_module(FixedAdvantages, sampler=Scripted(*completions), mask_truncated=True, **settings)
         return fit(module, make_data(prompts_per_round=1))
 
-    finished, truncated = ([3, 4, 5, EOS], [9, EOS]), [7] * 8
-    alone, beside = run(*finished), run(*finished, truncated)
+    finished = ([3, 4, 5, EOS], [9, EOS])
+    truncated = [7] * 8
+    alone = run(*finished)
+    beside = run(*finished, truncated)
     assert_same_tensors(beside.gradients[0], alone.gradients[0])
     assert completions_of(beside.rounds[0])[-1] == truncated
     assert beside.metrics[0]["completion/length"] == pytest.approx(14 / 3)
@@ -131,7 +140,7 @@ def test_a_masked_truncated_completion_leaves_the_gradient_unchanged(aggregation
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
 @pytest.mark.parametrize("cause", ["truncated", "unscored"])
 def test_a_round_with_nothing_to_count_stays_finite(algorithm, cause):
-    reward = scores_of(*[None if cause == "unscored" else float(at) for at in range(12)])
+    reward = scores_of(*[None if cause == "unscored" else float(index) for index in range(12)])
     sampler = Scripted([3] * 8) if cause == "truncated" else None
     run = fit(make_module(algorithm, reward=reward, sampler=sampler, mask_truncated=True))
     assert not any(gradient.any() for gradient in run.gradients[0].values())
@@ -146,7 +155,8 @@ def test_an_unscored_completion_is_no_part_of_the_baseline_or_the_gradient(compl
         module = make_module(reward=scores_of(*scores), sampler=Scripted(*completions), **settings)
         return fit(module, make_data(prompts_per_round=1))
 
-    with_gap, without = run(completions, 1.0, None, 3.0), run(completions[::2], 1.0, 3.0)
+    with_gap = run(completions, 1.0, None, 3.0)
+    without = run(completions[::2], 1.0, 3.0)
     experience = with_gap.rounds[0]
     assert torch.equal(experience.advantages, experience.per_token(torch.tensor([-1.0, 0.0, 1.0])))
     assert experience.scores[1].isnan()
@@ -184,7 +194,8 @@ def test_credit_and_the_losss_weights_are_the_same_across_replies_of_any_length(
         rows = [[token for turn, n in zip(each, spans, strict=True) for token in turn + [15] * n] for each in turns]
         sampler = Scripted(*(Episode(ids=ids, chosen=[token != 15 for token in ids]) for ids in rows))
         options = {"sampler": sampler, "group_size": 2, "kl_in": "reward", "kl_coef": 0.5, "aggregation": aggregation}
-        module, batches = make_module(algorithm, reward=scores_of(1.0, -2.0), **options, **settings), []
+        module = make_module(algorithm, reward=scores_of(1.0, -2.0), **options, **settings)
+        batches = []
         module.measure = lambda x, _: x.replace(
             old_values=-by_token(x.ids), old_logprobs=-x.ids / 10, reference_logprobs=-by_token(x.ids) / 2
         )

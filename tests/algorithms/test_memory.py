@@ -13,7 +13,9 @@ from tests.tiny import make_model
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_step_begins_without_the_samplers_weights_or_the_last_gradients(family, monkeypatch, request):
-    held, replicate, steps = [], sampler.for_decoding, []
+    held = []
+    replicate = sampler.for_decoding
+    steps = []
 
     def watched(model, **options):
         assert all(parameter.grad is None for parameter in model.parameters())

@@ -19,7 +19,8 @@ from tests.tiny import make_model
 
 def watch(module):
     """Return a list that gets each micro-batch of `training_step`, and whether gradient checkpointing was on."""
-    seen, step = [], module.training_step
+    seen = []
+    step = module.training_step
 
     def training_step(batch, batch_idx):
         seen.append((batch, is_checkpointing(module.policy.model)))
@@ -54,7 +55,8 @@ def make_run(name, **options):
 
 @pytest.mark.parametrize("name", [*STAGES, "online dpo", "distillation", "auxiliary loss", "fallback", "hybrid"])
 def test_gradients_and_metrics_do_not_depend_on_the_budget(name):
-    runs, passes = [], []
+    runs = []
+    passes = []
     for tokens, accumulate in ((None, 1), (8, 2)):
         module, data = make_run(name, micro_batch_tokens=tokens)
         seen = watch(module)
@@ -71,13 +73,15 @@ def test_gradients_and_metrics_do_not_depend_on_the_budget(name):
 def test_training_step_gets_micro_batches_within_the_budget_and_the_hooks_get_their_batch():
     class Hooks(L.Callback):
         def __init__(self):
-            self.rows, self.losses = [], []
+            self.rows = []
+            self.losses = []
 
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
             self.rows.append(len(batch))
             self.losses.append(float(outputs["loss"]))
 
-    module, hooks = make_module(PPO, micro_batch_tokens=20), Hooks()
+    module = make_module(PPO, micro_batch_tokens=20)
+    hooks = Hooks()
     seen = watch(module)
     run = fit(module, callbacks=[hooks])
     assert len(seen) >= 4 and all(tokens_in(batch) <= 20 for batch, _ in seen)
@@ -125,7 +129,8 @@ def test_a_signal_is_answered_between_micro_batches_and_the_resumed_run_is_the_s
 
     whole, stopped, resumed = (make_module(micro_batch_tokens=15) for _ in range(3))
     fit(whole, max_epochs=3)
-    interrupt, saver = Interrupt(), L.pytorch.callbacks.ModelCheckpoint(tmp_path, save_last=True)
+    interrupt = Interrupt()
+    saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path, save_last=True)
     trainer = make_trainer(max_epochs=3, callbacks=[interrupt, saver], enable_checkpointing=True)
     with pytest.raises(SystemExit):
         trainer.fit(stopped, datamodule=make_data())

@@ -86,7 +86,9 @@ def test_dropout_never_moves_the_ratio_even_after_validation(family, dropout, se
             parameter.data.fill_(0.05)
     run = fit(module, make_data(epochs_per_round=2, val_prompts=["ab"]), max_epochs=2, num_sanity_val_steps=1)
     for metrics in run.metrics:
-        assert_ratio_is_one(metrics | ({"kl/reference": 0} if "lora" in settings else {}))
+        if "lora" in settings:
+            metrics = metrics | {"kl/reference": 0}
+        assert_ratio_is_one(metrics)
     assert {name: getattr(policy.config, name) for name in dropout} == dropout
 
 
@@ -103,7 +105,8 @@ def test_gradient_checkpointing_recomputes_layers_and_leaves_the_cache_alone(fas
         text = module.generate(["cdefg"], sampling=Sampling(max_new_tokens=6, temperature=0))
         return record, passes, text, [inputs.shape[1] for _, inputs in calls]
 
-    (on, twice, text, widths), (off, once, plain_text, _) = run(True), run(False)
+    (on, twice, text, widths) = run(True)
+    (off, once, plain_text, _) = run(False)
     assert (once, twice) == (2, 4)
     assert len(widths) > 1 and widths == [5] + [1] * (len(widths) - 1)
     assert text == plain_text

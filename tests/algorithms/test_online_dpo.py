@@ -10,7 +10,8 @@ from tests.tiny import EOS, make_model
 
 
 def check(options=None, extra=None, **settings):
-    plain_kind, extra = partial(PlainOnlineDPO, pair_options=options or {}), (options or {}) | (extra or {})
+    plain_kind = partial(PlainOnlineDPO, pair_options=options or {})
+    extra = (options or {}) | (extra or {})
     return check_against_plain(OnlineDPO, plain_kind=plain_kind, extra=extra, **settings)
 
 
@@ -20,7 +21,9 @@ def check(options=None, extra=None, **settings):
     ids=str,
 )
 def test_the_gradient_is_dpos_on_each_groups_best_and_worst(options):
-    reference = {} if options.get("loss") == "orpo" else {"reference": make_model(vocab_size=16, seed=1)}
+    reference = {}
+    if options.get("loss") != "orpo":
+        reference["reference"] = make_model(vocab_size=16, seed=1)
     module, run, _ = check(options, rounds=2, lr=0.03, **reference)
     assert len(run.rounds[0]) == 6 and (module.reference is None) == (not reference)
     assert 0 <= run.metrics[0]["pair/accuracy"] <= 1

@@ -79,7 +79,7 @@ def ties_on_short_prompts(prompts, completion_ids):
 
 
 @pytest.mark.parametrize("aggregation", ["token", "sequence", "constant"])
-def test_skipping_tied_groups_leaves_the_gradient_unchanged(aggregation):
+def test_skipping_zero_variance_groups_leaves_the_gradient_unchanged(aggregation):
     class ForwardsAll(GRPO):
         """A subclass that does not declare `allows_shortcuts`."""
 
@@ -90,7 +90,8 @@ def test_skipping_tied_groups_leaves_the_gradient_unchanged(aggregation):
         assert module.reference is None
         return gradient.gradients[0], len(witness.steps[0])
 
-    (skipping, few), (forwarding, every) = run(GRPO), run(ForwardsAll)
+    (skipping, few) = run(GRPO)
+    (forwarding, every) = run(ForwardsAll)
     assert (few, every) == (4, 12)
     assert_same_tensors(skipping, forwarding)
 
@@ -105,7 +106,7 @@ def test_a_round_of_ties_has_no_gradient(advantage):
 
 def test_refilling_keeps_a_lone_win_and_replaces_a_constant_group():
     def one_win(prompts):
-        return [0.5 if prompt == "ab" else float(at % 4 == 0) for at, prompt in enumerate(prompts)]
+        return [0.5 if prompt == "ab" else float(index % 4 == 0) for index, prompt in enumerate(prompts)]
 
     data = make_data(["ab", "cd", "ef", "gh"], prompts_per_round=2, shuffle=False)
     run = fit(make_module(reward=one_win, refill_tries=3), data)

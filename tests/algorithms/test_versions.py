@@ -28,13 +28,15 @@ def logprobs_under(model, batch):
 
 
 def test_a_batch_knows_how_old_its_samples_are():
-    fit(make_module(), make_data(updates_per_round=2), callbacks=[batches := Batches()], max_epochs=2)
+    batches = Batches()
+    fit(make_module(), make_data(updates_per_round=2), callbacks=[batches], max_epochs=2)
     found = [(batch.policy_version, batch.policy_lag, batch.is_only_step) for batch, _ in batches.seen]
     assert found == [(0, 0, False), (0, 1, False), (2, 0, False), (2, 1, False)]
 
 
 def test_older_samples_are_weighted_by_the_learner_over_their_sampler_and_the_ratio_starts_at_1():
-    run = fit(make_module(optimizer=sgd), make_data(rounds_ahead=1), callbacks=[batches := Batches()], max_epochs=3)
+    batches = Batches()
+    run = fit(make_module(optimizer=sgd), make_data(rounds_ahead=1), callbacks=[batches], max_epochs=3)
     (_, sampler), (batch, learner) = batches.seen[1:]
     assert (batch.policy_version, batch.policy_lag, batch.is_stale) == (1, 1, True)
     weights = (logprobs_under(learner, batch) - logprobs_under(sampler, batch)).exp().clamp(max=2)
@@ -71,7 +73,8 @@ def test_the_logged_kl_of_a_stale_round_is_the_learners_own():
     """With one token per completion, the true KL is a sum over the vocabulary."""
     module = make_module(sampling=Sampling(max_new_tokens=1), group_size=4000, lr=0.003)
     data = make_data(["ab"], prompts_per_round=1, rounds_ahead=1)
-    run = fit(module, data, callbacks=[batches := Batches()], max_epochs=2)
+    batches = Batches()
+    run = fit(module, data, callbacks=[batches], max_epochs=2)
     first, now = (model(torch.tensor([[3, 4]])).logits[0, -1].log_softmax(-1).detach() for _, model in batches.seen)
     true = float((now.exp() * (now - first)).sum())
     assert true > 0.05 and run.metrics[1]["kl/reference"] == pytest.approx(true, rel=0.2)
@@ -89,7 +92,8 @@ def test_a_subclass_finds_the_learners_old_logprobs_in_a_stale_round():
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
 def test_the_loss_needs_no_trainer_and_no_data_module(algorithm):
     data = make_data(epochs_per_round=2)
-    run = fit(make_module(algorithm), data, callbacks=[batches := Batches()], max_steps=1)
+    batches = Batches()
+    run = fit(make_module(algorithm), data, callbacks=[batches], max_steps=1)
     alone = make_module(algorithm)
     alone.configure_model()
     assert float(alone.training_step(batches.seen[0][0], 0).detach()) == pytest.approx(

@@ -21,7 +21,8 @@ from tests.tiny import LETTERS, make_tokenizer, save_model
 
 RUNS = [f"{kind}{lora}" for kind in ("GRPO", "PPO", "SFT", "RewardModeling", "DPO") for lora in ("", "-lora")]
 EXTENDED = ["Regret", "GRPOWithTexts"]
-SAVED_AT, LAST_STEP = 3, 6  # the third step is inside a round, and inside an epoch of examples
+SAVED_AT = 3  # The third step is inside a round, and inside an epoch of examples.
+LAST_STEP = 6
 _PROMPTS = ["ab", "cde", "f", "ghij", "klm", "ba", "dec", "mm"]
 
 
@@ -30,18 +31,26 @@ def a_and_length(completions):
 
 
 def train(run, steps, ckpt_path=None):
-    """In the folder of the record, so that no checkpoint holds an absolute path."""
+    """Train one recorded run. Call this in the folder of the record, so that no checkpoint holds an absolute path."""
     kind, _, lora = run.partition("-")
-    options = {"lr": 0.01, "warmup_steps": 2, "seed": 1, "lora": LoRA(r=2, lora_alpha=4) if lora else None}
+    options = {"lr": 0.01, "warmup_steps": 2, "seed": 1}
+    if lora:
+        options["lora"] = LoRA(r=2, lora_alpha=4)
     if kind in ("GRPO", "PPO"):
         options |= {"reward": a_and_length, "group_size": 3, "sampling": Sampling(max_new_tokens=6)}
-        options |= {"reference_refresh": 2} if kind == "GRPO" else {"kl_target": 1.0, "normalize_rewards": True}
+        if kind == "GRPO":
+            options["reference_refresh"] = 2
+        else:
+            options |= {"kl_target": 1.0, "normalize_rewards": True}
         data = ExperienceDataModule(_PROMPTS, prompts_per_round=3, updates_per_round=2)
     else:
-        replies = ["completion"] if kind == "SFT" else ["chosen", "rejected"]
-        rows = [{"prompt": p} | dict(zip(replies, [p[::-1] + "a", "l" + p], strict=False)) for p in _PROMPTS]
+        if kind == "SFT":
+            rows = [{"prompt": prompt, "completion": prompt[::-1] + "a"} for prompt in _PROMPTS]
+        else:
+            rows = [{"prompt": prompt, "chosen": prompt[::-1] + "a", "rejected": "l" + prompt} for prompt in _PROMPTS]
         data = ExampleDataModule(rows, examples_per_step=2)
-    module, trainer = getattr(lit_rlhf, kind)("base", **options), make_trainer(max_steps=steps)
+    module = getattr(lit_rlhf, kind)("base", **options)
+    trainer = make_trainer(max_steps=steps)
     trainer.fit(module, datamodule=data, ckpt_path=ckpt_path)
     return module, trainer
 
@@ -60,24 +69,27 @@ def train_extended(name):
 
 
 def parameters(value):
-    """Name, kind and default of each. `**kwargs` of a class stands for the options of its parents."""
+    """Return each parameter's name, kind and default. The `**kwargs` of a class stand for its parents' options."""
     if not inspect.isclass(value):
-        found = inspect.signature(value).parameters.values()
-        return [
-            [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)] for each in found
-        ]
+        described = []
+        for parameter in inspect.signature(value).parameters.values():
+            default = None if parameter.default is parameter.empty else repr(parameter.default)
+            described.append([parameter.name, parameter.kind.name, default])
+        return described
     by_name = {}
     for parent in value.__mro__:
         if parent.__module__.startswith("lit_rlhf") and "__init__" in vars(parent):
-            own = parameters(parent.__init__)[1:]
-            by_name |= {each[0]: each for each in own if each[0] not in by_name and each[1] != "VAR_KEYWORD"}
-            if not any(kind == "VAR_KEYWORD" for _, kind, _ in own):
+            declared = parameters(parent.__init__)[1:]
+            for name, kind, default in declared:
+                if kind != "VAR_KEYWORD":
+                    by_name.setdefault(name, [name, kind, default])
+            if not any(kind == "VAR_KEYWORD" for _, kind, _ in declared):
                 break
     return list(by_name.values())
 
 
 def public_names():
-    """By every path that users, configs and checkpoints name them by."""
+    """Return the parameters of every public name, by the path that users, configs and checkpoints write."""
     packages = map(importlib.import_module, test_surface.PACKAGES)
     paths = [f"{package.__name__}.{name}" for package in packages for name in package.__all__]
     paths += [f"lit_rlhf.data.examples.{name}" for name in ("ExampleReader", "Demonstration", "Pair", "Labelled")]

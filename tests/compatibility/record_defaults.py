@@ -22,12 +22,14 @@ RUNS = {
     "RewardModeling-lora": lambda: RewardModeling("base", lora=LoRA(r=2), seed=1),
     "DPO-simpo": lambda: DPO("base", loss="simpo", seed=1),
 }
-SAVED_AT, LAST_STEP = 1, 4
+SAVED_AT = 1
+LAST_STEP = 4
 _PROMPTS = ["ab", "cde", "f", "ghij"]
 
 
 def train(run, steps, ckpt_path=None):
-    module, trainer = RUNS[run](), make_trainer(max_steps=steps)
+    module = RUNS[run]()
+    trainer = make_trainer(max_steps=steps)
     if isinstance(module, GRPO | PPO):
         data = ExperienceDataModule(_PROMPTS, prompts_per_round=2)
     else:

@@ -13,7 +13,8 @@ from lit_rlhf import GRPO, ExperienceDataModule, LoRA, Sampling
 
 # Only Qwen3.5's text model was loaded, Gemma 3's tower trained or got adapters, and so did routers and experts.
 RUNS = ["qwen3_5", "gemma3", "gemma3-lora", "qwen3_moe-lora"]
-SAVED_AT, LAST_STEP = 1, 4
+SAVED_AT = 1
+LAST_STEP = 4
 
 
 def a_and_length(completions):
@@ -23,7 +24,9 @@ def a_and_length(completions):
 def train(run, steps, ckpt_path=None):
     family, _, lora = run.partition("-")
     options = {"group_size": 3, "sampling": Sampling(max_new_tokens=6), "lr": 0.001, "seed": 1}
-    module = GRPO(family, a_and_length, lora=LoRA(r=2, lora_alpha=4) if lora else None, **options)
+    if lora:
+        options["lora"] = LoRA(r=2, lora_alpha=4)
+    module = GRPO(family, a_and_length, **options)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = L.Trainer(accelerator="cpu", max_steps=steps, **quiet)
     data = ExperienceDataModule(["ab", "cde", "f", "ghij", "klm", "ba"], prompts_per_round=3, updates_per_round=2)

@@ -26,7 +26,8 @@ def make_module(run):
 
 
 def train(run, steps, ckpt_path=None, **data_options):
-    module, trainer = make_module(run), make_trainer(max_steps=steps)
+    module = make_module(run)
+    trainer = make_trainer(max_steps=steps)
     if run.startswith("SFT"):
         data = ExampleDataModule(_ROWS, examples_per_step=2, template="k{prompt}l", **data_options)
     else:

@@ -24,7 +24,8 @@ def test_it_keeps_its_defaults_through_two_resumes(run, tmp_path, caplog):
         train(run, SAVED_AT + 1, f"{run}.ckpt")[1].save_checkpoint(tmp_path / "new.ckpt")
         module, _ = train(run, LAST_STEP, tmp_path / "new.ckpt")
     assert "differ from the checkpoint's" not in caplog.text
-    saved, expected = torch.load(f"{run}.ckpt", weights_only=True)["state_dict"], load_file(f"{run}.safetensors")
+    saved = torch.load(f"{run}.ckpt", weights_only=True)["state_dict"]
+    expected = load_file(f"{run}.safetensors")
     for name, weight in module.state_dict().items():  # the default rates are tiny, so compare how far each has moved
         moved = float((expected[name] - saved[name]).abs().max())
         assert float((weight - expected[name]).abs().max()) <= 0.05 * moved, name
@@ -48,6 +49,7 @@ def test_its_template_stays_a_raw_format_through_two_resumes(run, upgrade_step, 
     record_templates.train(run, 2, f"{run}.ckpt", **upgrade_step)[1].save_checkpoint(tmp_path / "new.ckpt")
     module, _ = record_templates.train(run, 4, tmp_path / "new.ckpt", **upgrade_step)
     torch.testing.assert_close(dict(module.state_dict()), load_file(f"{run}.safetensors"))
-    (loaded := record_templates.make_module(run)).build()
+    loaded = record_templates.make_module(run)
+    loaded.build()
     loaded.on_load_checkpoint(torch.load(f"{run}.ckpt"))
     assert loaded.prompt_format["chat"] is False, "`generate` would apply the chat template"

@@ -1,4 +1,4 @@
-"""Runs on wrappers and mixtures of experts that began on a71feed keep the parameters that they had."""
+"""Runs on multimodal models and mixtures of experts that began on a71feed keep the parameters that they had."""
 
 from pathlib import Path
 
@@ -23,7 +23,8 @@ def in_the_record(monkeypatch):
 def test_it_resumes_to_the_same_weights_also_by_way_of_a_new_checkpoint(run, tmp_path):
     train(run, 2, f"{run}.ckpt")[1].save_checkpoint(tmp_path / "new.ckpt")
     module, _ = train(run, LAST_STEP, tmp_path / "new.ckpt")
-    expected, saved = load_file(f"{run}.safetensors"), torch.load(f"{run}.ckpt", weights_only=True)["state_dict"]
+    expected = load_file(f"{run}.safetensors")
+    saved = torch.load(f"{run}.ckpt", weights_only=True)["state_dict"]
     torch.testing.assert_close(dict(module.state_dict()), expected, rtol=0, atol=1e-5)
     assert max((expected[name] - saved[name]).abs().max() for name in expected) > 1e-3
     export_checkpoint(str(tmp_path / "new.ckpt"), str(tmp_path / "export"))

@@ -32,7 +32,8 @@ def make_module():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=16, eos_token_id=0, initializer_range=0.3, **sizes)
     options = {"group_size": 2, "kl_target": 1.0, "kl_horizon": 10, "normalize_rewards": True, "lr": 0.01}
-    policy, tokenizer = transformers.LlamaForCausalLM(config), make_tokenizer(LETTERS)
+    policy = transformers.LlamaForCausalLM(config)
+    tokenizer = make_tokenizer(LETTERS)
     return PPO(policy, a_and_length, tokenizer=tokenizer, sampling=Sampling(max_new_tokens=6), **options)
 
 

@@ -1,4 +1,4 @@
-"""Every name, import path, parameter, config key, command and metric of a71feed."""
+"""Every public name, parameter, config key, command and metric of a71feed still means what it did."""
 
 import json
 import pkgutil
@@ -9,37 +9,49 @@ from tests import test_surface
 from tests.compatibility.record import parameters
 
 RECORD = Path(__file__).with_name("a71feed")
-NAMES = json.loads((RECORD / "names.json").read_text())
-# Each None is worked out now, and CHANGELOG.md has the upgrade step. For `cache_tokens`, no sample depends on it.
+# These default to None now, and are worked out. CHANGELOG.md has the upgrade steps. No sample depends on the first.
 NOW_WORKED_OUT = ("cache_tokens", "lr", "beta", "max_new_tokens")
-for entry in NAMES.values():
-    entry["parameters"] = [
-        [name, kind, "None" if name in NOW_WORKED_OUT and default else default]
-        for name, kind, default in entry["parameters"]
-    ]
-for entry in (entry for path, entry in NAMES.items() if path.endswith(".MathReward")):  # a timeout now counts as wrong
-    entry["parameters"] = [
-        [name, kind, "0.0" if name == "on_timeout" else default] for name, kind, default in entry["parameters"]
-    ]
+
+
+def recorded_parameters(path, entry):
+    """Return a recorded name's parameters, with the changes of default that CHANGELOG.md announces."""
+    recorded = []
+    for name, kind, default in entry["parameters"]:
+        if name in NOW_WORKED_OUT and default:
+            default = "None"
+        if path.endswith(".MathReward") and name == "on_timeout":  # A timeout now counts as wrong.
+            default = "0.0"
+        recorded.append([name, kind, default])
+    return recorded
 
 
 def test_every_call_means_what_it_did():
-    for path, entry in NAMES.items():
-        then, now = entry["parameters"], parameters(pkgutil.resolve_name(path))
-        required = {name for name, _, default in then if default is None}  # no call changes if one gains a default
-        now = [[name, kind, None if name in required else default] for name, kind, default in now]
-        assert [each for each in then if each not in now] == [], path
-        positional = [each for each in then if each[1].startswith("POSITIONAL")]
+    for path, entry in json.loads((RECORD / "names.json").read_text()).items():
+        then = recorded_parameters(path, entry)
+        required = {name for name, _, default in then if default is None}
+        now = []
+        for name, kind, default in parameters(pkgutil.resolve_name(path)):
+            if name in required:  # No call changes if such a parameter gains a default.
+                default = None
+            now.append([name, kind, default])
+        assert [parameter for parameter in then if parameter not in now] == [], path
+        positional = [parameter for parameter in then if parameter[1].startswith("POSITIONAL")]
         assert now[: len(positional)] == positional, path
-        assert [name for name, kind, default in now if [name, kind, default] not in then and not default] == [], path
+        added = [parameter for parameter in now if parameter not in then]
+        assert [name for name, _, default in added if not default] == [], path
+
+
+def facts(lines):
+    """Return one fact for each config key, each metric and each option of a command."""
+    result = set()
+    for line in lines:
+        category, owner, rest = line.split(" ", 2)
+        items = rest.split() if category == "command" else [rest]
+        result.update((category, owner, item) for item in items)
+    return result
 
 
 def test_config_keys_commands_and_metrics_stay():
-    def facts(lines):
-        for line in lines:
-            kind, name, rest = line.split(" ", 2)
-            yield from ((kind, name, each) for each in (rest.split() if kind == "command" else [rest]))
-
     now = [line for line in test_surface.surface() if not line.startswith("lit_rlhf")]
     then = re.sub(rf" ({'|'.join(NOW_WORKED_OUT)})=\S+", r" \1=None", (RECORD / "settings.txt").read_text())
-    assert set(facts(then.splitlines())) - set(facts(now)) == set()
+    assert facts(then.splitlines()) - facts(now) == set()

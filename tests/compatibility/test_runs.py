@@ -20,7 +20,8 @@ def in_the_record(monkeypatch):
 @each_run
 def test_it_resumes_to_the_same_weights(run):
     module, _ = train(run, LAST_STEP, f"{run}.ckpt")
-    expected, saved = load_file(f"{run}.safetensors"), torch.load(f"{run}.ckpt", weights_only=True)["state_dict"]
+    expected = load_file(f"{run}.safetensors")
+    saved = torch.load(f"{run}.ckpt", weights_only=True)["state_dict"]
     torch.testing.assert_close(dict(module.state_dict()), expected, rtol=0, atol=1e-5)
     assert max((expected[name] - saved[name]).abs().max() for name in expected) > 1e-2
 
@@ -48,5 +49,8 @@ def test_users_own_algorithms_samplers_and_callbacks_reach_the_same_weights(name
 
 
 def _keys(tree, path=()):
-    for key, value in tree.items() if isinstance(tree, dict) else ():
-        yield from [(*path, key), *_keys(value, (*path, key))]
+    if not isinstance(tree, dict):
+        return
+    for key, value in tree.items():
+        yield (*path, key)
+        yield from _keys(value, (*path, key))

@@ -13,9 +13,10 @@ from tests.tiny import make_model
 
 
 def one_step(settings, **trainer):
-    """Each trained parameter's raw gradient, and how far SGD lowered it."""
+    """Return each trained parameter's raw gradient, and how far SGD lowered it."""
     critic = make_model(vocab_size=16, seed=1)
-    module, witness = make_module(PPO, critic=critic, value_init="orthogonal", optimizer=sgd, **settings), Witness()
+    module = make_module(PPO, critic=critic, value_init="orthogonal", optimizer=sgd, **settings)
+    witness = Witness()
     gradient = fit(module, callbacks=[witness], **trainer).gradients[0]
     return gradient, {name: witness.start[name] - module.get_parameter(name).detach() for name in gradient}
 
@@ -27,8 +28,11 @@ def norm(tensors, prefix):
 def test_multipliers_and_the_critics_rate_scale_their_own_parameters():
     gradient, fall = one_step({"critic_lr": 0.5, "lr_multipliers": {"layers.0.mlp": 3.0, "mlp": 0.0}})
     for name in gradient:
-        multiplier = 3.0 if "layers.0.mlp" in name else 0.0 if "mlp" in name else 1.0
-        rate = (0.5 if name.startswith("critic.") else 0.1) * multiplier
+        rate = 0.5 if name.startswith("critic.") else 0.1
+        if "layers.0.mlp" in name:
+            rate *= 3.0
+        elif "mlp" in name:
+            rate = 0.0
         torch.testing.assert_close(fall[name], rate * gradient[name], rtol=0, atol=2e-7)
 
 

@@ -43,9 +43,13 @@ STAGES = {
 
 
 def make_stage(name, policy=None, **options):
-    kind, model, own, _ = STAGES[name]
-    defaults = {"seed": 0, "optimizer": sgd, **({} if isinstance(policy, str) else {"tokenizer": make_tokenizer()})}
-    return kind(model() if policy is None else policy, **{**defaults, **own, **options})
+    algorithm, make_policy, stage_options, _ = STAGES[name]
+    defaults = {"seed": 0, "optimizer": sgd}
+    if not isinstance(policy, str):
+        defaults["tokenizer"] = make_tokenizer()
+    if policy is None:
+        policy = make_policy()
+    return algorithm(policy, **defaults | stage_options | options)
 
 
 def make_examples(name, **options):

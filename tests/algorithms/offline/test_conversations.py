@@ -52,7 +52,8 @@ def test_grpo_stops_at_the_end_of_turn_of_the_template_in_use(template, stops):
 
 
 def test_dpo_counts_the_assistants_tokens_of_an_episode_alone():
-    policy, reference = make_model(**SIZES), make_model(**SIZES, seed=1)
+    policy = make_model(**SIZES)
+    reference = make_model(**SIZES, seed=1)
     rows = [
         {"chosen": EPISODE, "rejected": turns("q", "No.")},
         {"chosen": turns("q", "a"), "rejected": turns("q", "b")},
@@ -62,7 +63,8 @@ def test_dpo_counts_the_assistants_tokens_of_an_episode_alone():
 
     @torch.no_grad()
     def log_ratio(context, reply):
-        ids, count = torch.tensor([TOKENIZER.encode(f"{context}{reply}<|im_end|>")]), len(TOKENIZER.encode(reply)) + 1
+        ids = torch.tensor([TOKENIZER.encode(f"{context}{reply}<|im_end|>")])
+        count = len(TOKENIZER.encode(reply)) + 1
         each = [
             model.eval()(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
             for model in (policy, reference)
@@ -80,17 +82,20 @@ def test_dpo_counts_the_assistants_tokens_of_an_episode_alone():
 @pytest.mark.parametrize("template", ["own tools", "no tools", "{prompt}|{response}"])
 def test_a_reward_model_reads_a_call_in_any_template(template):
     tokenizer = make_tokenizer()
-    tokenizer.chat_template = template_text("chatml_tools") if template == "own tools" else tokenizer.chat_template
+    if template == "own tools":
+        tokenizer.chat_template = template_text("chatml_tools")
     module = RewardModeling(
         classifier(max_position_embeddings=1024),
         tokenizer=tokenizer,
         template="chat" if "tools" in template else template,
     )
     row = {"prompt": turns("q"), "chosen": [CALLS], "rejected": EPISODE[3:], "tools": TOOLS}
+    ignore = []
     if template != "own tools":
+        ignore = ["tools"]
         with pytest.raises(UsageError, match="would not see the rows' `tools`"):
             ExampleDataModule([row]).first_examples(module)
-    (example,) = ExampleDataModule([row], ignore=["tools"] * (template != "own tools")).first_examples(module)
+    (example,) = ExampleDataModule([row], ignore=ignore).first_examples(module)
     chosen = tokenizer.decode(example.prompts[0] + example.completions[0][0])
     assert WRITTEN in chosen and ("Adds." in chosen) == (template == "own tools")
 
@@ -103,7 +108,8 @@ def test_boolean_labels_are_the_first_and_second_class(labels):
 
 
 def test_a_checkpoint_that_read_the_dialogues_in_another_way_resumes_with_a_warning(tmp_path):
-    train(make_stage("sft"), make_examples("sft")).save_checkpoint(path := tmp_path / "last.ckpt")
+    path = tmp_path / "last.ckpt"
+    train(make_stage("sft"), make_examples("sft")).save_checkpoint(path)
     checkpoint = torch.load(path)
     checkpoint["ExampleDataModule"]["examples"] = "another digest"
     del checkpoint["ExampleDataModule"]["may_be_misread"]  # as the releases up to 71a96b9 saved it
@@ -114,7 +120,8 @@ def test_a_checkpoint_that_read_the_dialogues_in_another_way_resumes_with_a_warn
 
 def test_a_pair_that_is_cut_until_its_replies_are_equal_is_dropped_and_counted(caplog):
     rows = [{"prompt": "q", "chosen": f"{start}good", "rejected": f"{start}bad"} for start in ("", "a" * 60)]
-    (module := RewardModeling(classifier(), tokenizer=make_tokenizer(), template="{prompt}{response}")).build()
+    module = RewardModeling(classifier(), tokenizer=make_tokenizer(), template="{prompt}{response}")
+    module.build()
     with caplog.at_level(logging.INFO):
         found = ExampleDataModule(rows, max_tokens=20, overlong="cut").first_examples(module)
     assert len(found) == 1 and "1 of 2 examples" in caplog.text
@@ -123,6 +130,7 @@ def test_a_pair_that_is_cut_until_its_replies_are_equal_is_dropped_and_counted(c
 @pytest.mark.parametrize(("names", "expected"), [(["good", "bad"], [1, 0]), (["neg", "pos"], [0, 1])])
 def test_a_class_label_counts_by_its_name_if_that_is_one_of_the_labels(names, expected):
     rows = datasets.Dataset.from_list([{"text": "a", "label": index} for index in (0, 1)])
-    (module := RewardModeling(classifier(2), tokenizer=make_tokenizer(), labels=["bad", "good"])).build()
+    module = RewardModeling(classifier(2), tokenizer=make_tokenizer(), labels=["bad", "good"])
+    module.build()
     found = ExampleDataModule(rows.cast_column("label", datasets.ClassLabel(names=names))).first_examples(module)
     assert [each.fields["labels"][0] for each in found] == expected

@@ -21,12 +21,13 @@ def continuation(module, text):
     ("stage", "data"), [("sft", {}), ("sft", {"system_prompt": "Be brief."}), ("dpo", {"template": "Q: {prompt} A:"})]
 )
 def test_generate_is_transformers_greedy_text_after_the_prompt_as_trained(stage, data):
-    module, examples = make_stage(stage, optimizer=None, lr=1e-5), make_examples(stage, **data)
+    module = make_stage(stage, optimizer=None, lr=1e-5)
+    examples = make_examples(stage, **data)
     train(module, examples)
-    system = [{"role": "system", "content": "Be brief."}] if "system_prompt" in data else []
-    chat = module.tokenizer.apply_chat_template(
-        [*system, {"role": "user", "content": "sea"}], tokenize=False, add_generation_prompt=True
-    )
+    messages = [{"role": "user", "content": "sea"}]
+    if "system_prompt" in data:
+        messages.insert(0, {"role": "system", "content": "Be brief."})
+    chat = module.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     expected = continuation(module, chat if stage == "sft" else "Q: sea A:")
     assert module.generate(["sea"], sampling=GREEDY) == [expected] and expected != continuation(module, "sea")
 
@@ -34,7 +35,8 @@ def test_generate_is_transformers_greedy_text_after_the_prompt_as_trained(stage,
 def test_a_loaded_checkpoint_generates_the_same_and_a_seed_changes_it(tmp_path):
     module = make_stage("sft", save_model(tmp_path / "base"))
     train(module, make_examples("sft")).save_checkpoint(tmp_path / "last.ckpt")
-    loaded, options = SFT.load_from_checkpoint(tmp_path / "last.ckpt"), {"sampling": {"max_new_tokens": 8}}
+    loaded = SFT.load_from_checkpoint(tmp_path / "last.ckpt")
+    options = {"sampling": {"max_new_tokens": 8}}
     assert (
         loaded.generate(["a"], **options)
         == module.generate(["a"], **options)

@@ -32,7 +32,8 @@ def ids_of(text):
 
 
 def reply_logprobs(model, context, reply):
-    start, ids = len(ids_of(context)), torch.tensor(ids_of(context + reply + "</s>"))
+    start = len(ids_of(context))
+    ids = torch.tensor(ids_of(context + reply + "</s>"))
     return -F.cross_entropy(model(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="none")
 
 
@@ -143,7 +144,8 @@ def test_a_score_counts_as_its_nearest_bin():
 @pytest.mark.parametrize("name", STAGES)
 def test_accumulation_changes_no_result(name):
     """Five slots for three examples, and then for one: most get a filler."""
-    whole, cut = make_stage(name), make_stage(name)
+    whole = make_stage(name)
+    cut = make_stage(name)
     metrics = [
         train(module, make_examples(name, val_examples=STAGES[name][3]), accumulate_grad_batches=count).callback_metrics
         for module, count in ((whole, 1), (cut, 5))

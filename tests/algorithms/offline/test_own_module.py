@@ -26,7 +26,8 @@ class SegmentModel(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.embeddings = nn.ModuleDict({"text": nn.Embedding(128, 16)})
-            self.recurrence, self.head = nn.GRU(16, 16, batch_first=True), nn.Linear(16, 128)
+            self.recurrence = nn.GRU(16, 16, batch_first=True)
+            self.head = nn.Linear(16, 128)
 
     def forward(self, inputs):
         embedded = [self.embeddings[segment["type"]](segment["ids"]) for segment in inputs["segments"]]

@@ -79,7 +79,8 @@ def test_an_encoder_gets_a_new_head_and_serves_as_a_classifier(tmp_path, lora):
 
 
 def test_a_binned_head_brings_its_values(tmp_path):
-    module, data = make_stage("bins"), make_examples("bins", shuffle=False)
+    module = make_stage("bins")
+    data = make_examples("bins", shuffle=False)
     train(module, data)
     module.export(tmp_path)
     expected = trained_logits(module, data).softmax(-1) @ torch.tensor([0.0, 1.0, 1.9])
@@ -90,7 +91,8 @@ def test_a_binned_head_brings_its_values(tmp_path):
 
 def test_a_new_rwkv_model_learns_from_demonstrations(tmp_path):
     new_model(str(tmp_path), family="rwkv", hidden_size=16, characters="é")
-    module, rows = make_stage("sft", str(tmp_path)), Dates(kind="demonstrations", size=3)
+    module = make_stage("sft", str(tmp_path))
+    rows = Dates(kind="demonstrations", size=3)
     text = rows[0]["prompt"] + "é"
     assert module.tokenizer.decode(module.tokenizer.encode(text)) == text
     metrics = train(module, make_examples("sft", examples=rows, val_examples=rows)).callback_metrics

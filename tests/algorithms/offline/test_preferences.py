@@ -30,7 +30,8 @@ from tests.tiny import make_model
     ids=str,
 )
 def test_each_loss_of_dpo(options):
-    reference, each = make_model(seed=1), []
+    reference = make_model(seed=1)
+    each = []
 
     def loss(model):
         for row in PAIRS:
@@ -76,28 +77,39 @@ def log_ratio(model, reference, prompt, reply, room=None):
 )
 def test_kto(seeds, is_positive, context):
     policy, reference = (make_model(seed=seed, max_position_embeddings=context) for seed in seeds)
-    rows, points = [RATED[at] for at in (6, 0, 5, 1, 2, 3, 4)], []
+    rows = [RATED[at] for at in (6, 0, 5, 1, 2, 3, 4)]
+    points = []
 
     def loss(model):
         shifted = zip(rows, rows[1:] + rows[:1], strict=True)
         rooms = [(a["prompt"], b["completion"], context - len(ids_of(a["prompt"]))) for a, b in shifted]
         assert any(len(reply) >= room for _, reply, room in rooms) == (context == 14)
         points.append(sum(log_ratio(model, reference, *each).item() for each in rooms) / len(rows))
-        point, losses = max(0.0, points[0]), []
+        point = max(0.0, points[0])
+        losses = []
         for row in rows:
             reward = log_ratio(model, reference, row["prompt"], row["completion"])
-            weight, gain = (1.5, reward - point) if row["label"] else (0.7, point - reward)
+            if row["label"]:
+                weight = 1.5
+                gain = reward - point
+            else:
+                weight = 0.7
+                gain = point - reward
             losses.append(weight - weight * torch.sigmoid(0.5 * gain))
         return torch.stack(losses).mean()
 
     options = {"reference": reference, "desirable_weight": 1.5, "undesirable_weight": 0.7}
     _, metrics = check_step("kto", policy, loss, rows, shuffle=False, **options)
-    assert points[0] > 0.1 if is_positive else points[0] < -0.1
+    if is_positive:
+        assert points[0] > 0.1
+    else:
+        assert points[0] < -0.1
     assert float(metrics["kl/reference_point"]) == pytest.approx(max(0.0, points[0]), abs=1e-5)
 
 
 def test_kto_counts_no_token_of_a_reply_that_the_assistant_did_not_write():
-    reference, roles = make_model(seed=1), ["user", "assistant", "user", "assistant"]
+    reference = make_model(seed=1)
+    roles = ["user", "assistant", "user", "assistant"]
     turns = [{"role": role, "content": text} for role, text in zip(roles, ["q", "a", "and?", "b"], strict=True)]
 
     def loss(model):
