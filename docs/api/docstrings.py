@@ -37,26 +37,22 @@ def _classes_with_options(module: griffe.Module) -> Iterator[griffe.Class]:
 
 
 def _full_constructor(cls: griffe.Class) -> griffe.Function:
-    """Return the constructor with the fields of its option group in place of `**given`, as the source spells them."""
-    parameters = {}
+    """Return the constructor with the fields of its option group in place of `**given`."""
+    written = {parameter.name: parameter for parameter in cls.parameters}
+    fields = {}
     for parameter in cls.parameters:
         if parameter.kind is griffe.ParameterKind.var_keyword:
-            parameters |= _group_parameters(cls.modules_collection[parameter.annotation.slice.canonical_path])
-        else:
-            parameters[parameter.name] = parameter
-    names = signature(griffe.dynamic_import(cls.path).__init__).parameters
-    return griffe.Function("__init__", parameters=griffe.Parameters(*(parameters[name] for name in names)))
+            fields = cls.modules_collection[parameter.annotation.slice.canonical_path].all_members
 
-
-def _group_parameters(group: griffe.Class) -> dict[str, griffe.Parameter]:
-    """Return a keyword for each field of an option group, whose annotation is `Annotated[type, Default(value)]`."""
-    parameters = {}
-    for name, field in group.all_members.items():
-        annotation, default = field.annotation.slice.elements
-        parameters[name] = griffe.Parameter(
-            name, annotation=annotation, kind=griffe.ParameterKind.keyword_only, default=default.arguments[0]
-        )
-    return parameters
+    parameters = []
+    for name, imported in signature(griffe.dynamic_import(cls.path).__init__).parameters.items():
+        if name in written:
+            parameters.append(written[name])
+            continue
+        annotation, _ = fields[name].annotation.slice.elements  # The field is `Annotated[type, Default(value)]`.
+        kind = griffe.ParameterKind.keyword_only
+        parameters.append(griffe.Parameter(name, annotation=annotation, kind=kind, default=repr(imported.default)))
+    return griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
 
 
 def _docstring_by_topic(cls: griffe.Class) -> str:
