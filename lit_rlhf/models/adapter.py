@@ -1,4 +1,4 @@
-"""Joins a module that has an input format of its own."""
+"""Connects a module that has an input format of its own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,18 +14,20 @@ class ModuleAdapter(nn.Module):
     Args:
         module: A causal model. It returns logits (batch, tokens, vocabulary), alone or as `logits` in a dict or an
             object. PPO's value head also needs `last_hidden_state` there. Its weights are exported under its own names.
-        inputs: From ids (batch, tokens) to the module's one argument, such as a dict of typed segments. Rows are
-            padded on the right, which a causal model needs no mask for.
+        inputs: A function that turns ids (batch, tokens) into the module's one argument, such as a dict of typed
+            segments. Rows are padded on the right, so a causal model needs no mask.
     """
 
     def __init__(self, module: nn.Module, inputs: Callable[[Tensor], Any]) -> None:
         super().__init__()
         require(isinstance(module, nn.Module), f"`module` must be a torch module, not {module!r}.")
         require(callable(inputs), f"`inputs` must be a function of the token ids, not {inputs!r}.")
-        self.module, self.inputs = module, inputs
+        self.module = module
+        self.inputs = inputs
 
     @property
     def context_length(self) -> int | None:
+        """The longest sequence that the module takes, if it declares one."""
         return getattr(self.module, "context_length", None)
 
     def forward(self, ids: Tensor) -> Any:

@@ -1,65 +1,128 @@
-"""Routes a stock model's attention and recurrent layers to a layout of ours, which knows the sequences in a row."""
+"""Runs a stock model on a row that holds several sequences.
+
+Only attention layers and recurrent layers pass information between tokens. So a view of the model sends those layers
+to a `Layout`, which knows the sequences in the row, and everything else runs unchanged. This module also switches
+gradient checkpointing on, because backward must recompute a layer through the same view.
+"""
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf._patches.torch import SKIP, Module, view
 from lit_rlhf._patches.transformers import checkpoint_layers_with, with_attention
 from lit_rlhf.core.errors import require
 from lit_rlhf.kernels import ops
-from lit_rlhf.models.layers import fused_class, with_faster_matmul
-from lit_rlhf.models.parts import Mixer, is_mixer, mixing_class, trunk_of
+from lit_rlhf.models.layers import fused_class, onednn_class
+from lit_rlhf.models.parts import LayerSettings, Mixer, is_mixer, redirected_class, trunk_of
+from lit_rlhf.models.splicing import Splice
 
-_NAME = "lit_rlhf"  # no mask function goes by this name, so transformers builds no mask
-
-
-class LayerSettings(NamedTuple):
-    scale: float
-    window: int | None  # a token sees itself and the window - 1 before it
-    soft_cap: float | None
-    chunked: bool = False  # windows do not slide, but start at each multiple of their size
-    sinks: Tensor | None = None  # (heads,) in fp32: for each, the score of one more key, whose value is 0
-
-    def hides(self, behind: Tensor, positions: Tensor) -> Tensor:
-        """Whether the queries at `positions` cannot see the keys that lie so far `behind` them."""
-        if not self.window:
-            return behind < 0
-        return (behind < 0) | (behind > (positions % self.window if self.chunked else self.window - 1))
+# The name of our attention function. No mask function has this name, so transformers builds no mask.
+_ATTENTION_NAME = "lit_rlhf"
+_LAYOUT_HOLDER = "lit_rlhf_layout_holder"  # the attribute in which a fast view keeps its `_LayoutHolder`
 
 
 class Layout(Protocol):
-    """Knows which tokens may see which."""
+    """Knows which tokens of a pass may see which.
+
+    Training uses `Packing`. The sampling engine has layouts of its own, which read and write its KV cache.
+    """
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        """(B, heads, S, D) each, to (B, S, heads, D)."""
+        """Return the attention output (B, S, heads, D) for inputs of shape (B, heads, S, D)."""
         ...
 
-    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        """(B, S, H) through a recurrent layer, each sequence with its own state."""
+    def mix(self, recurrent_layer: Mixer, hidden: Tensor, /) -> Tensor:
+        """Run (B, S, H) hidden states through a recurrent layer, with a separate state for each sequence."""
         ...
 
 
-class Images(Protocol):
-    """Those of one pass."""
+def run_trunk(model: nn.Module, ids: Tensor, positions: Tensor, layout: Layout, images: Splice | None = None) -> Tensor:
+    """Return the last hidden states (B, S, H) of a pass with this layout.
 
-    def into(self, model: Module) -> Module: ...
+    A caller that makes many small passes should keep a `fast_view`, and pass that as `model`.
+    """
+    model = fast_view(model)
+    vars(model)[_LAYOUT_HOLDER].layout = layout
+    for_attention = {"lit_rlhf_layout": layout, "lit_rlhf_positions": positions}
+    if images is not None:
+        model = images.into(model)
+        positions = images.positions(positions)
+    return trunk_of(model)(input_ids=ids, position_ids=positions, use_cache=False, **for_attention).last_hidden_state
 
-    def positions(self, places: Tensor) -> Tensor: ...
+
+@torch.compiler.disable  # torch 2.11 would lose the attributes of the copied config
+def fast_view(model: Module) -> Module:
+    """Return a view of a transformers model for `run_trunk`, with our attention, recurrent layers and fused modules."""
+    if _LAYOUT_HOLDER in vars(model):
+        return model
+    holder = _LayoutHolder()
+    new_configs = _configs_with_our_attention(vars(model)["config"])
+    uses_onednn = not torch.compiler.is_compiling() and ops.prefers_onednn() and next(model.parameters()).is_cpu
+
+    def changes(module: nn.Module) -> Mapping[str, object] | None:
+        attributes = vars(module)
+        module_class: type = module.__class__
+        if "lora_alpha" in attributes and not uses_onednn:
+            return SKIP  # this saves time: most of an adapted model's modules lie inside its LoRA layers
+        if is_mixer(module):
+            return {"__class__": redirected_class(module_class), "lit_rlhf_redirect": holder}
+
+        config = new_configs.get(id(attributes.get("config")))
+        if config is not None:
+            if module is model:
+                return {"config": config, _LAYOUT_HOLDER: holder}
+            return {"config": config, **_llama4_changes(module)}
+
+        faster_class = fused_class(module_class)
+        if faster_class is None and uses_onednn:
+            faster_class = onednn_class(module)
+        if faster_class is None:
+            return None
+        return {"__class__": faster_class}
+
+    return view(model, changes)
 
 
-class _Route:
-    """Holds the layout of a view's current pass, since not every model hands keywords on to its recurrent layers."""
+class _LayoutHolder:
+    """Holds the layout of a view's current pass, because not every model passes keywords to its recurrent layers."""
 
     layout: Layout
 
-    def __call__(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        return self.layout.mix(mixer, hidden)
+    def __call__(self, recurrent_layer: Mixer, hidden: Tensor) -> Tensor:
+        return self.layout.mix(recurrent_layer, hidden)
+
+
+def _configs_with_our_attention(config: PreTrainedConfig) -> dict[int, PreTrainedConfig]:
+    """Return copies of a config and of its text config that select `_attention`, by the `id` of each original."""
+    text_config = config.get_text_config()
+    copies = {id(original): with_attention(original, _ATTENTION_NAME, _attention) for original in (config, text_config)}
+    for name, value in vars(config).items():
+        if value is text_config:
+            vars(copies[id(config)])[name] = copies[id(text_config)]
+    return copies
+
+
+def _llama4_changes(module: Any) -> dict[str, object]:
+    """Return the attributes that make `_attention` take over two things that Llama 4 does outside it.
+
+    Llama 4 applies chunked attention through its mask, and we build no mask. It also scales queries by a token's index
+    in the row, and in a packed row that index is not the token's position.
+    """
+    attributes = vars(module)
+    changes: dict[str, object] = {}
+    chunk_size = getattr(module.config, "attention_chunk_size", None)
+    if chunk_size and "layer_idx" in attributes and module.config.layer_types[module.layer_idx] == "chunked_attention":
+        changes["chunk_size_of_attention"] = chunk_size
+    if attributes.get("attn_temperature_tuning") and not module.use_rope:
+        changes["attn_temperature_tuning"] = False
+        changes["scales_by_position"] = True
+    return changes
 
 
 def _attention(
@@ -75,68 +138,28 @@ def _attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **others: object,
+    **other_options: object,
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or others.get("dropout"):
+    """Pass one layer's attention on to the layout. transformers calls this function in place of its own."""
+    if attention_mask is not None or other_options.get("dropout"):
         raise NotImplementedError("its attention has a mask or dropout of its own")
     if vars(module).get("scales_by_position"):
         steps = (lit_rlhf_positions[:, None, :, None] + 1) // module.floor_scale
         query = query * (steps.float().log1p() * module.attn_scale + 1)
-    chunk, sinks = vars(module).get("chunk_size_of_attention"), None if s_aux is None else s_aux.float()
-    layer = LayerSettings(scaling or query.shape[-1] ** -0.5, chunk or sliding_window, softcap, bool(chunk), sinks)
-    # Under autocast, rotary embeddings hand back fp32 queries and keys beside bf16 values.
+    chunk_size = vars(module).get("chunk_size_of_attention")
+    layer = LayerSettings(
+        scale=scaling or query.shape[-1] ** -0.5,
+        window=chunk_size or sliding_window,
+        soft_cap=softcap,
+        chunked=bool(chunk_size),
+        sinks=None if s_aux is None else s_aux.float(),
+    )
+    # Under autocast, rotary embeddings return fp32 queries and keys beside bf16 values.
     return lit_rlhf_layout.attend(query.to(value.dtype), key.to(value.dtype), value, layer), None
 
 
-@torch.compiler.disable  # torch 2.11 would lose the attributes of the copied config
-def fast_view(model: Module) -> Module:
-    """A view of a transformers model with our attention, recurrent layers and fused modules, for `run_trunk`."""
-    if "lit_rlhf_route" in vars(model):
-        return model
-    stock, route = vars(model)["config"], _Route()
-    text = stock.get_text_config()
-    routed = {id(config): with_attention(config, _NAME, _attention) for config in (stock, text)}
-    vars(routed[id(stock)]).update({name: routed[id(text)] for name, part in vars(stock).items() if part is text})
-
-    onednn = not torch.compiler.is_compiling() and ops.prefers_onednn() and next(model.parameters()).is_cpu
-
-    def changes(module: nn.Module) -> Mapping[str, object] | None:
-        attributes = vars(module)
-        kind: type = module.__class__
-        if "lora_alpha" in attributes and not onednn:  # most of an adapted model's modules lie inside its LoRA layers
-            return SKIP
-        if is_mixer(module):
-            return {"__class__": mixing_class(kind), "lit_rlhf_mix": route}
-        if config := routed.get(id(attributes.get("config"))):
-            return {"config": config, **({"lit_rlhf_route": route} if module is model else _by_position(module))}
-        fused = fused_class(kind) or (with_faster_matmul(module) if onednn else None)
-        return None if fused is None else {"__class__": fused}
-
-    return view(model, changes)
-
-
-def _by_position(module: Any) -> dict[str, object]:
-    """What Llama 4 does through its mask and through a token's place in the row, which is not its position here."""
-    attributes, changes = vars(module), dict[str, object]()
-    if (chunk := getattr(module.config, "attention_chunk_size", None)) and "layer_idx" in attributes:
-        is_chunked = module.config.layer_types[module.layer_idx] == "chunked_attention"
-        changes["chunk_size_of_attention"] = chunk if is_chunked else None
-    if attributes.get("attn_temperature_tuning") and not module.use_rope:
-        changes |= {"attn_temperature_tuning": False, "scales_by_position": True}
-    return changes
-
-
-def run_trunk(model: nn.Module, ids: Tensor, positions: Tensor, layout: Layout, images: Images | None = None) -> Tensor:
-    """The last hidden states (B, S, H). A caller with many small passes gives a `fast_view` that it has kept."""
-    model = fast_view(model)
-    vars(model)["lit_rlhf_route"].layout = layout
-    ours = {"lit_rlhf_layout": layout, "lit_rlhf_positions": positions}
-    if images:
-        model, positions = images.into(model), images.positions(positions)
-    return trunk_of(model)(input_ids=ids, position_ids=positions, use_cache=False, **ours).last_hidden_state
-
-
 def is_checkpointing(model: nn.Module) -> bool:
+    """Return whether gradient checkpointing is on for any part of the model."""
     return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
 
 
@@ -145,9 +168,12 @@ def supports_checkpointing(model: nn.Module) -> TypeGuard[PreTrainedModel]:
 
 
 def set_checkpointing(model: nn.Module, *, enable: bool) -> None:
-    """Also takes over checkpointing that the user has switched on. Backward replays a layer of the pass's own view."""
+    """Switch gradient checkpointing on if `enable` is set, or take it over if the user has switched it on.
+
+    Backward then recomputes each layer through the view that the forward pass used.
+    """
     if not supports_checkpointing(model):
         require(not enable, f"`gradient_checkpointing` is not supported by {type(model).__name__}.")
     elif enable or is_checkpointing(model):
-        # ZeRO-3 empties frozen weights after use, which the determinism check would take for a changed shape.
+        # ZeRO-3 empties frozen weights after use, and the determinism check would take that for a changed shape.
         checkpoint_layers_with(model, partial(checkpoint, use_reentrant=False, determinism_check="none"))

@@ -1,4 +1,8 @@
-"""The start-up checks: a few tokens go through each fast path, and through the model's standard forward pass."""
+"""The start-up checks: a few tokens go through each fast path, and through the model's standard forward pass.
+
+A fast path is used only if the two agree on every rank. Each check returns the reason why it failed, or None if it
+passed. A reason is a clause without a full stop, because it ends up inside a log line or an error.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -19,154 +23,96 @@ from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.distributed.sharding import is_sharded
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import varlen
-from lit_rlhf.models.attention import LayerSettings, is_checkpointing
-from lit_rlhf.models.encoding import Encoder, handed_over
+from lit_rlhf.models.attention import is_checkpointing
+from lit_rlhf.models.encoding import Encoder, text_model_inputs
 from lit_rlhf.models.experts import with_fixed_routing
 from lit_rlhf.models.layers import NarrowLinear, working_dtypes
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing
-from lit_rlhf.models.parts import has_mixers, routers, tower_parameters
+from lit_rlhf.models.parts import LayerSettings, has_mixers, routers, tower_parameters
 from lit_rlhf.models.policy import Policy
-from lit_rlhf.models.processor import Processor, can_see
+from lit_rlhf.models.processor import Processor, takes_images
 from lit_rlhf.models.splicing import Splice, Stretch
 
-# Largest error, as a share of the spread of the numbers compared.
+# The largest error that is allowed, as a fraction of the standard deviation of the numbers that are compared.
 _TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}
 _FP32_TOLERANCE = 5e-3
-_VARLEN_TOLERANCE = 0.03  # of the largest number; bf16 rounds to 0.004 of each
-# Of a config's `layer_types`. Others, such as sparse attention, may differ only beyond the few tokens of a proof.
-_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
-_RECURRENT = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
+# This one is a fraction of the largest number. bf16 rounds each number by up to 0.004 of its size.
+_VARLEN_TOLERANCE = 0.03
 
+# The entries of a config's `layer_types` that the fast path knows. Others, such as sparse attention, may agree on the
+# few tokens of a check and differ on longer sequences.
+_ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 
-def probe_batch(vocabulary: list[int], with_image: tuple[list[int], Placed] | None = None) -> Experience:
-    """Two groups of uneven completions, out of tokens that the model is known to take. The second may have an image."""
-    tokens = iter(vocabulary[(7 * index * index + 3 * index) // 2 % len(vocabulary)] for index in range(64))
-
-    def take(count: int) -> list[int]:
-        return [next(tokens) for _ in range(count)]
-
-    first, second = take(4), take(2)
-    second, images = with_image or (second, ())
-    completions = [[take(3), take(5), take(1), take(4)], [take(4), take(2)]]
-    return Experience.from_ids([first, second], completions, [()] * 4 + [images] * 2)
-
-
-def mismatch(found: Tensor, expected: Tensor, model: nn.Module, *, spread: float | None = None) -> str | None:
-    tolerance = max(_TOLERANCES.get(dtype, _FP32_TOLERANCE) for dtype in working_dtypes(model))
-    error = float((found - expected).abs().max())
-    allowed = tolerance * (spread or float(expected.std())) + 1e-5
-    return None if error <= allowed else f"it differs from the model's own forward by {error:.2g}"
-
-
-def in_each_precision(attempt: Callable[[], str | None], device: torch.device) -> str | None:
-    """Without autocast, where small errors show, and then with any that the run uses."""
-    with torch.autocast(device.type, enabled=False):
-        exact = attempt()
-    mixed = attempt() if torch.is_autocast_enabled(device.type) else None  # whatever `exact` is: it may be a collective
-    return exact or (mixed and f"in mixed precision, {mixed}")
-
-
-def verdict(attempt: Callable[[], str | None], ranks: Ranks) -> str | None:
-    """Why a path cannot be used, the same on every rank; None if it can."""
-    try:
-        reason = attempt()
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        reason = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
-    return next((reason for reason in ranks.gather(reason) if reason), None)
-
-
-def past_ties(attempt: Callable[[Module], str | None], root: Module, ranks: Ranks) -> str | None:
-    """The `verdict` on a model or a network. Where two experts nearly tie, rounding alone may send a token to either.
-
-    So a mixture of experts that fails is tried again with its routing fixed. No path changes a router.
-    """
-    reason, model = verdict(partial(attempt, root), ranks), root.model if isinstance(root, Network) else root
-    return verdict(partial(attempt, with_fixed_routing(root, model)), ranks) if reason and routers(model) else reason
+# The text around the image of a check. Its length differs from that of the text with which images are encoded.
+_TEXT_AROUND_IMAGE = "a b\n"
 
 
 @torch.no_grad()
-def choose_path(network: Network, name: str, batch: Experience, ranks: Ranks, *, try_fast: bool) -> None:
-    """Sets `network.fast`, and refuses a model that is not causal. Call it in the run's precision."""
+def verify_fast_path(network: Network, name: str, batch: Experience, ranks: Ranks, *, try_fast: bool) -> None:
+    """Set `network.fast`, and refuse a model that is not causal. Call this in the run's precision."""
+    device = batch.ids.device
     network.fast = False
-    use_training_kernels(network.model)  # of the device that it is on by now
+    use_training_kernels(network.model)  # the model may have moved to another device since it was loaded
     network.train()
-    with torch.autocast(batch.ids.device.type, enabled=False):
-        expected = network.probe(batch)
-        if ranks.max(not torch.allclose(expected, network.probe(batch), rtol=0, atol=1e-6, equal_nan=True))[0]:
-            network.needs_eval_mode = True
-            network.train()
-            expected = network.probe(batch)
-            rank_zero_info(f"The {name} has noise that is not a dropout module, so it stays in eval mode.")
-            if is_checkpointing(network.model):
-                rank_zero_warn(
-                    f"`gradient_checkpointing` does nothing in eval mode: set the {name}'s dropout to 0 in its config."
-                )
+    with torch.autocast(device.type, enabled=False):
+        without_autocast = _probe_without_noise(network, name, batch, ranks)
         if network.must_be_causal:
-            _require_causal(network, name, batch, expected, ranks)
+            _require_causal(network, name, batch, without_autocast, ranks)
     if not try_fast:
         return
 
-    def attempt(tried: Network) -> str | None:
-        packing, is_known = Packing(batch, batch.ids.device), tried is network
-        own = expected if is_known and not torch.is_autocast_enabled(batch.ids.device.type) else tried.probe(batch)
-        return mismatch(tried.probe(batch, packing), own, tried) or _unseen_window(tried, packing.windows)
+    def compare_paths(candidate: Network) -> str | None:
+        packing = Packing(batch, device)
+        if candidate is network and not torch.is_autocast_enabled(device.type):
+            expected = without_autocast
+        else:
+            expected = candidate.probe(batch)
+        actual = candidate.probe(batch, packing)
+        return mismatch(actual, expected, candidate) or _window_mismatch(candidate, packing.windows)
 
-    reason = past_ties(
-        lambda tried: fast_path_obstacle(tried) or in_each_precision(partial(attempt, tried), batch.ids.device),
-        network,
-        ranks,
-    )
+    def check(candidate: Network) -> str | None:
+        return fast_path_obstacle(candidate) or in_each_precision(partial(compare_paths, candidate), device)
+
+    reason = past_ties(check, network, ranks)
     network.fast = reason is None
     if reason:
-        rank_zero_info(f"The {name} takes the general path, which is slower: {reason}.")
+        rank_zero_info(f"The {name} uses the fallback, which is slower: {reason}.")
 
 
-def choose_attention(device: torch.device, ranks: Ranks) -> None:
-    """Allows variable-length attention on this device if its results and gradients are those of the padded calls."""
-    packing = Packing(probe_batch([0]), device)
-    shape = (1, 4, packing.ids.shape[1], 64)
-
-    def results(layout: Any, given: Tensor, window: int | None) -> list[Tensor]:
-        inputs = [tensor.clone().requires_grad_() for tensor in (given[0], given[1, :, :2], given[2, :, :2])]
-        output = layout.attend(inputs[0], inputs[1], inputs[2], LayerSettings(0.2, window, None))
-        return [output.detach(), *torch.autograd.grad(output, inputs, given[3].transpose(1, 2))]
-
-    def attempt() -> str | None:
-        for dtype, window in product(varlen.DTYPES, (None, 3)):
-            given = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-            found, expected = (
-                results(packing.by_varlen, given, window),
-                results(packing.by_blocks, given.float(), window),
-            )
-            for one, other in zip(found, expected, strict=True):
-                if not (error := float((one - other).abs().max() / other.abs().max())) <= _VARLEN_TOLERANCE:
-                    return f"it differs from the padded calls by {error:.0%}"
-        return None
-
-    varlen.PROVEN.discard(packing.ids.device)
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        reason = verdict(attempt, ranks)
-    if reason:
-        rank_zero_info(f"16-bit passes run without variable-length attention, which is slower: {reason}.")
-    else:
-        varlen.PROVEN.add(packing.ids.device)
+def _probe_without_noise(network: Network, name: str, batch: Experience, ranks: Ranks) -> Tensor:
+    """Return the standard forward pass's results. If two passes differ, keep the network in eval mode from now on."""
+    first = network.probe(batch)
+    is_noisy = not torch.allclose(first, network.probe(batch), rtol=0, atol=1e-6, equal_nan=True)
+    if not ranks.max(is_noisy)[0]:
+        return first
+    network.needs_eval_mode = True
+    network.train()
+    in_eval_mode = network.probe(batch)
+    rank_zero_info(f"The {name} has noise that is not a dropout module, so it stays in eval mode.")
+    if is_checkpointing(network.model):
+        rank_zero_warn(
+            f"`gradient_checkpointing` does nothing in eval mode: set the {name}'s dropout to 0 in its config."
+        )
+    return in_eval_mode
 
 
 def _require_causal(network: Network, name: str, batch: Experience, expected: Tensor, ranks: Ranks) -> None:
-    rows, starts = torch.arange(len(batch), device=batch.ids.device), batch.lengths.cumsum(0) - batch.lengths
-    first_tokens = batch.select(rows, starts).replace(lengths=torch.ones_like(batch.lengths))
+    """Refuse a model whose result for a completion's first token changes when the later tokens are cut off."""
     require(
         expected.isfinite().all(), f"The {name} gives NaN or infinity on ordinary tokens; check its weights and dtype."
     )
+    rows = torch.arange(len(batch), device=batch.ids.device)
+    starts = batch.lengths.cumsum(0) - batch.lengths
+    first_tokens = batch.select(rows, starts).replace(lengths=torch.ones_like(batch.lengths))
 
-    def attempt(tried: Network) -> str | None:
-        whole = expected if tried is network else tried.probe(batch)
-        return mismatch(whole.index_copy(0, starts, tried.probe(first_tokens)), whole, tried)
+    def check(candidate: Network) -> str | None:
+        uncut = expected if candidate is network else candidate.probe(batch)
+        cut = uncut.index_copy(0, starts, candidate.probe(first_tokens))
+        return mismatch(cut, uncut, candidate)
 
-    reason = past_ties(attempt, network, ranks) if routers(network.model) else attempt(network)
+    reason = past_ties(check, network, ranks) if routers(network.model) else check(network)
     require(not reason, f"`{name}` must be a causal model, but this one sees later tokens.")
 
 
@@ -174,13 +120,18 @@ def fast_path_obstacle(network: Network) -> str | None:
     """Return why the model's structure rules the fast path out, if it does. This needs no weights."""
     model = network.model
     if not isinstance(model, PreTrainedModel):
-        wraps = any(isinstance(part, PreTrainedModel) for part in model.modules())
-        advice = ", but wraps one; to compile a model and keep the fast path, call its own `compile()`"
-        return "it is not a transformers model" + advice * wraps
+        reason = "it is not a transformers model"
+        if any(isinstance(module, PreTrainedModel) for module in model.modules()):
+            reason += ", but wraps one; to compile a model and keep the fast path, call its own `compile()`"
+        return reason
     if not (takes_attention_function(model) or has_mixers(model)):
         return f"{type(model).__name__} does not take another attention function"
-    if unknown := set(_layer_types(model)) - _ATTENTION - (_RECURRENT if has_mixers(model) else set()):
-        return f"we cannot keep sequences apart in its layers of type {', '.join(sorted(unknown))}"
+
+    unknown_types = set(_layer_types(model)) - _ATTENTION_LAYER_TYPES
+    if has_mixers(model):
+        unknown_types -= _RECURRENT_LAYER_TYPES
+    if unknown_types:
+        return f"we cannot keep sequences apart in its layers of type {', '.join(sorted(unknown_types))}"
     if isinstance(network, Policy) and type(model.get_output_embeddings()) not in (nn.Linear, NarrowLinear):
         return "its output head is not a plain linear layer"
     return None
@@ -190,76 +141,209 @@ def _layer_types(model: PreTrainedModel) -> list[str]:
     return list(getattr(model.config.get_text_config(), "layer_types", None) or ())
 
 
-def _unseen_window(network: Network, windows: list[int | None]) -> str | None:
-    """A few tokens cannot show a long window, so the config's must be the one that attention was told of."""
+def _window_mismatch(network: Network, windows: list[int | None]) -> str | None:
+    """Check that the attention layers were given the `windows` that the config declares.
+
+    A few tokens cannot show a long window, so comparing the results would not find one that is missing.
+    """
     config = network.model.config.get_text_config()
-    window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
-    kinds = [kind for kind in _layer_types(network.model) if kind in _ATTENTION or kind == "hybrid"]
-    sizes = {"sliding_attention": window, "chunked_attention": chunk}
-    declared = [sizes.get(kind) for kind in kinds] if kinds else [window] * len(windows)
-    return "its sliding window lives in the mask alone" if (window or chunk) and windows != declared else None
+    window = getattr(config, "sliding_window", None)
+    chunk_size = getattr(config, "attention_chunk_size", None)
+    if not (window or chunk_size):
+        return None
+    attending_types = {*_ATTENTION_LAYER_TYPES, "hybrid"}
+    sizes = {"sliding_attention": window, "chunked_attention": chunk_size}
+    declared = [sizes.get(layer_type) for layer_type in _layer_types(network.model) if layer_type in attending_types]
+    if not declared:
+        declared = [window] * len(windows)
+    if windows != declared:
+        return "it applies its sliding window only through the attention mask"
+    return None
 
 
-_AROUND = "a b\n"  # of another length than when images are encoded
+def probe_batch(vocabulary: list[int], with_image: tuple[list[int], Placed] | None = None) -> Experience:
+    """Return the batch for the checks: two groups of completions with uneven lengths.
+
+    Args:
+        vocabulary: Tokens that the model is known to take.
+        with_image: A prompt with an image from `probe_prompt`, for the second group.
+    """
+    tokens = (vocabulary[(7 * index * index + 3 * index) // 2 % len(vocabulary)] for index in range(64))
+
+    def take(count: int) -> list[int]:
+        return [next(tokens) for _ in range(count)]
+
+    first_prompt = take(4)
+    second_prompt = take(2)
+    images: Placed = ()
+    if with_image:
+        second_prompt, images = with_image
+    completions = [[take(3), take(5), take(1), take(4)], [take(4), take(2)]]
+    return Experience.from_ids([first_prompt, second_prompt], completions, [()] * 4 + [images] * 2)
 
 
-def choose_encoders(networks: Mapping[str, Network], processor: Processor, ranks: Ranks) -> str:
-    """Gives each network with a frozen tower its `encoder`. Returns why images cannot be used, if they cannot."""
+def mismatch(found: Tensor, expected: Tensor, model: nn.Module, *, spread: float | None = None) -> str | None:
+    """Check that two results agree, within the tolerance of the coarsest dtype in which `model` computes.
+
+    The tolerance is a fraction of `spread`, which by default is the standard deviation of `expected`.
+    """
+    tolerance = max(_TOLERANCES.get(dtype, _FP32_TOLERANCE) for dtype in working_dtypes(model))
+    error = float((found - expected).abs().max())
+    if error <= tolerance * (spread or float(expected.std())) + 1e-5:
+        return None
+    return f"the fast path differs from the standard forward pass by {error:.2g}"
+
+
+def in_each_precision(attempt: Callable[[], str | None], device: torch.device) -> str | None:
+    """Run a check without autocast, where small errors show, and then with autocast if the run uses it."""
+    with torch.autocast(device.type, enabled=False):
+        reason = attempt()
+    if not torch.is_autocast_enabled(device.type):
+        return reason
+    mixed_reason = attempt()  # this runs even after a failure, because the check may be a collective
+    if mixed_reason and not reason:
+        return f"in mixed precision, {mixed_reason}"
+    return reason
+
+
+def check_on_all_ranks(attempt: Callable[[], str | None], ranks: Ranks) -> str | None:
+    """Run a check, and return the same result on every rank. An exception counts as a failure."""
+    try:
+        own_reason = attempt()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        lines = str(error).splitlines() or [""]
+        own_reason = f"{type(error).__name__}: {lines[0][:200]}"
+    return next((reason for reason in ranks.gather(own_reason) if reason), None)
+
+
+def past_ties(attempt: Callable[[Module], str | None], root: Module, ranks: Ranks) -> str | None:
+    """Run a check of a model or network on all ranks, and repeat it with fixed routing if a mixture of experts fails.
+
+    Where two experts nearly tie, rounding alone may send a token to either. Fixed routing hides no real error, because
+    no fast path changes a router.
+    """
+    reason = check_on_all_ranks(partial(attempt, root), ranks)
+    model = root.model if isinstance(root, Network) else root
+    if reason and routers(model):
+        return check_on_all_ranks(partial(attempt, with_fixed_routing(root, model)), ranks)
+    return reason
+
+
+def choose_attention(device: torch.device, ranks: Ranks) -> None:
+    """Allow variable-length attention on this device, if its results and gradients are those of the padded calls."""
+    packing = Packing(probe_batch([0]), device)
+    varlen.PROVEN.discard(packing.ids.device)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        reason = check_on_all_ranks(partial(_varlen_mismatch, packing), ranks)
+    if reason:
+        rank_zero_info(f"16-bit passes run without variable-length attention, which is slower: {reason}.")
+    else:
+        varlen.PROVEN.add(packing.ids.device)
+
+
+def _varlen_mismatch(packing: Packing) -> str | None:
+    """Compare variable-length attention in 16 bits with the padded calls in fp32, with and without a window."""
+    shape = (1, 4, packing.ids.shape[1], 64)  # (batch, heads, tokens, features)
+    for dtype, window in product(varlen.DTYPES, (None, 3)):
+        inputs = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0)).to(packing.ids.device, dtype)
+        by_varlen = _output_and_gradients(packing.by_varlen.attend, inputs, window)
+        by_blocks = _output_and_gradients(packing.by_blocks.attend, inputs.float(), window)
+        for actual, expected in zip(by_varlen, by_blocks, strict=True):
+            error = float((actual - expected).abs().max() / expected.abs().max())
+            if not error <= _VARLEN_TOLERANCE:  # NaN fails too
+                return f"it differs from the padded calls by {error:.0%}"
+    return None
+
+
+def _output_and_gradients(attend: Callable[..., Tensor], inputs: Tensor, window: int | None) -> list[Tensor]:
+    """Run attention forward and backward. `inputs` stacks a query, a key, a value and the output's gradient."""
+    query, key, value, d_output = inputs
+    key = key[:, :2]  # fewer heads than the query has, as in grouped-query attention
+    value = value[:, :2]
+    leaves = [tensor.clone().requires_grad_() for tensor in (query, key, value)]
+    output = attend(*leaves, LayerSettings(scale=0.2, window=window, soft_cap=None))
+    return [output.detach(), *torch.autograd.grad(output, leaves, d_output.transpose(1, 2))]
+
+
+def verify_image_encoders(networks: Mapping[str, Network], processor: Processor, ranks: Ranks) -> str:
+    """Give each network with a frozen vision tower its `encoder`. Return why images cannot be used, or "" if they can.
+
+    A network whose tower equals the policy's shares the policy's encoder.
+    """
     policy = networks["policy"]
     policy.encoder = None
     for name, network in networks.items():
-        if not can_see(network.model):
+        if not takes_images(network.model):
             return f"The {name} takes no images: use a vision-language model of the policy's family."
         encoder = Encoder(network.model, processor)
-        if policy.encoder and policy.encoder.equals(encoder):
+        if policy.encoder and policy.encoder.has_same_weights(encoder):
             network.encoder = policy.encoder
             _share_tower(network, policy)
-        elif reason := verdict(partial(image_mismatch, encoder), ranks):
+            continue
+        reason = check_on_all_ranks(partial(_image_mismatch, encoder), ranks)
+        if reason:
             return f"The {name} cannot be given images: {reason.rstrip('.')}."
-        elif not network.trains_tower_with:
+        if not network.trains_tower_with:
             network.encoder = encoder
     return ""
 
 
 def _share_tower(network: Network, policy: Network) -> None:
-    """Frees a copy that nothing reads."""
-    if not is_sharded(network):
-        for own, same in zip(tower_parameters(network.model), tower_parameters(policy.model), strict=True):
-            own.data = same.data if own.dtype == same.dtype else own.data
+    """Free the network's copy of the tower, which nothing reads, by pointing its weights at the policy's."""
+    if is_sharded(network):
+        return
+    for weight, policy_weight in zip(tower_parameters(network.model), tower_parameters(policy.model), strict=True):
+        if weight.dtype == policy_weight.dtype:
+            weight.data = policy_weight.data
 
 
 def probe_prompt(processor: Processor) -> tuple[list[int], Placed]:
+    """Return the ids of a short prompt with one image, and where the image stands in them."""
     image = processor.probe_image
-    ids = encode(processor.tokenizer, _AROUND + processor.expansion(image).text + _AROUND)
+    ids = encode(processor.tokenizer, _TEXT_AROUND_IMAGE + processor.expansion(image).text + _TEXT_AROUND_IMAGE)
     return ids, processor.place(ids, [image])
 
 
-def image_mismatch(encoder: Encoder) -> str | None:
-    """Embeddings, positions, masks and whatever else it is given. This reads no weight of the text model."""
+def _image_mismatch(encoder: Encoder) -> str | None:
+    """Check that the text model gets the same inputs from a `Splice` as from the multimodal model given the pixels.
+
+    This compares embeddings, positions, masks and any other tensor. It reads no weight of the text model.
+    """
     ids, images = probe_prompt(encoder.processor)
-    stock = encoder.processor.inputs([images[0].image], _AROUND)
-    if stock["input_ids"][0].tolist() != ids:
+    with_pixels = encoder.processor.inputs([images[0].image], _TEXT_AROUND_IMAGE)
+    input_ids = with_pixels["input_ids"]
+    if input_ids[0].tolist() != ids:
         return "its processor writes other tokens for an image within a text than for the image alone"
+
     device = next(encoder.model.parameters()).device
-    splice = Splice([Stretch(range(len(ids)), 0, images)], stock["input_ids"].shape, encoder, device)
-    ours = {"input_ids": stock["input_ids"], "attention_mask": stock["attention_mask"], **splice.keywords()}
-    found = dict(_tensors(handed_over(splice.into(encoder.model), ours)))
-    for name, expected in _tensors(handed_over(encoder.model, stock)):
-        if name not in found or found[name].shape != expected.shape or _differs(found[name], expected, encoder):
-            return f"its text model takes images through `{name}`, in a way that we do not follow"
+    splice = Splice([Stretch(range(len(ids)), 0, images)], input_ids.shape, encoder, device)
+    without_pixels = {"input_ids": input_ids, "attention_mask": with_pixels["attention_mask"], **splice.keywords()}
+    spliced = dict(_named_tensors(text_model_inputs(splice.into(encoder.model), without_pixels)))
+    for name, expected in _named_tensors(text_model_inputs(encoder.model, with_pixels)):
+        if name not in spliced or not _is_same_input(spliced[name], expected, encoder.model):
+            return f"its text model takes images through `{name}`, in a way that we do not support"
     return None
 
 
-def _differs(found: Tensor, expected: Tensor, encoder: Encoder) -> bool:
-    if torch.equal(found, expected):
+def _is_same_input(actual: Tensor, expected: Tensor, model: nn.Module) -> bool:
+    """Return whether two inputs agree. Features may differ by rounding, but ids and masks must be equal."""
+    if actual.shape != expected.shape:
         return False
-    is_features = expected.is_floating_point() and expected.ndim < 4  # a mask must be equal
-    return not is_features or bool(mismatch(found.float(), expected.float(), encoder.model))
+    if torch.equal(actual, expected):
+        return True
+    holds_features = expected.is_floating_point() and expected.ndim < 4
+    return holds_features and mismatch(actual.float(), expected.float(), model) is None
 
 
-def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+def _named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor within nested mappings, lists and tuples, with its dotted path."""
     if isinstance(value, Tensor):
         yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors(item, f"{name}.{key}" if name else str(key))
+        return
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _named_tensors(item, f"{name}.{key}" if name else str(key))

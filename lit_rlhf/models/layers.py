@@ -1,4 +1,4 @@
-"""Stand-ins for stock layers: fused ones that are faster, and frozen ones that keep their weights in 16 bits."""
+"""Replacements for stock layers: fused ones that are faster, and frozen ones that keep their weights in 16 bits."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatch
@@ -17,120 +17,168 @@ from lit_rlhf.distributed.sharding import gathered_dtype
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import GELU, RMSNorm, rms_norm
 from lit_rlhf.models.experts import casting_class
-from lit_rlhf.models.parts import plain_linears, reads_its_head, stacked_experts, towers
+from lit_rlhf.models.parts import plain_linears, reads_its_head, stacked_experts, towers, with_submodules
 
 
-@lru_cache(maxsize=256)  # always the same class, or `torch.compile` would compile again in every pass
-def fused_class(kind: type[nn.Module]) -> type[nn.Module] | None:
-    """A subclass with the fused `forward`, if there is one. A `forward` that was set on an instance still wins."""
-    if kind is NewGELUActivation:
-        return type(kind.__name__, (kind,), {"forward": _gelu})
-    # Each family has a class of its own, and most are copies of Llama's. A name would not tell them from the others.
-    if _code(kind.forward) == _code(LlamaRMSNorm.forward):
-        return type(kind.__name__, (kind,), {"forward": _norm})
+@lru_cache(maxsize=256)  # a new class in every pass would make `torch.compile` compile again
+def fused_class(stock_class: type[nn.Module]) -> type[nn.Module] | None:
+    """Return a subclass with a fused `forward`, if we have one. A `forward` that was set on an instance still wins."""
+    if stock_class is NewGELUActivation:
+        return type(stock_class.__name__, (stock_class,), {"forward": _fused_gelu})
+    # Each family has an RMSNorm class of its own, and most are copies of Llama's. Only their code tells which are.
+    if _bytecode(stock_class.forward) == _bytecode(LlamaRMSNorm.forward):
+        return type(stock_class.__name__, (stock_class,), {"forward": _fused_rms_norm})
     return None
 
 
-def with_faster_matmul(layer: nn.Module) -> type[nn.Module] | None:
-    """A subclass for a large linear layer. The sizes are its own, because ZeRO-3 leaves the weight empty."""
+def _bytecode(function: object) -> tuple | None:
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return None
+    return code.co_code, code.co_names, code.co_consts
+
+
+def _fused_gelu(module: NewGELUActivation, inputs: Tensor) -> Tensor:
+    if ops.available(inputs):
+        return GELU.apply(inputs)
+    return F.gelu(inputs, approximate="tanh")
+
+
+def _fused_rms_norm(module: LlamaRMSNorm, inputs: Tensor) -> Tensor:
+    weight = module.weight
+    if weight.shape != inputs.shape[-1:]:
+        return LlamaRMSNorm.forward(module, inputs)
+    if not inputs.is_cpu and weight.dtype == inputs.dtype:
+        # This launches one GPU kernel, where the stock code launches eight.
+        return F.rms_norm(inputs, weight.shape, weight, module.variance_epsilon).to(inputs.dtype)
+    if not (ops.available(inputs) and ops.available(weight)):
+        return LlamaRMSNorm.forward(module, inputs)
+    if torch.is_grad_enabled():
+        return RMSNorm.apply(inputs, weight, module.variance_epsilon)
+    return rms_norm(inputs, weight, module.variance_epsilon)
+
+
+def onednn_class(layer: nn.Module) -> type[nn.Module] | None:
+    """Return a subclass that multiplies with oneDNN where that is faster, if `layer` is a large linear layer.
+
+    The sizes come from the layer's attributes, because ZeRO-3 leaves its weight empty.
+    """
     if type(layer) is nn.Linear and layer.in_features * layer.out_features >= ops.FEWEST_WEIGHTS:
-        return _Linear
-    return _Conv1D if type(layer) is Conv1D and layer.nx * layer.nf >= ops.FEWEST_WEIGHTS else None
+        return _OneDNNLinear
+    if type(layer) is Conv1D and layer.nx * layer.nf >= ops.FEWEST_WEIGHTS:
+        return _OneDNNConv1D
+    return None
 
 
-class _Linear(nn.Linear):
+class _OneDNNLinear(nn.Linear):
+    """A linear layer whose large CPU matmuls go to oneDNN."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         return ops.large_linear(inputs, self.weight, self.bias)
 
 
-class _Conv1D(Conv1D):
+class _OneDNNConv1D(Conv1D):
+    """GPT-2's transposed linear layer, whose large CPU matmuls go to oneDNN."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         if ops.is_onednn_faster(inputs, self.weight):
             return ops.large_linear(inputs, self.weight, self.bias, transposed=True)
         return super().forward(inputs)
 
 
-def _code(function: object) -> tuple | None:
-    code = getattr(function, "__code__", None)
-    return code and (code.co_code, code.co_names, code.co_consts)
-
-
-def _gelu(module: NewGELUActivation, inputs: Tensor) -> Tensor:
-    return GELU.apply(inputs) if ops.available(inputs) else F.gelu(inputs, approximate="tanh")
-
-
-def _norm(module: LlamaRMSNorm, inputs: Tensor) -> Tensor:
-    weight = module.weight
-    if not inputs.is_cpu and weight.dtype == inputs.dtype and weight.shape == inputs.shape[-1:]:
-        return F.rms_norm(inputs, weight.shape, weight, module.variance_epsilon).to(
-            inputs.dtype
-        )  # one launch, of eight
-    if not (ops.available(inputs) and ops.available(weight) and weight.shape == inputs.shape[-1:]):
-        return LlamaRMSNorm.forward(module, inputs)
-    return (RMSNorm.apply if torch.is_grad_enabled() else rms_norm)(inputs, weight, module.variance_epsilon)
-
-
 class NarrowLinear(nn.Linear):
-    """Under autocast, it gives the very results of the fp32 layer. Outside, it still takes fp32 inputs."""
+    """A frozen linear layer that stores its weight in 16 bits.
+
+    Under autocast, it gives exactly the results of the fp32 layer. Outside autocast, it still takes fp32 inputs.
+    """
 
     def forward(self, inputs: Tensor) -> Tensor:
-        weight = self.weight if torch.is_autocast_enabled(inputs.device.type) else self.weight.to(inputs.dtype)
+        weight: Tensor = self.weight
+        if not torch.is_autocast_enabled(inputs.device.type):
+            weight = weight.to(inputs.dtype)
         return F.linear(inputs, weight, self.bias)
 
 
-class NarrowEmbedding(nn.Embedding):
-    """Gives its rows in the dtype of `like`, a weight that the Trainer's precision casts with the model."""
+class Embedding16Bit(nn.Embedding):
+    """A frozen embedding table that stores its weight in 16 bits.
 
-    like: list[Tensor]
+    Attributes:
+        dtype_source: One other weight of the model, which the Trainer's precision casts with it. The table returns its
+            rows in that weight's dtype. The list keeps torch from registering the weight as a parameter here.
+    """
+
+    dtype_source: list[Tensor]
 
     def forward(self, ids: Tensor) -> Tensor:
-        rows = F.embedding(ids, self.weight).to(self.like[0].dtype)
-        return rows if (scale := getattr(self, "embed_scale", None)) is None else rows * scale
-
-
-def narrow_ends(model: Any, *, with_towers: bool = True) -> None:
-    """The frozen embeddings, head and towers that 16 bits hold exactly, which would outweigh a 4-bit base."""
-    for weight in (weight for tower in towers(model).values() for weight in tower.parameters() if with_towers):
-        _narrow_exactly(weight)
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    like = [weight for weight in model.parameters() if weight.ndim == 1 and weight.dtype == torch.float32][-1:]
-    if like and _is_table(table) and type(head) in (nn.Linear, type(None)) and not reads_its_head(model):
-        tables: list[Any] = list(filter(_is_table, _in_use(model)))
-        for layer in (each for each in tables if each.num_embeddings == table.num_embeddings):
-            if _narrow_exactly(layer.weight):
-                layer.like, layer.__class__ = like, NarrowEmbedding
-        if head is not None and _narrow_exactly(head.weight):
-            head.__class__ = NarrowLinear
-
-
-def _is_table(layer: nn.Module) -> bool:
-    return type(layer) is nn.Embedding or type(layer).__name__.endswith("ScaledWordEmbedding")
-
-
-def _narrow_exactly(weight: Tensor) -> bool:
-    if _is_frozen_fp32(weight):
-        copies = (weight.data.to(dtype) for dtype in (torch.bfloat16, torch.float16))
-        weight.data = next((copy for copy in copies if torch.equal(copy.float(), weight)), weight.data)
-    return weight.itemsize == 2
+        rows = F.embedding(ids, self.weight).to(self.dtype_source[0].dtype)
+        scale = getattr(self, "embed_scale", None)
+        if scale is None:
+            return rows
+        return rows * scale
 
 
 def narrow_frozen(model: nn.Module, dtype: torch.dtype) -> None:
-    """The linear layers that tensor parallelism could split, which a model only ever calls, and stacked experts.
+    """Cast the frozen weights that autocast would cast anyway to a 16-bit `dtype`, to save memory.
 
-    It may compute with other weights itself, as with a router's or Mamba's. Those stay, and so do embeddings and norms,
-    so a reference still equals the policy that it copies.
+    These are the stacked experts, and the linear layers that tensor parallelism could split, because a model only ever
+    calls those. It may compute with other weights itself, such as a router's or Mamba's. They stay in fp32, as do
+    embeddings and norms, so a reference still equals the policy that it copies.
     """
     if not isinstance(model, PreTrainedModel):
         return
-    plan = model.config.get_text_config().base_model_tp_plan or {}
-    split = [f"*{pattern}" for pattern, style in plan.items() if "colwise" in style or "rowwise" in style]
+    parallel_plan = model.config.get_text_config().base_model_tp_plan or {}
+    patterns = [f"*{pattern}" for pattern, style in parallel_plan.items() if "colwise" in style or "rowwise" in style]
     for name, layer in plain_linears(model).items():
-        is_split = any(fnmatch(name.removesuffix(".base_layer"), each) for each in split)
-        if type(layer) is nn.Linear and is_split and _is_frozen_fp32(layer.weight):
-            layer.weight.data, layer.__class__ = layer.weight.data.to(dtype), NarrowLinear
+        could_be_split = any(fnmatch(name.removesuffix(".base_layer"), pattern) for pattern in patterns)
+        if type(layer) is nn.Linear and could_be_split and _is_frozen_fp32(layer.weight):
+            layer.weight.data = layer.weight.data.to(dtype)
+            layer.__class__ = NarrowLinear
     for experts in stacked_experts(model):
-        for weight in filter(_is_frozen_fp32, experts.parameters(recurse=False)):
-            weight.data, experts.__class__ = weight.data.to(dtype), casting_class(experts)
+        for weight in experts.parameters(recurse=False):
+            if _is_frozen_fp32(weight):
+                weight.data = weight.data.to(dtype)
+                experts.__class__ = casting_class(experts)
+
+
+def cast_unquantized_to_16_bits(model: Any, *, with_towers: bool = True) -> None:
+    """Cast the frozen embeddings, head and towers to 16 bits, wherever that changes no value.
+
+    They are not quantised, so in fp32 they would outweigh a 4-bit base.
+    """
+    if with_towers:
+        for tower in towers(model).values():
+            for weight in tower.parameters():
+                _cast_to_16_bits_if_exact(weight)
+
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    fp32_vectors = [weight for weight in model.parameters() if weight.ndim == 1 and weight.dtype == torch.float32]
+    has_plain_head = head is None or type(head) is nn.Linear
+    if not (fp32_vectors and _is_embedding_table(embeddings) and has_plain_head) or reads_its_head(model):
+        return
+    layer: Any
+    for layer in _modules_outside_towers(model):
+        embeds_tokens = _is_embedding_table(layer) and layer.num_embeddings == embeddings.num_embeddings
+        if embeds_tokens and _cast_to_16_bits_if_exact(layer.weight):
+            layer.dtype_source = [fp32_vectors[-1]]
+            layer.__class__ = Embedding16Bit
+    if head is not None and _cast_to_16_bits_if_exact(head.weight):
+        head.__class__ = NarrowLinear
+
+
+def _is_embedding_table(layer: nn.Module) -> bool:
+    return type(layer) is nn.Embedding or type(layer).__name__.endswith("ScaledWordEmbedding")
+
+
+def _cast_to_16_bits_if_exact(weight: Tensor) -> bool:
+    """Cast a frozen fp32 weight to a 16-bit dtype that holds it exactly, if any does. Return whether it has 16 bits."""
+    if _is_frozen_fp32(weight):
+        for dtype in (torch.bfloat16, torch.float16):
+            rounded = weight.data.to(dtype)
+            if torch.equal(rounded.float(), weight):
+                weight.data = rounded
+                break
+    return weight.itemsize == 2
 
 
 def _is_frozen_fp32(weight: Tensor) -> bool:
@@ -138,22 +186,32 @@ def _is_frozen_fp32(weight: Tensor) -> bool:
 
 
 def like_activations(model: nn.Module) -> Tensor:
-    """A weight of their dtype and device outside autocast: as a rule, the embeddings."""
-    first = next(module for module in _in_use(model) if next(module.parameters(recurse=False), None) is not None)
-    return first.like[0] if isinstance(first, NarrowEmbedding) else next(first.parameters(recurse=False))
-
-
-def _in_use(model: nn.Module) -> list[nn.Module]:
-    idle = {part for whole in model.modules() for tower in towers(whole).values() for part in tower.modules()}
-    return [module for module in model.modules() if module not in idle]
+    """Return a weight with the dtype and device that activations have outside autocast: as a rule, the embeddings."""
+    modules = _modules_outside_towers(model)
+    first = next(module for module in modules if next(module.parameters(recurse=False), None) is not None)
+    if isinstance(first, Embedding16Bit):
+        return first.dtype_source[0]
+    return next(first.parameters(recurse=False))
 
 
 def working_dtypes(model: nn.Module) -> Iterator[torch.dtype]:
-    """Those in which a pass would compute now."""
-    for module in _in_use(model):
-        if dtype := gathered_dtype(module):
+    """Yield the dtypes in which a pass through the model would compute now."""
+    for module in _modules_outside_towers(model):
+        dtype = gathered_dtype(module)
+        if dtype is not None:
             yield dtype
-        if not (isinstance(module, NarrowLinear | NarrowEmbedding) or hasattr(module, "stock_class")):
+        casts_its_weights = isinstance(module, NarrowLinear | Embedding16Bit) or hasattr(module, "stock_class")
+        if not casts_its_weights:
             yield from (parameter.dtype for parameter in module.parameters(recurse=False))
-    if torch.is_autocast_enabled(device := next(model.parameters()).device.type):
-        yield torch.get_autocast_dtype(device)
+    device_type = next(model.parameters()).device.type
+    if torch.is_autocast_enabled(device_type):
+        yield torch.get_autocast_dtype(device_type)
+
+
+def _modules_outside_towers(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that text goes through. `model` may be a multimodal model, or hold one."""
+    all_towers: list[nn.Module] = []
+    for module in model.modules():
+        all_towers.extend(towers(module).values())
+    in_towers = with_submodules(all_towers)
+    return [module for module in model.modules() if module not in in_towers]

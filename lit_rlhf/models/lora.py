@@ -1,10 +1,14 @@
-"""LoRA through peft. The adapters are injected into the stock model, which stays the module that we call."""
+"""LoRA through peft. The adapters are injected into the stock model, which stays the module that we call.
+
+A model has at most two adapters: the one that trains, and a frozen copy that serves as the reference.
+"""
 
 import copy
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,7 +22,9 @@ from lit_rlhf.core.errors import UsageError, require, require_count, require_num
 from lit_rlhf.models.loading import file_options, find_file, load_tokenizer, loading
 from lit_rlhf.models.parts import linears, plain_linears, routers, towers, vision_towers
 
-TRAINED, FROZEN = "default", "reference"  # adapter names
+# The names of the two adapters.
+TRAINED = "default"
+FROZEN = "reference"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +38,7 @@ class LoRA:
             layers, without its output head, its routers, and those whose weight the model reads without calling them.
         lora_dropout: Kept in an exported adapter's config. Training here runs without dropout.
         use_rslora: Scale by lora_alpha / sqrt(r) instead.
-        modules_to_save: Modules that train whole, beside the adapters.
+        modules_to_save: Modules whose own weights train, beside the adapters.
         target_parameters: Ends of the names of stacked experts' weights, such as "experts.gate_up_proj".
     """
 
@@ -53,26 +59,74 @@ def has_adapter(model: nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def unwrap(model: nn.Module) -> nn.Module:
-    """The transformers model inside a `PeftModel`, adapters included."""
-    if not (configs := getattr(model, "peft_config", None)):
-        return model
-    require(list(configs) == [TRAINED], f"`policy` must have one adapter, named {TRAINED!r}.")
-    require(configs[TRAINED].peft_type == "LORA", "Of peft's methods, only LoRA is supported.")
-    _spell_out_targets(inner := getattr(model, "get_base_model", lambda: model)())
-    return inner
+def add_adapter(model: Any, settings: LoRA | Mapping[str, Any], *, with_vision: bool = False) -> None:
+    """Inject a new adapter to train. Settings that are given as a mapping go to peft unchanged."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    has_transposed_weights = any(isinstance(module, Conv1D) for module in model.modules())
+    if isinstance(settings, LoRA):
+        settings = _peft_fields(model, settings, with_vision=with_vision)
+    fields = {"fan_in_fan_out": has_transposed_weights, **settings}
+    try:
+        inject_adapter_in_model(LoraConfig(**fields), model, TRAINED)
+    except ValueError as error:
+        raise UsageError(f"`lora`: {error}") from error
+    _spell_out_targets(model)
+    vars(model)["starts_as_base"] = True  # a new adapter adds 0, so the bare base is the starting policy
+
+
+def _peft_fields(model: nn.Module, settings: LoRA, *, with_vision: bool) -> dict[str, Any]:
+    """Return the fields of peft's `LoraConfig`, with our meaning of "all-linear".
+
+    peft's own "all-linear" includes towers, routers and experts, and some layers that it then refuses to adapt.
+    """
+    fields = asdict(settings)
+    targets = plain_linears(model)
+    adapted_towers = {}
+    if with_vision:
+        adapted_towers = vision_towers(model)
+        prefixes = tuple(f"{name}." for name in adapted_towers)
+        targets |= {name: layer for name, layer in linears(model).items() if f"{name}.".startswith(prefixes)}
+
+    if settings.target_modules == "all-linear" and (routers(model) or targets != linears(model)):
+        fully_trained = set(settings.modules_to_save or ())
+        fields["target_modules"] = [name for name in targets if fully_trained.isdisjoint(name.split("."))]
+        return fields
+    excluded_towers = [re.escape(name) for name in towers(model) if name not in adapted_towers]
+    if excluded_towers:
+        fields["exclude_modules"] = rf"({'|'.join(excluded_towers)})(\..*)?"
+    return fields
 
 
 def _spell_out_targets(model: Any) -> None:
-    """peft shortens the layers' names, and in a mixture of experts then takes "down_proj" to mean the experts' too."""
-    if routers(model):
-        layers = ((name, vars(layer)) for name, layer in model.named_modules())
-        names = {name for name, layer in layers if "lora_alpha" in layer and "parameter_name" not in layer}
-        model.peft_config[TRAINED].target_modules = names
+    """Put the full names of the adapted layers into the config of a mixture of experts.
+
+    peft shortens the names, and would later take "down_proj" to mean the stacked experts' weights too.
+    """
+    if not routers(model):
+        return
+    names = set()
+    for name, layer in model.named_modules():
+        if "lora_alpha" in vars(layer) and "parameter_name" not in vars(layer):
+            names.add(name)
+    model.peft_config[TRAINED].target_modules = names
+
+
+def unwrap(model: Any) -> nn.Module:
+    """Return the transformers model inside a `PeftModel`, with its adapter. Any other module is returned as it is."""
+    configs = getattr(model, "peft_config", None)
+    if not configs:
+        return model
+    require(list(configs) == [TRAINED], f"`policy` must have one adapter, named {TRAINED!r}.")
+    require(configs[TRAINED].peft_type == "LORA", "Of peft's methods, only LoRA is supported.")
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    _spell_out_targets(model)
+    return model
 
 
 class Base(NamedTuple):
-    """Where a model's whole weights are: the source itself, or the model that its adapter adapts."""
+    """Where a model's full weights are: the source itself or, if that holds an adapter, the model that it adapts."""
 
     source: str
     model_kwargs: dict[str, Any]
@@ -80,11 +134,15 @@ class Base(NamedTuple):
 
 
 def base_of(source: str, model_kwargs: Mapping[str, Any]) -> Base:
-    """If `source` holds an adapter, `revision` and `subfolder` are the adapter's, and it names its base's revision."""
+    """Return where the full weights of `source` are, and the options that load them.
+
+    If `source` holds an adapter, `revision` and `subfolder` refer to the adapter, whose config names the base's
+    revision.
+    """
     try:
         is_adapter = find_adapter_config_file(source, **file_options(model_kwargs)) is not None
     except (OSError, ValueError):
-        is_adapter = False  # loading it as a model gives the message
+        is_adapter = False  # loading it as a model will report the error
     if not is_adapter:
         return Base(source, dict(model_kwargs))
     from peft import PeftConfig
@@ -99,8 +157,10 @@ def base_of(source: str, model_kwargs: Mapping[str, Any]) -> Base:
         f"The adapter in {source!r} has a `megatron_config`, for which peft imports a module that the file names.",
     )
     options = {key: value for key, value in model_kwargs.items() if key not in ("revision", "subfolder")}
-    given = model_kwargs.get("revision") if os.path.isdir(source) else None  # a folder has no revisions of its own
-    if revision := given or config.revision:
+    revision = config.revision
+    if os.path.isdir(source):  # a folder has no revisions, so the user's `revision` must mean the base's
+        revision = model_kwargs.get("revision") or revision
+    if revision:
         options["revision"] = revision
     return Base(str(config.base_model_name_or_path), options, is_adapted=True)
 
@@ -114,20 +174,27 @@ def tokenizer_of(source: str, model_kwargs: Mapping[str, Any]) -> Any:
 
 
 def load_adapter(model: Any, source: str, setting: str, model_kwargs: Mapping[str, Any]) -> None:
+    """Load the adapter in `source` into its base `model`, as the adapter that trains."""
     from peft import PeftModel, load_peft_weights
 
-    files = (find_file(source, f"adapter_model.{suffix}", model_kwargs) for suffix in ("safetensors", "bin"))
-    weights = next(filter(None, files), None)
-    if weights is None:
-        raise UsageError(f"`{setting}`: the adapter {source!r} has no adapter_model.safetensors.")
-    folder = str(weights.parent)  # peft's own download does not find a subfolder offline
+    folder = str(_adapter_file(source, setting, model_kwargs).parent)  # offline, peft itself finds no subfolder
     with loading(setting, source):
+        # The run that made the adapter may have added tokens. Then the base must be resized first.
         embeddings = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-        for name, weight in load_peft_weights(folder, device="cpu").items():  # its run may have added tokens
+        for name, weight in load_peft_weights(folder, device="cpu").items():
             is_embedding = name.replace(".base_layer", "").endswith(f"{embeddings}.weight")
             if is_embedding and len(weight) != model.config.get_text_config().vocab_size:
                 model.resize_token_embeddings(len(weight), mean_resizing=False)
         unwrap(PeftModel.from_pretrained(model, folder, is_trainable=True))
+
+
+def _adapter_file(source: str, setting: str, model_kwargs: Mapping[str, Any]) -> Path:
+    """Return the local path of an adapter's weights."""
+    for name in ("adapter_model.safetensors", "adapter_model.bin"):
+        path = find_file(source, name, model_kwargs)
+        if path is not None:
+            return path
+    raise UsageError(f"`{setting}`: the adapter {source!r} has no adapter_model.safetensors.")
 
 
 def outline_adapter(model: Any, source: str, setting: str, model_kwargs: Mapping[str, Any]) -> None:
@@ -141,53 +208,21 @@ def outline_adapter(model: Any, source: str, setting: str, model_kwargs: Mapping
         inject_adapter_in_model(config, model, TRAINED)
 
 
-def peft_fields(model: nn.Module, settings: LoRA, *, with_vision: bool = False) -> dict[str, Any]:
-    """peft's own "all-linear" takes in towers, routers and experts, and layers that it then refuses."""
-    fields, plain = asdict(settings), plain_linears(model)
-    adapted = vision_towers(model) if with_vision else {}
-    if adapted:
-        in_towers = tuple(f"{name}." for name in adapted)
-        plain |= {name: layer for name, layer in linears(model).items() if f"{name}.".startswith(in_towers)}
-    if settings.target_modules == "all-linear" and (routers(model) or plain != linears(model)):
-        saved = set(settings.modules_to_save or ())
-        fields["target_modules"] = [name for name in plain if saved.isdisjoint(name.split("."))]
-    elif names := [name for name in towers(model) if name not in adapted]:
-        fields["exclude_modules"] = rf"({'|'.join(map(re.escape, names))})(\..*)?"
-    return fields
-
-
-def add_adapter(model: Any, settings: LoRA | Mapping[str, Any], *, with_vision: bool = False) -> None:
-    """A mapping goes to peft as it is."""
-    from peft import LoraConfig, inject_adapter_in_model
-
-    transposed = any(isinstance(module, Conv1D) for module in model.modules())
-    fields = peft_fields(model, settings, with_vision=with_vision) if isinstance(settings, LoRA) else settings
-    try:
-        inject_adapter_in_model(LoraConfig(**{"fan_in_fan_out": transposed, **fields}), model, TRAINED)
-    except ValueError as error:
-        raise UsageError(f"`lora`: {error}") from error
-    _spell_out_targets(model)
-    vars(model)["starts_as_base"] = True  # a new adapter adds 0, so the bare base is the starting policy
-
-
-def portable_config(model: Any) -> Any:
-    """Return a copy of the trained adapter's config, with the names that its layers have in an uncompiled model."""
-    config = copy.deepcopy(model.peft_config[TRAINED])
-    if not isinstance(config.target_modules, str | None):
-        config.target_modules = {name.removeprefix(COMPILED_PREFIX) for name in config.target_modules}
-    return config
-
-
 def add_frozen_adapter(model: nn.Module) -> None:
-    """A second adapter of the same shape, to hold the reference."""
+    """Add a frozen copy of the trained adapter, to serve as the reference."""
     from peft import inject_adapter_in_model
 
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    configs = vars(model).pop("peft_config")  # or peft warns of a second adapter
+    configs = vars(model).pop("peft_config")  # otherwise peft warns about a second adapter
     config = copy.deepcopy(configs[TRAINED])
-    config.init_lora_weights = True  # other initialisations rewrite the base
-    # Shown the config of a mixture of experts, peft would move the second adapter from shared experts to routed ones.
-    inject_adapter_in_model(config, nn.ModuleDict(dict(model.named_children())) if routers(model) else model, FROZEN)
+    config.init_lora_weights = True  # other initialisations rewrite the base's weights
+    root = model
+    if routers(model):
+        # If peft saw the model's config, it would move the second adapter from the shared experts to the routed ones.
+        root = nn.ModuleDict(dict(model.named_children()))
+    inject_adapter_in_model(config, root, FROZEN)
+
+    # Injecting has activated the new adapter, and changed which weights train. Undo both.
     model.peft_config = configs
     for layer in _adapter_layers(model):
         vars(layer).update(adapter_switches(TRAINED))
@@ -198,60 +233,82 @@ def add_frozen_adapter(model: nn.Module) -> None:
 
 
 def adapter_pairs(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
-    """Each weight of the frozen adapter, with its twin in the trained one."""
+    """Return each weight of the frozen adapter, paired with the same weight of the trained adapter."""
     pairs: list[tuple[nn.Parameter, nn.Parameter]] = []
-    for holder in model.modules():
-        if isinstance(holder, nn.ParameterDict) and FROZEN in holder:
-            pairs.append((holder[FROZEN], holder[TRAINED]))
-        elif isinstance(holder, nn.ModuleDict) and FROZEN in holder:
-            pairs += zip(holder[FROZEN].parameters(), holder[TRAINED].parameters(), strict=True)
+    for module in model.modules():
+        if isinstance(module, nn.ParameterDict) and FROZEN in module:
+            pairs.append((module[FROZEN], module[TRAINED]))
+        elif isinstance(module, nn.ModuleDict) and FROZEN in module:
+            pairs.extend(zip(module[FROZEN].parameters(), module[TRAINED].parameters(), strict=True))
     return pairs
 
 
-def base_values(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
-    """Each weight of the frozen adapter's `modules_to_save`, with the base's weight that it stands in for."""
-    wrappers = [layer for layer in _adapter_layers(model) if FROZEN in getattr(layer, "modules_to_save", ())]
-    return [
-        pair
-        for layer in wrappers
-        for pair in zip(layer.modules_to_save[FROZEN].parameters(), layer.original_module.parameters(), strict=True)
-    ]
+def saved_module_pairs(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
+    """Return each weight of the frozen adapter's `modules_to_save`, paired with the base's weight that it replaces."""
+    pairs: list[tuple[nn.Parameter, nn.Parameter]] = []
+    for layer in _adapter_layers(model):
+        if FROZEN in getattr(layer, "modules_to_save", ()):
+            frozen = layer.modules_to_save[FROZEN]
+            pairs.extend(zip(frozen.parameters(), layer.original_module.parameters(), strict=True))
+    return pairs
 
 
 def _adapter_layers(model: nn.Module) -> list[Any]:
-    return list(filter(is_adapter_layer, model.modules()))
+    return [module for module in model.modules() if is_adapter_layer(module)]
 
 
 def with_adapter(model: nn.Module, name: str | None) -> nn.Module:
-    """A view of the model that applies another adapter than the trained one. None is the bare base."""
+    """Return a view of the model that applies the named adapter. None gives the bare base."""
     switches = adapter_switches(name or TRAINED, enabled=name is not None)
     return view(model, lambda module: switches if is_adapter_layer(module) else None)
 
 
 def mergeable_layers(model: nn.Module) -> list[tuple[Any, str | None]]:
-    """The linear layers that only add a low-rank update, each with the adapter that it applies, if any."""
+    """Return the linear layers that only add a low-rank update, each with the name of the adapter that it applies.
+
+    The name is None for a layer whose adapters are switched off.
+    """
     if not has_adapter(model):
         return []
     from peft.tuners.lora import Linear
 
-    layers = [layer for layer in model.modules() if type(layer) is Linear and "forward" not in vars(layer)]
-    plain = [layer for layer in layers if not (layer.merged or layer.lora_variant or any(layer.lora_bias.values()))]
-    return [(layer, None if layer.disable_adapters else layer.active_adapters[0]) for layer in plain]
+    layers: list[tuple[Any, str | None]] = []
+    for layer in model.modules():
+        if type(layer) is not Linear or "forward" in vars(layer):
+            continue
+        if layer.merged or layer.lora_variant or any(layer.lora_bias.values()):
+            continue
+        if layer.disable_adapters:
+            layers.append((layer, None))
+        else:
+            layers.append((layer, layer.active_adapters[0]))
+    return layers
 
 
 def merge_adapter(replica: nn.Module) -> None:
-    """Fold the trained adapter into fp32 copies of a replica's weights, and take peft's layers out of it."""
+    """Merge the trained adapter into fp32 copies of a replica's weights, and take peft's layers out of the replica."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
+    # Inner layers come first, because stacked experts have nested adapter layers, one for each weight.
     layer: Any
-    for name, layer in reversed(list(replica.named_modules())):  # inner ones first: experts have one for each weight
+    for name, layer in reversed(list(replica.named_modules())):
         if isinstance(layer, BaseTunerLayer):
-            base, own = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
-            setattr(base, own, nn.Parameter(getattr(base, own).detach().clone().float(), requires_grad=False))
-            layer.merged_adapters = []  # the list is shared with the model that trains
+            base_layer = layer.get_base_layer()
+            weight_name = getattr(layer, "parameter_name", "weight")
+            weight = getattr(base_layer, weight_name).detach().clone().float()
+            setattr(base_layer, weight_name, nn.Parameter(weight, requires_grad=False))
+            layer.merged_adapters = []  # the old list is shared with the model that trains
             layer.merge(adapter_names=[TRAINED])
-            replica.set_submodule(name, base)
+            replica.set_submodule(name, base_layer)
         elif isinstance(layer, ModulesToSaveWrapper):
             replica.set_submodule(name, layer.modules_to_save[TRAINED])
     forget_adapters(replica)
+
+
+def portable_config(model: Any) -> Any:
+    """Return a copy of the trained adapter's config, with the names that its layers have in an uncompiled model."""
+    config = copy.deepcopy(model.peft_config[TRAINED])
+    if not isinstance(config.target_modules, str | None):
+        config.target_modules = {name.removeprefix(COMPILED_PREFIX) for name in config.target_modules}
+    return config

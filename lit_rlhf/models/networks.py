@@ -1,4 +1,4 @@
-"""The models of a run: where each comes from, and how it is loaded."""
+"""The models of a run: where each comes from, how it is loaded, and what a run needs to know about them."""
 
 import copy
 import os
@@ -12,22 +12,22 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.core.errors import as_settings, require, require_count
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.distributed.sharding import full_shape, full_tensor
 from lit_rlhf.experience import Experience
-from lit_rlhf.models import lora as adapters
 from lit_rlhf.models import nf4
 from lit_rlhf.models.checks import (
     choose_attention,
-    choose_encoders,
-    choose_path,
     fast_path_obstacle,
     probe_batch,
     probe_prompt,
+    verify_fast_path,
+    verify_image_encoders,
 )
 from lit_rlhf.models.critic import Critic, Trunk
-from lit_rlhf.models.layers import narrow_ends, narrow_frozen
+from lit_rlhf.models.layers import cast_unquantized_to_16_bits, narrow_frozen
 from lit_rlhf.models.loading import (
     AS_STORED,
     DTYPE_OPTIONS,
@@ -36,50 +36,52 @@ from lit_rlhf.models.loading import (
     hub_options,
     load_tokenizer,
     loading,
-    quietly,
-    stop_ids,
 )
-from lit_rlhf.models.lora import LoRA
-from lit_rlhf.models.network import LONGROPE_LIMIT, Network
+from lit_rlhf.models.lora import TRAINED, Base, LoRA, add_adapter, base_of, has_adapter, tokenizer_of, unwrap
+from lit_rlhf.models.network import LONGROPE_LIMIT, Network, eos_ids
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.parts import tower_parameters, trunk_of, vision_towers
 from lit_rlhf.models.policy import Policy
-from lit_rlhf.models.processor import Processor, Vision, can_see
+from lit_rlhf.models.processor import Processor, Vision, takes_images
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
 from lit_rlhf.models.sources import (
     base_parameters,
+    declared_stop_ids,
     fingerprint,
-    freeze_unreached,
+    freeze_unused_parts,
+    name_of,
     open_model,
     open_outline,
     vocabulary_size,
     widen,
 )
-from lit_rlhf.models.teacher import Teacher, teachers_tokenizer
+from lit_rlhf.models.teacher import Teacher, load_teacher_tokenizer
 
-PROBE_VOCABULARY = 997
+PROBE_VOCABULARY = 997  # the start-up checks use only token ids below this
 
 
 class Networks:
-    """A policy, and the reference, critic and teacher that an algorithm asks for. Only `load_` methods load one.
+    """A policy, and the reference, critic and teacher that an algorithm asks for. Only a `load_` method loads a model.
 
     Attributes:
+        policy: A `Policy` once it is loaded, or a `ScoringNetwork` in `ScoringNetworks`.
         are_paths_verified: Whether the start-up checks have run under the present Trainer.
+        are_images_verified: Whether the last start-up checks included an image.
         end_of_turn: The chat template's stop tokens, which a base model does not declare.
-        fingerprints: By setting, a few values of the weights as they were loaded.
+        fingerprints: A few values of each model's weights as they were loaded, by the option that named the model.
         frozen_dtype: Under mixed precision, the dtype in which frozen models that we load keep their linear layers.
         loading: Each model is read inside this context, where a strategy may shard it.
-        loads_as_causal_lm: Whether the run began when `AutoModelForCausalLM` loaded every model, towers trained, and
-            peft chose the layers for "all-linear". Its checkpoints have those parameters, so it goes on that way.
-        proven_on_images: Whether the last proof included one.
-        quantizing_device: Where weights are quantised, one at a time.
+        loads_as_causal_lm: Whether the run began with an old version, in which `AutoModelForCausalLM` loaded every
+            model, towers trained, and peft chose the layers for "all-linear". The run's checkpoints have those
+            parameters, so it continues that way.
+        quantizing_device: The device on which weights are quantised, one at a time.
         snapshots: The names of frozen parameters that have no source to be loaded from again.
         without_weights: Whether models that are given by name are only built from their configs, on the meta device.
     """
 
-    policy: Any = None  # a `Policy`; under `ScoringNetworks`, a `ScoringNetwork`
-    proven_on_images = False
+    policy: Any = None
     are_paths_verified = False
+    are_images_verified = False
     without_weights = False
 
     def __init__(
@@ -98,65 +100,48 @@ class Networks:
         require_count("head_bytes", head_bytes)
         if quantization is not None:
             nf4.require_usable(quantization)
-        self.quantization, self.quantizing_device, self.loads_as_causal_lm = quantization, torch.device("cpu"), False
-        self.source, self._tokenizer_source = policy, tokenizer
-        self.model_kwargs, self.lora = dict(model_kwargs or {}), lora and as_settings("lora", lora, LoRA)
-        self.gradient_checkpointing, self.fast_path, self.head_bytes = gradient_checkpointing, fast_path, head_bytes
+        self.source = policy
+        self._tokenizer_source = tokenizer
+        self.model_kwargs = dict(model_kwargs or {})
+        self.lora = as_settings("lora", lora, LoRA) if lora else None
+        self.quantization = quantization
         self.vision = as_settings("vision", vision or Vision(), Vision)
+        self.gradient_checkpointing = gradient_checkpointing
+        self.fast_path = fast_path
+        self.head_bytes = head_bytes
+
+        # The module sets these before it loads a model.
+        self.loading: Callable[[], AbstractContextManager] = nullcontext
+        self.frozen_dtype: torch.dtype | None = None
+        self.quantizing_device = torch.device("cpu")
+        self.loads_as_causal_lm = False
+
         self.reference: Reference | None = None
         self.critic: Critic | None = None
         self.teacher: Teacher | None = None
         self.fingerprints: dict[str, Tensor] = {}
         self.snapshots: set[str] = set()
         self.end_of_turn: frozenset[int] = frozenset()
-        self.frozen_dtype: torch.dtype | None = None
-        self.loading: Callable[[], AbstractContextManager] = nullcontext
+        self._vocabulary_size: int | None = None
+        self._declared_stop_ids: frozenset[int] = frozenset()
 
-    @cached_property
-    def tokenizer(self) -> Any:
-        given, source = self._tokenizer_source, self.source
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "name_or_path", None)
+    # Loading the models
+
+    def load_policy(self) -> None:
+        model = self._open("policy", self.source)
+        self.policy = Policy(model, head_bytes=self.head_bytes, gradient_checkpointing=self.gradient_checkpointing)
+        self._read_policy_tokens()
         require(
-            given is not None or name,
-            "`policy` is a module that was not loaded from anywhere, so pass its `tokenizer` too.",
+            takes_images(model) or self.vision == Vision(),
+            f"`vision` has no use: {type(model).__name__} takes no images.",
         )
-        if given is None or isinstance(given, str | os.PathLike):
-            return adapters.tokenizer_of(os.fspath(given or name or ""), self.model_kwargs)
-        return load_tokenizer(given, self.model_kwargs)
-
-    @cached_property
-    def base(self) -> adapters.Base | None:
-        """Where the policy's weights were loaded from, if that is known."""
-        if isinstance(self.source, str | os.PathLike):
-            return adapters.base_of(os.fspath(self.source), self.model_kwargs)
-        name = getattr(self.source, "name_or_path", None)
-        return adapters.Base(name, self.model_kwargs) if name else None
-
-    @cached_property
-    def processor(self) -> Processor | None:
-        """Of the loaded policy, if it takes images."""
-        if not (isinstance(self.policy, Policy) and can_see(self.policy.model)):
-            return None
-        return Processor(self.policy.model, self.source, self.tokenizer, self.vision, self.model_kwargs)
-
-    def by_name(self) -> dict[str, Network]:
-        """Those that hold a model of their own."""
-        found = {"policy": self.policy, "reference": self.reference, "critic": getattr(self.critic, "trunk", None)}
-        found["teacher"] = self.teacher
-        return {name: network for name, network in found.items() if isinstance(network, Network)}
-
-    @property
-    def context_length(self) -> int | None:
-        """The shortest of the models'."""
-        return min(filter(None, (network.context_length for network in self.by_name().values())), default=None)
-
-    @property
-    def expects_fast_paths(self) -> bool:
-        """Whether every model takes the fast path. Before the start-up checks, this is a forecast."""
-        networks = self.by_name().values()
-        if self.are_paths_verified:
-            return all(network.fast for network in networks)
-        return self.fast_path and not any(map(fast_path_obstacle, networks))
+        if self.vision.train:
+            require(
+                any(weight.requires_grad for weight in tower_parameters(model)),
+                "`vision.train` is set, but no weight of the tower can train. With `lora`, `target_modules` must name "
+                "some of its layers. An adapter that was made without it has none there: start from a merged export.",
+            )
+            self.policy.trains_tower_with = self.processor
 
     def policy_outline(self, frozen_dtype: torch.dtype | None) -> Self:
         """Return a copy of these settings that holds the policy alone, without weights."""
@@ -168,184 +153,110 @@ class Networks:
             outline.load_policy()
         return outline
 
-    @property
-    def is_resized(self) -> bool:
-        """Whether the policy has another number of tokens than the model that it was loaded from."""
-        return self._source_vocabulary not in (None, vocabulary_size(self.policy.model))
-
-    @cached_property
-    def _source_vocabulary(self) -> int | None:
-        if self.base is None:
-            return None
-        options = hub_options(self.base.model_kwargs) | {"local_files_only": True}
-        try:
-            with quietly():
-                return transformers.AutoConfig.from_pretrained(self.base.source, **options).get_text_config().vocab_size
-        except (OSError, ValueError):  # it has moved, or needs code that only its user trusted
-            return None
-
-    def without_source(self) -> set[str]:
-        """`snapshots`, and the frozen embeddings of a resized policy."""
-        model = self.policy.model
-        ends = (model.get_input_embeddings(), model.get_output_embeddings()) if self.is_resized else ()
-        frozen = {id(p) for end in ends if end is not None for p in end.parameters() if not p.requires_grad}
-        return self.snapshots | {name for name, p in self.policy.named_parameters("policy") if id(p) in frozen}
-
-    @property
-    def stop_ids(self) -> frozenset[int]:
-        return stop_ids(self.policy.model, self.tokenizer) | self._learned_stop_ids
-
-    @property
-    def _learned_stop_ids(self) -> frozenset[int]:
-        """The stop tokens that the policy is trained to write, whether or not it declares them."""
-        return self.end_of_turn | (self.teacher.stop_ids if self.teacher else frozenset())
-
-    @property
-    def generation_config(self) -> Any:
-        """The policy's, for an export that stops where the run's samples did."""
-        own = getattr(self.policy.model, "generation_config", None)
-        declared = [] if own is None or own.eos_token_id is None else own.eos_token_id
-        declared = [declared] if isinstance(declared, int) else list(declared)
-        if own is None or self._learned_stop_ids <= set(declared):
-            return own
-        config = copy.deepcopy(own)
-        config.eos_token_id = [*declared, *sorted(self.stop_ids - set(declared))]
-        return config
-
-    def prompt_room(self, new_tokens: int) -> int | None:
-        """The longest prompt that every network can still complete."""
-        context = self.context_length
-        is_longrope = context and any(network.longrope_limit == context for network in self.by_name().values())
-        reason = f" {LONGROPE_LIMIT.format(context)}" if is_longrope else ""
-        require(
-            context is None or new_tokens < context,
-            f"`max_new_tokens` is {new_tokens}, which leaves no room for a prompt in the model's context of {context}."
-            + reason,
-        )
-        return None if context is None else context - new_tokens
-
-    def require_known(self, token: int) -> None:
-        size = vocabulary_size(self.policy.model)
-        require(not size or token < size, f"`tokenizer` gave the id {token}, but `policy` has {size} tokens.")
-
-    def probe_batch(self) -> Experience:
-        known = vocabulary_size(self.policy.model) or (
-            len(self.tokenizer) if isinstance(self.tokenizer, Sized) else getattr(self.tokenizer, "vocab_size", 2)
-        )
-        with_image = probe_prompt(self.processor) if self.proven_on_images and self.processor else None
-        return probe_batch(list(range(min(known, PROBE_VOCABULARY))), with_image)
-
-    @property
-    def has_read_images(self) -> bool:
-        return bool(vars(self).get("processor") and self.processor and self.processor.has_read)
-
-    @property
-    def awaits_image_check(self) -> bool:
-        return self.has_read_images and not self.proven_on_images
-
-    def verify_fast_paths(self, ranks: Ranks, *, expects_images: bool = False) -> None:
-        """Prove the fast paths on `ranks.device`, once the weights are where and what they will be.
-
-        The proof includes an image if the data has had one, or if tools may bring some.
-        """
-        if (self.has_read_images or self.vision.train or expects_images) and (processor := self.processor):
-            processor.refusal = processor.refusal or choose_encoders(self.by_name(), processor, ranks)
-            require(not (processor.refusal and (processor.has_read or self.vision.train)), processor.refusal)
-            self.proven_on_images = not processor.refusal
-        batch = self.probe_batch().to(ranks.device)
-        if self.fast_path and batch.ids.is_cuda:
-            choose_attention(batch.ids.device, ranks)
-        for name, network in self.by_name().items():
-            choose_path(network, name, batch, ranks, try_fast=self.fast_path)
-        self.are_paths_verified = True
-
-    def load_policy(self) -> None:
-        model = self._open("policy", self.source)
-        self.policy = Policy(model, head_bytes=self.head_bytes, gradient_checkpointing=self.gradient_checkpointing)
-        require(
-            can_see(model) or self.vision == Vision(), f"`vision` has no use: {type(model).__name__} takes no images."
-        )
-        require(
-            not self.vision.train or any(each.requires_grad for each in tower_parameters(model)),
-            "`vision.train` is set, but no weight of the tower can train. With `lora`, `target_modules` must name some "
-            "of its layers. An adapter that was made without it has none there: start from a merged export.",
-        )
-        self.policy.trains_tower_with = self.processor if self.vision.train else None
-
     def load_reference(self, source: ModelSource | None = None, *, refreshed: bool = False) -> Reference:
-        """The cheapest one that is right: the policy's own base under LoRA, or else the source loaded again.
+        """Load the reference in the cheapest way. Under LoRA, it shares the policy's base.
 
-        By default it is the policy as it starts. `refreshed` says that it will be set to the policy during the run.
+        Args:
+            source: The reference model. By default, it is the policy as it starts.
+            refreshed: Whether the reference will be set to the policy's weights during the run.
         """
         policy = self.policy
-        is_start = source is None or source is self.source or (isinstance(source, str) and source == self.source)
-        if is_start and adapters.has_adapter(policy.model):
-            began_adapted = not vars(policy.model).pop("starts_as_base", False)
-            self.reference = AdapterReference(policy, copy_adapter=refreshed or began_adapted)
-        elif is_start and isinstance(self.source, nn.Module):
-            self.reference = FrozenPolicy(
-                self._narrowed(copy.deepcopy(policy.model).requires_grad_(False)), like=policy
-            )
-        else:
-            model = self._open("reference", self.source if source is None else source, trains=False)
-            sizes = vocabulary_size(model), vocabulary_size(policy.model)
-            require(
-                None in sizes or sizes[0] == sizes[1],
-                f"`reference` has {sizes[0]} tokens, but the policy has {sizes[1]}.",
-            )
+        is_starting_policy = (
+            source is None or source is self.source or (isinstance(source, str) and source == self.source)
+        )
+        if is_starting_policy and has_adapter(policy.model):
+            starts_as_base = vars(policy.model).pop("starts_as_base", False)
+            self.reference = AdapterReference(policy, copy_adapter=refreshed or not starts_as_base)
+            self.snapshots = self._names_in_policy(self.reference.own_parameters())
+            return self.reference
+
+        if is_starting_policy and isinstance(self.source, nn.Module):
+            model = copy.deepcopy(policy.model).requires_grad_(False)
+            self._cast_frozen_to_16_bits(model)
             self.reference = FrozenPolicy(model, like=policy)
-            if not refreshed:
-                return self.reference
-            require(
-                list(dict(self.reference.named_parameters())) == list(dict(policy.named_parameters())),
-                "To be refreshed, `reference` must be built like the policy; leave it unset.",
-            )
-        name, holder = ("reference", self.reference) if isinstance(self.reference, Policy) else ("policy", policy)
-        own = set(map(id, self.reference.own_parameters()))
-        self.snapshots = {key for key, parameter in holder.named_parameters(name) if id(parameter) in own}
+            needs_snapshot = True
+        else:
+            self.reference = self._load_frozen_reference(self.source if source is None else source, refreshed)
+            needs_snapshot = refreshed
+        if needs_snapshot:
+            self.snapshots = {name for name, _ in self.reference.named_parameters("reference")}
         return self.reference
 
+    def _load_frozen_reference(self, source: ModelSource, refreshed: bool) -> FrozenPolicy:
+        """Load a reference that is a model of its own, and check that it fits the policy."""
+        model = self._open("reference", source, trains=False)
+        size = vocabulary_size(model)
+        policy_size = vocabulary_size(self.policy.model)
+        if size is not None and policy_size is not None:
+            require(size == policy_size, f"`reference` has {size} tokens, but the policy has {policy_size}.")
+        reference = FrozenPolicy(model, like=self.policy)
+        if refreshed:
+            require(
+                list(dict(reference.named_parameters())) == list(dict(self.policy.named_parameters())),
+                "To be refreshed, `reference` must be built like the policy; leave it unset.",
+            )
+        return reference
+
+    def _names_in_policy(self, parameters: list[nn.Parameter]) -> set[str]:
+        """Return the names that some of the policy's parameters have in a checkpoint."""
+        wanted = set(parameters)
+        return {name for name, parameter in self.policy.named_parameters("policy") if parameter in wanted}
+
     def load_teacher(self, source: ModelSource) -> Teacher:
-        is_policy = isinstance(source, nn.Module) and adapters.unwrap(source) is self.policy.model
+        is_policy = isinstance(source, nn.Module) and unwrap(source) is self.policy.model
         require(not is_policy, "`teacher` is the very module that trains; pass a copy.")
-        tokenizer = teachers_tokenizer(source, self.tokenizer, self.model_kwargs)
+        tokenizer = load_teacher_tokenizer(source, self.tokenizer, self.model_kwargs)
         self.teacher = Teacher(self._open("teacher", source, trains=False), like=self.policy, tokenizer=tokenizer)
         return self.teacher
 
     def load_critic(
         self, source: ModelSource | None = None, *, pooled: bool = False, orthogonal: bool = False
     ) -> Critic:
-        """By default, a head on the policy's trunk."""
-        trunk, score = (None, None) if source is None else self._load_trunk(source)
+        """Load the critic. Without a `source`, it is a value head on the policy's trunk."""
+        trunk = None
+        reward_head = None
+        if source is not None:
+            trunk, reward_head = self._load_trunk(source)
         self.critic = Critic(self._hidden_size(trunk), trunk, pooled=pooled, orthogonal=orthogonal)
-        self.critic.has_new_head = score is None
-        if score and not self.without_weights:
+        self.critic.has_new_head = reward_head is None
+        if reward_head is not None and not self.without_weights:
             with torch.no_grad():
-                for name, parameter in score.named_parameters():
+                for name, parameter in reward_head.named_parameters():
                     self.critic.head.get_parameter(name).copy_(full_tensor(parameter))
         return self.critic
 
     def _load_trunk(self, source: ModelSource) -> tuple[Trunk, nn.Linear | None]:
-        """Also returns a reward model's scalar head."""
+        """Return a critic's own trunk, and the scalar head of `source` if that is a reward model."""
+        with_head: Any
         if isinstance(source, nn.Module):
-            whole: Any = adapters.unwrap(source)
-            whole = copy.deepcopy(whole) if whole is self.policy.model else whole
-            model = self._open("critic", trunk_of(whole) if hasattr(whole, "base_model") else whole)
+            with_head = unwrap(source)
+            if with_head is self.policy.model:
+                with_head = copy.deepcopy(with_head)
+            model = self._open("critic", trunk_of(with_head) if hasattr(with_head, "base_model") else with_head)
         else:
-            with loading("critic", source):
-                config = transformers.AutoConfig.from_pretrained(os.fspath(source), **hub_options(self.model_kwargs))
-            scores = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-            kind = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModel
-            whole = self._open("critic", source, kind=kind, trunk_only=True)
-            model = trunk_of(whole)
-        sizes = vocabulary_size(model), vocabulary_size(self.policy.model)
-        if sizes[0] and sizes[1]:
-            require(sizes[0] >= sizes[1], f"`critic` reads the policy's {sizes[1]} tokens, but has only {sizes[0]}.")
-        score = getattr(whole, "score", None)
-        scalar = isinstance(score, nn.Linear) and full_shape(score.weight)[0] == 1
-        return Trunk(model, gradient_checkpointing=self.gradient_checkpointing), score if scalar else None
+            with_head = self._open("critic", source, model_class=self._critic_class(source), trunk_only=True)
+            model = trunk_of(with_head)
+
+        size = vocabulary_size(model)
+        policy_size = vocabulary_size(self.policy.model)
+        if size and policy_size:
+            require(size >= policy_size, f"`critic` reads the policy's {policy_size} tokens, but has only {size}.")
+        trunk = Trunk(model, gradient_checkpointing=self.gradient_checkpointing)
+        head = getattr(with_head, "score", None)
+        if isinstance(head, nn.Linear) and full_shape(head.weight)[0] == 1:
+            return trunk, head
+        return trunk, None
+
+    def _critic_class(self, source: str | os.PathLike) -> type:
+        """Return the class that loads a reward model with its head, and any other model without one."""
+        with loading("critic", source):
+            config = transformers.AutoConfig.from_pretrained(os.fspath(source), **hub_options(self.model_kwargs))
+        if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+            return transformers.AutoModelForSequenceClassification
+        return transformers.AutoModel
 
     def _hidden_size(self, trunk: Trunk | None) -> int:
+        """Return the width of the hidden states that a value head reads: the trunk's, or else the policy's."""
         model = (trunk or self.policy).model
         if isinstance(model, transformers.PreTrainedModel):
             config = model.config.get_text_config()
@@ -364,66 +275,297 @@ class Networks:
         setting: str,
         source: ModelSource,
         *,
-        kind: type | None = None,
+        model_class: type | None = None,
         trains: bool = True,
         trunk_only: bool = False,
         new_head: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The model that `setting` names, with its fingerprint noted and, if it trains, its adapter added."""
-        options, frozen = {**self.model_kwargs, **(new_head or {})}, not trains or bool(self.lora)
-        as_stored = bool(self.quantization) and not (
-            isinstance(source, nn.Module) or self.has_dtype or self.without_weights
-        )
-        if as_stored:  # in fp32, a base that needs quantising might not fit the host
-            options["dtype"] = AS_STORED
-        kind = kind or (transformers.AutoModelForCausalLM if self.loads_as_causal_lm else None)
-        if self.without_weights and isinstance(source, str | os.PathLike):
-            model = open_outline(os.fspath(source), setting, options, kind=kind, frozen=frozen)
-        else:
-            with self.loading():
-                model = open_model(source, setting, options, kind=kind, frozen=frozen, new_head=bool(new_head))
+        """Return a model that is ready for the run: loaded, fingerprinted, adapted, quantised and cast.
+
+        Args:
+            setting: The option that named the model, such as "policy".
+            source: A hub id, a folder or a module.
+            model_class: The class to load. By default, it is the language model that the config names.
+            trains: Whether the model trains. Only then does it get an adapter.
+            trunk_only: Whether only the trunk will be used, so that the head needs no adapter.
+            new_head: The config entries of a head that the source may lack.
+        """
+        is_users_module = isinstance(source, nn.Module)
+        # In fp32, a base that is still to be quantised might not fit the host's memory.
+        as_stored = bool(self.quantization) and not (is_users_module or self.has_dtype or self.without_weights)
+        model = self._read(setting, source, model_class, trains=trains, as_stored=as_stored, new_head=new_head)
         trains_vision = setting == "policy" and self.vision.train
         if not self.loads_as_causal_lm:
-            freeze_unreached(model, besides=list(vision_towers(model).values()) if trains_vision else ())
-        trained = trunk_of(model) if trunk_only else model
-        add_adapter = trains and self.lora and not adapters.has_adapter(model)
-        # A module that trains whole is overwritten by the checkpoint, whatever its weights are now.
-        replaced = isinstance(source, nn.Module) and trains and not add_adapter
-        kept = (parameter for parameter in base_parameters(model) if not (replaced and parameter.requires_grad))
-        self.fingerprints[setting] = vars(model).get("fingerprint_before_quantizing", fingerprint(kept))
-        if self.lora and add_adapter:
-            settings = asdict(self.lora) if self.loads_as_causal_lm else self.lora
-            adapters.add_adapter(trained, settings, with_vision=trains_vision)
-        if not (trains or isinstance(source, nn.Module)):
-            model.requires_grad_(False)
-        if self.quantization:
-            self._quantize(setting, model, trained if trains else None)
-        if trains or as_stored:
-            widen(trained, frozen_too=as_stored or not adapters.has_adapter(trained))
-        if as_stored:
-            narrow_ends(model, with_towers=not trains_vision)
-        return model if isinstance(source, nn.Module) else self._narrowed(model)  # its owner may have other uses for it
+            freeze_unused_parts(model, besides=list(vision_towers(model).values()) if trains_vision else ())
 
-    def _quantize(self, setting: str, model: nn.Module, trained: Any) -> None:
-        if trained is not None:
-            require(adapters.has_adapter(trained), "`quantization` needs `lora`: 4-bit weights cannot train.")
-            adapter = trained.peft_config[adapters.TRAINED]
-            require(
-                not (adapter.use_dora or adapter.target_parameters),
-                "`quantization` cannot be used with DoRA or `target_parameters`, which read the base's weights. peft "
-                "may take down_proj in `target_modules` to mean stacked experts too; the default leaves them alone.",
-            )
+        used_part = trunk_of(model) if trunk_only else model
+        needs_adapter = trains and self.lora is not None and not has_adapter(model)
+        # A checkpoint overwrites the trainable weights of a user's module, whatever their values are now.
+        self._note_fingerprint(setting, model, frozen_only=is_users_module and trains and not needs_adapter)
+        if needs_adapter:
+            self._add_adapter(used_part, with_vision=trains_vision)
+        if not (trains or is_users_module):
+            model.requires_grad_(False)
+
+        if self.quantization:
+            if trains:
+                _require_quantizable(used_part)
+            self._quantize(setting, model)
+        if trains or as_stored:
+            widen(used_part, frozen_too=as_stored or not has_adapter(used_part))
+        if as_stored:
+            cast_unquantized_to_16_bits(model, with_towers=not trains_vision)
+        if not is_users_module:  # its owner may have other uses for it
+            self._cast_frozen_to_16_bits(model)
+        return model
+
+    def _read(
+        self,
+        setting: str,
+        source: ModelSource,
+        model_class: type | None,
+        *,
+        trains: bool,
+        as_stored: bool,
+        new_head: Mapping[str, Any] | None,
+    ) -> Any:
+        """Return the model as its source holds it, or only its outline if `without_weights` is set."""
+        options = {**self.model_kwargs, **(new_head or {})}
+        if as_stored:
+            options["dtype"] = AS_STORED
+        if model_class is None and self.loads_as_causal_lm:
+            model_class = transformers.AutoModelForCausalLM
+        frozen = not trains or self.lora is not None
+        if self.without_weights and isinstance(source, str | os.PathLike):
+            return open_outline(os.fspath(source), setting, options, kind=model_class, frozen=frozen)
+        with self.loading():
+            return open_model(source, setting, options, kind=model_class, frozen=frozen, new_head=bool(new_head))
+
+    def _note_fingerprint(self, setting: str, model: nn.Module, *, frozen_only: bool) -> None:
+        parameters = list(base_parameters(model))
+        if frozen_only:
+            parameters = [parameter for parameter in parameters if not parameter.requires_grad]
+        self.fingerprints[setting] = vars(model).get("fingerprint_before_quantizing", fingerprint(parameters))
+
+    def _add_adapter(self, model: nn.Module, *, with_vision: bool) -> None:
+        assert self.lora is not None
+        if self.loads_as_causal_lm:
+            add_adapter(model, asdict(self.lora))  # peft then chooses the layers, as it did when the run began
+        else:
+            add_adapter(model, self.lora, with_vision=with_vision)
+
+    def _quantize(self, setting: str, model: nn.Module) -> None:
         if self.without_weights:
             return
         vars(model)["fingerprint_before_quantizing"] = self.fingerprints[setting]  # a later run may get this module
         nf4.quantize(model, self.quantizing_device)
+
+    def _cast_frozen_to_16_bits(self, model: nn.Module) -> None:
+        """Save memory under mixed precision, unless the user has chosen the dtype of frozen weights."""
+        if self.frozen_dtype and not self.has_dtype:
+            narrow_frozen(model, self.frozen_dtype)
 
     @property
     def has_dtype(self) -> bool:
         """Whether `model_kwargs` sets the dtype of frozen weights."""
         return bool(self.model_kwargs.keys() & DTYPE_OPTIONS)
 
-    def _narrowed(self, model: nn.Module) -> nn.Module:
-        if self.frozen_dtype and not self.has_dtype:
-            narrow_frozen(model, self.frozen_dtype)
-        return model
+    def by_name(self) -> dict[str, Network]:
+        """Return the loaded networks that hold a model of their own."""
+        candidates = {
+            "policy": self.policy,
+            "reference": self.reference,
+            "critic": getattr(self.critic, "trunk", None),
+            "teacher": self.teacher,
+        }
+        return {name: network for name, network in candidates.items() if isinstance(network, Network)}
+
+    # The tokenizer, the processor, and the limits on tokens
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer that the user gave, or else the policy's. It loads on first use."""
+        given = self._tokenizer_source
+        if not isinstance(given, str | os.PathLike | None):
+            return load_tokenizer(given, self.model_kwargs)
+        name = os.fspath(given or name_of(self.source))
+        require(name, "`policy` is a module that was not loaded from anywhere, so pass its `tokenizer` too.")
+        return tokenizer_of(name, self.model_kwargs)
+
+    @cached_property
+    def processor(self) -> Processor | None:
+        """The loaded policy's image processor, or None if the policy takes no images."""
+        if not (isinstance(self.policy, Policy) and takes_images(self.policy.model)):
+            return None
+        return Processor(self.policy.model, self.source, self.tokenizer, self.vision, self.model_kwargs)
+
+    def _read_policy_tokens(self) -> None:
+        """Note the policy's vocabulary size and stop tokens, which every round needs.
+
+        This runs when the policy is loaded. It runs again with the start-up checks, because the user may have changed
+        the loaded model in between.
+        """
+        self._vocabulary_size = vocabulary_size(self.policy.model)
+        self._declared_stop_ids = declared_stop_ids(self.policy.model)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a completion."""
+        return self._declared_stop_ids.union(eos_ids(self.tokenizer), self._learned_stop_ids)
+
+    @property
+    def _learned_stop_ids(self) -> frozenset[int]:
+        """The stop tokens that the policy is trained to write, whether or not it declares them."""
+        if self.teacher is None:
+            return self.end_of_turn
+        return self.end_of_turn | self.teacher.stop_ids
+
+    def require_known(self, token: int) -> None:
+        """Refuse a token id for which the policy has no embedding."""
+        if self._vocabulary_size and token >= self._vocabulary_size:
+            self._read_policy_tokens()  # the user may have resized the embeddings since they were loaded
+        size = self._vocabulary_size
+        require(not size or token < size, f"`tokenizer` gave the id {token}, but `policy` has {size} tokens.")
+
+    @property
+    def context_length(self) -> int | None:
+        """The shortest context of any model, or None if none has a limit."""
+        lengths = [network.context_length for network in self.by_name().values()]
+        return min(filter(None, lengths), default=None)
+
+    def prompt_room(self, new_tokens: int) -> int | None:
+        """Return the length of the longest prompt to which every network can still add `new_tokens`."""
+        context = self.context_length
+        if context is None:
+            return None
+        message = (
+            f"`max_new_tokens` is {new_tokens}, which leaves no room for a prompt in the model's context of {context}."
+        )
+        if any(network.longrope_limit == context for network in self.by_name().values()):
+            message += f" {LONGROPE_LIMIT.format(context)}"
+        require(new_tokens < context, message)
+        return context - new_tokens
+
+    # The start-up checks
+
+    def verify_fast_paths(self, ranks: Ranks, *, expects_images: bool = False) -> None:
+        """Run the start-up checks of every network. The weights must be on `ranks.device`, in their final dtype.
+
+        The checks include an image if the data has had one, if the vision tower trains, or if tools may return images.
+        """
+        self._read_policy_tokens()
+        if self.has_read_images or self.vision.train or expects_images:
+            self._verify_images(ranks)
+        batch = self.probe_batch().to(ranks.device)
+        if self.fast_path and batch.ids.is_cuda:
+            choose_attention(batch.ids.device, ranks)
+        for name, network in self.by_name().items():
+            verify_fast_path(network, name, batch, ranks, try_fast=self.fast_path)
+        self.are_paths_verified = True
+
+    def _verify_images(self, ranks: Ranks) -> None:
+        """Check that every network can be given images. A failure is an error only once the run needs an image."""
+        processor = self.processor
+        if processor is None:
+            return
+        if not processor.refusal:
+            processor.refusal = verify_image_encoders(self.by_name(), processor, ranks)
+        if processor.has_read or self.vision.train:
+            require(not processor.refusal, processor.refusal)
+        self.are_images_verified = not processor.refusal
+
+    def probe_batch(self) -> Experience:
+        """Return the batch for the start-up checks."""
+        size = vocabulary_size(self.policy.model) or _tokenizer_size(self.tokenizer)
+        with_image = None
+        if self.are_images_verified and self.processor:
+            with_image = probe_prompt(self.processor)
+        return probe_batch(list(range(min(size, PROBE_VOCABULARY))), with_image)
+
+    @property
+    def has_read_images(self) -> bool:
+        """Whether the data has had an image."""
+        processor = vars(self).get("processor")  # reading the property would create one
+        return processor is not None and processor.has_read
+
+    @property
+    def awaits_image_check(self) -> bool:
+        """Whether an image has come since the start-up checks, so that they must run again."""
+        return self.has_read_images and not self.are_images_verified
+
+    @property
+    def expects_fast_paths(self) -> bool:
+        """Whether every model takes the fast path. Before the start-up checks, this is a forecast."""
+        networks = self.by_name().values()
+        if self.are_paths_verified:
+            return all(network.fast for network in networks)
+        return self.fast_path and not any(map(fast_path_obstacle, networks))
+
+    # What checkpoints and exports need
+
+    @cached_property
+    def base(self) -> Base | None:
+        """Where the policy's weights were loaded from, if that is known."""
+        name = name_of(self.source)
+        if isinstance(self.source, str | os.PathLike):
+            return base_of(name, self.model_kwargs)
+        if not name:
+            return None
+        return Base(name, self.model_kwargs)
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether the policy has another number of tokens than the model that it was loaded from."""
+        return self._source_vocabulary_size not in (None, vocabulary_size(self.policy.model))
+
+    @cached_property
+    def _source_vocabulary_size(self) -> int | None:
+        if self.base is None:
+            return None
+        options = hub_options(self.base.model_kwargs) | {"local_files_only": True}
+        try:
+            with quietly():
+                return transformers.AutoConfig.from_pretrained(self.base.source, **options).get_text_config().vocab_size
+        except (OSError, ValueError):  # the source has moved, or needs remote code that only its user trusted
+            return None
+
+    def without_source(self) -> set[str]:
+        """Return the names of frozen parameters that a checkpoint must store, because no source holds them.
+
+        These are the `snapshots`, and the frozen embeddings and head of a resized policy.
+        """
+        frozen: list[nn.Parameter] = []
+        if self.is_resized:
+            for layer in (self.policy.model.get_input_embeddings(), self.policy.model.get_output_embeddings()):
+                if layer is not None:
+                    frozen.extend(parameter for parameter in layer.parameters() if not parameter.requires_grad)
+        return self.snapshots | self._names_in_policy(frozen)
+
+    @property
+    def generation_config(self) -> Any:
+        """The policy's generation config for an export, which stops at the tokens where the run's samples did."""
+        config = getattr(self.policy.model, "generation_config", None)
+        declared = eos_ids(config)
+        if config is None or self._learned_stop_ids <= set(declared):
+            return config
+        config = copy.deepcopy(config)
+        config.eos_token_id = [*declared, *sorted(self.stop_ids - set(declared))]
+        return config
+
+
+def _require_quantizable(model: Any) -> None:
+    """Refuse to quantise a model that trains, unless only an adapter trains and never reads the base's weights."""
+    require(has_adapter(model), "`quantization` needs `lora`: 4-bit weights cannot train.")
+    adapter = model.peft_config[TRAINED]
+    require(
+        not (adapter.use_dora or adapter.target_parameters),
+        "`quantization` cannot be used with DoRA or `target_parameters`, which read the base's weights. peft "
+        "may take down_proj in `target_modules` to mean stacked experts too; the default leaves them alone.",
+    )
+
+
+def _tokenizer_size(tokenizer: object) -> int:
+    """Return how many tokens a tokenizer has. One that does not say is assumed to have at least two."""
+    if isinstance(tokenizer, Sized):
+        return len(tokenizer)
+    return getattr(tokenizer, "vocab_size", 2)

@@ -1,4 +1,12 @@
-"""One row without padding, in which a group's prompt appears once and each of its completions attends to it."""
+"""Packs a batch into one row without padding, in which a group's prompt appears once for all its completions.
+
+The row is made of runs. A run is a range of consecutive tokens that attend causally to each other, and to a prefix that
+lies elsewhere in the row. A prompt and its first completion form one run without a prefix. Each further completion is a
+run whose prefix is the prompt.
+
+Attention over the runs is computed in one of three ways: by our CPU kernel, by FlashAttention's variable-length kernel
+(`varlen.py`), or on any device by a few padded calls (`_BlockAttention`).
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,42 +21,21 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from lit_rlhf.core.images import Placed
 from lit_rlhf.experience import Experience
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import PackedAttention
 from lit_rlhf.models import varlen
-from lit_rlhf.models.attention import LayerSettings
 from lit_rlhf.models.encoding import Encode
-from lit_rlhf.models.parts import Mixer
+from lit_rlhf.models.parts import LayerSettings, Mixer
 from lit_rlhf.models.splicing import Splice, Stretch
 
-_MIN_FILL = 0.8  # of the longest sequence in a call
+# Sequences share a padded call if they have at least this fraction of its length. A lower value wastes work on padding,
+# and a higher one makes many small calls.
+_MIN_ATTENTION_FILL = 0.7
+_MIN_RECURRENT_FILL = 0.8
 
-
-class WholeSequences:
-    """Sequences of similar length share a call. They are padded on the right, where no state can reach a token."""
-
-    def __init__(self, runs: Sequence[tuple[range, range]], device: torch.device) -> None:
-        inputs: list[int] = []
-        outputs = np.empty(runs[-1][0].stop, dtype=np.int64)
-        self._calls: list[list[int]] = []  # the rows of each, and their length
-        for tokens, prefix in sorted(runs, key=lambda run: -len(run[0]) - len(run[1])):
-            length = len(prefix) + len(tokens)
-            if not self._calls or length < _MIN_FILL * self._calls[-1][1]:
-                self._calls.append([0, length])
-            self._calls[-1][0] += 1
-            outputs[tokens.start : tokens.stop] = len(inputs) + len(prefix) + np.arange(len(tokens))
-            inputs += [*prefix, *tokens, *[tokens[-1]] * (self._calls[-1][1] - length)]
-        self._inputs, self._outputs = (torch.as_tensor(x, device=device) for x in (inputs, outputs))
-
-    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        parts = hidden.squeeze(0).index_select(0, self._inputs).split([rows * length for rows, length in self._calls])
-        mixed = [mixer(part.unflatten(0, shape), None) for part, shape in zip(parts, self._calls, strict=True)]
-        return torch.cat([each.flatten(0, 1) for each in mixed]).index_select(0, self._outputs).unsqueeze(0)
-
-
-_MIN_BLOCK_FILL = 0.7  # of a block's length; less wastes work on padding; more makes many small attention calls
-_SINK_FEATURES = 8  # one would do, but a GPU's kernels take multiples of 8
+_SINK_FEATURES = 8  # one more feature would do, but a GPU's kernels take multiples of 8
 
 
 class _Run(NamedTuple):
@@ -58,9 +45,203 @@ class _Run(NamedTuple):
     prefix: range
 
 
+class Packing:
+    """The row `prompt, completion, completion, ..., prompt, ...`, and the `Layout` of a pass over it.
+
+    The last token of each completion is left out, because it predicts nothing.
+
+    Attributes:
+        ids: (1, S) the model's input.
+        positions: (1, S) the position of each token in its own sequence.
+        predictors: (T,) for each completion token, the index in the row whose output predicts it.
+        windows: The sliding window of each layer that has attended so far, for the start-up check.
+        splice: The row's images, once `encode_images` has encoded them.
+    """
+
+    splice: Splice | None = None
+
+    def __init__(self, batch: Experience, device: torch.device) -> None:
+        completions = batch.ids.cpu().split(batch.lengths.tolist())
+        groups = batch.groups.tolist()
+        row = _RowBuilder()
+        for group, members in groupby(range(len(batch)), key=lambda index: groups[index]):
+            with_images = [(completions[index].tolist(), batch.images_of(index)) for index in members]
+            row.add_group(batch.prompts[group], with_images)
+        self.ids = torch.tensor([row.ids], device=device)
+        self.positions = torch.tensor([row.positions], device=device)
+        self.predictors = torch.tensor(row.predictors, device=device)
+        self.windows: list[int | None] = []
+        self._runs = row.runs
+        self._stretches = row.stretches
+        self._longest_sequence = max(row.positions) + 1
+
+    def encode_images(self, encode: Encode | None) -> Self:
+        """Set `splice`, and return this packing. `encode` is None for a pass without images."""
+        self.splice = None
+        if encode is not None:
+            self.splice = Splice(self._stretches, self.ids.shape, encode, self.ids.device)
+        return self
+
+    @torch.compiler.disable  # the runs differ from row to row
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
+        """Return the attention output (1, S, heads, D) for inputs of shape (1, heads, S, D)."""
+        self.windows.append(layer.window)
+        output = self._attend_causally(query, key, value, layer)
+        if self.splice is None:
+            return output
+        spans = self.splice.blocks(layer)
+        if not spans:
+            return output
+        # In this layer an image's tokens all see each other, so their outputs are computed again.
+        image_tokens: list[int] = []
+        for span in spans:
+            image_tokens.extend(span)
+        image_outputs = torch.cat([self._attend_within_image(span, query, key, value, layer) for span in spans])
+        return output.index_copy(1, torch.tensor(image_tokens, device=output.device), image_outputs[None])
+
+    def mix(self, recurrent_layer: Mixer, hidden: Tensor) -> Tensor:
+        """Run the row's hidden states (1, S, H) through a recurrent layer, with a separate state for each sequence."""
+        return self._recurrent_batches.run(recurrent_layer, hidden)
+
+    def _attend_causally(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
+        """Compute attention in the fastest way that supports these inputs."""
+        if layer.chunked:
+            layer = _without_unused_window(layer, self._longest_sequence)
+        if ops.available(query) and not (layer.soft_cap or layer.chunked) and self._fits_cpu_kernel(query, key, value):
+            query = query.squeeze(0).transpose(0, 1).contiguous()
+            key = key.squeeze(0).contiguous()
+            value = value.squeeze(0).contiguous()
+            output = PackedAttention.apply(query, key, value, self._bounds, layer.window or 0, layer.scale, layer.sinks)
+            return output.unsqueeze(0)
+        if varlen.applies(query, value, layer):
+            return self.by_varlen.attend(query, key, value, layer)
+        return self.by_blocks.attend(query, key, value, layer)
+
+    def _fits_cpu_kernel(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
+        """Return whether the inputs have the shapes that the kernel assumes, such as equally wide keys and values."""
+        length = self.ids.shape[1]
+        key_heads = key.shape[1]
+        _, query_heads, query_length, width = query.shape
+        expected_shape = (1, key_heads, length, width)
+        return key.shape == value.shape == expected_shape and query_length == length and query_heads % key_heads == 0
+
+    def _attend_within_image(
+        self, span: range, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings
+    ) -> Tensor:
+        """Return the output (span, heads, D) for an image's tokens, which see each other and all before them."""
+        run = next(run for run in self._runs if span.start in run.tokens)
+        visible = torch.tensor([*run.prefix, *range(run.tokens.start, span.stop)], device=query.device)
+        keys = key[0].transpose(0, 1).index_select(0, visible)
+        values = value[0].transpose(0, 1).index_select(0, visible)
+        queries = query[0, :, span.start : span.stop].transpose(0, 1)
+        block = Block(runs=1, length=len(span), prefix=len(visible) - len(span))
+        return block.attend(queries, keys, values, layer, both_ways=(range(len(span)),))
+
+    @cached_property
+    def by_blocks(self) -> "_BlockAttention":
+        return _BlockAttention(self._runs, self.ids.device)
+
+    @cached_property
+    def by_varlen(self) -> varlen.VarlenAttention:
+        return varlen.VarlenAttention(self._runs, self.ids.device)
+
+    @cached_property
+    def _recurrent_batches(self) -> "_RecurrentBatches":
+        return _RecurrentBatches(self._runs, self.ids.device)
+
+    @cached_property
+    def _bounds(self) -> Tensor:
+        """The runs as the CPU kernel takes them."""
+        return torch.tensor([[tokens.start, tokens.stop, prefix.start, prefix.stop] for tokens, prefix in self._runs])
+
+
+@dataclass
+class _RowBuilder:
+    """The lists that describe a packed row, which grow by one group at a time."""
+
+    ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    predictors: list[int] = field(default_factory=list)
+    runs: list[_Run] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
+
+    def add_group(self, prompt_ids: Sequence[int], completions: list[tuple[list[int], Placed]]) -> None:
+        """Append a prompt and its completions. Each completion comes with the images of its whole sequence."""
+        prompt = self._append(prompt_ids, first_position=0)
+        for index, (completion_ids, images) in enumerate(completions):
+            completion = self._append(completion_ids[:-1], first_position=len(prompt))
+            self.predictors += [prompt[-1], *completion]
+            if index == 0:  # it follows the prompt directly, so the two are one run
+                self.runs.append(_Run(range(prompt.start, completion.stop), prefix=range(0)))
+                self.stretches.append(Stretch(prompt, 0, images))
+            elif completion:
+                self.runs.append(_Run(completion, prefix=prompt))
+            self.stretches.append(Stretch(completion, len(prompt), images))
+
+    def _append(self, ids: Sequence[int], first_position: int) -> range:
+        """Append tokens, and return their indices in the row."""
+        start = len(self.ids)
+        self.ids += ids
+        self.positions += range(first_position, first_position + len(ids))
+        return range(start, len(self.ids))
+
+
+class _BlockAttention:
+    """Computes a packed row's attention on any device and in any dtype, with one padded call for each `Block`."""
+
+    def __init__(self, runs: list[_Run], device: torch.device) -> None:
+        self._blocks: list[Block] = []
+        query_indices: list[int] = []  # into the row, for all blocks one after another
+        key_indices: list[int] = []
+        output_indices = np.empty(runs[-1].tokens.stop, dtype=np.int64)  # from the blocks' outputs back to the row
+        for similar_runs in _group_similar_runs(runs):
+            longest = similar_runs[0]
+            block = Block(runs=len(similar_runs), length=len(longest.tokens), prefix=len(longest.prefix))
+            self._blocks.append(block)
+            for tokens, prefix in similar_runs:
+                output_indices[tokens.start : tokens.stop] = len(query_indices) + np.arange(len(tokens))
+                padding = [tokens[-1]] * (block.length - len(tokens))  # causality hides it from the real tokens
+                query_indices += [*tokens, *padding]
+                key_indices += [*prefix, *tokens, *padding]
+        self._query_indices = torch.as_tensor(query_indices, device=device)
+        self._key_indices = torch.as_tensor(key_indices, device=device)
+        self._output_indices = torch.as_tensor(output_indices, device=device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
+        """Return the attention output (1, S, heads, D) for inputs of shape (1, heads, S, D)."""
+        # All blocks share one gather and one split, so that backward does not build a row-sized gradient for each.
+        query_sizes = [block.runs * block.length for block in self._blocks]
+        key_sizes = [block.runs * (block.prefix + block.length) for block in self._blocks]
+        queries = query.squeeze(0).transpose(0, 1).index_select(0, self._query_indices).split(query_sizes)
+        keys = key.squeeze(0).transpose(0, 1).index_select(0, self._key_indices).split(key_sizes)
+        values = value.squeeze(0).transpose(0, 1).index_select(0, self._key_indices).split(key_sizes)
+        calls = zip(self._blocks, queries, keys, values, strict=True)
+        outputs = torch.cat([block.attend(q, k, v, layer) for block, q, k, v in calls])
+        return outputs.index_select(0, self._output_indices).unsqueeze(0)
+
+
+def _group_similar_runs(runs: list[_Run]) -> Iterator[list[_Run]]:
+    """Yield groups of runs with similar lengths and equally long prefixes. Each group starts with its longest run."""
+    by_prefix_length: dict[int, list[list[_Run]]] = defaultdict(list)
+    for run in sorted(runs, key=lambda run: -len(run.tokens)):
+        groups = by_prefix_length[len(run.prefix)]
+        if not groups or len(run.tokens) < _MIN_ATTENTION_FILL * len(groups[-1][0].tokens):
+            groups.append([])
+        groups[-1].append(run)
+    for groups in by_prefix_length.values():
+        yield from groups
+
+
 @dataclass
 class Block:
-    """Runs of similar length with equally long prefixes: they share one attention call, and one mask."""
+    """Runs that share one attention call and one mask.
+
+    Attributes:
+        runs: The number of runs.
+        length: The number of tokens to which each run is padded.
+        prefix: The length of each run's prefix.
+        masks: The masks that have been built, for later layers with the same settings.
+    """
 
     runs: int
     length: int
@@ -70,184 +251,108 @@ class Block:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings, both_ways: tuple[range, ...] = ()
     ) -> Tensor:
-        """The queries within each range of `both_ways` also see the later ones."""
+        """Return the attention output. All tensors have the shape (tokens, heads, D), with one run after another.
+
+        Each run's keys and values begin with those of its prefix. Within each range of `both_ways`, a query also sees
+        the later keys.
+        """
         query, key, value = (rearrange(x, "(n s) h d -> n h s d", n=self.runs) for x in (query, key, value))
-        layer, width = _without_idle_window(layer, self.prefix + self.length), value.shape[-1]
+        layer = _without_unused_window(layer, self.prefix + self.length)
+        width = value.shape[-1]
         if layer.sinks is not None:
             query, key, value = _with_sink(query, key, value, layer.sinks / layer.scale)
         # Only the CPU's fused kernel takes grouped heads together with a mask.
         if query.shape[1] != key.shape[1] and (layer.soft_cap or not query.is_cpu):
-            key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
+            repeats = query.shape[1] // key.shape[1]
+            key = key.repeat_interleave(repeats, dim=1)
+            value = value.repeat_interleave(repeats, dim=1)
+
         if layer.soft_cap:
-            with torch.autocast(query.device.type, enabled=False):  # fp32 scores, as in decoding
+            with torch.autocast(query.device.type, enabled=False):  # the scores are fp32, as in decoding
                 scores = torch.tanh(query.float() @ key.float().mT * (layer.scale / layer.soft_cap)) * layer.soft_cap
             output = (scores + self._mask(layer, scores, both_ways)).softmax(-1).to(value.dtype) @ value
         else:
-            is_causal = not (self.prefix or layer.window or both_ways) and layer.sinks is None
-            mask = None if is_causal else self._mask(layer, query, both_ways)
-            grouped = query.shape[1] != key.shape[1]
+            needs_mask = bool(self.prefix or layer.window or both_ways) or layer.sinks is not None
+            mask = self._mask(layer, query, both_ways) if needs_mask else None
+            has_grouped_heads = query.shape[1] != key.shape[1]
             output = F.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=is_causal, scale=layer.scale, enable_gqa=grouped
+                query, key, value, mask, is_causal=not needs_mask, scale=layer.scale, enable_gqa=has_grouped_heads
             )
         return rearrange(output[..., :width], "n h s d -> (n s) h d")
 
     def _mask(self, layer: LayerSettings, like: Tensor, both_ways: tuple[range, ...]) -> Tensor:
-        kind = (layer.window, layer.chunked, layer.sinks is None, like.dtype, both_ways)
-        if kind not in self.masks:
-            keys = torch.arange(self.prefix + self.length, device=like.device)
-            positions = keys[self.prefix :, None]
-            behind = positions - keys  # (length, prefix + length)
-            for span in both_ways:
-                behind[span.start : span.stop, : self.prefix + span.stop].clamp_(min=0)
-            hidden = layer.hides(behind, positions)
-            mask = like.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
-            self.masks[kind] = mask if layer.sinks is None else F.pad(mask, (1, 0))
-        return self.masks[kind]
+        """Return the additive mask (length, prefix + length). A sink adds a first column that every query sees."""
+        settings = (layer.window, layer.chunked, layer.sinks is None, like.dtype, both_ways)
+        if settings in self.masks:
+            return self.masks[settings]
+        key_positions = torch.arange(self.prefix + self.length, device=like.device)
+        query_positions = key_positions[self.prefix :, None]
+        behind = query_positions - key_positions
+        for span in both_ways:
+            behind[span.start : span.stop, : self.prefix + span.stop].clamp_(min=0)
+        is_hidden = layer.hides(behind, query_positions)
+        mask = like.new_zeros(is_hidden.shape).masked_fill(is_hidden, -torch.inf)
+        if layer.sinks is not None:
+            mask = F.pad(mask, (1, 0))
+        self.masks[settings] = mask
+        return mask
 
 
-def _without_idle_window(layer: LayerSettings, longest: int) -> LayerSettings:
-    return layer if layer.window and layer.window < longest else layer._replace(window=None, chunked=False)
+def _without_unused_window(layer: LayerSettings, longest_sequence: int) -> LayerSettings:
+    """Drop a window that is too long to hide anything, so that a faster call can be used."""
+    if layer.window and layer.window < longest_sequence:
+        return layer
+    return layer._replace(window=None, chunked=False)
 
 
 def _with_sink(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """One more key, first, which alone reads a further feature of the queries. So fused attention needs no change."""
-    extra = F.pad(sinks[:, None, None], (0, _SINK_FEATURES - 1)).to(query.dtype).expand(*query.shape[:3], -1)
-    key, value = (F.pad(x, (0, _SINK_FEATURES, 1, 0)) for x in (key, value))
+    """Express attention sinks as one more key, so that fused attention needs no change.
+
+    Each query gets one more feature, which holds its head's sink. Only the new key, which comes first, reads that
+    feature, and its value is 0.
+    """
+    sink_features = F.pad(sinks[:, None, None], (0, _SINK_FEATURES - 1)).to(query.dtype).expand(*query.shape[:3], -1)
+    key = F.pad(key, (0, _SINK_FEATURES, 1, 0))
+    value = F.pad(value, (0, _SINK_FEATURES, 1, 0))
     key[:, :, 0, -_SINK_FEATURES].fill_(1)
-    return torch.cat([query, extra], -1), key, value
+    return torch.cat([query, sink_features], -1), key, value
 
 
-class Packing:
-    """The row `prompt, completion, completion, ..., prompt, ...`, without the last tokens, which predict nothing.
+@dataclass
+class _BatchShape:
+    """The size of one call to a recurrent layer."""
 
-    Attributes:
-        ids, positions: (1, S) the model's input.
-        predictors: (T,) for each completion token, the index in the row whose output predicts it.
-        windows: The sliding window of each layer that has attended.
-        splice: Its images, once it has been given them by `encode_images`.
+    sequences: int
+    length: int
+
+
+class _RecurrentBatches:
+    """Runs a packed row through a recurrent layer, as batches of whole sequences that each include their prompt.
+
+    Sequences of similar length share a batch. They are padded on the right, so no padding reaches a token's state.
     """
 
-    splice: Splice | None = None
-
-    def __init__(self, batch: Experience, device: torch.device) -> None:
-        ids: list[int] = []
-        positions: list[int] = []
-        predictors: list[int] = []
-        runs: list[_Run] = []
-        completions = (part.tolist() for part in batch.ids.cpu().split(batch.lengths.tolist()))
-        self._stretches: list[Stretch] = []
-        rows = zip(batch.groups.tolist(), completions, map(batch.images_of, range(len(batch))), strict=True)
-        for group, members in groupby(rows, key=lambda row: row[0]):
-            prompt = range(len(ids), len(ids) + len(batch.prompts[group]))
-            ids += batch.prompts[group]
-            positions += range(len(prompt))
-            for index, (_, completion, images) in enumerate(members):
-                own = range(len(ids), len(ids) + len(completion) - 1)
-                ids += completion[:-1]
-                positions += range(len(prompt), len(prompt) + len(own))
-                predictors += [prompt[-1], *own]
-                self._stretches += [Stretch(prompt, 0, images)] * (index == 0) + [Stretch(own, len(prompt), images)]
-                if index == 0:  # it follows the prompt directly, so the two are one causal run
-                    runs.append(_Run(range(prompt.start, own.stop), prefix=range(0)))
-                elif own:
-                    runs.append(_Run(own, prefix=prompt))
-        self.ids, self.positions = torch.tensor([ids], device=device), torch.tensor([positions], device=device)
-        self.predictors = torch.tensor(predictors, device=device)
-        self.windows: list[int | None] = []
-        self._runs, self._longest = runs, max(positions) + 1
-
-    def encode_images(self, encode: Encode | None) -> Self:
-        self.splice = None if encode is None else Splice(self._stretches, self.ids.shape, encode, self.ids.device)
-        return self
-
-    @cached_property
-    def by_blocks(self) -> "_Blocks":
-        return _Blocks(self._runs, self.ids.device)
-
-    @cached_property
-    def by_varlen(self) -> varlen.Varlen:
-        return varlen.Varlen(self._runs, self.ids.device)
-
-    @cached_property
-    def _whole_sequences(self) -> WholeSequences:
-        return WholeSequences(self._runs, self.ids.device)
-
-    @cached_property
-    def _bounds(self) -> Tensor:
-        return torch.tensor([[tokens.start, tokens.stop, prefix.start, prefix.stop] for tokens, prefix in self._runs])
-
-    @torch.compiler.disable  # the runs differ from row to row
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        self.windows.append(layer.window)
-        output = self._causal(query, key, value, layer)
-        spans = self.splice.blocks(layer) if self.splice else ()
-        if not spans:
-            return output
-        tokens = torch.tensor([token for span in spans for token in span], device=output.device)
-        again = torch.cat([self._both_ways(span, query, key, value, layer) for span in spans])
-        return output.index_copy(1, tokens, again[None])
-
-    def _both_ways(self, span: range, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        """(span, heads, D) for the tokens of an image that all see each other."""
-        run = next(run for run in self._runs if span.start in run.tokens)
-        seen = torch.tensor([*run.prefix, *range(run.tokens.start, span.stop)], device=query.device)
-        keys, values = (x[0].transpose(0, 1).index_select(0, seen) for x in (key, value))
-        queries = query[0, :, span.start : span.stop].transpose(0, 1)
-        return Block(1, len(span), len(seen) - len(span)).attend(queries, keys, values, layer, (range(len(span)),))
-
-    def _causal(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        layer = _without_idle_window(layer, self._longest) if layer.chunked else layer
-        if ops.available(query) and not (layer.soft_cap or layer.chunked) and self._fits_kernel(query, key, value):
-            tensors = (x.contiguous() for x in (query.squeeze(0).transpose(0, 1), key.squeeze(0), value.squeeze(0)))
-            settings = (self._bounds, layer.window or 0, layer.scale, layer.sinks)
-            return PackedAttention.apply(*tensors, *settings).unsqueeze(0)
-        layout = self.by_varlen if varlen.applies(query, value, layer) else self.by_blocks
-        return layout.attend(query, key, value, layer)
-
-    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        return self._whole_sequences.mix(mixer, hidden)
-
-    def _fits_kernel(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
-        shape = (1, key.shape[1], self.ids.shape[1], query.shape[3])
-        return key.shape == value.shape == shape and query.shape[2] == shape[2] and query.shape[1] % shape[1] == 0
-
-
-class _Blocks:
-    """The row's attention on any device and in any dtype, as a few padded calls."""
-
     def __init__(self, runs: list[_Run], device: torch.device) -> None:
-        self._blocks: list[Block] = []
-        queries: list[int] = []
-        keys: list[int] = []
-        outputs = np.empty(runs[-1].tokens.stop, dtype=np.int64)
-        for similar in _similar_runs(runs):
-            block = Block(len(similar), length=len(similar[0].tokens), prefix=len(similar[0].prefix))
-            self._blocks.append(block)
-            for run in similar:
-                outputs[run.tokens.start : run.tokens.stop] = len(queries) + np.arange(len(run.tokens))
-                padded = [*run.tokens, *[run.tokens[-1]] * (block.length - len(run.tokens))]  # causality hides these
-                queries += padded
-                keys += [*run.prefix, *padded]
-        self._queries, self._keys, self._outputs = (torch.as_tensor(x, device=device) for x in (queries, keys, outputs))
+        self._shapes: list[_BatchShape] = []
+        input_indices: list[int] = []  # into the row, for all batches one after another
+        output_indices = np.empty(runs[-1].tokens.stop, dtype=np.int64)  # from the batches' outputs back to the row
+        for tokens, prefix in sorted(runs, key=lambda run: -len(run.tokens) - len(run.prefix)):
+            length = len(prefix) + len(tokens)
+            if not self._shapes or length < _MIN_RECURRENT_FILL * self._shapes[-1].length:
+                self._shapes.append(_BatchShape(sequences=0, length=length))
+            shape = self._shapes[-1]
+            shape.sequences += 1
+            output_indices[tokens.start : tokens.stop] = len(input_indices) + len(prefix) + np.arange(len(tokens))
+            padding = [tokens[-1]] * (shape.length - length)
+            input_indices += [*prefix, *tokens, *padding]
+        self._input_indices = torch.as_tensor(input_indices, device=device)
+        self._output_indices = torch.as_tensor(output_indices, device=device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        # One gather and one split for all blocks, so that backward does not build a row-sized gradient for each.
-        query_sizes = [block.runs * block.length for block in self._blocks]
-        key_sizes = [block.runs * (block.prefix + block.length) for block in self._blocks]
-        queries = query.squeeze(0).transpose(0, 1).index_select(0, self._queries).split(query_sizes)
-        keys, values = (x.squeeze(0).transpose(0, 1).index_select(0, self._keys).split(key_sizes) for x in (key, value))
-        parts = zip(self._blocks, queries, keys, values, strict=True)
-        outputs = torch.cat([block.attend(q, k, v, layer) for block, q, k, v in parts])
-        return outputs.index_select(0, self._outputs).unsqueeze(0)
-
-
-def _similar_runs(runs: list[_Run]) -> Iterator[list[_Run]]:
-    """Groups of runs, the longest of each first."""
-    by_prefix: dict[int, list[list[_Run]]] = defaultdict(list)
-    for run in sorted(runs, key=lambda run: -len(run.tokens)):
-        blocks = by_prefix[len(run.prefix)]
-        if not blocks or len(run.tokens) < _MIN_BLOCK_FILL * len(blocks[-1][0].tokens):
-            blocks.append([])
-        blocks[-1].append(run)
-    for blocks in by_prefix.values():
-        yield from blocks
+    def run(self, recurrent_layer: Mixer, hidden: Tensor) -> Tensor:
+        sizes = [shape.sequences * shape.length for shape in self._shapes]
+        batches = hidden.squeeze(0).index_select(0, self._input_indices).split(sizes)
+        outputs = []
+        for batch, shape in zip(batches, self._shapes, strict=True):
+            output = recurrent_layer(batch.unflatten(0, (shape.sequences, shape.length)), None)
+            outputs.append(output.flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._output_indices).unsqueeze(0)

@@ -1,6 +1,6 @@
-"""The language model, as the algorithms see it."""
+"""The language model as the algorithms see it: a function from a batch to log-probs, entropy and KL."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,23 +23,36 @@ from lit_rlhf.models.network import Network, packed_hidden
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import Padded, logits_and_hidden
 
+# What a pass returns. The first two are a `PolicyOutput`, and the next two a `Distribution`.
+_Result = Literal["statistics", "routed statistics", "distribution", "copied distribution", "hidden"]
+
 
 class PolicyOutput(NamedTuple):
     """Position t describes completion token t, under softmax(logits / temperature). All but `hidden` are fp32."""
 
     logprobs: Tensor  # (T,)
     entropy: Tensor  # (T,)
-    kl: Tensor  # (T,) over the whole vocabulary, the divergence from the distribution `kl_to`; 0 without one
-    hidden: Tensor | None  # (T, H) before the token was chosen; None if a user's module does not show it
+    kl: Tensor  # (T,) the divergence from the distribution `kl_to` over the whole vocabulary, or 0 without one
+    hidden: Tensor | None  # (T, H) the state before each token, or None if a user's module does not return it
+    routing: Routing | None = None  # only `Policy.routed` sets it, and only for a mixture of experts
 
 
 class RoutedOutput(PolicyOutput):
-    """That of a mixture of experts. It unpacks into the same four values."""
+    """A `PolicyOutput` whose `routing` is set."""
 
     routing: Routing
 
 
 class Policy(Network):
+    """A causal language model. Calling it on a batch returns the statistics of the completions' tokens.
+
+    Args:
+        model: A transformers model, or a module that maps ids to logits.
+        temperature: The sampling temperature. Log-probs are those of the distribution that was sampled from.
+        head_bytes: The most memory that the logits may take on the fast path.
+        gradient_checkpointing: Recompute each layer in backward, to save memory.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -49,31 +62,31 @@ class Policy(Network):
         gradient_checkpointing: bool = False,
     ) -> None:
         super().__init__(model, gradient_checkpointing=gradient_checkpointing)
-        self.temperature, self.head_bytes = temperature, head_bytes
+        self.temperature = temperature
+        self.head_bytes = head_bytes
 
     def __call__(
         self, batch: Experience, *, kl_to: Compared = None, adapter: str | None = lora.TRAINED
     ) -> PolicyOutput:
-        """`adapter` names the LoRA adapter that this pass applies; None is the bare base."""
+        """Return the statistics of a batch. `adapter` names the LoRA adapter to apply, and None is the bare base."""
         return super().__call__(batch, "statistics", kl_to, adapter)
 
     def routed(self, batch: Experience, *, kl_to: Compared = None) -> PolicyOutput:
-        """The same pass. For a mixture of experts, it gives a `RoutedOutput`."""
+        """Return the statistics of a batch, with their `routing` if the model is a mixture of experts."""
         if not self.has_experts:
             return self(batch, kl_to=kl_to)
-        statistics, routing = super().__call__(batch, "routed statistics", kl_to)
-        output = RoutedOutput(*statistics)
-        output.routing = routing
-        return output
+        return RoutedOutput(*super().__call__(batch, "routed statistics", kl_to))
 
     def distribution(self, batch: Experience, *, adapter: str | None = lora.TRAINED) -> Distribution:
-        """The whole next-token distribution, without gradients, as another policy's `kl_to`."""
-        copy_head = is_sharded(self)  # a gathered weight is freed after the pass
+        """Return the whole next-token distribution without gradients, to serve as another policy's `kl_to`."""
+        result: _Result = "distribution"
+        if is_sharded(self):
+            result = "copied distribution"  # the head's gathered weight is freed after the pass
         with torch.no_grad():
-            return super().__call__(batch, "copied distribution" if copy_head else "distribution", None, adapter)
+            return super().__call__(batch, result, None, adapter)
 
     def hidden(self, batch: Experience) -> Tensor | None:
-        """`PolicyOutput.hidden` alone, which spares the fast path its head."""
+        """Return only `PolicyOutput.hidden`. The fast path then skips the head."""
         return super().__call__(batch, "hidden")
 
     def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
@@ -82,51 +95,60 @@ class Policy(Network):
     def forward(
         self,
         batch: Experience,
-        wanted: str,
+        result: _Result,
         kl_to: Compared = None,
         adapter: str | None = lora.TRAINED,
         packing: Packing | None = None,
     ) -> Any:
-        """Every pass goes through here, where sharding strategies hook in."""
+        """Run a pass. All the methods above come through here, because this is where sharding strategies hook in."""
         model = self.noiseless_model()
         if adapter != lora.TRAINED:
             model = lora.with_adapter(model, adapter)
-        rows = self.lay_out(model, batch, packing)
-        if wanted != "routed statistics":
-            return self._pass(model, rows, batch, wanted, kl_to)
+        inputs = self.prepare_inputs(model, batch, packing)
+        if result != "routed statistics":
+            return self._run(model, inputs, batch, result, kl_to)
+
         with watching_routers(model) as (watched, choices):
-            output = self._pass(watched, rows, batch, "statistics", kl_to)
-        predictors = rows.predictors if isinstance(rows, Packing) else rows.predicts.flatten().nonzero()[:, 0]
-        return output, routing_of(choices, predictors, batch)
+            output = self._run(watched, inputs, batch, "statistics", kl_to)
+        predictors = inputs.predictors if isinstance(inputs, Packing) else inputs.predicts.flatten().nonzero()[:, 0]
+        return output._replace(routing=routing_of(choices, predictors, batch))
 
-    def _pass(self, model: Any, rows: Packing | Padded, batch: Experience, wanted: str, kl_to: Compared) -> Any:
-        if isinstance(rows, Packing):
-            return self._chunked_head(model, packed_hidden(model, rows), batch, wanted, kl_to)
-        return self._dense_head(*logits_and_hidden(model, rows), batch, wanted, kl_to)
+    def _run(self, model: Any, inputs: Packing | Padded, batch: Experience, result: _Result, kl_to: Compared) -> Any:
+        if isinstance(inputs, Packing):
+            return self._run_fast_path(model, inputs, batch, result, kl_to)
+        return self._run_fallback(model, inputs, batch, result, kl_to)
 
-    def _chunked_head(
-        self, model: PreTrainedModel, hidden: Tensor, batch: Experience, wanted: str, kl_to: Compared
+    def _run_fast_path(
+        self, model: PreTrainedModel, packing: Packing, batch: Experience, result: _Result, kl_to: Compared
     ) -> Any:
-        if wanted == "hidden":
+        """Run the trunk on one packed row, and then the head in chunks."""
+        hidden = packed_hidden(model, packing)
+        if result == "hidden":
             return hidden
-        head, rule = model.get_output_embeddings(), LogitRule.of(model.config, self.temperature)
+        head = model.get_output_embeddings()
+        rule = LogitRule.of(model.config, self.temperature)
 
-        def compute(inputs: Tensor) -> Any:
-            if wanted == "statistics":
-                distribution = Distribution(inputs, head.weight, head.bias, rule)
-                return chunked_statistics(distribution, batch.ids, kl_to, self.head_bytes)
-            copy = wanted == "copied distribution"
-            weight, bias = (x if x is None else x.detach().to(copy=copy) for x in (head.weight, head.bias))
+        def statistics(inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            distribution = Distribution(inputs, head.weight, head.bias, rule)
+            return chunked_statistics(distribution, batch.ids, kl_to, self.head_bytes)
+
+        def detached_distribution(inputs: Tensor) -> Distribution:
+            copy = result == "copied distribution"
+            weight = head.weight.detach().to(copy=copy)
+            bias = None if head.bias is None else head.bias.detach().to(copy=copy)
             return in_working_dtype(Distribution(inputs, weight, bias, rule))
 
-        result = through_head(head, hidden, compute)
-        return PolicyOutput._make([*result, hidden]) if wanted == "statistics" else result
+        if result == "statistics":
+            logprobs, entropy, kl = through_head(head, hidden, statistics)
+            return PolicyOutput(logprobs, entropy, kl, hidden)
+        return through_head(head, hidden, detached_distribution)
 
-    def _dense_head(
-        self, logits: Tensor, hidden: Tensor | None, batch: Experience, wanted: str, kl_to: Compared
-    ) -> Any:
-        if wanted == "statistics":
-            return PolicyOutput(*dense_statistics(logits / self.temperature, batch.ids, kl_to), hidden)
-        return (
-            hidden if wanted == "hidden" else Distribution(logits, None, None, LogitRule(temperature=self.temperature))
-        )
+    def _run_fallback(self, model: nn.Module, rows: Padded, batch: Experience, result: _Result, kl_to: Compared) -> Any:
+        """Run the model's standard forward pass on padded rows, which makes all the logits at once."""
+        logits, hidden = logits_and_hidden(model, rows)
+        if result == "hidden":
+            return hidden
+        if result == "statistics":
+            logprobs, entropy, kl = dense_statistics(logits / self.temperature, batch.ids, kl_to)
+            return PolicyOutput(logprobs, entropy, kl, hidden)
+        return Distribution(logits, None, None, LogitRule(temperature=self.temperature))

@@ -1,4 +1,4 @@
-"""A whole packed row in one call to FlashAttention's variable-length kernel, which needs a GPU and 16-bit floats."""
+"""Attention over a packed row in one call to FlashAttention's variable-length kernel, on a GPU and in 16 bits."""
 
 import inspect
 from collections.abc import Sequence
@@ -9,38 +9,52 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from lit_rlhf.models.attention import LayerSettings
+from lit_rlhf.models.parts import LayerSettings
 
 DTYPES = (torch.bfloat16, torch.float16)
-PROVEN: set[torch.device] = set()  # where the set-up proof has passed
+PROVEN: set[torch.device] = set()  # the devices on which the start-up check has verified the kernel
 
 _SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
-_MAX_HEAD_DIM = 128  # backward takes wider ones on some GPUs only
+_MAX_HEAD_DIM = 128  # only some GPUs can run backward on wider heads
+_NO_WINDOW = -1
 
 
 def applies(query: Tensor, value: Tensor, layer: LayerSettings) -> bool:
+    """Return whether the kernel is verified on this device, and supports these inputs and this layer."""
     width = query.shape[-1]
-    fits = width == value.shape[-1] and width % 8 == 0 and width <= _MAX_HEAD_DIM
-    is_plain = not (layer.soft_cap or layer.chunked) and layer.sinks is None
-    return query.device in PROVEN and query.dtype in DTYPES and fits and is_plain
+    is_supported_width = width == value.shape[-1] and width % 8 == 0 and width <= _MAX_HEAD_DIM
+    is_plain_layer = not (layer.soft_cap or layer.chunked) and layer.sinks is None
+    return query.device in PROVEN and query.dtype in DTYPES and is_supported_width and is_plain_layer
 
 
-class Varlen:
-    """Each run of the row is a sequence, whose keys are its prefix's and then its own."""
+class VarlenAttention:
+    """Gives the kernel each run of a packed row as one sequence, whose keys are its prefix's and then its own."""
 
     def __init__(self, runs: Sequence[tuple[range, range]], device: torch.device) -> None:
-        self._keys = torch.tensor([index for tokens, prefix in runs for index in (*prefix, *tokens)], device=device)
-        lengths = [len(tokens) for tokens, _ in runs], [len(prefix) + len(tokens) for tokens, prefix in runs]
-        self._starts = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in lengths]
-        self._longest = [max(each) for each in lengths]
+        key_indices: list[int] = []
+        for tokens, prefix in runs:
+            key_indices += [*prefix, *tokens]
+        query_lengths = [len(tokens) for tokens, _ in runs]
+        key_lengths = [len(prefix) + len(tokens) for tokens, prefix in runs]
+        self._key_indices = torch.tensor(key_indices, device=device)
+        self._query_starts = torch.tensor([0, *accumulate(query_lengths)], dtype=torch.int32, device=device)
+        self._key_starts = torch.tensor([0, *accumulate(key_lengths)], dtype=torch.int32, device=device)
+        self._max_queries = max(query_lengths)
+        self._max_keys = max(key_lengths)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))  # (S, heads, D)
-        key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
-        if not _SUPPORTS_GQA:
-            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        options: dict[str, Any] = {"enable_gqa": True} if _SUPPORTS_GQA else {}
-        options["window_size"] = (layer.window - 1 if layer.window else -1, 0)  # back from a run's own end
-        sequences: list[Any] = [*self._starts, *self._longest]
-        output: Any = varlen.varlen_attn(query.contiguous(), key, value, *sequences, scale=layer.scale, **options)
+        """Return the attention output (1, S, heads, D) for inputs of shape (1, heads, S, D)."""
+        query = query.squeeze(0).transpose(0, 1)  # (S, heads, D)
+        key = key.squeeze(0).transpose(0, 1).index_select(0, self._key_indices)
+        value = value.squeeze(0).transpose(0, 1).index_select(0, self._key_indices)
+        # The kernel aligns a run's last query with its last key, and counts the window back from there.
+        keys_behind = layer.window - 1 if layer.window else _NO_WINDOW
+        options: dict[str, Any] = {"scale": layer.scale, "window_size": (keys_behind, 0)}
+        if _SUPPORTS_GQA:
+            options["enable_gqa"] = True
+        else:
+            key = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+            value = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+        sequences = (self._query_starts, self._key_starts, self._max_queries, self._max_keys)
+        output: Any = varlen.varlen_attn(query.contiguous(), key, value, *sequences, **options)
         return output.unsqueeze(0)

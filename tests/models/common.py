@@ -1,4 +1,4 @@
-"""A batch with every awkward shape, and each of its rows through the stock model alone."""
+"""A batch with every awkward shape, and the stock model's results on each of its rows alone."""
 
 import copy
 
@@ -6,14 +6,14 @@ import torch
 
 from lit_rlhf import Experience
 from lit_rlhf.distributed.ranks import Ranks
-from lit_rlhf.models.checks import choose_path, probe_batch
+from lit_rlhf.models.checks import probe_batch, verify_fast_path
 
 SMALL = {"intermediate_size": 48, "num_key_value_heads": 2}
 SCALED_HEADS = {"cohere": {**SMALL, "logit_scale": 0.4}, "granite": {**SMALL, "logits_scaling": 3.0}}
 
 
 def with_biases(model):
-    """A new model's are all 0, which would hide one that is left out."""
+    """Give a model biases that are not 0. A new model's are all 0, which would hide one that is left out."""
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.copy_(torch.arange(parameter.numel()).sin().view_as(parameter) / 10)
@@ -21,30 +21,34 @@ def with_biases(model):
 
 
 def awkward_batch(vocabulary=103):
-    """Prompts and completions of one token, of equal and similar lengths, and far longer than a window of 6."""
+    """Return prompts and completions of one token, of equal and similar lengths, and far longer than a window of 6."""
     generator = torch.Generator().manual_seed(0)
 
-    def ids(length):
+    def random_ids(length):
         return torch.randint(vocabulary, (length,), generator=generator).tolist()
 
-    shapes = [(15, [1, 14, 12, 11, 3, 2]), (1, [9, 1, 4]), (15, [5, 13]), (3, [1])]
-    return Experience.from_ids([ids(prompt) for prompt, _ in shapes], [list(map(ids, group)) for _, group in shapes])
+    prompt_lengths = [15, 1, 15, 3]
+    completion_lengths = [[1, 14, 12, 11, 3, 2], [9, 1, 4], [5, 13], [1]]
+    prompts = [random_ids(length) for length in prompt_lengths]
+    groups = [[random_ids(length) for length in group] for group in completion_lengths]
+    return Experience.from_ids(prompts, groups)
 
 
 def proven(network):
-    choose_path(network, "policy", probe_batch(list(range(16))), Ranks(), try_fast=True)
+    """Run the start-up check on a network, and return the network."""
+    verify_fast_path(network, "policy", probe_batch(list(range(16))), Ranks(), try_fast=True)
     return network
 
 
 def eager(model):
-    """A copy on transformers' plainest attention."""
-    twin = copy.deepcopy(model).eval()
-    twin.set_attn_implementation("eager")
-    return twin
+    """Return a copy of the model that uses transformers' plainest attention."""
+    plain = copy.deepcopy(model).eval()
+    plain.set_attn_implementation("eager")
+    return plain
 
 
 def row_by_row(model, batch, field="logits"):
-    """(T, ...): the outputs that predict each completion token."""
+    """Run each row through the model alone, and return the outputs (T, ...) that predict the completions' tokens."""
     outputs = []
     for group, ids in zip(batch.groups, batch.ids.split(batch.lengths.tolist()), strict=True):
         output = model(torch.tensor([batch.prompts[group] + ids.tolist()]))
@@ -52,7 +56,13 @@ def row_by_row(model, batch, field="logits"):
     return torch.cat(outputs)
 
 
+def row_by_row_logprobs(model, batch):
+    """Run each row through the model alone, and return the log-probs (T,) of the completions' tokens."""
+    return row_by_row(model, batch).log_softmax(-1).gather(1, batch.ids[:, None])[:, 0]
+
+
 def gradients(loss, model):
-    named = dict(model.named_parameters())
-    found = torch.autograd.grad(loss, list(named.values()), allow_unused=True)
-    return {name: gradient for name, gradient in zip(named, found, strict=True) if gradient is not None}
+    """Return the gradient of each parameter that the loss depends on, by name."""
+    parameters = dict(model.named_parameters())
+    results = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+    return {name: gradient for name, gradient in zip(parameters, results, strict=True) if gradient is not None}

@@ -1,3 +1,5 @@
+"""`torch.compile` keeps the fast path, and changes no result."""
+
 import pytest
 import torch
 
@@ -6,18 +8,24 @@ from tests.runs import fit, make_module, sgd
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("compiled", ["module", "model"])
-def test_torch_compile_gives_the_same_run(compiled):
-    graphs, modules = [], [make_module(optimizer=sgd) for _ in range(2)]
+@pytest.mark.parametrize("what_is_compiled", ["module", "model"])
+def test_torch_compile_gives_the_same_run(what_is_compiled):
+    plain = make_module(optimizer=sgd)
+    compiled = make_module(optimizer=sgd)
+    graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
         return graph
 
     torch.compiler.reset()
-    fit(modules[0], max_epochs=3)
-    if compiled == "model":
-        modules[1].networks.source.compile(backend=backend)
-    fit(torch.compile(modules[1], backend=backend) if compiled == "module" else modules[1], max_epochs=3)
-    assert graphs and modules[1].policy.fast and modules[1].sampler.loop is None
-    assert_same_weights(*modules, atol=1e-5)
+    fit(plain, max_epochs=3)
+    if what_is_compiled == "model":
+        compiled.networks.source.compile(backend=backend)
+        fit(compiled, max_epochs=3)
+    else:
+        fit(torch.compile(compiled, backend=backend), max_epochs=3)
+    assert graphs
+    assert compiled.policy.fast
+    assert compiled.sampler.loop is None
+    assert_same_weights(plain, compiled, atol=1e-5)

@@ -1,4 +1,4 @@
-"""QLoRA, against bitsandbytes' own round trip of each weight."""
+"""QLoRA, compared with stock models whose weights bitsandbytes has quantised and dequantised."""
 
 import copy
 from functools import partial
@@ -26,20 +26,23 @@ QLORA = {"lora": LoRA(r=2), "quantization": "nf4"}
 
 
 def round_trip(weight):
-    return dequantize_4bit(
-        *quantize_4bit(weight.contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4")
-    )
+    """Return the values that NF4 keeps of a weight."""
+    packed, scales = quantize_4bit(weight.contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4")
+    return dequantize_4bit(packed, scales)
 
 
 def rounded(model):
-    """A stock copy of an adapted model, whose adapted layers and experts hold what NF4 makes of their weights."""
+    """Return a stock copy of an adapted model, whose adapted layers and experts hold the values that NF4 keeps."""
     twin = stock_twin(model)
     for name, layer in twin.named_modules():
-        if name.endswith("base_layer"):
-            layer.weight.data = round_trip(layer.weight.T).T if type(layer) is Conv1D else round_trip(layer.weight)
-        if name.endswith(".experts"):
-            for weight in (weight for weight in layer.parameters() if weight.ndim == 3):
-                weight.data = round_trip(weight)
+        if name.endswith("base_layer") and type(layer) is Conv1D:
+            layer.weight.data = round_trip(layer.weight.T).T
+        elif name.endswith("base_layer"):
+            layer.weight.data = round_trip(layer.weight)
+        elif name.endswith(".experts"):
+            for weight in layer.parameters():
+                if weight.ndim == 3:
+                    weight.data = round_trip(weight)
     return twin
 
 
@@ -47,44 +50,58 @@ def rounded(model):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5", "gpt_oss", "falcon_h1"])
 def test_gradients_are_those_of_the_stock_model_on_the_rounded_weights(family):
     policy = adapted(make_family(family) if family in FAMILIES else make_model(family, vocab_size=16))
-    twin, before = rounded(policy), logits(policy.eval())
+    twin = rounded(policy)
+    before = logits(policy.eval())
     assert (logits(twin.eval()) - before).abs().max() > 1e-2
     extra = {"quantization": "nf4"}
     module, run, _ = check_against_plain(GRPO, policy, stock=twin, lr=0.002, extra=extra, compare_frozen=False)
-    assert module.policy.fast and module.sampler.loop is None and run.metrics[0]["policy/sampler_gap"] < 1e-5
+    assert module.policy.fast
+    assert module.sampler.loop is None
+    assert run.metrics[0]["policy/sampler_gap"] < 1e-5
 
 
 @pytest.mark.lengthy
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize(("algorithm", "family"), [(PPO, "gpt2"), (GRPO, "qwen3_5_moe")])
 def test_it_starts_at_its_reference_resumes_exactly_and_exports(algorithm, family, precision, tmp_path):
-    save = save_family if family in FAMILIES else partial(save_model, tokenizer=make_tokenizer(LETTERS))
-    base = save(tmp_path / "base", family)
-    whole, resumed = (make_module(algorithm, base, **QLORA) for _ in range(2))
+    if family in FAMILIES:
+        base = save_family(tmp_path / "base", family)
+    else:
+        base = save_model(tmp_path / "base", family, tokenizer=make_tokenizer(LETTERS))
+    module = make_module(algorithm, base, **QLORA)
+    resumed = make_module(algorithm, base, **QLORA)
     run = partial(fit, max_epochs=2, precision=precision)
-    first = run(whole, make_data(updates_per_round=2), callbacks=[SaveEachStep(tmp_path)])
-    metrics, rounds = first.metrics, first.rounds
-    assert whole.policy.fast and whole.sampler.loop is None and whole.reference.is_bare
-    assert metrics[0]["kl/reference"] == pytest.approx(0, abs=1e-5)
-    assert (rounds[1].old_logprobs - rounds[1].reference_logprobs).abs().mean() > 1e-3
+    first = run(module, make_data(updates_per_round=2), callbacks=[SaveEachStep(tmp_path)])
+    assert module.policy.fast
+    assert module.sampler.loop is None
+    assert module.reference.is_bare
+    assert first.metrics[0]["kl/reference"] == pytest.approx(0, abs=1e-5)
+    assert (first.rounds[1].old_logprobs - first.rounds[1].reference_logprobs).abs().mean() > 1e-3
     run(resumed, make_data(updates_per_round=2), ckpt_path=tmp_path / "step-1.ckpt")
-    torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
+    torch.testing.assert_close(weights_of(resumed), weights_of(module), rtol=0, atol=0)
 
-    expected = logits(whole.policy.model)
-    whole.export(tmp_path / "python")
+    expected = logits(module.policy.model)
+    module.export(tmp_path / "python")
     export_checkpoint(str(tmp_path / "end-4.ckpt"), str(tmp_path / "command"))
-    whole.export(tmp_path / "adapter", adapter=True)
+    module.export(tmp_path / "adapter", adapter=True)
     on_base = rounded(PeftModel.from_pretrained(load_as_named(base), tmp_path / "adapter").get_base_model())
-    for model in (load_as_named(tmp_path / "python"), load_as_named(tmp_path / "command"), on_base, whole.policy.model):
+    for model in (
+        load_as_named(tmp_path / "python"),
+        load_as_named(tmp_path / "command"),
+        on_base,
+        module.policy.model,
+    ):
         torch.testing.assert_close(logits(model), expected, rtol=0, atol=1e-4)
 
 
 def test_an_exported_adapter_goes_on_as_it_was_and_a_checkpoint_keeps_its_quantization(tmp_path):
     base = save_family(tmp_path / "base", "gemma3")
     load_as_named(base).bfloat16().save_pretrained(base)
-    fit(first := make_module(policy=base, **QLORA), callbacks=[SaveEachStep(tmp_path)])
+    first = make_module(policy=base, **QLORA)
+    fit(first, callbacks=[SaveEachStep(tmp_path)])
     first.export(tmp_path / "adapter", adapter=True)
-    (second := make_module(policy=str(tmp_path / "adapter"), quantization="nf4")).build()
+    second = make_module(policy=str(tmp_path / "adapter"), quantization="nf4")
+    second.build()
     torch.testing.assert_close(logits(second.policy.model), logits(first.policy.model), rtol=0, atol=0)
     with pytest.raises(UsageError, match="made with `quantization` nf4"):
         fit(make_module(policy=base, lora=QLORA["lora"]), ckpt_path=tmp_path / "end-1.ckpt", max_epochs=2)
@@ -92,9 +109,11 @@ def test_an_exported_adapter_goes_on_as_it_was_and_a_checkpoint_keeps_its_quanti
 
 def test_a_module_that_an_earlier_run_quantised_resumes(tmp_path):
     model = make_model(vocab_size=16)
-    fit(whole := make_module(policy=model, **QLORA), callbacks=[SaveEachStep(tmp_path)], max_epochs=2)
-    expected = copy.deepcopy(whole.state_dict())
-    fit(again := make_module(policy=model, **QLORA), ckpt_path=tmp_path / "end-1.ckpt", max_epochs=2)
+    module = make_module(policy=model, **QLORA)
+    fit(module, callbacks=[SaveEachStep(tmp_path)], max_epochs=2)
+    expected = copy.deepcopy(module.state_dict())
+    again = make_module(policy=model, **QLORA)
+    fit(again, ckpt_path=tmp_path / "end-1.ckpt", max_epochs=2)
     torch.testing.assert_close({name: again.state_dict()[name] for name in expected}, expected, rtol=0, atol=0)
 
 
@@ -103,19 +122,23 @@ def test_the_offline_stages_train_on_it(stage):
     module = make_stage(stage, **QLORA)
     train(module, make_examples(stage), max_steps=2)
     layers = [layer.base_layer for layer in module.modules() if hasattr(layer, "base_layer")]
-    assert layers and all(layer.weight.dtype == torch.uint8 for layer in layers)
+    assert layers
+    assert all(layer.weight.dtype == torch.uint8 for layer in layers)
     assert all(parameter.any() for name, parameter in module.named_parameters() if "lora_B" in name)
 
 
 @pytest.mark.parametrize("family", ["lfm2", "olmoe"])
 def test_the_base_takes_a_fraction_of_its_bytes(family, tmp_path):
     base = save_family(tmp_path, family, hidden_size=96, head_dim=48, intermediate_size=192, vocab_size=256)
-    (networks := Networks(base, **QLORA)).load_policy()
+    networks = Networks(base, **QLORA)
+    networks.load_policy()
     model = networks.policy.model
-    scales = [each.scales for layer in model.modules() for each in vars(layer).get("unpack", {}).values()]
-    held = [p for p in model.parameters() if not p.requires_grad]
-    held += [tensor for each in scales for tensor in (each.absmax, each.code, each.state2.absmax, each.state2.code)]
-    assert sum(each.nbytes for each in held) <= 0.35 * 4 * load_as_named(base).num_parameters()
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    for layer in model.modules():
+        for unpacker in vars(layer).get("unpack", {}).values():
+            scales = unpacker.scales
+            frozen += [scales.absmax, scales.code, scales.state2.absmax, scales.state2.code]
+    assert sum(tensor.nbytes for tensor in frozen) <= 0.35 * 4 * load_as_named(base).num_parameters()
 
 
 @pytest.mark.lengthy
@@ -132,21 +155,23 @@ def test_the_base_takes_a_fraction_of_its_bytes(family, tmp_path):
 def test_embeddings_and_towers_keep_the_16_bits_of_their_file_and_change_no_logit(family, precision, tmp_path):
     base = save_family(tmp_path / "base", family)
     load_as_named(base).bfloat16().save_pretrained(base)
-    kept, wide = (
-        make_module(PPO, base, critic=base, model_kwargs=more, **QLORA) for more in ({}, {"dtype": "float32"})
-    )
-    runs = [fit(kept, precision=precision, callbacks=[SaveEachStep(tmp_path / "kept")]), fit(wide, precision=precision)]
-    assert kept.policy.fast and kept.sampler.path == wide.sampler.path != "general"
-    assert torch.equal(runs[0].rounds[0].sampler_logprobs, runs[1].rounds[0].sampler_logprobs)
+    kept = make_module(PPO, base, critic=base, model_kwargs={}, **QLORA)
+    in_fp32 = make_module(PPO, base, critic=base, model_kwargs={"dtype": "float32"}, **QLORA)
+    run = fit(kept, precision=precision, callbacks=[SaveEachStep(tmp_path / "kept")])
+    fp32_run = fit(in_fp32, precision=precision)
+    assert kept.policy.fast
+    assert kept.sampler.path == in_fp32.sampler.path != "general"
+    assert torch.equal(run.rounds[0].sampler_logprobs, fp32_run.rounds[0].sampler_logprobs)
     named = [(name, weight) for name, weight in kept.policy.named_parameters() if "embedding_norm" not in name]
     large = [weight for name, weight in named if "embed" in name or "vision" in name]
-    assert {weight.itemsize for weight in large} - {1} == {4 if family == "mamba" else 2}
+    expected_bytes = 4 if family == "mamba" else 2  # Mamba computes in its head's dtype, so that stays fp32
+    assert {weight.itemsize for weight in large} - {1} == {expected_bytes}
     if precision == "32-true":
         kept.export(tmp_path / "python")
         export_checkpoint(str(tmp_path / "kept" / "end-1.ckpt"), str(tmp_path / "command"))
         for name in ("python", "command"):
-            found = logits(load_as_named(tmp_path / name))
-            torch.testing.assert_close(found, logits(kept.policy.model), rtol=0, atol=1e-4)
+            exported = logits(load_as_named(tmp_path / name))
+            torch.testing.assert_close(exported, logits(kept.policy.model), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Models whose layout differs from that of the listed families."""
+"""Models whose structure differs from that of the listed families."""
 
 import json
 from pathlib import Path
@@ -35,23 +35,28 @@ MODELS = {
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("lora", [None, LoRA()], ids=["whole", "lora"])
+@pytest.mark.parametrize("lora", [None, LoRA()], ids=["full", "lora"])
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_all_that_trains_gets_a_gradient(make, lora):
-    (networks := Networks(make(), lora=lora)).load_policy()
+    networks = Networks(make(), lora=lora)
+    networks.load_policy()
     networks.policy(Experience.from_ids([[5] * 130], [[[6, 7]]])).logprobs.sum().backward()
     trained = {name: weight for name, weight in networks.policy.named_parameters() if weight.requires_grad}
-    assert len(trained) >= 4 and [name for name, weight in trained.items() if weight.grad is None] == []
+    assert len(trained) >= 4
+    assert [name for name, weight in trained.items() if weight.grad is None] == []
     assert all(torch.isfinite(weight.grad).all() for weight in trained.values())
 
 
 @pytest.mark.lengthy
 @pytest.mark.parametrize("family", ["llama4", "qwen3_5"])
-def test_a_wrapper_is_a_critic_without_its_head_and_towers(family, tmp_path):
+def test_a_multimodal_model_is_a_critic_without_its_head_and_towers(family, tmp_path):
     base = save_family(tmp_path, family)
-    fit(module := make_module(PPO, base, critic=base, lora=LoRA()))
+    module = make_module(PPO, base, critic=base, lora=LoRA())
+    fit(module)
     trained = [name for name, weight in module.critic.trunk.named_parameters() if weight.requires_grad]
-    assert module.critic.trunk.fast and trained and all(".layers." in name and "lora_" in name for name in trained)
+    assert module.critic.trunk.fast
+    assert trained
+    assert all(".layers." in name and "lora_" in name for name in trained)
 
 
 def test_a_family_without_a_classifier_is_refused_as_a_reward_model(tmp_path):
@@ -59,16 +64,18 @@ def test_a_family_without_a_classifier_is_refused_as_a_reward_model(tmp_path):
         RewardModeling(save_family(tmp_path, "lfm2")).build()
 
 
-def test_a_wrapper_whose_config_names_no_class_loads(tmp_path):
+def test_a_multimodal_model_whose_config_names_no_class_loads(tmp_path):
     config = Path(save_family(tmp_path, "mistral3"), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": None}))
-    (networks := Networks(tmp_path)).load_policy()
+    networks = Networks(tmp_path)
+    networks.load_policy()
     assert type(networks.policy.model) is transformers.Mistral3ForConditionalGeneration
 
 
 def test_mamba_stays_in_the_engine_with_16_bit_weights(tmp_path):
     module = make_module(policy=save_family(tmp_path, "mamba2"), lora=LoRA(), model_kwargs={"dtype": "bfloat16"})
-    assert fit(module).metrics[0]["policy/sampler_gap"] < 0.02 and module.sampler.loop is None
+    assert fit(module).metrics[0]["policy/sampler_gap"] < 0.02
+    assert module.sampler.loop is None
 
 
 def test_a_sequence_that_would_switch_longrope_is_refused():
@@ -80,10 +87,14 @@ def test_a_sequence_that_would_switch_longrope_is_refused():
         policy(Experience.from_ids([[5] * 7], [[[6, 7]]]))
 
 
-@pytest.mark.parametrize("family", ["moshi", "llama"])
-def test_a_window_that_only_the_cache_would_apply_does_not_reach_the_samples(family):
-    sizes = {"ffn_dim": 64, "num_key_value_heads": 4, "head_dim": 8} if family == "moshi" else {}
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("moshi", {"ffn_dim": 64, "num_key_value_heads": 4, "head_dim": 8}), ("llama", {})],
+    ids=["moshi", "llama"],
+)
+def test_a_window_that_only_the_cache_would_apply_does_not_reach_the_samples(family, sizes):
     model = make_model(family, vocab_size=16, sliding_window=12, eos_token_id=None, initializer_range=0.3, **sizes)
     module = make_module(policy=model, sampling=Sampling(max_new_tokens=24))
     run = fit(module)
-    assert run.metrics[0]["completion/length"] > 8 and run.metrics[0]["policy/sampler_gap"] < 1e-5
+    assert run.metrics[0]["completion/length"] > 8
+    assert run.metrics[0]["policy/sampler_gap"] < 1e-5

@@ -1,4 +1,4 @@
-"""The packed pass, the padded pass and the stock model agree, and the proof tells when they would not."""
+"""The fast path, the fallback and the stock model agree, and the start-up check notices when they would not."""
 
 import logging
 
@@ -28,14 +28,16 @@ SUBTLE = {
 
 
 def assert_matches_stock(policy, stock, batch):
+    """Check a policy's log-probs, entropy and gradients against those of the stock model on each row alone."""
     weights = torch.arange(len(batch.ids)).cos()
-    table = (row_by_row(stock, batch) / policy.temperature).log_softmax(-1)
-    logprobs, entropy = table[range(len(batch.ids)), batch.ids], -(table.exp() * table).sum(-1)
+    all_logprobs = (row_by_row(stock, batch) / policy.temperature).log_softmax(-1)
+    logprobs = all_logprobs[range(len(batch.ids)), batch.ids]
+    entropy = -(all_logprobs.exp() * all_logprobs).sum(-1)
     output = policy(batch)
     torch.testing.assert_close(output.logprobs, logprobs, rtol=0, atol=2e-5)
     torch.testing.assert_close(output.entropy, entropy, rtol=0, atol=2e-5)
-    found = gradients(weights @ (output.logprobs + output.entropy), policy.model)
-    assert_same_tensors(found, gradients(weights @ (logprobs + entropy), stock))
+    actual = gradients(weights @ (output.logprobs + output.entropy), policy.model)
+    assert_same_tensors(actual, gradients(weights @ (logprobs + entropy), stock))
 
 
 @pytest.mark.usefixtures("with_and_without_kernels")
@@ -43,7 +45,8 @@ def assert_matches_stock(policy, stock, batch):
 @pytest.mark.lengthy
 def test_both_paths_give_the_stock_models_logprobs_and_gradients(family):
     model = with_biases(make_model(family, **SCALED_HEADS.get(family, {})))
-    stock, policy = eager(model), proven(Policy(model, temperature=0.7, head_bytes=2**15))
+    stock = eager(model)
+    policy = proven(Policy(model, temperature=0.7, head_bytes=2**15))
     assert policy.fast
     assert_matches_stock(policy, stock, awkward_batch())
     policy.fast = False
@@ -51,7 +54,7 @@ def test_both_paths_give_the_stock_models_logprobs_and_gradients(family):
 
 
 @pytest.mark.parametrize("family", SUBTLE)
-def test_whichever_path_the_proof_picks_is_right_on_long_sequences(family):
+def test_whichever_path_the_start_up_check_picks_is_right_on_long_sequences(family):
     model = make_model(family, **SUBTLE[family])
     stock = eager(model)
     assert_matches_stock(proven(Policy(model)), stock, awkward_batch())
@@ -59,48 +62,58 @@ def test_whichever_path_the_proof_picks_is_right_on_long_sequences(family):
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_the_paths_agree_under_autocast(family):
-    policy, batch, found = proven(Policy(make_model(family))), awkward_batch(), []
-    for policy.fast in (True, False):
+    policy = proven(Policy(make_model(family)))
+    batch = awkward_batch()
+
+    def logprobs_and_gradient(*, fast):
+        policy.fast = fast
         with torch.autocast("cpu", torch.bfloat16):
             logprobs = policy(batch).logprobs
         assert logprobs.dtype == torch.float32
-        found.append((logprobs, torch.cat([g.flatten() for g in gradients(logprobs.sum(), policy).values()])))
-    (fast, fast_gradient), (general, gradient) = found
-    assert (fast - general).abs().max() < 0.05
-    assert (fast_gradient - gradient).norm() < 0.03 * gradient.norm()
+        return logprobs, torch.cat([gradient.flatten() for gradient in gradients(logprobs.sum(), policy).values()])
+
+    fast_logprobs, fast_gradient = logprobs_and_gradient(fast=True)
+    fallback_logprobs, fallback_gradient = logprobs_and_gradient(fast=False)
+    assert (fast_logprobs - fallback_logprobs).abs().max() < 0.05
+    assert (fast_gradient - fallback_gradient).norm() < 0.03 * fallback_gradient.norm()
 
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_rows_logprobs_and_values_do_not_depend_on_its_neighbours(fast):
     policy = proven(Policy(make_model("gpt2")))  # learned positions show a shift, where rotary ones would hide it
     trunk = proven(Trunk(make_model("gpt2", seed=1, kind=transformers.AutoModel)))
-    critic, batch = Critic(32, trunk, pooled=False, orthogonal=True), awkward_batch()
+    critic = Critic(32, trunk, pooled=False, orthogonal=True)
+    batch = awkward_batch()
     assert trunk.fast
     policy.fast = trunk.fast = fast
     expected = critic.head(row_by_row(trunk.model, batch, "last_hidden_state"))[:, 0]
     torch.testing.assert_close(critic(batch), expected)
     for rows in map(torch.tensor, ([8], [11], [3, 6, 1])):  # the last splits a group around another
-        part, tokens = batch.select(rows), batch.token_index(rows)
+        part = batch.select(rows)
+        tokens = batch.token_index(rows)
         torch.testing.assert_close(policy(part).logprobs, policy(batch).logprobs[tokens])
         torch.testing.assert_close(critic(part), expected[tokens])
 
 
 def test_a_groups_prompt_is_read_once_and_nothing_is_padded():
-    policy, batch, shapes = proven(Policy(make_model())), awkward_batch(), []
+    policy = proven(Policy(make_model()))
+    batch = awkward_batch()
+    shapes = []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
     policy(batch)
     assert shapes == [(1, sum(map(len, batch.prompts)) + len(batch.ids) - len(batch))]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_checkpointed_layers_replay_through_the_packed_attention(family):
+def test_checkpointed_layers_are_recomputed_through_the_packed_attention(family):
     model = make_model(family)
-    stock, policy = eager(model), proven(Policy(model, gradient_checkpointing=True))
+    stock = eager(model)
+    policy = proven(Policy(model, gradient_checkpointing=True))
     assert policy.fast
     assert_matches_stock(policy, stock, awkward_batch())
 
 
-def test_a_head_that_the_fast_path_does_not_know_fails_the_proof_in_one_line(caplog):
+def test_a_head_that_the_fast_path_does_not_know_fails_the_start_up_check_in_one_line(caplog):
     class Sharpened(transformers.LlamaForCausalLM):
         def forward(self, *arguments, **options):
             output = super().forward(*arguments, **options)
@@ -112,11 +125,13 @@ def test_a_head_that_the_fast_path_does_not_know_fails_the_proof_in_one_line(cap
     logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     logger.addHandler(caplog.handler)
     try:
-        stock, policy = eager(model), proven(Policy(model))
+        stock = eager(model)
+        policy = proven(Policy(model))
     finally:
         logger.removeHandler(caplog.handler)
     (line,) = set(caplog.messages)
-    assert "general path" in line and "differs from the model's own forward" in line
+    assert "uses the fallback" in line
+    assert "differs from the standard forward pass" in line
     assert not policy.fast
     assert_matches_stock(policy, stock, awkward_batch())
 
@@ -130,7 +145,8 @@ def test_broken_weights_are_refused():
 
 def test_rwkv_keeps_its_weights_across_modes_even_if_it_came_rescaled():
     model = make_model("rwkv", num_hidden_layers=8, hidden_size=8, intermediate_size=8, attention_hidden_size=8)
-    before, batch = {name: weight.clone() for name, weight in model.state_dict().items()}, awkward_batch()
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    batch = awkward_batch()
     model.eval()(torch.tensor([[3, 4]]))
     assert any(not torch.equal(weight, before[name]) for name, weight in model.state_dict().items())
     policy = Policy(model)

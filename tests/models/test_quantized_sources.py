@@ -1,4 +1,4 @@
-"""Stand-ins for FP8 and MXFP4 repositories, written by hand from the formats."""
+"""Models that come quantised. The FP8 and MXFP4 repositories are stand-ins that are built from the formats."""
 
 import json
 from functools import partial
@@ -14,7 +14,7 @@ from lit_rlhf import LoRA, UsageError
 from lit_rlhf.checkpoints.export import export_checkpoint
 from tests.checkpoints.common import logits
 from tests.families import load_as_named, save_family
-from tests.models.common import row_by_row
+from tests.models.common import row_by_row_logprobs
 from tests.processes.jobs import SaveEachStep
 from tests.runs import fit, make_module
 from tests.tiny import LETTERS, make_tokenizer, save_model
@@ -23,50 +23,55 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4
 
 
 def declare(folder, weights, **quantization):
+    """Write these weights into a model's folder, and declare their quantisation in its config."""
     config = json.loads(Path(folder, "config.json").read_text())
     Path(folder, "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
     save_file(weights, Path(folder, "model.safetensors"), metadata={"format": "pt"})
 
 
 def fp8_source(folder):
+    """Save a model in FP8, and return the values that its quantised weights stand for."""
     save_model(folder, "qwen3", tokenizer=make_tokenizer(LETTERS))
-    weights, meant = load_file(folder / "model.safetensors"), {}
+    weights = load_file(folder / "model.safetensors")
+    values = {}
     for name in [name for name in weights if name.endswith("proj.weight")]:
         scales = 2 ** torch.randint(-9, -6, [size // 16 for size in weights[name].shape]).float()
-        spread = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
-        weights[name], weights[f"{name}_scale_inv"] = (weights[name] / spread).to(torch.float8_e4m3fn), scales
-        meant[name] = weights[name].float() * spread
+        scale_of_each_value = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
+        weights[name] = (weights[name] / scale_of_each_value).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = scales
+        values[name] = weights[name].float() * scale_of_each_value
     declare(folder, weights, quant_method="fp8", activation_scheme="dynamic", weight_block_size=[16, 16])
-    return meant
+    return values
 
 
 def mxfp4_source(folder):
+    """Save a model in MXFP4, and return the values that its quantised weights stand for."""
     save_family(folder, "gpt_oss", hidden_size=32, intermediate_size=64)
-    weights, meant = load_file(folder / "model.safetensors"), {}
+    weights = load_file(folder / "model.safetensors")
+    values = {}
     for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
         experts, inputs, outputs = weights.pop(name).shape
-        codes, exponents = (
-            torch.randint(16, (experts, outputs, inputs // 32, 32)),
-            torch.randint(-6, -4, (experts, outputs, inputs // 32)),
-        )
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+        exponents = torch.randint(-6, -4, (experts, outputs, inputs // 32))
         weights[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
         weights[f"{name}_scales"] = (exponents + 127).byte()
-        meant[name] = (FP4[codes] * 2.0 ** exponents[..., None]).flatten(2).mT
+        values[name] = (FP4[codes] * 2.0 ** exponents[..., None]).flatten(2).mT
     declare(folder, weights, quant_method="mxfp4", modules_to_not_convert=["model.layers.*.self_attn", "lm_head"])
-    return meant
+    return values
 
 
-@pytest.mark.parametrize("lora", [None, LoRA(r=2)], ids=["whole", "lora"])
+@pytest.mark.parametrize("lora", [None, LoRA(r=2)], ids=["full", "lora"])
 @pytest.mark.parametrize("source", [fp8_source, mxfp4_source])
 def test_it_trains_from_the_values_that_it_stands_for_and_exports_as_floats(source, lora, tmp_path):
     torch.manual_seed(0)
-    meant = source(tmp_path / "base")
+    values = source(tmp_path / "base")
     module = make_module(policy=str(tmp_path / "base"), lora=lora)
     module.configure_model()
     loaded = {name.replace(".base_layer", ""): p for name, p in module.policy.model.named_parameters()}
-    torch.testing.assert_close({name: loaded[name].detach() for name in meant}, meant, rtol=0, atol=0)
+    torch.testing.assert_close({name: loaded[name].detach() for name in values}, values, rtol=0, atol=0)
     metrics = fit(module, callbacks=[SaveEachStep(tmp_path)]).metrics[0]
-    assert module.policy.fast and metrics["kl/reference"] == pytest.approx(0, abs=1e-5)
+    assert module.policy.fast
+    assert metrics["kl/reference"] == pytest.approx(0, abs=1e-5)
     module.export(tmp_path / "export")
     export_checkpoint(str(tmp_path / "end-1.ckpt"), str(tmp_path / "command"))
     for folder in (tmp_path / "export", tmp_path / "command"):
@@ -79,12 +84,13 @@ def test_a_bitsandbytes_source_stays_as_it_is_under_an_adapter(tmp_path):
     floats = save_model(tmp_path / "floats", tokenizer=make_tokenizer(LETTERS), hidden_size=64, intermediate_size=64)
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, device_map="cpu")
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    load(floats, quantization_config=four_bits).save_pretrained(base := tmp_path / "base")
+    base = tmp_path / "base"
+    load(floats, quantization_config=four_bits).save_pretrained(base)
     module = make_module(policy=str(base), tokenizer=floats, lora=LoRA(r=2))
     batch = fit(module, callbacks=[SaveEachStep(tmp_path)]).rounds[0]
-    expected = row_by_row(load(base).train(), batch).log_softmax(-1).gather(1, batch.ids[:, None])[:, 0]
-    for found in (batch.reference_logprobs, batch.sampler_logprobs):
-        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    expected = row_by_row_logprobs(load(base).train(), batch)
+    for actual in (batch.reference_logprobs, batch.sampler_logprobs):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
     resumed = make_module(policy=str(base), tokenizer=floats, lora=LoRA(r=2))
     assert len(fit(resumed, ckpt_path=tmp_path / "end-1.ckpt", max_epochs=2).rounds) == 1
     with pytest.raises(UsageError, match="export with `adapter`"):

@@ -19,20 +19,23 @@ from lit_rlhf.models.critic import Trunk
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy
 from lit_rlhf.models.scoring import ScoringNetwork
-from tests.models.common import awkward_batch, eager, gradients, proven, row_by_row
+from tests.models.common import awkward_batch, eager, gradients, proven, row_by_row_logprobs
 from tests.tiny import make_model
 
-IDS, BATCH = torch.tensor([[3, 4, 5, 6]]), awkward_batch()
-both_paths = pytest.mark.parametrize("fast", [True, False], ids=["fast", "general"])
+IDS = torch.tensor([[3, 4, 5, 6]])
+BATCH = awkward_batch()
+both_paths = pytest.mark.parametrize("fast", [True, False], ids=["fast", "fallback"])
 
 
 def state_of(model):
-    """Every attribute of every module and of the config, with the contents of their dicts and lists."""
+    """Return every attribute of every module and of the config, with the contents of their dicts and lists."""
 
     def contents(value):
         if isinstance(value, dict):
             return [(key, id(item)) for key, item in value.items()]
-        return list(value) if isinstance(value, list) else id(value)
+        if isinstance(value, list):
+            return list(value)
+        return id(value)
 
     return [{name: contents(value) for name, value in vars(part).items()} for part in (model.config, *model.modules())]
 
@@ -44,27 +47,32 @@ def stock_output(model):
 
 @contextmanager
 def watched(model):
-    """Whenever one of its modules is called, looks at the model and calls it from another thread."""
-    ours, findings = threading.current_thread(), []
+    """Check from another thread that the model is unchanged, whenever the block calls one of its modules."""
+    main_thread = threading.current_thread()
+    findings = []
 
     def is_stock():
         return state_of(model) == state and torch.equal(stock_output(model), expected)
 
     def look(module, inputs):
-        if threading.current_thread() is ours:
-            findings.append(other.submit(is_stock).result())
+        if threading.current_thread() is main_thread:
+            findings.append(other_thread.submit(is_stock).result())
 
     names = ("embed_tokens", "layers.1.input_layernorm", "lm_head", "score")
     hooks = [module.register_forward_pre_hook(look) for name, module in model.named_modules() if name.endswith(names)]
-    with ThreadPoolExecutor(1) as other:
-        expected, state = other.submit(stock_output, model).result(), state_of(model)
+    with ThreadPoolExecutor(1) as other_thread:
+        expected = other_thread.submit(stock_output, model).result()
+        state = state_of(model)
         yield findings
-    assert findings and all(findings) and state_of(model) == state
+    assert findings
+    assert all(findings)
+    assert state_of(model) == state
     for hook in hooks:
         hook.remove()
 
 
 def on_path(network, fast):
+    """Put a network that passes the start-up check on the fast path or on the fallback."""
     assert proven(network).fast
     network.fast = fast
     return network
@@ -77,8 +85,9 @@ def move_adapter(model):
 
 
 def adapted(fast=True, *, copy_adapter=False, **options):
-    """A policy whose adapter has moved away from its reference."""
-    lora.add_adapter(model := make_model(), LoRA(r=2, lora_dropout=0.5, modules_to_save=["model.norm"]))
+    """Return a policy whose adapter has moved away from its reference, and that reference."""
+    model = make_model()
+    lora.add_adapter(model, LoRA(r=2, lora_dropout=0.5, modules_to_save=["model.norm"]))
     policy = Policy(model, **options)
     reference = AdapterReference(policy, copy_adapter=copy_adapter)
     move_adapter(policy.model)
@@ -86,7 +95,8 @@ def adapted(fast=True, *, copy_adapter=False, **options):
 
 
 def sample(network):
-    sampler, requests = LocalSampler(1024), [Request(prompt_ids=[3, 4], seeds=[0, 1])]
+    sampler = LocalSampler(1024)
+    requests = [Request(prompt_ids=[3, 4], seeds=[0, 1])]
     with network.sampling_model(gather=True) as model:
         assert not any(module.training for module in model.modules())
         sampler.choose_loop(model, [[3, 4]], Ranks(), try_engine=network.fast)
@@ -95,10 +105,16 @@ def sample(network):
 
 
 @both_paths
-@pytest.mark.parametrize("kind", [Policy, Trunk, ScoringNetwork])
-def test_forward_and_the_replay_in_backward_leave_the_model_as_stock(kind, fast):
-    auto = {Policy: "AutoModelForCausalLM", Trunk: "AutoModel", ScoringNetwork: "AutoModelForSequenceClassification"}
-    network = on_path(kind(make_model(kind=getattr(transformers, auto[kind])), gradient_checkpointing=True), fast)
+@pytest.mark.parametrize(
+    ("network_class", "model_class"),
+    [
+        (Policy, transformers.AutoModelForCausalLM),
+        (Trunk, transformers.AutoModel),
+        (ScoringNetwork, transformers.AutoModelForSequenceClassification),
+    ],
+)
+def test_forward_and_its_recomputation_in_backward_leave_the_model_as_stock(network_class, model_class, fast):
+    network = on_path(network_class(make_model(kind=model_class), gradient_checkpointing=True), fast)
     with watched(network.model) as findings:
         loss = network.probe(BATCH).sum()
         in_forward = len(findings)
@@ -110,14 +126,19 @@ def test_forward_and_the_replay_in_backward_leave_the_model_as_stock(kind, fast)
 @pytest.mark.parametrize("kind", ["frozen", "bare base", "frozen adapter"])
 def test_a_references_passes_and_sampling_leave_the_model_as_stock(kind, fast):
     policy, reference = adapted(fast, copy_adapter=kind == "frozen adapter")
-    model, base = policy.model, on_path(Policy(make_model()), fast)
+    model = policy.model
+    base = on_path(Policy(make_model()), fast)
     if kind == "frozen":
-        reference = on_path(FrozenPolicy(model := make_model(), like=policy), fast)
+        model = make_model()
+        reference = on_path(FrozenPolicy(model, like=policy), fast)
     with watched(model):
-        found = reference(BATCH).logprobs, reference.distribution(BATCH).logprobs(slice(None)), sample(reference)
-    assert torch.equal(found[0], base(BATCH).logprobs) and not torch.equal(found[0], policy(BATCH).logprobs)
-    assert torch.equal(found[1], base.distribution(BATCH).logprobs(slice(None)))
-    assert found[2] == sample(base) != sample(policy)
+        logprobs = reference(BATCH).logprobs
+        all_logprobs = reference.distribution(BATCH).logprobs(slice(None))
+        episodes = sample(reference)
+    assert torch.equal(logprobs, base(BATCH).logprobs)
+    assert not torch.equal(logprobs, policy(BATCH).logprobs)
+    assert torch.equal(all_logprobs, base.distribution(BATCH).logprobs(slice(None)))
+    assert episodes == sample(base) != sample(policy)
 
 
 @both_paths
@@ -133,10 +154,13 @@ def test_sampling_leaves_the_model_as_stock_and_in_train_mode(fast):
 
 def test_a_noisy_model_runs_in_eval_mode_without_being_switched():
     policy = proven(Policy(make_model("falcon", hidden_dropout=0.5)))  # it reads that from its config
-    expected, modes = policy(BATCH).logprobs, []
+    expected = policy(BATCH).logprobs
+    modes = []
     policy.model.train()  # as Lightning does after validation
     policy.model.lm_head.register_forward_pre_hook(lambda *_: modes.append(policy.model.training))
-    assert policy.needs_eval_mode and torch.equal(policy(BATCH).logprobs, expected) and modes == [True]
+    assert policy.needs_eval_mode
+    assert torch.equal(policy(BATCH).logprobs, expected)
+    assert modes == [True]
 
 
 def test_a_config_that_asks_for_hidden_states_gains_no_hooks_with_each_pass():
@@ -156,29 +180,34 @@ def test_the_policy_its_reference_and_the_stock_model_run_in_threads_at_once(fas
         return logprobs, *torch.autograd.grad(logprobs.sum(), trained)
 
     jobs = [update, lambda: reference(BATCH).logprobs, partial(stock_output, policy.model)]
-    expected, barrier, waits = [job() for job in jobs], threading.Barrier(len(jobs), timeout=60), threading.local()
+    expected = [job() for job in jobs]
+    layers = policy.model.model.layers
+    barrier = threading.Barrier(len(jobs), timeout=60)
+    waits = threading.local()
 
-    def meet(module, inputs):  # so that all are in mid-pass together, layer by layer; backward's replay runs alone
+    def meet(module, inputs):
+        """Keep all jobs in the same layer of their forward pass. The recomputation in backward runs alone."""
         waits.count = getattr(waits, "count", 0) + 1
         if waits.count <= len(layers):
             barrier.wait()
 
-    for layer in (layers := policy.model.model.layers):
+    for layer in layers:
         layer.mlp.register_forward_pre_hook(meet)
     with ThreadPoolExecutor(len(jobs)) as pool:
-        found = list(pool.map(lambda job: job(), jobs))
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        actual = list(pool.map(lambda job: job(), jobs))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda network: pickle.loads(pickle.dumps(network))])
 def test_a_copied_network_follows_its_own_model(clone):
     policy = proven(Policy(make_model(), gradient_checkpointing=True))
-    before, twin = policy(BATCH).logprobs, clone(policy).double()
+    before = policy(BATCH).logprobs
+    twin = clone(policy).double()
     twin.model.model.layers[0].mlp = make_model(seed=1).double().model.layers[0].mlp
-    found = twin(BATCH).logprobs
-    expected = row_by_row(eager(twin.model), BATCH).log_softmax(-1)[range(len(BATCH.ids)), BATCH.ids]
-    torch.testing.assert_close(found, expected.float())
-    assert len(gradients(found.sum(), twin)) == len(list(policy.parameters()))
+    actual = twin(BATCH).logprobs
+    expected = row_by_row_logprobs(eager(twin.model), BATCH)
+    torch.testing.assert_close(actual, expected.float())
+    assert len(gradients(actual.sum(), twin)) == len(list(policy.parameters()))
     assert torch.equal(policy(BATCH).logprobs, before)
 
 
@@ -187,7 +216,8 @@ def test_a_wrapped_forward_keeps_the_fast_path_and_the_reference():
     expected = reference(BATCH).logprobs
     for layer in policy.model.model.layers:
         layer.forward = torch.autocast("cpu", enabled=False)(layer.forward)
-    assert proven(policy).fast and torch.equal(reference(BATCH).logprobs, expected)
+    assert proven(policy).fast
+    assert torch.equal(reference(BATCH).logprobs, expected)
 
 
 def test_a_forward_that_hides_its_module_is_refused_by_the_adapter_reference():
@@ -202,9 +232,15 @@ def test_a_forward_that_hides_its_module_is_refused_by_the_adapter_reference():
 
 @pytest.mark.lengthy
 def test_a_compiled_module_is_compiled_once_and_not_for_each_view():
-    policy, graphs = proven(Policy(make_model(num_hidden_layers=1))), []
+    policy = proven(Policy(make_model(num_hidden_layers=1)))
     expected = policy(BATCH).logprobs
-    policy.model.model.layers[0].compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    policy.model.model.layers[0].compile(backend=backend)
     torch.testing.assert_close(policy(BATCH).logprobs, expected)
     compiled = len(graphs)
     policy(BATCH)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,18 +18,27 @@ from tests.algorithms.common import assert_same_tensors
 from tests.models.common import awkward_batch, gradients, proven
 from tests.tiny import make_model
 
-CPU, REAL = torch.device("cpu"), inspect.signature(torch_varlen.varlen_attn)
+CPU = torch.device("cpu")
+REAL_SIGNATURE = inspect.signature(torch_varlen.varlen_attn)
 
 
 def stand_in(*arguments, from_the_end=True, **options):
-    given = REAL.bind(*arguments, **options).arguments
-    (left, right), outputs = given["window_size"], []
-    starts = given["cu_seq_q"], given["cu_seq_k"]
-    assert [(s.dtype, s.diff().max()) for s in starts] == [(torch.int32, given[n]) for n in ("max_q", "max_k")]
-    for queries, keys in zip(*(pairwise(each.tolist()) for each in starts), strict=True):
+    """Compute what `varlen_attn` does. Without `from_the_end`, queries are wrongly aligned with the first keys."""
+    given = REAL_SIGNATURE.bind(*arguments, **options).arguments
+    for starts, longest in ((given["cu_seq_q"], given["max_q"]), (given["cu_seq_k"], given["max_k"])):
+        assert starts.dtype == torch.int32
+        assert starts.diff().max() == longest
+    left, right = given["window_size"]
+    query_bounds = pairwise(given["cu_seq_q"].tolist())
+    key_bounds = pairwise(given["cu_seq_k"].tolist())
+    outputs = []
+    for queries, keys in zip(query_bounds, key_bounds, strict=True):
         q = given["query"][slice(*queries)].transpose(0, 1)
-        k, v = (given[name][slice(*keys)].transpose(0, 1) for name in ("key", "value"))
-        behind = torch.arange(q.shape[1])[:, None] + (k.shape[1] - q.shape[1]) * from_the_end - torch.arange(k.shape[1])
+        k = given["key"][slice(*keys)].transpose(0, 1)
+        v = given["value"][slice(*keys)].transpose(0, 1)
+        behind = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
+        if from_the_end:
+            behind += k.shape[1] - q.shape[1]
         mask = (behind >= -right) & ((behind <= left) | (left < 0))
         grouped = given.get("enable_gqa", False)
         outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=given["scale"], enable_gqa=grouped))
@@ -36,7 +46,7 @@ def stand_in(*arguments, from_the_end=True, **options):
 
 
 @pytest.fixture(autouse=True)
-def nothing_proven(monkeypatch, no_kernels):
+def nothing_verified(monkeypatch, no_kernels):
     monkeypatch.setattr(varlen, "PROVEN", set())
 
 
@@ -45,7 +55,7 @@ def nothing_proven(monkeypatch, no_kernels):
     [(stand_in, True), (functools.partial(stand_in, from_the_end=False), False), (torch_varlen.varlen_attn, False)],
     ids=["right", "misaligned", "missing"],
 )
-def test_it_is_used_only_after_its_proof(monkeypatch, kernel, passes):
+def test_it_is_used_only_after_its_start_up_check(monkeypatch, kernel, passes):
     monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
     with torch.inference_mode():  # as in `Trainer.validate`
         choose_attention(CPU, Ranks())
@@ -55,13 +65,15 @@ def test_it_is_used_only_after_its_proof(monkeypatch, kernel, passes):
 @pytest.mark.parametrize("grouped", {False, varlen._SUPPORTS_GQA})
 @pytest.mark.parametrize(("family", "calls"), [("gpt2", 2), ("qwen2", 2), ("gemma2", 0)])
 def test_it_gives_the_log_probs_and_gradients_of_the_padded_calls(monkeypatch, family, calls, grouped):
-    policy, batch, made = proven(Policy(make_model(family))), awkward_batch(), []
+    policy = proven(Policy(make_model(family)))
+    batch = awkward_batch()
     expected = policy(batch).logprobs
-    monkeypatch.setattr(torch_varlen, "varlen_attn", lambda *a, **options: made.append(1) or stand_in(*a, **options))
+    kernel = Mock(side_effect=stand_in)
+    monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
     monkeypatch.setattr(varlen, "DTYPES", [torch.float32])
     monkeypatch.setattr(varlen, "_SUPPORTS_GQA", grouped)
     varlen.PROVEN.add(CPU)
-    found = policy(batch).logprobs
-    assert len(made) == calls  # it has no soft cap
-    torch.testing.assert_close(found, expected)
-    assert_same_tensors(gradients(found.sum(), policy), gradients(expected.sum(), policy), tolerance=1e-5)
+    actual = policy(batch).logprobs
+    assert kernel.call_count == calls  # Gemma 2 needs a soft cap, which the kernel lacks
+    torch.testing.assert_close(actual, expected)
+    assert_same_tensors(gradients(actual.sum(), policy), gradients(expected.sum(), policy), tolerance=1e-5)
