@@ -104,7 +104,7 @@ def _strategy_makers() -> dict[str, Callable[[], object]]:
 
 def _tiny_run(strategy: object, device: str, precision: str) -> tuple[dict, dict]:
     """Train and validate a tiny model. Return its weights, and a summary of the run."""
-    from lit_rlhf.distributed.sharding import full_tensor
+    from lit_rlhf.distributed.strategy import full_tensor
     from tests.runs import PROMPTS, make_data, make_module, make_trainer, sgd
 
     module = make_module(optimizer=sgd)

@@ -16,8 +16,8 @@ from benchmarks.growth import Numbers
 from benchmarks.speed_ours import time_rounds
 from benchmarks.workloads import Workload, peak_bytes
 from lit_rlhf import LoRA, Request, Sampling
-from lit_rlhf.data.micro_batches import arrange
-from lit_rlhf.distributed.sharding import replicate
+from lit_rlhf.data.steps import arrange
+from lit_rlhf.distributed.strategy import replicate
 from lit_rlhf.generation.builtin import PolicyView
 from lit_rlhf.models import varlen
 
@@ -45,7 +45,7 @@ TOY |= {"layers": 2, "prompts": 2, "prompt_tokens": 10, "mean_tokens": 10, "new_
 GROUP_SIZE = 8
 SHORT_TOKENS = 25
 FASTEST_PATHS = {
-    "cuda": {"policy_is_fast": True, "sampler": "fast with Triton and replay", "varlen": True},
+    "cuda": {"policy_is_fast": True, "sampler": "fast with Triton and graphs", "varlen": True},
     "cpu": {"policy_is_fast": True, "sampler": "fast", "varlen": False},
 }
 
@@ -115,7 +115,11 @@ def figures(timed: dict, kept: Keep, limits: dict[str, float], device: str) -> d
     module = kept.module
     experience = kept.experience
     phases = ("sample", "prepare", "train")
-    paths = {"policy_is_fast": module.policy.fast, "sampler": module.sampler.path, "varlen": bool(varlen.PROVEN)}
+    paths = {
+        "policy_is_fast": module.policy.fast,
+        "sampler": module.sampler.path,
+        "varlen": bool(varlen.VERIFIED_DEVICES),
+    }
     return {
         "completions": len(experience),
         "tokens": timed["tokens"],

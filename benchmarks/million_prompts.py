@@ -68,11 +68,11 @@ def main() -> None:
         data = PromptDataModule(str(path), max_prompt_tokens=args.max_prompt_tokens, overlong="drop")
         data.open(tokenizer, room=1024)
         data.fingerprint()
-        data.take(256, cursor=0, seed=0)
+        data.training_prompts(0, 256, seed=0)
         seconds, extra = time.perf_counter() - start, peak_megabytes() - before
         print(
             f"{args.format}, {path.stat().st_size / 1e6:.0f} MB: {data.num_prompts:,} prompts and "
-            f"{data.num_dropped:,} dropped in {seconds:.1f} s, with {extra:.0f} MB of extra peak memory"
+            f"{args.count - data.num_prompts:,} dropped in {seconds:.1f} s, with {extra:.0f} MB of extra peak memory"
         )
 
 

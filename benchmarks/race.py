@@ -47,7 +47,7 @@ class Referee:
 
     @torch.no_grad()
     def scores(self) -> dict[str, float]:
-        groups = self.judged.roll_out(self.prompts, key=("val",), held_out=True)
+        groups = self.judged.roll_out(self.prompts, key=("val",), held_out=True).groups
         samples = Experience.from_samples(groups)
         kl = self.judged.policy(samples, kl_to=self.judged.reference.distribution(samples)).kl
         return {"reward": float(samples.scores.mean()), "kl": float(kl.sum()) / len(samples)}

@@ -13,15 +13,15 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from benchmarks.caller import CALLS, weather
 from benchmarks.workloads import KL_COEF, LR, WARM_UP_TOKENS, Workload, free_reward
 from lit_rlhf import GRPO, PPO, Distillation, ExperienceDataModule, Sampling
-from lit_rlhf.generation.graphs import Replayed
-from lit_rlhf.models.parts import is_mixer, stacked_experts, text_model, towers
+from lit_rlhf.generation.graphs import GraphedStep
+from lit_rlhf.models.parts import is_recurrent_layer, stacked_experts, text_model, towers
 from lit_rlhf.rewards import RewardModel
 
 
 class Clock(L.Callback):
     def __init__(self, workload: Workload) -> None:
         self.workload, self.rounds, self._started = workload, [], 0.0
-        self._record, self._recording = Replayed._record, 0.0
+        self._record, self._recording = GraphedStep._record, 0.0
 
     def timed_record(self, *arguments: Any) -> Any:
         started = time.perf_counter()
@@ -30,7 +30,7 @@ class Clock(L.Callback):
         return recording
 
     def on_train_epoch_start(self, trainer: L.Trainer, module: Any) -> None:
-        module.sampling = replace(
+        module.collector.sampling = replace(
             module.sampling, max_new_tokens=self.workload.new_tokens if self.rounds else WARM_UP_TOKENS
         )
         self._started, self._recording = time.perf_counter(), 0.0
@@ -59,7 +59,7 @@ def forward_flops(model: Any, experience: Any) -> tuple[float, float]:
     body = sum(p.numel() for p in text.parameters() if p.ndim == 2 and id(p) not in embeddings)
     if stacked := sum(p.numel() for experts in stacked_experts(model) for p in experts.parameters()):
         body += stacked * config.num_experts_per_tok / config.num_experts
-    attending = config.num_hidden_layers - sum(map(is_mixer, model.modules()))
+    attending = config.num_hidden_layers - sum(map(is_recurrent_layer, model.modules()))
     tokens = len(experience.ids)
     trunk = 2 * body * (sum(map(len, experience.prompts)) + tokens - len(experience))
     pairs = sum(len(prompt) * (len(prompt) + 1) / 2 for prompt in experience.prompts)  # of a query and a key it sees
@@ -122,6 +122,6 @@ def time_rounds(
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    with patch.object(Replayed, "_record", lambda *arguments: clock.timed_record(*arguments)):
+    with patch.object(GraphedStep, "_record", lambda *arguments: clock.timed_record(*arguments)):
         trainer.fit(module, datamodule=data)
     return clock.rounds[1:]

@@ -18,8 +18,8 @@ _DEFINING_MODULES = {
     "Distillation": "algorithms.distillation",
     "OnPolicyModule": "algorithms.on_policy",
     "RolloutCallback": "callbacks.rollout",
-    "ExperienceDataModule": "data.experience",
-    "ExampleDataModule": "data.offline",
+    "ExperienceDataModule": "datamodules.experience",
+    "ExampleDataModule": "datamodules.examples",
     "Source": "formats.sources",
     "Environment": "environments.base",
     "Step": "environments.base",
@@ -29,6 +29,7 @@ _DEFINING_MODULES = {
     "LoRA": "models.lora",
     "Vision": "models.processor",
     "ModuleAdapter": "models.adapter",
+    "AsyncSampler": "generation.backends",
     "VLLMSampler": "generation.vllm.sampler",
     "Episode": "types",
     "Prompt": "types",
@@ -52,13 +53,14 @@ if TYPE_CHECKING:  # Editors and type checkers need real imports. The `as` marks
     from lit_rlhf.algorithms.sft import SFT as SFT
     from lit_rlhf.callbacks.rollout import RolloutCallback as RolloutCallback
     from lit_rlhf.core.errors import UsageError as UsageError
-    from lit_rlhf.data.experience import ExperienceDataModule as ExperienceDataModule
-    from lit_rlhf.data.offline import ExampleDataModule as ExampleDataModule
+    from lit_rlhf.datamodules.examples import ExampleDataModule as ExampleDataModule
+    from lit_rlhf.datamodules.experience import ExperienceDataModule as ExperienceDataModule
     from lit_rlhf.environments.base import Environment as Environment
     from lit_rlhf.environments.base import Step as Step
     from lit_rlhf.experience import Batch as Batch
     from lit_rlhf.experience import Experience as Experience
     from lit_rlhf.formats.sources import Source as Source
+    from lit_rlhf.generation.backends import AsyncSampler as AsyncSampler
     from lit_rlhf.generation.vllm.sampler import VLLMSampler as VLLMSampler
     from lit_rlhf.models.adapter import ModuleAdapter as ModuleAdapter
     from lit_rlhf.models.lora import LoRA as LoRA

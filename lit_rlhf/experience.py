@@ -1,11 +1,11 @@
-"""A round of experience, and a micro-batch of it."""
+"""A round of experience as unpadded tensors, and a micro-batch of it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from os.path import commonprefix
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,32 +13,46 @@ from torch import Tensor
 
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed
-from lit_rlhf.types import Sample
+from lit_rlhf.types import Episode, Sample, TokenSequence, Trajectory
+
+
+class Context(NamedTuple):
+    """One token sequence of an episode that has several."""
+
+    prompt: list[int]
+    length: int  # The number of the episode's tokens that follow this prompt.
+    images: Placed
 
 
 class Experience:
     """N completions that hold T tokens in all, unpadded, one after another. Position t describes token t.
 
-    Not a dataclass or a dict, so that Lightning's precision plugins leave its fp32 tensors alone.
+    A completion is a whole episode. If that has several token sequences, their tokens stand in order in its one row, so
+    whatever is computed for each completion is computed for each episode.
+
+    It is not a dataclass or a dict, so that Lightning's precision plugins leave its fp32 tensors alone.
 
     Attributes:
         prompts: The ids of each group's prompt.
         groups: (N,) each completion's index into `prompts`.
-        lengths: (N,) tokens in each completion, its stop token included.
+        lengths: (N,) the tokens in each completion, its stop token included.
         ids: (T,) the tokens as they were sampled.
-        chosen: (T,) True for the tokens that the policy chose, and False for a tool's.
+        chosen: (T,) the action mask: True for the tokens that the policy sampled, and False for a tool's.
         mask: (T,) True for the tokens that the loss counts.
-        scores: (N,) total rewards; NaN where there is none.
-        terms: (N, rewards) each reward's own score, unweighted; NaN where there is none.
+        scores: (N,) the total rewards, with NaN where there is none.
+        terms: (N, rewards) each reward's own score, unweighted, with NaN where there is none.
         truncated: (N,) True for a completion that ran out of tokens.
         token_rewards: (T,) the part of `scores` that per-token rewards gave.
-        sampler_logprobs: (T,) as the sampler reported them; None if it did not.
-        old_logprobs: (T,) under the learner's weights as the round begins.
-        reference_logprobs: (T,) None without a reference.
-        kl: (T,) the estimate that goes into the reward; None when KL is not in the reward.
-        forwarded: (N,) False for a completion that counts in the loss's denominator but cannot have a gradient.
-        images: For each completion, those in its prompt and itself, counted from the prompt's start. Empty for none.
-        together: Each run of this many completions, such as a pair, stays in one micro-batch.
+        sampler_logprobs: (T,) the log-probs that the sampler reported, or None if it did not.
+        old_logprobs: (T,) the log-probs under the learner's weights as the round begins.
+        reference_logprobs: (T,) the reference's log-probs, or None without a reference.
+        kl: (T,) the estimate that goes into the reward, or None when KL is not in the reward.
+        forwarded: (N,) whether a completion needs a forward pass. One that cannot have a gradient does not, though it
+            counts in the loss's denominator.
+        images: For each completion, the images in its prompt and itself, counted from the prompt's start. It is empty
+            if no completion has any.
+        contexts: For each completion, the prompts of its token sequences if it has several. It is empty if none has.
+        together: The pair size: each run of this many completions stays in one micro-batch.
         abandoned: Whether the round was stopped early.
         policy_version: The optimizer steps that the weights had taken when they sampled the round.
         is_stale: Whether the learner has taken steps between those weights and the round's beginning.
@@ -48,14 +62,19 @@ class Experience:
     reference_logprobs: Tensor | None = None
     kl: Tensor | None = None
     images: Sequence[Placed] = ()
+    contexts: Sequence[Sequence[Context]] = ()
     together: int = 1
     abandoned: bool = False
     policy_version: int = 0
     is_stale: bool = False
 
     def __init__(self, prompts: list[list[int]], *, groups: Tensor, lengths: Tensor, ids: Tensor, **more: Any) -> None:
-        self.prompts, self.groups, self.lengths, self.ids = prompts, groups, lengths, ids
-        self.chosen = self.mask = torch.ones_like(ids, dtype=torch.bool)
+        self.prompts = prompts
+        self.groups = groups
+        self.lengths = lengths
+        self.ids = ids
+        self.chosen = torch.ones_like(ids, dtype=torch.bool)
+        self.mask = self.chosen
         vars(self).update(more)
 
     @classmethod
@@ -65,38 +84,55 @@ class Experience:
         completions: Sequence[Sequence[Sequence[int]]],
         images: Sequence[Placed] = (),
     ) -> Self:
-        """From each group's prompt and its completions."""
-        return cls(
+        """Return the experience of these prompts, each with its group of completions."""
+        groups: list[int] = []
+        rows: list[Sequence[int]] = []
+        for index, group in enumerate(completions):
+            groups += [index] * len(group)
+            rows += group
+        experience = cls(
             [list(prompt) for prompt in prompts],
-            groups=torch.tensor([index for index, group in enumerate(completions) for _ in group]),
-            lengths=torch.tensor([len(ids) for group in completions for ids in group]),
-            ids=torch.tensor([token for group in completions for ids in group for token in ids]),
-            **{"images": list(images)} if any(images) else {},
+            groups=torch.tensor(groups),
+            lengths=torch.tensor([len(row) for row in rows]),
+            ids=_joined(rows),
         )
+        if any(images):
+            experience.images = list(images)
+        return experience
 
     @classmethod
     def from_samples(cls, groups: Sequence[Sequence[Sample]]) -> Self:
-        shared = [_shared_prompt(group) for group in groups]
-        prompts = [ids for ids, _ in shared]
-        images = [own if s.fault else s.images for (_, own), group in zip(shared, groups, strict=True) for s in group]
-        groups = [[_after(prompt, sample) for sample in group] for prompt, group in zip(prompts, groups, strict=True)]
-        samples = [sample for group in groups for sample in group]
-        episodes = [sample.episode for sample in samples]
-        reported = [episode.logprobs for episode in episodes if episode.logprobs is not None]
-        experience = cls.from_ids(prompts, [[sample.episode.ids for sample in group] for group in groups], images)
-        chosen = torch.tensor([flag for episode in episodes for flag in episode.chosen or [True] * len(episode.ids)])
-        if any(sample.fault for sample in samples):  # what such an episode read is not all here
-            chosen &= experience.per_token(torch.tensor([not sample.fault for sample in samples]))
-        names = dict.fromkeys(name for sample in samples for name in sample.score.terms)
-        terms = [[sample.score.terms.get(name) for name in names] for sample in samples]
+        """Return the experience of these scored groups."""
+        return cls.from_trajectories([[sample.trajectory for sample in group] for group in groups])
+
+    @classmethod
+    def from_trajectories(cls, groups: Sequence[Sequence[Trajectory]]) -> Self:
+        """Return the experience of these groups, with one row for each trajectory."""
+        prompts = []
+        rows_by_group = []
+        for group in groups:
+            prompt, images = _shared_prompt(group)
+            prompts.append(prompt)
+            rows_by_group.append([_as_row(trajectory, prompt, images) for trajectory in group])
+        rows = list(chain.from_iterable(rows_by_group))
+        completions = [[row.ids for row in group] for group in rows_by_group]
+        experience = cls.from_ids(prompts, completions, [row.images for row in rows])
+        if any(row.contexts for row in rows):
+            experience.contexts = [row.contexts for row in rows]
+
+        trajectories = list(chain.from_iterable(groups))
+        scores = [trajectory.score for trajectory in trajectories]
+        names = dict.fromkeys(chain.from_iterable(score.terms for score in scores))
+        logprobs = [row.logprobs for row in rows if row.logprobs is not None]
+        action_mask = _joined(row.action_mask for row in rows)
         return experience.replace(
-            chosen=chosen,
-            mask=chosen,
-            scores=_floats([[torch.nan if s.score.total is None else s.score.total for s in samples]]),
-            terms=torch.from_numpy(np.array(terms, dtype=np.float32)),  # which reads None as NaN
-            truncated=torch.tensor([episode.truncated for episode in episodes]),
-            token_rewards=_floats([s.score.per_token or [0.0] * len(s.episode.ids) for s in samples]),
-            sampler_logprobs=_floats(reported) if len(reported) == len(episodes) else None,
+            chosen=action_mask,
+            mask=action_mask,
+            scores=with_nan_for_none([score.total for score in scores]),
+            terms=with_nan_for_none([[score.terms.get(name) for name in names] for score in scores]),
+            truncated=torch.tensor([trajectory.sequences[-1].episode.truncated for trajectory in trajectories]),
+            token_rewards=_joined((row.rewards for row in rows), torch.float32),
+            sampler_logprobs=_joined(logprobs, torch.float32) if len(logprobs) == len(rows) else None,
         )
 
     def __len__(self) -> int:
@@ -106,50 +142,90 @@ class Experience:
         raise AttributeError(f"This experience has no `{name}`. `prepare` adds fields with `experience.replace`.")
 
     def replace(self, **fields: Tensor | None) -> Self:
-        """A copy with these fields set or added. Each has a row for every token or for every completion."""
+        """Return a copy with these fields set or added. Each has a row for every token or for every completion."""
+        detached: dict[str, Tensor | None] = dict(fields)
         for name, value in fields.items():
-            fits = value is None or (value.ndim and len(value) in (len(self.ids), len(self)))
-            require(fits, f"`{name}` needs a row for each of {len(self.ids)} tokens or {len(self)} completions.")
-        return self._with({name: None if value is None else value.detach() for name, value in fields.items()})
-
-    def finite_where_masked(self) -> Self:
-        """An unscored completion's NaN advantage has weight 0, but would still turn the gradient into NaN."""
-        by_token = {
-            name: v for name, v in self._tensors().items() if v.is_floating_point() and v.shape == self.mask.shape
-        }
-        by_token.pop("scores", None)  # has that shape too when every completion is one token
-        return self._with({name: v.where(self.mask | v.isfinite(), 0) for name, v in by_token.items()})
+            if value is not None:
+                fits = value.ndim and len(value) in (len(self.ids), len(self))
+                require(fits, f"`{name}` needs a row for each of {len(self.ids)} tokens or {len(self)} completions.")
+                detached[name] = value.detach()
+        return self._with(detached)
 
     def per_token(self, values: Tensor) -> Tensor:
-        """(N,) to (T,): every token gets its completion's value."""
+        """Spread (N,) values to (T,), so that every token gets its completion's value."""
         return values.repeat_interleave(self.lengths, dim=0, output_size=len(self.ids))
 
+    def finite_where_masked(self) -> Self:
+        """Return a copy with 0 for each NaN outside the mask. Even at weight 0, it would spoil the gradient."""
+        cleaned = {}
+        for name, values in self._tensors().items():
+            # `scores` has the shape of the mask too when every completion is one token.
+            if values.is_floating_point() and values.shape == self.mask.shape and name != "scores":
+                cleaned[name] = values.where(self.mask | values.isfinite(), 0)
+        return self._with(cleaned)
+
     def token_index(self, rows: Tensor) -> Tensor:
-        """Where the tokens of these completions stand."""
+        """Return the positions of these completions' tokens."""
         lengths = self.lengths[rows]
-        shifts = (self.lengths.cumsum(0) - self.lengths)[rows] - (lengths.cumsum(0) - lengths)
-        return torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
+        old_starts = (self.lengths.cumsum(0) - self.lengths)[rows]
+        new_starts = lengths.cumsum(0) - lengths
+        return torch.arange(int(lengths.sum())) + (old_starts - new_starts).repeat_interleave(lengths)
 
     def select(self, rows: Tensor, tokens: Tensor | None = None) -> Self:
-        """These completions, with all their tokens unless `tokens` says which."""
-        tokens = self.token_index(rows) if tokens is None else tokens
-        fields = {name: v[tokens if len(v) == len(self.ids) else rows] for name, v in self._tensors().items()}
-        return self._with(fields | ({"images": [self.images[row] for row in rows.tolist()]} if self.images else {}))
+        """Return these completions, with all their tokens unless `tokens` says which."""
+        if tokens is None:
+            tokens = self.token_index(rows)
+        fields: dict[str, Any] = {}
+        for name, values in self._tensors().items():
+            is_per_token = len(values) == len(self.ids)
+            fields[name] = values[tokens if is_per_token else rows]
+        if self.images:
+            fields["images"] = [self.images[row] for row in rows.tolist()]
+        if self.contexts:
+            fields["contexts"] = [self.contexts[row] for row in rows.tolist()]
+        return self._with(fields)
 
     def images_of(self, row: int) -> Placed:
-        return self.images[row] if self.images else ()
+        if not self.images:
+            return ()
+        return self.images[row]
+
+    def by_sequence(self) -> "Experience":
+        """Return the same tokens in the same order, with one row for each token sequence. A network reads these."""
+        if not any(self.contexts):
+            return self
+        prompts = list(self.prompts)
+        groups: list[int] = []
+        lengths: list[int] = []
+        images: list[Placed] = []
+        for row, (group, length) in enumerate(zip(self.groups.tolist(), self.lengths.tolist(), strict=True)):
+            if not self.contexts[row]:
+                groups.append(group)
+                lengths.append(length)
+                images.append(self.images_of(row))
+            for context in self.contexts[row]:
+                groups.append(len(prompts))
+                prompts.append(context.prompt)
+                lengths.append(context.length)
+                images.append(context.images)
+        new_tensor = self.lengths.new_tensor
+        return Experience(prompts, groups=new_tensor(groups), lengths=new_tensor(lengths), ids=self.ids, images=images)
 
     def filler_row(self) -> Self:
         """Return one real token that the loss ignores, because every rank must make the same number of passes."""
         prompt_lengths = [len(self.prompts[group]) for group in self.groups.tolist()]
         row = prompt_lengths.index(min(prompt_lengths))
-        one = self.select(torch.tensor([row]), torch.tensor([int(self.lengths[:row].sum())]))
-        return one.replace(
-            lengths=torch.ones_like(one.lengths), mask=torch.zeros_like(one.mask), weights=torch.zeros_like(one.weights)
+        first_token = int(self.lengths[:row].sum())
+        filler = self.select(torch.tensor([row]), torch.tensor([first_token]))
+        filler.contexts = ()
+        return filler.replace(
+            lengths=torch.ones_like(filler.lengths),
+            mask=torch.zeros_like(filler.mask),
+            weights=torch.zeros_like(filler.weights),
         )
 
     def to(self, device: torch.device | str, **options: Any) -> Self:
-        """A copy with its tensors on that device."""
+        """Return a copy with its tensors on that device."""
         return self._with({name: value.to(device, **options) for name, value in self._tensors().items()})
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -204,34 +280,75 @@ class Batch(Experience):
         return parts
 
     def reduce(self, token_losses: Tensor) -> Tensor:
-        """(T,) to the scalar that `training_step` returns."""
+        """Reduce (T,) losses to the scalar that `training_step` returns."""
         shapes = f"{tuple(self.weights.shape)}, not {tuple(token_losses.shape)}"
         require(token_losses.shape == self.weights.shape, f"`reduce` takes one loss per token, of shape {shapes}.")
         return (token_losses.float().where(self.weights > 0, 0) * self.weights).sum()
 
 
-def _shared_prompt(group: Sequence[Sample]) -> tuple[list[int], Placed]:
-    """An environment may have given each of a group's episodes another prompt. They then share only its start."""
-    prompts = [sample.prompt for sample in group if sample.turns and not sample.fault] or [group[0].prompt]
-    shared = list(commonprefix([prompt.ids for prompt in prompts]))  # noqa: RUF071 (these are no paths)
-    for image in (image for prompt in prompts for image in prompt.images):  # different images have the same ids
-        if image.stop > len(shared) or any(image not in prompt.images for prompt in prompts):
+class _Row(NamedTuple):
+    """A trajectory's values for each of its tokens, after its group's prompt."""
+
+    ids: list[int]
+    action_mask: list[bool]
+    logprobs: list[float] | None
+    rewards: list[float]
+    images: Placed
+    contexts: list[Context]
+
+
+def _as_row(trajectory: Trajectory, group_prompt: list[int], group_images: Placed) -> _Row:
+    sequences = trajectory.sequences
+    contexts = []
+    images = group_images
+    if trajectory.has_failed:  # What such an episode read is not all here, and none of it is trained.
+        episodes = [sequences[-1].episode]
+    elif len(sequences) == 1:
+        episodes = [_after_prompt(sequences[0], len(group_prompt))]
+        images = sequences[0].images
+    else:
+        episodes = [sequence.episode for sequence in sequences]
+        contexts = [Context(each.prompt_ids, len(each.episode.ids), each.images) for each in sequences]
+
+    ids = list(chain.from_iterable(episode.ids for episode in episodes))
+    action_mask = list(chain.from_iterable(episode.action_mask for episode in episodes))
+    if trajectory.has_failed:
+        action_mask = [False] * len(ids)
+    logprobs = None
+    if all(episode.logprobs is not None for episode in episodes):
+        logprobs = list(chain.from_iterable(episode.logprobs or () for episode in episodes))
+    last_rewards = trajectory.score.per_token or []
+    rewards = [0.0] * (len(ids) - len(last_rewards)) + last_rewards
+    return _Row(ids, action_mask, logprobs, rewards, images, contexts)
+
+
+def _shared_prompt(group: Sequence[Trajectory]) -> tuple[list[int], Placed]:
+    """Return the start that a group's prompts share, with its images. An environment may have changed the rest."""
+    single = [each.sequences[0] for each in group if len(each.sequences) == 1 and not each.has_failed]
+    sequences = single or group[0].sequences[:1]
+    shared = list(commonprefix([sequence.prompt_ids for sequence in sequences]))  # noqa: RUF071 (these are no paths)
+    for image in chain.from_iterable(sequence.prompt_images for sequence in sequences):
+        is_in_all = all(image in sequence.prompt_images for sequence in sequences)  # Other images have the same ids.
+        if image.stop > len(shared) or not is_in_all:
             del shared[image.start :]
     require(shared, "The prompts of a group must start with the same token, as in a chat template with headers.")
-    return shared, tuple(image for image in prompts[0].images if image.start < len(shared))
+    return shared, tuple(image for image in sequences[0].prompt_images if image.start < len(shared))
 
 
-def _after(shared: list[int], sample: Sample) -> Sample:
-    """The rest of its own prompt opens the episode, like a reply."""
-    if not sample.turns or sample.fault or not (rest := sample.prompt.ids[len(shared) :]):
-        return sample
-    episode, score, zeros = sample.episode, sample.score, [0.0] * len(rest)
-    chosen = [False] * len(rest) + (episode.chosen or [True] * len(episode.ids))
-    episode = replace(
-        episode, ids=rest + episode.ids, logprobs=episode.logprobs and zeros + episode.logprobs, chosen=chosen
-    )
-    return replace(sample, episode=episode, score=replace(score, per_token=score.per_token and zeros + score.per_token))
+def _after_prompt(sequence: TokenSequence, shared_length: int) -> Episode:
+    """Return the sequence's tokens after its group's prompt. The rest of its own prompt is masked, like a reply."""
+    episode = sequence.episode
+    rest = sequence.prompt_ids[shared_length:]
+    if not rest:
+        return episode
+    logprobs = episode.logprobs and [0.0] * len(rest) + episode.logprobs
+    return replace(episode, ids=rest + episode.ids, logprobs=logprobs, chosen=[False] * len(rest) + episode.action_mask)
 
 
-def _floats(rows: Sequence[Sequence[float]]) -> Tensor:
-    return torch.tensor([value for row in rows for value in row], dtype=torch.float32)
+def _joined(rows: Iterable[Sequence[float]], dtype: torch.dtype | None = None) -> Tensor:
+    return torch.tensor(list(chain.from_iterable(rows)), dtype=dtype)
+
+
+def with_nan_for_none(values: Sequence[Any]) -> Tensor:
+    """Return scores as an fp32 tensor, in which NaN stands for "no score"."""
+    return torch.from_numpy(np.array(values, dtype=np.float32))

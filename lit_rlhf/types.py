@@ -1,4 +1,4 @@
-"""The values that pass between data, sampler and rewards."""
+"""The values that pass between the data, the sampler, the rewards and the learner."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -50,7 +50,10 @@ class Sampling:
         require_number("min_p", self.min_p, at_most=1)
         if self.top_k is not None:
             require_count("top_k", self.top_k, minimum=0)  # 0 means off, as in transformers
-        object.__setattr__(self, "stop", [self.stop] if isinstance(self.stop, str) else list(self.stop or ()))
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", [self.stop])
+        else:
+            object.__setattr__(self, "stop", list(self.stop or ()))
         require(all(isinstance(text, str) and text for text in self.stop), "`stop` takes non-empty strings.")
 
     @property
@@ -59,7 +62,7 @@ class Sampling:
         return self.max_new_tokens or MAX_NEW_TOKENS
 
     @property
-    def narrows(self) -> bool:
+    def excludes_tokens(self) -> bool:
         """Whether some tokens of the policy can never be drawn."""
         return bool(self.top_k) or self.top_p < 1 or self.min_p > 0
 
@@ -89,7 +92,7 @@ class SamplingChanges:
 
 
 def changed_sampling(setting: str, base: Sampling, given: object) -> Sampling:
-    """A `Sampling` stands as it is. Of anything else, only the fields that are given replace those of `base`."""
+    """Return `given` if it is a `Sampling`. Otherwise, return `base` with the fields that `given` sets."""
     if given is None or isinstance(given, Sampling):
         return given or base
     changes = vars(as_settings(setting, given, SamplingChanges))
@@ -100,13 +103,13 @@ def changed_sampling(setting: str, base: Sampling, given: object) -> Sampling:
 class Prompt:
     """One row of the data, ready for the policy."""
 
-    ids: list[int]  # what the policy reads: templates and prefill included
-    text: str  # the same as text, for people
-    content: str | list[Message]  # what rewards get as `prompts`
-    columns: Mapping[str, Any] = field(default_factory=dict)  # the row's own columns, and `ground_truth`
-    prefill: str = ""  # the start of the reply, which ends `text` and opens what rewards read
-    source: str = ""  # the name of its task in a mix, or else its source's label where a stage is held out from several
-    images: Placed = ()  # in `ids`
+    ids: list[int]  # The tokens that the policy reads, with the templates and the prefill.
+    text: str  # The same as text, for people.
+    content: str | list[Message]  # What rewards get as `prompts`.
+    columns: Mapping[str, Any] = field(default_factory=dict)  # The row's own columns, and `ground_truth`.
+    prefill: str = ""  # The start of the reply. It ends `text`, and opens what rewards read.
+    source: str = ""  # Its task in a mix, or else its source's label if a stage is held out from several sources.
+    images: Placed = ()  # The images, with their places in `ids`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,59 +118,104 @@ class Request:
 
     prompt_ids: list[int]
     seeds: list[int]
-    images: Placed = ()  # in `prompt_ids`; only the built-in sampler is given any
+    images: Placed = ()  # The images in `prompt_ids`. Only the built-in sampler is given any.
+    group: int | None = None  # It is equal for all the turns of one group, whose prompts share a prefix.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Episode:
     """One completion as it was sampled. The learner trains on these very ids."""
 
-    ids: list[int]  # the stop token included
-    truncated: bool = False  # ran out of tokens before it stopped
-    logprobs: list[float] | None = None  # under softmax(logits / temperature); None if the sampler cannot tell
-    chosen: list[bool] | None = None  # False where a token is not the policy's (a tool's reply); None is all True
-    images: Placed = ()  # that replies brought, in `ids`
+    ids: list[int]  # The tokens, with the stop token.
+    truncated: bool = False  # Whether it ran out of tokens before it stopped.
+    logprobs: list[float] | None = None  # Under softmax(logits / temperature), or None if the sampler cannot tell.
+    chosen: list[bool] | None = None  # The action mask, which is False for a tool's reply. None means all True.
+    images: Placed = ()  # The images that replies brought, with their places in `ids`.
+
+    @property
+    def action_mask(self) -> list[bool]:
+        """`chosen`, with a value for every token."""
+        return self.chosen or [True] * len(self.ids)
 
     @property
     def num_chosen(self) -> int:
-        return len(self.ids) if self.chosen is None else sum(self.chosen)
+        """The number of tokens that the policy sampled."""
+        if self.chosen is None:
+            return len(self.ids)
+        return sum(self.chosen)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
     """What the rewards made of one completion."""
 
-    total: float | None = None  # weighted sum of every term, per-token ones included; None if no reward scored it
-    per_token: list[float] | None = None  # the part of `total` that per-token rewards gave, one float per token
-    terms: dict[str, float | None] = field(default_factory=dict)  # each reward's own unweighted score, by name
-    extras: dict[str, Any] = field(default_factory=dict)  # columns that rewards added by `log_extra`
-    failures: dict[str, str] = field(default_factory=dict)  # why a reward timed out or failed, by name
+    total: float | None = None  # The weighted sum of every term, per-token ones included. None means no score.
+    per_token: list[float] | None = None  # The part of `total` that per-token rewards gave, one float per token.
+    terms: dict[str, float | None] = field(default_factory=dict)  # Each reward's own unweighted score, by name.
+    extras: dict[str, Any] = field(default_factory=dict)  # The columns that rewards added by `log_extra`.
+    failures: dict[str, str] = field(default_factory=dict)  # Why a reward timed out or failed, by name.
 
     def of(self, reward: str | None) -> float | None:
-        """One reward's own score, or for None the total."""
-        return self.total if reward is None else self.terms[reward]
+        """Return one reward's own score, or for None the total."""
+        if reward is None:
+            return self.total
+        return self.terms[reward]
 
 
-Ending = Literal["answer", "done", "max_turns", "max_tokens", "fault"]
+Ending = Literal["answer", "done", "max_turns", "max_tokens", "fault"]  # A "fault" is an environment error.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turns:
     """How an episode with tools or an environment went."""
 
-    messages: list[Message]  # all that follows the prompt. The last is the policy's
-    tools: list[dict]  # the schemas of those on offer
+    messages: list[Message]  # All that follows the prompt. The last message is the policy's.
+    tools: list[dict]  # The schemas of the tools on offer.
     ended: Ending
-    last_start: int = 0  # where the last turn starts in the episode's ids
-    last_reply: str = ""  # of the environment or the tools, which the policy did not read
-    rewards: list[float] | None = None  # the environment's, one float per token
+    last_start: int = 0  # Where the last turn starts in the episode's ids.
+    last_reply: str = ""  # The reply of the environment or the tools that the policy did not read.
+    rewards: list[float] | None = None  # The environment's rewards, one float per token.
     calls: int = 0
-    errors: int = 0  # calls that got an error reply
+    errors: int = 0  # The calls that got an error reply.
     timeouts: int = 0
-    exceptions: list[str] = field(default_factory=list)  # of tools: each type and place, then a line with the message
+    exceptions: list[str] = field(default_factory=list)  # Of each tool that raised: type and place, then the message.
     cut_replies: int = 0
-    seconds: float = 0.0  # spent waiting for tools and steps
-    fault: str = ""  # why the environment failed
+    seconds: float = 0.0  # The time spent waiting for tools and steps.
+    fault: str = ""  # The environment error that ended the episode, if one did.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenSequence:
+    """One context of the policy: a prompt, and the tokens that followed it."""
+
+    prompt_ids: list[int]
+    episode: Episode
+    prompt_images: Placed = ()
+
+    @property
+    def images(self) -> Placed:
+        """All its images, with their places counted from the start of the prompt."""
+        if not self.episode.images:
+            return self.prompt_images
+        return self.prompt_images + moved(self.episode.images, len(self.prompt_ids))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trajectory:
+    """One episode as the learner sees it: one or more token sequences, and one score.
+
+    An episode has several sequences if the policy's context starts afresh in it, as after a summary. Each token is
+    trained in the context that it was sampled in. Advantages and loss weights count the episode once.
+    """
+
+    sequences: tuple[TokenSequence, ...]  # In the order in which they were sampled.
+    score: Score  # Its `per_token` rewards belong to the last sequence.
+    has_failed: bool = False  # Whether an environment error ended it. No token of it is then trained.
+
+    @property
+    def num_chosen(self) -> int:
+        """The number of tokens that the policy sampled."""
+        return sum(sequence.episode.num_chosen for sequence in self.sequences)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,25 +224,37 @@ class Sample:
 
     prompt: Prompt
     episode: Episode
-    text: str  # the prefill, then the decoded completion, with no special token but think and tool tags
+    text: str  # The prefill and the decoded completion, with no special token but think and tool tags.
     score: Score = field(default_factory=Score)
-    turns: Turns | None = None  # with these, `text` is the last turn alone
+    turns: Turns | None = None  # With these, `text` is the last turn alone.
+    earlier_sequences: tuple[TokenSequence, ...] = ()  # The episode's other contexts, which came before `prompt`.
+
+    @property
+    def trajectory(self) -> Trajectory:
+        """The tokens and the score to train on."""
+        last = TokenSequence(prompt_ids=self.prompt.ids, prompt_images=self.prompt.images, episode=self.episode)
+        sequences = (*self.earlier_sequences, last)
+        return Trajectory(sequences=sequences, score=self.score, has_failed=bool(self.fault))
 
     @property
     def fault(self) -> str:
-        return self.turns.fault if self.turns else ""
+        """The environment error that ended the episode. It is empty if there was none."""
+        if self.turns is None:
+            return ""
+        return self.turns.fault
 
     @property
     def images(self) -> Placed:
-        """The prompt's and the replies', in the prompt's ids and the episode's after them."""
-        return self.prompt.images + moved(self.episode.images, len(self.prompt.ids))
+        """The images of the prompt and of the replies, with their places counted from the start of the prompt."""
+        return self.trajectory.sequences[-1].images
 
 
 class Sampler(Protocol):
     """Turns prompts into episodes with the policy's current weights.
 
-    One that keeps its own copy of them also has `update_weights(weights)`. It gets no `policy.model`, and may be asked
-    to sample on another thread, beside training. Any may have a `close()`, which is called when a run ends.
+    A sampler that keeps its own copy of them also has `update_weights(weights)`. It gets no `policy.model`, and may
+    be asked to sample on another thread, beside training. Any sampler may have a `close()`, which is called when a run
+    ends.
     """
 
     # `policy` is `Any` because jsonargparse refuses a sampler whose annotation of it differs from this one.

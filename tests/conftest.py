@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,22 @@ def base(tmp_path_factory):
 
     options = {"tokenizer": make_tokenizer(LETTERS), "tie_word_embeddings": True, "num_hidden_layers": 1}
     return save_model(tmp_path_factory.mktemp("base"), **options)
+
+
+@pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    """A tiny model that often calls a tool, in a folder."""
+    from tests.environments.common import save_caller
+
+    return save_caller(tmp_path_factory.mktemp("caller"))
+
+
+@pytest.fixture
+def over():
+    """An event on which hanging calls wait, and which is set when the test ends."""
+    event = threading.Event()
+    yield event
+    event.set()
 
 
 @pytest.fixture

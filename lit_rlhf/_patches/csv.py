@@ -20,8 +20,3 @@ def rows_with_cells_of(chars: int, reader: Iterator[list[str]]) -> Iterator[list
         if row is None:
             return
         yield row
-
-
-def allow_csv_cells_of(chars: int) -> None:
-    """Raise the limit for good. `rows_with_cells_of` does the same and leaves the process unchanged."""
-    csv.field_size_limit(max(csv.field_size_limit(), chars))

@@ -24,7 +24,7 @@ def killable_forks() -> Iterator[None]:
     While a Trainer runs, SIGTERM only asks it to stop at the next safe point. A fork never reaches such a point, so
     `terminate()` would leave it running, and leaving `with Pool()` would wait for ever.
     """
-    keep_forks_killable()
+    _register_fork_hooks()
     token = object()
     _open_contexts.add(token)
     try:
@@ -34,7 +34,7 @@ def killable_forks() -> Iterator[None]:
 
 
 @functools.cache
-def keep_forks_killable() -> None:
+def _register_fork_hooks() -> None:
     """Register the fork hooks, once. Python cannot remove them, so they do nothing outside `killable_forks`."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_block_sigterm, after_in_parent=_unblock_sigterm, after_in_child=_drop_handler)

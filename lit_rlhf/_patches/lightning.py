@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from inspect import currentframe, getargvalues
+from inspect import currentframe
 from signal import Signals
 from traceback import walk_stack
 from types import CodeType, FrameType
@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, SpikeDetection
-from lightning.pytorch.core.mixins.hparams_mixin import HyperparametersMixin, _given_hyperparameters
+from lightning.pytorch.core.mixins.hparams_mixin import HyperparametersMixin
 from lightning.pytorch.core.saving import CHECKPOINT_PAST_HPARAMS_KEYS, _load_state
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
@@ -53,23 +53,6 @@ def undo_patches(trainer: Trainer) -> None:
 def trainer_of(module: LightningModule) -> Trainer | None:
     """Return the module's Trainer, or None. The public property raises if there is none."""
     return module._trainer
-
-
-def constructor_arguments(module: LightningModule) -> Mapping[str, Any]:
-    """During `__init__`, return LightningCLI's settings, or else the arguments of the class that the user called."""
-    cli_settings = _given_hyperparameters.get()
-    if cli_settings is not None:
-        return cli_settings
-    *parent_frames, outermost_frame = _constructor_frames(module)
-    arguments = dict(_get_init_args(outermost_frame)[1])
-    # Lightning leaves out what the outermost constructor took as `*args`. A parent's constructor has names for those.
-    outermost = getargvalues(outermost_frame)
-    unnamed = list(outermost.locals.get(outermost.varargs or "", ()))
-    for frame in reversed(parent_frames):
-        for name in frame.f_code.co_varnames[1 : frame.f_code.co_argcount]:
-            if name not in arguments and unnamed and frame.f_locals.get(name) is unnamed[0]:
-                arguments[name] = unnamed.pop(0)
-    return arguments
 
 
 def _constructor_frames(module: LightningModule) -> list[FrameType]:

@@ -36,7 +36,7 @@ def _hidden_progress_bar(factory: Callable[..., object], args: tuple, kwargs: di
     return factory(*args, **{**kwargs, "disable": True})
 
 
-def widen_buffers(model: PreTrainedModel) -> None:
+def cast_buffers_to_fp32(model: PreTrainedModel) -> None:
     """Compute buffers such as Gemma's embedding scale again, in fp32.
 
     Call it right after loading, because it would also initialise any weight that has been added since.

@@ -9,7 +9,7 @@ from lit_rlhf.algorithms.offline import TextModule, split_key
 from lit_rlhf.algorithms.options import PairLossOptions, ReferenceOptions, TextOptions
 from lit_rlhf.algorithms.preferences import PreferenceLoss, pair_metrics
 from lit_rlhf.core.options import option_group, options_of, read_only, with_options
-from lit_rlhf.data.offline import Example
+from lit_rlhf.data.base import Example
 from lit_rlhf.experience import Batch
 from lit_rlhf.reading.examples import Pair
 

@@ -12,7 +12,7 @@ from lit_rlhf.algorithms.options import ReferenceOptions, TextOptions
 from lit_rlhf.core.errors import require_number
 from lit_rlhf.core.images import Placed, moved
 from lit_rlhf.core.options import option_group, options_of, with_options
-from lit_rlhf.data.offline import Example
+from lit_rlhf.data.base import Example
 from lit_rlhf.distributed.strategy import finish_prefetch
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.reading.examples import Rated

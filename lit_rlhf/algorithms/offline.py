@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
@@ -10,10 +11,13 @@ from lit_rlhf import functional as F
 from lit_rlhf.algorithms.options import TextOptions
 from lit_rlhf.algorithms.preferences import pair_metrics, reduce_examples, split_pairs
 from lit_rlhf.algorithms.regularization import require_routers, router_loss, track_routing
+from lit_rlhf.callbacks.progress import RunProgress
+from lit_rlhf.callbacks.runtime import Runtime
 from lit_rlhf.core.errors import require, require_number
 from lit_rlhf.core.options import options_of, with_options
-from lit_rlhf.data.offline import Example, ExampleDataModule
+from lit_rlhf.data.base import Example
 from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.datamodules.examples import ExampleDataModule
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.distributed.strategy import finish_prefetch
 from lit_rlhf.experience import Batch, Experience
@@ -31,6 +35,9 @@ class OfflineModule(PolicyModule):
 
     logs_each_step = True
     _held_out_source = ""  # the label of the source that the current held-out batch comes from
+
+    def default_callbacks(self) -> list[type[Callback]]:
+        return [Runtime, RunProgress]
 
     def attach(self) -> None:
         require(
@@ -59,10 +66,6 @@ class OfflineModule(PolicyModule):
         max_tokens = lowest_limit(settings["max_tokens"], self.networks.context_length)
         options = {**settings, "max_tokens": max_tokens, "processor": self.networks.processor}
         return ExampleReader(self.tokenizer, report=rank_zero_info, **options)
-
-    def prepare_step(self, step: Experience) -> Experience:
-        """Add fields that depend on a whole optimizer step's examples. Every rank gets all of them, on the host."""
-        return step
 
     def loss_weights(self, step: Experience) -> Tensor:
         """Return each token's (T,) share of one optimizer step's loss. By default, all examples have equal shares."""
@@ -149,9 +152,9 @@ class TextModule(OfflineModule):
                 self.to(self.device)  # The networks may have loaded after the module was moved.
             self.verify_fast_paths()
             finish_prefetch(self.attached_trainer)
-            collector.verify_fast_paths(Ranks(device=self.device))
-            groups = collector.roll_out(rendered, key=(self.seed, "generate", seed), scored=False)
-        return [group[0].text for group in groups]
+            collector.backends.verify_fast_paths(Ranks(device=self.device))
+            sampled = collector.roll_out(rendered, key=(self.seed, "generate", seed), scored=False)
+        return [sample.text for (sample,) in sampled.groups]
 
 
 def lowest_limit(*limits: int | None) -> int | None:

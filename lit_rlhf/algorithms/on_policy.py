@@ -5,7 +5,7 @@ It turns a round of scored samples into an `Experience`, and has the parts that 
 
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol, Unpack, get_args
+from typing import Any, Unpack, get_args
 
 import torch
 from lightning.pytorch import Callback
@@ -17,39 +17,30 @@ from lit_rlhf.algorithms.options import OnPolicyOptions
 from lit_rlhf.algorithms.regularization import (
     Clipping,
     KLPenalty,
+    ScoreShaper,
     StepLimits,
     require_routers,
     router_loss,
     track_routing,
 )
 from lit_rlhf.callbacks.health import HealthCheck
-from lit_rlhf.callbacks.progress import SamplingProgress
+from lit_rlhf.callbacks.progress import RunProgress, SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
+from lit_rlhf.callbacks.runtime import Runtime
 from lit_rlhf.callbacks.sample_logger import SampleLogger
 from lit_rlhf.core.errors import require, require_choice, require_count, require_number
 from lit_rlhf.core.options import options_of, read_only, with_options
 from lit_rlhf.distributed.strategy import finish_prefetch
 from lit_rlhf.experience import Batch, Experience
-from lit_rlhf.functional.losses import MAX_LOG_RATIO
-from lit_rlhf.functional.sequences import Aggregation
-from lit_rlhf.generation.builtin import LocalSampler
+from lit_rlhf.functional.losses import MAX_LOG_RATIO, Aggregation
 from lit_rlhf.models.head import Compared
 from lit_rlhf.models.policy import PolicyOutput
-from lit_rlhf.modules.sampling import SamplingModule
+from lit_rlhf.modules.base import Veto
+from lit_rlhf.modules.sampling import LossSettings, SamplingModule
 from lit_rlhf.rewards.scorer import RewardSpec
-from lit_rlhf.rewards.shaping import ScoreShaper
-from lit_rlhf.rollout.round import Group, Round
-from lit_rlhf.runtime.protocols import Veto
+from lit_rlhf.rollout.round import Round
 
 _IMPORTANCE_CAP_WHEN_STALE = 2.0
-
-
-class Schedule(Protocol):
-    """How a round will be trained on."""
-
-    rounds: int  # the number of rounds before this one
-
-    def steps_per_epoch(self) -> int: ...
 
 
 @with_options
@@ -112,7 +103,7 @@ class OnPolicyModule(SamplingModule):
         if self.kl.anchor == "sampler":
             require(options["reference"] is None, "`reference` has no use with `kl_to: sampler`.")
             self.reference_refresh = 1
-        if self.kl.in_reward and self.sampling.narrows and not self.kl.is_full:
+        if self.kl.in_reward and self.sampling.excludes_tokens and not self.kl.is_full:
             rank_zero_warn(
                 "With `top_k`, `top_p` or `min_p`, samples are not quite the policy's, so the KL in the reward is "
                 "biased and can be exploited. Watch `kl/reference`, or set `kl_estimator: full`."
@@ -127,6 +118,14 @@ class OnPolicyModule(SamplingModule):
     def kl_coef(self, value: float) -> None:
         require(not value or self.kl.initial_coef, "There is no reference: start with a `kl_coef` above 0.")
         self.kl.coef = value
+
+    def loss_settings(self) -> LossSettings:
+        return LossSettings(
+            kl_coef=self.kl_coef,
+            importance_cap=self.importance_cap,
+            reference_refresh=self.reference_refresh,
+            punishes_truncation=bool(self.mask_truncated or self.shaper.missing_eos_penalty),
+        )
 
     # Set-up
 
@@ -144,9 +143,8 @@ class OnPolicyModule(SamplingModule):
             self.reference = None
 
     def default_callbacks(self) -> list[type[Callback]]:
-        runtime, *others = super().default_callbacks()
         # `RolloutCallback` prints the run's plan, which comes before what the others print.
-        return [runtime, RolloutCallback, *others, SamplingProgress, SampleLogger, HealthCheck]
+        return [Runtime, RolloutCallback, RunProgress, SamplingProgress, SampleLogger, HealthCheck]
 
     def attach(self) -> None:
         super().attach()
@@ -155,19 +153,15 @@ class OnPolicyModule(SamplingModule):
     # Once in each round: from samples to experience
 
     @torch.no_grad()
-    def make_experience(self, groups: list[Group], schedule: Schedule) -> Experience:
-        """Return all that the loss needs, from a `Round` or from groups that the current weights sampled."""
-        experience = Experience.from_samples(groups)
-        if isinstance(groups, Round):
-            experience.policy_version = groups.version
-        else:
-            experience.policy_version = self.global_step
+    def make_experience(self, collected: Round, *, number: int, steps: int) -> Experience:
+        experience = Experience.from_samples(collected.groups)
+        experience.policy_version = collected.version
         experience.is_stale = experience.policy_version != self.global_step
         experience = self._shape_scores(experience)
         experience = self.select_completions(experience)
 
-        self._refresh_reference_if_due(schedule.rounds)
-        experience = self._add_logprobs(experience, several_steps=schedule.steps_per_epoch() > 1)
+        self._refresh_reference_if_due(number)
+        experience = self._add_logprobs(experience, several_steps=steps > 1)
         experience = self._add_kl(experience)
 
         experience = experience.replace(forwarded=torch.ones(len(experience), dtype=torch.bool))
@@ -244,7 +238,7 @@ class OnPolicyModule(SamplingModule):
 
     def _are_sampler_logprobs_exact(self, experience: Experience) -> bool:
         """Return whether the sampler's log-probs are what the policy would compute now."""
-        if experience.is_stale or not isinstance(self.sampler, LocalSampler):
+        if experience.is_stale or not self.collector.backends.builtin:
             return False
         if self.tasks:  # The sampler's rounding may depend on which tool answered first, and the weights must not.
             return False
@@ -355,7 +349,7 @@ class OnPolicyModule(SamplingModule):
         return loss
 
     def vetoes_step(self) -> Veto:
-        return self._step_limits.veto(self.heartbeat.ranks)
+        return self._step_limits.veto(self.heartbeat.ranks.data_parallel)
 
     # Checkpoints
 

@@ -9,9 +9,9 @@ from lit_rlhf import functional as F
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.algorithms.options import OnlineOptions, OnlineReferenceOptions, PairLossOptions
 from lit_rlhf.algorithms.preferences import PreferenceLoss, pair_metrics, reduce_examples
-from lit_rlhf.callbacks.protocols import experience_data
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.options import option_group, options_of, read_only, with_options
+from lit_rlhf.datamodules.experience import experience_data
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.rewards.scorer import RewardSpec
 

@@ -7,7 +7,7 @@ from torch import nn
 from lit_rlhf.algorithms.preferences import PairLoss
 from lit_rlhf.algorithms.regularization import Estimator
 from lit_rlhf.core.options import Default, option_group
-from lit_rlhf.functional.sequences import Aggregation
+from lit_rlhf.functional.losses import Aggregation
 from lit_rlhf.modules.options import GroupSizeOptions, PolicyOptions, RolloutOptions
 
 

@@ -13,9 +13,9 @@ from lit_rlhf.algorithms.offline import OfflineModule, lowest_limit, split_key
 from lit_rlhf.chat.conversation import reply_of, transcript
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.options import options_of, read_only, with_options
-from lit_rlhf.data.offline import Example
+from lit_rlhf.data.base import Example
 from lit_rlhf.experience import Batch
-from lit_rlhf.formats.templates import placeholders
+from lit_rlhf.formats.prompt_template import placeholders
 from lit_rlhf.models.scoring import ScoringNetwork, ScoringNetworks
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.optimization import Rates

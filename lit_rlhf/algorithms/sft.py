@@ -9,7 +9,7 @@ from lit_rlhf import functional as F
 from lit_rlhf.algorithms.offline import TextModule
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.options import with_options
-from lit_rlhf.data.offline import Example
+from lit_rlhf.data.base import Example
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.reading.examples import Demonstration
 

@@ -3,11 +3,11 @@
 from lit_rlhf.callbacks.before_after import BeforeAfter
 from lit_rlhf.callbacks.export import ExportCallback
 from lit_rlhf.callbacks.health import HealthCheck
-from lit_rlhf.callbacks.observer import SampleObserver
 from lit_rlhf.callbacks.progress import RunProgress, SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
 from lit_rlhf.callbacks.sample_logger import SampleLogger
 from lit_rlhf.callbacks.show_samples import ShowSamples
+from lit_rlhf.modules.sampling import SampleObserver
 
 __all__ = [
     "BeforeAfter",

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.chat import conversation
 from lit_rlhf.core.errors import require_count
 from lit_rlhf.core.text import printable
+from lit_rlhf.datamodules.experience import experience_data
+from lit_rlhf.modules.sampling import SamplingModule, sampling_module
 from lit_rlhf.runtime.run_folder import RunFolder
 
 
@@ -37,10 +38,10 @@ class BeforeAfter(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0 or not self.before:
-            self.before = self._measure(trainer, on_policy(pl_module))
+            self.before = self._measure(trainer, sampling_module(pl_module))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.after = self._measure(trainer, on_policy(pl_module))
+        self.after = self._measure(trainer, sampling_module(pl_module))
         kl = trainer.callback_metrics.get("kl/reference")
         self._kl = None if kl is None else float(kl)
 
@@ -49,7 +50,9 @@ class BeforeAfter(Callback):
             return
         console = Console(markup=False, highlight=False, emoji=False)
         if self.before and self.after:
-            self._print_comparison(console, is_scored=bool(self.after["count"] or on_policy(pl_module).needs_reward))
+            self._print_comparison(
+                console, is_scored=bool(self.after["count"] or sampling_module(pl_module).needs_reward)
+            )
         if self._kl is not None:
             console.print(f"KL to the reference in the last round: {self._kl:.2f} nats per completion")
         folder = RunFolder.of(trainer)
@@ -58,19 +61,19 @@ class BeforeAfter(Callback):
             if path:
                 console.print(f"Checkpoint: {path}", soft_wrap=True)
 
-    def _measure(self, trainer: Trainer, module: OnPolicyAlgorithm) -> dict[str, Any]:
+    def _measure(self, trainer: Trainer, module: SamplingModule) -> dict[str, Any]:
         """Sample the validation prompts, and return their mean reward, the number of scores, and some examples."""
         prompts = experience_data(trainer).held_out("validate")
         if not prompts or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return {}
-        groups = module.roll_out(prompts, key=("val",), held_out=True)
+        groups = module.roll_out(prompts, key=("val",), held_out=True).groups
         scores = []
         for group in groups:
             scores += [sample.score.total for sample in group if sample.score.total is not None]
         examples = []
         for group in groups[: self.shown]:
             sample = group[0]
-            examples.append((conversation.shown_prompt(sample), conversation.shown(sample), sample.score.total))
+            examples.append((conversation.prompt_for_display(sample), conversation.shown(sample), sample.score.total))
         return {"reward": statistics.fmean(scores or [float("nan")]), "count": len(scores), "examples": examples}
 
     def _print_comparison(self, console: Console, *, is_scored: bool) -> None:

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints import files, hub, model_folder
-from lit_rlhf.checkpoints.export import DType, Form
+from lit_rlhf.checkpoints.export import DType, ExportOptions
 from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.distributed.ranks import Ranks
@@ -40,7 +40,7 @@ class ExportCallback(Callback):
         self.folder = folder
         self.adapter = adapter
         self.best = best
-        self.dtype = Form(adapter, dtype).dtype  # This refuses an unknown dtype.
+        self.dtype = ExportOptions(adapter, dtype).dtype  # This refuses an unknown dtype.
         self.push_to_hub = push_to_hub
         self._is_due = True
 
@@ -59,7 +59,7 @@ class ExportCallback(Callback):
         self._is_due = not trainer.fast_dev_run  # type: ignore[attr-defined]
         if not self._is_due:
             return
-        Form(self.adapter).require_fits(pl_module.policy.model)
+        ExportOptions(self.adapter).require_fits(pl_module.policy.model)
         with Ranks.of(trainer).sharing_errors():
             if trainer.is_global_zero:
                 model_folder.require_writable(self.destination(trainer), pl_module.run_metadata)
@@ -81,7 +81,7 @@ class ExportCallback(Callback):
             run_folder = RunFolder.of(trainer)
             metadata = files.read_metadata(run_folder.store.best(metadata, run_folder.monitor))
         folder = self.destination(trainer)
-        is_exported = metadata and model_folder.holds(folder, metadata, vars(Form(self.adapter, self.dtype)))
+        is_exported = metadata and model_folder.holds(folder, metadata, vars(ExportOptions(self.adapter, self.dtype)))
         if not trainer.strategy.broadcast(is_exported):
             self._export(trainer, pl_module)
         elif self.push_to_hub and trainer.is_global_zero:

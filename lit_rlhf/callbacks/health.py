@@ -9,11 +9,11 @@ from typing import Any, Literal, get_args
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_rlhf.callbacks.observer import SampleObserver
-from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.core.errors import UsageError, require_choice, require_count
 from lit_rlhf.core.text import printable
 from lit_rlhf.data.steps import planned_steps
+from lit_rlhf.datamodules.experience import experience_data
+from lit_rlhf.modules.sampling import SampleObserver, SamplingModule, sampling_module
 from lit_rlhf.types import Prompt, Sample
 
 Symptom = Literal["tied", "truncated", "kl", "entropy", "sampler_gap", "unscored", "reward_down", "tools_down"]
@@ -77,7 +77,7 @@ class HealthCheck(SampleObserver):
 
     # Stopping a run
 
-    def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
+    def on_samples(self, trainer: Trainer, module: SamplingModule, stage: str, groups: list[list[Sample]]) -> None:
         """Stop the run if a reward or the tools are down. Every rank has all the samples, so all stop together."""
         samples = list(itertools.chain.from_iterable(groups))
         if stage == "train" or trainer.state.fn != "fit":
@@ -97,10 +97,10 @@ class HealthCheck(SampleObserver):
 
     on_test_end = on_validation_end
 
-    def _note_reward_failures(self, module: OnPolicyAlgorithm, samples: list[Sample]) -> None:
+    def _note_reward_failures(self, module: SamplingModule, samples: list[Sample]) -> None:
         """Extend the streak of each reward that failed on all these samples, and end the streaks of the others."""
         streaks = {}
-        for name in getattr(module.collector.scorer, "weighted", ()):
+        for name in module.scorer.weighted:
             if samples and all(name in sample.score.failures for sample in samples):
                 streaks[name] = [*self._reward_failures.get(name, ()), samples[-1].score.failures[name]]
         self._reward_failures = streaks
@@ -154,13 +154,13 @@ class HealthCheck(SampleObserver):
         means = dict.fromkeys(_WATCHED_METRICS, math.nan)  # A missing metric stays NaN, which passes no limit.
         for name in latest:
             means[name] = statistics.fmean(metrics[name] for metrics in self._recent_metrics if name in metrics)
-        module = on_policy(pl_module)
+        module = sampling_module(pl_module)
         for symptom, message in (*self._sample_symptoms(module, means), *self._policy_symptoms(module, means)):
             if symptom not in self._warned and symptom not in self.ignore:
                 self._warned.add(symptom)
                 rank_zero_warn(f"Over the last {self.rounds} rounds, {message}")
 
-    def _sample_symptoms(self, module: OnPolicyAlgorithm, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
+    def _sample_symptoms(self, module: SamplingModule, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
         """Yield each sign that the samples teach little, with its advice."""
         unscored = means["reward/unscored"]
         zero_variance = means["completion/tied"]
@@ -172,7 +172,7 @@ class HealthCheck(SampleObserver):
                 "the reward returns, and the ground truth.",
             )
         # With `refill_tries`, the collector warns of zero-variance groups itself.
-        elif zero_variance > _NEARLY_ALL and module.needs_reward and not module.collector.refill_tries:
+        elif zero_variance > _NEARLY_ALL and module.needs_reward and not module.refill_tries:
             yield (
                 "tied",
                 f"{zero_variance:.0%} of the groups had equal scores, and such zero-variance groups teach little. "
@@ -183,18 +183,18 @@ class HealthCheck(SampleObserver):
             yield (
                 "truncated",
                 f"{truncated:.0%} of the completions ran out of tokens. Raise `sampling.max_new_tokens` (now "
-                f"{module.collector.sampling.max_new_tokens}), or end them with `sampling.stop`.",
+                f"{module.sampling.max_new_tokens}), or end them with `sampling.stop`.",
             )
 
-    def _policy_symptoms(self, module: OnPolicyAlgorithm, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
+    def _policy_symptoms(self, module: SamplingModule, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
         """Yield each sign that the policy is degenerating, or differs from the sampler's, with its advice."""
         kl = means["kl/reference"]
         entropy = means["policy/entropy"]
         gap = means["policy/sampler_gap"]
         if abs(kl) > max(_KL_PER_COMPLETION, _KL_PER_TOKEN * means["completion/length"]):
             setting = "`beta`"
-            if module.kl_coef:
-                setting = f"`kl_coef` (now {module.kl_coef:.3g}), set `kl_target`"
+            if module.loss_settings().kl_coef:
+                setting = f"`kl_coef` (now {module.loss_settings().kl_coef:.3g}), set `kl_target`"
             yield (
                 "kl",
                 f"KL to the reference ran away, to {kl:.0f} nats per completion. Raise {setting}, or lower `lr`.",
@@ -205,7 +205,7 @@ class HealthCheck(SampleObserver):
                 f"entropy collapsed, to {entropy:.2f} nats per token from {self._first_entropy:.2f} at the start, so "
                 "the policy has stopped exploring. Lower `lr`, or raise `kl_coef` or `entropy_coef`.",
             )
-        if gap > _SAMPLER_GAP and not module.importance_cap:
+        if gap > _SAMPLER_GAP and not module.loss_settings().importance_cap:
             yield (
                 "sampler_gap",
                 f"the sampler's and the learner's log-probs were {gap:.2f} nats per token apart, so training is "
@@ -213,9 +213,9 @@ class HealthCheck(SampleObserver):
             )
 
 
-def _completions_must_end(module: OnPolicyAlgorithm, prompts: list[Prompt]) -> bool:
+def _completions_must_end(module: SamplingModule, prompts: list[Prompt]) -> bool:
     """Return whether truncation is a problem. A reply or an answer must end, but plain text may run to the limit."""
     has_conversations = any(isinstance(prompt.content, list) for prompt in prompts)
     has_ground_truths = any(prompt.columns.get("ground_truth") is not None for prompt in prompts)
-    end_settings = (module.collector.sampling.stop, module.mask_truncated, module.shaper.missing_eos_penalty)
+    end_settings = (module.sampling.stop, module.loss_settings().punishes_truncation)
     return bool(has_conversations or has_ground_truths or module.prompt_format.get("chat") or any(end_settings))

@@ -14,14 +14,13 @@ from rich.console import Console
 from tqdm.auto import tqdm
 
 from lit_rlhf.callbacks.export import ExportCallback
-from lit_rlhf.callbacks.observer import SampleObserver
-from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, on_policy
 from lit_rlhf.core.errors import require_number
 from lit_rlhf.data.steps import planned_steps, stepped_data
-from lit_rlhf.distributed.sharding import full_shape
+from lit_rlhf.distributed.strategy import full_shape
 from lit_rlhf.memory.advice import gigabytes
 from lit_rlhf.models.lora import has_adapter
 from lit_rlhf.models.nf4 import parameter_shapes
+from lit_rlhf.modules.sampling import SampleObserver, SamplingModule, sampling_module
 from lit_rlhf.runtime.run_folder import RunFolder, savers
 
 Columns = dict[str, tuple[str, str]]  # For each metric in a line of the log, this holds its label and its format.
@@ -93,14 +92,14 @@ class RunProgress(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = stepped_data(trainer)
         if not pl_module.logs_each_step and data:
-            self._print_round(trainer, on_policy(pl_module), data.steps_per_epoch())
+            self._print_round(trainer, sampling_module(pl_module), data.steps_per_epoch())
         elif trainer.global_step > self._printed_step or self._has_validated:
             self._print_step(trainer)
 
     def _print_step(self, trainer: Trainer) -> None:
         self._print(trainer, f"step {_out_of(trainer.global_step, planned_steps(trainer))}", _STEP_COLUMNS)
 
-    def _print_round(self, trainer: Trainer, module: OnPolicyAlgorithm, steps_per_round: int) -> None:
+    def _print_round(self, trainer: Trainer, module: SamplingModule, steps_per_round: int) -> None:
         number = trainer.current_epoch + 1
         total_steps = planned_steps(trainer)
         total_rounds = None
@@ -160,7 +159,7 @@ class SamplingProgress(SampleObserver):
         self._reports = 0
         self._tqdm: Any = None
 
-    def on_sampling_progress(self, trainer: Trainer, module: OnPolicyAlgorithm, finished: int, total: int) -> None:
+    def on_sampling_progress(self, trainer: Trainer, module: SamplingModule, finished: int, total: int) -> None:
         self._reports += 1
         if self._reports == 1 or not trainer.is_global_zero:  # A round that samples in a moment would only flicker.
             return
@@ -259,7 +258,7 @@ def _describe_paths(module: Any) -> str:
     """Say, for each network and for the sampler, whether the start-up check chose the fast path or the fallback."""
     paths = []
     for name, network in module.networks.by_name().items():
-        path = "fast" if network.fast else "general"
+        path = "fast" if network.fast else "fallback"
         paths.append(f"{name} {path}")
     sampler = getattr(module, "sampler", None)
     if sampler:

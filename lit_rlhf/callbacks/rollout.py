@@ -1,125 +1,123 @@
-"""On-policy generation: what refills the experience data module."""
+"""On-policy generation: the callback that refills the experience data module."""
 
 import copy
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
-from typing import TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rlhf.callbacks.observer import observers
-from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm, experience_data, on_policy
 from lit_rlhf.core.errors import memory_advice, require
-from lit_rlhf.data.experience import ExperienceDataModule
 from lit_rlhf.data.steps import planned_steps, trainer_state
-from lit_rlhf.metrics import by_source, sample_metrics
-from lit_rlhf.rollout.round import Group
+from lit_rlhf.datamodules.experience import ExperienceDataModule, experience_data
+from lit_rlhf.metrics import Values, by_source, sample_metrics
+from lit_rlhf.modules.sampling import SamplingModule, observers, sampling_module
+from lit_rlhf.rollout.queue import RoundRequest
+from lit_rlhf.rollout.round import Round
 from lit_rlhf.types import Prompt
-
-T = TypeVar("T")
-_MEMORY_ADVICE = "while preparing the round: set a lower `micro_batch_tokens` or `head_bytes`."
 
 
 class RolloutCallback(Callback):
-    """When the data module runs empty, takes its prompts to the module's collector, and the round to `prepare`."""
+    """Refills the data module when it runs empty: it gets a round from the module's collector, and has it prepared."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require(
             isinstance(getattr(trainer, "datamodule", None), ExperienceDataModule),
             f"{type(pl_module).__name__} makes its own batches: pass `datamodule=ExperienceDataModule(prompts, ...)`.",
         )
-        module = on_policy(pl_module)
-        corrects = experience_data(trainer).rounds_ahead or module.importance_cap
-        module.collector.needs_logprobs = stage == "fit" and bool(corrects)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        rank_zero_info(_plan(trainer, on_policy(pl_module), experience_data(trainer)))
+        rank_zero_info(_describe_plan(trainer, sampling_module(pl_module), experience_data(trainer)))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        experience_data(trainer).finish_rounds_ahead()  # for a later save, or another `fit`
+        sampling_module(pl_module).collector.finish_rounds()  # A later save, or another `fit`, needs them.
 
-    def refill(self, trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> None:
-        """Collects a round, has the module prepare it, and gives it to the data module."""
-        before = copy.deepcopy(module.run_state())
-        # Rounds that are ahead keep their scores after a failure, so the rewards keep their state too.
-        scorer = None if data.rounds_ahead else module.collector.scorer
-        rewards_before = scorer.state_dict() if scorer else {}
+    def refill(self, trainer: Trainer, module: SamplingModule, data: ExperienceDataModule) -> None:
+        """Collect a round, have the module turn it into experience, and give that to the data module."""
+        state_before = copy.deepcopy(module.run_state())
         try:
-            groups, cursor = self.collect(trainer, module, data)
-            started = time.perf_counter()
-            with memory_advice(_MEMORY_ADVICE):
-                experience = module.make_experience(groups, data)
-            module.track("time/prepare", time.perf_counter() - started)
-        except BaseException:
-            module.load_run_state(before)  # a checkpoint taken now must not have seen half a round
-            if scorer:
-                scorer.load_state_dict(rewards_before)
-            raise
-        data.fill(experience, cursor)
-
-    def collect(
-        self, trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule
-    ) -> tuple[list[Group], int]:
-        """The round, which is a list of its groups, and the prompt cursor after it."""
-        if data.rounds and len(data.ahead) < data.rounds_ahead:
-            rank_zero_info(
-                f"{len(data.ahead)} round(s) had been sampled ahead, and `rounds_ahead` is {data.rounds_ahead}. The "
-                "others are sampled by the weights as they are now, and so have less lag."
+            collected = self.collect(trainer, module, data)
+            require(
+                isinstance(collected, Round),
+                "`collect` must return the round that its parent returns, which says what weights sampled it. To train "
+                "on other groups, return `dataclasses.replace(round, groups=...)`.",
             )
-        while data.rounds_ahead and len(data.ahead) <= data.rounds_ahead:
-            data.ahead.append(*_next_round(module.collector.begin, trainer, module, data))
-        if data.ahead:
-            rollout, cursor = data.ahead.due()
-        else:
-            rollout, cursor_now = _next_round(module.collector.collect, trainer, module, data)
-            cursor = cursor_now()
-        tokens = sum(sample.episode.num_chosen for group in rollout.sampled for sample in group)
-        timings = {f"time/{phase}": spent for phase, spent in rollout.seconds.items()}
-        timings["speed/sampled_tokens"] = tokens / rollout.seconds["sample"]
-        scorer, tie_reward = module.collector.scorer, module.collector.tie_reward
-        measure = partial(sample_metrics, tie_reward=tie_reward, has_rewards=bool(scorer and scorer.names))
-        sampled = measure(rollout.sampled)  # of replaced groups too
-        if data.ahead:
-            sampled["policy/lag"] = trainer.global_step - rollout.version
-        for task, groups in by_source(rollout.sampled).items():
-            sampled |= {f"train/{task}/{n}": v for n, v in measure(groups).items()}
-        for metrics in (rollout.reward_metrics, sampled, timings, module.collector.take_metrics()):
-            for name, values in metrics.items():
-                module.track(name, values)
+            started = time.perf_counter()
+            with memory_advice("while preparing the round: set a lower `micro_batch_tokens` or `head_bytes`."):
+                experience = module.make_experience(collected, number=data.rounds, steps=data.steps_per_epoch())
+            module.track("time/prepare", time.perf_counter() - started)
+        except BaseException:  # A checkpoint that is taken now must not have seen half a round.
+            module.collector.roll_back()
+            module.load_run_state(state_before)
+            raise
+        module.collector.advance()
+        data.fill(experience)
+
+    def collect(self, trainer: Trainer, module: SamplingModule, data: ExperienceDataModule) -> Round:
+        """Return the round that is due, after logging it.
+
+        An override may train on other groups, by returning `dataclasses.replace(round, groups=...)`.
+        """
+
+        def take_prompts(cursor: int, count: int) -> list[Prompt]:
+            prompts = data.training_prompts(cursor, count, seed=module.seed)
+            module.verify_fast_paths()  # They are checked again if a stream has just brought its first image.
+            return prompts
+
+        request = RoundRequest(
+            take_prompts=take_prompts,
+            prompts_per_round=data.prompts_per_round,
+            seed=module.seed,
+            rounds_ahead=data.rounds_ahead,
+            state=trainer_state(trainer),
+        )
+        collected = module.collector.next_round(request)
+        metrics = _metrics_of(collected, module)
+        if data.rounds_ahead or collected.version != trainer.global_step:
+            metrics["policy/lag"] = trainer.global_step - collected.version
+        for tracked in (collected.reward_metrics, metrics, module.collector.take_metrics()):
+            _track(module, tracked)
         for observer in observers(trainer):
-            observer.on_samples(trainer, module, "train", rollout.sampled)
-        return rollout, cursor
+            observer.on_samples(trainer, module, "train", collected.sampled)
+        return collected
 
 
-def _next_round(
-    start: Callable[..., T], trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule
-) -> tuple[T, Callable[[], int]]:
-    """The one after all that have been begun, and what tells the cursor after the prompts that it has taken."""
-    cursor = data.ahead.last_cursor() if data.ahead else data.cursor
-
-    def take(count: int) -> list[Prompt]:
-        nonlocal cursor
-        prompts, cursor = data.take(count, cursor=cursor, seed=module.seed)
-        module.verify_fast_paths()  # again, if a stream has just brought its first image
-        return prompts
-
-    prompts, number, state = take(data.prompts_per_round), data.rounds + len(data.ahead), trainer_state(trainer)
-    return start(prompts, seed=module.seed, number=number, more_prompts=take, state=state), lambda: cursor
+def _track(module: SamplingModule, metrics: Mapping[str, Values]) -> None:
+    for name, values in metrics.items():
+        module.track(name, values)
 
 
-def _plan(trainer: Trainer, module: OnPolicyAlgorithm, data: ExperienceDataModule) -> str:
-    size, new_tokens = module.collector.group_size, module.collector.sampling.token_limit
-    rounds = -(-(planned_steps(trainer) or 0) // data.steps_per_epoch())
-    span = f"{rounds} rounds" if rounds else "open-ended rounds"
+def _metrics_of(collected: Round, module: SamplingModule) -> dict[str, Values]:
+    """Return the metrics of all the groups that were sampled, those that were replaced included."""
+    measure = partial(sample_metrics, tie_reward=module.tie_reward, has_rewards=bool(module.scorer.names))
+    metrics = measure(collected.sampled)
+    for task, groups in by_source(collected.sampled).items():
+        metrics |= {f"train/{task}/{name}": values for name, values in measure(groups).items()}
+    metrics |= {f"time/{phase}": seconds for phase, seconds in collected.seconds.items()}
+    tokens = sum(sample.trajectory.num_chosen for group in collected.sampled for sample in group)
+    metrics["speed/sampled_tokens"] = tokens / collected.seconds["sample"]
+    return metrics
+
+
+def _describe_plan(trainer: Trainer, module: SamplingModule, data: ExperienceDataModule) -> str:
+    rounds = math.ceil((planned_steps(trainer) or 0) / data.steps_per_epoch())
     share = (rounds or 1) * data.prompts_per_round / data.num_prompts
-    completions = -(-data.prompts_per_round * size // data.updates_per_round)
-    covering = f"covering {share:.0%} of the {data.num_prompts:,} prompts{'' if rounds else ' each'}"
-    origin = "from the environment" if data.prompts is None else "from a stream" if data.stream else covering
-    ahead = f", sampled {data.rounds_ahead} round(s) ahead" if data.rounds_ahead else ""
+    span = f"{rounds} rounds"
+    origin = f"covering {share:.0%} of the {data.num_prompts:,} prompts"
+    if not rounds:
+        span = "open-ended rounds"
+        origin += " each"
+    if data.prompts is None:
+        origin = "from the environment"
+    elif data.stream:
+        origin = "from a stream"
+    if data.rounds_ahead:
+        origin += f", with a lag of {data.rounds_ahead} round(s)"
+    completions = math.ceil(data.prompts_per_round * module.group_size / data.updates_per_round)
     return (
-        f"Plan: {span} of {data.prompts_per_round} prompts x {size}, {origin}{ahead}; "
-        f"{data.steps_per_epoch()} optimizer step(s) per "
-        f"round, of {completions} completions; up to {new_tokens:,} new tokens; seed {module.seed}."
+        f"Plan: {span} of {data.prompts_per_round} prompts x {module.group_size}, {origin}; "
+        f"{data.steps_per_epoch()} optimizer step(s) per round, of {completions} completions; "
+        f"up to {module.sampling.token_limit:,} new tokens; seed {module.seed}."
     )

@@ -30,8 +30,10 @@ from lit_rlhf._patches.lightning import (
     training_in_micro_batches,
     undo_patches,
 )
+from lit_rlhf.callbacks.step_guard import StepGuard
 from lit_rlhf.core.errors import UsageError, advise_on_memory
-from lit_rlhf.data.steps import stepped_data
+from lit_rlhf.datamodules.examples import ExampleDataModule
+from lit_rlhf.datamodules.experience import ExperienceDataModule
 from lit_rlhf.distributed.ranks import Interrupted
 from lit_rlhf.distributed.strategy import (
     configured_strategy,
@@ -41,15 +43,14 @@ from lit_rlhf.distributed.strategy import (
 )
 from lit_rlhf.experience import Batch
 from lit_rlhf.memory.plan import Plan
-from lit_rlhf.models.parts import is_mixer, readers_of_weights
+from lit_rlhf.models.parts import is_recurrent_layer, readers_of_weights
+from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime import averaging, loggers
 from lit_rlhf.runtime.autosave import Autosave, SaveOnSignal
 from lit_rlhf.runtime.guarded_io import GuardedIO
-from lit_rlhf.runtime.protocols import Algorithm
 from lit_rlhf.runtime.refusals import require_whole_epochs
 from lit_rlhf.runtime.resume import Resume
 from lit_rlhf.runtime.run_folder import RunFolder
-from lit_rlhf.runtime.step_guard import StepGuard
 
 _PROGRESS_BAR_METRICS = ("reward/mean", "val/reward/mean", "kl/reference", "loss/mean", "val/loss/mean")
 _LARGE_CACHE_BYTES = 2**29
@@ -69,7 +70,7 @@ class Runtime(Callback):
     `teardown_stack`, and `teardown` undoes them all, also after an exception.
     """
 
-    _module: Algorithm
+    _module: PolicyModule
 
     def __init__(self) -> None:
         self._resume = Resume()
@@ -93,7 +94,7 @@ class Runtime(Callback):
     # Setting up
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._module = cast(Algorithm, pl_module)
+        self._module = cast(PolicyModule, pl_module)
         _destroy_earlier_engine(pl_module)
         require_native_precision(trainer.precision, trainer.strategy.root_device)
         if stage == "fit":
@@ -111,17 +112,18 @@ class Runtime(Callback):
 
     def _set_up_data(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Have our data module read its data, and have the module plan its memory for it."""
-        data = stepped_data(trainer)
-        if not data:
+        data = getattr(trainer, "datamodule", None)
+        if not isinstance(data, ExperienceDataModule | ExampleDataModule):
             return
-        data.attach(pl_module)
+        module: Any = pl_module  # Each data module refuses a module of the other kind.
+        data.attach(module)
         self._module.prompt_format = data.format_settings()
         if stage == "fit":
             self._resume.preview(data)
             require_whole_epochs(trainer, data)
             if not data.has_validation():
                 teardown_stack(trainer).enter_context(patch.object(trainer, "limit_val_batches", 0))
-        self._module.plan_memory(data.workload(pl_module))
+        self._module.plan_memory(data.workload(module))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
@@ -140,8 +142,8 @@ class Runtime(Callback):
             vars(pl_module)["_deepspeed_engine"] = trainer.model
         if zero_stage(trainer) == 3:
             # Ranks call the submodules of a recurrent layer unequally often, so those cannot be gathered one by one.
-            mixers = [module for module in pl_module.modules() if is_mixer(module)]
-            for module in mixers + readers_of_weights(pl_module, besides=mixers):
+            recurrent_layers = [module for module in pl_module.modules() if is_recurrent_layer(module)]
+            for module in recurrent_layers + readers_of_weights(pl_module, besides=recurrent_layers):
                 gather_as_one(module)
         self._signals.install(trainer, self._module.heartbeat)
         self._module.verify_fast_paths()
@@ -230,7 +232,7 @@ class Runtime(Callback):
             pl_module.log(name, mean, on_step=False, on_epoch=True, prog_bar=is_on_bar, metric_attribute="meters")
 
     def _collect_metrics(self, trainer: Trainer) -> dict[str, MeanMetric]:
-        return self._module.meters[trainer.training].collect(self._module.heartbeat.ranks)
+        return self._module.meters[trainer.training].collect(self._module.heartbeat.ranks.data_parallel)
 
     # Validation, testing and prediction
 
@@ -264,7 +266,7 @@ class Runtime(Callback):
             RunFolder.of(trainer).release()
         finally:
             undo_patches(trainer)
-        cast(Algorithm, pl_module).detach()
+        cast(PolicyModule, pl_module).detach()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Save what can be saved, and clean up. Lightning calls no `teardown` after an exception."""
@@ -274,7 +276,7 @@ class Runtime(Callback):
                 self._signals.save(trainer, exception)
             elif not isinstance(exception, KeyboardInterrupt):  # A second Ctrl-C does not wait for a save.
                 self._signals.uninstall()  # Ctrl-C can then end a save that hangs.
-                self._autosave.after_error(trainer, exception)
+                self._autosave.after_error(trainer, cast(PolicyModule, pl_module).heartbeat, exception)
         finally:
             self.teardown(trainer, pl_module, "")
         if isinstance(exception, SIGTERMException):  # Lightning gives it the exit code 0.
@@ -358,7 +360,7 @@ def _micro_batches(batch: object) -> list[Any]:
 
 
 @contextmanager
-def _around_micro_batch(trainer: Trainer, module: Algorithm, micro_batch: object, is_last: bool) -> Iterator[None]:
+def _around_micro_batch(trainer: Trainer, module: PolicyModule, micro_batch: object, is_last: bool) -> Iterator[None]:
     """Surround one forward and backward pass. Gradients are synchronised only in the last one of an optimizer step."""
     with ExitStack() as contexts:
         if zero_stage(trainer):

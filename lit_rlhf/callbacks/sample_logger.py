@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -13,12 +12,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
-from lit_rlhf.callbacks.observer import SampleObserver
-from lit_rlhf.callbacks.protocols import OnPolicyAlgorithm
-from lit_rlhf.chat.conversation import shown
+from lit_rlhf.chat.conversation import as_example, shown
 from lit_rlhf.core.errors import require_count
 from lit_rlhf.core.images import LazyImage
 from lit_rlhf.core.text import printable
+from lit_rlhf.modules.sampling import SampleObserver, SamplingModule
 from lit_rlhf.reading.records import TASK_COLUMN
 from lit_rlhf.types import Sample
 
@@ -42,7 +40,7 @@ class SampleLogger(SampleObserver):
         self.table_every_n_rounds = table_every_n_rounds
         self.table_rows = table_rows
 
-    def on_samples(self, trainer: Trainer, module: OnPolicyAlgorithm, stage: str, groups: list[list[Sample]]) -> None:
+    def on_samples(self, trainer: Trainer, module: SamplingModule, stage: str, groups: list[list[Sample]]) -> None:
         logger = trainer.logger
         if stage == "predict" or logger is None or isinstance(logger, DummyLogger) or not trainer.is_global_zero:
             return
@@ -92,26 +90,6 @@ def _log_folder(trainer: Trainer, logger: Logger) -> str:
 def _image_digest(image: LazyImage) -> str:
     """Return a short name for an image. Its pixels, once for each completion, would swamp the file."""
     return f"sha256:{image.digest}"
-
-
-def as_example(sample: Sample, image_as_text: Callable[[LazyImage], str] = LazyImage.data_url) -> dict[str, Any]:
-    """Return a sample as a row that SFT reads. An image is given by its path, or by `image_as_text` if it has none."""
-    row: dict[str, Any] = {"prompt": sample.prompt.content, "completion": sample.text, "reward": sample.score.total}
-    if sample.episode.truncated:
-        row["truncated"] = True
-    if sample.turns:
-        row["completion"] = sample.turns.messages
-        if sample.turns.tools:
-            row["tools"] = sample.turns.tools
-    images = []
-    for placed in sample.images:
-        if isinstance(placed.image.source, Path):
-            images.append(str(placed.image.source))
-        else:
-            images.append(image_as_text(placed.image))
-    if images:
-        row["images"] = images
-    return row
 
 
 def as_record(sample: Sample, image_as_text: Callable[[LazyImage], str] = LazyImage.data_url) -> dict[str, Any]:

@@ -7,8 +7,9 @@ and truncation like any text, and become the model's own image tokens just befor
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import LazyImage, Placed
@@ -142,7 +143,7 @@ def shown(sample: Sample) -> str:
     return _joined_lines([*map(_with_role, messages), ending])
 
 
-def shown_prompt(sample: Sample) -> str:
+def prompt_for_display(sample: Sample) -> str:
     """Return a prompt for people to read. A multi-turn episode shows only its messages, not the tools' schemas."""
     if not sample.turns:
         return sample.prompt.text
@@ -241,3 +242,23 @@ def placed(text: str, ids: list[int], images: Images, processor: Processor | Non
     if not images_in_text or not processor:
         return ()
     return processor.place(ids, images_in_text)
+
+
+def as_example(sample: Sample, image_as_text: Callable[[LazyImage], str] = LazyImage.data_url) -> dict[str, Any]:
+    """Return a sample as a row that SFT reads. An image is given by its path, or by `image_as_text` if it has none."""
+    row: dict[str, Any] = {"prompt": sample.prompt.content, "completion": sample.text, "reward": sample.score.total}
+    if sample.episode.truncated:
+        row["truncated"] = True
+    if sample.turns:
+        row["completion"] = sample.turns.messages
+        if sample.turns.tools:
+            row["tools"] = sample.turns.tools
+    images = []
+    for placed in sample.images:
+        if isinstance(placed.image.source, Path):
+            images.append(str(placed.image.source))
+        else:
+            images.append(image_as_text(placed.image))
+    if images:
+        row["images"] = images
+    return row

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from itertools import groupby
 
-from lit_rlhf.chat.conversation import unquoted_messages  # noqa: F401 (reading/schemas.py imports it from here)
 from lit_rlhf.chat.messages import ROLES, parse_message
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.text import cell_text

@@ -117,7 +117,7 @@ _RESPONSE_TEMPLATES = {
 }
 
 
-class Sampled(NamedTuple):
+class SampledTurn(NamedTuple):
     """A turn of the policy as text, with the special tokens spelled out.
 
     Attributes:
@@ -150,7 +150,7 @@ class ResponseReader:
         self._tokenizer = tokenizer
         self._chat_template = template
 
-    def read(self, sampled: Sampled, tools: Sequence[dict]) -> Response:
+    def read(self, sampled: SampledTurn, tools: Sequence[dict]) -> Response:
         """Return a sampled turn as a message. Without `tools`, what looks like a call is text."""
         template = self._response_template or _TEXT_ONLY_TEMPLATE
         if not tools:
@@ -163,7 +163,7 @@ class ResponseReader:
             cause = str(error.__cause__ or error)
         return Response(_parse_as_text(sampled, template), f"The tool call cannot be read: {cause}")
 
-    def opens_call(self, sampled: Sampled) -> bool:
+    def opens_call(self, sampled: SampledTurn) -> bool:
         """Return whether the turn has a tool call, even one that is cut off or cannot be read."""
         assert self._response_template is not None
         try:
@@ -201,7 +201,7 @@ class ResponseReader:
         before_reasoning = after_question.partition("<think>")[0]
         return before_reasoning.removeprefix(self._chat_template.closing.end_of_turn).strip()
 
-    def _parse_with_calls(self, sampled: Sampled, template: _ResponseTemplate, tools: Sequence[dict]) -> Message:
+    def _parse_with_calls(self, sampled: SampledTurn, template: _ResponseTemplate, tools: Sequence[dict]) -> Message:
         """Return the turn as a message with its tool calls, and raise if one cannot be read."""
         if self._call_reader is None:
             message = _parse(sampled, template, tools)
@@ -213,12 +213,12 @@ class ResponseReader:
         text, functions = _split_calls(open_tag + sampled.text, self._call_reader, _schemas_of(tools))
         if not functions:
             return _parse_as_text(sampled, template)
-        without_calls = Sampled(sampled.before, text.removeprefix(open_tag), sampled.stop_token)
+        without_calls = SampledTurn(sampled.before, text.removeprefix(open_tag), sampled.stop_token)
         message = _parse(without_calls, _without_call_field(template), ())
         return message | {"tool_calls": _as_tool_calls(functions)}
 
     @cached_property
-    def _probe(self) -> Sampled | None:
+    def _probe(self) -> SampledTurn | None:
         """A turn with one call as the chat template writes it, or None if the template refuses it."""
         history = Conversation([{"role": "user", "content": _PROBE_QUESTION}], _PROBE_TOOLS)
         turn = {"role": "assistant", "content": "", "tool_calls": _as_tool_calls([_PROBE_CALL])}
@@ -231,7 +231,7 @@ class ResponseReader:
         stop_token = ""
         if ids and is_special(self._tokenizer, ids[-1]):
             stop_token = spelling(self._tokenizer, ids[-1])
-        return Sampled(prompt, text.removesuffix(stop_token), stop_token)
+        return SampledTurn(prompt, text.removesuffix(stop_token), stop_token)
 
     @cached_property
     def _response_template(self) -> _ResponseTemplate | None:
@@ -264,7 +264,7 @@ class ResponseReader:
 # Reading with transformers' parser
 
 
-def _parse(sampled: Sampled, template: _ResponseTemplate, tools: Sequence[dict]) -> Message:
+def _parse(sampled: SampledTurn, template: _ResponseTemplate, tools: Sequence[dict]) -> Message:
     """Return the message that `parse_response` reads from the turn."""
     tools_for_casting: list[Any] = list(tools)
     if template["fields"].get("tool_calls", {}).get("content") == "json":
@@ -284,7 +284,7 @@ def _parse(sampled: Sampled, template: _ResponseTemplate, tools: Sequence[dict])
     return message
 
 
-def _parse_as_text(sampled: Sampled, template: _ResponseTemplate) -> Message:
+def _parse_as_text(sampled: SampledTurn, template: _ResponseTemplate) -> Message:
     """Return the turn as a message in which any tool calls are text. It never raises."""
     with suppress(Exception):
         message = _parse(sampled, _without_call_field(template), ())
@@ -293,14 +293,14 @@ def _parse_as_text(sampled: Sampled, template: _ResponseTemplate) -> Message:
     return {"role": "assistant", "content": sampled.text}
 
 
-def _prefix(sampled: Sampled, template: _ResponseTemplate) -> str:
+def _prefix(sampled: SampledTurn, template: _ResponseTemplate) -> str:
     """Return the text before the turn, from which the parser learns where the turn starts and what is open."""
     if template.get("start_anchor") != _ANCHOR:
         return sampled.before
     return _ANCHOR + _open_reasoning_tag(sampled)
 
 
-def _open_reasoning_tag(sampled: Sampled) -> str:
+def _open_reasoning_tag(sampled: SampledTurn) -> str:
     """Return `<think>` if the generation prompt has opened a block of reasoning, and otherwise an empty text."""
     if opens_reasoning(sampled.before):
         return "<think>"
@@ -315,7 +315,7 @@ def _as_tool_calls(functions: list[_Function]) -> list[dict]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def _require_strict_json(sampled: Sampled, template: _ResponseTemplate) -> None:
+def _require_strict_json(sampled: SampledTurn, template: _ResponseTemplate) -> None:
     """Raise for a call in JSON of which `parse_response` would drop a part: a repeated key, or an unknown one."""
     field = template["fields"].get("tool_calls", {})
     if field.get("content") != "json" or field.get("content_args"):
@@ -330,7 +330,7 @@ def _require_strict_json(sampled: Sampled, template: _ResponseTemplate) -> None:
             _function_of(call, {})  # It raises for an unknown key.
 
 
-def _is_call_left_open(sampled: Sampled, template: _ResponseTemplate) -> bool:
+def _is_call_left_open(sampled: SampledTurn, template: _ResponseTemplate) -> bool:
     """Return whether a call lacks its end. `parse_response` closes whatever is open, and would accept half a call."""
     field = template["fields"]["tool_calls"]
     if "close" not in field and "close_pattern" not in field:
@@ -339,7 +339,7 @@ def _is_call_left_open(sampled: Sampled, template: _ResponseTemplate) -> bool:
     return events.count("region_open") > events.count("region_close")
 
 
-def _call_events(sampled: Sampled, template: _ResponseTemplate) -> list[str]:
+def _call_events(sampled: SampledTurn, template: _ResponseTemplate) -> list[str]:
     """Return the types of the events that transformers' streaming parser reports for the turn's tool calls."""
     parser = ResponseParser(template, prefix=_prefix(sampled, template))
     events = [*parser.initial_events, *parser.feed(f"{sampled.text}{sampled.stop_token}\0")]

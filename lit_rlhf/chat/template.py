@@ -27,7 +27,7 @@ from lit_rlhf.types import Message, Tokenizer
 
 WITH_TOOLS = "chatml_tools"  # This is the name of the template that the package ships.
 PARALLEL_CALLS = "parallel calls"  # `losses` gives this name to every call of a turn after the first.
-STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "weight"}  # We read these fields.
+KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "weight"}  # We read these fields.
 
 _SENTINEL_PREFIX = "QZX"
 _SENTINEL = _SENTINEL_PREFIX + "{}XZQ"
@@ -476,7 +476,7 @@ class _Sentinels:
         copy = dict(turn)
         for key in turn:
             is_tool_name = key == "name" and turn["role"] == "tool"
-            if key not in STRUCTURE and not is_tool_name:
+            if key not in KNOWN_FIELDS and not is_tool_name:
                 copy[key] = self.new(key)
         if turn["content"] and "tool_calls" in turn:
             copy["content"] = self.new("text beside calls")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from lit_rlhf.chat.conversation import Conversation, Images, expanded, placed, with_placeholders
 from lit_rlhf.chat.escaping import Escaper, encode_after, encode_escaped
-from lit_rlhf.chat.responses import Response, ResponseReader, Sampled
+from lit_rlhf.chat.responses import Response, ResponseReader, SampledTurn
 from lit_rlhf.chat.template import ChatTemplate
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import Placed
@@ -65,7 +65,7 @@ class TurnFormat:
         """The tokens that end a turn of the policy."""
         return self._template.stop_ids()
 
-    def read(self, turn: Sampled, tools: Sequence[dict]) -> Response:
+    def read(self, turn: SampledTurn, tools: Sequence[dict]) -> Response:
         """Return a sampled turn as a message.
 
         Some chat templates put markup around a turn's text, which their response template may leave in. It is removed.
@@ -75,8 +75,8 @@ class TurnFormat:
         content = response.message["content"].removeprefix(markup.head.strip()).removesuffix(markup.tail.strip())
         return Response(response.message | {"content": content.strip()}, response.mistake)
 
-    def bridge(
-        self, history: Conversation, turn: Sampled, replies: Sequence[Message], images: Images | None = None
+    def observation_after(
+        self, history: Conversation, turn: SampledTurn, replies: Sequence[Message], images: Images | None = None
     ) -> Observation:
         """Return the observation tokens that follow a turn of the policy.
 
@@ -116,7 +116,7 @@ class TurnFormat:
         require(_SENTINEL in rendered, "The chat template leaves out the policy's earlier turns.")
         return rendered.rpartition(_SENTINEL)[2]
 
-    def _without_sampled_ending(self, rendered: str, turn: Sampled, *, is_call: bool) -> str:
+    def _without_sampled_ending(self, rendered: str, turn: SampledTurn, *, is_call: bool) -> str:
         """Return the rendered text without that part of the turn's ending which the policy has already sampled."""
         markup = self._markup(is_call=is_call)
         require(

@@ -11,7 +11,7 @@ import yaml
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.redaction import without_secrets
-from lit_rlhf.formats.templates import fill
+from lit_rlhf.formats.prompt_template import fill
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.reading.record import Record
 

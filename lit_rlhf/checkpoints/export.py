@@ -18,10 +18,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_imports
 
 from lit_rlhf._patches.torch import uncompiled
+from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.chat.template import fix_date
 from lit_rlhf.checkpoints import base_model, hub, model_folder, preprocessors
 from lit_rlhf.checkpoints.card import describe_prompting, model_card
-from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.checkpoints.rebuilding import describe_policy, policy_weights, saved_policy, saved_tokenizer
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.settings import storable
@@ -29,9 +30,9 @@ from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.checkpoints.store import locate, read_checkpoint
 from lit_rlhf.core.errors import memory_advice, require, require_choice
 from lit_rlhf.data.prompts import formatter_of
-from lit_rlhf.distributed.sharding import has_finite_weights, replicate
+from lit_rlhf.distributed.strategy import has_finite_weights, replicate
 from lit_rlhf.models import lora, nf4
-from lit_rlhf.models.loading import find_file, quietly
+from lit_rlhf.models.loading import find_file
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.writing import write_replica
 from lit_rlhf.reading.formatting import Formatter
@@ -42,7 +43,7 @@ _MEMORY_ADVICE = "while exporting, which needs the whole model in the host's mem
 
 
 @dataclass(frozen=True)
-class Form:
+class ExportOptions:
     """The options of an export. Its manifest stores them under the names of these fields.
 
     Attributes:
@@ -130,7 +131,7 @@ def export_checkpoint(
         push_to_hub: A repository on the Hugging Face Hub to upload the export to. A new one is private.
         trust_remote_code: Run the code of a model or tokenizer that the run itself trusted.
     """
-    options = Form(adapter, dtype)
+    options = ExportOptions(adapter, dtype)
     path = locate(checkpoint, best=best)
     loaded = read_checkpoint(path, trust_remote_code=trust_remote_code)
     metadata = _metadata_with_sources(loaded, [policy, tokenizer, path])
@@ -147,7 +148,7 @@ def export_checkpoint(
 def _metadata_with_sources(checkpoint: Mapping[str, Any], given: Sequence[str | Path | None]) -> RunMetadata:
     """Return a checkpoint's run metadata, with every folder that the export must not overwrite in its `sources`."""
     metadata = RunMetadata.of(checkpoint)
-    recipe = own_part(checkpoint)["state"]["policy"]
+    recipe = lit_rlhf_part(checkpoint)["state"]["policy"]
     settings = checkpoint.get("hyper_parameters", {})
     names = [*local_models(settings), recipe["source"], recipe["tokenizer"], *given]
     return replace(metadata, sources=[*metadata.sources, *(str(name) for name in names if name)])
@@ -169,7 +170,7 @@ def _from_checkpoint(
     checkpoint: dict[str, Any], metadata: RunMetadata, given_policy: str | None, given_tokenizer: str | None
 ) -> TrainedPolicy:
     """Rebuild a checkpoint's model and tokenizer. A given policy or tokenizer replaces the one that it names."""
-    state = own_part(checkpoint)["state"]
+    state = lit_rlhf_part(checkpoint)["state"]
     recipe = state["policy"]
     model = saved_policy(checkpoint, given_policy)
     source = given_policy or recipe["source"]
@@ -188,7 +189,7 @@ def _from_checkpoint(
         tokenizer_name = given_policy
 
     return TrainedPolicy(
-        replica=whole_copy(model),
+        replica=unsharded_copy(model),
         config=model.config,
         resized=recipe.get("resized", False),
         tokenizer=tokenizer,
@@ -206,7 +207,7 @@ def _from_checkpoint(
 # Exporting a module in this process
 
 
-def whole_copy(model: nn.Module) -> Any:
+def unsharded_copy(model: nn.Module) -> Any:
     """Return an unsharded copy of a model, on the host. If the model is sharded, every rank must call this."""
     with memory_advice(_MEMORY_ADVICE):
         return replicate(uncompiled(model), lambda weight: weight.cpu())
@@ -221,7 +222,7 @@ def as_trained(
     settings: Mapping[str, Any],
     checkpoint: Mapping[str, Any] | None,
 ) -> TrainedPolicy:
-    """Gather the export of a run in this process, given a `whole_copy` of its policy as `replica`.
+    """Gather the export of a run in this process, given a `unsharded_copy` of its policy as `replica`.
 
     If a `checkpoint` of the run is given, its weights replace the current ones.
     """
@@ -265,7 +266,7 @@ def _tokenizer_source(name: str | None, base: lora.Base | None, model_kwargs: Ma
 # Writing the folder
 
 
-def write_model(trained: TrainedPolicy, folder: str | os.PathLike, options: Form) -> None:
+def write_model(trained: TrainedPolicy, folder: str | os.PathLike, options: ExportOptions) -> None:
     """Write the weights, the tokenizer, the processor and the card. The folder changes only if all are written."""
     options.require_fits(trained.replica)
     if not has_finite_weights(trained.replica.parameters()):
@@ -285,7 +286,7 @@ def write_model(trained: TrainedPolicy, folder: str | os.PathLike, options: Form
         _write_card(trained, staged, options, formatter)
 
 
-def _write_weights(trained: TrainedPolicy, folder: Path, options: Form) -> None:
+def _write_weights(trained: TrainedPolicy, folder: Path, options: ExportOptions) -> None:
     """Write the model as transformers does, and then restore from the base what training did not change."""
     replica = trained.replica
     base = trained.base
@@ -309,7 +310,9 @@ def _write_weights(trained: TrainedPolicy, folder: Path, options: Form) -> None:
         _restore_from_base(trained, folder, options, original_config)
 
 
-def _restore_from_base(trained: TrainedPolicy, folder: Path, options: Form, original_config: dict[str, Any]) -> None:
+def _restore_from_base(
+    trained: TrainedPolicy, folder: Path, options: ExportOptions, original_config: dict[str, Any]
+) -> None:
     """Give a written model its base's config, its base's weights that were never loaded, and its base's code."""
     replica = trained.replica
     base = trained.base
@@ -354,7 +357,7 @@ def _tokenizer_as_used(trained: TrainedPolicy, formatter: Formatter) -> Any:
     return tokenizer
 
 
-def _write_card(trained: TrainedPolicy, folder: Path, options: Form, formatter: Formatter) -> None:
+def _write_card(trained: TrainedPolicy, folder: Path, options: ExportOptions, formatter: Formatter) -> None:
     revision = None
     if trained.base:
         revision = trained.base.model_kwargs.get("revision")

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from lit_rlhf._patches.distributed_checkpoint import read_state_dict, stored_ranges
 from lit_rlhf._patches.pickles import loading_only_data, not_only_data, require_plain_metadata
-from lit_rlhf.checkpoints.format import migrate, own_part
+from lit_rlhf.checkpoints.format import lit_rlhf_part, migrate
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.storage import StorageError, as_path, downloaded, is_remote
 from lit_rlhf.core.errors import UsageError, require
@@ -44,7 +44,7 @@ def read(path: str | os.PathLike, weights_only: bool | None = None, ranks: Ranks
     A sharded checkpoint comes without its weights and optimizer state: see `read_weights`.
     """
     path = Path(path)
-    outlined = own_part(outline(path))
+    outlined = lit_rlhf_part(outline(path))
     _require_listed_shards(path, outlined)
     if weights_only is not False:
         require_plain_metadata(path)
@@ -56,7 +56,7 @@ def read(path: str | os.PathLike, weights_only: bool | None = None, ranks: Ranks
         raise not_only_data(file, error) from error
     except (RuntimeError, OSError, EOFError, ValueError) as error:
         raise UsageError(f"{file} {_DAMAGED}") from error
-    own_part(checkpoint)["run"] = outlined["run"]
+    lit_rlhf_part(checkpoint)["run"] = outlined["run"]
     migrate(checkpoint)
     return checkpoint
 
@@ -67,7 +67,7 @@ def read_weights(
     """Return the unsharded weights of a checkpoint that `read` has returned."""
     if "state_dict" in checkpoint:
         return checkpoint["state_dict"]
-    if not own_part(checkpoint)["strategy"]["zero_stage"]:
+    if not lit_rlhf_part(checkpoint)["strategy"]["zero_stage"]:
         with reading_shards(Path(path), weights_only):
             return read_state_dict(path)
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
@@ -108,7 +108,7 @@ def outline(path: str | os.PathLike) -> dict[str, Any]:
         checkpoint = _PlainValueUnpickler(io.BytesIO(pickled)).load()
     except Exception as error:  # A damaged pickle may raise anything.
         raise UsageError(f"{file} {_DAMAGED}") from error
-    saved = own_part(checkpoint)
+    saved = lit_rlhf_part(checkpoint)
     if "run" not in saved:  # It has no run metadata, so a digest of its content serves as the id of its run.
         shards = [path / name for name in saved.get("files", ()) if (path / name).is_file()]
         digests = [_digest(part) for part in (file, *shards)]
@@ -128,7 +128,7 @@ def outline_if_readable(checkpoint: str | os.PathLike | Mapping[str, Any] | None
     try:
         if not isinstance(checkpoint, Mapping):
             return outline(checkpoint)
-        own_part(checkpoint)  # This raises if another module saved it.
+        lit_rlhf_part(checkpoint)  # This raises if another module saved it.
         return checkpoint
     except (UsageError, OSError):
         return None
@@ -215,7 +215,7 @@ def write_side_file(folder: Path, checkpoint: dict[str, Any]) -> None:
             name = str(file.relative_to(folder))
             sizes[name] = file.stat().st_size
             digests[name] = _digest(file)
-    own_part(checkpoint).update(files=sizes, digests=digests)
+    lit_rlhf_part(checkpoint).update(files=sizes, digests=digests)
     torch.save(checkpoint, folder / SIDE_FILE)
 
 

@@ -15,7 +15,7 @@ KEY = "lit_rlhf"
 FORMAT_VERSION = 1
 
 
-def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def lit_rlhf_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Return our part of a checkpoint, and refuse a checkpoint that has none or is of another format version."""
     require(
         isinstance(checkpoint, Mapping) and KEY in checkpoint, "This checkpoint was not saved by a lit_rlhf module."
@@ -39,7 +39,7 @@ def data_part(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def saved_defaults(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields of the `Defaults` with which a checkpoint's run began."""
-    return own_part(checkpoint)["state"]["defaults"]
+    return lit_rlhf_part(checkpoint)["state"]["defaults"]
 
 
 # Upgrading older checkpoints
@@ -50,7 +50,7 @@ def migrate(checkpoint: dict[str, Any]) -> None:
 
     Every reader calls this, and a second call changes nothing.
     """
-    saved = own_part(checkpoint)
+    saved = lit_rlhf_part(checkpoint)
     for key in ("hyper_parameters", "datamodule_hyper_parameters"):
         if key in checkpoint:
             checkpoint[key] = with_public_paths(checkpoint[key])
@@ -128,6 +128,7 @@ def _migrate_data(data: dict[str, Any], step: int, epoch: int) -> None:
         data.setdefault("may_be_misread", "stream" not in data)  # Only the release a71feed has no `stream`.
         data.setdefault("columns", [])
         data.setdefault("ahead", [])
+        data.setdefault("unscored", [])
         data.setdefault("num_prompts", None)
         if data["experience"]:
             data["experience"].setdefault("policy_version", data["first_step"])

@@ -17,17 +17,18 @@ import transformers
 from torch import Tensor, nn
 
 from lit_rlhf._patches.torch import COMPILED_PREFIX, uncompiled
+from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.base_model import parse_config
-from lit_rlhf.checkpoints.format import own_part, require_same_sources, same_weights
+from lit_rlhf.checkpoints.format import lit_rlhf_part, require_same_sources, same_weights
 from lit_rlhf.checkpoints.preprocessors import changed_processor_files
 from lit_rlhf.checkpoints.settings import plain, storable
 from lit_rlhf.checkpoints.weights import unknown_names
 from lit_rlhf.core.errors import require
 from lit_rlhf.models import lora, nf4
-from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, load_tokenizer, quantized_like, quietly
+from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, load_tokenizer, quantized_like
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.sources import base_parameters, fingerprint, open_model, vocabulary_size, widen
+from lit_rlhf.models.sources import base_parameters, cast_to_fp32, fingerprint, open_model, vocabulary_size
 
 # The fields of peft's `LoraConfig` that a recipe holds.
 _ADAPTER_FIELDS = (
@@ -119,7 +120,7 @@ def loads_as_causal_lm(checkpoint: str | os.PathLike | Mapping[str, Any] | None)
     outline = files.outline_if_readable(checkpoint)
     if outline is None:
         return False
-    return own_part(outline)["state"]["policy"]["loads_as_causal_lm"]
+    return lit_rlhf_part(outline)["state"]["policy"]["loads_as_causal_lm"]
 
 
 def saved_tokenizer(checkpoint: Mapping[str, Any], source: str | None, fallback: str | None) -> Any:
@@ -130,7 +131,7 @@ def saved_tokenizer(checkpoint: Mapping[str, Any], source: str | None, fallback:
         source: A folder or hub id whose tokenizer replaces the checkpoint's.
         fallback: A folder or hub id to use if the checkpoint neither holds nor names a tokenizer.
     """
-    saved = own_part(checkpoint)
+    saved = lit_rlhf_part(checkpoint)
     recipe = saved["state"]["policy"]
     packed = saved["tokenizer"]
     if source or not packed:
@@ -148,7 +149,7 @@ def saved_tokenizer(checkpoint: Mapping[str, Any], source: str | None, fallback:
 
 def saved_policy(checkpoint: dict[str, Any], source: str | None = None) -> Any:
     """Return a checkpoint's trained model. `source` replaces the model that the run started from."""
-    saved = own_part(checkpoint)
+    saved = lit_rlhf_part(checkpoint)
     recipe = saved["state"]["policy"]
     require(
         recipe["config"], "The policy is not a transformers model: use `load_from_checkpoint` and `export` in Python."
@@ -194,7 +195,7 @@ def _untrained_policy(saved: Mapping[str, Any], source: str | None) -> Any:
         if recipe.get("quantization"):
             nf4.require_usable(recipe["quantization"])
             nf4.quantize(model, torch.device("cpu"))
-            widen(model, frozen_too=True)
+            cast_to_fp32(model, frozen_too=True)
     if recipe["generation_config"]:
         with quietly():
             model.generation_config = transformers.GenerationConfig.from_dict(json.loads(recipe["generation_config"]))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.format import lit_rlhf_part
 
 
 def new_id() -> str:
@@ -49,7 +49,7 @@ class RunMetadata:
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any]) -> Self:
         """Return a loaded checkpoint's run metadata. One that has none begins a new lineage at its step."""
-        saved = own_part(checkpoint).get("run")
+        saved = lit_rlhf_part(checkpoint).get("run")
         if not saved:
             return cls(lineage=[(new_id(), checkpoint["global_step"])])
         known_names = [known.name for known in fields(cls)]
@@ -71,7 +71,7 @@ class RunMetadata:
         return self.lineage[-1][1]
 
     @property
-    def lacks_a_start(self) -> bool:
+    def began_without_metadata(self) -> bool:
         """Whether the lineage begins at a checkpoint that had no run metadata."""
         return self.lineage[0][1] > 0
 

@@ -382,7 +382,7 @@ def _scored_checkpoints(found: Found, run: RunMetadata) -> dict[Path, RunMetadat
     for path, metadata in found.items():
         if metadata is None or not metadata.scores or path.is_symlink():
             continue
-        predates_run_metadata = run.lacks_a_start and not metadata.started
+        predates_run_metadata = run.began_without_metadata and not metadata.started
         if metadata.run == run.run or predates_run_metadata:
             scored[path] = metadata
     return scored

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import yaml
 
-from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.checkpoints.import_paths import public_path
 from lit_rlhf.core.errors import require
 
@@ -49,7 +49,7 @@ _SETTINGS_WITHOUT_IMPORT_PATHS = (
 
 def drop_remote_code(checkpoint: dict[str, Any]) -> None:
     """Remove from a checkpoint whatever would let transformers or peft run code as they load its models."""
-    saved = own_part(checkpoint)
+    saved = lit_rlhf_part(checkpoint)
     checkpoint["hyper_parameters"] = _without_remote_code(checkpoint.get("hyper_parameters", {}))
     recipe = _without_remote_code(saved["state"]["policy"])
     for name in ("config", "generation_config"):

@@ -11,7 +11,7 @@ from torch import nn
 
 from lit_rlhf.checkpoints.format import require_same_shapes, require_same_sources
 from lit_rlhf.core.errors import require
-from lit_rlhf.distributed.sharding import assign, full_shape, full_tensor
+from lit_rlhf.distributed.strategy import assign, full_shape, full_tensor
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.reference import AdapterReference
 

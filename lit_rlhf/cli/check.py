@@ -14,7 +14,7 @@ from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.models import nf4
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.parts import is_mixer, linears, plain_linears, routers, stacked_experts, towers
+from lit_rlhf.models.parts import is_recurrent_layer, linears, plain_linears, routers, stacked_experts, towers
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.types import Sampling
@@ -62,7 +62,7 @@ def check(
     with info_on_stdout():  # A check that fails logs its reason.
         with autocast():
             networks.verify_fast_paths(ranks, expects_images=bool(processor))
-        collector.verify_fast_paths(ranks)
+        collector.backends.verify_fast_paths(ranks)
     print(*_describe_paths(networks, sampler, processor), sep="\n")
 
 
@@ -90,7 +90,7 @@ def _describe_paths(networks: Networks, sampler: LocalSampler, processor: Proces
         yield "Training: fallback, in padded rows."
     yield f"Sampling: {_describe_sampling(sampler)}."
     if processor:
-        yield f"Images: {processor.refusal or 'proven against the stock multimodal model.'}"
+        yield f"Images: {processor.refusal or 'verified against the stock multimodal model.'}"
     if networks.policy.fast:
         yield "Each fast path gave the log-probs of the model's own forward."
     else:
@@ -111,7 +111,7 @@ def _describe_sampling(sampler: LocalSampler) -> str:
 
 def _describe_layers(model: nn.Module) -> Iterator[str]:
     """Yield the lines that name a model's special layers, and those that the default adapter would train."""
-    recurrent_layers = [module for module in model.modules() if is_mixer(module)]
+    recurrent_layers = [module for module in model.modules() if is_recurrent_layer(module)]
     if recurrent_layers:
         classes = _join_unique(type(layer).__name__ for layer in recurrent_layers)
         yield f"Recurrent layers: {len(recurrent_layers)} ({classes})."

@@ -29,7 +29,7 @@ from lit_rlhf.cli.preview import preview
 from lit_rlhf.cli.trainer_defaults import default_precision, with_default_callbacks
 from lit_rlhf.core.errors import UsageError, require, require_count
 from lit_rlhf.core.redaction import SECRET, settings_with
-from lit_rlhf.data.experience import ExperienceDataModule
+from lit_rlhf.datamodules.experience import ExperienceDataModule
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.strategies import DeepSpeedStrategy

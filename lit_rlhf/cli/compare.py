@@ -12,19 +12,19 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.checkpoints import files
-from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
 from lit_rlhf.checkpoints.storage import as_path, is_remote
 from lit_rlhf.checkpoints.store import locate, read_checkpoint
 from lit_rlhf.cli.comparison import Comparison
 from lit_rlhf.core.errors import UsageError, memory_advice, require
-from lit_rlhf.data.experience import HELD_OUT_PROMPTS_PER_DEVICE, ExperienceDataModule
 from lit_rlhf.data.prompts import end_of_turn
+from lit_rlhf.datamodules.experience import HELD_OUT_PROMPTS_PER_DEVICE, ExperienceDataModule
 from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.modules.sampling import SamplingModule
 from lit_rlhf.rollout.collector import Collector
-from lit_rlhf.rollout.round import Group, require_played
+from lit_rlhf.rollout.round import Group, require_a_whole_episode
 from lit_rlhf.types import Prompt
 
 # These of the config's `model_kwargs` apply to every compared model. Others, such as `revision`, are for its policy.
@@ -100,13 +100,13 @@ class _Evaluator:
         prompts = self._read_prompts(networks, collector.sampling.token_limit)
         networks.policy.to(ranks.device).eval()
         networks.verify_fast_paths(ranks, expects_images=bool(module.tasks))
-        collector.verify_fast_paths(ranks)
+        collector.backends.verify_fast_paths(ranks)
 
         seed_key = (module.seed, "test" if self._uses_test_prompts else "val")
         groups: list[Group] = []
         for start in range(0, len(prompts), HELD_OUT_PROMPTS_PER_DEVICE):
             batch = prompts[start : start + HELD_OUT_PROMPTS_PER_DEVICE]
-            groups += collector.roll_out(batch, key=seed_key, first=start)
+            groups += collector.roll_out(batch, key=seed_key, first=start).groups
         return groups
 
     def _make_collector(self, networks: Networks, ranks: Ranks) -> Collector:
@@ -182,7 +182,7 @@ def _make_networks(name: str, checkpoint: Path | None, module: SamplingModule) -
         return Networks(name, model_kwargs=model_kwargs, **options)
     loaded = read_checkpoint(checkpoint, trust_remote_code=module.model_kwargs.get("trust_remote_code", False))
     tokenizer = saved_tokenizer(loaded, None, None)
-    chat_template = own_part(loaded)["state"]["prompt_format"].get("chat_template")
+    chat_template = lit_rlhf_part(loaded)["state"]["prompt_format"].get("chat_template")
     if chat_template:  # The checkpoint's export would have this template too.
         tokenizer.chat_template = chat_template
     return Networks(saved_policy(loaded), tokenizer, **options)
@@ -190,7 +190,7 @@ def _make_networks(name: str, checkpoint: Path | None, module: SamplingModule) -
 
 def _require_scores(groups: list[Group], module: SamplingModule) -> None:
     """Refuse a model's results if every episode failed, or one of the rewards failed on every completion."""
-    require_played(groups)
+    require_a_whole_episode(groups)
     scores = []
     for group in groups:
         scores += [sample.score for sample in group if not sample.fault]

@@ -3,10 +3,10 @@
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rlhf.callbacks.observer import SampleObserver
 from lit_rlhf.callbacks.sample_logger import as_record, json_line
 from lit_rlhf.checkpoints import storage
 from lit_rlhf.core.errors import UsageError
+from lit_rlhf.modules.sampling import SampleObserver
 from lit_rlhf.types import Sample
 
 

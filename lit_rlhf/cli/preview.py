@@ -10,8 +10,9 @@ from lit_rlhf.algorithms.offline import OfflineModule
 from lit_rlhf.algorithms.reward_modeling import RewardModeling
 from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.core.text import decode, printable, printable_lines, spelling
-from lit_rlhf.data.offline import Example, ExampleDataModule
+from lit_rlhf.data.base import Example
 from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.datamodules.examples import ExampleDataModule
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.sampling import SamplingModule
 
@@ -66,7 +67,7 @@ def _show_prompts(module: SamplingModule, data: PromptDataModule, rows: int) -> 
         if answer is not None:
             print(f"ground_truth: {printable(str(answer))}")
 
-    measured, _ = data.take(min(data.num_prompts, _MAX_MEASURED_PROMPTS), cursor=0, seed=0)
+    measured = data.training_prompts(0, min(data.num_prompts, _MAX_MEASURED_PROMPTS), seed=0)
     heading = f"Tokens in {len(measured):,} prompts that were kept"
     if module.tasks.has_environment:
         heading += ", without what an environment adds"

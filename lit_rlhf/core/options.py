@@ -119,9 +119,6 @@ def options_of(cls: type, options: Mapping[str, object]) -> dict[str, Any]:
     return {name: options[name] for name in _parameters(cls) if name in options}
 
 
-passed_on = options_of  # for a constructor that spells out its parent's options, and passes its `locals()`
-
-
 def options_by_topic(cls: type) -> dict[str, list[str]]:
     """Return the docstring entries of a class that has `with_options`, by topic."""
     descriptions: dict[str, Description] = vars(cls)[_DESCRIPTIONS]

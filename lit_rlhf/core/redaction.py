@@ -31,7 +31,7 @@ _ASSIGNMENTS = (
     re.compile(r"(?i)(\b\w*(?:api_?key|access_?token|password)(?:['\"]: ?|=)['\"])[^'\"]+"),  # in a printed object
     re.compile(r"(?i)(\b(?:authorization|cookie|x-api-key)['\"]?: ?['\"]?)[^'\"\n]+"),  # in a header
 )
-_MIN_KEY_CHARS = 10  # Texts are searched only for known secrets of at least this length.
+_MIN_KEY_CHARS = 8  # Texts are searched only for known secrets of at least this length.
 
 
 def without_secrets(value: Any, known: Mapping[str, object] | None = None) -> Any:

@@ -1,1 +1,1 @@
-"""The data modules, which put prompts and examples in order and serve them as micro-batches."""
+"""What the data modules share: reading sources, the order of prompts, and cutting a step into micro-batches."""

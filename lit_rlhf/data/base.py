@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypedDict, Unpack
 
@@ -10,6 +12,7 @@ from torch.utils.data import Dataset
 
 from lit_rlhf.chat.template import template_text
 from lit_rlhf.core.errors import require, require_number
+from lit_rlhf.core.images import Placed
 from lit_rlhf.core.options import Default, option_group, with_options
 from lit_rlhf.data.streamed import Item, Streamed
 from lit_rlhf.formats.sources import Source
@@ -130,3 +133,35 @@ def digest_of(texts: Iterable[str], size: int = 16) -> str:
     for text in texts:
         digest.update(text.encode())
     return digest.hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A demonstration, a labelled text, or a pair with the chosen reply first.
+
+    Attributes:
+        prompts: The ids of its prompt. A pair whose sides have no start in common has two prompts.
+        completions: For each prompt, the ids of each of its completions.
+        split_key: Examples with the same key are never divided between training and validation.
+        fields: Further fields of the batch, each with a value for every token or for every completion.
+        is_chat: Whether a chat template formatted it.
+        source: The label of its source, if held-out examples come from several sources.
+        images: For each completion, the images in its prompt and in itself.
+    """
+
+    prompts: list[list[int]]
+    completions: list[list[list[int]]]
+    split_key: object
+    fields: dict[str, list[Any]] = field(default_factory=dict)
+    is_chat: bool = False
+    source: str = ""
+    images: tuple[Placed, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        """The number of its tokens, in which each prompt counts once."""
+        return sum(map(len, self.prompts)) + self.completion_tokens
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(map(len, chain.from_iterable(self.completions)))

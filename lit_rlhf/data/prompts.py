@@ -34,7 +34,6 @@ from lit_rlhf.reading.schemas import Columns
 from lit_rlhf.types import Prompt, Tokenizer
 
 HeldOut = int | Data  # A number counts the tasks that an environment is to supply.
-TaskTable = Tasks
 _MEASURED_PROMPTS = 32  # About this many prompts of each source are tokenised to find the median length.
 
 
@@ -148,8 +147,8 @@ class PromptDataModule(SourceDataModule):
         order = Order([len(pool.kept) for pool in pools], weights, shuffle=self.shuffle)
         self._loaded = _Opened(inputs, room, tokeniser.formatter, order, train, validate, test, stream)
 
-    def take(self, count: int, *, cursor: int, seed: int) -> tuple[list[Prompt], int]:
-        """Return the `count` training prompts from `cursor` on, and the cursor after them."""
+    def training_prompts(self, cursor: int, count: int, *, seed: int) -> list[Prompt]:
+        """Return the `count` training prompts from position `cursor` on."""
         self.require_prompts()
         opened = self._opened
         if opened.stream:
@@ -160,7 +159,7 @@ class PromptDataModule(SourceDataModule):
                 source, index = opened.order.locate(position, seed)
                 pool, indices = opened.train[source]
                 prompts.append(pool.prompt(indices[index]))
-        return _with_columns_of(opened.train, prompts), cursor + count
+        return _with_columns_of(opened.train, prompts)
 
     def first_prompts(self, count: int) -> list[Prompt]:
         """Return the first `count` training prompts of each source, in the order of the data.
@@ -368,6 +367,21 @@ class PromptDataModule(SourceDataModule):
         if self._loaded is None:
             return []
         return [subset.pool for subset in self._loaded.train or self._loaded.validate]
+
+
+class PromptBatch:
+    """Held-out prompts. It is a plain class, so that Lightning does not search their columns for tensors to move.
+
+    Attributes:
+        start: The place of its first prompt among all those of its stage.
+    """
+
+    def __init__(self, prompts: list[Prompt], start: int) -> None:
+        self.prompts = prompts
+        self.start = start
+
+    def __len__(self) -> int:
+        return len(self.prompts)
 
 
 class Order:

@@ -1,8 +1,17 @@
-"""From the completions of an optimizer step to each device's micro-batches."""
+"""Optimizer steps: what a data module says about its place in a run, and how a step becomes each rank's batches.
 
+A step's completions are cut into micro-batches that fit a token budget and cost about the same. A wave is the
+micro-batches that run at the same time, one on each rank. Every rank holds the whole step, so each computes the same
+waves without a collective.
+"""
+
+import heapq
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from itertools import chain, groupby
+from typing import Any, Literal, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -10,10 +19,34 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lit_rlhf.core.errors import UsageError
-from lit_rlhf.data.micro_batches import TokenBudget, arrange
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.rollout.round import TrainerState
+
+# A forward pass reads a group with its prompt once, with its prompt before each completion, or as padded rows.
+Layout = Literal["shared", "repeated", "padded"]
+Wave = list[list[int]]  # It holds, for each rank, the rows of that rank's micro-batch.
+
+_BUSY_ENOUGH = 0.97  # Once the ranks of a wave are busy for this share of its time, no further group is split.
+
+
+@dataclass(frozen=True)
+class TokenBudget:
+    """The size of a micro-batch, and what is needed to count its tokens and its cost.
+
+    Attributes:
+        tokens: The most tokens in a micro-batch. A longer sequence gets a micro-batch to itself.
+        checkpointing_above: A step with a longer sequence than this uses gradient checkpointing.
+        checkpointed_tokens: Replaces `tokens` in such a step.
+        layout: How the models read a group.
+        attention_span: The context at which a token's attention costs as much as the rest of its pass.
+    """
+
+    tokens: int
+    checkpointing_above: float = math.inf
+    checkpointed_tokens: int = 0
+    layout: Layout = "shared"
+    attention_span: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -37,44 +70,47 @@ class Workload:
     sampled_tokens: int = 0
 
 
-@runtime_checkable
-class SteppedData(Protocol):
-    """A data module whose place in the run follows from the count of optimizer steps, so that it resumes exactly.
+class SteppedData(ABC):
+    """The base of both data modules. Their place in a run follows from its optimizer steps, so they resume exactly.
 
-    Its `state_dict` holds the key "stepped_data", and its `settings()` under "settings".
+    A `state_dict` holds the key "stepped_data", and the `settings()` under "settings".
     """
 
-    def attach(self, module: Any) -> None:
-        """Read the data for this module's tokenizer. Runs on every rank, before a checkpoint is restored."""
-        ...
-
-    def format_settings(self) -> dict[str, Any]:
-        """How prompts are formatted, which `generate` and an export must follow."""
-        ...
-
-    def workload(self, module: Any) -> Workload:
-        """Return the sizes of the data, once it has been read."""
-        ...
-
+    @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Return what a resumed run reports if it has changed."""
-        ...
 
-    def preview_state(self, state: Mapping[str, Any]) -> None:
-        """Take from a checkpoint's plain values what `steps_until` needs."""
-        ...
-
+    @abstractmethod
     def steps_per_epoch(self) -> int: ...
 
+    @abstractmethod
     def steps_until(self, epoch: int) -> int:
         """Return how many optimizer steps the run has taken when this epoch begins."""
-        ...
 
+    @abstractmethod
+    def position(self, global_step: int) -> tuple[int, int]:
+        """Return the epochs that are over, and the optimizer steps that have been taken in the next."""
+
+    @abstractmethod
     def has_validation(self) -> bool: ...
 
-    def position(self, global_step: int) -> tuple[int, int]:
-        """The epochs that are over, and the optimizer steps taken in the next."""
-        ...
+    def preview_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take from a checkpoint's plain values what `steps_until` needs."""
+
+    def stop_waiting(self) -> bool:
+        """Have checkpoints wait for no rollout from now on. Return whether `finish_sampling` would give them more."""
+        return False
+
+    def finish_sampling(self) -> None:  # noqa: B027
+        """After `stop_waiting`, wait for the sampling that is under way."""
+
+
+def stepped_data(trainer: Trainer) -> SteppedData | None:
+    """Return the Trainer's data module, if it is one of ours."""
+    data = getattr(trainer, "datamodule", None)
+    if isinstance(data, SteppedData):
+        return data
+    return None
 
 
 class OtherData(UsageError):
@@ -88,47 +124,53 @@ class OtherData(UsageError):
 
 
 def warn_of_unchecked_data(setting: str) -> None:
-    """Conversations are read in another way than when an earlier release took its digest of them."""
+    """Say that the data cannot be checked, since an earlier release read conversations in another way."""
     rank_zero_warn(
         f"The `{setting}` do not give the tokens that they gave the checkpoint's run. Either they have changed, or the "
         "lit_rlhf that saved it misread their tool calls, reasoning, dialogues or text. The run goes on from its step."
     )
 
 
-def stepped_data(trainer: Trainer) -> SteppedData | None:
-    data = getattr(trainer, "datamodule", None)
-    return data if isinstance(data, SteppedData) else None
-
-
 def planned_steps(trainer: Trainer) -> int | None:
-    """Optimizer steps in the whole run; None if it has no end."""
+    """Return the optimizer steps in the whole run, or None if it has no end."""
     limits: list[float] = [trainer.max_steps]
-    if trainer.state.fn == "fit" and (epochs := trainer.max_epochs or 0) > 0:
+    epochs = trainer.max_epochs or 0
+    if trainer.state.fn == "fit" and epochs > 0:
         data = stepped_data(trainer)
-        limits += [data.steps_until(epochs) if data else trainer.estimated_stepping_batches]
+        if data is None:
+            limits.append(trainer.estimated_stepping_batches)
+        else:
+            limits.append(data.steps_until(epochs))
     return min((int(limit) for limit in limits if 0 < limit < float("inf")), default=None)
 
 
 def trainer_state(trainer: Trainer | None) -> TrainerState:
+    """Return how far the run is, as rewards are told."""
     if trainer is None:
         return TrainerState()
-    progress = trainer.global_step, planned_steps(trainer) or 0, trainer.current_epoch
-    return TrainerState(*progress, trainer.is_global_zero, not trainer.local_rank)
+    return TrainerState(
+        global_step=trainer.global_step,
+        max_steps=planned_steps(trainer) or 0,
+        epoch=trainer.current_epoch,
+        is_world_process_zero=trainer.is_global_zero,
+        is_local_process_zero=trainer.local_rank == 0,
+    )
 
 
 class Loader:
-    """Sized, so that Lightning fetches no batch ahead: that would sample a round before the last update."""
+    """A loader with a length. From one without, Lightning would prefetch, and so sample before the last update."""
 
     def __init__(self, batches: Callable[[], Iterator[Any]], length: Callable[[], int]) -> None:
-        self._batches, self._length = batches, length
+        self._batches = batches
+        self._length = length
 
     def __len__(self) -> int:
         return self._length()
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._batches()  # nothing runs until the first `next`; Lightning calls `iter` early, and twice
+        yield from self._batches()  # Nothing runs until the first `next`, since Lightning calls `iter` early and twice.
 
-    # The data module keeps the place. Having these tells Lightning that the loader resumes.
+    # The data module keeps the place. Having these two methods tells Lightning that the loader resumes.
     def state_dict(self) -> dict[str, Any]:
         return {}
 
@@ -148,7 +190,10 @@ def step_batches(
 ) -> Iterator[Batch]:
     """Yield this rank's part of `rows` as `count` batches, each of one or more micro-batches.
 
-    `weights` is each token's share of the step's loss. Each run of `together` rows stays in one micro-batch.
+    Args:
+        weights: Each token's share of the step's loss.
+        ranks: The data-parallel ranks.
+        together: The pair size: each run of this many rows stays in one micro-batch.
     """
     # Lightning averages over the batches of a step, and the strategy averages over the ranks.
     step = step.replace(weights=weights * ranks.size * count)
@@ -156,8 +201,191 @@ def step_batches(
     for index in range(count):
         micro_batches = [wave[ranks.rank] for wave in waves[index::count]]
         own_rows = [row for micro_batch in micro_batches for row in micro_batch]
-        part = step.select(torch.tensor(own_rows)) if own_rows else step.filler_row()
+        if own_rows:
+            part = step.select(torch.tensor(own_rows))
+        else:
+            part = step.filler_row()
         batch = Batch(**vars(part), filler=not own_rows)
         batch.micro_batch_sizes = tuple(map(len, micro_batches))
         batch.needs_checkpointing = needs_checkpointing
         yield batch
+
+
+class Arrangement(NamedTuple):
+    """The micro-batches of an optimizer step, and whether the step needs gradient checkpointing."""
+
+    waves: list[Wave]
+    needs_checkpointing: bool
+
+
+class _Item(NamedTuple):
+    """Rows that must stay in one micro-batch: a completion, or a preference pair.
+
+    `tokens` and `cost` leave out a shared prompt. The items of a group that are in one micro-batch pay its
+    `prompt_tokens` and `prompt_cost` once.
+    """
+
+    rows: list[int]
+    group: int
+    tokens: int
+    cost: float
+    prompt_tokens: int
+    prompt_cost: float
+
+
+def arrange(
+    step: Experience, rows: Tensor, budget: TokenBudget, *, ranks: int, fewest_waves: int = 1, together: int = 1
+) -> Arrangement:
+    """Return the waves that cover `rows`. Each run of `together` rows stays in one micro-batch.
+
+    A group that fits the budget stays whole, unless a rank or one of the `fewest_waves` would lack work.
+    """
+    items = _items(step, rows.tolist(), budget, together)
+    longest = max((_tokens([item]) for item in items), default=0)
+    needs_checkpointing = longest > budget.checkpointing_above
+    limit = budget.checkpointed_tokens if needs_checkpointing else budget.tokens
+
+    pieces = []
+    for _, group in groupby(items, key=lambda item: item.group):
+        pieces += _cut_to_fit(list(group), limit)
+    _split_largest(pieces, until=ranks * fewest_waves)
+    micro_batches = _pack(pieces, list(map(_tokens, pieces)), limit, multiple=ranks, fewest=ranks * fewest_waves)
+
+    micro_batches.sort(key=_cost, reverse=True)
+    waves = []
+    for start in range(0, len(micro_batches), ranks):
+        wave = micro_batches[start : start + ranks]
+        _even_out(wave, limit)
+        waves.append([_sorted_rows(micro_batch) for micro_batch in wave])
+    return Arrangement(waves, needs_checkpointing)
+
+
+def _items(step: Experience, rows: list[int], budget: TokenBudget, rows_per_item: int) -> list[_Item]:
+    """Return each run of `rows_per_item` rows with its tokens and its cost, as the budget's layout counts them."""
+    groups = step.groups.tolist()
+    prompt_lengths = [len(step.prompts[group]) for group in groups]
+    lengths = [prompt + completion for prompt, completion in zip(prompt_lengths, step.lengths.tolist(), strict=True)]
+    lengths_of_sequences = [[length] for length in lengths]
+    for row, contexts in enumerate(step.contexts):
+        if contexts:  # The episode has several token sequences, each with a prompt of its own.
+            lengths_of_sequences[row] = [len(context.prompt) + context.length for context in contexts]
+            lengths[row] = sum(lengths_of_sequences[row])
+            prompt_lengths[row] = 0
+    if budget.layout == "padded":
+        padded_length = max((max(lengths_of_sequences[row]) for row in rows), default=0)
+        lengths = [padded_length * len(sequences) for sequences in lengths_of_sequences]
+    shared_lengths = [0] * len(groups)
+    if budget.layout == "shared":
+        shared_lengths = prompt_lengths
+
+    def cost_of(tokens: int, context: int) -> float:
+        return tokens * (1 + (context + tokens / 2) / budget.attention_span)
+
+    items = []
+    for start in range(0, len(rows), rows_per_item):
+        item_rows = rows[start : start + rows_per_item]
+        group = groups[item_rows[0]]
+        shared_prompt = 0
+        if budget.layout == "shared":
+            shared_prompt = len(step.prompts[group])
+        tokens = 0
+        cost = 0.0
+        for row in item_rows:
+            context = 0
+            if groups[row] == group:  # The two sides of a pair may have different prompts.
+                context = shared_lengths[row]
+            tokens += lengths[row] - context
+            cost += cost_of(lengths[row] - context, context)
+        items.append(_Item(item_rows, group, tokens, cost, shared_prompt, cost_of(shared_prompt, 0)))
+    return items
+
+
+def _sorted_rows(items: list[_Item]) -> list[int]:
+    return sorted(chain.from_iterable(item.rows for item in items))
+
+
+def _tokens(items: list[_Item]) -> int:
+    """Return the tokens of a micro-batch with these items, in which each shared prompt counts once."""
+    prompts = {item.group: item.prompt_tokens for item in items}
+    return sum(prompts.values()) + sum(item.tokens for item in items)
+
+
+def _cost(items: list[_Item]) -> float:
+    """Return the cost of a micro-batch with these items, in which each shared prompt counts once."""
+    prompts = {item.group: item.prompt_cost for item in items}
+    return sum(prompts.values()) + sum(item.cost for item in items)
+
+
+def _cut_to_fit(group: list[_Item], limit: int, fewest: int = 1) -> list[list[_Item]]:
+    """Cut a group into few pieces of about equal size, each of which fits `limit` with its copy of the prompt."""
+    room = max(1, limit - group[0].prompt_tokens)
+    return _pack([[item] for item in group], [item.tokens for item in group], room, fewest=fewest)
+
+
+def _split_largest(pieces: list[list[_Item]], until: int) -> None:
+    """Halve the largest piece, in place, until there are enough pieces or none can be split."""
+    while len(pieces) < until:
+        divisible = [piece for piece in pieces if len(piece) > 1]
+        if not divisible:
+            return
+        largest = max(divisible, key=lambda piece: sum(item.cost for item in piece))
+        index = pieces.index(largest)
+        pieces[index : index + 1] = _cut_to_fit(largest, _tokens(largest), fewest=2)
+
+
+def _pack(
+    pieces: list[list[_Item]], sizes: list[int], limit: int, *, multiple: int = 1, fewest: int = 1
+) -> list[list[_Item]]:
+    """Deal pieces into a `multiple` of bins, and add bins until only a piece that is alone exceeds `limit`."""
+    largest_first = sorted(range(len(pieces)), key=lambda index: -sizes[index])
+    count = max(fewest, math.ceil(sum(min(size, limit) for size in sizes) / limit))
+    while True:
+        count = multiple * math.ceil(count / multiple)
+        bins: list[list[_Item]] = [[] for _ in range(count)]
+        loads = [(0, number) for number in range(count)]  # This heap has the emptiest bin first.
+        for index in largest_first:
+            load, number = loads[0]
+            if load and load + sizes[index] > limit:
+                break
+            bins[number] += pieces[index]
+            heapq.heapreplace(loads, (load + sizes[index], number))
+        else:
+            return bins
+        count = min(len(pieces), count + 1 + count // 32)
+
+
+def _even_out(wave: list[list[_Item]], limit: int) -> None:
+    """Move items from the slowest micro-batch to the fastest, in place, while ranks wait and a move shortens that."""
+    costs = list(map(_cost, wave))
+    while sum(costs) < _BUSY_ENOUGH * len(wave) * max(costs):
+        slowest = costs.index(max(costs))
+        fastest = costs.index(min(costs))
+        item = _best_move(wave[slowest], wave[fastest], limit)
+        if item is None:
+            return
+        wave[slowest].remove(item)
+        wave[fastest].append(item)
+        costs[slowest] = _cost(wave[slowest])
+        costs[fastest] = _cost(wave[fastest])
+
+
+def _best_move(source: list[_Item], target: list[_Item], limit: int) -> _Item | None:
+    """Return the item whose move best evens out two micro-batches. One whose prompt the target has is preferred."""
+    source_cost = _cost(source)
+    target_cost = _cost(target)
+    room = limit - _tokens(target)
+    groups_in_target = {item.group for item in target}
+    moves = []
+    for item in source:
+        repeats_prompt = item.group not in groups_in_target
+        added_tokens = item.tokens
+        new_target_cost = target_cost + item.cost
+        if repeats_prompt:
+            added_tokens += item.prompt_tokens
+            new_target_cost += item.prompt_cost
+        if added_tokens <= room and new_target_cost < source_cost:
+            moves.append((repeats_prompt, max(new_target_cost, source_cost - item.cost), item))
+    if not moves:
+        return None
+    _, _, best = min(moves)
+    return best

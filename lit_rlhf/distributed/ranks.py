@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import torch
@@ -13,13 +13,85 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lit_rlhf.core.concurrency import CallAbandoned
 from lit_rlhf.core.errors import SamplerError, UsageError
 
 T = TypeVar("T")
+_SECONDS_BETWEEN_SYNCS = 0.5
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A set of ranks, and the collectives among them. They cost nothing on one process.
+
+    `Ranks.of(trainer)` is the whole world, which stops and saves together. Code that deals out prompts or
+    micro-batches, or that sums over them, asks for `data_parallel`.
+
+    Attributes:
+        rank: This process's place in the set.
+        group: The process group of the set. None is the world.
+        data_parallel_group: The ranks that hold different data. None means all of them, as under every strategy so far.
+    """
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device | str = "cpu"
+    group: dist.ProcessGroup | None = field(default=None, kw_only=True)
+    data_parallel_group: dist.ProcessGroup | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> Self:
+        return cls(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+
+    @property
+    def data_parallel(self) -> "Ranks":
+        """The ranks that each get their own part of a round and of an optimizer step."""
+        group = self.data_parallel_group
+        if group is None:
+            return self
+        return Ranks(group.rank(), group.size(), self.device, group=group)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Return the sum over the ranks, on the host."""
+        if self.size > 1:
+            values = values.to(self.device, copy=True)
+            dist.all_reduce(values, group=self.group)
+        return values.cpu()
+
+    def max(self, *values: int) -> list[int]:
+        """Return the largest of each value over the ranks."""
+        return self.start_max(*values).result()
+
+    def start_max(self, *values: int) -> "PendingMax":
+        if self.size == 1:
+            return PendingMax(torch.tensor(values, dtype=torch.long, device="cpu"), None)
+        highest = torch.tensor(values, dtype=torch.long, device=self.device)
+        return PendingMax(highest, dist.all_reduce(highest, dist.ReduceOp.MAX, group=self.group, async_op=True))
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Raise one rank's `UsageError` on all, so that none is left waiting. The block must make no collective."""
+        try:
+            yield
+        except UsageError as error:
+            self.gather(str(error))
+            raise
+        for message in self.gather(""):
+            if message:
+                raise UsageError(message)
 
 
 @dataclass(frozen=True)
 class PendingMax:
+    """An all-reduce that has been started, and that may wait for other ranks."""
+
     values: Tensor
     work: dist.Work | None
 
@@ -32,57 +104,8 @@ class PendingMax:
         return self.values.tolist()
 
 
-@dataclass(frozen=True)
-class Ranks:
-    rank: int = 0
-    size: int = 1
-    device: torch.device | str = "cpu"
-
-    @classmethod
-    def of(cls, trainer: Trainer) -> Self:
-        return cls(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
-
-    def sum(self, values: Tensor) -> Tensor:
-        """The sum over ranks, on the host."""
-        if self.size > 1:
-            values = values.to(self.device, copy=True)
-            dist.all_reduce(values)
-        return values.cpu()
-
-    def max(self, *values: int) -> list[int]:
-        return self.start_max(*values).result()
-
-    def start_max(self, *values: int) -> PendingMax:
-        highest = torch.tensor(values, dtype=torch.long, device=self.device if self.size > 1 else "cpu")
-        return PendingMax(
-            highest, dist.all_reduce(highest, dist.ReduceOp.MAX, async_op=True) if self.size > 1 else None
-        )
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
-
-    @contextmanager
-    def sharing_errors(self) -> Iterator[None]:
-        """For work with no collective in it: one rank's `UsageError` is raised on all, so that none is left waiting."""
-        try:
-            yield
-        except UsageError as error:
-            self.gather(str(error))
-            raise
-        if message := next(filter(None, self.gather("")), None):
-            raise UsageError(message)
-
-
-_SECONDS_BETWEEN_SYNCS = 0.5
-SECONDS_BETWEEN_WAITS = 0.25  # how often one that waits calls `on_wait`
-
-
 class Interrupted(SystemExit):
-    """All ranks agreed to stop on a signal, so they can still save together."""
+    """All ranks have agreed to stop on a signal, so they can still save together."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -90,7 +113,7 @@ class Interrupted(SystemExit):
 
 
 class OtherRankFailed(RuntimeError):
-    pass
+    """Another rank has raised an error, which the message quotes."""
 
 
 class _OtherSamplerError(OtherRankFailed, SamplerError):
@@ -98,10 +121,10 @@ class _OtherSamplerError(OtherRankFailed, SamplerError):
 
 
 class Heartbeat:
-    """A periodic all-reduce of each rank's status.
+    """Keeps the ranks in touch through work of unequal length, by a periodic all-reduce of each rank's status.
 
     Attributes:
-        signal: The signal that this process got and has not yet acted on; 0 for none.
+        signal: The signal that this process has got and not yet acted on, or 0.
         on_progress: Is told how many completions this rank has finished, and of how many.
     """
 
@@ -109,89 +132,129 @@ class Heartbeat:
         self.ranks = ranks or Ranks()
         self.signal = 0
         self.on_progress: Callable[[int, int], None] | None = None
-        self._lockstep = self._holds_signals = False
+        self._is_in_lockstep = False
+        self._holds_signals = False
+        self._is_in_user_code = False
         self._synced_at = time.monotonic()
         self._pending: PendingMax | None = None
-        self._progress = 0, 0
+
+    def on_signal(self, number: int) -> None:
+        """Note a signal, from its handler. Users' code that this thread is running is abandoned."""
+        self.signal = number
+        self._abandon_user_code_on_signal()
+
+    @contextmanager
+    def user_code(self) -> Iterator[None]:
+        """Surround a call of a reward or a sampler on the Trainer's thread, so that a stop need not wait for it."""
+        was_in_user_code = self._is_in_user_code
+        try:
+            self._is_in_user_code = True
+            self._abandon_user_code_on_signal()
+            yield
+        finally:
+            self._is_in_user_code = was_in_user_code
+
+    def _abandon_user_code_on_signal(self) -> None:
+        if self.signal and self._is_in_user_code and not self._holds_signals:
+            raise CallAbandoned(self.user_code)
 
     def on_forward(self, finished: int, total: int) -> None:
-        """Called before each forward pass of sampling. Unless in lockstep, it never waits for another rank."""
-        self._progress = finished, total
+        """Send this rank's status, before a forward pass of sampling. It waits for the others only in lockstep."""
         if self._pending and self._pending.is_done():
             self._receive()
-        if self._lockstep or time.monotonic() - self._synced_at > _SECONDS_BETWEEN_SYNCS:
-            self._synced_at = time.monotonic()
-            if not self._pending:
-                self._send(busy=True)
-            if self._lockstep or self.ranks.size == 1:
-                self._receive()
-            if self.on_progress and total:
-                self.on_progress(finished, total)
+        is_due = time.monotonic() - self._synced_at > _SECONDS_BETWEEN_SYNCS
+        if not is_due and not self._is_in_lockstep:
+            return
+        self._synced_at = time.monotonic()
+        if not self._pending:
+            self._send(busy=True)
+        if self._is_in_lockstep or self.ranks.size == 1:
+            self._receive()
+        if self.on_progress and total:
+            self.on_progress(finished, total)
 
-    def on_wait(self) -> None:
-        """Called while tools or rewards work. In lockstep the others would take a message for a forward pass."""
-        if not self._lockstep:
-            self.on_forward(*self._progress)
+    def on_wait(self, finished: int = 0, total: int = 0) -> None:
+        """Send this rank's status while it waits. In lockstep, the others would take that for a forward pass."""
+        if not self._is_in_lockstep:
+            self.on_forward(finished, total)
 
     def sync(self, *, busy: bool = False) -> bool:
-        """Raise on every rank if one got a signal or failed. Returns whether any is still busy."""
+        """Raise on every rank if one has got a signal or has failed. Return whether any is still busy."""
         self._receive()
         self._send(busy=busy)
         return self._receive()
 
     def _send(self, *, busy: bool) -> None:
-        self._pending = self.ranks.start_max(busy, 0 if self._holds_signals else self.signal, 0)
+        signal_number = 0 if self._holds_signals else self.signal
+        self._pending = self.ranks.start_max(busy, signal_number, 0)
 
     def _receive(self) -> bool:
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending is None:
             return False
-        anyone_busy, number, failed = pending.result()
+        is_anyone_busy, signal_number, failed_rank_plus_one = pending.result()
         self._synced_at = time.monotonic()
-        if failed:
-            reason = self.ranks.gather("")[failed - 1]  # our exit may kill that rank before it has printed anything
-            kind = _OtherSamplerError if isinstance(reason, SamplerError) else OtherRankFailed
-            raise kind(f"Rank {failed - 1} failed: {reason}")
-        if number:
-            raise Interrupted(number)
-        return bool(anyone_busy)
+        if failed_rank_plus_one:
+            failed_rank = failed_rank_plus_one - 1
+            reason = self.ranks.gather("")[failed_rank]  # Our exit may kill that rank before it has printed anything.
+            error_class = _OtherSamplerError if isinstance(reason, SamplerError) else OtherRankFailed
+            raise error_class(f"Rank {failed_rank} failed: {reason}")
+        if signal_number:
+            raise Interrupted(signal_number)
+        return bool(is_anyone_busy)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """For work that the other ranks may not be doing: no collective is made, and a signal waits."""
-        ranks, self.ranks = self.ranks, Ranks(device=self.ranks.device)
-        pending, self._pending = self._pending, None
+        """Surround work that the other ranks may not be doing. It makes no collective, and a signal waits for it."""
+        ranks = self.ranks
+        pending = self._pending
+        self.ranks = Ranks(device=ranks.device)
+        self._pending = None
         try:
             with self.holding_signals():
                 yield
         finally:
-            self.ranks, self._pending = ranks, pending
+            self.ranks = ranks
+            self._pending = pending
 
     @contextmanager
     def holding_signals(self) -> Iterator[None]:
-        before, self._holds_signals = self._holds_signals, True
+        """Keep a signal from stopping the work in this block."""
+        held_before = self._holds_signals
+        self._holds_signals = True
         try:
             yield
         finally:
-            self._holds_signals = before
+            self._holds_signals = held_before
 
     @contextmanager
     def join(self, idle_forward: Callable[[], object] | None = None) -> Iterator[None]:
-        """No rank leaves before the others. With `idle_forward`, a waiting rank matches each forward of theirs."""
-        self._lockstep, self._progress = idle_forward is not None, (0, 0)
+        """Let no rank leave this block before the others, and raise one rank's error on all.
+
+        With `idle_forward` the ranks are in lockstep: one that waits matches each forward pass of the others.
+        """
+        self._is_in_lockstep = idle_forward is not None
         try:
             yield
         except OtherRankFailed:
             raise
         except Exception as error:
-            if not self._lockstep:  # there the others may be waiting inside a forward, and only our exit frees them
-                self._receive()
-                self.ranks.max(0, 0, self.ranks.rank + 1)
-                reason = str(error) if isinstance(error, UsageError) else traceback.format_exc()
-                self.ranks.gather(SamplerError(reason) if isinstance(error, SamplerError) else reason)
+            if not self._is_in_lockstep:  # There the others may wait inside a forward, and only our exit frees them.
+                self._announce(error)
             raise
         finally:
-            self._lockstep = False
+            self._is_in_lockstep = False
         while self.sync():
             if idle_forward:
                 idle_forward()
+
+    def _announce(self, error: Exception) -> None:
+        self._receive()
+        self.ranks.max(0, 0, self.ranks.rank + 1)
+        if isinstance(error, SamplerError):
+            self.ranks.gather(SamplerError(str(error)))
+        elif isinstance(error, UsageError):
+            self.ranks.gather(str(error))
+        else:
+            self.ranks.gather(traceback.format_exc())

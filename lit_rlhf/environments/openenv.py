@@ -8,9 +8,10 @@ from typing import Any, get_type_hints
 from urllib.request import urlopen
 
 from lit_rlhf._patches.openenv import connection_of
+from lit_rlhf.core.concurrency import wait_for
 from lit_rlhf.core.errors import extra, require
 from lit_rlhf.environments.base import Environment, Step
-from lit_rlhf.rewards.calling import Keywords, wait_for
+from lit_rlhf.rewards.calling import Keywords
 from lit_rlhf.rewards.importing import resolve, resolve_factory
 
 _NOT_SHOWN = {"done", "reward", "metadata"}
@@ -27,32 +28,37 @@ class OpenEnv(Environment):
     """
 
     def __init__(self, env: str | Callable, action: str | Callable = "message", observation: str = "") -> None:
-        self._url = env if isinstance(env, str) and "://" in env else ""
-        if self._url:
-            no_deadlines = {"message_timeout_s": None, "websocket_ping_timeout_s": None}  # `tool_timeout` is the one
+        self._url = ""
+        if isinstance(env, str) and "://" in env:
+            self._url = env
+            no_deadlines = {"message_timeout_s": None, "websocket_ping_timeout_s": None}  # `tool_timeout` holds.
             self.env = extra("openenv.core", "openenv").GenericEnvClient(base_url=env, **no_deadlines)
         else:
             self.env = resolve_factory(env, "OpenEnv environment")()
-        self._action = action if isinstance(action, str) and action.isidentifier() else resolve(action, "action")
+        self._action = action
+        if not (isinstance(action, str) and action.isidentifier()):
+            self._action = resolve(action, "action")
         self._field = observation
         self._connection: object = None
 
     def reset(self, seed: int) -> str:
         reset = self._method("reset")
         keywords = Keywords(reset)
-        takes_seed = "seed" in keywords.named or keywords.takes_all
-        result = _awaited(reset(seed=seed) if takes_seed else reset())
+        arguments = {}
+        if "seed" in keywords.named or keywords.takes_all:
+            arguments["seed"] = seed
+        result = _awaited(reset(**arguments))
         self._connection = connection_of(self.env)
         return self._read(result).reply
 
     def step(self, message: str) -> Step:
         try:
             action = self._make_action(message)
-        except ValueError as error:  # pydantic's too
+        except ValueError as error:  # pydantic's errors are among these.
             return Step(f"Error: {error}")
         try:
             return self._read(self._step(action))
-        except RuntimeError as error:  # all that a client raises for a server's error
+        except RuntimeError as error:  # A client raises this for any error of the server.
             if "VALIDATION_ERROR" not in str(error):
                 raise
         if self._url and isinstance(self._action, str):
@@ -66,8 +72,9 @@ class OpenEnv(Environment):
     def _method(self, name: str) -> Callable:
         """Return the async form of a method where the environment has written one, as OpenEnv's server does."""
         owner = next((kind for kind in type(self.env).__mro__ if f"{name}_async" in vars(kind)), None)
-        is_own = owner is not None and not owner.__module__.endswith("env_server.interfaces")
-        return getattr(self.env, f"{name}_async" if is_own else name)
+        if owner is not None and not owner.__module__.endswith("env_server.interfaces"):
+            name += "_async"
+        return getattr(self.env, name)
 
     def _step(self, action: object) -> Any:
         try:
@@ -79,27 +86,30 @@ class OpenEnv(Environment):
     def _make_action(self, message: str) -> object:
         if not isinstance(self._action, str):
             return self._action(message)
-        if hasattr(self.env, "connect"):  # a client
+        if hasattr(self.env, "connect"):  # It is a client.
             return {self._action: message}
         kind = get_type_hints(self._method("step")).get("action") or get_type_hints(self.env.step).get("action")
         self._require_field(getattr(kind, "model_fields", ()))
         return kind(**{self._action: message})  # type: ignore[misc]
 
     def _require_field(self, fields: Collection[str]) -> None:
-        """Otherwise every turn would pass for the policy's mistake."""
+        """Refuse an `action` that names no field. Otherwise every turn would pass for the policy's mistake."""
         if self._action not in fields:
             raise TypeError(f"`action` is {self._action!r}, but the fields of the step's action are {[*fields]}.")
 
     def _read(self, result: Any) -> Step:
-        """A client wraps the observation in a result."""
+        """Return the step that an observation stands for. A client wraps the observation in a result."""
         observation = getattr(result, "observation", result)
         fields = observation if isinstance(observation, dict) else observation.model_dump(mode="json")
         shown = {name: value for name, value in fields.items() if name not in _NOT_SHOWN}
         require(not self._field or self._field in shown, f"`observation` is {self._field!r}, not one of {[*shown]}.")
-        value = shown[self._field] if self._field else shown
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return Step(text, result.reward or 0.0, result.done)
+        reply = shown.get(self._field, shown)
+        if not isinstance(reply, str):
+            reply = json.dumps(reply, ensure_ascii=False)
+        return Step(reply, result.reward or 0.0, result.done)
 
 
 def _awaited(result: Any) -> Any:
-    return wait_for(result) if inspect.isawaitable(result) else result
+    if inspect.isawaitable(result):
+        return wait_for(result)
+    return result

@@ -1,4 +1,4 @@
-"""For environments that draw from the global generators of Python, NumPy and torch."""
+"""For environments that draw from the global random generators of Python, NumPy and torch."""
 
 import pickle
 import random
@@ -14,8 +14,10 @@ _IN_USE = threading.RLock()
 
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[Callable[[], bool]]:
-    """Seeds them, and leaves them as they were. What it yields tells whether they have been used since."""
-    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    """Seed the generators, and put them back afterwards. The function that it gives says whether they were used."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed % 2**63)
@@ -23,14 +25,14 @@ def seeded_globals(seed: int) -> Iterator[Callable[[], bool]]:
     try:
         yield lambda: _states() != seeded
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        torch.set_rng_state(before[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
 
 
 @contextmanager
 def global_seed(seed: int) -> Iterator[None]:
-    """The same, for one thread at a time."""
+    """Seed the generators as `seeded_globals` does, for one thread at a time."""
     with _IN_USE, seeded_globals(seed):
         yield
 

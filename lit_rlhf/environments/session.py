@@ -1,191 +1,349 @@
-"""One episode's tools and environment. Its methods block, and the rollout calls them from threads."""
+"""One episode's tools and environment: it calls them under their deadline, and turns what they return into text."""
 
+import asyncio
 import inspect
 import logging
+import pickle
 import re
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import PIL.Image
 
 from lit_rlhf.chat.conversation import mark_of, marks_in, unmarked
-from lit_rlhf.core.concurrency import Worker, in_thread
+from lit_rlhf.core.concurrency import (
+    CallingThread,
+    PoolThread,
+    TimedOut,
+    call,
+    is_async,
+    require_few_stuck_threads,
+    wait_for,
+)
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.images import LazyImage
 from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.core.text import for_display
+from lit_rlhf.core.workers import WorkerDied, WorkerPool
 from lit_rlhf.environments.base import Step
-from lit_rlhf.environments.threads import TimedOut, run
-from lit_rlhf.environments.tools import PLAYING, BadArguments, Task
+from lit_rlhf.environments.tools import CURRENT_TASK, BadArguments, Task, Tasks, Tool
 from lit_rlhf.formats.rows import is_dialogue
 from lit_rlhf.reading.image_cells import IMAGE_PARTS, holds_pixels, image_source
 from lit_rlhf.rewards.calling import copied
 
-T = TypeVar("T")
-_LARGEST_REWARD = 1e30  # an episode's sum must still be finite in fp32
 log = logging.getLogger(__name__)
-_LOST = re.compile(r"Connect(ion)?(Error|Closed|Timeout)$|^(Network|RemoteProtocol)Error$|^IncompleteRead$")
+_MOST_TOOL_THREADS = 256  # On each rank. Further calls wait for a thread, and their deadline starts when they get one.
+_LARGEST_REWARD = 1e30  # An episode's sum must still be finite in fp32.
+_LOST_CONNECTION = re.compile(r"Connect(ion)?(Error|Closed|Timeout)$|^(Network|RemoteProtocol)Error$|^IncompleteRead$")
 
 
-class Fault(Exception):
-    """The environment failed, and the policy is not to blame."""
+class EnvironmentFailure(Exception):
+    """An environment error: the episode cannot go on, and the policy is not to blame."""
 
 
-class Result(NamedTuple):
-    """Of a tool call."""
+class ToolResult(NamedTuple):
+    """The outcome of one tool call."""
 
-    text: str
+    text: str  # What the policy reads.
     failed: bool = False
     timed_out: bool = False
-    exception: str = ""  # if the tool raised or timed out: the type and the place, then the message on another line
-    returned_list: list | None = None  # rewards get a list as it is, as in TRL
+    exception: str = ""  # If the tool raised or timed out: the type and the place, then the message on another line.
+    returned_list: list | None = None  # Rewards get a list as it is, as in TRL.
+
+
+def error_reply(cause: str) -> ToolResult:
+    """Return the reply that tells the policy of its mistake."""
+    return ToolResult(_as_text(f"Error: {cause}"), failed=True)
+
+
+class _CallError(NamedTuple):
+    """An error of users' code, in plain values that can come back from a worker process."""
+
+    cause: str  # One line for the policy.
+    origin: str  # The type of the error, and where it was raised.
+    trace: str
+    timed_out: bool
+    lost_connection: bool
+
+    @classmethod
+    def of(cls, error: Exception) -> "_CallError":
+        if isinstance(error, TimedOut | WorkerDied):
+            trace = str(error)
+            if isinstance(error, TimedOut) and error.stack:
+                trace += f" Its thread cannot be ended, and is still running at:\n{error.stack}"
+            return cls(str(error), type(error).__name__, trace, isinstance(error, TimedOut), lost_connection=False)
+        cause = type(error).__name__
+        with suppress(Exception):  # Its own `__str__` may raise.
+            cause += f": {without_secrets(str(error))}"
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        origin = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
+        trace = "".join(traceback.format_exception(error))
+        return cls(cause, origin, trace, timed_out=False, lost_connection=_has_lost_a_connection(error))
+
+
+class ToolRunner:
+    """Runs the functions of `tools` for all of a rank's episodes, on a bounded number of threads or processes."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._slots = asyncio.Semaphore(tasks.tool_workers or _MOST_TOOL_THREADS)
+        self._workers: WorkerPool | None = None
+        if tasks.tool_workers:
+            self._workers = WorkerPool(partial(_call_in_worker, tasks), tasks.tool_workers)
+
+    async def start_workers(self, episodes: int) -> None:
+        if self._workers:
+            await self._workers.start(episodes)
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
+    async def run(self, task: Task, tool: Tool, arguments: Mapping[str, Any]) -> object:
+        """Return what the function returns, or a `_CallError`. Arguments that do not fit raise `BadArguments`."""
+        assert tool.function is not None
+        function = partial(tool.function, **tool.checked(arguments))
+        timeout = self._tasks.tool_timeout
+        if is_async(function) and not self._workers:
+            return await _call_or_error(function, timeout)
+        async with self._slots:
+            if not self._workers:
+                await require_few_stuck_threads(timeout)
+                return await _call_or_error(function, timeout)
+            try:
+                return pickle.loads(await self._workers.call((task.name, tool.name, arguments), timeout))
+            except (TimedOut, WorkerDied) as error:
+                return _CallError.of(error)
+
+
+async def _call_or_error(
+    function: Callable[[], object], timeout: float | None, thread: PoolThread | CallingThread | None = None
+) -> object:
+    try:
+        return await call(function, timeout=timeout, thread=thread)
+    except Exception as error:
+        return _CallError.of(error)
+
+
+def _call_in_worker(tasks: Tasks, request: tuple[str, str, Mapping[str, Any]]) -> bytes:
+    """Return a tool's result, pickled. The policy reads most results as their `str`, so others are sent as that."""
+    task_name, tool_name, arguments = request
+    tool = tasks.by_name[task_name].tools[tool_name]
+    assert tool.function is not None
+    main_thread = CallingThread()
+    value = main_thread.result_of(_call_or_error(partial(tool.function, **tool.checked(arguments)), None, main_thread))
+    try:
+        if isinstance(value, _CallError | list) or _as_parts(value):
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                return pickle.dumps(value)
+        return pickle.dumps(str(value))
+    except Exception as error:
+        return pickle.dumps(_CallError.of(error))
 
 
 class Session:
-    """`open` it, have it `answer` calls and take each `step`, and `close` it.
+    """The tools and the environment of one episode. `open` it, have it `answer` calls and `step`, and `close` it.
 
     Attributes:
-        instance: The environment, once `open` has made it.
-        seconds: Spent waiting for tools and steps.
-        images: Those that it has returned, by the marks that stand for them in its texts.
+        environment: The instance, once `open` has made it. It stays None for a task that has only tools.
+        thread: The thread on which the environment was made, and on which its blocking methods run.
+        seconds: The time spent waiting for tools and steps.
+        images: The images that have been returned, by the marks that stand for them in the texts.
     """
 
-    def __init__(self, task: Task, timeout: float | None) -> None:
-        self.task, self._timeout = task, timeout
-        self.instance: Any = None
+    def __init__(self, task: Task, timeout: float | None, tool_runner: ToolRunner) -> None:
+        self.task = task
+        self.environment: Any = None
+        self.thread: PoolThread | None = None
         self.seconds = 0.0
         self.images: dict[str, LazyImage] = {}
-        self._exit = ExitStack()
-        self._worker = self._exit.enter_context(Worker()) if task.factory else None
+        self._timeout = timeout
+        self._tool_runner = tool_runner
+        self.has_timed_out = False
 
-    def open(self, row: Mapping[str, Any], seed: int) -> str:
-        """Returns what the environment adds to the prompt."""
-        if (factory := self.task.factory) is None:
+    async def open(self, row: Mapping[str, Any], seed: int) -> str:
+        """Make and reset the environment, if the task has one, and return what it adds to the prompt."""
+        if self.task.factory is None:
             return ""
-        self._own("the factory", lambda: setattr(self, "instance", factory()))
+        await require_few_stuck_threads(self._timeout)
+        self.thread = PoolThread.take()
+        await self._call_environment("the factory", self._make_environment)
         keywords = self.task.reset_keywords
-        given = {key: copied(value) for key, value in row.items() if key in keywords.named or keywords.takes_all}
-        if self.task.takes_seed and given.get("seed") is None:
-            given["seed"] = seed
-        opening = self._own("reset", partial(self.instance.reset, **given))
-        return self._users_turn("reset", opening)
+        arguments = {key: copied(value) for key, value in row.items() if key in keywords.named or keywords.takes_all}
+        if self.task.takes_seed and arguments.get("seed") is None:
+            arguments["seed"] = seed
+        opening = await self._call_environment("reset", partial(self.environment.reset, **arguments))
+        return self._as_users_turn("reset", opening)
 
-    def step(self, message: str) -> Step:
-        with self._timed():
-            step = self._own("step", partial(self.instance.step, message))
+    def _make_environment(self) -> None:
+        assert self.task.factory is not None
+        self.environment = self.task.factory()
+
+    async def answer(self, calls: Sequence[Mapping[str, Any]], offered: Sequence[str]) -> list[ToolResult]:
+        """Run a turn's tool calls together. The environment's blocking methods share its state, so they go in order."""
+        results: dict[int, ToolResult] = {}
+
+        async def run_in_order(indices: list[int]) -> None:
+            for index in indices:
+                results[index] = await self._answer_call(calls[index]["name"], calls[index]["arguments"], offered)
+
+        methods = [index for index, each in enumerate(calls) if self._is_blocking_method(each["name"])]
+        queues = [methods, *([index] for index in range(len(calls)) if index not in methods)]
+        with self._timing():
+            # No call is cancelled for another's failure, since the environment is closed only when it is at rest.
+            endings = await asyncio.gather(*map(run_in_order, queues), return_exceptions=True)
+        for ending in endings:
+            if ending is not None:
+                raise ending
+        return [results[index] for index in range(len(calls))]
+
+    async def step(self, message: str) -> Step:
+        """Give a turn of the policy to the environment, and return its checked answer."""
+        with self._timing():
+            step = await self._call_environment("step", partial(self.environment.step, message))
         if not isinstance(step, Step):
-            raise Fault(f"step returned {step!r:.80}, which is no `Step`.")
-        reply = str(step.reply) if isinstance(step.reply, int | float) else step.reply
-        return Step(self._users_turn("step", reply), _reward("step", step.reward), bool(step.done))
+            raise EnvironmentFailure(f"step returned {step!r:.80}, which is no `Step`.")
+        reply = step.reply
+        if isinstance(reply, int | float):
+            reply = str(reply)
+        return Step(self._as_users_turn("step", reply), _as_reward("step", step.reward), bool(step.done))
 
-    def _users_turn(self, method: str, value: Any) -> str:
+    async def final_reward(self) -> float | None:
+        """Return what the environment's `get_reward` gives, if it has one."""
+        if not hasattr(self.environment, "get_reward"):
+            return None
+        reward = await self._call_environment("get_reward", self.environment.get_reward)
+        if reward is None:
+            return None
+        return _as_reward("get_reward", reward)
+
+    async def close(self) -> None:
+        """Close the environment and give its thread back. A failure is only logged."""
+        thread = self.thread
+        self.thread = None
+        if thread is None:
+            return
+        try:
+            if not self.task.closes:
+                return
+            if self.environment is None:
+                thread.submit(self._close_late_environment)
+                return
+            result = await _call_or_error(self.environment.close, self._timeout, None if thread.is_busy else thread)
+            if isinstance(result, _CallError):
+                log.warning("An environment's `close` failed: %s", for_display(result.cause))
+        finally:
+            thread.give_back()
+
+    def _close_late_environment(self) -> None:
+        """A factory that has passed its deadline may still return an environment, which nothing else would close."""
+        if self.environment is not None:
+            result = self.environment.close()
+            if inspect.isawaitable(result):
+                wait_for(result)
+
+    def _is_blocking_method(self, name: str) -> bool:
+        tool = self.task.tools.get(name)
+        if tool is None or tool.function is not None:
+            return False
+        return not is_async(getattr(self.environment, name))
+
+    async def _answer_call(self, name: str, arguments: dict[str, Any], offered: Sequence[str]) -> ToolResult:
+        if name not in offered:
+            return error_reply(f"there is no tool {name!r}. The tools are: {', '.join(offered)}.")
+        tool = self.task.tools[name]
+        CURRENT_TASK.set(self.task)
+        try:
+            if tool.function is not None:
+                value = await self._tool_runner.run(self.task, tool, arguments)
+            else:
+                method = partial(getattr(self.environment, name), **tool.checked(arguments))
+                value = await _call_or_error(method, self._timeout, self.thread)
+        except BadArguments as error:
+            return error_reply(str(error))
+        if isinstance(value, _CallError):
+            return self._reply_to_error(tool, value)
+        try:
+            return self._reply_with(name, value)
+        except EnvironmentFailure:
+            raise
+        except Exception as error:  # The value's own `__str__` has raised.
+            return self._reply_to_error(tool, _CallError.of(error))
+
+    def _reply_with(self, tool_name: str, value: object) -> ToolResult:
+        text = self._with_marks(tool_name, value)
+        if isinstance(value, list) and not marks_in(text):
+            return ToolResult(text, returned_list=copied(value))
+        return ToolResult(text)
+
+    def _reply_to_error(self, tool: Tool, error: _CallError) -> ToolResult:
+        """Tell the policy of a tool's error, unless that error leaves the episode's state unknown."""
+        if error.lost_connection or (error.timed_out and tool.function is None):
+            raise self._failure(tool.name, error)
+        # The policy reads every error, but nobody else would learn of a bug.
+        heading = f"The tool `{tool.name}` failed. The policy is told, and further errors are only counted."
+        self.task.report_once(f"{tool.name} timed out" if error.timed_out else tool.name, heading, error.trace)
+        exception = _as_text(f"{error.origin}\n{tool.name}: {error.cause:.300}")
+        return error_reply(f"{tool.name}: {error.cause}")._replace(timed_out=error.timed_out, exception=exception)
+
+    async def _call_environment(self, name: str, method: Callable[[], object]) -> Any:
+        CURRENT_TASK.set(self.task)
+        result = await _call_or_error(method, self._timeout, self.thread)
+        if isinstance(result, _CallError):
+            raise self._failure(name, result)
+        return result
+
+    def _failure(self, method: str, error: _CallError) -> EnvironmentFailure:
+        if error.timed_out:
+            self.has_timed_out = True
+            self.task.report_once(f"{method} timed out", f"The environment failed in `{method}`:", error.trace)
+        return EnvironmentFailure(f"{method}: {error.cause}")
+
+    def _as_users_turn(self, method: str, value: Any) -> str:
         """Return what an environment says. Anything but text and images would reach the policy as a Python repr."""
+        if value is None:
+            return ""
         messages = [value] if isinstance(value, Mapping) else value
         if is_dialogue(messages):
             if any(message.get("role") != "user" for message in messages):
-                raise Fault(f"{method} returned a message whose role is not `user`. It can only write the user's turn.")
-            return "\n\n".join(self._users_turn(method, message["content"]) for message in messages)
-        if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+                raise EnvironmentFailure(
+                    f"{method} returned a message whose role is not `user`. It can only write the user's turn."
+                )
+            return "\n\n".join(self._as_users_turn(method, message["content"]) for message in messages)
+        if isinstance(value, list | tuple) and all(isinstance(part, str) for part in value):
             value = "".join(value)
-        if not (value is None or isinstance(value, str) or _as_parts(value)):
-            raise Fault(f"{method} returned {value!r:.80}, which is no text or image.")
-        return "" if value is None else self._shown(method, value)
+        if not isinstance(value, str) and not _as_parts(value):
+            raise EnvironmentFailure(f"{method} returned {value!r:.80}, which is no text or image.")
+        return self._with_marks(method, value)
 
-    def final_reward(self) -> float | None:
-        if not hasattr(self.instance, "get_reward"):
-            return None
-        reward = self._own("get_reward", self.instance.get_reward)
-        return None if reward is None else _reward("get_reward", reward)
-
-    def answer(self, calls: Sequence[Mapping[str, Any]], offered: Sequence[str]) -> list[Result]:
-        """The calls run together, but for the environment's sync methods: they share its state, and go in order."""
-        with self._timed():
-            jobs = [partial(self._call, call["name"], call["arguments"], offered) for call in calls]
-            started = [
-                None if self._is_sync_method(c["name"]) else in_thread(j) for c, j in zip(calls, jobs, strict=True)
-            ]
-            try:
-                return [future.result() if future else job() for future, job in zip(started, jobs, strict=True)]
-            finally:
-                wait(filter(None, started))
-
-    def close(self) -> None:
-        with self._exit:
-            if not self._worker or not self.task.closes:
-                return
-            try:
-                if self.instance is None:  # a factory that hangs may still return
-                    self._worker.submit(lambda: self.instance and run(self.instance.close, self._timeout))
+    def _with_marks(self, source_name: str, value: object) -> str:
+        """Return what a tool or a method returned as text, with a mark in the place of each image."""
+        texts = []
+        try:
+            for part in _as_parts(value) or [str(value)]:
+                if isinstance(part, str):
+                    texts.append(_as_text(part))
                 else:
-                    run(self.instance.close, self._timeout, None if self._worker.is_busy else self._worker)
-            except Exception as error:
-                log.warning("An environment's `close` failed: %s", for_display(_cause(error)))
-
-    def _is_sync_method(self, name: str) -> bool:
-        tool = self.task.tools.get(name)
-        return bool(tool and not tool.function and not inspect.iscoroutinefunction(getattr(self.instance, name)))
-
-    def _call(self, name: str, arguments: dict[str, Any], offered: Sequence[str]) -> Result:
-        if name not in offered:
-            return mistake(f"there is no tool {name!r}. The tools are: {', '.join(offered)}.")
-        tool = self.task.tools[name]
-        try:
-            function = partial(tool.function or getattr(self.instance, name), **tool.checked(arguments))
-        except BadArguments as error:
-            return mistake(str(error))
-        try:
-            value = self._run(function, self._worker if self._is_sync_method(name) else None)
-            text = self._shown(name, value)
-            return Result(text, returned_list=copied(value) if isinstance(value, list) and not marks_in(text) else None)
-        except Fault:
-            raise
-        except Exception as error:
-            timed_out = isinstance(error, TimedOut)
-            if _lost_connection(error) or (timed_out and not tool.function):  # the environment's state is then unknown
-                raise Fault(f"{name}: {_cause(error)}") from error
-            self.task.report_first_exception(name, error)
-            return mistake(f"{name}: {_cause(error)}")._replace(timed_out=timed_out, exception=_described(name, error))
-
-    def _run(self, function: Callable[[], object], worker: Worker | None) -> Any:
-        token = PLAYING.set(self.task)
-        try:
-            return run(function, self._timeout, worker)
-        finally:
-            PLAYING.reset(token)
-
-    def on_own_thread(self, function: Callable[[], T]) -> T:
-        """Call a function on the thread that made the environment, as a SQLite connection demands."""
-        return self._worker.submit(function).result() if self._worker else function()
-
-    def _shown(self, name: str, value: object) -> str:
-        """What `name` returned, as text with a mark for each image."""
-        try:
-            return "".join(_text(x) if isinstance(x, str) else self._mark(x) for x in _as_parts(value) or [str(value)])
+                    texts.append(self._keep_image(part))
         except UsageError as error:
-            raise Fault(f"{name}: {error}") from error
+            raise EnvironmentFailure(f"{source_name}: {error}") from error
+        return "".join(texts)
 
-    def _mark(self, value: object) -> str:
-        source = image_source(value, Path(), fetch=False)
-        image = LazyImage.of(source)
-        image = replace(image, source=image.open())  # the next call may draw on it again, or write over its file
+    def _keep_image(self, value: object) -> str:
+        """Keep a copy of an image, since the next call may draw on it again, and return its mark."""
+        image = LazyImage.of(image_source(value, Path(), fetch=False))
+        image = replace(image, source=image.open())
         self.images[mark_of(image)] = image
         return mark_of(image)
 
-    def _own(self, name: str, method: Callable[[], object]) -> Any:
-        try:
-            return self._run(method, self._worker)
-        except Exception as error:
-            raise Fault(f"{name}: {_cause(error)}") from error
-
     @contextmanager
-    def _timed(self) -> Iterator[None]:
+    def _timing(self) -> Iterator[None]:
         started = time.perf_counter()
         try:
             yield
@@ -193,47 +351,38 @@ class Session:
             self.seconds += time.perf_counter() - started
 
 
-def mistake(cause: str) -> Result:
-    return Result(_text(f"Error: {cause}"), failed=True)
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, TimedOut):
-        return str(error)
-    with suppress(Exception):  # its own `__str__` may raise
-        return f"{type(error).__name__}: {without_secrets(str(error))}"
-    return type(error).__name__
-
-
-def _described(tool: str, error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = "" if isinstance(error, TimedOut) else f" at {frame.filename}:{frame.lineno}"
-    return _text(f"{type(error).__name__}{place}\n{tool}: {_cause(error):.300}")
-
-
-def _lost_connection(error: BaseException | None) -> bool:
-    """By name, because requests, httpx, aiohttp and openai each have their own class. urllib's has it as `reason`."""
+def _has_lost_a_connection(error: BaseException | None) -> bool:
+    """Go by names, because requests, httpx, aiohttp and openai each have their own class. urllib's is its `reason`."""
     seen: set[int] = set()
-    while error is not None and id(error) not in seen:  # an exception may be its own cause
-        kinds = (*type(error).__mro__, *type(getattr(error, "reason", None)).__mro__)
-        if any(_LOST.search(kind.__name__) for kind in kinds):
+    while error is not None and id(error) not in seen:  # An exception may be its own cause.
+        classes = (*type(error).__mro__, *type(getattr(error, "reason", None)).__mro__)
+        if any(_LOST_CONNECTION.search(each.__name__) for each in classes):
             return True
         seen.add(id(error))
         error = error.__cause__
     return False
 
 
-def _text(text: str) -> str:
-    """No tokenizer takes half a character."""
+def _as_text(text: str) -> str:
+    """Return text without marks of its own, and without half characters, which no tokenizer takes."""
     return unmarked(text.encode(errors="replace").decode())
 
 
 def _as_parts(value: object) -> list[object]:
-    """Texts and images, of a value that holds an image or is a list of a message's parts. Empty for any other."""
+    """Return the texts and images of a value that holds an image or is a list of a message's parts, or else nothing."""
     items: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
-    parts = [part for item in items for part in _parts_of(item)]
-    are_texts = isinstance(value, list) and all(isinstance(each, dict) and each.get("type") == "text" for each in items)
-    return parts if are_texts or not all(isinstance(part, str) for part in parts) else []
+    parts: list[object] = []
+    for item in items:
+        parts += _parts_of(item)
+    has_image = not all(isinstance(part, str) for part in parts)
+    are_text_parts = isinstance(value, list) and all(_is_part(item, ("text",)) for item in items)
+    if has_image or are_text_parts:
+        return parts
+    return []
+
+
+def _is_part(item: object, types: Sequence[str]) -> bool:
+    return isinstance(item, dict) and item.get("type") in types
 
 
 def _parts_of(item: object) -> list[object]:
@@ -243,15 +392,20 @@ def _parts_of(item: object) -> list[object]:
         return [str(item)]
     if item.get("type") == "text" and "text" in item:
         return [str(item["text"])]
-    if item.get("type") in IMAGE_PARTS and holds_pixels(item):  # a path or a URL stays text: the policy may choose it
+    if item.get("type") in IMAGE_PARTS and holds_pixels(item):  # A path or a URL stays text: the policy may choose it.
         return [item]
-    if not any(isinstance(each, PIL.Image.Image) for each in item.values()):
+    if not any(isinstance(value, PIL.Image.Image) for value in item.values()):
         return [str(item)]
-    return [part for key, each in item.items() for part in (f"{key}: ", *_parts_of(each), "\n")]
+    parts: list[object] = []
+    for key, value in item.items():
+        parts += [f"{key}: ", *_parts_of(value), "\n"]
+    return parts
 
 
-def _reward(method: str, value: Any) -> float:
-    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # as for an array, or a huge integer
+def _as_reward(method: str, value: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # An array or a huge integer raises these.
         if hasattr(value, "__float__") and abs(float(value)) <= _LARGEST_REWARD:
             return float(value)
-    raise Fault(f"{method} gave the reward {value!r:.80}, which is no finite number of at most {_LARGEST_REWARD:g}.")
+    raise EnvironmentFailure(
+        f"{method} gave the reward {value!r:.80}, which is no finite number of at most {_LARGEST_REWARD:g}."
+    )

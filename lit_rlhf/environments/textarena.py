@@ -18,6 +18,8 @@ class TextArena(Environment):
         options: Keywords for `textarena.make`.
     """
 
+    steps_use_global_generators = True  # Every game draws from `random`, so training must not go on beside it.
+
     def __init__(self, game: str, options: dict[str, Any] | None = None) -> None:
         self._library = extra("textarena", "textarena")
         self._game_id = game

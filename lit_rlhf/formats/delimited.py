@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
-from lit_rlhf._patches.csv import allow_csv_cells_of
+from lit_rlhf._patches.csv import rows_with_cells_of
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.formats.rows import MAX_RECORD_CHARS, ReadStats, Rows, error_at, listing, normalize_name, too_large
 from lit_rlhf.formats.textfile import TextFile
@@ -56,7 +56,6 @@ class _Dialect:
 
     def read(self, file: TextFile) -> Iterator[_NumberedRow]:
         """Yield the cells of each row, with the line on which the row starts."""
-        allow_csv_cells_of(MAX_RECORD_CHARS)
         reader = csv.reader(
             file.lines(),
             delimiter=self.delimiter,
@@ -66,7 +65,7 @@ class _Dialect:
         )
         line = 1
         try:
-            for cells in reader:
+            for cells in rows_with_cells_of(MAX_RECORD_CHARS, reader):
                 yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:

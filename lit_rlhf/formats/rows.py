@@ -43,11 +43,6 @@ class ReadStats:
         self.counts[cause] += 1
         self.first.setdefault(cause, location)
 
-    @property
-    def num_dropped(self) -> int:
-        """The number of rows that held data and were dropped. Blank rows, titles and truncated rows do not count."""
-        return sum(count for cause, count in self.counts.items() if "dropped" in cause)
-
     def notes(self) -> list[str]:
         """Return a note for the user on each cause, followed by the remarks."""
         notes = []

@@ -47,7 +47,7 @@ class Block(list):
         self.place = place
         self._reported = reported
 
-    def has_news(self, causes: Iterable[str]) -> bool:
+    def needs_report(self, causes: Iterable[str]) -> bool:
         """Return whether to report on this block: it is the first, or has a cause that no earlier block had."""
         new_causes = {"", *causes} - self._reported  # The empty cause is new only for the first block.
         self._reported |= new_causes

@@ -23,9 +23,13 @@ from lit_rlhf.functional.losses import (
     kl_k1,
     kl_k2,
     kl_k3,
+    last_tokens,
+    loss_weights,
     off_policy,
     sapo_loss,
     sequence_log_ratio,
+    sequence_mean,
+    sequence_sum,
     value_loss,
 )
 from lit_rlhf.functional.preferences import (
@@ -37,7 +41,6 @@ from lit_rlhf.functional.preferences import (
     sigmoid_loss,
     smoothed,
 )
-from lit_rlhf.functional.sequences import last_tokens, loss_weights, sequence_mean, sequence_sum
 from lit_rlhf.functional.statistics import explained_variance, highest_share, pass_at_k
 
 __all__ = [

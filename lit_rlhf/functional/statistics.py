@@ -10,7 +10,7 @@ import numpy as np
 import torchmetrics.functional
 from torch import Tensor
 
-from lit_rlhf.functional.sequences import owners
+from lit_rlhf.functional.losses import owners
 
 _ROUNDING = 1e-4  # Two passes of one model differ in an entropy by about this much.
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.core.errors import require
+from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.core.images import Placed
 from lit_rlhf.distributed.hardware import total_bytes
 from lit_rlhf.distributed.ranks import Ranks
-from lit_rlhf.distributed.sharding import is_sharded, replicate
+from lit_rlhf.distributed.strategy import is_sharded, replicate
 from lit_rlhf.generation.cache import DEFAULT_CACHE_TOKENS, cache_tokens_for, rows_for
 from lit_rlhf.generation.checks import arithmetic_mismatch, logprob_mismatch, sample_with_replies
 from lit_rlhf.generation.engine import Engine
@@ -27,14 +27,13 @@ from lit_rlhf.generation.scheduler import MAX_ROWS
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.attention import fast_view
-from lit_rlhf.models.checks import in_each_precision, past_ties
+from lit_rlhf.models.checks import check_despite_router_ties, in_each_precision
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.experts import casting_class
-from lit_rlhf.models.layers import NarrowLinear, like_activations
-from lit_rlhf.models.loading import quietly
+from lit_rlhf.models.layers import Linear16Bit, like_activations
 from lit_rlhf.models.lora import mergeable_layers
-from lit_rlhf.models.parts import has_mixers, stacked_experts
-from lit_rlhf.types import Episode, Request, Sampler, Sampling, Tokenizer
+from lit_rlhf.models.parts import contains_recurrent_layers, stacked_experts
+from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 
 # Weights with a merged adapter may take this share of the device's total memory. The limit ignores how much is free,
 # because merging changes the rounding, and the samples must not depend on what else is running.
@@ -89,12 +88,12 @@ class LocalSampler:
     def path(self) -> str:
         """A short description of the decode loop in use, with its kernels and CUDA graphs."""
         if self.loop is not None:
-            return "general"
+            return "fallback"
         extras = []
         if self.triton:
             extras.append("Triton")
         if self.uses_graphs:
-            extras.append("replay")
+            extras.append("graphs")
         if not extras:
             return "fast"
         return "fast with " + " and ".join(extras)
@@ -183,7 +182,7 @@ class LocalSampler:
         with quietly():
             for loop in _candidate_loops(model, try_engine=try_engine):
                 self.loop = loop
-                reason = past_ties(check_in_each_precision, model, ranks)
+                reason = check_despite_router_ties(check_in_each_precision, model, ranks)
                 if reason is None:
                     if loop is None:
                         self._choose_kernels_and_graphs(model, check, ranks)
@@ -201,7 +200,7 @@ class LocalSampler:
 
         self.triton = is_unsharded and next(model.parameters()).is_cuda
         if self.triton:
-            reason = past_ties(check, model, ranks)
+            reason = check_despite_router_ties(check, model, ranks)
             if reason:
                 self.triton = False
                 rank_zero_info(f"Sampling runs without its Triton kernels, which is slower: {reason}.")
@@ -209,7 +208,7 @@ class LocalSampler:
         supports_graphs = is_unsharded and graph_backend_for(model) is not None
         self.uses_graphs = all(ranks.gather(supports_graphs))
         if self.uses_graphs:
-            reason = past_ties(check, model, ranks)
+            reason = check_despite_router_ties(check, model, ranks)
             if reason:
                 self._disable_graphs(reason)
 
@@ -227,7 +226,7 @@ class LocalSampler:
                 arithmetic_reason = arithmetic_mismatch(engine)
         episodes = sequences.episodes()
 
-        if has_mixers(model):
+        if contains_recurrent_layers(model):
             # A recurrent layer's own code decides whether it resumes from a state, so check several turns too.
             every_token = frozenset(range(engine.vocabulary))
             sequences = Sequences(Sampling(max_new_tokens=7), stop_ids=every_token, encode=encode)
@@ -245,20 +244,6 @@ def _candidate_loops(model: nn.Module, *, try_engine: bool) -> list[Loop | None]
     if try_engine:
         return [None, *LOOPS[:-1]]
     return list(LOOPS[:-1])
-
-
-def checked_sample(sampler: Sampler, policy: PolicyView, requests: list[Request], sampling: Sampling) -> list[Episode]:
-    """Return the episodes of any sampler, or raise an error that says what is wrong with them."""
-    episodes = list(sampler.sample(policy, requests, sampling))
-    name = f"`sampler` ({type(sampler).__name__})"
-    seeds = sum(len(request.seeds) for request in requests)
-    require(len(episodes) == seeds, f"{name} returned {len(episodes)} episodes for {seeds} seeds.")
-    for episode in episodes:
-        require(isinstance(episode, Episode), f"{name} must return `Episode`s, not {type(episode).__name__}.")
-        require(len(episode.ids), f"{name} returned an empty episode; one that stops at once holds its stop token.")
-        for field, values in (("logprobs", episode.logprobs), ("chosen", episode.chosen)):
-            require(values is None or len(values) == len(episode.ids), f"{name} must give `{field}` for each token.")
-    return episodes
 
 
 @torch.no_grad()
@@ -280,7 +265,7 @@ def for_decoding(model: nn.Module, *, batch_invariant: bool = False) -> nn.Modul
         _cast_for_autocast(replica, autocast_dtype)
     else:
         head = replica.get_output_embeddings()  # type: ignore[operator]
-        if isinstance(head, NarrowLinear):
+        if isinstance(head, Linear16Bit):
             _cast(head, like_activations(replica).dtype)
         _use_linear_kernel(replica, math.inf if batch_invariant else _MAX_KERNEL_ROWS)
     return fast_view(replica)
@@ -304,7 +289,7 @@ def _cast(layer: nn.Module, dtype: torch.dtype) -> None:
 
 def _is_plain_linear(layer: nn.Module) -> bool:
     """Return whether this is a linear layer, and not another library's subclass, such as a quantised layer."""
-    return type(layer) in (nn.Linear, Conv1D) or isinstance(layer, NarrowLinear)
+    return type(layer) in (nn.Linear, Conv1D) or isinstance(layer, Linear16Bit)
 
 
 def _use_linear_kernel(replica: nn.Module, max_rows: float) -> None:
@@ -333,7 +318,7 @@ def _merge_adapter(replica: nn.Module, device: torch.device, autocast_dtype: tor
         base = layer.get_base_layer()
         if autocast_dtype is not None:
             dtype = autocast_dtype
-        elif isinstance(base, NarrowLinear):
+        elif isinstance(base, Linear16Bit):
             dtype = activation_dtype
         else:
             dtype = base.weight.dtype

@@ -15,10 +15,10 @@ from lit_rlhf.generation.cache import KVCache, States
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.layouts import Decode, DecodeShape, kernel_for
 from lit_rlhf.generation.sequence import Sequence, draw, draw_fused
-from lit_rlhf.models.attention import LayerSettings
 from lit_rlhf.models.checks import mismatch
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.padded import logits_and_hidden, pad
+from lit_rlhf.models.parts import LayerSettings
 from lit_rlhf.types import Episode, Request, Sampling
 
 _ATTENTION_TOLERANCE = 0.02  # This is a share of the largest output. bf16 alone rounds each output by up to 0.004.

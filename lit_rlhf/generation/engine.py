@@ -12,13 +12,14 @@ from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed
 from lit_rlhf.experience import Experience
 from lit_rlhf.generation.cache import States
-from lit_rlhf.generation.graphs import GraphBackend, Replayed
+from lit_rlhf.generation.graphs import GraphBackend, GraphedStep
 from lit_rlhf.generation.layouts import Decode, DecodeShape, Extend, Kernel, Prefill, kernel_for
 from lit_rlhf.generation.scheduler import MAX_ROWS, Scheduler
 from lit_rlhf.generation.sequence import Sequence, Sequences, draw, draw_fused
-from lit_rlhf.models.attention import LayerSettings, run_trunk
+from lit_rlhf.models.attention import run_trunk
 from lit_rlhf.models.head import LogitRule
 from lit_rlhf.models.packing import Packing
+from lit_rlhf.models.parts import LayerSettings
 from lit_rlhf.models.splicing import Splice
 from lit_rlhf.types import Request
 
@@ -65,7 +66,7 @@ class Engine:
         self._steps_per_read = steps_per_read or default_steps
 
         self._eager_step = partial(_decode_forward, model)
-        self.graphed_step = Replayed(self._eager_step, graphs)
+        self.graphed_step = GraphedStep(self._eager_step, graphs)
         self._graph_shape = DecodeShape(0, 0, 0, 0, 0)
 
         self.scheduler = Scheduler(cache_tokens, self._max_new_tokens, max_rows)

@@ -47,7 +47,7 @@ class _Graph(NamedTuple):
     run: Callable[[], Tensor]
 
 
-class Replayed:
+class GraphedStep:
     """A decode step, from tokens (R,) to hidden states (R, H), that runs as one graph for each number of rows.
 
     Attributes:

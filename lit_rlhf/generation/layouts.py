@@ -1,7 +1,7 @@
 """How attention and recurrent layers use the engine's cache, in each of its three kinds of forward pass.
 
 `Prefill` reads new prompts, `Extend` reads replies, and `Decode` reads one token of each sequence. The model calls a
-layout's `attend` once for each attention layer, and its `mix` once for each recurrent layer, in the layers' order.
+layout's `attend` once for each attention layer, and its `run_recurrent` once for each recurrent layer, in order.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,10 +17,9 @@ from lit_rlhf.generation.cache import KVCache, States
 from lit_rlhf.generation.sequence import Sequence
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import PageTable
-from lit_rlhf.models.attention import LayerSettings
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.packing import Block, Packing
-from lit_rlhf.models.parts import Mixer, State
+from lit_rlhf.models.parts import LayerSettings, RecurrentForward, State
 from lit_rlhf.models.splicing import Splice, Stretch
 
 Kernel = Callable[[tuple[Tensor, Tensor, Tensor], list[Tensor], PageTable, LayerSettings], Tensor]
@@ -54,13 +53,13 @@ class Prefill:
         self.layers.append((query.shape[1], layer))
         return self._packing.attend(query, key, value, layer)
 
-    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+    def run_recurrent(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
         """Run a recurrent layer over each prompt, and keep the state in which the prompt leaves it."""
         outputs = []
         lengths = [len(sequence.prompt) for sequence in self._batch]
         for rows, inputs in _batches_of_equal_length(hidden, lengths):
             state: State = {}
-            outputs.append(mixer(inputs, state).flatten(0, 1))
+            outputs.append(recurrent_layer(inputs, state).flatten(0, 1))
             for row, sequence in enumerate(self._batch[rows]):
                 sequence.prompt_states.append({name: tensor[row : row + 1] for name, tensor in state.items()})
         return torch.cat(outputs)[None]
@@ -119,12 +118,12 @@ class Extend:
             outputs.append(block.attend(queries, row_keys, row_values, layer, bidirectional))
         return torch.cat(outputs)[None]
 
-    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+    def run_recurrent(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
         """Run a recurrent layer over the new tokens, from each sequence's stored state."""
         layer = next(self._recurrent_layers)
         outputs = []
         for rows, inputs in _batches_of_equal_length(hidden, self.lengths):
-            outputs.append(mixer(inputs, self._states.of(layer, rows)).flatten(0, 1))
+            outputs.append(recurrent_layer(inputs, self._states.of(layer, rows)).flatten(0, 1))
         return torch.cat(outputs)[None]
 
 
@@ -232,9 +231,9 @@ class Decode:
         """Move the first `rows` rows on to their next token."""
         self._cached_lengths[:rows].add_(1)
 
-    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+    def run_recurrent(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
         """Advance a recurrent layer's states by one token."""
-        return mixer(hidden, self.states.of(next(self._recurrent_layers), slice(self.shape.rows)))
+        return recurrent_layer(hidden, self.states.of(next(self._recurrent_layers), slice(self.shape.rows)))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         """Store each row's new key and value, and attend over its prompt and its completion."""

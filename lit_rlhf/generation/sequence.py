@@ -106,7 +106,7 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
         probs = logprobs.exp()
-        if sampling.narrows:
+        if sampling.excludes_tokens:
             probs = probs.masked_fill_(probs < _lowest_kept(probs, sampling), 0)
         # A CPU sums in order. A GPU's parallel sum in fp32 could step up at a token of probability 0.
         cdf = probs.cumsum(-1, dtype=torch.float64) if probs.is_cuda else probs.cumsum_(-1)
@@ -123,7 +123,7 @@ def draw_fused(logits: Tensor, uniforms: Tensor, sampling: Sampling, *, triton: 
         from lit_rlhf.kernels import triton_draw
 
         return triton_draw.draw(logits, uniforms, sampling)
-    if sampling.temperature and not sampling.narrows and ops.available(logits):
+    if sampling.temperature and not sampling.excludes_tokens and ops.available(logits):
         return ops.draw(logits, uniforms, 1 / sampling.temperature)
     return draw(logits, uniforms, sampling)
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lit_rlhf.data.micro_batches import Layout
-from lit_rlhf.data.steps import Workload
+from lit_rlhf.data.steps import Layout, Workload
 from lit_rlhf.distributed.hardware import Hardware
 from lit_rlhf.memory.shapes import ModelShape
 

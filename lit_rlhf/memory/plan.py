@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from lit_rlhf.data.micro_batches import TokenBudget
+from lit_rlhf.data.steps import TokenBudget
 from lit_rlhf.generation.cache import DEFAULT_CACHE_TOKENS
 from lit_rlhf.memory import footprint
 from lit_rlhf.memory.footprint import Bytes

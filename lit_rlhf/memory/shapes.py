@@ -11,10 +11,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.distributed.sharding import full_shape
+from lit_rlhf.distributed.strategy import full_shape
 from lit_rlhf.models.lora import LoRA, has_adapter
 from lit_rlhf.models.nf4 import parameter_shapes
-from lit_rlhf.models.parts import is_mixer, linears, stacked_experts, towers
+from lit_rlhf.models.parts import is_recurrent_layer, linears, stacked_experts, towers
 
 _NF4_BYTES = 0.53  # Each weight takes this much, with its share of the scales.
 _RECURRENT_FACTOR = 5  # A scan in plain torch keeps this many times what its layer's projections keep, in fp32.
@@ -60,7 +60,7 @@ class ModelShape:
         """Measure a model, whose weights may be sharded, or absent as on the meta device."""
         counts = _parameter_counts(model)
         in_towers = _submodules(towers(model).values())
-        in_mixers = _submodules(filter(is_mixer, model.modules()))
+        in_mixers = _submodules(filter(is_recurrent_layer, model.modules()))
         widths = _linear_widths(model, excluded=in_towers)
         features = sum(map(sum, widths.values()))
         expert_parameters = sum(counts[weight] for weight in _expert_weights(model))
@@ -226,7 +226,7 @@ def _cached_features(model: nn.Module, config: object) -> int:
         return 0
     head_size = _size(config, "qk_head_dim", "head_dim") or _size(config, "hidden_size") // _heads(config)
     layers = _size(config, "num_hidden_layers")
-    attention_layers = layers - sum(map(is_mixer, model.modules()))
+    attention_layers = layers - sum(map(is_recurrent_layer, model.modules()))
     if attention_layers <= 0:  # Each layer has attention and a recurrent part side by side.
         attention_layers = layers
     return 2 * attention_layers * _key_heads(config) * head_size

@@ -19,7 +19,7 @@ from lit_rlhf._patches.transformers import checkpoint_layers_with, with_attentio
 from lit_rlhf.core.errors import require
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.layers import fused_class, onednn_class
-from lit_rlhf.models.parts import LayerSettings, Mixer, is_mixer, redirected_class, trunk_of
+from lit_rlhf.models.parts import LayerSettings, RecurrentForward, is_recurrent_layer, redirected_class, trunk_of
 from lit_rlhf.models.splicing import Splice
 
 # The name of our attention function. No mask function has this name, so transformers builds no mask.
@@ -37,7 +37,7 @@ class Layout(Protocol):
         """Return the attention output (B, S, heads, D) for inputs of shape (B, heads, S, D)."""
         ...
 
-    def mix(self, recurrent_layer: Mixer, hidden: Tensor, /) -> Tensor:
+    def run_recurrent(self, recurrent_layer: RecurrentForward, hidden: Tensor, /) -> Tensor:
         """Run (B, S, H) hidden states through a recurrent layer, with a separate state for each sequence."""
         ...
 
@@ -70,7 +70,7 @@ def fast_view(model: Module) -> Module:
         module_class: type = module.__class__
         if "lora_alpha" in attributes and not uses_onednn:
             return SKIP  # this saves time: most of an adapted model's modules lie inside its LoRA layers
-        if is_mixer(module):
+        if is_recurrent_layer(module):
             return {"__class__": redirected_class(module_class), "lit_rlhf_redirect": holder}
 
         config = new_configs.get(id(attributes.get("config")))
@@ -94,8 +94,8 @@ class _LayoutHolder:
 
     layout: Layout
 
-    def __call__(self, recurrent_layer: Mixer, hidden: Tensor) -> Tensor:
-        return self.layout.mix(recurrent_layer, hidden)
+    def __call__(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
+        return self.layout.run_recurrent(recurrent_layer, hidden)
 
 
 def _configs_with_our_attention(config: PreTrainedConfig) -> dict[int, PreTrainedConfig]:

@@ -20,16 +20,16 @@ from lit_rlhf.core.errors import is_out_of_memory, require
 from lit_rlhf.core.images import Placed
 from lit_rlhf.core.text import encode
 from lit_rlhf.distributed.ranks import Ranks
-from lit_rlhf.distributed.sharding import is_sharded
+from lit_rlhf.distributed.strategy import is_sharded
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import varlen
 from lit_rlhf.models.attention import is_checkpointing
 from lit_rlhf.models.encoding import Encoder, text_model_inputs
 from lit_rlhf.models.experts import with_fixed_routing
-from lit_rlhf.models.layers import NarrowLinear, working_dtypes
+from lit_rlhf.models.layers import Linear16Bit, working_dtypes
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing
-from lit_rlhf.models.parts import LayerSettings, has_mixers, routers, tower_parameters
+from lit_rlhf.models.parts import LayerSettings, contains_recurrent_layers, routers, tower_parameters
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.processor import Processor, takes_images
 from lit_rlhf.models.splicing import Splice, Stretch
@@ -75,7 +75,7 @@ def verify_fast_path(network: Network, name: str, batch: Experience, ranks: Rank
     def check(candidate: Network) -> str | None:
         return fast_path_obstacle(candidate) or in_each_precision(partial(compare_paths, candidate), device)
 
-    reason = past_ties(check, network, ranks)
+    reason = check_despite_router_ties(check, network, ranks)
     network.fast = reason is None
     if reason:
         rank_zero_info(f"The {name} uses the fallback, which is slower: {reason}.")
@@ -112,7 +112,7 @@ def _require_causal(network: Network, name: str, batch: Experience, expected: Te
         cut = uncut.index_copy(0, starts, candidate.probe(first_tokens))
         return mismatch(cut, uncut, candidate)
 
-    reason = past_ties(check, network, ranks) if routers(network.model) else check(network)
+    reason = check_despite_router_ties(check, network, ranks) if routers(network.model) else check(network)
     require(not reason, f"`{name}` must be a causal model, but this one sees later tokens.")
 
 
@@ -124,15 +124,15 @@ def fast_path_obstacle(network: Network) -> str | None:
         if any(isinstance(module, PreTrainedModel) for module in model.modules()):
             reason += ", but wraps one; to compile a model and keep the fast path, call its own `compile()`"
         return reason
-    if not (takes_attention_function(model) or has_mixers(model)):
+    if not (takes_attention_function(model) or contains_recurrent_layers(model)):
         return f"{type(model).__name__} does not take another attention function"
 
     unknown_types = set(_layer_types(model)) - _ATTENTION_LAYER_TYPES
-    if has_mixers(model):
+    if contains_recurrent_layers(model):
         unknown_types -= _RECURRENT_LAYER_TYPES
     if unknown_types:
         return f"we cannot keep sequences apart in its layers of type {', '.join(sorted(unknown_types))}"
-    if isinstance(network, Policy) and type(model.get_output_embeddings()) not in (nn.Linear, NarrowLinear):
+    if isinstance(network, Policy) and type(model.get_output_embeddings()) not in (nn.Linear, Linear16Bit):
         return "its output head is not a plain linear layer"
     return None
 
@@ -218,7 +218,7 @@ def check_on_all_ranks(attempt: Callable[[], str | None], ranks: Ranks) -> str |
     return next((reason for reason in ranks.gather(own_reason) if reason), None)
 
 
-def past_ties(attempt: Callable[[Module], str | None], root: Module, ranks: Ranks) -> str | None:
+def check_despite_router_ties(attempt: Callable[[Module], str | None], root: Module, ranks: Ranks) -> str | None:
     """Run a check of a model or network on all ranks, and repeat it with fixed routing if a mixture of experts fails.
 
     Where two experts nearly tie, rounding alone may send a token to either. Fixed routing hides no real error, because
@@ -231,16 +231,16 @@ def past_ties(attempt: Callable[[Module], str | None], root: Module, ranks: Rank
     return reason
 
 
-def choose_attention(device: torch.device, ranks: Ranks) -> None:
+def verify_varlen_attention(device: torch.device, ranks: Ranks) -> None:
     """Allow variable-length attention on this device, if its results and gradients are those of the padded calls."""
     packing = Packing(probe_batch([0]), device)
-    varlen.PROVEN.discard(packing.ids.device)
+    varlen.VERIFIED_DEVICES.discard(packing.ids.device)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
         reason = check_on_all_ranks(partial(_varlen_mismatch, packing), ranks)
     if reason:
         rank_zero_info(f"16-bit passes run without variable-length attention, which is slower: {reason}.")
     else:
-        varlen.PROVEN.add(packing.ids.device)
+        varlen.VERIFIED_DEVICES.add(packing.ids.device)
 
 
 def _varlen_mismatch(packing: Packing) -> str | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rlhf.experience import Experience
-from lit_rlhf.functional.sequences import owners, sequence_sum
+from lit_rlhf.functional.losses import owners, sequence_sum
 from lit_rlhf.models.network import Network, packed_hidden
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import main_output, run_model

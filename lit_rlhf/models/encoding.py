@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lit_rlhf._patches.torch import subclass, view
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import LazyImage, PlacedImage
-from lit_rlhf.distributed.sharding import gathered_dtype, replicate
+from lit_rlhf.distributed.strategy import gathered_dtype, replicate
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.layers import like_activations, onednn_class
 from lit_rlhf.models.parts import text_model, tower_holder, tower_parameters, towers

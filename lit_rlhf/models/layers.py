@@ -13,7 +13,7 @@ from transformers.activations import NewGELUActivation
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.distributed.sharding import gathered_dtype
+from lit_rlhf.distributed.strategy import gathered_dtype
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import GELU, RMSNorm, rms_norm
 from lit_rlhf.models.experts import casting_class
@@ -86,7 +86,7 @@ class _OneDNNConv1D(Conv1D):
         return super().forward(inputs)
 
 
-class NarrowLinear(nn.Linear):
+class Linear16Bit(nn.Linear):
     """A frozen linear layer that stores its weight in 16 bits.
 
     Under autocast, it gives exactly the results of the fp32 layer. Outside autocast, it still takes fp32 inputs.
@@ -117,7 +117,7 @@ class Embedding16Bit(nn.Embedding):
         return rows * scale
 
 
-def narrow_frozen(model: nn.Module, dtype: torch.dtype) -> None:
+def cast_frozen_to_16_bits(model: nn.Module, dtype: torch.dtype) -> None:
     """Cast the frozen weights that autocast would cast anyway to a 16-bit `dtype`, to save memory.
 
     These are the stacked experts, and the linear layers that tensor parallelism could split, because a model only ever
@@ -132,7 +132,7 @@ def narrow_frozen(model: nn.Module, dtype: torch.dtype) -> None:
         could_be_split = any(fnmatch(name.removesuffix(".base_layer"), pattern) for pattern in patterns)
         if type(layer) is nn.Linear and could_be_split and _is_frozen_fp32(layer.weight):
             layer.weight.data = layer.weight.data.to(dtype)
-            layer.__class__ = NarrowLinear
+            layer.__class__ = Linear16Bit
     for experts in stacked_experts(model):
         for weight in experts.parameters(recurse=False):
             if _is_frozen_fp32(weight):
@@ -163,7 +163,7 @@ def cast_unquantized_to_16_bits(model: Any, *, with_towers: bool = True) -> None
             layer.dtype_source = [fp32_vectors[-1]]
             layer.__class__ = Embedding16Bit
     if head is not None and _cast_to_16_bits_if_exact(head.weight):
-        head.__class__ = NarrowLinear
+        head.__class__ = Linear16Bit
 
 
 def _is_embedding_table(layer: nn.Module) -> bool:
@@ -200,7 +200,7 @@ def working_dtypes(model: nn.Module) -> Iterator[torch.dtype]:
         dtype = gathered_dtype(module)
         if dtype is not None:
             yield dtype
-        casts_its_weights = isinstance(module, NarrowLinear | Embedding16Bit) or hasattr(module, "stock_class")
+        casts_its_weights = isinstance(module, Linear16Bit | Embedding16Bit) or hasattr(module, "stock_class")
         if not casts_its_weights:
             yield from (parameter.dtype for parameter in module.parameters(recurse=False))
     device_type = next(model.parameters()).device.type

@@ -17,7 +17,7 @@ from torch import nn
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils import cached_file
 
-from lit_rlhf._patches.transformers import keep_used_renamings, quietly, widen_buffers
+from lit_rlhf._patches.transformers import cast_buffers_to_fp32, keep_used_renamings, quietly
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.models.parts import is_multimodal
 from lit_rlhf.types import Tokenizer
@@ -68,7 +68,7 @@ def load_model(
         with torch.random.fork_rng(devices=[], enabled=not new_head):
             model, report = model_class.from_pretrained(source, **options)
             if dtype == AS_STORED:
-                widen_buffers(model)
+                cast_buffers_to_fp32(model)
     keep_used_renamings(model)
     if "quantization_config" in options and not getattr(model, "is_quantized", False):
         _finish_dequantizing(model, dtype)

@@ -23,7 +23,7 @@ from lit_rlhf._patches.transformers import (
     use_training_kernels,
 )
 from lit_rlhf.core.errors import require
-from lit_rlhf.distributed.sharding import gathered_dtype, is_sharded, replicate
+from lit_rlhf.distributed.strategy import gathered_dtype, is_sharded, replicate
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.attention import is_checkpointing, run_trunk, set_checkpointing, supports_checkpointing
 from lit_rlhf.models.encoding import Encode, Encoder, encode
@@ -92,6 +92,7 @@ class Network(nn.Module):
 
         `model` is the view that the pass will call. A `packing` forces the fast path.
         """
+        batch = batch.by_sequence()
         encode_images: Encode | None = None
         if self.trains_tower_with:  # even without an image, because every rank must go through the tower
             encode_images = partial(encode, model, self.trains_tower_with)
@@ -105,6 +106,7 @@ class Network(nn.Module):
 
     def pack(self, batch: Experience) -> Packing | None:
         """Return the batch as one packed row, or None if this network takes the fallback."""
+        batch = batch.by_sequence()
         limit = self.longrope_limit
         if limit:
             rows = zip(batch.groups.tolist(), batch.lengths.tolist(), strict=True)

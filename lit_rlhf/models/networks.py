@@ -15,19 +15,19 @@ from torch import Tensor, nn
 from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.core.errors import as_settings, require, require_count
 from lit_rlhf.distributed.ranks import Ranks
-from lit_rlhf.distributed.sharding import full_shape, full_tensor
+from lit_rlhf.distributed.strategy import full_shape, full_tensor
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import nf4
 from lit_rlhf.models.checks import (
-    choose_attention,
     fast_path_obstacle,
     probe_batch,
     probe_prompt,
     verify_fast_path,
     verify_image_encoders,
+    verify_varlen_attention,
 )
 from lit_rlhf.models.critic import Critic, Trunk
-from lit_rlhf.models.layers import cast_unquantized_to_16_bits, narrow_frozen
+from lit_rlhf.models.layers import cast_frozen_to_16_bits, cast_unquantized_to_16_bits
 from lit_rlhf.models.loading import (
     AS_STORED,
     DTYPE_OPTIONS,
@@ -46,6 +46,7 @@ from lit_rlhf.models.processor import Processor, Vision, takes_images
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
 from lit_rlhf.models.sources import (
     base_parameters,
+    cast_to_fp32,
     declared_stop_ids,
     fingerprint,
     freeze_unused_parts,
@@ -53,7 +54,6 @@ from lit_rlhf.models.sources import (
     open_model,
     open_outline,
     vocabulary_size,
-    widen,
 )
 from lit_rlhf.models.teacher import Teacher, load_teacher_tokenizer
 
@@ -312,7 +312,7 @@ class Networks:
                 _require_quantizable(used_part)
             self._quantize(setting, model)
         if trains or as_stored:
-            widen(used_part, frozen_too=as_stored or not has_adapter(used_part))
+            cast_to_fp32(used_part, frozen_too=as_stored or not has_adapter(used_part))
         if as_stored:
             cast_unquantized_to_16_bits(model, with_towers=not trains_vision)
         if not is_users_module:  # its owner may have other uses for it
@@ -363,7 +363,7 @@ class Networks:
     def _cast_frozen_to_16_bits(self, model: nn.Module) -> None:
         """Save memory under mixed precision, unless the user has chosen the dtype of frozen weights."""
         if self.frozen_dtype and not self.has_dtype:
-            narrow_frozen(model, self.frozen_dtype)
+            cast_frozen_to_16_bits(model, self.frozen_dtype)
 
     @property
     def has_dtype(self) -> bool:
@@ -458,7 +458,7 @@ class Networks:
             self._verify_images(ranks)
         batch = self.probe_batch().to(ranks.device)
         if self.fast_path and batch.ids.is_cuda:
-            choose_attention(batch.ids.device, ranks)
+            verify_varlen_attention(batch.ids.device, ranks)
         for name, network in self.by_name().items():
             verify_fast_path(network, name, batch, ranks, try_fast=self.fast_path)
         self.are_paths_verified = True

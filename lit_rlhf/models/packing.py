@@ -27,7 +27,7 @@ from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import PackedAttention
 from lit_rlhf.models import varlen
 from lit_rlhf.models.encoding import Encode
-from lit_rlhf.models.parts import LayerSettings, Mixer
+from lit_rlhf.models.parts import LayerSettings, RecurrentForward
 from lit_rlhf.models.splicing import Splice, Stretch
 
 # Sequences share a padded call if they have at least this fraction of its length. A lower value wastes work on padding,
@@ -99,7 +99,7 @@ class Packing:
         image_outputs = torch.cat([self._attend_within_image(span, query, key, value, layer) for span in spans])
         return output.index_copy(1, torch.tensor(image_tokens, device=output.device), image_outputs[None])
 
-    def mix(self, recurrent_layer: Mixer, hidden: Tensor) -> Tensor:
+    def run_recurrent(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
         """Run the row's hidden states (1, S, H) through a recurrent layer, with a separate state for each sequence."""
         return self._recurrent_batches.run(recurrent_layer, hidden)
 
@@ -348,7 +348,7 @@ class _RecurrentBatches:
         self._input_indices = torch.as_tensor(input_indices, device=device)
         self._output_indices = torch.as_tensor(output_indices, device=device)
 
-    def run(self, recurrent_layer: Mixer, hidden: Tensor) -> Tensor:
+    def run(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
         sizes = [shape.sequences * shape.length for shape in self._shapes]
         batches = hidden.squeeze(0).index_select(0, self._input_indices).split(sizes)
         outputs = []

@@ -23,7 +23,7 @@ from lit_rlhf._patches.transformers import cache_holding, states_in
 # The state of one recurrent layer, as tensors of shape (B, ...). An empty one starts new sequences, and is filled in.
 State = dict[str, Tensor]
 # Runs a recurrent layer on hidden states (B, S, H), and updates the state in place. With None, no state is kept.
-Mixer = Callable[[Tensor, State | None], Tensor]
+RecurrentForward = Callable[[Tensor, State | None], Tensor]
 
 # Matches `a.b.weight` in source code, unless the code only indexes the weight or asks for its dtype, device or shape.
 _WEIGHT_READ = re.compile(r"(\w+)\.(\w+)\.weight\b(?!\[|\.(?:dtype|device|shape|size))")
@@ -250,7 +250,7 @@ def indexers(model: nn.Module) -> list[nn.Module]:
 # Recurrent layers
 
 
-def is_mixer(module: nn.Module) -> bool:
+def is_recurrent_layer(module: nn.Module) -> bool:
     """Return whether a module is a recurrent layer.
 
     Those that use transformers' cache all begin with a causal convolution. RWKV's layers shift their input instead.
@@ -261,16 +261,16 @@ def is_mixer(module: nn.Module) -> bool:
     return "layer_id" in vars(module) and hasattr(module, "time_shift")
 
 
-def has_mixers(model: nn.Module) -> bool:
+def contains_recurrent_layers(model: nn.Module) -> bool:
     """Return whether a model has any recurrent layer."""
-    return any(map(is_mixer, model.modules()))
+    return any(map(is_recurrent_layer, model.modules()))
 
 
 @lru_cache(maxsize=64)
 def redirected_class(stock_class: Any) -> type[nn.Module]:
     """Return a subclass of a recurrent layer whose `forward` calls the function in its attribute `lit_rlhf_redirect`.
 
-    That function gets the stock layer, as a `Mixer`, and the hidden states.
+    That function gets the stock layer, as a `RecurrentForward`, and the hidden states.
     """
     cache_argument = _cache_argument(stock_class)
 
@@ -279,7 +279,7 @@ def redirected_class(stock_class: Any) -> type[nn.Module]:
         stock_forward = partial(stock_class.forward, self)
         if cache_argument is None:  # RWKV's layers return their state as well, which nothing reads here
             return self.lit_rlhf_redirect(partial(_run_rwkv_layer, self, stock_forward), hidden_states), None
-        return self.lit_rlhf_redirect(partial(_convolving, self, stock_forward, cache_argument), hidden_states)
+        return self.lit_rlhf_redirect(partial(_run_cached_layer, self, stock_forward, cache_argument), hidden_states)
 
     return type(stock_class.__name__, (stock_class,), {"forward": forward, "__module__": stock_class.__module__})
 
@@ -299,7 +299,7 @@ def _is_mamba(module: nn.Module) -> bool:
     return hasattr(module, "A_log") and hasattr(module, "D")
 
 
-def _convolving(
+def _run_cached_layer(
     module: Any, stock_forward: Callable, cache_argument: str, hidden: Tensor, state: State | None
 ) -> Tensor:
     """Run a recurrent layer that keeps its state in transformers' cache."""
@@ -307,7 +307,9 @@ def _convolving(
         return stock_forward(hidden)
     if state and hidden.shape[1] > 1 and _is_mamba(module) and module.A_log.ndim > 1:
         # Given several tokens, Mamba 1 silently starts from an empty state. So it gets one token at a time.
-        outputs = [_convolving(module, stock_forward, cache_argument, token, state) for token in hidden.split(1, 1)]
+        outputs = [
+            _run_cached_layer(module, stock_forward, cache_argument, token, state) for token in hidden.split(1, 1)
+        ]
         return torch.cat(outputs, 1)
     cache = cache_holding(state, module.layer_idx, _count_convolutions(module))
     output = stock_forward(hidden, **{cache_argument: cache})

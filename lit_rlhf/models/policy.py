@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lit_rlhf.distributed.sharding import is_sharded
+from lit_rlhf.distributed.strategy import is_sharded
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
 from lit_rlhf.models.experts import Routing, routing_of, watching_routers
@@ -35,12 +35,6 @@ class PolicyOutput(NamedTuple):
     kl: Tensor  # (T,) the divergence from the distribution `kl_to` over the whole vocabulary, or 0 without one
     hidden: Tensor | None  # (T, H) the state before each token, or None if a user's module does not return it
     routing: Routing | None = None  # only `Policy.routed` sets it, and only for a mixture of experts
-
-
-class RoutedOutput(PolicyOutput):
-    """A `PolicyOutput` whose `routing` is set."""
-
-    routing: Routing
 
 
 class Policy(Network):
@@ -75,7 +69,7 @@ class Policy(Network):
         """Return the statistics of a batch, with their `routing` if the model is a mixture of experts."""
         if not self.has_experts:
             return self(batch, kl_to=kl_to)
-        return RoutedOutput(*super().__call__(batch, "routed statistics", kl_to))
+        return super().__call__(batch, "routed statistics", kl_to)
 
     def distribution(self, batch: Experience, *, adapter: str | None = lora.TRAINED) -> Distribution:
         """Return the whole next-token distribution without gradients, to serve as another policy's `kl_to`."""

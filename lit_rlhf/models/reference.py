@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lit_rlhf.core.errors import require
-from lit_rlhf.distributed.sharding import assign, full_shape, full_tensor
+from lit_rlhf.distributed.strategy import assign, full_shape, full_tensor
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
 from lit_rlhf.models.encoding import Encode, Encoder

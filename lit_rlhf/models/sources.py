@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from lit_rlhf.core.errors import require
-from lit_rlhf.distributed.sharding import full_tensor
+from lit_rlhf.distributed.strategy import full_tensor
 from lit_rlhf.models import lora
 from lit_rlhf.models.loading import ModelSource, load_model, load_outline
 from lit_rlhf.models.network import eos_ids
@@ -109,7 +109,7 @@ def freeze_unused_parts(model: nn.Module, *, besides: Collection[nn.Module] = ()
             parameter.requires_grad_(False)
 
 
-def widen(model: nn.Module, *, frozen_too: bool) -> None:
+def cast_to_fp32(model: nn.Module, *, frozen_too: bool) -> None:
     """Cast the 16-bit weights that train to fp32, because bf16 would round a small update away."""
     for parameter in model.parameters():
         if parameter.dtype in (torch.bfloat16, torch.float16) and (parameter.requires_grad or frozen_too):

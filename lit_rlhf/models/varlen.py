@@ -12,7 +12,7 @@ from torch.nn.attention import varlen
 from lit_rlhf.models.parts import LayerSettings
 
 DTYPES = (torch.bfloat16, torch.float16)
-PROVEN: set[torch.device] = set()  # the devices on which the start-up check has verified the kernel
+VERIFIED_DEVICES: set[torch.device] = set()  # the devices on which the start-up check has verified the kernel
 
 _SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 _MAX_HEAD_DIM = 128  # only some GPUs can run backward on wider heads
@@ -24,7 +24,7 @@ def applies(query: Tensor, value: Tensor, layer: LayerSettings) -> bool:
     width = query.shape[-1]
     is_supported_width = width == value.shape[-1] and width % 8 == 0 and width <= _MAX_HEAD_DIM
     is_plain_layer = not (layer.soft_cap or layer.chunked) and layer.sinks is None
-    return query.device in PROVEN and query.dtype in DTYPES and is_supported_width and is_plain_layer
+    return query.device in VERIFIED_DEVICES and query.dtype in DTYPES and is_supported_width and is_plain_layer
 
 
 class VarlenAttention:

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf.core.errors import require
-from lit_rlhf.distributed.sharding import has_finite_weights
+from lit_rlhf.distributed.strategy import has_finite_weights
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.adapter import ModuleAdapter
 

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -21,12 +21,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_rlhf._patches.lightning import incoming_checkpoint, logged_metrics, trainer_of
-from lit_rlhf.callbacks.progress import RunProgress
-from lit_rlhf.callbacks.runtime import Runtime
 from lit_rlhf.chat.template import fix_date
 from lit_rlhf.checkpoints import files, weights
 from lit_rlhf.checkpoints.export import DType, local_models
-from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, migrate, own_part, saved_defaults
+from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, lit_rlhf_part, migrate, saved_defaults
 from lit_rlhf.checkpoints.rebuilding import describe_policy, loads_as_causal_lm, pack_tokenizer
 from lit_rlhf.checkpoints.run_metadata import RunMetadata, new_id
 from lit_rlhf.checkpoints.settings import plain, storable
@@ -35,19 +33,20 @@ from lit_rlhf.core.errors import UsageError, require, require_count
 from lit_rlhf.core.options import options_of, read_only, with_options
 from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.core.seeds import seeded
-from lit_rlhf.data.micro_batches import TokenBudget
+from lit_rlhf.data.base import Example
 from lit_rlhf.data.prompts import end_of_turn
-from lit_rlhf.data.steps import Workload, step_batches
+from lit_rlhf.data.steps import TokenBudget, Workload, step_batches
 from lit_rlhf.distributed.hardware import Hardware
 from lit_rlhf.distributed.ranks import Heartbeat, Ranks
-from lit_rlhf.distributed.sharding import shard_fully, shards_weights
 from lit_rlhf.distributed.strategy import (
     finish_prefetch,
     match_engine_dtype,
     mixed_dtype,
     optimizer_class,
     require_shardable_optimizer,
+    shard_fully,
     sharded_loading,
+    shards_weights,
     zero_stage,
 )
 from lit_rlhf.experience import Batch, Experience
@@ -61,14 +60,14 @@ from lit_rlhf.modules.loading import copy_fp32_buffers, load_module, record_hype
 from lit_rlhf.modules.optimization import Optimization, Rates, clip_gradients
 from lit_rlhf.modules.options import PolicyOptions
 from lit_rlhf.modules.planning import describe_job, plan_job, require_room_to_load
-from lit_rlhf.runtime import averaging, loggers, wandb_run
+from lit_rlhf.runtime import averaging, loggers
 from lit_rlhf.runtime.guarded_io import describe_strategy
-from lit_rlhf.runtime.protocols import Veto
 from lit_rlhf.runtime.refusals import require_no_training_as_a_child, require_usable_parts
 from lit_rlhf.runtime.resume import describe_trainer
 from lit_rlhf.runtime.run_folder import RunFolder
 
 Passes = Callable[[Batch], Mapping[str, Tensor]]  # runs networks on a micro-batch, and names their (T,) results
+Veto = bool | Literal["round"]  # whether to drop a step's gradients; "round" drops the round's later steps too
 
 _NETWORKS = ("policy", "reference", "critic", "teacher")
 _TOKENS_WITHOUT_A_TRAINER = 1024
@@ -231,7 +230,7 @@ class PolicyModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         require_usable_parts(self.trainer, self)
-        wandb_run.prepare(self.trainer)
+        loggers.prepare_wandb(self.trainer)
         loggers.adapt(self.trainer)
         averaging.adapt(self.trainer, self)
         present = self.trainer.callbacks  # type: ignore[attr-defined]
@@ -242,8 +241,8 @@ class PolicyModule(LightningModule):
         return added
 
     def default_callbacks(self) -> list[type[Callback]]:
-        """Return the callbacks to add to a Trainer that does not have them."""
-        return [Runtime, RunProgress]
+        """Return the callbacks to add to a Trainer that does not have them. `Runtime` must be the first."""
+        raise NotImplementedError
 
     def attach(self) -> None:
         """Prepare for the Trainer that is starting. The `Runtime` callback calls this in every set-up."""
@@ -285,7 +284,7 @@ class PolicyModule(LightningModule):
         if not checkpoint:
             return
         self._defaults.restore(saved_defaults(checkpoint))
-        state = own_part(checkpoint)["state"]
+        state = lit_rlhf_part(checkpoint)["state"]
         self._optimization.resumed_optimizer_name = state["optimizer_name"] or None
         self.date = state["date"]
 
@@ -344,6 +343,20 @@ class PolicyModule(LightningModule):
         """Whether the policy may get images that are not in the data."""
         return False
 
+    # What a data module asks for
+
+    def read_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]:
+        """Return the tokenised examples of a data source, for a module that learns from fixed examples."""
+        raise NotImplementedError
+
+    def prepare_step(self, step: Experience) -> Experience:
+        """Add fields that depend on a whole optimizer step's examples. Every rank gets all of them, on the host."""
+        return step
+
+    def loss_weights(self, step: Experience) -> Tensor:
+        """Return each token's share of one optimizer step's loss, with shape (T,)."""
+        raise NotImplementedError
+
     # Training
 
     def autocast(self) -> AbstractContextManager:
@@ -358,7 +371,7 @@ class PolicyModule(LightningModule):
 
         The ranks share the micro-batches, and every rank gets all the results.
         """
-        ranks = self.heartbeat.ranks
+        ranks = self.heartbeat.ranks.data_parallel
         budget = self.token_budget
         if budget.layout != "padded":
             budget = replace(budget, tokens=_BUDGETS_WITHOUT_GRADIENTS * budget.tokens)
@@ -508,15 +521,15 @@ class PolicyModule(LightningModule):
 
     def check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Raise a `UsageError` unless the checkpoint fits this module."""
-        weights.require_same_weights(self, self.networks, own_part(checkpoint))
+        weights.require_same_weights(self, self.networks, lit_rlhf_part(checkpoint))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         migrate(checkpoint)  # A user's `CheckpointIO` may have read it, in place of ours.
         self.check_checkpoint(checkpoint)
         if self.attached_trainer and self.trainer.precision == "64-true":
             self.double()  # Lightning converts only after loading, which would have rounded the weights.
-        weights.restore_frozen(self, self.networks, own_part(checkpoint))
-        self.load_run_state(own_part(checkpoint)["state"])
+        weights.restore_frozen(self, self.networks, lit_rlhf_part(checkpoint))
+        self.load_run_state(lit_rlhf_part(checkpoint)["state"])
         self._defaults.restore(saved_defaults(checkpoint))
         self._run_metadata = RunMetadata.of(checkpoint)
 

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from lit_rlhf.checkpoints import hub
-from lit_rlhf.checkpoints.export import DType, Form, as_trained, whole_copy, write_model
+from lit_rlhf.checkpoints.export import DType, ExportOptions, as_trained, unsharded_copy, write_model
 from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.core.errors import require
 from lit_rlhf.data.prompts import end_of_turn
-from lit_rlhf.distributed.sharding import is_sharded
-from lit_rlhf.distributed.strategy import finish_prefetch
+from lit_rlhf.distributed.strategy import finish_prefetch, is_sharded
 from lit_rlhf.runtime.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ def export_policy(
     push_to_hub: str | None,
 ) -> None:
     """Do the work of `PolicyModule.export`, which describes the arguments."""
-    options = Form(adapter, dtype)
+    options = ExportOptions(adapter, dtype)
     trainer = module.attached_trainer
     require(trainer or not best, "`best` needs the Trainer of the run; or use `lit-rlhf export --best true`.")
     sharded = is_sharded(module.policy)
@@ -37,7 +36,7 @@ def export_policy(
         return
     if sharded:
         finish_prefetch(trainer)
-    replica = whole_copy(module.policy.model)  # Every rank takes part in gathering sharded weights.
+    replica = unsharded_copy(module.policy.model)  # Every rank takes part in gathering sharded weights.
     try:
         if writes:
             _write(module, replica, folder, options, best=best)
@@ -48,7 +47,9 @@ def export_policy(
         hub.push(as_path(folder), push_to_hub)
 
 
-def _write(module: "PolicyModule", replica: nn.Module, folder: str | os.PathLike, options: Form, *, best: bool) -> None:
+def _write(
+    module: "PolicyModule", replica: nn.Module, folder: str | os.PathLike, options: ExportOptions, *, best: bool
+) -> None:
     """Write an unsharded copy of the policy. With `best`, the run's best checkpoint replaces its weights."""
     checkpoint = None
     if best:

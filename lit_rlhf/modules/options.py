@@ -96,6 +96,8 @@ class RolloutOptions(PolicyOptions, total=False):
         max_turns: Most turns of the policy in an episode. Calls in the last one do not run. `max_new_tokens` bounds
             the whole episode in any case.
         tool_timeout: Seconds allowed for a call of a tool, or of an environment's method.
+        tool_workers: Run the functions of `tools` in this many processes, which are killed at `tool_timeout`. By
+            default they run on threads, which cannot be ended.
         max_reply_chars: A longer reply of a tool or an environment is cut, and says so. So is one that would leave
             less than a quarter of the episode's remaining tokens for the answer.
 
@@ -124,6 +126,7 @@ class RolloutOptions(PolicyOptions, total=False):
     environment_factory: Annotated[EnvironmentSpec | None, Default(None)]
     max_turns: Annotated[int | None, Default(None)]
     tool_timeout: Annotated[float | None, Default(60.0)]
+    tool_workers: Annotated[int, Default(0)]
     max_reply_chars: Annotated[int, Default(10_000)]
 
     val_sampling: Annotated[SamplingChanges | Sampling | None, Default(None)]

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_rlhf.core.errors import UsageError
-from lit_rlhf.data.micro_batches import Layout
+from lit_rlhf.data.steps import Layout
 from lit_rlhf.distributed.hardware import Hardware
 from lit_rlhf.distributed.strategy import (
     mixed_dtype,
@@ -24,7 +24,7 @@ from lit_rlhf.memory.plan import Plan, make_plan
 from lit_rlhf.memory.shapes import ModelShape
 from lit_rlhf.models.attention import is_checkpointing
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.parts import has_mixers
+from lit_rlhf.models.parts import contains_recurrent_layers
 from lit_rlhf.models.policy import Policy
 
 _SHARDING_BY_ZERO_STAGE: tuple[Sharding, ...] = ("none", "zero1", "zero2", "zero3")
@@ -118,7 +118,7 @@ def _layout(networks: Networks) -> Layout:
     """Return how a micro-batch will be laid out: padded, or packed with each prompt repeated or shared."""
     if not networks.expects_fast_paths:
         return "padded"
-    has_recurrent_layers = any(has_mixers(network.model) for network in networks.by_name().values())
+    has_recurrent_layers = any(contains_recurrent_layers(network.model) for network in networks.by_name().values())
     if has_recurrent_layers:
         return "repeated"
     return "shared"

@@ -1,40 +1,54 @@
 """`SamplingModule`, a policy with a collector and rewards. It validates, tests, predicts and generates."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack, cast
 
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
-from lit_rlhf.callbacks.observer import observers
-from lit_rlhf.callbacks.protocols import on_policy
-from lit_rlhf.callbacks.sample_logger import as_example
-from lit_rlhf.chat.conversation import Conversation, reply_of
-from lit_rlhf.checkpoints.format import own_part
+from lit_rlhf.chat.conversation import Conversation, as_example, reply_of
+from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.core.errors import as_settings, require, require_count
 from lit_rlhf.core.options import options_of, read_only, with_options
-from lit_rlhf.data.experience import ExperienceDataModule, PromptBatch
-from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.data.prompts import PromptBatch, PromptDataModule
 from lit_rlhf.data.steps import Workload, trainer_state
 from lit_rlhf.distributed.hardware import Hardware
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.distributed.strategy import finish_prefetch, zero_stage
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.generation.builtin import LocalSampler
-from lit_rlhf.generation.vllm.requests import require_supported
-from lit_rlhf.generation.vllm.sampler import VLLMSampler
+from lit_rlhf.experience import Experience
 from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.shapes import ModelShape
 from lit_rlhf.metrics import Values, by_source, pass_metrics, sample_metrics
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.options import SamplingModuleOptions
-from lit_rlhf.rewards.passing import Passing
+from lit_rlhf.rewards.passing import PassCriteria
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rollout.collector import Collector
-from lit_rlhf.rollout.round import Group, Key, Round, require_played
+from lit_rlhf.rollout.round import Group, Key, Round, require_a_whole_episode
 from lit_rlhf.types import Message, Prompt, Sample, Sampling, changed_sampling
+
+
+class LossSettings(NamedTuple):
+    """The options of an algorithm's loss that callbacks and the data module act on."""
+
+    kl_coef: float = 0.0
+    importance_cap: float | None = None
+    reference_refresh: int | None = None
+    punishes_truncation: bool = False  # whether a truncated completion is penalised or left out
+
+
+class SampleObserver(Callback):
+    """The base of callbacks that want to see what the model writes."""
+
+    def on_sampling_progress(self, trainer: Trainer, module: "SamplingModule", finished: int, total: int) -> None:
+        """Is called about twice per second while this rank samples its `total` completions."""
+
+    def on_samples(self, trainer: Trainer, module: "SamplingModule", stage: str, groups: list[list[Sample]]) -> None:
+        """Is called on every rank, with all ranks' scored samples. `stage` is "train", "val", "test" or "predict"."""
 
 
 @with_options
@@ -54,11 +68,12 @@ class SamplingModule(PolicyModule):
     refill_tries = read_only("collector.refill_tries")
     tie_reward = read_only("collector.tie_reward")
     scorer = read_only("collector.scorer")
-    sampler = read_only("collector.sampler")
-    lockstep = read_only("collector.lockstep")
+    sampler = read_only("collector.backends.sampler")
+    lockstep = read_only("collector.backends.lockstep")
     tasks = read_only("collector.tasks")
     max_turns = read_only("tasks.max_turns")
     tool_timeout = read_only("tasks.tool_timeout")
+    tool_workers = read_only("tasks.tool_workers")
     max_reply_chars = read_only("tasks.max_reply_chars")
 
     def __init__(
@@ -79,15 +94,14 @@ class SamplingModule(PolicyModule):
             "`sampling.temperature` must be above 0: greedy samples give no gradient. `val_sampling` may be greedy.",
         )
         self._val_sampling = changed_sampling("val_sampling", sampling, options["val_sampling"])
-        if isinstance(options["sampler"], VLLMSampler):
-            require_supported(sampling)
-            require_supported(self._val_sampling)
 
         self.heartbeat.on_progress = self._show_progress
         self.collector = self._build_collector(reward, sampling, options)
+        self.collector.backends.require_supported(sampling)
+        self.collector.backends.require_supported(self._val_sampling)
         compares_scores = self.best_of > 1 or self.refill_tries
         require(self.scorer.names or not compares_scores, "`best_of` and `refill_tries` need a `reward`.")
-        self.passing = Passing(self.scorer, self.pass_reward)
+        self.passing = PassCriteria(self.scorer, self.pass_reward)
 
     def _build_collector(
         self, reward: RewardSpec | None, sampling: Sampling, options: SamplingModuleOptions
@@ -121,7 +135,7 @@ class SamplingModule(PolicyModule):
         super().build_networks()
         self.policy.temperature = self.sampling.temperature
         if self.networks.processor:
-            self.networks.processor.refusal = self.collector.image_refusal
+            self.networks.processor.refusal = self.collector.backends.image_refusal
 
     def check_strategy(self) -> None:
         require(not self.lockstep or zero_stage(self.trainer) == 3, "`lockstep` is for DeepSpeed ZeRO-3 only.")
@@ -152,15 +166,16 @@ class SamplingModule(PolicyModule):
         return replace(
             super().describe_job(hardware, workload),
             reward_models=tuple(ModelShape.of(model) for model in self.scorer.model_outlines()),
-            samples_locally=not hasattr(self.sampler, "update_weights"),
+            samples_locally=not self.collector.backends.keeps_a_copy,
             cache_tokens=getattr(self.sampler, "cache_tokens", None),
             lockstep=self.lockstep,
         )
 
     def plan_memory(self, workload: Workload) -> None:
         super().plan_memory(workload)
-        if self.memory_plan and isinstance(self.sampler, LocalSampler):
-            self.sampler.host_cache_tokens = self.memory_plan.host_cache_limit
+        builtin = self.collector.backends.builtin
+        if self.memory_plan and builtin:
+            builtin.host_cache_tokens = self.memory_plan.host_cache_limit
 
     @property
     def expects_images(self) -> bool:
@@ -169,11 +184,20 @@ class SamplingModule(PolicyModule):
 
     def _run_start_up_checks(self, ranks: Ranks) -> None:
         super()._run_start_up_checks(ranks)
-        self.collector.verify_fast_paths(ranks)
+        self.collector.backends.verify_fast_paths(ranks)
 
     def detach(self) -> None:
         self.collector.close()
         super().detach()
+
+    # What an algorithm that trains on its samples adds
+
+    def make_experience(self, collected: Round, *, number: int, steps: int) -> Experience:
+        """Return all that the loss needs for round `number` of the run, which is trained in so many `steps`."""
+        raise NotImplementedError
+
+    def loss_settings(self) -> LossSettings:
+        return LossSettings()
 
     # Rollouts
 
@@ -195,7 +219,7 @@ class SamplingModule(PolicyModule):
         if not self._is_running:
             return
         for observer in observers(self.trainer):
-            observer.on_sampling_progress(self.trainer, on_policy(self), finished, total)
+            observer.on_sampling_progress(self.trainer, self, finished, total)
 
     # Validation and test
 
@@ -207,32 +231,17 @@ class SamplingModule(PolicyModule):
 
     def _evaluate(self, batch: PromptBatch, stage: str) -> None:
         """Sample and score held-out prompts, and log their metrics, both overall and for each source."""
-        with self._preserving_reward_state():
-            rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True)
+        rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True)
         if self.trainer.state.fn != "fit":  # A `fit` goes on until one of its training rounds fails.
-            require_played(rollout)
+            require_a_whole_episode(rollout.groups)
         for name, logged in rollout.reward_metrics.items():
             self.track(f"{stage}/{name}", logged)
-        self._track_held_out(stage, rollout)
-        for source, groups in by_source(rollout).items():
+        self._track_held_out(stage, rollout.groups)
+        for source, groups in by_source(rollout.groups).items():
             self._track_held_out(f"{stage}/{source}", groups)
         if not self.trainer.sanity_checking:
             for observer in observers(self.trainer):
-                observer.on_samples(self.trainer, on_policy(self), stage, rollout)
-
-    @contextmanager
-    def _preserving_reward_state(self) -> Iterator[None]:
-        """Keep held-out samples from changing the scores of later rounds, since a resume may skip a validation."""
-        data = getattr(self.trainer, "datamodule", None)
-        if self.trainer.state.fn != "fit" or not isinstance(data, ExperienceDataModule) or not self.scorer.state_dict():
-            yield
-            return
-        data.finish_rounds_ahead()  # What the asynchronous rollouts add to the state must stay.
-        state = self.scorer.state_dict()
-        try:
-            yield
-        finally:
-            self.scorer.load_state_dict(state)
+                observer.on_samples(self.trainer, self, stage, rollout.groups)
 
     def _track_held_out(self, prefix: str, groups: Sequence[Group]) -> None:
         metrics = self.held_out_metrics(groups) | self.measured_metrics(groups)
@@ -254,7 +263,7 @@ class SamplingModule(PolicyModule):
     def predict_step(self, batch: PromptBatch, batch_idx: int) -> list[dict[str, Any]]:
         best = self._best_samples(batch.prompts, self.best_of, key=("generate", 0), first=batch.start, scored=True)
         for observer in observers(self.trainer):
-            observer.on_samples(self.trainer, on_policy(self), "predict", [[sample] for sample in best])
+            observer.on_samples(self.trainer, self, "predict", [[sample] for sample in best])
         return [as_example(sample) for sample in best]
 
     def generate(
@@ -325,8 +334,8 @@ class SamplingModule(PolicyModule):
         sampling = sampling or self.val_sampling
         if count > 1 and sampling.temperature == 0:  # Greedy candidates would all be the same.
             sampling = replace(sampling, temperature=self.sampling.temperature)
-        groups = self.roll_out(prompts, key=key, first=first, group_size=count, sampling=sampling, scored=scored)
-        require_played(groups)
+        groups = self.roll_out(prompts, key=key, first=first, group_size=count, sampling=sampling, scored=scored).groups
+        require_a_whole_episode(groups)
         return [max(group, key=_merit) for group in groups]
 
     # Checkpoints
@@ -344,14 +353,25 @@ class SamplingModule(PolicyModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        states = self.heartbeat.ranks.gather(self.scorer.state_dict())  # Each rank scores its own samples.
-        own_part(checkpoint)["rewards"] = {"code": self.scorer.describe(), "states": states}
+        states = self.heartbeat.ranks.data_parallel.gather(
+            self.collector.reward_state()
+        )  # Each rank scores its own samples.
+        lit_rlhf_part(checkpoint)["rewards"] = {"code": self.scorer.describe(), "states": states}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        states = own_part(checkpoint)["rewards"].get("states")
+        states = lit_rlhf_part(checkpoint)["rewards"].get("states")
         if states:
-            self.scorer.load_state_dict(states[self.heartbeat.ranks.rank % len(states)])
+            self.scorer.load_state_dict(states[self.heartbeat.ranks.data_parallel.rank % len(states)])
+
+
+def sampling_module(module: LightningModule) -> SamplingModule:
+    """Return the module that Lightning gives to a callback's hook, with the type that it has in an on-policy run."""
+    return cast(SamplingModule, module)
+
+
+def observers(trainer: Trainer) -> list[SampleObserver]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, SampleObserver)]  # type: ignore[attr-defined]
 
 
 def _merit(sample: Sample) -> tuple[bool, float]:

@@ -23,13 +23,13 @@ from lit_rlhf.chat.conversation import (
 )
 from lit_rlhf.chat.dialogues import text_of
 from lit_rlhf.chat.escaping import Escaper, as_written, encode_escaped
-from lit_rlhf.chat.template import PARALLEL_CALLS, STRUCTURE, WITH_TOOLS, ChatTemplate
+from lit_rlhf.chat.template import KNOWN_FIELDS, PARALLEL_CALLS, WITH_TOOLS, ChatTemplate
 from lit_rlhf.chat.turns import TurnFormat
 from lit_rlhf.core.errors import UsageError, require, require_choice, require_count
 from lit_rlhf.core.images import renewed
 from lit_rlhf.core.text import LONG_TEXT, overflowing_start
+from lit_rlhf.formats.prompt_template import fill, placeholders
 from lit_rlhf.formats.rows import ignored_names, listing
-from lit_rlhf.formats.templates import fill, placeholders
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import TASK_COLUMN, Dropped, DroppedForLength, has_prompt
@@ -277,7 +277,7 @@ class Formatter:
             return self.template.losses(turns, reply)
         extra_fields: list[str] = []
         for turn in [*turns, reply or {}]:
-            extra_fields += [key for key in turn if key not in STRUCTURE and key not in extra_fields]
+            extra_fields += [key for key in turn if key not in KNOWN_FIELDS and key not in extra_fields]
         if turns.tools:
             return ["tools", *extra_fields]
         return extra_fields

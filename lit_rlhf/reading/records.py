@@ -10,6 +10,7 @@ from lit_rlhf.chat.conversation import Conversation, transcript
 from lit_rlhf.chat.dialogues import text_of
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.formats.oasst import is_oasst, prompter_turns
+from lit_rlhf.formats.prompt_template import placeholders
 from lit_rlhf.formats.rows import (
     MAX_RECORD_CHARS,
     AnnotatedRow,
@@ -26,7 +27,6 @@ from lit_rlhf.formats.rows import (
 )
 from lit_rlhf.formats.sources import Source, as_sources, open_source, stream_of
 from lit_rlhf.formats.streams import Block
-from lit_rlhf.formats.templates import placeholders
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.row_images import NO_IMAGE, RowImages, image_columns
 from lit_rlhf.reading.schemas import NO_PROMPT, PROMPTS, Columns, Schema
@@ -130,7 +130,7 @@ class Records:
     def needs_report(self) -> bool:
         """Return whether to log a summary of this pass. Of a stream, only a block with a new remark is logged."""
         if isinstance(self._source.path, Block):
-            return self._source.path.has_news([*self.stats.counts, *self.stats.remarks])
+            return self._source.path.needs_report([*self.stats.counts, *self.stats.remarks])
         return True
 
     def _check_unread(self, location: Location, row: Any, record: Record) -> None:

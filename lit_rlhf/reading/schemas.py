@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, Literal
 
-from lit_rlhf.chat.conversation import Conversation, as_text, is_plain, reply_of
+from lit_rlhf.chat.conversation import Conversation, as_text, is_plain, reply_of, unquoted_messages
 from lit_rlhf.chat.dialogues import (
     as_dialogue,
     is_an_episode,
@@ -17,13 +17,13 @@ from lit_rlhf.chat.dialogues import (
     shared_start,
     split_reply,
     text_of,
-    unquoted_messages,
     up_to_last_reply,
 )
 from lit_rlhf.chat.messages import as_calls, as_json, is_message, parse_tools, restore_integers
 from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.text import cell_text
+from lit_rlhf.formats.prompt_template import CHOICES, choice_letter, column_text, fill, placeholders
 from lit_rlhf.formats.rows import is_dialogue, listing, normalize_name
-from lit_rlhf.formats.templates import CHOICES, cell_text, choice_letter, column_text, fill, placeholders
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading.answers import answer_key, final_answer
 from lit_rlhf.reading.record import Record

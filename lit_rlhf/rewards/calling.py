@@ -1,31 +1,36 @@
-"""The calling convention: which keywords a reward gets, and what it may return."""
+"""The calling convention of rewards: which keywords a function gets, how it reads them, and what it may return."""
 
-import asyncio
-import contextlib
 import copy
 import functools
 import inspect
 import math
-import os
-import threading
+import re
+import sys
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, MutableSequence, MutableSet, Sequence
-from concurrent.futures import CancelledError, Future, wait
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, MutableSequence, MutableSet, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
+import PIL.Image
 from torch import nn
 
+from lit_rlhf._patches.pillow import copy_on_write
+from lit_rlhf.chat.conversation import Transcript, transcript
+from lit_rlhf.core.concurrency import PoolThread
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.images import LazyImage
+from lit_rlhf.types import Message, Prompt
 
 Value = float | list[float] | None
+Content = str | Sequence[Message]
+
 LOGGERS = ("log_metric", "log_extra")
-SEEN = "images seen"  # the column from which a function that names `images` or `image` gets them
-THREADS = "threads of environments"  # a column that no function gets
-# A reward logs the cause under this name where it cannot read a completion. That one then gets no total, or it would
-# escape this reward and keep the others'.
+# A function that names `images` or `image` gets them from this column.
+IMAGES_SEEN = "images seen"
+# A reward logs the cause under this name where it cannot read a completion. That completion then gets no total, or it
+# would escape this reward and keep the others'.
 UNSCORABLE = "unscorable because"
 # These cost time to make, or would surprise a function that takes all its `**kwargs` for columns of the data.
 BY_NAME_ONLY = (
@@ -39,32 +44,49 @@ BY_NAME_ONLY = (
     "step_rewards",
     "image_data_urls",
 )
+# These open and close a reasoning block. Most models use the first tag. The others are those of Mistral, Gemma 4 and
+# gpt-oss.
+OPENING_TAG = re.compile(r"<think>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>")
+CLOSING_TAG = re.compile(r"</think>|\[/THINK\]|<channel\|>|(?:assistant)?<\|channel\|>final<\|message\|>")
 _CONTAINERS = (MutableSequence, MutableSet, dict, np.ndarray)
-POLL_SECONDS = 0.1
+_LARGEST_FP32 = 3.4e38
+_LEVELS_SEARCHED = 3
+_ITEMS_SEARCHED = 100
 
 
-@dataclass
-class Cancellation:
-    """Tells the rewards that wait on other threads that their scores are no longer wanted."""
+class Unusable(UsageError):
+    """The reward cannot be used at all. No completion is to blame, so `on_error` does not excuse it."""
 
-    requested: bool = False
 
-    def raise_if_requested(self) -> None:
-        if self.requested:
-            raise CancelledError
+class WrongCount(Unusable):
+    """The reward returned a list of the wrong length."""
 
 
 @dataclass(frozen=True)
-class Batch:
-    """The keywords available for some completions."""
+class RewardBatch:
+    """The keywords that are available for some completions.
+
+    Attributes:
+        columns: The keywords that have one entry per completion.
+        shared: The keywords that have one value for all.
+        environment_threads: The thread of each completion's environment. It is empty if no completion has one.
+        decoded_images: The images that have been decoded so far, so that none is decoded twice.
+    """
 
     size: int
-    columns: Mapping[str, Sequence[Any]]  # one entry per completion
+    columns: Mapping[str, Sequence[Any]]
     shared: Mapping[str, Any]
-    cancellation: Cancellation = field(default_factory=Cancellation)
+    environment_threads: Sequence[PoolThread | None] = ()
+    decoded_images: dict[LazyImage, PIL.Image.Image] = field(default_factory=dict)
 
-    def row(self, index: int) -> "Batch":
-        return Batch(1, {key: [values[index]] for key, values in self.columns.items()}, self.shared, self.cancellation)
+    def row(self, index: int) -> "RewardBatch":
+        """Return the batch of one completion."""
+        columns = {key: [values[index]] for key, values in self.columns.items()}
+        return replace(self, size=1, columns=columns, environment_threads=self.environment_threads[index : index + 1])
+
+    def for_worker(self) -> "RewardBatch":
+        """Return the batch without the parts that belong to this process."""
+        return RewardBatch(self.size, self.columns, self.shared)
 
 
 @dataclass
@@ -74,13 +96,17 @@ class Outcome:
     value: Value = None
     timed_out: bool = False
     error: str | None = None
-    refused: bool = False  # the error was a UsageError
-    cause: Exception | None = None  # of the error, if it was raised in this process
+    refused: bool = False  # Whether the error was a UsageError.
+    cause: Exception | None = None  # The exception behind the error, if it was raised in this process.
     extras: dict[str, Any] = field(default_factory=dict)
-    metrics: list[tuple[str, float]] = field(default_factory=list)  # a call's metrics go with its first completion
+    metrics: list[tuple[str, float]] = field(default_factory=list)  # A call's metrics go with its first completion.
 
 
-Call = Callable[[Batch], list[Outcome]]
+def failure(error: Exception) -> Outcome:
+    """Return the outcome of a completion on which a reward raised this error."""
+    if isinstance(error, UsageError):
+        return Outcome(error=str(error), refused=True, cause=error)
+    return Outcome(error="".join(traceback.format_exception_only(error)).rstrip(), cause=error)
 
 
 class Keywords:
@@ -88,169 +114,238 @@ class Keywords:
 
     def __init__(self, fn: Callable) -> None:
         try:
-            parameters = list(inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values())
+            signature = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
         except ValueError as error:
             raise UsageError(f"A reward is called with keywords, and {fn!r} does not say which it takes.") from error
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.named = [p.name for p in named]
-        self.required = [p.name for p in named if p.default is p.empty]
-        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        parameters = signature.parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self.named = [parameter.name for parameter in named]
+        self.required = [parameter.name for parameter in named if parameter.default is parameter.empty]
+        self.takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
     def takes(self, key: str) -> bool:
         return key in self.named or (self.takes_all and key not in BY_NAME_ONLY)
 
-    def select(self, batch: Batch, name: str) -> Batch:
-        columns = {key: values for key, values in batch.columns.items() if key not in (SEEN, THREADS)}
-        columns |= self._images(batch.columns) if SEEN in batch.columns else {}
+    def select(self, batch: RewardBatch, reward_name: str) -> RewardBatch:
+        """Return the part of the batch that the function takes, or raise if it needs a keyword that is missing."""
+        columns = dict(batch.columns)
+        if IMAGES_SEEN in columns:
+            columns |= self._image_columns(columns.pop(IMAGES_SEEN), columns)
         available = [*columns, *batch.shared, *LOGGERS]
         for key in self.required:
             if key not in available:
-                hint = " It comes from the data's answer column, and none was found." if key == "ground_truth" else ""
-                if "solution_str" in self.named:
-                    hint = " If it was written for verl, wrap it in lit_rlhf.rewards.VerlReward."
-                raise UsageError(f"The reward `{name}` needs `{key}`.{hint} Available: {', '.join(available)}.")
-        return Batch(
-            batch.size,
-            {key: values for key, values in columns.items() if self.takes(key)},
-            {key: value for key, value in batch.shared.items() if self.takes(key)},
-            batch.cancellation,
+                raise UsageError(
+                    f"The reward `{reward_name}` needs `{key}`.{self._hint(key)} Available: {', '.join(available)}."
+                )
+        return replace(
+            batch,
+            columns={key: values for key, values in columns.items() if self.takes(key)},
+            shared={key: value for key, value in batch.shared.items() if self.takes(key)},
         )
 
-    def _images(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
-        """Where the policy saw none, a column of that name stays what it is."""
-        seen, found = columns[SEEN], {}
+    def _hint(self, missing_key: str) -> str:
+        if "solution_str" in self.named:
+            return " If it was written for verl, wrap it in lit_rlhf.rewards.VerlReward."
+        if missing_key == "ground_truth":
+            return " It comes from the data's answer column, and none was found."
+        return ""
+
+    def _image_columns(self, seen: Sequence[list], columns: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
+        """Return `images` and `image`. Where the policy saw no image, the data's column of that name stays as it is."""
+        image_columns: dict[str, list[Any]] = {}
         if "images" in self.named:
-            cells = zip(seen, columns.get("images") or [None] * len(seen), strict=True)
-            found["images"] = [own if own or cell is None else cell for own, cell in cells]
-        if "image" in self.named and "image" in columns:  # as `datasets` would have decoded it
-            cells = zip(seen, columns["image"], strict=True)
-            found["image"] = [own[0] if own and isinstance(cell, Mapping) else cell for own, cell in cells]
-        return found
+            image_columns["images"] = list(seen)
+            for index, cell in enumerate(columns.get("images") or ()):
+                if not seen[index] and cell is not None:
+                    image_columns["images"][index] = cell
+        if "image" in self.named and "image" in columns:
+            image_columns["image"] = list(columns["image"])
+            for index, cell in enumerate(columns["image"]):
+                if seen[index] and isinstance(cell, Mapping):  # `datasets` would have decoded such a cell.
+                    image_columns["image"][index] = seen[index][0]
+        return image_columns
 
 
-class Unusable(UsageError):
-    """No completion is to blame for this, so `on_error` does not excuse it."""
+class RewardCall:
+    """One call of a reward function: the arguments that it gets, and the outcomes that its result stands for."""
 
+    def __init__(self, reward_name: str, keywords: Keywords, batch: RewardBatch) -> None:
+        self._reward_name = reward_name
+        self._keywords = keywords
+        self._batch = batch
+        self._outcomes = [Outcome() for _ in range(batch.size)]
 
-class WrongCount(Unusable):
-    """A list of the wrong length."""
+    def arguments(self) -> dict[str, Any]:
+        """Return copies of the columns, with the shared keywords and the loggers that the function takes."""
+        batch = self._batch
+        arguments = {key: copied(list(values), batch.decoded_images) for key, values in batch.columns.items()}
+        arguments |= batch.shared
+        if self._keywords.takes("log_metric"):
+            arguments["log_metric"] = self._log_metric
+        if self._keywords.takes("log_extra"):
+            arguments["log_extra"] = self._log_extra
+        return arguments
 
+    def outcomes(self, result: object) -> list[Outcome]:
+        """Return each completion's outcome. An invalid score is the error of its own completion only."""
+        for outcome, value in zip(self._outcomes, self._one_for_each(result, "returned"), strict=True):
+            try:
+                outcome.value = _as_value(_plain(value))
+            except ValueError as error:
+                outcome.error = str(error)
+        return self._outcomes
 
-def failure(error: Exception) -> Outcome:
-    refused = isinstance(error, UsageError)
-    summary = str(error) if refused else "".join(traceback.format_exception_only(error)).rstrip()
-    return Outcome(error=summary, refused=refused, cause=error)
+    def _log_metric(self, name: str, value: float) -> None:
+        self._outcomes[0].metrics.append((name, float(value)))
 
-
-def call(fn: Callable, keywords: Keywords, name: str, batch: Batch) -> list[Outcome]:
-    """Call `fn` once, in this process."""
-    outcomes = [Outcome() for _ in range(batch.size)]
-
-    def one_each(values: object, verb: str) -> list[Any]:
-        values = _plain(values)
-        if not isinstance(values, list | tuple) or len(values) != batch.size:
-            got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.80}"
-            raise WrongCount(
-                f"The reward `{name}` {verb} {got} for {batch.size} completions; give a list with one each."
-            )
-        return list(values)
-
-    def log_metric(name: str, value: float) -> None:
-        outcomes[0].metrics.append((name, float(value)))
-
-    def log_extra(column: str, values: Sequence[Any]) -> None:
-        for outcome, value in zip(outcomes, one_each(values, "logged"), strict=True):
+    def _log_extra(self, column: str, values: Sequence[Any]) -> None:
+        for outcome, value in zip(self._outcomes, self._one_for_each(values, "logged"), strict=True):
             outcome.extras[column] = _plain(value)
 
-    loggers = {key: logger for key, logger in zip(LOGGERS, (log_metric, log_extra), strict=True) if keywords.takes(key)}
-    try:
-        result = fn(**{**{key: copied([*values]) for key, values in batch.columns.items()}, **batch.shared, **loggers})
-        if inspect.isawaitable(result):
-            result = wait_for(result, batch.cancellation)
-    except SystemExit as error:  # or the run would end silently, and perhaps with the status of a success
-        raise RuntimeError(f"it called exit({error.code!r}).") from error
-    for outcome, value in zip(outcomes, one_each(result, "returned"), strict=True):
-        try:
-            outcome.value = _value(_plain(value))
-        except ValueError as error:
-            outcome.error = str(error)
-    return outcomes
+    def _one_for_each(self, values: object, verb: str) -> list[Any]:
+        values = _plain(values)
+        if not isinstance(values, list | tuple):
+            given = f"{values!r:.80}"
+        elif len(values) != self._batch.size:
+            given = f"{len(values)} values"
+        else:
+            return list(values)
+        raise WrongCount(
+            f"The reward `{self._reward_name}` {verb} {given} for {self._batch.size} completions; give a list with one "
+            "each."
+        )
 
 
-def copied(value: object) -> Any:
-    """A function may change what it gets, and a group shares one row. Objects other than containers stay themselves."""
+def copied(value: object, decoded_images: dict[LazyImage, PIL.Image.Image] | None = None) -> Any:
+    """Return a copy of a cell, since a function may change what it gets, and a group shares one row.
+
+    Objects other than containers stay themselves. An image is decoded, unless `decoded_images` has it already.
+    """
+    if decoded_images is None:
+        decoded_images = {}
     if isinstance(value, LazyImage):
-        return value.open()
-    if type(value) in (list, tuple):
-        return type(value)([copied(item) for item in value])  # type: ignore[call-arg, attr-defined]
+        if value not in decoded_images:
+            decoded_images[value] = value.open()
+        return copy_on_write(decoded_images[value])
+    if type(value) is list:
+        return [copied(item, decoded_images) for item in value]
+    if type(value) is tuple:
+        return tuple(copied(item, decoded_images) for item in value)
     if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
-    return copy.deepcopy(value) if isinstance(value, _CONTAINERS) else value
-
-
-def is_async(fn: Callable) -> bool:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return any(map(inspect.iscoroutinefunction, (inspect.unwrap(fn), type(fn).__call__)))
+        return {key: copied(item, decoded_images) for key, item in value.items()}
+    if isinstance(value, _CONTAINERS):
+        return copy.deepcopy(value)
+    return value
 
 
 def name_of(fn: Callable) -> str:
+    """Return the name of a function, or of a callable object's class."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")
 
 
+def holds_sqlite(value: object, levels: int = _LEVELS_SEARCHED) -> bool:
+    """Return whether a SQLite connection is among an object's attributes. Those work only on their own thread."""
+    sqlite = sys.modules.get("sqlite3")
+    if sqlite is None:
+        return False
+    if isinstance(value, sqlite.Connection | sqlite.Cursor):
+        return True
+    if levels == 0:
+        return False
+    contents: Any = value
+    if not isinstance(value, dict | list | tuple):
+        contents = getattr(value, "__dict__", ())
+    if isinstance(contents, Mapping):
+        contents = contents.values()
+    return any(holds_sqlite(item, levels - 1) for item in islice(contents, _ITEMS_SEARCHED))
+
+
 def _plain(value: object) -> Any:
-    """Tensors, arrays and their scalars as Python lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    """Return tensors, arrays and their scalars as Python lists and numbers."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value
 
 
-def _value(value: object) -> Value:
+def _as_value(value: object) -> Value:
+    """Return a score, or one score per token. A list with a gap in it counts as no score."""
     if not isinstance(value, list | tuple):
-        return _number(value)
-    numbers = [number for item in value if (number := _number(item)) is not None]
-    return numbers if len(numbers) == len(value) else None
+        return _as_number(value)
+    numbers = [_as_number(item) for item in value]
+    if None in numbers:
+        return None
+    return [number for number in numbers if number is not None]
 
 
-def _number(value: object) -> float | None:
+def _as_number(value: object) -> float | None:
     if value is None:
         return None
-    if isinstance(value, Exception):  # as `asyncio.gather` returns them
+    if isinstance(value, Exception):  # `asyncio.gather` may return exceptions among its results.
         raise ValueError(failure(value).error)
     if not hasattr(value, "__float__"):
         raise ValueError(f"it returned {value!r:.80}, which is not a float, None or one float per token.")
     number = float(value)
-    if abs(number) > 3.4e38:  # infinite once it is in fp32
+    if abs(number) > _LARGEST_FP32:
         raise ValueError(f"it returned {number}. Return a finite score, or None for no score.")
-    return None if math.isnan(number) else number
+    if math.isnan(number):
+        return None
+    return number
 
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id, because a thread does not survive a fork
+class ReasoningAndAnswer(NamedTuple):
+    """A completion's text, split into its reasoning blocks and what follows them."""
+
+    reasoning: str
+    answer: str
 
 
-def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        with contextlib.suppress(SystemExit, KeyboardInterrupt):  # they stop the loop before their caller hears of them
-            loop.run_forever()
+def content_of(message: Message) -> str:
+    """Return the text of one message, whose content may be a list of parts."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "") for part in content)
 
 
-def start_async(result: Awaitable) -> Future:
-    """One lasting loop in its own thread: clients stay bound to their first loop, and a notebook's is busy."""
-    fresh = None if os.getpid() in _loops else asyncio.new_event_loop()
-    if fresh and _loops.setdefault(os.getpid(), fresh) is fresh:
-        threading.Thread(target=_run_loop, args=(fresh,), name="lit_rlhf rewards", daemon=True).start()
-
-    async def awaited() -> Any:
-        return await result
-
-    return asyncio.run_coroutine_threadsafe(awaited(), _loops[os.getpid()])
+def text_of(completion: Content) -> str:
+    """Return what the policy wrote. For an episode with several turns, that is the last turn."""
+    if isinstance(completion, str):
+        return completion
+    if isinstance(completion, Transcript):
+        return completion.text
+    return "\n".join(content_of(message) for message in completion if message.get("role", "assistant") == "assistant")
 
 
-def wait_for(result: Awaitable, cancellation: Cancellation | None = None) -> Any:
-    future = start_async(result)
-    try:
-        while cancellation and not wait([future], POLL_SECONDS).done:
-            cancellation.raise_if_requested()
-        return future.result()
-    finally:
-        future.cancel()  # after Ctrl-C
+def prompt_text(prompt: Content) -> str:
+    """Return a dialogue as text, for a model without a chat template. Each turn after the first names its role."""
+    if isinstance(prompt, str):
+        return prompt
+    return transcript(prompt)
+
+
+def opens_reasoning(prompt: Prompt) -> bool:
+    """Return whether the prompt opens a reasoning block, so that the completion's text starts inside it.
+
+    A tag in the prefill does not count, because the prefill is part of the completion's text.
+    """
+    ending = prompt.text.removesuffix(prompt.prefill).rstrip()[-100:]
+    return any(tag.end() == len(ending) for tag in OPENING_TAG.finditer(ending))
+
+
+def split_reasoning(text: str, opened: bool = False) -> ReasoningAndAnswer:
+    """Split a completion into its reasoning and its answer. `opened` says that the prompt opened a block.
+
+    The answer is what follows the last closed block. Nothing inside a block that never closes is an answer.
+    """
+    *closed_blocks, rest = CLOSING_TAG.split(text)
+    if opened and not closed_blocks:
+        rest = "<think>" + rest
+    answer, *unclosed_blocks = OPENING_TAG.split(rest)
+    thoughts = []
+    for block in closed_blocks + unclosed_blocks:
+        thought = OPENING_TAG.split(block, maxsplit=1)[-1].strip()
+        if thought:
+            thoughts.append(thought)
+    return ReasoningAndAnswer("\n\n".join(thoughts), answer.strip())

@@ -11,12 +11,13 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.core.errors import UsageError, require, require_choice, require_count
-from lit_rlhf.models.loading import hub_options, quietly
+from lit_rlhf.models.loading import hub_options
 from lit_rlhf.models.network import eval_view
 from lit_rlhf.models.padded import with_pad_id
+from lit_rlhf.rewards.calling import Content, text_of
 from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding, check_template
-from lit_rlhf.rewards.messages import Content, text_of
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -73,7 +74,7 @@ class Classifier:
         encodings = []
         for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             reply = text_of(completion)
-            if self.encode.reads_whole(reply):
+            if self.encode.reply_fits(reply):
                 rows.append(row)
                 encodings.append(self._at_least_one_token(self.encode(prompt, reply)))
 

@@ -12,7 +12,7 @@ from lit_rlhf.chat.escaping import as_written, encode_escaped
 from lit_rlhf.chat.template import ChatTemplate
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.text import opening_ids
-from lit_rlhf.rewards.messages import Content, content_of, prompt_text
+from lit_rlhf.rewards.calling import Content, content_of, prompt_text
 from lit_rlhf.types import Message
 
 Encoding = dict[str, list[int]]  # It has `input_ids`, and `token_type_ids` if the tokenizer makes them.
@@ -50,7 +50,7 @@ class ClassifierInput:
         encoding = self._encode(prompt, reply)
         if self._fits(encoding):
             return encoding
-        if not self.reads_whole(reply):
+        if not self.reply_fits(reply):
             reply_text = prompt_text(reply)
             length = len(reply_text)
             return self._cut_to_fit(length, lambda cut: self._encode("", reply_text[: length - cut]))
@@ -59,7 +59,7 @@ class ClassifierInput:
         text = prompt_text(prompt)
         return self._cut_to_fit(len(text), lambda cut: self._encode(text[cut:], reply))
 
-    def reads_whole(self, reply: Content) -> bool:
+    def reply_fits(self, reply: Content) -> bool:
         """Return whether the reply fits, if need be without any of its prompt."""
         return self._fits(self._encode("", reply))
 

@@ -18,9 +18,8 @@ from lit_rlhf.core.errors import UsageError, extra, require, require_choice, req
 from lit_rlhf.core.images import LazyImage
 from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.core.seeds import derive_seed
-from lit_rlhf.rewards.calling import Unusable
+from lit_rlhf.rewards.calling import CLOSING_TAG, OPENING_TAG, Content, Unusable
 from lit_rlhf.rewards.judge_client import JudgeClient, Reply
-from lit_rlhf.rewards.messages import CLOSING_TAG, OPENING_TAG, Content
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.types import Message
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lit_rlhf.core.concurrency import with_retries
 from lit_rlhf.core.errors import extra
 from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.rewards.calling import Unusable
@@ -168,7 +169,6 @@ class JudgeClient:
 
     async def _complete(self, client: Any, messages: list[Message], fields: dict[str, Any]) -> Mapping[str, Any]:
         """Return the body of a chat completion. This retries errors in a body, and the client retries the others."""
-        import tenacity
 
         async def request() -> Mapping[str, Any]:
             extra_body = {name: value for name, value in fields.items() if value is not None}
@@ -180,13 +180,13 @@ class JudgeClient:
                 raise _NoCompletion(response.text[:400])
             return body
 
-        retrying = tenacity.AsyncRetrying(
-            stop=tenacity.stop_after_attempt(self.retries + 1),
-            wait=tenacity.wait_exponential(0.5, max=8),
-            retry=tenacity.retry_if_exception_type(_NoCompletion),
-            reraise=True,
+        return await with_retries(
+            request,
+            retries=self.retries,
+            first_wait=0.5,
+            longest_wait=8,
+            should_retry=lambda error: isinstance(error, _NoCompletion),
         )
-        return await retrying(request)
 
 
 def _status_of(error: Exception) -> int:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from lit_rlhf._patches.math_verify import silenced
 from lit_rlhf.core.errors import require, require_choice
 from lit_rlhf.rewards.answers import AnswerType, final_answers, is_unfinished_sum, plain_number, reference_answer
-from lit_rlhf.rewards.messages import Content, split_reasoning, text_of
+from lit_rlhf.rewards.calling import Content, split_reasoning, text_of
 from lit_rlhf.rewards.reward import Reward
 
 # These patterns are for numbers and algebra.

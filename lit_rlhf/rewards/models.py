@@ -14,9 +14,8 @@ from lit_rlhf.chat.messages import parse_tools
 from lit_rlhf.core.errors import UsageError, require, require_choice
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.models.loading import load_outline
-from lit_rlhf.rewards.calling import UNSCORABLE, Unusable
+from lit_rlhf.rewards.calling import UNSCORABLE, Content, Unusable
 from lit_rlhf.rewards.classifier import Classifier, ClassifierSettings, DType
-from lit_rlhf.rewards.messages import Content
 
 CLASSIFIER_TEMPLATE = "{prompt}{response}"
 _BOOLEAN_INDICES = {"false": "0", "true": "1"}

@@ -16,7 +16,7 @@ _FORMAT_REWARD_NAME = re.compile(r"(?i)(?<!in)format|length|repetition|brevity|p
 _ANSWER_COLUMNS = {"ground_truth", "answer", "solution"}
 
 
-class Passing:
+class PassCriteria:
     """Chooses the reward that decides a pass.
 
     A wrong answer in the right format can have a high total. So unless the user names a reward in `pass_reward`, the

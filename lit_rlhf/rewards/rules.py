@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from lit_rlhf.core.errors import require, require_count
-from lit_rlhf.rewards.messages import Content, text_of
+from lit_rlhf.rewards.calling import Content, text_of
 
 
 class ThinkFormatReward:

@@ -1,80 +1,213 @@
 """Scores samples with all of a run's rewards."""
 
+import asyncio
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import wait
-from functools import cache, partial
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from lit_rlhf._patches.alarms import NeedsMainThread
 from lit_rlhf.chat.conversation import Transcript, reply_of
 from lit_rlhf.chat.template import fix_date
-from lit_rlhf.core.concurrency import in_thread
+from lit_rlhf.core.concurrency import PoolThread, Thread, run_together
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import LazyImage
-from lit_rlhf.rewards.calling import SEEN, THREADS, UNSCORABLE, Batch, Cancellation, Outcome
-from lit_rlhf.rewards.environment_threads import OnThread
+from lit_rlhf.rewards.calling import IMAGES_SEEN, UNSCORABLE, Outcome, RewardBatch, opens_reasoning, split_reasoning
 from lit_rlhf.rewards.importing import CallableSpec
-from lit_rlhf.rewards.messages import opens_reasoning, split_reasoning
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.spans import token_offsets
-from lit_rlhf.rewards.state import definition_of, load_state, state_of
-from lit_rlhf.rewards.waiting import results_of
+from lit_rlhf.rewards.state import definition_of, has_state, load_state, state_of
 from lit_rlhf.types import Message, Sample, Score, Tokenizer
 
-RewardSpec: TypeAlias = list[CallableSpec] | CallableSpec  # the order matters, as in CallableSpec
+RewardSpec: TypeAlias = list[CallableSpec] | CallableSpec  # The order matters, as in CallableSpec.
+Metrics = dict[str, list[float]]
 
-_SECONDS_TO_GIVE_UP = 2
-_TOTALS = ("mean", "std", "min", "max", "unscored")  # `reward/<these>` describe the total
+_TOTALS = ("mean", "std", "min", "max", "unscored")  # `reward/<these>` describe the total.
+_HEAD_START_SECONDS = 0.05  # A blocking reward that takes longer than this has the next one started beside it.
+
+
+class EpisodeContext(NamedTuple):
+    """What rewards may read of an episode with turns, and its `Sample` does not hold."""
+
+    messages: list[Message]
+    environment: object = None
+    environment_thread: PoolThread | None = None
 
 
 def environment(step_rewards: list[list[float] | None]) -> list[list[float] | None]:
-    """The environment's own rewards, each on the last token of the turn that earned it."""
+    """Return the environment's own rewards, each on the last token of the turn that earned it."""
     return step_rewards
 
 
 class Scorer:
-    """Calls each reward and sums the weighted terms. It is no module, so strategies leave reward models alone."""
+    """Calls each reward and sums the weighted terms. It is no module, so strategies leave reward models alone.
+
+    Attributes:
+        by_name: The rewards in their order, under the names by which they are logged.
+    """
 
     def __init__(self, reward: RewardSpec | None, *, environment_scores: bool = False, optional: bool = False) -> None:
-        specs = [] if reward is None else list(reward) if isinstance(reward, list | tuple) else [reward]
-        specs += [environment] * environment_scores
+        specs: list[CallableSpec] = []
+        if isinstance(reward, list | tuple):
+            specs += reward
+        elif reward is not None:
+            specs.append(reward)
+        if environment_scores:
+            specs.append(environment)
         require(specs or reward is None, "`reward` is an empty list; give at least one reward.")
         require(specs or optional, "Give a `reward`, or an `environment_factory` whose environment scores.")
-        self._rewards = [Reward(spec) for spec in specs]
-        self.names: list[str] = []
-        for each in self._rewards:
-            candidates = itertools.chain([each.name], (f"{each.name}_{number}" for number in itertools.count(2)))
-            self.names.append(next(name for name in candidates if name not in (*self.names, *_TOTALS)))
-        self._definitions = {name: definition_of(reward.fn) for name, reward in self.by_name.items()}
 
-    def describe(self) -> dict[str, Any]:
-        """Return what a resumed run reports if it has changed."""
-        rewards = {
-            name: {"weight": each.weight, "function": self._definitions[name]} for name, each in self.by_name.items()
-        }
-        return {"reward names": self.names, "reward": rewards}
+        self.by_name: dict[str, Reward] = {}
+        for spec in specs:
+            each = Reward(spec)
+            self.by_name[self._unused_name(each.name)] = each
+        self.names = list(self.by_name)
+        self._definitions = {name: definition_of(each.fn) for name, each in self.by_name.items()}
+        self._with_state = [name for name, each in self.by_name.items() if has_state(each.fn)]
+        # A model needs the device to itself, and a reward with a state may share that state with another.
+        self._in_order = {name for name, each in self.by_name.items() if each.in_order or each.takes_a_device}
+        self._in_order.update(self._with_state)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return this rank's state of each reward that keeps one, by its name."""
-        states = {name: state_of(reward.fn) for name, reward in self.by_name.items()}
-        return copy.deepcopy({name: state for name, state in states.items() if state is not None})
+    def _unused_name(self, name: str) -> str:
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        taken = {*self.by_name, *_TOTALS}
+        return next(candidate for candidate in itertools.chain([name], numbered) if candidate not in taken)
 
-    def load_state_dict(self, states: Mapping[str, Any]) -> None:
-        for name in states.keys() & set(self.names):
-            load_state(self.by_name[name].fn, copy.deepcopy(states[name]))
+    async def score(
+        self,
+        samples: Sequence[Sample],
+        *,
+        tokenizer: Tokenizer,
+        seeds: Sequence[int],
+        trainer_state: object,
+        thread: Thread,
+        groups: Sequence[int] = (),
+        contexts: Sequence[EpisodeContext] = (),
+    ) -> tuple[list[Score], Metrics]:
+        """Return each sample's score, and the values to average for each further metric.
 
-    def fix_date(self, date: str | None) -> None:
-        """Give the run's date to the chat templates of the reward models, once they are loaded."""
-        for reward in self._rewards:
-            fix_date(getattr(reward.fn, "loaded_tokenizer", None), date)
+        Args:
+            seeds: A seed for each sample, for rewards that draw random numbers.
+            thread: Where blocking rewards run, unless they overlap.
+            groups: The number of each sample's group. By default all are in one.
+            contexts: One for each sample, if the episodes have turns.
+        """
+        columns = _columns_of(samples) | self._columns_on_request(samples, tokenizer)
+        columns["sample_seeds"] = list(seeds)
+        columns["sample_groups"] = list(groups) or [0] * len(samples)
+        if contexts:
+            columns |= _columns_of_episodes(samples, contexts)
+        threads = [context.environment_thread for context in contexts]
+        decoded_images: dict = {}
+        batches = {}
+        for name in self.names:
+            shared = {"trainer_state": trainer_state, "logged_as": name}
+            batches[name] = RewardBatch(len(samples), columns, shared, threads, decoded_images)
 
-    @property
-    def by_name(self) -> dict[str, Reward]:
-        return dict(zip(self.names, self._rewards, strict=True))
+        for reward in self.by_name.values():
+            await reward.start_workers(len(samples))
+        outcomes = await self._call_rewards(batches, thread)
+        scores = [self._combine({name: outcomes[name][index] for name in self.names}) for index in range(len(samples))]
+        return scores, self._metrics_of(outcomes)
+
+    async def _call_rewards(self, batches: Mapping[str, RewardBatch], thread: Thread) -> dict[str, list[Outcome]]:
+        """Call all the rewards at once, except that the blocking ones start in their order.
+
+        Quick blocking rewards thus run one after another on `thread`, as they would in a plain loop. When one is slow,
+        as when it waits for a service, the next starts on another thread.
+        """
+        blocking = [name for name, reward in self.by_name.items() if reward.is_blocking]
+        has_started = {name: asyncio.Event() for name in blocking}
+        has_ended = {name: asyncio.Event() for name in blocking}
+
+        async def call_blocking(name: str) -> list[Outcome]:
+            earlier = blocking[: blocking.index(name)]
+            if earlier:
+                await has_started[earlier[-1]].wait()
+            endings = [has_ended[each] for each in earlier]
+            if name not in self._in_order and not await _are_set_within(endings, _HEAD_START_SECONDS):
+                has_started[name].set()
+                try:
+                    return await self.by_name[name].score(batches[name])
+                except NeedsMainThread:
+                    self._in_order.add(name)
+            await _are_set_within(endings, None)
+            has_started[name].set()
+            return await self.by_name[name].score(batches[name], thread)
+
+        async def call_reward(name: str) -> list[Outcome]:
+            if name not in blocking:
+                return await self.by_name[name].score(batches[name])
+            outcomes = await call_blocking(name)
+            has_ended[name].set()
+            return outcomes
+
+        return dict(zip(self.names, await run_together(map(call_reward, self.names)), strict=True))
+
+    def _columns_on_request(self, samples: Sequence[Sample], tokenizer: Tokenizer) -> dict[str, list[Any]]:
+        """Return the columns that take time to make, if a reward asks for them."""
+        columns: dict[str, list[Any]] = {}
+        if self._is_taken("token_offsets"):
+            columns["token_offsets"] = [token_offsets(tokenizer, sample) for sample in samples]
+        if self._is_taken("image_data_urls"):
+            as_url = cache(LazyImage.upright_data_url)
+            columns["image_data_urls"] = [[as_url(each.image) for each in sample.images] for sample in samples]
+        return columns
+
+    def _is_taken(self, keyword: str) -> bool:
+        return any(reward.keywords.takes(keyword) for reward in self.by_name.values())
+
+    def _combine(self, outcomes: Mapping[str, Outcome]) -> Score:
+        """Return one sample's score, from each reward's outcome for it."""
+        total: float | None = None
+        per_token: list[float] | None = None
+        terms: dict[str, float | None] = {}
+        extras: dict[str, Any] = {}
+        failures: dict[str, str] = {}
+        has_total = True
+        for name, outcome in outcomes.items():
+            reward = self.by_name[name]
+            extras.update(outcome.extras)
+            why_unscorable = extras.pop(UNSCORABLE, None)
+            if outcome.timed_out:
+                failures[name] = f"it took longer than its `timeout` of {reward.timeout:g} s"
+            elif outcome.error or why_unscorable:
+                failures[name] = outcome.error or why_unscorable
+
+            term = outcome.value
+            if isinstance(term, list):
+                earlier = per_token or [0.0] * len(term)
+                per_token = [old + reward.weight * new for old, new in zip(earlier, term, strict=True)]
+                term = float(sum(term))
+            terms[name] = term
+
+            if not reward.weight:  # It is only logged, so it must not turn "no score" into 0 or the reverse.
+                continue
+            if why_unscorable or (term is None and reward.required):
+                has_total = False
+            if term is not None:
+                total = (total or 0.0) + reward.weight * term
+        if total is None or not has_total:
+            return Score(terms=terms, extras=extras, failures=failures)
+        return Score(total=total, per_token=per_token, terms=terms, extras=extras, failures=failures)
+
+    def _metrics_of(self, outcomes_by_name: Mapping[str, list[Outcome]]) -> Metrics:
+        metrics: Metrics = defaultdict(list)
+        for name, outcomes in outcomes_by_name.items():
+            reward = self.by_name[name]
+            metrics[f"reward/{name}/unscored"] = [float(outcome.value is None) for outcome in outcomes]
+            if reward.timeout:
+                metrics[f"reward/{name}/timed_out"] = [float(outcome.timed_out) for outcome in outcomes]
+            if reward.on_error == "skip":
+                metrics[f"reward/{name}/failed"] = [float(outcome.error is not None) for outcome in outcomes]
+            for outcome in outcomes:
+                for key, value in outcome.metrics:
+                    metrics[key].append(value)
+        return dict(metrics)
 
     @property
     def weighted(self) -> dict[str, Reward]:
@@ -84,150 +217,106 @@ class Scorer:
     @property
     def columns(self) -> frozenset[str]:
         """The columns of the data that a reward names, as an argument or in its settings."""
-        named = ([*reward.keywords.named, *getattr(reward.fn, "named_columns", ())] for reward in self._rewards)
-        return frozenset(itertools.chain.from_iterable(named))
+        names: set[str] = set()
+        for reward in self.by_name.values():
+            names.update(reward.keywords.named, getattr(reward.fn, "named_columns", ()))
+        return frozenset(names)
 
     def name_of(self, reward: int | str | None, setting: str) -> str | None:
-        """From a name, or a place among the `weighted`."""
+        """Return the reward that a setting names, by its name or by its place among the `weighted`."""
+        if reward is None:
+            return None
         if type(reward) is int and 0 <= reward < len(self.weighted):
             return list(self.weighted)[reward]
-        require(
-            reward is None or reward in self.names, f"`{setting}` is {reward!r}; choose one of {', '.join(self.names)}."
-        )
-        return None if reward is None else str(reward)
+        require(reward in self.names, f"`{setting}` is {reward!r}; choose one of {', '.join(self.names)}.")
+        return str(reward)
 
     def setup(self, device: torch.device | str) -> None:
-        for reward in self._rewards:
+        for reward in self.by_name.values():
             reward.setup(device)
 
-    def sources(self) -> list[object]:
-        """What the reward models and their tokenizers are loaded from."""
-        return [source for reward in self._rewards for source in getattr(reward.fn, "model_sources", ())]
-
-    def model_outlines(self) -> list[torch.nn.Module]:
-        """Return the reward models, for the memory plan. None is loaded for that."""
-        outlines = (getattr(reward.fn, "model_outline", None) for reward in self._rewards)
-        return [outline() for outline in outlines if outline]
-
     def close(self) -> None:
-        for reward in self._rewards:
+        for reward in self.by_name.values():
             reward.close()
 
-    def score(
-        self,
-        samples: Sequence[Sample],
-        *,
-        tokenizer: Tokenizer,
-        seeds: Sequence[int],
-        trainer_state: object,
-        environments: Sequence[object] = (),
-        environment_threads: Sequence[OnThread] = (),
-        transcripts: Sequence[list[Message]] = (),
-        groups: Sequence[int] = (),
-        on_wait: Callable[[], None] = lambda: None,
-    ) -> tuple[list[Score], dict[str, list[float]]]:
-        """Each sample's score, and the values to average for each further metric.
+    def fix_date(self, date: str | None) -> None:
+        """Give the run's date to the chat templates of the reward models, once they are loaded."""
+        for reward in self.by_name.values():
+            fix_date(getattr(reward.fn, "loaded_tokenizer", None), date)
 
-        `environment_threads` each run a function on the thread of that sample's environment. `transcripts` replace
-        the samples' own messages. `on_wait` is called while rewards wait. If it raises, they are given up.
-        """
-        shared: dict[str, Sequence[Any]] = {"sample_seeds": seeds, "sample_groups": groups or [0] * len(samples)}
-        if transcripts:
-            shared["completions"] = [
-                Transcript(turns, each.text) for turns, each in zip(transcripts, samples, strict=True)
-            ]
-        if environment_threads:
-            shared[THREADS] = environment_threads
-        if environments:
-            shared["environments"] = environments
-            shared["step_rewards"] = [sample.turns and sample.turns.rewards for sample in samples]
-        if any(reward.keywords.takes("token_offsets") for reward in self._rewards):
-            shared["token_offsets"] = [token_offsets(tokenizer, sample) for sample in samples]
-        shared[SEEN] = [[each.image for each in sample.images] for sample in samples]
-        if any(reward.keywords.takes("image_data_urls") for reward in self._rewards):
-            as_url = cache(LazyImage.upright_data_url)
-            shared["image_data_urls"] = [[as_url(image) for image in images] for images in shared[SEEN]]
+    def sources(self) -> list[object]:
+        """Return what the reward models and their tokenizers are loaded from."""
+        sources: list[object] = []
+        for reward in self.by_name.values():
+            sources += getattr(reward.fn, "model_sources", ())
+        return sources
 
-        metrics: dict[str, list[float]] = defaultdict(list)
-        by_reward = self._outcomes(len(samples), {**self._keywords(samples), **shared}, trainer_state, on_wait)
-        for name, reward, outcomes in zip(self.names, self._rewards, by_reward, strict=True):
-            metrics[f"reward/{name}/unscored"] = [float(outcome.value is None) for outcome in outcomes]
-            if reward.timeout:
-                metrics[f"reward/{name}/timed_out"] = [float(outcome.timed_out) for outcome in outcomes]
-            if reward.on_error == "skip":
-                metrics[f"reward/{name}/failed"] = [float(outcome.error is not None) for outcome in outcomes]
-            for key, value in (metric for outcome in outcomes for metric in outcome.metrics):
-                metrics[key].append(value)
-        return [self._combine([each[at] for each in by_reward]) for at in range(len(samples))], dict(metrics)
+    def model_outlines(self) -> list[torch.nn.Module]:
+        """Return the reward models without their weights, for the memory plan."""
+        makers = [getattr(reward.fn, "model_outline", None) for reward in self.by_name.values()]
+        return [make_outline() for make_outline in makers if make_outline]
 
-    def _outcomes(
-        self, size: int, columns: dict[str, Sequence[Any]], trainer_state: object, on_wait: Callable[[], None]
-    ) -> list[list[Outcome]]:
-        """Each reward that waits gets a thread. Meanwhile the others run on this one, in their order."""
-        cancellation, rewards = Cancellation(), self.by_name
+    def describe(self) -> dict[str, Any]:
+        """Return what a resumed run reports if it has changed."""
+        rewards = {}
+        for name, reward in self.by_name.items():
+            rewards[name] = {"weight": reward.weight, "function": self._definitions[name]}
+        return {"reward names": self.names, "reward": rewards}
 
-        def outcomes(name: str) -> list[Outcome]:
-            shared = {"trainer_state": trainer_state, "logged_as": name}
-            return rewards[name].outcomes(Batch(size, columns, shared, cancellation))
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of this rank's state of each reward that keeps one, by its name."""
+        states = {name: state_of(self.by_name[name].fn) for name in self._with_state}
+        return copy.deepcopy({name: state for name, state in states.items() if state is not None})
 
-        waiting = [name for name, reward in rewards.items() if reward.waits]
-        for name in waiting if size else ():
-            rewards[name].start_workers(size)
-        futures = [in_thread(partial(outcomes, name)) for name in waiting]
-        try:
-            found = {name: outcomes(name) for name in rewards if name not in waiting}
-            found |= zip(waiting, results_of(futures, on_wait), strict=True)
-        finally:
-            cancellation.requested = True
-            wait(futures, _SECONDS_TO_GIVE_UP)  # or one might start workers after `close`
-        return [found[name] for name in rewards]
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        for name in states.keys() & self.by_name.keys():
+            load_state(self.by_name[name].fn, copy.deepcopy(states[name]))
 
-    def _keywords(self, samples: Sequence[Sample]) -> dict[str, list[Any]]:
-        names = dict.fromkeys(key for sample in samples for key in sample.prompt.columns if isinstance(key, str))
-        opened = [opens_reasoning(sample.prompt) for sample in samples]
-        parts = [split_reasoning(sample.text, is_open) for sample, is_open in zip(samples, opened, strict=True)]
-        return {
-            **{key: [sample.prompt.columns.get(key) for sample in samples] for key in names},
-            "prompts": [sample.prompt.content for sample in samples],
-            "completions": [_completion(sample) for sample in samples],
-            "completion_ids": [sample.episode.ids for sample in samples],
-            "completion_texts": [sample.text for sample in samples],
-            "opens_reasoning": opened,
-            "completion_reasonings": [each.reasoning for each in parts],
-            "completion_answers": [each.answer for each in parts],
-            "truncated": [sample.episode.truncated for sample in samples],
-        }
 
-    def _combine(self, outcomes: Sequence[Outcome]) -> Score:
-        total: float | None = None
-        per_token: list[float] | None = None
-        terms: dict[str, float | None] = {}
-        extras: dict[str, Any] = {}
-        failures: dict[str, str] = {}
-        is_unscorable = False
-        for name, reward, outcome in zip(self.names, self._rewards, outcomes, strict=True):
-            extras.update(outcome.extras)
-            if cause := extras.pop(UNSCORABLE, None):
-                failures[name] = cause
-                is_unscorable = is_unscorable or bool(reward.weight)
-            if outcome.timed_out or outcome.error is not None:
-                failures[name] = outcome.error or f"it took longer than its `timeout` of {reward.timeout:g} s"
-            term = outcome.value
-            if isinstance(term, list):
-                earlier = per_token or [0.0] * len(term)
-                per_token = [old + reward.weight * new for old, new in zip(earlier, term, strict=True)]
-                term = float(sum(term))
-            terms[name] = term
-            # A reward of weight 0 is only logged: alone, it must not turn "no score" into 0.
-            if term is not None and reward.weight:
-                total = (total or 0.0) + reward.weight * term
-        if is_unscorable or any(terms[name] is None for name, reward in self.weighted.items() if reward.required):
-            total = None
-        per_token = None if total is None else per_token
-        return Score(total=total, per_token=per_token, terms=terms, extras=extras, failures=failures)
+async def _are_set_within(events: Sequence[asyncio.Event], seconds: float | None) -> bool:
+    try:
+        async with asyncio.timeout(seconds):
+            for event in events:
+                await event.wait()
+    except TimeoutError:
+        return False
+    return True
+
+
+def _columns_of(samples: Sequence[Sample]) -> dict[str, list[Any]]:
+    """Return the data's own columns, and the keywords that describe the samples."""
+    columns: dict[str, list[Any]] = {}
+    for key in dict.fromkeys(key for sample in samples for key in sample.prompt.columns):
+        if isinstance(key, str):
+            columns[key] = [sample.prompt.columns.get(key) for sample in samples]
+    are_open = [opens_reasoning(sample.prompt) for sample in samples]
+    parts = [split_reasoning(sample.text, is_open) for sample, is_open in zip(samples, are_open, strict=True)]
+    return columns | {
+        "prompts": [sample.prompt.content for sample in samples],
+        "completions": [_completion(sample) for sample in samples],
+        "completion_ids": [sample.episode.ids for sample in samples],
+        "completion_texts": [sample.text for sample in samples],
+        "opens_reasoning": are_open,
+        "completion_reasonings": [part.reasoning for part in parts],
+        "completion_answers": [part.answer for part in parts],
+        "truncated": [sample.episode.truncated for sample in samples],
+        IMAGES_SEEN: [[placed.image for placed in sample.images] for sample in samples],
+    }
+
+
+def _columns_of_episodes(samples: Sequence[Sample], contexts: Sequence[EpisodeContext]) -> dict[str, list[Any]]:
+    pairs = zip(samples, contexts, strict=True)
+    return {
+        "completions": [Transcript(context.messages, sample.text) for sample, context in pairs],
+        "environments": [context.environment for context in contexts],
+        "step_rewards": [sample.turns.rewards if sample.turns else None for sample in samples],
+    }
 
 
 def _completion(sample: Sample) -> str | list[Message]:
+    """Return a completion in the form of its prompt: as text, or as messages."""
     if sample.turns:
         return Transcript(sample.turns.messages, sample.text)
-    return sample.text if isinstance(sample.prompt.content, str) else reply_of(sample.text)
+    if isinstance(sample.prompt.content, str):
+        return sample.text
+    return reply_of(sample.text)

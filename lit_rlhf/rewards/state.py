@@ -17,6 +17,11 @@ _TAG = "lit_rlhf container"  # It is the first item of a tuple that stands for a
 _DEFAULT_FACTORIES = {factory.__name__: factory for factory in (int, float, list, set, dict)}
 
 
+def has_state(function: Callable) -> bool:
+    """Return whether a reward has a `state_dict` and a `load_state_dict`."""
+    return _owner_of_state(function) is not None
+
+
 def state_of(function: Callable) -> Any:
     """Return the `state_dict` of a reward that has one, or else None. A model's weights are left out: none trains."""
     owner = _owner_of_state(function)

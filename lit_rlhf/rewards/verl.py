@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from lit_rlhf.core.concurrency import wait_for
 from lit_rlhf.core.errors import require
-from lit_rlhf.rewards.calling import name_of, wait_for
+from lit_rlhf.rewards.calling import Content, name_of, text_of
 from lit_rlhf.rewards.importing import CallableSpec, resolve
-from lit_rlhf.rewards.messages import Content, text_of
 
 
 class VerlReward:

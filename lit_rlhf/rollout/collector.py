@@ -1,39 +1,46 @@
-"""Prompts to a scored round. Each group is sampled and scored on one rank, and then every rank gets them all."""
+"""The `Collector` turns prompts into scored rounds. It owns the queue of rounds, the prompt cursor and the weight sync.
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+Every rank calls it alike, on the Trainer's thread. `next_round` fills the queue up to `rounds_ahead + 1` rounds, and
+finishes the first. With `rounds_ahead=0` the queue is thus empty between rounds, and the code is the same.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
+from itertools import chain
+from typing import Any
 
-import torch
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rlhf.core.defaults import Defaults, default_max_new_tokens
 from lit_rlhf.core.errors import require, require_count
-from lit_rlhf.core.images import renewed
-from lit_rlhf.core.text import printable
-from lit_rlhf.distributed.ranks import Heartbeat, Ranks
+from lit_rlhf.distributed.ranks import Heartbeat, Interrupted
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.generation.builtin import LocalSampler
+from lit_rlhf.generation.backends import Backends
+from lit_rlhf.generation.weight_sync import WeightSync
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Scorer
-from lit_rlhf.rollout.background import Background
-from lit_rlhf.rollout.episodes import Episodes
-from lit_rlhf.rollout.gathering import gather_groups
-from lit_rlhf.rollout.lending import Lender, with_logprobs
-from lit_rlhf.rollout.pending import PendingRound
-from lit_rlhf.rollout.round import Key, Round, TrainerState
-from lit_rlhf.rollout.share import Share, plays_of
+from lit_rlhf.rollout.dispatch import Dispatcher, RecordingDiverged
+from lit_rlhf.rollout.local import LocalRollout, Rollout
+from lit_rlhf.rollout.queue import QueuedRound, RoundRequest, dump_queue, load_queue, storable
+from lit_rlhf.rollout.round import (
+    Key,
+    Round,
+    TrainerState,
+    best_groups,
+    count_with_variance,
+    joined,
+    require_a_whole_episode,
+)
 from lit_rlhf.types import Prompt, Sampler, Sampling
 
 _BEFORE_TRAINING = TrainerState()
 
 
 class Collector:
-    """Owns a round: it samples, scores and replaces tied groups. Every rank calls it with the same prompts.
+    """Samples and scores rounds. It knows no Trainer and no module.
 
-    The `networks` must have been loaded. The options are those of the modules, and these:
+    The `networks` must have been loaded before it samples. The options are those of the modules, and these:
 
     Args:
         tasks: The tools and environments. With them, the prompts must come from a data module that has them too.
@@ -42,10 +49,9 @@ class Collector:
         defaults: Those of the run, which give the default `max_new_tokens`.
 
     Attributes:
-        needs_logprobs: Whether the loss will read the sampler's.
+        rounds: The rounds that have been handed over for training.
+        cursor: The prompts that those rounds took.
     """
-
-    needs_logprobs = False
 
     def __init__(
         self,
@@ -69,26 +75,321 @@ class Collector:
             require_count("cache_tokens", cache_tokens)
         require_count("refill_tries", refill_tries, minimum=0)
         require(not refill_tries or group_size > 1, "`refill_tries` needs a `group_size` of at least 2.")
-        require(
-            sampler is None or hasattr(sampler, "sample"),
-            "`sampler` needs a `sample(policy, requests, sampling)` method.",
-        )
-        self.networks, self.scorer, self.context = networks, scorer, context
-        self.sampling, self.group_size, self.refill_tries, self.lockstep = sampling, group_size, refill_tries, lockstep
-        require(not (lockstep and networks.vision.train), "`lockstep` cannot be used with `vision.train`.")
-        self.tie_reward = scorer.name_of(tie_reward, "tie_reward") if scorer else None
-        self.heartbeat = heartbeat or Heartbeat()
-        self.sampler: Sampler = sampler or LocalSampler(cache_tokens, self.heartbeat.on_forward)
+        self.networks = networks
+        self.scorer = scorer or Scorer(None, optional=True)
         self.tasks = Tasks() if tasks is None else tasks
+        self.heartbeat = heartbeat or Heartbeat()
+        self.backends = Backends(
+            networks, self.heartbeat, context, sampler=sampler, cache_tokens=cache_tokens, lockstep=lockstep
+        )
+        self.sampling = sampling
+        self.group_size = group_size
+        self.refill_tries = refill_tries
+        self.tie_reward = self.scorer.name_of(tie_reward, "tie_reward")
         self._defaults = defaults or Defaults()
-        self._lender = Lender(networks, self.heartbeat, context)
-        self._background: Background | None = None
-        self._pending: list[PendingRound] = []
-        self._metrics: dict[str, float] = defaultdict(float)
-        self._warned: set[str] = set()
+        self._weight_sync = WeightSync(networks, self.heartbeat, context)
+        self._dispatcher = Dispatcher(networks, self.backends, self.tasks, self.scorer, self.heartbeat)
+
+        self.rounds = 0
+        self.cursor = 0
+        self._queue: list[QueuedRound] = []
+        self._new_rounds: list[QueuedRound] = []  # They were begun since the last `advance`.
+        self._rolled_back: list[QueuedRound] = []
+        self._is_training = False
+        self._is_stopped = False
+        self._needs_logprobs = False
+        self._sync_metrics: dict[str, float] = {}
+        self._has_warned = False
+
+    # Rounds for training.
+
+    def begin_run(self, *, needs_logprobs: bool) -> None:
+        """Prepare for a `fit`. `needs_logprobs` says whether its loss will read the sampler's log-probs."""
+        self._is_training = True
+        self._is_stopped = False
+        self._needs_logprobs = needs_logprobs
+
+    def restart(self, *, rounds: int = 0, cursor: int = 0) -> None:
+        """Empty the queue, and go on from this place in the run."""
+        self._queue = []
+        self._new_rounds = []
+        self.rounds = rounds
+        self.cursor = cursor
+
+    def next_round(self, request: RoundRequest) -> Round:
+        """Return the round that is due. Call `advance` when training has taken it over, and else `roll_back`."""
+        self._rolled_back = []
+        self._score_recorded_rounds(request)
+        if self.rounds and len(self._queue) < request.rounds_ahead:
+            rank_zero_info(
+                f"{len(self._queue)} round(s) had been sampled in advance, and `rounds_ahead` is {request.rounds_ahead}"
+                ". The others are sampled by the weights as they are now, and so have less lag."
+            )
+        while len(self._queue) <= request.rounds_ahead:
+            self._begin_round(request)
+        return self._finish_round(self._queue[0])
+
+    def advance(self) -> None:
+        """Note that training has taken over the round that `next_round` returned."""
+        if self._queue:
+            self.cursor = self._queue.pop(0).cursor
+        self.rounds += 1
+        self._new_rounds = []
+
+    def roll_back(self) -> None:
+        """Drop the rounds that were begun since the last `advance`. The weights that sampled them are still here."""
+        self._rolled_back = self._new_rounds
+        self._new_rounds = []
+        self._queue = [queued for queued in self._queue if queued not in self._rolled_back]
+        for queued in self._rolled_back:
+            queued.was_cut_off = True
+            for local in queued.rollouts:
+                local.cancel()
+
+    def _begin_round(self, request: RoundRequest) -> None:
+        cursor = self.cursor
+        if self._queue:
+            if self.refill_tries:  # The number of prompts that a round takes is known only when it is finished.
+                self._finish_round(self._queue[-1])
+            cursor = self._queue[-1].cursor
+        queued = QueuedRound(request=request, number=self.rounds + len(self._queue), cursor=cursor)
+        self._sync_weights(request.state)
+        self._queue.append(queued)
+        self._new_rounds.append(queued)
+        self._start_try(queued, request.prompts_per_round)
+        if self.refill_tries and not self.backends.is_remote:  # Refills need the weights as they are now.
+            self._finish_round(queued)
+
+    def _start_try(self, queued: QueuedRound, count: int) -> None:
+        request = queued.request
+        rollout = Rollout(
+            prompts=request.take_prompts(queued.cursor, count),
+            key=(request.seed, "round", queued.number, queued.tries),
+            group_size=self.group_size,
+            sampling=self.sampling,
+            state=request.state,
+            is_asynchronous=request.rounds_ahead > 0,
+            logprobs_reach_the_loss=self._needs_logprobs,
+            recording=queued.recording if queued.is_replayed else None,
+        )
+        queued.rollouts += self._dispatcher.start(rollout)
+        queued.cursor += count
+        queued.tries += 1
+
+    def _finish_round(self, queued: QueuedRound) -> Round:
+        """Return a round's result. If it has failed, raise its error again. An interrupted call can be repeated."""
+        if queued.error is not None:
+            raise queued.error
+        if queued.result is None:
+            try:
+                queued.result = self._gather_and_refill(queued)
+            except Exception as error:
+                queued.error = error
+                raise
+        return queued.result
+
+    def _gather_and_refill(self, queued: QueuedRound) -> Round:
+        """Gather a round, and sample fresh prompts in place of its zero-variance groups, up to `refill_tries` times."""
+        size = queued.request.prompts_per_round
+        while True:
+            sampled = joined([self._dispatcher.gather(local) for local in queued.rollouts])
+            missing = 0
+            if self.refill_tries:
+                missing = size - count_with_variance(sampled, self.tie_reward)
+            if not missing or queued.tries > self.refill_tries:
+                break
+            self._start_try(queued, missing)
+
+        require_a_whole_episode(sampled.groups)
+        if missing and not self._has_warned:
+            self._has_warned = True
+            rank_zero_warn(
+                f"After {self.refill_tries} `refill_tries`, only {size - missing} of {size} groups have scores that "
+                "differ; zero-variance groups fill the round. Check the reward, or raise `group_size` or "
+                "`refill_tries`."
+            )
+        if self.refill_tries:
+            return best_groups(sampled, size, self.tie_reward)
+        return sampled
+
+    def _sync_weights(self, state: TrainerState) -> None:
+        if not self.backends.is_remote:
+            return
+
+        def finish_with_the_old_weights() -> None:
+            self._dispatcher.wait_for_background(lambda local: local.sampled)
+            if self.refill_tries:
+                for queued in self._queue:
+                    if queued.rollouts:
+                        self._finish_round(queued)
+
+        self._sync_metrics |= self._weight_sync.send_if_changed(
+            self.backends.sampler,
+            self.sampling,
+            version=state.global_step,
+            needs_logprobs=self._needs_logprobs,
+            before=finish_with_the_old_weights,
+        )
+
+    # Samples outside training, as for validation and `generate`.
+
+    def roll_out(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        key: Key,
+        first: int = 0,
+        group_size: int | None = None,
+        sampling: Sampling | None = None,
+        scored: bool = True,
+        from_reference: bool = False,
+        state: TrainerState = _BEFORE_TRAINING,
+    ) -> Round:
+        """Return a group for each prompt, sampled by the present weights. The queue and the cursor stay as they are.
+
+        Args:
+            key: With `first` plus a prompt's place, and an episode's index in its group, it gives that episode's seed.
+            from_reference: Sample the reference, if there is one, in place of the policy.
+        """
+        rollout = Rollout(
+            prompts=prompts,
+            key=key,
+            first=first,
+            group_size=group_size or self.group_size,
+            sampling=self.with_token_limit(sampling or self.sampling),
+            state=state,
+            is_scored=scored,
+            from_reference=from_reference and self.networks.reference is not None,
+        )
+        self._dispatcher.wait_for_background(
+            lambda local: local.scored
+        )  # No sampler or reward is called twice at once.
+        if not rollout.from_reference:
+            self._sync_weights(state)
+        reward_state = self.scorer.state_dict()
+        waves: list[LocalRollout] = []
+        try:
+            waves = self._dispatcher.start(rollout)
+            return joined([self._dispatcher.gather(local) for local in waves])
+        finally:
+            for local in waves:
+                local.cancel()
+            if self._is_training:  # A resume may skip a validation, so that must not change later rounds' scores.
+                self.scorer.load_state_dict(reward_state)
+
+    def opened(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """Return the prompts with what their environments add, on one process. Nothing is sampled."""
+        if not self.tasks.has_environment:
+            return list(prompts)
+        rollout = Rollout(prompts=prompts, key=("opened",), group_size=1, sampling=self.sampling, state=TrainerState())
+        return self._dispatcher.opened_prompts(rollout)
+
+    # Checkpoints, and the end of a run.
+
+    def finish_rounds(self) -> None:
+        """Finish the rounds in flight, so that a checkpoint can hold them. A signal ends the wait as `stop` would."""
+        if self._is_stopped:
+            return
+        try:
+            for queued in self._queue:
+                if queued.rollouts:
+                    self._finish_round(queued)
+        except Interrupted:  # The next heartbeat raises it again.
+            self.stop()
+        except Exception as error:  # Every rank has it, and raises it when its round is due.
+            rank_zero_warn(f"An asynchronous round has failed, and no checkpoint holds it: {error}")
+
+    def stop(self) -> bool:
+        """Wait for nothing from now on. A checkpoint then holds the unscored rounds as recordings of their turns.
+
+        It is a collective. It returns whether `finish_sampling` would give a checkpoint more.
+        """
+        self._is_stopped = True
+        is_incomplete = False
+        for queued in self._queue:
+            if queued.is_scored or queued.is_replayed or not queued.rollouts:
+                continue
+            queued.was_cut_off = True
+            recordings = self.heartbeat.ranks.gather([local.recording() for local in queued.rollouts])
+            parts = list(chain.from_iterable(recordings))
+            is_sampled = all(part is not None for part in parts)
+            if is_sampled:
+                queued.recording = {digest: turn for part in parts for digest, turn in (part or {}).items()}
+            may_refill = self.refill_tries and queued.result is None
+            if queued.error is None and (may_refill or not is_sampled):
+                is_incomplete = True
+        return is_incomplete
+
+    def finish_sampling(self) -> None:
+        """After `stop`, wait until the rounds in flight have all their turns, whatever signals come."""
+        with self.heartbeat.holding_signals():
+            try:
+                self._dispatcher.wait_for_background(lambda local: local.sampled)
+                for queued in self._queue:
+                    if self.refill_tries and queued.was_cut_off:  # These scores only decide which prompts are sampled.
+                        self._finish_round(queued)
+            except Exception as error:
+                rank_zero_warn(f"An asynchronous round has failed, and no checkpoint holds it: {error}")
+        self.stop()
+
+    def _score_recorded_rounds(self, request: RoundRequest) -> None:
+        """Play the rounds that were saved unscored again, with their recorded turns, and score them."""
+        cursor = self.cursor
+        for place, queued in enumerate(self._queue):
+            if queued.is_replayed and not queued.rollouts:
+                saved = queued.request
+                state = replace(request.state, global_step=saved.state.global_step, epoch=saved.state.epoch)
+                queued.request = replace(saved, take_prompts=request.take_prompts, state=state)
+                queued.cursor = cursor
+                try:
+                    self._start_try(queued, saved.prompts_per_round)
+                    self._finish_round(queued)
+                except RecordingDiverged:
+                    rank_zero_info(
+                        "A round that was saved unscored is left out: its episodes now go another way than they did."
+                    )
+                    self.scorer.load_state_dict(self.reward_state())
+                    del self._queue[place:]
+                    return
+            cursor = queued.cursor
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place in the run, with the queued rounds. It is a collective."""
+        self.finish_rounds()
+        return {"rounds": self.rounds, "cursor": self.cursor, **dump_queue(self._queue)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.restart(rounds=state["rounds"], cursor=state["cursor"])
+        self._queue = load_queue(state, self.scorer.names)
+
+    def reward_state(self) -> dict[str, Any]:
+        """Return this rank's state of the rewards, as it was before any scoring that a checkpoint leaves out."""
+        unscored = [queued for queued in (*self._queue, *self._rolled_back) if not queued.is_scored]
+        for local in chain.from_iterable(queued.rollouts for queued in unscored):
+            if local.reward_state_before is not None:
+                return local.reward_state_before
+        return self.scorer.state_dict()
+
+    def close(self) -> None:
+        """End the work in flight, the workers and the sampler's connections. The next use starts new ones."""
+        reward_state = self.reward_state()
+        self._dispatcher.close()
+        if self._rolled_back or not all(queued.is_scored for queued in self._queue):
+            self.scorer.load_state_dict(reward_state)
+        self._queue = storable(self._queue)
+        self._new_rounds = []
+        self._rolled_back = []
+        self._is_training = False
+        self._needs_logprobs = False
+        self._weight_sync.forget()
+        self.backends.close()
+        self.scorer.close()
+
+    # Settings and metrics.
 
     @property
     def sampling(self) -> Sampling:
+        """How training samples are drawn."""
         return self.with_token_limit(self._sampling)
 
     @sampling.setter
@@ -104,228 +405,9 @@ class Collector:
             limit = default_max_new_tokens(self.networks.context_length, has_turns=bool(self.tasks))
         return replace(sampling, max_new_tokens=limit)
 
-    @property
-    def image_refusal(self) -> str:
-        """Why its sampler cannot be given images, if it cannot."""
-        name = type(self.sampler).__name__
-        refusal = f"`sampler` ({name}) cannot be given images. Leave it out, to use the built-in one."
-        return "" if isinstance(self.sampler, LocalSampler) else refusal
-
-    def verify_fast_paths(self, ranks: Ranks) -> None:
-        """Prove the built-in sampler's fast path, after the networks'. Until then it takes the general one."""
-        if isinstance(self.sampler, LocalSampler):
-            policy = self.networks.policy
-            with self.context(), policy.sampling_model(gather=not self.lockstep) as model:
-                self._lender.prove(self.sampler, model, policy.encoder_for(model), ranks, try_engine=policy.fast)
-
-    def collect(
-        self,
-        prompts: Sequence[Prompt],
-        *,
-        seed: int,
-        number: int,
-        more_prompts: Callable[[int], Sequence[Prompt]] = lambda count: [],
-        state: TrainerState = _BEFORE_TRAINING,
-    ) -> Round:
-        """Round `number` of a run. Up to `refill_tries` times, tied groups are replaced by those of `more_prompts`."""
-
-        def sample(prompts: Sequence[Prompt], retry: int) -> Round:
-            return self.roll_out(prompts, key=(seed, "round", number, retry), state=state)
-
-        return self._tries(prompts, sample, more_prompts).result()
-
-    def begin(
-        self,
-        prompts: Sequence[Prompt],
-        *,
-        seed: int,
-        number: int,
-        more_prompts: Callable[[int], Sequence[Prompt]] = lambda count: [],
-        state: TrainerState = _BEFORE_TRAINING,
-    ) -> PendingRound:
-        """The same round, for later. The weights may change once this returns, while the rest goes on beside them."""
-        remote = self._lender.is_remote(self.sampler)
-        self._background = background = self._background or Background(self.heartbeat, self._metrics)
-        if remote:
-            self._send_weights(state)
-        if self.tasks.has_environment:  # a `reset` may need the global generators to itself
-            background.wait_until_scored()
-        first = self._share(prompts, key=(seed, "round", number, 0), state=state)
-        with ExitStack() as on_error:
-            on_error.callback(first.close)
-            self._open(first)
-            if not remote:
-                self._sample_here(first, ahead=True)
-            background.start(first, partial(self._sample_there, first) if remote else None, partial(self._score, first))
-            on_error.pop_all()
-
-        def sample(prompts: Sequence[Prompt], retry: int) -> Round:
-            if retry:  # a remote sampler still has the first try's weights
-                return self._run(self._share(prompts, key=(seed, "round", number, retry), state=state), ahead=True)
-            background.hand_back(first)
-            return self._gather(first)
-
-        pending = self._tries(prompts, sample, more_prompts)
-        self._pending = [*(each for each in self._pending if not each.is_over), pending]
-        if self.refill_tries and not remote:
-            pending.result()
-        return pending
-
-    def roll_out(
-        self,
-        prompts: Sequence[Prompt],
-        *,
-        key: Key,
-        first: int = 0,
-        group_size: int | None = None,
-        sampling: Sampling | None = None,
-        scored: bool = True,
-        from_reference: bool = False,
-        state: TrainerState = _BEFORE_TRAINING,
-    ) -> Round:
-        """A group for each prompt. A sample's seed follows from `key`, `first` plus its prompt's slot, and its index.
-
-        `from_reference` samples the reference, if there is one, in place of the policy.
-        """
-        share = self._share(prompts, key=key, first=first, group_size=group_size, sampling=sampling, state=state)
-        from_reference = from_reference and self.networks.reference is not None
-        if self._background:  # no sampler or reward is called from two threads at once
-            self._background.wait_until_scored()
-        if self._lender.is_remote(self.sampler) and not from_reference:
-            self._send_weights(state)
-        return self._run(share, scored=scored, from_reference=from_reference)
-
-    def opened(self, prompts: Sequence[Prompt]) -> list[Prompt]:
-        """With what their environments add, on this rank alone. Nothing is sampled."""
-        if not self.tasks.has_environment:
-            return list(prompts)
-        plays = [plays_of(each, self.tasks, [0], ("opened", at)) for at, each in enumerate(prompts)]
-        with closing(Episodes(plays, lambda: None)) as episodes:
-            episodes.open()
-        for play in episodes.plays:
-            require(not play.ended, f"The environment failed: {printable(play.fault)}")
-        return [play.prompt for play in episodes.plays]
-
     def take_metrics(self) -> dict[str, float]:
-        """Of the syncs and waits since the last call, which belong to no one round."""
-        metrics = dict(self._metrics)
-        self._metrics.clear()
+        """Return the metrics of the weight syncs and the waits since the last call, which belong to no one round."""
+        metrics = self._sync_metrics | self._dispatcher.metrics
+        self._sync_metrics.clear()
+        self._dispatcher.metrics.clear()
         return metrics
-
-    def close(self) -> None:
-        """Ends the threads, the rewards' workers and the sampler's connections. The next use starts new ones."""
-        background, self._background = self._background, None
-        while self._pending:
-            self._pending.pop().cancel()
-        if background:
-            background.close()
-        self._lender.forget()
-        for part in (self.sampler, self.scorer):
-            getattr(part, "close", lambda: None)()
-
-    def _tries(
-        self,
-        prompts: Sequence[Prompt],
-        sample: Callable[[Sequence[Prompt], int], Round],
-        more_prompts: Callable[[int], Sequence[Prompt]],
-    ) -> PendingRound:
-        warn = partial(self._warn_once, "ties")
-        return PendingRound(prompts, sample, more_prompts, self.refill_tries, self.tie_reward, warn)
-
-    def _share(
-        self,
-        prompts: Sequence[Prompt],
-        *,
-        key: Key,
-        state: TrainerState,
-        first: int = 0,
-        group_size: int | None = None,
-        sampling: Sampling | None = None,
-    ) -> Share:
-        require(prompts, "There are no prompts to sample from.")
-        self.networks.require_known(max(max(prompt.ids) for prompt in prompts))
-        if any(prompt.images for prompt in prompts):
-            require(not self.image_refusal, self.image_refusal)
-            prompts = [replace(prompt, images=renewed(prompt.images)) for prompt in prompts]
-        size = group_size or self.group_size
-        sampling = self.with_token_limit(sampling or self.sampling)
-        return Share(
-            prompts,
-            self.heartbeat,
-            key=key,
-            first=first,
-            group_size=size,
-            sampling=sampling,
-            tasks=self.tasks,
-            state=state,
-        )
-
-    def _send_weights(self, state: TrainerState) -> None:
-        def make_way() -> None:
-            if self._background:
-                self._background.wait_until_sampled()
-            for pending in self._pending if self.refill_tries else ():
-                pending.result()
-
-        self._metrics |= self._lender.send(
-            self.sampler,
-            self.sampling,
-            version=state.global_step,
-            needs_logprobs=self.needs_logprobs,
-            make_way=make_way,
-        )
-
-    def _run(self, share: Share, *, scored: bool = True, from_reference: bool = False, ahead: bool = False) -> Round:
-        """On this thread."""
-        with closing(share):
-            self._open(share)
-            if self._lender.is_remote(self.sampler) and not from_reference:
-                with self.heartbeat.join():
-                    self._sample_there(share)
-            else:
-                self._sample_here(share, from_reference=from_reference, ahead=ahead)
-            if scored:
-                with self.heartbeat.join():
-                    self._score(share)
-        return self._gather(share)
-
-    def _open(self, share: Share) -> None:
-        if self.tasks:
-            with share.timing("sample"), self.heartbeat.join():
-                share.open()
-
-    def _sample_here(self, share: Share, *, from_reference: bool = False, ahead: bool = False) -> None:
-        """The log-probs of a round that is `ahead` go into the loss, so even their rounding must follow the seed."""
-        in_order = ahead or self.lockstep or torch.are_deterministic_algorithms_enabled()
-        options = {"from_reference": from_reference, "lockstep": self.lockstep}
-        with share.timing("sample"):
-            with self._lender.lend(self.sampler, share.prompts, share.sampling, **options) as (sampler, policy):
-                share.sample(sampler, policy, in_order=in_order)
-                if ahead and not self.lockstep:
-                    share.samples = [with_logprobs(s, policy.model, share.sampling.temperature) for s in share.samples]
-            if self.tasks:
-                with self.heartbeat.join():
-                    share.finish()
-
-    def _sample_there(self, share: Share) -> None:
-        with share.timing("sample"):
-            share.sample(self.sampler, self._lender.view(share.prompts), in_order=self.needs_logprobs)
-            share.finish()
-
-    def _score(self, share: Share) -> None:
-        if self.scorer:
-            with share.timing("reward"):
-                share.score(self.scorer, self.networks.tokenizer, torch.device(self.heartbeat.ranks.device))
-
-    def _gather(self, share: Share) -> Round:
-        ranks = self.heartbeat.ranks
-        groups, metrics = gather_groups(ranks, share.prompts, share.group_size, share.samples, share.metrics)
-        if fault := next((sample.fault for group in groups for sample in group if sample.fault), None):
-            message = f"An episode gets no score, and further faults are only counted. Its cause: {printable(fault)}"
-            self._warn_once("faults", message)
-        return Round(groups, version=share.state.global_step, reward_metrics=metrics, seconds=share.seconds)
-
-    def _warn_once(self, subject: str, message: str) -> None:
-        if subject not in self._warned:
-            self._warned.add(subject)
-            rank_zero_warn(message)

@@ -1,59 +1,121 @@
-"""A scored round as JSON, for a checkpoint. What JSON cannot hold is only shown by then, and becomes text."""
+"""Rounds as JSON, for a checkpoint. A value that JSON cannot hold becomes text, since by then it is only shown."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
 from lit_rlhf.core.images import dump_images, load_images
+from lit_rlhf.generation.backends import Recording
 from lit_rlhf.rollout.round import Round
-from lit_rlhf.types import Episode, Prompt, Sample, Score, Turns
+from lit_rlhf.types import Episode, Prompt, Sample, Score, TokenSequence, Turns
 
 
-def dump_round(rollout: Round) -> str:
-    prompts = {id(sample.prompt): sample.prompt for group in rollout.sampled for sample in group}  # a group shares one
-    places = {key: place for place, key in enumerate(prompts)}
-    groups = {id(group): place for place, group in enumerate(rollout.sampled)}
-
-    def plain(sample: Sample) -> dict[str, Any]:
-        turns = sample.turns
-        parts = {"episode": _plain(sample.episode), "score": vars(sample.score), "turns": turns and vars(turns)}
-        return {"prompt": places[id(sample.prompt)], "text": sample.text, **parts}
-
+def dump_round(round_: Round) -> str:
+    prompts = _PromptTable()
+    sampled = [[_dump_sample(sample, prompts) for sample in group] for group in round_.sampled]
+    place_of_group = {id(group): place for place, group in enumerate(round_.sampled)}
     stored = {
-        "prompts": [_plain(prompt) for prompt in prompts.values()],
-        "sampled": [[plain(sample) for sample in group] for group in rollout.sampled],
-        "kept": [groups[id(group)] for group in rollout],
-        **{name: getattr(rollout, name) for name in ("version", "reward_metrics", "seconds")},
+        "prompts": prompts.entries,
+        "sampled": sampled,
+        "kept": [place_of_group[id(group)] for group in round_.groups],
+        "version": round_.version,
+        "reward_metrics": round_.reward_metrics,
+        "seconds": round_.seconds,
     }
-    return json.dumps(
-        stored, skipkeys=True, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)
+    return _as_json(stored)
+
+
+def load_round(text: str, reward_names: Sequence[str]) -> Round:
+    """Return the round with the totals that it had. A reward that the run has gained since then has no score in it."""
+    stored = json.loads(text)
+    prompts: list[Prompt] = []
+    for entry in stored["prompts"]:
+        if "columns_of" in entry:
+            entry["columns"] = prompts[entry.pop("columns_of")].columns
+        prompts.append(Prompt(**_with_images(entry)))
+    sampled = [[_load_sample(entry, prompts, reward_names) for entry in group] for group in stored["sampled"]]
+    return Round(
+        groups=[sampled[place] for place in stored["kept"]],
+        version=stored["version"],
+        sampled=sampled,
+        reward_metrics=stored["reward_metrics"],
+        seconds=stored["seconds"],
     )
 
 
-def load_round(text: str, rewards: Sequence[str]) -> Round:
-    """The round keeps its totals. A reward that the run has gained since then has given it no score."""
-    stored = json.loads(text)
-    prompts = [Prompt(**_with_images(each)) for each in stored.pop("prompts")]
-
-    def sample(each: dict[str, Any]) -> Sample:
-        terms = {name: each["score"]["terms"].get(name) for name in rewards}
-        return Sample(
-            prompt=prompts[each["prompt"]],
-            episode=Episode(**_with_images(each["episode"])),
-            text=each["text"],
-            score=Score(**each["score"] | {"terms": terms}),
-            turns=each["turns"] and Turns(**each["turns"]),
-        )
-
-    sampled = [[sample(each) for each in group] for group in stored.pop("sampled")]
-    return Round([sampled[place] for place in stored.pop("kept")], sampled=sampled, **stored)
+def dump_recording(recording: Recording) -> str:
+    return _as_json({digest: _fields_of(turn, Episode) for digest, turn in recording.items()})
 
 
-def _plain(value: Prompt | Episode) -> dict[str, Any]:
-    own = fields(Prompt if isinstance(value, Prompt) else Episode)
-    return {each.name: getattr(value, each.name) for each in own} | {"images": dump_images(value.images)}
+def load_recording(text: str) -> Recording:
+    return {int(digest): Episode(**_with_images(turn)) for digest, turn in json.loads(text).items()}
 
 
-def _with_images(plain: dict[str, Any]) -> dict[str, Any]:
-    return plain | {"images": load_images(plain.get("images", ()))}
+class _PromptTable:
+    """Stores each row once, though every episode with turns has a `Prompt` of its own."""
+
+    def __init__(self) -> None:
+        self.entries: list[dict[str, Any]] = []
+        self._prompts_by_row: dict[int, list[tuple[int, Prompt]]] = {}  # By the identity of the row's columns.
+
+    def place_of(self, prompt: Prompt) -> int:
+        prompts_of_row = self._prompts_by_row.setdefault(id(prompt.columns), [])
+        for place, earlier in prompts_of_row:
+            if earlier == prompt:
+                return place
+        entry = _fields_of(prompt, Prompt)
+        if prompts_of_row:
+            del entry["columns"]
+            entry["columns_of"] = prompts_of_row[0][0]
+        prompts_of_row.append((len(self.entries), prompt))
+        self.entries.append(entry)
+        return len(self.entries) - 1
+
+
+def _dump_sample(sample: Sample, prompts: _PromptTable) -> dict[str, Any]:
+    return {
+        "prompt": prompts.place_of(sample.prompt),
+        "text": sample.text,
+        "episode": _fields_of(sample.episode, Episode),
+        "score": vars(sample.score),
+        "turns": sample.turns and vars(sample.turns),
+        "earlier_sequences": [
+            [each.prompt_ids, dump_images(each.prompt_images), _fields_of(each.episode, Episode)]
+            for each in sample.earlier_sequences
+        ],
+    }
+
+
+def _load_sample(entry: Mapping[str, Any], prompts: Sequence[Prompt], reward_names: Sequence[str]) -> Sample:
+    terms = {name: entry["score"]["terms"].get(name) for name in reward_names}
+    earlier_sequences = [
+        TokenSequence(prompt_ids=ids, prompt_images=load_images(images), episode=Episode(**_with_images(episode)))
+        for ids, images, episode in entry.get("earlier_sequences", ())
+    ]
+    return Sample(
+        prompt=prompts[entry["prompt"]],
+        episode=Episode(**_with_images(entry["episode"])),
+        text=entry["text"],
+        score=Score(**entry["score"] | {"terms": terms}),
+        turns=entry["turns"] and Turns(**entry["turns"]),
+        earlier_sequences=tuple(earlier_sequences),
+    )
+
+
+def _fields_of(value: Prompt | Episode, dataclass: type) -> dict[str, Any]:
+    plain = {field.name: getattr(value, field.name) for field in fields(dataclass)}
+    return plain | {"images": dump_images(value.images)}
+
+
+def _with_images(entry: dict[str, Any]) -> dict[str, Any]:
+    return entry | {"images": load_images(entry.get("images", ()))}
+
+
+def _as_json(stored: object) -> str:
+    def fallback(value: Any) -> object:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return str(value)
+
+    return json.dumps(stored, skipkeys=True, default=fallback)

@@ -14,8 +14,7 @@ from torch import nn
 
 from lit_rlhf._patches.lightning import teardown_stack
 from lit_rlhf.core.errors import require
-from lit_rlhf.distributed.sharding import shards_weights
-from lit_rlhf.distributed.strategy import zero_stage
+from lit_rlhf.distributed.strategy import shards_weights, zero_stage
 from lit_rlhf.runtime.autosave import save_at_the_end
 
 _REDIRECTED_HOOKS = (

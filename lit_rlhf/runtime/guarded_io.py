@@ -22,19 +22,18 @@ from lightning_utilities import apply_to_collection
 
 from lit_rlhf._patches.lightning import before_linking, requested_weights_only
 from lit_rlhf.checkpoints import files, storage
-from lit_rlhf.checkpoints.format import KEY, own_part
+from lit_rlhf.checkpoints.format import KEY, lit_rlhf_part
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.core.errors import memory_advice, require
 from lit_rlhf.distributed.ranks import Ranks
-from lit_rlhf.distributed.sharding import assign
-from lit_rlhf.distributed.strategy import zero_stage
+from lit_rlhf.distributed.strategy import assign, has_finite_weights, zero_stage
 from lit_rlhf.runtime.run_folder import RunFolder, savers
-from lit_rlhf.runtime.step_guard import require_finite_weights
 
 _ATTRIBUTE = "_lit_rlhf_io"
 _EXPORT_INSTEAD = "To go on from its weights, run `lit-rlhf export` and start a new run from that folder."
 _MEMORY_ADVICE = "while saving, which copies tensors to the host: try `lora`, ZeRO or FSDP2."
+NON_FINITE_ADVICE = "Lower `lr`, check the scale of the rewards, or use bf16 in place of fp16."
 
 
 class GuardedIO:
@@ -116,7 +115,7 @@ class GuardedIO:
         require_finite_weights(trainer, ranks)
         resumable = is_exact and bool(checkpoint.get("optimizer_states"))
         metadata = folder.run_metadata(RunMetadata.of(checkpoint), filepath, resumable=resumable)
-        own_part(checkpoint)["run"] = dict(vars(metadata))
+        lit_rlhf_part(checkpoint)["run"] = dict(vars(metadata))
         with ranks.sharing_errors():
             self.wait()
             if ranks.rank == 0:
@@ -305,7 +304,7 @@ class GuardedIO:
         checkpoint = files.read(path, weights_only, Ranks.of(trainer))
         module: Any = trainer.lightning_module
         module.check_checkpoint(checkpoint)
-        saved = own_part(checkpoint)["strategy"]
+        saved = lit_rlhf_part(checkpoint)["strategy"]
         current = describe_strategy(trainer)
         # Without an optimizer DeepSpeed cannot read its own ZeRO-3 shards, and whole weights suit any strategy.
         if trainer.state.fn != "fit" and not (saved["fsdp"] and current["fsdp"]):
@@ -366,3 +365,13 @@ def _latest_paths_of_savers(trainer: Trainer) -> list[str]:
 
 def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True)
+
+
+def require_finite_weights(trainer: Trainer, ranks: Ranks) -> None:
+    """Raise on all these `ranks` if a trained weight on any of them is not finite. This is a collective."""
+    trained = (parameter for parameter in trainer.lightning_module.parameters() if parameter.requires_grad)
+    if ranks.max(not has_finite_weights(trained))[0]:
+        raise FloatingPointError(
+            f"Some weights are NaN or infinite at optimizer step {trainer.global_step}. They were not saved, and "
+            f"replaced no checkpoint. {NON_FINITE_ADVICE}"
+        )

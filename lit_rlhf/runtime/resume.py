@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from lit_rlhf._patches.deepspeed import advance_cpu_adam
 from lit_rlhf._patches.lightning import requested_checkpoint, set_loop_progress, start_a_new_epoch
 from lit_rlhf.checkpoints import files
-from lit_rlhf.checkpoints.format import data_part, own_part
+from lit_rlhf.checkpoints.format import data_part, lit_rlhf_part
 from lit_rlhf.checkpoints.settings import changed_settings, differences, plain
 from lit_rlhf.data.steps import SteppedData, stepped_data
 from lit_rlhf.distributed.strategy import zero_stage
@@ -38,7 +38,7 @@ class Resume:
 
     def load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Restore the run's position, and note which settings differ from the checkpoint's."""
-        self._saved_optimizer = own_part(checkpoint)["state"]["optimizer"]
+        self._saved_optimizer = lit_rlhf_part(checkpoint)["state"]["optimizer"]
         changes = _changed_module_and_trainer_settings(trainer, checkpoint)
         data = stepped_data(trainer)
         if data:
@@ -111,7 +111,7 @@ def describe_trainer(trainer: Trainer) -> dict[str, Any]:
 def _changed_module_and_trainer_settings(trainer: Trainer, checkpoint: dict[str, Any]) -> list[str]:
     """Describe each setting of the module, its rewards and the Trainer that differs from the checkpoint's."""
     module: Any = trainer.lightning_module
-    saved = own_part(checkpoint)
+    saved = lit_rlhf_part(checkpoint)
     changes = changed_settings(checkpoint, module)
     scorer = getattr(module, "scorer", None)
     if scorer:

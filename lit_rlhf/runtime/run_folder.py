@@ -42,8 +42,7 @@ from lit_rlhf.checkpoints.store import (
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.distributed.ranks import Ranks
-from lit_rlhf.distributed.sharding import shards_weights
-from lit_rlhf.distributed.strategy import zero_stage
+from lit_rlhf.distributed.strategy import shards_weights, zero_stage
 
 _ATTRIBUTE = "_lit_rlhf_folder"
 

@@ -11,9 +11,9 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.core.errors import require, require_choice, require_count
 from lit_rlhf.core.seeds import seeded
-from lit_rlhf.models.loading import quietly
 from lit_rlhf.tasks.dates import Dates
 
 _FAMILIES = ("llama", "rwkv")

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from lit_rlhf._patches import deepspeed as patches
-from lit_rlhf.distributed.sharding import full_tensor
+from lit_rlhf.distributed.strategy import full_tensor
 from tests.processes.jobs import make_strategy
 from tests.processes.launch import launch, launch_shared
 from tests.runs import make_trainer

@@ -11,13 +11,14 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lit_rlhf._patches import lightning as patches
+from lit_rlhf.modules.loading import record_hyperparameters
 from tests.runs import make_trainer
 
 
 class Plain(L.LightningModule):
     def __init__(self, width: int = 1):
         super().__init__()
-        patches.set_hyperparameters(self, patches.constructor_arguments(self))
+        record_hyperparameters(self)
         self.layer = torch.nn.Linear(1, width)
         self.seen = []
 

@@ -110,6 +110,6 @@ def test_recomputed_buffers_are_as_if_loaded_in_fp32_and_no_weight_changes(famil
     load = partial(type(model).from_pretrained, tmp_path)
     model = load(dtype="auto")
     expected = load(dtype=torch.float32)
-    patches.widen_buffers(model)
+    patches.cast_buffers_to_fp32(model)
     torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
     torch.testing.assert_close(model.float().state_dict(), expected.state_dict(), rtol=0, atol=0)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lit_rlhf import GRPO, PPO, Episode, Sampling
-from lit_rlhf.callbacks.observer import SampleObserver
+from lit_rlhf.callbacks import SampleObserver
 from tests.algorithms.plain import PlainGRPO, PlainPPO, Row
 from tests.runs import fit, make_data, make_module, never_ties
 from tests.tiny import EOS, LETTERS, make_model

@@ -50,7 +50,7 @@ def adapted(model):
 
 
 def table_row(family, module, exported):
-    paths = ["fast" if module.policy.fast else "general", "general" if module.sampler.loop else "engine"]
+    paths = ["fast" if module.policy.fast else "fallback", "fallback" if module.sampler.loop else "engine"]
     cells = [FAMILIES[family].title, f"`{type(exported).__name__}`", FAMILIES[family].kinds, *paths]
     return f"| {' | '.join(cells)} | {left_alone(module.policy.model) or '-'} |"
 

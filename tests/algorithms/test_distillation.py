@@ -6,8 +6,7 @@ import torch
 from transformers import GenerationConfig
 
 from lit_rlhf import Distillation, Episode, LoRA, UsageError
-from lit_rlhf.callbacks import BeforeAfter
-from lit_rlhf.callbacks.observer import SampleObserver
+from lit_rlhf.callbacks import BeforeAfter, SampleObserver
 from lit_rlhf.cli.comparison import Comparison
 from lit_rlhf.rewards import Reward
 from tests.algorithms.common import OwnModel, Scripted, _rows, check_against_plain
@@ -27,7 +26,7 @@ def check(policy=None, reward=None, **settings):
     return check_against_plain(Distillation, policy, reward=reward, plain_kind=PlainDistillation, **settings)
 
 
-@pytest.mark.parametrize("extra", [{"head_bytes": 8 * 4 * 16 * 3}, {"fast_path": False}], ids=["chunks", "general"])
+@pytest.mark.parametrize("extra", [{"head_bytes": 8 * 4 * 16 * 3}, {"fast_path": False}], ids=["chunks", "fallback"])
 @pytest.mark.parametrize("divergence", DIVERGENCES, ids=str)
 def test_the_gradient_of_each_divergence(divergence, extra):
     module, run, _ = check(extra=extra, **divergence)
@@ -169,7 +168,7 @@ def test_a_run_without_a_reward_shows_its_divergence_and_its_samples(capsys):
     printed = capsys.readouterr().out
     assert re.search(r"round 1/1 \| divergence [\d.]+ \| length .* val divergence", printed)
     assert "Before" in printed and not re.search("no score|nan|reward", printed)
-    groups = module.roll_out(module.trainer.datamodule.held_out("validate"), key=("val",))
+    groups = module.roll_out(module.trainer.datamodule.held_out("validate"), key=("val",)).groups
     assert "completion/length" in Comparison(["a", "b"], [groups, groups], module.held_out_metrics).as_html()
 
 

@@ -154,7 +154,9 @@ def test_running_out_of_memory_names_the_setting_to_change(monkeypatch, phase, s
 
     module = make_module(reward=reward)
     if phase == "sampling":
-        monkeypatch.setattr(module.sampler, "sample", run_out_of_memory)
+        module.verify_fast_paths()
+        monkeypatch.setattr(module, "verify_fast_paths", lambda: None)
+        monkeypatch.setattr(module.sampler, "on_forward", run_out_of_memory)
     elif phase == "preparing":
         monkeypatch.setattr(module, "prepare", run_out_of_memory)
     elif phase == "training":

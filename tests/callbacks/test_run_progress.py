@@ -80,5 +80,5 @@ def test_the_plan_names_the_model_the_paths_and_the_files(base, tmp_path):
     assert (
         f"{base}, a LlamaForCausalLM; {trained:,} of {total:,} parameters train with LoRA; precision bf16-mixed" in plan
     )
-    assert "verified: policy general, sampler general." in plan
+    assert "verified: policy fallback, sampler fallback." in plan
     assert f"Files: checkpoints in {logs}/checkpoints; logs in {logs}; export in {tmp_path}/export." in plan

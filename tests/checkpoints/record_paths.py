@@ -34,7 +34,7 @@ model:
       - class_path: lit_rlhf.rewards.reward.Reward
         init_args: {fn: "lit_rlhf.rewards.maths:MathReward", weight: 0.5}
 data:
-  class_path: lit_rlhf.data.experience.ExperienceDataModule
+  class_path: lit_rlhf.datamodules.experience.ExperienceDataModule
   init_args:
     prompts_per_round: 2
     prompts:

@@ -230,9 +230,9 @@ def test_a_stream_that_has_failed_goes_on_from_its_place_in_the_same_process():
     stream = Dropping(BLOCK_ROWS + 10)
     data = opened(stream, shuffle=False)
     with pytest.raises(UsageError, match="connection was reset"):
-        data.take(2, cursor=BLOCK_ROWS, seed=0)
+        data.training_prompts(BLOCK_ROWS, 2, seed=0)
     stream.rows = 2 * BLOCK_ROWS
-    assert contents(data.take(2, cursor=BLOCK_ROWS, seed=0)[0]) == ["e", "f"]
+    assert contents(data.training_prompts(BLOCK_ROWS, 2, seed=0)) == ["e", "f"]
 
 
 class Regret(OnPolicyModule):

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rlhf import UsageError
-from lit_rlhf.distributed.sharding import full_tensor
+from lit_rlhf.distributed.strategy import full_tensor
 from tests.processes.jobs import LORA, SaveEachStep, largest_difference, set_up, train
 from tests.processes.launch import Job, launch, launch_shared
 from tests.runs import sgd

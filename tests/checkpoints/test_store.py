@@ -510,7 +510,7 @@ def test_a_checkpoint_without_metadata_in_a_shared_folder_is_never_taken_from_it
     shutil.rmtree(tmp_path / "old")
     remove_metadata(tmp_path)
     with pytest.warns(UserWarning, match="names no run and has other settings \\(lr 0.1 -> 0.3"):
-        assert not run_outside_root(base, tmp_path / "other", 1, module={"lr": 0.3}).run_metadata.lacks_a_start
+        assert not run_outside_root(base, tmp_path / "other", 1, module={"lr": 0.3}).run_metadata.began_without_metadata
     for root in ("twin", "old"):
         assert [step for _, step in run_outside_root(base, tmp_path / root, 3).run_metadata.lineage] == [2, 3]
 

@@ -1,5 +1,7 @@
 """Extensions as users wrote them after the docs of a71feed. They must run unchanged."""
 
+from dataclasses import replace
+
 import torch
 
 from lit_rlhf import GRPO, Batch, Episode, Experience, OnPolicyModule, RolloutCallback
@@ -69,5 +71,6 @@ class PlainSampler:
 
 class WithoutWorstGroup(RolloutCallback):
     def collect(self, trainer, module, data):
-        groups, cursor = super().collect(trainer, module, data)
-        return sorted(groups, key=lambda group: sum(sample.score.total for sample in group))[1:], cursor
+        collected = super().collect(trainer, module, data)
+        groups = sorted(collected.groups, key=lambda group: sum(sample.score.total for sample in group))
+        return replace(collected, groups=groups[1:])

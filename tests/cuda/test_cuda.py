@@ -9,12 +9,12 @@ from benchmarks.growth import Numbers
 from lit_rlhf import GRPO, PPO, Experience, LoRA, Sampling
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.models import varlen
-from lit_rlhf.models.checks import choose_attention
+from lit_rlhf.models.checks import verify_varlen_attention
 from lit_rlhf.models.policy import Policy
 from tests.families import make_family
 from tests.generation.common import with_large_scores
 from tests.kernels.triton_cases import *  # noqa: F403 (here they run on the GPU)
-from tests.models.common import awkward_batch, gradients, proven
+from tests.models.common import awkward_batch, gradients, verified
 from tests.runs import fit, make_data, make_module, sgd
 from tests.tiny import FAST_FAMILIES, make_model
 
@@ -33,7 +33,7 @@ def test_in_fp32_a_gpu_gives_the_cpus_completions_and_weights(family, algorithm)
     modules = [make_module(algorithm, make_model(family, vocab_size=16), **options) for _ in range(2)]
     on_cpu = fit(modules[0], max_epochs=2, accumulate_grad_batches=2)
     on_gpu = fit(modules[1], max_epochs=2, accumulate_grad_batches=2, **ON_GPU)
-    assert modules[1].policy.fast and modules[1].sampler.path == "fast with Triton and replay"
+    assert modules[1].policy.fast and modules[1].sampler.path == "fast with Triton and graphs"
     assert [batch.ids.tolist() for batch in on_gpu.rounds] == [batch.ids.tolist() for batch in on_cpu.rounds]
     torch.testing.assert_close(weights(modules[1]), weights(modules[0]), atol=1e-5, rtol=0)
 
@@ -60,7 +60,7 @@ def test_mixed_precision_learns_on_the_fast_path(algorithm, precision, lora):
         module, make_data(prompts_per_round=16), max_epochs=40, precision=precision, gradient_clip_val=1.0, **ON_GPU
     )
     assert module.policy.fast and run.metrics[0]["policy/sampler_gap"] < 0.02
-    assert module.sampler.path == "fast with Triton and replay"
+    assert module.sampler.path == "fast with Triton and graphs"
     assert run.metrics[-1]["reward/mean"] > run.metrics[0]["reward/mean"] + 0.5
 
 
@@ -71,24 +71,24 @@ def test_long_completions_with_large_scores_stay_close_to_the_learner(cache_toke
         policy=model, tokenizer=Numbers(), sampling=Sampling(max_new_tokens=700), cache_tokens=cache_tokens
     )
     run = fit(module, make_data(["3 4 5", "6"], prompts_per_round=2), precision="bf16-mixed", **ON_GPU)
-    assert module.sampler.path == "fast with Triton and replay" and run.metrics[0]["policy/sampler_gap"] < 0.03
+    assert module.sampler.path == "fast with Triton and graphs" and run.metrics[0]["policy/sampler_gap"] < 0.03
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
 def test_variable_length_attention_is_verified_and_agrees_with_the_padded_calls(family):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs FlashAttention")
-    policy = proven(Policy(make_model(family))).cuda()
+    policy = verified(Policy(make_model(family))).cuda()
     batch = awkward_batch().to("cuda")
     results = []
-    choose_attention(batch.ids.device, Ranks())
-    assert batch.ids.device in varlen.PROVEN
+    verify_varlen_attention(batch.ids.device, Ranks())
+    assert batch.ids.device in varlen.VERIFIED_DEVICES
     for _ in range(2):
         with torch.autocast("cuda", torch.bfloat16):
             logprobs = policy(batch).logprobs
         flat_gradient = torch.cat([gradient.flatten() for gradient in gradients(logprobs.sum(), policy).values()])
         results.append((logprobs, flat_gradient))
-        varlen.PROVEN.clear()
+        varlen.VERIFIED_DEVICES.clear()
     (fast, fast_gradient), (padded, gradient) = results
     assert (fast - padded).abs().max() < 0.05
     assert (fast_gradient - gradient).norm() < 0.03 * gradient.norm()
@@ -117,7 +117,7 @@ def test_lightnings_deepspeed_names_give_the_plain_run(strategy):
 
 
 def trained_weights(strategy):
-    from lit_rlhf.distributed.sharding import full_tensor
+    from lit_rlhf.distributed.strategy import full_tensor
 
     module = make_module(optimizer=sgd)
     fit(module, max_epochs=2, accumulate_grad_batches=2, strategy=strategy, **ON_GPU)

@@ -16,7 +16,7 @@ MIXTURE = [Source(["a1", "a2"], weight=0.7), Source([f"b{number}" for number in 
 
 
 def drawn(data, count, cursor=0, seed=0):
-    return contents(data.take(count, cursor=cursor, seed=seed)[0])
+    return contents(data.training_prompts(cursor, count, seed=seed))
 
 
 def test_each_pass_holds_every_prompt_once_in_an_order_that_the_seed_sets():
@@ -34,8 +34,8 @@ def test_resuming_at_every_step_neither_replays_nor_skips_a_prompt(prompts):
     cursor = 0
     resumed = []
     while cursor < 50:  # two and a half passes, with a step on the boundary
-        step, cursor = opened(prompts).take(5, cursor=cursor, seed=3)
-        resumed += contents(step)
+        resumed += contents(opened(prompts).training_prompts(cursor, 5, seed=3))
+        cursor += 5
     assert resumed == drawn(opened(prompts), 50, seed=3)
 
 
@@ -50,7 +50,7 @@ def test_weights_mix_every_round_and_truncate_no_source():
 
 def test_sources_without_weights_are_joined_and_keep_their_own_settings():
     data = opened([Source([{"x": "a"}], prompt_column="x"), Source(["b", "c"], template="{prompt}!")], shuffle=False)
-    assert [prompt.text for prompt in data.take(4, cursor=0, seed=0)[0]] == ["a", "b!", "c!", "a"]
+    assert [prompt.text for prompt in data.training_prompts(0, 4, seed=0)] == ["a", "b!", "c!", "a"]
 
 
 def test_the_held_out_share_is_never_trained_on_whatever_the_order_or_copies_of_the_rows():
@@ -73,7 +73,7 @@ def test_a_split_holds_out_the_rows_that_earlier_releases_did(exact, held_out):
 
 def test_the_first_prompts_have_the_columns_of_drawn_ones():
     data = opened([Source([{"prompt": "a"}, "b"]), Source([{"prompt": "c", "answer": "1"}])], shuffle=False)
-    assert data.first_prompts(2) == data.take(3, cursor=0, seed=0)[0]
+    assert data.first_prompts(2) == data.training_prompts(0, 3, seed=0)
     assert contents(data.first_prompts(1)) == ["a", "c"]
 
 

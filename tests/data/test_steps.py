@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from lit_rlhf import Experience
-from lit_rlhf.data.micro_batches import TokenBudget, arrange
-from lit_rlhf.data.steps import step_batches
+from lit_rlhf.data.steps import TokenBudget, arrange, step_batches
 from lit_rlhf.distributed.ranks import Ranks
 
 

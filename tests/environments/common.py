@@ -62,7 +62,7 @@ def make_agent(sampler=None, reward=turn_count, *, algorithm=GRPO, tokenizer=Non
 
 def roll_out(module, rows=("Go.",), group_size=1, **options):
     prompts = ExperienceDataModule().render(rows, module.tokenizer, room=module.prompt_room(), tasks=module.tasks)
-    return module.roll_out(prompts, key=("test",), group_size=group_size, **options)
+    return module.roll_out(prompts, key=("test",), group_size=group_size, **options).groups
 
 
 def play(sampler, rows=("Go.",), **options):
@@ -93,6 +93,18 @@ class Echo(Environment):
     def step(self, message):
         self.steps += 1
         return Step(f"You said {message}", reward=len(message) / 10, done=self.steps == 3)
+
+
+class Dice(Environment):
+    """Its replies and rewards follow from its seed."""
+
+    def reset(self, seed):
+        self.state = seed
+        return f"Roll {seed % 100}."
+
+    def step(self, message):
+        self.state = self.state * 31 % 1009 + len(message)
+        return Step(str(self.state), reward=self.state % 7, done=self.state % 3 == 0)
 
 
 LOOK_UP = call("look_up")

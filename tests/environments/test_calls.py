@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lit_rlhf.chat.conversation import Conversation
 from lit_rlhf.chat.escaping import as_written
-from lit_rlhf.chat.responses import Sampled
+from lit_rlhf.chat.responses import SampledTurn
 from lit_rlhf.chat.template import ChatTemplate
 from lit_rlhf.chat.turns import TurnFormat
 from lit_rlhf.environments.tools import Tool, schema_of
@@ -50,7 +50,7 @@ def written(name, arguments):
 def received(name, text):
     """The arguments of each call that would run, and the error reply."""
     _, history, prompt, turn_format = format_of(name)
-    message, mistake = turn_format.read(Sampled(prompt, text), history.tools)
+    message, mistake = turn_format.read(SampledTurn(prompt, text), history.tools)
     return [TOOL.checked(each["function"]["arguments"]) for each in message.get("tool_calls", ())], mistake
 
 

@@ -211,12 +211,6 @@ def flaky(behaviours, closed, over):
     return Flaky
 
 
-@pytest.fixture
-def over():
-    yield (event := threading.Event())
-    event.set()
-
-
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
 def test_faulty_episodes_are_counted_and_closed_and_the_others_train_as_if_alone(algorithm, over):
     def run(*behaviours):
@@ -264,7 +258,7 @@ def test_environments_are_closed_when_the_sampler_or_a_reward_fails(over):
         closed = []
         module = make_agent(sampler, reward, environment_factory=flaky([1.0] * 4, closed, over))
         with pytest.raises(Exception, match="division by zero"):
-            roll_out(module, group_size=4)
+            module.generate(["Go."], best_of=4)
         assert len(closed) == 4
 
 

@@ -11,7 +11,7 @@ import transformers
 from lit_rlhf import GRPO, PPO, Environment, Sampling, Step
 from lit_rlhf.generation import engine
 from tests.algorithms.common import check_against_plain
-from tests.environments.common import END, Echo, Player, look_up, make_agent, roll_out, save_caller, says
+from tests.environments.common import END, Dice, Echo, Player, look_up, make_agent, roll_out, save_caller, says
 from tests.processes.jobs import SaveEachStep, largest_difference, train
 from tests.processes.launch import launch_shared
 from tests.runs import make_module, sgd
@@ -55,18 +55,6 @@ def test_the_order_in_which_tools_answer_changes_nothing(caller, algorithm):
 def test_the_general_loop_plays_the_engines_episodes(caller):
     fast, general = (train(caller, module=CALLING | {"fast_path": fast}, max_epochs=1) for fast in (True, False))
     assert fast["rounds"] == general["rounds"] and largest_difference(fast, general) < 1e-5
-
-
-class Dice(Environment):
-    """Its replies and rewards follow from its seed."""
-
-    def reset(self, seed):
-        self.state = seed
-        return f"Roll {seed % 100}."
-
-    def step(self, message):
-        self.state = self.state * 31 % 1009 + len(message)
-        return Step(str(self.state), reward=self.state % 7, done=self.state % 3 == 0)
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
@@ -138,7 +126,7 @@ def test_no_token_is_read_twice(caller):
         read.append(ids.numel())
         return run_trunk(model, ids, *rest)
 
-    with patch.object(engine, "run_trunk", counting), patch.object(engine.Replayed, "padded", lambda *_: 0):
+    with patch.object(engine, "run_trunk", counting), patch.object(engine.GraphedStep, "padded", lambda *_: 0):
         (group,) = roll_out(module, group_size=8)
     assert max(sample.turns.calls for sample in group) > 1
     assert sum(read) == len(group[0].prompt.ids) + sum(len(sample.episode.ids) - 1 for sample in group)

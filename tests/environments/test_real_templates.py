@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -15,10 +15,11 @@ from lit_rlhf import Environment, ExperienceDataModule, Sampling, Step, UsageErr
 from lit_rlhf.chat.conversation import Conversation
 from lit_rlhf.chat.responses import Response, ResponseReader
 from lit_rlhf.chat.template import ChatTemplate
+from lit_rlhf.core.concurrency import wait_for
+from lit_rlhf.environments.session import ToolRunner
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.generation.resubmit import Resubmitter
-from lit_rlhf.rollout.episodes import Episodes
-from lit_rlhf.rollout.play import Play
+from lit_rlhf.generation.backends import Backend, LiveSequence
+from lit_rlhf.rollout.episode import MultiTurnRunner
 from tests.chat.test_real_templates import TEMPLATES, WITHOUT_A_PLACE_FOR_CALLS, assistant, tokenizer_for, user
 from tests.environments.common import Player
 
@@ -107,15 +108,18 @@ def rendered(tokenizer, turns, tools):
 def played(tokenizer, script, tasks):
     """Without a model, of which a hundred would take long."""
     (prompt,) = ExperienceDataModule().render([[user("THEIRS-q")]], tokenizer, room=None, tasks=tasks)
-    player, play = Player(script, end=""), Play(prompt, tasks, seed=0, task_seed=0)
-    sampler = Resubmitter(
-        lambda *ask: player.sample(SimpleNamespace(tokenizer=tokenizer), *ask), Sampling(max_new_tokens=9999)
-    )
-    episodes = Episodes([[play]], lambda: None)
-    with closing(episodes):
-        episodes.open()
-        episodes.play(sampler, prompt.turn_format.stop_ids | {tokenizer.eos_token_id}, in_order=True)
-    return play.sample(), [ids for ids, _ in player.asked]
+    player = Player(script, end="")
+
+    class Scripted(Backend):
+        async def generate(self, sequence):
+            sampling = Sampling(max_new_tokens=sequence.room)
+            return player.sample(SimpleNamespace(tokenizer=tokenizer), [sequence.request()], sampling)[0]
+
+    sequence = LiveSequence(prompt, seed=0, group=0, room=9999, is_single_turn=False)
+    runner = MultiTurnRunner(sequence, tasks, ToolRunner(tasks), task_seed=0)
+    runner.begin()
+    wait_for(runner.run(Scripted(prompt.turn_format.stop_ids | {tokenizer.eos_token_id})))
+    return runner.sample(), [ids for ids, _ in player.asked]
 
 
 def reading(tokenizer, messages):

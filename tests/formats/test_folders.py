@@ -16,7 +16,7 @@ def folder_of(tmp_path, names):
 def trained_on(source):
     """Return the text of every training prompt, in the order of the files."""
     data = opened(source, shuffle=False)
-    return contents(data.take(data.num_prompts, cursor=0, seed=0)[0])
+    return contents(data.training_prompts(0, data.num_prompts, seed=0))
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_hugging_face_datasets_and_data_frames_are_read(tmp_path):
     assert answered(read(train)) == answered(read(train.to_pandas())) == [("a", "007")]
     for source in (both, tmp_path):
         data = opened(source, val_prompts=source)
-        assert contents(data.take(1, cursor=0, seed=0)[0] + data.held_out("validate")) == ["a", "b"]
+        assert contents(data.training_prompts(0, 1, seed=0) + data.held_out("validate")) == ["a", "b"]
     with pytest.raises(UsageError, match="no split 'dev'.*'train', 'test'"):
         read(Source(both, split="dev"))
 
@@ -63,7 +63,7 @@ def test_a_hub_id_is_loaded_with_its_config_and_split(tmp_path, monkeypatch):
     assert contents(read(Source("someone/sums", config="socratic", split="test"))) == ["socratic test"]
     source = Source("someone/sums", config="main")
     data = opened(source, val_prompts=source)
-    assert contents(data.take(1, cursor=0, seed=0)[0] + data.held_out("validate")) == ["main train", "main test"]
+    assert contents(data.training_prompts(0, 1, seed=0) + data.held_out("validate")) == ["main train", "main test"]
     with pytest.raises(UsageError, match="someone/typo: .*no such file or folder.*not on the hub"):
         read([Source(["fine"], weight=1), Source("someone/typo", weight=1)])
 
@@ -83,7 +83,7 @@ def test_a_folder_s_test_file_is_not_trained_on(tmp_path):
     for name in ("train-0", "train-1", "dev", "test"):
         write(tmp_path / f"quiz_{name}.txt", name)
     data = opened(tmp_path, val_prompts=tmp_path, test_prompts=tmp_path, shuffle=False)
-    assert contents(data.take(3, cursor=0, seed=0)[0]) == ["train-0", "train-1", "train-0"]
+    assert contents(data.training_prompts(0, 3, seed=0)) == ["train-0", "train-1", "train-0"]
     assert contents(data.held_out("validate") + data.held_out("test")) == ["dev", "test"]
     assert contents(read(Source(tmp_path, split="test"))) == ["test"]
 

@@ -11,7 +11,7 @@ from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.generation.builtin import LocalSampler, PolicyView, for_decoding
 from lit_rlhf.generation.cache import States
 from lit_rlhf.generation.fallback import LOOPS
-from lit_rlhf.generation.graphs import Replayed, TracedSteps, warm_up
+from lit_rlhf.generation.graphs import GraphedStep, TracedSteps, warm_up
 from lit_rlhf.generation.sequence import Sequences
 from tests.generation.common import (
     REQUESTS,
@@ -53,7 +53,7 @@ def test_long_completions_take_few_graphs(request, fixture, captures):
 
 def test_no_graph_outlives_one_that_is_replaced():
     graphs = Counting()
-    graphed_step = Replayed(lambda tokens, layout: tokens + 1, graphs)
+    graphed_step = GraphedStep(lambda tokens, layout: tokens + 1, graphs)
 
     def captures_after_step(rows, version):
         layout = SimpleNamespace(

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from lit_rlhf import LoRA, Sampling
-from lit_rlhf.distributed.sharding import replicate
+from lit_rlhf.distributed.strategy import replicate
 from lit_rlhf.generation.builtin import _rounded_without_bias, for_decoding
 from lit_rlhf.generation.fallback import LOOPS
 from lit_rlhf.generation.layouts import Decode
 from lit_rlhf.models import lora
-from lit_rlhf.models.layers import narrow_frozen
+from lit_rlhf.models.layers import cast_frozen_to_16_bits
 from lit_rlhf.models.packing import Packing
 from tests.generation.common import (
     assert_same_episodes,
@@ -92,7 +92,7 @@ def test_an_adapter_is_merged_for_decoding_and_the_base_stays_as_it_is(family, a
 def test_a_model_that_was_gathered_in_16_bits_is_merged_in_them():
     model = make_model(vocab_size=16).eval()
     lora.add_adapter(model, LoRA(r=2))
-    narrow_frozen(model, torch.bfloat16)
+    cast_frozen_to_16_bits(model, torch.bfloat16)
     merged = for_decoding(replicate(model, dtype=torch.bfloat16))
     assert {parameter.dtype for parameter in merged.parameters()} == {torch.bfloat16}
 

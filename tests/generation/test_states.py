@@ -11,7 +11,7 @@ from lit_rlhf.generation import cache
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.graphs import TracedSteps
 from lit_rlhf.models import parts
-from lit_rlhf.models.parts import is_mixer
+from lit_rlhf.models.parts import is_recurrent_layer
 from tests.families import make_family, of_kind
 from tests.generation.common import (
     assert_the_stock_model_agrees,
@@ -68,7 +68,7 @@ def test_a_state_is_never_lost_or_advanced_twice(options):
 def test_a_prompt_is_read_once_and_all_rows_decode_together(family):
     model = make_family(family).eval()
     shapes = []
-    mixer = next(filter(is_mixer, model.modules()))
+    mixer = next(filter(is_recurrent_layer, model.modules()))
     layer = next(child for child in mixer.children() if type(child) is torch.nn.Linear)
     layer.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape[:2])))
     make_engine(model, Sampling(max_new_tokens=3), frozenset()).finish(REQUESTS)
@@ -76,7 +76,7 @@ def test_a_prompt_is_read_once_and_all_rows_decode_together(family):
 
 
 def test_a_model_whose_state_is_not_resumed_stays_out_of_the_engine(monkeypatch):
-    convolving = parts._convolving
+    convolving = parts._run_cached_layer
 
     def forgetful(module, stock, name, hidden, state):
         is_reading_a_reply = state and hidden.shape[1] > 1
@@ -84,10 +84,10 @@ def test_a_model_whose_state_is_not_resumed_stays_out_of_the_engine(monkeypatch)
             state = None
         return convolving(module, stock, name, hidden, state)
 
-    monkeypatch.setattr(parts, "_convolving", forgetful)
+    monkeypatch.setattr(parts, "_run_cached_layer", forgetful)
     sampler = LocalSampler(None)
     sampler.choose_loop(model_of("qwen3_next"), [[3, 4, 5], [6]], Ranks(), try_engine=True)
-    assert sampler.path == "general"
+    assert sampler.path == "fallback"
 
 
 def test_states_take_a_share_of_memory(monkeypatch):

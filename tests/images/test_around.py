@@ -18,7 +18,8 @@ from lit_rlhf import GRPO, SFT, Environment, ExampleDataModule, Experience, Samp
 from lit_rlhf.chat.conversation import with_placeholders
 from lit_rlhf.cli import CLI
 from lit_rlhf.cli.check import check
-from lit_rlhf.environments.session import Session
+from lit_rlhf.core.concurrency import wait_for
+from lit_rlhf.environments.session import Session, ToolRunner
 from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.generation.fallback import LOOPS
 from tests.environments.common import END, LOOK_UP, play, says
@@ -81,7 +82,9 @@ def test_what_a_tool_may_return(value, text):
         """Shows."""
         return value
 
-    (result,) = Session(Tasks(tools=[show]).by_name[""], None).answer([{"name": "show", "arguments": {}}], ["show"])
+    tasks = Tasks(tools=[show])
+    session = Session(tasks.by_name[""], None, ToolRunner(tasks))
+    (result,) = wait_for(session.answer([{"name": "show", "arguments": {}}], ["show"]))
     assert with_placeholders(result.text) == text
 
 
@@ -122,7 +125,7 @@ def talkative(family, stops=3):
     return model, processor
 
 
-@pytest.mark.parametrize("path", ["engine", "small cache", "general"])
+@pytest.mark.parametrize("path", ["engine", "small cache", "fallback"])
 @pytest.mark.parametrize("family", EXACT)
 @pytest.mark.lengthy
 def test_an_environments_images_reach_sampler_and_learner_as_they_would_the_stock_model(family, path):
@@ -133,14 +136,14 @@ def test_an_environments_images_reach_sampler_and_learner_as_they_would_the_stoc
         return [0.0] * len(environments)
 
     options = {"environment_factory": Slides, "max_turns": 3, "sampling": Sampling(max_new_tokens=150), "kl_coef": 0}
-    options |= {"tokenizer": processor.tokenizer, "vision": {"processor": processor}, "fast_path": path != "general"}
+    options |= {"tokenizer": processor.tokenizer, "vision": {"processor": processor}, "fast_path": path != "fallback"}
     module = make_module(GRPO, model, keep, cache_tokens=256 if path == "small cache" else None, **options)
     module.verify_fast_paths()
-    assert module.sampler.loop == (LOOPS[0] if path == "general" else None)
+    assert module.sampler.loop == (LOOPS[0] if path == "fallback" else None)
     data = {"room": None, "tasks": module.tasks, "processor": module.networks.processor}
     groups = module.roll_out(
         make_data().render([{"prompt": "go", "image": picture(9)}], module.tokenizer, **data), key=()
-    )
+    ).groups
     batch = Experience.from_samples(groups)
     with torch.no_grad():
         trained = module.policy(batch).logprobs.split(batch.lengths.tolist())
@@ -246,4 +249,4 @@ def test_the_command_trains_previews_checks_and_compares(vlm, tmp_path, monkeypa
     (shown,) = re.findall(r'<img [^>]*src="data:image/png;base64,([^"]+)"', Path("comparison.html").read_text())
     assert PIL.Image.open(io.BytesIO(base64.b64decode(shown))).tobytes() == picture(0).tobytes()
     check(vlm("idefics3"))
-    assert "Images: proven" in capsys.readouterr().out
+    assert "Images: verified" in capsys.readouterr().out

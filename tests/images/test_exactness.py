@@ -45,7 +45,7 @@ def sampled(folder, *, loop=None, **options):
     module.verify_fast_paths()
     if loop is not None:
         module.sampler.loop = loop
-    return module, module.roll_out(prompts, key=("test",), scored=False)
+    return module, module.roll_out(prompts, key=("test",), scored=False).groups
 
 
 def assert_as_stock(folder, module, groups):
@@ -231,7 +231,7 @@ def test_a_real_model():
     prompts = ExperienceDataModule().render(
         [messages], module.tokenizer, room=None, processor=module.networks.processor
     )
-    (group,) = module.roll_out(prompts, key=(), scored=False)
+    (group,) = module.roll_out(prompts, key=(), scored=False).groups
     inputs = stock_inputs(load_processor(name), messages)
     sample = group[1]
     with torch.no_grad():

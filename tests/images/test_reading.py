@@ -47,7 +47,7 @@ def read(vlm):
         (networks := Networks(vlm(family), vision=vision)).load_policy()
         data = ExperienceDataModule(source, shuffle=False, **options)
         data.open(networks.tokenizer, room=None, processor=networks.processor)
-        return data.take(data.num_prompts, cursor=0, seed=0)[0]
+        return data.training_prompts(0, data.num_prompts, seed=0)
 
     return prompts
 

@@ -23,7 +23,7 @@ from lit_rlhf import (
     Vision,
 )
 from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.distributed.sharding import full_tensor
+from lit_rlhf.distributed.strategy import full_tensor
 from lit_rlhf.models import encoding
 from tests.images.common import MESSAGES, ROWS, load_processor, load_stock, picture, stock_inputs, stock_logprobs
 from tests.processes.jobs import SaveEachStep, largest_difference, make_strategy
@@ -186,7 +186,7 @@ def test_the_export_loads_with_transformers_alone_and_sees_as_the_run_did(vlm, t
     module.export(tmp_path / "direct")
     export_checkpoint(str(tmp_path / "end-1.ckpt"), str(tmp_path / "saved"))
     prompts = make_data().render(ROWS[2:3], module.tokenizer, room=None, processor=module.networks.processor)
-    (sample,) = module.roll_out(prompts, key=(), group_size=1)[0]
+    (sample,) = module.roll_out(prompts, key=(), group_size=1).groups[0]
     for folder in (tmp_path / "direct", tmp_path / "saved"):
         inputs = stock_inputs(transformers.AutoProcessor.from_pretrained(folder), MESSAGES[2])
         assert inputs["input_ids"][0].tolist() == sample.prompt.ids and inputs["pixel_values"].shape[1] == 2

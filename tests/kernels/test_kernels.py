@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from lit_rlhf import Experience
 from lit_rlhf.kernels import build, ops
 from lit_rlhf.kernels.ops import GELU, RMSNorm
-from lit_rlhf.models.attention import LayerSettings
 from lit_rlhf.models.packing import Packing
+from lit_rlhf.models.parts import LayerSettings
 from tests.kernels.paged import assert_attends_like_sdpa
 
 COMPILER_FLAGS = [pytest.param("", id="native")]

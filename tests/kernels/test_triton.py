@@ -5,7 +5,7 @@ import torch
 
 from lit_rlhf import Sampling
 from lit_rlhf.kernels.ops import PageTable
-from lit_rlhf.models.attention import LayerSettings
+from lit_rlhf.models.parts import LayerSettings
 from tests.processes.apart import pytest_apart
 
 triton = pytest.importorskip("triton")

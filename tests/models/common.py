@@ -34,7 +34,7 @@ def awkward_batch(vocabulary=103):
     return Experience.from_ids(prompts, groups)
 
 
-def proven(network):
+def verified(network):
     """Run the start-up check on a network, and return the network."""
     verify_fast_path(network, "policy", probe_batch(list(range(16))), Ranks(), try_fast=True)
     return network

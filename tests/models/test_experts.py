@@ -15,7 +15,7 @@ from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors
 from tests.checkpoints.common import logits
 from tests.families import load_as_named, make_family, of_kind, save_family
-from tests.models.common import awkward_batch, eager, gradients, proven, row_by_row_logprobs
+from tests.models.common import awkward_batch, eager, gradients, row_by_row_logprobs, verified
 from tests.processes.jobs import SaveEachStep
 from tests.runs import Recorder, fit, make_module, make_trainer, sgd
 from tests.tiny import LETTERS, make_model, make_tokenizer
@@ -63,7 +63,7 @@ def test_the_auxiliary_loss_and_its_gradient_are_transformers_for_each_layer_and
     model = make_family(family)
     batch = awkward_batch(16)
     expected, counts = stock_routing(model, batch, family)
-    policy = proven(Policy(copy.deepcopy(model), gradient_checkpointing=True))
+    policy = verified(Policy(copy.deepcopy(model), gradient_checkpointing=True))
     policy.fast = fast
     routing = policy.routed(batch).routing
     actual = torch.stack([loss.mean() for loss in routing.balance_loss.split(batch.lengths.tolist())])
@@ -78,7 +78,7 @@ def test_the_load_leaves_out_the_tokens_that_do_not_train():
     batch = Experience.from_ids(prompts, [[[6, 7, 8, 9], [10, 11, 12]]])
     masked = batch.replace(mask=torch.tensor([1, 1, 0, 0, 1, 1, 0]).bool())
     expected = stock_routing(model, Experience.from_ids(prompts, [[[6, 7], [10, 11]]]))[1]
-    assert proven(Policy(model)).routed(masked).routing.counts.tolist() == expected.tolist()
+    assert verified(Policy(model)).routed(masked).routing.counts.tolist() == expected.tolist()
 
 
 def test_the_option_adds_that_gradient_and_the_load_is_the_rounds_whatever_the_micro_batches():
@@ -144,14 +144,16 @@ def paths_of(model):
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("seed", range(3))
 def test_near_ties_fail_no_start_up_check(seed, monkeypatch):
-    assert paths_of(nearly_tied(seed)) == (True, "fast with replay")
+    assert paths_of(nearly_tied(seed)) == (True, "fast with graphs")
     monkeypatch.setattr("lit_rlhf.models.checks.with_fixed_routing", lambda root, model: root)
-    assert paths_of(nearly_tied(seed)) != (True, "fast with replay")
+    assert paths_of(nearly_tied(seed)) != (True, "fast with graphs")
 
 
 def test_fixed_routing_hides_no_other_error(monkeypatch):
-    monkeypatch.setattr("lit_rlhf.models.packing.Packing.mix", lambda self, layer, hidden: layer(hidden, None))
-    assert paths_of(make_family("qwen3_next")) == (False, "general")
+    monkeypatch.setattr(
+        "lit_rlhf.models.packing.Packing.run_recurrent", lambda self, layer, hidden: layer(hidden, None)
+    )
+    assert paths_of(make_family("qwen3_next")) == (False, "fallback")
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
@@ -175,7 +177,7 @@ def test_a_router_loses_its_noise_and_keeps_what_its_jitter_does_in_eval_mode():
     model = make_model("phimoe", router_jitter_noise=0.2, input_jitter_noise=0.1, **small)
     batch = awkward_batch()
     expected = row_by_row_logprobs(eager(model), batch)
-    policy = proven(Policy(model))
+    policy = verified(Policy(model))
     assert policy.fast
     assert not policy.needs_eval_mode
     torch.testing.assert_close(policy(batch).logprobs, expected)

@@ -6,7 +6,7 @@ import torch
 from lit_rlhf.models.attention import fast_view
 from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors
-from tests.models.common import awkward_batch, eager, gradients, proven, row_by_row_logprobs
+from tests.models.common import awkward_batch, eager, gradients, row_by_row_logprobs, verified
 from tests.tiny import make_model
 
 
@@ -18,7 +18,7 @@ def test_only_the_same_formula_is_fused_and_the_model_is_left_as_it_was(family, 
         if "norm" in name:  # a new norm's weights are all 1, which would hide one that is left out
             parameter.data += torch.arange(len(parameter)).sin() / 3
     stock = eager(model)
-    policy = proven(Policy(model, gradient_checkpointing=checkpointing))
+    policy = verified(Policy(model, gradient_checkpointing=checkpointing))
     assert policy.fast
     pairs = zip(model.modules(), fast_view(model).modules(), strict=True)
     assert sum(type(module) is not type(fused) for module, fused in pairs) == count
@@ -33,7 +33,7 @@ def test_only_the_same_formula_is_fused_and_the_model_is_left_as_it_was(family, 
 
 
 def test_a_users_own_forward_and_hooks_still_run():
-    policy = proven(Policy(make_model()))
+    policy = verified(Policy(make_model()))
     layer = policy.model.model.layers[0]
     calls = []
 

@@ -9,7 +9,7 @@ from lit_rlhf.models import head
 from lit_rlhf.models.head import Distribution, LogitRule, Target, chunked_statistics
 from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors
-from tests.models.common import awkward_batch, proven
+from tests.models.common import awkward_batch, verified
 from tests.tiny import make_model
 
 TOKENS = 23
@@ -115,7 +115,7 @@ def test_no_tensor_is_larger_than_a_chunk_and_prompts_never_reach_the_head():
     chunk = 10
     vocabulary = 997
     model = make_model(vocab_size=vocabulary, hidden_size=8)  # the head's own weight is smaller than a chunk
-    policy = proven(Policy(model, head_bytes=budget_for(chunk, vocabulary)))
+    policy = verified(Policy(model, head_bytes=budget_for(chunk, vocabulary)))
     with VocabularyWideTensors(vocabulary) as seen:
         output = policy(batch)
         assert seen.projected == len(batch.ids) > 7 * chunk
@@ -132,7 +132,7 @@ def test_a_teachers_logits_are_made_in_chunks_too(beta):
     chunk = 10
     vocabulary = 997
     models = (make_model(vocab_size=vocabulary, hidden_size=8, seed=seed) for seed in (0, 1))
-    policy, teacher = (proven(Policy(model, head_bytes=budget_for(chunk, vocabulary))) for model in models)
+    policy, teacher = (verified(Policy(model, head_bytes=budget_for(chunk, vocabulary))) for model in models)
     with VocabularyWideTensors(vocabulary) as seen:
         policy(batch, kl_to=Target(teacher.distribution(batch), beta)).kl.sum().backward()
     assert max(seen.rows) == chunk
@@ -141,7 +141,7 @@ def test_a_teachers_logits_are_made_in_chunks_too(beta):
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("other_fast", [True, False])
 def test_the_full_kl_works_between_any_two_paths(fast, other_fast):
-    policy, other = (proven(Policy(make_model("gemma2", seed=seed), temperature=0.7)) for seed in (0, 1))
+    policy, other = (verified(Policy(make_model("gemma2", seed=seed), temperature=0.7)) for seed in (0, 1))
     batch = awkward_batch()
     logprobs = policy.distribution(batch).logprobs(slice(None))
     other_logprobs = other.distribution(batch).logprobs(slice(None))

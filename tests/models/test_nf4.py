@@ -160,7 +160,7 @@ def test_embeddings_and_towers_keep_the_16_bits_of_their_file_and_change_no_logi
     run = fit(kept, precision=precision, callbacks=[SaveEachStep(tmp_path / "kept")])
     fp32_run = fit(in_fp32, precision=precision)
     assert kept.policy.fast
-    assert kept.sampler.path == in_fp32.sampler.path != "general"
+    assert kept.sampler.path == in_fp32.sampler.path != "fallback"
     assert torch.equal(run.rounds[0].sampler_logprobs, fp32_run.rounds[0].sampler_logprobs)
     named = [(name, weight) for name, weight in kept.policy.named_parameters() if "embedding_norm" not in name]
     large = [weight for name, weight in named if "embed" in name or "vision" in name]

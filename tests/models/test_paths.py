@@ -10,7 +10,7 @@ from lit_rlhf import UsageError
 from lit_rlhf.models.critic import Critic, Trunk
 from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors
-from tests.models.common import SCALED_HEADS, SMALL, awkward_batch, eager, gradients, proven, row_by_row, with_biases
+from tests.models.common import SCALED_HEADS, SMALL, awkward_batch, eager, gradients, row_by_row, verified, with_biases
 from tests.tiny import FAST_FAMILIES, make_model
 
 # These may take either path, but must be right on it: each has something that a few tokens could hide.
@@ -46,7 +46,7 @@ def assert_matches_stock(policy, stock, batch):
 def test_both_paths_give_the_stock_models_logprobs_and_gradients(family):
     model = with_biases(make_model(family, **SCALED_HEADS.get(family, {})))
     stock = eager(model)
-    policy = proven(Policy(model, temperature=0.7, head_bytes=2**15))
+    policy = verified(Policy(model, temperature=0.7, head_bytes=2**15))
     assert policy.fast
     assert_matches_stock(policy, stock, awkward_batch())
     policy.fast = False
@@ -57,12 +57,12 @@ def test_both_paths_give_the_stock_models_logprobs_and_gradients(family):
 def test_whichever_path_the_start_up_check_picks_is_right_on_long_sequences(family):
     model = make_model(family, **SUBTLE[family])
     stock = eager(model)
-    assert_matches_stock(proven(Policy(model)), stock, awkward_batch())
+    assert_matches_stock(verified(Policy(model)), stock, awkward_batch())
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_the_paths_agree_under_autocast(family):
-    policy = proven(Policy(make_model(family)))
+    policy = verified(Policy(make_model(family)))
     batch = awkward_batch()
 
     def logprobs_and_gradient(*, fast):
@@ -80,8 +80,8 @@ def test_the_paths_agree_under_autocast(family):
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_rows_logprobs_and_values_do_not_depend_on_its_neighbours(fast):
-    policy = proven(Policy(make_model("gpt2")))  # learned positions show a shift, where rotary ones would hide it
-    trunk = proven(Trunk(make_model("gpt2", seed=1, kind=transformers.AutoModel)))
+    policy = verified(Policy(make_model("gpt2")))  # learned positions show a shift, where rotary ones would hide it
+    trunk = verified(Trunk(make_model("gpt2", seed=1, kind=transformers.AutoModel)))
     critic = Critic(32, trunk, pooled=False, orthogonal=True)
     batch = awkward_batch()
     assert trunk.fast
@@ -96,7 +96,7 @@ def test_a_rows_logprobs_and_values_do_not_depend_on_its_neighbours(fast):
 
 
 def test_a_groups_prompt_is_read_once_and_nothing_is_padded():
-    policy = proven(Policy(make_model()))
+    policy = verified(Policy(make_model()))
     batch = awkward_batch()
     shapes = []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
@@ -108,7 +108,7 @@ def test_a_groups_prompt_is_read_once_and_nothing_is_padded():
 def test_checkpointed_layers_are_recomputed_through_the_packed_attention(family):
     model = make_model(family)
     stock = eager(model)
-    policy = proven(Policy(model, gradient_checkpointing=True))
+    policy = verified(Policy(model, gradient_checkpointing=True))
     assert policy.fast
     assert_matches_stock(policy, stock, awkward_batch())
 
@@ -126,7 +126,7 @@ def test_a_head_that_the_fast_path_does_not_know_fails_the_start_up_check_in_one
     logger.addHandler(caplog.handler)
     try:
         stock = eager(model)
-        policy = proven(Policy(model))
+        policy = verified(Policy(model))
     finally:
         logger.removeHandler(caplog.handler)
     (line,) = set(caplog.messages)
@@ -140,7 +140,7 @@ def test_broken_weights_are_refused():
     model = make_model()
     model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(UsageError, match="NaN or infinity"):
-        proven(Policy(model))
+        verified(Policy(model))
 
 
 def test_rwkv_keeps_its_weights_across_modes_even_if_it_came_rescaled():

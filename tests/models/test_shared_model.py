@@ -19,7 +19,7 @@ from lit_rlhf.models.critic import Trunk
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy
 from lit_rlhf.models.scoring import ScoringNetwork
-from tests.models.common import awkward_batch, eager, gradients, proven, row_by_row_logprobs
+from tests.models.common import awkward_batch, eager, gradients, row_by_row_logprobs, verified
 from tests.tiny import make_model
 
 IDS = torch.tensor([[3, 4, 5, 6]])
@@ -73,7 +73,7 @@ def watched(model):
 
 def on_path(network, fast):
     """Put a network that passes the start-up check on the fast path or on the fallback."""
-    assert proven(network).fast
+    assert verified(network).fast
     network.fast = fast
     return network
 
@@ -153,7 +153,7 @@ def test_sampling_leaves_the_model_as_stock_and_in_train_mode(fast):
 
 
 def test_a_noisy_model_runs_in_eval_mode_without_being_switched():
-    policy = proven(Policy(make_model("falcon", hidden_dropout=0.5)))  # it reads that from its config
+    policy = verified(Policy(make_model("falcon", hidden_dropout=0.5)))  # it reads that from its config
     expected = policy(BATCH).logprobs
     modes = []
     policy.model.train()  # as Lightning does after validation
@@ -164,7 +164,7 @@ def test_a_noisy_model_runs_in_eval_mode_without_being_switched():
 
 
 def test_a_config_that_asks_for_hidden_states_gains_no_hooks_with_each_pass():
-    policy = proven(Policy(make_model("xglm", ffn_dim=32, output_hidden_states=True)))
+    policy = verified(Policy(make_model("xglm", ffn_dim=32, output_hidden_states=True)))
     state = state_of(policy.model)
     policy(BATCH)
     assert state_of(policy.model) == state
@@ -200,7 +200,7 @@ def test_the_policy_its_reference_and_the_stock_model_run_in_threads_at_once(fas
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda network: pickle.loads(pickle.dumps(network))])
 def test_a_copied_network_follows_its_own_model(clone):
-    policy = proven(Policy(make_model(), gradient_checkpointing=True))
+    policy = verified(Policy(make_model(), gradient_checkpointing=True))
     before = policy(BATCH).logprobs
     twin = clone(policy).double()
     twin.model.model.layers[0].mlp = make_model(seed=1).double().model.layers[0].mlp
@@ -216,7 +216,7 @@ def test_a_wrapped_forward_keeps_the_fast_path_and_the_reference():
     expected = reference(BATCH).logprobs
     for layer in policy.model.model.layers:
         layer.forward = torch.autocast("cpu", enabled=False)(layer.forward)
-    assert proven(policy).fast
+    assert verified(policy).fast
     assert torch.equal(reference(BATCH).logprobs, expected)
 
 
@@ -227,12 +227,12 @@ def test_a_forward_that_hides_its_module_is_refused_by_the_adapter_reference():
     layer.forward = lambda *arguments, **options: hidden[0](*arguments, **options)
     with pytest.raises(UsageError, match="model.layers.1 hides its module.*`reference`"):
         AdapterReference(policy, copy_adapter=False)
-    assert not proven(policy).fast
+    assert not verified(policy).fast
 
 
 @pytest.mark.lengthy
 def test_a_compiled_module_is_compiled_once_and_not_for_each_view():
-    policy = proven(Policy(make_model(num_hidden_layers=1)))
+    policy = verified(Policy(make_model(num_hidden_layers=1)))
     expected = policy(BATCH).logprobs
     graphs = []
 

@@ -12,10 +12,10 @@ from torch.nn.attention import varlen as torch_varlen
 
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.models import varlen
-from lit_rlhf.models.checks import choose_attention
+from lit_rlhf.models.checks import verify_varlen_attention
 from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors
-from tests.models.common import awkward_batch, gradients, proven
+from tests.models.common import awkward_batch, gradients, verified
 from tests.tiny import make_model
 
 CPU = torch.device("cpu")
@@ -47,7 +47,7 @@ def stand_in(*arguments, from_the_end=True, **options):
 
 @pytest.fixture(autouse=True)
 def nothing_verified(monkeypatch, no_kernels):
-    monkeypatch.setattr(varlen, "PROVEN", set())
+    monkeypatch.setattr(varlen, "VERIFIED_DEVICES", set())
 
 
 @pytest.mark.parametrize(
@@ -58,21 +58,21 @@ def nothing_verified(monkeypatch, no_kernels):
 def test_it_is_used_only_after_its_start_up_check(monkeypatch, kernel, passes):
     monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
     with torch.inference_mode():  # as in `Trainer.validate`
-        choose_attention(CPU, Ranks())
-    assert passes == (CPU in varlen.PROVEN)
+        verify_varlen_attention(CPU, Ranks())
+    assert passes == (CPU in varlen.VERIFIED_DEVICES)
 
 
 @pytest.mark.parametrize("grouped", {False, varlen._SUPPORTS_GQA})
 @pytest.mark.parametrize(("family", "calls"), [("gpt2", 2), ("qwen2", 2), ("gemma2", 0)])
 def test_it_gives_the_log_probs_and_gradients_of_the_padded_calls(monkeypatch, family, calls, grouped):
-    policy = proven(Policy(make_model(family)))
+    policy = verified(Policy(make_model(family)))
     batch = awkward_batch()
     expected = policy(batch).logprobs
     kernel = Mock(side_effect=stand_in)
     monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
     monkeypatch.setattr(varlen, "DTYPES", [torch.float32])
     monkeypatch.setattr(varlen, "_SUPPORTS_GQA", grouped)
-    varlen.PROVEN.add(CPU)
+    varlen.VERIFIED_DEVICES.add(CPU)
     actual = policy(batch).logprobs
     assert kernel.call_count == calls  # Gemma 2 needs a soft cap, which the kernel lacks
     torch.testing.assert_close(actual, expected)

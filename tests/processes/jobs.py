@@ -8,7 +8,7 @@ from lightning.pytorch import strategies
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from lit_rlhf import GRPO, PPO, LoRA
-from lit_rlhf.distributed.sharding import full_tensor
+from lit_rlhf.distributed.strategy import full_tensor
 from lit_rlhf.strategies import DeepSpeedStrategy
 from tests.runs import Recorder, make_data, make_module, make_trainer
 

@@ -129,7 +129,7 @@ def given_as(request, tmp_path):
 
 def test_the_answer_of_a_class_label_is_its_name(given_as):
     dataset = with_classes([{"question": "q", "answer": index} for index in (0, 3, -1)], "answer", list("ABCD"))
-    prompts = opened(given_as(dataset), shuffle=False).take(3, cursor=0, seed=0)[0]
+    prompts = opened(given_as(dataset), shuffle=False).training_prompts(0, 3, seed=0)
     found = [[prompt.columns[name] for name in ("ground_truth", "answer_name", "answer")] for prompt in prompts]
     assert found == [["A", "A", 0], ["D", "D", 3], [None, None, -1]]
 

@@ -89,7 +89,7 @@ def test_an_overlong_prompt_stops_the_run_before_training_and_names_the_settings
 def test_overlong_chat_prompts_are_dropped_and_counted_and_the_rest_end_with_the_generation_prompt(logged):
     data = opened([turns("a" * size) for size in range(1, 7)], room=23, overlong="drop", shuffle=False)
     assert (data.num_prompts, dropped(logged[0])) == (4, 2)
-    prompts, _ = data.take(5, cursor=0, seed=0)
+    prompts = data.training_prompts(0, 5, seed=0)
     texts = [decode(TOKENIZER, prompt.ids, keep_special=True) for prompt in prompts]
     assert texts == [f"<s><user>{'a' * size}</s><assistant>" for size in (1, 2, 3, 4, 1)]
 
@@ -123,7 +123,7 @@ def test_messages_need_a_template_of_some_kind():
 def test_a_user_s_own_tokenizer_is_called_only_for_prompts_that_are_drawn_or_long():
     tokenizer = Bytes()
     data = opened([{"question": f"n{n}"} for n in range(2000)], tokenizer=tokenizer, room=64, shuffle=False)
-    assert [prompt.ids for prompt in data.take(2, cursor=0, seed=0)[0]] == [list(b"n0"), list(b"n1")]
+    assert [prompt.ids for prompt in data.training_prompts(0, 2, seed=0)] == [list(b"n0"), list(b"n1")]
     assert tokenizer.calls < 10
 
 
@@ -158,7 +158,7 @@ def test_the_quick_length_check_drops_exactly_what_tokenising_everything_would(b
 )
 def test_a_bare_string_is_rendered_as_the_training_prompts_were(options):
     data = opened([{"question": "Why?", "answer": "4"}], **options)
-    expected = [data.take(1, cursor=0, seed=0)[0][0].ids] * 3
+    expected = [data.training_prompts(0, 1, seed=0)[0].ids] * 3
     for module in (data, PromptDataModule(**data.format_settings())):
         prompts = module.render(["Why?", turns("Why?"), {"question": "Why?"}], TOKENIZER, room=None)
         assert [prompt.ids for prompt in prompts] == expected

@@ -30,7 +30,7 @@ def tokenizer(monkeypatch):
 def prompts(tokenizer, row, overlong):
     data = PromptDataModule([row, "short"], overlong=overlong, shuffle=False)
     data.open(tokenizer, room=100)
-    return data.take(data.num_prompts, cursor=0, seed=0)[0]
+    return data.training_prompts(0, data.num_prompts, seed=0)
 
 
 @pytest.mark.parametrize("row", [HUGE, DIALOGUE[:1]], ids=["text", "messages"])

@@ -45,7 +45,7 @@ def test_every_real_file_is_read_whole(logged, name):
     failed_review = 4 if name == "oasst1_messages.jsonl" else 0
     assert (data.num_prompts, dropped(logged[0])) == (count, failed_review)
     assert f"schema {schema}" in logged[0]
-    assert all(prompt.ids for prompt in data.take(8, cursor=0, seed=0)[0])
+    assert all(prompt.ids for prompt in data.training_prompts(0, 8, seed=0))
 
 
 def test_gsm8k_gives_the_same_ground_truths_in_every_form():
@@ -61,7 +61,7 @@ def test_hh_rlhf_keeps_its_history():
 
 def test_no_conversation_tree_is_divided_between_training_and_validation():
     data = opened(real("oasst1_messages.jsonl"), tokenizer=Words(), val_share=0.2)
-    sides = data.held_out("validate"), data.take(data.num_prompts, cursor=0, seed=0)[0]
+    sides = data.held_out("validate"), data.training_prompts(0, data.num_prompts, seed=0)
     held, trained = ({prompt.columns["message_tree_id"] for prompt in side} for side in sides)
     assert held and trained and not held & trained
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from lit_rlhf.core.concurrency import CallingThread
 from lit_rlhf.core.text import decode_completion, encode
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.types import Episode, Prompt, Sample
@@ -26,13 +27,18 @@ def sample(text="", prompt="Q:", *, ids=None, tokenizer=TOKENIZER, prefill="", t
     )
 
 
+def score_with(scorer, samples, *, seeds=None, trainer_state=None):
+    here = CallingThread()
+    options = {"tokenizer": TOKENIZER, "seeds": seeds or range(len(samples)), "trainer_state": trainer_state}
+    return here.result_of(scorer.score(samples, thread=here, **options))
+
+
 def score(reward, samples, *, seeds=None, trainer_state=None):
     scorer = Scorer(reward)
     samples = [sample(each) if isinstance(each, str) else each for each in samples]
     try:
         scorer.setup("cpu")
-        seeds = seeds or range(len(samples))
-        return scorer.score(samples, tokenizer=TOKENIZER, seeds=seeds, trainer_state=trainer_state)
+        return score_with(scorer, samples, seeds=seeds, trainer_state=trainer_state)
     finally:
         scorer.close()
 

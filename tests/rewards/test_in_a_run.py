@@ -115,7 +115,7 @@ def rewards_with(text):
 
 def assert_holds(scorer, texts):
     for index, text in enumerate(texts):
-        plain, wrapped, verl, classifier = scorer._rewards[4 * index : 4 * index + 4]
+        plain, wrapped, verl, classifier = list(scorer.by_name.values())[4 * index : 4 * index + 4]
         assert plain.fn.settings == wrapped.fn.settings == (text, text, text)
         assert wrapped.name == verl.fn._kwargs["text"] == classifier.fn._label == text
         assert classifier.fn._settings.template == text + "{response}"

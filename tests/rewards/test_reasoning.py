@@ -4,7 +4,7 @@ import pytest
 
 from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.rewards import MathReward, ThinkFormatReward
-from lit_rlhf.rewards.messages import opens_reasoning, split_reasoning
+from lit_rlhf.rewards.calling import opens_reasoning, split_reasoning
 from lit_rlhf.rewards.spans import token_offsets
 from tests.rewards.samples import sample, totals
 from tests.tiny import make_tokenizer

@@ -15,7 +15,7 @@ import pytest
 from lit_rlhf.rewards import Reward
 from lit_rlhf.rewards.reward import RewardError
 from lit_rlhf.rewards.scorer import Scorer
-from tests.rewards.samples import TOKENIZER, sample, score, totals
+from tests.rewards.samples import sample, score, score_with, totals
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -146,7 +146,7 @@ def test_workers_last_between_calls_end_on_close_and_start_again():
     scorer = Scorer(Reward(process_id, workers=1))
 
     def worker():
-        return scorer.score([sample()], tokenizer=TOKENIZER, seeds=[0], trainer_state=None)[0][0].total
+        return score_with(scorer, [sample()])[0][0].total
 
     first = worker()
     assert worker() == first != os.getpid()

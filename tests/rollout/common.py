@@ -1,5 +1,6 @@
 """Samplers and rewards that take a time which no seed fixes, and a check of who sampled each round."""
 
+import asyncio
 import copy
 import random
 import time
@@ -7,7 +8,7 @@ import time
 import lightning as L
 import torch
 
-from lit_rlhf import Episode
+from lit_rlhf import AsyncSampler, Episode
 from tests.algorithms.test_versions import logprobs_under
 from tests.processes.jobs import largest_difference
 from tests.runs import never_ties
@@ -59,6 +60,18 @@ class Remote:
 
     def close(self):
         self.closed += 1
+
+
+class Served(AsyncSampler):
+    """Keeps a copy of the weights, and is asked for each turn by itself."""
+
+    def update_weights(self, weights):
+        self.model = weights.copy()
+
+    async def generate(self, policy, request, sampling):
+        await asyncio.sleep(random.SystemRandom().random() / 1000)
+        (episode,) = complete(self.model, policy, [request], sampling)
+        return episode
 
 
 @torch.no_grad()

@@ -10,13 +10,13 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from lit_rlhf import Sampling, UsageError
+from lit_rlhf import Experience, Sampling, UsageError
 from lit_rlhf.rewards import Reward
 from lit_rlhf.rewards.reward import RewardError
 from lit_rlhf.rollout.stored import dump_round, load_round
 from tests.algorithms.common import Witness
-from tests.environments.common import Echo, look_up, save_caller
-from tests.environments.test_promises import Dice
+from tests.algorithms.test_versions import logprobs_under
+from tests.environments.common import Dice, Echo, look_up, save_caller
 from tests.processes.jobs import SaveEachStep, largest_difference, train
 from tests.processes.launch import Job, launch_shared
 from tests.rollout.common import Plain, Remote, Versions, assert_goes_on_as, often_ties, slow_reward
@@ -159,7 +159,10 @@ def test_validation_sees_the_current_weights_changes_nothing_and_never_shares_th
 
     class Sees(Witness):
         def on_samples(self, trainer, module, stage, groups):
-            seen.extend([groups.version == trainer.global_step] if stage == "val" else [])
+            if stage == "val":
+                experience = Experience.from_samples(groups)
+                gaps = logprobs_under(module.policy.model, experience) - experience.sampler_logprobs
+                seen.append(float(gaps.abs().max()) < 1e-5)
 
     options = {"reward": alone, "refill_tries": int(sampler == "remote"), "group_size": 2}
     validating = settings(sampler, data={"val_prompts": ["ab"]}, **options)
@@ -261,7 +264,8 @@ def test_a_stored_round_keeps_what_is_shown():
 
     module = make_module(reward=reward)
     rollout = module.roll_out(make_data().render([{"prompt": "ab", "level": 3}], module.tokenizer, room=8), key=())
-    (group,), (again,) = rollout, load_round(dump_round(rollout), list(rollout[0][0].score.terms))
+    (group,) = rollout.groups
+    (again,) = load_round(dump_round(rollout), list(group[0].score.terms)).groups
     assert [(s.prompt, s.episode, s.text, s.score.per_token, s.score.total) for s in group] == [
         (s.prompt, s.episode, s.text, s.score.per_token, s.score.total) for s in again
     ]

@@ -11,6 +11,7 @@ from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.collector import Collector
+from lit_rlhf.rollout.queue import RoundRequest
 from lit_rlhf.rollout.round import TrainerState
 from tests.tiny import LETTERS, make_model, make_tokenizer
 
@@ -33,6 +34,18 @@ def make_collector(reward=id_sum, **options):
     return Collector(networks, Scorer(reward), sampling=sampling, group_size=3, **options)
 
 
+def next_round(collector, available, *, size=None, seed=0, state=TrainerState()):  # noqa: B008
+    """Return the next round of a run whose prompts are the `available` ones, again and again."""
+
+    def take_prompts(cursor, count):
+        return list(itertools.islice(itertools.cycle(available), cursor, cursor + count))
+
+    request = RoundRequest(take_prompts=take_prompts, prompts_per_round=size or len(available), seed=seed, state=state)
+    collected = collector.next_round(request)
+    collector.advance()
+    return collected
+
+
 def ids_of(groups):
     return [[sample.episode.ids for sample in group] for group in groups]
 
@@ -50,9 +63,9 @@ def test_prompts_become_a_scored_round_of_the_policys_samples(fast):
     collector = make_collector()
     if fast:
         collector.networks.verify_fast_paths(Ranks())
-        collector.verify_fast_paths(Ranks())
-    assert (collector.sampler.loop is None) == fast
-    groups = collector.collect(prompts("ab", "cde"), seed=0, number=0)
+        collector.backends.verify_fast_paths(Ranks())
+    assert (collector.backends.sampler.loop is None) == fast
+    groups = next_round(collector, prompts("ab", "cde")).groups
     assert [[sample.prompt.text for sample in group] for group in groups] == [["ab"] * 3, ["cde"] * 3]
     assert_sampled_by(collector.networks.policy.model, groups)
     for sample in itertools.chain(*groups):
@@ -63,45 +76,46 @@ def test_prompts_become_a_scored_round_of_the_policys_samples(fast):
 def test_a_round_has_the_version_of_the_weights_that_sampled_it():
     collector = make_collector()
     model = collector.networks.policy.model
-    before, first = copy.deepcopy(model), collector.collect(prompts("ab"), seed=0, number=0)
+    before = copy.deepcopy(model)
+    first = next_round(collector, prompts("ab"))
     with torch.no_grad():
         model.lm_head.weight.mul_(3)
-    second = collector.collect(prompts("ab"), seed=0, number=1, state=TrainerState(global_step=4))
+    second = next_round(collector, prompts("ab"), state=TrainerState(global_step=4))
     assert (first.version, second.version) == (0, 4)
-    assert_sampled_by(before, first)
-    assert_sampled_by(model, second)
+    assert_sampled_by(before, first.groups)
+    assert_sampled_by(model, second.groups)
 
 
 def test_the_seed_and_the_rounds_number_decide_the_samples():
     def samples(seed, number):
-        return ids_of(make_collector().collect(prompts("ab", "ab"), seed=seed, number=number))
+        collector = make_collector()
+        collector.restart(rounds=number)
+        return ids_of(next_round(collector, prompts("ab", "ab"), seed=seed).groups)
 
     first = samples(0, 0)
     assert first == samples(0, 0) and first[0] != first[1]
     assert first not in (samples(1, 0), samples(0, 1))
 
 
-def test_tied_groups_are_replaced_by_the_next_prompts_and_no_more_are_taken():
+def test_zero_variance_groups_are_replaced_by_the_next_prompts_and_no_more_are_taken():
     def ties_on_a(prompts, completion_ids):
         return [0.0 if prompt == "a" else score for prompt, score in zip(prompts, id_sum(completion_ids), strict=True)]
 
-    stream, collector = iter(prompts("a", "c", "d")), make_collector(ties_on_a, refill_tries=5)
-    groups = collector.collect(
-        prompts("a", "b"), seed=0, number=0, more_prompts=lambda n: list(itertools.islice(stream, n))
-    )
-    assert [group[0].prompt.text for group in groups] == ["b", "c"]
-    assert [group[0].prompt.text for group in groups.sampled] == ["a", "b", "a", "c"]
-    assert len(groups.reward_metrics["reward/ties_on_a/unscored"]) == 12
-    assert next(stream).text == "d"
+    collector = make_collector(ties_on_a, refill_tries=5)
+    collected = next_round(collector, prompts("a", "b", "a", "c", "d"), size=2)
+    assert [group[0].prompt.text for group in collected.groups] == ["b", "c"]
+    assert [group[0].prompt.text for group in collected.sampled] == ["a", "b", "a", "c"]
+    assert len(collected.reward_metrics["reward/ties_on_a/unscored"]) == 12
+    assert (collector.rounds, collector.cursor) == (1, 4)
 
 
 def test_a_round_without_prompts_is_refused():
     with pytest.raises(UsageError, match="no prompts"):
-        make_collector().collect([], seed=0, number=0)
+        next_round(make_collector(), [])
 
 
 def test_the_reference_can_be_sampled_in_the_policys_place():
     other = make_model("gpt2", vocab_size=16, seed=3)
     collector = make_collector()
     collector.networks.load_reference(other)
-    assert_sampled_by(other, collector.roll_out(prompts("ab", "c"), key=(0,), scored=False, from_reference=True))
+    assert_sampled_by(other, collector.roll_out(prompts("ab", "c"), key=(0,), scored=False, from_reference=True).groups)

@@ -8,10 +8,10 @@ import torch
 
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.text import encode, encode_start
-from lit_rlhf.distributed.sharding import full_shape
-from lit_rlhf.generation.sending import Weights
+from lit_rlhf.distributed.strategy import full_shape
 from lit_rlhf.generation.vllm.requests import gives_logprobs, settings_of
-from lit_rlhf.generation.vllm.server import Ready, Server, Setup
+from lit_rlhf.generation.vllm.server import LoadedWeights, Server, ServerSetup
+from lit_rlhf.generation.weight_sync import Weights
 from lit_rlhf.types import Sampling
 
 # This is ordinary prose, because 16 bits round the log-probs of unlikely tokens far worse than those of likely ones.
@@ -52,7 +52,7 @@ class Probe:
     max_gap: float | None
 
     @classmethod
-    def of(cls, weights: Weights, setup: Setup, max_gap: float | None) -> Self:
+    def of(cls, weights: Weights, setup: ServerSetup, max_gap: float | None) -> Self:
         """Build the probe for the learner's present weights. Every rank must call this, as it runs a forward pass."""
         networks = weights.networks
         scored_ids = encode(networks.tokenizer, _SCORED_TEXT)[:_SCORED_TOKENS]
@@ -71,7 +71,7 @@ class Probe:
             max_gap=max_gap,
         )
 
-    def check_setup(self, url: str, setup: Setup) -> None:
+    def check_setup(self, url: str, setup: ServerSetup) -> None:
         """Refuse a server with another model or the wrong log-prob mode. Call this before replacing its weights."""
         require(
             setup.embeddings in (None, self.embeddings),
@@ -90,7 +90,7 @@ class Probe:
             "and --logprobs-mode raw_logprobs.",
         )
 
-    async def gap(self, server: Server, ready: Ready) -> float:
+    async def gap(self, server: Server, ready: LoadedWeights) -> float:
         """Return the mean gap from the learner's log-probs, in nats per token. Raise if rounding cannot explain it."""
         server_logprobs = await self._server_logprobs(server, ready)
         limit = self._gap_limit(ready.setup)
@@ -114,7 +114,7 @@ class Probe:
         )
         return gap
 
-    async def _server_logprobs(self, server: Server, ready: Ready) -> list[float]:
+    async def _server_logprobs(self, server: Server, ready: LoadedWeights) -> list[float]:
         """Return the server's log-probs of the scored tokens.
 
         Each token has its own request, because asking for a prompt's log-probs would bypass the prefix cache. The
@@ -129,7 +129,7 @@ class Probe:
             logprobs.append(choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"])
         return logprobs
 
-    def _gap_limit(self, setup: Setup) -> float:
+    def _gap_limit(self, setup: ServerSetup) -> float:
         if self.max_gap:
             return self.max_gap
         both_in_fp32 = self.in_fp32 and setup.dtype == "float32" and not setup.is_quantized
@@ -149,7 +149,7 @@ def _mean_gap(first: list[float], second: list[float]) -> float:
     return statistics.fmean(abs(one - other) for one, other in zip(first, second, strict=True))
 
 
-def _likely_cause(ready: Ready) -> str:
+def _likely_cause(ready: LoadedWeights) -> str:
     """Return a sentence on why this server's log-probs may be far from the learner's."""
     if ready.setup.is_quantized:
         return "It is quantised. If that is meant, raise `max_gap` and set `importance_cap`."

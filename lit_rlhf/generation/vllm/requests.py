@@ -5,10 +5,10 @@ from typing import Any
 from lit_rlhf.core.errors import require
 from lit_rlhf.generation.builtin import PolicyView
 from lit_rlhf.generation.sequence import stop_strings
-from lit_rlhf.generation.vllm.server import Setup
+from lit_rlhf.generation.vllm.server import ServerSetup
 from lit_rlhf.types import Sampling
 
-_MAX_STOP_STRINGS = 4  # A server takes no more. `stop_in` finds the others.
+_MAX_STOP_STRINGS = 4  # A server takes no more. `stop_length` finds the others.
 _MIN_TEMPERATURE = 0.01  # vLLM rounds a lower temperature up to this.
 _MAX_TEMPERATURE = 2  # vLLM refuses a higher one.
 
@@ -46,17 +46,17 @@ def settings_of(sampling: Sampling) -> dict[str, Any]:
     }
 
 
-def gives_logprobs(setup: Setup, sampling: Sampling) -> bool:
+def gives_logprobs(setup: ServerSetup, sampling: Sampling) -> bool:
     """Return whether the server's log-probs are those of softmax(logits / temperature).
 
     vLLM computes raw log-probs before it applies the temperature, and processed ones after top-k, top-p and min-p.
     """
     if setup.logprobs_mode == "raw_logprobs":
         return sampling.temperature in (0, 1)
-    return setup.logprobs_mode == "processed_logprobs" and not sampling.narrows
+    return setup.logprobs_mode == "processed_logprobs" and not sampling.excludes_tokens
 
 
-def stop_in(ids: list[int], policy: PolicyView, sampling: Sampling) -> int | None:
+def stop_length(ids: list[int], policy: PolicyView, sampling: Sampling) -> int | None:
     """Return the length at which the built-in engine would have ended this turn, or None if it would go on."""
     strings = None
     if sampling.stop:

@@ -1,34 +1,40 @@
 """Samples on stock vLLM servers."""
 
+import asyncio
 import os
 import re
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from transformers import PreTrainedModel
 
-from lit_rlhf.core.errors import UsageError, require, require_count, require_number
+from lit_rlhf.core.concurrency import wait_for
+from lit_rlhf.core.errors import SamplerError, UsageError, require, require_count, require_number
 from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.core.seeds import derive_seed
+from lit_rlhf.generation.backends import AsyncSampler
 from lit_rlhf.generation.builtin import PolicyView
-from lit_rlhf.generation.sending import Weights
-from lit_rlhf.generation.sequence import LaterTurn
-from lit_rlhf.generation.vllm.connection import Connection
-from lit_rlhf.generation.vllm.pool import Home, Pool, Wanted
+from lit_rlhf.generation.vllm.pool import Pool, StickyRoute, TargetVersion
 from lit_rlhf.generation.vllm.probe import Probe
-from lit_rlhf.generation.vllm.requests import gives_logprobs, require_supported, settings_of, stop_in
-from lit_rlhf.generation.vllm.server import Ready, Server, Setup
+from lit_rlhf.generation.vllm.requests import gives_logprobs, require_supported, settings_of, stop_length
+from lit_rlhf.generation.vllm.server import LoadedWeights, Server, ServerSetup
 from lit_rlhf.generation.vllm.transfer import FolderTransfer
+from lit_rlhf.generation.weight_sync import Weights
 from lit_rlhf.types import Episode, Request, Sampling
 
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
+
+T = TypeVar("T")
 _ADDRESS = re.compile(r"(?i)https?://([\w.-]+|\[[\da-f:]+\])(:(?P<port>\d+))?(/[^\s,?]*)?")
+_SECONDS_TO_CLOSE = 5
+_SECONDS_IDLE = 2  # This is less than vLLM's 5, or a request could be sent on a connection that is being closed.
 
 
-class VLLMSampler:
+class VLLMSampler(AsyncSampler):
     """Samples on `vllm serve`, and keeps its weights equal to the learner's. A key is read from VLLM_API_KEY.
 
     Args:
@@ -56,7 +62,8 @@ class VLLMSampler:
         patience: float = 300.0,
         max_gap: float | None = None,
     ) -> None:
-        self.urls = [_address(each) for each in (url if isinstance(url, list | tuple) else [url])]
+        urls = url if isinstance(url, list | tuple) else [url]
+        self.urls = [_address(each) for each in urls]
         require(self.urls, "`VLLMSampler` needs the `url` of at least one server.")
         require(len(set(self.urls)) == len(self.urls), f"`url` names a server twice: {', '.join(self.urls)}.")
         require(isinstance(folder, str | os.PathLike), f"`folder` must be a path, not {folder!r}.")
@@ -66,93 +73,143 @@ class VLLMSampler:
         require_number("patience", patience)
         if max_gap is not None:
             require_number("max_gap", max_gap, positive=True)
-        self.folder, self.merge_lora, self.max_requests, self.timeout = folder, merge_lora, max_requests, timeout
-        self.retries, self.patience, self.max_gap = retries, patience, max_gap
-        self._run: _Run | None = None
+        self.folder = folder
+        self.merge_lora = merge_lora
+        self.max_requests = max_requests
+        self.timeout = timeout
+        self.retries = retries
+        self.patience = patience
+        self.max_gap = max_gap
+        self._connection: _Connection | None = None
+
+    def require_supported(self, sampling: Sampling) -> None:
+        require_supported(sampling)
 
     def update_weights(self, weights: Weights) -> dict[str, float]:
-        """On every rank. When it returns, each server that is up has them, and has passed the probe."""
+        """Send the weights. When this returns, each server that is up has them, and has passed the probe."""
         require(
             isinstance(weights.networks.policy.model, PreTrainedModel),
             "vLLM serves transformers models, and `policy` is a module of your own.",
         )
         require_supported(weights.sampling)
-        run = self._run = self._run or _Run(self, weights)
-        pool, start = run.pool, run.connection.start
-        run.setup = run.setup or weights.on_first_rank(lambda: start(pool.first_setup()))
-        probe = Probe.of(weights, run.setup, self.max_gap)
-        pool.wanted = Wanted(run.transfer, run.transfer.publish(weights, run.setup), probe)
-        statuses = weights.on_first_rank(lambda: start(pool.prepare_all()))
-        for server, (ready, down) in zip(pool.servers, statuses, strict=True):
-            server.ready, server.down = ready, down
-        run.homes.clear()
+        if self._connection is None:
+            self._connection = _Connection(self, weights)
+        connection = self._connection
+        pool = connection.pool
+        if connection.setup is None:
+            connection.setup = weights.on_first_rank(lambda: _stopping_all_ranks(pool.first_setup))
+        probe = Probe.of(weights, connection.setup, self.max_gap)
+        pool.target = TargetVersion(connection.transfer, connection.transfer.publish(weights, connection.setup), probe)
+
+        statuses = weights.on_first_rank(lambda: _stopping_all_ranks(pool.prepare_all))
+        for server, (ready, why_down) in zip(pool.servers, statuses, strict=True):
+            server.ready = ready
+            server.down = why_down
+        connection.routes.clear()
         gaps = [ready.gap for ready, _ in statuses if ready]
         return {"sampler/probe_gap": max(gaps), "sampler/servers": len(gaps)}
 
-    def sample(self, policy: Any, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
-        futures = [future for request in requests for future in self.submit(policy, request, sampling)]
-        return [future.result() for future in futures]
-
-    def submit(self, policy: PolicyView, request: Request, sampling: Sampling) -> list[Future[Episode]]:
-        """One for each seed. It does not wait."""
-        if (run := self._run) is None:
+    async def generate(self, policy: Any, request: Request, sampling: Sampling) -> Episode:
+        """Return one turn. All the turns of a group go to one server, whose prefix cache holds their prompt."""
+        connection = self._connection
+        if connection is None:
             raise UsageError("`VLLMSampler` has sent no weights yet. Pass it to a module as `sampler`.")
         require_supported(sampling)
-        if isinstance(request, LaterTurn) and request.first_seed in run.homes:
-            home = run.homes[request.first_seed]
-        else:
-            run.homes |= dict.fromkeys(request.seeds, home := Home(next(run.groups)))
-        turns = (_turn(run.pool, home, policy, request.prompt_ids, seed, sampling) for seed in request.seeds)
-        return [run.connection.start(turn) for turn in turns]
+        route = connection.route_of(request)
+        return await _stopping_all_ranks(lambda: _sample_turn(connection.pool, route, policy, request, sampling))
 
     def close(self) -> None:
-        """The servers keep whole weights, and give up an adapter."""
-        run, self._run = self._run, None
-        if run:
-            up = [server for server in run.pool.servers if server.ready and server.ready.is_adapter]
-            run.connection.close([run.transfer.unload(server) for server in up if run.is_first_rank])
-            run.transfer.close()
+        """Close the connections. The servers keep whole weights, and give up an adapter."""
+        connection = self._connection
+        self._connection = None
+        if connection is not None:
+            wait_for(connection.close())
+            connection.transfer.close()
 
 
-class _Run:
-    """What lasts from the first sync to `close`."""
-
-    setup: Setup | None = None
+class _Connection:
+    """What lasts from the first weight sync to `close`."""
 
     def __init__(self, options: VLLMSampler, weights: Weights) -> None:
-        ranks, self.connection = weights.heartbeat.ranks, Connection()
-        limits: dict[str, Any] = {"timeout": options.timeout, "max_requests": options.max_requests}
-        servers = [Server(url, self.connection.session, **limits) for url in options.urls]
+        ranks = weights.heartbeat.ranks
+        self._session = wait_for(_open_session())
+        servers = [
+            Server(url, self._session, timeout=options.timeout, max_requests=options.max_requests)
+            for url in options.urls
+        ]
         self.pool = Pool(servers, retries=options.retries, patience=options.patience)
         self.transfer = FolderTransfer(Path(options.folder).expanduser(), weights, merge_lora=options.merge_lora)
-        self.is_first_rank, self.groups = ranks.rank == 0, count(ranks.rank, ranks.size)  # as prompts are dealt
-        self.homes: dict[int, Home] = {}  # by an episode's first seed
+        self.setup: ServerSetup | None = None
+        self.routes: dict[int, StickyRoute] = {}
+        self._is_first_rank = ranks.rank == 0
+        self._group_numbers = count(ranks.data_parallel.rank, ranks.data_parallel.size)  # As the prompts are dealt.
+
+    def route_of(self, request: Request) -> StickyRoute:
+        group = request.seeds[0] if request.group is None else request.group
+        if group not in self.routes:
+            self.routes[group] = StickyRoute(next(self._group_numbers))
+        return self.routes[group]
+
+    async def close(self) -> None:
+        unloads = []
+        for server in self.pool.servers:
+            if self._is_first_rank and server.ready and server.ready.is_adapter:
+                unloads.append(asyncio.wait_for(self.transfer.unload(server), _SECONDS_TO_CLOSE))
+        await asyncio.gather(*unloads, return_exceptions=True)
+        await self._session.close()
 
 
-async def _turn(
-    pool: Pool, home: Home, policy: PolicyView, prompt: list[int], seed: int, sampling: Sampling
+async def _open_session() -> "ClientSession":
+    import aiohttp
+
+    headers = {}
+    key = os.environ.get("VLLM_API_KEY")
+    if key:
+        headers["Authorization"] = f"Bearer {key}"
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_SECONDS_IDLE)
+    return aiohttp.ClientSession(headers=headers, connector=connector)
+
+
+async def _stopping_all_ranks(work: Callable[[], Awaitable[T]]) -> T:
+    """Turn whatever a server refuses into a `SamplerError`, so that the run is saved before it stops."""
+    try:
+        return await work()
+    except UsageError as error:
+        raise SamplerError(str(error)) from error.__cause__
+
+
+async def _sample_turn(
+    pool: Pool, route: StickyRoute, policy: PolicyView, request: Request, sampling: Sampling
 ) -> Episode:
-    """Our rule decides where it ends. If a server stops sooner, for a stop token of its own, it is asked to go on."""
-    ids, logprobs, are_ours = list[int](), list[float](), True
+    """Our rule decides where a turn ends. A server that stops sooner, at a stop token of its own, is asked to go on."""
+    (seed,) = request.seeds
+    ids: list[int] = []
+    logprobs: list[float] = []
+    are_the_policys_logprobs = True
 
-    async def more(server: Server, ready: Ready) -> tuple[dict[str, Any], Setup]:
+    async def sample_more(server: Server, ready: LoadedWeights) -> tuple[dict[str, Any], ServerSetup]:
         settings = settings_of(replace(sampling, max_new_tokens=sampling.token_limit - len(ids)))
-        settings |= {"seed": derive_seed(seed, len(ids)) if ids else seed, "stop_token_ids": sorted(policy.stop_ids)}
-        return await server.complete(ready, prompt=[*prompt, *ids], **settings), ready.setup
+        settings["seed"] = derive_seed(seed, len(ids)) if ids else seed
+        settings["stop_token_ids"] = sorted(policy.stop_ids)
+        return await server.complete(ready, prompt=[*request.prompt_ids, *ids], **settings), ready.setup
 
-    while (end := stop_in(ids, policy, sampling)) is None and len(ids) < sampling.token_limit:
-        choice, setup = await pool.run(home, more)
+    end = None
+    while end is None and len(ids) < sampling.token_limit:
+        choice, setup = await pool.run(route, sample_more)
         ids += choice["token_ids"]
         logprobs += choice["logprobs"]["token_logprobs"]
-        are_ours = are_ours and gives_logprobs(setup, sampling)
-    return Episode(ids=ids[:end], truncated=end is None, logprobs=logprobs[:end] if are_ours else None)
+        are_the_policys_logprobs &= gives_logprobs(setup, sampling)
+        end = stop_length(ids, policy, sampling)
+    if not are_the_policys_logprobs:
+        return Episode(ids=ids[:end], truncated=end is None)
+    return Episode(ids=ids[:end], truncated=end is None, logprobs=logprobs[:end])
 
 
 def _address(url: object) -> str:
-    """OpenAI's clients take the address with /v1, so people paste that."""
-    found = _ADDRESS.fullmatch(str(url).strip())
+    """Return a server's address without the /v1 that OpenAI's clients take, and that people therefore paste."""
+    match = _ADDRESS.fullmatch(str(url).strip())
     require(
-        found and int(found["port"] or 0) < 2**16,
+        match and int(match["port"] or 0) < 2**16,
         f"`url` is {without_secrets(url)!r}; give an address such as http://127.0.0.1:8000, or a list of them.",
     )
     return str(url).strip().rstrip("/").removesuffix("/v1")

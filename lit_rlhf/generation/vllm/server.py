@@ -27,12 +27,12 @@ class Unavailable(Exception):
     """A request failed in a way that a retry, or another server, may fix."""
 
 
-class Failed(Unavailable):
+class ServerError(Unavailable):
     """The server answered with an error of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class ServerSetup:
     """How a server was started.
 
     Attributes:
@@ -56,7 +56,7 @@ class Setup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ready:
+class LoadedWeights:
     """What a server holds once it has loaded the weights and passed the probe.
 
     Attributes:
@@ -65,7 +65,7 @@ class Ready:
         gap: How far its log-probs were from the learner's in the probe, in nats per token.
     """
 
-    setup: Setup
+    setup: ServerSetup
     model: str
     label: str
     gap: float = 0.0
@@ -92,7 +92,7 @@ class Server:
         self.url = url
         self._session = session
         self._timeout = timeout
-        self.ready: Ready | None = None
+        self.ready: LoadedWeights | None = None
         self.down = ""
         self.failures = 0
         self.last_failure = ""
@@ -100,14 +100,14 @@ class Server:
         self.preparing = asyncio.Lock()
         self.slots = asyncio.Semaphore(max_requests)
 
-    async def describe(self) -> Setup:
+    async def describe(self) -> ServerSetup:
         """Ask the server how it was started."""
         base_model, *_ = await self._models()
         info = await self._call("GET", "/server_info?config_format=json", timeout=_SECONDS_TO_DESCRIBE)
         config = info["vllm_config"]
         model_config = config["model_config"]
         lora_config = config["lora_config"] or {}
-        return Setup(
+        return ServerSetup(
             model=base_model["id"],
             source=base_model["root"],
             embeddings=await self._embedding_shape(),
@@ -128,7 +128,7 @@ class Server:
         """Return the names of the LoRA adapters that the server holds."""
         return [model["id"] for model in await self._models() if model.get("parent")]
 
-    async def complete(self, ready: Ready, **request: object) -> dict[str, Any]:
+    async def complete(self, ready: LoadedWeights, **request: object) -> dict[str, Any]:
         """Sample one completion, and return its entry of `choices`.
 
         Each token comes with the version label of the weights that sampled it, so a restart cannot go unseen.
@@ -194,7 +194,7 @@ class Server:
         # vLLM says "NotFoundError" for a missing file, and "Not Found" for a missing route.
         is_file_missing = status == 404 and "NotFoundError" in text
         if status == 500 or is_file_missing:
-            return Failed(f"it {answered}")
+            return ServerError(f"it {answered}")
         return UsageError(f"The vLLM server at {self.url} {answered} {_advice(status, endpoint, text)}".rstrip())
 
 

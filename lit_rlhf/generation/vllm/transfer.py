@@ -14,8 +14,8 @@ from filelock import AsyncFileLock, FileLock
 
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.seeds import derive_seed
-from lit_rlhf.generation.sending import Weights
-from lit_rlhf.generation.vllm.server import AS_STARTED, Failed, Ready, Server, Setup, Unavailable
+from lit_rlhf.generation.vllm.server import AS_STARTED, LoadedWeights, Server, ServerError, ServerSetup, Unavailable
+from lit_rlhf.generation.weight_sync import Weights
 from lit_rlhf.models import lora
 from lit_rlhf.models.networks import Networks
 
@@ -23,7 +23,7 @@ _RUNNING_LOCK = "running.lock"  # A run holds this lock in its folder for as lon
 
 
 @dataclass(frozen=True)
-class Version:
+class WeightVersion:
     """One published version of the weights.
 
     Attributes:
@@ -48,7 +48,7 @@ class FolderTransfer:
         self._version_count = 0
         self._running_lock = FileLock(self._folder / _RUNNING_LOCK, thread_local=False)
 
-    def publish(self, weights: Weights, setup: Setup) -> Version:
+    def publish(self, weights: Weights, setup: ServerSetup) -> WeightVersion:
         """Write the adapter, or else the full weights in the server's dtype. Every rank must call this."""
         adapter_rank = 0
         if not self._merge_lora:
@@ -65,9 +65,9 @@ class FolderTransfer:
             weights.save(path, adapter=True, dtype=None)
         else:
             weights.save(path, adapter=False, dtype=setup.dtype)
-        return Version(path, adapter_rank)
+        return WeightVersion(path, adapter_rank)
 
-    async def load(self, server: Server, setup: Setup, version: Version) -> Ready:
+    async def load(self, server: Server, setup: ServerSetup, version: WeightVersion) -> LoadedWeights:
         """Have a server load a version, unless it holds that version already."""
         # Every rank may notice the same restart. The lock lets one of them load, and the others find it done.
         async with AsyncFileLock(self._folder / f"{derive_seed(server.url):x}.lock"):
@@ -76,11 +76,11 @@ class FolderTransfer:
             try:
                 if version.adapter_rank:
                     await self._load_adapter(server, setup, version, label)
-                    return Ready(setup=setup, model=version.name, label=label)
+                    return LoadedWeights(setup=setup, model=version.name, label=label)
                 if label != version.name:
                     await _load_full_weights(server, version.name, label=version.name)
-                return Ready(setup=setup, model=setup.model, label=version.name)
-            except Failed as error:
+                return LoadedWeights(setup=setup, model=setup.model, label=version.name)
+            except ServerError as error:
                 await server.label()  # If the server has died, this raises `Unavailable`, since it may come back.
                 if not version.adapter_rank:
                     # A failed load leaves the server without weights, and the next request would kill it.
@@ -114,7 +114,7 @@ class FolderTransfer:
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)  # Over NFS, a file that a server still maps stays for a while.
 
-    async def _require_no_other_run(self, server: Server, version: Version, label: str) -> None:
+    async def _require_no_other_run(self, server: Server, version: WeightVersion, label: str) -> None:
         """Refuse a server on which loading this version would disturb another live run."""
         names = [label]
         if not version.adapter_rank:  # Full weights would also replace the base of another run's adapter.
@@ -126,7 +126,7 @@ class FolderTransfer:
                 "another server, or `sampler=None`.",
             )
 
-    async def _load_adapter(self, server: Server, setup: Setup, version: Version, label: str) -> None:
+    async def _load_adapter(self, server: Server, setup: ServerSetup, version: WeightVersion, label: str) -> None:
         require(
             label == AS_STARTED,
             f"An earlier run has replaced the base that the adapter needs on {server.url}, by {label}. Restart the "

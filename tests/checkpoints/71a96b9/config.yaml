@@ -135,7 +135,7 @@ model:
     lr_decay: constant
     lr_scheduler: null
 data:
-  class_path: lit_rlhf.data.experience.ExperienceDataModule
+  class_path: lit_rlhf.datamodules.experience.ExperienceDataModule
   init_args:
     prompts:
       class_path: lit_rlhf.data.sources.Source

@@ -61,7 +61,7 @@ def test_the_device_notices_what_it_is_there_for(like_apples):
         graph.replay()
 
 
-@pytest.mark.parametrize(("fixture", "path"), [("without_triton", "fast with replay"), ("like_apples", "fast")])
+@pytest.mark.parametrize(("fixture", "path"), [("without_triton", "fast with graphs"), ("like_apples", "fast")])
 @pytest.mark.parametrize(("algorithm", "family"), [(GRPO, "gemma2"), (PPO, "gpt2")])
 def test_in_fp32_it_gives_the_cpus_completions_and_weights(request, fixture, path, algorithm, family):
     request.getfixturevalue(fixture)
@@ -84,7 +84,7 @@ def test_current_families_give_the_cpus_completions_and_weights(family):
     settings = {}
     if family == "llama4_text":
         settings = {"no_rope_layers": [0, 0], "layer_types": ["chunked_attention", "full_attention"]}
-    path = "fast" if family == "gpt_oss" else "fast with replay"
+    path = "fast" if family == "gpt_oss" else "fast with graphs"
     model = make_family(family, **settings)
     modules = [make_module(GRPO, copy.deepcopy(model), **options) for _ in range(2)]
     on_cpu = fit(modules[0])
@@ -128,7 +128,7 @@ def test_the_offline_modules_give_the_cpus_weights(stage):
 def test_mixed_precision_stays_on_the_fast_path(base, algorithm, precision, options):
     module = make_module(algorithm, base, **options)
     metrics = fit(module, max_epochs=2, **cuda.on_device(precision)).metrics
-    assert module.policy.fast and module.sampler.path == "fast with replay"
+    assert module.policy.fast and module.sampler.path == "fast with graphs"
     assert max(logged["policy/sampler_gap"] for logged in metrics) < 0.03
 
 
@@ -152,7 +152,7 @@ def sampled(sampler, model, on_forward=lambda *_: None):
     return sequences.episodes()
 
 
-@pytest.mark.parametrize(("triton", "path"), [(False, "fast with replay"), (True, "fast with Triton and replay")])
+@pytest.mark.parametrize(("triton", "path"), [(False, "fast with graphs"), (True, "fast with Triton and graphs")])
 def test_the_host_does_not_wait_inside_the_decode_loop(request, monkeypatch, triton, path):
     if not triton:
         request.getfixturevalue("without_triton")

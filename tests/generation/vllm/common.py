@@ -21,7 +21,7 @@ def make_client(server, sampler=None, algorithm=GRPO, **options):
 
 def roll_out(module, rows=("Go.",), key=(), **options):
     prompts = make_data().render(rows, module.tokenizer, room=module.prompt_room(), tasks=module.tasks)
-    return [sample for group in module.roll_out(prompts, key=key, **options) for sample in group]
+    return [sample for group in module.roll_out(prompts, key=key, **options).groups for sample in group]
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from lit_rlhf import ExampleDataModule, Source, UsageError
-from lit_rlhf.distributed.sharding import full_tensor
+from lit_rlhf.distributed.strategy import full_tensor
 from lit_rlhf.formats import streams
 from tests.algorithms.offline.common import assert_same_weights, make_stage, train
 from tests.processes import jobs
@@ -76,18 +76,18 @@ KINDS = ["plain", "stateful", "hugging face", "shuffled", "file"]
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_pass_has_every_row_once_and_any_place_is_found_again(tmp_path, kind):
     data = opened(make(kind, tmp_path))
-    prompts = [prompt.text for prompt in data.take(69, cursor=0, seed=1)[0]]
+    prompts = [prompt.text for prompt in data.training_prompts(0, 69, seed=1)]
     assert [sorted(prompts[at : at + 23]) for at in (0, 23, 46)] == [WORDS] * 3 and prompts[:23] != WORDS
     for position in range(0, 60, 4):
         again = opened(make(kind, tmp_path))
         again.stream.load_state_dict(data.stream.state_dict(position))
-        assert [prompt.text for prompt in again.take(69 - position, cursor=position, seed=1)[0]] == prompts[position:]
+        assert [prompt.text for prompt in again.training_prompts(position, 69 - position, seed=1)] == prompts[position:]
 
 
 def test_a_resume_goes_by_the_streams_own_state_and_notices_other_rows():
     rows = [f"row {number}" for number in range(500)]
     first = opened(Stateful(rows))
-    first.take(1, cursor=400, seed=0)
+    first.training_prompts(400, 1, seed=0)
     state = first.stream.state_dict(400)
     stream = Stateful(rows)
     opened(stream).stream.load_state_dict(state)
@@ -99,7 +99,7 @@ def test_a_resume_goes_by_the_streams_own_state_and_notices_other_rows():
 def test_the_first_prompts_of_a_stream_are_given_without_reading_or_moving_it():
     rows = [{"prompt": ""}] * 5 + [{"prompt": "a"}, {"prompt": "b", "answer": "1", "level": 2}] + ROWS
     first = opened(Plain(rows), shuffle=False)
-    drawn, _ = first.take(20, cursor=0, seed=0)
+    drawn = first.training_prompts(0, 20, seed=0)
     assert drawn[0].columns == {"prompt": "a", "answer": None, "level": None, "ground_truth": None, "completion": None}
 
     stream = Plain(rows)
@@ -107,7 +107,7 @@ def test_the_first_prompts_of_a_stream_are_given_without_reading_or_moving_it():
     resumed.stream.load_state_dict(first.stream.state_dict(15))
     rows_read = stream.read
     assert first.first_prompts(3) == resumed.first_prompts(3) == drawn[:3]
-    assert resumed.take(5, cursor=15, seed=0)[0] == drawn[15:] and stream.read == rows_read
+    assert resumed.training_prompts(15, 5, seed=0) == drawn[15:] and stream.read == rows_read
 
 
 def grpo(base, strategy, folder, ckpt_path=None):
@@ -168,7 +168,8 @@ def test_memory_is_flat_in_the_length_of_an_endless_stream():
 
     def memory_after(cursors):
         for cursor in cursors:
-            data.stream.release(data.take(10, cursor=cursor, seed=0)[1])
+            data.training_prompts(cursor, 10, seed=0)
+            data.stream.release(cursor + 10)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
@@ -183,10 +184,10 @@ def test_memory_is_flat_in_the_length_of_an_endless_stream():
 
 def test_a_cause_for_dropping_is_told_once_and_a_bad_row_has_its_place(logged):
     data = opened(Plain(["a"] * 7 + [""] * 20 + ["b"] * 3 + [7] + ["c"]), shuffle=False)
-    assert [prompt.text for prompt in data.take(10, cursor=0, seed=0)[0]] == ["a"] * 7 + ["b"] * 3
+    assert [prompt.text for prompt in data.training_prompts(0, 10, seed=0)] == ["a"] * 7 + ["b"] * 3
     assert ["dropped for an empty prompt (first: the Plain, index 7)" in line for line in logged] == [False, True]
     with pytest.raises(UsageError, match="the Plain, index 30: a row must be"):
-        data.take(1, cursor=10, seed=0)
+        data.training_prompts(10, 1, seed=0)
 
 
 @pytest.mark.parametrize(

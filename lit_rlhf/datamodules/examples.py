@@ -4,87 +4,34 @@ import math
 import statistics
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
-from typing import Any, Protocol, Unpack, cast, runtime_checkable
+from typing import Any, Unpack, cast
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
 
 from lit_rlhf.core.errors import require, require_count
-from lit_rlhf.core.images import Placed, renewed
+from lit_rlhf.core.images import renewed
 from lit_rlhf.core.options import with_options
 from lit_rlhf.core.seeds import permutation
-from lit_rlhf.data.base import Data, DataOptions, SourceDataModule, digest_of
-from lit_rlhf.data.micro_batches import TokenBudget
+from lit_rlhf.data.base import Data, DataOptions, Example, SourceDataModule, digest_of
 from lit_rlhf.data.prompts import was_raw_format
-from lit_rlhf.data.steps import Loader, OtherData, Workload, step_batches, warn_of_unchecked_data
+from lit_rlhf.data.steps import Loader, OtherData, SteppedData, Workload, step_batches, warn_of_unchecked_data
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.formats.sources import Source, as_sources, labels_of
+from lit_rlhf.modules.base import PolicyModule
+from lit_rlhf.modules.sampling import SamplingModule
 from lit_rlhf.reading.formatting import require_length_options
 from lit_rlhf.reading.pools import ValidationSplit
 
 
-@dataclass(frozen=True, slots=True)
-class Example:
-    """A demonstration, a labelled text, or a pair with the chosen reply first.
-
-    Attributes:
-        prompts: The ids of its prompt. A pair whose sides have no start in common has two prompts.
-        completions: For each prompt, the ids of each of its completions.
-        split_key: Examples with the same key are never divided between training and validation.
-        fields: Further fields of the batch, each with a value for every token or for every completion.
-        is_chat: Whether a chat template formatted it.
-        source: The label of its source, if held-out examples come from several sources.
-        images: For each completion, the images in its prompt and in itself.
-    """
-
-    prompts: list[list[int]]
-    completions: list[list[list[int]]]
-    split_key: object
-    fields: dict[str, list[Any]] = field(default_factory=dict)
-    is_chat: bool = False
-    source: str = ""
-    images: tuple[Placed, ...] = ()
-
-    @property
-    def tokens(self) -> int:
-        """The number of its tokens, in which each prompt counts once."""
-        return sum(map(len, self.prompts)) + self.completion_tokens
-
-    @property
-    def completion_tokens(self) -> int:
-        return sum(map(len, chain.from_iterable(self.completions)))
-
-
-@runtime_checkable
-class Learner(Protocol):
-    """What the data module asks of a module."""
-
-    seed: int
-
-    @property
-    def raw_templates(self) -> bool: ...
-
-    def read_examples(self, data: object, stage: str, settings: Mapping[str, Any]) -> list[Example]: ...
-
-    @property
-    def token_budget(self) -> TokenBudget: ...
-
-    def verify_fast_paths(self) -> None: ...
-
-    def prepare_step(self, step: Experience) -> Experience: ...
-
-    def loss_weights(self, step: Experience) -> Tensor: ...
-
-
 @with_options
-class ExampleDataModule(SourceDataModule):
+class ExampleDataModule(SourceDataModule, SteppedData):
     """Serves demonstrations, preference pairs or labelled texts, whichever the module trains on.
 
     Data options:
@@ -148,10 +95,10 @@ class ExampleDataModule(SourceDataModule):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_stream": None}  # An open iterator cannot be sent to another process.
 
-    def attach(self, module: Learner) -> None:
+    def attach(self, module: PolicyModule) -> None:
         """Read the examples that the Trainer's current call needs, with this module's tokenizer."""
         name = type(module).__name__
-        require(isinstance(module, Learner), f"{name} trains on prompts: use `ExperienceDataModule`.")
+        require(not isinstance(module, SamplingModule), f"{name} trains on prompts: use `ExperienceDataModule`.")
         call = self._trainer.state.fn
         require(call != "predict", f"{name} predicts nothing; export it, and load the folder.")
         if module.raw_templates and was_raw_format(self.examples, vars(self)):
@@ -166,7 +113,7 @@ class ExampleDataModule(SourceDataModule):
             self._first_step = 0
             self._first_epoch = 0
 
-    def first_examples(self, module: Learner) -> Sequence[Example]:
+    def first_examples(self, module: PolicyModule) -> Sequence[Example]:
         """Return all of `examples` in their own order, or a stream's first block. This needs no Trainer."""
         require(self.examples is not None, "There is nothing to train on: set `examples`.")
         stream = self._open_example_stream(module)
@@ -174,7 +121,7 @@ class ExampleDataModule(SourceDataModule):
             return stream.first_items
         return module.read_examples(self.examples, "train", self._reader_options())
 
-    def workload(self, module: Learner) -> Workload:
+    def workload(self, module: PolicyModule) -> Workload:
         """Return the sizes of the examples. If no Trainer has read them yet, this does."""
         if self._by_stage:
             examples: Sequence[Example] = next(filter(None, self._by_stage.values()), ())
@@ -273,7 +220,7 @@ class ExampleDataModule(SourceDataModule):
 
     # These methods read the examples.
 
-    def _read_train_and_validation(self, module: Learner, *, is_fitting: bool) -> None:
+    def _read_train_and_validation(self, module: PolicyModule, *, is_fitting: bool) -> None:
         """Read `val_examples`, and read and split `examples` if they are trained on or `val_share` needs them."""
         validate = list(self._read(module, self.val_examples, "validate"))
         self._stream = None
@@ -295,7 +242,7 @@ class ExampleDataModule(SourceDataModule):
         require(validate or not self.val_share, "`val_share` holds out no example; raise it.")
         self._by_stage = {"train": train, "validate": validate}
 
-    def _read(self, module: Learner, data: Data | None, stage: str) -> list[Example]:
+    def _read(self, module: PolicyModule, data: Data | None, stage: str) -> list[Example]:
         """Return the examples of the data. If they may be held out, each gets its source's label, for the metrics."""
         if data is None:
             return []
@@ -308,7 +255,7 @@ class ExampleDataModule(SourceDataModule):
             examples += [replace(example, source=label) for example in module.read_examples(source, stage, options)]
         return examples
 
-    def _open_example_stream(self, module: Learner) -> Streamed[Example] | None:
+    def _open_example_stream(self, module: PolicyModule) -> Streamed[Example] | None:
         read_block = partial(module.read_examples, stage="train", settings=self._reader_options())
         return self._open_stream(self.examples, read_block)
 
@@ -334,7 +281,7 @@ class ExampleDataModule(SourceDataModule):
 
     def _rest_of_epoch(self) -> Iterator[Batch]:
         """Return the batches from the Trainer's current step to the end of its epoch."""
-        module = cast(Learner, self._trainer.lightning_module)
+        module = cast(PolicyModule, self._trainer.lightning_module)
         epoch, steps_taken = self.position(self._trainer.global_step)
         if self._stream:
             return self._stream_batches(self._stream, self.stream_steps - steps_taken, module.seed)
@@ -370,7 +317,7 @@ class ExampleDataModule(SourceDataModule):
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         """Yield this rank's batches, for one optimizer step after another."""
         trainer = self._trainer
-        module = cast(Learner, trainer.lightning_module)
+        module = cast(PolicyModule, trainer.lightning_module)
         for start in range(0, len(examples), self.examples_per_step):
             step_examples = examples[start : start + self.examples_per_step]
             module.verify_fast_paths()  # The check runs again if a stream has just brought its first image.
@@ -380,7 +327,7 @@ class ExampleDataModule(SourceDataModule):
                 module.loss_weights(step),
                 torch.arange(len(step)),
                 module.token_budget,
-                Ranks.of(trainer),
+                Ranks.of(trainer).data_parallel,
                 trainer.accumulate_grad_batches,
                 together=len(step) // len(step_examples),
             )

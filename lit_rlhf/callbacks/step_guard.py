@@ -11,15 +11,14 @@ from torch.optim import Optimizer
 
 from lit_rlhf._patches.deepspeed import skip_next_step
 from lit_rlhf._patches.lightning import is_accumulating
-from lit_rlhf.data.experience import ExperienceDataModule
+from lit_rlhf.datamodules.experience import ExperienceDataModule
 from lit_rlhf.distributed.ranks import Ranks
-from lit_rlhf.distributed.sharding import has_finite_weights
 from lit_rlhf.distributed.strategy import zero_stage
 from lit_rlhf.experience import Experience
-from lit_rlhf.runtime.protocols import Algorithm
+from lit_rlhf.modules.base import PolicyModule
+from lit_rlhf.runtime.guarded_io import NON_FINITE_ADVICE, require_finite_weights
 
 _MOST_NON_FINITE_IN_A_ROW = 25  # fp16's loss scale needs up to 16 steps to come down.
-_ADVICE = "Lower `lr`, check the scale of the rewards, or use bf16 in place of fp16."
 
 
 class StepGuard:
@@ -50,11 +49,11 @@ class StepGuard:
             loss = loss / scaler.get_scale()
         self._loss = self._loss + loss
 
-    def before_step(self, trainer: Trainer, module: Algorithm, optimizer: Optimizer) -> None:
+    def before_step(self, trainer: Trainer, module: PolicyModule, optimizer: Optimizer) -> None:
         """Decide whether to skip the optimizer step that is about to be made. This is a collective."""
         if is_accumulating(trainer):  # Under DeepSpeed, this hook follows every batch.
             return
-        ranks = module.heartbeat.ranks
+        ranks = module.heartbeat.ranks.data_parallel
         loss = ranks.sum(torch.as_tensor(self._loss)) / ranks.size
         self._loss = 0.0
         veto = module.vetoes_step()
@@ -71,7 +70,7 @@ class StepGuard:
         elif self._is_skipped:
             skip_next_step(trainer.model)
 
-    def after_batch(self, trainer: Trainer, module: Algorithm) -> None:
+    def after_batch(self, trainer: Trainer, module: PolicyModule) -> None:
         """Under ZeRO, which checks the gradients itself, record what became of the step."""
         if zero_stage(trainer) and not is_accumulating(trainer):
             engine: Any = trainer.model
@@ -93,7 +92,7 @@ class StepGuard:
             for parameter in parameters:
                 parameter.grad = None  # A zero would still move Adam's momentum, and decay the weights.
 
-    def _record(self, trainer: Trainer, module: Algorithm) -> None:
+    def _record(self, trainer: Trainer, module: PolicyModule) -> None:
         """Track the step's outcome, and count the steps in a row that were not finite."""
         module.track("optimizer/skipped", float(self._is_skipped))
         if self._is_skipped or self._grad_norm is None:
@@ -113,21 +112,12 @@ class StepGuard:
         self._non_finite_in_a_row += 1
         if self._non_finite_in_a_row >= _MOST_NON_FINITE_IN_A_ROW:
             raise FloatingPointError(
-                f"The loss or gradient was not finite {self._non_finite_in_a_row} steps in a row. {_ADVICE}"
+                f"The loss or gradient was not finite {self._non_finite_in_a_row} steps in a row. {NON_FINITE_ADVICE}"
             )
         is_expected = trainer.precision.startswith("16")  # fp16 overflows while it finds its loss scale.
         if not self._has_warned and not is_expected:
             self._has_warned = True
             rank_zero_warn(
-                f"A step with a non-finite loss or gradient was skipped; `optimizer/skipped` counts them. {_ADVICE}"
+                "A step with a non-finite loss or gradient was skipped; `optimizer/skipped` counts them. "
+                + NON_FINITE_ADVICE
             )
-
-
-def require_finite_weights(trainer: Trainer, ranks: Ranks) -> None:
-    """Raise on all these `ranks` if a trained weight on any of them is not finite. This is a collective."""
-    trained = (parameter for parameter in trainer.lightning_module.parameters() if parameter.requires_grad)
-    if ranks.max(not has_finite_weights(trained))[0]:
-        raise FloatingPointError(
-            f"Some weights are NaN or infinite at optimizer step {trainer.global_step}. They were not saved, and "
-            f"replaced no checkpoint. {_ADVICE}"
-        )

@@ -1,0 +1,1 @@
+"""The two LightningDataModules, which turn prompts or examples into the batches of a module."""

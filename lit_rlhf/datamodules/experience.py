@@ -1,0 +1,352 @@
+"""The data module of the on-policy algorithms: it holds one round, and serves it as micro-batches."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, Literal, Unpack, cast
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+
+from lit_rlhf.core.errors import require, require_count
+from lit_rlhf.core.images import dump_images, load_images
+from lit_rlhf.core.options import with_options
+from lit_rlhf.core.seeds import permutation
+from lit_rlhf.data.base import Data
+from lit_rlhf.data.prompts import PromptBatch, PromptDataModule, PromptOptions, was_raw_format
+from lit_rlhf.data.steps import Loader, OtherData, SteppedData, Workload, step_batches, warn_of_unchecked_data
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.experience import Batch, Context, Experience
+from lit_rlhf.modules.sampling import SamplingModule
+from lit_rlhf.rollout.collector import Collector
+
+HELD_OUT_PROMPTS_PER_DEVICE = 256
+_SANITY_CHECK_PROMPTS = 2
+_SETTINGS = ("prompts_per_round", "updates_per_round", "epochs_per_round", "rounds_ahead", "shuffle")
+
+
+@with_options
+class ExperienceDataModule(PromptDataModule, SteppedData):
+    """Holds one round of experience, serves it as micro-batches, and has it refilled when it is used up.
+
+    Data options:
+        prompts_per_round: Prompts sampled in a round, over all devices. One round is one Lightning epoch.
+        updates_per_round: Optimizer steps that one pass over the round's completions is cut into.
+        epochs_per_round: Passes over the round's completions.
+        rounds_ahead: Sample each round with the weights of this many rounds before, so that its scoring, and a
+            server's sampling, go on while those rounds train. Importance weights correct for the lag.
+        resume_with_new_data: Let a resumed run go on with other prompts or templates than its checkpoint's.
+    """
+
+    def __init__(
+        self,
+        prompts: Data | None = None,
+        *,
+        prompts_per_round: int = 16,
+        updates_per_round: int = 1,
+        epochs_per_round: int = 1,
+        rounds_ahead: int = 0,
+        resume_with_new_data: bool = False,
+        **given: Unpack[PromptOptions],
+    ) -> None:
+        options = PromptOptions(**given)
+        super().__init__(prompts, **options)
+        require_count("prompts_per_round", prompts_per_round)
+        require_count("updates_per_round", updates_per_round)
+        require_count("epochs_per_round", epochs_per_round)
+        require_count("rounds_ahead", rounds_ahead, minimum=0)
+        self.prompts_per_round = prompts_per_round
+        self.updates_per_round = updates_per_round
+        self.epochs_per_round = epochs_per_round
+        self.rounds_ahead = rounds_ahead
+        self.resume_with_new_data = resume_with_new_data
+
+        self.experience: Experience | None = None  # The whole round, on every rank's host.
+        self._first_step = 0  # The optimizer step that first uses `experience`.
+        # The collector's count of rounds and its prompt cursor, as they were when it handed over `experience`.
+        self.rounds = 0
+        self.cursor = 0
+        self._last_collector: Collector | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_last_collector": None}
+
+    @property
+    def _trainer(self) -> Trainer:
+        require(self.trainer, "Pass the data module itself to the Trainer: `trainer.fit(model, datamodule=data)`.")
+        assert self.trainer is not None
+        return self.trainer
+
+    @property
+    def _module(self) -> SamplingModule:
+        return cast(SamplingModule, self._trainer.lightning_module)
+
+    # Training
+
+    def train_dataloader(self) -> Loader:
+        return Loader(self._rest_of_round, lambda: self.steps_per_epoch() * self._trainer.accumulate_grad_batches)
+
+    def _rest_of_round(self) -> Iterator[Batch]:
+        """Yield this rank's batches until the round ends. If it is used up, `RolloutCallback` brings the next."""
+        trainer = self._trainer
+        module = self._module
+        rounds_over, steps_taken = self.position(trainer.global_step)
+        if rounds_over == self.rounds:
+            self.experience = None
+            self._ask_for_a_refill()
+        ranks = Ranks.of(trainer).data_parallel
+        for index in range(steps_taken, self.steps_per_epoch()):
+            step = self._completions_of_step(index, module.seed)
+            policy_lag = trainer.global_step - step.policy_version
+            rows = step.forwarded.nonzero()[:, 0]
+            weights = module.loss_weights(step)
+            count = trainer.accumulate_grad_batches
+            for batch in step_batches(step, weights, rows, module.token_budget, ranks, count, together=step.together):
+                batch.policy_lag = policy_lag
+                batch.is_only_step = self.steps_per_epoch() == 1
+                yield batch
+
+    def _ask_for_a_refill(self) -> None:
+        trainer = self._trainer
+        refillers = [callback for callback in trainer.callbacks if hasattr(callback, "refill")]  # type: ignore[attr-defined]
+        require(refillers, "The Trainer has no `RolloutCallback`; let `configure_callbacks` call the parent's.")
+        refillers[0].refill(trainer, self._module, self)
+
+    def fill(self, experience: Experience) -> None:
+        """Begin a round with this experience."""
+        self.experience = experience
+        self._first_step = self._trainer.global_step
+        self._follow(self._module.collector)
+        if self.stream:
+            self.stream.release(self.cursor)
+
+    def _follow(self, collector: Collector) -> None:
+        self._last_collector = collector
+        self.rounds = collector.rounds
+        self.cursor = collector.cursor
+
+    def _completions_of_step(self, index: int, seed: int) -> Experience:
+        """Return one optimizer step's part of the round. A pass shuffles whole groups, so that prompts stay shared."""
+        experience = self.experience
+        assert experience is not None
+        if self.updates_per_round == 1:
+            return experience
+        pass_number, update = divmod(index, self.updates_per_round)
+        group_places = permutation(len(experience.prompts), seed, "updates", self.rounds, pass_number)
+        rows = np.argsort(group_places[experience.groups.numpy()], kind="stable").reshape(-1, experience.together)
+        parts = np.array_split(rows, min(self.updates_per_round, len(rows)))
+        return experience.select(torch.from_numpy(parts[update % len(parts)].ravel()))
+
+    def abandon_round(self) -> None:
+        """Give the round's remaining steps fillers only, which the module must skip."""
+        assert self.experience is not None
+        self.experience = self.experience.replace(forwarded=torch.zeros(len(self.experience), dtype=torch.bool))
+        self.experience.abandoned = True
+
+    def steps_per_epoch(self) -> int:
+        return self.updates_per_round * self.epochs_per_round
+
+    def steps_until(self, epoch: int) -> int:
+        return epoch * self.steps_per_epoch()
+
+    def position(self, global_step: int) -> tuple[int, int]:
+        steps_taken = global_step - self._first_step
+        if self.experience is not None and steps_taken < self.steps_per_epoch():
+            return self.rounds - 1, steps_taken
+        return self.rounds, 0
+
+    # Set-up
+
+    def attach(self, module: SamplingModule) -> None:
+        """Read the prompts for this module's tokenizer. It runs on every rank, before a checkpoint is restored."""
+        if module.raw_templates and not module.tasks and was_raw_format(self.prompts, vars(self)):
+            self.chat = False
+            self._loaded = None
+        self.open(
+            module.tokenizer,
+            room=module.prompt_room(),
+            tasks=module.tasks,
+            processor=module.networks.processor,
+            reward_columns=module.scorer.columns,
+        )
+        if self._trainer.state.fn == "fit":
+            self._begin_fit(module)
+
+    def _begin_fit(self, module: SamplingModule) -> None:
+        self.require_prompts()
+        completions = self.prompts_per_round * module.group_size
+        require(
+            self.updates_per_round <= completions,
+            f"`updates_per_round` is {self.updates_per_round}, but a round has only {completions} completions "
+            f"(`prompts_per_round` {self.prompts_per_round} x `group_size` {module.group_size}).",
+        )
+        collector = module.collector
+        if self._trainer.global_step == 0:  # The run is new, or its checkpoint is still to be restored.
+            self.experience = None
+            self._first_step = 0
+            collector.restart()
+        elif collector is not self._last_collector or (collector.rounds, collector.cursor) != (
+            self.rounds,
+            self.cursor,
+        ):
+            collector.restart(rounds=self.rounds, cursor=self.cursor)  # Its queue holds another data module's prompts.
+        self._follow(collector)
+        collector.begin_run(needs_logprobs=bool(self.rounds_ahead or module.loss_settings().importance_cap))
+
+    def workload(self, module: SamplingModule) -> Workload:
+        """Return the sizes of a round in which every completion reaches `max_new_tokens`."""
+        typical_prompt, longest_prompt = self.prompt_lengths()
+        new_tokens = module.sampling.token_limit
+        group_tokens = typical_prompt + module.group_size * new_tokens
+        round_tokens = self.prompts_per_round * group_tokens
+        held_out = min(self.num_held_out, self._held_out_batch_size())
+        held_out_tokens = held_out * (typical_prompt + module.val_group_size * module.val_sampling.token_limit)
+        return Workload(
+            typical_prompt=typical_prompt,
+            longest_sequence=longest_prompt + module.completions_together * new_tokens,
+            step_tokens=math.ceil(round_tokens / self.updates_per_round),
+            group_tokens=group_tokens,
+            sampled_sequences=max(self.prompts_per_round * module.group_size, held_out * module.val_group_size),
+            sampled_tokens=max(round_tokens, held_out_tokens),
+        )
+
+    # Validation, test and prediction
+
+    def has_validation(self) -> bool:
+        return self.val_prompts is not None or self.val_share > 0
+
+    def val_dataloader(self) -> Loader:
+        return self._held_out_loader("validate", "`val_prompts` or `val_share`")
+
+    def test_dataloader(self) -> Loader:
+        return self._held_out_loader("test", "`test_prompts`")
+
+    def predict_dataloader(self) -> Loader:
+        return self._held_out_loader("predict", "`test_prompts`")
+
+    def _held_out_batch_size(self) -> int:
+        if self.trainer is None:
+            return HELD_OUT_PROMPTS_PER_DEVICE
+        return HELD_OUT_PROMPTS_PER_DEVICE * Ranks.of(self.trainer).data_parallel.size
+
+    def _held_out_loader(self, stage: Literal["validate", "test", "predict"], options: str) -> Loader:
+        """Return a loader that gives every rank all the prompts. The collector deals them out."""
+        prompts = self.held_out(stage)
+        require(prompts, f"There are no prompts to {stage} on: set {options}.")
+        size = self._held_out_batch_size()
+        starts = range(0, len(prompts), size)
+
+        def batches() -> Iterator[PromptBatch]:
+            count = _SANITY_CHECK_PROMPTS if self._trainer.sanity_checking else size
+            for start in starts:
+                yield PromptBatch(prompts[start : start + count], start)
+
+        return Loader(batches, lambda: len(starts))
+
+    # Checkpoints
+
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SETTINGS} | self.describe_prompts()
+
+    def stop_waiting(self) -> bool:
+        return self._module.collector.stop()
+
+    def finish_sampling(self) -> None:
+        self._module.collector.finish_sampling()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place in the run: the collector's queue and cursor, and the round if it is not used up."""
+        rounds_over, _ = self.position(self._trainer.global_step)
+        experience = None
+        if self.experience is not None and rounds_over < self.rounds:
+            experience = _dump_experience(self.experience)
+        return {
+            "stepped_data": "rounds",
+            **self._module.collector.state_dict(),
+            "first_step": self._first_step,
+            "experience": experience,
+            "prompts": self.fingerprint(),
+            "columns": self.column_digests(),
+            "stream": self.stream and self.stream.state_dict(self.cursor),
+            "num_prompts": self.num_prompts,
+            "may_be_misread": False,
+            "settings": self.settings(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn != "fit":
+            return
+        collector = self._module.collector
+        try:
+            self._require_same_prompts(state_dict)
+            if self.stream:
+                self.stream.load_state_dict(state_dict["stream"])
+            collector.load_state_dict(state_dict)
+        except OtherData:
+            if not self.resume_with_new_data:
+                raise
+            if self.stream:
+                self.stream.restart()
+            collector.restart(rounds=state_dict["rounds"], cursor=self._cursor_in_new_data(state_dict))
+        self._follow(collector)
+        self._first_step = state_dict["first_step"]
+        self.experience = None
+        if state_dict["experience"]:
+            self.experience = _load_experience(state_dict["experience"])
+
+    def _require_same_prompts(self, state: Mapping[str, Any]) -> None:
+        fingerprints = {self.fingerprint()}
+        if self._module.raw_templates and was_raw_format(self.prompts, vars(self)):
+            fingerprints.add(self._fingerprint(chat=None))
+        are_the_same = state["prompts"] in fingerprints
+        if not are_the_same and state["may_be_misread"] and self.has_structured_prompts:
+            warn_of_unchecked_data("prompts")
+        elif not are_the_same or bool(state["stream"]) != bool(self.stream):
+            raise OtherData("The checkpoint was made from other `prompts`, or another template.")
+        for saved, current in zip(state["columns"], self.column_digests(), strict=False):
+            edited = " and ".join(map(repr, _edited_columns(saved, current)))
+            if edited:
+                raise OtherData(f"The checkpoint was made from other `prompts`: their column {edited} has changed.")
+
+    def _cursor_in_new_data(self, state: Mapping[str, Any]) -> int:
+        """As many prompts as before keep their order, so the run keeps its place. Otherwise it starts a new pass."""
+        if self.stream or state["stream"] or state["num_prompts"] != self.num_prompts:
+            return 0
+        return state["cursor"]
+
+
+def experience_data(trainer: Trainer) -> ExperienceDataModule:
+    """Return the data module of a Trainer that runs an on-policy algorithm."""
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def _edited_columns(saved: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
+    """Return the columns whose digests have changed. One that has only been renamed has not."""
+    renamed = {digest for name, digest in current.items() if name not in saved}
+    return [name for name, digest in saved.items() if current.get(name) != digest and digest not in renamed]
+
+
+def _dump_experience(experience: Experience) -> dict[str, Any]:
+    """Return the experience as tensors and plain values."""
+    fields = dict(vars(experience))
+    dump = cache(dump_images)  # A group's images are then saved once.
+    if experience.images:
+        fields["images"] = [dump(images) for images in experience.images]
+    if experience.contexts:
+        fields["contexts"] = [
+            [(prompt, length, dump(images)) for prompt, length, images in row] for row in experience.contexts
+        ]
+    return fields
+
+
+def _load_experience(stored: Mapping[str, Any]) -> Experience:
+    fields = dict(stored)
+    if "images" in fields:
+        fields["images"] = [load_images(images) for images in fields["images"]]
+    if "contexts" in fields:
+        fields["contexts"] = [
+            [Context(prompt, length, load_images(images)) for prompt, length, images in row]
+            for row in fields["contexts"]
+        ]
+    return Experience(**fields).to("cpu")

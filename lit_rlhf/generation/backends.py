@@ -1,0 +1,588 @@
+"""One awaitable interface to every kind of sampler.
+
+An episode calls `await backend.generate(sequence)` for each of its turns, and does not know what answers it. Only
+`Backends.open` knows that:
+
+- The built-in engine keeps each sequence's KV cache between turns, and runs on the Trainer's thread.
+- A `Sampler` has a blocking `sample`, which gets the turns of many episodes in one call.
+- An `AsyncSampler`, such as `VLLMSampler`, is asked for each turn by itself.
+
+To add a backend, write a subclass of `AsyncSampler` in a file of its own. Nothing here needs to change.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lit_rlhf.core.concurrency import CallingThread, Thread, run_together, until_done, wait_for
+from lit_rlhf.core.errors import memory_advice, require
+from lit_rlhf.core.images import Placed, moved
+from lit_rlhf.core.seeds import derive_seed
+from lit_rlhf.distributed.ranks import Heartbeat, Ranks
+from lit_rlhf.distributed.strategy import is_sharded
+from lit_rlhf.generation.builtin import LocalSampler, PolicyView
+from lit_rlhf.generation.checks import forward_logprobs
+from lit_rlhf.generation.engine import Engine
+from lit_rlhf.generation.sequence import LaterTurn, Sequences
+from lit_rlhf.generation.weight_sync import Weights
+from lit_rlhf.models.encoding import Encode
+from lit_rlhf.models.networks import Networks
+from lit_rlhf.types import Episode, Prompt, Request, Sampler, Sampling
+
+Recording = dict[int, Episode]  # Turns that were sampled, by a digest of the seed and the context that gave each.
+
+
+@dataclass(eq=False)
+class LiveSequence:
+    """A token sequence while it is being sampled: a prompt, then turns of the policy with observations between them.
+
+    Attributes:
+        group: It is equal for the sequences of one group.
+        room: The tokens that are left of `max_new_tokens`.
+        is_single_turn: Whether it is known to end with its first turn.
+        episode: All its tokens after the prompt.
+        turns: Each turn so far, by the position in `episode` at which it starts.
+    """
+
+    prompt: Prompt
+    seed: int
+    group: int
+    room: int
+    is_single_turn: bool
+    episode: Episode = field(default_factory=lambda: Episode(ids=[], logprobs=[]))
+    turns: dict[int, Episode] = field(default_factory=dict)
+
+    def add_turn(self, turn: Episode) -> None:
+        self.turns[len(self.episode.ids)] = turn
+        self._append(turn)
+
+    def add_observation(self, ids: list[int], images: Placed) -> None:
+        """Append tokens that the policy did not sample, such as a tool's reply."""
+        self._append(Episode(ids=ids, logprobs=[0.0] * len(ids), chosen=[False] * len(ids), images=images))
+
+    def _append(self, more: Episode) -> None:
+        self.room -= len(more.ids)
+        old = self.episode
+        if not old.ids:
+            self.episode = more
+            return
+        logprobs = None
+        if old.logprobs is not None and more.logprobs is not None:
+            logprobs = [*old.logprobs, *more.logprobs]
+        images = old.images
+        if more.images:
+            images += moved(more.images, len(old.ids))
+        self.episode = Episode(
+            ids=[*old.ids, *more.ids],
+            truncated=more.truncated,
+            logprobs=logprobs,
+            chosen=[*old.action_mask, *more.action_mask],
+            images=images,
+        )
+
+    def request(self) -> Request:
+        """Return the request for the next turn, whose prompt is the whole sequence so far."""
+        position = len(self.episode.ids)
+        if not position:
+            return Request(prompt_ids=self.prompt.ids, seeds=[self.seed], images=self.prompt.images, group=self.group)
+        return LaterTurn(
+            prompt_ids=[*self.prompt.ids, *self.episode.ids],
+            seeds=[derive_seed(self.seed, position)],
+            images=self.prompt.images + moved(self.episode.images, len(self.prompt.ids)),
+            group=self.group,
+            first_seed=self.seed,
+            position=position,
+        )
+
+    def digest(self, position: int) -> int:
+        """Return a number that stands for the seed, the token limit and all that was read before this position."""
+        images = [*self.prompt.images, *(image for image in self.episode.images if image.start < position)]
+        digests = [placed.image.digest for placed in images]
+        token_limit = len(self.episode.ids) + self.room
+        return derive_seed(self.seed, token_limit, str(self.prompt.ids), str(self.episode.ids[:position]), *digests)
+
+
+class Backend(ABC):
+    """Samples the turns of one rollout.
+
+    Attributes:
+        stop_ids: The tokens that end a turn.
+        blocks_training: Whether the Trainer's thread must wait until it has finished, as when it samples with the
+            learner's own weights.
+    """
+
+    blocks_training = False
+
+    def __init__(self, stop_ids: frozenset[int]) -> None:
+        self.stop_ids = stop_ids
+
+    @abstractmethod
+    async def generate(self, sequence: LiveSequence) -> Episode:
+        """Return the policy's next turn of this sequence."""
+
+    def release(self, sequence: LiveSequence) -> None:  # noqa: B027
+        """Note that this sequence will have no further turn."""
+
+    async def serve(self, sequences: Sequence[LiveSequence]) -> None:  # noqa: B027
+        """Do the backend's own work beside the episodes, until all these sequences have been released."""
+
+
+class AsyncSampler(ABC):
+    """The base of a sampler that takes requests while it works on others, as an inference server does.
+
+    It keeps its own copy of the weights. With `rounds_ahead`, it samples while the learner trains.
+    """
+
+    @abstractmethod
+    def update_weights(self, weights: Weights) -> Mapping[str, float] | None:
+        """Take new weights, and perhaps return metrics. It is called on every rank, while no request is open."""
+
+    @abstractmethod
+    async def generate(self, policy: Any, request: Request, sampling: Sampling) -> Episode:
+        """Return the completion of a request that has one seed.
+
+        `policy.tokenizer` is the tokenizer, and `policy.stop_ids` are the tokens that end a completion.
+        """
+
+    def require_supported(self, sampling: Sampling) -> None:  # noqa: B027
+        """Raise a `UsageError` for settings that this sampler cannot honour. A module asks before it loads anything."""
+
+    def sample(self, policy: Any, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
+        """Return one episode per seed, and block meanwhile. If a subclass overrides this, all turns go through it."""
+        turns = []
+        for request in requests:
+            for seed in request.seeds:
+                turns.append(self.generate(policy, replace(request, seeds=[seed]), sampling))
+        return wait_for(run_together(turns))
+
+
+class Backends:
+    """Opens the backend of each rollout. This is the only code that knows what kind of sampler a run has.
+
+    Args:
+        sampler: The user's, or None for the built-in one.
+        context: Is entered around every use of the models, for autocast and the like.
+    """
+
+    def __init__(
+        self,
+        networks: Networks,
+        heartbeat: Heartbeat,
+        context: Callable[[], AbstractContextManager],
+        *,
+        sampler: Sampler | None,
+        cache_tokens: int | None,
+        lockstep: bool,
+    ) -> None:
+        require(
+            sampler is None or hasattr(sampler, "sample"),
+            "`sampler` needs a `sample(policy, requests, sampling)` method, or must subclass `AsyncSampler`.",
+        )
+        require(not (lockstep and networks.vision.train), "`lockstep` cannot be used with `vision.train`.")
+        self.sampler: Sampler = sampler or LocalSampler(cache_tokens, heartbeat.on_forward)
+        self.lockstep = lockstep
+        self._networks = networks
+        self._heartbeat = heartbeat
+        self._context = context
+
+    @property
+    def builtin(self) -> LocalSampler | None:
+        """The built-in sampler, unless the user has given another."""
+        if isinstance(self.sampler, LocalSampler):
+            return self.sampler
+        return None
+
+    @property
+    def keeps_a_copy(self) -> bool:
+        """Whether the sampler has its own copy of the weights."""
+        return hasattr(self.sampler, "update_weights")
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the next rollout uses that copy. A rank that samples by itself must not change what all ranks use."""
+        is_alone = dist.is_initialized() and dist.get_world_size() > self._heartbeat.ranks.size
+        return self.keeps_a_copy and not is_alone
+
+    @property
+    def image_refusal(self) -> str:
+        """Why the sampler cannot be given images. It is empty if it can."""
+        if self.builtin:
+            return ""
+        return (
+            f"`sampler` ({type(self.sampler).__name__}) cannot be given images. Leave it out, to use the built-in one."
+        )
+
+    def require_supported(self, sampling: Sampling) -> None:
+        if isinstance(self.sampler, AsyncSampler):
+            self.sampler.require_supported(sampling)
+
+    def verify_fast_paths(self, ranks: Ranks) -> None:
+        """Run the built-in sampler's start-up check, after the networks' own. Until then it takes the fallback."""
+        if self.builtin:
+            policy = self._networks.policy
+            with self._context(), policy.sampling_model(gather=not self.lockstep) as model:
+                self._verify(self.builtin, model, policy.encoder_for(model), ranks, try_engine=policy.fast)
+
+    def _verify(
+        self, sampler: LocalSampler, model: nn.Module, encode: Encode | None, ranks: Ranks, *, try_engine: bool
+    ) -> None:
+        probe = self._networks.probe_batch()
+        images = probe.images_of(len(probe) - 1)
+        sampler.choose_loop(model, probe.prompts, ranks, try_engine=try_engine, images=images, encode=encode)
+
+    def open(self, job: "SamplingJob") -> AbstractContextManager[Backend]:
+        """Return the context of a backend. One that `blocks_training` must finish inside it, and so must every rank."""
+        if job.recording is not None:
+            return self._joined(RecordedBackend(job.recording, self._stop_ids(job)))
+        if self.is_remote and not job.from_reference:
+            return self._open_remote(job)
+        return self._open_local(job)
+
+    def close(self) -> None:
+        close = getattr(self.sampler, "close", None)
+        if close is not None:
+            close()
+
+    def _stop_ids(self, job: "SamplingJob") -> frozenset[int]:
+        return self._networks.stop_ids | job.end_of_turn
+
+    @contextmanager
+    def _joined(self, backend: Backend) -> Iterator[Backend]:
+        with self._heartbeat.join():
+            yield backend
+
+    @contextmanager
+    def _open_remote(self, job: "SamplingJob") -> Iterator[Backend]:
+        sampler = self.sampler
+        policy = PolicyView(cast(nn.Module, None), self._networks.tokenizer, self._stop_ids(job))
+        if isinstance(sampler, AsyncSampler) and type(sampler).sample is AsyncSampler.sample:
+            yield _AsyncBackend(sampler, policy, job.sampling)
+        else:
+            run = partial(_run_on, job.background_thread or job.trainer_thread)
+            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=job.logprobs_reach_the_loss)
+
+    @contextmanager
+    def _open_local(self, job: "SamplingJob") -> Iterator[Backend]:
+        network = self._networks.policy
+        if job.from_reference:
+            network = self._networks.reference
+        advice = memory_advice("while sampling: lower `cache_tokens`, or under ZeRO-3 set `lockstep`.")
+        with advice, self._context(), network.sampling_model(gather=not self.lockstep) as model:
+            policy = PolicyView(model, self._networks.tokenizer, self._stop_ids(job), network.encoder_for(model))
+            sampler = self.sampler
+            if job.from_reference or self.keeps_a_copy:  # The reference may be of another architecture.
+                cache_tokens = sum(len(prompt.ids) + job.sampling.token_limit for prompt in job.prompts)
+                sampler = LocalSampler(cache_tokens, self._heartbeat.on_forward)
+                self._verify(sampler, model, policy.encode, self._heartbeat.ranks, try_engine=network.fast)
+            idle_forward = None
+            if isinstance(sampler, LocalSampler) and is_sharded(model):
+                idle_forward = partial(sampler.idle_forward, policy, job.prompts[0].ids[0])
+            with self._heartbeat.join(idle_forward), self._backend_on(sampler, policy, job) as backend:
+                backend.blocks_training = True
+                yield backend
+
+    @contextmanager
+    def _backend_on(self, sampler: Sampler, policy: PolicyView, job: "SamplingJob") -> Iterator[Backend]:
+        # The log-probs of an asynchronous round go into the loss, so even their rounding must follow from the seed.
+        is_asynchronous = job.background_thread is not None
+        in_order = is_asynchronous or self.lockstep or torch.are_deterministic_algorithms_enabled()
+        run: Callable = job.trainer_thread.run
+        if not isinstance(sampler, LocalSampler):
+            if not self.lockstep:  # A call that is abandoned there would leave the other ranks in a forward pass.
+                run = partial(_run_on, job.trainer_thread)
+            adds_logprobs = is_asynchronous and not self.lockstep
+            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order, adds_logprobs=adds_logprobs)
+        elif sampler.loop is not None:  # The fallback rounds a row by the batch that it is in.
+            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=True)
+        else:
+            sequences = Sequences(job.sampling, policy.tokenizer, policy.stop_ids, sampler.on_forward, policy.encode)
+            with sampler.engine(policy.model, sequences, batch_invariant=job.has_turns) as engine:
+                backend = _EngineBackend(engine, policy.stop_ids, run, in_order=in_order)
+                try:
+                    yield backend
+                finally:
+                    backend.free()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingJob:
+    """What a backend is opened for.
+
+    Attributes:
+        prompts: Those of all ranks.
+        end_of_turn: The tokens with which the chat template ends a turn, beside the model's own stop tokens.
+        trainer_thread: Does the work that needs the model.
+        background_thread: For an asynchronous round, the thread on which a blocking sampler works beside training.
+        recording: Turns to hand out again, in place of sampling.
+    """
+
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    has_turns: bool
+    end_of_turn: frozenset[int]
+    trainer_thread: CallingThread
+    background_thread: Thread | None = None
+    logprobs_reach_the_loss: bool = False
+    from_reference: bool = False
+    recording: Recording | None = None
+
+
+async def _run_on(thread: Thread, function: Callable[[], None]) -> None:
+    future = thread.submit(function)
+    await until_done(future)
+    future.result()
+
+
+class _AsyncBackend(Backend):
+    """Passes each turn on as it comes, so that no episode waits for another."""
+
+    def __init__(self, sampler: AsyncSampler, policy: PolicyView, sampling: Sampling) -> None:
+        super().__init__(policy.stop_ids)
+        self._sampler = sampler
+        self._policy = policy
+        self._sampling = sampling
+
+    async def generate(self, sequence: LiveSequence) -> Episode:
+        sampling = replace(self._sampling, max_new_tokens=sequence.room)
+        turn = await self._sampler.generate(self._policy, sequence.request(), sampling)
+        require_episode(self._sampler, turn)
+        return turn
+
+
+class _BatchingBackend(Backend):
+    """Collects the turns that episodes ask for, and samples them in batches, in blocking code on another thread.
+
+    The first batch always waits for every episode's request. With `in_order`, so does each later one, and then no batch
+    depends on which tool was quicker. Otherwise an episode joins the next step as soon as its own replies are in.
+
+    Args:
+        run: Runs a function on the thread that may sample.
+    """
+
+    def __init__(
+        self, stop_ids: frozenset[int], run: Callable[[Callable[[], None]], Awaitable], in_order: bool
+    ) -> None:
+        super().__init__(stop_ids)
+        self._run = run
+        self._in_order = in_order
+        self._has_news = asyncio.Event()
+        self._is_cancelled = False
+        # The event loop adds to the inbox, and the sampling thread takes from it. None stands for a release.
+        self._inbox: dict[LiveSequence, Future[Episode] | None] = {}
+        self._with_episodes: dict[LiveSequence, None] = {}  # An ordered set of those whose next request is due.
+        self._being_sampled: dict[LiveSequence, Future[Episode]] = {}
+
+    async def generate(self, sequence: LiveSequence) -> Episode:
+        turn: Future[Episode] = Future()
+        self._inbox[sequence] = turn
+        self._has_news.set()
+        await until_done(turn)
+        return turn.result()
+
+    def release(self, sequence: LiveSequence) -> None:
+        if not sequence.is_single_turn:
+            self._inbox[sequence] = None
+            self._has_news.set()
+
+    async def serve(self, sequences: Sequence[LiveSequence]) -> None:
+        self._with_episodes = dict.fromkeys(sequences)
+        waits_for_all = True
+        try:
+            while self._with_episodes:
+                await self._has_news.wait()
+                self._has_news.clear()
+                needed = len(self._with_episodes) if waits_for_all else 1
+                if len(self._inbox) >= needed:
+                    await self._run(self._sample_while_there_is_work)
+                    waits_for_all = self._in_order
+        finally:
+            self._is_cancelled = True
+
+    def _sample_while_there_is_work(self) -> None:
+        self._take_inbox()
+        while self._has_work() and not self._is_cancelled:
+            for sequence, turn in self._step():
+                if not sequence.is_single_turn:
+                    self._with_episodes[sequence] = None
+                self._being_sampled.pop(sequence).set_result(turn)
+            if self._inbox and not self._in_order:
+                self._take_inbox()
+
+    def _take_inbox(self) -> None:
+        """Take the requests in the order in which their sequences were handed out, and not as they came back."""
+        first_turns: dict[tuple, list[LiveSequence]] = {}  # A group shares its prompt, unless the resets differed.
+        for sequence in [sequence for sequence in self._with_episodes if sequence in self._inbox]:
+            del self._with_episodes[sequence]
+            turn = self._inbox.pop(sequence)
+            if turn is None:
+                self._forget(sequence)
+                continue
+            self._being_sampled[sequence] = turn
+            if sequence.turns:
+                self._add_later_turn(sequence)
+            else:
+                prompt = sequence.prompt
+                first_turns.setdefault((sequence.group, tuple(prompt.ids), prompt.images), []).append(sequence)
+        for group in first_turns.values():
+            self._add_first_turns(replace(group[0].request(), seeds=[sequence.seed for sequence in group]), group)
+
+    @abstractmethod
+    def _add_first_turns(self, request: Request, group: list[LiveSequence]) -> None: ...
+
+    @abstractmethod
+    def _add_later_turn(self, sequence: LiveSequence) -> None: ...
+
+    @abstractmethod
+    def _forget(self, sequence: LiveSequence) -> None: ...
+
+    @abstractmethod
+    def _has_work(self) -> bool: ...
+
+    @abstractmethod
+    def _step(self) -> list[tuple[LiveSequence, Episode]]:
+        """Sample for a while, and return the turns that have ended."""
+
+
+class _EngineBackend(_BatchingBackend):
+    """The built-in engine. A sequence keeps its KV cache while it waits for its tools, so no token is read twice."""
+
+    def __init__(self, engine: Engine, stop_ids: frozenset[int], run: Callable, *, in_order: bool) -> None:
+        super().__init__(stop_ids, run, in_order)
+        self._engine = engine
+        self._in_engine: dict[LiveSequence, Any] = {}  # The engine's own record of each sequence.
+        self._owners: dict[Any, LiveSequence] = {}
+
+    def free(self) -> None:
+        """Let go of the KV cache at once, since the rewards and the update need its memory."""
+        self._is_cancelled = True
+        del self._engine
+
+    def _add_first_turns(self, request: Request, group: list[LiveSequence]) -> None:
+        for sequence, record in zip(group, self._engine.add(request), strict=True):
+            self._in_engine[sequence] = record
+            self._owners[record] = sequence
+
+    def _add_later_turn(self, sequence: LiveSequence) -> None:
+        record = self._in_engine[sequence]
+        start = len(record.ids)
+        images = tuple(image for image in sequence.episode.images if image.start >= start)
+        self._engine.extend(record, sequence.episode.ids[start:], images and moved(images, -start))
+
+    def _forget(self, sequence: LiveSequence) -> None:
+        record = self._in_engine.pop(sequence)
+        del self._owners[record]
+        self._engine.release(record)
+
+    def _has_work(self) -> bool:
+        return self._engine.ready
+
+    def _step(self) -> list[tuple[LiveSequence, Episode]]:
+        turns = []
+        for record in self._engine.step():
+            sequence = self._owners[record]
+            start = len(sequence.episode.ids)
+            turn = Episode(ids=record.ids[start:], logprobs=record.logprobs[start:], truncated=not record.stopped)
+            turns.append((sequence, turn))
+            if sequence.is_single_turn:
+                self._forget(sequence)
+        return turns
+
+
+class _SamplerBackend(_BatchingBackend):
+    """Any sampler with a blocking `sample`. It keeps no cache, so a later turn's prompt is the episode so far.
+
+    Args:
+        adds_logprobs: Compute the log-probs that the sampler leaves out, while its weights are still there.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        policy: PolicyView,
+        sampling: Sampling,
+        run: Callable,
+        *,
+        in_order: bool,
+        adds_logprobs: bool = False,
+    ) -> None:
+        super().__init__(policy.stop_ids, run, in_order)
+        self._sampler = sampler
+        self._policy = policy
+        self._sampling = sampling
+        self._adds_logprobs = adds_logprobs
+        # One call has one `max_new_tokens`, so the requests wait by the tokens that their episodes have left.
+        self._waiting: dict[int, list[tuple[Request, list[LiveSequence]]]] = {}
+
+    def _add_first_turns(self, request: Request, group: list[LiveSequence]) -> None:
+        self._waiting.setdefault(group[0].room, []).append((request, group))
+
+    def _add_later_turn(self, sequence: LiveSequence) -> None:
+        self._waiting.setdefault(sequence.room, []).append((sequence.request(), [sequence]))
+
+    def _forget(self, sequence: LiveSequence) -> None:
+        """There is nothing to free."""
+
+    def _has_work(self) -> bool:
+        return bool(self._waiting)
+
+    def _step(self) -> list[tuple[LiveSequence, Episode]]:
+        room = max(self._waiting)  # The episodes that are behind go first, and may catch up with others.
+        requests = []
+        sequences = []
+        for request, group in self._waiting.pop(room):
+            requests.append(request)
+            sequences += group
+        turns = list(self._sampler.sample(self._policy, requests, replace(self._sampling, max_new_tokens=room)))
+        require(
+            len(turns) == len(sequences),
+            f"`sampler` ({type(self._sampler).__name__}) returned {len(turns)} episodes for {len(sequences)} seeds.",
+        )
+        return [(sequence, self._checked(sequence, turn)) for sequence, turn in zip(sequences, turns, strict=True)]
+
+    def _checked(self, sequence: LiveSequence, turn: Episode) -> Episode:
+        require_episode(self._sampler, turn)
+        if turn.logprobs is not None or not self._adds_logprobs:
+            return turn
+        logprobs, _ = forward_logprobs(self._policy.model, [sequence.request()], [turn], self._sampling.temperature)
+        return replace(turn, logprobs=logprobs.tolist())
+
+
+class RecordedBackend(Backend):
+    """Hands out the turns that a checkpoint holds, so that a round can be played again and scored after a resume.
+
+    Attributes:
+        has_diverged: Whether an episode has asked for a turn in a context that was not recorded.
+    """
+
+    blocks_training = True  # It needs no weights, but the collector must see how it went before it goes on.
+
+    def __init__(self, recording: Recording, stop_ids: frozenset[int]) -> None:
+        super().__init__(stop_ids)
+        self._recording = recording
+        self.has_diverged = False
+
+    async def generate(self, sequence: LiveSequence) -> Episode:
+        turn = self._recording.get(sequence.digest(len(sequence.episode.ids)))
+        if turn is None:
+            self.has_diverged = True
+            return Episode(ids=sequence.prompt.ids[-1:], truncated=True)  # This ends the episode.
+        return turn
+
+
+def require_episode(sampler: object, episode: object) -> None:
+    """Raise an error that says what is wrong with a sampler's result, if anything is."""
+    name = f"`sampler` ({type(sampler).__name__})"
+    require(isinstance(episode, Episode), f"{name} must return `Episode`s, not {type(episode).__name__}.")
+    assert isinstance(episode, Episode)
+    require(len(episode.ids), f"{name} returned an empty episode; one that stops at once holds its stop token.")
+    for setting, values in (("logprobs", episode.logprobs), ("chosen", episode.chosen)):
+        require(values is None or len(values) == len(episode.ids), f"{name} must give `{setting}` for each token.")
