@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import nn
 
-from lit_rlhf import GRPO, PPO, Episode, Sampling
+from lit_rlhf import GRPO, PPO, Episode, LoRA, Sampling
 from lit_rlhf.callbacks import SampleObserver
+from lit_rlhf.models.lora import add_adapter
 from tests.algorithms.plain import PlainGRPO, PlainPPO, Row
 from tests.runs import fit, make_data, make_module, never_ties
 from tests.tiny import EOS, LETTERS, make_model
@@ -179,3 +180,54 @@ def check_against_plain(
         if compare_frozen or parameter.requires_grad:
             torch.testing.assert_close(module.get_parameter(name), parameter, rtol=0, atol=1e-5)
     return module, run, plain
+
+
+def logprobs_under(model, batch):
+    """Return the log-probs of a batch's completions from the standard forward pass, one sequence at a time."""
+    found = []
+    for group, ids in zip(batch.groups, completions_of(batch), strict=True):
+        logits = model(torch.tensor([batch.prompts[group] + ids])).logits[0, -len(ids) - 1 : -1]
+        found.append(logits.log_softmax(-1)[range(len(ids)), ids])
+    return torch.cat(found).detach()
+
+
+def is_checkpointing(model):
+    return any(getattr(layer, "gradient_checkpointing", False) for layer in model.modules())
+
+
+def watch(module):
+    """Return a list that gets each micro-batch of `training_step`, and whether gradient checkpointing was on."""
+    seen = []
+    step = module.training_step
+
+    def training_step(batch, batch_idx):
+        seen.append((batch, is_checkpointing(module.policy.model)))
+        return step(batch, batch_idx)
+
+    module.training_step = training_step
+    return seen
+
+
+def tokens_in(batch):
+    return len(batch.ids) + sum(len(batch.prompts[group]) for group in set(batch.groups.tolist()))
+
+
+def stock_twin(policy):
+    """Return a copy of the policy that uses transformers' eager attention and experts."""
+    twin = copy.deepcopy(policy)
+    twin.set_attn_implementation("eager")
+    twin.set_experts_implementation("eager")
+    if hasattr(twin.config, "rescale_every"):
+        twin.config.rescale_every = 0
+    return twin
+
+
+def adapted(model):
+    """Add a LoRA adapter that changes the model's output, so that both of its matrices have a gradient."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        add_adapter(model, LoRA())
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(std=0.02)
+    return model

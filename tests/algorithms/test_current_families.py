@@ -1,6 +1,5 @@
 """Each current family through PPO and GRPO, whole and with the default adapter. docs/models.md has its table."""
 
-import copy
 import json
 import warnings
 from functools import partial
@@ -13,8 +12,7 @@ from peft import PeftModel
 from lit_rlhf import GRPO, PPO, LoRA
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.cli.check import left_alone
-from lit_rlhf.models.lora import add_adapter
-from tests.algorithms.common import check_against_plain, weights_of
+from tests.algorithms.common import adapted, check_against_plain, stock_twin, weights_of
 from tests.checkpoints.common import logits
 from tests.families import FAMILIES, PROCESSOR, load_as_named, make_family, save_family, tensor_names
 from tests.processes.jobs import SaveEachStep
@@ -26,27 +24,6 @@ DOCS = Path(__file__).parents[2] / "docs" / "models.md"
 RUNS = {"ppo": (PPO, None), "grpo": (GRPO, None), "lora": (GRPO, LoRA())}
 TOWERS = ("visual", "vision", "projector")
 LEFT_ALONE = (*TOWERS, ".router.", ".gate.", "shared_expert_gate", ".experts.", "mamba.out_proj", "mixer.out_proj")
-
-
-def stock_twin(policy):
-    """On transformers' plainest attention and experts."""
-    twin = copy.deepcopy(policy)
-    twin.set_attn_implementation("eager")
-    twin.set_experts_implementation("eager")
-    if hasattr(twin.config, "rescale_every"):
-        twin.config.rescale_every = 0
-    return twin
-
-
-def adapted(model):
-    """With an adapter that changes something, so that both of its halves have a gradient."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
-        add_adapter(model, LoRA())
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                parameter.normal_(std=0.02)
-    return model
 
 
 def table_row(family, module, exported):

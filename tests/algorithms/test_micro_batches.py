@@ -8,30 +8,19 @@ import pytest
 import torch
 
 from lit_rlhf import GRPO, PPO, Distillation, OnlineDPO, UsageError
-from lit_rlhf.models.attention import is_checkpointing
-from tests.algorithms.common import OwnModel, assert_same_tensors, check_against_plain
+from tests.algorithms.common import (
+    OwnModel,
+    assert_same_tensors,
+    check_against_plain,
+    is_checkpointing,
+    tokens_in,
+    watch,
+)
 from tests.algorithms.offline.common import STAGES, make_examples, make_stage
 from tests.compatibility.extensions import GRPOWithTexts
 from tests.families import make_family
 from tests.runs import fit, make_data, make_module, make_trainer, sgd
 from tests.tiny import make_model
-
-
-def watch(module):
-    """Return a list that gets each micro-batch of `training_step`, and whether gradient checkpointing was on."""
-    seen = []
-    step = module.training_step
-
-    def training_step(batch, batch_idx):
-        seen.append((batch, is_checkpointing(module.policy.model)))
-        return step(batch, batch_idx)
-
-    module.training_step = training_step
-    return seen
-
-
-def tokens_in(batch):
-    return len(batch.ids) + sum(len(batch.prompts[group]) for group in set(batch.groups.tolist()))
 
 
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lit_rlhf import GRPO, PPO, Sampling
-from tests.algorithms.common import check_against_plain, completions_of
+from tests.algorithms.common import check_against_plain, logprobs_under
 from tests.runs import fit, make_data, make_module, sgd
 
 
@@ -17,14 +17,6 @@ class Batches(L.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.seen.append((batch, copy.deepcopy(module.policy.model)))
-
-
-def logprobs_under(model, batch):
-    found = []
-    for group, ids in zip(batch.groups, completions_of(batch), strict=True):
-        logits = model(torch.tensor([batch.prompts[group] + ids])).logits[0, -len(ids) - 1 : -1]
-        found.append(logits.log_softmax(-1)[range(len(ids)), ids])
-    return torch.cat(found).detach()
 
 
 def test_a_batch_knows_how_old_its_samples_are():

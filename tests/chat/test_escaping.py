@@ -14,7 +14,7 @@ from lit_rlhf.chat.escaping import escaped_json
 from lit_rlhf.chat.template import template_text
 from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.rewards.classifier_input import ClassifierInput
-from tests.chat.test_real_templates import TEMPLATES, tokenizer_for
+from tests.chat.common import TEMPLATES, tokenizer_for
 from tests.reading.common import opened, read, seeded, turns
 
 CONTROL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>", "[TOOL_RESULTS]", "<end_of_utterance>"]

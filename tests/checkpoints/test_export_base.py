@@ -15,8 +15,8 @@ from lit_rlhf import LoRA
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.models.networks import Networks
 from tests.checkpoints.common import logits
+from tests.environments.call_formats import FORMATS, TOOL, format_of, written
 from tests.environments.common import END, add, call, make_agent, says
-from tests.environments.test_calls import FORMATS, TOOL, format_of, written
 from tests.runs import fit, make_data, make_module
 from tests.tiny import LETTERS, make_model, make_tokenizer, save_model
 

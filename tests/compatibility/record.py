@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 
 import lit_rlhf
 from lit_rlhf import ExampleDataModule, ExperienceDataModule, LoRA, Sampling
-from tests import test_surface
 from tests.compatibility import extensions
 from tests.runs import make_trainer
+from tests.surface import METHODS, PACKAGES, surface
 from tests.tiny import LETTERS, make_tokenizer, save_model
 
 RUNS = [f"{kind}{lora}" for kind in ("GRPO", "PPO", "SFT", "RewardModeling", "DPO") for lora in ("", "-lora")]
@@ -90,10 +90,10 @@ def parameters(value):
 
 def public_names():
     """Return the parameters of every public name, by the path that users, configs and checkpoints write."""
-    packages = map(importlib.import_module, test_surface.PACKAGES)
+    packages = map(importlib.import_module, PACKAGES)
     paths = [f"{package.__name__}.{name}" for package in packages for name in package.__all__]
     paths += [f"lit_rlhf.data.examples.{name}" for name in ("ExampleReader", "Demonstration", "Pair", "Labelled")]
-    methods = test_surface.METHODS | {"lit_rlhf.data.examples.ExampleReader": "demonstrations pairs labelled"}
+    methods = METHODS | {"lit_rlhf.data.examples.ExampleReader": "demonstrations pairs labelled"}
     names = {}
     for path in [*paths, "lit_rlhf.cli.main", "lit_rlhf.cli.CLI"]:
         module, _, name = path.rpartition(".")
@@ -107,7 +107,7 @@ def public_names():
 def record():
     lines = (f"{json.dumps(path)}: {json.dumps(entry)}" for path, entry in public_names().items())
     Path("names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    settings = [line for line in test_surface.surface() if not line.startswith("lit_rlhf")]
+    settings = [line for line in surface() if not line.startswith("lit_rlhf")]
     Path("settings.txt").write_text("\n".join(settings) + "\n")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     save_model("base", tokenizer=make_tokenizer(LETTERS, chat=False), initializer_range=0.3, **sizes)

@@ -5,8 +5,8 @@ import pkgutil
 import re
 from pathlib import Path
 
-from tests import test_surface
 from tests.compatibility.record import parameters
+from tests.surface import surface
 
 RECORD = Path(__file__).with_name("a71feed")
 # These default to None now, and are worked out. CHANGELOG.md has the upgrade steps. No sample depends on the first.
@@ -52,6 +52,6 @@ def facts(lines):
 
 
 def test_config_keys_commands_and_metrics_stay():
-    now = [line for line in test_surface.surface() if not line.startswith("lit_rlhf")]
+    now = [line for line in surface() if not line.startswith("lit_rlhf")]
     then = re.sub(rf" ({'|'.join(NOW_WORKED_OUT)})=\S+", r" \1=None", (RECORD / "settings.txt").read_text())
     assert facts(then.splitlines()) - facts(now) == set()

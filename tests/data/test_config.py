@@ -10,7 +10,7 @@ from lit_rlhf.data.prompts import PromptDataModule
 from tests.reading.common import turns, write
 
 TRICKY = ["007", "a: b", "{x}", "null", "[1]", "true", "# no comment"]
-SQUARES = {"class_path": "tests.formats.test_sources.Squares", "init_args": {"size": 5}}
+SQUARES = {"class_path": "tests.reading.common.Squares", "init_args": {"size": 5}}
 
 
 def round_trip(capsys, *arguments):

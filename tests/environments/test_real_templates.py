@@ -20,7 +20,7 @@ from lit_rlhf.environments.session import ToolRunner
 from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.generation.backends import Backend, LiveSequence
 from lit_rlhf.rollout.episode import MultiTurnRunner
-from tests.chat.test_real_templates import TEMPLATES, WITHOUT_A_PLACE_FOR_CALLS, assistant, tokenizer_for, user
+from tests.chat.common import TEMPLATES, WITHOUT_A_PLACE_FOR_CALLS, assistant, tokenizer_for, user
 from tests.environments.common import Player
 
 

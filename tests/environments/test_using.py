@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 from lit_rlhf import SFT, Environment, ExampleDataModule, Step
 from lit_rlhf.callbacks import SampleLogger, ShowSamples
-from tests.cli.test_cli import run
+from tests.cli.common import run
 from tests.environments.common import LOOK_UP, add, call, make_agent, says
 from tests.runs import fit, make_data, make_trainer
 

@@ -8,20 +8,7 @@ import torch
 
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.formats.sources import Source
-from tests.reading.common import answered, contents, json_lines, opened, read, write
-
-
-class Squares(torch.utils.data.Dataset):
-    """A dataset that never raises IndexError, so it must not be iterated."""
-
-    def __init__(self, size: int = 3):
-        self.size = size
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        return {"prompt": f"{index}^2=", "answer": index**2, "check": lambda text: text == str(index**2)}
+from tests.reading.common import Squares, answered, contents, json_lines, opened, read, write
 
 
 def test_a_torch_dataset_keeps_its_python_objects():

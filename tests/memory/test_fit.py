@@ -13,9 +13,8 @@ from lit_rlhf.distributed import hardware
 from lit_rlhf.generation import builtin
 from lit_rlhf.memory import footprint
 from lit_rlhf.memory.plan import make_plan
-from tests.algorithms.common import Scripted, assert_same_tensors
+from tests.algorithms.common import Scripted, assert_same_tensors, tokens_in, watch
 from tests.algorithms.offline.common import make_examples, make_stage
-from tests.algorithms.test_micro_batches import tokens_in, watch
 from tests.runs import fit, make_data, make_module, make_trainer
 from tests.tiny import EOS, make_config, make_model, make_tokenizer
 

@@ -13,9 +13,8 @@ from lit_rlhf import GRPO, PPO, LoRA, UsageError
 from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.models import nf4
 from lit_rlhf.models.networks import Networks
-from tests.algorithms.common import check_against_plain, weights_of
+from tests.algorithms.common import adapted, check_against_plain, stock_twin, weights_of
 from tests.algorithms.offline.common import STAGES, make_examples, make_stage, train
-from tests.algorithms.test_current_families import adapted, stock_twin
 from tests.checkpoints.common import logits
 from tests.families import FAMILIES, load_as_named, make_family, save_family
 from tests.processes.jobs import SaveEachStep, make_strategy

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from lit_rlhf.data.prompts import PromptDataModule
@@ -85,3 +86,16 @@ def real(name):
     if not folder:
         pytest.skip("LIT_RLHF_TEST_DATA does not name a folder of real data")
     return Path(folder, name)
+
+
+class Squares(torch.utils.data.Dataset):
+    """A dataset that never raises IndexError, so it must not be iterated."""
+
+    def __init__(self, size: int = 3):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return {"prompt": f"{index}^2=", "answer": index**2, "check": lambda text: text == str(index**2)}

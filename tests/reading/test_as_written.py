@@ -8,7 +8,7 @@ import pytest
 from lit_rlhf import Source, UsageError
 from lit_rlhf.data.examples import ExampleReader
 from lit_rlhf.rewards import JudgeReward
-from tests.chat.test_real_templates import tokenizer_for
+from tests.chat.common import tokenizer_for
 from tests.reading.common import opened, read, turns
 from tests.reading.tool_calls import CALLS, EPISODE, TOKENIZER, TOOLS, reader, trained
 from tests.runs import fit, make_data, make_module

@@ -9,7 +9,7 @@ import lightning as L
 import torch
 
 from lit_rlhf import AsyncSampler, Episode
-from tests.algorithms.test_versions import logprobs_under
+from tests.algorithms.common import logprobs_under
 from tests.processes.jobs import largest_difference
 from tests.runs import never_ties
 

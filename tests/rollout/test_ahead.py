@@ -14,8 +14,7 @@ from lit_rlhf import Experience, Sampling, UsageError
 from lit_rlhf.rewards import Reward
 from lit_rlhf.rewards.reward import RewardError
 from lit_rlhf.rollout.stored import dump_round, load_round
-from tests.algorithms.common import Witness
-from tests.algorithms.test_versions import logprobs_under
+from tests.algorithms.common import Witness, logprobs_under
 from tests.environments.common import Dice, Echo, look_up, save_caller
 from tests.processes.jobs import SaveEachStep, largest_difference, train
 from tests.processes.launch import Job, launch_shared

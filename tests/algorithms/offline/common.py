@@ -1,13 +1,19 @@
 """Each offline stage on a tiny model, with examples of uneven length."""
 
+import copy
+
+import pytest
 import torch
+import torch.nn.functional as F
 import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rlhf import DPO, KTO, SFT, ExampleDataModule, RewardModeling
 from tests.runs import make_trainer, sgd
 from tests.tiny import make_model, make_tokenizer
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
+TOKENIZER = make_tokenizer()
 WORDS = ["a", "be", "sea", "deer", "eagle", "falcon", "gazelle"]
 DIALOGUES = [
     {
@@ -64,3 +70,33 @@ def train(module, data, ckpt_path=None, **options):
 
 def assert_same_weights(first, second, atol=0.0):
     torch.testing.assert_close(dict(first.state_dict()), dict(second.state_dict()), rtol=0, atol=atol)
+
+
+def saving(folder):
+    """Return the Trainer options that save a checkpoint after every step."""
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    return {"callbacks": [saver], "enable_checkpointing": True}
+
+
+def ids_of(text):
+    return TOKENIZER.encode(text, add_special_tokens=False)
+
+
+def reply_logprobs(model, context, reply):
+    start = len(ids_of(context))
+    ids = torch.tensor(ids_of(context + reply + "</s>"))
+    return -F.cross_entropy(model(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="none")
+
+
+def check_step(name, model, plain_loss, rows=None, shuffle=True, **options):
+    """Check that one step of a stage gives the loss and the weights that `plain_loss` does."""
+    plain = copy.deepcopy(model).eval()
+    module = make_stage(name, model, **options)
+    data = make_examples(name, examples=rows or STAGES[name][3], examples_per_step=7, shuffle=shuffle)
+    trainer = train(module, data, accumulate_grad_batches=2)
+    loss = plain_loss(plain)
+    loss.backward()
+    sgd(plain.parameters()).step()
+    assert float(trainer.callback_metrics["loss/mean"]) == pytest.approx(loss.item(), abs=1e-5)
+    assert_same_weights(model, plain, atol=2e-6)
+    return module, trainer.callback_metrics

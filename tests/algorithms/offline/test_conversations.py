@@ -12,7 +12,7 @@ from lit_rlhf.chat.template import template_text
 from lit_rlhf.checkpoints.export import export_checkpoint
 from tests.algorithms.offline.common import classifier, make_examples, make_stage, train
 from tests.reading.common import turns
-from tests.reading.test_conversations import CALLS, EPISODE, TOKENIZER, TOOLS, WRITTEN
+from tests.reading.tool_calls import CALLS, EPISODE, TOKENIZER, TOOLS, WRITTEN
 from tests.runs import fit, make_data, make_module, make_trainer
 from tests.tiny import make_model, make_tokenizer, save_model
 

@@ -1,7 +1,5 @@
 """One SGD step of each stage against the same loss in plain PyTorch, one text at a time."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,45 +11,24 @@ from tests.algorithms.offline.common import (
     PAIRS,
     SCORED,
     STAGES,
+    TOKENIZER,
     WORDS,
     assert_same_weights,
+    check_step,
     classifier,
     encoder,
+    ids_of,
     make_examples,
     make_stage,
+    reply_logprobs,
     train,
 )
-from tests.runs import make_trainer, sgd
+from tests.runs import make_trainer
 from tests.tiny import make_model, make_tokenizer
-
-TOKENIZER = make_tokenizer()
-
-
-def ids_of(text):
-    return TOKENIZER.encode(text, add_special_tokens=False)
-
-
-def reply_logprobs(model, context, reply):
-    start = len(ids_of(context))
-    ids = torch.tensor(ids_of(context + reply + "</s>"))
-    return -F.cross_entropy(model(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="none")
 
 
 def logits_of(model, text):
     return model(torch.tensor([ids_of(text)])).logits[0]
-
-
-def check_step(name, model, plain_loss, rows=None, shuffle=True, **options):
-    plain = copy.deepcopy(model).eval()
-    module = make_stage(name, model, **options)
-    data = make_examples(name, examples=rows or STAGES[name][3], examples_per_step=7, shuffle=shuffle)
-    trainer = train(module, data, accumulate_grad_batches=2)
-    loss = plain_loss(plain)
-    loss.backward()
-    sgd(plain.parameters()).step()
-    assert float(trainer.callback_metrics["loss/mean"]) == pytest.approx(loss.item(), abs=1e-5)
-    assert_same_weights(model, plain, atol=2e-6)
-    return module, trainer.callback_metrics
 
 
 @pytest.mark.parametrize("fast_path", [True, False])

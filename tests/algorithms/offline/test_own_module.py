@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 from lit_rlhf import GRPO, PPO, ModuleAdapter
-from tests.algorithms.offline.common import assert_same_weights, make_examples, make_stage, train
-from tests.algorithms.offline.test_resume import saving
+from tests.algorithms.offline.common import assert_same_weights, make_examples, make_stage, saving, train
 from tests.runs import make_data, make_module
 
 

@@ -5,8 +5,18 @@ import torch
 
 from lit_rlhf import DPO, KTO, UsageError
 from lit_rlhf.reading.examples import ExampleReader
-from tests.algorithms.offline.common import PAIRS, RATED, assert_same_weights, make_examples, make_stage, train
-from tests.algorithms.offline.test_losses import TOKENIZER, check_step, ids_of, reply_logprobs
+from tests.algorithms.offline.common import (
+    PAIRS,
+    RATED,
+    TOKENIZER,
+    assert_same_weights,
+    check_step,
+    ids_of,
+    make_examples,
+    make_stage,
+    reply_logprobs,
+    train,
+)
 from tests.algorithms.plain import pair_loss
 from tests.runs import make_trainer
 from tests.tiny import make_model

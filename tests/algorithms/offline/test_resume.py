@@ -1,16 +1,10 @@
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rlhf import LoRA, UsageError
-from tests.algorithms.offline.common import PAIRS, assert_same_weights, make_examples, make_stage, train
+from tests.algorithms.offline.common import PAIRS, assert_same_weights, make_examples, make_stage, saving, train
 
 ADAM = {"optimizer": None, "lr": 1e-2, "warmup_steps": 2, "lr_decay": "cosine"}
-
-
-def saving(folder):
-    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
-    return {"callbacks": [saver], "enable_checkpointing": True}
 
 
 @pytest.mark.parametrize(

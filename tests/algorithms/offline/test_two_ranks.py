@@ -7,8 +7,7 @@ import pytest
 from torch.distributed import run as torchrun
 
 from lit_rlhf.strategies import DeepSpeedStrategy
-from tests.algorithms.offline.common import STAGES, assert_same_weights, make_examples, make_stage, train
-from tests.algorithms.offline.test_resume import saving
+from tests.algorithms.offline.common import STAGES, assert_same_weights, make_examples, make_stage, saving, train
 from tests.processes.launch import Job
 from tests.tiny import save_model
 

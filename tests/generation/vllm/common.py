@@ -2,9 +2,10 @@ import os
 
 import torch
 
-from lit_rlhf import GRPO, Sampling, VLLMSampler
+from lit_rlhf import GRPO, LoRA, Sampling, VLLMSampler
 from tests.runs import make_data, make_module
 
+ADAPTER = LoRA(r=4, lora_alpha=8)
 LONG = "A prompt that fills more than two blocks of a prefix cache. " * 5
 
 

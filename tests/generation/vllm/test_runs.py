@@ -16,9 +16,8 @@ from lit_rlhf import GRPO, PPO, Sampling, UsageError
 from lit_rlhf.cli import CLI
 from tests.algorithms.common import check_against_plain
 from tests.environments.common import look_up
-from tests.generation.vllm.common import largest_gap, make_client, on, roll_out, take_a_large_step
+from tests.generation.vllm.common import ADAPTER, largest_gap, make_client, on, roll_out, take_a_large_step
 from tests.generation.vllm.stand_in import Refusal, StandIn
-from tests.generation.vllm.test_weights import ADAPTER
 from tests.processes.jobs import SaveEachStep, largest_difference, train
 from tests.processes.launch import Job, launch_shared
 from tests.rollout.common import Versions, assert_goes_on_as, pause, slow_reward

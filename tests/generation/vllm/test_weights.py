@@ -10,11 +10,10 @@ import torch
 
 from lit_rlhf import LoRA, Sampling, UsageError
 from lit_rlhf.generation.weight_sync import Weights
-from tests.generation.vllm.common import LONG, largest_gap, make_client, on, roll_out, take_a_large_step
+from tests.generation.vllm.common import ADAPTER, LONG, largest_gap, make_client, on, roll_out, take_a_large_step
 from tests.generation.vllm.served import save_served
 from tests.runs import fit, make_data
 
-ADAPTER = LoRA(r=4, lora_alpha=8)
 FORMS = {
     "whole": {},
     "adapter": {"lora": ADAPTER},
