@@ -1,1 +1,1 @@
-"""Sampling: the engine and the general loop, behind the `Sampler` protocol."""
+"""Samples the policy's turns. `backends.py` is the interface, and the built-in engine and vLLM stand behind it."""

@@ -261,9 +261,8 @@ class Collector:
             is_scored=scored,
             from_reference=from_reference and self.networks.reference is not None,
         )
-        self._dispatcher.wait_for_background(
-            lambda local: local.scored
-        )  # No sampler or reward is called twice at once.
+        # No sampler or reward is called twice at once.
+        self._dispatcher.wait_for_background(lambda local: local.scored)
         if not rollout.from_reference:
             self._sync_weights(state)
         reward_state = self.scorer.state_dict()

@@ -1,1 +1,1 @@
-"""What the `Runtime` callback does for a run: resuming, saving, guarding each step, and adapting Lightning's parts."""
+"""What the `Runtime` callback does for a run: resuming, saving, averaging weights, and adapting Lightning's parts."""

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from lit_rlhf import ExampleDataModule, Source, UsageError
+from lit_rlhf.callbacks import ShowSamples
 from lit_rlhf.distributed.strategy import full_tensor
 from lit_rlhf.formats import streams
 from tests.algorithms.offline.common import assert_same_weights, make_stage, train
@@ -108,6 +109,22 @@ def test_the_first_prompts_of_a_stream_are_given_without_reading_or_moving_it():
     rows_read = stream.read
     assert first.first_prompts(3) == resumed.first_prompts(3) == drawn[:3]
     assert resumed.training_prompts(15, 5, seed=0) == drawn[15:] and stream.read == rows_read
+
+
+def test_show_samples_reads_no_more_of_a_resumed_stream(base, tmp_path):
+    rows = [f"{first}{second}" for first in WORDS for second in WORDS]
+
+    def rows_read(folder, *callbacks, ckpt_path=None):
+        stream = Stateful(rows)
+        data = {"prompts": stream, "prompts_per_round": 12}
+        callbacks = [jobs.SaveEachStep(folder), *callbacks]
+        jobs.train(base, "single", data=data, callbacks=callbacks, max_epochs=4, ckpt_path=ckpt_path)
+        return stream.read
+
+    from_the_start = rows_read(tmp_path)
+    plain = rows_read(tmp_path / "plain", ckpt_path=tmp_path / "end-6.ckpt")
+    shown = rows_read(tmp_path / "shown", ShowSamples(1), ckpt_path=tmp_path / "end-6.ckpt")
+    assert shown == plain < from_the_start
 
 
 def grpo(base, strategy, folder, ckpt_path=None):

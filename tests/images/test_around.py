@@ -49,6 +49,19 @@ def test_a_reward_that_names_them_gets_each_completions_images(vlm):
     assert seen[2][1] == [{"role": "user", "content": "a <image> or <image> which"}]
 
 
+def test_a_groups_image_is_decoded_once_for_all_rewards_and_completions(vlm):
+    seen = []
+
+    def looks(images):
+        seen.extend(image for (image,) in images)
+        return [0] * len(images)
+
+    rows = datasets.Dataset.from_list([{"prompt": "a", "image": picture(0)}])
+    fit(make_module(GRPO, vlm("gemma3"), [looks, looks]), make_data(rows, prompts_per_round=1))
+    assert len({id(image) for image in seen}) == len(seen) > 2
+    assert len({id(image.im) for image in seen}) == 1  # They all share one buffer of pixels.
+
+
 def test_each_reward_and_completion_has_images_of_its_own(vlm):
     widths, others = [], []
 
