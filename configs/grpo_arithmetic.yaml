@@ -28,7 +28,7 @@ data:
       class_path: lit_rlhf.tasks.Arithmetic
       init_args: {split: validation, smallest: 31, largest: 60}
     system_prompt: Be brief.
-    prefill: \boxed{  # unprompted, the model hardly ever marks its answer, so every group would tie
+    prefill: \boxed{  # unprompted, the model hardly ever marks its answer, so every group would have zero variance
     prompts_per_round: 4
 trainer:
   default_root_dir: runs/grpo_arithmetic

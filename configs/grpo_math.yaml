@@ -20,7 +20,7 @@ model:
     clip: 0.2
     ratio_cap: 10.0
     kl_coef: 0.01
-    kl_in: reward  # GRPO's default is `loss`: here, a tied group turns KL noise into full-size advantages
+    kl_in: reward  # GRPO's default is `loss`: here, a zero-variance group turns KL noise into full-size advantages
     kl_estimator: k1
     kl_clamp: 10.0
     weight_decay: 0.01

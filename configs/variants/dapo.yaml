@@ -5,7 +5,7 @@ model:
     clip_high: 0.28
     aggregation: token
     refill_tries: 3
-    tie_reward: 0  # the first reward that has a weight: wrong answers of different lengths still tie
+    tie_reward: 0  # only the first weighted reward counts, so the length penalty cannot hide a zero-variance group
     kl_coef: 0.0
     reward+:
       - class_path: lit_rlhf.rewards.LengthReward
