@@ -61,8 +61,9 @@ def replica(root: Module, weight: Callable[[nn.Parameter], nn.Parameter], *, kee
     new_parameters = {parameter: weight(parameter) for parameter in root.parameters()}
 
     def changes(module: nn.Module) -> dict[str, object]:
-        parameters = dict(module._parameters)
-        for name, parameter in module._parameters.items():
+        # Under ZeRO-3, a lookup by name would gather the parameter for every later step. `items` makes none.
+        parameters = dict(module._parameters.items())
+        for name, parameter in parameters.items():
             if parameter is not None:
                 parameters[name] = new_parameters[parameter]
         attributes = {"training": False, "_parameters": parameters, "_buffers": {**module._buffers}, _ORIGINAL: None}
