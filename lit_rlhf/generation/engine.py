@@ -15,7 +15,7 @@ from lit_rlhf.generation.cache import States
 from lit_rlhf.generation.graphs import GraphBackend, GraphedStep
 from lit_rlhf.generation.layouts import Decode, DecodeShape, Extend, Kernel, Prefill, kernel_for
 from lit_rlhf.generation.scheduler import MAX_ROWS, Scheduler
-from lit_rlhf.generation.sequence import Sequence, Sequences, draw, draw_fused
+from lit_rlhf.generation.sequence import Sequence, Sequences, draw_fused
 from lit_rlhf.models.attention import run_trunk
 from lit_rlhf.models.head import LogitRule
 from lit_rlhf.models.packing import Packing
@@ -144,10 +144,9 @@ class Engine:
             group_indices += [index] * len(group)
         _note_shifts(batch, packing.splice)
         logit_rows = torch.tensor(group_indices, device=self.device)
-        first_draw = self._draw if self.triton else draw  # The CPU kernel's rounding would change a seed's samples.
         for start in range(0, len(batch), MAX_ROWS):
             chunk = slice(start, start + MAX_ROWS)
-            self._sequences.draw_next(batch[chunk], logits[logit_rows[chunk]], first_draw)
+            self._sequences.draw_next(batch[chunk], logits[logit_rows[chunk]], self._draw)
         return batch
 
     def _prefill_uncached(self, batch: list[Sequence]) -> None:
