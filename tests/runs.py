@@ -2,6 +2,7 @@
 
 import lightning as L
 import torch
+from torch.distributed.tensor import DTensor
 
 from lit_rlhf import GRPO, Distillation, ExperienceDataModule, Sampling
 from tests.tiny import LETTERS, make_model, make_tokenizer
@@ -74,3 +75,22 @@ def fit(module, data=None, *, callbacks=(), ckpt_path=None, **options):
     trainer = make_trainer(callbacks=[recorder, *callbacks], **options)
     trainer.fit(module, datamodule=data or make_data(), ckpt_path=ckpt_path)
     return recorder
+
+
+def loaded_module(policy, **options):
+    """Return a module that has loaded this policy, and no reference."""
+    module = GRPO(policy, never_ties, kl_coef=0, **options)
+    module.configure_model()
+    return module
+
+
+def full_tensor(parameter):
+    """Return a parameter's whole value, detached. Under FSDP2 and ZeRO-3, every rank must call this."""
+    if isinstance(parameter, DTensor):
+        return parameter.detach().full_tensor()
+    if hasattr(parameter, "ds_id"):
+        from deepspeed.runtime.zero import GatheredParameters
+
+        with GatheredParameters([parameter]):
+            return parameter.detach().clone()
+    return parameter.detach()

@@ -10,10 +10,9 @@ import torch
 import transformers
 
 from lit_rlhf._patches import deepspeed as patches
-from lit_rlhf.distributed.strategy import full_tensor
 from tests.processes.jobs import make_strategy
 from tests.processes.launch import launch, launch_shared
-from tests.runs import make_trainer
+from tests.runs import full_tensor, make_trainer
 
 
 class Slope(L.LightningModule):

@@ -4,11 +4,11 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rlhf import Sampling, Source, UsageError
 from lit_rlhf.callbacks import HealthCheck
-from lit_rlhf.checkpoints import files
 from lit_rlhf.rewards import LengthReward, Reward
 from tests.runs import fit, make_data, make_module, make_trainer, never_ties
 
@@ -123,7 +123,7 @@ def test_a_reward_that_stays_down_stops_the_run_at_a_checkpoint(tmp_path):
         UsageError, match="`Judge` failed on every completion of 3 .* ConnectionError: the judge is down"
     ):
         judged(range(1, 8), rarely, enable_checkpointing=True)
-    assert files.read(tmp_path / "last.ckpt")["global_step"] == 3
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 3
     assert len(judged([0, 1, 3, 4]).rounds) == len(judged(range(8), HealthCheck(ignore=["reward_down"])).rounds) == 7
 
 

@@ -6,8 +6,8 @@ from math import copysign, nan
 import pytest
 import torch
 
+from lit_rlhf import UsageError
 from lit_rlhf.algorithms.regularization import ScoreShaper
-from lit_rlhf.core.errors import UsageError
 
 
 def shape(shaper, scores, truncated=None):

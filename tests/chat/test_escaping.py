@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from lit_rlhf import UsageError
 from lit_rlhf.chat.escaping import escaped_json
 from lit_rlhf.chat.template import template_text
-from lit_rlhf.reading.examples import ExampleReader
+from lit_rlhf.data.examples import ExampleReader
 from lit_rlhf.rewards.classifier_input import ClassifierInput
 from tests.chat.common import TEMPLATES, tokenizer_for
 from tests.reading.common import opened, read, seeded, turns

@@ -6,7 +6,7 @@ import pytest
 
 from lit_rlhf import UsageError
 from lit_rlhf.chat.template import ChatTemplate
-from lit_rlhf.reading.examples import ExampleReader
+from lit_rlhf.data.examples import ExampleReader
 from tests.chat.common import TEMPLATES, WITHOUT_A_PLACE_FOR_CALLS, assistant, tokenizer_for, user
 
 PARAMETERS = {

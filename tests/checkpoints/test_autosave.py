@@ -14,7 +14,6 @@ from lit_rlhf import GRPO, SFT, ExampleDataModule, UsageError
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.store import locate
 from lit_rlhf.distributed import failure
-from lit_rlhf.runtime.guarded_io import GuardedIO
 from tests.checkpoints.common import logits, messages, run, saved_states
 from tests.processes.jobs import largest_difference, train
 from tests.processes.launch import Job, launch, launch_shared
@@ -118,11 +117,11 @@ def test_a_half_finished_update_is_kept_apart_from_the_last_whole_step(base, tmp
     with pytest.raises(MemoryError):
         run(base, tmp_path, 5, callbacks=[saver], module={"optimizer": Failing})
     assert saved_step(tmp_path) == 2
-    assert files.read(tmp_path / "checkpoints/interrupted-update.ckpt")["global_step"] == 3
+    assert torch.load(tmp_path / "checkpoints/interrupted-update.ckpt")["global_step"] == 3
 
 
 def test_a_save_that_fails_too_does_not_hide_the_first_error(base, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(GuardedIO, "write", lambda *arguments, **options: 1 / 0)
+    monkeypatch.setattr(torch, "save", lambda *arguments, **options: 1 / 0)
     with pytest.raises(KeyError, match="the first error"):
         saver = ModelCheckpoint(every_n_epochs=100, save_on_exception=True)
         run(base, tmp_path, 3, callbacks=[saver, FailAt("on_train_epoch_start", 2)])
@@ -167,7 +166,7 @@ def test_no_half_hour_goes_unsaved(base, tmp_path, monkeypatch):
     fit_sft(base, tmp_path, Slow(), max_steps=10)
     assert saved[:2] == [4, 8]
     assert saved_step(tmp_path) == 10
-    assert files.read(tmp_path / "checkpoints/last.ckpt")["global_step"] == 10  # The timed save is not left stale.
+    assert torch.load(tmp_path / "checkpoints/last.ckpt")["global_step"] == 10  # The timed save is not left stale.
 
 
 def test_a_short_run_has_metrics_and_a_resume_keeps_them(base, tmp_path):

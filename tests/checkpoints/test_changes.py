@@ -11,7 +11,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import IterableDataset
 
 from lit_rlhf import SFT, ExampleDataModule, OnPolicyModule, UsageError
-from lit_rlhf.checkpoints import files
 from lit_rlhf.data.steps import planned_steps
 from lit_rlhf.formats.streams import BLOCK_ROWS
 from lit_rlhf.rewards import MathReward, Reward
@@ -175,7 +174,7 @@ def test_a_run_goes_on_without_its_bad_prompts_when_told_to(base, tmp_path, ahea
         assert launch(2, PROMPTS[3:], resume_with_new_data=True) == PROMPTS[3:5]
     assert any("prompts '7 with" in line for line in said)
     assert launch(3, PROMPTS[3:], resume_with_new_data=True) == PROMPTS[5:]  # a later restart keeps its place
-    adam = files.read(tmp_path / "checkpoints/last.ckpt")["optimizer_states"][0]["state"][0]
+    adam = torch.load(tmp_path / "checkpoints/last.ckpt")["optimizer_states"][0]["state"][0]
     assert adam["step"] == 3
 
 

@@ -13,11 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lit_rlhf import LoRA
 from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.models.networks import Networks
 from tests.checkpoints.common import logits
 from tests.environments.call_formats import FORMATS, TOOL, format_of, written
 from tests.environments.common import END, add, call, make_agent, says
-from tests.runs import fit, make_data, make_module
+from tests.runs import fit, loaded_module, make_data, make_module
 from tests.tiny import LETTERS, make_model, make_tokenizer, save_model
 
 MTP = {"mtp.fc.weight": torch.arange(6.0).view(2, 3), "model.layers.2.eh_proj.weight": torch.ones(2, 2)}
@@ -207,18 +206,16 @@ def test_an_adapter_and_its_base_each_come_from_their_own_revision(hub_cache, ex
     out = export(module, adapter=True)
     assert read(out / "adapter_config.json")["revision"] == "v2"
     assert prompting_of(out)["base_revision"] == "v2"
-    networks = Networks(str(out))
-    networks.load_policy()
-    torch.testing.assert_close(logits(networks.policy.model), logits(module.policy.model))
+    loaded = loaded_module(str(out))
+    torch.testing.assert_close(logits(loaded.policy.model), logits(module.policy.model))
 
     published = hub_cache("adapter", "best") / subfolder
     published.mkdir(parents=True)
     for file in out.glob("adapter_*"):
         file.rename(published / file.name)
-    networks = Networks("me/adapter", model_kwargs={"revision": "best", "subfolder": subfolder})
-    networks.load_policy()
-    torch.testing.assert_close(logits(networks.policy.model), logits(module.policy.model))
-    assert len(networks.tokenizer) == 16
+    loaded = loaded_module("me/adapter", model_kwargs={"revision": "best", "subfolder": subfolder})
+    torch.testing.assert_close(logits(loaded.policy.model), logits(module.policy.model))
+    assert len(loaded.tokenizer) == 16
 
 
 def test_a_policy_that_was_never_loaded_is_exported_as_transformers_writes_it(export):

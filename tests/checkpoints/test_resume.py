@@ -8,10 +8,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rlhf import UsageError
-from lit_rlhf.distributed.strategy import full_tensor
 from tests.processes.jobs import LORA, SaveEachStep, largest_difference, set_up, train
 from tests.processes.launch import Job, launch, launch_shared
-from tests.runs import sgd
+from tests.runs import full_tensor, sgd
 from tests.tiny import LETTERS, make_model, make_tokenizer, save_model
 
 # Three rounds of four steps. The third runs past the end of the seven prompts.

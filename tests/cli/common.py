@@ -18,3 +18,7 @@ def run(*arguments):
 def logged(version, name):
     with open(f"run/lightning_logs/version_{version}/metrics.csv") as file:
         return [float(row[name]) for row in csv.DictReader(file) if row[name]]
+
+
+def export(checkpoint, folder):
+    assert run("export", str(checkpoint), str(folder)) is None

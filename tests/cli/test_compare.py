@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from lit_rlhf import Episode, Prompt, Sample
 from lit_rlhf.cli.comparison import Comparison
 from lit_rlhf.functional.statistics import paired_difference
 from lit_rlhf.metrics import sample_metrics
-from lit_rlhf.types import Episode, Prompt, Sample, Score
+from lit_rlhf.types import Score
 from tests.cli.common import FIT, logged, run
 
 pytestmark = pytest.mark.usefixtures("folder_with_config")

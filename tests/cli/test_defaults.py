@@ -12,7 +12,7 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningCLI
 
 from lit_rlhf import GRPO, UsageError
-from lit_rlhf.cli import CLI, command
+from lit_rlhf.cli import CLI
 from tests.runs import make_data, make_trainer
 from tests.tiny import save_model
 
@@ -112,7 +112,7 @@ def precision_on_a_gpu(monkeypatch, *arguments, has_bf16=True):
         patch.setattr(CUDAAccelerator, "parse_devices", lambda devices: [0])
         patch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
         patch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: has_bf16 or including_emulation)
-        patch.setattr(command.ExtensibleCLI, "instantiate_trainer", stop)
+        patch.setattr(LightningCLI, "instantiate_trainer", stop)
         CLI([*FIT, *arguments])
     return stopped.value.value
 

@@ -117,7 +117,7 @@ def test_lightnings_deepspeed_names_give_the_plain_run(strategy):
 
 
 def trained_weights(strategy):
-    from lit_rlhf.distributed.strategy import full_tensor
+    from tests.runs import full_tensor
 
     module = make_module(optimizer=sgd)
     fit(module, max_epochs=2, accumulate_grad_batches=2, strategy=strategy, **ON_GPU)

@@ -5,8 +5,7 @@ import json
 import pytest
 from jsonargparse import ArgumentParser
 
-from lit_rlhf import Source
-from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf import ExperienceDataModule, Source
 from tests.reading.common import turns, write
 
 TRICKY = ["007", "a: b", "{x}", "null", "[1]", "true", "# no comment"]
@@ -17,7 +16,7 @@ def round_trip(capsys, *arguments):
     """Return the data module of these arguments, and that of the config which they print."""
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--config", action="config")
-    parser.add_class_arguments(PromptDataModule, "data", sub_configs=True)  # as LightningCLI does
+    parser.add_class_arguments(ExperienceDataModule, "data", sub_configs=True)  # as LightningCLI does
     with pytest.raises(SystemExit):
         parser.parse_args([*arguments, "--print_config"])
     configs = parser.parse_args(list(arguments)), parser.parse_string(capsys.readouterr().out)

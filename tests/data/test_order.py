@@ -6,8 +6,7 @@ from collections import Counter
 
 import pytest
 
-from lit_rlhf import Source, UsageError
-from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf import ExperienceDataModule, Source, UsageError
 from lit_rlhf.reading.pools import ValidationSplit
 from tests.reading.common import TOKENIZER, contents, json_lines, opened, turns, write
 
@@ -99,7 +98,7 @@ def test_the_fingerprint_follows_the_prompts_and_not_their_place(tmp_path):
 
 
 def test_opening_again_reads_nothing_unless_the_prompts_were_replaced(tmp_path, logged):
-    data = PromptDataModule()
+    data = ExperienceDataModule()
     data.prompts = write(tmp_path / "a.txt", "a")  # as a subclass does in `setup`
     data.open(TOKENIZER, room=9)
     os.remove(data.prompts)

@@ -11,13 +11,12 @@ from torch.utils.data import IterableDataset
 
 from lit_rlhf import ExampleDataModule, Source, UsageError
 from lit_rlhf.callbacks import ShowSamples
-from lit_rlhf.distributed.strategy import full_tensor
 from lit_rlhf.formats import streams
 from tests.algorithms.offline.common import assert_same_weights, make_stage, train
 from tests.processes import jobs
 from tests.processes.launch import launch_shared
 from tests.reading.common import json_lines, opened
-from tests.runs import sgd
+from tests.runs import full_tensor, sgd
 
 WORDS = ["".join(letters) for letters in itertools.product("abcd", repeat=3)][:23]
 ROWS = [{"prompt": word, "completion": word[::-1]} for word in WORDS]

@@ -7,10 +7,9 @@ import os
 import pytest
 
 from lit_rlhf import DPO, GRPO, KTO, Distillation, ExampleDataModule, OnlineDPO
-from lit_rlhf.distributed.strategy import full_tensor
 from tests.processes.jobs import LORA, SaveEachStep, largest_difference, make_strategy
 from tests.processes.launch import launch_shared
-from tests.runs import PROMPTS, letter_share, make_data, make_module, make_trainer, never_ties, sgd
+from tests.runs import PROMPTS, full_tensor, letter_share, make_data, make_module, make_trainer, never_ties, sgd
 from tests.tiny import LETTERS, make_tokenizer, save_model
 
 PAIRS = [

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from lit_rlhf import GRPO
-from lit_rlhf.distributed.strategy import full_tensor
 from tests.distributed.common import STRATEGIES, assert_same_run, on_one_process, options
 from tests.processes.jobs import set_up, train
 from tests.processes.launch import launch_shared
+from tests.runs import full_tensor
 
 pytestmark = pytest.mark.slow
 

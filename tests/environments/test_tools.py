@@ -12,13 +12,13 @@ from typing import Literal
 
 import httpx
 import pytest
+from transformers.utils import get_json_schema
 
 from lit_rlhf import Sampling, UsageError
 from lit_rlhf.callbacks.sample_logger import as_record, json_line
 from lit_rlhf.chat.conversation import shown
-from lit_rlhf.environments.tools import schema_of
+from lit_rlhf.data.examples import ExampleReader
 from lit_rlhf.metrics import sample_metrics
-from lit_rlhf.reading.examples import ExampleReader
 from lit_rlhf.rewards import MathReward, align_spans
 from tests.environments.common import (
     END,
@@ -47,7 +47,7 @@ def test_an_episode_has_every_message_and_only_the_policys_tokens_are_chosen():
     chosen = [token for token, own in zip(sample.episode.ids, sample.episode.chosen, strict=True) if own]
     assert tokenizer.decode(chosen) == END.join([*THREE_TURNS, ""])
     whole = tokenizer.apply_chat_template(
-        [*sample.prompt.content, *sample.turns.messages], [schema_of(add)], tokenize=False
+        [*sample.prompt.content, *sample.turns.messages], [get_json_schema(add)], tokenize=False
     )
     assert sample.prompt.ids + sample.episode.ids == tokenizer.encode(whole.rstrip())
 
@@ -294,7 +294,7 @@ def test_a_row_chooses_among_the_tools():
     def other() -> int:
         """Is not for this row."""
 
-    row = {"prompt": [{"role": "user", "content": "Go."}], "tools": [schema_of(add)]}
+    row = {"prompt": [{"role": "user", "content": "Go."}], "tools": [get_json_schema(add)]}
     sample = play(says(call("other"), "Oh."), [row], tools=[add, other])
     assert "not for this row" not in sample.prompt.text and replies(sample) == [
         "Error: there is no tool 'other'. The tools are: add."

@@ -10,11 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf import Source, UsageError
 from lit_rlhf.formats import textfile
-from lit_rlhf.formats.rows import MAX_NESTING, MAX_RECORD_CHARS
-from lit_rlhf.formats.sources import Source
 from tests.reading.common import answered, contents, json_lines, opened, read, seeded, turns, write
+
+# docs/data.md states these limits.
+MAX_RECORD_CHARS = 16_000_000
+MAX_NESTING = 200
 
 PAIRS = [("Bond, in digits?", "007"), ("Half;\nof one", "1/2"), ('Café "grand"', "1,000,000"), ("Sodium’s sign", "NA")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]

@@ -6,8 +6,7 @@ import datasets
 import pytest
 import torch
 
-from lit_rlhf.core.errors import UsageError
-from lit_rlhf.formats.sources import Source
+from lit_rlhf import Source, UsageError
 from tests.reading.common import Squares, answered, contents, json_lines, opened, read, write
 
 

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from lit_rlhf import Request, Sampling
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf import Request, Sampling, UsageError
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.sequence import Sequences

@@ -16,12 +16,11 @@ from lightning.pytorch.loggers import WandbLogger
 
 from lit_rlhf import GRPO, SFT, Environment, ExampleDataModule, Experience, Sampling, Step, UsageError, VLLMSampler
 from lit_rlhf.chat.conversation import with_placeholders
-from lit_rlhf.cli import CLI
-from lit_rlhf.cli.check import check
 from lit_rlhf.core.concurrency import wait_for
 from lit_rlhf.environments.session import Session, ToolRunner
 from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.generation.fallback import LOOPS
+from tests.cli.common import run
 from tests.environments.common import END, LOOK_UP, play, says
 from tests.images.common import (
     EXACT,
@@ -257,9 +256,9 @@ def test_the_command_trains_previews_checks_and_compares(vlm, tmp_path, monkeypa
     }
     Path("run.yaml").write_text(yaml.safe_dump(config))
     for command in (["fit"], ["preview"], ["compare", vlm("idefics3"), "run"]):
-        CLI([*command, "--config=run.yaml"])
+        assert run(*command, "--config=run.yaml") is None
     assert "<global-img><image>(x4)<fake_token_around_image>what" in capsys.readouterr().out
     (shown,) = re.findall(r'<img [^>]*src="data:image/png;base64,([^"]+)"', Path("comparison.html").read_text())
     assert PIL.Image.open(io.BytesIO(base64.b64decode(shown))).tobytes() == picture(0).tobytes()
-    check(vlm("idefics3"))
+    assert run("check", vlm("idefics3")) is None
     assert "Images: verified" in capsys.readouterr().out

@@ -22,13 +22,12 @@ from lit_rlhf import (
     UsageError,
     Vision,
 )
-from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.distributed.strategy import full_tensor
 from lit_rlhf.models import encoding
+from tests.cli.common import export
 from tests.images.common import MESSAGES, ROWS, load_processor, load_stock, picture, stock_inputs, stock_logprobs
 from tests.processes.jobs import SaveEachStep, largest_difference, make_strategy
 from tests.processes.launch import launch_shared
-from tests.runs import fit, make_data, make_module, make_trainer, sgd
+from tests.runs import fit, full_tensor, make_data, make_module, make_trainer, sgd
 
 LORA, TOWER = {"lora": LoRA(r=2)}, {"vision": Vision(train=True)}
 PAIRS = [
@@ -184,7 +183,7 @@ def test_the_export_loads_with_transformers_alone_and_sees_as_the_run_did(vlm, t
     module = make_module(GRPO, vlm("idefics3"), **options | {"vision": vision})
     fit(module, make_data(ROWS), callbacks=[SaveEachStep(tmp_path)])
     module.export(tmp_path / "direct")
-    export_checkpoint(str(tmp_path / "end-1.ckpt"), str(tmp_path / "saved"))
+    export(tmp_path / "end-1.ckpt", tmp_path / "saved")
     prompts = make_data().render(ROWS[2:3], module.tokenizer, room=None, processor=module.networks.processor)
     (sample,) = module.roll_out(prompts, key=(), group_size=1).groups[0]
     for folder in (tmp_path / "direct", tmp_path / "saved"):

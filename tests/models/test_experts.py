@@ -7,9 +7,8 @@ import torch
 from peft import PeftModel
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from lit_rlhf import DPO, GRPO, SFT, ExampleDataModule, LoRA, UsageError
+from lit_rlhf import DPO, GRPO, SFT, ExampleDataModule, Experience, LoRA, UsageError
 from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.experience import Experience
 from lit_rlhf.models.parts import routers
 from lit_rlhf.models.policy import Policy
 from tests.algorithms.common import assert_same_tensors

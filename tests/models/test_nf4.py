@@ -1,6 +1,7 @@
 """QLoRA, compared with stock models whose weights bitsandbytes has quantised and dequantised."""
 
 import copy
+import sys
 from functools import partial
 
 import pytest
@@ -11,14 +12,12 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf import GRPO, PPO, LoRA, UsageError
 from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.models import nf4
-from lit_rlhf.models.networks import Networks
 from tests.algorithms.common import adapted, check_against_plain, stock_twin, weights_of
 from tests.algorithms.offline.common import STAGES, make_examples, make_stage, train
 from tests.checkpoints.common import logits
 from tests.families import FAMILIES, load_as_named, make_family, save_family
 from tests.processes.jobs import SaveEachStep, make_strategy
-from tests.runs import fit, make_data, make_module, make_trainer
+from tests.runs import fit, loaded_module, make_data, make_module, make_trainer
 from tests.tiny import LETTERS, make_model, make_tokenizer, save_model
 
 QLORA = {"lora": LoRA(r=2), "quantization": "nf4"}
@@ -129,9 +128,7 @@ def test_the_offline_stages_train_on_it(stage):
 @pytest.mark.parametrize("family", ["lfm2", "olmoe"])
 def test_the_base_takes_a_fraction_of_its_bytes(family, tmp_path):
     base = save_family(tmp_path, family, hidden_size=96, head_dim=48, intermediate_size=192, vocab_size=256)
-    networks = Networks(base, **QLORA)
-    networks.load_policy()
-    model = networks.policy.model
+    model = loaded_module(base, **QLORA).policy.model
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     for layer in model.modules():
         for unpacker in vars(layer).get("unpack", {}).values():
@@ -186,7 +183,7 @@ def test_mistakes_are_named(options, message):
 
 
 def test_without_bitsandbytes_the_extra_is_named(monkeypatch):
-    monkeypatch.setattr(nf4, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UsageError, match=r"lit_rlhf\[qlora\]"):
         make_module(**QLORA)
 

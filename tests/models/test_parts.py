@@ -7,12 +7,11 @@ import pytest
 import torch
 import transformers
 
-from lit_rlhf import PPO, LoRA, RewardModeling, Sampling, UsageError
-from lit_rlhf.experience import Experience
+from lit_rlhf import PPO, Experience, LoRA, RewardModeling, Sampling, UsageError
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
 from tests.families import save_family
-from tests.runs import fit, make_module
+from tests.runs import fit, loaded_module, make_module
 from tests.tiny import make_config, make_model
 
 _SPARSE = {"index_topk": 4, "index_n_heads": 2, "index_head_dim": 16, "q_lora_rank": 8, "qk_rope_head_dim": 8}
@@ -67,9 +66,7 @@ def test_a_family_without_a_classifier_is_refused_as_a_reward_model(tmp_path):
 def test_a_multimodal_model_whose_config_names_no_class_loads(tmp_path):
     config = Path(save_family(tmp_path, "mistral3"), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": None}))
-    networks = Networks(tmp_path)
-    networks.load_policy()
-    assert type(networks.policy.model) is transformers.Mistral3ForConditionalGeneration
+    assert type(loaded_module(str(tmp_path)).policy.model) is transformers.Mistral3ForConditionalGeneration
 
 
 def test_mamba_stays_in_the_engine_with_16_bit_weights(tmp_path):

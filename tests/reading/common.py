@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf import ExperienceDataModule
 from tests.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -32,7 +32,7 @@ class Bytes:
 
 def opened(prompts=None, *, tokenizer=TOKENIZER, room=None, **options):
     """Return a data module that has read these prompts."""
-    data = PromptDataModule(prompts, **options)
+    data = ExperienceDataModule(prompts, **options)
     data.open(tokenizer, room=room)
     return data
 
@@ -99,3 +99,9 @@ class Squares(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return {"prompt": f"{index}^2=", "answer": index**2, "check": lambda text: text == str(index**2)}
+
+
+def ground_truths(solutions):
+    """Return the ground truth that is read from each worked solution in an `answer` column."""
+    rows = [{"question": "q", "answer": solution} for solution in solutions]
+    return [prompt.columns["ground_truth"] for prompt in read(rows)]

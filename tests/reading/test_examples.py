@@ -5,14 +5,13 @@ from itertools import groupby
 import pytest
 
 from lit_rlhf import Source, UsageError
-from lit_rlhf.core.text import decode
 from lit_rlhf.data.examples import ExampleReader
 from tests.reading.common import HISTORY, TOKENIZER, TRANSCRIPT, Bytes, dropped, message, read, turns, write
 from tests.tiny import BOS, CHAT_TEMPLATE, make_tokenizer
 
 
 def text(ids):
-    return decode(TOKENIZER, ids, keep_special=True)
+    return TOKENIZER.decode(ids)
 
 
 def marked(demonstration):

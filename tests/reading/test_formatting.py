@@ -6,9 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from lit_rlhf import Source, UsageError
-from lit_rlhf.core.text import decode
-from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf import ExperienceDataModule, Source, UsageError
 from tests.reading.common import TOKENIZER, Bytes, contents, dropped, opened, read, seeded, turns
 from tests.tiny import BOS, CHAT_TEMPLATE, make_tokenizer
 
@@ -43,7 +41,7 @@ BRIEF = {"role": "system", "content": "Brief."}
 )
 def test_the_policy_reads_the_prompt_as_the_settings_format_it(row, options, text):
     (prompt,) = read([row], **options)
-    assert prompt.text == decode(TOKENIZER, prompt.ids, keep_special=True) == text
+    assert prompt.text == TOKENIZER.decode(prompt.ids) == text
 
 
 def test_rewards_get_messages_for_chat_data_and_strings_otherwise():
@@ -90,7 +88,7 @@ def test_overlong_chat_prompts_are_dropped_and_counted_and_the_rest_end_with_the
     data = opened([turns("a" * size) for size in range(1, 7)], room=23, overlong="drop", shuffle=False)
     assert (data.num_prompts, dropped(logged[0])) == (4, 2)
     prompts = data.training_prompts(0, 5, seed=0)
-    texts = [decode(TOKENIZER, prompt.ids, keep_special=True) for prompt in prompts]
+    texts = [TOKENIZER.decode(prompt.ids) for prompt in prompts]
     assert texts == [f"<s><user>{'a' * size}</s><assistant>" for size in (1, 2, 3, 4, 1)]
 
 
@@ -159,16 +157,16 @@ def test_the_quick_length_check_drops_exactly_what_tokenising_everything_would(b
 def test_a_bare_string_is_rendered_as_the_training_prompts_were(options):
     data = opened([{"question": "Why?", "answer": "4"}], **options)
     expected = [data.training_prompts(0, 1, seed=0)[0].ids] * 3
-    for module in (data, PromptDataModule(**data.format_settings())):
+    for module in (data, ExperienceDataModule(**data.format_settings())):
         prompts = module.render(["Why?", turns("Why?"), {"question": "Why?"}], TOKENIZER, room=None)
         assert [prompt.ids for prompt in prompts] == expected
 
 
 def test_a_bare_string_fills_the_only_column_of_a_source_s_own_template():
     settings = opened(Source([{"task": "a"}], template="Do {task}:")).format_settings()
-    assert PromptDataModule(**settings).render(["b"], TOKENIZER, room=None)[0].text == "Do b:"
+    assert ExperienceDataModule(**settings).render(["b"], TOKENIZER, room=None)[0].text == "Do b:"
 
 
 def test_rendering_never_drops_a_row():
     with pytest.raises(UsageError, match="index 1: the prompt has 4 tokens"):
-        PromptDataModule(overlong="drop").render(["a", "long"], TOKENIZER, room=2)
+        ExperienceDataModule(overlong="drop").render(["a", "long"], TOKENIZER, room=2)

@@ -2,9 +2,8 @@
 
 import pytest
 
-from lit_rlhf import UsageError
+from lit_rlhf import ExperienceDataModule, UsageError
 from lit_rlhf.data.examples import ExampleReader
-from lit_rlhf.data.prompts import PromptDataModule
 from tests.reading.common import dropped
 from tests.tiny import make_tokenizer
 
@@ -28,7 +27,7 @@ def tokenizer(monkeypatch):
 
 
 def prompts(tokenizer, row, overlong):
-    data = PromptDataModule([row, "short"], overlong=overlong, shuffle=False)
+    data = ExperienceDataModule([row, "short"], overlong=overlong, shuffle=False)
     data.open(tokenizer, room=100)
     return data.training_prompts(0, data.num_prompts, seed=0)
 

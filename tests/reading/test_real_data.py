@@ -3,8 +3,7 @@
 import pytest
 
 from lit_rlhf.data.examples import ExampleReader
-from lit_rlhf.reading.answers import final_answer
-from tests.reading.common import TOKENIZER, contents, dropped, opened, real
+from tests.reading.common import TOKENIZER, contents, dropped, ground_truths, opened, real
 
 FILES = {
     "gsm8k_train.jsonl": (7473, "question/answer"),
@@ -52,7 +51,7 @@ def test_gsm8k_gives_the_same_ground_truths_in_every_form():
     names = ("gsm8k_test.jsonl", "verl_gsm8k.parquet", "gsm8k_model_solutions.jsonl")
     plain, verl, solutions = ([prompt.columns["ground_truth"] for prompt in prompts_of(name)] for name in names)
     assert plain == verl
-    assert plain[:300] == [final_answer(solution) for solution in solutions]  # a `ground_truth` stays as written
+    assert plain[:300] == ground_truths(solutions)  # a `ground_truth` stays as written
 
 
 def test_hh_rlhf_keeps_its_history():

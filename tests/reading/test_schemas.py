@@ -8,8 +8,19 @@ from hypothesis import strategies as st
 
 from lit_rlhf import UsageError
 from lit_rlhf.chat.dialogues import parse_messages, parse_transcript
-from lit_rlhf.reading.answers import final_answer
-from tests.reading.common import HISTORY, TRANSCRIPT, answered, contents, dropped, message, opened, read, seeded, turns
+from tests.reading.common import (
+    HISTORY,
+    TRANSCRIPT,
+    answered,
+    contents,
+    dropped,
+    ground_truths,
+    message,
+    opened,
+    read,
+    seeded,
+    turns,
+)
 
 
 def sharegpt(messages):
@@ -105,7 +116,7 @@ def test_a_reply_that_quotes_its_own_marker_is_one_turn():
     ],
 )
 def test_the_final_answer_is_what_the_solution_marks(solution, answer):
-    assert final_answer(solution) == answer
+    assert ground_truths([solution]) == [answer]
 
 
 def test_other_columns_are_named_or_joined_by_a_template():

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from jsonargparse import ArgumentParser
 
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf import UsageError
 from lit_rlhf.rewards import Reward
 from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rewards.state import definition_of

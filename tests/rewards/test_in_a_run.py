@@ -12,9 +12,8 @@ import pytest
 import yaml
 from lightning.pytorch import Trainer
 
+from lit_rlhf import Source, UsageError
 from lit_rlhf.cli import main
-from lit_rlhf.core.errors import UsageError
-from lit_rlhf.formats.sources import Source
 from lit_rlhf.rewards import Reward
 from lit_rlhf.rewards.reward import RewardError
 from lit_rlhf.rewards.scorer import Scorer

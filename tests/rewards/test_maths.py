@@ -11,11 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_rlhf.core.errors import UsageError
-from lit_rlhf.reading.answers import final_answer
+from lit_rlhf import UsageError
 from lit_rlhf.rewards import MathReward, Reward, maths
 from lit_rlhf.rewards.answers import final_answers, is_unfinished_sum, plain_number, reference_answer
-from tests.reading.common import opened
+from tests.reading.common import ground_truths, opened
 from tests.rewards.samples import real_rows, sample, score, totals
 
 PROSE = " That took 3 steps, and we checked it 2 times with care." * 20
@@ -215,7 +214,7 @@ def test_wrong_hedged_and_unfinished_answers_earn_nothing(graders, text):
         ("The answer is 4 million.", "4"),
         (r"\boxed{4\text{ billion}}", "4"),
         (r"\boxed{5}", r"\boxed{2} and \boxed{5}"),
-        (r"\boxed{5}", final_answer(r"So $x = \boxed{2}$ or $x = \boxed{5}$.")),
+        (r"\boxed{5}", *ground_truths([r"So $x = \boxed{2}$ or $x = \boxed{5}$."])),
         (r"\boxed{x^2 < 4}", "(-2, 2)"),
         (r"\boxed{1 < x < 3}", "[1,3)"),
         (r"\boxed{\textbf{(B) } 12}", r"\textbf{(C) } 12"),

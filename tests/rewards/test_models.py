@@ -10,8 +10,8 @@ import torch
 import transformers
 from tokenizers import processors
 
+from lit_rlhf import UsageError
 from lit_rlhf.chat.template import template_text
-from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.images import LazyImage, PlacedImage
 from lit_rlhf.rewards import ClassifierReward, Reward, RewardModel
 from lit_rlhf.rewards.classifier_input import ClassifierInput

@@ -1,15 +1,27 @@
 """What rewards see of a reasoning model's completions."""
 
+from dataclasses import replace
+
 import pytest
 
-from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf import ExperienceDataModule
 from lit_rlhf.rewards import MathReward, ThinkFormatReward
-from lit_rlhf.rewards.calling import opens_reasoning, split_reasoning
-from lit_rlhf.rewards.spans import token_offsets
-from tests.rewards.samples import sample, totals
+from tests.rewards.samples import offsets_of, sample, totals
 from tests.tiny import make_tokenizer
 
 OPENED = "Q: 2 + 3?\n<think>\n"
+
+
+def reasoning_keywords(completion):
+    """Return what a reward gets for this sample: its reasoning, its answer, and whether the prompt opened the block."""
+    seen = []
+
+    def keep(completion_reasonings, completion_answers, opens_reasoning):
+        seen.extend([*completion_reasonings, *completion_answers, *opens_reasoning])
+        return [0]
+
+    totals(keep, [completion])
+    return tuple(seen)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +41,8 @@ OPENED = "Q: 2 + 3?\n<think>\n"
     ],
 )
 def test_a_completion_is_split_into_its_reasoning_and_its_answer(text, opened, parts):
-    assert split_reasoning(text, opened) == parts
+    completion = sample(text, OPENED if opened else "Q:")
+    assert reasoning_keywords(completion) == (*parts, opened)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +55,10 @@ def test_a_completion_is_split_into_its_reasoning_and_its_answer(text, opened, p
     ],
 )
 def test_a_template_opens_a_block_unless_the_prefill_shows_the_tag(ending, prefill, opened):
-    data = PromptDataModule(chat_template="{{ messages[0].content }}" + ending + "{{ '' }}", prefill=prefill)
-    assert opens_reasoning(data.render(["Use <think> tags."], make_tokenizer(), room=None)[0]) == opened
+    data = ExperienceDataModule(chat_template="{{ messages[0].content }}" + ending + "{{ '' }}", prefill=prefill)
+    (prompt,) = data.render(["Use <think> tags."], make_tokenizer(), room=None)
+    _, _, opens_reasoning = reasoning_keywords(replace(sample(prefill=prefill), prompt=prompt))
+    assert opens_reasoning == opened
 
 
 def test_the_format_is_right_when_the_prompt_opened_the_block():
@@ -80,5 +95,5 @@ def test_a_tag_that_is_a_special_token_is_seen_and_other_special_tokens_are_not(
     tokenizer.add_tokens([tag, "<|im_end|>"], special_tokens=True)
     tagged = sample(f"a{tag} b<|im_end|>", tokenizer=tokenizer)
     assert tagged.text == f"a{tag} b"
-    token_texts = [tagged.text[start:end] for start, end in token_offsets(tokenizer, tagged)]
+    token_texts = [tagged.text[start:end] for start, end in offsets_of(tagged, tokenizer)]
     assert token_texts == ["a", tag, " ", "b", "", ""]

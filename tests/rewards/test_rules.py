@@ -2,7 +2,7 @@
 
 import pytest
 
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf import UsageError
 from lit_rlhf.rewards import LengthReward, RepetitionReward, ThinkFormatReward
 from tests.rewards.samples import sample, totals
 

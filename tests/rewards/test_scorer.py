@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf import UsageError
 from lit_rlhf.rewards import Reward, VerlReward
 from lit_rlhf.rewards.reward import RewardError
 from lit_rlhf.rewards.scorer import Scorer
@@ -138,7 +138,8 @@ def test_an_exception_or_infinity_stops_the_run_naming_function_and_sample(worke
 @HERE_AND_IN_WORKERS
 def test_a_usage_error_in_a_reward_stays_one_and_names_the_sample(workers):
     def picky(completions):
-        require("x" not in completions, "Not x.")
+        if "x" in completions:
+            raise UsageError("Not x.")
         return length(completions)
 
     with pytest.raises(UsageError, match=r"`picky` refused sample 1 .*'x'\): Not x.$"):

@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf import UsageError
 from lit_rlhf.core.text import decode_completion
 from lit_rlhf.rewards import align_spans
-from lit_rlhf.rewards.spans import token_offsets
-from tests.rewards.samples import TOKENIZER, sample
+from tests.rewards.samples import TOKENIZER, offsets_of, sample
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
@@ -35,17 +34,17 @@ def test_a_word_lands_on_its_last_sampled_token_however_it_was_split():
     ids = PIECES.convert_tokens_to_ids(["▁", "c", "a", "t", "▁the", "</s>"])
     completion = sample(ids=ids, tokenizer=PIECES)
     assert completion.text == " cat the"
-    assert align_spans(completion.text, token_offsets(PIECES, completion), [1, 2]) == [0, 0, 0, 1, 2, 0]
+    assert align_spans(completion.text, offsets_of(completion, PIECES), [1, 2]) == [0, 0, 0, 1, 2, 0]
 
 
 def test_a_character_lands_on_its_last_byte():
     completion = sample("年a", tokenizer=BYTES)
-    assert align_spans(completion.text, token_offsets(BYTES, completion), [(0, 1, 5)]) == [0, 0, 5, 0, 0]
+    assert align_spans(completion.text, offsets_of(completion, BYTES), [(0, 1, 5)]) == [0, 0, 5, 0, 0]
 
 
 def test_offsets_count_the_prefill_and_a_span_within_it_goes_to_the_first_token():
     completion = sample("ab", prefill="<t> ")
-    offsets = token_offsets(TOKENIZER, completion)
+    offsets = offsets_of(completion)
     assert offsets == [(4, 5), (5, 6), (6, 6)]
     assert align_spans(completion.text, offsets, [1, 2]) == [1, 2, 0]
 
@@ -55,7 +54,7 @@ def test_offsets_count_the_prefill_and_a_span_within_it_goes_to_the_first_token(
 def test_offsets_end_where_the_tokenizers_own_do(text):
     their_offsets = BYTES(text, return_offsets_mapping=True)["offset_mapping"]
     last_token_ending_at = {end: index for index, (_, end) in enumerate(their_offsets)}
-    our_offsets = token_offsets(BYTES, sample(text, tokenizer=BYTES))
+    our_offsets = offsets_of(sample(text, tokenizer=BYTES), BYTES)
     assert {end: index for index, (start, end) in enumerate(our_offsets) if start < end} == last_token_ending_at
 
 
@@ -65,7 +64,7 @@ def test_offsets_end_where_the_tokenizers_own_do(text):
 def test_for_any_ids_offsets_tile_the_text_and_no_reward_comes_early_or_is_lost(tokenizer, data):
     ids = data.draw(st.lists(st.integers(0, len(tokenizer) - 1), min_size=1, max_size=20))
     completion = sample(ids=ids, tokenizer=tokenizer)
-    offsets = token_offsets(tokenizer, completion)
+    offsets = offsets_of(completion, tokenizer)
     assert "".join(completion.text[start:end] for start, end in offsets) == completion.text
 
     end = data.draw(st.integers(0, len(completion.text)))

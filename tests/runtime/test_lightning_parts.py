@@ -10,9 +10,9 @@ from lightning.pytorch import callbacks, loggers, plugins, profilers
 from lightning.pytorch.tuner import Tuner
 
 from lit_rlhf import GRPO, SFT, ExampleDataModule, LoRA, UsageError
-from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.rewards import Reward
 from tests.checkpoints.common import logits
+from tests.cli.common import export
 from tests.runs import fit, make_data, make_module, make_trainer, never_ties
 
 ROWS = [{"prompt": "abc"[index], "completion": "defg"[index:]} for index in range(3)]
@@ -195,7 +195,7 @@ def test_the_average_is_validated_and_exported_and_leaves_training_and_frozen_we
         for found in (weight.detach(), steps.validated[-1][name]):
             torch.testing.assert_close(found, average, rtol=0, atol=tolerance)
     launch("averaged", 3, callbacks.EMAWeightAveraging(decay=0.9))[0].export("from_module")  # The run is complete.
-    export_checkpoint("averaged", "from_checkpoint")
+    export("averaged", "from_checkpoint")
     torch.testing.assert_close(logits("from_module"), logits("from_checkpoint"))
     model.export("as_trained")
     torch.testing.assert_close(logits("from_module"), logits("as_trained"))

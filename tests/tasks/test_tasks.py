@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from lit_rlhf.core.errors import UsageError
+from lit_rlhf import UsageError
 from lit_rlhf.tasks import (
     Arithmetic,
     CalculatorDialogues,
@@ -21,8 +21,9 @@ from lit_rlhf.tasks import (
     exact_match,
     word_reward,
 )
-from lit_rlhf.tasks.rows import SPLITS
 from tests.rewards.samples import sample, score, totals
+
+SPLITS = ("train", "validation", "test")
 
 
 def numbers(text):

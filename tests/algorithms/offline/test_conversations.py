@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_rlhf import DPO, SFT, Episode, ExampleDataModule, RewardModeling, UsageError
 from lit_rlhf.chat.template import template_text
-from lit_rlhf.checkpoints.export import export_checkpoint
 from tests.algorithms.offline.common import classifier, make_examples, make_stage, train
+from tests.cli.common import export
 from tests.reading.common import turns
 from tests.reading.tool_calls import CALLS, EPISODE, TOKENIZER, TOOLS, WRITTEN
 from tests.runs import fit, make_data, make_module, make_trainer
@@ -27,7 +27,7 @@ def test_a_base_models_export_keeps_the_template_and_stops_at_its_end_of_turn(tm
     assert module.generate(["q"], sampling={"temperature": 0, "max_new_tokens": 20}) == ["yes"]
     module.export(tmp_path / "live")
     trainer.save_checkpoint(tmp_path / "last.ckpt")
-    export_checkpoint(tmp_path / "last.ckpt", tmp_path / "saved")
+    export(tmp_path / "last.ckpt", tmp_path / "saved")
     for folder in (tmp_path / "live", tmp_path / "saved"):
         tokenizer = AutoTokenizer.from_pretrained(folder)
         asked = tokenizer.apply_chat_template(turns("q"), add_generation_prompt=True, return_tensors="pt")

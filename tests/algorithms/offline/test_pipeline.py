@@ -5,7 +5,6 @@ import torch
 import transformers
 
 from lit_rlhf import PPO, LoRA
-from lit_rlhf.checkpoints.export import export_checkpoint
 from lit_rlhf.rewards import ClassifierReward, RewardModel
 from lit_rlhf.tasks import Dates, new_model
 from tests.algorithms.offline.common import (
@@ -18,6 +17,7 @@ from tests.algorithms.offline.common import (
     make_stage,
     train,
 )
+from tests.cli.common import export
 from tests.runs import fit, make_module
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer, save_model
 
@@ -55,7 +55,7 @@ def test_a_reward_model_scores_as_it_trained(tmp_path, template, lora):
     data = make_examples("pairs", shuffle=False)
     train(module, data).save_checkpoint(tmp_path / "last.ckpt")
     module.export(tmp_path / "direct")
-    export_checkpoint(str(tmp_path / "last.ckpt"), str(tmp_path / "later"))
+    export(tmp_path / "last.ckpt", tmp_path / "later")
     prompts = [row["prompt"] for row in PAIRS for _ in range(2)]
     completions = [row[side] for row in PAIRS for side in ("chosen", "rejected")]
     for folder in (tmp_path / "direct", tmp_path / "later"):
@@ -72,7 +72,7 @@ def test_an_encoder_gets_a_new_head_and_serves_as_a_classifier(tmp_path, lora):
     module = make_stage("labels", str(tmp_path / "base"), template="[{response}]", lora=lora)
     data = make_examples("labels", shuffle=False)
     train(module, data).save_checkpoint(tmp_path / "last.ckpt")
-    export_checkpoint(str(tmp_path / "last.ckpt"), str(tmp_path / "export"))
+    export(tmp_path / "last.ckpt", tmp_path / "export")
     reward = ClassifierReward(str(tmp_path / "export"), "long", output="logit")
     scores = reward(prompts=["unread"] * 7, completions=WORDS)
     assert scores == pytest.approx(trained_logits(module, data)[:, 2].tolist(), abs=1e-5)

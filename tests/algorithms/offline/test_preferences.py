@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_rlhf import DPO, KTO, UsageError
-from lit_rlhf.reading.examples import ExampleReader
+from lit_rlhf.data.examples import ExampleReader
 from tests.algorithms.offline.common import (
     PAIRS,
     RATED,
