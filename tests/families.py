@@ -15,7 +15,7 @@ class Family(NamedTuple):
     title: str  # in docs/models.md
     kinds: str
     text: dict
-    wrapper: dict | None = None
+    multimodal_config: dict | None = None  # The settings beside `text_config`, if the model is multimodal.
 
 
 def _rope(**more):
@@ -99,15 +99,19 @@ def of_kind(*kinds):
     return [name for name, family in FAMILIES.items() if any(kind in family.kinds for kind in kinds)]
 
 
-def make_family(name, *, seed=0, wrapper=None, wrapper_type=None, **overrides):
+def make_family(name, *, seed=0, multimodal_config=None, multimodal_type=None, **overrides):
     """Sinks, biases and routers start as zeros or ones in some families, which would hide one that is left out."""
     family = FAMILIES[name]
     text = _TEXT | family.text | overrides
     if "mamba" in name:
         text = {key: value for key, value in text.items() if key != "intermediate_size"}
-    settings = (wrapper or family.wrapper) | {"text_config": text} if family.wrapper else text
-    config = transformers.AutoConfig.for_model(wrapper_type or name, **settings)
-    kind = transformers.AutoModelForImageTextToText if family.wrapper else transformers.AutoModelForCausalLM
+    if family.multimodal_config:
+        settings = (multimodal_config or family.multimodal_config) | {"text_config": text}
+        kind = transformers.AutoModelForImageTextToText
+    else:
+        settings = text
+        kind = transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.for_model(multimodal_type or name, **settings)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = kind.from_config(config)
@@ -122,7 +126,7 @@ def make_family(name, *, seed=0, wrapper=None, wrapper_type=None, **overrides):
 def save_family(folder, name, **overrides):
     make_family(name, **overrides).save_pretrained(folder)
     make_tokenizer(LETTERS).save_pretrained(folder)
-    if FAMILIES[name].wrapper:
+    if FAMILIES[name].multimodal_config:
         Path(folder, "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
     return str(folder)
 

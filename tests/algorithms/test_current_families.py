@@ -64,7 +64,7 @@ def test_a_family_trains_as_its_own_forward_would_resumes_and_exports(family, al
         assert type(exported) is type(start) and tensor_names(folder) == tensor_names(base)
         assert exported.config.to_dict() == start.config.to_dict() | {"_name_or_path": str(folder)}
         torch.testing.assert_close(logits(exported), expected, rtol=0, atol=1e-4)
-        if FAMILIES[family].wrapper:
+        if FAMILIES[family].multimodal_config:
             towers = {name: value for name, value in start.state_dict().items() if any(t in name for t in TOWERS)}
             assert towers and all(torch.equal(exported.state_dict()[name], value) for name, value in towers.items())
             assert json.loads((folder / "preprocessor_config.json").read_text()) == PROCESSOR

@@ -53,7 +53,7 @@ def test_a_reward_adds_grpos_loss_and_an_unscored_completion_still_learns_from_t
     assert 0 < run.metrics[0]["reward/unscored"] < 1 and plain.bites["clip_high"]
 
 
-def test_in_a_round_that_was_sampled_ahead_only_the_rewards_loss_is_weighted():
+def test_with_asynchronous_rollouts_only_the_rewards_loss_is_weighted():
     check(reward=never_ties, ahead=1, rounds=2, epochs=1)
 
 

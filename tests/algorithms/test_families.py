@@ -44,7 +44,7 @@ def test_fast_families_take_the_fast_path_in_bf16_mixed(family):
 
 
 @pytest.mark.parametrize("family", OTHER_FAMILIES)
-def test_other_causal_models_train_correctly_by_the_general_path(family):
+def test_other_causal_models_train_correctly_by_the_standard_forward_pass(family):
     policy = make_model(family, vocab_size=16, **OTHER_FAMILIES[family])
     stock = copy.deepcopy(policy)
     extra = {"fast_path": family not in RECURRENT}

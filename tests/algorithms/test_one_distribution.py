@@ -114,7 +114,7 @@ def test_gradient_checkpointing_recomputes_layers_and_leaves_the_cache_alone(fas
     assert_same_tensors(on.gradients[0], off.gradients[0])
 
 
-def test_a_narrowed_sampler_with_kl_in_the_reward_gives_a_warning():
+def test_top_k_sampling_with_kl_in_the_reward_gives_a_warning():
     with pytest.warns(UserWarning, match="`top_k`.*KL in the reward"):
         make_module(PPO, sampling=Sampling(top_k=5))
     with warnings.catch_warnings():

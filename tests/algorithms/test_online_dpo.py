@@ -49,7 +49,7 @@ def test_ties_unscored_and_truncated_completions_make_no_pair_and_a_tools_tokens
     assert (pairs[:2], pairs[4:], plain.bites["tied"]) == ([with_reply.ids, [6, 7, EOS]], [[8, EOS], [4, EOS]], 1)
 
 
-def test_a_round_of_ties_reads_no_completion_in_the_update():
+def test_a_round_of_zero_variance_groups_reads_no_completion_in_the_update():
     witness = Witness()
     run = fit(make_module(OnlineDPO, reward=lambda completions: [1.0] * len(completions)), callbacks=[witness])
     assert witness.steps == {0: []} and not any(each.any() for step in run.gradients for each in step.values())

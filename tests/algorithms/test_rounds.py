@@ -97,7 +97,7 @@ def test_skipping_zero_variance_groups_leaves_the_gradient_unchanged(aggregation
 
 
 @pytest.mark.parametrize("advantage", ["grpo", "dr_grpo", "rloo"])
-def test_a_round_of_ties_has_no_gradient(advantage):
+def test_a_round_of_zero_variance_groups_has_no_gradient(advantage):
     module = make_module(reward=lambda completions: [0.1] * len(completions), kl_coef=0.0, advantage=advantage)
     run = fit(module)
     assert not any(gradient.any() for gradient in run.gradients[0].values())

@@ -1,4 +1,4 @@
-"""Our dialogues and TRL's classes: instances, seeds, rewards and faults."""
+"""Our dialogues and TRL's classes: instances, seeds, rewards and environment errors."""
 
 import functools
 import random
@@ -133,7 +133,7 @@ def test_a_factory_that_shares_its_instance_is_refused():
 
 
 @pytest.mark.parametrize("opening", [Step("Guess."), {"board": [1, 2]}])
-def test_a_reset_that_returns_no_text_is_a_fault(opening):
+def test_a_reset_that_returns_no_text_is_an_environment_error(opening):
     sample = play(says("a"), environment_factory=type("Odd", (Echo,), {"reset": lambda self: opening}))
     assert "which is no text" in sample.fault
 
@@ -212,7 +212,7 @@ def flaky(behaviours, closed, over):
 
 
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
-def test_faulty_episodes_are_counted_and_closed_and_the_others_train_as_if_alone(algorithm, over):
+def test_failed_episodes_are_counted_and_closed_and_the_others_train_as_if_alone(algorithm, over):
     def run(*behaviours):
         closed, turns = [], iter(["a", *["xyz"] * behaviours.count("hangs"), "bb"])
         options = {"environment_factory": flaky(behaviours, closed, over), "tool_timeout": 0.5, "optimizer": sgd}
@@ -245,7 +245,7 @@ def test_no_token_of_an_episode_that_failed_late_counts_as_the_policys(over):
         (float("nan"), "no finite number"),
     ],
 )
-def test_a_round_of_only_faults_stops_the_run_with_the_cause(behaviour, cause, over):
+def test_a_round_of_only_environment_errors_stops_the_run_with_the_cause(behaviour, cause, over):
     closed = []
     module = make_agent(says("a"), None, environment_factory=flaky([behaviour] * 6, closed, over), tool_timeout=0.2)
     with pytest.raises(Exception, match=cause):

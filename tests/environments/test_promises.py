@@ -52,9 +52,9 @@ def test_the_order_in_which_tools_answer_changes_nothing(caller, algorithm):
     assert first["rounds"] == second["rounds"] and largest_difference(first, second) == 0
 
 
-def test_the_general_loop_plays_the_engines_episodes(caller):
-    fast, general = (train(caller, module=CALLING | {"fast_path": fast}, max_epochs=1) for fast in (True, False))
-    assert fast["rounds"] == general["rounds"] and largest_difference(fast, general) < 1e-5
+def test_the_fallback_samples_the_engines_episodes(caller):
+    fast, fallback = (train(caller, module=CALLING | {"fast_path": fast}, max_epochs=1) for fast in (True, False))
+    assert fast["rounds"] == fallback["rounds"] and largest_difference(fast, fallback) < 1e-5
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])

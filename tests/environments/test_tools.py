@@ -36,7 +36,7 @@ from tests.environments.common import (
 THREE_TURNS = (call("add", a=1), call("add", a=2, b=3), "It is 5.")
 
 
-def test_an_episode_has_every_message_and_only_the_policys_tokens_are_chosen():
+def test_an_episode_has_every_message_and_only_the_policys_tokens_are_in_the_action_mask():
     sample, tokenizer = play(says(*THREE_TURNS), tools=[add]), chatml_tokenizer()
     first = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
     assert sample.turns.messages[:2] == [

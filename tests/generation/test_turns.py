@@ -73,7 +73,7 @@ def test_max_new_tokens_bounds_turns_and_replies_together(room):
     assert max(len(episode.ids) for episode in episodes) == room
 
 
-def test_no_token_is_forwarded_twice():
+def test_no_token_goes_through_the_model_twice():
     model = make_model(vocab_size=16).eval()
     fed = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))

@@ -23,8 +23,8 @@ _QWEN = {"vision_start_token": "<|vision_start|>", "image_token": "<|image_pad|>
 _GEMMA = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _SMOL = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *_TILES]
-_VIT = FAMILIES["gemma3"].wrapper["vision_config"]
-_QWEN_VIT = FAMILIES["qwen3_vl"].wrapper["vision_config"] | {"initializer_range": 0.3}
+_VIT = FAMILIES["gemma3"].multimodal_config["vision_config"]
+_QWEN_VIT = FAMILIES["qwen3_vl"].multimodal_config["vision_config"] | {"initializer_range": 0.3}
 
 
 def picture(seed, size=(24, 16)):
@@ -69,22 +69,23 @@ def make_vlm(family, processor, *, seed=0):
     token = processor.tokenizer.convert_tokens_to_ids
     text, like = {"vocab_size": len(processor.tokenizer)}, family
     if family == "gemma3":  # its window of 5 is shorter than an image
-        wrapper = {"vision_config": _VIT | {"image_size": 12}, "mm_tokens_per_image": 9}
-        wrapper |= {f"{name}_index": token(spelled) for name, spelled in _GEMMA.items()}
+        config = {"vision_config": _VIT | {"image_size": 12}, "mm_tokens_per_image": 9}
+        config |= {f"{name}_index": token(spelled) for name, spelled in _GEMMA.items()}
     elif family == "idefics3":
         like, text = "mistral3", text | {"model_type": "llama"}
-        wrapper = {"vision_config": _VIT | {"image_size": 16, "initializer_range": 0.3}, "scale_factor": 2}
-        wrapper |= {"image_token_id": token("<image>"), "pad_token_id": 0, "initializer_range": 0.1}
+        config = {"vision_config": _VIT | {"image_size": 16, "initializer_range": 0.3}, "scale_factor": 2}
+        config |= {"image_token_id": token("<image>"), "pad_token_id": 0, "initializer_range": 0.1}
     elif family == "llava":
-        like, wrapper = "mistral3", {"vision_config": _VIT | {"model_type": "clip_vision_model", "image_size": 8}}
-        wrapper |= {"image_token_index": token("<image>"), "vision_feature_layer": -1}
+        like = "mistral3"
+        config = {"vision_config": _VIT | {"model_type": "clip_vision_model", "image_size": 8}}
+        config |= {"image_token_index": token("<image>"), "vision_feature_layer": -1}
     else:
-        wrapper = {f"{name}_id": token(spelled) for name, spelled in _QWEN.items()}
-        wrapper |= {"video_token_id": token("<|video_pad|>"), "vision_config": _QWEN_VIT}
+        config = {f"{name}_id": token(spelled) for name, spelled in _QWEN.items()}
+        config |= {"video_token_id": token("<|video_pad|>"), "vision_config": _QWEN_VIT}
         if family == "qwen2_5_vl":
             like, text = "qwen3_vl", text | {"rope_parameters": {"rope_theta": 100.0, "mrope_section": [2, 2, 2]}}
-            wrapper["vision_config"] = _QWEN_VIT | {"window_size": 16, "fullatt_block_indexes": [1], "depth": 2}
-    return make_family(like, seed=seed, wrapper_type=family, wrapper=wrapper, **text)
+            config["vision_config"] = _QWEN_VIT | {"window_size": 16, "fullatt_block_indexes": [1], "depth": 2}
+    return make_family(like, seed=seed, multimodal_type=family, multimodal_config=config, **text)
 
 
 def save_vlm(folder, family, *, seed=0, processor=None):

@@ -204,7 +204,7 @@ def test_a_run_in_which_a_tool_returns_an_image_resumes_exactly(tmp_path):
     torch.testing.assert_close(train(ckpt_path=tmp_path / "step-1.ckpt")[1], weights, rtol=0, atol=0)
 
 
-def test_a_tools_image_for_a_policy_that_cannot_see_is_a_fault():
+def test_a_tools_image_for_a_policy_that_cannot_see_is_an_environment_error():
     with pytest.warns(UserWarning, match="no score"):
         assert (
             play(says(LOOK_UP), tools=[look_up]).fault == "look_up: it returned an image, which the policy cannot see."

@@ -82,7 +82,7 @@ def folders(vlm):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The sizes of the images that any tower has read, but for the proof's."""
+    """Collect the sizes of the images that any vision tower reads, except in the start-up check."""
     sizes, encode = [], encoding.encode
 
     def counted(model, processor, images):
@@ -132,7 +132,7 @@ def test_a_refreshed_reference_sees_with_the_trained_tower(vlm):
     torch.testing.assert_close(later.reference_logprobs, later.sampler_logprobs, rtol=0, atol=2e-5)
 
 
-def test_rounds_that_were_sampled_ahead_resume_with_their_images(folders, tmp_path):
+def test_asynchronous_rollouts_resume_with_their_images(folders, tmp_path):
     whole = run(folders, "grpo", save_in=tmp_path, ahead=1)
     assert largest_difference(whole, run(folders, "grpo", ckpt_path=tmp_path / "step-1.ckpt", ahead=1)) == 0
 

@@ -23,7 +23,7 @@ class Sandbox(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(ANSWERS[asked["code"]]).encode())
 
 
-def test_the_programs_output_is_the_reply_and_the_sandboxs_failure_is_a_fault():
+def test_the_programs_output_is_the_reply_and_the_sandboxs_failure_is_an_environment_error():
     with ThreadingHTTPServer(("127.0.0.1", 0), Sandbox) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         tool = partial(

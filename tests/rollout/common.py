@@ -35,7 +35,7 @@ def often_ties(prompts, completion_ids):
 
 
 class Plain:
-    """Samples from the model that it is lent, and gives no log-probs."""
+    """Samples from the model that it is given, and gives no log-probs."""
 
     def sample(self, policy, requests, sampling):
         return [

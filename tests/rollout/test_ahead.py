@@ -215,7 +215,7 @@ def fails_ahead(completion_ids, trainer_state):
     return never_ties(completion_ids)
 
 
-def test_a_round_that_fails_ahead_stops_the_run_when_it_is_due_and_costs_no_prompt(base, tmp_path):
+def test_an_asynchronous_rollout_that_fails_stops_the_run_when_it_is_due_and_costs_no_prompt(base, tmp_path):
     with pytest.raises(RewardError, match="the judge has left"), pytest.warns(match="no checkpoint holds it"):
         train(base, callbacks=[SaveEachStep(tmp_path)], **settings(reward=fails_ahead))
     resumed = train(base, ckpt_path=tmp_path / "end-4.ckpt", **settings())
@@ -289,7 +289,7 @@ def test_two_ranks_give_the_run_of_one_and_resume_exactly(base, tmp_path, strate
 
 
 @pytest.mark.slow
-def test_one_ranks_failure_ahead_ends_both(base):
+def test_one_ranks_failure_in_an_asynchronous_rollout_ends_both(base):
     outcomes = Job(train, 2, base, "ddp", **settings(reward=fails_ahead)).outcomes()
     assert [kind for kind, _ in outcomes] == ["RewardError", "OtherRankFailed"]
     assert all("the judge has left" in text for _, text in outcomes)

@@ -26,11 +26,9 @@ def test_logprobs_are_the_learners_whatever_the_generation_config_says(client, t
 
 
 @pytest.mark.parametrize("temperature", [0.7, 1.0])
-@pytest.mark.parametrize(
-    "narrowing", [{"top_k": 4}, {"top_p": 0.6}, {"min_p": 0.2}, {"top_k": 6, "top_p": 0.8}], ids=str
-)
-def test_narrowed_samples_stay_in_our_set_and_never_get_logprobs_of_that_set(client, temperature, narrowing):
-    sampling = Sampling(max_new_tokens=6, temperature=temperature, **narrowing)
+@pytest.mark.parametrize("filters", [{"top_k": 4}, {"top_p": 0.6}, {"min_p": 0.2}, {"top_k": 6, "top_p": 0.8}], ids=str)
+def test_top_k_top_p_and_min_p_samples_stay_in_our_set_and_never_get_logprobs_of_that_set(client, temperature, filters):
+    sampling = Sampling(max_new_tokens=6, temperature=temperature, **filters)
     module = client(sampling=sampling, group_size=6)
     for sample in roll_out(module):
         assert sample.episode.logprobs is None
@@ -41,7 +39,7 @@ def test_narrowed_samples_stay_in_our_set_and_never_get_logprobs_of_that_set(cli
             assert table[token].exp() >= sampling.min_p * best[0]
 
 
-def test_raw_logprobs_serve_narrowed_samples_at_a_temperature_of_1(stand_in):
+def test_raw_logprobs_serve_top_p_samples_at_a_temperature_of_1(stand_in):
     module = make_client(stand_in(logprobs_mode="raw_logprobs"), sampling=Sampling(max_new_tokens=6, top_p=0.6))
     with closing(module.collector):
         assert largest_gap(module.policy.model, roll_out(module)) < 1e-5

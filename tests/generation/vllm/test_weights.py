@@ -110,7 +110,7 @@ def test_a_model_that_differs_in_its_config_alone_stops_the_run(client, tmp_path
         roll_out(client(policy=save_served(tmp_path / "other", hidden_act="relu")))
 
 
-def test_parted_embeddings_are_refused_because_a_server_keeps_them_tied(client):
+def test_untied_embeddings_are_refused_because_a_server_keeps_them_tied(client):
     with pytest.raises(UsageError, match="keeps them tied"):
         roll_out(client(lora=LoRA(r=4, target_modules=["q_proj"], modules_to_save=["lm_head"])))
 
