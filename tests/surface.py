@@ -3,6 +3,8 @@
 import functools
 import importlib
 import inspect
+import pkgutil
+import re
 import tempfile
 
 import lit_rlhf
@@ -15,38 +17,66 @@ from tests.tiny import make_model, make_tokenizer, save_model
 
 PACKAGES = [
     "lit_rlhf",
-    *(f"lit_rlhf.{name}" for name in ("callbacks", "environments", "functional", "rewards", "strategies", "tasks")),
+    "lit_rlhf.callbacks",
+    "lit_rlhf.data.examples",
+    "lit_rlhf.environments",
+    "lit_rlhf.functional",
+    "lit_rlhf.rewards",
+    "lit_rlhf.strategies",
+    "lit_rlhf.tasks",
 ]
+# The first is the entry point of the command, and the second has an API page.
+OTHER_NAMES = ["lit_rlhf.cli.main", "lit_rlhf.types.Score"]
+# The docs tell users to call or override these.
 METHODS = {
     "lit_rlhf.OnPolicyModule": "evaluate export generate load_from_checkpoint measure prepare regularizer "
     "load_run_state run_state sampler_weights shaped_rewards track",
+    "lit_rlhf.SFT": "export generate load_from_checkpoint",
+    "lit_rlhf.DPO": "export generate load_from_checkpoint preference_loss",
+    "lit_rlhf.KTO": "export generate load_from_checkpoint",
+    "lit_rlhf.RewardModeling": "export load_from_checkpoint",
     "lit_rlhf.Experience": "from_ids per_token replace to",
     "lit_rlhf.Batch": "reduce",
     "lit_rlhf.Sampler": "sample",
+    "lit_rlhf.AsyncSampler": "generate require_supported sample update_weights",
+    "lit_rlhf.Environment": "close",
     "lit_rlhf.RolloutCallback": "collect refill",
     "lit_rlhf.callbacks.SampleObserver": "on_samples on_sampling_progress",
+    "lit_rlhf.data.examples.ExampleReader": "demonstrations labelled pairs rated",
 }
+
+
+def public_paths():
+    """Yield the import path of every public name, each followed by those of its documented methods."""
+    packages = map(importlib.import_module, PACKAGES)
+    paths = [f"{package.__name__}.{name}" for package in packages for name in package.__all__]
+    for path in [*paths, *OTHER_NAMES]:
+        yield path
+        for method in METHODS.get(path, "").split():
+            yield f"{path}.{method}"
+
+
+def without_function_names(text):
+    """Shorten the repr of each default that is a function. Its name is internal, and its address changes."""
+    return re.sub(r"<function .+? at 0x\w+>", "<function>", text)
 
 
 def signature(function):
     """Return the function's signature without annotations, whose spelling may change."""
     annotated = inspect.signature(function)
     parameters = [parameter.replace(annotation=parameter.empty) for parameter in annotated.parameters.values()]
-    return str(annotated.replace(parameters=parameters, return_annotation=annotated.empty))
+    plain = annotated.replace(parameters=parameters, return_annotation=annotated.empty)
+    return without_function_names(str(plain))
 
 
 def python_names():
-    for package in map(importlib.import_module, PACKAGES):
-        for name in package.__all__:
-            path = f"{package.__name__}.{name}"
-            value = getattr(package, name)
-            function = value.__init__ if inspect.isclass(value) else value
-            if getattr(function, "__module__", "").startswith("lit_rlhf"):
-                yield path + signature(function)
-            else:
-                yield path
-            for method in METHODS.get(path, "").split():
-                yield f"{path}.{method}{signature(getattr(value, method))}"
+    for path in public_paths():
+        value = pkgutil.resolve_name(path)
+        function = value.__init__ if inspect.isclass(value) else value
+        if getattr(function, "__module__", "").startswith("lit_rlhf"):
+            yield path + signature(function)
+        else:
+            yield path
 
 
 def config_keys():

@@ -4,9 +4,9 @@ python -m tests.compatibility.record tests/compatibility/<commit>
 """
 
 import contextlib
-import importlib
 import inspect
 import json
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import lit_rlhf
 from lit_rlhf import ExampleDataModule, ExperienceDataModule, LoRA, Sampling
 from tests.compatibility import extensions
 from tests.runs import make_trainer
-from tests.surface import METHODS, PACKAGES, surface
+from tests.surface import public_paths, surface, without_function_names
 from tests.tiny import LETTERS, make_tokenizer, save_model
 
 RUNS = [f"{kind}{lora}" for kind in ("GRPO", "PPO", "SFT", "RewardModeling", "DPO") for lora in ("", "-lora")]
@@ -73,7 +73,7 @@ def parameters(value):
     if not inspect.isclass(value):
         described = []
         for parameter in inspect.signature(value).parameters.values():
-            default = None if parameter.default is parameter.empty else repr(parameter.default)
+            default = None if parameter.default is parameter.empty else without_function_names(repr(parameter.default))
             described.append([parameter.name, parameter.kind.name, default])
         return described
     by_name = {}
@@ -90,18 +90,7 @@ def parameters(value):
 
 def public_names():
     """Return the parameters of every public name, by the path that users, configs and checkpoints write."""
-    packages = map(importlib.import_module, PACKAGES)
-    paths = [f"{package.__name__}.{name}" for package in packages for name in package.__all__]
-    paths += [f"lit_rlhf.data.examples.{name}" for name in ("ExampleReader", "Demonstration", "Pair", "Labelled")]
-    methods = METHODS | {"lit_rlhf.data.examples.ExampleReader": "demonstrations pairs labelled"}
-    names = {}
-    for path in [*paths, "lit_rlhf.cli.main", "lit_rlhf.cli.CLI"]:
-        module, _, name = path.rpartition(".")
-        value = getattr(importlib.import_module(module), name)
-        names[path] = {"parameters": parameters(value)}
-        for method in methods.get(path, "").split():
-            names[f"{path}.{method}"] = {"parameters": parameters(getattr(value, method))}
-    return names
+    return {path: {"parameters": parameters(pkgutil.resolve_name(path))} for path in public_paths()}
 
 
 def record():

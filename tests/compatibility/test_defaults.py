@@ -50,6 +50,6 @@ def test_its_template_stays_a_raw_format_through_two_resumes(run, upgrade_step, 
     module, _ = record_templates.train(run, 4, tmp_path / "new.ckpt", **upgrade_step)
     torch.testing.assert_close(dict(module.state_dict()), load_file(f"{run}.safetensors"))
     loaded = record_templates.make_module(run)
-    loaded.build()
+    loaded.configure_model()
     loaded.on_load_checkpoint(torch.load(f"{run}.ckpt"))
     assert loaded.prompt_format["chat"] is False, "`generate` would apply the chat template"
