@@ -48,11 +48,11 @@ _QWEN_SEES = {"vision_config": _QWEN_VIT}
 _LLAMA4_VIT = {"image_size": 8, "vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
 
 FAMILIES = {
-    "gemma3": Family("Gemma 3", "wrapper", _SLIDING, _SEES | {"mm_tokens_per_image": 1}),
+    "gemma3": Family("Gemma 3", "multimodal", _SLIDING, _SEES | {"mm_tokens_per_image": 1}),
     "gemma3n_text": Family("Gemma 3n, text", "dense", _PER_LAYER | {"laurel_rank": 2}),
     "gemma4": Family(
         "Gemma 4",
-        "wrapper, experts",
+        "multimodal, experts",
         _PER_LAYER
         | _EXPERTS
         | {"pad_token_id": 2, "global_head_dim": 16, "enable_moe_block": True, "top_k_experts": 2},
@@ -60,13 +60,15 @@ FAMILIES = {
     ),
     "mistral3": Family(
         "Mistral 3",
-        "wrapper",
+        "multimodal",
         {"model_type": "mistral", "sliding_window": None},
         {"vision_config": _SEES["vision_config"] | {"model_type": "pixtral", "head_dim": 4}},
     ),
-    "qwen3_vl": Family("Qwen3-VL", "wrapper", _MROPE, {"vision_config": _QWEN_VIT | {"deepstack_visual_indexes": [0]}}),
-    "qwen3_5": Family("Qwen3.5", "wrapper, hybrid", _DELTA | _MROPE, _QWEN_SEES),
-    "qwen3_5_moe": Family("Qwen3.5 MoE", "wrapper, hybrid, experts", _DELTA | _MROPE | _SHARED, _QWEN_SEES),
+    "qwen3_vl": Family(
+        "Qwen3-VL", "multimodal", _MROPE, {"vision_config": _QWEN_VIT | {"deepstack_visual_indexes": [0]}}
+    ),
+    "qwen3_5": Family("Qwen3.5", "multimodal, hybrid", _DELTA | _MROPE, _QWEN_SEES),
+    "qwen3_5_moe": Family("Qwen3.5 MoE", "multimodal, hybrid, experts", _DELTA | _MROPE | _SHARED, _QWEN_SEES),
     "qwen3_next": Family("Qwen3-Next", "hybrid, experts", _DELTA | _SHARED | {"head_dim": 16}),
     "lfm2": Family("LFM2", "hybrid", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 4}),
     "nemotron_h": Family(
@@ -90,7 +92,7 @@ FAMILIES = {
     "glm4_moe": Family("GLM-4.5", "experts", _ROUTED | {"first_k_dense_replace": 1}),
     "olmoe": Family("OLMoE", "experts", _EXPERTS),
     "llama4_text": Family("Llama 4, text", "experts", _LLAMA4),
-    "llama4": Family("Llama 4", "wrapper, experts", _LLAMA4, {"vision_config": _VIT | _LLAMA4_VIT}),
+    "llama4": Family("Llama 4", "multimodal, experts", _LLAMA4, {"vision_config": _VIT | _LLAMA4_VIT}),
 }
 PROCESSOR = {"image_processor_type": "SiglipImageProcessor", "size": {"height": 8, "width": 8}}
 

@@ -29,7 +29,11 @@ class RolloutCallback(Callback):
         )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        rank_zero_info(_describe_plan(trainer, sampling_module(pl_module), experience_data(trainer)))
+        module = sampling_module(pl_module)
+        data = experience_data(trainer)
+        rank_zero_info(_describe_plan(trainer, module, data))
+        # A validation may come before the next refill, and it must find the rewards' state as an unbroken run would.
+        module.collector.score_recorded_rounds(_request(trainer, module, data))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         sampling_module(pl_module).collector.finish_rounds()  # A later save, or another `fit`, needs them.
@@ -60,20 +64,7 @@ class RolloutCallback(Callback):
 
         An override may train on other groups, by returning `dataclasses.replace(round, groups=...)`.
         """
-
-        def take_prompts(cursor: int, count: int) -> list[Prompt]:
-            prompts = data.training_prompts(cursor, count, seed=module.seed)
-            module.verify_fast_paths()  # They are checked again if a stream has just brought its first image.
-            return prompts
-
-        request = RoundRequest(
-            take_prompts=take_prompts,
-            prompts_per_round=data.prompts_per_round,
-            seed=module.seed,
-            rounds_ahead=data.rounds_ahead,
-            state=trainer_state(trainer),
-        )
-        collected = module.collector.next_round(request)
+        collected = module.collector.next_round(_request(trainer, module, data))
         metrics = _metrics_of(collected, module)
         if data.rounds_ahead or collected.version != trainer.global_step:
             metrics["policy/lag"] = trainer.global_step - collected.version
@@ -82,6 +73,23 @@ class RolloutCallback(Callback):
         for observer in observers(trainer):
             observer.on_samples(trainer, module, "train", collected.sampled)
         return collected
+
+
+def _request(trainer: Trainer, module: SamplingModule, data: ExperienceDataModule) -> RoundRequest:
+    """Return what the collector must know of the run to begin its next rounds."""
+
+    def take_prompts(cursor: int, count: int) -> list[Prompt]:
+        prompts = data.training_prompts(cursor, count, seed=module.seed)
+        module.verify_fast_paths()  # They are checked again if a stream has just brought its first image.
+        return prompts
+
+    return RoundRequest(
+        take_prompts=take_prompts,
+        prompts_per_round=data.prompts_per_round,
+        seed=module.seed,
+        rounds_ahead=data.rounds_ahead,
+        state=trainer_state(trainer),
+    )
 
 
 def _track(module: SamplingModule, metrics: Mapping[str, Values]) -> None:

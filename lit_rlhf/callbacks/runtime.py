@@ -209,6 +209,7 @@ class Runtime(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._autosave.finish(trainer)
+        self._module.heartbeat.sync()  # A signal that came during that save must still stop the program.
         self._signals.uninstall()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

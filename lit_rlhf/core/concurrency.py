@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -68,6 +68,7 @@ class _Process:
 
 
 _processes: dict[int, _Process] = {}
+_is_holding_up_the_loop = ContextVar("is_holding_up_the_loop", default=False)
 
 
 def _this_process() -> _Process:
@@ -80,9 +81,11 @@ def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     The loop lasts as long as the process, because users' async clients stay bound to the first loop that they run on.
     """
     process = _this_process()
-    if threading.current_thread() is process.loop_thread:
+    if threading.current_thread() is process.loop_thread or _is_holding_up_the_loop.get():
         # A user's async function has called one of our blocking ones, so the loop stands still until that returns.
-        return _submit(functools.partial(asyncio.run, coroutine))
+        context = copy_context()
+        context.run(_is_holding_up_the_loop.set, True)
+        return _submit(functools.partial(context.run, asyncio.run, coroutine))
     with process.lock:
         if process.loop is None:
             process.loop = asyncio.new_event_loop()

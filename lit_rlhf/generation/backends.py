@@ -14,7 +14,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
@@ -267,7 +267,7 @@ class Backends:
         if isinstance(sampler, AsyncSampler) and type(sampler).sample is AsyncSampler.sample:
             yield _AsyncBackend(sampler, policy, job.sampling)
         else:
-            run = partial(_run_on, job.background_thread or job.trainer_thread)
+            run = partial(_run_on, job.background_thread or job.trainer_thread, self._heartbeat.ranks.device)
             yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=job.logprobs_reach_the_loss)
 
     @contextmanager
@@ -298,7 +298,7 @@ class Backends:
         run: Callable = job.trainer_thread.run
         if not isinstance(sampler, LocalSampler):
             if not self.lockstep:  # A call that is abandoned there would leave the other ranks in a forward pass.
-                run = partial(_run_on, job.trainer_thread)
+                run = partial(_run_on, job.trainer_thread, self._heartbeat.ranks.device)
             adds_logprobs = is_asynchronous and not self.lockstep
             yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order, adds_logprobs=adds_logprobs)
         elif sampler.loop is not None:  # The fallback rounds a row by the batch that it is in.
@@ -336,8 +336,15 @@ class SamplingJob:
     recording: Recording | None = None
 
 
-async def _run_on(thread: Thread, function: Callable[[], None]) -> None:
-    future = thread.submit(function)
+async def _run_on(thread: Thread, device: torch.device | str, function: Callable[[], None]) -> None:
+    """Run a user's sampler on a thread. There, "cuda" must mean this rank's GPU, as it does on the Trainer's thread."""
+
+    def run_on_device() -> None:
+        is_gpu = torch.device(device).type == "cuda"
+        with torch.cuda.device(device) if is_gpu else nullcontext():
+            function()
+
+    future = thread.submit(run_on_device)
     await until_done(future)
     future.result()
 

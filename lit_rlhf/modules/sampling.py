@@ -1,10 +1,12 @@
 """`SamplingModule`, a policy with a collector and rewards. It validates, tests, predicts and generates."""
 
 import math
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple, Unpack, cast
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
@@ -30,6 +32,10 @@ from lit_rlhf.rewards.scorer import RewardSpec, Scorer
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.rollout.round import Group, Key, Round, require_a_whole_episode
 from lit_rlhf.types import Message, Prompt, Sample, Sampling, changed_sampling
+
+# A module generates for one caller at a time, though the environments of many episodes may use it as their opponent.
+# The locks are kept here, because a module that held one could not be pickled.
+_GENERATE_LOCKS: "WeakKeyDictionary[SamplingModule, threading.RLock]" = WeakKeyDictionary()
 
 
 class LossSettings(NamedTuple):
@@ -291,14 +297,17 @@ class SamplingModule(PolicyModule):
         )
         require_count("best_of", best_of)
         require(best_of == 1 or self.scorer.names, "`best_of` needs a `reward`.")
-        if sampling:
-            sampling = changed_sampling("sampling", self.val_sampling, sampling)
-        room = self.prompt_room(sampling)
-        data = PromptDataModule(**self.prompt_format)
-        rendered = data.render(prompts, self.tokenizer, room=room, tasks=self.tasks, processor=self.networks.processor)
-        if not rendered:
-            return []
-        best = self._generate_on_this_rank(rendered, best_of, sampling, seed)
+        with _GENERATE_LOCKS.setdefault(self, threading.RLock()):
+            if sampling:
+                sampling = changed_sampling("sampling", self.val_sampling, sampling)
+            room = self.prompt_room(sampling)
+            data = PromptDataModule(**self.prompt_format)
+            rendered = data.render(
+                prompts, self.tokenizer, room=room, tasks=self.tasks, processor=self.networks.processor
+            )
+            if not rendered:
+                return []
+            best = self._generate_on_this_rank(rendered, best_of, sampling, seed)
         if transcripts:
             return [_transcript(sample) for sample in best]
         return [sample.text for sample in best]

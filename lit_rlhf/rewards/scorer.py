@@ -18,6 +18,7 @@ from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import LazyImage
 from lit_rlhf.rewards.calling import IMAGES_SEEN, UNSCORABLE, Outcome, RewardBatch, opens_reasoning, split_reasoning
 from lit_rlhf.rewards.importing import CallableSpec
+from lit_rlhf.rewards.independence import are_independent
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.spans import token_offsets
 from lit_rlhf.rewards.state import definition_of, has_state, load_state, state_of
@@ -118,7 +119,7 @@ class Scorer:
         """Call all the rewards at once, except that the blocking ones start in their order.
 
         Quick blocking rewards thus run one after another on `thread`, as they would in a plain loop. When one is slow,
-        as when it waits for a service, the next starts on another thread.
+        as when it waits for a service, the next starts on another thread, provided that the two share no state.
         """
         blocking = [name for name, reward in self.by_name.items() if reward.is_blocking]
         has_started = {name: asyncio.Event() for name in blocking}
@@ -129,7 +130,8 @@ class Scorer:
             if earlier:
                 await has_started[earlier[-1]].wait()
             endings = [has_ended[each] for each in earlier]
-            if name not in self._in_order and not await _are_set_within(endings, _HEAD_START_SECONDS):
+            have_ended = await _are_set_within(endings, _HEAD_START_SECONDS)
+            if not have_ended and self._may_overlap(name, earlier):
                 has_started[name].set()
                 try:
                     return await self.by_name[name].score(batches[name])
@@ -147,6 +149,11 @@ class Scorer:
             return outcomes
 
         return dict(zip(self.names, await run_together(map(call_reward, self.names)), strict=True))
+
+    def _may_overlap(self, name: str, earlier: Sequence[str]) -> bool:
+        if name in self._in_order:
+            return False
+        return all(are_independent(self.by_name[name].fn, self.by_name[other].fn) for other in earlier)
 
     def _columns_on_request(self, samples: Sequence[Sample], tokenizer: Tokenizer) -> dict[str, list[Any]]:
         """Return the columns that take time to make, if a reward asks for them."""

@@ -119,7 +119,7 @@ class Collector:
     def next_round(self, request: RoundRequest) -> Round:
         """Return the round that is due. Call `advance` when training has taken it over, and else `roll_back`."""
         self._rolled_back = []
-        self._score_recorded_rounds(request)
+        self.score_recorded_rounds(request)
         if self.rounds and len(self._queue) < request.rounds_ahead:
             rank_zero_info(
                 f"{len(self._queue)} round(s) had been sampled in advance, and `rounds_ahead` is {request.rounds_ahead}"
@@ -143,7 +143,7 @@ class Collector:
         self._queue = [queued for queued in self._queue if queued not in self._rolled_back]
         for queued in self._rolled_back:
             queued.was_cut_off = True
-            for local in queued.rollouts:
+            for local in queued.started_waves:
                 local.cancel()
 
     def _begin_round(self, request: RoundRequest) -> None:
@@ -172,7 +172,11 @@ class Collector:
             logprobs_reach_the_loss=self._needs_logprobs,
             recording=queued.recording if queued.is_replayed else None,
         )
-        queued.rollouts += self._dispatcher.start(rollout)
+        waves = []
+        for wave in self._dispatcher.start(rollout):
+            waves.append(wave)
+            queued.started_waves.append(wave)
+        queued.rollouts += waves
         queued.cursor += count
         queued.tries += 1
 
@@ -268,7 +272,8 @@ class Collector:
         reward_state = self.scorer.state_dict()
         waves: list[LocalRollout] = []
         try:
-            waves = self._dispatcher.start(rollout)
+            for wave in self._dispatcher.start(rollout):
+                waves.append(wave)
             return joined([self._dispatcher.gather(local) for local in waves])
         finally:
             for local in waves:
@@ -331,7 +336,7 @@ class Collector:
                 rank_zero_warn(f"An asynchronous round has failed, and no checkpoint holds it: {error}")
         self.stop()
 
-    def _score_recorded_rounds(self, request: RoundRequest) -> None:
+    def score_recorded_rounds(self, request: RoundRequest) -> None:
         """Play the rounds that were saved unscored again, with their recorded turns, and score them."""
         cursor = self.cursor
         for place, queued in enumerate(self._queue):
@@ -364,7 +369,7 @@ class Collector:
     def reward_state(self) -> dict[str, Any]:
         """Return this rank's state of the rewards, as it was before any scoring that a checkpoint leaves out."""
         unscored = [queued for queued in (*self._queue, *self._rolled_back) if not queued.is_scored]
-        for local in chain.from_iterable(queued.rollouts for queued in unscored):
+        for local in chain.from_iterable(queued.started_waves for queued in unscored):
             if local.reward_state_before is not None:
                 return local.reward_state_before
         return self.scorer.state_dict()

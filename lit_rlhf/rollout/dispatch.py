@@ -5,7 +5,7 @@ This code runs on the Trainer's thread, and makes the collectives that the phase
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import chain
@@ -57,8 +57,8 @@ class Dispatcher:
         self._threads: dict[str, PoolThread] = {}
         self._has_warned = False
 
-    def start(self, rollout: Rollout) -> list[LocalRollout]:
-        """Start a rollout, and return this rank's part of each of its waves once the weights are free to change.
+    def start(self, rollout: Rollout) -> Iterator[LocalRollout]:
+        """Start a rollout, and yield this rank's part of each of its waves. After the last, the weights may change.
 
         Rewards may read the environments, so each wave is scored and closed before the next is opened.
         """
@@ -69,13 +69,13 @@ class Dispatcher:
             wave_size = groups_per_rank * self._heartbeat.ranks.data_parallel.size
             # Besides, a `reset` may need the global random generators to itself.
             self.wait_for_background(lambda local: local.closed)
-        waves: list[LocalRollout] = []
+        wave = None
         for offset in range(0, len(rollout.prompts), wave_size):
-            if waves:
-                self.gather(waves[-1])
+            if wave is not None:
+                self.gather(wave)
             prompts = self._checked(rollout.prompts[offset : offset + wave_size])
-            waves.append(self._start_wave(replace(rollout, prompts=prompts, first=rollout.first + offset)))
-        return waves
+            wave = self._start_wave(replace(rollout, prompts=prompts, first=rollout.first + offset))
+            yield wave
 
     def _start_wave(self, rollout: Rollout) -> LocalRollout:
         """Open, sample and score. This waits only for the phases that training must not overlap."""

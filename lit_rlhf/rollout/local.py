@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lit_rlhf.core.concurrency import CallingThread, Thread, run_together, start, until_done
+from lit_rlhf.core.concurrency import CallingThread, Thread, call, run_together, start, until_done
 from lit_rlhf.core.errors import memory_advice
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.distributed.ranks import Heartbeat
@@ -159,7 +159,7 @@ class LocalRollout:
         self.sampled.result()
         if scorer is not None and self.samples:
             started = time.perf_counter()
-            self.reward_state_before = scorer.state_dict()
+            self.reward_state_before = await call(scorer.state_dict, thread=thread)
             with memory_advice("while scoring: lower the reward model's `batch_size`, or set its `dtype`."):
                 await self._add_scores(scorer, thread)
             self.seconds["reward"] = time.perf_counter() - started

@@ -1,12 +1,18 @@
 """Blocking rewards that are slow run side by side, unless they need the calling thread."""
 
+import contextlib
+import functools
+import io
+import random
 import signal
+import sqlite3
+import sys
 import threading
 import time
 
 import pytest
 
-from lit_rlhf.rewards import Reward
+from lit_rlhf.rewards import Reward, VerlReward
 from tests.rewards.samples import totals
 from tests.runs import fit, make_data, make_module
 
@@ -16,10 +22,14 @@ def slow(completions):
     return [1.0] * len(completions)
 
 
+# It stands for a library's function, whose use of an alarm cannot be seen in the reward's own code.
+LIBRARY = {"set_alarm_handler": functools.partial(signal.signal, signal.SIGALRM)}
+
+
 def limits_its_time_and_hides_errors(completions):
     try:
-        previous = signal.signal(signal.SIGALRM, signal.SIG_IGN)
-        signal.signal(signal.SIGALRM, previous)
+        previous = LIBRARY["set_alarm_handler"](signal.SIG_IGN)
+        LIBRARY["set_alarm_handler"](previous)
         return [10.0] * len(completions)
     except Exception:
         return [0.0] * len(completions)
@@ -39,18 +49,146 @@ def test_two_blocking_rewards_wait_at_the_same_time():
     assert totals([first, second], ["a", "b"]) == [11.0, 11.0]
 
 
-def test_a_reward_in_order_sees_what_the_slow_one_before_it_left_behind():
-    left_behind = []
+def test_rewards_that_only_write_to_the_same_log_still_overlap():
+    both_are_waiting = threading.Barrier(2, timeout=20)
+    calls = []
+    ended_at = {}
 
-    def leaves(completions):
+    def waits(completions, name):
+        calls.append(name)
+        both_are_waiting.wait()
+        ended_at[name] = time.monotonic()
+        return [1.0] * len(completions)
+
+    assert totals([functools.partial(waits, name="first"), functools.partial(waits, name="second")], ["a"]) == [2.0]
+
+
+def test_a_reward_in_order_sees_the_file_that_the_slow_one_before_it_wrote(tmp_path):
+    def writes(completions):
         time.sleep(0.2)
-        left_behind.append(threading.current_thread())
-        return [0.0] * len(completions)
+        (tmp_path / "verdict").touch()
+        return [0.0]
 
     def reads(completions):
-        return [float(left_behind == [threading.current_thread()])] * len(completions)
+        return [float((tmp_path / "verdict").exists())]
 
-    assert totals([leaves, Reward(reads, in_order=True)], ["a"]) == [1.0]
+    assert totals([writes, Reward(reads, in_order=True)], ["a"]) == [1.0]
+
+
+VERDICTS = {}
+
+
+def ask_the_judge(completion):
+    time.sleep(0.2)
+    VERDICTS[completion] = 1.0
+    return 1.0
+
+
+def through_a_global_cache():
+    VERDICTS.clear()
+    return [lambda completions: [ask_the_judge(completions[0])], lambda completions: [VERDICTS.get(completions[0], 0)]]
+
+
+def through_one_object():
+    class Judge:
+        verdict = 0.0
+
+        def first(self, completions):
+            time.sleep(0.2)
+            self.verdict = 1.0
+            return [1.0]
+
+        def second(self, completions):
+            return [self.verdict]
+
+    judge = Judge()
+    return [judge.first, judge.second]
+
+
+def through_a_variable():
+    verdict = 0.0
+
+    def first(completions):
+        nonlocal verdict
+        time.sleep(0.2)
+        verdict = 1.0
+        return [1.0]
+
+    return [first, lambda completions: [verdict]]
+
+
+def through_standard_output():
+    def prints(completions, text):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            time.sleep(0.2)
+            print(text)
+        return [float(output.getvalue().strip() == text)]
+
+    return [functools.partial(prints, text="first"), functools.partial(prints, text="second")]
+
+
+def through_the_global_generator():
+    def draws(completions, seed):
+        random.seed(seed)
+        time.sleep(0.2)
+        return [float(random.random() == random.Random(seed).random())]
+
+    return [functools.partial(draws, seed=1), functools.partial(draws, seed=2)]
+
+
+def through_a_connection_of_the_calling_thread():
+    connection = sqlite3.connect(":memory:")
+    return [slow, lambda completions: [connection.execute("select 1").fetchone()[0]]]
+
+
+@pytest.mark.parametrize(
+    "make_rewards",
+    [
+        through_a_global_cache,
+        through_one_object,
+        through_a_variable,
+        through_standard_output,
+        through_the_global_generator,
+        through_a_connection_of_the_calling_thread,
+    ],
+)
+def test_slow_rewards_that_share_state_score_as_they_would_in_a_loop(make_rewards):
+    stdout = sys.stdout
+    assert totals(make_rewards(), ["a"]) == [2.0]
+    assert sys.stdout is stdout
+
+
+def test_a_rewards_state_is_read_on_the_thread_that_calls_it():
+    class Novelty:
+        def __init__(self):
+            self.seen = sqlite3.connect(":memory:")
+            self.seen.execute("create table seen(text)")
+
+        def __call__(self, completions):
+            self.seen.executemany("insert into seen values (?)", [(text,) for text in completions])
+            return [1.0] * len(completions)
+
+        def state_dict(self):
+            return {"rows": self.seen.execute("select count(*) from seen").fetchone()[0]}
+
+        def load_state_dict(self, state):
+            pass
+
+    reward = Novelty()
+    fit(make_module(reward=reward))
+    assert reward.state_dict() == {"rows": 12}
+
+
+def test_an_async_reward_may_call_a_blocking_one_that_awaits_in_its_turn():
+    async def score(data_source, solution_str, ground_truth, extra_info=None):
+        return 1.0
+
+    inner = Reward(VerlReward(score), max_concurrency=2)
+
+    async def outer(completions):
+        return inner(completions=completions, ground_truth=["1"], data_source=["x"])
+
+    assert totals(outer, ["a"]) == [1.0]
 
 
 def test_a_reward_that_sets_an_alarm_gets_the_main_thread_after_a_slow_one():

@@ -191,3 +191,18 @@ def test_environments_that_seed_the_global_generators_leave_the_training_runs_dr
     fit(module, make_data(rounds_ahead=1), callbacks=[seeds], max_epochs=2)
     generator = random.Random(5)
     assert drawn and drawn == [generator.random() for _ in drawn]
+
+
+def test_the_environments_of_many_episodes_can_share_one_module_as_their_opponent():
+    opponent = make_module()
+    (expected,) = opponent.generate(["ab"])
+
+    class Game(Environment):
+        def reset(self):
+            pass
+
+        def step(self, message):
+            return Step("", reward=float(opponent.generate(["ab"]) == [expected]), done=True)
+
+    groups = roll_out(make_agent(says("hi"), reward=None, environment_factory=Game), ["Go."] * 2, group_size=4)
+    assert [[sample.score.total for sample in group] for group in groups] == [[1.0] * 4] * 2

@@ -10,14 +10,14 @@ import time
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lit_rlhf import Sampling
 from tests.environments.common import Dice, look_up
 from tests.processes.jobs import train
 from tests.processes.launch import Job, launch_shared
 from tests.rollout.common import Remote, assert_goes_on_as, often_ties
-from tests.runs import never_ties
+from tests.runs import fit, make_data, make_module, never_ties
 
 PATIENCE = 20
 SHORT = Sampling(max_new_tokens=99)
@@ -85,6 +85,67 @@ def test_scores_from_after_the_signal_are_not_kept_and_the_resume_is_exact(base,
     resumed = train(base, ckpt_path=last, weights_only=True, **settings(LosesItsChildren(None, scores), **options))
     assert resumed["rounds"]
     assert_goes_on_as(resumed, train(base, **settings(LosesItsChildren(None, scores), **options)))
+
+
+class CountsItsCalls:
+    """Its scores depend on its state. A signal arrives during its call of this number."""
+
+    def __init__(self, signal_in_call=None):
+        self.signal_in_call = signal_in_call
+        self.calls = 0
+
+    def __call__(self, completion_ids):
+        self.calls += 1
+        if self.calls == self.signal_in_call:
+            terminate()
+            time.sleep(PATIENCE)
+        return [score ** (1 + self.calls / 10) for score in never_ties(completion_ids)]
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("wave", [1, 2, 3])
+def test_a_signal_in_any_wave_saves_the_rewards_state_from_before_the_round(caller, tmp_path, monkeypatch, wave):
+    monkeypatch.setattr("lit_rlhf.rollout.dispatch.MOST_OPEN_ENVIRONMENTS", 4)  # A round of three groups has three.
+    options = {"rounds_ahead": 0, "environment_factory": Dice, "sampling": SHORT}
+    last = stop(caller, tmp_path, **settings(CountsItsCalls(3 + wave), **options))
+    resumed = train(caller, ckpt_path=last, **settings(CountsItsCalls(), **options))
+    assert_goes_on_as(resumed, train(caller, **settings(CountsItsCalls(), **options)))
+
+
+def test_validation_after_a_resume_finds_the_round_that_was_saved_unscored_scored(base, tmp_path):
+    def run(**options):
+        scores = {}
+
+        def note(trainer, module):
+            scores[trainer.global_step] = float(trainer.callback_metrics["val/reward/mean"])
+
+        callbacks = [LambdaCallback(on_validation_end=note), *options.pop("callbacks", ())]
+        data = make_data(val_prompts=["ab", "cd"], updates_per_round=2, rounds_ahead=1)
+        fit(make_module(policy=base, reward=CountsItsCalls()), data, max_epochs=3, callbacks=callbacks, **options)
+        return scores
+
+    signal_in_round = LambdaCallback(on_train_batch_end=lambda trainer, *_: trainer.global_step == 3 and terminate())
+    with pytest.raises(SystemExit):
+        run(callbacks=[signal_in_round, ModelCheckpoint(tmp_path, save_last=True)], enable_checkpointing=True)
+    resumed = run(ckpt_path=tmp_path / "last.ckpt")
+    unbroken = run()
+    assert resumed == {4: unbroken[4], 6: unbroken[6]}
+
+
+def test_a_signal_during_the_last_save_still_stops_the_program(base, tmp_path):
+    def signal_at_the_end(trainer, module, checkpoint):
+        if trainer.current_epoch == 3:
+            terminate()
+
+    saver = ModelCheckpoint(tmp_path, save_last=True, save_top_k=0, every_n_epochs=100)
+    last = stop(base, tmp_path, LambdaCallback(on_save_checkpoint=signal_at_the_end), saver=saver, **settings())
+    assert torch.load(last)["global_step"] == 6
 
 
 def hangs_from_step_two(over, reward=never_ties):
