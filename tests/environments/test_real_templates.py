@@ -117,6 +117,7 @@ def played(tokenizer, script, tasks):
 
     sequence = LiveSequence(prompt, seed=0, group=0, room=9999, is_single_turn=False)
     runner = MultiTurnRunner(sequence, tasks, ToolRunner(tasks), task_seed=0)
+    wait_for(runner.reset())
     runner.begin()
     wait_for(runner.run(Scripted(prompt.turn_format.stop_ids | {tokenizer.eos_token_id})))
     return runner.sample(), [ids for ids, _ in player.asked]
