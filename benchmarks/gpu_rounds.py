@@ -141,8 +141,8 @@ def figures(timed: dict, kept: Keep, limits: dict[str, float], device: str) -> d
 def profile_round(module: Any, experience: Any, device: str) -> str:
     """Return the profiles of sampling a few tokens, and of one micro-batch of the update."""
     requests = [Request(prompt_ids=ids, seeds=list(range(GROUP_SIZE))) for ids in experience.prompts]
-    waves, _ = arrange(experience, torch.arange(len(experience)), module.token_budget, ranks=1)
-    batch = experience.select(torch.tensor(waves[0][0])).to(device)
+    slots, _ = arrange(experience, torch.arange(len(experience)), module.token_budget, ranks=1)
+    batch = experience.select(torch.tensor(slots[0][0])).to(device)
 
     def sample() -> None:
         with module.autocast(), module.policy.sampling_model(gather=True) as model:

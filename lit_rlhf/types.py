@@ -124,7 +124,10 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Episode:
-    """One completion as it was sampled. The learner trains on these very ids."""
+    """The tokens that follow a prompt, as they were sampled. The learner trains on these very ids.
+
+    A sampler returns one for each turn. With tools, all turns and replies are then joined into one.
+    """
 
     ids: list[int]  # The tokens, with the stop token.
     truncated: bool = False  # Whether it ran out of tokens before it stopped.

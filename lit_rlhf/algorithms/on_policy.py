@@ -52,9 +52,8 @@ class OnPolicyModule(SamplingModule):
     """
 
     reference: Any
-    # A class sets this if its loss is known to need no more than its own `prepare` asks for. Completions without a
-    # gradient may then skip the forward pass, and a stale round may lack `old_logprobs`. It is not inherited, since a
-    # subclass's loss may read anything.
+    # This allows two savings: completions whose advantages are all 0 skip the forward pass, and an asynchronous round
+    # skips the extra pass for `old_logprobs`. A subclass does not inherit it, since its loss may need either.
     allows_shortcuts = False
 
     early_stop_kl = read_only("_step_limits.early_stop_kl")
@@ -231,7 +230,8 @@ class OnPolicyModule(SamplingModule):
             return False
         if several_steps or self.kl.in_reward:
             return True
-        # The round has one step, whose own forward pass gives the old log-probs. Only these need them before it.
+        # The round has one step, whose own forward pass gives the old log-probs. A pass before it is needed only by
+        # `kl_target`, which adapts before the step, and by a subclass whose `prepare` may read `old_logprobs`.
         if self.kl.target and (self.tasks or experience.is_stale):
             return True
         return experience.is_stale and not self.allows_shortcuts

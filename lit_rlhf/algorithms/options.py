@@ -70,8 +70,8 @@ class TokenLossOptions(OnlineOptions, total=False):
     """The options of an on-policy algorithm with a loss for each token, which is every one but `OnlineDPO`.
 
     Loss options:
-        aggregation: How token losses are averaged: over all tokens of the step; over each completion and then over
-            completions; or summed, over completions times `max_new_tokens`.
+        aggregation: How token losses are averaged. "token" is the mean over all tokens of the step. "sequence" is the
+            mean of each completion's mean. "constant" divides their sum by completions times `max_new_tokens`.
         importance_cap: Weight tokens by learner over sampler probability, up to this much. With `rounds_ahead`, a
             round from earlier weights is always weighted, by default up to 2.
 
@@ -127,7 +127,7 @@ class ClipOptions(TypedDict, total=False):
         clip: How far the ratio may fall below 1, and rise above it unless `clip_high` is set.
         clip_high: How far the ratio may rise above 1.
         dual_clip: Bounds the loss of a negative advantage at this many times its size.
-        ratio_cap: Bounds the ratio before anything else.
+        ratio_cap: An upper bound on the probability ratio, which is applied before the clipping.
     """
 
     clip: Annotated[float, Default(0.2)]

@@ -17,6 +17,7 @@ from lit_rlhf.callbacks.export import ExportCallback
 from lit_rlhf.core.errors import require_number
 from lit_rlhf.data.steps import planned_steps, stepped_data
 from lit_rlhf.distributed.strategy import full_shape
+from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.memory.advice import gigabytes
 from lit_rlhf.models.lora import has_adapter
 from lit_rlhf.models.nf4 import parameter_shapes
@@ -261,8 +262,10 @@ def _describe_paths(module: Any) -> str:
         path = "fast" if network.fast else "fallback"
         paths.append(f"{name} {path}")
     sampler = getattr(module, "sampler", None)
-    if sampler:
-        paths.append(f"sampler {getattr(sampler, 'path', type(sampler).__name__)}")
+    if isinstance(sampler, LocalSampler):
+        paths.append(f"sampler {sampler.path}")
+    elif sampler:
+        return f"{', '.join(paths)}; sampled by {type(sampler).__name__}"
     return ", ".join(paths)
 
 

@@ -8,7 +8,7 @@ The store goes by that metadata. It never reads a file's date, because copying a
 1. `CheckpointStore.checkpoints` lists the checkpoints in each `Place` where the run saves, backups included. Where
    other experiments save in the same place, it keeps only those of this experiment.
 2. `_latest_checkpoint` picks the latest `fit` of the latest run, and the furthest step of that `fit`. The file need not
-   be named `last.ckpt`.
+   be named `last.ckpt`. One that can be resumed exactly comes first, and one of step 0 comes last.
 3. `_damaged_last` looks for an unreadable `last.ckpt` that may be newer still. If there is one, it is the answer, so
    that loading fails and the run does not silently go back to an older step.
 
@@ -123,7 +123,8 @@ class CheckpointStore:
         self, path: Path, metadata: RunMetadata | None, logged_starts: Collection[float]
     ) -> bool:
         """Return whether a checkpoint in a shared place is one of this experiment's."""
-        if metadata and metadata.started and metadata.home:  # It was saved outside its root, which logged its `fit`.
+        if metadata and metadata.started and metadata.home:
+            # It was saved outside its experiment's root folder. It is ours if our root's log lists the `fit`.
             return metadata.started in logged_starts
         if not self.is_outside(path):
             return True

@@ -1,8 +1,8 @@
 """Optimizer steps: what a data module says about its place in a run, and how a step becomes each rank's batches.
 
-A step's completions are cut into micro-batches that fit a token budget and cost about the same. A wave is the
+A step's completions are cut into micro-batches that fit a token budget and cost about the same. A slot holds the
 micro-batches that run at the same time, one on each rank. Every rank holds the whole step, so each computes the same
-waves without a collective.
+slots without a collective.
 """
 
 import heapq
@@ -25,9 +25,9 @@ from lit_rlhf.rollout.round import TrainerState
 
 # A forward pass reads a group with its prompt once, with its prompt before each completion, or as padded rows.
 Layout = Literal["shared", "repeated", "padded"]
-Wave = list[list[int]]  # It holds, for each rank, the rows of that rank's micro-batch.
+Slot = list[list[int]]  # It holds, for each rank, the rows of that rank's micro-batch.
 
-_BUSY_ENOUGH = 0.97  # Once the ranks of a wave are busy for this share of its time, no further group is split.
+_BUSY_ENOUGH = 0.97  # Once the ranks of a slot are busy for this share of its time, no further group is split.
 
 
 @dataclass(frozen=True)
@@ -197,9 +197,9 @@ def step_batches(
     """
     # Lightning averages over the batches of a step, and the strategy averages over the ranks.
     step = step.replace(weights=weights * ranks.size * count)
-    waves, needs_checkpointing = arrange(step, rows, budget, ranks=ranks.size, fewest_waves=count, together=together)
+    slots, needs_checkpointing = arrange(step, rows, budget, ranks=ranks.size, fewest_slots=count, together=together)
     for index in range(count):
-        micro_batches = [wave[ranks.rank] for wave in waves[index::count]]
+        micro_batches = [slot[ranks.rank] for slot in slots[index::count]]
         own_rows = [row for micro_batch in micro_batches for row in micro_batch]
         if own_rows:
             part = step.select(torch.tensor(own_rows))
@@ -214,7 +214,7 @@ def step_batches(
 class Arrangement(NamedTuple):
     """The micro-batches of an optimizer step, and whether the step needs gradient checkpointing."""
 
-    waves: list[Wave]
+    slots: list[Slot]
     needs_checkpointing: bool
 
 
@@ -234,11 +234,11 @@ class _Item(NamedTuple):
 
 
 def arrange(
-    step: Experience, rows: Tensor, budget: TokenBudget, *, ranks: int, fewest_waves: int = 1, together: int = 1
+    step: Experience, rows: Tensor, budget: TokenBudget, *, ranks: int, fewest_slots: int = 1, together: int = 1
 ) -> Arrangement:
-    """Return the waves that cover `rows`. Each run of `together` rows stays in one micro-batch.
+    """Return the slots that cover `rows`. Each run of `together` rows stays in one micro-batch.
 
-    A group that fits the budget stays whole, unless a rank or one of the `fewest_waves` would lack work.
+    A group that fits the budget stays whole, unless a rank or one of the `fewest_slots` would lack work.
     """
     items = _items(step, rows.tolist(), budget, together)
     longest = max((_tokens([item]) for item in items), default=0)
@@ -248,16 +248,16 @@ def arrange(
     pieces = []
     for _, group in groupby(items, key=lambda item: item.group):
         pieces += _cut_to_fit(list(group), limit)
-    _split_largest(pieces, until=ranks * fewest_waves)
-    micro_batches = _pack(pieces, list(map(_tokens, pieces)), limit, multiple=ranks, fewest=ranks * fewest_waves)
+    _split_largest(pieces, until=ranks * fewest_slots)
+    micro_batches = _pack(pieces, list(map(_tokens, pieces)), limit, multiple=ranks, fewest=ranks * fewest_slots)
 
     micro_batches.sort(key=_cost, reverse=True)
-    waves = []
+    slots = []
     for start in range(0, len(micro_batches), ranks):
-        wave = micro_batches[start : start + ranks]
-        _even_out(wave, limit)
-        waves.append([_sorted_rows(micro_batch) for micro_batch in wave])
-    return Arrangement(waves, needs_checkpointing)
+        slot = micro_batches[start : start + ranks]
+        _even_out(slot, limit)
+        slots.append([_sorted_rows(micro_batch) for micro_batch in slot])
+    return Arrangement(slots, needs_checkpointing)
 
 
 def _items(step: Experience, rows: list[int], budget: TokenBudget, rows_per_item: int) -> list[_Item]:
@@ -354,19 +354,19 @@ def _pack(
         count = min(len(pieces), count + 1 + count // 32)
 
 
-def _even_out(wave: list[list[_Item]], limit: int) -> None:
+def _even_out(slot: list[list[_Item]], limit: int) -> None:
     """Move items from the slowest micro-batch to the fastest, in place, while ranks wait and a move shortens that."""
-    costs = list(map(_cost, wave))
-    while sum(costs) < _BUSY_ENOUGH * len(wave) * max(costs):
+    costs = list(map(_cost, slot))
+    while sum(costs) < _BUSY_ENOUGH * len(slot) * max(costs):
         slowest = costs.index(max(costs))
         fastest = costs.index(min(costs))
-        item = _best_move(wave[slowest], wave[fastest], limit)
+        item = _best_move(slot[slowest], slot[fastest], limit)
         if item is None:
             return
-        wave[slowest].remove(item)
-        wave[fastest].append(item)
-        costs[slowest] = _cost(wave[slowest])
-        costs[fastest] = _cost(wave[fastest])
+        slot[slowest].remove(item)
+        slot[fastest].append(item)
+        costs[slowest] = _cost(slot[slowest])
+        costs[fastest] = _cost(slot[fastest])
 
 
 def _best_move(source: list[_Item], target: list[_Item], limit: int) -> _Item | None:

@@ -50,7 +50,7 @@ class LiveSequence:
         room: The tokens that are left of `max_new_tokens`.
         is_single_turn: Whether it is known to end with its first turn.
         episode: All its tokens after the prompt.
-        turns: Each turn so far, by the position in `episode` at which it starts.
+        turns: Each turn of the policy so far, as an `Episode` of its own, by the position at which it starts.
     """
 
     prompt: Prompt
@@ -112,7 +112,7 @@ class LiveSequence:
 
 
 class Backend(ABC):
-    """Samples the turns of one rollout.
+    """Samples the turns of one rollout. Each kind of sampler has an adapter below, so a new sampler needs none.
 
     Attributes:
         stop_ids: The tokens that end a turn.
@@ -207,8 +207,11 @@ class Backends:
         return hasattr(self.sampler, "update_weights")
 
     @property
-    def is_remote(self) -> bool:
-        """Whether the next rollout uses that copy. A rank that samples by itself must not change what all ranks use."""
+    def samples_from_its_copy(self) -> bool:
+        """Whether the next rollout uses that copy.
+
+        It does not when one of several ranks samples alone, as in `generate`, since a weight sync needs every rank.
+        """
         is_alone = dist.is_initialized() and dist.get_world_size() > self._heartbeat.ranks.size
         return self.keeps_a_copy and not is_alone
 
@@ -243,9 +246,9 @@ class Backends:
         """Return the context of a backend. One that `blocks_training` must finish inside it, and so must every rank."""
         if job.recording is not None:
             return self._joined(RecordedBackend(job.recording, self._stop_ids(job)))
-        if self.is_remote and not job.from_reference:
-            return self._open_remote(job)
-        return self._open_local(job)
+        if self.samples_from_its_copy and not job.from_reference:
+            return self._open_on_copy(job)
+        return self._open_on_learner(job)
 
     def close(self) -> None:
         close = getattr(self.sampler, "close", None)
@@ -261,7 +264,7 @@ class Backends:
             yield backend
 
     @contextmanager
-    def _open_remote(self, job: "SamplingJob") -> Iterator[Backend]:
+    def _open_on_copy(self, job: "SamplingJob") -> Iterator[Backend]:
         sampler = self.sampler
         policy = PolicyView(cast(nn.Module, None), self._networks.tokenizer, self._stop_ids(job))
         if isinstance(sampler, AsyncSampler) and type(sampler).sample is AsyncSampler.sample:
@@ -271,7 +274,7 @@ class Backends:
             yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=job.logprobs_reach_the_loss)
 
     @contextmanager
-    def _open_local(self, job: "SamplingJob") -> Iterator[Backend]:
+    def _open_on_learner(self, job: "SamplingJob") -> Iterator[Backend]:
         network = self._networks.policy
         if job.from_reference:
             network = self._networks.reference
@@ -297,11 +300,12 @@ class Backends:
         in_order = is_asynchronous or self.lockstep or torch.are_deterministic_algorithms_enabled()
         run: Callable = job.trainer_thread.run
         if not isinstance(sampler, LocalSampler):
-            if not self.lockstep:  # A call that is abandoned there would leave the other ranks in a forward pass.
+            # A signal may interrupt a user's sampler, except in lockstep, where the other ranks wait for its passes.
+            if not self.lockstep:
                 run = partial(_run_on, job.trainer_thread, self._heartbeat.ranks.device)
             adds_logprobs = is_asynchronous and not self.lockstep
             yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order, adds_logprobs=adds_logprobs)
-        elif sampler.loop is not None:  # The fallback rounds a row by the batch that it is in.
+        elif sampler.loop is not None:  # The fallback's numerical error depends on which rows share a batch.
             yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=True)
         else:
             sequences = Sequences(job.sampling, policy.tokenizer, policy.stop_ids, sampler.on_forward, policy.encode)
@@ -385,7 +389,7 @@ class _BatchingBackend(Backend):
         self._is_cancelled = False
         # The event loop adds to the inbox, and the sampling thread takes from it. None stands for a release.
         self._inbox: dict[LiveSequence, Future[Episode] | None] = {}
-        self._with_episodes: dict[LiveSequence, None] = {}  # An ordered set of those whose next request is due.
+        self._expected: dict[LiveSequence, None] = {}  # An ordered set of those whose next request is due.
         self._being_sampled: dict[LiveSequence, Future[Episode]] = {}
 
     async def generate(self, sequence: LiveSequence) -> Episode:
@@ -401,13 +405,13 @@ class _BatchingBackend(Backend):
             self._has_news.set()
 
     async def serve(self, sequences: Sequence[LiveSequence]) -> None:
-        self._with_episodes = dict.fromkeys(sequences)
+        self._expected = dict.fromkeys(sequences)
         waits_for_all = True
         try:
-            while self._with_episodes:
+            while self._expected:
                 await self._has_news.wait()
                 self._has_news.clear()
-                needed = len(self._with_episodes) if waits_for_all else 1
+                needed = len(self._expected) if waits_for_all else 1
                 if len(self._inbox) >= needed:
                     await self._run(self._sample_while_there_is_work)
                     waits_for_all = self._in_order
@@ -419,7 +423,7 @@ class _BatchingBackend(Backend):
         while self._has_work() and not self._is_cancelled:
             for sequence, turn in self._step():
                 if not sequence.is_single_turn:
-                    self._with_episodes[sequence] = None
+                    self._expected[sequence] = None
                 self._being_sampled.pop(sequence).set_result(turn)
             if self._inbox and not self._in_order:
                 self._take_inbox()
@@ -427,8 +431,8 @@ class _BatchingBackend(Backend):
     def _take_inbox(self) -> None:
         """Take the requests in the order in which their sequences were handed out, and not as they came back."""
         first_turns: dict[tuple, list[LiveSequence]] = {}  # A group shares its prompt, unless the resets differed.
-        for sequence in [sequence for sequence in self._with_episodes if sequence in self._inbox]:
-            del self._with_episodes[sequence]
+        for sequence in [sequence for sequence in self._expected if sequence in self._inbox]:
+            del self._expected[sequence]
             turn = self._inbox.pop(sequence)
             if turn is None:
                 self._forget(sequence)

@@ -21,7 +21,8 @@ class ModuleOptions(TypedDict, total=False):
     Model options:
         tokenizer: A hub id, a folder or a tokenizer. By default, the policy's.
         model_kwargs: For `from_pretrained`: revision, trust_remote_code (off by default), and the dtype of frozen
-            weights, which otherwise follows the Trainer's precision. Those that train are fp32, unless it is `-true`.
+            weights, which otherwise follows the Trainer's precision. Weights that train are fp32, except under a
+            precision such as `bf16-true`.
         lora: Train low-rank adapters in place of the weights.
         quantization: With `lora`, keep the frozen base in 4 bits (QLoRA). It needs bitsandbytes.
         seed: Fixes samples, shuffles and new weights. By default the checkpoint's, or else torch's.
@@ -86,7 +87,7 @@ class RolloutOptions(PolicyOptions, total=False):
         tie_reward: The reward whose scores must differ within a group, by name or place. By default, the total.
 
     Sampling options:
-        sampling: How training samples are drawn.
+        sampling: How training samples are drawn: `max_new_tokens`, `temperature`, `top_p` and the like.
         sampler: Replaces the built-in sampler, as a `VLLMSampler` does.
 
     Episodes options:

@@ -216,6 +216,11 @@ class Formatter:
             return []
         lost = [name for name in self._lost_parts(record, reply) if name not in self.ignore]
         needed = [name for name in lost if name not in _BOOKKEEPING]
+        if needed == ["tools"] and record.task is not None:
+            raise UsageError(
+                "the model's chat template has no place for the run's `tools`, so the policy would not know of them. "
+                f"Set the data module's `chat_template` to {WITH_TOOLS}, or to another that shows tools."
+            )
         if needed:
             raise UsageError(describe_lost_parts(needed))
         return [f"with the field `{name}` in a message, which the model does not read" for name in lost]

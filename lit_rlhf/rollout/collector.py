@@ -2,6 +2,15 @@
 
 Every rank calls it alike, on the Trainer's thread. `next_round` fills the queue up to `rounds_ahead + 1` rounds, and
 finishes the first. With `rounds_ahead=0` the queue is thus empty between rounds, and the code is the same.
+
+The common path is short:
+
+1. `_begin_round` syncs the weights, takes prompts and starts their rollout. The queue gains a `QueuedRound`.
+2. `_finish_round` waits until that rollout is scored, and gathers its groups from all ranks.
+3. `advance` takes the round off the queue, once the data module has it. After an error, `roll_back` is called instead.
+
+A first reading can skip the section on stops and checkpoints. It makes sure that the rounds in the queue survive a
+resume: a periodic save waits for their scores, and a save after a signal stores their sampled turns without scores.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +30,7 @@ from lit_rlhf.generation.weight_sync import WeightSync
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.dispatch import Dispatcher, RecordingDiverged
-from lit_rlhf.rollout.local import LocalRollout, Rollout
+from lit_rlhf.rollout.local import LocalRollout, RolloutRequest
 from lit_rlhf.rollout.queue import QueuedRound, RoundRequest, dump_queue, load_queue, storable
 from lit_rlhf.rollout.round import (
     Key,
@@ -137,7 +146,10 @@ class Collector:
         self._new_rounds = []
 
     def roll_back(self) -> None:
-        """Drop the rounds that were begun since the last `advance`. The weights that sampled them are still here."""
+        """Drop the rounds that were begun since the last `advance`.
+
+        Nothing is lost: no optimizer step has been taken since, so a resume samples the same rounds again.
+        """
         self._rolled_back = self._new_rounds
         self._new_rounds = []
         self._queue = [queued for queued in self._queue if queued not in self._rolled_back]
@@ -157,12 +169,12 @@ class Collector:
         self._queue.append(queued)
         self._new_rounds.append(queued)
         self._start_try(queued, request.prompts_per_round)
-        if self.refill_tries and not self.backends.is_remote:  # Refills need the weights as they are now.
+        if self.refill_tries and not self.backends.samples_from_its_copy:  # Refills need the weights as they are now.
             self._finish_round(queued)
 
     def _start_try(self, queued: QueuedRound, count: int) -> None:
         request = queued.request
-        rollout = Rollout(
+        rollout = RolloutRequest(
             prompts=request.take_prompts(queued.cursor, count),
             key=(request.seed, "round", queued.number, queued.tries),
             group_size=self.group_size,
@@ -176,7 +188,7 @@ class Collector:
         for wave in self._dispatcher.start(rollout):
             waves.append(wave)
             queued.started_waves.append(wave)
-        queued.rollouts += waves
+        queued.waves += waves
         queued.cursor += count
         queued.tries += 1
 
@@ -196,7 +208,7 @@ class Collector:
         """Gather a round, and sample fresh prompts in place of its zero-variance groups, up to `refill_tries` times."""
         size = queued.request.prompts_per_round
         while True:
-            sampled = joined([self._dispatcher.gather(local) for local in queued.rollouts])
+            sampled = joined([self._dispatcher.gather(local) for local in queued.waves])
             missing = 0
             if self.refill_tries:
                 missing = size - count_with_variance(sampled, self.tie_reward)
@@ -217,14 +229,14 @@ class Collector:
         return sampled
 
     def _sync_weights(self, state: TrainerState) -> None:
-        if not self.backends.is_remote:
+        if not self.backends.samples_from_its_copy:
             return
 
         def finish_with_the_old_weights() -> None:
             self._dispatcher.wait_for_background(lambda local: local.sampled)
             if self.refill_tries:
                 for queued in self._queue:
-                    if queued.rollouts:
+                    if queued.waves:
                         self._finish_round(queued)
 
         self._sync_metrics |= self._weight_sync.send_if_changed(
@@ -255,7 +267,7 @@ class Collector:
             key: With `first` plus a prompt's place, and an episode's index in its group, it gives that episode's seed.
             from_reference: Sample the reference, if there is one, in place of the policy.
         """
-        rollout = Rollout(
+        rollout = RolloutRequest(
             prompts=prompts,
             key=key,
             first=first,
@@ -285,10 +297,12 @@ class Collector:
         """Return the prompts with what their environments add, on one process. Nothing is sampled."""
         if not self.tasks.has_environment:
             return list(prompts)
-        rollout = Rollout(prompts=prompts, key=("opened",), group_size=1, sampling=self.sampling, state=TrainerState())
+        rollout = RolloutRequest(
+            prompts=prompts, key=("opened",), group_size=1, sampling=self.sampling, state=TrainerState()
+        )
         return self._dispatcher.opened_prompts(rollout)
 
-    # Checkpoints, and the end of a run.
+    # Stops and checkpoints.
 
     def finish_rounds(self) -> None:
         """Finish the rounds in flight, so that a checkpoint can hold them. A signal ends the wait as `stop` would."""
@@ -296,7 +310,7 @@ class Collector:
             return
         try:
             for queued in self._queue:
-                if queued.rollouts:
+                if queued.waves:
                     self._finish_round(queued)
         except Interrupted:  # The next heartbeat raises it again.
             self.stop()
@@ -306,15 +320,16 @@ class Collector:
     def stop(self) -> bool:
         """Wait for nothing from now on. A checkpoint then holds the unscored rounds as recordings of their turns.
 
-        It is a collective. It returns whether `finish_sampling` would give a checkpoint more.
+        It is a collective. It returns True if a round is still being sampled, so that a checkpoint would lack it.
+        The caller then saves, calls `finish_sampling`, and saves again.
         """
         self._is_stopped = True
         is_incomplete = False
         for queued in self._queue:
-            if queued.is_scored or queued.is_replayed or not queued.rollouts:
+            if queued.is_scored or queued.is_replayed or not queued.waves:
                 continue
             queued.was_cut_off = True
-            recordings = self.heartbeat.ranks.gather([local.recording() for local in queued.rollouts])
+            recordings = self.heartbeat.ranks.gather([local.recording() for local in queued.waves])
             parts = list(chain.from_iterable(recordings))
             is_sampled = all(part is not None for part in parts)
             if is_sampled:
@@ -340,7 +355,7 @@ class Collector:
         """Play the rounds that were saved unscored again, with their recorded turns, and score them."""
         cursor = self.cursor
         for place, queued in enumerate(self._queue):
-            if queued.is_replayed and not queued.rollouts:
+            if queued.is_replayed and not queued.waves:
                 saved = queued.request
                 state = replace(request.state, global_step=saved.state.global_step, epoch=saved.state.epoch)
                 queued.request = replace(saved, take_prompts=request.take_prompts, state=state)

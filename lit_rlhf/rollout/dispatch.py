@@ -23,7 +23,7 @@ from lit_rlhf.generation.backends import Backends, RecordedBackend, SamplingJob
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.reading.formatting import TaskPrompt
 from lit_rlhf.rewards.scorer import Scorer
-from lit_rlhf.rollout.local import LocalRollout, Rollout
+from lit_rlhf.rollout.local import LocalRollout, RolloutRequest
 from lit_rlhf.rollout.round import Group, Round, gather_groups
 from lit_rlhf.types import Prompt
 
@@ -57,9 +57,10 @@ class Dispatcher:
         self._threads: dict[str, PoolThread] = {}
         self._has_warned = False
 
-    def start(self, rollout: Rollout) -> Iterator[LocalRollout]:
+    def start(self, rollout: RolloutRequest) -> Iterator[LocalRollout]:
         """Start a rollout, and yield this rank's part of each of its waves. After the last, the weights may change.
 
+        A wave is as many groups as may have their environments open at once. Most rollouts are a single wave.
         Rewards may read the environments, so each wave is scored and closed before the next is opened.
         """
         require(rollout.prompts, "There are no prompts to sample from.")
@@ -67,7 +68,8 @@ class Dispatcher:
         if self._tasks.has_environment:
             groups_per_rank = max(1, MOST_OPEN_ENVIRONMENTS // rollout.group_size)
             wave_size = groups_per_rank * self._heartbeat.ranks.data_parallel.size
-            # Besides, a `reset` may need the global random generators to itself.
+            # Wait for earlier environments to close. That bounds how many are open, and keeps their code from drawing
+            # global random numbers while a new `reset` has seeded those.
             self.wait_for_background(lambda local: local.closed)
         wave = None
         for offset in range(0, len(rollout.prompts), wave_size):
@@ -77,7 +79,7 @@ class Dispatcher:
             wave = self._start_wave(replace(rollout, prompts=prompts, first=rollout.first + offset))
             yield wave
 
-    def _start_wave(self, rollout: Rollout) -> LocalRollout:
+    def _start_wave(self, rollout: RolloutRequest) -> LocalRollout:
         """Open, sample and score. This waits only for the phases that training must not overlap."""
         local = self._local_part(rollout)
         earlier = self._latest_asynchronous
@@ -123,7 +125,7 @@ class Dispatcher:
         )
         return local.result
 
-    def opened_prompts(self, rollout: Rollout) -> list[Prompt]:
+    def opened_prompts(self, rollout: RolloutRequest) -> list[Prompt]:
         """Return this rank's prompts with what their environments add. Nothing is sampled."""
         local = self._local_part(rollout)
         try:
@@ -171,7 +173,7 @@ class Dispatcher:
         else:
             self._heartbeat.on_wait(local.finished_episodes, len(local.runners))
 
-    def _local_part(self, rollout: Rollout) -> LocalRollout:
+    def _local_part(self, rollout: RolloutRequest) -> LocalRollout:
         self._tool_runner = self._tool_runner or ToolRunner(self._tasks)
         local = LocalRollout(rollout, self._heartbeat, self._networks.tokenizer, self._tasks, self._tool_runner)
         self._open_rollouts.append(local)

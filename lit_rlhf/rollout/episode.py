@@ -39,7 +39,7 @@ class EpisodeRunner:
             backend.release(self.sequence)
 
     async def _reply_to(self, turn: Episode, stop_ids: frozenset[int]) -> bool:
-        """Append the reply to the policy's turn, and return whether there is one."""
+        """Append the reply to the policy's turn, and return whether there is one. See `MultiTurnRunner`."""
         return False
 
     def sample(self) -> Sample:
@@ -283,7 +283,8 @@ class MultiTurnRunner(EpisodeRunner):
 
     def sample(self) -> Sample:
         prompt = self.sequence.prompt
-        if not self.sequence.turns:  # It never began, and a round's tensors have a token for every episode.
+        if not self.sequence.turns:  # Its environment failed before the first turn.
+            # Every row of a round's tensors needs a token, so it gets one that the loss ignores.
             placeholder = Episode(ids=prompt.ids[-1:], logprobs=[0.0], chosen=[False])
             return Sample(prompt=prompt, episode=placeholder, text="", turns=self._summary())
         episode = self.sequence.episode

@@ -24,7 +24,7 @@ from lit_rlhf.types import Prompt, Sample, Sampling, Score, Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rollout:
+class RolloutRequest:
     """What all ranks are to sample together: a group of episodes for each prompt.
 
     Attributes:
@@ -49,7 +49,7 @@ class Rollout:
 
 
 class LocalRollout:
-    """The episodes that one rank runs for a `Rollout`. The prompts are dealt to the data-parallel ranks in turn.
+    """The episodes that one rank runs for a `RolloutRequest`. The prompts are dealt to the data-parallel ranks in turn.
 
     Call `start_opening`, `start_sampling` and `start_scoring` in this order, or `cancel` at any time.
 
@@ -61,7 +61,7 @@ class LocalRollout:
     """
 
     def __init__(
-        self, rollout: Rollout, heartbeat: Heartbeat, tokenizer: Tokenizer, tasks: Tasks, tool_runner: ToolRunner
+        self, rollout: RolloutRequest, heartbeat: Heartbeat, tokenizer: Tokenizer, tasks: Tasks, tool_runner: ToolRunner
     ) -> None:
         self.rollout = rollout
         self.trainer_thread = CallingThread(heartbeat.user_code)
@@ -84,7 +84,7 @@ class LocalRollout:
         self.result: Round | None = None
         self.seconds = {"sample": 0.0, "reward": 0.0}
         self.finished_episodes = 0
-        self.idle_since: float | None = None  # When the work that training may have to wait for was done.
+        self.idle_since: float | None = None  # The time at which its background work ended, for `time/sampler_wait`.
         self._started = time.perf_counter()
 
     def _group_of(self, place: int) -> list[EpisodeRunner]:

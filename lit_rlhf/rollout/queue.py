@@ -37,8 +37,8 @@ class QueuedRound:
 
     Attributes:
         cursor: The prompt cursor after the prompts that it has taken so far.
-        rollouts: This rank's part of each of its tries, or of each wave of those.
-        started_waves: The same, with those of a try that was interrupted before its last wave.
+        waves: This rank's part of each of its rollouts. It has one, unless it is large or `refill_tries` adds more.
+        started_waves: The same, with those of a rollout that was interrupted before its last wave.
         recording: Its turns, which a checkpoint holds in place of its scores.
         was_cut_off: Whether the run was stopped before it had been scored.
         is_replayed: Whether its turns come from its recording, and not from the sampler.
@@ -48,7 +48,7 @@ class QueuedRound:
     number: int
     cursor: int
     tries: int = 0
-    rollouts: list[LocalRollout] = field(default_factory=list)
+    waves: list[LocalRollout] = field(default_factory=list)
     started_waves: list[LocalRollout] = field(default_factory=list)
     result: Round | None = None
     error: Exception | None = None

@@ -18,12 +18,12 @@ def make_step(prompts, lengths):
     return Experience([[3] * size for size in prompts], groups=groups, lengths=flat, ids=torch.arange(int(flat.sum())))
 
 
-def waves_of(step, budget, ranks=1, **options):
-    return arrange(step, torch.arange(len(step)), budget, ranks=ranks, **options).waves
+def slots_of(step, budget, ranks=1, **options):
+    return arrange(step, torch.arange(len(step)), budget, ranks=ranks, **options).slots
 
 
-def groups_in(step, waves):
-    return sorted("".join(map(str, step.groups[rows].tolist())) for wave in waves for rows in wave)
+def groups_in(step, slots):
+    return sorted("".join(map(str, step.groups[rows].tolist())) for slot in slots for rows in slot)
 
 
 def packed_tokens(step, rows):
@@ -46,20 +46,20 @@ def packed_tokens(step, rows):
 )
 def test_a_group_stays_whole_if_it_fits_and_is_otherwise_cut_evenly(prompts, tokens, fewest, expected):
     step = make_step(prompts, [[64] * 8] * len(prompts))
-    assert groups_in(step, waves_of(step, TokenBudget(tokens), fewest_waves=fewest)) == expected
+    assert groups_in(step, slots_of(step, TokenBudget(tokens), fewest_slots=fewest)) == expected
 
 
 @pytest.mark.parametrize(("layout", "count"), [("shared", 1), ("repeated", 2), ("padded", 4)])
 def test_tokens_are_counted_as_the_pass_reads_them(layout, count):
     step = make_step([40], [[10, 10, 10, 60]])
-    assert len(waves_of(step, TokenBudget(150, layout=layout))) == count
+    assert len(slots_of(step, TokenBudget(150, layout=layout))) == count
 
 
 def test_a_step_with_a_sequence_that_is_too_long_gets_checkpointing_and_its_larger_budget():
     budget = TokenBudget(100, checkpointing_above=100, checkpointed_tokens=1000)
     short, long = (arrange(make_step([10], [[50, last]]), torch.arange(2), budget, ranks=1) for last in (90, 91))
-    assert (short.needs_checkpointing, len(short.waves)) == (False, 2)
-    assert (long.needs_checkpointing, len(long.waves)) == (True, 1)
+    assert (short.needs_checkpointing, len(short.slots)) == (False, 2)
+    assert (long.needs_checkpointing, len(long.slots)) == (True, 1)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -107,8 +107,8 @@ def test_eight_ranks_with_uneven_lengths_are_busy_95_percent_of_the_time(groups,
         draw = np.random.default_rng(seed)
         lengths = draw.lognormal(0, 0.6, (groups, 1)) * draw.lognormal(0, 0.5, (groups, 8)) * longest / 4
         step = make_step(draw.integers(50, 400, groups).tolist(), lengths.clip(1, longest).astype(int).tolist())
-        waves = waves_of(step, TokenBudget(tokens, attention_span=6 * 3584), ranks=8)
-        work = np.array([[operations(step, rows, 3584) for rows in wave] for wave in waves])
+        slots = slots_of(step, TokenBudget(tokens, attention_span=6 * 3584), ranks=8)
+        work = np.array([[operations(step, rows, 3584) for rows in slot] for slot in slots])
         time = work.max(1).sum()
         assert work.sum() / (8 * time) >= 0.95
         assert operations(step, list(range(len(step))), 3584) / (8 * time) >= 0.9, "prompts are repeated too often"
@@ -116,4 +116,4 @@ def test_eight_ranks_with_uneven_lengths_are_busy_95_percent_of_the_time(groups,
 
 def test_no_group_is_split_between_ranks_that_whole_groups_keep_busy():
     step = make_step([100, 100, 100, 100], [[50] * 8, [20] * 8, [30] * 8, [40] * 8])
-    assert groups_in(step, waves_of(step, TokenBudget(10_000), ranks=2)) == ["0" * 8 + "1" * 8, "2" * 8 + "3" * 8]
+    assert groups_in(step, slots_of(step, TokenBudget(10_000), ranks=2)) == ["0" * 8 + "1" * 8, "2" * 8 + "3" * 8]
