@@ -15,7 +15,9 @@ $(VENV)/.installed: setup.cfg constraints.txt
 quickstart: install
 	$(VENV)/bin/lit-rlhf fit --config configs/quickstart.yaml
 
+# Many tests start Python anew, and should not each compile the package.
 test: install
+	$(VENV)/bin/python -m compileall -q lit_rlhf
 	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup
 
 test-quick: install

@@ -44,6 +44,13 @@ def pytest_collection_finish():
         shortcuts.take()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_garbage():
+    """Later collections need not visit what the earlier test files imported and cached."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def kernels():
     """Where they can be built they must be, or a compile error would pass as the fallback."""

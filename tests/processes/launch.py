@@ -170,6 +170,7 @@ def _serve(pipe, rank, size, port):
         except EOFError:
             return
         gc.collect()  # the last run's DeepSpeed engine must not run its destructor in the middle of this one
+        gc.freeze()  # DeepSpeed collects several times in a run, and need not visit what earlier runs left
         os.environ.clear()
         os.environ.update(environment)  # Lightning takes WORLD_SIZE away when a run ends
         try:

@@ -208,8 +208,14 @@ def test_any_refusal_of_a_server_saves_the_run(stand_in, tmp_path):
 
 def test_a_signal_saves_before_it_waits_for_a_server_and_a_second_ctrl_c_leaves_nothing(stand_in, tmp_path):
     server = stand_in()
+    is_in_second_round = threading.Event()
+
+    def note_the_round(trainer, *_):
+        if trainer.current_epoch == 1:
+            is_in_second_round.set()
 
     def hang():
+        is_in_second_round.wait(20)  # An earlier signal would drop the round that hangs, and have nothing to wait for.
         os.kill(os.getpid(), signal.SIGINT)
         for _ in range(400):
             if (tmp_path / "last.ckpt").exists():
@@ -219,8 +225,10 @@ def test_a_signal_saves_before_it_waits_for_a_server_and_a_second_ctrl_c_leaves_
             time.sleep(0.05)
 
     on_sample(server, 15, hang)
+    options = saving(tmp_path)
+    options["callbacks"].append(L.pytorch.callbacks.LambdaCallback(on_train_batch_start=note_the_round))
     with pytest.raises(KeyboardInterrupt):
-        train(server.name, **saving(tmp_path), **settings(on(server)))
+        train(server.name, **options, **settings(on(server)))
     assert not list(tmp_path.glob("vllm-weights-*"))
     resumed = train(server.name, ckpt_path=tmp_path / "last.ckpt", **settings(on(server)))
     assert resumed["progress"] == (6, 3, 3, 9)
