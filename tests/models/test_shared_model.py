@@ -232,6 +232,7 @@ def test_a_forward_that_hides_its_module_is_refused_by_the_adapter_reference():
 
 @pytest.mark.lengthy
 def test_a_compiled_module_is_compiled_once_and_not_for_each_view():
+    torch.compiler.reset()  # Earlier tests may have used up the recompilations that torch allows this layer.
     policy = verified(Policy(make_model(num_hidden_layers=1)))
     expected = policy(BATCH).logprobs
     graphs = []

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import hashlib
 import random
 import time
 
@@ -74,15 +75,35 @@ class Served(AsyncSampler):
         return episode
 
 
-@torch.no_grad()
+_completions = {}  # Many runs, and the resumes of one run, ask the same weights for the same completions.
+
+
 def complete(model, policy, requests, sampling):
-    for prompt, seed in ((request.prompt_ids, seed) for request in requests for seed in request.seeds):
-        generator, ids, logprobs = torch.Generator().manual_seed(seed), [], []
-        while len(ids) < sampling.max_new_tokens and policy.stop_ids.isdisjoint(ids):
-            table = (model(torch.tensor([prompt + ids])).logits[0, -1] / sampling.temperature).log_softmax(-1)
-            ids.append(int(torch.multinomial(table.exp(), 1, generator=generator)))
-            logprobs.append(float(table[ids[-1]]))
-        yield Episode(ids=ids, logprobs=logprobs, truncated=policy.stop_ids.isdisjoint(ids))
+    weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().double()
+    digest = hashlib.sha256(weights.numpy().tobytes()).digest()
+    settings = (digest, type(model), policy.stop_ids, sampling.max_new_tokens, sampling.temperature)
+    for request in requests:
+        for seed in request.seeds:
+            key = (*settings, tuple(request.prompt_ids), seed)
+            if key not in _completions:
+                _completions[key] = complete_one(model, policy, request.prompt_ids, seed, sampling)
+            yield copy.deepcopy(_completions[key])
+
+
+@torch.no_grad()
+def complete_one(model, policy, prompt_ids, seed, sampling):
+    generator = torch.Generator().manual_seed(seed)
+    ids = []
+    logprobs = []
+    cache = None
+    while len(ids) < sampling.max_new_tokens and policy.stop_ids.isdisjoint(ids):
+        unread = ids[-1:] or prompt_ids
+        output = model(torch.tensor([unread]), past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        table = (output.logits[0, -1] / sampling.temperature).log_softmax(-1)
+        ids.append(int(torch.multinomial(table.exp(), 1, generator=generator)))
+        logprobs.append(float(table[ids[-1]]))
+    return Episode(ids=ids, logprobs=logprobs, truncated=policy.stop_ids.isdisjoint(ids))
 
 
 class Versions(L.Callback):

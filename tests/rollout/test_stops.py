@@ -112,7 +112,7 @@ class CountsItsCalls:
 @pytest.mark.parametrize("wave", [1, 2, 3])
 def test_a_signal_in_any_wave_saves_the_rewards_state_from_before_the_round(caller, tmp_path, monkeypatch, wave):
     monkeypatch.setattr("lit_rlhf.rollout.dispatch.MOST_OPEN_ENVIRONMENTS", 4)  # A round of three groups has three.
-    options = {"rounds_ahead": 0, "environment_factory": Dice, "sampling": SHORT}
+    options = {"rounds_ahead": 0, "environment_factory": Dice, "sampling": Sampling(max_new_tokens=4)}
     last = stop(caller, tmp_path, **settings(CountsItsCalls(3 + wave), **options))
     resumed = train(caller, ckpt_path=last, **settings(CountsItsCalls(), **options))
     assert_goes_on_as(resumed, train(caller, **settings(CountsItsCalls(), **options)))
