@@ -68,7 +68,7 @@ class _Process:
 
 
 _processes: dict[int, _Process] = {}
-_is_holding_up_the_loop = ContextVar("is_holding_up_the_loop", default=False)
+_loop_waits_for_this = ContextVar("loop_waits_for_this", default=False)
 
 
 def _this_process() -> _Process:
@@ -81,16 +81,21 @@ def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     The loop lasts as long as the process, because users' async clients stay bound to the first loop that they run on.
     """
     process = _this_process()
-    if threading.current_thread() is process.loop_thread or _is_holding_up_the_loop.get():
+    if is_holding_up_the_loop():
         # A user's async function has called one of our blocking ones, so the loop stands still until that returns.
         context = copy_context()
-        context.run(_is_holding_up_the_loop.set, True)
+        context.run(_loop_waits_for_this.set, True)
         return _submit(functools.partial(context.run, asyncio.run, coroutine))
     with process.lock:
         if process.loop is None:
             process.loop = asyncio.new_event_loop()
             process.loop_thread = _start_daemon("lit_rlhf event loop", functools.partial(_run_loop, process.loop))
     return asyncio.run_coroutine_threadsafe(coroutine, process.loop)
+
+
+def is_holding_up_the_loop() -> bool:
+    """Return whether the event loop stands still until the calling code returns."""
+    return threading.current_thread() is _this_process().loop_thread or _loop_waits_for_this.get()
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, Unpack, cast
 from weakref import WeakKeyDictionary
@@ -13,6 +13,7 @@ from torch import nn
 
 from lit_rlhf.chat.conversation import Conversation, as_example, reply_of
 from lit_rlhf.checkpoints.format import lit_rlhf_part
+from lit_rlhf.core.concurrency import is_holding_up_the_loop
 from lit_rlhf.core.errors import as_settings, require, require_count
 from lit_rlhf.core.options import options_of, read_only, with_options
 from lit_rlhf.data.prompts import PromptBatch, PromptDataModule
@@ -297,7 +298,7 @@ class SamplingModule(PolicyModule):
         )
         require_count("best_of", best_of)
         require(best_of == 1 or self.scorer.names, "`best_of` needs a `reward`.")
-        with _GENERATE_LOCKS.setdefault(self, threading.RLock()):
+        with self._generating():
             if sampling:
                 sampling = changed_sampling("sampling", self.val_sampling, sampling)
             room = self.prompt_room(sampling)
@@ -311,6 +312,20 @@ class SamplingModule(PolicyModule):
         if transcripts:
             return [_transcript(sample) for sample in best]
         return [sample.text for sample in best]
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        """Wait until no other thread is in `generate`. Async code must not wait, since that thread needs the loop."""
+        lock = _GENERATE_LOCKS.setdefault(self, threading.RLock())
+        require(
+            lock.acquire(blocking=not is_holding_up_the_loop()),
+            "`generate` was called from async code while another thread was using this module. Call it as "
+            "`await asyncio.to_thread(module.generate, prompts)`.",
+        )
+        try:
+            yield
+        finally:
+            lock.release()
 
     def _generate_on_this_rank(
         self, prompts: list[Prompt], best_of: int, sampling: Sampling | None, seed: int

@@ -1,5 +1,6 @@
 """Threads, processes, environments and checkpoints stay bounded, whatever users' code does."""
 
+import asyncio
 import logging
 import os
 import random
@@ -14,9 +15,10 @@ import torch
 from lit_rlhf import Environment, Sampling, Step, UsageError
 from lit_rlhf.core import concurrency
 from lit_rlhf.environments import TextArena, session
+from lit_rlhf.rewards import Reward
 from lit_rlhf.rollout import dispatch
 from tests.environments.common import Dice, add, call, make_agent, play, replies, roll_out, says
-from tests.rollout.common import Remote
+from tests.rollout.common import Plain, Remote
 from tests.runs import fit, make_data, make_module, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:An episode gets no score")
@@ -206,3 +208,27 @@ def test_the_environments_of_many_episodes_can_share_one_module_as_their_opponen
 
     groups = roll_out(make_agent(says("hi"), reward=None, environment_factory=Game), ["Go."] * 2, group_size=4)
     assert [[sample.score.total for sample in group] for group in groups] == [[1.0] * 4] * 2
+
+
+def test_async_code_is_told_how_to_wait_for_a_module_that_another_thread_is_using(over):
+    is_sampling = threading.Event()
+
+    class Waits(Plain):
+        def sample(self, policy, requests, sampling):
+            is_sampling.set()
+            over.wait(20)
+            return super().sample(policy, requests, sampling)
+
+    opponent = make_module(sampler=Waits())
+
+    async def asks_the_opponent(completions):
+        with pytest.raises(UsageError, match=r"await asyncio\.to_thread"):
+            opponent.generate(["ab"])
+        over.set()
+        return [len(await asyncio.to_thread(opponent.generate, ["ab"]))]
+
+    other_caller = threading.Thread(target=opponent.generate, args=(["ab"],))
+    other_caller.start()
+    is_sampling.wait(20)
+    assert Reward(asks_the_opponent)(completions=["a"]) == [1]
+    other_caller.join()
