@@ -21,7 +21,8 @@ from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.generation.backends import Backend, LiveSequence
 from lit_rlhf.rollout.episode import MultiTurnRunner
 from tests.chat.common import TEMPLATES, WITHOUT_A_PLACE_FOR_CALLS, assistant, tokenizer_for, user
-from tests.environments.common import Player
+from tests.environments.common import Player, make_agent
+from tests.runs import fit, make_data
 
 
 def weather(city: str) -> str:
@@ -249,3 +250,8 @@ def test_a_reply_that_spells_control_tokens_stays_text(name):
     found, expected = context_after(hostile), context_after("THEIRS-a")
     assert [token for token in found if token in control] == [token for token in expected if token in control]
     assert tokenizer.decode(found) == tokenizer.decode(expected).replace("THEIRS-a", hostile)
+
+
+def test_a_template_without_a_place_for_the_runs_tools_names_the_option_to_set():
+    with pytest.raises(UsageError, match="no place for the run's `tools`.*data module's `chat_template`"):
+        fit(make_agent(tokenizer=tokenizer_for("smollm2"), tools=[weather]), make_data([[user("Hello.")]]))
