@@ -9,22 +9,13 @@ import tempfile
 
 import lit_rlhf
 from lit_rlhf import DPO, GRPO, KTO, PPO, SFT, Distillation, ExampleDataModule, OnlineDPO, RewardModeling
+from lit_rlhf.checkpoints.import_paths import PUBLIC_MODULES
 from lit_rlhf.cli import CLI
 from lit_rlhf.cli.parser import Parser
 from tests.families import make_family
 from tests.runs import make_data, make_module, make_trainer
 from tests.tiny import make_model, make_tokenizer, save_model
 
-PACKAGES = [
-    "lit_rlhf",
-    "lit_rlhf.callbacks",
-    "lit_rlhf.data.examples",
-    "lit_rlhf.environments",
-    "lit_rlhf.functional",
-    "lit_rlhf.rewards",
-    "lit_rlhf.strategies",
-    "lit_rlhf.tasks",
-]
 # The first is the entry point of the command, and the second has an API page.
 OTHER_NAMES = ["lit_rlhf.cli.main", "lit_rlhf.types.Score"]
 # The docs tell users to call or override these.
@@ -48,7 +39,7 @@ METHODS = {
 
 def public_paths():
     """Yield the import path of every public name, each followed by those of its documented methods."""
-    packages = map(importlib.import_module, PACKAGES)
+    packages = map(importlib.import_module, PUBLIC_MODULES)
     paths = [f"{package.__name__}.{name}" for package in packages for name in package.__all__]
     for path in [*paths, *OTHER_NAMES]:
         yield path

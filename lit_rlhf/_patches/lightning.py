@@ -8,7 +8,7 @@ from functools import partial
 from inspect import currentframe
 from signal import Signals
 from traceback import walk_stack
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
@@ -20,7 +20,6 @@ from lightning.pytorch.core.saving import CHECKPOINT_PAST_HPARAMS_KEYS, _load_st
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.utilities.parsing import _get_init_args
 from torch.optim import Optimizer
 
 SplitBatch = Callable[[Any], Sequence[Any]]
@@ -53,18 +52,6 @@ def undo_patches(trainer: Trainer) -> None:
 def trainer_of(module: LightningModule) -> Trainer | None:
     """Return the module's Trainer, or None. The public property raises if there is none."""
     return module._trainer
-
-
-def _constructor_frames(module: LightningModule) -> list[FrameType]:
-    """Return the frames of the module's constructors that are running, the innermost first."""
-    frames = []
-    for frame, _ in walk_stack(currentframe()):
-        if frame.f_code.co_name != "__init__":
-            continue
-        mentions_module = any(value is module for value in frame.f_locals.values())
-        if mentions_module and _get_init_args(frame)[0] is module:
-            frames.append(frame)
-    return frames
 
 
 def set_hyperparameters(module: LightningModule, values: Mapping[str, Any]) -> None:
