@@ -14,17 +14,22 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 
 from lit_rlhf.rewards.calling import holds_sqlite
 
-# Code that uses one of these names changes or reads the state of the whole process.
+# Code that uses one of these names may change what any other code sees: the process, the random generators or files.
 _PROCESS_WIDE_NAMES = frozenset(
     {"redirect_stdout", "redirect_stderr", "chdir", "exec", "alarm", "setitimer", "signal"}
     | {"seed", "manual_seed", "random", "rand", "randn", "randint", "choice", "shuffle"}
+    | {"open", "write_text", "write_bytes", "touch", "mkdir", "makedirs", "rename", "unlink", "rmtree", "shutil"}
+    | {"save", "savez", "savetxt", "dump", "to_csv", "to_json", "to_parquet", "to_pickle", "connect"}
+    | {"subprocess", "run", "Popen", "check_call", "check_output", "system"}
 )
 _SAFE_TO_SHARE = (str, bytes, int, float, type(None), frozenset, range, re.Pattern, PurePath, logging.Logger)
+_ITEMS_SEARCHED = 100  # This many of a list's or a dict's items are followed.
 _MODULES_MADE_FOR_THREADS = ("threading", "_thread", "queue", "multiprocessing.synchronize")
 _LIBRARY_FOLDERS = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(PurePath(__file__).parents[1]))
 
@@ -80,10 +85,16 @@ def _visit(value: object, reach: _Reach) -> list[object]:
     if isinstance(value, type):
         members = list(vars(value).items()) if _is_users(value) else []
         return [*value.__bases__, *(member for name, member in members if _is_plain_member(name, member))]
-    if isinstance(value, ModuleType) or inspect.isbuiltin(value):
+    if isinstance(value, ModuleType):
         return []
+    if inspect.isbuiltin(value):  # It may be a method, such as a dict's `get`.
+        return [value.__self__]
     reach.read.add(id(value))
-    reach.needs_the_process |= holds_sqlite(value)
+    reach.needs_the_process = reach.needs_the_process or holds_sqlite(value)
+    if type(value) is dict:
+        return list(islice(value.values(), _ITEMS_SEARCHED))
+    if type(value) is list:
+        return value[:_ITEMS_SEARCHED]
     return [type(value), *list(getattr(value, "__dict__", {}).values())]
 
 

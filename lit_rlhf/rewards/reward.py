@@ -63,7 +63,7 @@ class Reward:
             threads, or with a `timeout` in processes.
         required: A completion that this reward does not score gets no total. Otherwise, it gets that of the others.
         in_order: Call a blocking `fn` only when the blocking rewards before it have returned, and on their thread. Set
-            it if they share state that their own code does not name, such as a file.
+            it if they share state inside a library or a service.
     """
 
     def __init__(

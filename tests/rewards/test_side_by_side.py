@@ -63,7 +63,7 @@ def test_rewards_that_only_write_to_the_same_log_still_overlap():
     assert totals([functools.partial(waits, name="first"), functools.partial(waits, name="second")], ["a"]) == [2.0]
 
 
-def test_a_reward_in_order_sees_the_file_that_the_slow_one_before_it_wrote(tmp_path):
+def test_a_reward_sees_the_file_that_the_slow_one_before_it_wrote(tmp_path):
     def writes(completions):
         time.sleep(0.2)
         (tmp_path / "verdict").touch()
@@ -72,7 +72,21 @@ def test_a_reward_in_order_sees_the_file_that_the_slow_one_before_it_wrote(tmp_p
     def reads(completions):
         return [float((tmp_path / "verdict").exists())]
 
-    assert totals([writes, Reward(reads, in_order=True)], ["a"]) == [1.0]
+    assert totals([writes, reads], ["a"]) == [1.0]
+
+
+def test_a_reward_in_order_waits_though_its_code_shows_no_reason_to():
+    has_answered = threading.Event()
+
+    def asks(completions):
+        time.sleep(0.2)
+        has_answered.set()
+        return [0.0]
+
+    def reads(completions):
+        return [float(has_answered.is_set())]
+
+    assert totals([asks, Reward(reads, in_order=True)], ["a"]) == [1.0]
 
 
 VERDICTS = {}
@@ -87,6 +101,18 @@ def ask_the_judge(completion):
 def through_a_global_cache():
     VERDICTS.clear()
     return [lambda completions: [ask_the_judge(completions[0])], lambda completions: [VERDICTS.get(completions[0], 0)]]
+
+
+def through_a_method_of_the_cache():
+    first, _ = through_a_global_cache()
+    look_up = VERDICTS.get
+    return [first, lambda completions: [look_up(completions[0], 0)]]
+
+
+def through_settings_that_hold_the_cache():
+    first, _ = through_a_global_cache()
+    settings = {"caches": [VERDICTS]}
+    return [first, lambda completions: [settings["caches"][0].get(completions[0], 0)]]
 
 
 def through_one_object():
@@ -145,6 +171,8 @@ def through_a_connection_of_the_calling_thread():
     "make_rewards",
     [
         through_a_global_cache,
+        through_a_method_of_the_cache,
+        through_settings_that_hold_the_cache,
         through_one_object,
         through_a_variable,
         through_standard_output,
