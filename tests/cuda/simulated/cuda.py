@@ -3,7 +3,7 @@
 import contextlib
 import re
 import weakref
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -97,8 +97,9 @@ def _launch_triton(run):
     return on_twins
 
 
+@cache
 def install():
-    """Patch torch and Triton for the rest of this process."""
+    """Patch torch and Triton for the rest of this process. A second call does nothing."""
     _register_autocast()
     torch.Tensor.is_cuda = property(lambda tensor: tensor.device == DEVICE)
     InterpretedFunction.run = _launch_triton(InterpretedFunction.run)
