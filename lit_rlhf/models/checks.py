@@ -4,6 +4,7 @@ A fast path is used only if the two agree on every rank. Each check returns the 
 passed. A reason is a clause without a full stop, because it ends up inside a log line or an error.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
@@ -33,6 +34,8 @@ from lit_rlhf.models.parts import LayerSettings, contains_recurrent_layers, rout
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.processor import Processor, takes_images
 from lit_rlhf.models.splicing import Splice, Stretch
+
+log = logging.getLogger("lit_rlhf")
 
 # The largest error that is allowed, as a fraction of the standard deviation of the numbers that are compared.
 _TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}
@@ -213,6 +216,7 @@ def check_on_all_ranks(attempt: Callable[[], str | None], ranks: Ranks) -> str |
     except Exception as error:
         if is_out_of_memory(error):
             raise
+        log.debug("A start-up check raised an exception.", exc_info=True)
         lines = str(error).splitlines() or [""]
         own_reason = f"{type(error).__name__}: {lines[0][:200]}"
     return next((reason for reason in ranks.gather(own_reason) if reason), None)
