@@ -1,7 +1,7 @@
 """A round of experience as unpadded tensors, and a micro-batch of it."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from os.path import commonprefix
@@ -94,7 +94,7 @@ class Experience:
             [list(prompt) for prompt in prompts],
             groups=torch.tensor(groups),
             lengths=torch.tensor([len(row) for row in rows]),
-            ids=_joined(rows),
+            ids=torch.from_numpy(joined_lists(rows, np.int64)),
         )
         if any(images):
             experience.images = list(images)
@@ -124,15 +124,15 @@ class Experience:
         scores = [trajectory.score for trajectory in trajectories]
         names = dict.fromkeys(chain.from_iterable(score.terms for score in scores))
         logprobs = [row.logprobs for row in rows if row.logprobs is not None]
-        action_mask = _joined(row.action_mask for row in rows)
+        action_mask = _as_one_tensor([row.action_mask for row in rows])
         return experience.replace(
             chosen=action_mask,
             mask=action_mask,
             scores=with_nan_for_none([score.total for score in scores]),
             terms=with_nan_for_none([[score.terms.get(name) for name in names] for score in scores]),
             truncated=torch.tensor([trajectory.sequences[-1].episode.truncated for trajectory in trajectories]),
-            token_rewards=_joined((row.rewards for row in rows), torch.float32),
-            sampler_logprobs=_joined(logprobs, torch.float32) if len(logprobs) == len(rows) else None,
+            token_rewards=_as_one_tensor([row.rewards for row in rows]),
+            sampler_logprobs=_as_one_tensor(logprobs) if len(logprobs) == len(rows) else None,
         )
 
     def __len__(self) -> int:
@@ -290,9 +290,9 @@ class _Row(NamedTuple):
     """A trajectory's values for each of its tokens, after its group's prompt."""
 
     ids: list[int]
-    action_mask: list[bool]
-    logprobs: list[float] | None
-    rewards: list[float]
+    action_mask: np.ndarray
+    logprobs: np.ndarray | None
+    rewards: np.ndarray
     images: Placed
     contexts: list[Context]
 
@@ -310,15 +310,21 @@ def _as_row(trajectory: Trajectory, group_prompt: list[int], group_images: Place
         episodes = [sequence.episode for sequence in sequences]
         contexts = [Context(each.prompt_ids, len(each.episode.ids), each.images) for each in sequences]
 
-    ids = list(chain.from_iterable(episode.ids for episode in episodes))
-    action_mask = list(chain.from_iterable(episode.action_mask for episode in episodes))
+    ids: list[int] = []
+    for episode in episodes:
+        ids += episode.ids
     if trajectory.has_failed:
-        action_mask = [False] * len(ids)
+        action_mask = np.zeros(len(ids), bool)
+    elif any(episode.chosen for episode in episodes):
+        action_mask = joined_lists([episode.action_mask for episode in episodes], bool)
+    else:
+        action_mask = np.ones(len(ids), bool)
     logprobs = None
     if all(episode.logprobs is not None for episode in episodes):
-        logprobs = list(chain.from_iterable(episode.logprobs or () for episode in episodes))
-    last_rewards = trajectory.score.per_token or []
-    rewards = [0.0] * (len(ids) - len(last_rewards)) + last_rewards
+        logprobs = joined_lists([episode.logprobs or () for episode in episodes], np.float32)
+    rewards = np.zeros(len(ids), np.float32)
+    if trajectory.score.per_token:
+        rewards[-len(trajectory.score.per_token) :] = trajectory.score.per_token
     return _Row(ids, action_mask, logprobs, rewards, images, contexts)
 
 
@@ -345,8 +351,21 @@ def _after_prompt(sequence: TokenSequence, shared_length: int) -> Episode:
     return replace(episode, ids=rest + episode.ids, logprobs=logprobs, chosen=[False] * len(rest) + episode.action_mask)
 
 
-def _joined(rows: Iterable[Sequence[float]], dtype: torch.dtype | None = None) -> Tensor:
-    return torch.tensor(list(chain.from_iterable(rows)), dtype=dtype)
+def _as_one_tensor(rows: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(rows))
+
+
+def joined_lists(lists: Sequence[Sequence[float]], dtype: type) -> np.ndarray:
+    """Return the numbers of these lists in one array. numpy reads a list many times faster than torch does."""
+    return np.fromiter(chain.from_iterable(lists), dtype, count=sum(map(len, lists)))
+
+
+def joined_ranges(ranges: Sequence[range]) -> np.ndarray:
+    """Return the numbers of these ranges in one array, without a Python loop over the numbers."""
+    lengths = np.array([len(each) for each in ranges], np.int64)
+    starts = np.array([each.start for each in ranges], np.int64)
+    joined_starts = lengths.cumsum() - lengths
+    return np.arange(lengths.sum()) + (starts - joined_starts).repeat(lengths)
 
 
 def with_nan_for_none(values: Sequence[Any]) -> Tensor:

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from einops import rearrange
 from torch import Tensor
 
 from lit_rlhf.core.images import Placed
-from lit_rlhf.experience import Experience
+from lit_rlhf.experience import Experience, joined_ranges
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import PackedAttention
 from lit_rlhf.models import varlen
@@ -61,19 +61,26 @@ class Packing:
     splice: Splice | None = None
 
     def __init__(self, batch: Experience, device: torch.device) -> None:
-        completions = batch.ids.cpu().split(batch.lengths.tolist())
+        ids = batch.ids.cpu().numpy()
+        completions = [ids[start:stop] for start, stop in pairwise([0, *accumulate(batch.lengths.tolist())])]
         groups = batch.groups.tolist()
         row = _RowBuilder()
         for group, members in groupby(range(len(batch)), key=lambda index: groups[index]):
-            with_images = [(completions[index].tolist(), batch.images_of(index)) for index in members]
-            row.add_group(batch.prompts[group], with_images)
-        self.ids = torch.tensor([row.ids], device=device)
-        self.positions = torch.tensor([row.positions], device=device)
-        self.predictors = torch.tensor(row.predictors, device=device)
+            row.add_group(batch.prompts[group], [(completions[index], batch.images_of(index)) for index in members])
+        self.ids = torch.as_tensor(np.concatenate(row.ids)[None], device=device)
+        self.positions = torch.as_tensor(joined_ranges(row.positions)[None], device=device)
+        self.predictors = torch.as_tensor(joined_ranges(row.predictors), device=device)
         self.windows: list[int | None] = []
         self._runs = row.runs
         self._stretches = row.stretches
-        self._longest_sequence = max(row.positions) + 1
+        self._sequence_sizes = row.sequence_sizes
+        self._longest_sequence = max(positions.stop for positions in row.positions)
+
+    @cached_property
+    def sequences(self) -> Tensor:
+        """(S,) the batch's row that each token belongs to. A shared prompt belongs to the first row of its group."""
+        rows = np.arange(len(self._sequence_sizes)).repeat(self._sequence_sizes)
+        return torch.as_tensor(rows, device=self.ids.device)
 
     def encode_images(self, encode: Encode | None) -> Self:
         """Set `splice`, and return this packing. `encode` is None for a pass without images."""
@@ -157,33 +164,70 @@ class Packing:
 
 @dataclass
 class _RowBuilder:
-    """The lists that describe a packed row, which grow by one group at a time."""
+    """The pieces of a packed row, which grows by one group at a time."""
 
-    ids: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    predictors: list[int] = field(default_factory=list)
+    length: int = 0
+    ids: list[np.ndarray] = field(default_factory=list)
+    positions: list[range] = field(default_factory=list)
+    predictors: list[range] = field(default_factory=list)
     runs: list[_Run] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
+    sequence_sizes: list[int] = field(default_factory=list)  # the number of tokens that each sequence adds to the row
 
-    def add_group(self, prompt_ids: Sequence[int], completions: list[tuple[list[int], Placed]]) -> None:
+    def add_group(self, prompt_ids: Sequence[int], completions: list[tuple[np.ndarray, Placed]]) -> None:
         """Append a prompt and its completions. Each completion comes with the images of its whole sequence."""
-        prompt = self._append(prompt_ids, first_position=0)
+        prompt = self._append(np.array(prompt_ids, np.int64), first_position=0)
+        last_of_prompt = range(prompt[-1], prompt.stop)
         for index, (completion_ids, images) in enumerate(completions):
             completion = self._append(completion_ids[:-1], first_position=len(prompt))
-            self.predictors += [prompt[-1], *completion]
+            self.predictors += [last_of_prompt, completion]
             if index == 0:  # it follows the prompt directly, so the two are one run
-                self.runs.append(_Run(range(prompt.start, completion.stop), prefix=range(0)))
+                run = _Run(range(prompt.start, completion.stop), prefix=range(0))
                 self.stretches.append(Stretch(prompt, 0, images))
-            elif completion:
-                self.runs.append(_Run(completion, prefix=prompt))
+            else:
+                run = _Run(completion, prefix=prompt)
+            if run.tokens:
+                self.runs.append(run)
+            self.sequence_sizes.append(len(run.tokens))
             self.stretches.append(Stretch(completion, len(prompt), images))
 
-    def _append(self, ids: Sequence[int], first_position: int) -> range:
+    def _append(self, ids: np.ndarray, first_position: int) -> range:
         """Append tokens, and return their indices in the row."""
-        start = len(self.ids)
-        self.ids += ids
-        self.positions += range(first_position, first_position + len(ids))
-        return range(start, len(self.ids))
+        start = self.length
+        self.length += len(ids)
+        self.ids.append(ids)
+        self.positions.append(range(first_position, first_position + len(ids)))
+        return range(start, self.length)
+
+
+class _PaddedIndices:
+    """Indices into a packed row that lay out sequences one after another, each padded with its last token."""
+
+    def __init__(self) -> None:
+        self._ranges: list[range] = []
+        self._last_tokens: list[int] = []
+        self._lengths: list[int] = []
+        self._outputs: dict[int, range] = {}  # where each run's tokens have gone, by the run's start in the row
+        self._length = 0
+
+    def add(self, prefix: range, tokens: range, length: int) -> None:
+        """Append a prefix, a run's tokens, and padding up to `length`. Causality hides the padding from the others."""
+        self._ranges += [prefix, range(tokens.start, tokens.start + length - len(prefix))]
+        self._last_tokens.append(tokens[-1])
+        self._lengths.append(length)
+        start = self._length + len(prefix)
+        self._outputs[tokens.start] = range(start, start + len(tokens))
+        self._length += length
+
+    def from_row(self, device: torch.device) -> Tensor:
+        """Return the indices that gather the padded sequences from the row."""
+        last_tokens = np.repeat(self._last_tokens, self._lengths)
+        return torch.as_tensor(np.minimum(joined_ranges(self._ranges), last_tokens), device=device)
+
+    def to_row(self, device: torch.device) -> Tensor:
+        """Return the indices that gather the row from the padded sequences."""
+        in_row_order = [self._outputs[start] for start in sorted(self._outputs)]
+        return torch.as_tensor(joined_ranges(in_row_order), device=device)
 
 
 class _BlockAttention:
@@ -191,21 +235,18 @@ class _BlockAttention:
 
     def __init__(self, runs: list[_Run], device: torch.device) -> None:
         self._blocks: list[Block] = []
-        query_indices: list[int] = []  # into the row, for all blocks one after another
-        key_indices: list[int] = []
-        output_indices = np.empty(runs[-1].tokens.stop, dtype=np.int64)  # from the blocks' outputs back to the row
+        queries = _PaddedIndices()
+        keys = _PaddedIndices()
         for similar_runs in _group_similar_runs(runs):
             longest = similar_runs[0]
             block = Block(runs=len(similar_runs), length=len(longest.tokens), prefix=len(longest.prefix))
             self._blocks.append(block)
             for tokens, prefix in similar_runs:
-                output_indices[tokens.start : tokens.stop] = len(query_indices) + np.arange(len(tokens))
-                padding = [tokens[-1]] * (block.length - len(tokens))  # causality hides it from the real tokens
-                query_indices += [*tokens, *padding]
-                key_indices += [*prefix, *tokens, *padding]
-        self._query_indices = torch.as_tensor(query_indices, device=device)
-        self._key_indices = torch.as_tensor(key_indices, device=device)
-        self._output_indices = torch.as_tensor(output_indices, device=device)
+                queries.add(range(0), tokens, block.length)
+                keys.add(prefix, tokens, block.prefix + block.length)
+        self._query_indices = queries.from_row(device)
+        self._key_indices = keys.from_row(device)
+        self._output_indices = queries.to_row(device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         """Return the attention output (1, S, heads, D) for inputs of shape (1, heads, S, D)."""
@@ -334,19 +375,16 @@ class _RecurrentBatches:
 
     def __init__(self, runs: list[_Run], device: torch.device) -> None:
         self._shapes: list[_BatchShape] = []
-        input_indices: list[int] = []  # into the row, for all batches one after another
-        output_indices = np.empty(runs[-1].tokens.stop, dtype=np.int64)  # from the batches' outputs back to the row
+        inputs = _PaddedIndices()
         for tokens, prefix in sorted(runs, key=lambda run: -len(run.tokens) - len(run.prefix)):
             length = len(prefix) + len(tokens)
             if not self._shapes or length < _MIN_RECURRENT_FILL * self._shapes[-1].length:
                 self._shapes.append(_BatchShape(sequences=0, length=length))
             shape = self._shapes[-1]
             shape.sequences += 1
-            output_indices[tokens.start : tokens.stop] = len(input_indices) + len(prefix) + np.arange(len(tokens))
-            padding = [tokens[-1]] * (shape.length - length)
-            input_indices += [*prefix, *tokens, *padding]
-        self._input_indices = torch.as_tensor(input_indices, device=device)
-        self._output_indices = torch.as_tensor(output_indices, device=device)
+            inputs.add(prefix, tokens, shape.length)
+        self._input_indices = inputs.from_row(device)
+        self._output_indices = inputs.to_row(device)
 
     def run(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
         sizes = [shape.sequences * shape.length for shape in self._shapes]

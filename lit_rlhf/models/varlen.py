@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
+from lit_rlhf.experience import joined_ranges
 from lit_rlhf.models.parts import LayerSettings
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -31,12 +32,10 @@ class VarlenAttention:
     """Gives the kernel each run of a packed row as one sequence, whose keys are its prefix's and then its own."""
 
     def __init__(self, runs: Sequence[tuple[range, range]], device: torch.device) -> None:
-        key_indices: list[int] = []
-        for tokens, prefix in runs:
-            key_indices += [*prefix, *tokens]
+        key_indices = joined_ranges([part for tokens, prefix in runs for part in (prefix, tokens)])
         query_lengths = [len(tokens) for tokens, _ in runs]
         key_lengths = [len(prefix) + len(tokens) for tokens, prefix in runs]
-        self._key_indices = torch.tensor(key_indices, device=device)
+        self._key_indices = torch.as_tensor(key_indices, device=device)
         self._query_starts = torch.tensor([0, *accumulate(query_lengths)], dtype=torch.int32, device=device)
         self._key_starts = torch.tensor([0, *accumulate(key_lengths)], dtype=torch.int32, device=device)
         self._max_queries = max(query_lengths)
