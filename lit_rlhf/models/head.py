@@ -7,6 +7,8 @@ three ways:
 - A slab is a range of columns. Backward goes by slabs when the head's weight trains in 16 bits.
 - A strip is a few rows of a chunk, which fit a CPU's cache.
 
+On a GPU, `fused_head.py` takes the place of `_ChunkedHead`, unless the KL over the whole vocabulary is needed.
+
 A name such as `d_inputs` is the gradient of the loss with respect to `inputs`.
 """
 
@@ -24,7 +26,11 @@ from lit_rlhf.kernels.ops import Context
 
 # Half of the byte budget keeps chunks of logits for backward. The other half is working space for the current chunk.
 _CHUNKS_IN_BUDGET = 8
-_CHUNKS_KEPT = 4
+_FUSED_CHUNKS_IN_BUDGET = 2  # the kernels work in place, so one chunk may fill the working space
+
+# The start-up check enters the fused head here, for each device and dtype in which it has passed.
+Fused = Callable[..., tuple[Tensor, Tensor, Tensor]]
+FUSED: dict[tuple[torch.device, torch.dtype], Fused] = {}
 
 _CPU_CACHE_BYTES = 2**21
 _FP32_BYTES = 4
@@ -68,11 +74,16 @@ class Distribution(NamedTuple):
     bias: Tensor | None
     rule: LogitRule
 
+    def head_output(self, rows: slice) -> Tensor:
+        """Return the logits of these positions as the matmul leaves them: in its dtype, and without the rule."""
+        assert self.weight is not None
+        return ops.large_linear(self.inputs[rows], self.weight, self.bias)
+
     def logits(self, rows: slice) -> Tensor:
         """Return the fp32 logits of these positions, in a new tensor."""
         if self.weight is None:
             return self.rule.apply_(self.inputs[rows].to(torch.float32, copy=True))
-        return self.rule.apply_(ops.large_linear(self.inputs[rows], self.weight, self.bias).float())
+        return self.rule.apply_(self.head_output(rows).float())
 
     def logprobs(self, rows: slice) -> Tensor:
         return self.logits(rows).log_softmax(-1)
@@ -96,20 +107,27 @@ Compared = Distribution | Target | None  # a bare distribution stands for the KL
 
 
 def chunked_statistics(
-    distribution: Distribution, targets: Tensor, compared: Compared, budget: int
+    distribution: Distribution, targets: Tensor, compared: Compared, budget: int, *, fused: Fused | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the targets' log-probs, the entropy and the divergence from `compared`, each (T,).
 
-    The logits take at most `budget` bytes, in forward and in backward.
+    The logits take at most `budget` bytes, in forward and in backward. Only the start-up check passes `fused`.
     """
     other, beta = _as_target(compared)
     inputs, weight, bias, rule = in_working_dtype(distribution)
     assert weight is not None
     is_16_bit = weight.itemsize < _FP32_BYTES
-    logits_per_chunk = budget // (_CHUNKS_IN_BUDGET * _FP32_BYTES)
+    if fused is None and other is None and not torch.compiler.is_compiling():
+        fused = FUSED.get((weight.device, weight.dtype))
+    if fused:
+        chunks_in_budget = _FUSED_CHUNKS_IN_BUDGET
+        logits_per_chunk = budget // (chunks_in_budget * weight.itemsize)
+    else:
+        chunks_in_budget = _CHUNKS_IN_BUDGET
+        logits_per_chunk = budget // (chunks_in_budget * _FP32_BYTES)
     chunks = _even_slices(len(targets), max(1, logits_per_chunk // len(weight)), aligned=is_16_bit)
 
-    # A 16-bit matmul cannot add to an fp32 gradient in place, so each chunk would rewrite the weight's whole gradient.
+    # By chunks, each chunk would rewrite the weight's whole fp32 gradient, which takes longer than a 16-bit matmul.
     slabs = None
     other_has_weight = other is None or other.weight is not None
     if weight.requires_grad and is_16_bit and len(chunks) > 1 and other_has_weight:
@@ -117,7 +135,9 @@ def chunked_statistics(
 
     chunks_to_keep = 0
     if torch.is_grad_enabled() and not slabs:
-        chunks_to_keep = _CHUNKS_KEPT
+        chunks_to_keep = chunks_in_budget // 2
+    if fused:
+        return fused(inputs, weight, bias, rule, targets, chunks, slabs, chunks_to_keep)
     return _ChunkedHead.apply(inputs, weight, bias, rule, targets, other, beta, chunks, slabs, chunks_to_keep)
 
 
@@ -217,15 +237,15 @@ class _Gradients(NamedTuple):
         return _Gradients._make(field[rows] if isinstance(field, Tensor) else field for field in self)
 
 
-class _HeadContext(Context, Protocol):
-    """What `_ChunkedHead` keeps for backward, besides its saved tensors."""
+class HeadContext(Context, Protocol):
+    """What a head keeps for backward, besides its saved tensors. The fused head sets only the first four."""
 
     kept: dict[int, Tensor]  # the logits that need not be recomputed, by the index of their chunk
     rule: LogitRule
-    other: Distribution | None
-    beta: float
     chunks: list[slice]
     slabs: list[slice] | None  # None if backward goes by chunks
+    other: Distribution | None
+    beta: float
     log_normalizers: Tensor  # (2, T) the logsumexp of the logits and of the other logits; only set with `slabs`
 
 
@@ -234,7 +254,7 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: _HeadContext,
+        ctx: HeadContext,
         inputs: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -273,9 +293,10 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: _HeadContext, d_logprobs: Tensor | None, d_entropy: Tensor | None, d_kl: Tensor | None) -> Any:
+    def backward(ctx: HeadContext, d_logprobs: Tensor | None, d_entropy: Tensor | None, d_kl: Tensor | None) -> Any:
         rule = ctx.rule
-        statistics = ctx.saved_tensors[-1]
+        inputs, weight, bias, targets, statistics = ctx.saved_tensors
+        distribution = Distribution(inputs, weight, bias, rule)
         if d_logprobs is None:
             d_logprobs = torch.zeros_like(statistics[0])
 
@@ -289,10 +310,22 @@ class _ChunkedHead(torch.autograd.Function):
         if rule.soft_cap:
             soft_cap = rule.soft_cap / rule.temperature
         gradients = _Gradients(d_logprobs * factor, d_entropy, d_kl, ctx.beta, soft_cap)
+        other = None if d_kl is None else ctx.other
 
-        run_backward = _backward_by_slabs if ctx.slabs else _backward_by_chunks
-        with torch.autocast(statistics.device.type, enabled=False):
-            d_inputs, d_weight, d_bias = run_backward(ctx, gradients)
+        def of_chunk(rows: slice, logits: Tensor | None) -> Tensor:
+            if logits is None:
+                logits = distribution.logits(rows)
+            other_logits = None if other is None else other.logits(rows)
+            _chunk_to_gradient_(logits, targets[rows], other_logits, statistics[:, rows], gradients.of_rows(rows))
+            return logits
+
+        def of_slab(tokens: slice) -> Tensor:
+            logits = distribution.of_tokens(tokens).logits(_ALL_ROWS)
+            other_logits = None if other is None else other.of_tokens(tokens).logits(_ALL_ROWS)
+            _slab_to_gradient_(logits, targets - tokens.start, other_logits, ctx.log_normalizers, statistics, gradients)
+            return logits
+
+        d_inputs, d_weight, d_bias = head_gradients(ctx, distribution, of_chunk, of_slab)
         return d_inputs, d_weight, d_bias, None, None, None, None, None, None, None
 
 
@@ -315,23 +348,33 @@ def _statistics(logits: Tensor, targets: Tensor, other_logits: Tensor | None, be
     return statistics
 
 
-def _backward_by_chunks(ctx: _HeadContext, gradients: _Gradients) -> tuple[Tensor | None, ...]:
-    """Return the gradients of the inputs, the weight and the bias. The last two are summed over the chunks."""
-    inputs, weight, bias, targets, statistics = ctx.saved_tensors
-    distribution = Distribution(inputs, weight, bias, ctx.rule)
+def head_gradients(
+    ctx: HeadContext,
+    distribution: Distribution,
+    of_chunk: Callable[[slice, Tensor | None], Tensor],
+    of_slab: Callable[[slice], Tensor],
+) -> tuple[Tensor | None, ...]:
+    """Return the gradients of the inputs, the weight and the bias.
+
+    `of_chunk` and `of_slab` return the gradient of a part of the logits. `of_chunk` also gets them, if they were kept.
+    """
+    with torch.autocast(distribution.inputs.device.type, enabled=False):
+        if ctx.slabs:
+            return _backward_by_slabs(ctx, distribution, of_slab)
+        return _backward_by_chunks(ctx, distribution, of_chunk)
+
+
+def _backward_by_chunks(
+    ctx: HeadContext, distribution: Distribution, of_chunk: Callable[[slice, Tensor | None], Tensor]
+) -> tuple[Tensor | None, ...]:
+    """Write each row of the inputs' gradient once, and sum those of the weight and the bias over the chunks."""
+    inputs, weight, _, _ = distribution
+    assert weight is not None
     d_inputs = torch.empty_like(inputs)
     d_weight = None
     d_bias = None
     for index, rows in enumerate(ctx.chunks):
-        chunk = ctx.kept.pop(index, None)
-        if chunk is None:
-            chunk = distribution.logits(rows)
-        other_logits = None
-        if gradients.kl is not None and ctx.other is not None:
-            other_logits = ctx.other.logits(rows)
-        _chunk_to_gradient_(chunk, targets[rows], other_logits, statistics[:, rows], gradients.of_rows(rows))
-
-        chunk = chunk.to(weight.dtype)
+        chunk = of_chunk(rows, ctx.kept.pop(index, None)).to(weight.dtype)
         if ops.is_onednn_faster(chunk, weight):
             d_inputs[rows] = ops.large_linear(chunk, weight, transposed=True)
         else:
@@ -340,44 +383,38 @@ def _backward_by_chunks(ctx: _HeadContext, gradients: _Gradients) -> tuple[Tenso
             d_weight = _add_matmul(d_weight, chunk.T, inputs[rows])
         if ctx.needs_input_grad[2]:
             if d_bias is None:
-                d_bias = torch.zeros_like(bias, dtype=torch.float32)
+                d_bias = chunk.new_zeros(len(weight), dtype=torch.float32)
             d_bias += chunk.sum(0, dtype=torch.float32)
-        del chunk, other_logits  # free them before the next chunk is made
+        del chunk  # free it before the next chunk is made
     return d_inputs, d_weight, d_bias
 
 
-def _backward_by_slabs(ctx: _HeadContext, gradients: _Gradients) -> tuple[Tensor | None, ...]:
-    """Return the gradients of the inputs, the weight and the bias.
-
-    Each row of the weight's gradient is written once. Only the inputs' gradient (T, H) is summed over the slabs.
-    """
-    inputs, weight, bias, targets, statistics = ctx.saved_tensors
-    distribution = Distribution(inputs, weight, bias, ctx.rule)
+def _backward_by_slabs(
+    ctx: HeadContext, distribution: Distribution, of_slab: Callable[[slice], Tensor]
+) -> tuple[Tensor | None, ...]:
+    """Write each row of the weight's gradient once, and sum only the inputs' gradient (T, H) over the slabs."""
+    inputs, weight, _, _ = distribution
+    assert weight is not None
     d_inputs = None
     d_weight = torch.empty_like(weight)
     d_bias_parts = []
     for tokens in ctx.slabs or ():
-        slab = distribution.of_tokens(tokens).logits(_ALL_ROWS)
-        other_logits = None
-        if gradients.kl is not None and ctx.other is not None:
-            other_logits = ctx.other.of_tokens(tokens).logits(_ALL_ROWS)
-        _slab_to_gradient_(slab, targets - tokens.start, other_logits, ctx.log_normalizers, statistics, gradients)
-
-        slab = slab.to(weight.dtype)
+        slab = of_slab(tokens).to(weight.dtype)
         torch.mm(slab.T, inputs, out=d_weight[tokens])
         d_inputs = _add_matmul(d_inputs, slab, weight[tokens])
         if ctx.needs_input_grad[2]:
             d_bias_parts.append(slab.sum(0, dtype=torch.float32))
-        del slab, other_logits  # free them before the next slab is made
+        del slab  # free it before the next slab is made
     if not d_bias_parts:
         return d_inputs, d_weight, None
     return d_inputs, d_weight, torch.cat(d_bias_parts)
 
 
 def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Add `left @ right` to an fp32 total, whatever the factors' dtype. None starts a new total."""
+    """Add `left @ right` to a total, in fp32. None starts a new total, which is cast only if a second term comes."""
     if total is None:
-        return (left @ right).float()
+        return left @ right
+    total = total.float()
     if left.dtype == total.dtype:
         return total.addmm_(left, right)
     return total.add_(left @ right)

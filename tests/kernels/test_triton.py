@@ -1,4 +1,7 @@
-"""Tests the GPU kernels without a GPU: Triton's interpreter runs them, and its compiler builds them for an H100."""
+"""Tests the GPU kernels without a GPU: Triton's interpreter runs them, and its compiler builds them for each card."""
+
+import re
+import subprocess
 
 import pytest
 import torch
@@ -13,12 +16,17 @@ triton = pytest.importorskip("triton")
 
 @pytest.mark.slow
 def test_in_the_interpreter():
-    pytest_apart("tests/kernels/triton_cases.py", TRITON_INTERPRET="1")
+    pytest_apart("tests/kernels/triton_cases.py", "tests/kernels/head_cases.py", TRITON_INTERPRET="1")
 
 
 @pytest.fixture
-def compiled(monkeypatch, tmp_path):
-    """Compile each launch for sm_90 instead of running it, with the types and constants that its caller gives."""
+def architecture():
+    return 90
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path, architecture):
+    """Compile each launch for `architecture` instead of running it, with its own types and constants."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import JITFunction, mangle_type
 
@@ -32,10 +40,14 @@ def compiled(monkeypatch, tmp_path):
                 types[parameter.name] = "constexpr"
             else:
                 types[parameter.name] = parameter.annotation_type or mangle_type(given[parameter.name])
-        pointers = [index for index, argument in enumerate(arguments) if torch.is_tensor(argument)]
-        aligned = {(index,): [["tt.divisibility", 16]] for index in pointers}
+        aligned = {}
+        for index, (parameter, argument) in enumerate(zip(function.params, arguments, strict=False)):
+            is_multiple = torch.is_tensor(argument) or (isinstance(argument, int) and argument % 16 == 0)
+            if is_multiple and not parameter.do_not_specialize:
+                aligned[index,] = [["tt.divisibility", 16]]
         source = triton.compiler.ASTSource(function, types, constants, aligned)
-        kernels.append(triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": num_warps}))
+        target = GPUTarget("cuda", architecture, 32)
+        kernels.append(triton.compile(source, target=target, options={"num_warps": num_warps}))
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(JITFunction, "run", compile_only)
@@ -70,3 +82,37 @@ def test_the_draw_compiles_for_sm_90(compiled):
     for sampling in (Sampling(), Sampling(top_k=50, top_p=0.9)):
         draw(torch.zeros(2, 151936), torch.zeros(2), sampling)
     assert len(compiled) == 2 and all(kernel.asm["cubin"] for kernel in compiled)
+
+
+def spilled_bytes(kernel, folder):
+    """Return how much of a thread's state does not fit its registers."""
+    cubin = folder / "kernel.cubin"
+    cubin.write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "soft_cap"),
+    [
+        (75, torch.float16, None),
+        (80, torch.float32, None),
+        (89, torch.bfloat16, 30.0),
+        (90, torch.bfloat16, None),
+        (120, torch.bfloat16, None),
+    ],
+)
+def test_the_head_compiles_with_wide_loads_and_int64_offsets(compiled, tmp_path, dtype, soft_cap):
+    from lit_rlhf.kernels.triton_head import Softmax, statistics, to_gradient_
+
+    logits = torch.zeros(2, 151936, dtype=dtype)
+    targets = torch.zeros(2, dtype=torch.long)
+    softmax = Softmax(*torch.zeros(4, 2))
+    statistics(logits, targets, (1.0, soft_cap, 0.7), softmax)
+    to_gradient_(logits, 0, targets, (1.0, soft_cap, 0.7), softmax, *torch.zeros(2, 2))
+    assert len(compiled) == 2
+    for kernel in compiled:
+        assert spilled_bytes(kernel, tmp_path) == 0
+        assert "ld.global.v4" in kernel.asm["ptx"]
+        assert re.search(r"tt.addptr %logits, \S+ : !tt.ptr<\w+>, i64", kernel.asm["ttir"])
