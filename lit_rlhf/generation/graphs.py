@@ -3,6 +3,7 @@
 A step is captured once for each shape, and then repeated on the same memory. In this file, "graph" means either kind.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,14 +14,19 @@ from torch import Tensor, nn
 
 from lit_rlhf._patches.torch import trace
 from lit_rlhf.core.errors import is_out_of_memory
+from lit_rlhf.distributed.hardware import total_bytes
 from lit_rlhf.generation.layouts import Decode
 from lit_rlhf.kernels import ops
+from lit_rlhf.models.experts import active_expert_weights
 from lit_rlhf.models.layers import like_activations
 
 # The CPU's linear kernel works on 16 rows at once. With more than 64, Python takes only a small share of the time.
 _CPU_ROWS = (16, 32, 48, 64)
 # On a GPU, a step with few rows takes as long as reading the weights does, so padding is nearly free.
 _GPU_ROWS = (16, 64, 128, 256, 512)
+_GROUPED_MATMUL_GENERATIONS = (9, 10)  # Hopper and datacenter Blackwell have a grouped matmul kernel, for bf16.
+# A card writes and reads this share of its memory in about 2 ms, as long as a layer of experts takes without a graph.
+_MOST_COPIED_EXPERTS = 0.02
 _GRAPH_TOLERANCE = 0.02  # This share of the largest output allows for a few roundings in bf16.
 
 
@@ -103,21 +109,43 @@ def graph_backend_for(model: nn.Module) -> GraphBackend | None:
     """Return the backend for the model's device and precision, or None if there is none."""
     weight = like_activations(model)
     if weight.is_cuda:
-        return CudaGraphs(weight.device)
+        graphs = CudaGraphs(weight.device, _most_rows_for_experts(model, weight))
+        if not graphs.padded(1):
+            return None
+        return graphs
     if ops.available(weight) and not torch.is_autocast_enabled("cpu"):
         return TracedSteps()
     return None
 
 
-class CudaGraphs:
-    """Captures decode steps as CUDA graphs."""
+def _most_rows_for_experts(model: nn.Module, like: Tensor) -> float:
+    """Return the most rows for which the model's experts may run in a CUDA graph. `like` is one of its activations.
 
-    def __init__(self, device: torch.device) -> None:
+    Except in bf16 on a few cards, torch's grouped matmul waits for the host, which a graph cannot do. transformers then
+    copies the weights of each row's experts. That is faster than the wait for a few rows, and fills the card for many.
+    """
+    weights_per_row = active_expert_weights(model)
+    if not weights_per_row:
+        return math.inf
+    dtype = like.dtype
+    if torch.is_autocast_enabled(like.device.type):
+        dtype = torch.get_autocast_dtype(like.device.type)
+    generation, _ = torch.cuda.get_device_capability(like.device)
+    if dtype == torch.bfloat16 and generation in _GROUPED_MATMUL_GENERATIONS and not torch.version.hip:
+        return math.inf
+    return _MOST_COPIED_EXPERTS * total_bytes(like.device) / (weights_per_row * dtype.itemsize)
+
+
+class CudaGraphs:
+    """Captures decode steps of up to `most_rows` rows as CUDA graphs."""
+
+    def __init__(self, device: torch.device, most_rows: float = math.inf) -> None:
         self._device = device
+        self._most_rows = most_rows
         self._is_warmed_up = False
 
     def padded(self, rows: int) -> int | None:
-        return next((size for size in _GPU_ROWS if size >= rows), None)
+        return next((size for size in _GPU_ROWS if rows <= size <= self._most_rows), None)
 
     def capture(self, run: Callable[[], Tensor], restore: Callable[[], None] = lambda: None) -> Callable[[], Tensor]:
         stream = _capture_stream(self._device)

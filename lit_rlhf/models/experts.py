@@ -1,5 +1,6 @@
 """Mixtures of experts: what their routers chose in a pass, and the dtype in which their stacked weights compute."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -36,14 +37,12 @@ def watching_routers(model: Module) -> Iterator[tuple[Module, list[RouterChoice]
     Nothing is added after the block ends, so a layer that backward recomputes is not counted twice.
     """
     watched = view(model, {router: {} for router in routers(model)}.get)
-    config = model.config.get_text_config()  # type: ignore[operator, union-attr]
     choices: list[RouterChoice] = []
     is_watching = True
 
     def record(router: nn.Module, inputs: object, output: Any) -> None:
         if is_watching:
-            top_k = getattr(router, "top_k", None) or getattr(config, "num_experts_per_tok", 1)
-            choices.append(_read_choice(output, top_k))
+            choices.append(_read_choice(output, _top_k(router, model)))
 
     for router in routers(watched):
         router.register_forward_hook(record)
@@ -51,6 +50,25 @@ def watching_routers(model: Module) -> Iterator[tuple[Module, list[RouterChoice]
         yield watched, choices
     finally:
         is_watching = False
+
+
+def _top_k(router: nn.Module, model: Any) -> int:
+    config = model.config.get_text_config()
+    in_config = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 1)
+    return getattr(router, "top_k", None) or in_config
+
+
+def active_expert_weights(model: nn.Module) -> int:
+    """Return how many weights of stacked experts one token uses in a layer, at most."""
+    largest_expert = 0
+    for experts in stacked_experts(model):
+        unpackers = vars(experts).get("unpack", {})  # of the weights that are stored in 4 bits
+        size = 0
+        for name, weight in experts.named_parameters(recurse=False):
+            shape = unpackers[name].scales.shape if name in unpackers else weight.shape
+            size += math.prod(shape[1:])
+        largest_expert = max(largest_expert, size)
+    return largest_expert * max((_top_k(router, model) for router in routers(model)), default=1)
 
 
 def _read_choice(output: Tensor | tuple, top_k: int) -> RouterChoice:

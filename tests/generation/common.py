@@ -186,7 +186,7 @@ class Counting(TracedSteps):
 class LikeCuda(Counting):
     """Pads as CUDA graphs do, and fails on a step that a CUDA graph could not hold."""
 
-    padded = CudaGraphs.padded
+    padded = CudaGraphs(torch.device("cpu")).padded
 
     def capture(self, run, restore):
         with HostTraffic() as traffic:

@@ -89,6 +89,27 @@ class Graph:
             state.capture = None
 
 
+class Event:
+    """A place in the stream. Waiting for it stalls the GPU only if no work has been launched since."""
+
+    def __init__(self):
+        self._launches = state.launches
+        self._copies = state.copies_to_the_host
+        state.copies_to_the_host = []
+
+    def synchronize(self):
+        if state.launches == self._launches:
+            stall("a wait for the latest work")
+        for copy in self._copies:
+            copy()
+
+
+def _pinned(tensor):
+    copy = tensor.clone()
+    copy.pinned = True
+    return copy
+
+
 def _launch_triton(run):
     def on_twins(function, *arguments, **options):
         assert not any(value.is_cpu for value in arguments if torch.is_tensor(value)), "a kernel got a CPU tensor"
@@ -102,9 +123,12 @@ def install():
     """Patch torch and Triton for the rest of this process. A second call does nothing."""
     _register_autocast()
     torch.Tensor.is_cuda = property(lambda tensor: tensor.device == DEVICE)
+    torch.Tensor.pin_memory = _pinned
     InterpretedFunction.run = _launch_triton(InterpretedFunction.run)
     replaced = dict.fromkeys(("device", "device_of", "stream"), lambda _: contextlib.nullcontext())
-    replaced |= {"CUDAGraph": Graph, "graph": Graph.capturing, "Stream": Mock(), "current_stream": Mock()}
+    replaced |= {"CUDAGraph": Graph, "graph": Graph.capturing, "Stream": Mock()}
+    replaced["current_stream"] = lambda _: Mock(record_event=Event)
+    replaced["get_device_capability"] = lambda _=None: (9, 0)
     replaced |= dict.fromkeys(("memory_reserved", "memory_allocated"), lambda _: 0)
     vars(torch.cuda).update(replaced, mem_get_info=lambda _: (FREE_BYTES, TOTAL_BYTES))
 

@@ -23,6 +23,7 @@ class State:
     capture: object = None  # This is the graph that is being captured, if there is one.
     stalls: list = field(default_factory=list)  # Each entry says why and where the host waited.
     launches: int = 0
+    copies_to_the_host: list = field(default_factory=list)  # These have begun since the last event.
 
 
 state = State()
@@ -150,6 +151,10 @@ def _histc(values, *limits):
 
 
 def _copy(source, target, non_blocking=False):
+    if target.is_cpu and non_blocking and getattr(target, "pinned", False):
+        # The values arrive only once the host has waited for a later event.
+        state.copies_to_the_host.append(partial(target.copy_, twin(source).clone()))
+        return target.fill_(-1)
     if target.is_cpu:
         stall("a copy to the host")
     elif source.is_cpu and not non_blocking:
