@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from itertools import accumulate
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed
+from lit_rlhf.distributed.hardware import send, start_fetching
 from lit_rlhf.experience import Experience
 from lit_rlhf.generation.cache import States
 from lit_rlhf.generation.graphs import GraphBackend, GraphedStep
@@ -23,8 +26,21 @@ from lit_rlhf.models.parts import LayerSettings
 from lit_rlhf.models.splicing import Splice
 from lit_rlhf.types import Request
 
-_GPU_STEPS_PER_READ = 8  # Reading the drawn tokens makes the host wait for the GPU, so it does that seldom.
+_GPU_STEPS_PER_READ = 4  # The host must read these steps' tokens, and plan further steps, in the time of as many.
 _MIN_GRAPH_TOKENS = 64  # A CUDA graph has room for completions of at least this length.
+
+
+class _Launch(NamedTuple):
+    """Decode steps that the device may still be running.
+
+    Attributes:
+        last_tokens: (R,) the token that each sequence drew last, on the device.
+        fetch: Waits for the steps, and returns their tokens and log-probs on the host, (R, steps) each.
+    """
+
+    batch: list[Sequence]
+    last_tokens: Tensor
+    fetch: Callable[[], list[Tensor]]
 
 
 class Engine:
@@ -36,7 +52,8 @@ class Engine:
         model: The model to sample from.
         sequences: Starts the sequences, and decides where they stop.
         cache_tokens: The size of the KV cache.
-        steps_per_read: How many tokens are drawn before the host reads them and looks for stops.
+        steps_per_read: How many tokens are drawn before the host reads them and looks for stops. With more than 1, the
+            host launches the next steps before it reads the last ones, so that the device need not wait for it.
         graphs: Captures decode steps as CUDA graphs or traced steps. Without it, each step runs the model's Python.
         triton: Whether to attend and to draw tokens with our Triton kernels.
         max_rows: The most sequences in one step.
@@ -64,6 +81,7 @@ class Engine:
         self._draw = partial(draw_fused, triton=triton)
         default_steps = 1 if self.device.type == "cpu" else _GPU_STEPS_PER_READ
         self._steps_per_read = steps_per_read or default_steps
+        self._unread: _Launch | None = None
 
         self._eager_step = partial(_decode_forward, model)
         self.graphed_step = GraphedStep(self._eager_step, graphs)
@@ -89,7 +107,7 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Sequence]:
-        """Run one prefill, or else one decode. Return the sequences that stopped in it, which are now paused."""
+        """Run one prefill, or else one decode. Return the sequences that were seen to stop, which are now paused."""
         return [sequence for sequence in self._run_next_batch() if sequence.status == "paused"]
 
     def extend(self, sequence: Sequence, ids: list[int], images: Placed = ()) -> None:
@@ -113,7 +131,7 @@ class Engine:
                 self.release(sequence)
 
     def _run_next_batch(self) -> list[Sequence]:
-        """Run the most urgent work: replies, then new prompts, then decoding. Return the sequences that ran."""
+        """Run the most urgent work: replies, then new prompts, then decoding. Return the sequences that grew."""
         batch = self.scheduler.uncached()
         if batch:
             self._prefill_uncached(batch)
@@ -122,7 +140,7 @@ class Engine:
         if groups:
             return self._prefill_prompts(groups)
         require(self.ready, "The engine has nothing to run: add a request, or extend or release a paused sequence.")
-        return self._decode(self.scheduler.decodable())
+        return self._decode()
 
     def _prefill_prompts(self, groups: list[list[Sequence]]) -> list[Sequence]:
         """Run each group's prompt through the model once, and draw the first token of each of its sequences."""
@@ -162,15 +180,37 @@ class Engine:
         last_tokens = [end - 1 for end in accumulate(layout.lengths)]
         self._sequences.draw_next(batch, self._logits(hidden[last_tokens]), self._draw)
 
-    def _decode(self, batch: list[Sequence]) -> list[Sequence]:
-        """Draw up to `steps_per_read` tokens for each sequence. Return the sequences that were not preempted."""
+    def _decode(self) -> list[Sequence]:
+        """Launch the next decode steps, and read those that were launched before. Return the sequences that grew."""
+        batch = self.scheduler.decodable()
         steps = min([self._steps_per_read, *(sequence.room for sequence in batch)])
         batch = self.scheduler.make_room(batch, steps)
-        if not batch:  # All were preempted, because a longer sequence, which runs next, needs the pages.
-            return batch
+
+        earlier = self._unread
+        earlier_rows = _wanted_rows(earlier)
+        self._unread = None
+        if batch:  # It is empty if all have drawn their last token, or were preempted for a longer sequence.
+            self._unread = self._launch(batch, steps, self._last_tokens(batch, earlier, earlier_rows))
+        if self._steps_per_read == 1:
+            earlier = self._unread
+            earlier_rows = _wanted_rows(earlier)
+            self._unread = None
+        if earlier is None:
+            return []
+        return self._read(earlier, earlier_rows)
+
+    def _last_tokens(self, batch: list[Sequence], earlier: _Launch | None, rows: dict[Sequence, int]) -> Tensor:
+        """Return each sequence's last token, (R,). Those that the host has not read yet come from `earlier`."""
+        tokens = send(np.array([sequence.ids[-1] for sequence in batch], np.int64), self.device)
+        if earlier is None:
+            return tokens
+        places = send(np.array([rows.get(sequence, -1) for sequence in batch], np.int64), self.device)
+        return torch.where(places >= 0, earlier.last_tokens[places], tokens)
+
+    def _launch(self, batch: list[Sequence], steps: int, tokens: Tensor) -> _Launch:
+        """Have the device draw `steps` tokens for each sequence, and do not wait for them."""
         shape, forward = self._plan_decode(DecodeShape.of(batch))
         layout = Decode(self.cache, self.states, batch, shape, self._kernel, self.device)
-        tokens = torch.tensor([sequence.ids[-1] for sequence in batch], device=self.device)
         drawn_tokens = []
         drawn_logprobs = []
         for uniforms in self._sequences.next_uniforms(batch, steps, self.device):
@@ -179,7 +219,19 @@ class Engine:
             drawn_tokens.append(tokens)
             drawn_logprobs.append(logprobs)
             layout.advance(len(batch))
-        self._sequences.append(batch, torch.stack(drawn_tokens, 1), torch.stack(drawn_logprobs, 1))
+        for sequence in batch:
+            sequence.unread += steps
+            sequence.cached += steps
+        return _Launch(batch, tokens, start_fetching([torch.stack(drawn_tokens, 1), torch.stack(drawn_logprobs, 1)]))
+
+    def _read(self, launch: _Launch, wanted_rows: dict[Sequence, int]) -> list[Sequence]:
+        """Append the tokens of a launch to the sequences that still want them, and return those sequences."""
+        batch = list(wanted_rows)
+        rows = list(wanted_rows.values())
+        tokens, logprobs = (drawn.numpy()[rows] for drawn in launch.fetch())
+        for sequence in batch:
+            sequence.unread -= tokens.shape[1]
+        self._sequences.append(batch, tokens, logprobs)
         return batch
 
     @cached_property
@@ -211,6 +263,13 @@ class Engine:
     def _logits(self, hidden: Tensor) -> Tensor:
         """Return fp32 logits, with any scale or soft cap that the model applies after its head."""
         return self._logit_rule.apply_(self._head(hidden.to(self._head.weight.dtype)).float())
+
+
+def _wanted_rows(launch: _Launch | None) -> dict[Sequence, int]:
+    """Return the row of each sequence in the latest launch, unless the sequence has since stopped or been preempted."""
+    if launch is None:
+        return {}
+    return {sequence: row for row, sequence in enumerate(launch.batch) if sequence.unread}
 
 
 def _next_power_of_two(number: int) -> int:

@@ -13,6 +13,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from lit_rlhf.distributed.hardware import send
 from lit_rlhf.generation.cache import KVCache, States
 from lit_rlhf.generation.sequence import Sequence
 from lit_rlhf.kernels import ops
@@ -201,7 +202,7 @@ class Decode:
         self._capacity = (cache.pages, states.slots)  # When these change, the tensors move to new addresses.
 
         numbers, sizes = _describe_batch(batch, shape)
-        self._numbers = torch.from_numpy(numbers).to(device)
+        self._numbers = send(numbers, device)
         fields, pages, members, shifts = self._numbers.split(sizes)
         self._table = PageTable(
             fields.view(_ROW_FIELDS, -1), pages.view(shape.rows, -1), shape.prompt_pages, cache.page_tokens

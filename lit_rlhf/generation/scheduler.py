@@ -9,6 +9,8 @@ from lit_rlhf.generation.sequence import Sequence
 MAX_ROWS = 512  # This bounds the (rows, vocabulary) logits of one step.
 PREFILL_TOKENS = 4096  # A prefill takes no further prompt or reply once it has this many tokens.
 _MIN_CLAIM_TOKENS = 256
+_ROWS_PER_SPARE = 16  # Prompts are read in advance for one spare sequence per this many rows, so prefills are seldom.
+_RUNNING_PREEMPTION_COST = 4  # Preempting a running sequence also stalls it, so it counts as this many times as long.
 
 
 class Scheduler:
@@ -68,14 +70,14 @@ class Scheduler:
         batch = [
             sequence
             for sequence in self._runnable()
-            if sequence in self._active and len(sequence.ids) == sequence.cached + 1
+            if sequence in self._active and sequence.length == sequence.cached + 1 and sequence.room
         ]
         return batch[: self._max_rows]
 
     def make_room(self, batch: list[Sequence], steps: int) -> list[Sequence]:
         """Give each sequence the pages to draw `steps` tokens. Return those that were not preempted to make room."""
         pages_for = self.cache.pages_for
-        missing = {sequence: pages_for(len(sequence.ids) - 1 + steps) - len(sequence.pages) for sequence in batch}
+        missing = {sequence: pages_for(sequence.length - 1 + steps) - len(sequence.pages) for sequence in batch}
         while sum(count for count in missing.values() if count > 0) > self.cache.free_pages:
             preempted = self._cheapest_to_preempt()
             self._deactivate(preempted)
@@ -86,9 +88,12 @@ class Scheduler:
         return list(missing)
 
     def _cheapest_to_preempt(self) -> Sequence:
-        """Return the shortest paused sequence, or else the shortest active one. It is the cheapest to recompute."""
+        """Return the active sequence that is the cheapest to recompute. The last one that can run is always spared."""
         active = [sequence for sequence in chain.from_iterable(self._admitted) if sequence in self._active]
-        return min(active, key=lambda sequence: (sequence.status != "paused", len(sequence.ids)))
+        paused = [sequence for sequence in active if sequence.status == "paused"]
+        if paused and len(active) - len(paused) <= 1:
+            return min(paused, key=_preemption_cost)
+        return min(active, key=_preemption_cost)
 
     def _runnable(self) -> list[Sequence]:
         admitted = chain.from_iterable(self._admitted)
@@ -98,6 +103,7 @@ class Scheduler:
         self._active.discard(sequence)
         self.cache.give_back(sequence.pages)
         sequence.cached = 0
+        sequence.unread = 0
 
     def _free_released(self) -> None:
         """Free the pages of released sequences, and the prompt of each group that has no sequence left."""
@@ -132,6 +138,9 @@ class Scheduler:
         if not self._waiting or not self._active.issuperset(self._runnable()):
             return 0
         self._plan()
+        if len(self._active) >= self._max_rows:
+            return 0
+        most_rows = self._max_rows + self._max_rows // _ROWS_PER_SPARE
         spare_pages = self._unclaimed_pages()
         # Prompts are never preempted, so together they must leave room for one full completion.
         pages_for_prompts = self.cache.pages - self._full_completion_pages - self._admitted_prompt_pages()
@@ -141,7 +150,7 @@ class Scheduler:
             spare_pages -= self._prompt_pages(group)
             pages_for_prompts -= self._prompt_pages(group)
             claim = self._claim(group[0])
-            if spare_pages < claim or pages_for_prompts < 0 or rows >= self._max_rows or tokens >= PREFILL_TOKENS:
+            if spare_pages < claim or pages_for_prompts < 0 or rows >= most_rows or tokens >= PREFILL_TOKENS:
                 return count
             spare_pages -= len(group) * claim
             rows += len(group)
@@ -178,3 +187,9 @@ class Scheduler:
 
     def _unclaimed_pages(self) -> int:
         return self.cache.pages - self._admitted_prompt_pages() - sum(map(self._claim, self._active))
+
+
+def _preemption_cost(sequence: Sequence) -> int:
+    if sequence.status == "paused":
+        return sequence.length
+    return _RUNNING_PREEMPTION_COST * sequence.length

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed, moved
 from lit_rlhf.core.text import character_start, decode, spelling
+from lit_rlhf.distributed.hardware import send
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.parts import State
@@ -36,7 +37,9 @@ class Sequence:
         replies: The ranges of `ids` that hold observation tokens, which the policy did not sample.
         images: The images of the prompt and of the replies. Their positions count from the prompt's start.
         shift: What the images that the model has read so far add to the position of a later token.
-        cached: How many of `ids` are in the KV cache. The last token that was drawn never is.
+        unread: How many further tokens the device is drawing, which the host has not read yet. It is set to 0 when
+            they are not wanted any more, as after a stop.
+        cached: How many of `ids` and of the unread tokens are in the KV cache. The last one that was drawn never is.
         stopped: Whether the last turn ended on a stop token or a stop string, and not at `max_new_tokens`.
         status: A sequence is "waiting" until its first token, and "running" until its turn ends. It is then "paused"
             until it is "extended" by a reply, after which it runs again, or "released" for good.
@@ -53,13 +56,19 @@ class Sequence:
     images: Placed = ()
     shift: int = 0
     cached: int = 0
+    unread: int = 0
     stopped: bool = False
     status: Literal["waiting", "running", "paused", "extended", "released"] = "waiting"
 
     @property
+    def length(self) -> int:
+        """The number of tokens after the prompt, with the unread ones."""
+        return len(self.ids) + self.unread
+
+    @property
     def room(self) -> int:
         """The number of tokens that are left of `max_new_tokens`."""
-        return len(self.uniforms) - len(self.ids)
+        return len(self.uniforms) - len(self.ids) - self.unread
 
     def episode(self) -> Episode:
         """Return a copy of the sequence so far as an episode. It has an action mask only if a reply has tokens."""
@@ -211,34 +220,40 @@ class Sequences:
 
     def next_uniforms(self, batch: list[Sequence], steps: int, device: torch.device) -> Tensor:
         """Return the random numbers for the next `steps` tokens of each sequence, (steps, R)."""
-        columns = [sequence.uniforms[len(sequence.ids) : len(sequence.ids) + steps] for sequence in batch]
-        return torch.from_numpy(np.stack(columns, 1)).to(device)
+        columns = [sequence.uniforms[sequence.length : sequence.length + steps] for sequence in batch]
+        return send(np.stack(columns, 1), device)
 
     def draw_next(self, batch: list[Sequence], logits: Tensor, draw: Draw = draw) -> None:
         """Draw one more token for each sequence, and append it."""
         tokens, logprobs = draw(logits, self.next_uniforms(batch, 1, logits.device)[0], self.sampling)
         self.append(batch, tokens[:, None], logprobs[:, None])
 
-    def append(self, batch: list[Sequence], tokens: Tensor, logprobs: Tensor) -> None:
+    def append(self, batch: list[Sequence], tokens: Tensor | np.ndarray, logprobs: Tensor | np.ndarray) -> None:
         """Append tokens and their log-probs, (R, steps) each. Pause each sequence that stops, and drop its surplus."""
-        strings = self._stop_strings
         for sequence, new_tokens, new_logprobs in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
-            sequence.status = "running"
-            drawn_length = len(sequence.ids) + len(new_tokens)
-            for token, logprob in zip(new_tokens, new_logprobs, strict=True):
-                sequence.ids.append(token)
-                sequence.logprobs.append(logprob)
-                sequence.stopped = token in self.stop_ids
-                if strings is not None and not sequence.stopped and strings.may_end[token]:
-                    sequence.stopped = strings.found_at_end(sequence.ids, _turn_start(sequence))
-                if sequence.stopped or not sequence.room:
-                    sequence.status = "paused"
-                    self._finished += 1
-                    break
-            if sequence.prompt_states and len(sequence.ids) < drawn_length:
+            drawn_length = sequence.length + len(new_tokens)
+            self._append_until_stop(sequence, new_tokens, new_logprobs)
+            if sequence.stopped or len(sequence.ids) == len(sequence.uniforms):
+                sequence.status = "paused"
+                sequence.unread = 0
+                self._finished += 1
+            else:
+                sequence.status = "running"
+            if sequence.prompt_states and sequence.length < drawn_length:
                 sequence.cached = 0  # The recurrent state has run past the stop and cannot go back, so it is redone.
             else:
-                sequence.cached = len(sequence.ids) - 1
+                sequence.cached = sequence.length - 1
+
+    def _append_until_stop(self, sequence: Sequence, tokens: list[int], logprobs: list[float]) -> None:
+        strings = self._stop_strings
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            sequence.ids.append(token)
+            sequence.logprobs.append(logprob)
+            sequence.stopped = token in self.stop_ids
+            if strings is not None and not sequence.stopped and strings.may_end[token]:
+                sequence.stopped = strings.found_at_end(sequence.ids, _turn_start(sequence))
+            if sequence.stopped:
+                return
 
     def append_reply(self, sequence: Sequence, ids: list[int], images: Placed = ()) -> None:
         """Append observation tokens to a paused sequence, which can then run again."""

@@ -114,3 +114,46 @@ def test_on_a_gpu_the_cache_is_sized_from_free_memory(monkeypatch, free, least, 
     without_triton = cache.cache_tokens_for(torch.device("cpu"), 28672, 512 * 151936, triton=False)
     assert least < with_triton < most
     assert without_triton < with_triton / 2
+
+
+def scheduler_with_a_full_cache(lengths_and_statuses):
+    """Return a scheduler whose pages are all taken by sequences of these lengths, and the sequences."""
+    scheduler = Scheduler(10_000, 400)
+    request = Request(prompt_ids=[1], seeds=[0] * len(lengths_and_statuses))
+    group = Sequences(Sampling(max_new_tokens=400)).start(request)
+    scheduler.add(group)
+    scheduler.admit()
+    for sequence, (length, _) in zip(group, lengths_and_statuses, strict=True):
+        sequence.ids = [1] * length
+        sequence.status = "running"
+    scheduler.uncached()
+    for sequence, (length, status) in zip(group, lengths_and_statuses, strict=True):
+        sequence.cached = length - 1
+        sequence.status = status
+    scheduler.cache.take(scheduler.cache.free_pages)
+    return scheduler, group
+
+
+@pytest.mark.parametrize(
+    ("lengths_and_statuses", "preempted"),
+    [
+        ([(40, "running"), (12, "running"), (20, "paused"), (32, "paused")], 2),
+        ([(40, "running"), (12, "running"), (300, "paused")], 1),
+        ([(12, "running"), (300, "paused")], 1),
+    ],
+    ids=["a paused one", "not a far longer paused one", "never the last that can run"],
+)
+def test_which_sequence_is_preempted(lengths_and_statuses, preempted):
+    scheduler, group = scheduler_with_a_full_cache(lengths_and_statuses)
+    scheduler.make_room(group[:1], 2)
+    assert [index for index, sequence in enumerate(group) if not sequence.pages] == [preempted]
+
+
+def test_a_full_batch_is_refilled_by_few_prefills(monkeypatch):
+    engine = make_engine(sampling=Sampling(max_new_tokens=30), stops=frozenset([5]), max_rows=64)
+    sizes = []
+    prefill = engine._prefill_prompts
+    monkeypatch.setattr(engine, "_prefill_prompts", lambda groups: sizes.append(len(groups)) or prefill(groups))
+    engine.finish([Request(prompt_ids=[3, 4], seeds=[seed]) for seed in range(100)])
+    *all_but_the_last, _ = sizes
+    assert min(all_but_the_last) > 64 // 16

@@ -165,8 +165,9 @@ def test_the_host_does_not_wait_inside_the_decode_loop(request, monkeypatch, tri
         sampler.choose_loop(model.to(DEVICE), [[3, 4, 5], [6]], Ranks(device=DEVICE), try_engine=True)
     assert sampler.path == path
     assert_same_episodes(sampled(sampler, model, lambda *_: stalls.append(len(state.stalls))), expected)
-    _prefill, _captured, first, *graph_steps, _next_read = stalls
-    assert len(graph_steps) == 6 and state.stalls[first : graph_steps[-1]] == []
+    _prefill, _captured, first, *graph_steps = stalls
+    assert len(graph_steps) == 7  # The host has read and planned twice in these, and the GPU always had work.
+    assert state.stalls[first : graph_steps[-1]] == []
 
 
 @pytest.mark.parametrize("adapter", [None, LoRA(r=2)], ids=["whole", "lora"])
