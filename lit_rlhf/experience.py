@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from os.path import commonprefix
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed
-from lit_rlhf.types import Episode, Sample, TokenSequence, Trajectory
+from lit_rlhf.types import Episode, Sample, TokenSequence, Trajectory, unknown_experts
 
 
 class Context(NamedTuple):
@@ -22,6 +22,7 @@ class Context(NamedTuple):
     prompt: list[int]
     length: int  # The number of the episode's tokens that follow this prompt.
     images: Placed
+    prompt_experts: Tensor | None = None
 
 
 class Experience:
@@ -44,6 +45,8 @@ class Experience:
         truncated: (N,) True for a completion that ran out of tokens.
         token_rewards: (T,) the part of `scores` that per-token rewards gave.
         sampler_logprobs: (T,) the log-probs that the sampler reported, or None if it did not.
+        experts: (T, layers, k) the experts that the sampler sent each token to, or None without routing replay.
+        prompt_experts: The same for the tokens of each group's prompt. They stay on the host.
         old_logprobs: (T,) the log-probs under the learner's weights as the round begins.
         reference_logprobs: (T,) the reference's log-probs, or None without a reference.
         kl: (T,) the estimate that goes into the reward, or None when KL is not in the reward.
@@ -61,6 +64,8 @@ class Experience:
     sampler_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
     kl: Tensor | None = None
+    experts: Tensor | None = None
+    prompt_experts: Sequence[Tensor] = ()
     images: Sequence[Placed] = ()
     contexts: Sequence[Sequence[Context]] = ()
     together: int = 1
@@ -119,6 +124,7 @@ class Experience:
         experience = cls.from_ids(prompts, completions, [row.images for row in rows])
         if any(row.contexts for row in rows):
             experience.contexts = [row.contexts for row in rows]
+        _add_experts(experience, groups)
 
         trajectories = list(chain.from_iterable(groups))
         scores = [trajectory.score for trajectory in trajectories]
@@ -195,6 +201,7 @@ class Experience:
         if not any(self.contexts):
             return self
         prompts = list(self.prompts)
+        prompt_experts = list(self.prompt_experts)
         groups: list[int] = []
         lengths: list[int] = []
         images: list[Placed] = []
@@ -208,8 +215,18 @@ class Experience:
                 prompts.append(context.prompt)
                 lengths.append(context.length)
                 images.append(context.images)
+                if context.prompt_experts is not None:
+                    prompt_experts.append(context.prompt_experts)
         new_tensor = self.lengths.new_tensor
-        return Experience(prompts, groups=new_tensor(groups), lengths=new_tensor(lengths), ids=self.ids, images=images)
+        return Experience(
+            prompts,
+            groups=new_tensor(groups),
+            lengths=new_tensor(lengths),
+            ids=self.ids,
+            images=images,
+            experts=self.experts,
+            prompt_experts=prompt_experts,
+        )
 
     def filler_row(self) -> Self:
         """Return one real token that the loss ignores, because every rank must make the same number of passes."""
@@ -328,10 +345,15 @@ def _as_row(trajectory: Trajectory, group_prompt: list[int], group_images: Place
     return _Row(ids, action_mask, logprobs, rewards, images, contexts)
 
 
+def _sequences_on_shared_prompt(group: Sequence[Trajectory]) -> Sequence[TokenSequence]:
+    """Return the token sequences that decide a group's prompt."""
+    single = [each.sequences[0] for each in group if len(each.sequences) == 1 and not each.has_failed]
+    return single or group[0].sequences[:1]
+
+
 def _shared_prompt(group: Sequence[Trajectory]) -> tuple[list[int], Placed]:
     """Return the start that a group's prompts share, with its images. An environment may have changed the rest."""
-    single = [each.sequences[0] for each in group if len(each.sequences) == 1 and not each.has_failed]
-    sequences = single or group[0].sequences[:1]
+    sequences = _sequences_on_shared_prompt(group)
     shared = list(commonprefix([sequence.prompt_ids for sequence in sequences]))  # noqa: RUF071 (these are no paths)
     for image in chain.from_iterable(sequence.prompt_images for sequence in sequences):
         is_in_all = all(image in sequence.prompt_images for sequence in sequences)  # Other images have the same ids.
@@ -349,6 +371,44 @@ def _after_prompt(sequence: TokenSequence, shared_length: int) -> Episode:
         return episode
     logprobs = episode.logprobs and [0.0] * len(rest) + episode.logprobs
     return replace(episode, ids=rest + episode.ids, logprobs=logprobs, chosen=[False] * len(rest) + episode.action_mask)
+
+
+def _add_experts(experience: Experience, groups: Sequence[Sequence[Trajectory]]) -> None:
+    """Give the experience of these groups the experts that their sampler recorded, if it recorded any."""
+    trajectories = list(chain.from_iterable(groups))
+    sequences = chain.from_iterable(trajectory.sequences for trajectory in trajectories)
+    like = next((each.episode.experts for each in sequences if each.episode.experts is not None), None)
+    if like is None:
+        return
+
+    def experts_of(sequence: TokenSequence) -> np.ndarray:
+        """Return a row for each token of the prompt and the episode. The last token never went through the model."""
+        length = len(sequence.prompt_ids) + len(sequence.episode.ids)
+        if sequence.episode.experts is None:
+            return unknown_experts(length, like=like)
+        return np.concatenate([sequence.episode.last_experts(length - 1), unknown_experts(1, like=like)])
+
+    def prompt_part(sequence: TokenSequence, length: int) -> Tensor:
+        return torch.tensor(experts_of(sequence)[:length])
+
+    experience.prompt_experts = [
+        prompt_part(_sequences_on_shared_prompt(group)[0], len(prompt))
+        for group, prompt in zip(groups, experience.prompts, strict=True)
+    ]
+    experts = unknown_experts(len(experience.ids), like=like)
+    bounds = pairwise([0, *accumulate(experience.lengths.tolist())])
+    for row, (trajectory, (start, stop)) in enumerate(zip(trajectories, bounds, strict=True)):
+        if trajectory.has_failed:
+            continue
+        if len(trajectory.sequences) == 1:
+            experts[start:stop] = experts_of(trajectory.sequences[0])[start - stop :]
+            continue
+        contexts = cast(list[Context], experience.contexts[row])
+        for index, (sequence, context) in enumerate(zip(trajectory.sequences, contexts, strict=True)):
+            contexts[index] = context._replace(prompt_experts=prompt_part(sequence, len(context.prompt)))
+            experts[start : start + context.length] = experts_of(sequence)[len(context.prompt) :]
+            start += context.length
+    experience.experts = torch.from_numpy(experts)
 
 
 def _as_one_tensor(rows: list[np.ndarray]) -> Tensor:

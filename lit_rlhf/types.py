@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from lit_rlhf.core.defaults import MAX_NEW_TOKENS
 from lit_rlhf.core.errors import as_settings, require, require_count, require_number
 from lit_rlhf.core.images import Placed, moved
 
 Message = dict[str, Any]
+UNKNOWN_EXPERT = -1  # In `Episode.experts`, it marks a position whose routing was not recorded.
 
 
 class Tokenizer(Protocol):
@@ -134,6 +137,9 @@ class Episode:
     logprobs: list[float] | None = None  # Under softmax(logits / temperature), or None if the sampler cannot tell.
     chosen: list[bool] | None = None  # The action mask, which is False for a tool's reply. None means all True.
     images: Placed = ()  # The images that replies brought, with their places in `ids`.
+    # For routing replay, the experts that a mixture of experts chose, (positions, layers, k). The last position is the
+    # one that predicted the last of `ids`, and the others go back from there, as far as the prompt's first token.
+    experts: np.ndarray | None = field(default=None, compare=False, repr=False)
 
     @property
     def action_mask(self) -> list[bool]:
@@ -146,6 +152,19 @@ class Episode:
         if self.chosen is None:
             return len(self.ids)
         return sum(self.chosen)
+
+    def last_experts(self, positions: int) -> np.ndarray:
+        """Return the last `positions` rows of `experts`. If it has fewer, the first ones are unknown."""
+        assert self.experts is not None
+        missing = positions - len(self.experts)
+        if missing <= 0:
+            return self.experts[-missing:]
+        return np.concatenate([unknown_experts(missing, like=self.experts), self.experts])
+
+
+def unknown_experts(positions: int, *, like: np.ndarray) -> np.ndarray:
+    """Return experts for so many positions that leave every choice to the router."""
+    return np.full((positions, *like.shape[1:]), UNKNOWN_EXPERT, like.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)

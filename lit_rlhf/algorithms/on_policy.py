@@ -154,6 +154,7 @@ class OnPolicyModule(SamplingModule):
     @torch.no_grad()
     def make_experience(self, collected: Round, *, number: int, steps: int) -> Experience:
         experience = Experience.from_samples(collected.groups)
+        self.check_recorded_experts(experience)
         experience.policy_version = collected.version
         experience.is_stale = experience.policy_version != self.global_step
         experience = self._shape_scores(experience)

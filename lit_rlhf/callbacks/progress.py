@@ -260,6 +260,8 @@ def _describe_paths(module: Any) -> str:
     paths = []
     for name, network in module.networks.by_name().items():
         path = "fast" if network.fast else "fallback"
+        if getattr(network, "routers", None):
+            path += " with routing replay"
         paths.append(f"{name} {path}")
     sampler = getattr(module, "sampler", None)
     if isinstance(sampler, LocalSampler):

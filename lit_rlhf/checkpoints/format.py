@@ -99,6 +99,7 @@ def _released_defaults(state: Mapping[str, Any], settings: Mapping[str, Any]) ->
         "overridden_by_optimizer": overridden_by_optimizer,
         "critic_in_policy_group": "critic_lr" in settings and settings["critic_lr"] is None,
         "raw_templates": not state["prompt_format"].get("chat"),
+        "routing_replay": False,
     }
 
 

@@ -28,6 +28,7 @@ class Defaults:
         overridden_by_optimizer: Values of `lr` and `weight_decay` that have no effect beside an `optimizer`.
         critic_in_policy_group: Whether a `critic_lr` that equals `lr` leaves the critic in the policy's group.
         raw_templates: Whether a `template` switches the chat template off, unless `chat` is set.
+        routing_replay: Whether a mixture of experts replays the sampler's routing, unless the option is set.
     """
 
     adapter_lr_factor: float = 10.0
@@ -38,6 +39,7 @@ class Defaults:
     overridden_by_optimizer: dict[str, float] = field(default_factory=dict)
     critic_in_policy_group: bool = False
     raw_templates: bool = False
+    routing_replay: bool = True
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Take on the values that a checkpoint stored."""

@@ -335,7 +335,8 @@ def _dump_experience(experience: Experience) -> dict[str, Any]:
         fields["images"] = [dump(images) for images in experience.images]
     if experience.contexts:
         fields["contexts"] = [
-            [(prompt, length, dump(images)) for prompt, length, images in row] for row in experience.contexts
+            [(prompt, length, dump(images), experts) for prompt, length, images, experts in row]
+            for row in experience.contexts
         ]
     return fields
 
@@ -346,7 +347,7 @@ def _load_experience(stored: Mapping[str, Any]) -> Experience:
         fields["images"] = [load_images(images) for images in fields["images"]]
     if "contexts" in fields:
         fields["contexts"] = [
-            [Context(prompt, length, load_images(images)) for prompt, length, images in row]
+            [Context(prompt, length, load_images(images), experts) for prompt, length, images, experts in row]
             for row in fields["contexts"]
         ]
     return Experience(**fields).to("cpu")

@@ -15,7 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -25,90 +25,21 @@ from torch import nn
 
 from lit_rlhf.core.concurrency import CallingThread, Thread, run_together, until_done, wait_for
 from lit_rlhf.core.errors import memory_advice, require
-from lit_rlhf.core.images import Placed, moved
-from lit_rlhf.core.seeds import derive_seed
+from lit_rlhf.core.images import moved
 from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from lit_rlhf.distributed.strategy import is_sharded
 from lit_rlhf.generation.builtin import LocalSampler, PolicyView
-from lit_rlhf.generation.checks import forward_logprobs
+from lit_rlhf.generation.checks import forward_logprobs, replay_mismatch
 from lit_rlhf.generation.engine import Engine
-from lit_rlhf.generation.sequence import LaterTurn, Sequences
+from lit_rlhf.generation.sequence import LiveSequence
 from lit_rlhf.generation.weight_sync import Weights
+from lit_rlhf.models.checks import check_on_all_ranks
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.networks import Networks
+from lit_rlhf.models.routing import Routers
 from lit_rlhf.types import Episode, Prompt, Request, Sampler, Sampling
 
 Recording = dict[int, Episode]  # Turns that were sampled, by a digest of the seed and the context that gave each.
-
-
-@dataclass(eq=False)
-class LiveSequence:
-    """A token sequence while it is being sampled: a prompt, then turns of the policy with observations between them.
-
-    Attributes:
-        group: It is equal for the sequences of one group.
-        room: The tokens that are left of `max_new_tokens`.
-        is_single_turn: Whether it is known to end with its first turn.
-        episode: All its tokens after the prompt.
-        turns: Each turn of the policy so far, as an `Episode` of its own, by the position at which it starts.
-    """
-
-    prompt: Prompt
-    seed: int
-    group: int
-    room: int
-    is_single_turn: bool
-    episode: Episode = field(default_factory=lambda: Episode(ids=[], logprobs=[]))
-    turns: dict[int, Episode] = field(default_factory=dict)
-
-    def add_turn(self, turn: Episode) -> None:
-        self.turns[len(self.episode.ids)] = turn
-        self._append(turn)
-
-    def add_observation(self, ids: list[int], images: Placed) -> None:
-        """Append tokens that the policy did not sample, such as a tool's reply."""
-        self._append(Episode(ids=ids, logprobs=[0.0] * len(ids), chosen=[False] * len(ids), images=images))
-
-    def _append(self, more: Episode) -> None:
-        self.room -= len(more.ids)
-        old = self.episode
-        if not old.ids:
-            self.episode = more
-            return
-        logprobs = None
-        if old.logprobs is not None and more.logprobs is not None:
-            logprobs = [*old.logprobs, *more.logprobs]
-        images = old.images
-        if more.images:
-            images += moved(more.images, len(old.ids))
-        self.episode = Episode(
-            ids=[*old.ids, *more.ids],
-            truncated=more.truncated,
-            logprobs=logprobs,
-            chosen=[*old.action_mask, *more.action_mask],
-            images=images,
-        )
-
-    def request(self) -> Request:
-        """Return the request for the next turn, whose prompt is the whole sequence so far."""
-        position = len(self.episode.ids)
-        if not position:
-            return Request(prompt_ids=self.prompt.ids, seeds=[self.seed], images=self.prompt.images, group=self.group)
-        return LaterTurn(
-            prompt_ids=[*self.prompt.ids, *self.episode.ids],
-            seeds=[derive_seed(self.seed, position)],
-            images=self.prompt.images + moved(self.episode.images, len(self.prompt.ids)),
-            group=self.group,
-            first_seed=self.seed,
-            position=position,
-        )
-
-    def digest(self, position: int) -> int:
-        """Return a number that stands for the seed, the token limit and all that was read before this position."""
-        images = [*self.prompt.images, *(image for image in self.episode.images if image.start < position)]
-        digests = [placed.image.digest for placed in images]
-        token_limit = len(self.episode.ids) + self.room
-        return derive_seed(self.seed, token_limit, str(self.prompt.ids), str(self.episode.ids[:position]), *digests)
 
 
 class Backend(ABC):
@@ -242,6 +173,23 @@ class Backends:
         images = probe.images_of(len(probe) - 1)
         sampler.choose_loop(model, probe.prompts, ranks, try_engine=try_engine, images=images, encode=encode)
 
+    def verify_routing_replay(self, ranks: Ranks) -> str | None:
+        """Switch routing replay on, after `verify_fast_paths`. Return why the start-up check forbids it, if it does."""
+        policy = self._networks.policy
+        sample = self._sample_with_routing if self.builtin else None
+        batch = self._networks.probe_batch().to(ranks.device)
+        with self._context():
+            reason = check_on_all_ranks(partial(replay_mismatch, policy, batch, sample), ranks)
+        if reason:
+            policy.routers = None
+        return reason
+
+    def _sample_with_routing(self, requests: list[Request], sampling: Sampling) -> list[Episode]:
+        policy = self._networks.policy
+        with policy.sampling_model(gather=not self.lockstep) as model:
+            view = PolicyView(model, self._networks.tokenizer, frozenset(), policy.encoder_for(model), policy.routers)
+            return self.sampler.sample(view, requests, sampling)
+
     def open(self, job: "SamplingJob") -> AbstractContextManager[Backend]:
         """Return the context of a backend. One that `blocks_training` must finish inside it, and so must every rank."""
         if job.recording is not None:
@@ -258,6 +206,12 @@ class Backends:
     def _stop_ids(self, job: "SamplingJob") -> frozenset[int]:
         return self._networks.stop_ids | job.end_of_turn
 
+    def _routers(self, job: "SamplingJob") -> Routers | None:
+        """Return the layers whose experts are to be recorded. Only the samples that are trained on need any."""
+        if not job.is_for_training:
+            return None
+        return self._networks.policy.routers
+
     @contextmanager
     def _joined(self, backend: Backend) -> Iterator[Backend]:
         with self._heartbeat.join():
@@ -266,7 +220,9 @@ class Backends:
     @contextmanager
     def _open_on_copy(self, job: "SamplingJob") -> Iterator[Backend]:
         sampler = self.sampler
-        policy = PolicyView(cast(nn.Module, None), self._networks.tokenizer, self._stop_ids(job))
+        policy = PolicyView(
+            cast(nn.Module, None), self._networks.tokenizer, self._stop_ids(job), None, self._routers(job)
+        )
         if isinstance(sampler, AsyncSampler) and type(sampler).sample is AsyncSampler.sample:
             yield _AsyncBackend(sampler, policy, job.sampling)
         else:
@@ -280,7 +236,8 @@ class Backends:
             network = self._networks.reference
         advice = memory_advice("while sampling: lower `cache_tokens`, or under ZeRO-3 set `lockstep`.")
         with advice, self._context(), network.sampling_model(gather=not self.lockstep) as model:
-            policy = PolicyView(model, self._networks.tokenizer, self._stop_ids(job), network.encoder_for(model))
+            encode = network.encoder_for(model)
+            policy = PolicyView(model, self._networks.tokenizer, self._stop_ids(job), encode, self._routers(job))
             sampler = self.sampler
             if job.from_reference or self.keeps_a_copy:  # The reference may be of another architecture.
                 cache_tokens = sum(len(prompt.ids) + job.sampling.token_limit for prompt in job.prompts)
@@ -295,9 +252,11 @@ class Backends:
 
     @contextmanager
     def _backend_on(self, sampler: Sampler, policy: PolicyView, job: "SamplingJob") -> Iterator[Backend]:
-        # The log-probs of an asynchronous round go into the loss, so even their rounding must follow from the seed.
+        # The log-probs of an asynchronous round go into the loss, and so do replayed experts. Both depend on rounding,
+        # which must then follow from the seed.
         is_asynchronous = job.background_thread is not None
-        in_order = is_asynchronous or self.lockstep or torch.are_deterministic_algorithms_enabled()
+        rounding_matters = is_asynchronous or policy.routers is not None
+        in_order = rounding_matters or self.lockstep or torch.are_deterministic_algorithms_enabled()
         run: Callable = job.trainer_thread.run
         if not isinstance(sampler, LocalSampler):
             # A signal may interrupt a user's sampler, except in lockstep, where the other ranks wait for its passes.
@@ -308,7 +267,7 @@ class Backends:
         elif sampler.loop is not None:  # The fallback's numerical error depends on which rows share a batch.
             yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=True)
         else:
-            sequences = Sequences(job.sampling, policy.tokenizer, policy.stop_ids, sampler.on_forward, policy.encode)
+            sequences = sampler.sequences(policy, job.sampling)
             with sampler.engine(policy.model, sequences, batch_invariant=job.has_turns) as engine:
                 backend = _EngineBackend(engine, policy.stop_ids, run, in_order=in_order)
                 try:
@@ -335,6 +294,7 @@ class SamplingJob:
     end_of_turn: frozenset[int]
     trainer_thread: CallingThread
     background_thread: Thread | None = None
+    is_for_training: bool = False
     logprobs_reach_the_loss: bool = False
     from_reference: bool = False
     recording: Recording | None = None
@@ -365,8 +325,7 @@ class _AsyncBackend(Backend):
     async def generate(self, sequence: LiveSequence) -> Episode:
         sampling = replace(self._sampling, max_new_tokens=sequence.room)
         turn = await self._sampler.generate(self._policy, sequence.request(), sampling)
-        require_episode(self._sampler, turn)
-        return turn
+        return _checked_turn(self._sampler, turn, self._policy.routers)
 
 
 class _BatchingBackend(Backend):
@@ -501,7 +460,12 @@ class _EngineBackend(_BatchingBackend):
         for record in self._engine.step():
             sequence = self._owners[record]
             start = len(sequence.episode.ids)
-            turn = Episode(ids=record.ids[start:], logprobs=record.logprobs[start:], truncated=not record.stopped)
+            turn = Episode(
+                ids=record.ids[start:],
+                logprobs=record.logprobs[start:],
+                truncated=not record.stopped,
+                experts=record.experts_from(sequence.already_read),
+            )
             turns.append((sequence, turn))
             if sequence.is_single_turn:
                 self._forget(sequence)
@@ -560,7 +524,7 @@ class _SamplerBackend(_BatchingBackend):
         return [(sequence, self._checked(sequence, turn)) for sequence, turn in zip(sequences, turns, strict=True)]
 
     def _checked(self, sequence: LiveSequence, turn: Episode) -> Episode:
-        require_episode(self._sampler, turn)
+        turn = _checked_turn(self._sampler, turn, self._policy.routers)
         if turn.logprobs is not None or not self._adds_logprobs:
             return turn
         logprobs, _ = forward_logprobs(self._policy.model, [sequence.request()], [turn], self._sampling.temperature)
@@ -589,11 +553,16 @@ class RecordedBackend(Backend):
         return turn
 
 
-def require_episode(sampler: object, episode: object) -> None:
-    """Raise an error that says what is wrong with a sampler's result, if anything is."""
+def _checked_turn(sampler: object, episode: object, routers: Routers | None) -> Episode:
+    """Return a sampler's result, with its experts only if they will be replayed. Say what is wrong, if anything is."""
     name = f"`sampler` ({type(sampler).__name__})"
     require(isinstance(episode, Episode), f"{name} must return `Episode`s, not {type(episode).__name__}.")
     assert isinstance(episode, Episode)
     require(len(episode.ids), f"{name} returned an empty episode; one that stops at once holds its stop token.")
     for setting, values in (("logprobs", episode.logprobs), ("chosen", episode.chosen)):
         require(values is None or len(values) == len(episode.ids), f"{name} must give `{setting}` for each token.")
+    if episode.experts is None:
+        return episode
+    if routers is None:
+        return replace(episode, experts=None)
+    return replace(episode, experts=routers.checked(episode.experts, name))

@@ -33,6 +33,7 @@ from lit_rlhf.models.experts import casting_class
 from lit_rlhf.models.layers import Linear16Bit, like_activations
 from lit_rlhf.models.lora import mergeable_layers
 from lit_rlhf.models.parts import contains_recurrent_layers, stacked_experts
+from lit_rlhf.models.routing import Routers
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 
 # Weights with a merged adapter may take this share of the device's total memory. The limit ignores how much is free,
@@ -53,12 +54,14 @@ class PolicyView:
         tokenizer: The policy's tokenizer.
         stop_ids: The tokens that end a turn.
         encode: The image encoder, which the built-in sampler uses.
+        routers: The layers whose choices of experts the learner would replay. It is None if it would replay none.
     """
 
     model: nn.Module
     tokenizer: Tokenizer
     stop_ids: frozenset[int]
     encode: Encode | None = None
+    routers: Routers | None = None
 
 
 class LocalSampler:
@@ -100,8 +103,11 @@ class LocalSampler:
 
     def sample(self, policy: PolicyView, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
         """Return one episode for each seed, in the order of the requests."""
-        sequences = Sequences(sampling, policy.tokenizer, policy.stop_ids, self.on_forward, policy.encode)
-        return self._sample(policy.model, requests, sequences)
+        return self._sample(policy.model, requests, self.sequences(policy, sampling))
+
+    def sequences(self, policy: PolicyView, sampling: Sampling) -> Sequences:
+        """Return what keeps the sequences of one call to the engine or the fallback."""
+        return Sequences(sampling, policy.tokenizer, policy.stop_ids, self.on_forward, policy.encode, policy.routers)
 
     def idle_forward(self, policy: PolicyView, token: int) -> None:
         """Run one forward pass through the same modules as a real step, and discard its result."""

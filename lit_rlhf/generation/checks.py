@@ -4,6 +4,7 @@ They compare its log-probs with the model's own, and test its arithmetic on inpu
 produce. Each `*_mismatch` function returns the reason for a failure, or None if the check passes.
 """
 
+from collections.abc import Callable
 from itertools import product
 
 import numpy as np
@@ -19,7 +20,9 @@ from lit_rlhf.models.checks import mismatch
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.padded import logits_and_hidden, pad
 from lit_rlhf.models.parts import LayerSettings
-from lit_rlhf.types import Episode, Request, Sampling
+from lit_rlhf.models.policy import Policy
+from lit_rlhf.models.routing import find_routers
+from lit_rlhf.types import Episode, Prompt, Request, Sample, Sampling
 
 _ATTENTION_TOLERANCE = 0.02  # This is a share of the largest output. bf16 alone rounds each output by up to 0.004.
 _GROUPS = ((300, (0, 290, 33)), (5, (64,)))  # Each group has a prompt length, and the cached tokens of each row.
@@ -63,6 +66,35 @@ def logprob_mismatch(
     action_mask = torch.tensor(is_action)
     spread = float(all_logprobs.clamp(min=-100).std())
     return mismatch(torch.tensor(sampled)[action_mask], expected[action_mask], model, spread=spread)
+
+
+def replay_mismatch(policy: Policy, batch: Experience, sample: Callable[..., list[Episode]] | None) -> str | None:
+    """Set `policy.routers`, and check that the policy gives the log-probs of a sampler whose experts it replays.
+
+    Args:
+        policy: The policy that trains.
+        batch: A few groups of completions.
+        sample: Takes requests and sampling settings, and samples with the built-in sampler. Without it, this checks
+            only that a pass with replay runs.
+    """
+    policy.routers = find_routers(policy, batch)
+    images = dict(zip(batch.groups.tolist(), map(batch.images_of, range(len(batch))), strict=True))
+    requests = [Request(prompt_ids=ids, seeds=[0, 1], images=images[group]) for group, ids in enumerate(batch.prompts)]
+    if sample is None:
+        episodes = [Episode(ids=batch.prompts[0], experts=policy.routers.empty(0))] * 2 * len(requests)
+    else:
+        episodes = sample(requests, Sampling(max_new_tokens=6, temperature=policy.temperature))
+
+    groups = []
+    for request, pair in zip(requests, zip(episodes[::2], episodes[1::2], strict=True), strict=True):
+        prompt = Prompt(ids=request.prompt_ids, text="", content="", images=request.images)
+        groups.append([Sample(prompt=prompt, episode=episode, text="") for episode in pair])
+    sampled = Experience.from_samples(groups).to(batch.ids.device)
+    with torch.no_grad():
+        logprobs = policy.probe(sampled)
+    if sampled.sampler_logprobs is None:
+        return None
+    return mismatch(logprobs, sampled.sampler_logprobs, policy, spread=max(1.0, float(logprobs.std())))
 
 
 def sample_with_replies(engine: Engine, requests: list[Request], reply: list[int]) -> None:

@@ -18,11 +18,12 @@ from lit_rlhf.generation.cache import States
 from lit_rlhf.generation.graphs import GraphBackend, GraphedStep
 from lit_rlhf.generation.layouts import Decode, DecodeShape, Extend, Kernel, Prefill, kernel_for
 from lit_rlhf.generation.scheduler import MAX_ROWS, Scheduler
-from lit_rlhf.generation.sequence import Sequence, Sequences, draw_fused
+from lit_rlhf.generation.sequence import Sequence, Sequences, draw_fused, recording_experts
 from lit_rlhf.models.attention import run_trunk
 from lit_rlhf.models.head import LogitRule
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.parts import LayerSettings
+from lit_rlhf.models.routing import RoutedModel
 from lit_rlhf.models.splicing import Splice
 from lit_rlhf.types import Request
 
@@ -35,7 +36,8 @@ class _Launch(NamedTuple):
 
     Attributes:
         last_tokens: (R,) the token that each sequence drew last, on the device.
-        fetch: Waits for the steps, and returns their tokens and log-probs on the host, (R, steps) each.
+        fetch: Waits for the steps, and returns their tokens and log-probs on the host, (R, steps) each. With routing
+            replay, their experts follow, (R, steps, layers, k).
     """
 
     batch: list[Sequence]
@@ -73,6 +75,12 @@ class Engine:
         self.device = next(model.parameters()).device
         self.triton = triton
         self.vocabulary = model.config.get_text_config().vocab_size
+        self._routed: RoutedModel | None = None
+        self._step_experts: Tensor | None = None  # Each decode step leaves its experts here, also as a CUDA graph.
+        if sequences.routers:
+            self._routed = RoutedModel(model, sequences.routers)
+            self._step_experts = torch.tensor(sequences.routers.empty(MAX_ROWS), device=self.device)
+            model = self._routed.model
         self._model = model
         self._head = model.get_output_embeddings()
         self._logit_rule = LogitRule.of(model.config)
@@ -83,7 +91,7 @@ class Engine:
         self._steps_per_read = steps_per_read or default_steps
         self._unread: _Launch | None = None
 
-        self._eager_step = partial(_decode_forward, model)
+        self._eager_step = partial(_decode_forward, model, self._routed, self._step_experts)
         self.graphed_step = GraphedStep(self._eager_step, graphs)
         self._graph_shape = DecodeShape(0, 0, 0, 0, 0)
 
@@ -151,7 +159,8 @@ class Engine:
         packing = Packing(prompts, self.device).encode_images(self._sequences.encoder_of(leaders))
         layout = Prefill(self.cache, leaders, packing)
         self._sequences.before_forward()
-        hidden = run_trunk(self._model, packing.ids, packing.positions, layout, packing.splice)
+        with recording_experts(self._routed, leaders, [len(leader.prompt) for leader in leaders], self.device):
+            hidden = run_trunk(self._model, packing.ids, packing.positions, layout, packing.splice)
         logits = self._logits(hidden[0, packing.predictors])
         self.layers = layout.layers
 
@@ -160,6 +169,7 @@ class Engine:
         for index, group in enumerate(groups):
             batch += group
             group_indices += [index] * len(group)
+            _share_prompt_experts(group)
         _note_shifts(batch, packing.splice)
         logit_rows = torch.tensor(group_indices, device=self.device)
         for start in range(0, len(batch), MAX_ROWS):
@@ -175,7 +185,8 @@ class Engine:
         ids = torch.tensor([uncached_ids], device=self.device)
         layout = Extend(self.cache, self.states, batch, self._sequences.encoder_of(batch), self.device)
         self._sequences.before_forward()
-        hidden = run_trunk(self._model, ids, layout.positions, layout, layout.splice)[0]
+        with recording_experts(self._routed, batch, layout.lengths, self.device):
+            hidden = run_trunk(self._model, ids, layout.positions, layout, layout.splice)[0]
         _note_shifts(batch, layout.splice)
         last_tokens = [end - 1 for end in accumulate(layout.lengths)]
         self._sequences.draw_next(batch, self._logits(hidden[last_tokens]), self._draw)
@@ -213,24 +224,30 @@ class Engine:
         layout = Decode(self.cache, self.states, batch, shape, self._kernel, self.device)
         drawn_tokens = []
         drawn_logprobs = []
+        chosen_experts = []
         for uniforms in self._sequences.next_uniforms(batch, steps, self.device):
             self._sequences.before_forward()
             tokens, logprobs = self._draw(self._logits(forward(tokens, layout)), uniforms, self._sequences.sampling)
             drawn_tokens.append(tokens)
             drawn_logprobs.append(logprobs)
+            if self._step_experts is not None:
+                chosen_experts.append(self._step_experts[: len(batch)].clone())
             layout.advance(len(batch))
         for sequence in batch:
             sequence.unread += steps
             sequence.cached += steps
-        return _Launch(batch, tokens, start_fetching([torch.stack(drawn_tokens, 1), torch.stack(drawn_logprobs, 1)]))
+        results = [torch.stack(by_step, 1) for by_step in (drawn_tokens, drawn_logprobs, chosen_experts) if by_step]
+        return _Launch(batch, tokens, start_fetching(results))
 
     def _read(self, launch: _Launch, wanted_rows: dict[Sequence, int]) -> list[Sequence]:
         """Append the tokens of a launch to the sequences that still want them, and return those sequences."""
         batch = list(wanted_rows)
         rows = list(wanted_rows.values())
-        tokens, logprobs = (drawn.numpy()[rows] for drawn in launch.fetch())
-        for sequence in batch:
+        tokens, logprobs, *experts = (drawn.numpy()[rows] for drawn in launch.fetch())
+        for row, sequence in enumerate(batch):
             sequence.unread -= tokens.shape[1]
+            if experts:
+                sequence.record_experts(len(sequence.prompt) + len(sequence.ids) - 1, experts[0][row])
         self._sequences.append(batch, tokens, logprobs)
         return batch
 
@@ -282,6 +299,19 @@ def _note_shifts(batch: list[Sequence], splice: Splice | None) -> None:
         sequence.shift = splice.shift(sequence.images) if splice else 0
 
 
-def _decode_forward(model: nn.Module, tokens: Tensor, layout: Decode) -> Tensor:
-    """Run one decode step, from tokens (R,) to hidden states (R, H)."""
-    return run_trunk(model, tokens[:, None], layout.begin(), layout)[:, 0]
+def _share_prompt_experts(group: list[Sequence]) -> None:
+    """Give every sequence of a group the experts that were recorded when its first one's prompt was read."""
+    experts = group[0].experts_from(0)
+    if experts is not None:
+        for sequence in group[1:]:
+            sequence.record_experts(0, experts)
+
+
+def _decode_forward(
+    model: nn.Module, routed: RoutedModel | None, experts: Tensor | None, tokens: Tensor, layout: Decode
+) -> Tensor:
+    """Run one decode step, from tokens (R,) to hidden states (R, H). Write any choices of routers into `experts`."""
+    hidden = run_trunk(model, tokens[:, None], layout.begin(), layout)[:, 0]
+    if routed is not None and experts is not None:
+        experts[: len(tokens)] = routed.take_chosen()
+    return hidden

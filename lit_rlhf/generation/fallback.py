@@ -10,8 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lit_rlhf.generation.scheduler import MAX_ROWS
-from lit_rlhf.generation.sequence import Sequence, Sequences
+from lit_rlhf.generation.sequence import Sequence, Sequences, recording_experts
 from lit_rlhf.models.padded import main_output, run_model, splice_rows
+from lit_rlhf.models.routing import RoutedModel
 from lit_rlhf.models.splicing import Splice
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -36,6 +37,10 @@ LOOPS = (Loop(cached=True, batched=True), Loop(cached=True, batched=False), Loop
 def run_loop(model: nn.Module, sequences: Sequences, queued: list[Sequence], loop: Loop, *, cache_tokens: int) -> None:
     """Sample each of the queued sequences to the end of its turn."""
     max_rows = MAX_ROWS if loop.batched else 1
+    routed = None
+    if sequences.routers:
+        routed = RoutedModel(model, sequences.routers)
+        model = routed.model
     for prompt_length, members in groupby(sorted(queued, key=_prompt_length), key=_prompt_length):
         same_length = list(members)
         max_length = prompt_length + sequences.sampling.token_limit
@@ -45,9 +50,9 @@ def run_loop(model: nn.Module, sequences: Sequences, queued: list[Sequence], loo
         for start in range(0, len(same_length), batch_size):
             batch = same_length[start : start + batch_size]
             if loop.cached and is_cache_exact:
-                _sample_with_cache(model, sequences, batch)
+                _sample_with_cache(model, routed, sequences, batch)
             else:
-                _sample_without_cache(model, sequences, batch)
+                _sample_without_cache(model, routed, sequences, batch)
 
 
 def _prompt_length(sequence: Sequence) -> int:
@@ -67,16 +72,21 @@ def _window_of_cache_alone(model: nn.Module) -> float:
     return getattr(config, "sliding_window", None) or math.inf
 
 
-def _sample_without_cache(model: nn.Module, sequences: Sequences, batch: list[Sequence]) -> None:
+def _sample_without_cache(
+    model: nn.Module, routed: RoutedModel | None, sequences: Sequences, batch: list[Sequence]
+) -> None:
     device = next(model.parameters()).device
     while batch := [sequence for sequence in batch if sequence.status != "paused"]:
         sequences.before_forward()
         ids = torch.tensor([sequence.prompt + sequence.ids for sequence in batch], device=device)
-        output = run_model(model, ids, splice=_splice(sequences, batch, device))
+        with recording_experts(routed, batch, [ids.shape[1]] * len(batch), device):
+            output = run_model(model, ids, splice=_splice(sequences, batch, device))
         sequences.draw_next(batch, main_output(output, "logits")[:, -1].float())
 
 
-def _sample_with_cache(model: nn.Module, sequences: Sequences, batch: list[Sequence]) -> None:
+def _sample_with_cache(
+    model: nn.Module, routed: RoutedModel | None, sequences: Sequences, batch: list[Sequence]
+) -> None:
     """Sample with the model's own cache. Finished rows stay in the batch, as caches have no common way to drop them."""
     device = next(model.parameters()).device
     ids = [sequence.prompt for sequence in batch]
@@ -89,13 +99,14 @@ def _sample_with_cache(model: nn.Module, sequences: Sequences, batch: list[Seque
     while live_rows := [row for row, sequence in enumerate(batch) if sequence.status != "paused"]:
         sequences.before_forward()
         inputs = torch.tensor(ids, device=device)
-        if not splice:
-            output = model(input_ids=inputs, use_cache=True, **cache)
-        elif not cache:  # The first pass reads the prompts with their images.
-            output = splice.into(model)(input_ids=inputs, use_cache=True, **splice.keywords())
-        else:
-            output = model(input_ids=inputs, position_ids=positions, use_cache=True, **cache)
-            positions = positions + 1
+        with recording_experts(routed, batch, [inputs.shape[1]] * len(batch), device):
+            if not splice:
+                output = model(input_ids=inputs, use_cache=True, **cache)
+            elif not cache:  # The first pass reads the prompts with their images.
+                output = splice.into(model)(input_ids=inputs, use_cache=True, **splice.keywords())
+            else:
+                output = model(input_ids=inputs, position_ids=positions, use_cache=True, **cache)
+                positions = positions + 1
         name = next(name for name in _CACHE_NAMES if name in output.keys())  # noqa: SIM118  (`in` may see an alias)
         sequences.draw_next([batch[row] for row in live_rows], output.logits[live_rows, -1].float())
         ids = [sequence.ids[-1:] for sequence in batch]

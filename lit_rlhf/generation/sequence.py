@@ -1,7 +1,11 @@
-"""Completions while they are being sampled: what each one holds, how its tokens are drawn, and where a turn stops."""
+"""Completions while they are being sampled: what each one holds, how its tokens are drawn, and where a turn stops.
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+An episode keeps a `LiveSequence`, whatever the sampler. The built-in sampler also keeps a `Sequence` for it.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal
 
@@ -12,12 +16,14 @@ from transformers import PreTrainedTokenizerBase
 
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed, moved
+from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.core.text import character_start, decode, spelling
 from lit_rlhf.distributed.hardware import send
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.parts import State
-from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
+from lit_rlhf.models.routing import RoutedModel, Routers
+from lit_rlhf.types import UNKNOWN_EXPERT, Episode, Prompt, Request, Sampling, Tokenizer, unknown_experts
 
 Draw = Callable[[Tensor, Tensor, Sampling], tuple[Tensor, Tensor]]
 
@@ -40,6 +46,8 @@ class Sequence:
         unread: How many further tokens the device is drawing, which the host has not read yet. It is set to 0 when
             they are not wanted any more, as after a stop.
         cached: How many of `ids` and of the unread tokens are in the KV cache. The last one that was drawn never is.
+        experts: With routing replay, room for the experts of every position, from the prompt's first on.
+        routed: How many rows of `experts` have been recorded.
         stopped: Whether the last turn ended on a stop token or a stop string, and not at `max_new_tokens`.
         status: A sequence is "waiting" until its first token, and "running" until its turn ends. It is then "paused"
             until it is "extended" by a reply, after which it runs again, or "released" for good.
@@ -57,6 +65,8 @@ class Sequence:
     shift: int = 0
     cached: int = 0
     unread: int = 0
+    experts: np.ndarray | None = None
+    routed: int = 0
     stopped: bool = False
     status: Literal["waiting", "running", "paused", "extended", "released"] = "waiting"
 
@@ -84,7 +94,20 @@ class Sequence:
             chosen=action_mask,
             truncated=not self.stopped,
             images=moved(reply_images, -len(self.prompt)),
+            experts=self.experts_from(0),
         )
+
+    def experts_from(self, position: int) -> np.ndarray | None:
+        """Return a copy of the recorded experts from this position on, or None if none are being recorded."""
+        if self.experts is None:
+            return None
+        return self.experts[position : self.routed].copy()
+
+    def record_experts(self, position: int, experts: np.ndarray) -> None:
+        """Store the experts of consecutive positions, of which the first is `position`."""
+        assert self.experts is not None
+        self.routed = position + len(experts)
+        self.experts[position : self.routed] = experts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,10 +120,103 @@ class LaterTurn(Request):
     Attributes:
         first_seed: The seed of the episode's first turn.
         position: How many tokens of `prompt_ids` follow the episode's prompt.
+        already_read: How many of `prompt_ids` went through the model in earlier turns.
     """
 
     first_seed: int
     position: int
+    already_read: int = 0
+
+
+@dataclass(eq=False)
+class LiveSequence:
+    """A token sequence while it is being sampled: a prompt, then turns of the policy with observations between them.
+
+    Attributes:
+        group: It is equal for the sequences of one group.
+        room: The tokens that are left of `max_new_tokens`.
+        is_single_turn: Whether it is known to end with its first turn.
+        episode: All its tokens after the prompt.
+        turns: Each turn of the policy so far, as an `Episode` of its own, by the position at which it starts.
+        already_read: How many of its tokens, from the prompt's first on, had gone through the model by the last turn.
+    """
+
+    prompt: Prompt
+    seed: int
+    group: int
+    room: int
+    is_single_turn: bool
+    episode: Episode = field(default_factory=lambda: Episode(ids=[], logprobs=[]))
+    turns: dict[int, Episode] = field(default_factory=dict)
+    already_read: int = 0
+
+    def add_turn(self, turn: Episode) -> None:
+        read = len(self.prompt.ids) + len(self.episode.ids) + len(turn.ids) - 1
+        if turn.experts is not None:  # An earlier token keeps the experts with which its own turn was sampled.
+            turn = replace(turn, experts=turn.last_experts(read - self.already_read).copy())
+        self.already_read = read
+        self.turns[len(self.episode.ids)] = turn
+        self._append(turn)
+
+    def add_observation(self, ids: list[int], images: Placed) -> None:
+        """Append tokens that the policy did not sample, such as a tool's reply."""
+        self._append(Episode(ids=ids, logprobs=[0.0] * len(ids), chosen=[False] * len(ids), images=images))
+
+    def _append(self, more: Episode) -> None:
+        self.room -= len(more.ids)
+        old = self.episode
+        if not old.ids:
+            self.episode = more
+            return
+        logprobs = None
+        if old.logprobs is not None and more.logprobs is not None:
+            logprobs = [*old.logprobs, *more.logprobs]
+        images = old.images
+        if more.images:
+            images += moved(more.images, len(old.ids))
+        self.episode = Episode(
+            ids=[*old.ids, *more.ids],
+            truncated=more.truncated,
+            logprobs=logprobs,
+            chosen=[*old.action_mask, *more.action_mask],
+            images=images,
+            experts=self._joined_experts(len(old.ids) + len(more.ids)),
+        )
+
+    def _joined_experts(self, length: int) -> np.ndarray | None:
+        """Return the experts of all turns for an episode of this length, or None if no turn has any."""
+        recorded = {start: turn for start, turn in self.turns.items() if turn.experts is not None}
+        if not recorded:
+            return None
+        like = next(iter(recorded.values())).last_experts(0)
+        joined = unknown_experts(len(self.prompt.ids) + length - 1, like=like)
+        for start, turn in recorded.items():
+            assert turn.experts is not None
+            stop = len(self.prompt.ids) + start + len(turn.ids) - 1
+            joined[stop - len(turn.experts) : stop] = turn.experts
+        return joined
+
+    def request(self) -> Request:
+        """Return the request for the next turn, whose prompt is the whole sequence so far."""
+        position = len(self.episode.ids)
+        if not position:
+            return Request(prompt_ids=self.prompt.ids, seeds=[self.seed], images=self.prompt.images, group=self.group)
+        return LaterTurn(
+            prompt_ids=[*self.prompt.ids, *self.episode.ids],
+            seeds=[derive_seed(self.seed, position)],
+            images=self.prompt.images + moved(self.episode.images, len(self.prompt.ids)),
+            group=self.group,
+            first_seed=self.seed,
+            position=position,
+            already_read=self.already_read,
+        )
+
+    def digest(self, position: int) -> int:
+        """Return a number that stands for the seed, the token limit and all that was read before this position."""
+        images = [*self.prompt.images, *(image for image in self.episode.images if image.start < position)]
+        digests = [placed.image.digest for placed in images]
+        token_limit = len(self.episode.ids) + self.room
+        return derive_seed(self.seed, token_limit, str(self.prompt.ids), str(self.episode.ids[:position]), *digests)
 
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
@@ -173,6 +289,7 @@ class Sequences:
         stop_ids: The tokens that end a turn.
         on_forward: Is called before each forward pass, with the numbers of finished and of all sequences.
         encode: The image encoder.
+        routers: The layers whose choices of experts are recorded, for routing replay.
     """
 
     sampling: Sampling
@@ -180,6 +297,7 @@ class Sequences:
     stop_ids: frozenset[int] = frozenset()
     on_forward: Callable[[int, int], None] = lambda finished, total: None
     encode: Encode | None = None
+    routers: Routers | None = None
 
     def __post_init__(self) -> None:
         self._all: list[Sequence] = []
@@ -204,6 +322,9 @@ class Sequences:
             group.append(
                 Sequence(request.prompt_ids, uniforms, prompt_pages=pages, prompt_states=states, images=request.images)
             )
+        if self.routers:
+            for sequence in group:
+                sequence.experts = self.routers.empty(len(sequence.prompt) + len(sequence.uniforms))
         self._all += group
         return group
 
@@ -243,6 +364,7 @@ class Sequences:
                 sequence.cached = 0  # The recurrent state has run past the stop and cannot go back, so it is redone.
             else:
                 sequence.cached = sequence.length - 1
+            sequence.routed = min(sequence.routed, len(sequence.prompt) + len(sequence.ids) - 1)
 
     def _append_until_stop(self, sequence: Sequence, tokens: list[int], logprobs: list[float]) -> None:
         strings = self._stop_strings
@@ -268,6 +390,36 @@ class Sequences:
     def episodes(self) -> list[Episode]:
         """Return the episode of every sequence, in the order of the requests."""
         return [sequence.episode() for sequence in self._all]
+
+
+@contextmanager
+def recording_experts(
+    routed: RoutedModel | None, batch: list[Sequence], lengths: list[int], device: torch.device
+) -> Iterator[None]:
+    """Record the experts of the pass in this block, which reads the last `lengths` tokens of each sequence in turn.
+
+    A token that is read again, as after a preemption, goes to the experts that it went to before.
+    """
+    if routed is None:
+        yield
+        return
+    starts = [
+        len(sequence.prompt) + len(sequence.ids) - length for sequence, length in zip(batch, lengths, strict=True)
+    ]
+    replayed = []
+    for sequence, start, length in zip(batch, starts, lengths, strict=True):
+        assert sequence.experts is not None
+        sequence.experts[sequence.routed : start + length] = UNKNOWN_EXPERT
+        replayed.append(sequence.experts[start : start + length])
+    routed.replay(send(np.concatenate(replayed), device))
+    try:
+        yield
+    finally:
+        routed.replay(None)
+    chosen = routed.take_chosen().cpu().split(lengths)
+    for sequence, start, experts in zip(batch, starts, chosen, strict=True):
+        if sequence.status != "paused":  # The fallback keeps finished rows in its batch.
+            sequence.record_experts(start, experts.numpy())
 
 
 def _turn_start(sequence: Sequence) -> int:

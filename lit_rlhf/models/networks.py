@@ -27,6 +27,7 @@ from lit_rlhf.models.checks import (
     verify_varlen_attention,
 )
 from lit_rlhf.models.critic import Critic, Trunk
+from lit_rlhf.models.fused_head import verify_fused_head
 from lit_rlhf.models.layers import cast_frozen_to_16_bits, cast_unquantized_to_16_bits
 from lit_rlhf.models.loading import (
     AS_STORED,
@@ -459,6 +460,7 @@ class Networks:
         batch = self.probe_batch().to(ranks.device)
         if self.fast_path and batch.ids.is_cuda:
             verify_varlen_attention(batch.ids.device, ranks)
+            verify_fused_head(self.by_name().values(), batch.ids.device, ranks)
         for name, network in self.by_name().items():
             verify_fast_path(network, name, batch, ranks, try_fast=self.fast_path)
         self.are_paths_verified = True

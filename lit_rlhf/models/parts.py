@@ -118,7 +118,7 @@ def with_submodules(modules: Iterable[nn.Module]) -> set[nn.Module]:
 def routers(model: nn.Module) -> list[nn.Module]:
     """Return the module that chooses among the experts, for each layer that has experts."""
     result = []
-    for block in _expert_blocks(model):
+    for block in expert_blocks(model).values():
         children = dict(block.named_children())
         router = children.get("router", children.get("gate"))
         if router is not None:
@@ -128,15 +128,16 @@ def routers(model: nn.Module) -> list[nn.Module]:
 
 def stacked_experts(model: nn.Module) -> list[nn.Module]:
     """Return the modules that hold all of a layer's experts in a few tensors, and have no adapter."""
-    all_experts = [block.experts for block in _expert_blocks(model)]
+    all_experts = [block.experts for block in expert_blocks(model).values()]
     return [experts for experts in all_experts if next(experts.parameters(recurse=False), None) is not None]
 
 
-def _expert_blocks(model: nn.Module) -> list[Any]:
-    """Return the modules that hold a router and its experts."""
+def expert_blocks(model: nn.Module) -> dict[str, Any]:
+    """Return the modules that hold a router and its experts, by name."""
     if not isinstance(model, PreTrainedModel):
-        return []
-    return [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
+        return {}
+    modules = model.named_modules()
+    return {name: module for name, module in modules if isinstance(getattr(module, "experts", None), nn.Module)}
 
 
 # Linear layers
@@ -158,7 +159,7 @@ def plain_linears(model: nn.Module) -> dict[str, nn.Module]:
     """
     layers = linears(model)
     special: list[Any] = [*towers(model).values(), *routers(model), *indexers(model)]
-    special += [getattr(block, "shared_expert_gate", None) for block in _expert_blocks(model)]
+    special += [getattr(block, "shared_expert_gate", None) for block in expert_blocks(model).values()]
     special += [getattr(module, "out_proj", None) for module in model.modules() if _is_mamba(module)]  # peft refuses it
     special += [layer for layer in layers.values() if "n_groups" in vars(layer)]  # these are block-diagonal
     excluded = with_submodules(module for module in special if module is not None)

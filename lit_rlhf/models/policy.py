@@ -22,6 +22,7 @@ from lit_rlhf.models.head import (
 from lit_rlhf.models.network import Network, packed_hidden
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import Padded, logits_and_hidden
+from lit_rlhf.models.routing import RoutedModel, Routers, packed_experts, padded_experts
 
 # What a pass returns. The first two are a `PolicyOutput`, and the next two a `Distribution`.
 _Result = Literal["statistics", "routed statistics", "distribution", "copied distribution", "hidden"]
@@ -45,7 +46,12 @@ class Policy(Network):
         temperature: The sampling temperature. Log-probs are those of the distribution that was sampled from.
         head_bytes: The most memory that the logits may take on the fast path.
         gradient_checkpointing: Recompute each layer in backward, to save memory.
+
+    Attributes:
+        routers: The layers that replay a batch's recorded `experts`. A start-up check sets it, for the trained policy.
     """
+
+    routers: Routers | None = None
 
     def __init__(
         self,
@@ -99,6 +105,9 @@ class Policy(Network):
         if adapter != lora.TRAINED:
             model = lora.with_adapter(model, adapter)
         inputs = self.prepare_inputs(model, batch, packing)
+        if self.routers and batch.experts is not None and adapter == lora.TRAINED:
+            arranged = packed_experts if isinstance(inputs, Packing) else padded_experts
+            model = RoutedModel(model, self.routers, arranged(batch.by_sequence())).model
         if result != "routed statistics":
             return self._run(model, inputs, batch, result, kl_to)
 

@@ -89,6 +89,8 @@ class RolloutOptions(PolicyOptions, total=False):
     Sampling options:
         sampling: How training samples are drawn: `max_new_tokens`, `temperature`, `top_p` and the like.
         sampler: Replaces the built-in sampler, as a `VLLMSampler` does.
+        routing_replay: Train a mixture of experts on the experts that the sampler chose for each token. By default it
+            is on in 16 bits, and with a `sampler` that reports its experts.
 
     Episodes options:
         tools: Functions that the policy may call, or their import paths; or such a list for each task, by name.
@@ -122,6 +124,7 @@ class RolloutOptions(PolicyOptions, total=False):
 
     sampling: Annotated[Sampling | None, Default(None)]
     sampler: Annotated[Sampler | None, Default(None)]
+    routing_replay: Annotated[bool | None, Default(None)]
 
     tools: Annotated[ToolsSpec | None, Default(None)]
     environment_factory: Annotated[EnvironmentSpec | None, Default(None)]

@@ -8,7 +8,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Unpack, cast
 from weakref import WeakKeyDictionary
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_rlhf.chat.conversation import Conversation, as_example, reply_of
@@ -26,6 +28,7 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.shapes import ModelShape
 from lit_rlhf.metrics import Values, by_source, pass_metrics, sample_metrics
+from lit_rlhf.models.layers import working_dtypes
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.options import SamplingModuleOptions
 from lit_rlhf.rewards.passing import PassCriteria
@@ -94,6 +97,11 @@ class SamplingModule(PolicyModule):
         self.best_of = options["best_of"]
         self.pass_score = options["pass_score"]
         self.pass_reward = options["pass_reward"]
+        self.routing_replay = options["routing_replay"]
+        require(
+            self.routing_replay in (None, True, False),
+            f"`routing_replay` is {self.routing_replay!r}; set it to true or false, or leave it out.",
+        )
 
         sampling = as_settings("sampling", options["sampling"] or Sampling(), Sampling)
         require(
@@ -141,6 +149,10 @@ class SamplingModule(PolicyModule):
     def build_networks(self) -> None:
         super().build_networks()
         self.policy.temperature = self.sampling.temperature
+        require(
+            self.policy.has_experts or not self.routing_replay,
+            f"`routing_replay` needs a mixture of experts, and {type(self.policy.model).__name__} has no router.",
+        )
         if self.networks.processor:
             self.networks.processor.refusal = self.collector.backends.image_refusal
 
@@ -192,6 +204,38 @@ class SamplingModule(PolicyModule):
     def _run_start_up_checks(self, ranks: Ranks) -> None:
         super()._run_start_up_checks(ranks)
         self.collector.backends.verify_fast_paths(ranks)
+        self.policy.routers = None
+        if self.policy.has_experts and self._wants_routing_replay():
+            reason = self.collector.backends.verify_routing_replay(ranks)
+            require(not (reason and self.routing_replay), f"`routing_replay` cannot be used with this model: {reason}.")
+            if reason:
+                rank_zero_warn(
+                    f"The policy trains without routing replay, so rounding may change its experts: {reason}."
+                )
+
+    def _wants_routing_replay(self) -> bool:
+        if self.routing_replay is not None:
+            return self.routing_replay
+        if not self._defaults.routing_replay:
+            return False
+        return self._computes_in_16_bits or not self.collector.backends.builtin
+
+    @property
+    def _computes_in_16_bits(self) -> bool:
+        with self.autocast():
+            return any(dtype in (torch.bfloat16, torch.float16) for dtype in working_dtypes(self.policy.model))
+
+    def check_recorded_experts(self, experience: Experience) -> None:
+        """Tell the user if a `sampler` reports no experts, though the learner needs them."""
+        if self.policy.routers is None or experience.experts is not None or self.collector.backends.builtin:
+            return
+        problem = (
+            f"`sampler` ({type(self.sampler).__name__}) does not report the experts that it chose, so they cannot be "
+            "replayed. Start a vLLM server with --enable-return-routed-experts, or set `routing_replay` to false."
+        )
+        require(not self.routing_replay, problem)
+        if self._computes_in_16_bits:
+            rank_zero_warn(problem)
 
     def detach(self) -> None:
         self.collector.close()

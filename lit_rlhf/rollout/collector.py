@@ -180,6 +180,7 @@ class Collector:
             group_size=self.group_size,
             sampling=self.sampling,
             state=request.state,
+            is_for_training=True,
             is_asynchronous=request.rounds_ahead > 0,
             logprobs_reach_the_loss=self._needs_logprobs,
             recording=queued.recording if queued.is_replayed else None,

@@ -191,6 +191,7 @@ class Dispatcher:
             end_of_turn=end_of_turn,
             trainer_thread=local.trainer_thread,
             background_thread=self._thread("sampler") if rollout.is_asynchronous else None,
+            is_for_training=rollout.is_for_training,
             logprobs_reach_the_loss=rollout.logprobs_reach_the_loss,
             from_reference=rollout.from_reference,
             recording=rollout.recording,

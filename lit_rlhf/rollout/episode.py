@@ -11,7 +11,8 @@ from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.text import decode, decode_completion, last_ids, spelling
 from lit_rlhf.environments.session import EnvironmentFailure, Session, ToolResult, ToolRunner, error_reply
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.generation.backends import Backend, LiveSequence
+from lit_rlhf.generation.backends import Backend
+from lit_rlhf.generation.sequence import LiveSequence
 from lit_rlhf.reading.formatting import TaskPrompt
 from lit_rlhf.rewards.scorer import EpisodeContext
 from lit_rlhf.types import Ending, Episode, Message, Sample, Tokenizer, Turns

@@ -15,7 +15,8 @@ from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.distributed.ranks import Heartbeat
 from lit_rlhf.environments.session import ToolRunner
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.generation.backends import Backend, LiveSequence, Recording
+from lit_rlhf.generation.backends import Backend, Recording
+from lit_rlhf.generation.sequence import LiveSequence
 from lit_rlhf.rewards.scorer import Metrics, Scorer
 from lit_rlhf.rollout.episode import EpisodeRunner, MultiTurnRunner
 from lit_rlhf.rollout.resets import reset_environments
@@ -42,6 +43,7 @@ class RolloutRequest:
     sampling: Sampling
     state: TrainerState
     is_scored: bool = True
+    is_for_training: bool = False
     is_asynchronous: bool = False
     logprobs_reach_the_loss: bool = False
     from_reference: bool = False

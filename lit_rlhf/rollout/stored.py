@@ -7,6 +7,7 @@ from typing import Any
 
 from lit_rlhf.core.images import dump_images, load_images
 from lit_rlhf.generation.backends import Recording
+from lit_rlhf.models.routing import experts_as_text, experts_from_text
 from lit_rlhf.rollout.round import Round
 from lit_rlhf.types import Episode, Prompt, Sample, Score, TokenSequence, Turns
 
@@ -45,11 +46,11 @@ def load_round(text: str, reward_names: Sequence[str]) -> Round:
 
 
 def dump_recording(recording: Recording) -> str:
-    return _as_json({digest: _fields_of(turn, Episode) for digest, turn in recording.items()})
+    return _as_json({digest: _dump_episode(turn) for digest, turn in recording.items()})
 
 
 def load_recording(text: str) -> Recording:
-    return {int(digest): Episode(**_with_images(turn)) for digest, turn in json.loads(text).items()}
+    return {int(digest): _load_episode(turn) for digest, turn in json.loads(text).items()}
 
 
 class _PromptTable:
@@ -77,11 +78,11 @@ def _dump_sample(sample: Sample, prompts: _PromptTable) -> dict[str, Any]:
     return {
         "prompt": prompts.place_of(sample.prompt),
         "text": sample.text,
-        "episode": _fields_of(sample.episode, Episode),
+        "episode": _dump_episode(sample.episode),
         "score": vars(sample.score),
         "turns": sample.turns and vars(sample.turns),
         "earlier_sequences": [
-            [each.prompt_ids, dump_images(each.prompt_images), _fields_of(each.episode, Episode)]
+            [each.prompt_ids, dump_images(each.prompt_images), _dump_episode(each.episode)]
             for each in sample.earlier_sequences
         ],
     }
@@ -90,17 +91,31 @@ def _dump_sample(sample: Sample, prompts: _PromptTable) -> dict[str, Any]:
 def _load_sample(entry: Mapping[str, Any], prompts: Sequence[Prompt], reward_names: Sequence[str]) -> Sample:
     terms = {name: entry["score"]["terms"].get(name) for name in reward_names}
     earlier_sequences = [
-        TokenSequence(prompt_ids=ids, prompt_images=load_images(images), episode=Episode(**_with_images(episode)))
+        TokenSequence(prompt_ids=ids, prompt_images=load_images(images), episode=_load_episode(episode))
         for ids, images, episode in entry.get("earlier_sequences", ())
     ]
     return Sample(
         prompt=prompts[entry["prompt"]],
-        episode=Episode(**_with_images(entry["episode"])),
+        episode=_load_episode(entry["episode"]),
         text=entry["text"],
         score=Score(**entry["score"] | {"terms": terms}),
         turns=entry["turns"] and Turns(**entry["turns"]),
         earlier_sequences=tuple(earlier_sequences),
     )
+
+
+def _dump_episode(episode: Episode) -> dict[str, Any]:
+    entry = _fields_of(episode, Episode)
+    if episode.experts is not None:
+        entry["experts"] = experts_as_text(episode.experts)
+    return entry
+
+
+def _load_episode(entry: dict[str, Any]) -> Episode:
+    episode_fields = _with_images(entry)
+    if entry.get("experts"):
+        episode_fields["experts"] = experts_from_text(entry["experts"])
+    return Episode(**episode_fields)
 
 
 def _fields_of(value: Prompt | Episode, dataclass: type) -> dict[str, Any]:

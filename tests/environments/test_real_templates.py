@@ -18,7 +18,8 @@ from lit_rlhf.chat.template import ChatTemplate
 from lit_rlhf.core.concurrency import wait_for
 from lit_rlhf.environments.session import ToolRunner
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.generation.backends import Backend, LiveSequence
+from lit_rlhf.generation.backends import Backend
+from lit_rlhf.generation.sequence import LiveSequence
 from lit_rlhf.rollout.episode import MultiTurnRunner
 from tests.chat.common import TEMPLATES, WITHOUT_A_PLACE_FOR_CALLS, assistant, tokenizer_for, user
 from tests.environments.common import Player, make_agent

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 from transformers import PreTrainedModel
 
 from lit_rlhf.core.concurrency import wait_for
@@ -17,12 +18,14 @@ from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.generation.backends import AsyncSampler
 from lit_rlhf.generation.builtin import PolicyView
+from lit_rlhf.generation.sequence import LaterTurn
 from lit_rlhf.generation.vllm.pool import Pool, StickyRoute, TargetVersion
 from lit_rlhf.generation.vllm.probe import Probe
 from lit_rlhf.generation.vllm.requests import gives_logprobs, require_supported, settings_of, stop_length
 from lit_rlhf.generation.vllm.server import LoadedWeights, Server, ServerSetup
 from lit_rlhf.generation.vllm.transfer import FolderTransfer
 from lit_rlhf.generation.weight_sync import Weights
+from lit_rlhf.models.routing import experts_from_text
 from lit_rlhf.types import Episode, Request, Sampling
 
 if TYPE_CHECKING:
@@ -186,11 +189,15 @@ async def _sample_turn(
     ids: list[int] = []
     logprobs: list[float] = []
     are_the_policys_logprobs = True
+    experts: list[np.ndarray | None] = []  # Each response adds those of the positions that it has read.
+    already_read = request.already_read if isinstance(request, LaterTurn) else 0
 
     async def sample_more(server: Server, ready: LoadedWeights) -> tuple[dict[str, Any], ServerSetup]:
         settings = settings_of(replace(sampling, max_new_tokens=sampling.token_limit - len(ids)))
         settings["seed"] = derive_seed(seed, len(ids)) if ids else seed
         settings["stop_token_ids"] = sorted(policy.stop_ids)
+        if policy.routers:
+            settings["routed_experts_prompt_start"] = already_read
         return await server.complete(ready, prompt=[*request.prompt_ids, *ids], **settings), ready.setup
 
     end = None
@@ -200,9 +207,32 @@ async def _sample_turn(
         logprobs += choice["logprobs"]["token_logprobs"]
         are_the_policys_logprobs &= gives_logprobs(setup, sampling)
         end = stop_length(ids, policy, sampling)
-    if not are_the_policys_logprobs:
-        return Episode(ids=ids[:end], truncated=end is None)
-    return Episode(ids=ids[:end], truncated=end is None, logprobs=logprobs[:end])
+        read = len(request.prompt_ids) + len(ids) - 1
+        if policy.routers:
+            experts.append(_routed_experts(choice, read - already_read))
+        already_read = read
+
+    turn = Episode(ids=ids[:end], truncated=end is None)
+    if are_the_policys_logprobs:
+        turn = replace(turn, logprobs=logprobs[:end])
+    reported = [each for each in experts if each is not None]
+    if reported and len(reported) == len(experts):
+        joined = np.concatenate(reported)
+        tokens_past_the_end = len(ids) - len(turn.ids)
+        turn = replace(turn, experts=joined[: len(joined) - tokens_past_the_end])
+    return turn
+
+
+def _routed_experts(choice: dict[str, Any], positions: int) -> np.ndarray | None:
+    """Return the experts of a response's last `positions`, or None if the server does not report any."""
+    if not choice.get("routed_experts"):
+        return None
+    experts = experts_from_text(choice["routed_experts"])
+    require(
+        len(experts) >= positions,
+        f"A vLLM server reported the experts of {len(experts)} positions, and should have reported {positions}.",
+    )
+    return experts[-positions:]
 
 
 def _address(url: object) -> str:

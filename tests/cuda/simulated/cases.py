@@ -31,6 +31,7 @@ cuda.install()
 def without_triton(monkeypatch):
     """Make Triton unavailable. Its interpreter is slow, and a real machine may lack it too."""
     monkeypatch.setitem(sys.modules, "lit_rlhf.kernels.triton_attention", None)
+    monkeypatch.setitem(sys.modules, "lit_rlhf.kernels.triton_head", None)
     monkeypatch.delattr(lit_rlhf.kernels, "triton_attention", raising=False)
 
 

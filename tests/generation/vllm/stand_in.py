@@ -1,6 +1,8 @@
 """A small server with the endpoints of `vllm serve`. It runs a real model behind a prefix cache, by its own code."""
 
+import base64
 import copy
+import io
 import json
 import socket
 import threading
@@ -8,6 +10,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -180,9 +183,28 @@ class StandIn:
             "top_logprobs": [{f"token_id:{token}": float(table[token]) for token in named} for table in tables],
         }
         spans = [{"version": self.label, "start": 0, "end": len(ids)}]
-        return {
-            "choices": [{"token_ids": ids, "logprobs": logprobs, "finish_reason": reason, "weight_versions": spans}]
-        }
+        choice = {"token_ids": ids, "logprobs": logprobs, "finish_reason": reason, "weight_versions": spans}
+        choice["routed_experts"] = None
+        if self.flags.get("enable_return_routed_experts"):
+            experts = _routed_experts(network, prompt + ids[:-1])
+            choice["routed_experts"] = _as_base64(experts[asked.get("routed_experts_prompt_start", 0) :])
+        return {"choices": [choice]}
+
+
+def _routed_experts(model, ids):
+    """Return the experts of a Qwen3-MoE, (positions, layers, k). As in vLLM, a dense layer has zeros."""
+    experts = np.zeros((len(ids), len(model.model.layers), model.config.num_experts_per_tok), np.uint8)
+    logits = iter(model(torch.tensor([ids]), output_router_logits=True).router_logits)
+    for index, layer in enumerate(model.model.layers):
+        if hasattr(layer.mlp, "experts"):
+            experts[:, index] = next(logits).topk(experts.shape[2]).indices.numpy()
+    return experts
+
+
+def _as_base64(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _processed(logits, history, settings):
