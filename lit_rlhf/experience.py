@@ -1,6 +1,7 @@
 """A round of experience as unpadded tensors, and a micro-batch of it."""
 
 import copy
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
@@ -177,14 +178,14 @@ class Experience:
         new_starts = lengths.cumsum(0) - lengths
         return torch.arange(int(lengths.sum())) + (old_starts - new_starts).repeat_interleave(lengths)
 
-    def select(self, rows: Tensor, tokens: Tensor | None = None) -> Self:
+    def select(self, rows: Tensor, tokens: Tensor | range | None = None) -> Self:
         """Return these completions, with all their tokens unless `tokens` says which."""
         if tokens is None:
             tokens = self.token_index(rows)
         fields: dict[str, Any] = {}
         for name, values in self._tensors().items():
             is_per_token = len(values) == len(self.ids)
-            fields[name] = values[tokens if is_per_token else rows]
+            fields[name] = _take(values, tokens if is_per_token else rows)
         if self.images:
             fields["images"] = [self.images[row] for row in rows.tolist()]
         if self.contexts:
@@ -290,7 +291,7 @@ class Batch(Experience):
             if start == stop:
                 part = whole.filler_row()
             else:
-                part = whole.select(torch.arange(start, stop), torch.arange(token_starts[start], token_starts[stop]))
+                part = whole.select(torch.arange(start, stop), range(token_starts[start], token_starts[stop]))
             part.filler = start == stop
             part.micro_batch_sizes = (stop - start,)
             parts.append(part)
@@ -301,6 +302,15 @@ class Batch(Experience):
         shapes = f"{tuple(self.weights.shape)}, not {tuple(token_losses.shape)}"
         require(token_losses.shape == self.weights.shape, f"`reduce` takes one loss per token, of shape {shapes}.")
         return (token_losses.float().where(self.weights > 0, 0) * self.weights).sum()
+
+
+def _take(values: Tensor, index: Tensor | range) -> Tensor:
+    """Return a copy of `values[index]`, in the fastest way for this kind of index."""
+    if isinstance(index, range):
+        return values[index.start : index.stop].clone()
+    if index.dtype == torch.long and index.device == values.device:
+        return values.index_select(0, index)
+    return values[index]
 
 
 class _Row(NamedTuple):
@@ -327,9 +337,9 @@ def _as_row(trajectory: Trajectory, group_prompt: list[int], group_images: Place
         episodes = [sequence.episode for sequence in sequences]
         contexts = [Context(each.prompt_ids, len(each.episode.ids), each.images) for each in sequences]
 
-    ids: list[int] = []
-    for episode in episodes:
-        ids += episode.ids
+    ids = episodes[0].ids
+    if len(episodes) > 1:
+        ids = list(chain.from_iterable(episode.ids for episode in episodes))
     if trajectory.has_failed:
         action_mask = np.zeros(len(ids), bool)
     elif any(episode.chosen for episode in episodes):
@@ -341,7 +351,7 @@ def _as_row(trajectory: Trajectory, group_prompt: list[int], group_images: Place
         logprobs = joined_lists([episode.logprobs or () for episode in episodes], np.float32)
     rewards = np.zeros(len(ids), np.float32)
     if trajectory.score.per_token:
-        rewards[-len(trajectory.score.per_token) :] = trajectory.score.per_token
+        rewards[-len(trajectory.score.per_token) :] = joined_lists([trajectory.score.per_token], np.float32)
     return _Row(ids, action_mask, logprobs, rewards, images, contexts)
 
 
@@ -416,8 +426,9 @@ def _as_one_tensor(rows: list[np.ndarray]) -> Tensor:
 
 
 def joined_lists(lists: Sequence[Sequence[float]], dtype: type) -> np.ndarray:
-    """Return the numbers of these lists in one array. numpy reads a list many times faster than torch does."""
-    return np.fromiter(chain.from_iterable(lists), dtype, count=sum(map(len, lists)))
+    """Return the numbers of these lists in one array. `struct` reads a list faster than numpy or torch does."""
+    code = np.dtype(dtype).char
+    return np.frombuffer(bytearray().join(struct.pack(f"{len(each)}{code}", *each) for each in lists), dtype)
 
 
 def joined_ranges(ranges: Sequence[range]) -> np.ndarray:

@@ -386,9 +386,10 @@ class PolicyModule(LightningModule):
             with torch.no_grad(), self.autocast():
                 results = passes(batch.to(self.device))
             for name, values in results.items():
-                total = totals.setdefault(name, torch.zeros(num_tokens))
+                if name not in totals:
+                    totals[name] = torch.zeros(num_tokens)
                 if not batch.filler:
-                    total[batch.places] = values.float().cpu()
+                    totals[name][batch.places] = values.float().cpu()
         return experience.replace(**{name: ranks.sum(total) for name, total in totals.items()})
 
     def track(self, name: str, values: Values, mask: Tensor | None = None) -> None:

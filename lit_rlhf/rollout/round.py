@@ -1,20 +1,24 @@
 """A round as every rank holds it, and how its groups come together from the ranks and from several tries."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.text import printable
 from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.experience import joined_lists
 from lit_rlhf.metrics import zero_variance_groups
 from lit_rlhf.types import Prompt, Sample
 
 Group = list[Sample]  # The completions of one prompt.
 Key = tuple[int | str, ...]  # The run's seed, and what the samples are for.
 _CHANGED_BY_ENVIRONMENTS = ("ids", "text", "content", "prefill", "images")  # These are fields of a prompt.
+_MIN_TOKENS_TO_COMPRESS = 512  # A shorter episode is sent faster as it is.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +69,8 @@ def gather_groups(
     ranks: Ranks, prompts: Sequence[Prompt], group_size: int, samples: Sequence[Sample], metrics: Mapping[str, list]
 ) -> tuple[list[Group], dict[str, list[float]]]:
     """Return the groups and the rewards' metrics of all ranks. `samples` are those of this rank's prompts."""
+    if ranks.size > 1:
+        samples = [_compressed(sample) for sample in samples]
     gathered = ranks.gather(([_without_prompt(sample) for sample in samples], metrics))
     samples_by_rank = [iter(sent) for sent, _ in gathered]
     groups = []
@@ -89,6 +95,50 @@ def _with_prompt(prompt: Prompt, fields: dict[str, Any], changes: dict[str, Any]
     if changes:
         prompt = Prompt(columns=prompt.columns, source=prompt.source, **changes)
     return Sample(prompt=prompt, **fields)
+
+
+def _compressed(sample: Sample) -> Sample:
+    """Return a sample that is only good for pickling, and that unpickles as an equal of this one.
+
+    Every rank unpickles the whole round, which takes a step for each number. An action mask and an environment's
+    rewards seldom change from token to token, so they are sent as runs of equal values.
+    """
+    episode = sample.episode
+    if len(episode.ids) < _MIN_TOKENS_TO_COMPRESS:
+        return sample
+    episode = replace(episode, chosen=_as_runs(episode.chosen, bool))
+    score = replace(sample.score, per_token=_as_runs(sample.score.per_token, np.float64))
+    turns = sample.turns and replace(sample.turns, rewards=_as_runs(sample.turns.rewards, np.float64))
+    return replace(sample, episode=episode, score=score, turns=turns)
+
+
+@dataclass
+class _Runs:
+    """A list that is pickled as its runs of equal values, and that unpickles as a plain list."""
+
+    values: list
+    lengths: list[int]
+
+    def __reduce__(self) -> tuple[Callable[..., list], tuple]:
+        return _from_runs, (self.values, self.lengths)
+
+
+def _as_runs(values: list | None, dtype: type) -> Any:
+    if not values:
+        return values
+    array = joined_lists([values], dtype)
+    bits = array.view(f"u{array.itemsize}")  # Compared as numbers, 0.0 and -0.0 would be one run.
+    starts = np.flatnonzero(np.append(True, bits[1:] != bits[:-1]))
+    if 8 * len(starts) > len(values):  # Such short runs would take longer.
+        return values
+    return _Runs(array[starts].tolist(), np.diff(starts, append=len(values)).tolist())
+
+
+def _from_runs(values: list, lengths: list[int]) -> list:
+    result = []
+    for value, length in zip(values, lengths, strict=True):
+        result += [value] * length
+    return result
 
 
 def joined(parts: Sequence[Round]) -> Round:
