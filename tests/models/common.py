@@ -2,11 +2,13 @@
 
 import copy
 
+import numpy as np
 import torch
 
 from lit_rlhf import Experience
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.models.checks import probe_batch, verify_fast_path
+from lit_rlhf.models.parts import routers
 
 SMALL = {"intermediate_size": 48, "num_key_value_heads": 2}
 SCALED_HEADS = {"cohere": {**SMALL, "logit_scale": 0.4}, "granite": {**SMALL, "logits_scaling": 3.0}}
@@ -66,3 +68,32 @@ def gradients(loss, model):
     parameters = dict(model.named_parameters())
     results = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
     return {name: gradient for name, gradient in zip(parameters, results, strict=True) if gradient is not None}
+
+
+def stock_experts(model, ids):
+    """Return the experts that the standard forward pass chooses, (positions, layers, k), in ascending order."""
+    chosen = []
+
+    def note(router, inputs, output):
+        indices = [tensor for tensor in output if not tensor.is_floating_point()]
+        chosen.append(indices[0] if indices else output[1].topk(2).indices)  # Llama 4 returns only scores.
+
+    hooks = [router.register_forward_hook(note) for router in routers(model)]
+    with torch.no_grad():
+        model(torch.tensor([ids]))
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(chosen, 1).sort().values.tolist()
+
+
+def assert_has_the_stock_experts(model, prompt, episode):
+    assert np.sort(episode.experts).tolist() == stock_experts(model, prompt + episode.ids[:-1])
+
+
+def assert_a_round_has_the_stock_experts(model, experience):
+    """Check the experts of every prompt and completion of a round that `model` sampled."""
+    lengths = experience.lengths.tolist()
+    rows = zip(experience.groups, experience.ids.split(lengths), experience.experts.split(lengths), strict=True)
+    for group, ids, experts in rows:
+        whole = torch.cat([experience.prompt_experts[group], experts[:-1]])
+        assert whole.sort().values.tolist() == stock_experts(model, experience.prompts[group] + ids[:-1].tolist())

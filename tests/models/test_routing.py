@@ -1,6 +1,8 @@
 """Routing replay: the sampler records its experts, and the learner trains on them."""
 
 import copy
+import random
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from lit_rlhf import GRPO, PPO, Episode, Experience, LoRA, Request, Sampling, UsageError
+from lit_rlhf.callbacks import SampleObserver
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.fallback import LOOPS, run_loop
@@ -20,10 +23,12 @@ from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.routing import RoutedModel, find_routers
 from lit_rlhf.types import Score, TokenSequence, Trajectory
 from tests.algorithms.common import assert_same_tensors, weights_of
-from tests.families import make_family, of_kind
+from tests.environments.common import Dice, chatml_tokenizer
+from tests.families import make_family, of_kind, save_family
 from tests.generation.common import STOPS, run_episodes
-from tests.models.common import gradients, verified
-from tests.processes.jobs import SaveEachStep
+from tests.models.common import assert_a_round_has_the_stock_experts, assert_has_the_stock_experts, gradients, verified
+from tests.processes.jobs import SaveEachStep, set_up
+from tests.processes.launch import launch_shared
 from tests.runs import fit, make_data, make_module, sgd
 from tests.tiny import make_model
 
@@ -34,26 +39,6 @@ def replaying(model, **options):
     policy = verified(Policy(copy.deepcopy(model), **options))
     policy.routers = find_routers(policy, probe_batch(list(range(16))))
     return policy
-
-
-def stock_experts(model, ids):
-    """Return the experts that the standard forward pass chooses, (positions, layers, k), in ascending order."""
-    chosen = []
-
-    def note(router, inputs, output):
-        indices = [tensor for tensor in output if not tensor.is_floating_point()]
-        chosen.append(indices[0] if indices else output[1].topk(2).indices)  # Llama 4 returns only scores.
-
-    hooks = [router.register_forward_hook(note) for router in routers(model)]
-    with torch.no_grad():
-        model(torch.tensor([ids]))
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(chosen, 1).sort().values.tolist()
-
-
-def assert_has_the_stock_experts(model, prompt, episode):
-    assert np.sort(episode.experts).tolist() == stock_experts(model, prompt + episode.ids[:-1])
 
 
 def plain_logprobs(model, prompt, ids, experts):
@@ -256,6 +241,73 @@ def test_in_fp32_it_is_off_and_changes_nothing_when_it_is_on():
     assert off.rounds[0].experts is None
     assert on.rounds[0].experts.dtype == torch.int8
     assert_same_tensors(weights_of(modules[1]), weights_of(modules[0]), 1e-6)
+
+
+class SlowDice(Dice):
+    def step(self, message):
+        time.sleep(random.SystemRandom().random() / 100)
+        return super().step(message)
+
+
+@pytest.mark.parametrize("fast_path", [True, False], ids=["engine", "fallback"])
+def test_episodes_have_the_experts_of_their_turns_and_replies_and_no_batch_depends_on_timing(fast_path, monkeypatch):
+    tokenizer = chatml_tokenizer()
+    model = make_family("qwen3_moe", vocab_size=len(tokenizer), max_position_embeddings=512)
+    model.generation_config.eos_token_id = list(range(0, len(tokenizer), 4))
+    options = {"tokenizer": tokenizer, "environment_factory": SlowDice, "max_turns": 3, "fast_path": fast_path}
+    options |= {"sampling": Sampling(max_new_tokens=300), "routing_replay": True, "kl_coef": 0}
+    append = Sequences.append
+
+    def batch_sizes_of_a_run():
+        sizes = []
+        monkeypatch.setattr(Sequences, "append", lambda *given: sizes.append(len(given[1])) or append(*given))
+        experience = fit(make_module(GRPO, copy.deepcopy(model), None, **options)).rounds[0]
+        assert not experience.chosen.all()
+        assert_a_round_has_the_stock_experts(model, experience)
+        return sizes
+
+    assert batch_sizes_of_a_run() == batch_sizes_of_a_run()
+
+
+def test_only_samples_that_are_trained_on_have_experts():
+    recorded = {}
+
+    class Watch(SampleObserver):
+        def on_samples(self, trainer, module, stage, groups):
+            recorded[stage] = groups[0][0].episode.experts is not None
+
+    fit(
+        make_module(GRPO, make_family("olmoe"), routing_replay=True), make_data(val_prompts=["ab"]), callbacks=[Watch()]
+    )
+    assert recorded == {"train": True, "val": False}
+
+
+def gap_on_ranks(policy, strategy, **options):
+    module = {"sampling": Sampling(max_new_tokens=12), "gradient_checkpointing": True, **options}
+    trainer, module, data, run = set_up(policy, strategy, module=module, precision="bf16-mixed", max_epochs=1)
+    trainer.fit(module, datamodule=data)
+    return run.metrics[0]["policy/sampler_gap"], run.rounds[0].experts is not None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "options"), [("fsdp2", {}), ("zero3", {}), ("zero3", {"lockstep": True})])
+def test_sharded_ranks_replay_each_others_experts(tmp_path, strategy, options):
+    folder = save_family(tmp_path, "qwen3_moe")
+    with_near_ties().save_pretrained(folder)
+    gap, has_experts = launch_shared(gap_on_ranks, folder, strategy, **options)
+    assert has_experts
+    assert gap < launch_shared(gap_on_ranks, folder, strategy, routing_replay=False, **options)[0] / 2
+
+
+def test_a_run_that_began_before_routing_replay_resumes_without_it(tmp_path):
+    fit(make_module(GRPO, make_family("olmoe")), callbacks=[SaveEachStep(tmp_path)], precision="bf16-mixed")
+    checkpoint = torch.load(tmp_path / "end-1.ckpt", weights_only=False)
+    del checkpoint["lit_rlhf"]["state"]["defaults"]  # The releases so far stored none.
+    torch.save(checkpoint, tmp_path / "old.ckpt")
+    for name, replays in (("end-1", True), ("old", False)):
+        module = make_module(GRPO, make_family("olmoe"))
+        run = fit(module, ckpt_path=tmp_path / f"{name}.ckpt", precision="bf16-mixed", max_epochs=2)
+        assert (run.rounds[0].experts is not None) == replays
 
 
 class ForcingSampler:

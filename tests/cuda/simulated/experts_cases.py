@@ -1,17 +1,23 @@
 """A mixture of experts in CUDA graphs, on cards with and without a grouped matmul kernel."""
 
+import copy
+import sys
+
 import pytest
 import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.integrations import moe
 
-from lit_rlhf import Request, Sampling
+import lit_rlhf.kernels
+from lit_rlhf import GRPO, Request, Sampling
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.graphs import graph_backend_for
 from lit_rlhf.generation.sequence import Sequences
 from tests.cuda.simulated import cuda
 from tests.cuda.simulated.device import DEVICE, NAME, state
 from tests.families import make_family
+from tests.models.common import assert_a_round_has_the_stock_experts
+from tests.runs import fit, make_module
 
 cuda.install()
 
@@ -66,3 +72,14 @@ def test_a_large_batch_is_not_captured_where_transformers_would_copy_its_experts
             engine.finish([Request(prompt_ids=[3, 4], seeds=list(range(rows)))])
     assert sampler.uses_graphs
     assert captured_rows == [16]
+
+
+def test_cuda_graphs_record_the_experts_while_the_host_runs_ahead(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lit_rlhf.kernels.triton_attention", None)
+    monkeypatch.delattr(lit_rlhf.kernels, "triton_attention", raising=False)
+    model = make_family("qwen3_moe")
+    model.set_experts_implementation("batched_mm")  # This device's grouped matmul is a loop on the host.
+    module = make_module(GRPO, copy.deepcopy(model), routing_replay=True, sampling=Sampling(max_new_tokens=14))
+    run = fit(module, **cuda.on_device())
+    assert module.sampler.path == "fast with graphs"
+    assert_a_round_has_the_stock_experts(model, run.rounds[0])
