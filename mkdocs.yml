@@ -52,6 +52,7 @@ nav:
       - memory.md
       - scaling.md
       - gpu.md
+      - gpu-check.md
       - vllm.md
   - Measurements:
       - results.md

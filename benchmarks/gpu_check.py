@@ -1,74 +1,146 @@
-"""Tests and measures a GPU within ten minutes, with no download: python -m benchmarks.gpu_check --out FOLDER
+"""Tests a GPU and then measures it, with no download: python -m benchmarks.gpu_check --out FOLDER
 
-The folder gets `report.json`, rewritten whenever a result comes in, `log.txt`, and a profile for each model.
+The folder gets `report.json`, which is rewritten whenever a result comes in, `log.txt` and `profiles.txt`.
+docs/gpu-check.md describes the parts and the report.
 """
 
 import argparse
 import contextlib
+import gc
 import importlib
 import json
+import multiprocessing
 import os
 import signal
-import subprocess
+import socket
 import sys
+import tempfile
 import time
-import traceback
 from pathlib import Path
+from typing import Any
 
-# Each part runs in a process of its own. The numbers are shares of the time that is left when a part starts.
-PARTS = {"machine": 1, "1.5B": 8, "tests": 8, "strategies": 4, "7B": 12}
-SECONDS = 570
-MIN_PART_SECONDS = 45  # A part's imports alone can take 30 seconds.
+# Each part has a weight, which decides its share of `--seconds`.
+CORRECTNESS = {
+    "machine": 1,
+    "learning": 2,
+    "full_cache": 4,
+    "tools": 3,
+    "experts": 4,
+    "long": 4,
+    "images": 3,
+    "fp16": 3,
+    "reward_model": 3,
+    "strategies": 3,
+    "two_ranks": 2,
+    "zero": 3,
+    "tests": 10,
+}
+TIMINGS = {"round": 10, "updates": 14, "lora_round": 20}
+PARTS = CORRECTNESS | TIMINGS
+GROUPS = {"correctness": CORRECTNESS, "timings": TIMINGS}
+RANKS = {"two_ranks": 2}
+MAX_PART_SECONDS = 900
+SHARES_PER_PART = 3  # Most parts end early, so one may overrun its share of the time. This only stops a hang.
+
+# These are imported once, in a process from which every part is forked.
+_PRELOADED = [
+    "benchmarks.gpu_parts",
+    "peft",
+    "transformers.models.qwen2.modeling_qwen2",
+    "transformers.models.qwen3.modeling_qwen3",
+]
 
 
-def run_part(name: str, folder: Path, device: str) -> None:
-    """Run a part in this process, and append each result to the file that `supervise` reads."""
-    parts = importlib.import_module("benchmarks.gpu_parts")
-    with (folder / "results.jsonl").open("a", buffering=1) as file:
-        try:
-            for result in parts.results_of(name, folder, device):
-                print(json.dumps(result), file=file)
-        except Exception as error:
-            print(json.dumps({"error": "".join(traceback.format_exception_only(error))[-2000:]}), file=file)
-            raise
+def process_context(device: str) -> Any:
+    """Return how to start a part: by a fork, which saves the imports, unless a forked process cannot use the GPU."""
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # An import can then look for a GPU and not open it.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    probe = context.Process(target=use_device, args=(device,), daemon=True)
+    probe.start()
+    probe.join(60)
+    probe.kill()
+    if probe.exitcode == 0:
+        return context
+    return multiprocessing.get_context("spawn")
 
 
-def supervise(name: str, report: dict, folder: Path, device: str, seconds: float) -> None:
-    """Run a part in a process of its own for at most `seconds`, and keep its entry in the report up to date."""
-    entry = {"status": "running"}
-    report[name] = entry
-    results = folder / "results.jsonl"
-    started = time.monotonic()
-    results.write_text("")
-    command = [sys.executable, "-u", "-m", "benchmarks.gpu_check", f"--out={folder}", f"--device={device}"]
-    with (folder / "log.txt").open("a", buffering=1) as log:
-        print(f"\n===== {name}", file=log)
-        process = subprocess.Popen([*command, f"--inside={name}"], stdout=log, stderr=log, start_new_session=True)
+def use_device(device: str) -> None:
+    import torch
+
     try:
-        while entry["status"] == "running":
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(1)
-            exit_code = process.poll()
-            entry["seconds"] = round(time.monotonic() - started)
-            for line in results.read_text().split("\n")[:-1]:  # The last line may be incomplete.
-                entry |= json.loads(line)
-            entry["status"] = status_of(entry, exit_code, seconds)
-            write(report, folder)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # Its children would keep the GPU's memory too.
-        process.wait()
-        results.unlink()
-        if entry["status"] == "running":
-            entry["status"] = "interrupted"
-            write(report, folder)
+        torch.ones(1, device=device).item()
+    except (AssertionError, RuntimeError):
+        sys.exit(1)
 
 
-def status_of(entry: dict, exit_code: int | None, seconds: float) -> str:
-    if exit_code is None:
-        return "timed out" if entry["seconds"] >= seconds else "running"
-    if exit_code or entry.get("failed"):
+def run_rank(name: str, device: str, folder: Path, scratch: Path, environment: dict[str, str]) -> None:
+    """Run one rank of a part in this new process, with all its output in the log."""
+    os.setsid()
+    gc.freeze()  # Collections then skip the million objects that the imports have left.
+    os.environ.update(environment)
+    with (folder / "log.txt").open("a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+            stream.reconfigure(line_buffering=True)
+    importlib.import_module("benchmarks.gpu_parts").run_part(name, device, folder, scratch)
+
+
+def rank_environments(ranks: int) -> list[dict[str, str]]:
+    """Return the variables by which each rank finds the others."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    if ranks == 1:
+        return [address]
+    return [address | {"LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+def supervise(name: str, report: dict, folder: Path, device: str, seconds: float, context: Any) -> None:
+    """Run a part in processes of its own for at most `seconds`, and keep its entry in the report up to date."""
+    entry: dict[str, Any] = {"status": "running"}
+    report[name] = entry
+    started = time.monotonic()
+    with (folder / "log.txt").open("a") as log:
+        print(f"\n===== {name}", file=log)
+    processes = []
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:  # The part's models are written here.
+        results = Path(scratch, "results.jsonl")
+        results.touch()
+        try:
+            for environment in rank_environments(RANKS.get(name, 1)):
+                process = context.Process(target=run_rank, args=(name, device, folder, Path(scratch), environment))
+                process.start()
+                processes.append(process)
+            while entry["status"] == "running":
+                time.sleep(0.1)
+                exit_codes = [process.exitcode for process in processes]
+                elapsed = time.monotonic() - started
+                entry["seconds"] = round(elapsed)
+                for line in results.read_text().split("\n")[:-1]:  # The last line may be incomplete.
+                    entry |= json.loads(line)
+                entry["status"] = status_of(entry, exit_codes, is_late=elapsed >= seconds)
+                write(report, folder)
+        finally:
+            for process in processes:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # Its children would keep the GPU's memory too.
+                process.kill()
+                process.join()
+            if entry["status"] == "running":
+                entry["status"] = "interrupted"
+                write(report, folder)
+
+
+def status_of(entry: dict, exit_codes: list[int | None], *, is_late: bool) -> str:
+    if any(exit_codes):
         return "failed"
+    if None in exit_codes:
+        return "timed out" if is_late else "running"
+    if entry.get("failed"):
+        return "failed"
+    if entry.get("missing"):
+        return "not run"
     return "passed"
 
 
@@ -78,18 +150,36 @@ def write(report: dict, folder: Path) -> None:
     (folder / "report.tmp").replace(folder / "report.json")
 
 
+def chosen_parts(names: list[str]) -> list[str]:
+    """Return the parts that these names of parts and groups stand for, each once."""
+    parts = []
+    for name in names:
+        parts += GROUPS.get(name, [name])
+    return list(dict.fromkeys(parts))
+
+
+def time_limit(remaining_parts: list[str], seconds_left: float) -> float:
+    """Return how long the first of the remaining parts may take."""
+    share = PARTS[remaining_parts[0]] / sum(PARTS[name] for name in remaining_parts)
+    return min(seconds_left * min(1, SHARES_PER_PART * share), MAX_PART_SECONDS)
+
+
+def summary(name: str, entry: dict) -> str:
+    """Return a part's status, with a line for each reason why it did not pass and for each published figure."""
+    lines = [f"{name:<13}{entry['status']} after {entry['seconds']} s"]
+    details = [*entry.get("failed", ()), entry.get("error"), entry.get("missing"), *entry.get("comparisons", ())]
+    lines += [f"{'':<13}{detail.strip()[:300]}" for detail in details if detail]
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="the folder to write to")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu runs it at toy size")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all parts together")
-    parser.add_argument("--inside", help=argparse.SUPPRESS)
+    parser.add_argument("--parts", nargs="+", choices=[*GROUPS, *PARTS], default=list(GROUPS))
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="a limit for all parts together")
     arguments = parser.parse_args()
     folder = arguments.out.resolve()
-    if arguments.inside:
-        run_part(arguments.inside, folder, arguments.device)
-        return
     if folder.is_file() or (folder / "report.json").exists():
         parser.error(f"{folder} is a file, or holds a report already. Name another folder.")
     if not arguments.seconds > 0:
@@ -97,14 +187,18 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(ending, lambda number, frame: sys.exit(128 + number))
-    report = {}
+
     end = time.monotonic() + arguments.seconds
-    for index, name in enumerate(arguments.parts):
-        share = PARTS[name] / sum(PARTS[later] for later in arguments.parts[index:])
-        left = end - time.monotonic()
-        supervise(name, report, folder, arguments.device, min(left, max(left * share, MIN_PART_SECONDS)))
-        print(f"{name}: {json.dumps(report[name])}", flush=True)
-    sys.exit(any(entry["status"] != "passed" for entry in report.values()))
+    context = process_context(arguments.device)
+    names = chosen_parts(arguments.parts)
+    report: dict[str, dict] = {}
+    for index, name in enumerate(names):
+        seconds = time_limit(names[index:], end - time.monotonic())
+        supervise(name, report, folder, arguments.device, seconds, context)
+        print(summary(name, report[name]), flush=True)
+    unfinished = [name for name in names if report[name]["status"] != "passed"]
+    if unfinished:
+        sys.exit(f"Not all parts passed. To repeat those: --parts {' '.join(unfinished)}")
 
 
 if __name__ == "__main__":

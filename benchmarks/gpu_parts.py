@@ -1,121 +1,86 @@
-"""The parts of `gpu_check`. Each yields dicts for the report, and fails if one of them sets `failed`."""
+"""Runs one part of `gpu_check`, and holds the two parts that train nothing themselves."""
 
+import faulthandler
 import importlib.metadata
 import importlib.util
-import os
 import re
-import socket
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
-import torch
+from benchmarks import gpu_ranks, gpu_scenarios, gpu_timings
+from benchmarks.gpu_card import Card, Part, append_result, watch_fallbacks
 
-from benchmarks.gpu_peaks import peaks
-
-
-def results_of(name: str, folder: Path, device: str) -> Iterator[dict]:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError("torch sees no GPU. `--device cpu` runs the same code at toy size.")
-    parts = {"machine": machine, "tests": tests, "strategies": strategies}
-    if name in parts:
-        return parts[name](device)
-    from benchmarks.gpu_rounds import rounds
-
-    return rounds(name, folder, device)
+_LIBRARIES = ("torch", "triton", "transformers", "lightning", "peft", "deepspeed")
+_TEST_OUTCOME = re.compile(r"\b(PASSED|FAILED|ERROR|SKIPPED)\b")
 
 
-def machine(device: str) -> Iterator[dict]:
-    """Yield the versions of the libraries, and the device's name, memory and peak speeds."""
-    versions = dict.fromkeys(("torch", "triton", "transformers", "lightning", "peft", "deepspeed"))
+def machine(part: Part) -> None:
+    """Report the versions of the libraries, and the card's sizes and peak speeds."""
+    versions = dict.fromkeys(_LIBRARIES)
     for name in versions:
         if importlib.util.find_spec(name):
             versions[name] = importlib.metadata.version(name)
-    yield versions
-    if device == "cuda":
-        yield {"gpu": torch.cuda.get_device_name(), "memory_bytes": torch.cuda.mem_get_info()[1]}
-    yield peaks(device)
+    part.report(versions=versions, **vars(part.card), precision=part.card.precision)
+    part.report(**gpu_timings.peak_speeds(part.card))
 
 
-def tests(device: str) -> Iterator[dict]:
-    """Run the GPU tests, and yield the counts after each one, because the time may run out."""
-    command = [sys.executable, "-m", "pytest", "-m", "cuda", "-v", "--tb=short", "--show-capture=no"]
-    if device == "cuda" and importlib.util.find_spec("xdist"):
-        command += ["-n", "6"]  # The tests are small and mostly wait for the host, so several share the GPU.
-    passed = 0
-    failed = []
-    line = ""
+def tests(part: Part) -> None:
+    """Run the GPU tests, and report the counts after each one, because the time may run out."""
+    command = [sys.executable, "-u", "-m", "pytest", "-m", "cuda", "-v", "-rs", "--tb=short", "-p", "no:cacheprovider"]
+    workers = _test_workers(part.card)
+    if workers > 1:
+        command += ["-n", str(workers)]
+    counts = dict.fromkeys(("passed", "skipped"), 0)
     with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
             print(line, end="")
-            outcome = re.search(r"\b(PASSED|FAILED|ERROR)\b.*\d+%\]|\d+%\] (PASSED|FAILED|ERROR)\b", line)
-            if outcome is None:
+            outcome = _TEST_OUTCOME.search(line)
+            if outcome is None or "%]" not in line:
                 continue
-            if "PASSED" in outcome.groups():
-                passed += 1
-            else:
-                failed.append(line.strip()[:300])
-            yield {"passed": passed, "failed": failed}
-    yield {"summary": line.strip("= \n"), "failed": failed or bool(process.returncode)}
+            kind = outcome.group().lower()
+            part.require(kind in counts, line.strip()[:300])
+            if kind in counts:
+                counts[kind] += 1
+                part.report(**counts)
+    part.require(process.returncode == 0, f"pytest exited with {process.returncode}.")
+    part.require(counts["passed"] or not part.card.is_gpu, "No test ran.")
 
 
-def strategies(device: str) -> Iterator[dict]:
-    """Train with each strategy on one rank, over NCCL or else gloo.
-
-    Each must give the plain run's weights in fp32, and must also run in bf16.
-    """
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    plain_weights = None
-    failed = []
-    for name, make_strategy in _strategy_makers().items():
-        os.environ.update(address)
-        try:
-            weights, _ = _tiny_run(make_strategy(), device, "32-true")
-            if name == "single":
-                plain_weights = weights
-            difference = max(float((weights[key] - plain_weights[key]).abs().max()) for key in plain_weights)
-            _, in_bf16 = _tiny_run(make_strategy(), device, "bf16-mixed")
-            result = {"difference_in_fp32": difference, "in_bf16": in_bf16}
-            if not (difference < 1e-5 and in_bf16["sampler_gap"] < 0.03):
-                failed.append(name)
-        except Exception as error:
-            traceback.print_exc()
-            result = {"error": repr(error)[:500]}
-            failed.append(name)
-        yield {name: result, "failed": failed}
+def _test_workers(card: Card) -> int:
+    """Return how many processes run the tests. These are small and mostly wait for the host, so they share the GPU."""
+    if not (card.is_gpu and importlib.util.find_spec("xdist")):
+        return 1
+    return min(8, int(card.host_bytes / 8e9), int(card.gpu_bytes / 5e9))
 
 
-def _strategy_makers() -> dict[str, Callable[[], object]]:
-    from lightning.pytorch.strategies import ModelParallelStrategy
+FUNCTIONS = {
+    "machine": machine,
+    "learning": gpu_scenarios.learning,
+    "full_cache": gpu_scenarios.full_cache,
+    "tools": gpu_scenarios.tools,
+    "experts": gpu_scenarios.two_rounds,
+    "long": gpu_scenarios.long,
+    "images": gpu_scenarios.images,
+    "fp16": gpu_scenarios.two_rounds,
+    "reward_model": gpu_scenarios.reward_model,
+    "strategies": gpu_ranks.strategies,
+    "two_ranks": gpu_ranks.two_ranks,
+    "zero": gpu_ranks.zero,
+    "tests": tests,
+    "round": gpu_timings.timed_round,
+    "updates": gpu_timings.updates,
+    "lora_round": gpu_timings.timed_round,
+}
 
-    from lit_rlhf.strategies import DeepSpeedStrategy
 
-    makers = {"single": lambda: "auto", "ddp": lambda: "ddp", "fsdp2": ModelParallelStrategy}
-    if importlib.util.find_spec("deepspeed"):
-        for stage in (1, 2, 3):
-            makers[f"zero{stage}"] = partial(DeepSpeedStrategy, stage=stage)
-    return makers
-
-
-def _tiny_run(strategy: object, device: str, precision: str) -> tuple[dict, dict]:
-    """Train and validate a tiny model. Return its weights, and a summary of the run."""
-    from lit_rlhf.distributed.strategy import full_tensor
-    from tests.runs import PROMPTS, make_data, make_module, make_trainer, sgd
-
-    module = make_module(optimizer=sgd)
-    data = make_data(val_prompts=PROMPTS[:2])
-    options = {"accelerator": device, "devices": 1, "strategy": strategy, "precision": precision}
-    trainer = make_trainer(max_epochs=2, accumulate_grad_batches=2, **options)
-    trainer.fit(module, datamodule=data)
-    gap = float(trainer.callback_metrics["policy/sampler_gap"])
-    weights = {name: full_tensor(parameter).float().cpu() for name, parameter in module.named_parameters()}
-    trainer.validate(module, datamodule=data, verbose=False)
-    backend = None
-    if strategy != "auto":
-        backend = torch.distributed.get_backend()
-    return weights, {"backend": backend, "sampler_gap": gap, "sampler": module.sampler.path}
+def run_part(name: str, device: str, folder: Path, scratch: Path) -> None:
+    faulthandler.enable()
+    try:
+        part = Part(name, Card.of(device, scratch), folder, scratch)
+        watch_fallbacks(part)
+        FUNCTIONS[name](part)
+    except Exception as error:
+        append_result(scratch, {"error": "".join(traceback.format_exception_only(error))[:2000]})
+        raise

@@ -65,7 +65,8 @@ def forward_flops(model: Any, experience: Any) -> tuple[float, float]:
     pairs = sum(len(prompt) * (len(prompt) + 1) / 2 for prompt in experience.prompts)  # of a query and a key it sees
     for group, length in zip(experience.groups.tolist(), experience.lengths.tolist(), strict=True):
         pairs += (length - 1) * (len(experience.prompts[group]) + length / 2)
-    trunk += 4 * config.hidden_size * attending * pairs
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    trunk += 4 * config.num_attention_heads * head_size * attending * pairs
     return trunk, 2 * head * tokens
 
 

@@ -1,6 +1,8 @@
 """Tests on a real GPU. They need only torch, lightning, transformers and peft, and skip DeepSpeed if it is missing."""
 
 import importlib.util
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -15,11 +17,14 @@ from tests.families import make_family
 from tests.generation.common import with_large_scores
 from tests.kernels.triton_cases import *  # noqa: F403 (here they run on the GPU)
 from tests.models.common import awkward_batch, gradients, verified
-from tests.runs import fit, make_data, make_module, sgd
+from tests.runs import fit, full_tensor, make_data, make_module, sgd
 from tests.tiny import FAST_FAMILIES, make_model
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 ON_GPU = {"accelerator": "cuda", "devices": 1}
+IS_BEFORE_AMPERE = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+HALF_PRECISION = "16-mixed" if IS_BEFORE_AMPERE else "bf16-mixed"
+BF16 = pytest.param("bf16-mixed", marks=pytest.mark.skipif(IS_BEFORE_AMPERE, reason="this GPU only emulates bf16"))
 
 
 def weights(module):
@@ -38,18 +43,18 @@ def test_in_fp32_a_gpu_gives_the_cpus_completions_and_weights(family, algorithm)
     torch.testing.assert_close(weights(modules[1]), weights(modules[0]), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["32-true", HALF_PRECISION])
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "falcon_h1", "gpt_oss", "llama4_text"])
 def test_current_families_stay_on_the_fast_path(family, precision):
     module = make_module(GRPO, make_family(family), lr=1e-4, sampling=Sampling(max_new_tokens=20))
     metrics = fit(module, max_epochs=2, precision=precision, **ON_GPU).metrics
     assert module.policy.fast and module.sampler.path.startswith("fast with Triton")
-    tolerance = {"32-true": 1e-4, "bf16-mixed": 0.03}[precision]
+    tolerance = {"32-true": 1e-4, HALF_PRECISION: 0.03}[precision]
     assert max(logged["policy/sampler_gap"] for logged in metrics) < tolerance
 
 
 @pytest.mark.parametrize("lora", [None, LoRA(r=2)], ids=["full", "lora"])
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("precision", [BF16, "16-mixed"])
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
 def test_mixed_precision_learns_on_the_fast_path(algorithm, precision, lora):
     def reward(completions):
@@ -70,14 +75,13 @@ def test_long_completions_with_large_scores_stay_close_to_the_learner(cache_toke
     module = make_module(
         policy=model, tokenizer=Numbers(), sampling=Sampling(max_new_tokens=700), cache_tokens=cache_tokens
     )
-    run = fit(module, make_data(["3 4 5", "6"], prompts_per_round=2), precision="bf16-mixed", **ON_GPU)
+    run = fit(module, make_data(["3 4 5", "6"], prompts_per_round=2), precision=HALF_PRECISION, **ON_GPU)
     assert module.sampler.path == "fast with Triton and graphs" and run.metrics[0]["policy/sampler_gap"] < 0.03
 
 
+@pytest.mark.skipif(IS_BEFORE_AMPERE, reason="needs FlashAttention")
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
 def test_variable_length_attention_is_verified_and_agrees_with_the_padded_calls(family):
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs FlashAttention")
     policy = verified(Policy(make_model(family))).cuda()
     batch = awkward_batch().to("cuda")
     results = []
@@ -109,16 +113,13 @@ def test_the_head_stays_within_its_byte_budget():
 @pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
 @pytest.mark.parametrize("strategy", ["deepspeed_stage_1", "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"])
 def test_lightnings_deepspeed_names_give_the_plain_run(strategy):
-    from tests.processes.launch import launch
-
-    torch.testing.assert_close(
-        launch(trained_weights, 1, strategy), launch(trained_weights, 1, "auto"), atol=1e-5, rtol=0
-    )
+    # A forked process could not use the GPU, which the import of DeepSpeed has opened.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        plain, sharded = pool.map(trained_weights, ["auto", strategy])
+    torch.testing.assert_close(sharded, plain, atol=1e-5, rtol=0)
 
 
 def trained_weights(strategy):
-    from tests.runs import full_tensor
-
     module = make_module(optimizer=sgd)
     fit(module, max_epochs=2, accumulate_grad_batches=2, strategy=strategy, **ON_GPU)
-    return {name: full_tensor(parameter).cpu() for name, parameter in module.named_parameters()}
+    return {name: full_tensor(parameter).cpu().numpy() for name, parameter in module.named_parameters()}
