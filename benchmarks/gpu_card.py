@@ -98,7 +98,8 @@ class Part:
         return "The CPU kernels" in fallback
 
     def report(self, **values: object) -> None:
-        append_result(self.scratch, values)
+        with (self.scratch / "results.jsonl").open("a") as results:
+            results.write(json.dumps(values) + "\n")
 
     def add_line(self, key: str, line: str) -> None:
         """Add a line to one of the entry's lists, unless it is there already."""
@@ -111,11 +112,6 @@ class Part:
         """Fail the part unless the condition holds. The part goes on, so that it still reports its figures."""
         if not condition:
             self.add_line("failed", failure)
-
-
-def append_result(scratch: Path, values: dict[str, object]) -> None:
-    with (scratch / "results.jsonl").open("a") as file:
-        file.write(json.dumps(values) + "\n")
 
 
 class FallbackHandler(logging.Handler):

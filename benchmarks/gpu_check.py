@@ -6,6 +6,7 @@ docs/gpu-check.md describes the parts and the report.
 
 import argparse
 import contextlib
+import faulthandler
 import gc
 import importlib
 import json
@@ -16,6 +17,7 @@ import socket
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +85,13 @@ def run_rank(name: str, device: str, folder: Path, scratch: Path, environment: d
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
             stream.reconfigure(line_buffering=True)
-    importlib.import_module("benchmarks.gpu_parts").run_part(name, device, folder, scratch)
+    faulthandler.enable()
+    try:
+        importlib.import_module("benchmarks.gpu_parts").run_part(name, device, folder, scratch)
+    except Exception as error:
+        with (scratch / "results.jsonl").open("a") as results:
+            results.write(json.dumps({"error": "".join(traceback.format_exception_only(error))[:2000]}) + "\n")
+        raise
 
 
 def rank_environments(ranks: int) -> list[dict[str, str]]:

@@ -1,16 +1,14 @@
 """Runs one part of `gpu_check`, and holds the two parts that train nothing themselves."""
 
-import faulthandler
 import importlib.metadata
 import importlib.util
 import re
 import subprocess
 import sys
-import traceback
 from pathlib import Path
 
-from benchmarks import gpu_ranks, gpu_scenarios, gpu_timings
-from benchmarks.gpu_card import Card, Part, append_result, watch_fallbacks
+from benchmarks import gpu_ranks, gpu_rounds, gpu_scenarios
+from benchmarks.gpu_card import Card, Part, watch_fallbacks
 
 _LIBRARIES = ("torch", "triton", "transformers", "lightning", "peft", "deepspeed")
 _TEST_OUTCOME = re.compile(r"\b(PASSED|FAILED|ERROR|SKIPPED)\b")
@@ -23,7 +21,7 @@ def machine(part: Part) -> None:
         if importlib.util.find_spec(name):
             versions[name] = importlib.metadata.version(name)
     part.report(versions=versions, **vars(part.card), precision=part.card.precision)
-    part.report(**gpu_timings.peak_speeds(part.card))
+    part.report(**gpu_rounds.peak_speeds(part.card))
 
 
 def tests(part: Part) -> None:
@@ -69,18 +67,13 @@ FUNCTIONS = {
     "two_ranks": gpu_ranks.two_ranks,
     "zero": gpu_ranks.zero,
     "tests": tests,
-    "round": gpu_timings.timed_round,
-    "updates": gpu_timings.updates,
-    "lora_round": gpu_timings.timed_round,
+    "round": gpu_rounds.timed_round,
+    "updates": gpu_rounds.updates,
+    "lora_round": gpu_rounds.timed_round,
 }
 
 
 def run_part(name: str, device: str, folder: Path, scratch: Path) -> None:
-    faulthandler.enable()
-    try:
-        part = Part(name, Card.of(device, scratch), folder, scratch)
-        watch_fallbacks(part)
-        FUNCTIONS[name](part)
-    except Exception as error:
-        append_result(scratch, {"error": "".join(traceback.format_exception_only(error))[:2000]})
-        raise
+    part = Part(name, Card.of(device, scratch), folder, scratch)
+    watch_fallbacks(part)
+    FUNCTIONS[name](part)

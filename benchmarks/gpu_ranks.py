@@ -52,7 +52,7 @@ def _compare(part: Part, makers: dict[str, Callable[[], object]]) -> None:
     plain_weights, _ = _tiny_run(part, "auto", "32-true")
     watch = Watch(part.card)
     _tiny_run(part, "auto", part.card.precision, watch)
-    limit = GAP_PER_ROUNDING * watch.rounds[-1].rounding
+    limit = GAP_PER_ROUNDING * watch.rounding
     for name, make_strategy in makers.items():
         try:
             with forced_collectives() as counts:

@@ -18,9 +18,9 @@ from lit_rlhf.distributed.strategy import has_finite_weights, weights_digest
 from lit_rlhf.models import head, varlen
 from lit_rlhf.modules.sampling import SampleObserver
 
-# The sampler and the learner round independently, so they differ by about 1.4 times what each differs from fp32.
+# The sampler and the learner round independently, so they may differ by 1.4 times what each differs from fp32.
 GAP_PER_ROUNDING = 3
-_ROUNDING_ROWS = 4
+_ROUNDING_ROWS = 8
 _ROUNDING_TOKENS = 256
 _CHECKED_ROUNDS = 2  # The second round is the first with trained weights, Adam's state and a merged adapter.
 # The plan leaves 15% of the card for its errors. A phase fails if it is off by more than that, and by a gigabyte.
@@ -46,16 +46,20 @@ class Phase:
 
 @dataclass
 class Round:
-    """What was measured in one round. `rounding` is None after the first rounds."""
+    """What was measured in one round."""
 
     phases: dict[str, Phase] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     experience: Any = None
-    rounding: float | None = None
 
 
 class Watch(SampleObserver):
-    """Measures each phase of each round. The phases have the names that the memory plan gives them."""
+    """Measures each phase of each round. The phases have the names that the memory plan gives them.
+
+    Attributes:
+        rounding: The `rounding_error` before the first update. After it, fp32 would also differ by a small step that 16
+            bits round away for the sampler and the learner alike, and the limit on their gap would be too high.
+    """
 
     def __init__(self, card: Card, *, measures_rounding: bool = True) -> None:
         self.card = card
@@ -75,17 +79,19 @@ class Watch(SampleObserver):
             self._end_phase("sampling")
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: object, batch_idx: int) -> None:
-        if batch_idx == 0:
-            self._end_phase("scoring")
+        if batch_idx > 0:
+            return
+        self._end_phase("scoring")
+        if self._measures_rounding and len(self.rounds) == 1:
+            self.rounding = rounding_error(module, trainer.datamodule.experience)
+            self._begin_phase()
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._end_phase("update")
         latest = self.rounds[-1]
         latest.metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
         latest.experience = trainer.datamodule.experience
-        module.zero_grad()  # This makes room for the passes below.
-        if self._measures_rounding and len(self.rounds) <= _CHECKED_ROUNDS:
-            latest.rounding = rounding_error(module, latest.experience)
+        module.zero_grad()  # The run frees them too, but only after the next phase has begun here.
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.paths = paths_of(module)
@@ -178,7 +184,7 @@ def check_run(part: Part, module: Any, watch: Watch) -> None:
     experience = watch.rounds[-1].experience
     part.report(precision=module.trainer.precision, completions=len(experience), tokens=int(experience.mask.sum()))
     part.report(paths=checked_paths(part, watch.paths))
-    part.report(sampler_gap=checked_gaps(part, watch.rounds))
+    part.report(sampler_gap=checked_gaps(part, watch))
     part.report(memory=checked_memory(part, module, watch))
     check_weights(part, watch)
 
@@ -218,14 +224,12 @@ def checked_paths(part: Part, paths: dict[str, bool]) -> dict[str, bool]:
     return paths
 
 
-def checked_gaps(part: Part, rounds: list[Round]) -> list[dict[str, float]]:
-    gaps = []
-    for measured in rounds[:_CHECKED_ROUNDS]:
-        gap = measured.metrics["policy/sampler_gap"]
-        limit = GAP_PER_ROUNDING * measured.rounding
-        gaps.append({"gap": gap, "rounding": measured.rounding, "limit": limit})
+def checked_gaps(part: Part, watch: Watch) -> dict[str, Any]:
+    limit = GAP_PER_ROUNDING * watch.rounding
+    gaps = [measured.metrics["policy/sampler_gap"] for measured in watch.rounds[:_CHECKED_ROUNDS]]
+    for gap in gaps:
         part.require(gap <= limit, f"The sampler gap is {gap:.2g}, and rounding explains at most {limit:.2g}.")
-    return gaps
+    return {"by_round": gaps, "rounding": watch.rounding, "limit": limit}
 
 
 def checked_memory(part: Part, module: Any, watch: Watch) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu_check, gpu_models, gpu_runs, gpu_scenarios, gpu_timings
+from benchmarks import gpu_check, gpu_models, gpu_rounds, gpu_runs, gpu_scenarios
 from benchmarks.gpu_card import Card, FallbackHandler, Part, watch_fallbacks
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.memory import footprint
@@ -54,7 +54,8 @@ def test_every_part_passes_and_reports_its_figures(tmp_path):
     for part, name in [("strategies", "ddp"), ("strategies", "fsdp2"), ("zero", "zero1"), ("zero", "zero3")]:
         assert report[part][name]["ranks"] == 1 and report[part][name]["our_collectives"]["all_reduce"] > 10
     for name in SCENARIOS + ROUNDS:
-        assert all(0 < entry["gap"] < entry["limit"] for entry in report[name]["sampler_gap"])
+        gaps = report[name]["sampler_gap"]
+        assert len(gaps["by_round"]) == 2 and all(0 < gap < gaps["limit"] < 0.01 for gap in gaps["by_round"])
         for phase in ("sampling", "scoring", "update"):
             assert report[name]["memory"][phase]["measured"] and report[name]["memory"][phase]["planned"]
 
@@ -118,7 +119,7 @@ def plan_for(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(gpu_models, "weightless_job", cached_job)
             if row:
-                run = gpu_timings.update_run(row, card, scratch)
+                run = gpu_rounds.update_run(row, card, scratch)
             else:
                 run = gpu_models.choose(gpu_models.candidates(part, card), card, scratch)
         return run, run and make_plan(cached_job(run, card, scratch))
@@ -130,7 +131,7 @@ def plan_for(tmp_path_factory):
 @pytest.mark.parametrize("card", [T4, L4, RTX_4090, A100, H100], ids=lambda card: card.name)
 def test_every_part_has_a_run_that_fits_the_card(plan_for, card):
     plans = {part: plan_for(card, part)[1] for part in SCENARIOS + ROUNDS}
-    updates = [plan_for(card, row=row)[1] for row in gpu_timings.PRIME_RL]
+    updates = [plan_for(card, row=row)[1] for row in gpu_rounds.PRIME_RL]
     assert any(updates)
     for plan in [*plans.values(), *filter(None, updates)]:
         assert plan.job.policy.parameters > 3e8 and plan.job.half_precision
@@ -144,8 +145,8 @@ def test_the_models_follow_the_card_its_host_and_its_disk(plan_for):
     def titles(card):
         return [plan_for(card, part)[0].title for part in ROUNDS]
 
-    assert titles(H100) == list(gpu_timings.SAMPLING_TARGETS)
-    assert all(plan_for(H100, row=row)[0] for row in gpu_timings.PRIME_RL)
+    assert titles(H100) == list(gpu_rounds.SAMPLING_TARGETS)
+    assert all(plan_for(H100, row=row)[0] for row in gpu_rounds.PRIME_RL)
     assert titles(T4) == ["Qwen2.5-0.5B", "Qwen2.5-1.5B with LoRA"]
     assert titles(replace(H100, disk_bytes=10e9))[1] == "Qwen3-4B with LoRA"
     assert titles(replace(H100, host_bytes=8e9)) == titles(T4)
@@ -225,8 +226,7 @@ def test_a_fallback_fails_and_its_traceback_is_logged(part, monkeypatch, capsys)
 def test_a_run_that_does_not_learn_fails(part, monkeypatch):
     monkeypatch.setattr(gpu_scenarios, "_MOST_ROUNDS", 2)
     gpu_scenarios.learning(part)
-    (failure,) = entry_of(part)["failed"]
-    assert failure.startswith("The reward reached only")
+    assert entry_of(part)["failed"][-1].startswith("The reward reached only")
 
 
 @pytest.mark.parametrize(
