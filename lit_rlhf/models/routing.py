@@ -1,4 +1,4 @@
-"""Routing replay (Ma et al. 2025): a mixture of experts trains each token on the experts that sampled it.
+"""Routing replay, also known as R3: a mixture of experts trains each token on the experts that sampled it.
 
 Where two experts nearly tie, rounding decides between them, and a sampler does not round as the learner does. So the
 sampler records its choices, and the learner repeats them.
