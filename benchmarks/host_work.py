@@ -34,7 +34,6 @@ from lit_rlhf.data import steps
 from lit_rlhf.models.critic import Critic
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.policy import Policy, PolicyOutput
-from lit_rlhf.models.varlen import VarlenAttention
 from lit_rlhf.rollout.round import Round, gather_groups
 from lit_rlhf.types import Episode, Prompt, Sample, Score, Turns
 
@@ -151,7 +150,7 @@ class Stopwatch(Callback):
             (steps, "arrange", "every rank: arranging micro-batches"),
             (Experience, "select", "shared: cutting micro-batches"),
             (Packing, "__init__", "shared: Packing, for all passes"),
-            (VarlenAttention, "__init__", "shared: index tables, for all passes"),
+            (Packing.by_varlen, "func", "shared: index tables, for all passes"),
         ]
         for owner, name, step in timed:
             self.seconds[step] = 0.0

@@ -44,6 +44,7 @@ from lit_rlhf.distributed.strategy import (
 from lit_rlhf.experience import Batch
 from lit_rlhf.memory.plan import Plan
 from lit_rlhf.models.parts import is_recurrent_layer, readers_of_weights
+from lit_rlhf.models.varlen import WITHOUT_CUDNN
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime import averaging, loggers
 from lit_rlhf.runtime.autosave import Autosave, SaveOnSignal
@@ -334,6 +335,8 @@ def _patch_for_this_run(trainer: Trainer) -> None:
     patches.enter_context(GuardedIO.of(trainer).checking_loads())
     patches.enter_context(letting_spike_detection_resume(trainer))
     patches.enter_context(killable_forks())
+    # It lasts for the run, because backward must recompute a layer of the fallback with the same kernel.
+    patches.enter_context(WITHOUT_CUDNN)
 
 
 def _destroy_earlier_engine(module: LightningModule) -> None:

@@ -26,6 +26,7 @@ from lit_rlhf.generation.graphs import graph_backend_for
 from lit_rlhf.generation.scheduler import MAX_ROWS
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.kernels import ops
+from lit_rlhf.models import varlen
 from lit_rlhf.models.attention import fast_view
 from lit_rlhf.models.checks import check_despite_router_ties, in_each_precision
 from lit_rlhf.models.encoding import Encode
@@ -122,7 +123,8 @@ class LocalSampler:
             queued = []
             for request in requests:
                 queued += sequences.start(request)
-            run_loop(model, sequences, queued, self.loop, cache_tokens=self.cache_tokens or self.host_cache_tokens)
+            with varlen.WITHOUT_CUDNN:
+                run_loop(model, sequences, queued, self.loop, cache_tokens=self.cache_tokens or self.host_cache_tokens)
         return sequences.episodes()
 
     @contextmanager
@@ -232,8 +234,10 @@ class LocalSampler:
                 arithmetic_reason = arithmetic_mismatch(engine)
         episodes = sequences.episodes()
 
-        if contains_recurrent_layers(model):
-            # A recurrent layer's own code decides whether it resumes from a state, so check several turns too.
+        # Check several turns too where they run other code: a recurrent layer's own, which decides whether it resumes
+        # from a state, or the variable-length kernel. Triton and graphs do not change how that kernel reads a reply.
+        checks_varlen = engine.device in varlen.VERIFIED_DEVICES and not (self.triton or self.uses_graphs)
+        if contains_recurrent_layers(model) or checks_varlen:
             every_token = frozenset(range(engine.vocabulary))
             sequences = Sequences(Sampling(max_new_tokens=7), stop_ids=every_token, encode=encode)
             with self.engine(model, sequences) as engine:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,14 +56,15 @@ class KVCache:
         self._free += reversed(pages)
         pages.clear()
 
-    def slots(self, pages: list[int], tokens: int) -> list[int]:
+    def slots(self, pages: list[int], tokens: int) -> np.ndarray:
         """Return the slots of the first `tokens` tokens that these pages hold."""
-        size = self.page_tokens
-        return [pages[position // size] * size + position % size for position in range(tokens)]
+        page_starts = np.array(pages, np.int64) * self.page_tokens
+        return (page_starts[:, None] + np.arange(self.page_tokens)).ravel()[:tokens]
 
-    def sequence_slots(self, sequence: Sequence, tokens: int) -> list[int]:
+    def sequence_slots(self, sequence: Sequence, tokens: int) -> np.ndarray:
         """Return the slots of a sequence's prompt, followed by those of its first `tokens` completion tokens."""
-        return self.slots(sequence.prompt_pages, len(sequence.prompt)) + self.slots(sequence.pages, tokens)
+        prompt_slots = self.slots(sequence.prompt_pages, len(sequence.prompt))
+        return np.concatenate([prompt_slots, self.slots(sequence.pages, tokens)])
 
     def grow(self, pages: int) -> None:
         """Enlarge the cache to `pages` pages, and keep its contents. The new pages are the last to be handed out."""

@@ -130,7 +130,7 @@ def attention_mismatch(like: Tensor, queries_per_key: int, layer: LayerSettings,
         layer = layer._replace(sinks=sinks.to(like.device))
 
     # The last slot of each row belongs to its new token, which the step itself stores.
-    row_slots = [cache.sequence_slots(sequence, sequence.cached + 1) for sequence in batch]
+    row_slots = [cache.sequence_slots(sequence, sequence.cached + 1).tolist() for sequence in batch]
     new_slots = [slots[-1] for slots in row_slots]
     old_slots = torch.tensor(sorted(set().union(*(slots[:-1] for slots in row_slots))))
     cache.write(0, old_slots.to(like.device), [tensor[:, old_slots].to(like.device) for tensor in (keys, values)])

@@ -5,7 +5,8 @@ layout's `attend` once for each attention layer, and its `run_recurrent` once fo
 """
 
 from collections.abc import Callable, Iterator
-from itertools import count, groupby
+from functools import cached_property
+from itertools import accumulate, count, groupby, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,10 +15,12 @@ from einops import rearrange
 from torch import Tensor
 
 from lit_rlhf.distributed.hardware import send
+from lit_rlhf.experience import joined_lists, joined_ranges
 from lit_rlhf.generation.cache import KVCache, States
 from lit_rlhf.generation.sequence import Sequence
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import PageTable
+from lit_rlhf.models import varlen
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.packing import Block, Packing
 from lit_rlhf.models.parts import LayerSettings, RecurrentForward, State
@@ -29,6 +32,9 @@ Kernel = Callable[[tuple[Tensor, Tensor, Tensor], list[Tensor], PageTable, Layer
 # group, and the group's index. `PageTable.rows` holds these numbers.
 _ROW_FIELDS = 5
 _GROUP_SIZE_FIELD = 3
+
+# The variable-length kernel reads a copy of its sequences' keys and values, and the cache leaves little memory for it.
+_MAX_COPIED_KEYS = 2**15
 
 
 class Prefill:
@@ -42,10 +48,8 @@ class Prefill:
         self._cache = cache
         self._batch = batch
         self._packing = packing
-        slots = []
-        for sequence in batch:
-            slots += cache.slots(sequence.prompt_pages, len(sequence.prompt))
-        self._slots = torch.tensor(slots, device=packing.ids.device)
+        slots = [cache.slots(sequence.prompt_pages, len(sequence.prompt)) for sequence in batch]
+        self._slots = send(np.concatenate(slots), packing.ids.device)
         self.layers: list[tuple[int, LayerSettings]] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
@@ -82,21 +86,21 @@ class Extend:
         self._blocks: list[Block] = []
         self._token_ranges: list[range] = []  # Each sequence's new tokens lie in this range of the packed row.
         stretches = []
-        positions: list[int] = []
-        slots: list[int] = []
-        for sequence, length in zip(batch, self.lengths, strict=True):
+        positions = []
+        slots = []
+        for sequence, (start, stop) in zip(batch, pairwise([0, *accumulate(self.lengths)]), strict=True):
             first_position = len(sequence.prompt) + sequence.cached
-            token_range = range(len(positions), len(positions) + length)
-            self._blocks.append(Block(1, length, first_position))
+            token_range = range(start, stop)
+            self._blocks.append(Block(1, len(token_range), first_position))
             self._token_ranges.append(token_range)
             stretches.append(Stretch(token_range, first_position, sequence.images))
-            positions += range(first_position, first_position + length)
-            slots += cache.sequence_slots(sequence, len(sequence.ids))
+            positions.append(range(first_position, first_position + len(token_range)))
+            slots.append(cache.sequence_slots(sequence, len(sequence.ids)))
 
-        total_lengths = [len(sequence.prompt) + len(sequence.ids) for sequence in batch]
-        self._slots = torch.tensor(slots, device=device).split(total_lengths)
-        self._new_slots = torch.cat([row[-length:] for row, length in zip(self._slots, self.lengths, strict=True)])
-        self.positions = torch.tensor([positions], device=device)
+        self._slots = send(np.concatenate(slots), device).split([len(row) for row in slots])
+        new_slots = [row[-length:] for row, length in zip(slots, self.lengths, strict=True)]
+        self._new_slots = send(np.concatenate(new_slots), device)
+        self.positions = send(joined_ranges(positions)[None], device)
         self.splice: Splice | None = None
         if encode is not None:
             self.splice = Splice(stretches, self.positions.shape, encode, device)
@@ -104,8 +108,12 @@ class Extend:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         """Store the new keys and values, and attend over all that the cache holds of each sequence."""
         keys, values = self._cache.write(next(self._attention_layers), self._new_slots, (key[0], value[0]))
-        queries_by_row = query[0].transpose(0, 1).split(self.lengths)
         image_spans = self.splice.blocks(layer) if self.splice else []  # An image's tokens may attend both ways.
+        if varlen.applies(query, value, layer) and not image_spans:
+            calls = self._varlen_calls
+            return torch.cat([call.attend(query[:, :, new], keys[None], values[None], layer) for new, call in calls], 1)
+
+        queries_by_row = query[0].transpose(0, 1).split(self.lengths)
         outputs = []
         rows = zip(self._blocks, queries_by_row, self._slots, self._token_ranges, strict=True)
         for block, queries, slots, tokens in rows:
@@ -119,6 +127,18 @@ class Extend:
             outputs.append(block.attend(queries, row_keys, row_values, layer, bidirectional))
         return torch.cat(outputs)[None]
 
+    @cached_property
+    def _varlen_calls(self) -> list[tuple[slice, varlen.VarlenAttention]]:
+        """The calls of the variable-length kernel in each layer, each with its part of the packed row."""
+        key_lengths = [len(slots) for slots in self._slots]
+        calls = []
+        for rows in _slices_within(key_lengths, _MAX_COPIED_KEYS):
+            ranges = self._token_ranges[rows]
+            slots = torch.cat(self._slots[rows])
+            call = varlen.VarlenAttention(self.lengths[rows], key_lengths[rows], slots, slots.device)
+            calls.append((slice(ranges[0].start, ranges[-1].stop), call))
+        return calls
+
     def run_recurrent(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
         """Run a recurrent layer over the new tokens, from each sequence's stored state."""
         layer = next(self._recurrent_layers)
@@ -126,6 +146,19 @@ class Extend:
         for rows, inputs in _batches_of_equal_length(hidden, self.lengths):
             outputs.append(recurrent_layer(inputs, self._states.of(layer, rows)).flatten(0, 1))
         return torch.cat(outputs)[None]
+
+
+def _slices_within(sizes: list[int], limit: int) -> Iterator[slice]:
+    """Cut a list into few slices whose sizes add up to at most `limit`. A larger entry gets a slice to itself."""
+    start = 0
+    total = 0
+    for index, size in enumerate(sizes):
+        if total and total + size > limit:
+            yield slice(start, index)
+            start = index
+            total = 0
+        total += size
+    yield slice(start, len(sizes))
 
 
 def _batches_of_equal_length(packed: Tensor, lengths: list[int]) -> Iterator[tuple[slice, Tensor]]:
@@ -323,11 +356,19 @@ def _describe_batch(batch: list[Sequence], shape: DecodeShape) -> tuple[np.ndarr
 
     fields[_GROUP_SIZE_FIELD] = 1  # Each padding row is a group of its own.
     shifts[: len(batch)] = [sequence.shift for sequence in batch]
-    for group, rows in enumerate(_rows_by_group(batch)):
-        members[group, : len(rows)] = rows
-        for place, row in enumerate(rows):
-            sequence = batch[row]
-            fields[:, row] = (len(sequence.prompt), sequence.cached, place, len(rows), group)
-            pages[row, : len(sequence.prompt_pages)] = sequence.prompt_pages
-            pages[row, shape.prompt_pages : shape.prompt_pages + len(sequence.pages)] = sequence.pages
+    rows = np.arange(len(batch))
+    group_sizes = np.array([len(group) for group in _rows_by_group(batch)])
+    groups = np.arange(len(group_sizes)).repeat(group_sizes)
+    first_rows = group_sizes.cumsum() - group_sizes
+    places = rows - first_rows[groups]
+    members[groups, places] = rows
+    prompt_lengths = [len(sequence.prompt) for sequence in batch]
+    cached_lengths = [sequence.cached for sequence in batch]
+    fields[:, : len(batch)] = (prompt_lengths, cached_lengths, places, group_sizes[groups], groups)
+    for first, size in zip(first_rows.tolist(), group_sizes.tolist(), strict=True):
+        prompt_pages = batch[first].prompt_pages
+        pages[first : first + size, : len(prompt_pages)] = prompt_pages
+    own_pages = [sequence.pages for sequence in batch]
+    has_page = np.arange(shape.own_pages) < np.array([len(row) for row in own_pages])[:, None]
+    pages[: len(batch), shape.prompt_pages :][has_page] = joined_lists(own_pages, np.int64)
     return numbers, sizes

@@ -238,9 +238,11 @@ def check_despite_router_ties(attempt: Callable[[Module], str | None], root: Mod
 def verify_varlen_attention(device: torch.device, ranks: Ranks) -> None:
     """Allow variable-length attention on this device, if its results and gradients are those of the padded calls."""
     packing = Packing(probe_batch([0]), device)
+    # In the sampler, a few tokens of a reply follow a context that spans several of the kernel's tiles.
+    replies = Packing(Experience.from_ids([[0] * 300], [[[0] * 2, [0] * 3, [0] * 20]]), device)
     varlen.VERIFIED_DEVICES.discard(packing.ids.device)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        reason = check_on_all_ranks(partial(_varlen_mismatch, packing), ranks)
+        reason = check_on_all_ranks(lambda: _varlen_mismatch(packing) or _varlen_mismatch(replies), ranks)
     if reason:
         rank_zero_info(f"16-bit passes run without variable-length attention, which is slower: {reason}.")
     else:

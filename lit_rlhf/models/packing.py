@@ -20,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from lit_rlhf.core.images import Placed
 from lit_rlhf.experience import Experience, joined_ranges
@@ -36,6 +37,10 @@ _MIN_ATTENTION_FILL = 0.7
 _MIN_RECURRENT_FILL = 0.8
 
 _SINK_FEATURES = 8  # one more feature would do, but a GPU's kernels take multiples of 8
+
+# A longer block is computed in tiles of queries, so that its memory does not grow with the square of its length.
+_MAX_SCORES = 2**24  # the most entries in one call's mask, or in its scores if no fused kernel computes them
+_MIN_TILE_QUERIES = 64
 
 
 class _Run(NamedTuple):
@@ -150,7 +155,7 @@ class Packing:
 
     @cached_property
     def by_varlen(self) -> varlen.VarlenAttention:
-        return varlen.VarlenAttention(self._runs, self.ids.device)
+        return varlen.VarlenAttention.over_runs(self._runs, self.ids.device)
 
     @cached_property
     def _recurrent_batches(self) -> "_RecurrentBatches":
@@ -275,7 +280,7 @@ def _group_similar_runs(runs: list[_Run]) -> Iterator[list[_Run]]:
 
 @dataclass
 class Block:
-    """Runs that share one attention call and one mask.
+    """Runs that share one attention call and one mask, or one of each for every tile of queries if they are long.
 
     Attributes:
         runs: The number of runs.
@@ -299,44 +304,117 @@ class Block:
         """
         query, key, value = (rearrange(x, "(n s) h d -> n h s d", n=self.runs) for x in (query, key, value))
         layer = _without_unused_window(layer, self.prefix + self.length)
-        width = value.shape[-1]
-        if layer.sinks is not None:
-            query, key, value = _with_sink(query, key, value, layer.sinks / layer.scale)
         # Only the CPU's fused kernel takes grouped heads together with a mask.
         if query.shape[1] != key.shape[1] and (layer.soft_cap or not query.is_cpu):
             repeats = query.shape[1] // key.shape[1]
             key = key.repeat_interleave(repeats, dim=1)
             value = value.repeat_interleave(repeats, dim=1)
+        tile_queries = self._queries_per_call(query, key, value, layer, both_ways)
+        if tile_queries >= self.length:
+            output = self._attend_at_once(query, key, value, layer, both_ways)
+        else:
+            output = self._attend_in_tiles(query, key, value, layer, both_ways, tile_queries)
+        return rearrange(output, "n h s d -> (n s) h d")
 
+    def _needs_mask(self, layer: LayerSettings, both_ways: tuple[range, ...]) -> bool:
+        return bool(self.prefix or layer.window or both_ways) or layer.sinks is not None
+
+    def _queries_per_call(
+        self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings, both_ways: tuple[range, ...]
+    ) -> int:
+        """Return how many queries of each run one call can take within `_MAX_SCORES`."""
+        keys = self.prefix + self.length
+        scores_per_query = self.runs * query.shape[1] * keys
+        if self.length * scores_per_query <= _MAX_SCORES:
+            return self.length
+        if layer.soft_cap or not _has_fused_kernel(query, key, value):
+            fitting = _MAX_SCORES // scores_per_query
+        elif self._needs_mask(layer, both_ways):
+            fitting = _MAX_SCORES // keys
+        else:
+            return self.length
+        return max(fitting, _MIN_TILE_QUERIES)
+
+    def _attend_in_tiles(
+        self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings, both_ways: tuple[range, ...], size: int
+    ) -> Tensor:
+        """Attend with `size` queries at a time. Each tile is a block whose prefix is the earlier keys that it sees."""
+        starts = [start for start in range(0, self.length, size) if not any(start in span[1:] for span in both_ways)]
+        outputs = []
+        # The last tile has the most keys. When it goes first, the allocator can reuse its memory for the others.
+        for start, stop in reversed(list(pairwise([*starts, self.length]))):
+            keys = slice(_first_visible_key(layer, self.prefix + start), self.prefix + stop)
+            spans = tuple(range(span.start - start, span.stop - start) for span in both_ways if start <= span[0] < stop)
+            inputs = (query[:, :, start:stop], key[:, :, keys], value[:, :, keys], layer, spans)
+            if torch.is_grad_enabled():  # Otherwise the masks and scores of all tiles would be kept for backward.
+                outputs.append(checkpoint(_attend_to_tile, *inputs, use_reentrant=False, preserve_rng_state=False))
+            else:
+                outputs.append(_attend_to_tile(*inputs))
+        return torch.cat(outputs[::-1], dim=2)
+
+    def _attend_at_once(
+        self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings, both_ways: tuple[range, ...]
+    ) -> Tensor:
+        """Return the attention output. All tensors have the shape (runs, heads, tokens, D)."""
+        width = value.shape[-1]
+        if layer.sinks is not None:
+            query, key, value = _with_sink(query, key, value, layer.sinks / layer.scale)
         if layer.soft_cap:
             with torch.autocast(query.device.type, enabled=False):  # the scores are fp32, as in decoding
                 scores = torch.tanh(query.float() @ key.float().mT * (layer.scale / layer.soft_cap)) * layer.soft_cap
             output = (scores + self._mask(layer, scores, both_ways)).softmax(-1).to(value.dtype) @ value
         else:
-            needs_mask = bool(self.prefix or layer.window or both_ways) or layer.sinks is not None
+            needs_mask = self._needs_mask(layer, both_ways)
             mask = self._mask(layer, query, both_ways) if needs_mask else None
             has_grouped_heads = query.shape[1] != key.shape[1]
-            output = F.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=not needs_mask, scale=layer.scale, enable_gqa=has_grouped_heads
-            )
-        return rearrange(output[..., :width], "n h s d -> (n s) h d")
+            with varlen.WITHOUT_CUDNN:
+                output = F.scaled_dot_product_attention(
+                    query, key, value, mask, is_causal=not needs_mask, scale=layer.scale, enable_gqa=has_grouped_heads
+                )
+        return output[..., :width]
 
     def _mask(self, layer: LayerSettings, like: Tensor, both_ways: tuple[range, ...]) -> Tensor:
         """Return the additive mask (length, prefix + length). A sink adds a first column that every query sees."""
         settings = (layer.window, layer.chunked, layer.sinks is None, like.dtype, both_ways)
         if settings in self.masks:
             return self.masks[settings]
-        key_positions = torch.arange(self.prefix + self.length, device=like.device)
+        key_positions = torch.arange(self.prefix + self.length, dtype=torch.int32, device=like.device)
         query_positions = key_positions[self.prefix :, None]
         behind = query_positions - key_positions
         for span in both_ways:
             behind[span.start : span.stop, : self.prefix + span.stop].clamp_(min=0)
         is_hidden = layer.hides(behind, query_positions)
-        mask = like.new_zeros(is_hidden.shape).masked_fill(is_hidden, -torch.inf)
+        mask = like.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
         if layer.sinks is not None:
             mask = F.pad(mask, (1, 0))
         self.masks[settings] = mask
         return mask
+
+
+def _attend_to_tile(
+    query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings, both_ways: tuple[range, ...]
+) -> Tensor:
+    """Attend with queries that belong to the last keys. The tile's mask is freed when this returns."""
+    runs, _, length, _ = query.shape
+    tile = Block(runs, length, prefix=key.shape[2] - length)
+    return tile._attend_at_once(query, key, value, layer, both_ways)  # noqa: SLF001
+
+
+def _first_visible_key(layer: LayerSettings, position: int) -> int:
+    """Return the position of the first key that a query sees. Counted from there, chunks begin where they did."""
+    if not layer.window:
+        return 0
+    if layer.chunked:
+        return position - position % layer.window
+    return max(0, position - layer.window + 1)
+
+
+def _has_fused_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Return whether torch can attend to these inputs under a mask without holding all their scores."""
+    if query.is_cpu:
+        return query.shape[-1] == value.shape[-1] and torch.backends.cuda.flash_sdp_enabled()
+    inputs = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, False, False)
+    return torch.backends.cuda.can_use_efficient_attention(inputs)
 
 
 def _without_unused_window(layer: LayerSettings, longest_sequence: int) -> LayerSettings:

@@ -1,10 +1,15 @@
-"""Attention over a packed row in one call to FlashAttention's variable-length kernel, on a GPU and in 16 bits."""
+"""Attention over sequences of varying lengths on a GPU.
+
+In 16 bits, it is one call to FlashAttention's variable-length kernel. All other calls must stay away from cuDNN.
+"""
 
 import inspect
+import threading
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import varlen
@@ -29,24 +34,37 @@ def applies(query: Tensor, value: Tensor, layer: LayerSettings) -> bool:
 
 
 class VarlenAttention:
-    """Gives the kernel each run of a packed row as one sequence, whose keys are its prefix's and then its own."""
+    """Gives the kernel several sequences. A sequence's queries belong to the last of its keys.
 
-    def __init__(self, runs: Sequence[tuple[range, range]], device: torch.device) -> None:
-        key_indices = joined_ranges([part for tokens, prefix in runs for part in (prefix, tokens)])
-        query_lengths = [len(tokens) for tokens, _ in runs]
-        key_lengths = [len(prefix) + len(tokens) for tokens, prefix in runs]
+    Args:
+        query_lengths: The number of queries of each sequence. They lie one after another.
+        key_lengths: The number of keys of each sequence.
+        key_indices: Where these keys lie, in a packed row or in the KV cache.
+    """
+
+    def __init__(
+        self, query_lengths: list[int], key_lengths: list[int], key_indices: np.ndarray | Tensor, device: torch.device
+    ) -> None:
         self._key_indices = torch.as_tensor(key_indices, device=device)
         self._query_starts = torch.tensor([0, *accumulate(query_lengths)], dtype=torch.int32, device=device)
         self._key_starts = torch.tensor([0, *accumulate(key_lengths)], dtype=torch.int32, device=device)
         self._max_queries = max(query_lengths)
         self._max_keys = max(key_lengths)
 
+    @classmethod
+    def over_runs(cls, runs: Sequence[tuple[range, range]], device: torch.device) -> Self:
+        """Make each run of a packed row one sequence, whose keys are its prefix's and then its own."""
+        query_lengths = [len(tokens) for tokens, _ in runs]
+        key_lengths = [len(prefix) + len(tokens) for tokens, prefix in runs]
+        key_indices = joined_ranges([part for tokens, prefix in runs for part in (prefix, tokens)])
+        return cls(query_lengths, key_lengths, key_indices, device)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        """Return the attention output (1, S, heads, D) for inputs of shape (1, heads, S, D)."""
+        """Return the attention output (1, S, heads, D) for inputs of shape (1, heads, tokens, D)."""
         query = query.squeeze(0).transpose(0, 1)  # (S, heads, D)
         key = key.squeeze(0).transpose(0, 1).index_select(0, self._key_indices)
         value = value.squeeze(0).transpose(0, 1).index_select(0, self._key_indices)
-        # The kernel aligns a run's last query with its last key, and counts the window back from there.
+        # The kernel aligns a sequence's last query with its last key, and counts the window back from there.
         keys_behind = layer.window - 1 if layer.window else _NO_WINDOW
         options: dict[str, Any] = {"scale": layer.scale, "window_size": (keys_behind, 0)}
         if _SUPPORTS_GQA:
@@ -57,3 +75,35 @@ class VarlenAttention:
         sequences = (self._query_starts, self._key_starts, self._max_queries, self._max_keys)
         output: Any = varlen.varlen_attn(query.contiguous(), key, value, *sequences, **options)
         return output.unsqueeze(0)
+
+
+class _WithoutCudnn:
+    """A context in which torch's attention does not choose cuDNN, which would build a plan for each new shape.
+
+    torch's switches hold for the whole process. `sdpa_kernel` sets and restores all of them, so two threads that
+    overlap in it leave them wrong. This changes one switch, from the first entry of any thread to the last exit.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._has_switched = False
+
+    def __enter__(self) -> None:
+        switches = torch.backends.cuda
+        with self._lock:
+            self._users += 1
+            # If the user has disabled the memory-efficient kernel, cuDNN is the only fused one that takes a mask.
+            if self._users == 1 and switches.cudnn_sdp_enabled() and switches.mem_efficient_sdp_enabled():
+                switches.enable_cudnn_sdp(False)
+                self._has_switched = True
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users and self._has_switched:
+                torch.backends.cuda.enable_cudnn_sdp(True)
+                self._has_switched = False
+
+
+WITHOUT_CUDNN = _WithoutCudnn()

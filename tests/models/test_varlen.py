@@ -45,6 +45,12 @@ def stand_in(*arguments, from_the_end=True, **options):
     return torch.cat(outputs, 1).transpose(0, 1)
 
 
+def short_sighted(*arguments, **options):
+    """Compute attention that is right only for contexts of up to 128 tokens."""
+    left, right = options["window_size"]
+    return stand_in(*arguments, **options | {"window_size": (127 if left < 0 else left, right)})
+
+
 @pytest.fixture(autouse=True)
 def nothing_verified(monkeypatch, no_kernels):
     monkeypatch.setattr(varlen, "VERIFIED_DEVICES", set())
@@ -52,8 +58,13 @@ def nothing_verified(monkeypatch, no_kernels):
 
 @pytest.mark.parametrize(
     ("kernel", "passes"),
-    [(stand_in, True), (functools.partial(stand_in, from_the_end=False), False), (torch_varlen.varlen_attn, False)],
-    ids=["right", "misaligned", "missing"],
+    [
+        (stand_in, True),
+        (functools.partial(stand_in, from_the_end=False), False),
+        (torch_varlen.varlen_attn, False),
+        (short_sighted, False),
+    ],
+    ids=["right", "misaligned", "missing", "short-sighted"],
 )
 def test_it_is_used_only_after_its_start_up_check(monkeypatch, kernel, passes):
     monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
