@@ -65,6 +65,7 @@ class Packing:
 
     splice: Splice | None = None
 
+    @torch.compiler.disable  # this is the host's work, with other sizes for every row
     def __init__(self, batch: Experience, device: torch.device) -> None:
         ids = batch.ids.cpu().numpy()
         completions = [ids[start:stop] for start, stop in pairwise([0, *accumulate(batch.lengths.tolist())])]
@@ -82,6 +83,7 @@ class Packing:
         self._longest_sequence = max(positions.stop for positions in row.positions)
 
     @cached_property
+    @torch.compiler.disable
     def sequences(self) -> Tensor:
         """(S,) the batch's row that each token belongs to. A shared prompt belongs to the first row of its group."""
         rows = np.arange(len(self._sequence_sizes)).repeat(self._sequence_sizes)
