@@ -1,5 +1,6 @@
 """What every part of `gpu_check` works with: the card that it runs on, and its entry in the report."""
 
+import importlib.util
 import json
 import logging
 import re
@@ -107,6 +108,13 @@ class Part:
         if line not in lines:
             lines.append(line)
             self.report(**{key: lines})
+
+    def lacks(self, library: str, *, tested: str) -> bool:
+        """Return whether a library is missing. If so, the part counts as not run, which is not a pass."""
+        if importlib.util.find_spec(library):
+            return False
+        self.report(missing=f"Install {library} to test {tested}.")
+        return True
 
     def require(self, condition: object, failure: str) -> None:
         """Fail the part unless the condition holds. The part goes on, so that it still reports its figures."""

@@ -3,6 +3,7 @@
 import gc
 import random
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ import transformers
 from benchmarks.gpu_card import Card
 from benchmarks.growth import Numbers
 from benchmarks.workloads import KL_COEF, free_reward
-from lit_rlhf import GRPO, ExperienceDataModule, LoRA, Sampling
+from lit_rlhf import GRPO, Environment, ExperienceDataModule, LoRA, Sampling, Step
 from lit_rlhf._patches.console import without_trainer_messages
 from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.memory.job import Job
@@ -62,7 +63,7 @@ class Run:
 
     model: str
     lora: bool = False
-    content: Literal["numbers", "chat", "tools", "images"] = "numbers"
+    content: Literal["numbers", "chat", "tools", "environment", "images"] = "numbers"
     prompts: int = 8
     group_size: int = 8
     prompt_tokens: int = 300
@@ -80,7 +81,7 @@ class Run:
         return self.model + " with LoRA" * self.lora + ", at toy size" * self.is_toy
 
     def at_toy_size(self) -> "Run":
-        new_tokens = 256 if self.content == "tools" else 24
+        new_tokens = 256 if self.content in ("tools", "environment") else 24
         sizes = {"prompts": min(self.prompts, 2), "group_size": min(self.group_size, 4), "prompt_tokens": 10}
         return replace(self, is_toy=True, mean_tokens=10, new_tokens=new_tokens, **sizes)
 
@@ -91,7 +92,8 @@ def candidates(part: str, card: Card) -> list[Run]:
     # The KV cache of 512 completions of this length would fit on no card.
     overflowing = Run(model="Qwen3-0.6B", prompts=64, prompt_tokens=50, new_tokens=4096, options={"kl_coef": 0})
     experts = Run(model="Qwen3-30B-A3B, 2 layers", prompts=64, prompt_tokens=50, mean_tokens=30, new_tokens=64)
-    long = replace(small, content="tools", prompts=1, group_size=4, new_tokens=32768 if card.is_large else 8192)
+    long_tokens = 32768 if card.is_large else 8192
+    long = replace(small, content="environment", prompts=1, group_size=4, new_tokens=long_tokens)
     timed = Run(model="", prompts=16, mean_tokens=300, new_tokens=1024)
     if card.is_large:
         timed = Run(model="", prompts=64, mean_tokens=600, new_tokens=2048)
@@ -100,7 +102,7 @@ def candidates(part: str, card: Card) -> list[Run]:
         "full_cache": [overflowing, replace(overflowing, model="Qwen2.5-0.5B")],
         "tools": [replace(small, content="tools", new_tokens=2048)],
         "experts": [experts, replace(experts, lora=True)],
-        "long": [replace(long, options={"cache_tokens": 5 * long.new_tokens // 4})],
+        "long": [replace(long, options={"cache_tokens": 5 * long_tokens // 4})],
         "images": [Run(model="Qwen3-VL-2B, 6 layers", content="images", new_tokens=64)],
         "fp16": [replace(small, precision="16-mixed")],
         "reward_model": [scored],
@@ -147,6 +149,8 @@ def build(run: Run, scratch: Path) -> tuple[GRPO, ExperienceDataModule]:
         options["tokenizer"] = Numbers()
     if run.content == "tools":
         options |= {"tools": [_look_up_tool(run.new_tokens // 8)], "max_turns": 4}
+    if run.content == "environment":
+        options |= {"environment_factory": partial(Talker, run.new_tokens // 7), "max_turns": 7}
     if run.lora:
         options["lora"] = LoRA()
     _write_outline(run, policy_folder)
@@ -234,6 +238,19 @@ def _write_multimodal_outline(text_settings: dict, folder: Path, *, is_toy: bool
         vision_end_token_id=token_id("<|vision_end|>"),
     )
     config.save_pretrained(folder)
+
+
+class Talker(Environment):
+    """Answers every turn with the same number of characters."""
+
+    def __init__(self, characters: int) -> None:
+        self._characters = characters
+
+    def reset(self) -> None:
+        pass
+
+    def step(self, message: str) -> Step:
+        return Step("x" * self._characters)
 
 
 def _look_up_tool(longest_reply: int) -> Any:

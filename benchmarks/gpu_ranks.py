@@ -1,6 +1,5 @@
 """The parts of `gpu_check` that test strategies and collectives on one GPU, each against a plain run."""
 
-import importlib.util
 import os
 import sys
 import traceback
@@ -34,8 +33,7 @@ def strategies(part: Part) -> None:
 
 def zero(part: Part) -> None:
     """Train with each ZeRO stage on one rank, over NCCL."""
-    if importlib.util.find_spec("deepspeed") is None:
-        part.report(missing="DeepSpeed is not installed, so ZeRO was not tested.")
+    if part.lacks("deepspeed", tested="ZeRO"):
         return
     _compare(part, {f"zero{stage}": partial(DeepSpeedStrategy, stage=stage) for stage in (1, 2, 3)})
 

@@ -91,6 +91,8 @@ def full_cache(part: Part) -> None:
 
 def tools(part: Part) -> None:
     """Run episodes in which replies of many lengths enter the KV cache between the turns."""
+    if part.lacks("pydantic", tested="tools"):
+        return
     rounds = fit_and_check(part, chosen_run(part))
     observation_tokens = sum(int((~measured.experience.chosen).sum()) for measured in rounds)
     calls = fmean(measured.metrics["tools/calls"] for measured in rounds)
@@ -102,7 +104,7 @@ def long(part: Part) -> None:
     """Grow episodes by long replies, in a KV cache that holds little more than one of them."""
     run = chosen_run(part)
     if run.is_toy:
-        run = replace(run, options={"cache_tokens": 4 * run.new_tokens})
+        run = replace(run, options={"cache_tokens": 2 * run.new_tokens})
     longest = max(int(measured.experience.lengths.max()) for measured in fit_and_check(part, run))
     part.report(longest=longest)
     part.require(longest >= run.new_tokens / 2, f"The longest episode has only {longest} tokens.")

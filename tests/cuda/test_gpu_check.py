@@ -74,7 +74,7 @@ def test_it_goes_on_after_a_part_that_is_not_run_and_that_is_no_pass(tmp_path):
     folder = tmp_path / "report"
     code, report, printed = check(folder, "--device", "cpu", "--parts", "zero", "machine", without=("deepspeed",))
     assert code == 1 and [entry["status"] for entry in report.values()] == ["not run", "passed"]
-    assert "DeepSpeed is not installed" in printed and "--parts zero\n" in printed
+    assert "Install deepspeed" in printed and "--parts zero\n" in printed
     assert check(folder, "--parts", "machine")[:2] == (2, report)  # A report is never replaced.
 
 
