@@ -41,6 +41,7 @@ _SINK_FEATURES = 8  # one more feature would do, but a GPU's kernels take multip
 # A longer block is computed in tiles of queries, so that its memory does not grow with the square of its length.
 _MAX_SCORES = 2**24  # the most entries in one call's mask, or in its scores if no fused kernel computes them
 _MIN_TILE_QUERIES = 64
+_UNCUT_TILES_IN_TRAINING = 4  # backward computes each tile again, which a block of up to this many tiles is spared
 
 
 class _Run(NamedTuple):
@@ -65,8 +66,11 @@ class Packing:
 
     splice: Splice | None = None
 
-    @torch.compiler.disable  # this is the host's work, with other sizes for every row
     def __init__(self, batch: Experience, device: torch.device) -> None:
+        self._lay_out(batch, device)
+
+    @torch.compiler.disable  # this is the host's work, with other sizes for every row
+    def _lay_out(self, batch: Experience, device: torch.device) -> None:
         ids = batch.ids.cpu().numpy()
         completions = [ids[start:stop] for start, stop in pairwise([0, *accumulate(batch.lengths.tolist())])]
         groups = batch.groups.tolist()
@@ -79,15 +83,7 @@ class Packing:
         self.windows: list[int | None] = []
         self._runs = row.runs
         self._stretches = row.stretches
-        self._sequence_sizes = row.sequence_sizes
         self._longest_sequence = max(positions.stop for positions in row.positions)
-
-    @cached_property
-    @torch.compiler.disable
-    def sequences(self) -> Tensor:
-        """(S,) the batch's row that each token belongs to. A shared prompt belongs to the first row of its group."""
-        rows = np.arange(len(self._sequence_sizes)).repeat(self._sequence_sizes)
-        return torch.as_tensor(rows, device=self.ids.device)
 
     def encode_images(self, encode: Encode | None) -> Self:
         """Set `splice`, and return this packing. `encode` is None for a pass without images."""
@@ -179,7 +175,6 @@ class _RowBuilder:
     predictors: list[range] = field(default_factory=list)
     runs: list[_Run] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
-    sequence_sizes: list[int] = field(default_factory=list)  # the number of tokens that each sequence adds to the row
 
     def add_group(self, prompt_ids: Sequence[int], completions: list[tuple[np.ndarray, Placed]]) -> None:
         """Append a prompt and its completions. Each completion comes with the images of its whole sequence."""
@@ -189,13 +184,10 @@ class _RowBuilder:
             completion = self._append(completion_ids[:-1], first_position=len(prompt))
             self.predictors += [last_of_prompt, completion]
             if index == 0:  # it follows the prompt directly, so the two are one run
-                run = _Run(range(prompt.start, completion.stop), prefix=range(0))
+                self.runs.append(_Run(range(prompt.start, completion.stop), prefix=range(0)))
                 self.stretches.append(Stretch(prompt, 0, images))
-            else:
-                run = _Run(completion, prefix=prompt)
-            if run.tokens:
-                self.runs.append(run)
-            self.sequence_sizes.append(len(run.tokens))
+            elif completion:
+                self.runs.append(_Run(completion, prefix=prompt))
             self.stretches.append(Stretch(completion, len(prompt), images))
 
     def _append(self, ids: np.ndarray, first_position: int) -> range:
@@ -312,7 +304,8 @@ class Block:
             key = key.repeat_interleave(repeats, dim=1)
             value = value.repeat_interleave(repeats, dim=1)
         tile_queries = self._queries_per_call(query, key, value, layer, both_ways)
-        if tile_queries >= self.length:
+        uncut_tiles = _UNCUT_TILES_IN_TRAINING if torch.is_grad_enabled() else 1
+        if self.length <= uncut_tiles * tile_queries:
             output = self._attend_at_once(query, key, value, layer, both_ways)
         else:
             output = self._attend_in_tiles(query, key, value, layer, both_ways, tile_queries)

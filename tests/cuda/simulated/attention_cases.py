@@ -19,7 +19,7 @@ cuda.install()
 @pytest.mark.parametrize("kind", ["chunks", "soft cap"])
 def test_tiles_are_recomputed_under_autocast(monkeypatch, kind):
     monkeypatch.setattr(packing, "_MAX_SCORES", 1)
-    monkeypatch.setattr(packing, "_MIN_TILE_QUERIES", 8)
+    monkeypatch.setattr(packing, "_MIN_TILE_QUERIES", 4)
     torch.manual_seed(0)
     on_host = [torch.randn(*shape, 8).half().float().requires_grad_() for shape in ((20, 4), (25, 2), (25, 2))]
     on_device = [tensor.detach().to(DEVICE, torch.float16).requires_grad_() for tensor in on_host]
