@@ -43,8 +43,8 @@ from lit_rlhf.distributed.strategy import (
 )
 from lit_rlhf.experience import Batch
 from lit_rlhf.memory.plan import Plan
+from lit_rlhf.models.packing import WITHOUT_CUDNN
 from lit_rlhf.models.parts import is_recurrent_layer, readers_of_weights
-from lit_rlhf.models.varlen import WITHOUT_CUDNN
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime import averaging, loggers
 from lit_rlhf.runtime.autosave import Autosave, SaveOnSignal

@@ -33,6 +33,7 @@ from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.experts import casting_class
 from lit_rlhf.models.layers import Linear16Bit, like_activations
 from lit_rlhf.models.lora import mergeable_layers
+from lit_rlhf.models.packing import WITHOUT_CUDNN
 from lit_rlhf.models.parts import contains_recurrent_layers, stacked_experts
 from lit_rlhf.models.routing import Routers
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
@@ -123,7 +124,7 @@ class LocalSampler:
             queued = []
             for request in requests:
                 queued += sequences.start(request)
-            with varlen.WITHOUT_CUDNN:
+            with WITHOUT_CUDNN:
                 run_loop(model, sequences, queued, self.loop, cache_tokens=self.cache_tokens or self.host_cache_tokens)
         return sequences.episodes()
 

@@ -109,7 +109,7 @@ class Extend:
         """Store the new keys and values, and attend over all that the cache holds of each sequence."""
         keys, values = self._cache.write(next(self._attention_layers), self._new_slots, (key[0], value[0]))
         image_spans = self.splice.blocks(layer) if self.splice else []  # An image's tokens may attend both ways.
-        if varlen.applies(query, value, layer) and not image_spans:
+        if varlen.VERIFIED_DEVICES and varlen.applies(query, value, layer) and not image_spans:
             calls = self._varlen_calls
             return torch.cat([call.attend(query[:, :, new], keys[None], values[None], layer) for new, call in calls], 1)
 

@@ -8,6 +8,7 @@ Attention over the runs is computed in one of three ways: by our CPU kernel, by 
 (`varlen.py`), or on any device by a few padded calls (`_BlockAttention`).
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -362,7 +363,7 @@ class Block:
             needs_mask = self._needs_mask(layer, both_ways)
             mask = self._mask(layer, query, both_ways) if needs_mask else None
             has_grouped_heads = query.shape[1] != key.shape[1]
-            with varlen.WITHOUT_CUDNN:
+            with WITHOUT_CUDNN:
                 output = F.scaled_dot_product_attention(
                     query, key, value, mask, is_causal=not needs_mask, scale=layer.scale, enable_gqa=has_grouped_heads
                 )
@@ -430,6 +431,38 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor) -> tupl
     value = F.pad(value, (0, _SINK_FEATURES, 1, 0))
     key[:, :, 0, -_SINK_FEATURES].fill_(1)
     return torch.cat([query, sink_features], -1), key, value
+
+
+class _WithoutCudnn:
+    """A context in which torch's attention does not choose cuDNN, which would build a plan for each new shape.
+
+    torch's switches hold for the whole process. `sdpa_kernel` sets and restores all of them, so two threads that
+    overlap in it leave them wrong. This changes one switch, from the first entry of any thread to the last exit.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._has_switched = False
+
+    def __enter__(self) -> None:
+        switches = torch.backends.cuda
+        with self._lock:
+            self._users += 1
+            # If the user has disabled the memory-efficient kernel, cuDNN is the only fused one that takes a mask.
+            if self._users == 1 and switches.cudnn_sdp_enabled() and switches.mem_efficient_sdp_enabled():
+                switches.enable_cudnn_sdp(False)
+                self._has_switched = True
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users and self._has_switched:
+                torch.backends.cuda.enable_cudnn_sdp(True)
+                self._has_switched = False
+
+
+WITHOUT_CUDNN = _WithoutCudnn()
 
 
 @dataclass

@@ -1,10 +1,6 @@
-"""Attention over sequences of varying lengths on a GPU.
-
-In 16 bits, it is one call to FlashAttention's variable-length kernel. All other calls must stay away from cuDNN.
-"""
+"""Attention over several sequences in one call to FlashAttention's variable-length kernel, on a GPU and in 16 bits."""
 
 import inspect
-import threading
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Self
@@ -75,35 +71,3 @@ class VarlenAttention:
         sequences = (self._query_starts, self._key_starts, self._max_queries, self._max_keys)
         output: Any = varlen.varlen_attn(query.contiguous(), key, value, *sequences, **options)
         return output.unsqueeze(0)
-
-
-class _WithoutCudnn:
-    """A context in which torch's attention does not choose cuDNN, which would build a plan for each new shape.
-
-    torch's switches hold for the whole process. `sdpa_kernel` sets and restores all of them, so two threads that
-    overlap in it leave them wrong. This changes one switch, from the first entry of any thread to the last exit.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._has_switched = False
-
-    def __enter__(self) -> None:
-        switches = torch.backends.cuda
-        with self._lock:
-            self._users += 1
-            # If the user has disabled the memory-efficient kernel, cuDNN is the only fused one that takes a mask.
-            if self._users == 1 and switches.cudnn_sdp_enabled() and switches.mem_efficient_sdp_enabled():
-                switches.enable_cudnn_sdp(False)
-                self._has_switched = True
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users and self._has_switched:
-                torch.backends.cuda.enable_cudnn_sdp(True)
-                self._has_switched = False
-
-
-WITHOUT_CUDNN = _WithoutCudnn()

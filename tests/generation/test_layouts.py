@@ -19,7 +19,7 @@ from lit_rlhf.generation.cache import KVCache, States
 from lit_rlhf.generation.layouts import Extend, Prefill
 from lit_rlhf.generation.sequence import Sequence
 from lit_rlhf.models import varlen
-from lit_rlhf.models.packing import Packing
+from lit_rlhf.models.packing import WITHOUT_CUDNN, Packing
 from tests.generation.common import (
     REQUESTS,
     assert_the_stock_model_agrees,
@@ -133,12 +133,12 @@ def test_cudnn_stays_off_until_the_last_thread_is_done():
     may_leave = threading.Event()
 
     def other_pass():
-        with varlen.WITHOUT_CUDNN:
+        with WITHOUT_CUDNN:
             has_entered.set()
             may_leave.wait(10)
 
     thread = threading.Thread(target=other_pass)
-    with varlen.WITHOUT_CUDNN:
+    with WITHOUT_CUDNN:
         thread.start()
         assert has_entered.wait(10)
     while_it_runs = cudnn_is_enabled()
@@ -157,6 +157,6 @@ def test_a_users_choice_of_kernel_is_kept(chosen):
 
     with sdpa_kernel(chosen):
         before = switches()
-        with varlen.WITHOUT_CUDNN:
+        with WITHOUT_CUDNN:
             assert switches() == before
         assert switches() == before
