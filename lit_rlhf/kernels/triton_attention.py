@@ -6,6 +6,7 @@ denominator.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,10 +18,23 @@ from lit_rlhf.kernels.ops import AttentionSettings, PageTable
 _PROGRAMS = 1024  # This many programs fill a GPU. With fewer, long contexts are split.
 _MIN_SPLIT_TOKENS = 256
 _MAX_SPLITS = 16
-_PROMPT_QUERIES = 64  # Up to this many queries read a prompt together.
 _SMALLEST_DOT = 16  # `tl.dot` takes no smaller dimension.
 _TILE_BYTES = 2**14  # A tile of keys this large, with twice as much of queries, fits a small GPU's shared memory.
 _SIZES = ("slots", "columns", "prompt_pages", "parts")  # These vary between rounds, and must not cost a compilation.
+
+
+class _Tiles(NamedTuple):
+    """How much one program works on at once."""
+
+    queries: int  # Up to this many read a prompt together.
+    keys: int
+    warps: int
+
+
+_WITH_TENSOR_CORES = _Tiles(queries=64, keys=64, warps=4)
+_WITHOUT_TENSOR_CORES = _Tiles(
+    queries=16, keys=32, warps=8
+)  # Larger ones spill kilobytes from each thread's registers.
 
 
 def attend(
@@ -34,8 +48,9 @@ def attend(
     sharing = query_heads // key_heads
     columns = table.pages.shape[1]
 
+    tiles = _tiles_for(query)
     tile_keys = _TILE_BYTES // (_block(width) * query.itemsize)
-    prompt_tile_rows = max(1, min(_PROMPT_QUERIES, 2 * tile_keys) // sharing)
+    prompt_tile_rows = max(1, min(tiles.queries, 2 * tile_keys) // sharing)
     prompt_splits = _splits(table.prompt_pages * table.page_tokens, triton.cdiv(rows, prompt_tile_rows) * key_heads)
     own_splits = _splits((columns - table.prompt_pages) * table.page_tokens, rows * key_heads)
     parts = prompt_splits + own_splits
@@ -56,10 +71,23 @@ def attend(
                 IS_PROMPT=is_prompt,
                 TILE_ROWS=tile_rows,
                 BLOCK_Q=_block(tile_rows * sharing),
-                BLOCK_K=_block(min(64, tile_keys)),
+                BLOCK_K=_block(min(tiles.keys, tile_keys)),
+                num_warps=tiles.warps,
             )
         _join[rows, query_heads](query, key, value, sinks, output, *shared, **sizes, BLOCK_P=2 * _MAX_SPLITS)
     return output
+
+
+def _tiles_for(query: Tensor) -> _Tiles:
+    """Choose the tiles from the dtype and the card. No timing decides, so a card always rounds the same way.
+
+    Triton uses tensor cores only for 16-bit inputs here, and only from sm_80 on, so not on a T4.
+    """
+    with torch.cuda.device_of(query):
+        is_old_card = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+    if is_old_card or query.dtype == torch.float32:
+        return _WITHOUT_TENSOR_CORES
+    return _WITH_TENSOR_CORES
 
 
 def _splits(tokens: int, programs: int) -> int:

@@ -51,7 +51,17 @@ def compiled(monkeypatch, tmp_path, architecture):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(JITFunction, "run", compile_only)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: divmod(architecture, 10))
     return kernels
+
+
+def launch_attention(dtype, width, layer):
+    from lit_rlhf.kernels.triton_attention import attend
+
+    new = tuple(torch.zeros(16, heads, 1, width, dtype=dtype) for heads in (12, 2, 2))
+    table = PageTable(torch.zeros(5, 16, dtype=torch.long), torch.zeros(16, 80, dtype=torch.long), 16, 32)
+    attend(new, list(torch.zeros(2, 2, 64, width, dtype=dtype)), table, layer)
 
 
 @pytest.mark.lengthy
@@ -65,11 +75,7 @@ def compiled(monkeypatch, tmp_path, architecture):
     ],
 )
 def test_attention_compiles_for_sm_90(compiled, dtype, width, layer):
-    from lit_rlhf.kernels.triton_attention import attend
-
-    new = tuple(torch.zeros(16, heads, 1, width, dtype=dtype) for heads in (12, 2, 2))
-    table = PageTable(torch.zeros(5, 16, dtype=torch.long), torch.zeros(16, 80, dtype=torch.long), 16, 32)
-    attend(new, list(torch.zeros(2, 2, 64, width, dtype=dtype)), table, layer)
+    launch_attention(dtype, width, layer)
     assert len(compiled) == 3 and all(kernel.asm["cubin"] for kernel in compiled)
     assert max(kernel.metadata.shared for kernel in compiled) < 99 * 1024  # A consumer GPU has this much.
     assert all(("mma" in kernel.asm["ptx"]) == (dtype == torch.bfloat16) for kernel in compiled[:2])
@@ -116,3 +122,12 @@ def test_the_head_compiles_with_wide_loads_and_int64_offsets(compiled, tmp_path,
         assert spilled_bytes(kernel, tmp_path) == 0
         assert "ld.global.v4" in kernel.asm["ptx"]
         assert re.search(r"tt.addptr %logits, \S+ : !tt.ptr<\w+>, i64", kernel.asm["ttir"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "dtype"), [(75, torch.float16), (89, torch.float32)])
+def test_attention_without_tensor_cores_fits_the_registers_and_a_t4s_shared_memory(compiled, tmp_path, dtype):
+    launch_attention(dtype, 128, LayerSettings(0.1, None, None))
+    assert not any("mma" in kernel.asm["ptx"] for kernel in compiled)
+    assert [spilled_bytes(kernel, tmp_path) for kernel in compiled] == [0, 0, 0]
+    assert max(kernel.metadata.shared for kernel in compiled) < 64 * 1024

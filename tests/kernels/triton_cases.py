@@ -36,7 +36,11 @@ def test_attention_with_sinks_and_chunks(window, chunked, has_sinks):
 
 
 @pytest.mark.parametrize("window", [None, 225])
-def test_attention_of_a_group_larger_than_one_tile(window):
+@pytest.mark.parametrize("tiles", ["_WITH_TENSOR_CORES", "_WITHOUT_TENSOR_CORES"])
+def test_attention_of_a_group_larger_than_one_tile(monkeypatch, window, tiles):
+    from lit_rlhf.kernels import triton_attention
+
+    monkeypatch.setattr(triton_attention, "_tiles_for", lambda query: getattr(triton_attention, tiles))
     assert_attends(torch.float32, 7, 1, 16, window, None, tolerance=1e-5)
 
 
