@@ -1,11 +1,13 @@
 """How the ranks talk to each other: a few collectives, and a heartbeat that spreads signals and failures."""
 
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -13,11 +15,17 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lit_rlhf.core.concurrency import CallAbandoned
+from lit_rlhf.core.concurrency import CallAbandoned, PoolThread
 from lit_rlhf.core.errors import SamplerError, UsageError
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_SYNCS = 0.5
+_SECONDS_BETWEEN_KEEP_ALIVES = 60.0  # This is well within NCCL's timeout, which is 10 minutes or more by default.
+
+# What a rank is doing. The highest of all ranks counts.
+_DONE = 0
+_BUSY = 1  # In lockstep, every rank must now run a forward pass.
+_HELD_UP = 2  # The rank runs users' code or waits for it. This status only keeps the others from timing out.
 
 
 @dataclass(frozen=True)
@@ -123,6 +131,9 @@ class _OtherSamplerError(OtherRankFailed, SamplerError):
 class Heartbeat:
     """Keeps the ranks in touch through work of unequal length, by a periodic all-reduce of each rank's status.
 
+    NCCL ends a run in which one collective takes too long. So a rank keeps sending its status, however long its
+    rewards, tools or sampler take.
+
     Attributes:
         signal: The signal that this process has got and not yet acted on, or 0.
         on_progress: Is told how many completions this rank has finished, and of how many.
@@ -147,12 +158,29 @@ class Heartbeat:
     def user_code(self) -> Iterator[None]:
         """Surround a call of a reward or a sampler on the Trainer's thread, so that a stop need not wait for it."""
         was_in_user_code = self._is_in_user_code
+        with self._keeping_alive():
+            try:
+                self._is_in_user_code = True
+                self._abandon_user_code_on_signal()
+                yield
+            finally:
+                self._is_in_user_code = was_in_user_code
+
+    @contextmanager
+    def _keeping_alive(self) -> Iterator[None]:
+        """Have another thread send this rank's status, while this one cannot. The block must make no collective."""
+        if self.ranks.size == 1 or self._is_in_user_code:
+            yield
+            return
+        has_ended = threading.Event()
+        thread = PoolThread.take()
+        last_sent = thread.submit(partial(_keep_alive, self.ranks, self._pending, has_ended))
+        thread.give_back()
         try:
-            self._is_in_user_code = True
-            self._abandon_user_code_on_signal()
             yield
         finally:
-            self._is_in_user_code = was_in_user_code
+            has_ended.set()
+            self._pending = last_sent.result()
 
     def _abandon_user_code_on_signal(self) -> None:
         if self.signal and self._is_in_user_code and not self._holds_signals:
@@ -166,35 +194,45 @@ class Heartbeat:
         if not is_due and not self._is_in_lockstep:
             return
         self._synced_at = time.monotonic()
-        if not self._pending:
-            self._send(busy=True)
         if self._is_in_lockstep or self.ranks.size == 1:
-            self._receive()
+            self.sync(busy=True)
+        elif not self._pending:
+            self._send(_BUSY)
         if self.on_progress and total:
             self.on_progress(finished, total)
 
     def on_wait(self, finished: int = 0, total: int = 0) -> None:
-        """Send this rank's status while it waits. In lockstep, the others would take that for a forward pass."""
+        """Send this rank's status while it waits. In lockstep, that status must not ask for a forward pass."""
         if not self._is_in_lockstep:
             self.on_forward(finished, total)
+            return
+        if self._pending and self._pending.is_done():
+            self._receive()
+        if not self._pending and time.monotonic() - self._synced_at > _SECONDS_BETWEEN_KEEP_ALIVES:
+            self._send(_HELD_UP)
 
     def sync(self, *, busy: bool = False) -> bool:
         """Raise on every rank if one has got a signal or has failed. Return whether any is still busy."""
         self._receive()
-        self._send(busy=busy)
-        return self._receive()
+        while True:
+            self._send(_BUSY if busy else _DONE)
+            status = self._receive()
+            if status != _HELD_UP:
+                return status == _BUSY
 
-    def _send(self, *, busy: bool) -> None:
+    def _send(self, status: int) -> None:
         signal_number = 0 if self._holds_signals else self.signal
-        self._pending = self.ranks.start_max(busy, signal_number, 0)
+        self._pending = self.ranks.start_max(status, signal_number, 0)
 
-    def _receive(self) -> bool:
+    def _receive(self) -> int:
         pending = self._pending
         self._pending = None
         if pending is None:
-            return False
-        is_anyone_busy, signal_number, failed_rank_plus_one = pending.result()
+            return _DONE
+        status, signal_number, failed_rank_plus_one = pending.result()
         self._synced_at = time.monotonic()
+        if signal_number or failed_rank_plus_one:
+            self._wait_until_all_can_stop()
         if failed_rank_plus_one:
             failed_rank = failed_rank_plus_one - 1
             reason = self.ranks.gather("")[failed_rank]  # Our exit may kill that rank before it has printed anything.
@@ -202,7 +240,12 @@ class Heartbeat:
             raise error_class(f"Rank {failed_rank} failed: {reason}")
         if signal_number:
             raise Interrupted(signal_number)
-        return bool(is_anyone_busy)
+        return status
+
+    def _wait_until_all_can_stop(self) -> None:
+        """Wait until no rank is in users' code, because the collectives of a stop need every Trainer's thread."""
+        while self.ranks.max(_DONE) == [_HELD_UP]:
+            pass
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -251,10 +294,23 @@ class Heartbeat:
 
     def _announce(self, error: Exception) -> None:
         self._receive()
-        self.ranks.max(0, 0, self.ranks.rank + 1)
+        self.ranks.max(_DONE, 0, self.ranks.rank + 1)
+        self._wait_until_all_can_stop()
         if isinstance(error, SamplerError):
             self.ranks.gather(SamplerError(str(error)))
         elif isinstance(error, UsageError):
             self.ranks.gather(str(error))
         else:
             self.ranks.gather(traceback.format_exc())
+
+
+def _keep_alive(ranks: Ranks, pending: PendingMax | None, has_ended: threading.Event) -> PendingMax | None:
+    """Answer the other ranks' heartbeats until `has_ended` is set. Return the last one, for the Trainer's thread."""
+    while not has_ended.wait(_SECONDS_BETWEEN_KEEP_ALIVES):
+        if pending is not None and not pending.is_done():
+            continue
+        if pending is not None and any(pending.result()[1:]):  # It holds a signal or a failure.
+            ranks.max(_HELD_UP)  # This answers `_wait_until_all_can_stop`.
+        else:
+            pending = ranks.start_max(_HELD_UP, 0, 0)
+    return pending
