@@ -1,5 +1,6 @@
 """What the libraries do only on a GPU, forced on a CPU."""
 
+from contextlib import nullcontext
 from functools import partial
 from types import MethodType
 from unittest.mock import patch
@@ -7,11 +8,14 @@ from unittest.mock import patch
 import pytest
 import torch
 from kernels import Mode
+from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from lit_rlhf import UsageError
 from tests.processes import jobs
 from tests.processes.launch import launch_shared
-from tests.runs import PROMPTS, sgd
+from tests.runs import PROMPTS, fit, make_module, sgd
 
 
 def forward_without_backward(norm, inputs):
@@ -76,3 +80,12 @@ def test_fsdp2_gathers_in_bf16_and_validates_where_lightning_would_use_inference
     gathered, kept, path, gap = launch_shared(in_bf16_over_nccl, base, "fsdp2")
     assert (gathered, kept, path) == ({torch.bfloat16}, {torch.float32}, "fast")
     assert gap < 0.03
+
+
+def test_a_run_in_bf16_on_a_card_that_emulates_it_stops_before_a_model_loads(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    monkeypatch.setattr(CPUAccelerator, "setup_device", lambda self, device: None)
+    on_a_t4 = {"accelerator": "auto", "strategy": SingleDeviceStrategy("cuda:0", CPUAccelerator())}
+    with pytest.raises(UsageError, match="only emulates bf16"):
+        fit(make_module(policy="no/such-model"), precision="bf16-mixed", **on_a_t4)
