@@ -80,7 +80,8 @@ class SlowSampler(Plain):
         return super().sample(policy, requests, sampling)
 
 
-WITH_A_TOOL = {"reward": turn_count, "tools": [look_up], "sampling": Sampling(max_new_tokens=100), "group_size": 2}
+# Rank 1 gets a single episode, so it has nothing to sample while its tool runs.
+WITH_A_TOOL = {"reward": turn_count, "tools": [look_up], "sampling": Sampling(max_new_tokens=100), "group_size": 1}
 CASES = {
     "plain reward": lambda: ({"reward": plain_reward}, {}),
     "async reward": lambda: ({"reward": async_reward}, {}),
@@ -102,7 +103,9 @@ def run(policy, strategy, case):
     DELAYS.clear()
     module, data = CASES[case]()
     with with_short_intervals(), patch("lit_rlhf.core.concurrency._SECONDS_BETWEEN_CHECKS", 0.01):
-        return train(policy, strategy, module=module | {"optimizer": sgd}, data=data, max_epochs=1), DELAYS
+        module = module | {"optimizer": sgd, "value_init": "orthogonal"}
+        found = train(policy, strategy, "ppo", module=module, data=data | {"updates_per_round": 1}, max_epochs=1)
+    return found, DELAYS
 
 
 @pytest.mark.parametrize("case", CASES)
