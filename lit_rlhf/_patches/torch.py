@@ -235,6 +235,15 @@ def is_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd)
 
 
+def runs_only_its_class(module: nn.Module) -> bool:
+    """Return whether calling a module runs its class's `forward` and nothing else, such as a hook."""
+    attributes = vars(module)
+    global_names = vars(nn.modules.module)
+    return "forward" not in attributes and not any(
+        attributes[name] or global_names[f"_global{name}"] for name in _HOOK_TABLES
+    )
+
+
 def uncompiled(module: nn.Module) -> Any:
     """Return the module inside what `torch.compile` returned, and any other module as it is."""
     return module._modules.get("_orig_mod", module)

@@ -120,19 +120,25 @@ def bytes_per_token(job: Job, *, checkpointing: bool) -> float:
     """Return what each token of a micro-batch adds to an update."""
     total = 0.0
     for model in job.models.values():
+        layer_bytes = _layer_bytes(job, model, fused=_keeps_fused_activations(job))
         if model.trained and checkpointing:  # It keeps each layer's input, and one layer with its gradients.
-            total += 4 * model.layers * model.hidden_size + 2 * _layer_bytes(job, model)
+            total += 4 * model.layers * model.hidden_size + 2 * layer_bytes
         elif model.trained:
-            total += (model.layers + 1) * _layer_bytes(job, model)
+            total += (model.layers + 1) * layer_bytes
     if job.layout == "padded":
         total += _DENSE_LOGIT_COPIES * 4 * job.policy.vocabulary
     return max(total, _layer_bytes(job, job.policy), 1.0)
 
 
-def _layer_bytes(job: Job, model: ModelShape) -> float:
+def _keeps_fused_activations(job: Job) -> bool:
+    """Return whether fused layers save memory. Under ZeRO-3, they call the stock linear layers and norms."""
+    return job.on_gpu and job.layout != "padded" and job.sharding != "zero3"
+
+
+def _layer_bytes(job: Job, model: ModelShape, *, fused: bool = False) -> float:
     """Return the activations of one token in one layer."""
     context = job.workload.longest_sequence
-    return model.activation_bytes(half_precision=job.half_precision, context=context) / model.layers
+    return model.activation_bytes(half_precision=job.half_precision, context=context, fused=fused) / model.layers
 
 
 def _inference_bytes(job: Job, model: ModelShape) -> float:

@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf.distributed.strategy import full_shape
+from lit_rlhf.models.attention import may_fuse_layers
+from lit_rlhf.models.fused_layers import is_wholly_fused
 from lit_rlhf.models.lora import LoRA, has_adapter
 from lit_rlhf.models.nf4 import parameter_shapes
 from lit_rlhf.models.parts import is_recurrent_layer, linears, stacked_experts, towers
@@ -37,6 +39,7 @@ class ModelShape:
         recurrent_features: What recurrent layers keep for backward, beside their `linear_features`.
         cached_features: The keys and values in the KV cache.
         dense_heads: The attention heads that keep their whole matrix of scores, because no fused kernel suits them.
+        fused_savings: The bytes of a token's 16-bit activations that a GPU's fused layers do not keep.
     """
 
     parameters: int
@@ -54,6 +57,7 @@ class ModelShape:
     vocabulary: int
     has_adapter: bool
     is_quantized: bool = False
+    fused_savings: int = 0
 
     @classmethod
     def of(cls, model: nn.Module, *, quantized: bool = False) -> Self:
@@ -84,6 +88,7 @@ class ModelShape:
             hidden_size=_size(config, "hidden_size") or widest,
             vocabulary=_size(config, "vocab_size") or widest,
             has_adapter=has_adapter(model),
+            fused_savings=_fused_savings(model, config, excluded=in_towers),
         )
         if quantized or _has_quantized_weights(model):
             return shape.in_four_bits()
@@ -114,14 +119,16 @@ class ModelShape:
     def in_four_bits(self) -> Self:
         """Return the shape with its frozen linear layers in NF4, and its other frozen weights in 16 bits."""
         others = max(0, self.parameters - self.trained - self.linear_parameters)
-        return replace(self, frozen_bytes=_NF4_BYTES * self.linear_parameters + 2 * others, is_quantized=True)
+        frozen_bytes = _NF4_BYTES * self.linear_parameters + 2 * others
+        return replace(self, frozen_bytes=frozen_bytes, is_quantized=True, fused_savings=0)
 
-    def activation_bytes(self, *, half_precision: bool, context: int) -> float:
+    def activation_bytes(self, *, half_precision: bool, context: int, fused: bool = False) -> float:
         """Return what backward needs from the forward pass of one token that attends to `context` tokens."""
         scores = 3 * 4 * self.dense_heads * context
         recurrent = 4 * self.recurrent_features
         if half_precision:  # The norms still work in fp32, and keep their input and its normalised copy.
-            return 2 * self.linear_features + 8 * self.norm_features + recurrent + scores
+            savings = self.fused_savings if fused else 0
+            return 2 * self.linear_features + 8 * self.norm_features - savings + recurrent + scores
         return 4 * self.linear_features + 4 * self.norm_features + recurrent + scores
 
 
@@ -217,6 +224,24 @@ def _norm_features(model: nn.Module, config: object, excluded: set[nn.Module]) -
         elif is_per_head and name.endswith("k_norm"):
             width *= _key_heads(config)
         total += width
+    return total
+
+
+def _fused_savings(model: nn.Module, config: object, excluded: set[nn.Module]) -> int:
+    """Return how much less fused layers keep than `activation_bytes` counts. It is 0 if their start-up check failed."""
+    if not may_fuse_layers(model):
+        return 0
+    hidden = _size(config, "hidden_size")
+    total = 0
+    layer: Any
+    for layer in set(model.modules()) - excluded:
+        if not (hasattr(layer, "input_layernorm") and is_wholly_fused(layer)):
+            continue
+        total += 2 * 4 * hidden  # The two norms keep no normalised copy.
+        total += 3 * 2 * hidden  # Five projections share two inputs.
+        total += 2 * 2 * hidden  # The outputs that join the residual stream are not kept.
+        if hasattr(layer.self_attn, "q_norm"):  # The norms of queries and keys keep only their 16-bit inputs.
+            total += 6 * layer.self_attn.head_dim * (_heads(config) + _key_heads(config))
     return total
 
 

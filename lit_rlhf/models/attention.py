@@ -8,16 +8,18 @@ gradient checkpointing on, because backward must recompute a layer through the s
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Protocol, TypeGuard
+from weakref import finalize
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lit_rlhf._patches.torch import SKIP, Module, view
+from lit_rlhf._patches.torch import SKIP, Module, subclass, view
 from lit_rlhf._patches.transformers import checkpoint_layers_with, with_attention
 from lit_rlhf.core.errors import require
 from lit_rlhf.kernels import ops
+from lit_rlhf.models.fused_layers import fused_forward
 from lit_rlhf.models.layers import fused_class, onednn_class
 from lit_rlhf.models.parts import LayerSettings, RecurrentForward, is_recurrent_layer, redirected_class, trunk_of
 from lit_rlhf.models.splicing import Splice
@@ -25,6 +27,10 @@ from lit_rlhf.models.splicing import Splice
 # The name of our attention function. No mask function has this name, so transformers builds no mask.
 _ATTENTION_NAME = "lit_rlhf"
 _LAYOUT_HOLDER = "lit_rlhf_layout_holder"  # the attribute in which a fast view keeps its `_LayoutHolder`
+
+# The device on which the start-up check has verified a model's fused layers, by the id of its config. A config
+# identifies a model here, because the model's views and the sampler's replicas all share it.
+_FUSED_ON: dict[int, torch.device | None] = {}
 
 
 class Layout(Protocol):
@@ -64,6 +70,7 @@ def fast_view(model: Module) -> Module:
     holder = _LayoutHolder()
     new_configs = _configs_with_our_attention(vars(model)["config"])
     uses_onednn = not torch.compiler.is_compiling() and ops.prefers_onednn() and next(model.parameters()).is_cpu
+    fuses_layers = has_fused_layers(model)
 
     def changes(module: nn.Module) -> Mapping[str, object] | None:
         attributes = vars(module)
@@ -74,10 +81,16 @@ def fast_view(model: Module) -> Module:
             return {"__class__": redirected_class(module_class), "lit_rlhf_redirect": holder}
 
         config = new_configs.get(id(attributes.get("config")))
+        belongs_to_text_model = config is not None or "config" not in attributes
+        stand_in: dict[str, object] = {}
+        if fuses_layers and belongs_to_text_model and fused_forward(module):
+            stand_in["__class__"] = subclass(module, forward=fused_forward(module))
         if config is not None:
             if module is model:
                 return {"config": config, _LAYOUT_HOLDER: holder}
-            return {"config": config, **_llama4_changes(module)}
+            return {"config": config, **_llama4_changes(module), **stand_in}
+        if stand_in:
+            return stand_in
 
         faster_class = fused_class(module_class)
         if faster_class is None and uses_onednn:
@@ -87,6 +100,26 @@ def fast_view(model: Module) -> Module:
         return {"__class__": faster_class}
 
     return view(model, changes)
+
+
+def fuse_layers_on(device: torch.device | None, model: nn.Module) -> None:
+    """Give the model's fast views the stand-ins of `fused_layers.py` while it is on `device`. None rules them out."""
+    config = vars(model)["config"]
+    if id(config) not in _FUSED_ON:
+        finalize(config, _FUSED_ON.pop, id(config))  # another config may get the same id
+    _FUSED_ON[id(config)] = device
+
+
+def has_fused_layers(model: nn.Module) -> bool:
+    """Return whether a fast view of the model would have fused layers now."""
+    device = _FUSED_ON.get(id(vars(model).get("config")))
+    return device is not None and device == next(model.parameters()).device
+
+
+def may_fuse_layers(model: nn.Module) -> bool:
+    """Return whether no start-up check has ruled fused layers out. Before the checks, this is true."""
+    key = id(vars(model).get("config"))
+    return key not in _FUSED_ON or _FUSED_ON[key] is not None
 
 
 class _LayoutHolder:

@@ -24,9 +24,11 @@ from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.distributed.strategy import is_sharded
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import varlen
-from lit_rlhf.models.attention import is_checkpointing
+from lit_rlhf.models.attention import fuse_layers_on, is_checkpointing
 from lit_rlhf.models.encoding import Encoder, text_model_inputs
 from lit_rlhf.models.experts import with_fixed_routing
+from lit_rlhf.models.fused_check import fused_layer_mismatch
+from lit_rlhf.models.fused_layers import fused_forward
 from lit_rlhf.models.layers import Linear16Bit, working_dtypes
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing
@@ -57,6 +59,9 @@ def verify_fast_path(network: Network, name: str, batch: Experience, ranks: Rank
     """Set `network.fast`, and refuse a model that is not causal. Call this in the run's precision."""
     device = batch.ids.device
     network.fast = False
+    may_fuse = batch.ids.is_cuda and isinstance(network.model, PreTrainedModel)
+    if may_fuse:
+        fuse_layers_on(None, network.model)
     use_training_kernels(network.model)  # the model may have moved to another device since it was loaded
     network.train()
     with torch.autocast(device.type, enabled=False):
@@ -82,6 +87,21 @@ def verify_fast_path(network: Network, name: str, batch: Experience, ranks: Rank
     network.fast = reason is None
     if reason:
         rank_zero_info(f"The {name} uses the fallback, which is slower: {reason}.")
+    elif may_fuse and any(fused_forward(module) for module in network.model.modules()):
+        _verify_fused_layers(network, name, check, device, ranks)
+
+
+def _verify_fused_layers(
+    network: Network, name: str, check: Callable[[Network], str | None], device: torch.device, ranks: Ranks
+) -> None:
+    """Allow fused layers if a small layer's gradients are right, and the network still passes its `check` with them."""
+    reason = check_on_all_ranks(partial(fused_layer_mismatch, network.model, device), ranks)
+    if reason is None:
+        fuse_layers_on(device, network.model)
+        reason = check_despite_router_ties(check, network, ranks)
+    if reason:
+        fuse_layers_on(None, network.model)
+        rank_zero_info(f"The {name} runs without fused layers, which is slower: {reason}.")
 
 
 def _probe_without_noise(network: Network, name: str, batch: Experience, ranks: Ranks) -> Tensor:

@@ -26,12 +26,18 @@ def fused_class(stock_class: type[nn.Module]) -> type[nn.Module] | None:
     if stock_class is NewGELUActivation:
         return type(stock_class.__name__, (stock_class,), {"forward": _fused_gelu})
     # Each family has an RMSNorm class of its own, and most are copies of Llama's. Only their code tells which are.
-    if _bytecode(stock_class.forward) == _bytecode(LlamaRMSNorm.forward):
+    if bytecode(stock_class.forward) == bytecode(LlamaRMSNorm.forward):
         return type(stock_class.__name__, (stock_class,), {"forward": _fused_rms_norm})
     return None
 
 
-def _bytecode(function: object) -> tuple | None:
+def is_fused_rms_norm(module_class: type[nn.Module]) -> bool:
+    """Return whether this is the `fused_class` of a copy of Llama's RMSNorm."""
+    return module_class.forward is _fused_rms_norm
+
+
+def bytecode(function: object) -> tuple | None:
+    """Return what tells whether two functions have the same code, whatever their variables are called."""
     code = getattr(function, "__code__", None)
     if code is None:
         return None

@@ -270,19 +270,25 @@ def mergeable_layers(model: nn.Module) -> list[tuple[Any, str | None]]:
     """
     if not has_adapter(model):
         return []
-    from peft.tuners.lora import Linear
-
     layers: list[tuple[Any, str | None]] = []
+    layer: Any
     for layer in model.modules():
-        if type(layer) is not Linear or "forward" in vars(layer):
-            continue
-        if layer.merged or layer.lora_variant or any(layer.lora_bias.values()):
+        if not adds_only_low_rank(layer):
             continue
         if layer.disable_adapters:
             layers.append((layer, None))
         else:
             layers.append((layer, layer.active_adapters[0]))
     return layers
+
+
+def adds_only_low_rank(layer: nn.Module) -> bool:
+    """Return whether this is peft's linear layer with plain LoRA, and not a variant such as DoRA."""
+    from peft.tuners.lora import Linear
+
+    if type(layer) is not Linear or "forward" in vars(layer):
+        return False
+    return not (layer.merged or layer.lora_variant or any(layer.lora_bias.values()))
 
 
 def merge_adapter(replica: nn.Module) -> None:

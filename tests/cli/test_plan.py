@@ -70,9 +70,9 @@ def test_it_prints_the_phases_the_budget_and_the_cache(plan):
     assert "mixed precision" in text
     for phase in ("loading", "sampling", "scoring", "update"):
         assert re.search(rf"(?m)^{phase} .* [\d.]+ GB$", text)
-    # Weights, gradients, Adam, the reference and autocast's copies take 20 bytes per parameter; a token takes 3 MB.
+    # Weights, gradients, Adam, the reference and autocast's copies take 20 bytes per parameter; a token takes 2.25 MB.
     tokens = number(r"budget: ([\d,]+) tokens", text)
-    assert 60e9 < 20 * 1.54e9 + 3e6 * tokens < 70e9
+    assert 60e9 < 20 * 1.54e9 + 2.25e6 * tokens < 70e9
     cache = number(r"KV cache: ([\d,]+) tokens", text)
     assert number(r"KV cache: .* ([\d.]+) GB", text) == pytest.approx(cache * 28 * 2 * 2 * 128 * 2 / 1e9, abs=0.05)
     assert sorted(os.listdir()) == ["1.5B", "run.yaml", "tokenizer"]

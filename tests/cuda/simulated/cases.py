@@ -11,13 +11,12 @@ import lit_rlhf.kernels
 from lit_rlhf import GRPO, PPO, LoRA, Request, Sampling
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.generation.builtin import LocalSampler
-from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.sequence import Sequences
-from lit_rlhf.models import lora
 from lit_rlhf.models.packing import Packing
 from tests.algorithms.offline.common import STAGES, assert_same_weights, make_examples, make_stage, train
 from tests.cuda.simulated import cuda
-from tests.cuda.simulated.device import DEVICE, NAME, state
+from tests.cuda.simulated.device import DEVICE, state
+from tests.cuda.simulated.launches import DECODE_CASES, launches_per_layer
 from tests.families import make_family
 from tests.generation.common import assert_same_episodes
 from tests.images.common import ROWS, save_vlm
@@ -30,9 +29,9 @@ cuda.install()
 @pytest.fixture
 def without_triton(monkeypatch):
     """Make Triton unavailable. Its interpreter is slow, and a real machine may lack it too."""
-    monkeypatch.setitem(sys.modules, "lit_rlhf.kernels.triton_attention", None)
-    monkeypatch.setitem(sys.modules, "lit_rlhf.kernels.triton_head", None)
-    monkeypatch.delattr(lit_rlhf.kernels, "triton_attention", raising=False)
+    for name in ("triton_attention", "triton_head", "triton_layers"):
+        monkeypatch.setitem(sys.modules, f"lit_rlhf.kernels.{name}", None)
+        monkeypatch.delattr(lit_rlhf.kernels, name, raising=False)
 
 
 @pytest.fixture
@@ -171,23 +170,11 @@ def test_the_host_does_not_wait_inside_the_decode_loop(request, monkeypatch, tri
     assert state.stalls[first : graph_steps[-1]] == []
 
 
-@pytest.mark.parametrize("adapter", [None, LoRA(r=2)], ids=["whole", "lora"])
-def test_a_decode_step_launches_few_kernels_per_layer(monkeypatch, adapter):
-    def launches(layers):
-        model = make_model("qwen2", vocab_size=16, num_hidden_layers=layers).eval()
-        counts = []
-        if adapter:
-            lora.add_adapter(model, adapter)
-        sampler = LocalSampler(None)
-        sampler.triton = True
-        with torch.autocast(NAME, torch.bfloat16):
-            sampled(sampler, model.to(DEVICE), lambda *_: counts.append(state.launches))
-        return counts[3] - counts[2]
+@pytest.mark.parametrize("case", DECODE_CASES)
+def test_a_decode_step_launches_few_kernels_per_layer(case):
+    assert 10 < launches_per_layer(case, fused=True) <= 20
 
-    monkeypatch.setattr(
-        "triton.runtime.interpreter.GridExecutor.__call__", lambda *_, **__: None
-    )  # It is only counted.
-    monkeypatch.setattr(Engine, "_logits", lambda self, hidden: torch.zeros(len(hidden), 16, device=DEVICE))
-    monkeypatch.setattr("lit_rlhf.kernels.triton_draw.draw", lambda logits, *_: logits.max(1)[::-1])
-    monkeypatch.setattr("torch.nn.functional.rms_norm", lambda inputs, *_: inputs.clone())  # On CUDA it is one kernel.
-    assert launches(2) - launches(1) <= 33
+
+@pytest.mark.parametrize("case", ["Qwen2", "Qwen2, LoRA merged"])
+def test_so_does_a_decode_step_without_fused_layers(case):
+    assert launches_per_layer(case, fused=False) <= 33

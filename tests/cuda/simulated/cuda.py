@@ -7,12 +7,14 @@ from functools import cache, partial
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import torch
+import triton.language as tl
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils._pytree import tree_leaves, tree_map
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from tests.cuda.simulated.device import DEVICE, NAME, launch, library, overload, stall, state, twin
 
@@ -118,10 +120,38 @@ def _launch_triton(run):
     return on_twins
 
 
+def _widened(handle):
+    """Return the fp32 values of the interpreter's bf16 tensor, which holds their upper 16 bits."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _teach_the_interpreter_bf16():
+    """Make Triton's interpreter round to the nearest bf16 and multiply bf16 matrices, as a GPU does."""
+    stock_cast = InterpreterBuilder.cast_impl
+    stock_dot = InterpreterBuilder.create_dot
+
+    def cast(builder, source, kind):
+        source = _widened(source)
+        if kind.scalar != tl.bfloat16:
+            return stock_cast(builder, source, kind)
+        bits = source.data.astype(np.float32).view(np.uint32)
+        to_nearest_even = 0x7FFF + (bits >> 16 & 1)
+        return TensorHandle(((bits + to_nearest_even) >> 16).astype(np.uint16), tl.bfloat16)
+
+    def dot(builder, left, right, *others):
+        return stock_dot(builder, _widened(left), _widened(right), *others)
+
+    InterpreterBuilder.cast_impl = cast
+    InterpreterBuilder.create_dot = dot
+
+
 @cache
 def install():
     """Patch torch and Triton for the rest of this process. A second call does nothing."""
     _register_autocast()
+    _teach_the_interpreter_bf16()
     torch.Tensor.is_cuda = property(lambda tensor: tensor.device == DEVICE)
     torch.Tensor.pin_memory = _pinned
     InterpretedFunction.run = _launch_triton(InterpretedFunction.run)

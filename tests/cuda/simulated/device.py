@@ -150,6 +150,13 @@ def _histc(values, *limits):
     return _run(aten.histc.default, values.float(), *limits).to(values.dtype)
 
 
+def _mm_with_dtype(left, right, out_dtype):
+    """Multiply 16-bit matrices into an fp32 result, as only CUDA's `mm` can."""
+    assert left.dtype == right.dtype and out_dtype in (left.dtype, torch.float32)
+    left, right = twin(left), twin(right)
+    return _lifted(launch(lambda: (left.float() @ right.float()).to(out_dtype)))
+
+
 def _copy(source, target, non_blocking=False):
     if target.is_cpu and non_blocking and getattr(target, "pinned", False):
         # The values arrive only once the host has waited for a later event.
@@ -185,6 +192,7 @@ def _register():
             library.impl(operation, _kernel_for(operation), "PrivateUse1")
     for operation in (aten.convolution.default, aten.convolution_backward.default):  # They pick a backend by device.
         library.impl(operation, partial(_run, operation), "PrivateUse1")
+    library.impl(aten.mm.dtype, _mm_with_dtype, "PrivateUse1")
     library.impl("_copy_from", _copy, "PrivateUse1")
 
 
