@@ -7,6 +7,7 @@ model stays the stock one. `trace` records a block's operations, so that a decod
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, partial, update_wrapper
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
@@ -32,6 +33,8 @@ _CALLABLE_TYPES = frozenset({MethodType, partial, FunctionType})  # A value of t
 _LIBRARY_PREFIXES = ("torch.", "transformers.", "peft.")
 _ORIGINAL = "_lit_rlhf_original"  # A copy that has a module under this name also sets its attributes on that one.
 _MOST_DECORATORS = 8  # This limit, for one `forward`, ends the search in a closure that refers to itself.
+# Within `temporary_copies`, this lists each copy's attributes, with the original's callables that were rebound there.
+_REBOUND: ContextVar[list[tuple[dict, dict]] | None] = ContextVar("rebound", default=None)
 
 _OPERATIONS_WITH_OUT = {"add", "cat", "mul", "neg", "sub"}  # torch's function of the same name takes `out`.
 _METHODS_THAT_READ_VALUES = {"tolist", "numpy", "__array__"}  # These bypass the dispatcher.
@@ -74,6 +77,24 @@ def replica(root: Module, weight: Callable[[nn.Parameter], nn.Parameter], *, kee
         return attributes
 
     return view(root, changes)
+
+
+@contextmanager
+def temporary_copies() -> Iterator[None]:
+    """Let the copies that the block makes be freed without the garbage collector. They must not be used after it.
+
+    ZeRO-3, hub kernels and users set methods on modules, and the copy of such a module refers to itself. At the end of
+    the block, it gets its original's methods back.
+    """
+    rebound: list[tuple[dict, dict]] = []
+    token = _REBOUND.set(rebound)
+    try:
+        yield
+    finally:
+        _REBOUND.reset(token)
+        for state, originals in rebound:
+            state.update(originals)
+        rebound.clear()  # A task that was started in the block still holds this list in its context.
 
 
 def with_parameters(module: Module, tensors: Mapping[str, Tensor]) -> Module:
@@ -132,7 +153,7 @@ def _copy_module(
     copies[module] = copy
     object.__setattr__(copy, "__dict__", state)
     if not _CALLABLE_TYPES.isdisjoint(map(type, state.values())):
-        state.update({name: _rebound(value, copies) for name, value in state.items() if type(value) in _CALLABLE_TYPES})
+        _rebind_callables(state, copies)
     state["_modules"] = {**state["_modules"], **copied_children}
     for name in _HOOK_TABLES:
         hooks = state[name]
@@ -144,6 +165,16 @@ def _copy_module(
             hook.keeps_alive = copy
     state.update(attributes)
     return copy
+
+
+def _rebind_callables(state: dict[str, Any], copies: Mapping[nn.Module, nn.Module]) -> None:
+    """Make the callables among a copy's attributes refer to the copies of modules."""
+    originals = {name: value for name, value in state.items() if type(value) in _CALLABLE_TYPES}
+    state.update({name: _rebound(value, copies) for name, value in originals.items()})
+    replaced = {name: value for name, value in originals.items() if state[name] is not value}
+    rebound = _REBOUND.get()
+    if replaced and rebound is not None:
+        rebound.append((state, replaced))
 
 
 @lru_cache(maxsize=256)

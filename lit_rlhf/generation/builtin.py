@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lit_rlhf._patches.torch import temporary_copies
 from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.core.images import Placed
 from lit_rlhf.distributed.hardware import total_bytes
@@ -131,6 +132,18 @@ class LocalSampler:
     @contextmanager
     def engine(self, model: nn.Module, sequences: Sequences, *, batch_invariant: bool = False) -> Iterator[Engine]:
         """Yield an engine on the model's current weights, which must not change meanwhile. `loop` must be None."""
+        with temporary_copies():
+            engine = self._new_engine(model, sequences, batch_invariant)
+            # ZeRO-3 keeps the weights that it gathers, so they must not become inference tensors.
+            with nullcontext() if is_sharded(model) else torch.inference_mode():
+                yield engine
+
+        self._bytes_per_token = engine.cache.bytes_per_token or self._bytes_per_token
+        self._bytes_per_state = engine.states.bytes_per_sequence or self._bytes_per_state
+        if engine.graphed_step.failure:
+            self._disable_graphs(engine.graphed_step.failure)
+
+    def _new_engine(self, model: nn.Module, sequences: Sequences, batch_invariant: bool) -> Engine:
         sharded = is_sharded(model)
         model = fast_view(model) if sharded else for_decoding(model, batch_invariant=batch_invariant)
         assert isinstance(model, PreTrainedModel)
@@ -140,16 +153,7 @@ class LocalSampler:
         device = next(model.parameters()).device
         rows = rows_for(device, self._bytes_per_state, MAX_ROWS)
         tokens = self._cache_size(device, rows, model.config.get_text_config().vocab_size)
-        engine = Engine(model, sequences, cache_tokens=tokens, max_rows=rows, graphs=graphs, triton=self.triton)
-
-        # ZeRO-3 keeps the weights that it gathers, so they must not become inference tensors.
-        with nullcontext() if sharded else torch.inference_mode():
-            yield engine
-
-        self._bytes_per_token = engine.cache.bytes_per_token or self._bytes_per_token
-        self._bytes_per_state = engine.states.bytes_per_sequence or self._bytes_per_state
-        if engine.graphed_step.failure:
-            self._disable_graphs(engine.graphed_step.failure)
+        return Engine(model, sequences, cache_tokens=tokens, max_rows=rows, graphs=graphs, triton=self.triton)
 
     def _cache_size(self, device: torch.device, rows: int, vocabulary: int) -> int:
         """Return the number of tokens that the engine's KV cache may hold."""

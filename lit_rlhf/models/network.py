@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lit_rlhf._patches.torch import is_dropout, uncompiled, view
+from lit_rlhf._patches.torch import is_dropout, temporary_copies, uncompiled, view
 from lit_rlhf._patches.transformers import (
     keep_soft_cap,
     keeping_kernels,
@@ -202,7 +202,7 @@ def sampling_model(model: nn.Module, *, gather: bool) -> Iterator[nn.Module]:
     With `gather`, a sharded model's weights are gathered into a copy. That is a collective, after which each rank can
     sample by itself.
     """
-    with torch.no_grad():
+    with torch.no_grad(), temporary_copies():
         if gather and is_sharded(model):
             yield replicate(model, dtype=gathered_dtype(model))
         else:

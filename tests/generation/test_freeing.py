@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from functools import partial
+from types import MethodType
 from unittest.mock import patch
 
 import pytest
@@ -29,6 +31,11 @@ def run_of(kind, request):
         return request.getfixturevalue("caller"), PROMPTS, {"tools": [look_up], "sampling": Sampling(max_new_tokens=80)}
     if kind == "lora":
         return make_model(vocab_size=16), PROMPTS, {"lora": LoRA(r=2)}
+    if kind == "patched":  # Hub kernels and accelerate's hooks set a `forward` on a module in these two ways.
+        model = make_model(vocab_size=16)
+        for module, bind in ((model, MethodType), (model.lm_head, partial), (model.model.layers[0].mlp, MethodType)):
+            module.forward = bind(type(module).forward, module)
+        return model, PROMPTS, {}
     if kind == "dense":
         return make_model(vocab_size=16), PROMPTS, {}
     return make_family({"hybrid": "qwen3_5", "experts": "gpt_oss"}[kind]), PROMPTS, {}
@@ -76,7 +83,9 @@ def left_after_sampling(policy, prompts, options, **trainer_options):
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("kind", ["dense", "lora", "hybrid", "experts", "multimodal", "trained tower", "tools"])
+@pytest.mark.parametrize(
+    "kind", ["dense", "lora", "hybrid", "experts", "multimodal", "trained tower", "tools", "patched"]
+)
 def test_the_cache_and_the_samplers_weights_are_freed_before_scoring(kind, request):
     assert left_after_sampling(*run_of(kind, request)) == ({"cache", "weights"}, set())
 
@@ -86,8 +95,11 @@ def on_sharded_ranks(policy, strategy, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "options"), [("fsdp2", {}), ("fsdp2", {"fast_path": False})])
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [("zero3", {}), ("zero3", {"lockstep": True}), ("fsdp2", {}), ("fsdp2", {"fast_path": False})],
+)
 def test_so_is_the_gathered_copy_of_a_sharded_policy(base, strategy, options):
     made, alive = launch_shared(on_sharded_ranks, base, strategy, options)
-    assert "gathered weights" in made
+    assert ("cache" if "lockstep" in options else "gathered weights") in made
     assert not alive
