@@ -1,17 +1,11 @@
-"""The devices and the host: their total memory, and copies between them that keep neither waiting.
+"""The total memory of the devices and of the host. Free memory is never read, so other programs change no run."""
 
-Free memory is never read here, so other programs change no run.
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-import numpy as np
 import psutil
 import torch
-from torch import Tensor
 
 from lit_rlhf.distributed.ranks import Ranks
 
@@ -49,31 +43,6 @@ class Hardware:
 
 def is_cuda(device: torch.device) -> bool:
     return torch.empty(0, device=device).is_cuda
-
-
-def send(array: np.ndarray, device: torch.device) -> Tensor:
-    """Return an array as a tensor on a device. A plain `to` would wait until a GPU has finished all earlier work."""
-    tensor = torch.from_numpy(array)
-    if device.type != "cpu" and is_cuda(device):
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def start_fetching(tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
-    """Start to copy tensors to the host. Return a function that waits for the copies, and not for any later work."""
-    if not tensors[0].is_cuda:
-        return lambda: [tensor.cpu() for tensor in tensors]
-    copies = []
-    for tensor in tensors:
-        pinned = torch.empty_like(tensor, device="cpu").pin_memory()
-        copies.append(pinned.copy_(tensor, non_blocking=True))
-    copied = torch.cuda.current_stream(tensors[0].device).record_event()
-
-    def wait() -> list[Tensor]:
-        copied.synchronize()
-        return copies
-
-    return wait
 
 
 def total_bytes(device: torch.device) -> int:

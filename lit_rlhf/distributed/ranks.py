@@ -1,4 +1,7 @@
-"""How the ranks talk to each other: a few collectives, and a heartbeat that spreads signals and failures."""
+"""How the ranks talk to each other and to their devices.
+
+This has a few collectives, a heartbeat that spreads signals and failures, and copies that keep no GPU waiting.
+"""
 
 import signal
 import threading
@@ -10,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
@@ -314,3 +318,31 @@ def _keep_alive(ranks: Ranks, pending: PendingMax | None, has_ended: threading.E
         else:
             pending = ranks.start_max(_HELD_UP, 0, 0)
     return pending
+
+
+# Copies between a rank's host and its device
+
+
+def send(array: np.ndarray, device: torch.device) -> Tensor:
+    """Return an array as a tensor on a device. A plain `to` would wait until a GPU has finished all earlier work."""
+    tensor = torch.from_numpy(array)
+    if device.type != "cpu" and torch.empty(0, device=device).is_cuda:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def start_fetching(tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+    """Start to copy tensors to the host. Return a function that waits for the copies, and not for any later work."""
+    if not tensors[0].is_cuda:
+        return lambda: [tensor.cpu() for tensor in tensors]
+    copies = []
+    for tensor in tensors:
+        pinned = torch.empty_like(tensor, device="cpu").pin_memory()
+        copies.append(pinned.copy_(tensor, non_blocking=True))
+    copied = torch.cuda.current_stream(tensors[0].device).record_event()
+
+    def wait() -> list[Tensor]:
+        copied.synchronize()
+        return copies
+
+    return wait

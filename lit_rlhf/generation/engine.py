@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed
-from lit_rlhf.distributed.hardware import send, start_fetching
+from lit_rlhf.distributed.ranks import send, start_fetching
 from lit_rlhf.experience import Experience
 from lit_rlhf.generation.cache import States
 from lit_rlhf.generation.graphs import GraphBackend, GraphedStep

@@ -14,7 +14,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from lit_rlhf.distributed.hardware import send
+from lit_rlhf.distributed.ranks import send
 from lit_rlhf.experience import joined_lists, joined_ranges
 from lit_rlhf.generation.cache import KVCache, States
 from lit_rlhf.generation.sequence import Sequence

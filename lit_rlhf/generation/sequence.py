@@ -18,7 +18,7 @@ from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed, moved
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.core.text import character_start, decode, spelling
-from lit_rlhf.distributed.hardware import send
+from lit_rlhf.distributed.ranks import send
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.parts import State
