@@ -24,7 +24,7 @@ from typing import Any
 # Each part has a weight, which decides its share of `--seconds`.
 CORRECTNESS = {
     "machine": 1,
-    "learning": 2,
+    "learning": 4,  # It is the first to build the Triton kernels.
     "full_cache": 4,
     "tools": 3,
     "experts": 4,
@@ -57,7 +57,10 @@ def process_context(device: str) -> Any:
     """Return how to start a part: by a fork, which saves the imports, unless a forked process cannot use the GPU."""
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # An import can then look for a GPU and not open it.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    preloaded = list(_PRELOADED)
+    if device == "cpu":  # Saving a model imports DeepSpeed if it is installed, and that import would open a GPU.
+        preloaded.append("deepspeed")
+    context.set_forkserver_preload(preloaded)
     probe = context.Process(target=use_device, args=(device,), daemon=True)
     probe.start()
     probe.join(60)

@@ -16,6 +16,7 @@ from benchmarks.workloads import peak_bytes
 from lit_rlhf import Experience
 from lit_rlhf.distributed.strategy import has_finite_weights, weights_digest
 from lit_rlhf.models import head, varlen
+from lit_rlhf.models.attention import has_fused_layers
 from lit_rlhf.modules.sampling import SampleObserver
 
 # The sampler and the learner round independently, so they may differ by 1.4 times what each differs from fp32.
@@ -200,6 +201,7 @@ def paths_of(module: Any) -> dict[str, bool]:
     paths = {
         "packed_passes": all(network.fast for network in networks),
         "varlen_attention": bool(varlen.VERIFIED_DEVICES),
+        "fused_layers": all(has_fused_layers(network.model) for network in networks),
         "fused_head": bool(head.FUSED),
     }
     sampler = module.collector.backends.builtin

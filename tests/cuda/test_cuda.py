@@ -15,6 +15,8 @@ from lit_rlhf.models.checks import verify_varlen_attention
 from lit_rlhf.models.policy import Policy
 from tests.families import make_family
 from tests.generation.common import with_large_scores
+from tests.kernels import triton_cases
+from tests.kernels.head_cases import *  # noqa: F403 (here they run on the GPU)
 from tests.kernels.triton_cases import *  # noqa: F403 (here they run on the GPU)
 from tests.models.common import awkward_batch, gradients, verified
 from tests.runs import fit, full_tensor, make_data, make_module, sgd
@@ -24,7 +26,17 @@ pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available()
 ON_GPU = {"accelerator": "cuda", "devices": 1}
 IS_BEFORE_AMPERE = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
 HALF_PRECISION = "16-mixed" if IS_BEFORE_AMPERE else "bf16-mixed"
-BF16 = pytest.param("bf16-mixed", marks=pytest.mark.skipif(IS_BEFORE_AMPERE, reason="this GPU only emulates bf16"))
+
+
+@pytest.fixture(autouse=True)
+def _without_emulated_bf16(request, monkeypatch):
+    """On a card without bf16, skip the cases that name it, and give the attention kernel fp16."""
+    if not IS_BEFORE_AMPERE:
+        return
+    monkeypatch.setattr(triton_cases, "HALF_DTYPE", torch.float16)
+    case = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if case.get("dtype") is torch.bfloat16 or case.get("precision") == "bf16-mixed":
+        pytest.skip("this GPU only emulates bf16")
 
 
 def weights(module):
@@ -54,7 +66,7 @@ def test_current_families_stay_on_the_fast_path(family, precision):
 
 
 @pytest.mark.parametrize("lora", [None, LoRA(r=2)], ids=["full", "lora"])
-@pytest.mark.parametrize("precision", [BF16, "16-mixed"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
 def test_mixed_precision_learns_on_the_fast_path(algorithm, precision, lora):
     def reward(completions):
