@@ -38,11 +38,12 @@ import sys
 from lightning_utilities.core.imports import RequirementCache
 
 ABSENT = ["deepspeed", "wandb", "datasets", "jsonargparse", "math_verify", "aiohttp", "tenacity", "openai"]
+ABSENT += ["ijson", "webencodings", "pydantic"]
 available = RequirementCache.__bool__
 sys.modules.update(dict.fromkeys(ABSENT))
 RequirementCache.__bool__ = lambda self: not any(name in str(self.requirement) for name in ABSENT) and available(self)
 
-import benchmarks.gpu_rounds, pytest
+import benchmarks.gpu_parts, pytest
 
 assert pytest.main(["-m", "cuda", "--collect-only", "-qq"]) == 0
 from tests.runs import fit, make_module

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
-import ijson
 
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.text import decode_json, depth_of, dict_with_unique_keys
@@ -140,6 +139,8 @@ def _syntax_error(error: json.JSONDecodeError, location: Location) -> UsageError
 
 def _document(file: TextFile, *, flatten: bool) -> Rows:
     """Yield the values of a file in any layout. With `flatten`, yield the items of a top-level array in its place."""
+    import ijson
+
     stream = _RecordStream(file)
     try:
         yield from stream.records(flatten)
@@ -186,6 +187,8 @@ class _RecordStream:
 
     def records(self, flatten: bool) -> Rows:
         """Yield the top-level values. With `flatten`, yield the items of a top-level array in its place."""
+        import ijson
+
         events = ijson.basic_parse(self, buf_size=CHUNK_BYTES, multiple_values=True, use_float=True)
         is_in_array = False
         for event, value in events:

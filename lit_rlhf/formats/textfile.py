@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
-import webencodings
 
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.formats.rows import MAX_RECORD_CHARS, Location, error_at, too_large
@@ -32,6 +31,8 @@ class TextFile:
 
     def chunks(self) -> Iterator[str]:
         """Yield the text in pieces. Every kind of line ending becomes a line feed."""
+        import webencodings
+
         encoding = webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         line = 1
