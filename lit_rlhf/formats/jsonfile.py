@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
-
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.text import decode_json, depth_of, dict_with_unique_keys
 from lit_rlhf.formats.rows import (

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
-
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.formats.rows import MAX_RECORD_CHARS, Location, error_at, too_large
 
