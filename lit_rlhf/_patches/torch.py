@@ -267,12 +267,16 @@ def is_dropout(module: nn.Module) -> bool:
 
 
 def runs_only_its_class(module: nn.Module) -> bool:
-    """Return whether calling a module runs its class's `forward` and nothing else, such as a hook."""
+    """Return whether calling a module runs its class's `forward` and nothing else, such as a hook.
+
+    A kernel from the Hub counts as the class's `forward`, which it only reimplements. transformers binds those to
+    norms and activations on a GPU by default.
+    """
     attributes = vars(module)
     global_names = vars(nn.modules.module)
-    return "forward" not in attributes and not any(
-        attributes[name] or global_names[f"_global{name}"] for name in _HOOK_TABLES
-    )
+    has_own_forward = "forward" in attributes and "_kernel_repo" not in attributes
+    has_hooks = any(attributes[name] or global_names[f"_global{name}"] for name in _HOOK_TABLES)
+    return not (has_own_forward or has_hooks)
 
 
 def uncompiled(module: nn.Module) -> Any:

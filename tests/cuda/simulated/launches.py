@@ -4,6 +4,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
+from kernels._internals.layer.layer import _replace_forward
 
 from lit_rlhf import LoRA, Request, Sampling
 from lit_rlhf.generation import builtin, engine
@@ -19,6 +20,7 @@ class Case(NamedTuple):
     has_adapter: bool = False
     has_large_biases: bool = False
     has_room_to_merge: bool = True
+    has_hub_kernels: bool = False
 
 
 DECODE_CASES = {
@@ -29,7 +31,15 @@ DECODE_CASES = {
     "Qwen3": Case("qwen3"),
     "Qwen3, LoRA merged": Case("qwen3", has_adapter=True),
     "Qwen3, LoRA not merged": Case("qwen3", has_adapter=True, has_room_to_merge=False),
+    "Qwen3, with kernels from the Hub": Case("qwen3", has_hub_kernels=True),
 }
+
+
+class OneLaunch(torch.nn.Module):
+    """Stands in for a kernel from the Hub."""
+
+    def forward(self, inputs):
+        return inputs.clone()
 
 
 def launches_per_layer(name, *, fused):
@@ -45,6 +55,10 @@ def _launches_per_step(case, layers, fused):
                 parameter.data.fill_(100)
     if case.has_adapter:
         lora.add_adapter(model, LoRA())
+    if case.has_hub_kernels:
+        for module in model.modules():
+            if type(module).__name__.endswith(("RMSNorm", "SiLUActivation")):
+                _replace_forward(module, OneLaunch, repo=object())
     fuse_layers_on(DEVICE if fused else None, model.to(DEVICE))
     sampler = builtin.LocalSampler(None)
     sampler.triton = True
