@@ -42,6 +42,7 @@ PARTS = CORRECTNESS | TIMINGS
 GROUPS = {"correctness": CORRECTNESS, "timings": TIMINGS}
 RANKS = {"two_ranks": 2}
 MAX_PART_SECONDS = 900
+NO_GPU = "torch sees no GPU"
 SHARES_PER_PART = 3  # Most parts end early, so one may overrun its share of the time. This only stops a hang.
 
 # These are imported once, in a process from which every part is forked.
@@ -179,15 +180,33 @@ def summary(name: str, entry: dict) -> str:
     """Return a part's status, with a line for each reason why it did not pass and for each published figure."""
     lines = [f"{name:<13}{entry['status']} after {entry['seconds']} s"]
     details = [*entry.get("failed", ()), entry.get("error"), entry.get("missing"), *entry.get("comparisons", ())]
+    if "skipped" in entry:
+        details.append(f"{entry['passed']} tests passed, and {entry['skipped']} were skipped.")
     lines += [f"{'':<13}{detail.strip()[:300]}" for detail in details if detail]
     return "\n".join(lines)
+
+
+def run_parts(report: dict, folder: Path, device: str, seconds: float) -> None:
+    """Run the report's parts in turn, for as long as there is time and a GPU."""
+    end = time.monotonic() + seconds
+    context = process_context(device)
+    names = list(report)
+    for index, name in enumerate(names):
+        seconds_left = end - time.monotonic()
+        if seconds_left <= 0:
+            print("The time is over. Raise --seconds, or run fewer parts.")
+            return
+        supervise(name, report, folder, device, time_limit(names[index:], seconds_left), context)
+        print(summary(name, report[name]), flush=True)
+        if NO_GPU in report[name].get("error", ""):
+            return
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="the folder to write to")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu runs it at toy size")
-    parser.add_argument("--parts", nargs="+", choices=[*GROUPS, *PARTS], default=list(GROUPS))
+    parser.add_argument("--parts", nargs="+", choices=[*GROUPS, *PARTS], default=list(GROUPS), help="what to run")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="a limit for all parts together")
     arguments = parser.parse_args()
     folder = arguments.out.resolve()
@@ -195,21 +214,24 @@ def main() -> None:
         parser.error(f"{folder} is a file, or holds a report already. Name another folder.")
     if not arguments.seconds > 0:
         parser.error("--seconds must be above 0.")
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"{folder} cannot be created: {error.strerror}.")
     for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(ending, lambda number, frame: sys.exit(128 + number))
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # transformers would download them.
 
-    end = time.monotonic() + arguments.seconds
-    context = process_context(arguments.device)
-    names = chosen_parts(arguments.parts)
-    report: dict[str, dict] = {}
-    for index, name in enumerate(names):
-        seconds = time_limit(names[index:], end - time.monotonic())
-        supervise(name, report, folder, arguments.device, seconds, context)
-        print(summary(name, report[name]), flush=True)
-    unfinished = [name for name in names if report[name]["status"] != "passed"]
-    if unfinished:
-        sys.exit(f"Not all parts passed. To repeat those: --parts {' '.join(unfinished)}")
+    report = {name: {"status": "not run"} for name in chosen_parts(arguments.parts)}
+    write(report, folder)
+    try:
+        run_parts(report, folder, arguments.device, arguments.seconds)
+    finally:
+        unfinished = [name for name, entry in report.items() if entry["status"] != "passed"]
+        print(f"{len(report) - len(unfinished)} of {len(report)} parts passed. See {folder / 'report.json'}.")
+        if unfinished:
+            print(f"To repeat the others, name a new --out folder and add: --parts {' '.join(unfinished)}")
+    sys.exit(bool(unfinished))
 
 
 if __name__ == "__main__":

@@ -228,7 +228,10 @@ def checked_paths(part: Part, paths: dict[str, bool]) -> dict[str, bool]:
 
 def checked_gaps(part: Part, watch: Watch) -> dict[str, Any]:
     limit = GAP_PER_ROUNDING * watch.rounding
-    gaps = [measured.metrics["policy/sampler_gap"] for measured in watch.rounds[:_CHECKED_ROUNDS]]
+    metrics = [measured.metrics for measured in watch.rounds[:_CHECKED_ROUNDS]]
+    # A round that older weights have sampled logs no gap, and its metrics still hold that of the round before.
+    gaps = [logged["policy/sampler_gap"] for logged in metrics if not logged.get("policy/lag")]
+    part.require(gaps, "No round measured the sampler gap.")
     for gap in gaps:
         part.require(gap <= limit, f"The sampler gap is {gap:.2g}, and rounding explains at most {limit:.2g}.")
     return {"by_round": gaps, "rounding": watch.rounding, "limit": limit}
