@@ -115,6 +115,16 @@ def keep_soft_cap(model: nn.Module) -> None:
         model.set_attn_implementation("eager")
 
 
+# Experts
+
+
+def experts_implementation(experts: nn.Module) -> str | None:
+    """Return how stacked experts multiply, such as "grouped_mm". It is None for a class that has only its own way."""
+    if "has_gate" not in vars(experts):
+        return None
+    return experts.config._experts_implementation  # type: ignore[return-value, union-attr]
+
+
 # Recurrent layers
 
 

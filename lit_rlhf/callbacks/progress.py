@@ -257,13 +257,13 @@ def _describe_parameters(model: Any) -> str:
 
 def _describe_paths(module: Any) -> str:
     """Say, for each network and for the sampler, whether the start-up check chose the fast path or the fallback."""
+    sampler = getattr(module, "sampler", None)
     paths = []
     for name, network in module.networks.by_name().items():
         path = "fast" if network.fast else "fallback"
-        if getattr(network, "routers", None):
+        if getattr(network, "routers", None) and isinstance(sampler, LocalSampler):  # Another may report no experts.
             path += " with routing replay"
         paths.append(f"{name} {path}")
-    sampler = getattr(module, "sampler", None)
     if isinstance(sampler, LocalSampler):
         paths.append(f"sampler {sampler.path}")
     elif sampler:

@@ -63,6 +63,9 @@ def check(
         with autocast():
             networks.verify_fast_paths(ranks, expects_images=bool(processor))
         collector.backends.verify_fast_paths(ranks)
+    if policy.has_experts and dtype is not None:
+        reason = collector.backends.verify_routing_replay(ranks)
+        print(f"Routing replay: off, because {reason}." if reason else "Routing replay: on.")
     print(*_describe_paths(networks, sampler, processor), sep="\n")
 
 

@@ -37,7 +37,7 @@ from lit_rlhf.models.checks import check_on_all_ranks
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.routing import Routers
-from lit_rlhf.types import Episode, Prompt, Request, Sampler, Sampling
+from lit_rlhf.types import Episode, Prompt, Request, Sampler, Sampling, Tokenizer
 
 Recording = dict[int, Episode]  # Turns that were sampled, by a digest of the seed and the context that gave each.
 
@@ -186,8 +186,10 @@ class Backends:
 
     def _sample_with_routing(self, requests: list[Request], sampling: Sampling) -> list[Episode]:
         policy = self._networks.policy
-        with policy.sampling_model(gather=not self.lockstep) as model:
-            view = PolicyView(model, self._networks.tokenizer, frozenset(), policy.encoder_for(model), policy.routers)
+        # Outside a rollout, no rank would answer the heartbeat that sampling sends now and then.
+        with self._heartbeat.no_sync(), policy.sampling_model(gather=not self.lockstep) as model:
+            no_tokenizer = cast(Tokenizer, None)  # Only stop strings would need one.
+            view = PolicyView(model, no_tokenizer, frozenset(), policy.encoder_for(model), policy.routers)
             return self.sampler.sample(view, requests, sampling)
 
     def open(self, job: "SamplingJob") -> AbstractContextManager[Backend]:
@@ -227,7 +229,8 @@ class Backends:
             yield _AsyncBackend(sampler, policy, job.sampling)
         else:
             run = partial(_run_on, job.background_thread or job.trainer_thread, self._heartbeat.ranks.device)
-            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=job.logprobs_reach_the_loss)
+            in_order = job.logprobs_reach_the_loss or policy.routers is not None
+            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order)
 
     @contextmanager
     def _open_on_learner(self, job: "SamplingJob") -> Iterator[Backend]:
@@ -325,7 +328,7 @@ class _AsyncBackend(Backend):
     async def generate(self, sequence: LiveSequence) -> Episode:
         sampling = replace(self._sampling, max_new_tokens=sequence.room)
         turn = await self._sampler.generate(self._policy, sequence.request(), sampling)
-        return _checked_turn(self._sampler, turn, self._policy.routers)
+        return _checked_turn(self._sampler, sequence, turn, self._policy.routers)
 
 
 class _BatchingBackend(Backend):
@@ -524,7 +527,7 @@ class _SamplerBackend(_BatchingBackend):
         return [(sequence, self._checked(sequence, turn)) for sequence, turn in zip(sequences, turns, strict=True)]
 
     def _checked(self, sequence: LiveSequence, turn: Episode) -> Episode:
-        turn = _checked_turn(self._sampler, turn, self._policy.routers)
+        turn = _checked_turn(self._sampler, sequence, turn, self._policy.routers)
         if turn.logprobs is not None or not self._adds_logprobs:
             return turn
         logprobs, _ = forward_logprobs(self._policy.model, [sequence.request()], [turn], self._sampling.temperature)
@@ -553,7 +556,7 @@ class RecordedBackend(Backend):
         return turn
 
 
-def _checked_turn(sampler: object, episode: object, routers: Routers | None) -> Episode:
+def _checked_turn(sampler: object, sequence: LiveSequence, episode: object, routers: Routers | None) -> Episode:
     """Return a sampler's result, with its experts only if they will be replayed. Say what is wrong, if anything is."""
     name = f"`sampler` ({type(sampler).__name__})"
     require(isinstance(episode, Episode), f"{name} must return `Episode`s, not {type(episode).__name__}.")
@@ -565,4 +568,11 @@ def _checked_turn(sampler: object, episode: object, routers: Routers | None) -> 
         return episode
     if routers is None:
         return replace(episode, experts=None)
-    return replace(episode, experts=routers.checked(episode.experts, name))
+    experts = routers.checked(episode.experts, name)
+    positions = len(sequence.prompt.ids) + len(sequence.episode.ids) + len(episode.ids) - 1
+    require(
+        len(experts) in (positions, positions - sequence.already_read),  # An earlier turn's rows may be left out.
+        f"{name} gave `experts` for {len(experts)} positions. It must give {positions}: one for each token of "
+        "`prompt_ids` and `ids`, except the last.",
+    )
+    return replace(episode, experts=experts)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.distributed.hardware import is_cuda, total_bytes
+from lit_rlhf.distributed.ranks import send
 from lit_rlhf.generation.sequence import Sequence
 from lit_rlhf.models.parts import State
 
@@ -157,7 +158,7 @@ class States:
         moves = [(slot, new_slots[sequence]) for sequence, slot in old_slots.items() if slot != new_slots[sequence]]
         if not moves:
             return
-        sources, targets = torch.tensor(moves, device=next(self._tensors()).device).T
+        sources, targets = send(np.array(moves, np.int64), next(self._tensors()).device).T
         for tensor in self._tensors():
             tensor.index_copy_(0, targets, tensor.index_select(0, sources))
 

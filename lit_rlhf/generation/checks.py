@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.experience import Experience
 from lit_rlhf.generation.cache import KVCache, States
 from lit_rlhf.generation.engine import Engine
@@ -77,7 +78,10 @@ def replay_mismatch(policy: Policy, batch: Experience, sample: Callable[..., lis
         sample: Takes requests and sampling settings, and samples with the built-in sampler. Without it, this checks
             only that a pass with replay runs.
     """
-    policy.routers = find_routers(policy, batch)
+    try:
+        policy.routers = find_routers(policy, batch)
+    except UsageError as error:
+        return str(error)
     images = dict(zip(batch.groups.tolist(), map(batch.images_of, range(len(batch))), strict=True))
     requests = [Request(prompt_ids=ids, seeds=[0, 1], images=images[group]) for group, ids in enumerate(batch.prompts)]
     if sample is None:

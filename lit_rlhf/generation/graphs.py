@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from lit_rlhf._patches.torch import trace
+from lit_rlhf._patches.transformers import experts_implementation
 from lit_rlhf.core.errors import is_out_of_memory
 from lit_rlhf.distributed.hardware import total_bytes
 from lit_rlhf.generation.layouts import Decode
 from lit_rlhf.kernels import ops
 from lit_rlhf.models.experts import active_expert_weights
 from lit_rlhf.models.layers import like_activations
+from lit_rlhf.models.parts import stacked_experts
 
 # The CPU's linear kernel works on 16 rows at once. With more than 64, Python takes only a small share of the time.
 _CPU_ROWS = (16, 32, 48, 64)
@@ -121,11 +123,12 @@ def graph_backend_for(model: nn.Module) -> GraphBackend | None:
 def _most_rows_for_experts(model: nn.Module, like: Tensor) -> float:
     """Return the most rows for which the model's experts may run in a CUDA graph. `like` is one of its activations.
 
-    Except in bf16 on a few cards, torch's grouped matmul waits for the host, which a graph cannot do. transformers then
-    copies the weights of each row's experts. That is faster than the wait for a few rows, and fills the card for many.
+    Except in bf16 on a few cards, torch's grouped matmul waits for the host, which a graph cannot do. transformers'
+    "auto" then copies the weights of each row's experts. That is faster than the wait for a few rows, and fills the
+    card for many.
     """
-    weights_per_row = active_expert_weights(model)
-    if not weights_per_row:
+    implementations = set(map(experts_implementation, stacked_experts(model)))
+    if implementations.isdisjoint({"auto", "grouped_mm"}):
         return math.inf
     dtype = like.dtype
     if torch.is_autocast_enabled(like.device.type):
@@ -133,7 +136,9 @@ def _most_rows_for_experts(model: nn.Module, like: Tensor) -> float:
     generation, _ = torch.cuda.get_device_capability(like.device)
     if dtype == torch.bfloat16 and generation in _GROUPED_MATMUL_GENERATIONS and not torch.version.hip:
         return math.inf
-    return _MOST_COPIED_EXPERTS * total_bytes(like.device) / (weights_per_row * dtype.itemsize)
+    if "grouped_mm" in implementations:
+        return 0
+    return _MOST_COPIED_EXPERTS * total_bytes(like.device) / (active_expert_weights(model) * dtype.itemsize)
 
 
 class CudaGraphs:

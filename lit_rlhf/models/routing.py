@@ -24,7 +24,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
 from lit_rlhf._patches.torch import Module, view
-from lit_rlhf.core.errors import require
+from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.parts import expert_blocks
 from lit_rlhf.types import UNKNOWN_EXPERT
@@ -67,6 +67,8 @@ class Routers:
             ((experts >= UNKNOWN_EXPERT) & (experts < self.experts)).all(),
             f"{source} gave `experts` that the policy does not have: it has {self.experts} in a layer.",
         )
+        repeats_an_expert = (experts[..., 1:] == experts[..., :1]) & (experts[..., :1] != UNKNOWN_EXPERT)
+        require(not repeats_an_expert.any(), f"{source} gave `experts` that name one expert twice for a token.")
         return experts.astype(self.empty(0).dtype)
 
 
@@ -76,11 +78,13 @@ def _layer_number(block_name: str) -> int:
 
 
 def find_routers(network: Any, batch: Experience) -> Routers:
-    """Watch a network's pass over the batch, and return its routers. Raise a `ValueError` if they cannot be replayed.
+    """Watch a network's pass over the batch, and return its routers. Raise a `UsageError` if they cannot be replayed.
 
     A layer that calls no `topk` is left out. DeepSeek V4's first layers, for one, look their experts up by token id.
     """
     blocks = expert_blocks(network.model)
+    if not blocks:
+        raise UsageError("`torch.compile(model)` hides its routers, so call the model's own `compile()` instead")
     calls: dict[str, list[tuple[int, int]]] = {name: [] for name in blocks}
 
     def note(name: str, scores: Tensor, k: int, is_sorted: bool) -> Tensor:
@@ -91,10 +95,10 @@ def find_routers(network: Any, batch: Experience) -> Routers:
         _with_choosers(network, {block: partial(note, name) for name, block in blocks.items()}).probe(batch)
     calls = {name: sizes for name, sizes in calls.items() if sizes}
     if not calls:
-        raise ValueError("its routers do not choose their experts with `topk`")
+        raise UsageError("its routers do not choose their experts with `topk`")
     experts, top_k = next(iter(calls.values()))[-1]  # An earlier call chooses among groups of experts.
     if any(sizes.count((experts, top_k)) != 1 for sizes in calls.values()):
-        raise ValueError("its layers do not each choose once among the same number of experts")
+        raise UsageError("its layers do not each choose once among the same number of experts")
     return Routers(tuple(calls), network.model.config.get_text_config().num_hidden_layers, experts, top_k)
 
 

@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
+from lit_rlhf._patches.torch import uncompiled
 from lit_rlhf.chat.conversation import Conversation, as_example, reply_of
 from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.core.concurrency import is_holding_up_the_loop
@@ -29,6 +30,7 @@ from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.shapes import ModelShape
 from lit_rlhf.metrics import Values, by_source, pass_metrics, sample_metrics
 from lit_rlhf.models.layers import working_dtypes
+from lit_rlhf.models.parts import routers
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.options import SamplingModuleOptions
 from lit_rlhf.rewards.passing import PassCriteria
@@ -150,7 +152,7 @@ class SamplingModule(PolicyModule):
         super().build_networks()
         self.policy.temperature = self.sampling.temperature
         require(
-            self.policy.has_experts or not self.routing_replay,
+            self._has_routers or not self.routing_replay,
             f"`routing_replay` needs a mixture of experts, and {type(self.policy.model).__name__} has no router.",
         )
         if self.networks.processor:
@@ -205,13 +207,15 @@ class SamplingModule(PolicyModule):
         super()._run_start_up_checks(ranks)
         self.collector.backends.verify_fast_paths(ranks)
         self.policy.routers = None
-        if self.policy.has_experts and self._wants_routing_replay():
+        if self._has_routers and self._wants_routing_replay():
             reason = self.collector.backends.verify_routing_replay(ranks)
             require(not (reason and self.routing_replay), f"`routing_replay` cannot be used with this model: {reason}.")
             if reason:
-                rank_zero_warn(
-                    f"The policy trains without routing replay, so rounding may change its experts: {reason}."
-                )
+                rank_zero_warn(f"The policy trains without routing replay, because {reason}.")
+
+    @property
+    def _has_routers(self) -> bool:
+        return bool(routers(uncompiled(self.policy.model)))
 
     def _wants_routing_replay(self) -> bool:
         if self.routing_replay is not None:
@@ -231,7 +235,8 @@ class SamplingModule(PolicyModule):
             return
         problem = (
             f"`sampler` ({type(self.sampler).__name__}) does not report the experts that it chose, so they cannot be "
-            "replayed. Start a vLLM server with --enable-return-routed-experts, or set `routing_replay` to false."
+            "replayed. Start a vLLM server with --enable-return-routed-experts, or fill in `Episode.experts` in a "
+            "sampler of your own. To train without replay, set `routing_replay` to false."
         )
         require(not self.routing_replay, problem)
         if self._computes_in_16_bits:

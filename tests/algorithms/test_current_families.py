@@ -79,7 +79,8 @@ def test_a_family_trains_as_its_own_forward_would_resumes_and_exports(family, al
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_keeps_its_paths_and_starts_at_its_reference_in_bf16_mixed(family, tmp_path):
-    module = make_module(PPO, save_family(tmp_path, family), lr=0.0, gradient_checkpointing=True)
+    # With routing replay, the policy would take the sampler's experts, and the reference its own.
+    module = make_module(PPO, save_family(tmp_path, family), lr=0.0, gradient_checkpointing=True, routing_replay=False)
     metrics = fit(module, make_data(epochs_per_round=2), precision="bf16-mixed").metrics[0]
     assert module.policy.fast and module.reference.fast and module.sampler.loop is None
     assert metrics["kl/reference"] == pytest.approx(0, abs=1e-6) and metrics["optimizer/grad_norm"] > 0

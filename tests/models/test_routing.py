@@ -1,9 +1,11 @@
 """Routing replay: the sampler records its experts, and the learner trains on them."""
 
 import copy
+import os
 import random
 import time
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import torch.nn.functional as F
 
 from lit_rlhf import GRPO, PPO, Episode, Experience, LoRA, Request, Sampling, UsageError
 from lit_rlhf.callbacks import SampleObserver
+from lit_rlhf.cli.check import check
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.fallback import LOOPS, run_loop
@@ -235,6 +238,15 @@ def test_in_16_bits_it_is_the_default_and_lowers_the_sampler_gap():
     assert gaps[None] < gaps[False] / 2
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("family", of_kind("experts"))
+def test_every_family_passes_the_start_up_check_in_bf16(family):
+    module = make_module(GRPO, make_family(family), kl_coef=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        module.verify_fast_paths()
+    assert module.policy.routers
+
+
 def test_in_fp32_it_is_off_and_changes_nothing_when_it_is_on():
     modules = [make_module(PPO, make_family("olmoe"), optimizer=sgd, routing_replay=option) for option in (None, True)]
     off, on = (fit(module, make_data(updates_per_round=1), accumulate_grad_batches=2) for module in modules)
@@ -285,7 +297,9 @@ def test_only_samples_that_are_trained_on_have_experts():
 def gap_on_ranks(policy, strategy, **options):
     module = {"sampling": Sampling(max_new_tokens=12), "gradient_checkpointing": True, **options}
     trainer, module, data, run = set_up(policy, strategy, module=module, precision="bf16-mixed", max_epochs=1)
-    trainer.fit(module, datamodule=data)
+    # One rank sends a heartbeat at every chance, and the other never does. No start-up check may depend on that.
+    with patch("lit_rlhf.distributed.ranks._SECONDS_BETWEEN_SYNCS", 1e9 * int(os.environ["RANK"])):
+        trainer.fit(module, datamodule=data)
     return run.metrics[0]["policy/sampler_gap"], run.rounds[0].experts is not None
 
 
@@ -354,6 +368,9 @@ def test_a_resume_within_a_round_keeps_the_experts_of_that_round_and_of_the_next
     [
         (lambda ids: np.zeros((len(ids), 3, 2), int), r"shape \(positions, 2, 2\)"),
         (lambda ids: np.full((len(ids), 2, 2), 5), "it has 5 in a layer"),
+        (lambda ids: np.zeros((len(ids), 2, 2), int), "one expert twice"),
+        (lambda ids: arbitrary_experts([*ids, 0]), "one for each token"),
+        (lambda ids: arbitrary_experts(ids[:-1]), "one for each token"),
         (lambda ids: None, "does not report the experts"),
     ],
 )
@@ -368,8 +385,20 @@ def test_a_model_that_cannot_replay_is_refused_if_the_option_is_set_and_else_war
     model = make_model("phimoe", vocab_size=16, num_key_value_heads=2, intermediate_size=8, num_local_experts=4)
     with pytest.raises(UsageError, match="do not choose their experts with `topk`"):
         fit(make_module(GRPO, model, routing_replay=True))
+    with pytest.raises(UsageError, match="call the model's own `compile"), torch.compiler.set_stance("force_eager"):
+        fit(make_module(GRPO, torch.compile(make_family("olmoe")), routing_replay=True))
     with pytest.warns(UserWarning, match="trains without routing replay"):
         assert fit(make_module(GRPO, model), precision="bf16-mixed").rounds[0].experts is None
+
+
+def test_the_check_command_says_whether_routing_is_replayed(tmp_path, capsys):
+    make_family("olmoe").save_pretrained(tmp_path / "olmoe")
+    make_model("phimoe", num_key_value_heads=2, intermediate_size=8, num_local_experts=4).save_pretrained(
+        tmp_path / "phi"
+    )
+    for name, line in (("olmoe", "Routing replay: on."), ("phi", "Routing replay: off, because its routers")):
+        check(str(tmp_path / name), precision="bf16-mixed")
+        assert line in capsys.readouterr().out
 
 
 def test_the_start_up_check_finds_experts_that_are_recorded_wrongly(monkeypatch):

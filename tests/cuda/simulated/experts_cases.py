@@ -48,6 +48,15 @@ def test_the_graphs_of_a_layer_as_wide_as_qwen3_30b(monkeypatch, capability, gig
     assert sizes_with_a_graph == list(range(1, most_rows + 1))
 
 
+def test_where_grouped_matmul_waits_experts_that_always_use_it_get_no_graph_and_dense_ones_get_all(monkeypatch):
+    on_card(monkeypatch, (8, 0), 10**3)
+    assert graph_backend_for(make_family("llama4_text").to(DEVICE)).padded(512)
+    on_card(monkeypatch, (8, 0), 10**11)
+    model = make_family("olmoe")
+    model.set_experts_implementation("grouped_mm")
+    assert graph_backend_for(model.to(DEVICE)) is None
+
+
 def test_a_large_batch_is_not_captured_where_transformers_would_copy_its_experts(monkeypatch):
     bytes_per_row = 2 * 3 * 24 * 8 * 4
     on_card(monkeypatch, (8, 0), 50 * 20 * bytes_per_row)  # A fiftieth of this card holds the experts of 20 rows.
