@@ -73,7 +73,10 @@ def test_it_starts_at_its_reference_resumes_exactly_and_exports(algorithm, famil
     assert module.policy.fast
     assert module.sampler.loop is None
     assert module.reference.is_bare
-    assert first.metrics[0]["kl/reference"] == pytest.approx(0, abs=1e-5)
+    start = first
+    if module.policy.routers:  # The policy then takes the sampler's experts, and the reference its own.
+        start = run(make_module(algorithm, base, routing_replay=False, **QLORA), max_epochs=1)
+    assert start.metrics[0]["kl/reference"] == pytest.approx(0, abs=1e-5)
     assert (first.rounds[1].old_logprobs - first.rounds[1].reference_logprobs).abs().mean() > 1e-3
     run(resumed, make_data(updates_per_round=2), ckpt_path=tmp_path / "step-1.ckpt")
     torch.testing.assert_close(weights_of(resumed), weights_of(module), rtol=0, atol=0)
