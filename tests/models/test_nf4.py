@@ -75,7 +75,8 @@ def test_it_starts_at_its_reference_resumes_exactly_and_exports(algorithm, famil
     assert module.reference.is_bare
     start = first
     if module.policy.routers:  # The policy then takes the sampler's experts, and the reference its own.
-        start = run(make_module(algorithm, base, routing_replay=False, **QLORA), max_epochs=1)
+        without_replay = make_module(algorithm, base, routing_replay=False, **QLORA)
+        start = run(without_replay, make_data(updates_per_round=2), max_epochs=1)
     assert start.metrics[0]["kl/reference"] == pytest.approx(0, abs=1e-5)
     assert (first.rounds[1].old_logprobs - first.rounds[1].reference_logprobs).abs().mean() > 1e-3
     run(resumed, make_data(updates_per_round=2), ckpt_path=tmp_path / "step-1.ckpt")
