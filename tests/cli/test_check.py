@@ -41,3 +41,9 @@ def test_it_gives_the_reason_for_a_fallback(checked):
 
 def test_a_model_that_does_not_load_is_one_message():
     assert "cannot load './nowhere'" in run("check", "./nowhere")
+
+
+def test_it_says_whether_routing_is_replayed(checked):
+    assert "Routing replay: on." in checked(make_family("olmoe"), "--precision=bf16-mixed")
+    phi = make_model("phimoe", num_key_value_heads=2, intermediate_size=8, num_local_experts=4)
+    assert "Routing replay: off, because its routers" in checked(phi, "--precision=bf16-mixed")

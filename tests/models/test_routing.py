@@ -14,7 +14,6 @@ import torch.nn.functional as F
 
 from lit_rlhf import GRPO, PPO, Episode, Experience, LoRA, Request, Sampling, UsageError
 from lit_rlhf.callbacks import SampleObserver
-from lit_rlhf.cli.check import check
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.fallback import LOOPS, run_loop
@@ -389,16 +388,6 @@ def test_a_model_that_cannot_replay_is_refused_if_the_option_is_set_and_else_war
         fit(make_module(GRPO, torch.compile(make_family("olmoe")), routing_replay=True))
     with pytest.warns(UserWarning, match="trains without routing replay"):
         assert fit(make_module(GRPO, model), precision="bf16-mixed").rounds[0].experts is None
-
-
-def test_the_check_command_says_whether_routing_is_replayed(tmp_path, capsys):
-    make_family("olmoe").save_pretrained(tmp_path / "olmoe")
-    make_model("phimoe", num_key_value_heads=2, intermediate_size=8, num_local_experts=4).save_pretrained(
-        tmp_path / "phi"
-    )
-    for name, line in (("olmoe", "Routing replay: on."), ("phi", "Routing replay: off, because its routers")):
-        check(str(tmp_path / name), precision="bf16-mixed")
-        assert line in capsys.readouterr().out
 
 
 def test_the_start_up_check_finds_experts_that_are_recorded_wrongly(monkeypatch):
