@@ -184,8 +184,10 @@ class Experience:
             tokens = self.token_index(rows)
         fields: dict[str, Any] = {}
         for name, values in self._tensors().items():
-            is_per_token = len(values) == len(self.ids)
-            fields[name] = _take(values, tokens if is_per_token else rows)
+            if len(values) == len(self.ids):
+                fields[name] = _take(values, tokens)
+            else:
+                fields[name] = values[rows]
         if self.images:
             fields["images"] = [self.images[row] for row in rows.tolist()]
         if self.contexts:

@@ -395,3 +395,11 @@ def test_the_start_up_check_finds_experts_that_are_recorded_wrongly(monkeypatch)
     monkeypatch.setattr(RoutedModel, "take_chosen", lambda self: take_chosen(self).flip(1))
     with pytest.raises(UsageError, match="differs from the standard forward pass"):
         fit(make_module(GRPO, with_near_ties(), routing_replay=True))
+
+
+def test_selecting_the_last_completion_by_a_negative_row_keeps_its_tokens_and_experts():
+    experience = experience_of([[forced([3, 4], [5, 6, 7])], [forced([3, 4], [8, 9])]])
+    last = experience.select(torch.tensor([-1]))
+    assert last.ids.tolist() == [8, 9]
+    assert last.lengths.tolist() == [2]
+    assert torch.equal(last.experts, experience.experts[3:])
