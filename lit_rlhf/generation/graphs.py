@@ -21,6 +21,7 @@ from lit_rlhf.kernels import ops
 from lit_rlhf.models.experts import active_expert_weights
 from lit_rlhf.models.layers import like_activations
 from lit_rlhf.models.parts import stacked_experts
+from lit_rlhf.models.projections import matmul_dtype
 
 # The CPU's linear kernel works on 16 rows at once. With more than 64, Python takes only a small share of the time.
 _CPU_ROWS = (16, 32, 48, 64)
@@ -130,9 +131,7 @@ def _most_rows_for_experts(model: nn.Module, like: Tensor) -> float:
     implementations = set(map(experts_implementation, stacked_experts(model)))
     if implementations.isdisjoint({"auto", "grouped_mm"}):
         return math.inf
-    dtype = like.dtype
-    if torch.is_autocast_enabled(like.device.type):
-        dtype = torch.get_autocast_dtype(like.device.type)
+    dtype = matmul_dtype(like)
     generation, _ = torch.cuda.get_device_capability(like.device)
     if dtype == torch.bfloat16 and generation in _GROUPED_MATMUL_GENERATIONS and not torch.version.hip:
         return math.inf

@@ -78,7 +78,7 @@ class Sequence:
     @property
     def room(self) -> int:
         """The number of tokens that are left of `max_new_tokens`."""
-        return len(self.uniforms) - len(self.ids) - self.unread
+        return len(self.uniforms) - self.length
 
     def episode(self) -> Episode:
         """Return a copy of the sequence so far as an episode. It has an action mask only if a reply has tokens."""

@@ -32,9 +32,8 @@ class _Tiles(NamedTuple):
 
 
 _WITH_TENSOR_CORES = _Tiles(queries=64, keys=64, warps=4)
-_WITHOUT_TENSOR_CORES = _Tiles(
-    queries=16, keys=32, warps=8
-)  # Larger ones spill kilobytes from each thread's registers.
+# Without them, larger tiles spill kilobytes from each thread's registers.
+_WITHOUT_TENSOR_CORES = _Tiles(queries=16, keys=32, warps=8)
 
 
 def attend(

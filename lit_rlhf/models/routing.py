@@ -48,9 +48,14 @@ class Routers:
     experts: int
     top_k: int
 
+    @property
+    def dtype(self) -> np.dtype:
+        """The smallest dtype that holds every expert's index, and `UNKNOWN_EXPERT`."""
+        return np.min_scalar_type(-self.experts)
+
     def empty(self, positions: int) -> np.ndarray:
-        """Return room for the experts of so many positions, in the smallest dtype that holds them."""
-        return np.empty((positions, len(self.blocks), self.top_k), np.min_scalar_type(-self.experts))
+        """Return room for the experts of so many positions."""
+        return np.empty((positions, len(self.blocks), self.top_k), self.dtype)
 
     def checked(self, experts: np.ndarray, source: str) -> np.ndarray:
         """Return the experts that another sampler has reported, in our dtype and without any dense layers."""
@@ -69,7 +74,7 @@ class Routers:
         )
         repeats_an_expert = (experts[..., 1:] == experts[..., :1]) & (experts[..., :1] != UNKNOWN_EXPERT)
         require(not repeats_an_expert.any(), f"{source} gave `experts` that name one expert twice for a token.")
-        return experts.astype(self.empty(0).dtype)
+        return experts.astype(self.dtype)
 
 
 def _layer_number(block_name: str) -> int:
