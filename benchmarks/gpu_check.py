@@ -90,6 +90,7 @@ def run_rank(name: str, device: str, folder: Path, scratch: Path, environment: d
             os.dup2(log.fileno(), stream.fileno())
             stream.reconfigure(line_buffering=True)
     faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     try:
         importlib.import_module("benchmarks.gpu_parts").run_part(name, device, folder, scratch)
     except Exception as error:
@@ -133,6 +134,8 @@ def supervise(name: str, report: dict, folder: Path, device: str, seconds: float
                     entry |= json.loads(line)
                 entry["status"] = status_of(entry, exit_codes, is_late=elapsed >= seconds)
                 write(report, folder)
+            if entry["status"] == "timed out":
+                log_stacks(processes)
         finally:
             for process in processes:
                 with contextlib.suppress(ProcessLookupError):
@@ -142,6 +145,14 @@ def supervise(name: str, report: dict, folder: Path, device: str, seconds: float
             if entry["status"] == "running":
                 entry["status"] = "interrupted"
                 write(report, folder)
+
+
+def log_stacks(processes: list[Any]) -> None:
+    """Make each process that still runs write to the log where its threads are."""
+    for process in processes:
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGUSR1)
+    time.sleep(0.2)
 
 
 def status_of(entry: dict, exit_codes: list[int | None], *, is_late: bool) -> str:
