@@ -176,6 +176,7 @@ class Score:
     terms: dict[str, float | None] = field(default_factory=dict)  # Each reward's own unweighted score, by name.
     extras: dict[str, Any] = field(default_factory=dict)  # The columns that rewards added by `log_extra`.
     failures: dict[str, str] = field(default_factory=dict)  # Why a reward timed out or failed, by name.
+    by_role: dict[str, float] = field(default_factory=dict)  # Each role's total. A role that is missing has `total`.
 
     def of(self, reward: str | None) -> float | None:
         """Return one reward's own score, or for None the total."""
@@ -208,11 +209,16 @@ class Turns:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenSequence:
-    """One context of the policy: a prompt, and the tokens that followed it."""
+    """One context of the policy: a prompt, and the tokens that followed it.
+
+    The prompt is the whole context up to the first sampled token that this sequence owns. It may repeat tokens that
+    another sequence of the episode owns, as a retry's does.
+    """
 
     prompt_ids: list[int]
     episode: Episode
     prompt_images: Placed = ()
+    role: str = ""  # Who the policy played. Each role of an episode is a row of the loss, with its own baseline.
 
     @property
     def images(self) -> Placed:
@@ -230,7 +236,7 @@ class Trajectory:
     trained in the context that it was sampled in. Advantages and loss weights count the episode once.
     """
 
-    sequences: tuple[TokenSequence, ...]  # In the order in which they were sampled.
+    sequences: tuple[TokenSequence, ...]  # Their order follows from their content, and says nothing about time.
     score: Score  # Its `per_token` rewards belong to the last sequence.
     has_failed: bool = False  # Whether an environment error ended it. No token of it is then trained.
 
@@ -249,12 +255,14 @@ class Sample:
     text: str  # The prefill and the decoded completion, with no special token but think and tool tags.
     score: Score = field(default_factory=Score)
     turns: Turns | None = None  # With these, `text` is the last turn alone.
-    earlier_sequences: tuple[TokenSequence, ...] = ()  # The episode's other contexts, which came before `prompt`.
+    earlier_sequences: tuple[TokenSequence, ...] = ()  # An agent's other contexts, beside `prompt` and `episode`.
+    role: str = ""  # The role of the sequence that `prompt` and `episode` hold.
 
     @property
     def trajectory(self) -> Trajectory:
         """The tokens and the score to train on."""
-        last = TokenSequence(prompt_ids=self.prompt.ids, prompt_images=self.prompt.images, episode=self.episode)
+        prompt = self.prompt
+        last = TokenSequence(prompt_ids=prompt.ids, prompt_images=prompt.images, episode=self.episode, role=self.role)
         sequences = (*self.earlier_sequences, last)
         return Trajectory(sequences=sequences, score=self.score, has_failed=bool(self.fault))
 

@@ -82,17 +82,18 @@ def _dump_sample(sample: Sample, prompts: _PromptTable) -> dict[str, Any]:
         "score": vars(sample.score),
         "turns": sample.turns and vars(sample.turns),
         "earlier_sequences": [
-            [each.prompt_ids, dump_images(each.prompt_images), _dump_episode(each.episode)]
+            [each.prompt_ids, dump_images(each.prompt_images), _dump_episode(each.episode), each.role]
             for each in sample.earlier_sequences
         ],
+        "role": sample.role,
     }
 
 
 def _load_sample(entry: Mapping[str, Any], prompts: Sequence[Prompt], reward_names: Sequence[str]) -> Sample:
     terms = {name: entry["score"]["terms"].get(name) for name in reward_names}
     earlier_sequences = [
-        TokenSequence(prompt_ids=ids, prompt_images=load_images(images), episode=_load_episode(episode))
-        for ids, images, episode in entry.get("earlier_sequences", ())
+        TokenSequence(prompt_ids=ids, prompt_images=load_images(images), episode=_load_episode(episode), role=role)
+        for ids, images, episode, role in entry.get("earlier_sequences", ())
     ]
     return Sample(
         prompt=prompts[entry["prompt"]],
@@ -101,6 +102,7 @@ def _load_sample(entry: Mapping[str, Any], prompts: Sequence[Prompt], reward_nam
         score=Score(**entry["score"] | {"terms": terms}),
         turns=entry["turns"] and Turns(**entry["turns"]),
         earlier_sequences=tuple(earlier_sequences),
+        role=entry.get("role", ""),
     )
 
 
