@@ -29,7 +29,7 @@ _DEFINING_MODULES = {
     "LoRA": "models.lora",
     "Vision": "models.processor",
     "ModuleAdapter": "models.adapter",
-    "AsyncSampler": "generation.backends",
+    "AsyncSampler": "generation.adapters",
     "VLLMSampler": "generation.vllm.sampler",
     "Episode": "types",
     "Prompt": "types",
@@ -60,7 +60,7 @@ if TYPE_CHECKING:  # Editors and type checkers need real imports. The `as` marks
     from lit_rlhf.experience import Batch as Batch
     from lit_rlhf.experience import Experience as Experience
     from lit_rlhf.formats.sources import Source as Source
-    from lit_rlhf.generation.backends import AsyncSampler as AsyncSampler
+    from lit_rlhf.generation.adapters import AsyncSampler as AsyncSampler
     from lit_rlhf.generation.vllm.sampler import VLLMSampler as VLLMSampler
     from lit_rlhf.models.adapter import ModuleAdapter as ModuleAdapter
     from lit_rlhf.models.lora import LoRA as LoRA

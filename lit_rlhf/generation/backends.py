@@ -1,7 +1,7 @@
 """One awaitable interface to every kind of sampler.
 
-An episode calls `await backend.generate(sequence)` for each of its turns, and does not know what answers it. Only
-`Backends.open` knows that:
+An episode calls `await backend.generate(sequence)` for each of its turns, or `await backend.complete(request)` for
+each call of its agent. It does not know what answers it. Only `Backends.open` knows that:
 
 - The built-in engine keeps each sequence's KV cache between turns, and runs on the Trainer's thread.
 - A `Sampler` has a blocking `sample`, which gets the turns of many episodes in one call.
@@ -10,90 +10,40 @@ An episode calls `await backend.generate(sequence)` for each of its turns, and d
 To add a backend, write a subclass of `AsyncSampler` in a file of its own. Nothing here needs to change.
 """
 
-import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from lit_rlhf.core.concurrency import CallingThread, Thread, run_together, until_done, wait_for
+from lit_rlhf.core.concurrency import CallingThread, Thread, until_done
 from lit_rlhf.core.errors import memory_advice, require
-from lit_rlhf.core.images import moved
 from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from lit_rlhf.distributed.strategy import is_sharded
+from lit_rlhf.generation.adapters import (
+    AgentRequest,
+    AsyncBackend,
+    AsyncSampler,
+    Backend,
+    EngineBackend,
+    RecordedBackend,
+    Recording,
+    SamplerBackend,
+)
+from lit_rlhf.generation.agent_backends import SamplerCalls
 from lit_rlhf.generation.builtin import LocalSampler, PolicyView
-from lit_rlhf.generation.checks import forward_logprobs, replay_mismatch
-from lit_rlhf.generation.engine import Engine
-from lit_rlhf.generation.sequence import LiveSequence
-from lit_rlhf.generation.weight_sync import Weights
+from lit_rlhf.generation.checks import replay_mismatch
 from lit_rlhf.models.checks import check_on_all_ranks
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.routing import Routers
 from lit_rlhf.types import Episode, Prompt, Request, Sampler, Sampling, Tokenizer
 
-Recording = dict[int, Episode]  # Turns that were sampled, by a digest of the seed and the context that gave each.
-
-
-class Backend(ABC):
-    """Samples the turns of one rollout. Each kind of sampler has an adapter below, so a new sampler needs none.
-
-    Attributes:
-        stop_ids: The tokens that end a turn.
-        blocks_training: Whether the Trainer's thread must wait until it has finished, as when it samples with the
-            learner's own weights.
-    """
-
-    blocks_training = False
-
-    def __init__(self, stop_ids: frozenset[int]) -> None:
-        self.stop_ids = stop_ids
-
-    @abstractmethod
-    async def generate(self, sequence: LiveSequence) -> Episode:
-        """Return the policy's next turn of this sequence."""
-
-    def release(self, sequence: LiveSequence) -> None:  # noqa: B027
-        """Note that this sequence will have no further turn."""
-
-    async def serve(self, sequences: Sequence[LiveSequence]) -> None:  # noqa: B027
-        """Do the backend's own work beside the episodes, until all these sequences have been released."""
-
-
-class AsyncSampler(ABC):
-    """The base of a sampler that takes requests while it works on others, as an inference server does.
-
-    It keeps its own copy of the weights. With `rounds_ahead`, it samples while the learner trains.
-    """
-
-    @abstractmethod
-    def update_weights(self, weights: Weights) -> Mapping[str, float] | None:
-        """Take new weights, and perhaps return metrics. It is called on every rank, while no request is open."""
-
-    @abstractmethod
-    async def generate(self, policy: Any, request: Request, sampling: Sampling) -> Episode:
-        """Return the completion of a request that has one seed.
-
-        `policy.tokenizer` is the tokenizer, and `policy.stop_ids` are the tokens that end a completion.
-        """
-
-    def require_supported(self, sampling: Sampling) -> None:  # noqa: B027
-        """Raise a `UsageError` for settings that this sampler cannot honour. A module asks before it loads anything."""
-
-    def sample(self, policy: Any, requests: Sequence[Request], sampling: Sampling) -> list[Episode]:
-        """Return one episode per seed, and block meanwhile. If a subclass overrides this, all turns go through it."""
-        turns = []
-        for request in requests:
-            for seed in request.seeds:
-                turns.append(self.generate(policy, replace(request, seeds=[seed]), sampling))
-        return wait_for(run_together(turns))
+__all__ = ["AgentRequest", "AsyncSampler", "Backend", "Backends", "RecordedBackend", "Recording", "SamplingJob"]
 
 
 class Backends:
@@ -226,11 +176,14 @@ class Backends:
             cast(nn.Module, None), self._networks.tokenizer, self._stop_ids(job), None, self._routers(job)
         )
         if isinstance(sampler, AsyncSampler) and type(sampler).sample is AsyncSampler.sample:
-            yield _AsyncBackend(sampler, policy, job.sampling)
+            yield AsyncBackend(sampler, policy, job.sampling)
+            return
+        run = partial(_run_on, job.background_thread or job.trainer_thread, self._heartbeat.ranks.device)
+        if job.has_agents:
+            yield SamplerCalls(sampler, policy, job.sampling, run)
         else:
-            run = partial(_run_on, job.background_thread or job.trainer_thread, self._heartbeat.ranks.device)
             in_order = job.logprobs_reach_the_loss or policy.routers is not None
-            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order)
+            yield SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order)
 
     @contextmanager
     def _open_on_learner(self, job: "SamplingJob") -> Iterator[Backend]:
@@ -266,13 +219,18 @@ class Backends:
             if not self.lockstep:
                 run = partial(_run_on, job.trainer_thread, self._heartbeat.ranks.device)
             adds_logprobs = is_asynchronous and not self.lockstep
-            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order, adds_logprobs=adds_logprobs)
+            if job.has_agents:
+                yield SamplerCalls(sampler, policy, job.sampling, run, adds_logprobs=adds_logprobs)
+            else:
+                yield SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order, adds_logprobs=adds_logprobs)
+        elif job.has_agents:
+            yield SamplerCalls(sampler, policy, job.sampling, run)
         elif sampler.loop is not None:  # The fallback's numerical error depends on which rows share a batch.
-            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=True)
+            yield SamplerBackend(sampler, policy, job.sampling, run, in_order=True)
         else:
             sequences = sampler.sequences(policy, job.sampling)
             with sampler.engine(policy.model, sequences, batch_invariant=job.has_turns) as engine:
-                backend = _EngineBackend(engine, policy.stop_ids, run, in_order=in_order)
+                backend = EngineBackend(engine, policy.stop_ids, run, in_order=in_order)
                 try:
                     yield backend
                 finally:
@@ -285,6 +243,7 @@ class SamplingJob:
 
     Attributes:
         prompts: Those of all ranks.
+        has_agents: Whether the backend answers agents' calls, in place of turns.
         end_of_turn: The tokens with which the chat template ends a turn, beside the model's own stop tokens.
         trainer_thread: Does the work that needs the model.
         background_thread: For an asynchronous round, the thread on which a blocking sampler works beside training.
@@ -294,6 +253,7 @@ class SamplingJob:
     prompts: Sequence[Prompt]
     sampling: Sampling
     has_turns: bool
+    has_agents: bool = False
     end_of_turn: frozenset[int]
     trainer_thread: CallingThread
     background_thread: Thread | None = None
@@ -314,265 +274,3 @@ async def _run_on(thread: Thread, device: torch.device | str, function: Callable
     future = thread.submit(run_on_device)
     await until_done(future)
     future.result()
-
-
-class _AsyncBackend(Backend):
-    """Passes each turn on as it comes, so that no episode waits for another."""
-
-    def __init__(self, sampler: AsyncSampler, policy: PolicyView, sampling: Sampling) -> None:
-        super().__init__(policy.stop_ids)
-        self._sampler = sampler
-        self._policy = policy
-        self._sampling = sampling
-
-    async def generate(self, sequence: LiveSequence) -> Episode:
-        sampling = replace(self._sampling, max_new_tokens=sequence.room)
-        turn = await self._sampler.generate(self._policy, sequence.request(), sampling)
-        return _checked_turn(self._sampler, sequence, turn, self._policy.routers)
-
-
-class _BatchingBackend(Backend):
-    """Collects the turns that episodes ask for, and samples them in batches, in blocking code on another thread.
-
-    The first batch always waits for every episode's request. With `in_order`, so does each later one, and then no batch
-    depends on which tool was quicker. Otherwise an episode joins the next step as soon as its own replies are in.
-
-    Args:
-        run: Runs a function on the thread that may sample.
-    """
-
-    def __init__(
-        self, stop_ids: frozenset[int], run: Callable[[Callable[[], None]], Awaitable], in_order: bool
-    ) -> None:
-        super().__init__(stop_ids)
-        self._run = run
-        self._in_order = in_order
-        self._has_news = asyncio.Event()
-        self._is_cancelled = False
-        # The event loop adds to the inbox, and the sampling thread takes from it. None stands for a release.
-        self._inbox: dict[LiveSequence, Future[Episode] | None] = {}
-        self._expected: dict[LiveSequence, None] = {}  # An ordered set of those whose next request is due.
-        self._being_sampled: dict[LiveSequence, Future[Episode]] = {}
-
-    async def generate(self, sequence: LiveSequence) -> Episode:
-        turn: Future[Episode] = Future()
-        self._inbox[sequence] = turn
-        self._has_news.set()
-        await until_done(turn)
-        return turn.result()
-
-    def release(self, sequence: LiveSequence) -> None:
-        if not sequence.is_single_turn:
-            self._inbox[sequence] = None
-            self._has_news.set()
-
-    async def serve(self, sequences: Sequence[LiveSequence]) -> None:
-        self._expected = dict.fromkeys(sequences)
-        waits_for_all = True
-        try:
-            while self._expected:
-                await self._has_news.wait()
-                self._has_news.clear()
-                needed = len(self._expected) if waits_for_all else 1
-                if len(self._inbox) >= needed:
-                    await self._run(self._sample_while_there_is_work)
-                    waits_for_all = self._in_order
-        finally:
-            self._is_cancelled = True
-
-    def _sample_while_there_is_work(self) -> None:
-        self._take_inbox()
-        while self._has_work() and not self._is_cancelled:
-            for sequence, turn in self._step():
-                if not sequence.is_single_turn:
-                    self._expected[sequence] = None
-                self._being_sampled.pop(sequence).set_result(turn)
-            if self._inbox and not self._in_order:
-                self._take_inbox()
-
-    def _take_inbox(self) -> None:
-        """Take the requests in the order in which their sequences were handed out, and not as they came back."""
-        first_turns: dict[tuple, list[LiveSequence]] = {}  # A group shares its prompt, unless the resets differed.
-        for sequence in [sequence for sequence in self._expected if sequence in self._inbox]:
-            del self._expected[sequence]
-            turn = self._inbox.pop(sequence)
-            if turn is None:
-                self._forget(sequence)
-                continue
-            self._being_sampled[sequence] = turn
-            if sequence.turns:
-                self._add_later_turn(sequence)
-            else:
-                prompt = sequence.prompt
-                first_turns.setdefault((sequence.group, tuple(prompt.ids), prompt.images), []).append(sequence)
-        for group in first_turns.values():
-            self._add_first_turns(replace(group[0].request(), seeds=[sequence.seed for sequence in group]), group)
-
-    @abstractmethod
-    def _add_first_turns(self, request: Request, group: list[LiveSequence]) -> None: ...
-
-    @abstractmethod
-    def _add_later_turn(self, sequence: LiveSequence) -> None: ...
-
-    @abstractmethod
-    def _forget(self, sequence: LiveSequence) -> None: ...
-
-    @abstractmethod
-    def _has_work(self) -> bool: ...
-
-    @abstractmethod
-    def _step(self) -> list[tuple[LiveSequence, Episode]]:
-        """Sample for a while, and return the turns that have ended."""
-
-
-class _EngineBackend(_BatchingBackend):
-    """The built-in engine. A sequence keeps its KV cache while it waits for its tools, so no token is read twice."""
-
-    def __init__(self, engine: Engine, stop_ids: frozenset[int], run: Callable, *, in_order: bool) -> None:
-        super().__init__(stop_ids, run, in_order)
-        self._engine = engine
-        self._in_engine: dict[LiveSequence, Any] = {}  # The engine's own record of each sequence.
-        self._owners: dict[Any, LiveSequence] = {}
-
-    def free(self) -> None:
-        """Let go of the KV cache at once, since the rewards and the update need its memory."""
-        self._is_cancelled = True
-        del self._engine
-
-    def _add_first_turns(self, request: Request, group: list[LiveSequence]) -> None:
-        for sequence, record in zip(group, self._engine.add(request), strict=True):
-            self._in_engine[sequence] = record
-            self._owners[record] = sequence
-
-    def _add_later_turn(self, sequence: LiveSequence) -> None:
-        record = self._in_engine[sequence]
-        start = len(record.ids)
-        images = tuple(image for image in sequence.episode.images if image.start >= start)
-        self._engine.extend(record, sequence.episode.ids[start:], images and moved(images, -start))
-
-    def _forget(self, sequence: LiveSequence) -> None:
-        record = self._in_engine.pop(sequence)
-        del self._owners[record]
-        self._engine.release(record)
-
-    def _has_work(self) -> bool:
-        return self._engine.ready
-
-    def _step(self) -> list[tuple[LiveSequence, Episode]]:
-        turns = []
-        for record in self._engine.step():
-            sequence = self._owners[record]
-            start = len(sequence.episode.ids)
-            turn = Episode(
-                ids=record.ids[start:],
-                logprobs=record.logprobs[start:],
-                truncated=not record.stopped,
-                experts=record.experts_from(sequence.already_read),
-            )
-            turns.append((sequence, turn))
-            if sequence.is_single_turn:
-                self._forget(sequence)
-        return turns
-
-
-class _SamplerBackend(_BatchingBackend):
-    """Any sampler with a blocking `sample`. It keeps no cache, so a later turn's prompt is the episode so far.
-
-    Args:
-        adds_logprobs: Compute the log-probs that the sampler leaves out, while its weights are still there.
-    """
-
-    def __init__(
-        self,
-        sampler: Sampler,
-        policy: PolicyView,
-        sampling: Sampling,
-        run: Callable,
-        *,
-        in_order: bool,
-        adds_logprobs: bool = False,
-    ) -> None:
-        super().__init__(policy.stop_ids, run, in_order)
-        self._sampler = sampler
-        self._policy = policy
-        self._sampling = sampling
-        self._adds_logprobs = adds_logprobs
-        # One call has one `max_new_tokens`, so the requests wait by the tokens that their episodes have left.
-        self._waiting: dict[int, list[tuple[Request, list[LiveSequence]]]] = {}
-
-    def _add_first_turns(self, request: Request, group: list[LiveSequence]) -> None:
-        self._waiting.setdefault(group[0].room, []).append((request, group))
-
-    def _add_later_turn(self, sequence: LiveSequence) -> None:
-        self._waiting.setdefault(sequence.room, []).append((sequence.request(), [sequence]))
-
-    def _forget(self, sequence: LiveSequence) -> None:
-        """There is nothing to free."""
-
-    def _has_work(self) -> bool:
-        return bool(self._waiting)
-
-    def _step(self) -> list[tuple[LiveSequence, Episode]]:
-        room = max(self._waiting)  # The episodes that are behind go first, and may catch up with others.
-        requests = []
-        sequences = []
-        for request, group in self._waiting.pop(room):
-            requests.append(request)
-            sequences += group
-        turns = list(self._sampler.sample(self._policy, requests, replace(self._sampling, max_new_tokens=room)))
-        require(
-            len(turns) == len(sequences),
-            f"`sampler` ({type(self._sampler).__name__}) returned {len(turns)} episodes for {len(sequences)} seeds.",
-        )
-        return [(sequence, self._checked(sequence, turn)) for sequence, turn in zip(sequences, turns, strict=True)]
-
-    def _checked(self, sequence: LiveSequence, turn: Episode) -> Episode:
-        turn = _checked_turn(self._sampler, sequence, turn, self._policy.routers)
-        if turn.logprobs is not None or not self._adds_logprobs:
-            return turn
-        logprobs, _ = forward_logprobs(self._policy.model, [sequence.request()], [turn], self._sampling.temperature)
-        return replace(turn, logprobs=logprobs.tolist())
-
-
-class RecordedBackend(Backend):
-    """Hands out the turns that a checkpoint holds, so that a round can be played again and scored after a resume.
-
-    Attributes:
-        has_diverged: Whether an episode has asked for a turn in a context that was not recorded.
-    """
-
-    blocks_training = True  # It needs no weights, but the collector must see how it went before it goes on.
-
-    def __init__(self, recording: Recording, stop_ids: frozenset[int]) -> None:
-        super().__init__(stop_ids)
-        self._recording = recording
-        self.has_diverged = False
-
-    async def generate(self, sequence: LiveSequence) -> Episode:
-        turn = self._recording.get(sequence.digest(len(sequence.episode.ids)))
-        if turn is None:
-            self.has_diverged = True
-            return Episode(ids=sequence.prompt.ids[-1:], truncated=True)  # This ends the episode.
-        return turn
-
-
-def _checked_turn(sampler: object, sequence: LiveSequence, episode: object, routers: Routers | None) -> Episode:
-    """Return a sampler's result, with its experts only if they will be replayed. Say what is wrong, if anything is."""
-    name = f"`sampler` ({type(sampler).__name__})"
-    require(isinstance(episode, Episode), f"{name} must return `Episode`s, not {type(episode).__name__}.")
-    assert isinstance(episode, Episode)
-    require(len(episode.ids), f"{name} returned an empty episode; one that stops at once holds its stop token.")
-    for setting, values in (("logprobs", episode.logprobs), ("chosen", episode.chosen)):
-        require(values is None or len(values) == len(episode.ids), f"{name} must give `{setting}` for each token.")
-    if episode.experts is None:
-        return episode
-    if routers is None:
-        return replace(episode, experts=None)
-    experts = routers.checked(episode.experts, name)
-    positions = len(sequence.prompt.ids) + len(sequence.episode.ids) + len(episode.ids) - 1
-    require(
-        len(experts) in (positions, positions - sequence.already_read),  # An earlier turn's rows may be left out.
-        f"{name} gave `experts` for {len(experts)} positions. It must give {positions}: one for each token of "
-        "`prompt_ids` and `ids`, except the last.",
-    )
-    return replace(episode, experts=experts)

@@ -1,0 +1,149 @@
+"""The backends that answer agents' calls in batches, in blocking code on another thread.
+
+Nobody knows how many calls an agent is about to make, so no batch ever waits for one.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+
+from lit_rlhf.core.errors import require
+from lit_rlhf.generation.adapters import AgentRequest, Backend, checked_turn, with_logprobs
+from lit_rlhf.generation.builtin import PolicyView
+from lit_rlhf.types import Episode, Sampler, Sampling
+
+Run = Callable[[Callable[[], None]], Awaitable]  # It runs a function on the thread that may sample.
+
+
+@dataclass(eq=False)
+class _OpenCall:
+    request: AgentRequest
+    reply: asyncio.Future[Episode]
+
+
+class _BatchedCalls(Backend, ABC):
+    """Hands calls from the event loop to the sampling thread, and replies back."""
+
+    def __init__(self, stop_ids: frozenset[int], run: Run) -> None:
+        super().__init__(stop_ids)
+        self._run = run
+        self._has_news = asyncio.Event()
+        self._is_closed = False
+        self._ended: set[int] = set()
+        self._inbox: deque[Callable[[], None]] = deque()  # What the sampling thread is to do before its next step.
+
+    async def complete(self, request: AgentRequest) -> Episode:
+        require(request.prompt_ids and request.max_tokens > 0, "A call needs a prompt, and room for one token.")
+        call = _OpenCall(request, asyncio.get_running_loop().create_future())
+        self._post(partial(self._add, call))
+        try:
+            return await call.reply
+        except asyncio.CancelledError:
+            self._post(partial(self._drop, call))
+            raise
+
+    def end_episode(self, episode: int) -> None:
+        self._ended.add(episode)
+        self._post(partial(self._forget, episode))
+
+    def _post(self, job: Callable[[], None]) -> None:
+        self._inbox.append(job)
+        self._has_news.set()
+
+    async def serve_agents(self, episodes: Collection[int] | None = None) -> None:
+        try:
+            while episodes is None or not self._ended.issuperset(episodes):
+                await self._has_news.wait()
+                self._has_news.clear()
+                await self._run(partial(self._sample_while_there_is_work, asyncio.get_running_loop()))
+        finally:
+            self._is_closed = True
+
+    def _sample_while_there_is_work(self, loop: asyncio.AbstractEventLoop) -> None:
+        while not self._is_closed:
+            while self._inbox:
+                self._inbox.popleft()()
+            if not self._has_work():
+                return
+            replies = self._step()
+            if replies:
+                loop.call_soon_threadsafe(_deliver, replies)
+
+    @abstractmethod
+    def _add(self, call: _OpenCall) -> None: ...
+
+    @abstractmethod
+    def _drop(self, call: _OpenCall) -> None:
+        """Stop working on a call, which may have been answered already."""
+
+    @abstractmethod
+    def _forget(self, episode: int) -> None: ...
+
+    @abstractmethod
+    def _has_work(self) -> bool: ...
+
+    @abstractmethod
+    def _step(self) -> list[tuple[_OpenCall, Episode]]:
+        """Sample for a while, and return the replies that are complete."""
+
+
+def _deliver(replies: list[tuple[_OpenCall, Episode]]) -> None:
+    for call, reply in replies:
+        if not call.reply.cancelled():
+            call.reply.set_result(reply)
+
+
+class SamplerCalls(_BatchedCalls):
+    """Any sampler with a blocking `sample`. It gets all the waiting calls that have the same limit and stops at once.
+
+    Args:
+        adds_logprobs: Compute the log-probs that the sampler leaves out, while its weights are still there.
+    """
+
+    def __init__(
+        self, sampler: Sampler, policy: PolicyView, sampling: Sampling, run: Run, *, adds_logprobs: bool = False
+    ) -> None:
+        super().__init__(policy.stop_ids, run)
+        self._sampler = sampler
+        self._policy = policy
+        self._sampling = sampling
+        self._adds_logprobs = adds_logprobs
+        self._waiting: dict[_OpenCall, tuple] = {}  # Each has the settings that a batch must share.
+
+    def _add(self, call: _OpenCall) -> None:
+        request = call.request
+        self._waiting[call] = (min(request.max_tokens, self._sampling.token_limit), request.stop, set(request.stop_ids))
+
+    def _drop(self, call: _OpenCall) -> None:
+        self._waiting.pop(call, None)
+
+    def _forget(self, episode: int) -> None:
+        """There is nothing to free."""
+
+    def _has_work(self) -> bool:
+        return bool(self._waiting)
+
+    def _step(self) -> list[tuple[_OpenCall, Episode]]:
+        oldest = next(iter(self._waiting.values()))
+        calls = [call for call, settings in self._waiting.items() if settings == oldest]
+        calls.sort(key=lambda call: (call.request.group, call.request.seed))
+        requests = []
+        for call in calls:
+            del self._waiting[call]
+            policy, request, sampling = call.request.for_sampler(self._policy, self._sampling)
+            requests.append(request)
+        turns = list(self._sampler.sample(policy, requests, sampling))
+        require(
+            len(turns) == len(calls),
+            f"`sampler` ({type(self._sampler).__name__}) returned {len(turns)} episodes for {len(calls)} seeds.",
+        )
+        replies = []
+        for call, request, turn in zip(calls, requests, turns, strict=True):
+            reply = checked_turn(self._sampler, request, turn, policy.routers)
+            if self._adds_logprobs:
+                reply = with_logprobs(policy.model, request, reply, sampling.temperature)
+            replies.append((call, reply))
+        return replies
