@@ -1,28 +1,25 @@
-"""The interface of a backend, and its adapter for each kind of sampler.
+"""The interface of a backend, and the two backends that answer each request by itself: a server, and a recording.
 
-Those that answer agents' calls in batches are in `agent_backends.py`.
+The others work in batches. Those for turns are in `backends.py`, and those for agents in `agent_backends.py`.
 """
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
-from lit_rlhf.core.concurrency import run_together, until_done, wait_for
+from lit_rlhf.core.concurrency import run_together, wait_for
 from lit_rlhf.core.errors import require
-from lit_rlhf.core.images import Placed, moved
+from lit_rlhf.core.images import Placed
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.generation.builtin import PolicyView
 from lit_rlhf.generation.checks import forward_logprobs
-from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.sequence import LaterTurn, LiveSequence
 from lit_rlhf.generation.weight_sync import Weights
 from lit_rlhf.models.routing import Routers
-from lit_rlhf.types import Episode, Request, Sampler, Sampling
+from lit_rlhf.types import Episode, Request, Sampling
 
 Recording = dict[int, Episode]  # Turns that were sampled, by a digest of the seed and the context that gave each.
 
@@ -74,6 +71,7 @@ class AgentRequest:
         return policy, request, replace(sampling, max_new_tokens=max_tokens, stop=[*sampling.stop, *self.stop])
 
 
+@dataclass(eq=False)
 class Backend:
     """Samples for one rollout. Each kind of sampler has an adapter, so a new sampler needs none.
 
@@ -86,10 +84,8 @@ class Backend:
             learner's own weights.
     """
 
+    stop_ids: frozenset[int]
     blocks_training = False
-
-    def __init__(self, stop_ids: frozenset[int]) -> None:
-        self.stop_ids = stop_ids
 
     async def generate(self, sequence: LiveSequence) -> Episode:
         """Return the policy's next turn of this sequence."""
@@ -163,209 +159,6 @@ class AsyncBackend(Backend):
     async def _ask(self, policy: PolicyView, request: Request, sampling: Sampling) -> Episode:
         turn = await self._sampler.generate(policy, request, sampling)
         return checked_turn(self._sampler, request, turn, policy.routers)
-
-
-class _BatchingBackend(Backend, ABC):
-    """Collects the turns that episodes ask for, and samples them in batches, in blocking code on another thread.
-
-    The first batch always waits for every episode's request. With `in_order`, so does each later one, and then no batch
-    depends on which tool was quicker. Otherwise an episode joins the next step as soon as its own replies are in.
-
-    Args:
-        run: Runs a function on the thread that may sample.
-    """
-
-    def __init__(
-        self, stop_ids: frozenset[int], run: Callable[[Callable[[], None]], Awaitable], in_order: bool
-    ) -> None:
-        super().__init__(stop_ids)
-        self._run = run
-        self._in_order = in_order
-        self._has_news = asyncio.Event()
-        self._is_cancelled = False
-        # The event loop adds to the inbox, and the sampling thread takes from it. None stands for a release.
-        self._inbox: dict[LiveSequence, Future[Episode] | None] = {}
-        self._expected: dict[LiveSequence, None] = {}  # An ordered set of those whose next request is due.
-        self._being_sampled: dict[LiveSequence, Future[Episode]] = {}
-
-    async def generate(self, sequence: LiveSequence) -> Episode:
-        turn: Future[Episode] = Future()
-        self._inbox[sequence] = turn
-        self._has_news.set()
-        await until_done(turn)
-        return turn.result()
-
-    def release(self, sequence: LiveSequence) -> None:
-        if not sequence.is_single_turn:
-            self._inbox[sequence] = None
-            self._has_news.set()
-
-    async def serve(self, sequences: Sequence[LiveSequence]) -> None:
-        self._expected = dict.fromkeys(sequences)
-        waits_for_all = True
-        try:
-            while self._expected:
-                await self._has_news.wait()
-                self._has_news.clear()
-                needed = len(self._expected) if waits_for_all else 1
-                if len(self._inbox) >= needed:
-                    await self._run(self._sample_while_there_is_work)
-                    waits_for_all = self._in_order
-        finally:
-            self._is_cancelled = True
-
-    def _sample_while_there_is_work(self) -> None:
-        self._take_inbox()
-        while self._has_work() and not self._is_cancelled:
-            for sequence, turn in self._step():
-                if not sequence.is_single_turn:
-                    self._expected[sequence] = None
-                self._being_sampled.pop(sequence).set_result(turn)
-            if self._inbox and not self._in_order:
-                self._take_inbox()
-
-    def _take_inbox(self) -> None:
-        """Take the requests in the order in which their sequences were handed out, and not as they came back."""
-        first_turns: dict[tuple, list[LiveSequence]] = {}  # A group shares its prompt, unless the resets differed.
-        for sequence in [sequence for sequence in self._expected if sequence in self._inbox]:
-            del self._expected[sequence]
-            turn = self._inbox.pop(sequence)
-            if turn is None:
-                self._forget(sequence)
-                continue
-            self._being_sampled[sequence] = turn
-            if sequence.turns:
-                self._add_later_turn(sequence)
-            else:
-                prompt = sequence.prompt
-                first_turns.setdefault((sequence.group, tuple(prompt.ids), prompt.images), []).append(sequence)
-        for group in first_turns.values():
-            self._add_first_turns(replace(group[0].request(), seeds=[sequence.seed for sequence in group]), group)
-
-    @abstractmethod
-    def _add_first_turns(self, request: Request, group: list[LiveSequence]) -> None: ...
-
-    @abstractmethod
-    def _add_later_turn(self, sequence: LiveSequence) -> None: ...
-
-    @abstractmethod
-    def _forget(self, sequence: LiveSequence) -> None: ...
-
-    @abstractmethod
-    def _has_work(self) -> bool: ...
-
-    @abstractmethod
-    def _step(self) -> list[tuple[LiveSequence, Episode]]:
-        """Sample for a while, and return the turns that have ended."""
-
-
-class EngineBackend(_BatchingBackend):
-    """The built-in engine. A sequence keeps its KV cache while it waits for its tools, so no token is read twice."""
-
-    def __init__(self, engine: Engine, stop_ids: frozenset[int], run: Callable, *, in_order: bool) -> None:
-        super().__init__(stop_ids, run, in_order)
-        self._engine = engine
-        self._in_engine: dict[LiveSequence, Any] = {}  # The engine's own record of each sequence.
-        self._owners: dict[Any, LiveSequence] = {}
-
-    def free(self) -> None:
-        """Let go of the KV cache at once, since the rewards and the update need its memory."""
-        self._is_cancelled = True
-        del self._engine
-
-    def _add_first_turns(self, request: Request, group: list[LiveSequence]) -> None:
-        for sequence, record in zip(group, self._engine.add(request), strict=True):
-            self._in_engine[sequence] = record
-            self._owners[record] = sequence
-
-    def _add_later_turn(self, sequence: LiveSequence) -> None:
-        record = self._in_engine[sequence]
-        start = len(record.ids)
-        images = tuple(image for image in sequence.episode.images if image.start >= start)
-        self._engine.extend(record, sequence.episode.ids[start:], images and moved(images, -start))
-
-    def _forget(self, sequence: LiveSequence) -> None:
-        record = self._in_engine.pop(sequence)
-        del self._owners[record]
-        self._engine.release(record)
-
-    def _has_work(self) -> bool:
-        return self._engine.ready
-
-    def _step(self) -> list[tuple[LiveSequence, Episode]]:
-        turns = []
-        for record in self._engine.step():
-            sequence = self._owners[record]
-            start = len(sequence.episode.ids)
-            turn = Episode(
-                ids=record.ids[start:],
-                logprobs=record.logprobs[start:],
-                truncated=not record.stopped,
-                experts=record.experts_from(sequence.already_read),
-            )
-            turns.append((sequence, turn))
-            if sequence.is_single_turn:
-                self._forget(sequence)
-        return turns
-
-
-class SamplerBackend(_BatchingBackend):
-    """Any sampler with a blocking `sample`. It keeps no cache, so a later turn's prompt is the episode so far.
-
-    Args:
-        adds_logprobs: Compute the log-probs that the sampler leaves out, while its weights are still there.
-    """
-
-    def __init__(
-        self,
-        sampler: Sampler,
-        policy: PolicyView,
-        sampling: Sampling,
-        run: Callable,
-        *,
-        in_order: bool,
-        adds_logprobs: bool = False,
-    ) -> None:
-        super().__init__(policy.stop_ids, run, in_order)
-        self._sampler = sampler
-        self._policy = policy
-        self._sampling = sampling
-        self._adds_logprobs = adds_logprobs
-        # One call has one `max_new_tokens`, so the requests wait by the tokens that their episodes have left.
-        self._waiting: dict[int, list[tuple[Request, list[LiveSequence]]]] = {}
-
-    def _add_first_turns(self, request: Request, group: list[LiveSequence]) -> None:
-        self._waiting.setdefault(group[0].room, []).append((request, group))
-
-    def _add_later_turn(self, sequence: LiveSequence) -> None:
-        self._waiting.setdefault(sequence.room, []).append((sequence.request(), [sequence]))
-
-    def _forget(self, sequence: LiveSequence) -> None:
-        """There is nothing to free."""
-
-    def _has_work(self) -> bool:
-        return bool(self._waiting)
-
-    def _step(self) -> list[tuple[LiveSequence, Episode]]:
-        room = max(self._waiting)  # The episodes that are behind go first, and may catch up with others.
-        requests = []
-        sequences = []
-        for request, group in self._waiting.pop(room):
-            requests.append(request)
-            sequences += group
-        turns = list(self._sampler.sample(self._policy, requests, replace(self._sampling, max_new_tokens=room)))
-        require(
-            len(turns) == len(sequences),
-            f"`sampler` ({type(self._sampler).__name__}) returned {len(turns)} episodes for {len(sequences)} seeds.",
-        )
-        return [(sequence, self._checked(sequence, turn)) for sequence, turn in zip(sequences, turns, strict=True)]
-
-    def _checked(self, sequence: LiveSequence, turn: Episode) -> Episode:
-        request = sequence.request()
-        turn = checked_turn(self._sampler, request, turn, self._policy.routers)
-        if not self._adds_logprobs:
-            return turn
-        return with_logprobs(self._policy.model, request, turn, self._sampling.temperature)
 
 
 class RecordedBackend(Backend):
