@@ -1,0 +1,252 @@
+"""An agent that is a program of its own."""
+
+import asyncio
+import errno
+import inspect
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import IO
+from weakref import WeakKeyDictionary
+
+from lit_rlhf.chat.messages import as_json
+from lit_rlhf.core.concurrency import run_together
+from lit_rlhf.core.errors import UsageError, require, require_count
+from lit_rlhf.core.redaction import SECRET
+
+LOOPBACK = "127.0.0.1"
+MAX_OUTPUT_BYTES = 1_000_000  # Of each of standard output and standard error, this much of the end is kept.
+_SHOWN_ERROR_CHARS = 4_000
+_SECONDS_BETWEEN_CHECKS = 0.005
+_SUPERVISOR = Path(__file__).with_name("supervisor.py")
+
+_PLACEHOLDER = re.compile(r"\{\{(?P<literal>\w+)\}\}|\{(?P<name>[^\W\d]\w*)\}")
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
+_SCRIPT_OPTION = re.compile(r"-[a-z]*c")
+# Clients would send these to our server, or take them in place of the episode's key.
+_OTHER_CREDENTIALS = (
+    *("OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS", "OPENAI_PROXY"),
+    *("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_CUSTOM_HEADERS", "ANTHROPIC_PROXY"),
+)
+
+
+class CommandFailed(RuntimeError):
+    """An agent's command has exited with a status other than 0."""
+
+
+class AgentCommand:
+    """Runs a program once for each episode, as the `agent` of `GRPO` or `PPO`.
+
+    The program finds the server, its key and the model in the usual environment variables of OpenAI's and Anthropic's
+    clients. Its standard output is the agent's result. Without a reward, the last line of that is the score: a number,
+    or a JSON object with a number for each role. When the episode ends, every process that it started is killed.
+
+    Args:
+        command: The program and its arguments. No shell reads them. `{name}` stands for a column of the row, or for
+            `prompt`, `seed`, `model`, `base_url` or `api_key`.
+        stdin: The program's standard input, with the same placeholders. It suits text that is too long for an argument.
+        max_processes: How many copies of the program each rank runs at once.
+    """
+
+    def __init__(self, command: list[str], *, stdin: str = "", max_processes: int = 32) -> None:
+        require(hasattr(os, "posix_spawnp"), "`AgentCommand` needs Linux, macOS or WSL.")
+        require(
+            isinstance(command, list | tuple) and command and all(isinstance(each, str | Path) for each in command),
+            f'`command` must be a list of strings, such as ["my-agent", "--task", "{{prompt}}"], not {command!r}.',
+        )
+        require(isinstance(stdin, str), f'`stdin` must be a string, such as "{{prompt}}", not {stdin!r}.')
+        require_count("max_processes", max_processes)
+        self.command = [str(argument) for argument in command]
+        self.stdin = stdin
+        self.max_processes = max_processes
+        _require_no_text_as_code(self.command)
+
+        # An agent is given the keywords that its signature names.
+        names = dict.fromkeys(["base_url", "api_key", "model", *_names_in(*self.command, stdin)])
+        try:
+            self.__signature__ = inspect.Signature([inspect.Parameter(name, _KEYWORD) for name in names])
+        except ValueError as error:
+            raise UsageError(f"`command` has a placeholder that cannot be used: {error}. Rename the column.") from None
+
+    def __repr__(self) -> str:
+        return f"AgentCommand({self.command!r})"
+
+    async def __call__(self, *, base_url: str, api_key: str, model: str, **columns: object) -> str:
+        """Run the program for one episode, and return its standard output without the white space around it."""
+        values = {"base_url": base_url, "api_key": api_key, "model": model, **columns}
+        arguments = self._arguments(values)
+        environment = _environment(base_url, api_key, model)
+        async with self._slots():
+            process = _start(arguments, _filled(self.stdin, values), environment)
+            try:
+                outputs = await run_together([_end_of(process.stdout), _end_of(process.stderr)])
+            except BaseException:
+                process.terminate()
+                raise
+            finally:
+                while process.poll() is None:  # asyncio's own way to wait takes a thread for each process.
+                    await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+        output, errors = (text.replace(api_key, SECRET).strip() for text in outputs)
+        if process.returncode != 0:
+            ending = (errors or output)[-_SHOWN_ERROR_CHARS:]
+            raise CommandFailed(f"{self.command[0]} exited with status {process.returncode}. It wrote:\n{ending}")
+        return output
+
+    @staticmethod
+    def score_in(output: str) -> object:
+        """Return the score, or the scores by role, that the last line of a program's output gives."""
+        last_line = output.rpartition("\n")[2]
+        with suppress(ValueError, RecursionError):
+            return json.loads(last_line)
+        raise UsageError(
+            "Without a reward, the last line that the command prints must be its score: a number, or a JSON object "
+            f"with a number for each role. It is {last_line[:200]!r}."
+        )
+
+    def _slots(self) -> asyncio.Semaphore:
+        semaphores = _semaphores.setdefault(asyncio.get_running_loop(), WeakKeyDictionary())
+        return semaphores.setdefault(self, asyncio.Semaphore(self.max_processes))
+
+    def _arguments(self, values: Mapping[str, object]) -> list[str]:
+        """Return the command with one row's values, and refuse a value that would not arrive as the text that it is."""
+        program = self.command[0]
+        require(shutil.which(program), f"The agent's program {program!r} is not found, or is not executable.")
+        arguments: list[str] = []
+        for template in self.command:
+            argument = _filled(template, values)
+            require(
+                "\0" not in argument,
+                f"{template!r} gets text with a NUL character, which no argument can hold. Pass it as `stdin`.",
+            )
+            looks_like_option = argument.startswith("-") and not template.startswith("-") and not _is_number(argument)
+            require(
+                not looks_like_option or "--" in self.command[: len(arguments)],
+                f"{template!r} gets {argument[:40]!r}, which {program} could take for an option. Join it to its "
+                f'option, as in "--task={template}", put "--" before it, or pass it as `stdin`.',
+            )
+            arguments.append(argument)
+        return arguments
+
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+# A semaphore belongs to one event loop, and cannot be copied or pickled with its command.
+_semaphores: WeakKeyDictionary[asyncio.AbstractEventLoop, WeakKeyDictionary[AgentCommand, asyncio.Semaphore]]
+_semaphores = WeakKeyDictionary()
+
+
+def _names_in(*templates: str) -> list[str]:
+    return [match["name"] for template in templates for match in _PLACEHOLDER.finditer(template) if match["name"]]
+
+
+def _require_no_text_as_code(command: Sequence[str]) -> None:
+    """Refuse a placeholder through which a row would choose the program, or become part of a shell's script."""
+    require(not _names_in(command[0]), f"The program of `command` cannot be a placeholder, as {command[0]!r} is.")
+    has_shell = False
+    for previous, argument in pairwise(command):
+        has_shell = has_shell or Path(previous).name in _SHELLS
+        require(
+            not (has_shell and _SCRIPT_OPTION.fullmatch(previous) and _names_in(argument)),
+            f"{argument!r} is a shell's script, so a row's text in it would run as code. Pass the text after the "
+            'script, as in ["sh", "-c", \'my-agent "$1"\', "sh", "{prompt}"]. Write a variable of the shell as $NAME.',
+        )
+
+
+def _filled(template: str, values: Mapping[str, object]) -> str:
+    """Return the template with the text of each placeholder's value. Braces in that text stay as they are."""
+
+    def replacement(match: re.Match[str]) -> str:
+        name = match["name"]
+        if not name:
+            return f"{{{match['literal']}}}"
+        require(
+            name in values,
+            f"The command has {match[0]}, but the row has no such column. For text, write {{{match[0]}}}.",
+        )
+        return _as_text(values[name])
+
+    return _PLACEHOLDER.sub(replacement, template)
+
+
+def _as_text(value: object) -> str:
+    """Return text as it is, a conversation of one user's message as that message's text, and anything else as JSON."""
+    match value:
+        case str() | Path():
+            return str(value)
+        case [{"role": "user", "content": str(text)}]:
+            return text
+    return as_json(value)
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"-\d+(\.\d+)?", text))
+
+
+def _environment(base_url: str, api_key: str, model: str) -> dict[str, str]:
+    """Return our environment variables, changed so that the common clients and frameworks call our server."""
+    root_url = base_url.removesuffix("/v1")  # Anthropic's clients add the version themselves.
+    environment = {name: value for name, value in os.environ.items() if name not in _OTHER_CREDENTIALS}
+    environment |= proxy_exemption()
+    environment |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), base_url)
+    environment |= dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"), root_url)
+    environment |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), api_key)
+    environment |= dict.fromkeys(("OPENAI_MODEL", "OPENAI_DEFAULT_MODEL", "ANTHROPIC_MODEL"), model)
+    # The Agents SDK would otherwise send each episode to OpenAI as a trace, with our key.
+    environment.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    return environment
+
+
+def proxy_exemption() -> dict[str, str]:
+    """Return the environment variables that keep requests to loopback away from a proxy, if one is set."""
+    proxies = urllib.request.getproxies_environment()
+    exempt = proxies.pop("no", "")
+    if not proxies or exempt.strip() == "*":
+        return {}
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},{LOOPBACK}".lstrip(","))
+
+
+def _start(arguments: list[str], stdin: str, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    """Start the program under its supervisor, in a session that the terminal's Ctrl-C does not reach."""
+    supervisor = [sys.executable, "-I", "-S", str(_SUPERVISOR), str(os.getpid())]
+    with tempfile.TemporaryFile() as file:  # Unlike a pipe, a file does not need the program to read it.
+        file.write(stdin.encode())
+        file.seek(0)
+        try:
+            return subprocess.Popen(
+                supervisor + arguments,
+                stdin=file,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            longest = max(len(os.fsencode(argument)) for argument in arguments)
+            require(
+                error.errno != errno.E2BIG,
+                f"The command is too long for the system: an argument has {longest:,} bytes. Pass it as `stdin`.",
+            )
+            raise
+
+
+async def _end_of(pipe: IO[bytes] | None) -> str:
+    """Read a pipe until it is closed, and return the last `MAX_OUTPUT_BYTES` of it."""
+    reader = asyncio.StreamReader()
+    loop = asyncio.get_running_loop()
+    transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+    kept = bytearray()
+    try:
+        while chunk := await reader.read(MAX_OUTPUT_BYTES):
+            kept += chunk
+            del kept[:-MAX_OUTPUT_BYTES]
+    finally:
+        transport.close()
+    return kept.decode(errors="replace")
