@@ -1,0 +1,225 @@
+import asyncio
+import copy
+import inspect
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.environments import AgentCommand
+from lit_rlhf.environments import command as command_module
+from lit_rlhf.environments.command import MAX_OUTPUT_BYTES, CommandFailed
+
+SERVER = {"base_url": "http://127.0.0.1:9/v1", "api_key": "sk-episode", "model": "tiny"}  # No test here calls it.
+ECHO = "import json, sys; print(json.dumps([sys.argv[1:], sys.stdin.read()]))"
+
+
+def python(code, *arguments, **options):
+    return AgentCommand([sys.executable, "-I", "-S", "-c", code, *arguments], **options)
+
+
+def run(command, **columns):
+    return asyncio.run(asyncio.wait_for(command(**SERVER, **columns), 60))
+
+
+def test_it_names_the_keywords_that_it_needs_and_can_be_copied():
+    command = AgentCommand(["agent", "--task={prompt}", '{"a": 1} {{literal}}', "{seed}"], stdin="{notes}")
+    for each in (command, copy.deepcopy(command), pickle.loads(pickle.dumps(command))):
+        assert list(inspect.signature(each).parameters) == ["base_url", "api_key", "model", "prompt", "seed", "notes"]
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("agent --task {prompt}", "list of strings"),
+        ([], "list of strings"),
+        (["agent", 3], "list of strings"),
+        (["{program}"], "cannot be a placeholder"),
+        (["bash", "-lc", "agent {prompt}"], "would run as code"),
+        (["docker", "run", "image", "/bin/sh", "-c", "agent '{prompt}'"], "would run as code"),
+        (["agent", "{class}"], "Rename the column"),
+    ],
+)
+def test_a_bad_command_is_refused(command, cause):
+    with pytest.raises(UsageError, match=cause):
+        AgentCommand(command)
+
+
+@pytest.mark.slow
+def test_a_rows_text_arrives_as_it_is(tmp_path):
+    text = f"a 'b' \"c\" $(touch {tmp_path}/x); * {{seed}} {{}} \\1 ☃\n"
+    command = python(ECHO, "{text}", "--n={seed}", "{seed}", "{{text}}", '{"a": {seed}}', "{items}", stdin="<{text}>")
+    arguments, stdin = json.loads(run(command, text=text, seed=-3, items=[1, "b"]))
+    assert arguments == [text, "--n=-3", "-3", "{text}", '{"a": -3}', '[1, "b"]']
+    assert stdin == f"<{text}>"
+    assert list(tmp_path.iterdir()) == []
+    assert run(AgentCommand(["sh", "-c", 'printf %s "$1"', "sh", "{text}"]), text=text) == text.strip()
+
+
+@pytest.mark.slow
+def test_a_prompt_of_one_message_is_its_text_and_a_longer_one_is_json():
+    question = {"role": "user", "content": "Hi"}
+    command = AgentCommand(["printf", "%s", "{prompt}"])
+    assert run(command, prompt=[question]) == "Hi"
+    assert json.loads(run(command, prompt=[question, question])) == [question, question]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("--force", "could take for an option"), ("a\0b", "NUL"), ("a" * 3_000_000, "3,000,000 bytes")],
+    ids=["dash", "nul", "long"],
+)
+def test_text_that_no_argument_can_carry_is_refused_and_stdin_carries_it(text, cause):
+    with pytest.raises(UsageError, match=f"{cause}.*`stdin`"):
+        run(python(ECHO, "{text}"), text=text)
+    assert run(AgentCommand(["wc", "-c"], stdin="{text}"), text=text) == str(len(text))
+
+
+@pytest.mark.slow
+def test_text_may_begin_with_a_dash_where_it_cannot_be_an_option():
+    arguments, _ = json.loads(run(python(ECHO, "--task={text}", "--", "{text}"), text="-x"))
+    assert arguments == ["--task=-x", "--", "-x"]
+
+
+def test_a_missing_program_or_column_is_named():
+    with pytest.raises(UsageError, match="'no-such-agent' is not found"):
+        run(AgentCommand(["no-such-agent"]))
+    with pytest.raises(UsageError, match="has {question}, but the row has no such column"):
+        run(python(ECHO, "{question}"))
+
+
+@pytest.mark.slow
+def test_clients_find_our_server_and_not_the_users_keys_or_proxy(monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_API_BASE", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_PROXY"):
+        monkeypatch.setenv(name, "the user's own")
+    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.invalid")
+    monkeypatch.setenv("no_proxy", "intranet")
+    monkeypatch.setenv("AGENT_SETTING", "kept")
+    seen = json.loads(run(python("import json, os; print(json.dumps(dict(os.environ)))")))
+    assert "the user's own" not in seen.values()
+    assert seen["OPENAI_BASE_URL"] == seen["ANTHROPIC_BASE_URL"] + "/v1" == SERVER["base_url"]
+    assert seen["OPENAI_API_KEY"] == seen["ANTHROPIC_API_KEY"] == "<secret>"  # The key is taken out of the result.
+    assert seen["OPENAI_MODEL"] == seen["ANTHROPIC_MODEL"] == "tiny"
+    assert seen["no_proxy"] == seen["NO_PROXY"] == "intranet,127.0.0.1"
+    assert (seen["AGENT_SETTING"], seen["OPENAI_AGENTS_DISABLE_TRACING"]) == ("kept", "1")
+
+
+@pytest.mark.slow
+def test_only_the_end_of_a_long_output_is_kept():
+    code = "import os\nfor _ in range(50): os.write(1, b'\\xff' * 65536); os.write(2, b'e' * 65536)\nprint('\\n0.5')"
+    output = run(python(code))
+    assert len(output) == MAX_OUTPUT_BYTES - 1
+    assert output.endswith("\ufffd\n0.5")
+
+
+@pytest.mark.slow
+def test_an_exit_status_other_than_0_is_a_crash_with_the_end_of_stderr():
+    code = "import os; raise SystemExit('x' * 9000 + os.environ['OPENAI_API_KEY'] + ' is wrong')"
+    with pytest.raises(CommandFailed, match=r"status 1\. It wrote:\nx{3000,4000}<secret> is wrong$"):
+        run(python(code))
+    with pytest.raises(CommandFailed, match="status 137"):
+        run(python("import os; os.kill(os.getpid(), 9)"))
+
+
+@pytest.mark.slow
+def test_no_more_than_max_processes_run_at_once_and_none_takes_a_thread(tmp_path):
+    script = 'echo 1 >> "$1"; until [ "$(wc -l < "$1")" -ge 3 ]; do sleep 0.01; done; sleep 0.1; echo -1 >> "$1"'
+    command = AgentCommand(["sh", "-c", script, "sh", "{log}"], max_processes=3)
+    threads = set(threading.enumerate())
+
+    async def run_all():
+        episodes = asyncio.gather(*(command(**SERVER, log=tmp_path / "log") for _ in range(8)))
+        while not episodes.done():
+            assert set(threading.enumerate()) <= threads
+            await asyncio.sleep(0.01)
+
+    asyncio.run(asyncio.wait_for(run_all(), 60))
+    changes = [int(line) for line in (tmp_path / "log").read_text().split()]
+    assert len(changes) == 16
+    assert max(sum(changes[:end]) for end in range(17)) == 3
+
+
+# It starts a child, and an orphan in a session of its own. All three ignore SIGTERM. Their ids go into a file.
+FAMILY = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: open(sys.argv[1] + ".asked", "w"))
+reader, writer = os.pipe()
+child = os.fork()
+if child == 0:
+    if os.fork() == 0:
+        os.setsid()
+        if os.fork() != 0:
+            os._exit(0)
+        os.write(writer, str(os.getpid()).encode())
+    time.sleep(60)
+    os._exit(0)
+with open(sys.argv[1] + ".part", "w") as file:
+    print(os.getpid(), child, os.read(reader, 20).decode(), file=file)
+os.rename(sys.argv[1] + ".part", sys.argv[1])
+time.sleep(float(sys.argv[2]))
+"""
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
+
+
+def survivors(file):
+    pids = [int(pid) for pid in file.read_text().split()]
+    assert len(pids) == 3
+    return [pid for pid in pids if psutil.pid_exists(pid)]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.slow
+@needs_linux
+def test_what_the_command_leaves_behind_is_killed_when_it_exits(tmp_path):
+    started = time.monotonic()
+    run(python(FAMILY, "{file}", "0"), file=tmp_path / "pids")
+    assert survivors(tmp_path / "pids") == []
+    assert time.monotonic() - started < 50  # They did not just sleep to their end.
+
+
+@pytest.mark.slow
+@needs_linux
+def test_a_cancelled_command_is_asked_to_end_and_then_killed_with_all_that_it_started(tmp_path):
+    file = tmp_path / "pids"
+
+    async def cancel():
+        task = asyncio.create_task(python(FAMILY, "{file}", "60")(**SERVER, file=file))
+        await asyncio.to_thread(wait_until, file.exists)
+        assert len(survivors(file)) == 3
+        task.cancel()
+        await asyncio.wait([task], timeout=30)
+        assert task.cancelled()
+
+    asyncio.run(cancel())
+    assert survivors(file) == []
+    assert file.with_suffix(".asked").exists()
+
+
+@pytest.mark.slow
+@needs_linux
+def test_nothing_is_left_when_the_trainers_process_is_killed(tmp_path):
+    """A shell stands in for the trainer, which takes seconds to import."""
+    file = tmp_path / "pids"
+    command = [sys.executable, "-I", "-S", "-c", FAMILY, str(file), "60"]
+    script = 'python="$1"; supervisor="$2"; shift 2; "$python" -I -S "$supervisor" $$ "$@" & wait'
+    trainer = subprocess.Popen(["sh", "-c", script, "sh", sys.executable, command_module._SUPERVISOR, *command])
+    wait_until(file.exists)
+    assert len(survivors(file)) == 3
+    os.kill(trainer.pid, signal.SIGKILL)
+    trainer.wait()
+    wait_until(lambda: not survivors(file))
