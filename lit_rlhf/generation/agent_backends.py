@@ -6,13 +6,18 @@ Nobody knows how many calls an agent is about to make, so no batch ever waits fo
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 from lit_rlhf.core.errors import require
 from lit_rlhf.generation.adapters import AgentRequest, Backend, checked_turn, with_logprobs
-from lit_rlhf.generation.builtin import PolicyView
+from lit_rlhf.generation.builtin import LocalSampler, PolicyView
+from lit_rlhf.generation.engine import Engine
+from lit_rlhf.generation.prefixes import CallScheduler, EngineCall
+from lit_rlhf.models.parts import contains_recurrent_layers
 from lit_rlhf.types import Episode, Sampler, Sampling
 
 Run = Callable[[Callable[[], None]], Awaitable]  # It runs a function on the thread that may sample.
@@ -33,6 +38,7 @@ class _BatchedCalls(Backend, ABC):
         self._has_news = asyncio.Event()
         self._is_closed = False
         self._ended: set[int] = set()
+        self._total_episodes = 0
         self._inbox: deque[Callable[[], None]] = deque()  # What the sampling thread is to do before its next step.
 
     async def complete(self, request: AgentRequest) -> Episode:
@@ -54,6 +60,7 @@ class _BatchedCalls(Backend, ABC):
         self._has_news.set()
 
     async def serve_agents(self, episodes: Collection[int] | None = None) -> None:
+        self._total_episodes = len(episodes or ())
         try:
             while episodes is None or not self._ended.issuperset(episodes):
                 await self._has_news.wait()
@@ -94,6 +101,50 @@ def _deliver(replies: list[tuple[_OpenCall, Episode]]) -> None:
     for call, reply in replies:
         if not call.reply.cancelled():
             call.reply.set_result(reply)
+
+
+class EngineCalls(_BatchedCalls):
+    """The built-in engine. A call joins the next step, and reads only the tokens that are not in the KV cache."""
+
+    def __init__(self, engine: Engine, stop_ids: frozenset[int], run: Run) -> None:
+        super().__init__(stop_ids, run)
+        assert isinstance(engine.scheduler, CallScheduler)
+        self._engine = engine
+        self._scheduler = engine.scheduler
+        self._open_calls: dict[EngineCall, _OpenCall] = {}
+
+    @classmethod
+    @contextmanager
+    def opened(cls, sampler: LocalSampler, policy: PolicyView, sampling: Sampling, run: Run) -> Iterator[Self]:
+        """Yield the backend on a new engine. Its KV cache is freed afterwards, for the rewards and the update."""
+        sequences = sampler.sequences(policy, sampling)
+        scheduler = partial(CallScheduler, sequences=sequences, is_recurrent=contains_recurrent_layers(policy.model))
+        with sampler.engine(policy.model, sequences, batch_invariant=True, make_scheduler=scheduler) as engine:
+            backend = cls(engine, policy.stop_ids, run)
+            sequences.on_forward = lambda *_: sampler.on_forward(len(backend._ended), backend._total_episodes)
+            try:
+                yield backend
+            finally:
+                backend._is_closed = True
+                del backend._engine, backend._scheduler
+
+    def _add(self, call: _OpenCall) -> None:
+        self._open_calls[self._scheduler.submit(call.request)] = call
+
+    def _drop(self, call: _OpenCall) -> None:
+        for in_engine in [in_engine for in_engine, open_call in self._open_calls.items() if open_call is call]:
+            del self._open_calls[in_engine]
+            self._scheduler.cancel(in_engine)
+
+    def _forget(self, episode: int) -> None:
+        self._scheduler.end_episode(episode)
+
+    def _has_work(self) -> bool:
+        return self._engine.ready
+
+    def _step(self) -> list[tuple[_OpenCall, Episode]]:
+        replies = self._scheduler.collect(self._engine.step())
+        return [(self._open_calls.pop(call), reply) for call, reply in replies]
 
 
 class SamplerCalls(_BatchedCalls):

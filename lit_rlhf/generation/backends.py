@@ -38,7 +38,7 @@ from lit_rlhf.generation.adapters import (
     checked_turn,
     with_logprobs,
 )
-from lit_rlhf.generation.agent_backends import SamplerCalls
+from lit_rlhf.generation.agent_backends import EngineCalls, SamplerCalls
 from lit_rlhf.generation.builtin import LocalSampler, PolicyView
 from lit_rlhf.generation.checks import replay_mismatch
 from lit_rlhf.generation.engine import Engine
@@ -183,13 +183,10 @@ class Backends:
         )
         if isinstance(sampler, AsyncSampler) and type(sampler).sample is AsyncSampler.sample:
             yield AsyncBackend(sampler, policy, job.sampling)
-            return
-        run = partial(_run_on, job.background_thread or job.trainer_thread, self._heartbeat.ranks.device)
-        if job.has_agents:
-            yield SamplerCalls(sampler, policy, job.sampling, run)
         else:
+            run = partial(_run_on, job.background_thread or job.trainer_thread, self._heartbeat.ranks.device)
             in_order = job.logprobs_reach_the_loss or policy.routers is not None
-            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order)
+            yield _blocking_backend(sampler, policy, job, run, in_order=in_order)
 
     @contextmanager
     def _open_on_learner(self, job: "SamplingJob") -> Iterator[Backend]:
@@ -225,16 +222,12 @@ class Backends:
             if not self.lockstep:
                 run = partial(_run_on, job.trainer_thread, self._heartbeat.ranks.device)
             adds_logprobs = is_asynchronous and not self.lockstep
-            if job.has_agents:
-                yield SamplerCalls(sampler, policy, job.sampling, run, adds_logprobs=adds_logprobs)
-            else:
-                yield _SamplerBackend(
-                    sampler, policy, job.sampling, run, in_order=in_order, adds_logprobs=adds_logprobs
-                )
-        elif job.has_agents:
-            yield SamplerCalls(sampler, policy, job.sampling, run)
+            yield _blocking_backend(sampler, policy, job, run, in_order=in_order, adds_logprobs=adds_logprobs)
         elif sampler.loop is not None:  # The fallback's numerical error depends on which rows share a batch.
-            yield _SamplerBackend(sampler, policy, job.sampling, run, in_order=True)
+            yield _blocking_backend(sampler, policy, job, run, in_order=True)
+        elif job.has_agents:
+            with EngineCalls.opened(sampler, policy, job.sampling, run) as calls:
+                yield calls
         else:
             sequences = sampler.sequences(policy, job.sampling)
             with sampler.engine(policy.model, sequences, batch_invariant=job.has_turns) as engine:
@@ -243,6 +236,20 @@ class Backends:
                     yield backend
                 finally:
                     backend.free()
+
+
+def _blocking_backend(
+    sampler: Sampler,
+    policy: PolicyView,
+    job: "SamplingJob",
+    run: Callable,
+    *,
+    in_order: bool,
+    adds_logprobs: bool = False,
+) -> Backend:
+    if job.has_agents:  # Nobody knows which calls are still to come, so they cannot be taken in order.
+        return SamplerCalls(sampler, policy, job.sampling, run, adds_logprobs=adds_logprobs)
+    return _SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order, adds_logprobs=adds_logprobs)
 
 
 @dataclass(frozen=True, kw_only=True)

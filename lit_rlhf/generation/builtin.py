@@ -24,7 +24,7 @@ from lit_rlhf.generation.checks import arithmetic_mismatch, logprob_mismatch, sa
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.fallback import LOOPS, Loop, run_loop
 from lit_rlhf.generation.graphs import graph_backend_for
-from lit_rlhf.generation.scheduler import MAX_ROWS
+from lit_rlhf.generation.scheduler import MAX_ROWS, MakeScheduler, Scheduler
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.kernels import ops
 from lit_rlhf.models import varlen
@@ -130,10 +130,17 @@ class LocalSampler:
         return sequences.episodes()
 
     @contextmanager
-    def engine(self, model: nn.Module, sequences: Sequences, *, batch_invariant: bool = False) -> Iterator[Engine]:
+    def engine(
+        self,
+        model: nn.Module,
+        sequences: Sequences,
+        *,
+        batch_invariant: bool = False,
+        make_scheduler: MakeScheduler = Scheduler,
+    ) -> Iterator[Engine]:
         """Yield an engine on the model's current weights, which must not change meanwhile. `loop` must be None."""
         with temporary_copies():
-            engine = self._new_engine(model, sequences, batch_invariant)
+            engine = self._new_engine(model, sequences, batch_invariant, make_scheduler)
             # ZeRO-3 keeps the weights that it gathers, so they must not become inference tensors.
             with nullcontext() if is_sharded(model) else torch.inference_mode():
                 yield engine
@@ -143,7 +150,9 @@ class LocalSampler:
         if engine.graphed_step.failure:
             self._disable_graphs(engine.graphed_step.failure)
 
-    def _new_engine(self, model: nn.Module, sequences: Sequences, batch_invariant: bool) -> Engine:
+    def _new_engine(
+        self, model: nn.Module, sequences: Sequences, batch_invariant: bool, make_scheduler: MakeScheduler
+    ) -> Engine:
         sharded = is_sharded(model)
         model = fast_view(model) if sharded else for_decoding(model, batch_invariant=batch_invariant)
         assert isinstance(model, PreTrainedModel)
@@ -153,7 +162,15 @@ class LocalSampler:
         device = next(model.parameters()).device
         rows = rows_for(device, self._bytes_per_state, MAX_ROWS)
         tokens = self._cache_size(device, rows, model.config.get_text_config().vocab_size)
-        return Engine(model, sequences, cache_tokens=tokens, max_rows=rows, graphs=graphs, triton=self.triton)
+        return Engine(
+            model,
+            sequences,
+            cache_tokens=tokens,
+            max_rows=rows,
+            graphs=graphs,
+            triton=self.triton,
+            make_scheduler=make_scheduler,
+        )
 
     def _cache_size(self, device: torch.device, rows: int, vocabulary: int) -> int:
         """Return the number of tokens that the engine's KV cache may hold."""

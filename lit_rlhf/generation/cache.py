@@ -84,6 +84,14 @@ class KVCache:
             cached[:, slots] = tensor
         return self.layers[layer]
 
+    def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Copy the keys and values of these slots to those, in every layer."""
+        if not self.layers or not len(sources):
+            return
+        from_slots, to_slots = send(np.stack([sources, targets]), self.layers[0][0].device)
+        for cached in chain.from_iterable(self.layers):
+            cached[:, to_slots] = cached[:, from_slots]
+
     def _allocate(self, like: Tensor) -> Tensor:
         return like.new_empty(like.shape[0], (self.pages + 1) * self.page_tokens, like.shape[2])
 

@@ -17,7 +17,7 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.generation.cache import States
 from lit_rlhf.generation.graphs import GraphBackend, GraphedStep
 from lit_rlhf.generation.layouts import Decode, DecodeShape, Extend, Kernel, Prefill, kernel_for
-from lit_rlhf.generation.scheduler import MAX_ROWS, Scheduler
+from lit_rlhf.generation.scheduler import MAX_ROWS, MakeScheduler, Scheduler
 from lit_rlhf.generation.sequence import Sequence, Sequences, draw_fused, recording_experts
 from lit_rlhf.models.attention import run_trunk
 from lit_rlhf.models.head import LogitRule
@@ -59,6 +59,7 @@ class Engine:
         graphs: Captures decode steps as CUDA graphs or traced steps. Without it, each step runs the model's Python.
         triton: Whether to attend and to draw tokens with our Triton kernels.
         max_rows: The most sequences in one step.
+        make_scheduler: Agents' calls have a scheduler of their own, which takes them in place of `add`.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Engine:
         graphs: GraphBackend | None = None,
         triton: bool = False,
         max_rows: int = MAX_ROWS,
+        make_scheduler: MakeScheduler = Scheduler,
     ) -> None:
         self.device = next(model.parameters()).device
         self.triton = triton
@@ -95,8 +97,9 @@ class Engine:
         self.graphed_step = GraphedStep(self._eager_step, graphs)
         self._graph_shape = DecodeShape(0, 0, 0, 0, 0)
 
-        self.scheduler = Scheduler(cache_tokens, self._max_new_tokens, max_rows)
+        self.scheduler = make_scheduler(cache_tokens, self._max_new_tokens, max_rows)
         self.cache = self.scheduler.cache
+        self._max_own_pages = self.cache.pages_for(self._max_new_tokens)
         self.states = States()
         # The number of query heads and the settings of each attention layer, as the last prefill found them.
         self.layers: list[tuple[int, LayerSettings]] = []
@@ -265,7 +268,9 @@ class Engine:
         if not rows:
             return needed, self._eager_step
 
-        max_pages = self.cache.pages_for(self._max_new_tokens)
+        if needed.own_pages > self._max_own_pages:  # An agent's context may outgrow `max_new_tokens`.
+            self._max_own_pages = _next_power_of_two(needed.own_pages)
+        max_pages = self._max_own_pages
         # A kernel reads no page that a row does not have, so with one, room for whole completions costs nothing.
         min_pages = max_pages if self._kernel else self.cache.pages_for(_MIN_GRAPH_TOKENS)
         needed = needed._replace(own_pages=max(needed.own_pages, min_pages))

@@ -1,6 +1,7 @@
 """Decides which sequences run next, and which pages of the KV cache they hold."""
 
 from collections import deque
+from collections.abc import Callable
 from itertools import chain
 
 from lit_rlhf.generation.cache import KVCache
@@ -187,6 +188,9 @@ class Scheduler:
 
     def _unclaimed_pages(self) -> int:
         return self.cache.pages - self._admitted_prompt_pages() - sum(map(self._claim, self._active))
+
+
+MakeScheduler = Callable[[int, int, int], Scheduler]  # It takes the arguments of `Scheduler`.
 
 
 def _preemption_cost(sequence: Sequence) -> int:

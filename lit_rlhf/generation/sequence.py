@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,13 @@ from lit_rlhf.models.routing import RoutedModel, Routers
 from lit_rlhf.types import UNKNOWN_EXPERT, Episode, Prompt, Request, Sampling, Tokenizer, unknown_experts
 
 Draw = Callable[[Tensor, Tensor, Sampling], tuple[Tensor, Tensor]]
+
+
+class StopRule(NamedTuple):
+    """The tokens and the strings that end a turn."""
+
+    ids: frozenset[int]
+    strings: "StopStrings | None"
 
 
 @dataclass(eq=False)
@@ -48,6 +55,7 @@ class Sequence:
         cached: How many of `ids` and of the unread tokens are in the KV cache. The last one that was drawn never is.
         experts: With routing replay, room for the experts of every position, from the prompt's first on.
         routed: How many rows of `experts` have been recorded.
+        stop_rule: Replaces the one that all sequences have, since each call of an agent may bring its own stops.
         stopped: Whether the last turn ended on a stop token or a stop string, and not at `max_new_tokens`.
         status: A sequence is "waiting" until its first token, and "running" until its turn ends. It is then "paused"
             until it is "extended" by a reply, after which it runs again, or "released" for good.
@@ -67,6 +75,7 @@ class Sequence:
     unread: int = 0
     experts: np.ndarray | None = None
     routed: int = 0
+    stop_rule: StopRule | None = None
     stopped: bool = False
     status: Literal["waiting", "running", "paused", "extended", "released"] = "waiting"
 
@@ -302,9 +311,15 @@ class Sequences:
     def __post_init__(self) -> None:
         self._all: list[Sequence] = []
         self._finished = 0
-        self._stop_strings: StopStrings | None = None
-        if self.sampling.stop and self.tokenizer is not None:
-            self._stop_strings = stop_strings(self.tokenizer, self.sampling.stop)
+        self._stop_rule = self.stop_rule()
+
+    def stop_rule(self, further_ids: Collection[int] = (), further_strings: Collection[str] = ()) -> StopRule:
+        """Return what ends a turn, with these further stops."""
+        texts = [*self.sampling.stop, *further_strings]
+        strings = None
+        if texts and self.tokenizer is not None:
+            strings = stop_strings(self.tokenizer, texts)
+        return StopRule(self.stop_ids.union(further_ids), strings)
 
     def start(self, request: Request) -> list[Sequence]:
         """Return a new group of sequences, with one for each seed of the request."""
@@ -367,11 +382,11 @@ class Sequences:
             sequence.routed = min(sequence.routed, len(sequence.prompt) + len(sequence.ids) - 1)
 
     def _append_until_stop(self, sequence: Sequence, tokens: list[int], logprobs: list[float]) -> None:
-        strings = self._stop_strings
+        stop_ids, strings = sequence.stop_rule or self._stop_rule
         for token, logprob in zip(tokens, logprobs, strict=True):
             sequence.ids.append(token)
             sequence.logprobs.append(logprob)
-            sequence.stopped = token in self.stop_ids
+            sequence.stopped = token in stop_ids
             if strings is not None and not sequence.stopped and strings.may_end[token]:
                 sequence.stopped = strings.found_at_end(sequence.ids, _turn_start(sequence))
             if sequence.stopped:
@@ -477,8 +492,8 @@ class _MayEnd(dict[int, bool]):
         return False
 
 
-# Training and validation each keep theirs, so that later rounds reuse what `may_end` has learnt.
-_cached_stop_strings = lru_cache(maxsize=2)(StopStrings)
+# Training, validation and each kind of an agent's calls keep theirs, so that later rounds reuse what `may_end` knows.
+_cached_stop_strings = lru_cache(maxsize=8)(StopStrings)
 
 
 def stop_strings(tokenizer: Tokenizer, strings: Collection[str]) -> StopStrings:
