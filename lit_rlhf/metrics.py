@@ -86,6 +86,8 @@ def sample_metrics(groups: Groups, tie_reward: str | None = None, *, has_rewards
             terms[name].append(term)
     for name, values in terms.items():
         metrics[f"reward/{name}"] = with_nan_for_none(values)
+    for role in _roles_of(samples):
+        metrics[f"reward/role/{role or 'unnamed'}"] = with_nan_for_none([_total_of(each, role) for each in samples])
     scores = with_nan_for_none([sample.score.total for sample in samples])
     metrics["reward/mean"] = scores
     metrics["reward/std"] = (scores - scores.nanmean()).square().nanmean().sqrt()
@@ -102,6 +104,15 @@ def _turn_metrics(samples: Sequence[Sample]) -> dict[str, Values]:
         turns = sample.turns
         if turns is None:
             continue
+        for ending in get_args(Ending):
+            metrics[f"ended/{ending}"].append(turns.ended == ending)
+        if turns.branches is not None:
+            metrics["episode/turns"].append(turns.model_calls)
+            metrics["episode/branches"].append(len(turns.branches))
+            metrics["episode/refusals"].append(turns.refusals)
+            metrics["tools/calls"].append(turns.calls)
+            metrics["tools/seconds"].append(turns.seconds)
+            continue
         reply_tokens = 0
         if turns.messages:  # An episode that never began holds one masked token.
             reply_tokens = len(sample.episode.ids) - sample.episode.num_chosen
@@ -109,8 +120,6 @@ def _turn_metrics(samples: Sequence[Sample]) -> dict[str, Values]:
         metrics["episode/reply_tokens"].append(reply_tokens)
         for name in ("calls", "errors", "timeouts", "cut_replies", "seconds"):
             metrics[f"tools/{name}"].append(getattr(turns, name))
-        for ending in get_args(Ending):
-            metrics[f"ended/{ending}"].append(turns.ended == ending)
     return dict(metrics)
 
 
@@ -124,11 +133,34 @@ def by_source(groups: Groups) -> dict[str, list[list[Sample]]]:
 
 
 def zero_variance_groups(groups: Groups, reward: str | None = None) -> Tensor:
-    """Return for each group whether one reward's scores, or else the totals, are all equal."""
-    scores = with_nan_for_none([sample.score.of(reward) for sample in chain.from_iterable(groups)])
+    """Return for each group whether one reward's scores, or else the totals of each role, are all equal."""
+    samples = list(chain.from_iterable(groups))
+    columns = [[sample.score.of(reward) for sample in samples]]
+    if reward is None and _roles_of(samples):
+        roles = {*_roles_of(samples), *chain.from_iterable(map(_played_roles, samples))}
+        columns = []
+        for role in roles:
+            columns.append([_total_of(each, role) if role in _played_roles(each) else None for each in samples])
     sizes = torch.tensor([len(group) for group in groups])
     last_rows = sizes.cumsum(0) - 1
-    return tied(scores, torch.repeat_interleave(sizes))[last_rows]
+    are_tied = [tied(with_nan_for_none(scores), torch.repeat_interleave(sizes))[last_rows] for scores in columns]
+    return torch.stack(are_tied).all(0)
+
+
+def _roles_of(samples: Sequence[Sample]) -> list[str]:
+    """Return the roles for which an agent has reported a score."""
+    return sorted(set().union(*(sample.score.by_role for sample in samples)))
+
+
+def _played_roles(sample: Sample) -> set[str]:
+    return {sequence.role for sequence in sample.trajectory.sequences if sequence.episode.num_chosen}
+
+
+def _total_of(sample: Sample, role: str) -> float | None:
+    """Return a role's score. One that has played without a score of its own, as at a limit, has the episode's."""
+    if role not in sample.score.by_role and role in _played_roles(sample):
+        return sample.score.total
+    return sample.score.by_role.get(role)
 
 
 def pass_metrics(groups: Groups, tests: Mapping[str, Callable[[Score], bool]]) -> dict[str, Values]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypedDict
 
 import numpy as np
 
@@ -188,9 +188,17 @@ class Score:
 Ending = Literal["answer", "done", "max_turns", "max_tokens", "fault"]  # A "fault" is an environment error.
 
 
+class Branch(TypedDict):
+    """One whole conversation of an agent with the policy, which no later call extends."""
+
+    role: str  # The role of its last call.
+    messages: list[Message]
+    tools: list[dict]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Turns:
-    """How an episode with tools or an environment went."""
+    """How an episode with tools, an environment or an agent went."""
 
     messages: list[Message]  # All that follows the prompt. The last message is the policy's.
     tools: list[dict]  # The schemas of the tools on offer.
@@ -205,6 +213,15 @@ class Turns:
     cut_replies: int = 0
     seconds: float = 0.0  # The time spent waiting for tools and steps.
     fault: str = ""  # The environment error that ended the episode, if one did.
+
+    # Only an agent's episode has the rest. Its `messages` hold just the sample's text.
+    branches: list[Branch] | None = None  # Their order follows from their content.
+    arrival: list[int] = field(default_factory=list, compare=False)  # The place in time of each one's last reply.
+    model_calls: int = 0
+    refusals: int = 0
+    result: str = ""  # The `repr` of what the agent returned, if that is no text.
+    lowest_score: float | None = None  # The lowest of the scores that the agent itself reported.
+    lacks_score: bool = False  # Whether a limit has ended it before the agent reported a score.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -265,6 +282,13 @@ class Sample:
         last = TokenSequence(prompt_ids=prompt.ids, prompt_images=prompt.images, episode=self.episode, role=self.role)
         sequences = (*self.earlier_sequences, last)
         return Trajectory(sequences=sequences, score=self.score, has_failed=bool(self.fault))
+
+    @property
+    def branches(self) -> list[Branch] | None:
+        """The conversations of an agent's episode, or None without an agent."""
+        if self.turns is None:
+            return None
+        return self.turns.branches
 
     @property
     def fault(self) -> str:

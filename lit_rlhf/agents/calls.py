@@ -19,6 +19,7 @@ class Call:
         model: The model's name as the request gives it, which may name a role.
         conversation: The messages and the tools on offer. An image stands in a message's text as its mark.
         images: The image of each mark.
+        continues: Whether the last message is the start of the reply, which the policy is to go on with.
         may_call_tools: It is false if the request shows the tools and forbids their use.
         may_call_several: Whether one reply may hold several tool calls.
         max_tokens: The request's own limit on the reply.
@@ -30,6 +31,7 @@ class Call:
     conversation: Conversation | None = None
     images: Images = field(default_factory=dict)
     prompt_ids: list[int] | None = None
+    continues: bool = False
     may_call_tools: bool = True
     may_call_several: bool = True
     max_tokens: int | None = None

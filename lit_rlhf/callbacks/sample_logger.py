@@ -96,13 +96,15 @@ def as_record(sample: Sample, image_as_text: Callable[[LazyImage], str] = LazyIm
     """Return a sample as a line of `samples.jsonl`: the row of `as_example`, with each reward and how it ended."""
     record = as_example(sample, image_as_text)
     record["rewards"] = sample.score.terms
-    record["tokens"] = len(sample.episode.ids)
+    record["tokens"] = sum(len(sequence.episode.ids) for sequence in sample.trajectory.sequences)
     record["truncated"] = sample.episode.truncated
     optional = {"ground_truth": sample.prompt.columns.get("ground_truth"), "extras": sample.score.extras or None}
     if sample.turns:
         optional[TASK_COLUMN] = sample.prompt.source or None
         optional["ended"] = sample.turns.ended
         optional["fault"] = sample.turns.fault or None  # This is the message of an environment error.
+        optional["agent_result"] = sample.turns.result or None
+        optional["reward_by_role"] = sample.score.by_role or None
     return record | {name: value for name, value in optional.items() if value is not None}
 
 

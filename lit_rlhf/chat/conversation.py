@@ -6,8 +6,10 @@ and truncation like any text, and become the model's own image tokens just befor
 """
 
 import json
+import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import LazyImage, Placed
 from lit_rlhf.formats.rows import is_dialogue
 from lit_rlhf.models.processor import Processor
-from lit_rlhf.types import Message, Sample
+from lit_rlhf.types import Message, Sample, Turns
 
 PLACEHOLDER = "<image>"  # It stands for an image in data files, and in what people and rewards are shown.
 _MARK_EDGE = "\ufdd1"  # This is a noncharacter, which Unicode leaves to programs.
@@ -135,12 +137,38 @@ def shown(sample: Sample) -> str:
     turns = sample.turns
     if turns is None:
         return sample.text
+    ending = f"[ended: {turns.ended}] {turns.fault}".strip()
+    if turns.branches is not None:
+        return _joined_lines([*_shown_branches(turns), f"[result] {turns.result or sample.text}", ending])
     messages = list(turns.messages)
     if turns.last_reply:
         role = "tool" if messages[-1].get("tool_calls") else "user"
         messages.append({"role": role, "content": turns.last_reply})
-    ending = f"[ended: {turns.ended}] {turns.fault}".strip()
     return _joined_lines([*map(_with_role, messages), ending])
+
+
+def _shown_branches(turns: Turns) -> list[str]:
+    """Return the lines of an agent's branches in the order of time, each without the start that it has in common."""
+    assert turns.branches is not None
+    in_time = [branch for _, branch in sorted(zip(turns.arrival, turns.branches, strict=True))]
+    lines = []
+    for index, branch in enumerate(in_time):
+        heading = f"[branch {index + 1} of {len(in_time)}]"
+        if branch["role"]:
+            heading += f" as {branch['role']}"
+        starts = [_common_start(branch["messages"][:-1], earlier["messages"]) for earlier in in_time[:index]]
+        shared = max(starts, default=0)
+        if shared:
+            heading += f" after the first {shared} message(s) of branch {starts.index(shared) + 1}"
+        if len(in_time) > 1 or branch["role"]:
+            lines.append(heading)
+        lines += map(_with_role, branch["messages"][shared:])
+    return lines
+
+
+def _common_start(some: Sequence[Message], others: Sequence[Message]) -> int:
+    """Return how many messages two conversations start with alike."""
+    return sum(takewhile(bool, map(operator.eq, some, others)))
 
 
 def prompt_for_display(sample: Sample) -> str:
@@ -249,7 +277,9 @@ def as_example(sample: Sample, image_as_text: Callable[[LazyImage], str] = LazyI
     row: dict[str, Any] = {"prompt": sample.prompt.content, "completion": sample.text, "reward": sample.score.total}
     if sample.episode.truncated:
         row["truncated"] = True
-    if sample.turns:
+    if sample.branches is not None:
+        row["branches"] = sample.branches
+    elif sample.turns:
         row["completion"] = sample.turns.messages
         if sample.turns.tools:
             row["tools"] = sample.turns.tools

@@ -6,17 +6,17 @@ replies after a stand-in for the policy's turn. The episode itself is never rend
 sampled, and a reply costs the same however long the episode is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from lit_rlhf.chat.conversation import Conversation, Images, expanded, placed, with_placeholders
 from lit_rlhf.chat.escaping import Escaper, encode_after, encode_escaped
 from lit_rlhf.chat.responses import Response, ResponseReader, SampledTurn
-from lit_rlhf.chat.template import ChatTemplate
+from lit_rlhf.chat.template import WITH_TOOLS, ChatTemplate
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import Placed
-from lit_rlhf.core.text import encode, is_special, is_tag, spelling
+from lit_rlhf.core.text import decode, encode, is_special, is_tag, last_ids, spelling
 from lit_rlhf.types import Message, Tokenizer
 
 _SENTINEL = "QZXturnXZQ"  # The stand-in turn says this, so that its end can be found in the rendered text.
@@ -56,7 +56,8 @@ class TurnFormat:
         self.tokenizer = tokenizer
         self.processor = template.processor
         self.responses = ResponseReader(tokenizer, template)
-        self.escape = Escaper(tokenizer, template.source, reserved=[_SENTINEL]).text
+        self._escaper = Escaper(tokenizer, template.source, reserved=[_SENTINEL])
+        self.escape = self._escaper.text
         self._template = template
         self._markups: dict[bool, _Markup] = {}
 
@@ -64,6 +65,19 @@ class TurnFormat:
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end a turn of the policy."""
         return self._template.stop_ids()
+
+    def as_text(
+        self, ids: list[int], context: list[int], stop_ids: Collection[int], before: str, prefill: str
+    ) -> SampledTurn:
+        """Return a turn's ids as text. `context` ends with the ids before them, and `before` with their text."""
+        stop_token = ""
+        if ids[-1] in stop_ids:
+            stop_token = spelling(self.tokenizer, ids[-1])
+            ids = ids[:-1]
+        context = last_ids(self.tokenizer, context)
+        context_text = decode(self.tokenizer, context, keep_special=True)
+        text = decode(self.tokenizer, context + list(ids), keep_special=True)[len(context_text) :]
+        return SampledTurn(before, prefill + text, stop_token)
 
     def read(self, turn: SampledTurn, tools: Sequence[dict]) -> Response:
         """Return a sampled turn as a message.
@@ -86,24 +100,54 @@ class TurnFormat:
             replies: Either one turn of the user, or for each tool call a tool's turn with the tool's `name`.
             images: The images whose marks the replies may hold.
         """
-        images = images or {}
         rendered = self._render_replies(history, replies)
         text = self._without_sampled_ending(rendered, turn, is_call=replies[0]["role"] == "tool")
-        ids = encode_after(self.tokenizer, expanded(text, images, self.processor), context=turn.stop_token or "\n")
+        return self.tokenise(text, images or {}, after=turn)
+
+    def tokenise(self, text: str, images: Images, *, after: SampledTurn | None) -> Observation:
+        """Return the tokens of a rendered text that follows a turn of the policy, or else opens a sequence."""
+        with_images = expanded(text, images, self.processor)
+        if after is None:
+            ids = encode_escaped(self.tokenizer, with_images)
+        else:
+            ids = encode_after(self.tokenizer, with_images, context=after.stop_token or "\n")
         return Observation(with_placeholders(text), ids, placed(text, ids, images, self.processor))
+
+    def opening_text(self, conversation: Conversation) -> str:
+        """Return a whole conversation of an agent's with the generation prompt, unless the template loses a part."""
+        if conversation.tools:
+            self.responses.require_calls()
+        lost = [name for name in self._template.losses(conversation) if name != "name"]
+        require(
+            not lost,
+            f"the chat template has no place for its {', '.join(lost)}. Set the data module's `chat_template` to "
+            f"{WITH_TOOLS}, or to another that has one.",
+        )
+        return self._template.render(conversation, to_continue=True)
+
+    def text_after(self, history: Conversation, turn: SampledTurn, message: Message, added: Sequence[Message]) -> str:
+        """Return the text between a turn of the policy and its next one, around any messages that an agent has added.
+
+        `message` is the turn as it was read. Unlike replies, the added messages may be of any role.
+        """
+        called = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        escaped = [self._escaper.message(each) for each in added]
+        rendered = self._render_after_stand_in(history, escaped, self._escaper.values(called))
+        return self._without_sampled_ending(rendered, turn, is_call=bool(called))
 
     def _render_replies(self, history: Conversation, replies: Sequence[Message]) -> str:
         """Return all that the template writes after the text of the policy's turn, with the replies escaped."""
         escaped = []
         for reply in replies:
             escaped.append({key: self.escape(text) for key, text in reply.items()})
+        called = [reply["name"] for reply in escaped if reply["role"] == "tool"]
         try:
-            return self._render_after_stand_in(history, escaped)
+            return self._render_after_stand_in(history, escaped, called)
         except UsageError:  # A template may refuse several calls in one turn, but the policy can still write them.
             joined = escaped[0] | {"content": "\n".join(reply["content"] for reply in escaped)}
-            return self._render_after_stand_in(history, [joined])
+            return self._render_after_stand_in(history, [joined], called[:1])
 
-    def _render_after_stand_in(self, history: Conversation, replies: list[Message]) -> str:
+    def _render_after_stand_in(self, history: Conversation, replies: list[Message], called: list[str]) -> str:
         turns = []
         if history and history[0]["role"] in ("system", "developer"):
             turns.append(history[0])
@@ -111,7 +155,7 @@ class TurnFormat:
         if any(turn["role"] == "tool" for turn in history):  # DeepSeek's template gives only the first result a header.
             turns.append(_stand_in(["f"]))
             turns.append({"role": "tool", "name": "f", "content": "Done."})
-        turns.append(_stand_in([reply["name"] for reply in replies if reply["role"] == "tool"]))
+        turns.append(_stand_in(called))
         rendered = self._template.render(history.with_turns([*turns, *replies]), to_continue=True)
         require(_SENTINEL in rendered, "The chat template leaves out the policy's earlier turns.")
         return rendered.rpartition(_SENTINEL)[2]

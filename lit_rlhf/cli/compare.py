@@ -97,7 +97,7 @@ class _Evaluator:
             require(model.can_generate(), "A reward model writes no text to compare.")
         ranks = Ranks(device=self._trainer.strategy.root_device)
         collector = self._make_collector(networks, ranks)
-        prompts = self._read_prompts(networks, collector.sampling.token_limit)
+        prompts = self._read_prompts(networks, collector.prompt_room(collector.sampling.token_limit))
         networks.policy.to(ranks.device).eval()
         networks.verify_fast_paths(ranks, expects_images=bool(module.tasks))
         collector.backends.verify_fast_paths(ranks)
@@ -122,12 +122,12 @@ class _Evaluator:
             context=self._autocast,
         )
 
-    def _read_prompts(self, networks: Networks, longest_completion: int) -> Sequence[Prompt]:
+    def _read_prompts(self, networks: Networks, room: int | None) -> Sequence[Prompt]:
         """Return the held-out prompts in this model's tokens, and check that every model gets the same ones."""
         data = self._data
         data.open(
             networks.tokenizer,
-            room=networks.prompt_room(longest_completion),
+            room=room,
             tasks=self._module.tasks,
             processor=networks.processor,
             reward_columns=self._module.scorer.columns,

@@ -50,7 +50,7 @@ def open_prompts(module: SamplingModule, data: PromptDataModule) -> None:
     longest_completion = max(module.sampling.token_limit, module.val_sampling.token_limit)
     data.open(
         module.tokenizer,
-        room=module.networks.prompt_room(longest_completion),
+        room=module.collector.prompt_room(longest_completion),
         tasks=module.tasks,
         processor=module.networks.processor,
         reward_columns=module.scorer.columns,

@@ -10,6 +10,9 @@ from typing import Any
 DEFAULT_BETA = 0.1  # Every preference loss uses it, except SimPO's.
 MAX_NEW_TOKENS = 1024
 _MAX_NEW_TOKENS_WITH_TURNS = 4096
+_MAX_NEW_TOKENS_WITH_AN_AGENT = 16_384
+_CONTEXTS_OF_AN_AGENT = 4
+_FREE_TOKENS_OF_AN_AGENT = 4096
 _MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT = 512
 _SHORT_CONTEXT = 4096
 _MIN_PROMPT_TOKENS = 128
@@ -56,3 +59,22 @@ def default_max_new_tokens(context: int | None, *, has_turns: bool) -> int:
     if context < _SHORT_CONTEXT and not has_turns:
         return _MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT
     return max(_MAX_NEW_TOKENS_IN_A_SHORT_CONTEXT, min(limit, context // 2))
+
+
+def default_agent_tokens(context: int | None) -> int:
+    """Return the limit on an agent's episode. An agent that summarises may fill the context several times."""
+    if context is None:
+        return _MAX_NEW_TOKENS_WITH_AN_AGENT
+    return min(_MAX_NEW_TOKENS_WITH_AN_AGENT, _CONTEXTS_OF_AN_AGENT * context)
+
+
+def free_opening_tokens(prompt_tokens: int, context: int | None) -> int:
+    """Return how much of an agent's opening request counts as the prompt, with the agent's instructions and tools."""
+    tokens = prompt_tokens + _FREE_TOKENS_OF_AN_AGENT
+    return min(tokens, context or tokens)
+
+
+def largest_episode(max_new_tokens: int, prompt_tokens: int, context: int | None) -> int:
+    """Return the most tokens in an agent's episode. The reply that passes `max_new_tokens` is not cut short there."""
+    longest_reply = min(max_new_tokens, context or max_new_tokens)
+    return free_opening_tokens(prompt_tokens, context) + max_new_tokens + longest_reply

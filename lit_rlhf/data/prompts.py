@@ -344,6 +344,7 @@ class PromptDataModule(SourceDataModule):
     def _columns(self, prompt_format: PromptFormat, tasks: Tasks | None, processor: Processor | None) -> Columns:
         assign_task = None
         if tasks:
+            tasks.require_format_reaches_agent(prompt_format)
             assign_task = tasks.assign
         return replace(prompt_format.columns(processor, assign_task), reward_columns=self._reward_columns)
 

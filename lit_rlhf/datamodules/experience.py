@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
+from lit_rlhf.core.defaults import largest_episode
 from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.core.images import dump_images, load_images
 from lit_rlhf.core.options import with_options
@@ -198,10 +199,17 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         """Return the sizes of a round in which every completion reaches `max_new_tokens`."""
         typical_prompt, longest_prompt = self.prompt_lengths()
         new_tokens = module.sampling.token_limit
+        held_out_new_tokens = module.val_sampling.token_limit
+        if module.agent is not None:
+            context = module.networks.context_length
+            new_tokens = largest_episode(new_tokens, longest_prompt, context)
+            held_out_new_tokens = largest_episode(held_out_new_tokens, longest_prompt, context)
+            typical_prompt = 1  # An agent writes its own prompts, which are part of those sizes.
+            longest_prompt = 0
         group_tokens = typical_prompt + module.group_size * new_tokens
         round_tokens = self.prompts_per_round * group_tokens
         held_out = min(self.num_held_out, self._held_out_batch_size())
-        held_out_tokens = held_out * (typical_prompt + module.val_group_size * module.val_sampling.token_limit)
+        held_out_tokens = held_out * (typical_prompt + module.val_group_size * held_out_new_tokens)
         return Workload(
             typical_prompt=typical_prompt,
             longest_sequence=longest_prompt + module.completions_together * new_tokens,

@@ -21,16 +21,20 @@ from lit_rlhf.core.concurrency import PoolThread, call, wait_for
 from lit_rlhf.core.errors import UsageError, require, require_count, require_number
 from lit_rlhf.core.text import for_display
 from lit_rlhf.environments.base import Environment
+from lit_rlhf.reading.formatting import PromptFormat
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import TASK_COLUMN
 from lit_rlhf.rewards.calling import Keywords, name_of
-from lit_rlhf.rewards.importing import resolve, resolve_factory
+from lit_rlhf.rewards.importing import CallableSpec, resolve, resolve_factory
 
 log = logging.getLogger(__name__)
 
 # A plain `dict` comes before `Callable`, or jsonargparse would make the one instance that a `class_path` names.
 ToolsSpec: TypeAlias = list[str | dict | Callable] | dict
 EnvironmentSpec: TypeAlias = str | dict | Callable
+AgentSpec: TypeAlias = CallableSpec
+
+_MAX_REPLY_CHARS = 10_000
 
 # The task whose tool or environment is running the present code, if any.
 CURRENT_TASK: ContextVar["Task | None"] = ContextVar("current task", default=None)
@@ -41,7 +45,7 @@ _SCHEMA_ERRORS = (DocstringParsingException, TypeHintParsingException, NameError
 class Tasks:
     """All the tasks of a run, by name. A run that mixes no tasks has one, whose name is empty.
 
-    The options are those of the modules. It is false if the run has neither tools nor environments.
+    The options are those of the modules. It is false if the run has no tools, environments or agent.
     """
 
     def __init__(
@@ -49,10 +53,11 @@ class Tasks:
         tools: ToolsSpec | None = None,
         environment_factory: EnvironmentSpec | None = None,
         *,
+        agent: AgentSpec | None = None,
         max_turns: int | None = None,
         tool_timeout: float | None = 60.0,
         tool_workers: int = 0,
-        max_reply_chars: int = 10_000,
+        max_reply_chars: int = _MAX_REPLY_CHARS,
     ) -> None:
         if max_turns is not None:
             require_count("max_turns", max_turns)
@@ -65,6 +70,13 @@ class Tasks:
         self.tool_timeout = tool_timeout
         self.tool_workers = tool_workers
         self.max_reply_chars = max_reply_chars
+        self.agent: Callable | None = None
+        if agent is not None:
+            require(
+                not tools and not environment_factory and max_reply_chars == _MAX_REPLY_CHARS,
+                "An `agent` runs its own tools. Leave out `tools`, `environment_factory` and `max_reply_chars`.",
+            )
+            self.agent = resolve(agent, "agent")
 
         names = [*_by_task(environment_factory), *_by_task(tools)]
         require(all(isinstance(name, str) and name for name in names), f"The names of tasks are text, unlike {names}.")
@@ -73,7 +85,24 @@ class Tasks:
             self.by_name[name] = self._make_task(name, _for_task(tools, name), _for_task(environment_factory, name))
 
     def __bool__(self) -> bool:
-        return any(task.tools or task.factory for task in self.by_name.values())
+        return self.agent is not None or any(task.tools or task.factory for task in self.by_name.values())
+
+    @functools.cached_property
+    def agent_keywords(self) -> Keywords:
+        assert self.agent is not None
+        return Keywords(self.agent)
+
+    def require_format_reaches_agent(self, prompt_format: PromptFormat) -> None:
+        """Refuse options of the data that an agent would never see. It writes its requests itself."""
+        if self.agent is None:
+            return
+        require(not prompt_format.prefill, "An `agent` writes its own requests, so `prefill` would have no effect.")
+        for option in ("system_prompt", "template"):
+            require(
+                not getattr(prompt_format, option) or self.agent_keywords.takes("prompt"),
+                f"`{option}` shapes the keyword `prompt`, which the agent does not take. Have it take that, or leave "
+                f"`{option}` out.",
+            )
 
     @property
     def names(self) -> list[str]:
@@ -101,12 +130,20 @@ class Tasks:
 
     def blank_rows(self) -> list[dict[str, str]]:
         """Return an empty row for each task if every task's environment can write the prompt, and otherwise none."""
-        if not all(task.factory for task in self.by_name.values()):
+        if not all(task.factory or self._agent_needs_no_row for task in self.by_name.values()):
             return []
         return [{TASK_COLUMN: name} for name in self.names] or [{}]
 
+    @property
+    def _agent_needs_no_row(self) -> bool:
+        return self.agent is not None and set(self.agent_keywords.required) <= {"base_url", "api_key", "model", "seed"}
+
     def assign(self, record: Record, label: str) -> Record:
         """Return the record with its task's name and tools. A row's own `tools` choose among the functions."""
+        if self.agent is not None:  # It may read any column, `tools` among them.
+            require(not record.prefill, "its prompt ends with the start of a reply, which an `agent` is not given.")
+            needs_prompt = "prompt" in self.agent_keywords.required
+            return replace(record, task="", tools=(), unread=(), needs_prompt=needs_prompt)
         name = ""
         if self.names:
             name = record.columns.get(TASK_COLUMN) or label

@@ -429,6 +429,11 @@ class Networks:
         require(not size or token < size, f"`tokenizer` gave the id {token}, but `policy` has {size} tokens.")
 
     @property
+    def vocabulary_size(self) -> int | None:
+        """The number of tokens that the policy has, if it tells."""
+        return self._vocabulary_size
+
+    @property
     def context_length(self) -> int | None:
         """The shortest context of any model, or None if none has a limit."""
         lengths = [network.context_length for network in self.by_name().values()]

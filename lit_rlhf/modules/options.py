@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypedDict
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 
 from lit_rlhf.core.options import Default, option_group
-from lit_rlhf.environments.tools import EnvironmentSpec, ToolsSpec
+from lit_rlhf.environments.tools import AgentSpec, EnvironmentSpec, ToolsSpec
 from lit_rlhf.models.loading import TokenizerSource
 from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import Quantization
@@ -96,9 +96,12 @@ class RolloutOptions(PolicyOptions, total=False):
         tools: Functions that the policy may call, or their import paths; or such a list for each task, by name.
         environment_factory: Makes each episode's `Environment`, or its instance of a class in TRL's style; or one
             factory for each task, by name. A row names its task in an `environment` column.
-        max_turns: Most turns of the policy in an episode. Calls in the last one do not run. `max_new_tokens` bounds
-            the whole episode in any case.
-        tool_timeout: Seconds allowed for a call of a tool, or of an environment's method.
+        agent: A function, its import path or an `AgentCommand` that plays each episode by calling the policy as an
+            OpenAI-compatible server. It gets `base_url`, `api_key`, `model`, `prompt`, `seed` and the row's columns.
+        max_turns: Most turns of the policy in an episode, or calls of an agent. Tool calls in the last turn do not
+            run. `max_new_tokens` bounds the whole episode in any case.
+        tool_timeout: Seconds allowed for a call of a tool or of an environment's method, or for an agent to make its
+            next call.
         tool_workers: Run the functions of `tools` in this many processes, which are killed at `tool_timeout`. By
             default they run on threads, which cannot be ended.
         max_reply_chars: A longer reply of a tool or an environment is cut, and says so. So is one that would leave
@@ -128,6 +131,7 @@ class RolloutOptions(PolicyOptions, total=False):
 
     tools: Annotated[ToolsSpec | None, Default(None)]
     environment_factory: Annotated[EnvironmentSpec | None, Default(None)]
+    agent: Annotated[AgentSpec | None, Default(None)]
     max_turns: Annotated[int | None, Default(None)]
     tool_timeout: Annotated[float | None, Default(60.0)]
     tool_workers: Annotated[int, Default(0)]

@@ -83,6 +83,7 @@ class SamplingModule(PolicyModule):
     sampler = read_only("collector.backends.sampler")
     lockstep = read_only("collector.backends.lockstep")
     tasks = read_only("collector.tasks")
+    agent = read_only("tasks.agent")
     max_turns = read_only("tasks.max_turns")
     tool_timeout = read_only("tasks.tool_timeout")
     tool_workers = read_only("tasks.tool_workers")
@@ -124,7 +125,16 @@ class SamplingModule(PolicyModule):
         self, reward: RewardSpec | None, sampling: Sampling, options: SamplingModuleOptions
     ) -> Collector:
         tasks = Tasks(**options_of(Tasks, options))
-        scorer = Scorer(reward, environment_scores=tasks.scores, optional=bool(tasks) or not self.needs_reward)
+        scorer = Scorer(
+            reward,
+            environment_scores=tasks.scores,
+            agent_may_score=tasks.agent is not None and self.needs_reward,
+            optional=bool(tasks) or not self.needs_reward,
+        )
+        require(
+            tasks.agent is None or not scorer.is_taken("token_offsets"),
+            "A reward takes `token_offsets`, but an agent's completion is not the text of one reply.",
+        )
         return Collector(
             self.networks,
             scorer,
@@ -181,7 +191,7 @@ class SamplingModule(PolicyModule):
             new_tokens = self.collector.with_token_limit(sampling).token_limit
         else:
             new_tokens = max(self.sampling.token_limit, self.val_sampling.token_limit)
-        return self.networks.prompt_room(new_tokens)
+        return self.collector.prompt_room(new_tokens)
 
     def describe_job(self, hardware: Hardware, workload: Workload) -> Job:
         return replace(
@@ -338,11 +348,12 @@ class SamplingModule(PolicyModule):
             best_of: Sample this many, and keep the one with the highest reward.
             sampling: Replaces `val_sampling`.
             seed: Another seed gives other samples.
-            transcripts: Return each as a list of messages: the prompt's, and then every turn and reply.
+            transcripts: Return each as a list of messages: the prompt's, and then every turn and reply. With an
+                agent, they are the messages of all its branches, and each has the number of its `branch`.
         """
         require(
             not self.tasks.is_calling,
-            "`generate` was called inside this module's own tool or environment, where it would start that environment "
+            "`generate` was called inside this module's own tool, environment or agent, where it would start that "
             "again. For an opponent or a simulated user, load another model.",
         )
         require_count("best_of", best_of)
@@ -454,7 +465,15 @@ def _merit(sample: Sample) -> tuple[bool, float]:
 
 
 def _transcript(sample: Sample) -> list[Message]:
-    """Return the messages of a sample's prompt, followed by all its turns and replies."""
+    """Return the messages of a sample's prompt, followed by all its turns and replies.
+
+    For an agent, return the messages of one branch after another, each with its branch's number.
+    """
+    if sample.branches is not None:
+        messages = []
+        for number, branch in enumerate(sample.branches):
+            messages += [message | {"branch": number} for message in branch["messages"]]
+        return messages
     prompt_messages = Conversation.of(sample.prompt.content)
     if sample.turns:
         return [*prompt_messages, *sample.turns.messages]

@@ -42,6 +42,7 @@ BY_NAME_ONLY = (
     "completion_reasonings",
     "completion_answers",
     "step_rewards",
+    "agent_scores",
     "image_data_urls",
 )
 # These open and close a reasoning block. Most models use the first tag. The others are those of Mistral, Gemma 4 and

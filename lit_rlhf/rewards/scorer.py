@@ -44,14 +44,27 @@ def environment(step_rewards: list[list[float] | None]) -> list[list[float] | No
     return step_rewards
 
 
+def agent(agent_scores: list[float | None]) -> list[float | None]:
+    """Return the scores that an agent has returned, in a run without a reward."""
+    return agent_scores
+
+
 class Scorer:
     """Calls each reward and sums the weighted terms. It is no module, so strategies leave reward models alone.
 
     Attributes:
         by_name: The rewards in their order, under the names by which they are logged.
+        agent_term: The name of the agent's own score, if that is the total because no reward has a weight.
     """
 
-    def __init__(self, reward: RewardSpec | None, *, environment_scores: bool = False, optional: bool = False) -> None:
+    def __init__(
+        self,
+        reward: RewardSpec | None,
+        *,
+        environment_scores: bool = False,
+        agent_may_score: bool = False,
+        optional: bool = False,
+    ) -> None:
         specs: list[CallableSpec] = []
         if isinstance(reward, list | tuple):
             specs += reward
@@ -66,6 +79,10 @@ class Scorer:
         for spec in specs:
             each = Reward(spec)
             self.by_name[self._unused_name(each.name)] = each
+        self.agent_term: str | None = None
+        if agent_may_score and not self.weighted:
+            self.agent_term = self._unused_name(agent.__name__)
+            self.by_name[self.agent_term] = Reward(agent)
         self.names = list(self.by_name)
         self._definitions = {name: definition_of(each.fn) for name, each in self.by_name.items()}
         self._with_state = [name for name, each in self.by_name.items() if has_state(each.fn)]
@@ -88,6 +105,7 @@ class Scorer:
         thread: Thread,
         groups: Sequence[int] = (),
         contexts: Sequence[EpisodeContext] = (),
+        more_columns: Mapping[str, list[Any]] | None = None,
     ) -> tuple[list[Score], Metrics]:
         """Return each sample's score, and the values to average for each further metric.
 
@@ -95,9 +113,11 @@ class Scorer:
             seeds: A seed for each sample, for rewards that draw random numbers.
             thread: Where blocking rewards run, unless they overlap.
             groups: The number of each sample's group. By default all are in one.
-            contexts: One for each sample, if the episodes have turns.
+            contexts: One for each sample, if the episodes have tools or an environment.
+            more_columns: Further keywords, with one entry for each sample.
         """
         columns = _columns_of(samples) | self._columns_on_request(samples, tokenizer)
+        columns.update(more_columns or {})
         columns["sample_seeds"] = list(seeds)
         columns["sample_groups"] = list(groups) or [0] * len(samples)
         if contexts:
@@ -158,14 +178,14 @@ class Scorer:
     def _columns_on_request(self, samples: Sequence[Sample], tokenizer: Tokenizer) -> dict[str, list[Any]]:
         """Return the columns that take time to make, if a reward asks for them."""
         columns: dict[str, list[Any]] = {}
-        if self._is_taken("token_offsets"):
+        if self.is_taken("token_offsets"):
             columns["token_offsets"] = [token_offsets(tokenizer, sample) for sample in samples]
-        if self._is_taken("image_data_urls"):
+        if self.is_taken("image_data_urls"):
             as_url = cache(LazyImage.upright_data_url)
             columns["image_data_urls"] = [[as_url(each.image) for each in sample.images] for sample in samples]
         return columns
 
-    def _is_taken(self, keyword: str) -> bool:
+    def is_taken(self, keyword: str) -> bool:
         return any(reward.keywords.takes(keyword) for reward in self.by_name.values())
 
     def _combine(self, outcomes: Mapping[str, Outcome]) -> Score:
@@ -322,7 +342,7 @@ def _columns_of_episodes(samples: Sequence[Sample], contexts: Sequence[EpisodeCo
 
 def _completion(sample: Sample) -> str | list[Message]:
     """Return a completion in the form of its prompt: as text, or as messages."""
-    if sample.turns:
+    if sample.turns and sample.branches is None:
         return Transcript(sample.turns.messages, sample.text)
     if isinstance(sample.prompt.content, str):
         return sample.text

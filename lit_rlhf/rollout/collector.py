@@ -21,7 +21,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lit_rlhf.core.defaults import Defaults, default_max_new_tokens
+from lit_rlhf.core.defaults import Defaults, default_agent_tokens, default_max_new_tokens
 from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.distributed.ranks import Heartbeat, Interrupted
 from lit_rlhf.environments.tools import Tasks
@@ -423,7 +423,15 @@ class Collector:
         limit = self._defaults.max_new_tokens or self._sampling.max_new_tokens
         if limit is None and self.networks.policy is not None:
             limit = default_max_new_tokens(self.networks.context_length, has_turns=bool(self.tasks))
+            if self.tasks.agent is not None:
+                limit = default_agent_tokens(self.networks.context_length)
         return replace(sampling, max_new_tokens=limit)
+
+    def prompt_room(self, new_tokens: int) -> int | None:
+        """Return the length of the longest prompt. An agent's has no limit, since the policy need not read it whole."""
+        if self.tasks.agent is not None:
+            return None
+        return self.networks.prompt_room(new_tokens)
 
     def take_metrics(self) -> dict[str, float]:
         """Return the metrics of the weight syncs and the waits since the last call, which belong to no one round."""

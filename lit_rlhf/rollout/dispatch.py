@@ -12,6 +12,7 @@ from itertools import chain
 
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_rlhf.agents.outcome import with_lowest_scores
 from lit_rlhf.core.concurrency import PoolThread
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import renewed
@@ -23,6 +24,8 @@ from lit_rlhf.generation.backends import Backends, RecordedBackend, SamplingJob
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.reading.formatting import TaskPrompt
 from lit_rlhf.rewards.scorer import Scorer
+from lit_rlhf.rollout.agent import require_calls
+from lit_rlhf.rollout.episode import EpisodeRunner
 from lit_rlhf.rollout.local import LocalRollout, RolloutRequest
 from lit_rlhf.rollout.round import Group, Round, gather_groups
 from lit_rlhf.types import Prompt
@@ -56,6 +59,7 @@ class Dispatcher:
         self._tool_runner: ToolRunner | None = None
         self._threads: dict[str, PoolThread] = {}
         self._has_warned = False
+        self._has_agent_called = False
 
     def start(self, rollout: RolloutRequest) -> Iterator[LocalRollout]:
         """Start a rollout, and yield this rank's part of each of its waves. After the last, the weights may change.
@@ -118,8 +122,14 @@ class Dispatcher:
         rollout = local.rollout
         ranks = self._heartbeat.ranks.data_parallel
         groups, metrics = gather_groups(ranks, rollout.prompts, rollout.group_size, local.samples, local.reward_metrics)
-        self._warn_of_environment_errors(groups)
         version = rollout.state.global_step
+        if self._tasks.agent is None:
+            self._warn_of_environment_errors(groups)
+        else:
+            groups = with_lowest_scores(groups, self._scorer.agent_term)
+            if version == 0 and not self._has_agent_called:
+                require_calls(groups)
+                self._has_agent_called = True
         local.result = Round(
             groups=groups, version=version, sampled=groups, reward_metrics=metrics, seconds=local.seconds
         )
@@ -135,7 +145,7 @@ class Dispatcher:
         for runner in local.runners:
             if runner.has_failed:
                 raise UsageError(f"The environment failed: {printable(runner.sample().fault)}")
-        return [runner.sequence.prompt for runner in local.runners]
+        return [runner.sequence.prompt for runner in local.runners if isinstance(runner, EpisodeRunner)]
 
     def close(self) -> None:
         """Cancel the rollouts in flight, give their environments time to close, and end the tools' workers."""
@@ -175,7 +185,7 @@ class Dispatcher:
 
     def _local_part(self, rollout: RolloutRequest) -> LocalRollout:
         self._tool_runner = self._tool_runner or ToolRunner(self._tasks)
-        local = LocalRollout(rollout, self._heartbeat, self._networks.tokenizer, self._tasks, self._tool_runner)
+        local = LocalRollout(rollout, self._heartbeat, self._networks, self._tasks, self._tool_runner)
         self._open_rollouts.append(local)
         return local
 
@@ -188,6 +198,7 @@ class Dispatcher:
             prompts=rollout.prompts,
             sampling=rollout.sampling,
             has_turns=bool(self._tasks),
+            has_agents=self._tasks.agent is not None,
             end_of_turn=end_of_turn,
             trainer_thread=local.trainer_thread,
             background_thread=self._thread("sampler") if rollout.is_asynchronous else None,

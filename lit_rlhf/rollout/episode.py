@@ -8,10 +8,10 @@ from lit_rlhf.chat.conversation import marks_in, sliced, with_placeholders
 from lit_rlhf.chat.responses import SampledTurn
 from lit_rlhf.chat.turns import Observation
 from lit_rlhf.core.errors import UsageError, require
-from lit_rlhf.core.text import decode, decode_completion, last_ids, spelling
+from lit_rlhf.core.text import decode_completion, last_ids
 from lit_rlhf.environments.session import EnvironmentFailure, Session, ToolResult, ToolRunner, error_reply
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.generation.backends import Backend
+from lit_rlhf.generation.backends import Backend, Recording
 from lit_rlhf.generation.sequence import LiveSequence
 from lit_rlhf.reading.formatting import TaskPrompt
 from lit_rlhf.rewards.scorer import EpisodeContext
@@ -26,6 +26,7 @@ class EpisodeRunner:
 
     def __init__(self, sequence: LiveSequence, tokenizer: Tokenizer) -> None:
         self.sequence = sequence
+        self.seed = sequence.seed
         self.has_failed = False
         self._tokenizer = tokenizer
 
@@ -42,6 +43,9 @@ class EpisodeRunner:
     async def _reply_to(self, turn: Episode, stop_ids: frozenset[int]) -> bool:
         """Append the reply to the policy's turn, and return whether there is one. See `MultiTurnRunner`."""
         return False
+
+    def recording(self) -> Recording:
+        return {self.sequence.digest(position): turn for position, turn in self.sequence.turns.items()}
 
     def sample(self) -> Sample:
         """Return the finished episode, still without a score."""
@@ -163,14 +167,8 @@ class MultiTurnRunner(EpisodeRunner):
 
     def _read_turn(self, turn: Episode, stop_ids: frozenset[int]) -> tuple[Message, str]:
         """Add the turn to the transcript. Return its message, and why a tool call in it cannot be read, if so."""
-        ids = list(turn.ids)
-        stop_token = ""
-        if ids[-1] in stop_ids:
-            stop_token = spelling(self._tokenizer, ids.pop())
         context = self._ids_before_turn()
-        context_text = decode(self._tokenizer, context, keep_special=True)
-        text = decode(self._tokenizer, context + ids, keep_special=True)[len(context_text) :]
-        self._turn = SampledTurn(self._text_before_turn, self._prefill() + text, stop_token)
+        self._turn = self._format.as_text(turn.ids, context, stop_ids, self._text_before_turn, self._prefill())
 
         tools = self._given.conversation.tools
         if turn.truncated:  # Half a call must not run.

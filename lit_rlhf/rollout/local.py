@@ -17,11 +17,13 @@ from lit_rlhf.environments.session import ToolRunner
 from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.generation.backends import Backend, Recording
 from lit_rlhf.generation.sequence import LiveSequence
+from lit_rlhf.models.networks import Networks
 from lit_rlhf.rewards.scorer import Metrics, Scorer
+from lit_rlhf.rollout.agent import AgentRollout, AgentRunner
 from lit_rlhf.rollout.episode import EpisodeRunner, MultiTurnRunner
 from lit_rlhf.rollout.resets import reset_environments
 from lit_rlhf.rollout.round import Key, Round, TrainerState
-from lit_rlhf.types import Prompt, Sample, Sampling, Score, Tokenizer
+from lit_rlhf.types import Prompt, Sample, Sampling, Score
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,15 +65,18 @@ class LocalRollout:
     """
 
     def __init__(
-        self, rollout: RolloutRequest, heartbeat: Heartbeat, tokenizer: Tokenizer, tasks: Tasks, tool_runner: ToolRunner
+        self, rollout: RolloutRequest, heartbeat: Heartbeat, networks: Networks, tasks: Tasks, tool_runner: ToolRunner
     ) -> None:
         self.rollout = rollout
         self.trainer_thread = CallingThread(heartbeat.user_code)
-        self._tokenizer = tokenizer
+        self._tokenizer = networks.tokenizer
         self._tasks = tasks
         self._tool_runner = tool_runner
         ranks = heartbeat.ranks.data_parallel
-        self.runners: list[EpisodeRunner] = []
+        self._agents: AgentRollout | None = None
+        if tasks.agent is not None:
+            self._agents = AgentRollout(tasks, networks, rollout.sampling.token_limit)
+        self.runners: list[EpisodeRunner | AgentRunner] = []
         for place in range(ranks.rank, len(rollout.prompts), ranks.size):
             self.runners += self._group_of(place)
         self._multi_turn = [runner for runner in self.runners if isinstance(runner, MultiTurnRunner)]
@@ -89,11 +94,13 @@ class LocalRollout:
         self.idle_since: float | None = None  # The time at which its background work ended, for `time/sampler_wait`.
         self._started = time.perf_counter()
 
-    def _group_of(self, place: int) -> list[EpisodeRunner]:
+    def _group_of(self, place: int) -> Sequence[EpisodeRunner | AgentRunner]:
         rollout = self.rollout
         key = (*rollout.key, rollout.first + place)
         seeds = [derive_seed(*key, index) for index in range(rollout.group_size)]
         task_seed = derive_seed(*key, "environment") % 2**31  # Any library takes a seed of this size.
+        if self._agents is not None:
+            return self._agents.add_group(rollout.prompts[place], seeds, task_seed)
         runners: list[EpisodeRunner] = []
         for seed in seeds:
             sequence = LiveSequence(
@@ -141,18 +148,27 @@ class LocalRollout:
         if earlier_sampling is not None and not earlier_sampling.done():  # A sampler works on one rollout at a time.
             await until_done(earlier_sampling)
             self._started = time.perf_counter()
-        runners = [runner for runner in self.runners if not runner.has_failed]
-
-        async def run_episode(runner: EpisodeRunner) -> None:
-            await runner.run(backend)
-            self.finished_episodes += 1
-
-        serving = backend.serve([runner.sequence for runner in runners])
-        await run_together([serving, *map(run_episode, runners)])
+        if self._agents is not None:
+            await self._agents.run(backend, self._count_episode)
+        else:
+            await self._take_turns(backend)
         self.samples = [runner.sample() for runner in self.runners]
         self.seconds["sample"] = time.perf_counter() - self._started
         if not backend.blocks_training:
             self.idle_since = time.perf_counter()
+
+    async def _take_turns(self, backend: Backend) -> None:
+        runners = [runner for runner in self.runners if isinstance(runner, EpisodeRunner) and not runner.has_failed]
+
+        async def run_episode(runner: EpisodeRunner) -> None:
+            await runner.run(backend)
+            self._count_episode()
+
+        serving = backend.serve([runner.sequence for runner in runners])
+        await run_together([serving, *map(run_episode, runners)])
+
+    def _count_episode(self) -> None:
+        self.finished_episodes += 1
 
     async def _score(self, scorer: Scorer | None, thread: Thread, earlier_scoring: Future | None) -> None:
         assert self.sampled is not None
@@ -173,16 +189,19 @@ class LocalRollout:
         scores, self.reward_metrics = await scorer.score(
             [self.samples[index] for index in indices],
             tokenizer=self._tokenizer,
-            seeds=[derive_seed(self.runners[index].sequence.seed, "reward") for index in indices],
+            seeds=[derive_seed(self.runners[index].seed, "reward") for index in indices],
             trainer_state=self.rollout.state,
             thread=thread,
             groups=[index // self.rollout.group_size for index in indices],
             contexts=[runner.context_for_rewards() for runner in self._multi_turn if not runner.has_failed],
+            more_columns=self._agents and self._agents.columns_for_rewards(scorer),
         )
         score_by_index = dict(zip(indices, scores, strict=True))
         no_score = Score(terms=dict.fromkeys(scorer.names))
         for index, sample in enumerate(self.samples):
             self.samples[index] = replace(sample, score=score_by_index.get(index, no_score))
+        if self._agents is not None:
+            self.samples = self._agents.with_reported_scores(self.samples, scorer)
 
     async def _close(self) -> None:
         await until_done(self.scored)
@@ -192,8 +211,7 @@ class LocalRollout:
         """Return every turn that was sampled, or None unless sampling has finished without an error."""
         if not self.samples and self.runners:
             return None
-        turns = {}
+        turns: Recording = {}
         for runner in self.runners:
-            for position, turn in runner.sequence.turns.items():
-                turns[runner.sequence.digest(position)] = turn
+            turns |= runner.recording()
         return turns

@@ -57,11 +57,13 @@ class AllEpisodesFailed(UsageError):
 
 def require_a_whole_episode(groups: Iterable[Group]) -> None:
     """Raise with the most common cause if an environment error ended every episode."""
-    causes = Counter(sample.fault for sample in chain.from_iterable(groups))
+    samples = list(chain.from_iterable(groups))
+    causes = Counter(sample.fault for sample in samples)
     if "" not in causes:
         ((cause, _),) = causes.most_common(1)
+        subject = "agent" if samples[0].branches is not None else "environment"
         raise AllEpisodesFailed(
-            f"The environment failed in all {causes.total()} episodes. The most common cause: {printable(cause)}"
+            f"The {subject} failed in all {causes.total()} episodes. The most common cause: {printable(cause)}"
         )
 
 

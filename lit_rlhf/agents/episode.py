@@ -1,0 +1,312 @@
+"""Answers the calls of one episode: each is attached to the message tree, held to the limits, and sampled."""
+
+import asyncio
+import re
+import time
+from array import array
+from collections import defaultdict
+from concurrent.futures import Future
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from lit_rlhf.agents.calls import Call, Finish, Refusal, Reply
+from lit_rlhf.agents.tree import Context, MessageTree, Node
+from lit_rlhf.chat.responses import SampledTurn
+from lit_rlhf.chat.turns import TurnFormat
+from lit_rlhf.core.errors import require
+from lit_rlhf.core.seeds import derive_seed
+from lit_rlhf.core.text import encode
+from lit_rlhf.generation.backends import AgentRequest, Backend, Recording
+from lit_rlhf.types import Ending, Episode, Message
+
+MODEL = "policy"  # An agent gets this as `model`. A call names a role as "policy:judge".
+MOST_REFUSALS = 100  # An episode is ended when so many calls in a row have been refused.
+
+_ROLE_IN_MODEL = re.compile(rf"(?s)(?:^|[/:]){MODEL}:(.*)")  # LiteLLM and LangChain put a provider before the name.
+_ROLE = re.compile(r"[\w.-]{1,64}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The limits of an episode.
+
+    Attributes:
+        calls: `max_turns`.
+        tokens: `max_new_tokens`. Each token of the tree counts once, except those of the longest opening request.
+        free_tokens: An opening request counts too where it is longer than this, so that an episode's size is bounded.
+        context_length: The model's, if it has one.
+        vocabulary_size: The number of tokens that the model has, if that is known.
+    """
+
+    calls: int | None
+    tokens: int
+    free_tokens: int
+    context_length: int | None
+    vocabulary_size: int | None = None
+
+
+class AgentEpisode:
+    """The model's side of an agent's episode. The server calls `answer` and `note_refusal`, and `close` ends it.
+
+    Attributes:
+        recording: Every reply that was sampled, by the digest of its request.
+        limit: The limit for which a call was refused. Every later call is refused too.
+        refusals: The messages of all refused calls.
+        overflow: The message of the latest refusal for the context's length, if there was one.
+        is_stuck_on_overflow: Whether no call has been taken since that refusal.
+        halted: It is done when the episode cannot go on: the agent loops on refusals, or the sampler has failed.
+        idle_since: The time from which its deadline counts, unless it `is_waiting` for a reply.
+        agent_seconds: The time until `idle_since` in which it did not wait for the model.
+    """
+
+    def __init__(self, backend: Backend, turn_format: TurnFormat, limits: Limits, *, seed: int, group: int) -> None:
+        self._backend = backend
+        self._format = turn_format
+        self._limits = limits
+        self._seed = seed
+        self._group = group
+        self.tree = MessageTree(turn_format, limits.context_length)
+        self._equal_requests: dict[int, list[asyncio.Event]] = defaultdict(list)  # Each is set once it is answered.
+        self._calls = 0
+        self._tokens = 0
+        self._free_tokens = 0
+        self._open_calls = 0
+        self._refusals_in_a_row = 0
+
+        self.recording: Recording = {}
+        self.limit: Ending | None = None
+        self.refusals: list[str] = []
+        self.overflow = ""
+        self.is_stuck_on_overflow = False
+        self.halted: Future[None] = Future()
+        self.idle_since = time.monotonic()
+        self.last_reply_at = 0.0
+        self.agent_seconds = 0.0
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._open_calls > 0
+
+    async def answer(self, call: Call) -> Reply:
+        """Return the policy's reply, or raise a `Refusal`."""
+        try:
+            node = await self._node_for(call)
+            self.tree.add(node)
+            return self._reply_of(node)
+        except Refusal as refusal:
+            self.note_refusal(str(refusal))
+            if refusal.cause == "context_length":
+                self.overflow = str(refusal)
+                self.is_stuck_on_overflow = True
+            raise
+        except Exception as error:  # The agent is not to blame, so this ends the rollout and not only the episode.
+            if not self.halted.done():
+                self.halted.set_exception(error)
+            raise Refusal("episode_over", "The sampler has failed.") from error
+
+    def note_refusal(self, message: str) -> None:
+        self.refusals.append(message)
+        self._refusals_in_a_row += 1
+        if self._refusals_in_a_row >= MOST_REFUSALS and not self.halted.done():
+            self.halted.set_result(None)
+
+    def close(self) -> None:
+        self._note_activity()
+        self._backend.end_episode(self._seed)
+
+    async def _node_for(self, call: Call) -> Node:
+        self._require_within_limits()
+        self._require_known_tokens(call)
+        role = _role_of(call.model)
+        settings = ascii((role, call.max_tokens, call.stop, call.stop_ids, call.may_call_tools, call.may_call_several))
+        context = self.tree.attach(call, settings)
+        self._admit(context)
+
+        key = derive_seed(self._seed, settings, _digest_of(context))
+        repeat = len(self._equal_requests[key])
+        request = AgentRequest(
+            prompt_ids=context.ids,
+            images=context.images,
+            seed=derive_seed(key, repeat),
+            max_tokens=min(call.max_tokens or self._limits.tokens, self.room_after(context)),
+            stop=call.stop,
+            stop_ids=call.stop_ids,
+            episode=self._seed,
+            group=self._group,
+            already_read=max(0, len(context.ids) - len(context.added.ids) - 1),
+        )
+        turn = await self._sample(request, self._equal_requests[key])
+        self._admit_reply(turn)
+
+        stop_ids = self._backend.stop_ids.union(call.stop_ids)
+        sampled = self._format.as_text(turn.ids, context.ids, stop_ids, context.added.text, context.prefill)
+        message, stop_string = self._read(sampled, turn, call, context)
+        for index, tool_call in enumerate(message.get("tool_calls", ())):
+            tool_call["id"] = f"call_{request.seed:016x}{index}"
+        return Node(
+            context=context,
+            seed=request.seed,
+            role=role,
+            settings=settings,
+            repeat=repeat,
+            turn=turn,
+            sampled=sampled,
+            message=message,
+            stop_string=stop_string,
+        )
+
+    async def _sample(self, request: AgentRequest, equal_requests: list[asyncio.Event]) -> Episode:
+        """Return the reply's tokens. Equal requests return in order, so a later call finds the same ones in any run."""
+        is_answered = asyncio.Event()
+        earlier = equal_requests[-1:]
+        equal_requests.append(is_answered)
+        self._refusals_in_a_row = 0
+        self.is_stuck_on_overflow = False
+        self._note_activity()
+        self._open_calls += 1
+        try:
+            turn = await self._backend.complete(request)
+            for event in earlier:
+                await event.wait()
+        finally:
+            is_answered.set()
+            self._note_activity()
+            self._open_calls -= 1
+            self.last_reply_at = self.idle_since
+        surplus = len(turn.ids) - request.max_tokens
+        require(surplus <= 0, f"`sampler` returned {surplus} tokens more than were asked for.")
+        self.recording[request.digest] = turn
+        return turn
+
+    def _note_activity(self) -> None:
+        now = time.monotonic()
+        if not self.is_waiting:
+            self.agent_seconds += now - self.idle_since
+        self.idle_since = now
+
+    # Limits
+
+    def tokens_left_after(self, context: Context) -> int:
+        """Return what the context's own path leaves of `max_new_tokens`.
+
+        Other branches do not count here. If they did, a reply would depend on which parallel call had arrived first.
+        """
+        free_tokens = min(context.opening_tokens, self._limits.free_tokens)
+        return self._limits.tokens + free_tokens - len(context.ids)
+
+    def room_after(self, context: Context) -> int:
+        """Return the longest reply that `max_new_tokens` and the model's context allow."""
+        room = self.tokens_left_after(context)
+        if self._limits.context_length is None:
+            return room
+        return min(room, self._limits.context_length - len(context.ids))
+
+    def _admit(self, context: Context) -> None:
+        """Count a call and its new tokens, and refuse it if that passes a limit."""
+        self._calls += 1
+        self._tokens += len(context.added.ids)
+        if context.parent is None:
+            self._free_tokens = max(self._free_tokens, min(len(context.ids), self._limits.free_tokens))
+        if self._limits.calls is not None and self._calls > self._limits.calls:
+            self.limit = "max_turns"
+        elif not self._has_tokens_left():
+            self.limit = "max_tokens"
+        self._require_within_limits()
+
+    def _admit_reply(self, turn: Episode) -> None:
+        """Count a reply, unless parallel calls have used up the episode's tokens while it was being sampled."""
+        if not self._has_tokens_left():
+            self.limit = self.limit or "max_tokens"
+            self._require_within_limits()
+        self._tokens += len(turn.ids)
+
+    def _has_tokens_left(self) -> bool:
+        return self._tokens - self._free_tokens < self._limits.tokens
+
+    def _require_within_limits(self) -> None:
+        if self.limit == "max_turns":
+            raise Refusal("episode_limit", f"The episode has made its {self._limits.calls} calls (`max_turns`).")
+        if self.limit == "max_tokens":
+            raise Refusal("episode_limit", f"The episode has used its {self._limits.tokens} tokens (`max_new_tokens`).")
+
+    def _require_known_tokens(self, call: Call) -> None:
+        if call.prompt_ids is None:
+            return
+        if not call.prompt_ids:
+            raise Refusal("invalid", "The request has no tokens.")
+        size = self._limits.vocabulary_size or 2**31
+        for token in (*call.prompt_ids, *call.stop_ids):
+            if not 0 <= token < size:
+                raise Refusal("invalid", f"The policy has no token with the id {token}.")
+        processor = self._format.processor
+        if processor is not None and processor.slot_id in call.prompt_ids:
+            raise Refusal("invalid", "The request holds an image's token, and the token-level route takes no images.")
+
+    # Replies
+
+    def _read(self, sampled: SampledTurn, turn: Episode, call: Call, context: Context) -> tuple[Message, str]:
+        """Return a reply as a message, and the request's stop string before which its text ends, if there is one."""
+        start = len(context.prefill)
+        found = [(sampled.text.find(text, start), text) for text in call.stop if text in sampled.text[start:]]
+        end, stop_string = min(found, default=(len(sampled.text), ""))
+        if stop_string:
+            sampled = SampledTurn(sampled.before, sampled.text[:end])
+        if call.prompt_ids is not None:
+            return {"role": "assistant", "content": sampled.text}, stop_string
+
+        tools = context.tools
+        if turn.truncated or not call.may_call_tools:  # Half a call must not run.
+            tools = []
+        message, _ = self._format.read(sampled, tools)  # A call that cannot be read stays in the text.
+        if "tool_calls" in message and not call.may_call_several:
+            message["tool_calls"] = message["tool_calls"][:1]
+        return message, stop_string
+
+    def _reply_of(self, node: Node) -> Reply:
+        context = node.context
+        message = node.message
+        if context.prefill:  # The agent has that part already.
+            known, _ = self._format.read(SampledTurn(node.sampled.before, context.prefill), ())
+            message = message | {"content": message["content"].removeprefix(known["content"])}
+        reasoning_tokens = 0
+        if "reasoning_content" in message:
+            reasoning_tokens = len(encode(self._format.tokenizer, message["reasoning_content"]))
+        return Reply(
+            id=f"{node.seed:016x}",
+            message=message,
+            finish=_finish_of(node),
+            stop_string=node.stop_string or None,
+            ids=node.turn.ids,
+            logprobs=node.turn.logprobs,
+            prompt_tokens=len(context.ids),
+            cached_tokens=len(context.ids) - len(context.added.ids),
+            reasoning_tokens=min(reasoning_tokens, len(node.turn.ids)),
+        )
+
+
+def _finish_of(node: Node) -> Finish:
+    if "tool_calls" in node.message:
+        return "tool_calls"
+    if node.stop_string:
+        return "stop_string"
+    if node.turn.truncated:
+        return "length"
+    return "stop"
+
+
+def _role_of(model: str) -> str:
+    """Return the role that a request's `model` names. Any other name of a model is answered too, and names no role."""
+    named = _ROLE_IN_MODEL.search(model)
+    if named is None:
+        return ""
+    if not _ROLE.fullmatch(named[1]):
+        raise Refusal("invalid", f"The role {named[1]!r:.80} must be 1 to 64 letters, digits, '_', '-' or '.'.")
+    return named[1]
+
+
+def _digest_of(context: Context) -> str:
+    """Return a digest of a context's tokens, which cover both the request's parent and its own messages."""
+    digest = blake2b(array("q", context.ids).tobytes(), digest_size=16)
+    for placed in context.images:
+        digest.update(placed.image.digest.encode())
+    return digest.hexdigest()

@@ -1,0 +1,166 @@
+"""What an agent's result means for the score: it may be the score, hold one for each role, or be missing at a limit."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+from statistics import fmean
+from typing import Any
+
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.environments.command import AgentCommand
+from lit_rlhf.rewards.scorer import Scorer
+from lit_rlhf.types import Sample
+
+_LARGEST_SCORE = 1e30
+_RESULT_CHARACTERS = 2000  # Logs keep this much of a result that is no text.
+_READS_TEXT = {"completions", "completion_texts", "completion_answers", "completion_reasonings"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentOutcome:
+    """How an agent's episode ended.
+
+    Attributes:
+        result: What the agent returned, or None if it did not.
+        is_output: Whether the result is a command's output, whose last line may be a score.
+        roles: The roles that its calls named.
+        is_at_limit: Whether the policy ran into a limit.
+    """
+
+    result: object
+    is_output: bool
+    roles: set[str]
+    branches: int
+    is_at_limit: bool
+
+    def own_score(self) -> float | None:
+        """Return the score of a run without a reward. For scores by role, it is their mean."""
+        by_role = self._by_role()
+        if by_role:
+            return _mean(by_role)
+        if self._lacks_score_at_limit():
+            return 0.0  # `with_lowest_scores` may lower it, once the other episodes' scores are known.
+        if self.is_output:
+            return self._as_score(AgentCommand.score_in(str(self.result)))
+        return self._as_score(self.result)
+
+    def added_to(self, sample: Sample, scorer: Scorer) -> Sample:
+        """Return a scored sample with each role's total: the rewards' total plus the role's own score."""
+        score = sample.score
+        if score.total is None:
+            return sample
+        assert sample.turns is not None
+        by_role = self._by_role()
+        reported = [own for own in by_role.values() if not math.isnan(own)]
+        if scorer.agent_term:
+            reported.append(score.total)
+            score = replace(score, by_role=by_role)
+        elif by_role:
+            totals = {role: score.total + own for role, own in by_role.items()}
+            score = replace(score, total=score.total + (_mean(by_role) or 0.0), by_role=totals)
+        turns = replace(
+            sample.turns, lowest_score=min(reported, default=None), lacks_score=self._lacks_score_at_limit()
+        )
+        return replace(sample, score=score, turns=turns)
+
+    def require_one_completion(self, scorer: Scorer) -> None:
+        """Refuse a reward that reads only the completion, if nothing says which branch holds the answer."""
+        if self.branches < 2 or isinstance(self.result, str) or self.is_at_limit or self._by_role():
+            return
+        for name, reward in scorer.weighted.items():
+            named = set(reward.keywords.named)
+            require(
+                "agent_results" in named or named.isdisjoint(_READS_TEXT),
+                f"The reward `{name}` reads the completion, but an episode has {self.branches} branches, and the agent "
+                "did not return which reply is its answer. Return the answer as text, or have the reward read "
+                "`agent_results`.",
+            )
+
+    def _reported(self) -> object:
+        """Return the part of the result that may be a score."""
+        if not self.is_output:
+            return self.result
+        with suppress(UsageError):
+            return AgentCommand.score_in(str(self.result))
+        return None
+
+    def _lacks_score_at_limit(self) -> bool:
+        return self.is_at_limit and not self._by_role() and not _is_number(self._reported())
+
+    def _by_role(self) -> dict[str, float]:
+        """Return the result if it maps the roles that have played to numbers, with NaN for None."""
+        reported = self._reported()
+        if not isinstance(reported, Mapping) or self.roles.isdisjoint(reported):
+            return {}
+        if not all(reported[role] is None or _is_number(reported[role]) for role in self.roles.intersection(reported)):
+            return {}
+        missing = sorted(self.roles.difference(reported))
+        require(
+            not missing,
+            f"The agent returned scores by role, but none for {', '.join(missing)}, which called the model too. Give "
+            "every role a score, or None if it is not to be trained.",
+        )
+        scores = {}
+        for role, value in reported.items():
+            require(isinstance(role, str), f"The agent returned scores by role, but {role!r:.80} names no role.")
+            score = self._as_score(value)
+            scores[role] = math.nan if score is None else score
+        return scores
+
+    def _as_score(self, value: Any) -> float | None:
+        if value is None:
+            return None
+        require(
+            _is_number(value),
+            f"The agent returned {described(self._reported()):.200}, which is no score. Return a number, or give a "
+            "`reward` that reads `agent_results`. Scores by role are a mapping that holds only numbers, and the calls "
+            'of a role name it, as in `model=f"{model}:judge"`.',
+        )
+        score = float(value)
+        require(not abs(score) > _LARGEST_SCORE, f"The agent returned the score {score}. Return a finite one, or None.")
+        return score
+
+
+def with_lowest_scores(groups: list[list[Sample]], own_term: str | None) -> list[list[Sample]]:
+    """Give each episode that a limit left without a score the lowest that the agent reported, if that is below 0.
+
+    Otherwise a policy that is about to get a negative score would gain by running into a limit.
+    """
+    reported = [sample.turns.lowest_score for sample in chain.from_iterable(groups) if sample.turns]
+    lowest = min(filter(None, reported), default=0.0)
+    if lowest >= 0:
+        return groups
+
+    def lowered(sample: Sample) -> Sample:
+        score = sample.score
+        if score.total is None or not (sample.turns and sample.turns.lacks_score):
+            return sample
+        terms = score.terms
+        if own_term is not None:
+            terms = terms | {own_term: lowest}
+        return replace(sample, score=replace(score, total=score.total + lowest, terms=terms))
+
+    return [[lowered(sample) for sample in group] for group in groups]
+
+
+def described(result: object) -> str:
+    """Return a result for the logs, without the addresses of objects, which differ from run to run."""
+    with suppress(Exception):
+        return re.sub(r" at 0x[0-9a-f]+", "", repr(result)[:_RESULT_CHARACTERS]).encode(errors="replace").decode()
+    return type(result).__name__
+
+
+def _is_number(value: Any) -> bool:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # An array or a huge integer raises these.
+        return hasattr(value, "__float__") and isinstance(float(value), float)
+    return False
+
+
+def _mean(scores: Mapping[str, float]) -> float | None:
+    numbers = [score for score in scores.values() if not math.isnan(score)]
+    if not numbers:
+        return None
+    return fmean(numbers)

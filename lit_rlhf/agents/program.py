@@ -1,0 +1,204 @@
+"""Runs the user's agent, under a deadline that does not count the time in which it waits for the model.
+
+A sync agent gets a thread of the pool. Async agents share an event loop of their own, and not the package's. On that
+one, an agent that makes a blocking call to the server would wait for a reply that nothing is left to give.
+"""
+
+import asyncio
+import inspect
+import os
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from functools import partial
+
+from lit_rlhf.agents.episode import AgentEpisode
+from lit_rlhf.core.concurrency import PoolThread, TimedOut, call, is_async, require_few_stuck_threads, until_done
+from lit_rlhf.environments.command import AgentCommand
+
+MOST_AGENT_THREADS = 256  # On each rank. A further episode waits for a thread, and its deadline starts when it has one.
+_CHECKS_PER_DEADLINE = 10
+_SECONDS_TO_CLEAN_UP = 5.0
+
+
+class AgentCrashed(Exception):
+    """The agent has raised the error that is this one's cause."""
+
+
+class _AgentLoop:
+    """The event loop of async agents. It lasts as long as the process, since their clients stay bound to it."""
+
+    _by_process: dict[int, "_AgentLoop"] = {}
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.thread = PoolThread.take()
+        self.thread.submit(self._run)
+
+    @classmethod
+    def current(cls) -> "_AgentLoop":
+        if os.getpid() not in cls._by_process:
+            cls._by_process[os.getpid()] = cls()
+        return cls._by_process[os.getpid()]
+
+    def abandon(self) -> None:
+        """Give later agents a new loop, because an agent blocks this one."""
+        if self._by_process.get(os.getpid()) is self:
+            del self._by_process[os.getpid()]
+
+    def ping(self) -> Future[None]:
+        """Return a future that is done once the loop has got round to it."""
+        answered: Future[None] = Future()
+        self.loop.call_soon_threadsafe(answered.set_result, None)
+        return answered
+
+    def _run(self) -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # An agent's task that calls `exit()` must not end the loop.
+                self.loop.run_forever()
+
+
+class Programs:
+    """Runs the agent for each episode of one rollout.
+
+    Args:
+        timeout: The most seconds that an agent may go on without calling the model.
+    """
+
+    def __init__(self, agent: Callable, timeout: float | None) -> None:
+        self._agent = agent
+        self._timeout = timeout
+        self._running: set[AgentEpisode] = set()
+        self._cancelled: list[Future] = []
+        self._slots: AbstractAsyncContextManager = nullcontext()
+        if isinstance(agent, AgentCommand):  # It would wait by itself, and that time would count against its deadline.
+            self._slots = asyncio.Semaphore(agent.max_processes)
+        elif not is_async(agent):
+            self._slots = asyncio.Semaphore(MOST_AGENT_THREADS)
+
+    def slot(self) -> AbstractAsyncContextManager:
+        """Return the context that an episode must enter before it calls `run`."""
+        return self._slots
+
+    async def run(self, episode: AgentEpisode, arguments: dict[str, object]) -> object:
+        """Return what the agent returns, or raise `AgentCrashed` or `TimedOut`. Return None if the episode halts."""
+        function = partial(self._agent, **arguments)
+        self._running.add(episode)
+        try:
+            if is_async(function):
+                return await self._run_async(episode, function)
+            result = await self._run_sync(episode, function)
+            if inspect.isawaitable(result):
+                return await self._run_async(episode, lambda: result)
+            return result
+        finally:
+            self._running.remove(episode)
+
+    async def wait_for_clean_up(self) -> None:
+        """Give cancelled async agents a few seconds to end, as an `AgentCommand` needs to kill its processes."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_CLEAN_UP):
+                for ended in self._cancelled:
+                    await until_done(ended)
+
+    async def _run_sync(self, episode: AgentEpisode, function: Callable[[], object]) -> object:
+        await require_few_stuck_threads(self._timeout)
+        episode.idle_since = time.monotonic()
+        thread = PoolThread.take()
+        running = asyncio.create_task(call(function, thread=thread))
+        try:
+            return await self._result_of(running, episode, None)
+        except TimedOut as error:
+            error.stack = thread.stack()
+            raise
+        finally:
+            running.cancel()
+            thread.give_back()
+
+    async def _run_async(self, episode: AgentEpisode, function: Callable[[], Awaitable]) -> object:
+        agent_loop = _AgentLoop.current()
+        ended: Future[object] = Future()
+        awaitables: list[Awaitable] = []
+
+        async def run_to_the_end() -> None:
+            try:
+                awaitables.append(function())
+                ended.set_result(await awaitables[0])
+            except Exception as error:
+                ended.set_exception(error)
+            except BaseException as error:  # It has called `exit()`, or has been cancelled.
+                ended.set_exception(RuntimeError(f"it raised {error!r}."))
+
+        async def result() -> object:
+            await until_done(ended)
+            return ended.result()
+
+        on_its_loop = asyncio.run_coroutine_threadsafe(run_to_the_end(), agent_loop.loop)
+        running = asyncio.create_task(result())
+        try:
+            return await self._result_of(running, episode, agent_loop)
+        except TimedOut as error:
+            error.stack = error.stack or _awaited_at(awaitables)
+            raise
+        finally:
+            running.cancel()
+            if not ended.done():
+                on_its_loop.cancel()
+                if agent_loop is _AgentLoop.current():
+                    self._cancelled.append(ended)
+
+    async def _result_of(self, running: asyncio.Task, episode: AgentEpisode, agent_loop: _AgentLoop | None) -> object:
+        halted = asyncio.create_task(until_done(episode.halted))
+        deadline = asyncio.create_task(self._until_deadline(episode, agent_loop))
+        try:
+            await asyncio.wait([running, halted, deadline], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            halted.cancel()
+            deadline.cancel()
+        error = running.exception() if running.done() else None
+        if episode.halted.done():
+            return episode.halted.result()
+        if not running.done():
+            raise TimedOut(self._timeout or 0, stack=deadline.result())
+        if error is not None:
+            raise AgentCrashed from error
+        return running.result()
+
+    async def _until_deadline(self, episode: AgentEpisode, agent_loop: _AgentLoop | None) -> str:
+        """Wait until the agent has been idle for too long. If its loop is blocked, return the stack that blocks it."""
+        if self._timeout is None:
+            await asyncio.Event().wait()
+        assert self._timeout is not None
+        interval = self._timeout / _CHECKS_PER_DEADLINE
+        ping = None
+        blocker = None
+        while episode.is_waiting or time.monotonic() - episode.idle_since < self._timeout:
+            if agent_loop is not None and (ping is None or ping.done()):
+                ping = agent_loop.ping()
+            await asyncio.sleep(interval)
+            if agent_loop is None or ping is None or ping.done():
+                continue
+            # The loop stands still. That does not count while other agents take turns on it, or wait for the model.
+            earlier_blocker = blocker
+            blocker = asyncio.current_task(agent_loop.loop)
+            if blocker is not earlier_blocker or self._has_any_called_within(interval):
+                episode.idle_since = min(episode.idle_since + interval, time.monotonic())
+        if agent_loop is None or ping is None or ping.done():
+            return ""
+        agent_loop.abandon()
+        return f"{agent_loop.thread.stack()}\nThis blocks every async agent. Make the agent a sync function."
+
+    def _has_any_called_within(self, seconds: float) -> bool:
+        since = time.monotonic() - seconds
+        return any(episode.is_waiting or episode.last_reply_at > since for episode in self._running)
+
+
+def _awaited_at(awaitables: list[Awaitable]) -> str:
+    """Return where a coroutine is waiting, as the lines of a traceback."""
+    lines = []
+    waiting = awaitables[0] if awaitables else None
+    while (frame := getattr(waiting, "cr_frame", None)) is not None:
+        lines.append(f'  File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}')
+        waiting = getattr(waiting, "cr_await", None)
+    return "\n".join(lines)

@@ -1,0 +1,333 @@
+"""An agent's episode, from its row to its `Sample`: what the agent is given, and how the episode ended."""
+
+import re
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from lit_rlhf.agents.episode import MODEL, MOST_REFUSALS, AgentEpisode, Limits
+from lit_rlhf.agents.outcome import AgentOutcome, described
+from lit_rlhf.agents.program import AgentCrashed, Programs
+from lit_rlhf.agents.server import AgentServer
+from lit_rlhf.agents.tree import Node, branch_of
+from lit_rlhf.chat.conversation import PLACEHOLDER, reply_of
+from lit_rlhf.chat.template import opens_reasoning
+from lit_rlhf.core.concurrency import TimedOut, run_together
+from lit_rlhf.core.defaults import free_opening_tokens
+from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.redaction import without_secrets
+from lit_rlhf.core.text import decode_completion
+from lit_rlhf.environments.command import AgentCommand
+from lit_rlhf.environments.tools import CURRENT_TASK, Tasks
+from lit_rlhf.generation.backends import Backend, Recording
+from lit_rlhf.models.networks import Networks
+from lit_rlhf.reading.formatting import TaskPrompt
+from lit_rlhf.rewards.calling import copied, prompt_text
+from lit_rlhf.rewards.scorer import Scorer
+from lit_rlhf.types import Ending, Episode, Message, Prompt, Sample, TokenSequence, Turns
+
+# The Agents SDK, LangGraph, LangChain, Pydantic AI and mini-swe-agent raise these at a limit of the agent's own.
+_OWN_LIMIT = re.compile(r"MaxTurnsExceeded|GraphRecursionError|\w*Limits?Exceeded(Error)?")
+_RATE_LIMIT = re.compile(r"Rate|Quota")
+
+
+class AgentRollout:
+    """One rank's episodes of an agent, and the server that they call."""
+
+    def __init__(self, tasks: Tasks, networks: Networks, max_new_tokens: int) -> None:
+        assert tasks.agent is not None
+        self._runners: list[AgentRunner] = []
+        self._tasks = tasks
+        self._networks = networks
+        self._max_new_tokens = max_new_tokens
+        self._programs = Programs(tasks.agent, tasks.tool_timeout)
+
+    def add_group(self, prompt: Prompt, seeds: Sequence[int], task_seed: int) -> list["AgentRunner"]:
+        if not isinstance(prompt, TaskPrompt):
+            raise UsageError("With an agent, make the prompts by a data module's `render(..., tasks=...)`.")
+        context_length = self._networks.context_length
+        limits = Limits(
+            calls=self._tasks.max_turns,
+            tokens=self._max_new_tokens,
+            free_tokens=free_opening_tokens(len(prompt.ids), context_length),
+            context_length=context_length,
+            vocabulary_size=self._networks.vocabulary_size,
+        )
+        group = [
+            AgentRunner(prompt, self._tasks, limits, seed=seed, group=seeds[0], task_seed=task_seed) for seed in seeds
+        ]
+        self._runners += group
+        return group
+
+    async def run(self, backend: Backend, on_episode_end: Callable[[], None]) -> None:
+        server = AgentServer(MODEL, self._networks.context_length)
+
+        async def run_episode(runner: AgentRunner) -> None:
+            await runner.run(backend, server, self._programs)
+            on_episode_end()
+
+        try:
+            await server.start()
+            serving = backend.serve_agents([runner.seed for runner in self._runners])
+            await run_together([serving, *map(run_episode, self._runners)])
+        finally:
+            await server.close()
+            await self._programs.wait_for_clean_up()
+
+    def columns_for_rewards(self, scorer: Scorer) -> dict[str, list]:
+        """Return the keywords that rewards get for the episodes that have not failed."""
+        outcomes = [runner.outcome() for runner in self._runners if not runner.has_failed]
+        for outcome in outcomes:
+            outcome.require_one_completion(scorer)
+        columns = {"agent_results": [outcome.result for outcome in outcomes]}
+        if scorer.agent_term:
+            columns["agent_scores"] = [outcome.own_score() for outcome in outcomes]
+        return columns
+
+    def with_reported_scores(self, samples: Sequence[Sample], scorer: Scorer) -> list[Sample]:
+        pairs = zip(self._runners, samples, strict=True)
+        return [runner.outcome().added_to(sample, scorer) for runner, sample in pairs]
+
+
+class AgentRunner:
+    """Runs the agent on one row.
+
+    Attributes:
+        result: What the agent returned, or None if it did not.
+        has_failed: Whether it crashed or hung through no limit of the policy's. The episode then gets no score.
+    """
+
+    def __init__(
+        self, prompt: TaskPrompt, tasks: Tasks, limits: Limits, *, seed: int, group: int, task_seed: int
+    ) -> None:
+        self.seed = seed
+        self.result: object = None
+        self.has_failed = False
+        self._prompt = prompt
+        self._tasks = tasks
+        self._task = tasks.by_name[prompt.task]
+        self._limits = limits
+        self._group = group
+        self._task_seed = task_seed
+        self._episode: AgentEpisode
+        self._ending: Ending = "answer"
+        self._failure = ""
+
+    async def run(self, backend: Backend, server: AgentServer, programs: Programs) -> None:
+        CURRENT_TASK.set(self._task)
+        async with programs.slot():
+            episode = AgentEpisode(backend, self._prompt.turn_format, self._limits, seed=self.seed, group=self._group)
+            self._episode = episode
+            try:
+                with server.episode(episode.answer, episode.note_refusal) as api_key:
+                    self.result = await programs.run(episode, self._arguments(server.base_url, api_key))
+            except AgentCrashed as crash:
+                assert isinstance(crash.__cause__, Exception)
+                self._end_by_crash(crash.__cause__)
+            except TimedOut as error:
+                cause = (
+                    f"it went {self._tasks.tool_timeout:g} s (`tool_timeout`) without calling the model or returning."
+                )
+                self._end_early(cause, subject="timed out", trace=f"{cause} It is at:\n{error.stack}")
+            else:
+                self._end_by_return()
+            finally:
+                episode.close()
+
+    # What the agent is given
+
+    def _arguments(self, base_url: str, api_key: str) -> dict[str, object]:
+        keywords = self._tasks.agent_keywords
+        available: dict[str, Any] = {name: value for name, value in self._prompt.columns.items() if type(name) is str}
+        available |= {"base_url": base_url, "api_key": api_key, "model": MODEL}
+        if available.get("seed") is None:
+            available["seed"] = self._task_seed
+        if self._prompt.record.prompt:
+            available["prompt"] = self._content()
+        for name in keywords.required:
+            require(name in available, f"The agent needs `{name}`. Available: {', '.join(available)}.")
+        arguments = {name: copied(value) for name, value in available.items() if keywords.takes(name)}
+        if "prompt" in arguments and self._prompt.images:
+            arguments["prompt"] = _with_image_parts(self._prompt)
+        return arguments
+
+    def _content(self) -> str | list[Message]:
+        """Return the row's prompt, in its template. It is text if the row's is, unless a system prompt precedes it."""
+        conversation = self._prompt.conversation
+        if len(conversation) == 1 and not isinstance(self._prompt.record.prompt, list):
+            return conversation[0]["content"]
+        return list(conversation)
+
+    # How the episode ended
+
+    def _end_by_return(self) -> None:
+        episode = self._episode
+        if episode.halted.done():
+            cause = f"{MOST_REFUSALS} calls in a row were refused. The last: {episode.refusals[-1]}"
+            self._end_early(cause, subject="refused", trace=cause)
+        elif episode.limit:
+            self._end_at_limit(episode.limit)
+        elif episode.is_stuck_on_overflow or self._has_cut_a_reply():
+            self._end_at_limit("max_tokens")
+
+    def _has_cut_a_reply(self) -> bool:
+        """Return whether `max_new_tokens` has cut a reply short, or the context the end of the only branch."""
+        episode = self._episode
+        ends = episode.tree.leaves()
+        for node in ends:
+            room = episode.room_after(node.context) if len(ends) == 1 else episode.tokens_left_after(node.context)
+            if node.turn.truncated and len(node.turn.ids) == room:
+                return True
+        return False
+
+    def _end_by_crash(self, error: Exception) -> None:
+        trace = "".join(traceback.format_exception(error))
+        names = [each.__name__ for each in type(error).__mro__]
+        if any(_OWN_LIMIT.fullmatch(name) and not _RATE_LIMIT.search(name) for name in names):
+            self._end_at_limit(self._episode.limit or "max_turns")
+        elif self._episode.overflow and self._episode.overflow in trace:
+            self._end_at_limit(self._episode.limit or "max_tokens")
+        else:
+            cause = type(error).__name__
+            with suppress(Exception):  # Its own `__str__` may raise.
+                cause += f": {without_secrets(str(error)):.1000}"
+            self._end_early(cause, subject=type(error).__name__, trace=trace)
+
+    def _end_early(self, cause: str, *, subject: str, trace: str) -> None:
+        """End an episode whose agent has not returned. After a refusal for a limit, the policy is taken to be why."""
+        episode = self._episode
+        if episode.limit or episode.is_stuck_on_overflow:
+            self._end_at_limit(episode.limit or "max_tokens")
+        else:
+            self._fail(cause, subject=subject, trace=trace)
+
+    def _end_at_limit(self, ending: Ending) -> None:
+        episode = self._episode
+        if episode.tree.nodes or not episode.refusals:
+            self._ending = ending
+        else:  # The policy has had no say.
+            cause = f"its first call was refused. {episode.refusals[-1]}"
+            self._fail(cause, subject="first call", trace=cause)
+
+    def _fail(self, cause: str, *, subject: str, trace: str) -> None:
+        self.has_failed = True
+        self._ending = "fault"
+        self._failure = cause
+        heading = "The agent failed. Its episode gets no score, and further errors of this kind are only counted."
+        self._task.report_once(f"agent {subject}", heading, trace)
+
+    # The sample
+
+    def recording(self) -> Recording:
+        return self._episode.recording
+
+    def sample(self) -> Sample:
+        """Return the finished episode, still without a score."""
+        episode = self._episode
+        sequences = episode.tree.sequences()
+        if not sequences or self.has_failed:  # Every row of a round's tensors needs a token. The loss ignores this one.
+            ids = self._prompt.ids[:1]
+            sequences = [TokenSequence(prompt_ids=ids, episode=Episode(ids=ids, logprobs=[0.0], chosen=[False]))]
+        if self._ending == "max_tokens":
+            sequences = [replace(each, episode=replace(each.episode, truncated=True)) for each in sequences]
+        *earlier, last = sequences
+        content = self._content()
+        prompt = Prompt(
+            ids=last.prompt_ids,
+            images=last.prompt_images,
+            text=prompt_text(content),
+            content=content,
+            columns=self._prompt.columns,
+            source=self._prompt.source,
+        )
+        ends = episode.tree.leaves()
+        text = self._text(ends)
+        result = ""
+        if self.result is not None and not isinstance(self.result, str):
+            result = described(self.result)
+        turns = Turns(
+            messages=reply_of(text),
+            tools=[],
+            ended=self._ending,
+            calls=sum(len(node.message.get("tool_calls", ())) for node in episode.tree.nodes),
+            seconds=episode.agent_seconds,
+            fault=self._failure,
+            branches=[branch_of(leaf) for leaf in ends],
+            arrival=[episode.tree.nodes.index(leaf) for leaf in ends],
+            model_calls=len(episode.tree.nodes),
+            refusals=len(episode.refusals),
+            result=result,
+        )
+        return Sample(
+            prompt=prompt,
+            episode=last.episode,
+            text=text,
+            turns=turns,
+            earlier_sequences=tuple(earlier),
+            role=last.role,
+        )
+
+    def _text(self, ends: Sequence[Node]) -> str:
+        """Return the result if it is text, and otherwise the last reply of each branch."""
+        if isinstance(self.result, str):
+            return self.result.encode(errors="replace").decode()
+        if (
+            len(ends) > 1 and self.result is None and self._ending != "answer"
+        ):  # None of these replies need be an answer.
+            return ""
+        return "\n\n".join(self._text_of_reply(node) for node in ends)
+
+    def _text_of_reply(self, node: Node) -> str:
+        if "tool_calls" in node.message:  # The arguments of a call must not pass for an answer.
+            return ""
+        context = node.context
+        text = context.prefill + decode_completion(self._prompt.turn_format.tokenizer, context.ids, node.turn.ids)
+        if node.stop_string:
+            text = text.rpartition(node.stop_string)[0]
+        if opens_reasoning(node.sampled.before):
+            return f"<think>\n{text}"
+        return text
+
+    def outcome(self) -> AgentOutcome:
+        tree = self._episode.tree
+        return AgentOutcome(
+            result=self.result,
+            is_output=isinstance(self._tasks.agent, AgentCommand),
+            roles={node.role for node in tree.nodes} - {""},
+            branches=len(tree.leaves()),
+            is_at_limit=self._ending in ("max_turns", "max_tokens"),
+        )
+
+
+def require_calls(groups: Sequence[Sequence[Sample]]) -> None:
+    """Raise if the agent has ended episodes, and has not called the model in any."""
+    episodes = [sample.turns for sample in chain.from_iterable(groups) if sample.turns]
+    if any(episode.model_calls for episode in episodes) or all(episode.fault for episode in episodes):
+        return
+    advice = "Give its client the `base_url` and the `api_key` that it is called with."
+    refusals = sum(episode.refusals for episode in episodes)
+    if refusals:
+        advice = f"{refusals} of its calls were refused, and it has caught those errors. Let it raise them, to see why."
+    raise UsageError(f"The agent got no reply from the policy in any of {len(episodes)} episodes. {advice}")
+
+
+def _with_image_parts(prompt: TaskPrompt) -> list[Message]:
+    """Return a prompt's messages as Chat Completions takes them, with each image as a data URL."""
+    images = [placed.image for placed in prompt.images]
+    placeholders = sum(turn["content"].count(PLACEHOLDER) for turn in prompt.conversation)
+    require(placeholders == len(images), f"A prompt with images spells {PLACEHOLDER} as text too. Take that out.")
+    messages = []
+    for turn in prompt.conversation:
+        parts: list[dict] = []
+        for piece in filter(None, re.split(f"({PLACEHOLDER})", turn["content"])):
+            if piece == PLACEHOLDER:
+                parts.append({"type": "image_url", "image_url": {"url": images.pop(0).data_url()}})
+            else:
+                parts.append({"type": "text", "text": piece})
+        if PLACEHOLDER in turn["content"]:
+            turn = turn | {"content": parts}
+        messages.append(copied(turn))
+    return messages
