@@ -107,7 +107,8 @@ class Backend:
     async def serve_agents(self, episodes: Collection[int] | None = None) -> None:
         """Do the backend's own work beside the agents, until all these episodes have ended or this is cancelled.
 
-        A backend that has no such work returns at once.
+        A backend that has no such work returns at once. Until it returns, it may correct the rounding of the `logprobs`
+        that it has handed out, so read those only afterwards.
         """
 
 

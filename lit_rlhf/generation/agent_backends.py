@@ -5,7 +5,7 @@ Nobody knows how many calls an agent is about to make, so no batch ever waits fo
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from lit_rlhf.generation.adapters import AgentRequest, Backend, checked_turn, wi
 from lit_rlhf.generation.builtin import LocalSampler, PolicyView
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.prefixes import CallScheduler, EngineCall
+from lit_rlhf.generation.rescoring import Answered
 from lit_rlhf.models.parts import contains_recurrent_layers
 from lit_rlhf.types import Episode, Sampler, Sampling
 
@@ -29,11 +30,17 @@ class _OpenCall:
     reply: asyncio.Future[Episode]
 
 
-class _BatchedCalls(Backend, ABC):
-    """Hands calls from the event loop to the sampling thread, and replies back."""
+class BatchedCalls(Backend, ABC):
+    """Hands calls from the event loop to the sampling thread, and replies back.
+
+    Attributes:
+        rescore: If it is set, it gets each episode's answered calls on the sampling thread, once all have ended.
+    """
 
     def __init__(self, stop_ids: frozenset[int], run: Run) -> None:
         super().__init__(stop_ids)
+        self.rescore: Callable[[list[Answered]], None] | None = None
+        self._answered: dict[int, list[Answered]] = defaultdict(list)  # By episode.
         self._run = run
         self._has_news = asyncio.Event()
         self._is_closed = False
@@ -46,10 +53,13 @@ class _BatchedCalls(Backend, ABC):
         call = _OpenCall(request, asyncio.get_running_loop().create_future())
         self._post(partial(self._add, call))
         try:
-            return await call.reply
+            reply = await call.reply
         except asyncio.CancelledError:
             self._post(partial(self._drop, call))
             raise
+        if self.rescore:
+            self._answered[request.episode].append((request, reply))
+        return reply
 
     def end_episode(self, episode: int) -> None:
         self._ended.add(episode)
@@ -66,6 +76,8 @@ class _BatchedCalls(Backend, ABC):
                 await self._has_news.wait()
                 self._has_news.clear()
                 await self._run(partial(self._sample_while_there_is_work, asyncio.get_running_loop()))
+            while self.rescore and self._answered:
+                await self._run(partial(self.rescore, self._answered.popitem()[1]))
         finally:
             self._is_closed = True
 
@@ -103,7 +115,7 @@ def _deliver(replies: list[tuple[_OpenCall, Episode]]) -> None:
             call.reply.set_result(reply)
 
 
-class EngineCalls(_BatchedCalls):
+class EngineCalls(BatchedCalls):
     """The built-in engine. A call joins the next step, and reads only the tokens that are not in the KV cache."""
 
     def __init__(self, engine: Engine, stop_ids: frozenset[int], run: Run) -> None:
@@ -147,7 +159,7 @@ class EngineCalls(_BatchedCalls):
         return [(self._open_calls.pop(call), reply) for call, reply in replies]
 
 
-class SamplerCalls(_BatchedCalls):
+class SamplerCalls(BatchedCalls):
     """Any sampler with a blocking `sample`. It gets all the waiting calls that have the same limit and stops at once.
 
     Args:

@@ -38,10 +38,11 @@ from lit_rlhf.generation.adapters import (
     checked_turn,
     with_logprobs,
 )
-from lit_rlhf.generation.agent_backends import EngineCalls, SamplerCalls
+from lit_rlhf.generation.agent_backends import BatchedCalls, EngineCalls, SamplerCalls
 from lit_rlhf.generation.builtin import LocalSampler, PolicyView
 from lit_rlhf.generation.checks import replay_mismatch
 from lit_rlhf.generation.engine import Engine
+from lit_rlhf.generation.rescoring import rescore, samples_in_fp32_on_a_cpu
 from lit_rlhf.generation.sequence import LiveSequence
 from lit_rlhf.models.checks import check_on_all_ranks
 from lit_rlhf.models.encoding import Encode
@@ -207,7 +208,14 @@ class Backends:
                 idle_forward = partial(sampler.idle_forward, policy, job.prompts[0].ids[0])
             with self._heartbeat.join(idle_forward), self._backend_on(sampler, policy, job) as backend:
                 backend.blocks_training = True
+                if isinstance(backend, BatchedCalls) and self._needs_rescoring(job, model):
+                    backend.rescore = partial(rescore, self._networks.policy, model)
                 yield backend
+
+    def _needs_rescoring(self, job: "SamplingJob", model: nn.Module) -> bool:
+        if not job.logprobs_reach_the_loss or not self.builtin or is_sharded(model):
+            return False
+        return samples_in_fp32_on_a_cpu(model)
 
     @contextmanager
     def _backend_on(self, sampler: Sampler, policy: PolicyView, job: "SamplingJob") -> Iterator[Backend]:

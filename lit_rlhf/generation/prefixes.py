@@ -320,6 +320,7 @@ class CallScheduler(Scheduler):
         prompt.images = request.images
         self._set_experts(prompt, experts)
         self._unread_prompts.append(prompt)
+        self._first_prompts.setdefault(request.group, prompt)
         if length == len(call.context.tokens):  # No token is left for a decode step, so the prefill draws the first.
             return prompt
         return self._hold(call, prompt.prompt, prompt.prompt_pages, prompt.prompt_states)
@@ -359,7 +360,7 @@ class CallScheduler(Scheduler):
                     sequence.experts[: len(experts)] = experts
                     sequence.routed = max(sequence.routed, len(experts))
         self._idle[prompt] = None
-        if self._first_prompts.setdefault(prompt.group, prompt) is not prompt:
+        if prompt is not self._first_prompts[prompt.group]:
             self._free(prompt)
 
     def _shift_after(self, sequence: Sequence) -> int:

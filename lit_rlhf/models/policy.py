@@ -89,6 +89,10 @@ class Policy(Network):
         """Return only `PolicyOutput.hidden`. The fast path then skips the head."""
         return super().__call__(batch, "hidden")
 
+    def logprobs_by(self, model: nn.Module, batch: Experience) -> Tensor:
+        """Return the log-probs of a batch by a `sampling_model`. If that is gathered, this makes no collective."""
+        return self._run(model, self.prepare_inputs(model, batch), batch, "statistics", None).logprobs
+
     def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
         return super().__call__(batch, "statistics", packing=packing).logprobs
 
