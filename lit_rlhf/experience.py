@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from os.path import commonprefix
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,23 +14,34 @@ from torch import Tensor
 
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import Placed
+from lit_rlhf.core.prefix_tree import Branch, PrefixTree
 from lit_rlhf.types import Episode, Sample, TokenSequence, Trajectory, unknown_experts
 
 
 class Context(NamedTuple):
-    """One token sequence of an episode that has several."""
+    """One token sequence of an agent's episode.
 
-    prompt: list[int]
-    length: int  # The number of the episode's tokens that follow this prompt.
-    images: Placed
+    Attributes:
+        prompt: The ids of all that precedes the sequence's own tokens.
+        length: The number of its own tokens.
+        images: Those of the whole sequence.
+        follows: The last sampled token in `prompt`, as an index among its completion's tokens. It is -1 without one.
+        prompt_experts: For routing replay, the experts of the prompt's tokens.
+    """
+
+    prompt: Tensor
+    length: int
+    images: Placed = ()
+    follows: int = -1
     prompt_experts: Tensor | None = None
 
 
 class Experience:
     """N completions that hold T tokens in all, unpadded, one after another. Position t describes token t.
 
-    A completion is a whole episode. If that has several token sequences, their tokens stand in order in its one row, so
-    whatever is computed for each completion is computed for each episode.
+    A completion is a whole episode, or one role's part of it. If that has several token sequences, their tokens stand
+    one after another in its one row, so whatever is computed for each completion is computed for each episode. A group
+    holds the completions that share a baseline: those of one prompt and one role.
 
     It is not a dataclass or a dict, so that Lightning's precision plugins leave its fp32 tensors alone.
 
@@ -55,7 +66,11 @@ class Experience:
             counts in the loss's denominator.
         images: For each completion, the images in its prompt and itself, counted from the prompt's start. It is empty
             if no completion has any.
-        contexts: For each completion, the prompts of its token sequences if it has several. It is empty if none has.
+        contexts: For each completion, its token sequences. They replace `prompts`, `prompt_experts` and `images` as
+            what a network reads. It is empty unless the round has an episode with several sequences or with roles.
+        origins: (N,) with `contexts`, the number of the prompt from which each completion's episode began.
+        roles: (N,) a number for each completion's role, or None if there is only one.
+        is_divisible: Whether the loss allows a completion's sequences to go to different micro-batches.
         together: The pair size: each run of this many completions stays in one micro-batch.
         abandoned: Whether the round was stopped early.
         policy_version: The optimizer steps that the weights had taken when they sampled the round.
@@ -69,6 +84,9 @@ class Experience:
     prompt_experts: Sequence[Tensor] = ()
     images: Sequence[Placed] = ()
     contexts: Sequence[Sequence[Context]] = ()
+    origins: Tensor | None = None
+    roles: Tensor | None = None
+    is_divisible: bool = False
     together: int = 1
     abandoned: bool = False
     policy_version: int = 0
@@ -113,31 +131,60 @@ class Experience:
 
     @classmethod
     def from_trajectories(cls, groups: Sequence[Sequence[Trajectory]]) -> Self:
-        """Return the experience of these groups, with one row for each trajectory."""
+        """Return the experience of these groups, with one row for each role of each trajectory."""
+        if any(map(_needs_contexts, groups)):
+            return cls._with_contexts(groups)
+        prompts, images = zip(*map(_shared_prompt, groups), strict=True)
+        if not all(prompts):
+            return cls._with_contexts(groups)
+        rows_by_group = []
+        for group, prompt, prompt_images in zip(groups, prompts, images, strict=True):
+            rows_by_group.append([_as_row(trajectory, prompt, prompt_images) for trajectory in group])
+        experience = cls._from_rows(prompts, rows_by_group)
+        _add_experts(experience, groups)
+        return experience
+
+    @classmethod
+    def _with_contexts(cls, groups: Sequence[Sequence[Trajectory]]) -> Self:
+        """Return the experience of episodes whose token sequences each have a prompt of their own."""
+        like = _some_experts(groups)
         prompts = []
         rows_by_group = []
-        for group in groups:
-            prompt, images = _shared_prompt(group)
-            prompts.append(prompt)
-            rows_by_group.append([_as_row(trajectory, prompt, images) for trajectory in group])
+        origins = []
+        roles = []
+        for origin, group in enumerate(groups):
+            episodes = [_without_failed_tokens(trajectory).by_role() for trajectory in group]
+            for role in sorted(set(chain.from_iterable(episodes))):
+                parts = [episode[role] for episode in episodes if role in episode]
+                prompts.append(parts[0].sequences[0].prompt_ids)
+                rows_by_group.append([_row_with_contexts(part, like) for part in parts])
+                origins += [origin] * len(parts)
+                roles += [role] * len(parts)
+
+        experience = cls._from_rows(prompts, rows_by_group)
+        rows = list(chain.from_iterable(rows_by_group))
+        experience.contexts = [row.contexts for row in rows]
+        experience.origins = torch.tensor(origins)
+        if len(set(roles)) > 1:
+            experience.roles = torch.from_numpy(np.unique(roles, return_inverse=True)[1])
+        if like is not None:
+            experience.experts = _as_one_tensor([experts for row in rows for experts in row.experts])
+        return experience
+
+    @classmethod
+    def _from_rows(cls, prompts: Sequence[Sequence[int]], rows_by_group: list[list["_Row"]]) -> Self:
         rows = list(chain.from_iterable(rows_by_group))
         completions = [[row.ids for row in group] for group in rows_by_group]
-        experience = cls.from_ids(prompts, completions, [row.images for row in rows])
-        if any(row.contexts for row in rows):
-            experience.contexts = [row.contexts for row in rows]
-        _add_experts(experience, groups)
-
-        trajectories = list(chain.from_iterable(groups))
-        scores = [trajectory.score for trajectory in trajectories]
+        scores = [row.trajectory.score for row in rows]
         names = dict.fromkeys(chain.from_iterable(score.terms for score in scores))
         logprobs = [row.logprobs for row in rows if row.logprobs is not None]
         action_mask = _as_one_tensor([row.action_mask for row in rows])
-        return experience.replace(
+        return cls.from_ids(prompts, completions, [row.images for row in rows]).replace(
             chosen=action_mask,
             mask=action_mask,
             scores=with_nan_for_none([score.total for score in scores]),
             terms=with_nan_for_none([[score.terms.get(name) for name in names] for score in scores]),
-            truncated=torch.tensor([trajectory.sequences[-1].episode.truncated for trajectory in trajectories]),
+            truncated=torch.tensor([row.trajectory.truncated for row in rows]),
             token_rewards=_as_one_tensor([row.rewards for row in rows]),
             sampler_logprobs=_as_one_tensor(logprobs) if len(logprobs) == len(rows) else None,
         )
@@ -199,37 +246,71 @@ class Experience:
             return ()
         return self.images[row]
 
+    @property
+    def has_images(self) -> bool:
+        return any(self.images) or any(context.images for context in chain.from_iterable(self.contexts))
+
+    def token_roles(self) -> Tensor | None:
+        """Return (T,) the number of each token's role, or None if there is only one."""
+        if self.roles is None:
+            return None
+        return self.per_token(self.roles)
+
+    def previous_tokens(self) -> Tensor | None:
+        """Return (T,) the index of the token before each on its own branch, with -1 at a branch's start.
+
+        It is None if every completion is one sequence.
+        """
+        if all(len(contexts) == 1 for contexts in self.contexts):
+            return None
+        previous = np.arange(len(self.ids)) - 1
+        start = 0
+        for contexts in self.contexts:
+            row_start = start
+            for context in contexts:
+                previous[start] = row_start + context.follows if context.follows >= 0 else -1
+                start += context.length
+        return torch.from_numpy(previous).to(self.ids.device)
+
+    def branches(self) -> list[list[Branch]]:
+        """Return what a network reads for each of `contexts`: all but the last token, which predicts nothing."""
+        ids = self.ids.cpu().numpy()
+        experts = None if self.experts is None else self.experts.cpu().numpy()
+        branches: list[list[Branch]] = []
+        start = 0
+        for contexts in self.contexts:
+            branches.append([])
+            for context in contexts:
+                own = slice(start, start + context.length - 1)
+                branch = Branch(np.concatenate([context.prompt.numpy(), ids[own]]), context.images)
+                if experts is not None and context.prompt_experts is not None:
+                    branch = branch._replace(experts=np.concatenate([context.prompt_experts.numpy(), experts[own]]))
+                branches[-1].append(branch)
+                start += context.length
+        return branches
+
     def by_sequence(self) -> "Experience":
-        """Return the same tokens in the same order, with one row for each token sequence. A network reads these."""
-        if not any(self.contexts):
+        """Return the same tokens in the same order, with a row and a prompt for each token sequence."""
+        contexts = list(chain.from_iterable(self.contexts))
+        if not contexts:
             return self
-        prompts = list(self.prompts)
-        prompt_experts = list(self.prompt_experts)
-        groups: list[int] = []
-        lengths: list[int] = []
-        images: list[Placed] = []
-        for row, (group, length) in enumerate(zip(self.groups.tolist(), self.lengths.tolist(), strict=True)):
-            if not self.contexts[row]:
-                groups.append(group)
-                lengths.append(length)
-                images.append(self.images_of(row))
-            for context in self.contexts[row]:
-                groups.append(len(prompts))
-                prompts.append(context.prompt)
-                lengths.append(context.length)
-                images.append(context.images)
-                if context.prompt_experts is not None:
-                    prompt_experts.append(context.prompt_experts)
-        new_tensor = self.lengths.new_tensor
         return Experience(
-            prompts,
-            groups=new_tensor(groups),
-            lengths=new_tensor(lengths),
+            [context.prompt.tolist() for context in contexts],
+            groups=self.lengths.new_tensor(range(len(contexts))),
+            lengths=self.lengths.new_tensor([context.length for context in contexts]),
             ids=self.ids,
-            images=images,
+            images=[context.images for context in contexts],
             experts=self.experts,
-            prompt_experts=prompt_experts,
+            prompt_experts=[context.prompt_experts for context in contexts],
         )
+
+    def divided(self, parts: Sequence[Sequence[Sequence[Context]]]) -> Self:
+        """Return the same tokens in the same order, with a row for each part of each completion's `contexts`."""
+        rows = torch.repeat_interleave(torch.tensor([len(row) for row in parts]))
+        divided = self.select(rows, range(len(self.ids)))
+        divided.contexts = [[context._replace(follows=-1) for context in part] for part in chain.from_iterable(parts)]
+        divided.lengths = torch.tensor([sum(context.length for context in part) for part in divided.contexts])
+        return divided
 
     def filler_row(self) -> Self:
         """Return one real token that the loss ignores, because every rank must make the same number of passes."""
@@ -237,7 +318,9 @@ class Experience:
         row = prompt_lengths.index(min(prompt_lengths))
         first_token = int(self.lengths[:row].sum())
         filler = self.select(torch.tensor([row]), torch.tensor([first_token]))
-        filler.contexts = ()
+        if self.contexts:
+            experts = None if filler.experts is None else filler.experts.cpu()
+            filler.contexts = [[Context(self.contexts[row][0].prompt[:1], length=1, prompt_experts=experts)]]
         return filler.replace(
             lengths=torch.ones_like(filler.lengths),
             mask=torch.zeros_like(filler.mask),
@@ -316,29 +399,19 @@ def _take(values: Tensor, index: Tensor | range) -> Tensor:
 
 
 class _Row(NamedTuple):
-    """A trajectory's values for each of its tokens, after its group's prompt."""
+    """A trajectory's values for each of its tokens that are not in a prompt."""
 
+    trajectory: Trajectory
     ids: list[int]
     action_mask: np.ndarray
     logprobs: np.ndarray | None
     rewards: np.ndarray
-    images: Placed
-    contexts: list[Context]
+    images: Placed = ()
+    contexts: Sequence[Context] = ()
+    experts: Sequence[np.ndarray] = ()  # Those of the own tokens of each of `contexts`.
 
 
-def _as_row(trajectory: Trajectory, group_prompt: list[int], group_images: Placed) -> _Row:
-    sequences = trajectory.sequences
-    contexts = []
-    images = group_images
-    if trajectory.has_failed:  # What such an episode read is not all here, and none of it is trained.
-        episodes = [sequences[-1].episode]
-    elif len(sequences) == 1:
-        episodes = [_after_prompt(sequences[0], len(group_prompt))]
-        images = sequences[0].images
-    else:
-        episodes = [sequence.episode for sequence in sequences]
-        contexts = [Context(each.prompt_ids, len(each.episode.ids), each.images) for each in sequences]
-
+def _row_of(trajectory: Trajectory, episodes: list[Episode], images: Placed = ()) -> _Row:
     ids = episodes[0].ids
     if len(episodes) > 1:
         ids = list(chain.from_iterable(episode.ids for episode in episodes))
@@ -354,13 +427,22 @@ def _as_row(trajectory: Trajectory, group_prompt: list[int], group_images: Place
     rewards = np.zeros(len(ids), np.float32)
     if trajectory.score.per_token:
         rewards[-len(trajectory.score.per_token) :] = joined_lists([trajectory.score.per_token], np.float32)
-    return _Row(ids, action_mask, logprobs, rewards, images, contexts)
+    return _Row(trajectory, ids, action_mask, logprobs, rewards, images)
+
+
+# Episodes of one token sequence, which share their group's prompt
+
+
+def _as_row(trajectory: Trajectory, group_prompt: list[int], group_images: Placed) -> _Row:
+    sequence = trajectory.sequences[-1]
+    if trajectory.has_failed:  # What such an episode read is not all here, and none of it is trained.
+        return _row_of(trajectory, [sequence.episode], group_images)
+    return _row_of(trajectory, [_after_prompt(sequence, len(group_prompt))], sequence.images)
 
 
 def _sequences_on_shared_prompt(group: Sequence[Trajectory]) -> Sequence[TokenSequence]:
     """Return the token sequences that decide a group's prompt."""
-    single = [each.sequences[0] for each in group if len(each.sequences) == 1 and not each.has_failed]
-    return single or group[0].sequences[:1]
+    return [each.sequences[0] for each in group if not each.has_failed] or group[0].sequences[:1]
 
 
 def _shared_prompt(group: Sequence[Trajectory]) -> tuple[list[int], Placed]:
@@ -371,7 +453,6 @@ def _shared_prompt(group: Sequence[Trajectory]) -> tuple[list[int], Placed]:
         is_in_all = all(image in sequence.prompt_images for sequence in sequences)  # Other images have the same ids.
         if image.stop > len(shared) or not is_in_all:
             del shared[image.start :]
-    require(shared, "The prompts of a group must start with the same token, as in a chat template with headers.")
     return shared, tuple(image for image in sequences[0].prompt_images if image.start < len(shared))
 
 
@@ -387,40 +468,101 @@ def _after_prompt(sequence: TokenSequence, shared_length: int) -> Episode:
 
 def _add_experts(experience: Experience, groups: Sequence[Sequence[Trajectory]]) -> None:
     """Give the experience of these groups the experts that their sampler recorded, if it recorded any."""
-    trajectories = list(chain.from_iterable(groups))
-    sequences = chain.from_iterable(trajectory.sequences for trajectory in trajectories)
-    like = next((each.episode.experts for each in sequences if each.episode.experts is not None), None)
+    like = _some_experts(groups)
     if like is None:
         return
-
-    def experts_of(sequence: TokenSequence) -> np.ndarray:
-        """Return a row for each token of the prompt and the episode. The last token never went through the model."""
-        length = len(sequence.prompt_ids) + len(sequence.episode.ids)
-        if sequence.episode.experts is None:
-            return unknown_experts(length, like=like)
-        return np.concatenate([sequence.episode.last_experts(length - 1), unknown_experts(1, like=like)])
-
-    def prompt_part(sequence: TokenSequence, length: int) -> Tensor:
-        return torch.tensor(experts_of(sequence)[:length])
-
     experience.prompt_experts = [
-        prompt_part(_sequences_on_shared_prompt(group)[0], len(prompt))
+        torch.tensor(_experts_of(_sequences_on_shared_prompt(group)[0], like)[: len(prompt)])
         for group, prompt in zip(groups, experience.prompts, strict=True)
     ]
     experts = unknown_experts(len(experience.ids), like=like)
     bounds = pairwise([0, *accumulate(experience.lengths.tolist())])
-    for row, (trajectory, (start, stop)) in enumerate(zip(trajectories, bounds, strict=True)):
-        if trajectory.has_failed:
-            continue
-        if len(trajectory.sequences) == 1:
-            experts[start:stop] = experts_of(trajectory.sequences[0])[start - stop :]
-            continue
-        contexts = cast(list[Context], experience.contexts[row])
-        for index, (sequence, context) in enumerate(zip(trajectory.sequences, contexts, strict=True)):
-            contexts[index] = context._replace(prompt_experts=prompt_part(sequence, len(context.prompt)))
-            experts[start : start + context.length] = experts_of(sequence)[len(context.prompt) :]
-            start += context.length
+    for trajectory, (start, stop) in zip(chain.from_iterable(groups), bounds, strict=True):
+        if not trajectory.has_failed:
+            experts[start:stop] = _experts_of(trajectory.sequences[0], like)[start - stop :]
     experience.experts = torch.from_numpy(experts)
+
+
+def _some_experts(groups: Sequence[Sequence[Trajectory]]) -> np.ndarray | None:
+    """Return the recorded experts of any one sequence, or None if the sampler recorded none."""
+    sequences = chain.from_iterable(trajectory.sequences for trajectory in chain.from_iterable(groups))
+    return next((each.episode.experts for each in sequences if each.episode.experts is not None), None)
+
+
+def _experts_of(sequence: TokenSequence, like: np.ndarray) -> np.ndarray:
+    """Return a row for each token of the prompt and the episode. The last token never went through the model."""
+    length = len(sequence.prompt_ids) + len(sequence.episode.ids)
+    if sequence.episode.experts is None:
+        return unknown_experts(length, like=like)
+    return np.concatenate([sequence.episode.last_experts(length - 1), unknown_experts(1, like=like)])
+
+
+# Episodes with several token sequences, or with roles
+
+
+def _needs_contexts(group: Sequence[Trajectory]) -> bool:
+    return any(len(each.sequences) > 1 or each.sequences[0].role for each in group)
+
+
+def _without_failed_tokens(trajectory: Trajectory) -> Trajectory:
+    """Cut an episode that an environment error ended down to one token, since none of it is trained."""
+    if not trajectory.has_failed:
+        return trajectory
+    last = trajectory.sequences[-1]
+    episode = Episode(ids=last.episode.ids[:1], logprobs=[0.0])
+    sequence = TokenSequence(prompt_ids=episode.ids, episode=episode, role=last.role)
+    return replace(trajectory, sequences=(sequence,), score=replace(trajectory.score, per_token=None))
+
+
+def _row_with_contexts(trajectory: Trajectory, some_experts: np.ndarray | None) -> _Row:
+    sequences = trajectory.sequences
+    row = _row_of(trajectory, [sequence.episode for sequence in sequences])
+    contexts = []
+    own_experts = []
+    for sequence in sequences:
+        prompt = torch.from_numpy(joined_lists([sequence.prompt_ids], np.int32))
+        context = Context(prompt, len(sequence.episode.ids), sequence.images)
+        if some_experts is not None:
+            experts = _experts_of(sequence, some_experts)
+            context = context._replace(prompt_experts=torch.tensor(experts[: len(prompt)]))
+            own_experts.append(experts[len(prompt) :])
+        contexts.append(context)
+    if len(contexts) > 1:
+        contexts = _linked(contexts, joined_lists([row.ids], np.int32), row.action_mask)
+    return row._replace(contexts=contexts, experts=own_experts)
+
+
+def _linked(contexts: list[Context], ids: np.ndarray, action_mask: np.ndarray) -> list[Context]:
+    """Set `follows` in the contexts of a completion with these tokens.
+
+    A sequence follows the last whole turn that its prompt repeats, or the sampled token with which its prompt ends. A
+    turn that the agent has cut or edited is not followed, since the policy did not write what comes after the cut.
+    """
+    tree = PrefixTree()
+    starts = [0, *accumulate(context.length for context in contexts)]
+    places = []
+    for context, (start, stop) in zip(contexts, pairwise(starts), strict=True):
+        branch = Branch(np.concatenate([context.prompt.numpy(), ids[start:stop]]), context.images)
+        places.append(joined_ranges(tree.add(branch)))
+
+    # For each place in the tree, these hold the index of a token that was sampled there, and of one that ended a turn.
+    sampled = np.full(tree.stop, -1)
+    turn_ends = np.full(tree.stop, -1)
+    for index in sorted(range(len(contexts)), key=lambda index: len(places[index])):  # Of equal turns, the last wins.
+        tokens = np.arange(starts[index], starts[index + 1])
+        own_places = places[index][-len(tokens) :]
+        is_action = action_mask[tokens]
+        ends_turn = is_action & ~np.append(is_action[1:], False)
+        sampled[own_places[is_action]] = tokens[is_action]
+        turn_ends[own_places[ends_turn]] = tokens[ends_turn]
+
+    linked = []
+    for context, all_places in zip(contexts, places, strict=True):
+        prompt_places = all_places[: len(context.prompt)]
+        candidates = np.append(turn_ends[prompt_places], sampled[prompt_places[-1]])
+        followed = candidates[candidates >= 0]
+        linked.append(context._replace(follows=int(followed[-1]) if len(followed) else -1))
+    return linked
 
 
 def _as_one_tensor(rows: list[np.ndarray]) -> Tensor:

@@ -177,12 +177,19 @@ class Score:
     extras: dict[str, Any] = field(default_factory=dict)  # The columns that rewards added by `log_extra`.
     failures: dict[str, str] = field(default_factory=dict)  # Why a reward timed out or failed, by name.
     by_role: dict[str, float] = field(default_factory=dict)  # Each role's total. A role that is missing has `total`.
+    terms_by_role: dict[str, dict[str, float]] = field(default_factory=dict)  # Each role's values of those that differ.
 
     def of(self, reward: str | None) -> float | None:
         """Return one reward's own score, or for None the total."""
         if reward is None:
             return self.total
         return self.terms[reward]
+
+    def of_role(self, role: str) -> "Score":
+        """Return the score of one role of the episode."""
+        if self.total is None or role not in self.by_role:
+            return self
+        return replace(self, total=self.by_role[role], terms=self.terms | self.terms_by_role.get(role, {}))
 
 
 Ending = Literal["answer", "done", "max_turns", "max_tokens", "fault"]  # A "fault" is an environment error.
@@ -249,18 +256,34 @@ class TokenSequence:
 class Trajectory:
     """One episode as the learner sees it: one or more token sequences, and one score.
 
-    An episode has several sequences if the policy's context starts afresh in it, as after a summary. Each token is
-    trained in the context that it was sampled in. Advantages and loss weights count the episode once.
+    An agent's episode has several sequences if it branches, as at a retry, or if the policy's context starts afresh, as
+    after a summary. Each token is trained in the context that it was sampled in. Advantages and loss weights count the
+    episode once for each role.
     """
 
     sequences: tuple[TokenSequence, ...]  # Their order follows from their content, and says nothing about time.
     score: Score  # Its `per_token` rewards belong to the last sequence.
     has_failed: bool = False  # Whether an environment error ended it. No token of it is then trained.
+    truncated: bool = False  # Whether the episode ended by running out of tokens. The last sequence's role did that.
 
     @property
     def num_chosen(self) -> int:
         """The number of tokens that the policy sampled."""
         return sum(sequence.episode.num_chosen for sequence in self.sequences)
+
+    def by_role(self) -> "dict[str, Trajectory]":
+        """Return the part of each role that took a turn, with that role's score."""
+        last_role = self.sequences[-1].role
+        parts = {}
+        for role in dict.fromkeys(sequence.role for sequence in self.sequences):
+            sequences = tuple(sequence for sequence in self.sequences if sequence.role == role)
+            score = self.score.of_role(role)
+            if role != last_role:
+                score = replace(score, per_token=None)
+            parts[role] = replace(
+                self, sequences=sequences, score=score, truncated=self.truncated and role == last_role
+            )
+        return parts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -281,7 +304,9 @@ class Sample:
         prompt = self.prompt
         last = TokenSequence(prompt_ids=prompt.ids, prompt_images=prompt.images, episode=self.episode, role=self.role)
         sequences = (*self.earlier_sequences, last)
-        return Trajectory(sequences=sequences, score=self.score, has_failed=bool(self.fault))
+        return Trajectory(
+            sequences=sequences, score=self.score, has_failed=bool(self.fault), truncated=self.episode.truncated
+        )
 
     @property
     def branches(self) -> list[Branch] | None:

@@ -41,6 +41,7 @@ class GRPO(OnPolicyModule):
     """
 
     allows_shortcuts = True
+    has_token_losses = True
 
     def __init__(
         self,
@@ -83,11 +84,16 @@ class GRPO(OnPolicyModule):
         has_gradient = F.sequence_sum((experience.advantages != 0).long(), experience.lengths) > 0
         return experience.replace(forwarded=has_gradient)
 
+    def _pools_tokens(self) -> bool:
+        return super()._pools_tokens() or self.objective == "gspo" or self.off_policy_threshold is not None
+
     def _advantages(self, experience: Experience) -> Tensor:
         """Return the round's (T,) advantages, net of any KL in the reward."""
         if self.advantage == "reinforce++":
-            returns = F.discounted_returns(self.shaped_rewards(experience), experience.lengths, mask=experience.mask)
-            return F.whiten(returns, experience.mask)
+            previous = experience.previous_tokens()
+            rewards = self.shaped_rewards(experience, previous)
+            returns = F.discounted_returns(rewards, experience.lengths, mask=experience.mask, previous=previous)
+            return F.whiten(returns, experience.mask, roles=experience.token_roles())
 
         groups = experience.groups
         scores = experience.scores
@@ -99,7 +105,7 @@ class GRPO(OnPolicyModule):
             case "dr_grpo":
                 advantages = F.group_advantages(scores, groups, scale=False)
             case "batch_scaled":
-                advantages = F.batch_scaled_advantages(scores, groups)
+                advantages = F.batch_scaled_advantages(scores, groups, roles=experience.roles)
             case "rloo":
                 advantages = scores - F.leave_one_out_mean(scores, groups)
             case "gdpo":

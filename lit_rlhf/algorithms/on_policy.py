@@ -55,6 +55,9 @@ class OnPolicyModule(SamplingModule):
     # This allows two savings: completions whose advantages are all 0 skip the forward pass, and an asynchronous round
     # skips the extra pass for `old_logprobs`. A subclass does not inherit it, since its loss may need either.
     allows_shortcuts = False
+    # Whether no token's loss depends on other tokens of its completion. An agent's episode that is too large for memory
+    # can then go to several micro-batches. A subclass does not inherit this either.
+    has_token_losses = False
 
     early_stop_kl = read_only("_step_limits.early_stop_kl")
     max_ratio = read_only("_step_limits.max_ratio")
@@ -62,6 +65,7 @@ class OnPolicyModule(SamplingModule):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.allows_shortcuts = vars(cls).get("allows_shortcuts", False)
+        cls.has_token_losses = vars(cls).get("has_token_losses", False)
 
     def __init__(
         self,
@@ -157,6 +161,8 @@ class OnPolicyModule(SamplingModule):
         self.check_recorded_experts(experience)
         experience.policy_version = collected.version
         experience.is_stale = experience.policy_version != self.global_step
+        if experience.contexts:
+            experience.is_divisible = self.has_token_losses and not self._pools_tokens()
         experience = self._shape_scores(experience)
         experience = self.select_completions(experience)
 
@@ -172,6 +178,10 @@ class OnPolicyModule(SamplingModule):
         self._track_mean_and_std("advantage", vars(prepared).get("advantages"), prepared.mask)
         self._track_mean_and_std("return", vars(prepared).get("returns"), prepared.mask)
         return prepared.finite_where_masked()
+
+    def _pools_tokens(self) -> bool:
+        """Return whether an option makes a token's loss depend on the other tokens of its completion."""
+        return bool(self.router_aux_loss_coef)
 
     def _shape_scores(self, experience: Experience) -> Experience:
         """Clip, normalise and penalise the scores, and mask the completions that the loss leaves out."""
@@ -265,10 +275,20 @@ class OnPolicyModule(SamplingModule):
         """Add what `training_step` needs, such as `advantages`. It gets the whole round, on the host."""
         return experience
 
-    def shaped_rewards(self, experience: Experience) -> Tensor:
-        """Return (T,) rewards: per-token rewards in place, the rest of each score on its last token, less any KL."""
-        remainder = experience.scores.nan_to_num(0) - F.sequence_sum(experience.token_rewards, experience.lengths)
-        rewards = experience.token_rewards.index_add(0, F.last_tokens(experience.lengths), remainder)
+    def shaped_rewards(self, experience: Experience, previous: Tensor | None = None) -> Tensor:
+        """Return (T,) rewards: per-token rewards in place, the rest of each score on its last token, less any KL.
+
+        They add up to the score over each completion. With `experience.previous_tokens()` as `previous`, they do so
+        along each branch of an agent's episode instead, as a return needs.
+        """
+        scores = experience.scores.nan_to_num(0)
+        if previous is None:
+            ends = F.last_tokens(experience.lengths)
+            remainder = scores - F.sequence_sum(experience.token_rewards, experience.lengths)
+        else:
+            ends = F.branch_ends(previous)
+            remainder = (experience.per_token(scores) - F.sums_along_branches(experience.token_rewards, previous))[ends]
+        rewards = experience.token_rewards.index_add(0, ends, remainder)
         if experience.kl is None:
             return rewards
         return rewards - self.kl.coef * experience.kl

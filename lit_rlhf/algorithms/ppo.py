@@ -45,6 +45,7 @@ class PPO(OnPolicyModule):
     """
 
     critic: Critic
+    has_token_losses = True
 
     def __init__(
         self,
@@ -98,20 +99,30 @@ class PPO(OnPolicyModule):
 
     def prepare(self, experience: Experience) -> Experience:
         experience = self.measure(experience, self._value_pass)
-        rewards = self.shaped_rewards(experience)
         old_values = experience.old_values
         mask = experience.mask
         if self.pooled_value:
-            returns = experience.per_token(F.sequence_sum(rewards, experience.lengths))
+            returns = experience.per_token(F.sequence_sum(self.shaped_rewards(experience), experience.lengths))
             advantages = returns - old_values
         else:
+            previous = experience.previous_tokens()
+            rewards = self.shaped_rewards(experience, previous)
             advantages, returns = F.gae(
-                rewards, old_values, experience.lengths, gamma=self.gamma, lam=self.gae_lambda, mask=mask
+                rewards,
+                old_values,
+                experience.lengths,
+                gamma=self.gamma,
+                lam=self.gae_lambda,
+                mask=mask,
+                previous=previous,
             )
         self.track("value/explained_variance", F.explained_variance(old_values[mask], returns[mask]))
         if self.whiten_advantages:
-            advantages = F.whiten(advantages, mask)
+            advantages = F.whiten(advantages, mask, roles=experience.token_roles())
         return experience.replace(advantages=advantages, returns=returns)
+
+    def _pools_tokens(self) -> bool:
+        return super()._pools_tokens() or self.pooled_value
 
     def _value_pass(self, batch: Batch) -> dict[str, Tensor]:
         """Return the critic's (T,) values. A critic without a trunk of its own reads the policy's hidden states."""

@@ -19,6 +19,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lit_rlhf.core.errors import UsageError
+from lit_rlhf.data.trees import parts_that_fit, segments_of
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.rollout.round import TrainerState
@@ -40,6 +41,7 @@ class TokenBudget:
         checkpointed_tokens: Replaces `tokens` in such a step.
         layout: How the models read a group.
         attention_span: The context at which a token's attention costs as much as the rest of its pass.
+        capacity: The most tokens that fit in memory, with gradient checkpointing if the models have it.
     """
 
     tokens: int
@@ -47,6 +49,11 @@ class TokenBudget:
     checkpointed_tokens: int = 0
     layout: Layout = "shared"
     attention_span: float = math.inf
+    capacity: float = math.inf
+
+    def cost_of(self, tokens: int, context: int) -> float:
+        """Return the time that so many tokens take after `context` others, in tokens without attention."""
+        return tokens * (1 + (context + tokens / 2) / self.attention_span)
 
 
 @dataclass(frozen=True)
@@ -197,6 +204,8 @@ def step_batches(
     """
     # Lightning averages over the batches of a step, and the strategy averages over the ranks.
     step = step.replace(weights=weights * ranks.size * count)
+    if step.is_divisible and step.contexts:
+        step, rows = _divide_large_episodes(step, rows, budget)
     slots, needs_checkpointing = arrange(step, rows, budget, ranks=ranks.size, fewest_slots=count, together=together)
     for index in range(count):
         micro_batches = [slot[ranks.rank] for slot in slots[index::count]]
@@ -211,6 +220,19 @@ def step_batches(
         yield batch
 
 
+def _divide_large_episodes(step: Experience, rows: Tensor, budget: TokenBudget) -> tuple[Experience, Tensor]:
+    """Give an episode that does not fit in memory several rows. Return the step, and what has become of `rows`."""
+    is_padded = budget.layout == "padded"
+    episodes = zip(step.contexts, step.branches(), strict=True)
+    parts = [
+        parts_that_fit(contexts, branches, budget.capacity, is_padded=is_padded) for contexts, branches in episodes
+    ]
+    old_rows = torch.repeat_interleave(torch.tensor([len(row) for row in parts]))
+    if len(old_rows) == len(step):
+        return step, rows
+    return step.divided(parts), torch.isin(old_rows, rows).nonzero()[:, 0]
+
+
 class Arrangement(NamedTuple):
     """The micro-batches of an optimizer step, and whether the step needs gradient checkpointing."""
 
@@ -218,19 +240,26 @@ class Arrangement(NamedTuple):
     needs_checkpointing: bool
 
 
+class _Shared(NamedTuple):
+    """Tokens that the items of one micro-batch pay for once: a group's prompt, or a segment of a prefix tree."""
+
+    group: int
+    number: int
+    tokens: int
+    cost: float
+
+
 class _Item(NamedTuple):
     """Rows that must stay in one micro-batch: a completion, or a preference pair.
 
-    `tokens` and `cost` leave out a shared prompt. The items of a group that are in one micro-batch pay its
-    `prompt_tokens` and `prompt_cost` once.
+    `tokens` and `cost` leave out what is `shared`. Only items of one `group` share anything.
     """
 
     rows: list[int]
     group: int
     tokens: int
     cost: float
-    prompt_tokens: int
-    prompt_cost: float
+    shared: tuple[_Shared, ...]
 
 
 def arrange(
@@ -240,14 +269,19 @@ def arrange(
 
     A group that fits the budget stays whole, unless a rank or one of the `fewest_slots` would lack work.
     """
-    items = _items(step, rows.tolist(), budget, together)
+    has_trees = bool(step.contexts) and budget.layout != "padded"
+    if has_trees:
+        items = _tree_items(step, rows.tolist(), budget, together)
+    else:
+        items = _items(step, rows.tolist(), budget, together)
     longest = max((_tokens([item]) for item in items), default=0)
     needs_checkpointing = longest > budget.checkpointing_above
     limit = budget.checkpointed_tokens if needs_checkpointing else budget.tokens
 
+    cut = _cut_between_branches if has_trees else _cut_to_fit
     pieces = []
     for _, group in groupby(items, key=lambda item: item.group):
-        pieces += _cut_to_fit(list(group), limit)
+        pieces += cut(list(group), limit)
     _split_largest(pieces, until=ranks * fewest_slots)
     micro_batches = _pack(pieces, list(map(_tokens, pieces)), limit, multiple=ranks, fewest=ranks * fewest_slots)
 
@@ -267,19 +301,13 @@ def _items(step: Experience, rows: list[int], budget: TokenBudget, rows_per_item
     lengths = [prompt + completion for prompt, completion in zip(prompt_lengths, step.lengths.tolist(), strict=True)]
     lengths_of_sequences = [[length] for length in lengths]
     for row, contexts in enumerate(step.contexts):
-        if contexts:  # The episode has several token sequences, each with a prompt of its own.
-            lengths_of_sequences[row] = [len(context.prompt) + context.length for context in contexts]
-            lengths[row] = sum(lengths_of_sequences[row])
-            prompt_lengths[row] = 0
+        lengths_of_sequences[row] = [len(context.prompt) + context.length for context in contexts]
     if budget.layout == "padded":
         padded_length = max((max(lengths_of_sequences[row]) for row in rows), default=0)
         lengths = [padded_length * len(sequences) for sequences in lengths_of_sequences]
     shared_lengths = [0] * len(groups)
     if budget.layout == "shared":
         shared_lengths = prompt_lengths
-
-    def cost_of(tokens: int, context: int) -> float:
-        return tokens * (1 + (context + tokens / 2) / budget.attention_span)
 
     items = []
     for start in range(0, len(rows), rows_per_item):
@@ -295,8 +323,37 @@ def _items(step: Experience, rows: list[int], budget: TokenBudget, rows_per_item
             if groups[row] == group:  # The two sides of a pair may have different prompts.
                 context = shared_lengths[row]
             tokens += lengths[row] - context
-            cost += cost_of(lengths[row] - context, context)
-        items.append(_Item(item_rows, group, tokens, cost, shared_prompt, cost_of(shared_prompt, 0)))
+            cost += budget.cost_of(lengths[row] - context, context)
+        prompt = _Shared(group, 0, shared_prompt, budget.cost_of(shared_prompt, 0))
+        items.append(_Item(item_rows, group, tokens, cost, (prompt,)))
+    return items
+
+
+def _tree_items(step: Experience, rows: list[int], budget: TokenBudget, rows_per_item: int) -> list[_Item]:
+    """Return the items of a step with `contexts`, in which the episodes of each prompt form a prefix tree."""
+    assert step.origins is not None
+    origins = step.origins.tolist()
+    branches_of_rows = step.branches()
+    rows_of_items = [rows[start : start + rows_per_item] for start in range(0, len(rows), rows_per_item)]
+    items = []
+    for origin, of_origin in groupby(rows_of_items, key=lambda item_rows: origins[item_rows[0]]):
+        members = list(of_origin)
+        branches = [[branch for row in item_rows for branch in branches_of_rows[row]] for item_rows in members]
+        tokens = [len(each) for each in branches]  # As elsewhere, a sequence's last token counts too.
+        costs = list(map(float, tokens))
+        shared: list[list[_Shared]] = [[] for _ in members]
+        for number, segment in enumerate(segments_of(branches)):
+            cost = budget.cost_of(segment.tokens, segment.position)
+            for user in segment.users:
+                if len(segment.users) == 1:
+                    tokens[user] += segment.tokens
+                    costs[user] += cost
+                else:
+                    shared[user].append(_Shared(origin, number, segment.tokens, cost))
+        for index, item_rows in enumerate(members):
+            if budget.layout == "repeated":  # Recurrent layers read each branch from its start, a few at a time.
+                costs[index] += sum(len(branch.ids) for branch in branches[index])
+            items.append(_Item(item_rows, origin, tokens[index], costs[index], tuple(shared[index])))
     return items
 
 
@@ -304,22 +361,40 @@ def _sorted_rows(items: list[_Item]) -> list[int]:
     return sorted(chain.from_iterable(item.rows for item in items))
 
 
+def _shared(items: list[_Item]) -> dict[_Shared, None]:
+    """Return what these items share with any others, as an ordered set."""
+    return dict.fromkeys([part for item in items for part in item.shared])
+
+
 def _tokens(items: list[_Item]) -> int:
-    """Return the tokens of a micro-batch with these items, in which each shared prompt counts once."""
-    prompts = {item.group: item.prompt_tokens for item in items}
-    return sum(prompts.values()) + sum(item.tokens for item in items)
+    """Return the tokens of a micro-batch with these items, in which what they share counts once."""
+    return sum(part.tokens for part in _shared(items)) + sum(item.tokens for item in items)
 
 
 def _cost(items: list[_Item]) -> float:
-    """Return the cost of a micro-batch with these items, in which each shared prompt counts once."""
-    prompts = {item.group: item.prompt_cost for item in items}
-    return sum(prompts.values()) + sum(item.cost for item in items)
+    """Return the cost of a micro-batch with these items, in which what they share counts once."""
+    return sum(part.cost for part in _shared(items)) + sum(item.cost for item in items)
 
 
 def _cut_to_fit(group: list[_Item], limit: int, fewest: int = 1) -> list[list[_Item]]:
     """Cut a group into few pieces of about equal size, each of which fits `limit` with its copy of the prompt."""
-    room = max(1, limit - group[0].prompt_tokens)
-    return _pack([[item] for item in group], [item.tokens for item in group], room, fewest=fewest)
+    prompt_tokens = sum(part.tokens for part in set(group[0].shared).intersection(*(item.shared for item in group)))
+    sizes = [item.tokens + sum(part.tokens for part in item.shared) - prompt_tokens for item in group]
+    return _pack([[item] for item in group], sizes, max(1, limit - prompt_tokens), fewest=fewest)
+
+
+def _cut_between_branches(tree: list[_Item], limit: int) -> list[list[_Item]]:
+    """Cut a prefix tree into pieces that fit `limit`. Each item joins the piece to which it adds the fewest tokens."""
+    if _tokens(tree) <= limit:
+        return [tree]
+    pieces: list[list[_Item]] = []
+    for item in sorted(tree, key=lambda item: -_tokens([item])):
+        with_room = [piece for piece in pieces if _tokens([*piece, item]) <= limit]
+        if with_room:
+            min(with_room, key=lambda piece: _tokens([*piece, item]) - _tokens(piece)).append(item)
+        else:
+            pieces.append([item])
+    return pieces
 
 
 def _split_largest(pieces: list[list[_Item]], until: int) -> None:
@@ -374,17 +449,14 @@ def _best_move(source: list[_Item], target: list[_Item], limit: int) -> _Item | 
     source_cost = _cost(source)
     target_cost = _cost(target)
     room = limit - _tokens(target)
-    groups_in_target = {item.group for item in target}
+    in_target = _shared(target)
     moves = []
     for item in source:
-        repeats_prompt = item.group not in groups_in_target
-        added_tokens = item.tokens
-        new_target_cost = target_cost + item.cost
-        if repeats_prompt:
-            added_tokens += item.prompt_tokens
-            new_target_cost += item.prompt_cost
+        repeated = [part for part in item.shared if part not in in_target]
+        added_tokens = item.tokens + sum(part.tokens for part in repeated)
+        new_target_cost = target_cost + item.cost + sum(part.cost for part in repeated)
         if added_tokens <= room and new_target_cost < source_cost:
-            moves.append((repeats_prompt, max(new_target_cost, source_cost - item.cost), item))
+            moves.append((bool(repeated), max(new_target_cost, source_cost - item.cost), item))
     if not moves:
         return None
     _, _, best = min(moves)

@@ -134,8 +134,13 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         if self.updates_per_round == 1:
             return experience
         pass_number, update = divmod(index, self.updates_per_round)
-        group_places = permutation(len(experience.prompts), seed, "updates", self.rounds, pass_number)
-        rows = np.argsort(group_places[experience.groups.numpy()], kind="stable").reshape(-1, experience.together)
+        prompts = experience.groups.numpy()
+        num_prompts = len(experience.prompts)
+        if experience.origins is not None:  # The groups of a prompt's roles stay together.
+            prompts = experience.origins.numpy()
+            num_prompts = int(prompts.max()) + 1
+        prompt_places = permutation(num_prompts, seed, "updates", self.rounds, pass_number)
+        rows = np.argsort(prompt_places[prompts], kind="stable").reshape(-1, experience.together)
         parts = np.array_split(rows, min(self.updates_per_round, len(rows)))
         return experience.select(torch.from_numpy(parts[update % len(parts)].ravel()))
 
@@ -343,8 +348,7 @@ def _dump_experience(experience: Experience) -> dict[str, Any]:
         fields["images"] = [dump(images) for images in experience.images]
     if experience.contexts:
         fields["contexts"] = [
-            [(prompt, length, dump(images), experts) for prompt, length, images, experts in row]
-            for row in experience.contexts
+            [context._asdict() | {"images": dump(context.images)} for context in row] for row in experience.contexts
         ]
     return fields
 
@@ -354,8 +358,10 @@ def _load_experience(stored: Mapping[str, Any]) -> Experience:
     if "images" in fields:
         fields["images"] = [load_images(images) for images in fields["images"]]
     if "contexts" in fields:
-        fields["contexts"] = [
-            [Context(prompt, length, load_images(images), experts) for prompt, length, images, experts in row]
-            for row in fields["contexts"]
-        ]
+        fields["contexts"] = [[_load_context(context) for context in row] for row in fields["contexts"]]
     return Experience(**fields).to("cpu")
+
+
+def _load_context(stored: Mapping[str, Any]) -> Context:
+    on_host = {name: value.cpu() for name, value in stored.items() if isinstance(value, torch.Tensor)}
+    return Context(**{**stored, **on_host, "images": load_images(stored["images"])})

@@ -5,12 +5,14 @@ A batch has N completions, which hold T tokens in all, one after another. `lengt
 
 from lit_rlhf.functional.advantages import (
     batch_scaled_advantages,
+    branch_ends,
     decoupled_advantages,
     discounted_returns,
     gae,
     group_advantages,
     group_mean,
     leave_one_out_mean,
+    sums_along_branches,
     tied,
     whiten,
 )
@@ -47,6 +49,7 @@ __all__ = [
     "adapt_kl_coef",
     "batch_scaled_advantages",
     "best_and_worst",
+    "branch_ends",
     "cispo_loss",
     "clipped_policy_loss",
     "decoupled_advantages",
@@ -76,6 +79,7 @@ __all__ = [
     "sequence_sum",
     "sigmoid_loss",
     "smoothed",
+    "sums_along_branches",
     "tied",
     "value_loss",
     "whiten",

@@ -21,12 +21,17 @@ def group_advantages(scores: Tensor, groups: Tensor, *, scale: bool = True, eps:
     return advantages.masked_fill(scores.isnan() | tied(scores, groups), 0).float()
 
 
-def batch_scaled_advantages(scores: Tensor, groups: Tensor, *, eps: float = 1e-6) -> Tensor:
+def batch_scaled_advantages(
+    scores: Tensor, groups: Tensor, *, eps: float = 1e-6, roles: Tensor | None = None
+) -> Tensor:
     """Return each score minus its group's mean, over the sample standard deviation of all scores.
 
-    This is the advantage of Lite PPO (Liu et al. 2025).
+    This is the advantage of Lite PPO (Liu et al. 2025). With `roles`, a difference between their means adds nothing to
+    the deviation.
     """
     advantages = group_advantages(scores, groups, scale=False)
+    if roles is not None:
+        scores = scores.double() - group_mean(scores.double(), roles)
     valid_scores = scores[~scores.isnan()].double()
     if len(valid_scores) < 2:
         return advantages
@@ -87,10 +92,16 @@ def _group_max(values: Tensor, groups: Tensor) -> Tensor:
     return maxima[index]
 
 
-def whiten(values: Tensor, mask: Tensor | None = None, *, eps: float = 1e-8) -> Tensor:
-    """Return the values with zero mean and unit sample variance over the entries in `mask`, and 0 elsewhere."""
+def whiten(values: Tensor, mask: Tensor | None = None, *, eps: float = 1e-8, roles: Tensor | None = None) -> Tensor:
+    """Return the values with zero mean and unit sample variance over the entries in `mask`, and 0 elsewhere.
+
+    With a number for each entry in `roles`, the entries of each role get zero mean, and all share one scale.
+    """
     if mask is None:
         mask = torch.ones_like(values, dtype=torch.bool)
+    if roles is not None:
+        centred = values.double() - group_mean(values.double().where(mask, torch.nan), roles)
+        return whiten(centred, mask, eps=eps).to(values.dtype)
     kept = values[mask].double()
     if len(kept) < 2:
         return torch.zeros_like(values)
@@ -106,15 +117,22 @@ def gae(
     gamma: float = 1.0,
     lam: float = 0.95,
     mask: Tensor | None = None,
+    previous: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return advantages and returns, (T,) each, by generalised advantage estimation (Schulman et al. 2016).
 
     `values[t]` is the value before token t is sampled, and nothing follows a completion's end. Tokens outside `mask`
     take no time step: their values are ignored, and their rewards go to the last token before them that is inside.
+
+    For completions that branch, `previous` gives the index of the token before each on its branch, or -1. Nothing then
+    follows a branch's end, and where several branches go on from a token, it gets the mean of what they would give it.
     """
     if mask is None:
         mask = torch.ones_like(rewards, dtype=torch.bool)
     values = values.where(mask, 0)
+    if previous is not None:
+        advantages = _gae_along_branches(rewards, values, mask, previous, gamma, lam)
+        return advantages, advantages + values
     advantages = torch.zeros_like(rewards)
     starts = lengths.cumsum(0) - lengths
 
@@ -136,7 +154,43 @@ def gae(
     return advantages, advantages + values
 
 
-def discounted_returns(rewards: Tensor, lengths: Tensor, *, gamma: float = 1.0, mask: Tensor | None = None) -> Tensor:
+def _gae_along_branches(
+    rewards: Tensor, values: Tensor, mask: Tensor, previous: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """Return the advantages, working back from the deepest tokens of all branches at once."""
+    depths = sums_along_branches(torch.ones_like(previous), previous) - 1
+    levels = depths.argsort(stable=True).split(depths.bincount().tolist())
+    followers = (previous + 1).bincount(minlength=len(previous) + 1)[1:].clamp(min=1)
+    futures = torch.zeros_like(rewards)  # For each token, this adds up what its followers hand back.
+    for tokens in reversed(levels[1:]):
+        target = rewards[tokens] + futures[tokens] / followers[tokens]
+        after_action = gamma * (values[tokens] + lam * (target - values[tokens]))
+        futures.index_add_(0, previous[tokens], after_action.where(mask[tokens], target))
+    return (rewards + futures / followers - values).where(mask, 0)
+
+
+def sums_along_branches(values: Tensor, previous: Tensor) -> Tensor:
+    """Return for each token the sum of `values` from its branch's start up to itself. `previous` is as in `gae`."""
+    while (has_previous := previous >= 0).any():  # Each turn doubles the stretch that a sum covers.
+        values = values + values[previous].where(has_previous, 0)
+        previous = previous[previous].where(has_previous, -1)
+    return values
+
+
+def branch_ends(previous: Tensor) -> Tensor:
+    """Return the indices of the tokens that no token follows. `previous` is as in `gae`."""
+    followers = (previous + 1).bincount(minlength=len(previous) + 1)[1:]
+    return (followers == 0).nonzero()[:, 0]
+
+
+def discounted_returns(
+    rewards: Tensor,
+    lengths: Tensor,
+    *,
+    gamma: float = 1.0,
+    mask: Tensor | None = None,
+    previous: Tensor | None = None,
+) -> Tensor:
     """Return the reward still to come at each token, (T,). Whitened, it is the advantage of REINFORCE++ (Hu 2025)."""
-    _, returns = gae(rewards, torch.zeros_like(rewards), lengths, gamma=gamma, lam=1.0, mask=mask)
+    _, returns = gae(rewards, torch.zeros_like(rewards), lengths, gamma=gamma, lam=1.0, mask=mask, previous=previous)
     return returns

@@ -227,8 +227,8 @@ class PackedAttention(torch.autograd.Function):
     """Attention over a packed row of S tokens, in which each run of tokens sees a prefix, and itself causally.
 
     It takes contiguous queries (S, heads, D), and keys and values (key heads, S, D). `runs`, of shape (runs, 4), holds
-    the start and stop of each run and of its prefix, and the runs cover the row. `sinks` has the shape (heads,). The
-    output has the shape (S, heads, D).
+    each run's start and stop, the number of the run that it branches off or else -1, and the place before which it
+    does. The runs cover the row. `sinks` has the shape (heads,). The output has the shape (S, heads, D).
     """
 
     @staticmethod

@@ -4,30 +4,40 @@
 
 namespace {
 
+// A run's prefix is that of the run numbered `parent`, and then that run's tokens up to `fork`. -1 means no parent.
 struct Run {
-    Index start, stop, prefix_start, prefix_stop;
+    Index start, stop, parent, fork;
 };
+
+using Spans = std::vector<Span>;
 
 struct Row {
     const float *keys, *values;
     const Run* runs;
     Index run_count, tokens, heads, sharing, width, window;
 
-    // Calls `use(queries, prefix, own)` on every `parts`-th block of one head's queries, from number `part` on.
+    // Calls `use(queries, spans)` on every `parts`-th block of one head's queries, from number `part` on.
     template <class Use>
     void each_block(Index head, Index part, Index parts, Use use) const {
         Queries block{width, window};
         Span all{keys + head * tokens * width, values + head * tokens * width, tokens};
+        Spans spans;
         Index number = 0;
         for (const Run* run = runs; run < runs + run_count; run++) {
-            Span prefix = all.slice(run->prefix_start, run->prefix_stop, width);
+            Index position = 0;
+            spans.assign(1, all.slice(run->start, run->stop, width));
+            for (const Run* child = run; child->parent >= 0; child = runs + child->parent) {
+                spans.push_back(all.slice(runs[child->parent].start, child->fork, width));
+                position += spans.back().tokens;
+            }
+            std::reverse(spans.begin(), spans.end());
             for (Index first = 0, size = (run->stop - run->start) * sharing; first < size; first += QUERIES) {
                 if (number++ % parts != part) continue;
                 block.count = 0;
                 for (Index at = first; at < std::min(first + QUERIES, size); at++)
                     block.add(((run->start + at / sharing) * heads + head) * sharing + at % sharing,
-                              prefix.tokens + at / sharing);
-                use(block, prefix, all.slice(run->start, run->stop, width));
+                              position + at / sharing);
+                use(block, spans);
             }
         }
     }
@@ -41,8 +51,8 @@ extern "C" void attend_packed(Index threads, const float* query, const float* ke
     Row row{key, value, runs, run_count, tokens, heads, sharing, width, window};
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (Index job = 0; job < heads * threads; job++)
-        row.each_block(job / threads, job % threads, threads, [&](Queries& block, Span prefix, Span own) {
-            block.attend(query, {prefix, own}, scale, output, log_totals);
+        row.each_block(job / threads, job % threads, threads, [&](Queries& block, const Spans& spans) {
+            block.attend(query, spans, scale, output, log_totals);
         });
 }
 
@@ -59,7 +69,7 @@ extern "C" void attend_packed_backward(Index threads, const float* query, const 
         Index head = job % heads;
         Columns d_outputs, d_scores, query_rows, d_output_rows;  // The last two are (QUERIES, padded).
         d_scores.zero(Queries::KEYS), query_rows.zero(padded), d_output_rows.zero(padded);
-        row.each_block(head, job / heads, parts, [&](Queries& block, Span prefix, Span own) {
+        row.each_block(head, job / heads, parts, [&](Queries& block, const Spans& spans) {
             Floats log_total[2] = {Floats{} + INFINITY, Floats{} + INFINITY}, mean[2] = {};  // `mean` is of d_weights.
             for (Index lane = 0; lane < block.count; lane++) {
                 Index at = block.units[lane] * width;
@@ -73,7 +83,7 @@ extern "C" void attend_packed_backward(Index threads, const float* query, const 
                 std::copy_n(d_output + at, width, d_output_rows.data() + lane * padded);
             }
             block.gather(query, block.queries, scale), block.gather(d_output, d_outputs, 1), block.sums.zero(width);
-            block.each_scored({prefix, own}, [&](Span some) {
+            block.each_scored(spans, [&](Span some) {
                 Index keys = some.tokens, first = (some.keys - key) / width - head * tokens;
                 matmul(some.values, width, 1, d_outputs.data(), QUERIES, d_scores.data(), QUERIES, keys, width, false);
                 for (Index at = 0; at < keys; at++)

@@ -108,6 +108,7 @@ def _token_budget(job: Job, room: float) -> TokenBudget:
     checkpointing_above = math.inf
     if job.can_checkpoint and not job.gradient_checkpointing:
         checkpointing_above = capacity
+        capacity = _with_checkpointing(job, capacity, room)
     return TokenBudget(
         tokens=tokens,
         checkpointing_above=checkpointing_above,
@@ -115,7 +116,16 @@ def _token_budget(job: Job, room: float) -> TokenBudget:
         layout=job.layout,
         # A layer spends 24 H^2 operations on a token's projections, and 4 H on each token that it attends to.
         attention_span=6 * job.policy.hidden_size,
+        capacity=capacity,
     )
+
+
+def _with_checkpointing(job: Job, tokens: int, room: float) -> int:
+    """Return how many tokens fit with gradient checkpointing, where so many fit without."""
+    if not job.micro_batch_tokens:
+        return _tokens_that_fit(job, room, checkpointing=True)
+    saving = footprint.bytes_per_token(job, checkpointing=False) / footprint.bytes_per_token(job, checkpointing=True)
+    return max(tokens, int(tokens * saving))
 
 
 def _tokens_that_fit(job: Job, room: float, *, checkpointing: bool) -> int:

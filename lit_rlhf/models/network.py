@@ -92,25 +92,24 @@ class Network(nn.Module):
 
         `model` is the view that the pass will call. A `packing` forces the fast path.
         """
-        batch = batch.by_sequence()
         encode_images: Encode | None = None
         if self.trains_tower_with:  # even without an image, because every rank must go through the tower
             encode_images = partial(encode, model, self.trains_tower_with)
-        elif any(batch.images):
+        elif batch.has_images:
             require(self.encoder, "The model has not been verified on images: call `verify_fast_paths` first.")
             encode_images = self.encoder
         packing = packing or self.pack(batch)
         if packing is None:
-            return pad(batch, batch.ids.device, encode_images)
+            return pad(batch.by_sequence(), batch.ids.device, encode_images)
         return packing.encode_images(encode_images)
 
     def pack(self, batch: Experience) -> Packing | None:
         """Return the batch as one packed row, or None if this network takes the fallback."""
-        batch = batch.by_sequence()
         limit = self.longrope_limit
         if limit:
-            rows = zip(batch.groups.tolist(), batch.lengths.tolist(), strict=True)
-            longest = max((len(batch.prompts[group]) + length for group, length in rows), default=0)
+            sequences = batch.by_sequence()
+            rows = zip(sequences.groups.tolist(), sequences.lengths.tolist(), strict=True)
+            longest = max((len(sequences.prompts[group]) + length for group, length in rows), default=0)
             require(longest <= limit, f"A sequence has {longest:,} tokens. {LONGROPE_LIMIT.format(limit)}")
         if not self.fast:
             return None

@@ -4,6 +4,9 @@ The row is made of runs. A run is a range of consecutive tokens that attend caus
 lies elsewhere in the row. A prompt and its first completion form one run without a prefix. Each further completion is a
 run whose prefix is the prompt.
 
+The token sequences of agents' episodes form a prefix tree. Each branch adds a run of the tokens that the row lacks, and
+its prefix may lie in several earlier runs.
+
 Attention over the runs is computed in one of three ways: by our CPU kernel, by FlashAttention's variable-length kernel
 (`varlen.py`), or on any device by a few padded calls (`_BlockAttention`).
 """
@@ -11,10 +14,10 @@ Attention over the runs is computed in one of three ways: by our CPU kernel, by 
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, groupby, pairwise
-from typing import NamedTuple, Self
+from itertools import accumulate, chain, groupby, pairwise
+from typing import Self
 
 import numpy as np
 import torch
@@ -24,18 +27,23 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lit_rlhf.core.images import Placed
+from lit_rlhf.core.prefix_tree import Branch, PrefixTree, longest_first
 from lit_rlhf.experience import Experience, joined_ranges
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import PackedAttention
 from lit_rlhf.models import varlen
+from lit_rlhf.models.branches import InParts, last_places, parts_of
 from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.parts import LayerSettings, RecurrentForward
 from lit_rlhf.models.splicing import Splice, Stretch
+from lit_rlhf.models.varlen import Run
 
 # Sequences share a padded call if they have at least this fraction of its length. A lower value wastes work on padding,
 # and a higher one makes many small calls.
 _MIN_ATTENTION_FILL = 0.7
 _MIN_RECURRENT_FILL = 0.8
+
+_MAX_KEY_COPIES = 2  # the keys that attention gathers from a prefix tree at one time, as a multiple of the row's
 
 _SINK_FEATURES = 8  # one more feature would do, but a GPU's kernels take multiples of 8
 
@@ -43,13 +51,6 @@ _SINK_FEATURES = 8  # one more feature would do, but a GPU's kernels take multip
 _MAX_SCORES = 2**24  # the most entries in one call's mask, or in its scores if no fused kernel computes them
 _MIN_TILE_QUERIES = 64
 _UNCUT_TILES_IN_TRAINING = 4  # backward computes each tile again, which a block of up to this many tiles is spared
-
-
-class _Run(NamedTuple):
-    """Consecutive tokens of the row, which also see a `prefix` that lies elsewhere in it."""
-
-    tokens: range
-    prefix: range
 
 
 class Packing:
@@ -61,28 +62,33 @@ class Packing:
         ids: (1, S) the model's input.
         positions: (1, S) the position of each token in its own sequence.
         predictors: (T,) for each completion token, the index in the row whose output predicts it.
+        runs: The runs, which cover the row in order.
         windows: The sliding window of each layer that has attended so far, for the start-up check.
         splice: The row's images, once `encode_images` has encoded them.
+        tree_experts: (S, layers, k) the experts to replay, if the row is a prefix tree and the batch has any.
     """
 
     splice: Splice | None = None
+    tree_experts: Tensor | None = None
 
     def __init__(self, batch: Experience, device: torch.device) -> None:
         self._lay_out(batch, device)
 
     @torch.compiler.disable  # this is the host's work, with other sizes for every row
     def _lay_out(self, batch: Experience, device: torch.device) -> None:
-        ids = batch.ids.cpu().numpy()
-        completions = [ids[start:stop] for start, stop in pairwise([0, *accumulate(batch.lengths.tolist())])]
-        groups = batch.groups.tolist()
+        self._is_tree = bool(batch.contexts)
         row = _RowBuilder()
-        for group, members in groupby(range(len(batch)), key=lambda index: groups[index]):
-            row.add_group(batch.prompts[group], [(completions[index], batch.images_of(index)) for index in members])
+        if self._is_tree:
+            row.add_trees(batch)
+        else:
+            row.add_groups(batch)
+        if row.experts:
+            self.tree_experts = torch.as_tensor(np.concatenate(row.experts), device=device)
         self.ids = torch.as_tensor(np.concatenate(row.ids)[None], device=device)
         self.positions = torch.as_tensor(joined_ranges(row.positions)[None], device=device)
         self.predictors = torch.as_tensor(joined_ranges(row.predictors), device=device)
         self.windows: list[int | None] = []
-        self._runs = row.runs
+        self.runs = row.runs
         self._stretches = row.stretches
         self._longest_sequence = max(positions.stop for positions in row.positions)
 
@@ -140,8 +146,10 @@ class Packing:
         self, span: range, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings
     ) -> Tensor:
         """Return the output (span, heads, D) for an image's tokens, which see each other and all before them."""
-        run = next(run for run in self._runs if span.start in run.tokens)
-        visible = torch.tensor([*run.prefix, *range(run.tokens.start, span.stop)], device=query.device)
+        run = next(run for run in self.runs if span.start in run.tokens)
+        visible = torch.tensor(
+            [*chain.from_iterable(run.prefix), *range(run.tokens.start, span.stop)], device=query.device
+        )
         keys = key[0].transpose(0, 1).index_select(0, visible)
         values = value[0].transpose(0, 1).index_select(0, visible)
         queries = query[0, :, span.start : span.stop].transpose(0, 1)
@@ -149,35 +157,94 @@ class Packing:
         return block.attend(queries, keys, values, layer, both_ways=(range(len(span)),))
 
     @cached_property
-    def by_blocks(self) -> "_BlockAttention":
-        return _BlockAttention(self._runs, self.ids.device)
+    def by_blocks(self) -> "_BlockAttention | InParts":
+        parts = self._parts(_MAX_KEY_COPIES)
+        if len(parts) == 1:
+            return _BlockAttention(self.runs, self.ids.device)
+        return InParts(parts, lambda runs: _BlockAttention(runs, self.ids.device, keeps_masks=False).attend)
 
     @cached_property
-    def by_varlen(self) -> varlen.VarlenAttention:
-        return varlen.VarlenAttention.over_runs(self._runs, self.ids.device)
+    def by_varlen(self) -> varlen.VarlenAttention | InParts:
+        parts = self._parts(_MAX_KEY_COPIES)
+        if len(parts) == 1:
+            return varlen.VarlenAttention.over_runs(self.runs, self.ids.device)
+        return InParts(parts, lambda runs: varlen.VarlenAttention.over_runs(runs, self.ids.device).attend)
 
     @cached_property
-    def _recurrent_batches(self) -> "_RecurrentBatches":
-        return _RecurrentBatches(self._runs, self.ids.device)
+    def _recurrent_batches(self) -> "_RecurrentBatches | InParts":
+        parts = self._parts(copies=1)
+        if len(parts) == 1:
+            return _RecurrentBatches(self.runs, self.ids.device)
+        return InParts(parts, lambda runs: _RecurrentBatches(runs, self.ids.device).run)
+
+    def _parts(self, copies: int) -> list[list[Run]]:
+        """Cut a tree's runs into parts that, with a prefix for each run, hold at most so many times the row."""
+        if not self._is_tree:
+            return [self.runs]
+        return parts_of(self.runs, limit=copies * self.ids.shape[1])
 
     @cached_property
     def _bounds(self) -> Tensor:
         """The runs as the CPU kernel takes them."""
-        return torch.tensor([[tokens.start, tokens.stop, prefix.start, prefix.stop] for tokens, prefix in self._runs])
+        numbers = {run.tokens.start: number for number, run in enumerate(self.runs)}
+        bounds = []
+        for tokens, prefix, _ in self.runs:
+            if prefix:
+                bounds.append([tokens.start, tokens.stop, numbers[prefix[-1].start], prefix[-1].stop])
+            else:
+                bounds.append([tokens.start, tokens.stop, -1, 0])
+        return torch.tensor(bounds)
 
 
 @dataclass
 class _RowBuilder:
-    """The pieces of a packed row, which grows by one group at a time."""
+    """The pieces of a packed row, which grows by one group or one tree at a time."""
 
     length: int = 0
     ids: list[np.ndarray] = field(default_factory=list)
     positions: list[range] = field(default_factory=list)
     predictors: list[range] = field(default_factory=list)
-    runs: list[_Run] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
+    experts: list[np.ndarray] = field(default_factory=list)
 
-    def add_group(self, prompt_ids: Sequence[int], completions: list[tuple[np.ndarray, Placed]]) -> None:
+    def add_groups(self, batch: Experience) -> None:
+        ids = batch.ids.cpu().numpy()
+        completions = [ids[start:stop] for start, stop in pairwise([0, *accumulate(batch.lengths.tolist())])]
+        groups = batch.groups.tolist()
+        for group, members in groupby(range(len(batch)), key=lambda index: groups[index]):
+            self._add_group(batch.prompts[group], [(completions[index], batch.images_of(index)) for index in members])
+
+    def add_trees(self, batch: Experience) -> None:
+        """Append one prefix tree for the episodes of each prompt."""
+        assert batch.origins is not None
+        origins = batch.origins.tolist()
+        branches = batch.branches()
+        for _, members in groupby(range(len(batch)), key=lambda index: origins[index]):
+            rows = list(members)
+            lengths = [context.length for row in rows for context in batch.contexts[row]]
+            self._add_tree([branch for row in rows for branch in branches[row]], lengths)
+
+    def _add_tree(self, branches: list[Branch], lengths: list[int]) -> None:
+        """Append the tokens in which these branches differ. Each predicts as many tokens as `lengths` says."""
+        tree = PrefixTree(start=self.length)
+        paths = {}
+        for index in longest_first(branches):
+            ids, images, experts = branches[index]
+            paths[index] = tree.add(branches[index])
+            if tree.stop == self.length:  # the row holds all of this branch already
+                continue
+            *prefix, tokens = paths[index]
+            position = len(ids) - len(tokens)
+            self._append(ids[position:], position)
+            self.runs.append(Run(tokens, tuple(prefix), position))
+            self.stretches.append(Stretch(tokens, position, images))
+            if experts is not None:
+                self.experts.append(experts[position:])
+        for index, length in enumerate(lengths):
+            self.predictors += last_places(paths[index], length)
+
+    def _add_group(self, prompt_ids: Sequence[int], completions: list[tuple[np.ndarray, Placed]]) -> None:
         """Append a prompt and its completions. Each completion comes with the images of its whole sequence."""
         prompt = self._append(np.array(prompt_ids, np.int64), first_position=0)
         last_of_prompt = range(prompt[-1], prompt.stop)
@@ -185,10 +252,10 @@ class _RowBuilder:
             completion = self._append(completion_ids[:-1], first_position=len(prompt))
             self.predictors += [last_of_prompt, completion]
             if index == 0:  # it follows the prompt directly, so the two are one run
-                self.runs.append(_Run(range(prompt.start, completion.stop), prefix=range(0)))
+                self.runs.append(Run(range(prompt.start, completion.stop)))
                 self.stretches.append(Stretch(prompt, 0, images))
             elif completion:
-                self.runs.append(_Run(completion, prefix=prompt))
+                self.runs.append(Run(completion, (prompt,), len(prompt)))
             self.stretches.append(Stretch(completion, len(prompt), images))
 
     def _append(self, ids: np.ndarray, first_position: int) -> range:
@@ -210,19 +277,20 @@ class _PaddedIndices:
         self._outputs: dict[int, range] = {}  # where each run's tokens have gone, by the run's start in the row
         self._length = 0
 
-    def add(self, prefix: range, tokens: range, length: int) -> None:
-        """Append a prefix, a run's tokens, and padding up to `length`. Causality hides the padding from the others."""
-        self._ranges += [prefix, range(tokens.start, tokens.start + length - len(prefix))]
+    def add(self, run: Run, length: int) -> None:
+        """Append a run's prefix, its tokens, and padding up to `length`. Causality hides the padding."""
+        tokens = run.tokens
+        self._ranges += [*run.prefix, range(tokens.start, tokens.start + length - run.position)]
         self._last_tokens.append(tokens[-1])
         self._lengths.append(length)
-        start = self._length + len(prefix)
+        start = self._length + run.position
         self._outputs[tokens.start] = range(start, start + len(tokens))
         self._length += length
 
-    def from_row(self, device: torch.device) -> Tensor:
-        """Return the indices that gather the padded sequences from the row."""
+    def from_row(self, device: torch.device, first: int = 0) -> Tensor:
+        """Return the indices that gather the padded sequences from the row, or from its part that begins at `first`."""
         last_tokens = np.repeat(self._last_tokens, self._lengths)
-        return torch.as_tensor(np.minimum(joined_ranges(self._ranges), last_tokens), device=device)
+        return torch.as_tensor(np.minimum(joined_ranges(self._ranges), last_tokens) - first, device=device)
 
     def to_row(self, device: torch.device) -> Tensor:
         """Return the indices that gather the row from the padded sequences."""
@@ -231,25 +299,26 @@ class _PaddedIndices:
 
 
 class _BlockAttention:
-    """Computes a packed row's attention on any device and in any dtype, with one padded call for each `Block`."""
+    """Computes the attention of consecutive runs on any device and in any dtype, with one padded call per `Block`."""
 
-    def __init__(self, runs: list[_Run], device: torch.device) -> None:
+    def __init__(self, runs: list[Run], device: torch.device, *, keeps_masks: bool = True) -> None:
+        self._keeps_masks = keeps_masks
         self._blocks: list[Block] = []
         queries = _PaddedIndices()
         keys = _PaddedIndices()
         for similar_runs in _group_similar_runs(runs):
             longest = similar_runs[0]
-            block = Block(runs=len(similar_runs), length=len(longest.tokens), prefix=len(longest.prefix))
+            block = Block(runs=len(similar_runs), length=len(longest.tokens), prefix=longest.position)
             self._blocks.append(block)
-            for tokens, prefix in similar_runs:
-                queries.add(range(0), tokens, block.length)
-                keys.add(prefix, tokens, block.prefix + block.length)
-        self._query_indices = queries.from_row(device)
+            for run in similar_runs:
+                queries.add(Run(run.tokens), block.length)
+                keys.add(run, block.prefix + block.length)
+        self._query_indices = queries.from_row(device, first=runs[0].tokens.start)
         self._key_indices = keys.from_row(device)
         self._output_indices = queries.to_row(device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
-        """Return the attention output (1, S, heads, D) for inputs of shape (1, heads, S, D)."""
+        """Return the output (1, Q, heads, D) for the runs' queries (1, heads, Q, D) and the whole row's keys."""
         # All blocks share one gather and one split, so that backward does not build a row-sized gradient for each.
         query_sizes = [block.runs * block.length for block in self._blocks]
         key_sizes = [block.runs * (block.prefix + block.length) for block in self._blocks]
@@ -258,14 +327,16 @@ class _BlockAttention:
         values = value.squeeze(0).transpose(0, 1).index_select(0, self._key_indices).split(key_sizes)
         calls = zip(self._blocks, queries, keys, values, strict=True)
         outputs = torch.cat([block.attend(q, k, v, layer) for block, q, k, v in calls])
+        if not self._keeps_masks:
+            self._blocks = [replace(block, masks={}) for block in self._blocks]
         return outputs.index_select(0, self._output_indices).unsqueeze(0)
 
 
-def _group_similar_runs(runs: list[_Run]) -> Iterator[list[_Run]]:
+def _group_similar_runs(runs: list[Run]) -> Iterator[list[Run]]:
     """Yield groups of runs with similar lengths and equally long prefixes. Each group starts with its longest run."""
-    by_prefix_length: dict[int, list[list[_Run]]] = defaultdict(list)
+    by_prefix_length: dict[int, list[list[Run]]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: -len(run.tokens)):
-        groups = by_prefix_length[len(run.prefix)]
+        groups = by_prefix_length[run.position]
         if not groups or len(run.tokens) < _MIN_ATTENTION_FILL * len(groups[-1][0].tokens):
             groups.append([])
         groups[-1].append(run)
@@ -479,16 +550,16 @@ class _RecurrentBatches:
     Sequences of similar length share a batch. They are padded on the right, so no padding reaches a token's state.
     """
 
-    def __init__(self, runs: list[_Run], device: torch.device) -> None:
+    def __init__(self, runs: list[Run], device: torch.device) -> None:
         self._shapes: list[_BatchShape] = []
         inputs = _PaddedIndices()
-        for tokens, prefix in sorted(runs, key=lambda run: -len(run.tokens) - len(run.prefix)):
-            length = len(prefix) + len(tokens)
+        for run in sorted(runs, key=lambda run: -len(run.tokens) - run.position):
+            length = run.position + len(run.tokens)
             if not self._shapes or length < _MIN_RECURRENT_FILL * self._shapes[-1].length:
                 self._shapes.append(_BatchShape(sequences=0, length=length))
             shape = self._shapes[-1]
             shape.sequences += 1
-            inputs.add(prefix, tokens, shape.length)
+            inputs.add(run, shape.length)
         self._input_indices = inputs.from_row(device)
         self._output_indices = inputs.to_row(device)
 

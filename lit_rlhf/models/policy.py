@@ -110,8 +110,8 @@ class Policy(Network):
             model = lora.with_adapter(model, adapter)
         inputs = self.prepare_inputs(model, batch, packing)
         if self.routers and batch.experts is not None and adapter == lora.TRAINED:
-            arranged = packed_experts if isinstance(inputs, Packing) else padded_experts
-            model = RoutedModel(model, self.routers, arranged(batch.by_sequence())).model
+            experts = packed_experts(batch, inputs) if isinstance(inputs, Packing) else padded_experts(batch)
+            model = RoutedModel(model, self.routers, experts).model
         if result != "routed statistics":
             return self._run(model, inputs, batch, result, kl_to)
 

@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 from lit_rlhf._patches.torch import Module, view
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.experience import Experience
+from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.parts import expert_blocks
 from lit_rlhf.types import UNKNOWN_EXPERT
 
@@ -218,8 +219,10 @@ def experts_from_text(text: str) -> np.ndarray:
     return np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
 
 
-def packed_experts(batch: Experience) -> Tensor:
-    """Return the recorded experts of a batch, in the order of the row that `Packing` makes of it."""
+def packed_experts(batch: Experience, packing: Packing) -> Tensor:
+    """Return the recorded experts of a batch, in the order of its packed row."""
+    if packing.tree_experts is not None:
+        return packing.tree_experts
     prompts, completions = _experts_by_sequence(batch)
     groups = batch.groups.tolist()
     pieces = []
@@ -231,6 +234,7 @@ def packed_experts(batch: Experience) -> Tensor:
 
 def padded_experts(batch: Experience) -> Tensor:
     """Return the recorded experts of a batch, in the order of the rows that `pad` makes of it, one after another."""
+    batch = batch.by_sequence()
     prompts, completions = _experts_by_sequence(batch)
     rows = [torch.cat([prompts[group], own]) for group, own in zip(batch.groups.tolist(), completions, strict=True)]
     return pad_sequence(rows, batch_first=True, padding_value=UNKNOWN_EXPERT).flatten(0, 1)

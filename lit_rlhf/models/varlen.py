@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,20 @@ VERIFIED_DEVICES: set[torch.device] = set()  # the devices on which the start-up
 _SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 _MAX_HEAD_DIM = 128  # only some GPUs can run backward on wider heads
 _NO_WINDOW = -1
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of a packed row, which also see a prefix that lies elsewhere in it.
+
+    Attributes:
+        tokens: Their places in the row.
+        prefix: The places of the tokens before them in their sequence. Each range is the start of another run.
+        position: The number of those tokens.
+    """
+
+    tokens: range
+    prefix: tuple[range, ...] = ()
+    position: int = 0
 
 
 def applies(query: Tensor, value: Tensor, layer: LayerSettings) -> bool:
@@ -48,11 +62,11 @@ class VarlenAttention:
         self._max_keys = max(key_lengths)
 
     @classmethod
-    def over_runs(cls, runs: Sequence[tuple[range, range]], device: torch.device) -> Self:
+    def over_runs(cls, runs: Sequence[Run], device: torch.device) -> Self:
         """Make each run of a packed row one sequence, whose keys are its prefix's and then its own."""
-        query_lengths = [len(tokens) for tokens, _ in runs]
-        key_lengths = [len(prefix) + len(tokens) for tokens, prefix in runs]
-        key_indices = joined_ranges([part for tokens, prefix in runs for part in (prefix, tokens)])
+        query_lengths = [len(run.tokens) for run in runs]
+        key_lengths = [run.position + len(run.tokens) for run in runs]
+        key_indices = joined_ranges([part for run in runs for part in (*run.prefix, run.tokens)])
         return cls(query_lengths, key_lengths, key_indices, device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:

@@ -55,6 +55,7 @@ from lit_rlhf.memory.plan import Plan
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
+from lit_rlhf.models.tree_check import verify_prefix_trees
 from lit_rlhf.modules.exporting import export_policy
 from lit_rlhf.modules.loading import copy_fp32_buffers, load_module, record_hyperparameters, restore_buffers
 from lit_rlhf.modules.optimization import Optimization, Rates, clip_gradients
@@ -337,6 +338,13 @@ class PolicyModule(LightningModule):
     def _run_start_up_checks(self, ranks: Ranks) -> None:
         with self.autocast():
             self.networks.verify_fast_paths(ranks, expects_images=self.expects_images)
+            if self.expects_branches:
+                verify_prefix_trees(self.networks.by_name(), self.networks.probe_batch().to(ranks.device), ranks)
+
+    @property
+    def expects_branches(self) -> bool:
+        """Whether an episode may have several token sequences, which are packed as a prefix tree."""
+        return False
 
     @property
     def expects_images(self) -> bool:

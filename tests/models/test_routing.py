@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lit_rlhf import GRPO, PPO, Episode, Experience, LoRA, Request, Sampling, UsageError
+from lit_rlhf import GRPO, PPO, Episode, LoRA, Request, Sampling, UsageError
 from lit_rlhf.callbacks import SampleObserver
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.engine import Engine
@@ -23,8 +23,9 @@ from lit_rlhf.models.checks import probe_batch
 from lit_rlhf.models.parts import routers
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.routing import RoutedModel, find_routers
-from lit_rlhf.types import Score, TokenSequence, Trajectory
+from lit_rlhf.types import TokenSequence
 from tests.algorithms.common import assert_same_tensors, weights_of
+from tests.branching import experience_of
 from tests.environments.common import Dice, chatml_tokenizer
 from tests.families import make_family, of_kind, save_family
 from tests.generation.common import STOPS, run_episodes
@@ -81,13 +82,6 @@ def arbitrary_experts(ids, layers=2, experts=5):
 def forced(prompt, ids, **sizes):
     episode = Episode(ids=ids, experts=arbitrary_experts(prompt + ids[:-1], **sizes))
     return TokenSequence(prompt_ids=prompt, episode=episode)
-
-
-def experience_of(*groups):
-    """Each group is a list of episodes, and each episode a list of token sequences."""
-    return Experience.from_trajectories(
-        [[Trajectory(sequences=tuple(episode), score=Score()) for episode in group] for group in groups]
-    )
 
 
 # The learner
