@@ -177,7 +177,8 @@ class Score:
     extras: dict[str, Any] = field(default_factory=dict)  # The columns that rewards added by `log_extra`.
     failures: dict[str, str] = field(default_factory=dict)  # Why a reward timed out or failed, by name.
     by_role: dict[str, float] = field(default_factory=dict)  # Each role's total. A role that is missing has `total`.
-    terms_by_role: dict[str, dict[str, float]] = field(default_factory=dict)  # Each role's values of those that differ.
+    # For each role, the term that the agent reported for it. It replaces the term of that name, or else has weight 1.
+    terms_by_role: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def of(self, reward: str | None) -> float | None:
         """Return one reward's own score, or for None the total."""
@@ -187,9 +188,10 @@ class Score:
 
     def of_role(self, role: str) -> "Score":
         """Return the score of one role of the episode."""
-        if self.total is None or role not in self.by_role:
+        if self.total is None:
             return self
-        return replace(self, total=self.by_role[role], terms=self.terms | self.terms_by_role.get(role, {}))
+        terms = self.terms | self.terms_by_role.get(role, {})
+        return replace(self, total=self.by_role.get(role, self.total), terms=terms)
 
 
 Ending = Literal["answer", "done", "max_turns", "max_tokens", "fault"]  # A "fault" is an environment error.
@@ -264,7 +266,7 @@ class Trajectory:
     sequences: tuple[TokenSequence, ...]  # Their order follows from their content, and says nothing about time.
     score: Score  # Its `per_token` rewards belong to the last sequence.
     has_failed: bool = False  # Whether an environment error ended it. No token of it is then trained.
-    truncated: bool = False  # Whether the episode ended by running out of tokens. The last sequence's role did that.
+    truncated: bool = False  # Whether the episode ended by running out of tokens, whatever befell single calls.
 
     @property
     def num_chosen(self) -> int:
@@ -280,9 +282,7 @@ class Trajectory:
             score = self.score.of_role(role)
             if role != last_role:
                 score = replace(score, per_token=None)
-            parts[role] = replace(
-                self, sequences=sequences, score=score, truncated=self.truncated and role == last_role
-            )
+            parts[role] = replace(self, sequences=sequences, score=score)
         return parts
 
 

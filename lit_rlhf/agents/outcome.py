@@ -15,6 +15,7 @@ from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.types import Sample
 
 _LARGEST_SCORE = 1e30
+_ROLE_TERM = "score of the role"  # Beside the rewards, gdpo standardises this as one more term.
 _RESULT_CHARACTERS = 2000  # Logs keep this much of a result that is no text.
 _READS_TEXT = {"completions", "completion_texts", "completion_answers", "completion_reasonings"}
 
@@ -61,6 +62,11 @@ class AgentOutcome:
         elif by_role:
             totals = {role: score.total + own for role, own in by_role.items()}
             score = replace(score, total=score.total + (_mean(by_role) or 0.0), by_role=totals)
+        if self.roles and (by_role or self._lacks_score_at_limit()):
+            name = scorer.agent_term or _ROLE_TERM
+            unnamed = _mean(by_role) or 0.0
+            terms = {role: {name: by_role.get(role, unnamed)} for role in ["", *sorted(self.roles)]}
+            score = replace(score, terms_by_role=terms)
         turns = replace(
             sample.turns, lowest_score=min(reported, default=None), lacks_score=self._lacks_score_at_limit()
         )
@@ -141,7 +147,8 @@ def with_lowest_scores(groups: list[list[Sample]], own_term: str | None) -> list
         terms = score.terms
         if own_term is not None:
             terms = terms | {own_term: lowest}
-        return replace(sample, score=replace(score, total=score.total + lowest, terms=terms))
+        of_roles = {role: dict.fromkeys(own, lowest) for role, own in score.terms_by_role.items()}
+        return replace(sample, score=replace(score, total=score.total + lowest, terms=terms, terms_by_role=of_roles))
 
     return [[lowered(sample) for sample in group] for group in groups]
 

@@ -109,7 +109,9 @@ class GRPO(OnPolicyModule):
             case "rloo":
                 advantages = scores - F.leave_one_out_mean(scores, groups)
             case "gdpo":
-                weights = torch.tensor([reward.weight for reward in self.scorer.by_name.values()])
+                weights = torch.ones(experience.terms.shape[1])  # An agent's scores by role may be a further term.
+                for column, reward in enumerate(self.scorer.by_name.values()):
+                    weights[column] = reward.weight
                 terms = experience.terms.where(~scores.isnan()[:, None], torch.nan)
                 advantages = F.decoupled_advantages(terms, weights, groups)
         return experience.per_token(advantages)

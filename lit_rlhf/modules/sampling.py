@@ -213,6 +213,10 @@ class SamplingModule(PolicyModule):
         """Whether the run has tools or environments, whose replies may hold images."""
         return bool(self.tasks)
 
+    @property
+    def expects_branches(self) -> bool:
+        return self.tasks.agent is not None
+
     def _run_start_up_checks(self, ranks: Ranks) -> None:
         super()._run_start_up_checks(ranks)
         self.collector.backends.verify_fast_paths(ranks)

@@ -1,4 +1,4 @@
-"""GRPO's and PPO's losses for agents' episodes, in plain PyTorch. It knows only the calls, and makes a pass for each."""
+"""GRPO's and PPO's losses for agents' episodes, in plain PyTorch. It makes one pass for each call."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -219,7 +219,7 @@ def test_a_sequence_follows_whole_turns_only():
     assert experience.previous_tokens().tolist() == expected + [each + 13 * (each >= 0) for each in expected]
 
 
-def test_only_the_role_that_ran_out_of_tokens_is_truncated_and_a_failed_episode_trains_nothing():
+def test_all_roles_of_an_episode_are_truncated_or_none_and_a_failed_episode_trains_nothing():
     cut = Episode(ids=[5, 6], truncated=True)
     sequences = tuple(TokenSequence(prompt_ids=[3], episode=cut, role=role) for role in "ab")
     score = Score(total=1.0, by_role={"b": 2.0})
@@ -230,7 +230,7 @@ def test_only_the_role_that_ran_out_of_tokens_is_truncated_and_a_failed_episode_
     ]
     experience = Experience.from_trajectories([group])
     assert experience.groups.tolist() == [0, 0, 1, 1, 1]
-    assert experience.truncated.tolist() == [False, False, True, False, False]
+    assert experience.truncated.tolist() == [True, False, True, False, False]
     assert experience.scores.nan_to_num(-1).tolist() == [1, 1, 2, 2, -1]
     assert experience.mask.tolist() == [True] * 8 + [False]
 

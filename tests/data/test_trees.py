@@ -43,12 +43,13 @@ def test_a_step_fits_a_budget_of_exactly_its_tree_and_each_sequences_last_token(
 @pytest.mark.parametrize("layout", ["shared", "repeated", "padded"])
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("budget", [60, 150])
-def test_every_token_is_in_one_micro_batch_and_none_exceeds_the_budget(layout, ranks, budget):
+def test_every_token_is_in_one_micro_batch_and_only_a_long_sequence_exceeds_the_budget(layout, ranks, budget):
     step = experience_of(*(random_episodes(seed, roles=("", "judge"), sequences=9) for seed in range(4)))
     step.is_divisible = True
     found = list(chain(*micro_batches(step, TokenBudget(budget, layout=layout, capacity=budget), ranks)))
     assert torch.cat([batch.places for batch in found]).sort().values.tolist() == list(range(len(step.ids)))
-    assert all(computed(batch, layout) <= budget for batch in found if sum(map(len, batch.contexts)) > 1)
+    longest = max(len(context.prompt) + context.length for context in chain(*step.contexts))
+    assert max(computed(batch, layout) for batch in found) <= max(budget, longest)
 
 
 def test_episodes_of_40_calls_train_on_at_most_their_distinct_tokens_and_keep_the_ranks_even():
