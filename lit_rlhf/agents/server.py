@@ -50,7 +50,8 @@ _APIS: dict[str, type[Exchange]] = {
 class _ErrorKind(NamedTuple):
     """How the APIs report one cause of errors.
 
-    Clients recognise an overlong prompt by its code, or by the words that each provider starts the message with.
+    Frameworks recognise an overlong prompt by words in the message. LiteLLM looks for OpenAI's wording, which the
+    episode's message has, or for Anthropic's opening. LangChain looks for the code, which the client does not print.
     """
 
     status: int
@@ -66,7 +67,7 @@ _ERROR_KINDS = {
         400,
         "context_length_exceeded",
         "invalid_request_error",
-        openai_opening="This model's maximum context length is exceeded: ",
+        openai_opening="context_length_exceeded: ",
         anthropic_opening="prompt is too long: ",
     ),
     "episode_over": _ErrorKind(401, "invalid_api_key", "authentication_error"),

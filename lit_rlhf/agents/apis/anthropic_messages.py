@@ -48,6 +48,7 @@ class AnthropicMessage(Exchange):
         call = self._chat_call(
             turns,
             tools,
+            continues=bool(turns) and turns[-1]["role"] == "assistant",
             may_call_tools=tool_choice.get("type", str, "auto") == "auto",
             may_call_several=not tool_choice.get("disable_parallel_tool_use", bool, False),
             max_tokens=request.limit("max_tokens"),
@@ -69,8 +70,6 @@ class AnthropicMessage(Exchange):
                 turns.append({"role": "system", "content": self._text_of(blocks)})
             else:
                 refuse(f"A message has the role {role!r:.40}. Use user or assistant.")
-        if turns and turns[-1]["role"] == "assistant":
-            refuse("The last message is the assistant's, but a prefill is not supported. End with a user's message.")
         return turns
 
     def _read_assistant_turn(self, blocks: list[Fields]) -> Message:

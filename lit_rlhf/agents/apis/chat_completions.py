@@ -48,9 +48,11 @@ class ChatCompletion(Exchange):
         for tool in request.children("tools"):
             require_function(tool)
             tools.append(read_tool(tool.child("function")))
+        messages = request.children("messages")
         call = self._chat_call(
-            [self._read_turn(message) for message in request.children("messages")],
+            [self._read_turn(message) for message in messages],
             tools,
+            continues=self._asks_to_continue(messages),
             may_call_tools=request.get("tool_choice", str, "auto") == "auto",
             may_call_several=request.get("parallel_tool_calls", bool, True),
             max_tokens=request.limit("max_tokens", "max_completion_tokens"),
@@ -58,6 +60,14 @@ class ChatCompletion(Exchange):
         )
         request.refuse_the_rest(without_effect=_WITHOUT_EFFECT)
         return call
+
+    def _asks_to_continue(self, messages: list[Fields]) -> bool:
+        """Return whether the last message is a prefill. vLLM has an option for that, and LiteLLM marks the message."""
+        continues = self._request.get("continue_final_message", bool, False)
+        if messages and messages[-1].get("prefix", bool, False):
+            continues = True
+        self._request.allow_only("add_generation_prompt", [not continues], "See `continue_final_message`.")
+        return continues
 
     def _read_turn(self, message: Fields) -> Message:
         role = message.get("role", str)
@@ -113,7 +123,6 @@ class ChatCompletion(Exchange):
 def _read_assistant_turn(message: Fields, content: str) -> Message:
     message.allow_only("function_call", [], "Use `tool_calls`.")
     message.allow_only("audio", [], "The policy reads only text and images.")
-    message.allow_only("prefix", [False], "The policy always starts a new turn.")
     tool_calls = []
     for tool_call in message.children("tool_calls"):
         require_function(tool_call)

@@ -198,10 +198,12 @@ class Exchange(ABC):
             self._memory.images[mark_of(image)] = image
         return self._memory.marks[digest]
 
-    def _chat_call(self, turns: list[Message], tools: list[Json], **options: Any) -> Call:
+    def _chat_call(self, turns: list[Message], tools: list[Json], *, continues: bool = False, **options: Any) -> Call:
         """Return the call of a conversation. Each result of a tool gets the tool's name, which some templates write."""
         if not turns:
             refuse("The request has no messages.")
+        if continues and turns[-1] != assistant_turn(turns[-1]["content"], "", []):
+            refuse("To be continued, the last message must be the assistant's, and must hold only text.")
         tool_names = {}
         images = {}
         for turn in turns:
@@ -212,7 +214,8 @@ class Exchange(ABC):
             for mark in marks_in(turn["content"]):
                 images[mark] = self._memory.images[mark]
         model = self._request.get("model", str, "")
-        return Call(model=model, conversation=Conversation(turns, tools), images=images, **options)
+        conversation = Conversation(turns, tools)
+        return Call(model=model, conversation=conversation, images=images, continues=continues, **options)
 
 
 def _base64_of(part: Fields) -> str:

@@ -252,6 +252,18 @@ def test_anthropics_adjacent_messages_are_one_turn_and_a_failed_tool_says_so(ser
     ]
 
 
+def test_a_last_message_of_the_assistant_is_continued_where_the_api_says_so(server):
+    messages = [QUESTION, said("It is")]
+    with Script(server) as script:
+        script.http.post("messages", json={"messages": messages})
+        script.http.post("chat/completions", json={"messages": messages, "continue_final_message": True})
+        script.http.post("chat/completions", json={"messages": [QUESTION, said("It is", prefix=True)]})
+        script.http.post("chat/completions", json={"messages": messages})
+        script.http.post("responses", json={"input": messages})
+    assert [call.continues for call in script.calls] == [True, True, True, False, False]
+    assert all(call.conversation == messages for call in script.calls)
+
+
 def test_reasoning_that_comes_back_as_an_id_alone_is_restored(server):
     with Script(server, said("Warm.", reasoning_content="Sun.")) as script:
         reasoning, message = script.http.post("responses", json=BODIES["responses"]).json()["output"]
@@ -375,6 +387,8 @@ REFUSED = [
     ("chat/completions", {"chat_template_kwargs": {"enable_thinking": False}}, "data module"),
     ("chat/completions", {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "`tools[0].type`"),
     ("chat/completions", {"tools": [{"type": "function"}]}, "`tools[0].function.name` is missing"),
+    ("chat/completions", {"continue_final_message": True}, "must be the assistant's"),
+    ("chat/completions", {"add_generation_prompt": False}, "`add_generation_prompt`"),
     ("chat/completions", {"max_tokens": 0}, "at least 1"),
     ("chat/completions", {"max_tokens": True}, "must be an integer"),
     ("chat/completions", {"stop": [1]}, "`stop` must be"),
@@ -397,7 +411,7 @@ REFUSED = [
     ("messages", {"output_config": {"format": {"type": "json_schema"}}}, "`output_config.format`"),
     ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "`tools[0].type`"),
     ("messages", {"mcp_servers": [{"name": "a"}]}, "`mcp_servers` is not supported"),
-    ("messages", {"messages": [QUESTION, said("It is")]}, "prefill"),
+    ("messages", {"messages": [QUESTION, said([{"type": "thinking", "thinking": "Hm"}])]}, "must hold only text"),
     ("messages", only_message(role="user", content=[{"type": "document"}]), "only text and images"),
     ("inference/v1/generate", {"token_ids": []}, "at least one token"),
     ("inference/v1/generate", {"token_ids": [1, -1]}, "whole numbers"),
@@ -438,10 +452,9 @@ def test_a_call_that_fails_raises_the_clients_own_error_and_is_not_retried(serve
 
 
 def test_an_overlong_prompt_has_the_code_and_the_words_that_agents_look_for(server):
-    """litellm, for one, searches the message for these words."""
     with Script(server, Refusal("context_length", "It has 600 tokens.")) as script:
         for api in (Chat, Responses):
-            with pytest.raises(openai.BadRequestError, match="This model's maximum context length is") as raised:
+            with pytest.raises(openai.BadRequestError, match="context_length_exceeded: It has") as raised:
                 api(script).ask()
             assert raised.value.code == "context_length_exceeded"
         with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
