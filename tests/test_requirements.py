@@ -27,7 +27,8 @@ def test_every_imported_package_is_declared():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
     # torch's CUDA build brings triton, and only a model that uses `kernels` makes us import it.
-    assert imported - declared - sys.stdlib_module_names == {"lit_rlhf", "triton", "kernels"}
+    # verifiers is imported by a script that runs in another Python.
+    assert imported - declared - sys.stdlib_module_names == {"lit_rlhf", "triton", "kernels", "verifiers"}
 
 
 @pytest.mark.slow

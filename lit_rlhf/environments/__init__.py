@@ -5,5 +5,6 @@ from lit_rlhf.environments.command import AgentCommand
 from lit_rlhf.environments.openenv import OpenEnv
 from lit_rlhf.environments.reasoning_gym import ReasoningGym
 from lit_rlhf.environments.textarena import TextArena
+from lit_rlhf.environments.verifiers import Verifiers
 
-__all__ = ["AgentCommand", "Environment", "OpenEnv", "ReasoningGym", "Step", "TextArena"]
+__all__ = ["AgentCommand", "Environment", "OpenEnv", "ReasoningGym", "Step", "TextArena", "Verifiers"]

@@ -78,7 +78,7 @@ class AgentCommand:
             raise UsageError(f"`command` has a placeholder that cannot be used: {error}. Rename the column.") from None
 
     def __repr__(self) -> str:
-        return f"AgentCommand({self.command!r})"
+        return f"{type(self).__name__}({self.command!r})"
 
     async def __call__(self, *, base_url: str, api_key: str, model: str, **columns: object) -> str:
         """Run the program for one episode, and return its standard output without the white space around it."""
