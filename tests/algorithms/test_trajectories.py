@@ -14,6 +14,7 @@ from lit_rlhf.types import Score, TokenSequence, Trajectory
 from tests.algorithms import plain_calls as plain
 from tests.algorithms.plain_calls import Call, Played
 from tests.branching import experience_of, tokens
+from tests.families import save_family
 from tests.processes.jobs import SaveEachStep, largest_difference, train
 from tests.processes.launch import launch_shared
 from tests.runs import fit, make_data, make_module, never_ties, sgd
@@ -251,10 +252,18 @@ def test_a_round_with_branches_and_roles_resumes_exactly(base, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
-def test_two_ranks_give_the_weights_of_one(base, algorithm):
-    for result in launch_shared(run_with_roles, base, "ddp", algorithm):
-        assert largest_difference(result, run_with_roles(base, "single", algorithm)) < 1e-5
+def test_two_ranks_give_the_weights_of_one(base):
+    assert largest_difference(launch_shared(run_with_roles, base, "ddp"), run_with_roles(base)) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])
+def test_sharded_recurrent_layers_give_the_weights_of_one_rank(tmp_path, strategy):
+    """Backward runs such a layer again for each part of a tree, and the ranks' trees differ."""
+    policy = save_family(tmp_path, "lfm2", vocab_size=16)
+    sharded = launch_shared(run_with_roles, policy, strategy, "ppo", max_epochs=1)
+    assert sharded["fast"][0]
+    assert largest_difference(sharded, run_with_roles(policy, "single", "ppo", max_epochs=1)) < 1e-5
 
 
 def test_a_stored_round_keeps_every_sequence_and_role():
