@@ -76,6 +76,11 @@ class Tasks:
                 not tools and not environment_factory and max_reply_chars == _MAX_REPLY_CHARS,
                 "An `agent` runs its own tools. Leave out `tools`, `environment_factory` and `max_reply_chars`.",
             )
+            require(
+                not (isinstance(agent, functools.partial) and inspect.isclass(agent.func)),
+                "`agent` is called for each episode, and this one would only make an object. Give the object itself, "
+                'as in `agent=TextArena("TicTacToe-v0")`. An environment for one player is an `environment_factory`.',
+            )
             self.agent = resolve(agent, "agent")
 
         names = [*_by_task(environment_factory), *_by_task(tools)]
@@ -119,9 +124,9 @@ class Tasks:
 
     @property
     def steps_use_global_generators(self) -> bool:
-        """Whether an environment declares that it seeds the global random generators in the middle of an episode."""
+        """Whether an environment or the agent declares that it seeds the global random generators in an episode."""
         classes = [task.environment_class for task in self.by_name.values()]
-        return any(getattr(each, "steps_use_global_generators", False) for each in classes)
+        return any(getattr(each, "steps_use_global_generators", False) for each in [*classes, self.agent])
 
     @property
     def is_calling(self) -> bool:
