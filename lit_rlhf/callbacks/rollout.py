@@ -117,7 +117,9 @@ def _describe_plan(trainer: Trainer, module: SamplingModule, data: ExperienceDat
     if not rounds:
         span = "open-ended rounds"
         origin += " each"
-    if data.prompts is None:
+    if data.prompts is None and module.tasks.agent is not None:
+        origin = "from the agent"
+    elif data.prompts is None:
         origin = "from the environment"
     elif data.stream:
         origin = "from a stream"

@@ -300,7 +300,7 @@ class PromptDataModule(SourceDataModule):
 
         def read_block(block: Source) -> list[Prompt]:
             pool = self._read_source(block, "train", tokeniser)
-            _report(pool, "train")
+            _report(pool, "train", self._tasks)
             if len(pool) and not pools:
                 pools.append(pool)
             return _with_columns_of(_kept_prompts([pool]), [pool.prompt(index) for index in range(len(pool))])
@@ -324,7 +324,7 @@ class PromptDataModule(SourceDataModule):
             data = self._blank_rows(data, stage)
         pools = [self._read_source(source, stage, tokeniser) for source in as_sources(data)]
         for pool in pools:
-            _report(pool, stage)
+            _report(pool, stage, self._tasks)
         return pools
 
     def _read_source(self, source: Source, stage: str, tokeniser: PromptTokeniser) -> PromptPool:
@@ -494,13 +494,15 @@ def _warn_of_untrained_tasks(tasks: Tasks, pools: list[PromptPool]) -> None:
         )
 
 
-def _report(pool: PromptPool, stage: str) -> None:
+def _report(pool: PromptPool, stage: str, tasks: Tasks | None) -> None:
     if pool.needs_report:
-        rank_zero_info(_summary(pool, stage))
+        rank_zero_info(_summary(pool, stage, has_agent=tasks is not None and tasks.agent is not None))
 
 
-def _summary(pool: PromptPool, stage: str) -> str:
+def _summary(pool: PromptPool, stage: str, *, has_agent: bool) -> str:
     """Return the log's line on a source: its counts, its schemas, and the text of its first prompt."""
+    if has_agent and len(pool) and not pool.record(0).prompt:
+        return f"The agent writes the prompts to {stage} on."
     text = ""
     if len(pool):
         text = pool.prompt(pool.kept[0]).text
@@ -512,4 +514,6 @@ def _summary(pool: PromptPool, stage: str) -> str:
     if len(pool.held_out):
         parts.append(f"{len(pool.held_out):,} more held out for validation")
     parts += pool.stats.notes()
+    if has_agent:  # It writes its own requests, so the policy never reads this text.
+        return "; ".join(parts) + "."
     return "; ".join(parts) + f". The first reads {text!r}"
