@@ -11,6 +11,7 @@ seed 0, and not at all if their export is already under runs/.
 """
 
 import argparse
+import ast
 import functools
 import time
 from pathlib import Path
@@ -24,7 +25,7 @@ from benchmarks.workloads import SENTIMENT
 from lit_rlhf import GRPO, PPO, ExperienceDataModule, Sampling
 from lit_rlhf.cli import CLI
 from lit_rlhf.rewards import ClassifierReward
-from lit_rlhf.tasks import Dates, ReviewOpenings, calculator, exact_match, new_model
+from lit_rlhf.tasks import Dates, ReviewOpenings, calculator, exact_match, new_model, right_number
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 # The configs of each run, the last stage last. A stage is named for its folder under runs/.
@@ -52,20 +53,26 @@ TASKS: dict[str, tuple[dict[str, list[str]], list[str]]] = {
     "calculator": ({"sft_calculator": ["sft_calculator"]}, ["grpo_calculator"]),
     "grpo_guessing": (GUESSING, ["grpo_guessing"]),
     "ppo_guessing": (GUESSING, ["ppo_guessing"]),
+    "notes": ({}, ["grpo_notes"]),
+    "tictactoe": ({"sft_tictactoe": ["sft_tictactoe"]}, ["grpo_tictactoe"]),
 }
 NEW_MODELS: dict[str, dict[str, Any]] = {
     "classifier_dates": {"folder": "runs/dates_scratch"},
     "sft_dates_rwkv": {"folder": "runs/dates_scratch_rwkv", "family": "rwkv"},
     "sft_guessing": {"folder": "runs/guessing_scratch", "layers": 3},
+    "sft_tictactoe": {"folder": "runs/tictactoe_scratch", "layers": 3},
 }
 
 
 class BeforeAndAfter(Callback):
     def __init__(self, stage: str) -> None:
         self.stage, self.found = stage, []
+        self.cpu_seconds = 0.0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        started = time.process_time()
         self.found.append(gather(pl_module, trainer.datamodule.held_out(self.stage)))
+        self.cpu_seconds += time.process_time() - started
 
     on_train_end = on_train_start
 
@@ -91,9 +98,11 @@ class Run:
                 self.trainer.callbacks = own + [watcher] * hasattr(self.model, "roll_out")
 
         started, quiet = time.perf_counter(), ["--trainer.enable_progress_bar=false"]
+        cpu_started = time.process_time()
         cli = Measured(["fit", *(f"--config={CONFIGS / name}.yaml" for name in configs), *quiet, *options])
         seconds = time.perf_counter() - started
         print(f"{configs[-1]}: {cli.trainer.global_step} steps in {seconds:.0f} s, {torch.get_num_threads()} thread(s)")
+        print(f"CPU time: {time.process_time() - cpu_started:.0f} s, of which {watcher.cpu_seconds:.0f} s to evaluate")
         if not watcher.found:
             has_test = self.stage == "test" and cli.datamodule.test_examples is not None
             judge = Trainer(logger=False, enable_progress_bar=False)
@@ -130,6 +139,28 @@ class Run:
             print(f"tools: {tools}", flush=True)
             CLI([*run, f"--model.tools={tools}"])
 
+    def with_swapped_notes(self, before: Evidence, after: Evidence, seed: int) -> None:
+        """Each model answers from the other's notes, and the trained one from none. That shows where the gain is."""
+        from lit_rlhf.tasks import note_taker
+
+        async def answer(base_url: str, api_key: str, model: str, note: str, question: str) -> dict[str, str]:
+            llm = note_taker.ChatOpenAI(base_url=base_url, api_key=api_key, model=model)
+            reply = await llm.ainvoke(note_taker.new_history(note, question), max_tokens=note_taker.ANSWER_TOKENS)
+            return {"answer": reply.text}
+
+        notes = {"no": [""] * len(after.samples)}
+        for name, evidence in {"untrained": before, "trained": after}.items():
+            notes[name] = [ast.literal_eval(sample.turns.result)["note"] for sample in evidence.samples]
+        policies = {"untrained": "HuggingFaceTB/SmolLM2-135M-Instruct", "trained": "runs/grpo_notes/export"}
+        for reader, writer in [("untrained", "trained"), ("trained", "untrained"), ("trained", "no")]:
+            pairs = zip(after.samples, notes[writer], strict=True)
+            rows = [{**sample.prompt.columns, "note": note} for sample, note in pairs]
+            model = GRPO(policies[reader], right_number, agent=answer, kl_coef=0.0, seed=seed)
+            data = ExperienceDataModule(rows, val_prompts=rows)
+            judge = Trainer(logger=False, enable_progress_bar=False)
+            (metrics,) = judge.validate(model, datamodule=data, verbose=False)
+            print(f"the {reader} model, from {writer} notes: {metrics['val/reward/mean']:.3f}", flush=True)
+
 
 _SHOWING = ("BeforeAfter", "ShowSamples")  # they would sample the validation prompts too
 
@@ -158,6 +189,8 @@ def main() -> None:
         print(f"seed {seed}")
         show_samples(*runs[-1])
         compare(runs[-1:])
+        if arguments.task == "notes" and not arguments.tuning and len(runs) == 1:
+            run.with_swapped_notes(*runs[0], seed)
     if len(runs) > 1:
         print("all seeds")
         compare(runs)

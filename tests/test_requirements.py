@@ -14,7 +14,7 @@ def test_every_imported_package_is_declared():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
     extras = config["options.extras_require"]
-    names = re.findall(r"(?m)^[\w-]+", config["options"]["install_requires"] + extras["qlora"])
+    names = re.findall(r"(?m)^[\w-]+", config["options"]["install_requires"] + extras["qlora"] + extras["langgraph"])
     declared = {
         {"pyyaml": "yaml", "pillow": "PIL", "universal-pathlib": "upath"}.get(name, name.replace("-", "_"))
         for name in names

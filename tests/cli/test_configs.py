@@ -69,7 +69,7 @@ def shrink_model(model, stand_ins):
             continue
         if "rwkv" in model[name]:
             model[name] = stand_ins["rwkv"]
-        elif model.get("tools"):
+        elif model.get("tools") or model.get("agent"):
             model[name] = stand_ins["caller"]
         else:
             model[name] = stand_ins["llama"]
@@ -82,7 +82,7 @@ def shrink_model(model, stand_ins):
     for reward in rewards:
         shrink_reward(reward, stand_ins)
     for name in ("sampling", "val_sampling"):
-        if model.get(name):
+        if model.get(name) and not model.get("agent"):  # An agent's limit holds for all its calls.
             model[name]["max_new_tokens"] = 4
 
 
