@@ -54,6 +54,11 @@ class AgentOutcome:
         if score.total is None:
             return sample
         assert sample.turns is not None
+        require(
+            score.per_token is None or not sample.earlier_sequences,
+            "A reward gave a score for each token, but the agent's episode has several branches or roles. Return one "
+            "number for each episode.",
+        )
         by_role = self._by_role()
         reported = [own for own in by_role.values() if not math.isnan(own)]
         if scorer.agent_term:

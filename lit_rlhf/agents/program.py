@@ -5,8 +5,10 @@ one, an agent that makes a blocking call to the server would wait for a reply th
 """
 
 import asyncio
+import ctypes
 import inspect
 import os
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -24,6 +26,42 @@ _SECONDS_TO_CLEAN_UP = 5.0
 
 class AgentCrashed(Exception):
     """The agent has raised the error that is this one's cause."""
+
+
+class EpisodeOver(BaseException):
+    """It is raised inside a sync agent whose episode has been ended, as `CancelledError` is inside an async one."""
+
+
+class _Interruptible:
+    """A blocking call in which another thread can raise `EpisodeOver`, the next time that it runs Python code.
+
+    An agent that retries on every error would otherwise keep its thread, and a core, for the rest of the run.
+    """
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function = function
+        self._lock = threading.Lock()
+        self._thread_id: int | None = None
+
+    def __call__(self) -> object:
+        self._thread_id = threading.get_ident()
+        try:
+            return self._function()
+        finally:
+            with self._lock:  # From here on, the thread runs the pool's code, which must not get the exception.
+                self._thread_id = None
+                _raise_in_thread(threading.get_ident(), None)
+
+    def interrupt(self) -> None:
+        with self._lock:
+            if self._thread_id is not None:
+                _raise_in_thread(self._thread_id, ctypes.py_object(EpisodeOver))
+                self._thread_id = None
+
+
+def _raise_in_thread(thread_id: int, exception: ctypes.py_object | None) -> None:
+    """Have a thread raise this exception. With None, take back one that it has not raised yet."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), exception)
 
 
 class _AgentLoop:
@@ -106,13 +144,17 @@ class Programs:
         await require_few_stuck_threads(self._timeout)
         episode.idle_since = time.monotonic()
         thread = PoolThread.take()
-        running = asyncio.create_task(call(function, thread=thread))
+        interruptible = _Interruptible(function)
+        running = asyncio.create_task(call(interruptible, thread=thread))
         try:
             return await self._result_of(running, episode, None)
         except TimedOut as error:
             error.stack = thread.stack()
+            interruptible.interrupt()
             raise
         finally:
+            if episode.halted.done():
+                interruptible.interrupt()
             running.cancel()
             thread.give_back()
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lit_rlhf.chat.conversation import Conversation, Images, expanded, placed, with_placeholders
 from lit_rlhf.chat.escaping import Escaper, encode_after, encode_escaped
 from lit_rlhf.chat.responses import Response, ResponseReader, SampledTurn
-from lit_rlhf.chat.template import WITH_TOOLS, ChatTemplate
+from lit_rlhf.chat.template import PARALLEL_CALLS, WITH_TOOLS, ChatTemplate
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import Placed
 from lit_rlhf.core.text import decode, encode, is_special, is_tag, last_ids, spelling
@@ -21,6 +21,7 @@ from lit_rlhf.types import Message, Tokenizer
 
 _SENTINEL = "QZXturnXZQ"  # The stand-in turn says this, so that its end can be found in the rendered text.
 _USER_TURN: Message = {"role": "user", "content": "Go on."}
+_MAY_BE_LOST = ("name", "text beside calls", PARALLEL_CALLS)
 
 
 class Observation(NamedTuple):
@@ -117,13 +118,17 @@ class TurnFormat:
         """Return a whole conversation of an agent's with the generation prompt, unless the template loses a part."""
         if conversation.tools:
             self.responses.require_calls()
-        lost = [name for name in self._template.losses(conversation) if name != "name"]
+        self._require_nothing_lost(conversation)
+        return self._template.render(conversation, to_continue=True)
+
+    def _require_nothing_lost(self, conversation: Conversation) -> None:
+        """Refuse what an agent has written and the template would leave out. The policy's own quirks do not count."""
+        lost = [name for name in self._template.losses(conversation) if name not in _MAY_BE_LOST]
         require(
             not lost,
             f"the chat template has no place for its {', '.join(lost)}. Set the data module's `chat_template` to "
             f"{WITH_TOOLS}, or to another that has one.",
         )
-        return self._template.render(conversation, to_continue=True)
 
     def text_after(self, history: Conversation, turn: SampledTurn, message: Message, added: Sequence[Message]) -> str:
         """Return the text between a turn of the policy and its next one, around any messages that an agent has added.
@@ -131,8 +136,13 @@ class TurnFormat:
         `message` is the turn as it was read. Unlike replies, the added messages may be of any role.
         """
         called = [call["function"]["name"] for call in message.get("tool_calls", ())]
-        escaped = [self._escaper.message(each) for each in added]
-        rendered = self._render_after_stand_in(history, escaped, self._escaper.values(called))
+        if called and [(each["role"], each.get("name")) for each in added] == [("tool", name) for name in called]:
+            rendered = self._render_replies(history, added)
+        else:
+            stand_in = _stand_in(self._escaper.values(called))
+            self._require_nothing_lost(history.with_turns([_USER_TURN, stand_in, *added]))
+            escaped = [self._escaper.message(each) for each in added]
+            rendered = self._render_after_stand_in(history, escaped, self._escaper.values(called))
         return self._without_sampled_ending(rendered, turn, is_call=bool(called))
 
     def _render_replies(self, history: Conversation, replies: Sequence[Message]) -> str:

@@ -20,6 +20,7 @@ import yaml
 from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.checkpoints.import_paths import public_path
 from lit_rlhf.core.errors import require
+from lit_rlhf.environments.command import AgentCommand
 
 _IMPORT_PATH = re.compile(r"(\w+)[.:][\w.:]*")
 # A checkpoint may name what these modules export.
@@ -166,8 +167,10 @@ def _safe_paths() -> frozenset[str]:
     for module_name in _SAFE_MODULES:
         module = importlib.import_module(module_name)
         for name in module.__all__:
-            if name != "new_model":  # It writes files.
-                safe[f"{module_name}.{name}"] = getattr(module, name)
+            member = getattr(module, name)
+            runs_a_program = inspect.isclass(member) and issubclass(member, AgentCommand)
+            if name != "new_model" and not runs_a_program:  # `new_model` writes files.
+                safe[f"{module_name}.{name}"] = member
     for module in (torch.optim, torch.optim.lr_scheduler):
         for name, member in vars(module).items():
             if inspect.isclass(member) and member.__module__.startswith("torch.optim"):

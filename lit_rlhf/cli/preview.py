@@ -15,6 +15,8 @@ from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.datamodules.examples import ExampleDataModule
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.sampling import SamplingModule
+from lit_rlhf.reading.formatting import TaskPrompt
+from lit_rlhf.rollout.agent import row_for_agent
 
 # Prompts are tokenised only when they are drawn, so their lengths are measured on a sample of at most this size.
 _MAX_MEASURED_PROMPTS = 10_000
@@ -61,8 +63,11 @@ def open_prompts(module: SamplingModule, data: PromptDataModule) -> None:
 def _show_prompts(module: SamplingModule, data: PromptDataModule, rows: int) -> None:
     open_prompts(module, data)
     for number, prompt in enumerate(module.collector.opened(data.first_prompts(rows)), 1):
-        text = _for_printing(module, decode(module.tokenizer, prompt.ids, keep_special=True))
-        print(f"\nPrompt {number}, {len(prompt.ids):,} tokens:\n{text}{_OPEN}the model writes from here{_CLOSE}")
+        if module.agent is not None and isinstance(prompt, TaskPrompt):
+            _show_keywords_of_agent(module, prompt, number)
+        else:
+            text = _for_printing(module, decode(module.tokenizer, prompt.ids, keep_special=True))
+            print(f"\nPrompt {number}, {len(prompt.ids):,} tokens:\n{text}{_OPEN}the model writes from here{_CLOSE}")
         answer = prompt.columns.get("ground_truth")
         if answer is not None:
             print(f"ground_truth: {printable(str(answer))}")
@@ -71,7 +76,16 @@ def _show_prompts(module: SamplingModule, data: PromptDataModule, rows: int) -> 
     heading = f"Tokens in {len(measured):,} prompts that were kept"
     if module.tasks.has_environment:
         heading += ", without what an environment adds"
+    if module.agent is not None:
+        heading += ", without what the agent adds"
     print(f"\n{heading}: {_describe_lengths([len(prompt.ids) for prompt in measured])}.")
+
+
+def _show_keywords_of_agent(module: SamplingModule, prompt: TaskPrompt, number: int) -> None:
+    print(f"\nPrompt {number}. The agent writes its own requests, from these keywords:")
+    for name, value in row_for_agent(prompt).items():
+        if module.tasks.agent_keywords.takes(name):
+            print(f"{printable(name)}: {printable(repr(value))}")
 
 
 def _show_examples(module: OfflineModule, examples: Sequence[Example], rows: int) -> None:

@@ -82,6 +82,10 @@ class Tasks:
                 'as in `agent=TextArena("TicTacToe-v0")`. An environment for one player is an `environment_factory`.',
             )
             self.agent = resolve(agent, "agent")
+            require(
+                self.agent_keywords.takes("base_url") and self.agent_keywords.takes("api_key"),
+                "The `agent` must take `base_url` and `api_key`, and give both to its client.",
+            )
 
         names = [*_by_task(environment_factory), *_by_task(tools)]
         require(all(isinstance(name, str) and name for name in names), f"The names of tasks are text, unlike {names}.")

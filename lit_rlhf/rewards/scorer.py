@@ -321,7 +321,7 @@ def _columns_of(samples: Sequence[Sample]) -> dict[str, list[Any]]:
     return columns | {
         "prompts": [sample.prompt.content for sample in samples],
         "completions": [_completion(sample) for sample in samples],
-        "completion_ids": [sample.episode.ids for sample in samples],
+        "completion_ids": [_completion_ids(sample) for sample in samples],
         "completion_texts": [sample.text for sample in samples],
         "opens_reasoning": are_open,
         "completion_reasonings": [part.reasoning for part in parts],
@@ -338,6 +338,13 @@ def _columns_of_episodes(samples: Sequence[Sample], contexts: Sequence[EpisodeCo
         "environments": [context.environment for context in contexts],
         "step_rewards": [sample.turns.rewards if sample.turns else None for sample in samples],
     }
+
+
+def _completion_ids(sample: Sample) -> list[int]:
+    """Return the tokens that follow the prompt, in all the sequences of an episode."""
+    if not sample.earlier_sequences:
+        return sample.episode.ids
+    return [token for sequence in sample.trajectory.sequences for token in sequence.episode.ids]
 
 
 def _completion(sample: Sample) -> str | list[Message]:

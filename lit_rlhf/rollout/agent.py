@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 from lit_rlhf.agents.episode import MODEL, MOST_REFUSALS, AgentEpisode, Limits
 from lit_rlhf.agents.outcome import AgentOutcome, described
@@ -29,9 +28,8 @@ from lit_rlhf.rewards.calling import copied, prompt_text
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.types import Ending, Episode, Message, Prompt, Sample, TokenSequence, Turns
 
-# The Agents SDK, LangGraph, LangChain, Pydantic AI and mini-swe-agent raise these at a limit of the agent's own.
-_OWN_LIMIT = re.compile(r"MaxTurnsExceeded|GraphRecursionError|\w*Limits?Exceeded(Error)?")
-_RATE_LIMIT = re.compile(r"Rate|Quota")
+# The Agents SDK and LangGraph raise these at their own limits on turns. A command's traceback shows them too.
+_OWN_LIMIT = re.compile(r"(?m)^[ |]*(\w+\.)*(MaxTurnsExceeded|GraphRecursionError)\b")
 
 
 class AgentRollout:
@@ -128,9 +126,7 @@ class AgentRunner:
                 assert isinstance(crash.__cause__, Exception)
                 self._end_by_crash(crash.__cause__)
             except TimedOut as error:
-                cause = (
-                    f"it went {self._tasks.tool_timeout:g} s (`tool_timeout`) without calling the model or returning."
-                )
+                cause = f"it neither called the model nor returned for {self._tasks.tool_timeout:g} s (`tool_timeout`)."
                 self._end_early(cause, subject="timed out", trace=f"{cause} It is at:\n{error.stack}")
             else:
                 self._end_by_return()
@@ -141,25 +137,15 @@ class AgentRunner:
 
     def _arguments(self, base_url: str, api_key: str) -> dict[str, object]:
         keywords = self._tasks.agent_keywords
-        available: dict[str, Any] = {name: value for name, value in self._prompt.columns.items() if type(name) is str}
-        available |= {"base_url": base_url, "api_key": api_key, "model": MODEL}
+        available = row_for_agent(self._prompt) | {"base_url": base_url, "api_key": api_key, "model": MODEL}
         if available.get("seed") is None:
             available["seed"] = self._task_seed
-        if self._prompt.record.prompt:
-            available["prompt"] = self._content()
         for name in keywords.required:
             require(name in available, f"The agent needs `{name}`. Available: {', '.join(available)}.")
         arguments = {name: copied(value) for name, value in available.items() if keywords.takes(name)}
         if "prompt" in arguments and self._prompt.images:
             arguments["prompt"] = _with_image_parts(self._prompt)
         return arguments
-
-    def _content(self) -> str | list[Message]:
-        """Return the row's prompt, in its template. It is text if the row's is, unless a system prompt precedes it."""
-        conversation = self._prompt.conversation
-        if len(conversation) == 1 and not isinstance(self._prompt.record.prompt, list):
-            return conversation[0]["content"]
-        return list(conversation)
 
     # How the episode ended
 
@@ -170,7 +156,7 @@ class AgentRunner:
             self._end_early(cause, subject="refused", trace=cause)
         elif episode.limit:
             self._end_at_limit(episode.limit)
-        elif episode.is_stuck_on_overflow or self._has_cut_a_reply():
+        elif self._has_cut_a_reply() or (episode.is_stuck_on_overflow and self.result is None):
             self._end_at_limit("max_tokens")
 
     def _has_cut_a_reply(self) -> bool:
@@ -185,8 +171,7 @@ class AgentRunner:
 
     def _end_by_crash(self, error: Exception) -> None:
         trace = "".join(traceback.format_exception(error))
-        names = [each.__name__ for each in type(error).__mro__]
-        if any(_OWN_LIMIT.fullmatch(name) and not _RATE_LIMIT.search(name) for name in names):
+        if _OWN_LIMIT.search(trace):
             self._end_at_limit(self._episode.limit or "max_turns")
         elif self._episode.overflow and self._episode.overflow in trace:
             self._end_at_limit(self._episode.limit or "max_tokens")
@@ -234,7 +219,7 @@ class AgentRunner:
         if self._ending == "max_tokens":
             sequences = [replace(each, episode=replace(each.episode, truncated=True)) for each in sequences]
         *earlier, last = sequences
-        content = self._content()
+        content = _content_of(self._prompt)
         prompt = Prompt(
             ids=last.prompt_ids,
             images=last.prompt_images,
@@ -274,10 +259,8 @@ class AgentRunner:
         """Return the result if it is text, and otherwise the last reply of each branch."""
         if isinstance(self.result, str):
             return self.result.encode(errors="replace").decode()
-        if (
-            len(ends) > 1 and self.result is None and self._ending != "answer"
-        ):  # None of these replies need be an answer.
-            return ""
+        if len(ends) > 1 and self.result is None and self._ending != "answer":
+            return ""  # None of these replies need be an answer.
         return "\n\n".join(self._text_of_reply(node) for node in ends)
 
     def _text_of_reply(self, node: Node) -> str:
@@ -312,6 +295,22 @@ def require_calls(groups: Sequence[Sequence[Sample]]) -> None:
     if refusals:
         advice = f"{refusals} of its calls were refused, and it has caught those errors. Let it raise them, to see why."
     raise UsageError(f"The agent got no reply from the policy in any of {len(episodes)} episodes. {advice}")
+
+
+def row_for_agent(prompt: TaskPrompt) -> dict[str, object]:
+    """Return the keywords that an agent may take from its row."""
+    row = {name: value for name, value in prompt.columns.items() if isinstance(name, str)}
+    if prompt.record.prompt:
+        row["prompt"] = _content_of(prompt)
+    return row
+
+
+def _content_of(prompt: TaskPrompt) -> str | list[Message]:
+    """Return a row's prompt, in its template. It is text if the row's is, unless a system prompt precedes it."""
+    conversation = prompt.conversation
+    if len(conversation) == 1 and not isinstance(prompt.record.prompt, list):
+        return conversation[0]["content"]
+    return list(conversation)
 
 
 def _with_image_parts(prompt: TaskPrompt) -> list[Message]:

@@ -1,0 +1,193 @@
+"""What an agent is given, and what rewards and scores make of its result."""
+
+import math
+
+import pytest
+
+from lit_rlhf import GRPO, PPO, ExperienceDataModule, Reward, UsageError
+from tests.agents.episodes import Client, play_agent, user, with_client, zero
+from tests.environments.common import Echo, Player, add, make_agent, roll_out, says
+from tests.runs import fit, make_data
+
+
+def keywords_for(row, **data):
+    given = {}
+
+    def agent(base_url, api_key, **keywords):
+        given.update(keywords)
+        Client(base_url, api_key).ask("Go.")
+
+    module = make_agent(says("Yes."), zero, agent=agent)
+    prompts = ExperienceDataModule(**data).render([row], module.tokenizer, room=None, tasks=module.tasks)
+    module.roll_out(prompts, key=("test",), group_size=1)
+    return given
+
+
+def test_an_agent_gets_the_rows_columns_and_the_prompt_as_the_data_options_shape_it():
+    given = keywords_for({"question": "Why?", "answer": "So.", "level": 3})
+    assert isinstance(given.pop("seed"), int)
+    assert given == {
+        "model": "policy",
+        "prompt": "Why?",
+        "question": "Why?",
+        "answer": "So.",
+        "ground_truth": "So.",
+        "level": 3,
+    }
+    assert keywords_for({"prompt": "Why?"}, template="Q: {prompt}")["prompt"] == "Q: Why?"
+    assert keywords_for([user("Why?")])["prompt"] == [user("Why?")]
+    with_system = keywords_for("Why?", system_prompt="Be brief.")["prompt"]
+    assert with_system == [{"role": "system", "content": "Be brief."}, user("Why?")]
+    assert keywords_for({"width": 2, "seed": 7}) == {"model": "policy", "width": 2, "seed": 7}
+
+
+def test_a_group_shares_its_seed_and_an_agent_that_needs_no_row_needs_no_data():
+    def agent(base_url, api_key, seed):
+        Client(base_url, api_key).ask("Go.")
+        return seed % 1000
+
+    recorder = fit(make_agent(says("Yes."), None, agent=agent), ExperienceDataModule(prompts_per_round=2))
+    first, second, third, fourth = recorder.rounds[0].scores.tolist()
+    assert first == second != third == fourth
+
+
+def ask(base_url, api_key):
+    return Client(base_url, api_key).ask("Go.")
+
+
+def offsets(token_offsets):
+    return [0.0] * len(token_offsets)
+
+
+@pytest.mark.parametrize(
+    ("module", "data", "message"),
+    [
+        ({"tools": [add]}, {}, "runs its own tools"),
+        ({"environment_factory": Echo}, {}, "runs its own tools"),
+        ({"max_reply_chars": 5}, {}, "runs its own tools"),
+        ({"tool_workers": 2}, {}, "`tool_workers` runs the functions of `tools`"),
+        ({"agent": lambda prompt: 0}, {}, "must take `base_url` and `api_key`"),
+        ({"agent": lambda base_url, api_key, topic: 0}, {}, "The agent needs `topic`. Available: prompt, base_url"),
+        ({"reward": offsets}, {}, "takes `token_offsets`"),
+        ({"reward": None}, {}, "returned 'Yes.', which is no score"),
+        ({}, {"prefill": "Well"}, "`prefill` would have no effect"),
+        ({}, {"system_prompt": "Be brief."}, "`system_prompt` shapes the keyword `prompt`"),
+        ({}, {"template": "Q: {prompt}"}, "`template` shapes the keyword `prompt`"),
+    ],
+)
+def test_what_makes_no_sense_beside_an_agent_is_refused(module, data, message):
+    with pytest.raises(UsageError, match=message):
+        fit(make_agent(says("Yes."), **{"agent": ask, "reward": zero} | module), make_data(**data))
+
+
+def completions_of(play):
+    seen = []
+
+    def reward(completions):
+        seen.extend(completions)
+        return [0.0]
+
+    play_agent(play, Player(lambda text: "Summary." if "Sum up" in text else "Answer."), reward)
+    return seen
+
+
+def test_the_completion_is_the_result_or_the_only_last_reply_and_never_a_guess():
+    assert completions_of(lambda client: client.ask("Sum up") + client.ask("Go.").lower()) == ["Summary.answer."]
+    assert completions_of(lambda client: [client.ask("Go.")]) == ["Answer."]
+    with pytest.raises(UsageError, match="has 2 branches, and the agent did not return which reply is its answer"):
+        completions_of(lambda client: [client.ask("Sum up"), client.ask("Go.")])
+
+
+def test_rewards_get_the_result_and_the_tokens_of_every_branch():
+    def reward(agent_results, completion_ids):
+        return [agent_results[0]["answer"] + len(completion_ids[0])]
+
+    def play(client):
+        client.ask("One.")
+        client.ask("Two.")
+        return {"answer": 100}
+
+    sample = play_agent(play, says("Yes."), reward)
+    assert (sample.score.total, sample.score.by_role, sample.turns.result) == (110, {}, "{'answer': 100}")
+    with pytest.raises(UsageError, match="a score for each token, but the agent's episode has several"):
+        play_agent(play, says("Yes."), lambda completion_ids: [[1.0] * len(completion_ids[0])])
+
+
+def playing(result):
+    def play(client):
+        client.ask("Move.", model="policy:x")
+        client.ask("Move.", model="policy:o")
+        return result
+
+    return play
+
+
+def test_scores_by_role_stand_alone_or_add_to_a_reward():
+    alone = play_agent(playing({"x": 1, "o": -3}), says("Yes."), None).score
+    assert (alone.total, alone.by_role) == (-1, {"x": 1, "o": -3})
+    beside = play_agent(playing({"x": 1, "o": -3}), says("Yes."), lambda completions: [10.0]).score
+    assert (beside.total, beside.by_role) == (9, {"x": 11, "o": 7})
+    logged_only = play_agent(playing({"x": 1, "o": None}), says("Yes."), Reward(zero, weight=0)).score
+    assert (logged_only.total, logged_only.by_role["x"]) == (1, 1)
+    assert math.isnan(logged_only.by_role["o"])
+
+
+@pytest.mark.parametrize(
+    ("result", "reward", "message"),
+    [
+        ({"x": 1}, zero, "none for o, which called the model too"),
+        ({"white": 1, "black": 0}, None, "which is no score"),
+        ({"x": 1, "o": math.inf}, None, "Return a finite one"),
+    ],
+)
+def test_scores_that_do_not_fit_the_roles_are_refused(result, reward, message):
+    with pytest.raises(UsageError, match=message):
+        play_agent(playing(result), says("Yes."), reward)
+
+
+def scripted_by_row(results):
+    """Return an agent of two roles that returns its row's results in turn. For "loop", it runs into `max_turns`."""
+    remaining = {row: iter(values) for row, values in results.items()}
+
+    def agent(base_url, api_key, prompt):
+        result = next(remaining[prompt])
+        client = Client(base_url, api_key)
+        playing(None)(client)
+        while result == "loop":
+            client.ask("Again.", model="policy:x")
+        return result
+
+    return agent
+
+
+@pytest.mark.parametrize(
+    ("results", "reward", "expected"),
+    [
+        ([1.0, 0.5], None, 0.0),
+        ([-2.0, -5.0], None, -5.0),
+        ([{"x": 1, "o": -1}, {"x": 0, "o": 0}], None, -1.0),
+        ([{"x": 1, "o": -1}, {"x": 0, "o": 0}], lambda agent_results: [3.0] * 3, 2.0),
+        ([-2.0, -5.0], lambda agent_results: [3.0] * 3, 3.0),
+    ],
+)
+def test_running_into_a_limit_never_scores_better_than_finishing(results, reward, expected):
+    agent = scripted_by_row({"a": results[:1], "b": results[1:], "c": ["loop"]})
+    groups = roll_out(make_agent(says("Yes."), reward, agent=agent, max_turns=3), ["a", "b", "c"])
+    assert groups[2][0].score.total == expected
+
+
+@pytest.mark.parametrize("algorithm", [GRPO, PPO])
+def test_a_zero_sum_group_is_not_a_zero_variance_group_and_each_role_has_its_metric(algorithm):
+    win, loss = {"x": 1, "o": -1}, {"x": -1, "o": 1}
+    agent = scripted_by_row({"same": [win, win], "mixed": [win, loss]})
+    module = make_agent(says("Yes."), None, agent=agent, algorithm=algorithm, refill_tries=1)
+    recorder = fit(module, make_data(["same", "mixed"], prompts_per_round=1, shuffle=False))
+    metrics = recorder.metrics[0]
+    assert (metrics["completion/tied"], metrics["reward/role/x"], metrics["reward/role/o"]) == (0.5, 0.5, -0.5)
+    assert sorted(recorder.rounds[0].scores.tolist()) == [-1, -1, 1, 1]
+
+
+def test_an_agent_cannot_call_its_own_modules_generate():
+    modules = []
+    modules.append(make_agent(says("Yes."), zero, agent=with_client(lambda _: modules[0].generate(["Go."]))))
+    assert "inside this module's own tool, environment or agent" in roll_out(modules[0])[0][0].fault
