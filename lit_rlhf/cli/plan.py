@@ -35,7 +35,7 @@ def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardw
     if isinstance(module, SamplingModule):
         open_prompts(module, data)
     plan = make_plan(module.describe_job(hardware, data.workload(module)))
-    for section in (_describe_job(plan), _describe_phases(plan), _describe_sizes(plan)):
+    for section in (_describe_job(plan, module), _describe_phases(plan), _describe_sizes(plan)):
         print(section, end="\n\n")
     if not plan.fits:
         print(explain_misfit(plan))
@@ -101,7 +101,7 @@ def _device_count(devices: int | str | list[int], available: int) -> int:
     return int(devices)
 
 
-def _describe_job(plan: Plan) -> str:
+def _describe_job(plan: Plan, module: PolicyModule) -> str:
     """Return the lines on the models, the hardware and the longest sequence."""
     job = plan.job
     lines = []
@@ -111,7 +111,9 @@ def _describe_job(plan: Plan) -> str:
         lines.append(f"Reward model: {model.parameters:,} parameters, in {gigabytes(model.weight_bytes)}.")
     lines.append(_describe_hardware(plan))
     content = "one example"
-    if job.workload.sampled_sequences:
+    if isinstance(module, SamplingModule) and module.agent is not None:
+        content = "the largest episode of the agent that `sampling.max_new_tokens` allows"
+    elif job.workload.sampled_sequences:
         content = "the longest prompt and `sampling.max_new_tokens`"
     lines.append(f"Longest sequence: {job.workload.longest_sequence:,} tokens, for {content}.")
     return "\n".join(lines)

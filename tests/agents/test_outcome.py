@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from lit_rlhf import GRPO, PPO, ExperienceDataModule, Reward, UsageError
+from lit_rlhf import GRPO, PPO, ExperienceDataModule, UsageError
+from lit_rlhf.rewards import Reward
 from tests.agents.episodes import Client, play_agent, user, with_client, zero
 from tests.environments.common import Echo, Player, add, make_agent, roll_out, says
 from tests.runs import fit, make_data
