@@ -324,8 +324,16 @@ class Sample:
 
     @property
     def images(self) -> Placed:
-        """The images of the prompt and of the replies, with their places counted from the start of the prompt."""
-        return self.trajectory.sequences[-1].images
+        """The images of the prompt and of the replies, with their places counted from the start of the prompt.
+
+        An image that several of an agent's sequences hold is given once, with its place in the first of them.
+        """
+        first, *later = self.trajectory.sequences
+        images = first.images
+        for sequence in later:
+            seen = {placed.image for placed in images}
+            images += tuple(placed for placed in sequence.images if placed.image not in seen)
+        return images
 
 
 class Sampler(Protocol):

@@ -1,12 +1,22 @@
 """What the policy reads and what is trained, for every way in which a request can follow from earlier ones."""
 
+import asyncio
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lit_rlhf import AsyncSampler, Episode
+from lit_rlhf.agents.calls import Call
+from lit_rlhf.agents.episode import AgentEpisode, Limits
+from lit_rlhf.chat.conversation import Conversation
+from lit_rlhf.chat.template import ChatTemplate
+from lit_rlhf.chat.turns import TurnFormat
+from lit_rlhf.core.concurrency import wait_for
+from lit_rlhf.generation.backends import Backend
 from tests.agents.episodes import LOOK_UP_TOOL, assistant, play_agent, user
+from tests.environments import test_real_templates as with_tools
 from tests.environments.common import END, Player, add, call, chatml_tokenizer, play, says
 
 TOKENIZER = chatml_tokenizer()
@@ -194,8 +204,6 @@ class Twins(AsyncSampler):
         pass
 
     async def generate(self, policy, request, sampling):
-        import asyncio
-
         text = "End."
         if request.prompt_ids == rendered([user("Go.")]):
             number, self.openings = self.openings, self.openings + 1
@@ -248,3 +256,63 @@ def test_a_role_that_takes_over_a_history_owns_only_its_own_replies():
     assert trained(sample) == sampled(sampler)
     owned = {sequence.role: sequence.episode.num_chosen for sequence in sample.trajectory.sequences}
     assert owned == {"writer": 4, "critic": 6, "": 3}
+
+
+def test_a_prefill_is_context_and_a_reply_that_was_cut_off_goes_on_in_its_own_ids():
+    def messages(client, turns, max_tokens=99):
+        return client.post("/v1/messages", messages=turns, max_tokens=max_tokens)["content"][0]["text"]
+
+    def prefill(client):
+        start = "It is" + messages(client, [user("Go."), assistant("It is")], max_tokens=3)
+        whole = start + messages(client, [user("Go."), assistant(start)])
+        messages(client, [user("Go."), assistant(whole), user("Why?")])
+        return whole
+
+    sampler = in_turn(" blue", "ue now.", "So.")
+    sample = play_agent(prefill, sampler)
+    assert sample.text == "It is blue now."
+    assert contexts(sampler)[0] == rendered([user("Go.")]) + ids_of("It is")
+    assert contexts(sampler)[2] == rendered([user("Go."), assistant("It is blue now."), user("Why?")])
+    assert len(sample.trajectory.sequences) == 1
+    assert trained(sample) == sampled(sampler)
+
+
+def replayed_as_an_agent(sample, turn_format, stop_ids):
+    """Return the sequences of an agent that sends the messages of an episode with tools, and gets the same turns."""
+    episode = sample.episode
+    runs = itertools.groupby(zip(episode.ids, episode.action_mask, strict=True), key=lambda pair: pair[1])
+    turns = iter([[token for token, _ in run] for is_sampled, run in runs if is_sampled])
+
+    class Scripted(Backend):
+        async def complete(self, request):
+            ids = next(turns)
+            return Episode(ids=ids, logprobs=[-1.0] * len(ids))
+
+    limits = Limits(calls=None, tokens=9999, free_tokens=9999, context_length=None)
+    agent = AgentEpisode(Scripted(stop_ids), turn_format, limits, seed=0, group=0)
+    history = Conversation(sample.prompt.content, sample.turns.tools)
+    for message in sample.turns.messages:
+        if message["role"] == "assistant":
+            wait_for(agent.answer(Call(model="", conversation=Conversation.of(history))))
+        history.append({key: value for key, value in message.items() if key != "reasoning_content"})
+    return agent.tree.sequences()
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "llama3_1", "gptoss"])
+def test_in_real_templates_an_agent_has_the_tokens_of_an_episode_with_tools(name, monkeypatch):
+    played = with_tools.played
+    compared = []
+
+    def played_twice(tokenizer, script, tasks):
+        sample, asked = played(tokenizer, script, tasks)
+        turn_format = TurnFormat(tokenizer, ChatTemplate(tokenizer))
+        stop_ids = turn_format.stop_ids | {tokenizer.eos_token_id}
+        assert tuple(replayed_as_an_agent(sample, turn_format, stop_ids)) == sample.trajectory.sequences
+        compared.append(sample)
+        return sample, asked
+
+    monkeypatch.setattr(with_tools, "played", played_twice)
+    for kind, turns in with_tools.EPISODES.items():
+        with_tools.check(name, turns, by_stop_string=kind == "stop strings")
+    assert len(compared) >= 5

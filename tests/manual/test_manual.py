@@ -48,7 +48,7 @@ def make_stand_ins(code):
             labels = dict(enumerate(["NEGATIVE", "POSITIVE"] if "sst-2" in name else ["reward"]))
             save_model(name, kind=transformers.AutoModelForSequenceClassification, id2label=labels, pad_token_id=0)
         elif LANGUAGE_MODELS.search(name):
-            tokenizer = chatml_tokenizer() if "tools=" in code else make_tokenizer()
+            tokenizer = chatml_tokenizer() if re.search("tools=|agent=", code) else make_tokenizer()
             save_model(name, tokenizer=tokenizer, max_position_embeddings=1024)
 
 
