@@ -71,6 +71,7 @@ class Experience:
         origins: (N,) with `contexts`, the number of the prompt from which each completion's episode began.
         roles: (N,) a number for each completion's role, or None if there is only one.
         is_divisible: Whether the loss allows a completion's sequences to go to different micro-batches.
+        actions_per_completion: With `is_divisible`, the round's mean number of sampled tokens in a completion.
         together: The pair size: each run of this many completions stays in one micro-batch.
         abandoned: Whether the round was stopped early.
         policy_version: The optimizer steps that the weights had taken when they sampled the round.
@@ -87,6 +88,7 @@ class Experience:
     origins: Tensor | None = None
     roles: Tensor | None = None
     is_divisible: bool = False
+    actions_per_completion: float = 0.0
     together: int = 1
     abandoned: bool = False
     policy_version: int = 0

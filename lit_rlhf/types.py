@@ -1,5 +1,6 @@
 """The values that pass between the data, the sampler, the rewards and the learner."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypedDict
@@ -274,7 +275,10 @@ class Trajectory:
         return sum(sequence.episode.num_chosen for sequence in self.sequences)
 
     def by_role(self) -> "dict[str, Trajectory]":
-        """Return the part of each role that took a turn, with that role's score."""
+        """Return the part of each role that took a turn, with that role's score.
+
+        A role to which the agent gave no score, such as a simulated user, is left out if another has one.
+        """
         last_role = self.sequences[-1].role
         parts = {}
         for role in dict.fromkeys(sequence.role for sequence in self.sequences):
@@ -283,7 +287,8 @@ class Trajectory:
             if role != last_role:
                 score = replace(score, per_token=None)
             parts[role] = replace(self, sequences=sequences, score=score)
-        return parts
+        scored = {role: part for role, part in parts.items() if not math.isnan(part.score.total or 0.0)}
+        return scored or parts
 
 
 @dataclass(frozen=True, kw_only=True)

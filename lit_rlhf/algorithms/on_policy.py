@@ -55,8 +55,8 @@ class OnPolicyModule(SamplingModule):
     # This allows two savings: completions whose advantages are all 0 skip the forward pass, and an asynchronous round
     # skips the extra pass for `old_logprobs`. A subclass does not inherit it, since its loss may need either.
     allows_shortcuts = False
-    # Whether no token's loss depends on other tokens of its completion. An agent's episode that is too large for memory
-    # can then go to several micro-batches. A subclass does not inherit this either.
+    # Whether no token's loss depends on other tokens of its completion. An agent's episode that is too large for one
+    # micro-batch can then go to several. A subclass does not inherit this either.
     has_token_losses = False
 
     early_stop_kl = read_only("_step_limits.early_stop_kl")
@@ -163,6 +163,8 @@ class OnPolicyModule(SamplingModule):
         experience.is_stale = experience.policy_version != self.global_step
         if experience.contexts:
             experience.is_divisible = self.has_token_losses and not self._pools_tokens()
+            actions = F.sequence_sum(experience.chosen.long(), experience.lengths)
+            experience.actions_per_completion = float(actions.sum() / actions.count_nonzero().clamp(min=1))
         experience = self._shape_scores(experience)
         experience = self.select_completions(experience)
 
@@ -320,7 +322,7 @@ class OnPolicyModule(SamplingModule):
         old_logprobs = logprobs if batch.is_only_step else batch.old_logprobs
         if batch.old_logprobs is None and batch.reference_logprobs is not None and not batch.filler:
             # This is the policy's only pass over a stale round, so `make_experience` could not log the KL.
-            self.track("kl/reference", _nats_to_reference(batch, old_logprobs))
+            self._track_kl_in_batch(batch, old_logprobs)
         ratio = (logprobs - old_logprobs).clamp(max=MAX_LOG_RATIO).exp()
         kl_to_old_policy = F.kl_k3(old_logprobs, logprobs)
         self._step_limits.add(ratio, kl_to_old_policy, batch.mask)
@@ -330,6 +332,12 @@ class OnPolicyModule(SamplingModule):
         if batch.sampler_logprobs is not None and not batch.policy_lag:
             self.track("policy/sampler_gap", (logprobs - batch.sampler_logprobs).abs(), batch.mask)
         return output, old_logprobs
+
+    def _track_kl_in_batch(self, batch: Batch, logprobs: Tensor) -> None:
+        if batch.is_divisible:  # A row may be part of a completion, so the mean is taken over tokens, and scaled.
+            self.track("kl/reference", _token_kl(batch, logprobs) * batch.actions_per_completion, batch.chosen)
+        else:
+            self.track("kl/reference", _nats_to_reference(batch, logprobs))
 
     def compared_distribution(self, batch: Batch) -> Compared:
         """Return the distribution that `evaluate` measures its output's `kl` against, or None."""
@@ -397,14 +405,19 @@ def _check_options(options: OnPolicyOptions) -> None:
         require_count("reference_refresh", options["reference_refresh"])
 
 
-def _nats_to_reference(experience: Experience, logprobs: Tensor) -> Tensor:
-    """Return each completion's KL to the reference, with shape (N,). It is NaN after an environment error."""
+def _token_kl(experience: Experience, logprobs: Tensor) -> Tensor:
+    """Return each token's estimate of the KL to the reference, with shape (T,)."""
     assert experience.reference_logprobs is not None
     token_kl = F.kl_k1(logprobs, experience.reference_logprobs)
     if experience.is_stale and experience.sampler_logprobs is not None:
         # Without importance weights, the estimate on samples of earlier weights is far too low.
         token_kl = token_kl * (logprobs - experience.sampler_logprobs).clamp(max=MAX_LOG_RATIO).exp()
+    return token_kl
+
+
+def _nats_to_reference(experience: Experience, logprobs: Tensor) -> Tensor:
+    """Return each completion's KL to the reference, with shape (N,). It is NaN after an environment error."""
     action_mask = experience.chosen
-    nats = F.sequence_sum(token_kl.where(action_mask, 0), experience.lengths)
+    nats = F.sequence_sum(_token_kl(experience, logprobs).where(action_mask, 0), experience.lengths)
     has_actions = F.sequence_sum(action_mask.long(), experience.lengths) > 0
     return nats.where(has_actions, torch.nan)

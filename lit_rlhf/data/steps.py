@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lit_rlhf.core.errors import UsageError
-from lit_rlhf.data.trees import parts_that_fit, segments_of
+from lit_rlhf.data.trees import cuts_between, segments_of
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.rollout.round import TrainerState
@@ -221,12 +221,12 @@ def step_batches(
 
 
 def _divide_large_episodes(step: Experience, rows: Tensor, budget: TokenBudget) -> tuple[Experience, Tensor]:
-    """Give an episode that does not fit in memory several rows. Return the step, and what has become of `rows`."""
+    """Give an episode that is too large several rows. Return the step, and what has become of `rows`."""
     is_padded = budget.layout == "padded"
-    episodes = zip(step.contexts, step.branches(), strict=True)
-    parts = [
-        parts_that_fit(contexts, branches, budget.capacity, is_padded=is_padded) for contexts, branches in episodes
-    ]
+    parts = []
+    for contexts, branches in zip(step.contexts, step.branches(), strict=True):
+        starts = cuts_between(branches, budget.tokens, budget.capacity, is_padded=is_padded)
+        parts.append([contexts[start:stop] for start, stop in pairwise([*starts, len(contexts)])])
     old_rows = torch.repeat_interleave(torch.tensor([len(row) for row in parts]))
     if len(old_rows) == len(step):
         return step, rows
@@ -240,11 +240,10 @@ class Arrangement(NamedTuple):
     needs_checkpointing: bool
 
 
-class _Shared(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Shared:
     """Tokens that the items of one micro-batch pay for once: a group's prompt, or a segment of a prefix tree."""
 
-    group: int
-    number: int
     tokens: int
     cost: float
 
@@ -310,12 +309,13 @@ def _items(step: Experience, rows: list[int], budget: TokenBudget, rows_per_item
         shared_lengths = prompt_lengths
 
     items = []
+    shared: dict[int, tuple[_Shared]] = {}
     for start in range(0, len(rows), rows_per_item):
         item_rows = rows[start : start + rows_per_item]
         group = groups[item_rows[0]]
-        shared_prompt = 0
-        if budget.layout == "shared":
-            shared_prompt = len(step.prompts[group])
+        if group not in shared:
+            prompt_tokens = shared_lengths[item_rows[0]]
+            shared[group] = (_Shared(prompt_tokens, budget.cost_of(prompt_tokens, 0)),)
         tokens = 0
         cost = 0.0
         for row in item_rows:
@@ -324,8 +324,7 @@ def _items(step: Experience, rows: list[int], budget: TokenBudget, rows_per_item
                 context = shared_lengths[row]
             tokens += lengths[row] - context
             cost += budget.cost_of(lengths[row] - context, context)
-        prompt = _Shared(group, 0, shared_prompt, budget.cost_of(shared_prompt, 0))
-        items.append(_Item(item_rows, group, tokens, cost, (prompt,)))
+        items.append(_Item(item_rows, group, tokens, cost, shared[group]))
     return items
 
 
@@ -342,14 +341,14 @@ def _tree_items(step: Experience, rows: list[int], budget: TokenBudget, rows_per
         tokens = [len(each) for each in branches]  # As elsewhere, a sequence's last token counts too.
         costs = list(map(float, tokens))
         shared: list[list[_Shared]] = [[] for _ in members]
-        for number, segment in enumerate(segments_of(branches)):
-            cost = budget.cost_of(segment.tokens, segment.position)
+        for segment in segments_of(branches):
+            part = _Shared(segment.tokens, budget.cost_of(segment.tokens, segment.position))
             for user in segment.users:
                 if len(segment.users) == 1:
-                    tokens[user] += segment.tokens
-                    costs[user] += cost
+                    tokens[user] += part.tokens
+                    costs[user] += part.cost
                 else:
-                    shared[user].append(_Shared(origin, number, segment.tokens, cost))
+                    shared[user].append(part)
         for index, item_rows in enumerate(members):
             if budget.layout == "repeated":  # Recurrent layers read each branch from its start, a few at a time.
                 costs[index] += sum(len(branch.ids) for branch in branches[index])
@@ -363,7 +362,7 @@ def _sorted_rows(items: list[_Item]) -> list[int]:
 
 def _shared(items: list[_Item]) -> dict[_Shared, None]:
     """Return what these items share with any others, as an ordered set."""
-    return dict.fromkeys([part for item in items for part in item.shared])
+    return {part: None for item in items for part in item.shared}
 
 
 def _tokens(items: list[_Item]) -> int:
@@ -378,8 +377,12 @@ def _cost(items: list[_Item]) -> float:
 
 def _cut_to_fit(group: list[_Item], limit: int, fewest: int = 1) -> list[list[_Item]]:
     """Cut a group into few pieces of about equal size, each of which fits `limit` with its copy of the prompt."""
-    prompt_tokens = sum(part.tokens for part in set(group[0].shared).intersection(*(item.shared for item in group)))
-    sizes = [item.tokens + sum(part.tokens for part in item.shared) - prompt_tokens for item in group]
+    sizes = [item.tokens for item in group]
+    in_all = set(group[0].shared)
+    if any(item.shared != group[0].shared for item in group):  # In a prefix tree, some share more than others.
+        in_all.intersection_update(*(item.shared for item in group))
+        sizes = [item.tokens + sum(part.tokens for part in item.shared if part not in in_all) for item in group]
+    prompt_tokens = sum(part.tokens for part in in_all)
     return _pack([[item] for item in group], sizes, max(1, limit - prompt_tokens), fewest=fewest)
 
 

@@ -1,4 +1,4 @@
-"""Counts the tokens that a pass computes for agents' episodes, and divides an episode that is too large for memory."""
+"""Counts the tokens that a pass computes for agents' episodes, and divides an episode that is too large."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -7,7 +7,8 @@ from itertools import chain, pairwise
 from typing import NamedTuple
 
 from lit_rlhf.core.prefix_tree import Branch, PrefixTree, longest_first
-from lit_rlhf.experience import Context
+
+_MOST_REPEATED = 0.05  # An episode that fits in memory is divided only if that adds at most this share to its tokens.
 
 
 class Segment(NamedTuple):
@@ -38,23 +39,42 @@ def segments_of(completions: Sequence[Sequence[Branch]]) -> list[Segment]:
     return [Segment(stop - start, positions[start], frozenset(users[start])) for start, stop in pairwise(cuts)]
 
 
-def parts_that_fit(
-    contexts: Sequence[Context], branches: Sequence[Branch], limit: float, *, is_padded: bool
-) -> list[list[Context]]:
-    """Cut a completion's sequences into consecutive parts of at most `limit` tokens, or of its longest sequence's."""
+def cuts_between(branches: Sequence[Branch], budget: int, capacity: float, *, is_padded: bool) -> list[int]:
+    """Return the index of the first branch in each part of a completion.
+
+    Each part reads its own copy of what it shares with the others. So the parts fit the `budget` if they share little,
+    as after summaries, and are otherwise as large as the memory's `capacity` allows.
+    """
+    if len(branches) * max(len(branch.ids) + 1 for branch in branches) <= budget:
+        return [0]
+    few_starts, fewest_tokens = _fill_parts(branches, capacity, is_padded)
+    starts, tokens = _fill_parts(branches, budget, is_padded)
+    if tokens <= (1 + _MOST_REPEATED) * fewest_tokens:
+        return starts
+    return few_starts
+
+
+def _fill_parts(branches: Sequence[Branch], limit: float, is_padded: bool) -> tuple[list[int], int]:
+    """Fill parts of at most `limit` tokens, or of the longest branch's. Return their starts, and all their tokens."""
     longest = max(len(branch.ids) for branch in branches)
     limit = max(limit, longest + 1)
-    if len(branches) * (longest + 1) <= limit:
-        return [list(contexts)]
-    parts: list[list[Context]] = [[]]
+    starts = [0]
+    sizes = [0]
     tree = PrefixTree()
-    for context, branch in zip(contexts, branches, strict=True):
-        tree.add(branch)
-        count = len(parts[-1]) + 1
-        tokens = count * longest if is_padded else tree.stop
-        if tokens + count > limit:
-            parts.append([])
+
+    def size_with(index: int) -> int:
+        count = index + 1 - starts[-1]
+        if is_padded:
+            return count * (longest + 1)
+        tree.add(branches[index])
+        return tree.stop + count
+
+    for index in range(len(branches)):
+        size = size_with(index)
+        if size > limit:
+            starts.append(index)
+            sizes.append(0)
             tree = PrefixTree()
-            tree.add(branch)
-        parts[-1].append(context)
-    return parts
+            size = size_with(index)
+        sizes[-1] = size
+    return starts, sum(sizes)

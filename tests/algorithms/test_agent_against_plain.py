@@ -133,6 +133,7 @@ def first_step(folder, strategy, algorithm, options, has_roles, has_reward):
     callbacks = [L.pytorch.callbacks.LambdaCallback(on_train_start=keep_head)]
     run = fit(module, make_data(TOPICS, prompts_per_round=2), callbacks=callbacks, devices=ranks, strategy=strategy)
     assert module.policy.fast
+    assert module.expects_branches
     by_rank = [sampler.calls] * ranks
     if ranks > 1:
         dist.all_gather_object(by_rank, sampler.calls)

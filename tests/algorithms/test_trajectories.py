@@ -1,6 +1,7 @@
 """An episode with several token sequences has one advantage for each role, and each token is trained in its context."""
 
 import copy
+import math
 import random
 from dataclasses import replace
 
@@ -234,6 +235,33 @@ def test_all_roles_of_an_episode_are_truncated_or_none_and_a_failed_episode_trai
     assert experience.truncated.tolist() == [True, False, True, False, False]
     assert experience.scores.nan_to_num(-1).tolist() == [1, 1, 2, 2, -1]
     assert experience.mask.tolist() == [True] * 8 + [False]
+
+
+def test_a_role_without_a_score_costs_no_pass():
+    sequences = tuple(TokenSequence(prompt_ids=[3], episode=Episode(ids=[ord(role)]), role=role) for role in "ab")
+    scores = [Score(total=1.0, by_role={"a": score, "b": math.nan}) for score in (1.0, math.nan)]
+    experience = Experience.from_trajectories([[Trajectory(sequences=sequences, score=score)] for score in scores])
+    assert list(map(chr, experience.ids)) == ["a", "a", "b"]
+
+
+def test_a_stale_rounds_kl_is_logged_for_whole_episodes_though_they_are_divided():
+    class WithLogprobs(PlaysAgent):
+        def _replace(self, *arguments):
+            sample = super()._replace(*arguments)
+            *earlier, last = (
+                replace(each, episode=replace(each.episode, logprobs=[-3.0] * len(each.episode.ids)))
+                for each in sample.trajectory.sequences
+            )
+            return replace(sample, episode=last.episode, earlier_sequences=tuple(earlier))
+
+    def logged(objective):  # gspo keeps episodes whole. With a learning rate of 0, it changes nothing else.
+        reference = make_model(vocab_size=16, seed=1)
+        module = make_module(objective=objective, reference=reference, lr=0.0, micro_batch_tokens=16)
+        run = fit(module, make_data(rounds_ahead=1, prompts_per_round=1), callbacks=[WithLogprobs()], max_epochs=2)
+        assert run.rounds[1].old_logprobs is None
+        return run.metrics[1]["kl/reference"]
+
+    assert logged("ppo") == pytest.approx(logged("gspo"), rel=1e-5)
 
 
 def test_the_prompts_of_a_group_need_no_token_in_common():

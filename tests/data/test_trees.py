@@ -12,7 +12,7 @@ from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import pad
 from lit_rlhf.types import Episode, TokenSequence
-from tests.branching import distinct_tokens, experience_of, long_episode, random_episodes
+from tests.branching import distinct_tokens, experience_of, long_episode, random_episodes, tokens
 
 CPU = torch.device("cpu")
 
@@ -36,8 +36,8 @@ def computed(batch, layout="shared"):
 
 def test_a_step_fits_a_budget_of_exactly_its_tree_and_each_sequences_last_token():
     step = experience_of(*(random_episodes(seed, roles=("", "judge")) for seed in range(3)))
-    tokens = computed(step) + sum(map(len, step.contexts))
-    assert [len(micro_batches(step, TokenBudget(budget))[0]) for budget in (tokens, tokens - 1)] == [1, 2]
+    size = computed(step) + sum(map(len, step.contexts))
+    assert [len(micro_batches(step, TokenBudget(budget))[0]) for budget in (size, size - 1)] == [1, 2]
 
 
 @pytest.mark.parametrize("layout", ["shared", "repeated", "padded"])
@@ -59,6 +59,16 @@ def test_episodes_of_40_calls_train_on_at_most_their_distinct_tokens_and_keep_th
     by_rank = [sum(map(computed, batches)) for batches in micro_batches(step, TokenBudget(4096), ranks=2)]
     assert sum(by_rank) <= distinct_tokens(episodes)
     assert max(by_rank) < 1.05 * min(by_rank)
+
+
+def test_an_episode_that_fits_in_memory_is_divided_only_if_its_parts_share_little():
+    chance = random.Random(0)
+    summaries = [TokenSequence(prompt_ids=tokens(chance, 80, 80), episode=Episode(ids=[3] * 20)) for _ in range(20)]
+    retries = long_episode(chance, calls=40, retries=3)
+    step = experience_of([summaries], [retries])
+    step.is_divisible = True
+    (found,) = micro_batches(step, TokenBudget(500, capacity=5000))
+    assert sorted(len(contexts) for batch in found for contexts in batch.contexts) == [5] * 4 + [len(retries)]
 
 
 def test_roles_that_take_turns_in_one_context_share_a_micro_batch():

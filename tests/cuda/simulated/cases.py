@@ -14,6 +14,7 @@ from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.generation.sequence import Sequences
 from lit_rlhf.models.packing import Packing
 from tests.algorithms.offline.common import STAGES, assert_same_weights, make_examples, make_stage, train
+from tests.algorithms.test_trajectories import PlaysAgent
 from tests.cuda.simulated import cuda
 from tests.cuda.simulated.device import DEVICE, state
 from tests.cuda.simulated.launches import DECODE_CASES, launches_per_layer
@@ -103,6 +104,16 @@ def test_images_give_the_cpus_completions_and_weights(tmp_path, family, train):
     on_device = fit(modules[1], make_data(ROWS), **cuda.on_device())
     assert modules[1].policy.fast
     assert on_device.rounds[0].ids.tolist() == on_cpu.rounds[0].ids.tolist()
+    assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
+
+
+@pytest.mark.usefixtures("without_triton")
+def test_episodes_with_branches_and_roles_give_the_cpus_weights(monkeypatch):
+    monkeypatch.setattr(PPO, "expects_branches", True)
+    modules = [make_module(PPO, optimizer=sgd, micro_batch_tokens=64) for _ in range(2)]
+    for module, where in zip(modules, ({}, cuda.on_device()), strict=True):
+        fit(module, make_data(prompts_per_round=1), callbacks=[PlaysAgent(roles=True)], **where)
+    assert modules[1].policy.fast
     assert_same_weights(modules[1].cpu(), modules[0], atol=1e-5)
 
 
