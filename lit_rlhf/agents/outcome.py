@@ -51,7 +51,8 @@ class AgentOutcome:
     def added_to(self, sample: Sample, scorer: Scorer) -> Sample:
         """Return a scored sample with each role's total: the rewards' total plus the role's own score."""
         score = sample.score
-        if score.total is None:
+        total = score.total
+        if total is None:
             return sample
         assert sample.turns is not None
         require(
@@ -62,11 +63,11 @@ class AgentOutcome:
         by_role = self._by_role()
         reported = [own for own in by_role.values() if not math.isnan(own)]
         if scorer.agent_term:
-            reported.append(score.total)
+            reported.append(total)
             score = replace(score, by_role=by_role)
         elif by_role:
-            totals = {role: score.total + own for role, own in by_role.items()}
-            score = replace(score, total=score.total + (_mean(by_role) or 0.0), by_role=totals)
+            totals = {role: total + own for role, own in by_role.items()}
+            score = replace(score, total=total + (_mean(by_role) or 0.0), by_role=totals)
         if self.roles and (by_role or self._lacks_score_at_limit()):
             name = scorer.agent_term or _ROLE_TERM
             unnamed = _mean(by_role) or 0.0

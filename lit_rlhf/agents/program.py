@@ -53,6 +53,7 @@ class _Interruptible:
                 _raise_in_thread(threading.get_ident(), None)
 
     def interrupt(self) -> None:
+        """Raise `EpisodeOver` in the call, if it is still running."""
         with self._lock:
             if self._thread_id is not None:
                 _raise_in_thread(self._thread_id, ctypes.py_object(EpisodeOver))
@@ -150,11 +151,9 @@ class Programs:
             return await self._result_of(running, episode, None)
         except TimedOut as error:
             error.stack = thread.stack()
-            interruptible.interrupt()
             raise
         finally:
-            if episode.halted.done():
-                interruptible.interrupt()
+            interruptible.interrupt()
             running.cancel()
             thread.give_back()
 
@@ -214,7 +213,7 @@ class Programs:
         assert self._timeout is not None
         interval = self._timeout / _CHECKS_PER_DEADLINE
         ping = None
-        blocker = None
+        blocker: asyncio.Task | None = None
         while episode.is_waiting or time.monotonic() - episode.idle_since < self._timeout:
             if agent_loop is not None and (ping is None or ping.done()):
                 ping = agent_loop.ping()

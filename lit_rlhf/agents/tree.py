@@ -233,7 +233,7 @@ class MessageTree:
             require(processor, "it holds an image, and the policy reads only text.")
             assert processor is not None
             processor.admit(call.images[mark])
-        return self._format.tokenise(text, call.images, after=parent and parent.sampled)
+        return self._format.tokenise(text, call.images, after=parent.sampled if parent else None)
 
     # From answered calls to sequences
 

@@ -182,12 +182,15 @@ class AgentRunner:
             self._end_early(cause, subject=type(error).__name__, trace=trace)
 
     def _end_early(self, cause: str, *, subject: str, trace: str) -> None:
-        """End an episode whose agent has not returned. After a refusal for a limit, the policy is taken to be why."""
+        """End an episode whose agent has not returned. If the policy has run into a limit, that is taken to be why."""
         episode = self._episode
-        if episode.limit or episode.is_stuck_on_overflow:
-            self._end_at_limit(episode.limit or "max_tokens")
-        else:
+        if not (episode.limit or episode.is_stuck_on_overflow or self._has_cut_a_reply()):
             self._fail(cause, subject=subject, trace=trace)
+            return
+        self._end_at_limit(episode.limit or "max_tokens")
+        if not self.has_failed and not any(refusal in trace for refusal in episode.refusals):  # It may be a bug too.
+            heading = "The agent failed after the policy had run into a limit. Such an episode is scored."
+            self._task.report_once(f"agent {subject} at a limit", heading, trace)
 
     def _end_at_limit(self, ending: Ending) -> None:
         episode = self._episode

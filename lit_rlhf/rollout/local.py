@@ -194,7 +194,7 @@ class LocalRollout:
             thread=thread,
             groups=[index // self.rollout.group_size for index in indices],
             contexts=[runner.context_for_rewards() for runner in self._multi_turn if not runner.has_failed],
-            more_columns=self._agents and self._agents.columns_for_rewards(scorer),
+            more_columns=self._agents.columns_for_rewards(scorer) if self._agents else None,
         )
         score_by_index = dict(zip(indices, scores, strict=True))
         no_score = Score(terms=dict.fromkeys(scorer.names))

@@ -77,6 +77,16 @@ def test_an_agent_that_loops_on_the_refusal_is_scored_and_its_thread_is_ended(pl
     assert has_ended.wait(10)
 
 
+def test_an_agent_that_cannot_parse_a_runaway_reply_is_scored_and_its_error_is_shown(caplog):
+    def parse(client):
+        return float(client.ask("Go."))
+
+    sample = play_agent(parse, says("x" * 99), None, sampling=Sampling(max_new_tokens=20))
+    assert (sample.turns.ended, sample.score.total, sample.trajectory.num_chosen) == ("max_tokens", 0.0, 20)
+    assert "could not convert string to float" in caplog.text
+    assert play_agent(parse, says("x" * 9), None, sampling=Sampling(max_new_tokens=20)).score.total is None
+
+
 def test_a_frameworks_own_limit_on_turns_is_a_limit_too():
     class_of_sdk = type("MaxTurnsExceeded", (Exception,), {"__module__": "agents.exceptions"})
 
