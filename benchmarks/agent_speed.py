@@ -47,9 +47,10 @@ async def weather(city: str) -> str:
     Args:
         city: Where.
     """
-    _lookups[city] += 1  # A series for each city gives both sides the same waits, however their prompts interleave.
-    await asyncio.sleep(random.Random(f"{city} {_lookups[city]}").uniform(0.05, 2.0))
-    return caller._WEATHER
+    _lookups[city] += 1
+    number = _lookups[city]  # A series for each city gives both sides the same waits, however the prompts interleave.
+    await asyncio.sleep(random.Random(f"{city} {number}").uniform(0.05, 2.0))
+    return f"{10 + number} degrees and cloudy"  # With equal replies, an agent's episodes would copy each other's cache.
 
 
 async def weather_agent(base_url: str, api_key: str, model: str, prompt: list[dict]) -> str:
@@ -86,6 +87,7 @@ class Clock(L.Callback):
                 "wall": time.perf_counter() - self._wall,
                 "cpu": time.process_time() - self._cpu,
                 "sampling": float(trainer.callback_metrics["time/sample"]),
+                "training": float(trainer.callback_metrics["time/train"]),
                 "tokens": int(trainer.datamodule.experience.mask.sum()),
                 "calls": _lookups.total(),
             }
@@ -218,13 +220,13 @@ def report_time(model: str, arguments: argparse.Namespace) -> None:
         rounds = measure(side, model, arguments)
         medians[side] = {key: median(one[key] for one in rounds) for key in rounds[0]}
         print(
-            "{side:8} {wall:5.1f} s per round ({sampling:.1f} s sampling), {cpu:5.1f} s of CPU, {tokens:.0f} sampled "
-            "tokens, {calls:.0f} tool calls".format(side=side, **medians[side]),
+            "{side:8} {wall:5.1f} s per round ({sampling:.1f} s sampling, {training:.1f} s training), {cpu:5.1f} s of "
+            "CPU, {tokens:.0f} sampled tokens, {calls:.0f} tool calls".format(side=side, **medians[side]),
             flush=True,
         )
     ratios = {key: medians["agent"][key] / medians["tools"][key] for key in medians["tools"]}
     print("agent over tools: wall x{wall:.2f}, sampling x{sampling:.2f}, CPU x{cpu:.2f}".format(**ratios))
-    if (ratios["tokens"], ratios["calls"]) != (1, 1):
+    if abs(ratios["tokens"] - 1) > 0.01 or ratios["calls"] != 1:
         print("The two sides did not do the same work.")
 
 

@@ -281,3 +281,13 @@ def test_a_token_that_is_read_again_keeps_the_experts_that_it_was_sampled_with(t
     assert second.experts[: len(first.experts)].tolist() == first.experts.tolist()
     expected = plain_logprobs(model, history, second.ids, second.experts)
     assert second.logprobs == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+def test_a_call_copies_no_token_whose_experts_the_host_has_not_read_yet():
+    model = make_family("qwen3_moe").eval()
+    engine = engine_for_calls(model, routers=replaying(model).routers, stop_ids=(), engine={"steps_per_read": 4})
+    engine.scheduler.submit(call(text(9)))
+    for _ in range(2):  # These read its prompt, and launch its first decode steps.
+        engine.scheduler.collect(engine.step())
+    (reply,) = answer(engine, call([*text(9), 3, 4], 1))
+    assert_has_the_stock_experts(model, [*text(9), 3, 4], reply)
