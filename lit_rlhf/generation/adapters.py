@@ -111,6 +111,9 @@ class Backend:
         that it has handed out, so read those only afterwards.
         """
 
+    def free(self) -> None:
+        """Let go of the KV cache and of any gathered weights, since the rewards and the update need their memory."""
+
 
 class AsyncSampler(ABC):
     """The base of a sampler that takes requests while it works on others, as an inference server does.

@@ -65,6 +65,10 @@ class BatchedCalls(Backend, ABC):
         self._ended.add(episode)
         self._post(partial(self._forget, episode))
 
+    def free(self) -> None:
+        self._is_closed = True
+        self.rescore = None
+
     def _post(self, job: Callable[[], None]) -> None:
         self._inbox.append(job)
         self._has_news.set()
@@ -128,17 +132,17 @@ class EngineCalls(BatchedCalls):
     @classmethod
     @contextmanager
     def opened(cls, sampler: LocalSampler, policy: PolicyView, sampling: Sampling, run: Run) -> Iterator[Self]:
-        """Yield the backend on a new engine. Its KV cache is freed afterwards, for the rewards and the update."""
+        """Yield the backend on a new engine."""
         sequences = sampler.sequences(policy, sampling)
         scheduler = partial(CallScheduler, sequences=sequences, is_recurrent=contains_recurrent_layers(policy.model))
         with sampler.engine(policy.model, sequences, batch_invariant=True, make_scheduler=scheduler) as engine:
             backend = cls(engine, policy.stop_ids, run)
             sequences.on_forward = lambda *_: sampler.on_forward(len(backend._ended), backend._total_episodes)
-            try:
-                yield backend
-            finally:
-                backend._is_closed = True
-                del backend._engine, backend._scheduler
+            yield backend
+
+    def free(self) -> None:
+        super().free()
+        del self._engine, self._scheduler
 
     def _add(self, call: _OpenCall) -> None:
         self._open_calls[self._scheduler.submit(call.request)] = call
@@ -175,6 +179,10 @@ class SamplerCalls(BatchedCalls):
         self._sampling = sampling
         self._adds_logprobs = adds_logprobs
         self._waiting: dict[_OpenCall, tuple] = {}  # Each has the settings that a batch must share.
+
+    def free(self) -> None:
+        super().free()
+        del self._policy
 
     def _add(self, call: _OpenCall) -> None:
         request = call.request

@@ -210,7 +210,10 @@ class Backends:
                 backend.blocks_training = True
                 if isinstance(backend, BatchedCalls) and self._needs_rescoring(job, model):
                     backend.rescore = partial(rescore, self._networks.policy, model)
-                yield backend
+                try:
+                    yield backend
+                finally:
+                    backend.free()
 
     def _needs_rescoring(self, job: "SamplingJob", model: nn.Module) -> bool:
         if not job.logprobs_reach_the_loss or not self.builtin or is_sharded(model):
@@ -239,11 +242,7 @@ class Backends:
         else:
             sequences = sampler.sequences(policy, job.sampling)
             with sampler.engine(policy.model, sequences, batch_invariant=job.has_turns) as engine:
-                backend = _EngineBackend(engine, policy.stop_ids, run, in_order=in_order)
-                try:
-                    yield backend
-                finally:
-                    backend.free()
+                yield _EngineBackend(engine, policy.stop_ids, run, in_order=in_order)
 
 
 def _blocking_backend(
@@ -403,7 +402,6 @@ class _EngineBackend(_BatchingBackend):
         self._owners: dict[Any, LiveSequence] = {}
 
     def free(self) -> None:
-        """Let go of the KV cache at once, since the rewards and the update need its memory."""
         self._is_cancelled = True
         del self._engine
 

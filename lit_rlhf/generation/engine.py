@@ -29,6 +29,7 @@ from lit_rlhf.types import Request
 
 _GPU_STEPS_PER_READ = 4  # The host must read these steps' tokens, and plan further steps, in the time of as many.
 _MIN_GRAPH_TOKENS = 64  # A CUDA graph has room for completions of at least this length.
+_MIN_GRAPH_GROUP_SIZE = 16
 
 
 class _Launch(NamedTuple):
@@ -274,6 +275,8 @@ class Engine:
         # A kernel reads no page that a row does not have, so with one, room for whole completions costs nothing.
         min_pages = max_pages if self._kernel else self.cache.pages_for(_MIN_GRAPH_TOKENS)
         needed = needed._replace(own_pages=max(needed.own_pages, min_pages))
+        if self._kernel and self.scheduler.fills_gradually:  # Nor does room for the groups that are still to come.
+            needed = needed._replace(groups=MAX_ROWS, group_size=max(needed.group_size, _MIN_GRAPH_GROUP_SIZE))
         sizes = [max(old, _next_power_of_two(new)) for old, new in zip(self._graph_shape, needed, strict=True)]
         largest = DecodeShape._make(sizes)
         self._graph_shape = largest

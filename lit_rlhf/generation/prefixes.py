@@ -98,6 +98,8 @@ class CallScheduler(Scheduler):
             takes one of `max_rows` slots.
     """
 
+    fills_gradually = True
+
     def __init__(
         self, cache_tokens: int, max_new_tokens: int, max_rows: int, *, sequences: Sequences, is_recurrent: bool
     ) -> None:

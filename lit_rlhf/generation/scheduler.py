@@ -21,7 +21,12 @@ class Scheduler:
     active when its claim fits too. Most sequences stop long before `max_new_tokens`, so reserving that much would leave
     the cache mostly empty. If the pages do run out, a sequence is preempted: it frees its pages, and its completion is
     later recomputed in one prefill.
+
+    Attributes:
+        fills_gradually: Whether its sequences arrive one by one, so that later steps have more and larger groups.
     """
+
+    fills_gradually = False
 
     def __init__(self, cache_tokens: int, max_new_tokens: int, max_rows: int = MAX_ROWS) -> None:
         self.cache = KVCache()

@@ -12,12 +12,13 @@ from lit_rlhf import LoRA, Sampling
 from lit_rlhf.generation import builtin
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.models import network
+from tests.agents.episodes import RESEARCH
 from tests.environments.common import look_up
 from tests.families import make_family
 from tests.images.common import ROWS, save_vlm
 from tests.processes.jobs import make_strategy
 from tests.processes.launch import launch_shared
-from tests.runs import PROMPTS, fit, make_data, make_module, never_ties
+from tests.runs import PROMPTS, fit, make_data, make_module
 from tests.tiny import make_model
 
 
@@ -29,6 +30,8 @@ def run_of(kind, request):
         return save_vlm(request.getfixturevalue("tmp_path"), "gemma3"), ROWS, {"vision": {"train": True}}
     if kind == "tools":
         return request.getfixturevalue("caller"), PROMPTS, {"tools": [look_up], "sampling": Sampling(max_new_tokens=80)}
+    if kind == "agent":
+        return request.getfixturevalue("caller"), PROMPTS, RESEARCH
     if kind == "lora":
         return make_model(vocab_size=16), PROMPTS, {"lora": LoRA(r=2)}
     if kind == "patched":  # Hub kernels and accelerate's hooks set a `forward` on a module in these two ways.
@@ -62,9 +65,9 @@ def left_after_sampling(policy, prompts, options, **trainer_options):
         watch("cache", [engine.cache, engine.states, *(tensor for layer in engine.cache.layers for tensor in layer)])
         return stopped
 
-    def reward(completion_ids):
+    def reward(completions):
         alive.append({kind for kind, reference in watched if reference() is not None})
-        return never_ties(completion_ids)
+        return list(range(len(completions)))
 
     module = make_module(policy=policy, reward=reward, **{"sampling": Sampling(max_new_tokens=4)} | options)
     was_collecting = gc.isenabled()
@@ -84,7 +87,7 @@ def left_after_sampling(policy, prompts, options, **trainer_options):
 
 @pytest.mark.lengthy
 @pytest.mark.parametrize(
-    "kind", ["dense", "lora", "hybrid", "experts", "multimodal", "trained tower", "tools", "patched"]
+    "kind", ["dense", "lora", "hybrid", "experts", "multimodal", "trained tower", "tools", "agent", "patched"]
 )
 def test_the_cache_and_the_samplers_weights_are_freed_before_scoring(kind, request):
     assert left_after_sampling(*run_of(kind, request)) == ({"cache", "weights"}, set())
@@ -102,4 +105,13 @@ def on_sharded_ranks(policy, strategy, options):
 def test_so_is_the_gathered_copy_of_a_sharded_policy(base, strategy, options):
     made, alive = launch_shared(on_sharded_ranks, base, strategy, options)
     assert ("cache" if "lockstep" in options else "gathered weights") in made
+    assert not alive
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_an_agents_episodes_do_not_keep_that_copy(caller, fast_path):
+    options = RESEARCH | {"fast_path": fast_path, "importance_cap": 2.0}
+    made, alive = launch_shared(on_sharded_ranks, caller, "fsdp2", options)
+    assert "gathered weights" in made
     assert not alive

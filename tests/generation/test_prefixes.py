@@ -254,6 +254,20 @@ def test_a_context_far_past_max_new_tokens_needs_few_copies_of_the_cache_and_few
     assert graphs.captures <= 10
 
 
+@pytest.mark.usefixtures("kernels")
+def test_calls_that_arrive_one_by_one_share_one_graph(monkeypatch):
+    monkeypatch.setattr("lit_rlhf.generation.prefixes._FIRST_CACHE_TOKENS", 4096)
+    graphs = LikeCuda()
+    engine = engine_for_calls(llama(), max_new_tokens=40, stop_ids=(), engine={"graphs": graphs})
+    for episode in range(15):
+        engine.scheduler.submit(
+            call(text(9, episode // 5), episode, episode=episode, group=episode // 5, max_tokens=40)
+        )
+        for _ in range(2):
+            assert not engine.scheduler.collect(engine.step())
+    assert graphs.captures == 1
+
+
 @pytest.mark.parametrize("settings", ["roomy", "as on a GPU"])
 def test_every_reply_has_the_experts_of_its_whole_context(settings):
     model = make_family("qwen3_moe").eval()
