@@ -162,7 +162,7 @@ class OnPolicyModule(SamplingModule):
         experience.policy_version = collected.version
         experience.is_stale = experience.policy_version != self.global_step
         if experience.contexts:
-            experience.is_divisible = self.has_token_losses and not self._pools_tokens()
+            experience.is_divisible = self.divides_episodes
             actions = F.sequence_sum(experience.chosen.long(), experience.lengths)
             experience.actions_per_completion = float(actions.sum() / actions.count_nonzero().clamp(min=1))
         experience = self._shape_scores(experience)
@@ -180,6 +180,10 @@ class OnPolicyModule(SamplingModule):
         self._track_mean_and_std("advantage", vars(prepared).get("advantages"), prepared.mask)
         self._track_mean_and_std("return", vars(prepared).get("returns"), prepared.mask)
         return prepared.finite_where_masked()
+
+    @property
+    def divides_episodes(self) -> bool:
+        return self.has_token_losses and not self._pools_tokens()
 
     def _pools_tokens(self) -> bool:
         """Return whether an option makes a token's loss depend on the other tokens of its completion."""

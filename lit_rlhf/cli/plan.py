@@ -112,7 +112,8 @@ def _describe_job(plan: Plan, module: PolicyModule) -> str:
     lines.append(_describe_hardware(plan))
     content = "one example"
     if isinstance(module, SamplingModule) and module.agent is not None:
-        content = "the largest episode of the agent that `sampling.max_new_tokens` allows"
+        part = "longest branch" if module.divides_episodes else "largest episode"
+        content = f"the agent's {part} that `sampling.max_new_tokens` and the context allow"
     elif job.workload.sampled_sequences:
         content = "the longest prompt and `sampling.max_new_tokens`"
     lines.append(f"Longest sequence: {job.workload.longest_sequence:,} tokens, for {content}.")

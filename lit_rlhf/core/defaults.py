@@ -74,6 +74,12 @@ def free_opening_tokens(prompt_tokens: int, context: int | None) -> int:
     return min(tokens, context or tokens)
 
 
+def longest_branch(max_new_tokens: int, prompt_tokens: int, context: int | None) -> int:
+    """Return the most tokens in one conversation of an agent."""
+    tokens = free_opening_tokens(prompt_tokens, context) + max_new_tokens
+    return min(tokens, context or tokens)
+
+
 def largest_episode(max_new_tokens: int, prompt_tokens: int, context: int | None) -> int:
     """Return the most tokens in an agent's episode. The reply that passes `max_new_tokens` is not cut short there."""
     longest_reply = min(max_new_tokens, context or max_new_tokens)

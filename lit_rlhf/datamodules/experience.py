@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from lit_rlhf.core.defaults import largest_episode
+from lit_rlhf.core.defaults import largest_episode, longest_branch
 from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.core.images import dump_images, load_images
 from lit_rlhf.core.options import with_options
@@ -205,19 +205,20 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         typical_prompt, longest_prompt = self.prompt_lengths()
         new_tokens = module.sampling.token_limit
         held_out_new_tokens = module.val_sampling.token_limit
+        longest_sequence = longest_prompt + module.completions_together * new_tokens
         if module.agent is not None:
             context = module.networks.context_length
+            branch = longest_branch(new_tokens, longest_prompt, context)
             new_tokens = largest_episode(new_tokens, longest_prompt, context)
             held_out_new_tokens = largest_episode(held_out_new_tokens, longest_prompt, context)
-            typical_prompt = 1  # An agent writes its own prompts, which are part of those sizes.
-            longest_prompt = 0
+            longest_sequence = branch if module.divides_episodes else module.completions_together * new_tokens
         group_tokens = typical_prompt + module.group_size * new_tokens
         round_tokens = self.prompts_per_round * group_tokens
         held_out = min(self.num_held_out, self._held_out_batch_size())
         held_out_tokens = held_out * (typical_prompt + module.val_group_size * held_out_new_tokens)
         return Workload(
             typical_prompt=typical_prompt,
-            longest_sequence=longest_prompt + module.completions_together * new_tokens,
+            longest_sequence=longest_sequence,
             step_tokens=math.ceil(round_tokens / self.updates_per_round),
             group_tokens=group_tokens,
             sampled_sequences=max(self.prompts_per_round * module.group_size, held_out * module.val_group_size),

@@ -266,6 +266,11 @@ class SamplingModule(PolicyModule):
         """Return all that the loss needs for round `number` of the run, which is trained in so many `steps`."""
         raise NotImplementedError
 
+    @property
+    def divides_episodes(self) -> bool:
+        """Whether the branches of an agent's episode may go to different micro-batches."""
+        return False
+
     def loss_settings(self) -> LossSettings:
         return LossSettings()
 

@@ -31,7 +31,9 @@ def test_every_command_works_with_an_agent(configure, caller, capsys):  # noqa: 
     assert run("preview", *CONFIG) is None
     assert "question: 'one?'" in capsys.readouterr().out
     assert run("plan", *CONFIG) is None
-    assert "Longest sequence: 6,144 tokens, for the largest episode of the agent" in capsys.readouterr().out
+    assert "Longest sequence: 1,024 tokens, for the agent's longest branch" in capsys.readouterr().out
+    assert run("plan", *CONFIG, "--model.objective=gspo") is None
+    assert "Longest sequence: 6,144 tokens, for the agent's largest episode" in capsys.readouterr().out
 
     assert run("fit", *CONFIG) is None
     assert logged()["episode/branches"] == logged()["val/episode/turns"] == 2
