@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import product
+from itertools import cycle, islice, product
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
@@ -58,7 +58,7 @@ def _tree_batch(probe: Experience) -> Experience:
     for depth in range(5):
         # Longer branches are laid out first, so each of these has a prefix in all the runs before it.
         prompt = start + [second, first] * depth
-        ids = [second] * (22 - 3 * depth)
+        ids = list(islice(cycle([*others, first, second]), 22 - 3 * depth))
         sequences.append(TokenSequence(prompt_ids=prompt, prompt_images=images, episode=Episode(ids=ids)))
         # With these retries, the prefixes hold so many tokens that a layer takes the runs in parts.
         for length in (len(ids) - 5, len(ids) - 4):

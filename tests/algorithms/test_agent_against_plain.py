@@ -13,10 +13,13 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_rlhf import GRPO, PPO, Episode, Sampling
+from lit_rlhf.types import TokenSequence
 from tests.agents.episodes import Client, user
 from tests.algorithms import plain_calls as plain
 from tests.algorithms.plain_calls import Call, Played
+from tests.branching import distinct_tokens
 from tests.environments.common import END, chatml_tokenizer
+from tests.families import make_family
 from tests.processes.launch import launch_shared
 from tests.runs import fit, make_data
 from tests.tiny import make_model
@@ -138,6 +141,53 @@ def first_step(folder, strategy, algorithm, options, has_roles, has_reward):
     if ranks > 1:
         dist.all_gather_object(by_rank, sampler.calls)
     return run.gradients[0], [call for calls in by_rank for call in calls], heads[0]
+
+
+def long_agent(base_url, api_key, model, prompt):
+    """It makes 40 calls: 16 turns that it tries twice each, and a sub-agent after every second one."""
+    client = Client(base_url, api_key, model)
+    history = [user(prompt)]
+    for step in range(16):
+        client.chat(history, max_tokens=4)
+        history += [client.chat(history, max_tokens=4), user(f"Step {step}.")]
+        if step % 2:
+            client.chat([{"role": "system", "content": "Check the step."}, user(str(step))], max_tokens=4)
+    return sum(map(ord, history[-2]["content"] or "")) % 7
+
+
+@pytest.mark.parametrize("has_experts", [False, True], ids=["dense", "routing replay"])
+def test_an_agent_of_40_calls_trains_on_little_more_than_its_distinct_tokens(has_experts):
+    tokenizer = chatml_tokenizer()
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8192}
+    model = make_family("qwen3_moe", **sizes) if has_experts else make_model(**sizes)
+    options = {"routing_replay": True} if has_experts else {}
+    module = GRPO(
+        model,
+        agent=long_agent,
+        tokenizer=tokenizer,
+        group_size=2,
+        seed=0,
+        sampling=Sampling(max_new_tokens=3000),
+        **options,
+    )
+    packed = []
+
+    def count_tokens(trainer, module, batch, index):
+        packed.extend(module.policy.pack(each).ids.numel() for each in batch.micro_batches())
+
+    counts = L.pytorch.callbacks.LambdaCallback(on_train_batch_start=count_tokens)
+    run = fit(module, make_data(TOPICS, prompts_per_round=1), callbacks=[counts])
+    experience = run.rounds[0]
+    sequences = experience.by_sequence()
+    own_ids = sequences.ids.split(sequences.lengths.tolist())
+    whole = [
+        TokenSequence(prompt_ids=p, episode=Episode(ids=ids.tolist()))
+        for p, ids in zip(sequences.prompts, own_ids, strict=True)
+    ]
+    assert run.metrics[0]["episode/turns"] == 40
+    assert run.metrics[0]["policy/sampler_gap"] < 1e-5
+    assert (experience.experts is not None) == has_experts
+    assert sum(packed) <= 1.1 * distinct_tokens([whole])
 
 
 PPO_OPTIONS = {"kl_coef": 0.1, "gamma": 0.95, "gae_lambda": 0.9}
