@@ -14,9 +14,12 @@ import psutil
 import pytest
 
 from lit_rlhf.core.errors import UsageError
-from lit_rlhf.environments import AgentCommand
+from lit_rlhf.environments import AgentCommand, Verifiers
 from lit_rlhf.environments import command as command_module
 from lit_rlhf.environments.command import MAX_OUTPUT_BYTES, CommandFailed
+from tests.agents.apis.scripted import wait_until
+from tests.cli import common as cli
+from tests.environments.common import chatml_tokenizer, make_agent, roll_out, save_caller, says
 
 SERVER = {"base_url": "http://127.0.0.1:9/v1", "api_key": "sk-episode", "model": "tiny"}  # No test here calls it.
 ECHO = "import json, sys; print(json.dumps([sys.argv[1:], sys.stdin.read()]))"
@@ -176,13 +179,6 @@ def survivors(file):
     return [pid for pid in pids if psutil.pid_exists(pid)]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 @pytest.mark.slow
 @needs_linux
 def test_what_the_command_leaves_behind_is_killed_when_it_exits(tmp_path):
@@ -223,3 +219,116 @@ def test_nothing_is_left_when_the_trainers_process_is_killed(tmp_path):
     os.kill(trainer.pid, signal.SIGKILL)
     trainer.wait()
     wait_until(lambda: not survivors(file))
+
+
+# It asks once, by the environment variables alone, and prints a line of chatter and then its score.
+ASKER = """
+import http.client, json, os, sys
+model = os.environ["OPENAI_MODEL"]
+connection = http.client.HTTPConnection(os.environ["OPENAI_BASE_URL"].split("/")[2])
+def ask(model):
+    body = dict(model=model, messages=[dict(role="user", content=sys.argv[1])], max_tokens=6)
+    connection.request("POST", "/v1/chat/completions", json.dumps(body), {"x-api-key": os.environ["OPENAI_API_KEY"]})
+    return json.load(connection.getresponse())["choices"][0]["message"]["content"]
+print("Starting.")
+"""
+
+
+@pytest.mark.slow
+def test_a_command_from_a_config_trains_on_the_score_that_it_prints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # `seed_everything` writes to it
+    (tmp_path / "agent.py").write_text(ASKER + "print(100 * len(sys.argv[1]) + ask(model).count('b'))")
+    command = [sys.executable, "-I", "-S", "agent.py", "{prompt}"]
+    agent = {"class_path": "lit_rlhf.environments.AgentCommand", "init_args": {"command": command}}
+    model = {"policy": save_caller(tmp_path / "policy"), "agent": agent, "group_size": 6, "seed": 0}
+    config = {
+        "model": {"class_path": "lit_rlhf.GRPO", "init_args": model},
+        "data": {
+            "class_path": "lit_rlhf.ExperienceDataModule",
+            "init_args": {"prompts": ["abc"], "prompts_per_round": 1},
+        },
+        "trainer": {"max_epochs": 1, "default_root_dir": "run", "accelerator": "cpu", "enable_progress_bar": False},
+    }
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    assert cli.run(*cli.FIT) is None
+    [reward] = cli.logged(0, "reward/mean")
+    assert 300 < reward < 306
+    assert cli.logged(0, "ended/fault") == [0]
+
+
+@pytest.mark.slow
+def test_a_command_prints_scores_by_role_or_the_text_that_a_reward_reads():
+    roles = "print(json.dumps(dict(writer=len(ask(model + ':writer')), critic=-len(ask(model + ':critic')))))"
+    [[sample]] = roll_out(make_agent(says("abc"), None, agent=python(ASKER + roles, "{prompt}")))
+    assert sample.score.by_role == {"writer": 3, "critic": -3}
+
+    def reward(agent_results):
+        return [float(result == "Starting.\nabc") for result in agent_results]
+
+    [[sample]] = roll_out(make_agent(says("abc"), reward, agent=python(ASKER + "print(ask(model))", "{prompt}")))
+    assert sample.score.total == 1
+    with pytest.raises(UsageError, match="must be its score.*'abc'"):
+        roll_out(make_agent(says("abc"), None, agent=python(ASKER + "print(ask(model))", "{prompt}")))
+
+
+@pytest.mark.slow
+def test_a_command_that_hangs_is_killed_at_the_deadline_and_its_episode_is_not_scored(tmp_path):
+    agent = AgentCommand(
+        ["sh", "-c", 'echo $$ > "$1"; [ "$2" = hang ] && sleep 60; echo 1', "sh", "{file}", "{prompt}"]
+    )
+    asker = python(ASKER + "ask(model); os.execvp('sh', sys.argv[2:])", "{prompt}", *agent.command)
+    rows = [{"prompt": prompt, "file": str(tmp_path / prompt)} for prompt in ("hang", "end")]
+    [hung], [ended] = roll_out(make_agent(says("abc"), None, agent=asker, tool_timeout=2), rows)
+    assert (hung.score.total, hung.turns.ended, ended.score.total) == (None, "fault", 1)
+    assert not psutil.pid_exists(int((tmp_path / "hang").read_text()))
+
+
+def test_verifiers_needs_its_config_and_its_python(tmp_path):
+    config = tmp_path / "env.toml"
+    with pytest.raises(UsageError, match="there is no file"):
+        Verifiers(str(config), python=sys.executable)
+    config.touch()
+    with pytest.raises(UsageError, match="no-such-python is not found"):
+        Verifiers(str(config), python="no-such-python")
+
+
+TASKSET = """
+import verifiers.v1 as vf
+
+class Data(vf.TaskData):
+    word: str
+
+class Task(vf.Task[Data]):
+    @vf.reward(weight=1.0)
+    async def reward(self, trace):
+        return float(self.data.word == trace.last_reply)
+
+class Words(vf.Taskset[Task, vf.TasksetConfig]):
+    def load(self):
+        return [Task(Data(prompt=f"Say {word}.", word=word), self.config.task) for word in ("abc", "x", "y")]
+
+__all__ = ["Words"]
+"""
+VERIFIERS_CONFIG = """
+select.limit = 2
+env.taskset.id = "words"
+env.agent = {{ harness.id = "null", runtime.type = "subprocess" }}
+client = {{ type = "train", renderer_model_name = "{tokenizer}" }}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("VERIFIERS_PYTHON" not in os.environ, reason="Set VERIFIERS_PYTHON to a Python that has verifiers.")
+def test_a_verifiers_environment_is_played_on_the_token_route_and_scored(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    tokenizer = chatml_tokenizer()
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "words.py").write_text(TASKSET)
+    (tmp_path / "env.toml").write_text(VERIFIERS_CONFIG.format(tokenizer=tmp_path / "tokenizer"))
+    agent = Verifiers(str(tmp_path / "env.toml"), python=os.environ["VERIFIERS_PYTHON"])
+    sampler = says("abc")
+    sampler.end = tokenizer.eos_token
+    groups = roll_out(make_agent(sampler, None, agent=agent, tool_timeout=300), agent.rows())
+    assert [sample.score.total for [sample] in groups] == [1, 0]
+    assert groups[0][0].turns.branches[0].messages[0]["role"] == "tokens"

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from contextlib import contextmanager
 
 import httpx
@@ -26,6 +27,13 @@ def said(content, **fields):
 
 TWO_CALLS = [tool_call("call_a", city="Oslo"), tool_call("call_b", city='Zürich "☃"\n')]
 CALLING = said("I will look.", reasoning_content="Two cities.", tool_calls=TWO_CALLS)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def on_loop(coroutine):

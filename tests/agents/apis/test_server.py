@@ -24,16 +24,9 @@ from lit_rlhf.agents.apis.openai_responses import Response
 from lit_rlhf.agents.calls import Reply
 from lit_rlhf.agents.server import MAX_REQUEST_BYTES, AgentServer
 from lit_rlhf.core.redaction import without_secrets
-from tests.agents.apis.scripted import QUESTION, Script, running_server, said
+from tests.agents.apis.scripted import QUESTION, Script, running_server, said, wait_until
 
 BODY = {"model": "tiny", "messages": [QUESTION]}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def connect(server):
