@@ -1,7 +1,6 @@
 """An agent that is a program of its own."""
 
 import asyncio
-import errno
 import inspect
 import json
 import os
@@ -19,12 +18,12 @@ from typing import IO
 from weakref import WeakKeyDictionary
 
 from lit_rlhf.chat.messages import as_json
-from lit_rlhf.core.concurrency import run_together
 from lit_rlhf.core.errors import UsageError, require, require_count
 from lit_rlhf.core.redaction import SECRET
 
 LOOPBACK = "127.0.0.1"
 MAX_OUTPUT_BYTES = 1_000_000  # Of each of standard output and standard error, this much of the end is kept.
+_MAX_ARGUMENT_BYTES = 2**17 - 1  # This is Linux's limit.
 _SHOWN_ERROR_CHARS = 4_000
 _SECONDS_BETWEEN_CHECKS = 0.005
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
@@ -73,9 +72,10 @@ class AgentCommand:
         # An agent is given the keywords that its signature names.
         names = dict.fromkeys(["base_url", "api_key", "model", *_names_in(*self.command, stdin)])
         try:
-            self.__signature__ = inspect.Signature([inspect.Parameter(name, _KEYWORD) for name in names])
+            keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
         except ValueError as error:
             raise UsageError(f"`command` has a placeholder that cannot be used: {error}. Rename the column.") from None
+        self.__signature__ = inspect.Signature(keywords)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.command!r})"
@@ -83,22 +83,17 @@ class AgentCommand:
     async def __call__(self, *, base_url: str, api_key: str, model: str, **columns: object) -> str:
         """Run the program for one episode, and return its standard output without the white space around it."""
         values = {"base_url": base_url, "api_key": api_key, "model": model, **columns}
-        arguments = self._arguments(values)
-        environment = _environment(base_url, api_key, model)
+        program = self.command[0]
+        require(shutil.which(program), f"The agent's program {program!r} is not found, or is not executable.")
+        self.require_passable(values)
+        arguments = [_filled(template, values) for template in self.command]
         async with self._slots():
-            process = _start(arguments, _filled(self.stdin, values), environment)
-            try:
-                outputs = await run_together([_end_of(process.stdout), _end_of(process.stderr)])
-            except BaseException:
-                process.terminate()
-                raise
-            finally:
-                while process.poll() is None:  # asyncio's own way to wait takes a thread for each process.
-                    await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+            process = _start(arguments, _filled(self.stdin, values), _environment(base_url, api_key, model))
+            outputs = await _outputs_of(process)
         output, errors = (text.replace(api_key, SECRET).strip() for text in outputs)
         if process.returncode != 0:
             ending = (errors or output)[-_SHOWN_ERROR_CHARS:]
-            raise CommandFailed(f"{self.command[0]} exited with status {process.returncode}. It wrote:\n{ending}")
+            raise CommandFailed(f"{program} exited with status {process.returncode}. It wrote:\n{ending}")
         return output
 
     @staticmethod
@@ -116,28 +111,33 @@ class AgentCommand:
         semaphores = _semaphores.setdefault(asyncio.get_running_loop(), WeakKeyDictionary())
         return semaphores.setdefault(self, asyncio.Semaphore(self.max_processes))
 
-    def _arguments(self, values: Mapping[str, object]) -> list[str]:
-        """Return the command with one row's values, and refuse a value that would not arrive as the text that it is."""
-        program = self.command[0]
-        require(shutil.which(program), f"The agent's program {program!r} is not found, or is not executable.")
-        arguments: list[str] = []
+    def require_passable(self, values: Mapping[str, object]) -> None:
+        """Refuse a value that would not reach the program as the text that it is. Missing values are not checked."""
+        follows_separator = False  # Whether only placeholders have come since a "--".
         for template in self.command:
+            names = _names_in(template)
+            if not names:
+                follows_separator = template == "--"
+            if not names or not all(name in values for name in names):
+                continue
             argument = _filled(template, values)
             require(
                 "\0" not in argument,
                 f"{template!r} gets text with a NUL character, which no argument can hold. Pass it as `stdin`.",
             )
+            size = len(argument.encode(errors="replace"))
+            require(
+                size <= _MAX_ARGUMENT_BYTES,
+                f"{template!r} gets {size:,} bytes, and an argument holds {_MAX_ARGUMENT_BYTES:,}. Pass it as `stdin`.",
+            )
             looks_like_option = argument.startswith("-") and not template.startswith("-") and not _is_number(argument)
             require(
-                not looks_like_option or "--" in self.command[: len(arguments)],
-                f"{template!r} gets {argument[:40]!r}, which {program} could take for an option. Join it to its "
-                f'option, as in "--task={template}", put "--" before it, or pass it as `stdin`.',
+                follows_separator or not looks_like_option,
+                f"{template!r} gets {argument[:40]!r}, which the agent's program could take for an option. Join it to "
+                f'its option, as in "--task={template}", put "--" before it, or pass it as `stdin`.',
             )
-            arguments.append(argument)
-        return arguments
 
 
-_KEYWORD = inspect.Parameter.KEYWORD_ONLY
 # A semaphore belongs to one event loop, and cannot be copied or pickled with its command.
 _semaphores: WeakKeyDictionary[asyncio.AbstractEventLoop, WeakKeyDictionary[AgentCommand, asyncio.Semaphore]]
 _semaphores = WeakKeyDictionary()
@@ -219,22 +219,28 @@ def _start(arguments: list[str], stdin: str, environment: dict[str, str]) -> sub
     with tempfile.TemporaryFile() as file:  # Unlike a pipe, a file does not need the program to read it.
         file.write(stdin.encode())
         file.seek(0)
-        try:
-            return subprocess.Popen(
-                supervisor + arguments,
-                stdin=file,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=environment,
-                start_new_session=True,
-            )
-        except OSError as error:
-            longest = max(len(os.fsencode(argument)) for argument in arguments)
-            require(
-                error.errno != errno.E2BIG,
-                f"The command is too long for the system: an argument has {longest:,} bytes. Pass it as `stdin`.",
-            )
-            raise
+        return subprocess.Popen(
+            supervisor + arguments,
+            stdin=file,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
+        )
+
+
+async def _outputs_of(process: subprocess.Popen[bytes]) -> tuple[str, str]:
+    """Return a process's standard output and error once it has ended. If this is cancelled, it ends the process."""
+    reading = asyncio.gather(_end_of(process.stdout), _end_of(process.stderr))
+    try:
+        return await asyncio.shield(reading)  # A program that cleans up after SIGTERM may still write.
+    except BaseException:
+        process.terminate()
+        raise
+    finally:
+        while process.poll() is None:  # asyncio's own way to wait takes a thread for each process.
+            await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+        reading.cancel()
 
 
 async def _end_of(pipe: IO[bytes] | None) -> str:

@@ -21,6 +21,7 @@ from lit_rlhf.core.concurrency import PoolThread, call, wait_for
 from lit_rlhf.core.errors import UsageError, require, require_count, require_number
 from lit_rlhf.core.text import for_display
 from lit_rlhf.environments.base import Environment
+from lit_rlhf.environments.command import AgentCommand
 from lit_rlhf.reading.formatting import PromptFormat
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import TASK_COLUMN
@@ -151,6 +152,9 @@ class Tasks:
         """Return the record with its task's name and tools. A row's own `tools` choose among the functions."""
         if self.agent is not None:  # It may read any column, `tools` among them.
             require(not record.prefill, "its prompt ends with the start of a reply, which an `agent` is not given.")
+            if isinstance(self.agent, AgentCommand):
+                prompt = {"prompt": record.prompt} if record.template is None else {}
+                self.agent.require_passable({**record.columns, **prompt})
             needs_prompt = "prompt" in self.agent_keywords.required
             return replace(record, task="", tools=(), unread=(), needs_prompt=needs_prompt)
         name = ""

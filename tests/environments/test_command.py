@@ -91,6 +91,15 @@ def test_text_that_no_argument_can_carry_is_refused_and_stdin_carries_it(text, c
 def test_text_may_begin_with_a_dash_where_it_cannot_be_an_option():
     arguments, _ = json.loads(run(python(ECHO, "--task={text}", "--", "{text}"), text="-x"))
     assert arguments == ["--task=-x", "--", "-x"]
+    with pytest.raises(UsageError, match="could take for an option"):  # This "--" is meant for `env`.
+        run(AgentCommand(["env", "--", "echo", "{text}"]), text="-x")
+
+
+@pytest.mark.parametrize("row", [{"prompt": "- Go.", "file": "a"}, {"prompt": "Go.", "file": "-a"}])
+def test_a_row_that_cannot_be_passed_is_refused_when_the_data_is_read(row):
+    module = make_agent(says("abc"), None, agent=AgentCommand(["echo", "{prompt}", "{file}", "{seed}"]))
+    with pytest.raises(UsageError, match="index 1.*could take for an option"):
+        roll_out(module, [{"prompt": "Go.", "file": "a"}, row])
 
 
 def test_a_missing_program_or_column_is_named():
@@ -151,10 +160,14 @@ def test_no_more_than_max_processes_run_at_once_and_none_takes_a_thread(tmp_path
     assert max(sum(changes[:end]) for end in range(17)) == 3
 
 
-# It starts a child, and an orphan in a session of its own. All three ignore SIGTERM. Their ids go into a file.
+# It starts a child, and an orphan in a session of its own. None ends on SIGTERM. Their ids go into a file.
 FAMILY = """
 import os, signal, sys, time
-signal.signal(signal.SIGTERM, lambda *_: open(sys.argv[1] + ".asked", "w"))
+def clean_up(*_):
+    time.sleep(0.1)
+    print("Cleaning up.", flush=True)
+    open(sys.argv[1] + ".asked", "w")
+signal.signal(signal.SIGTERM, clean_up)
 reader, writer = os.pipe()
 child = os.fork()
 if child == 0:
@@ -331,4 +344,4 @@ def test_a_verifiers_environment_is_played_on_the_token_route_and_scored(tmp_pat
     sampler.end = tokenizer.eos_token
     groups = roll_out(make_agent(sampler, None, agent=agent, tool_timeout=300), agent.rows())
     assert [sample.score.total for [sample] in groups] == [1, 0]
-    assert groups[0][0].turns.branches[0].messages[0]["role"] == "tokens"
+    assert groups[0][0].turns.branches[0]["messages"][0]["role"] == "tokens"
