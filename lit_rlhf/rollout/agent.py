@@ -184,13 +184,22 @@ class AgentRunner:
     def _end_early(self, cause: str, *, subject: str, trace: str) -> None:
         """End an episode whose agent has not returned. If the policy has run into a limit, that is taken to be why."""
         episode = self._episode
-        if not (episode.limit or episode.is_stuck_on_overflow or self._has_cut_a_reply()):
+        if not (episode.limit or episode.is_stuck_on_overflow or self._has_failed_on_a_cut_reply(trace)):
             self._fail(cause, subject=subject, trace=trace)
             return
         self._end_at_limit(episode.limit or "max_tokens")
         if not self.has_failed and not any(refusal in trace for refusal in episode.refusals):  # It may be a bug too.
             heading = "The agent failed after the policy had run into a limit. Such an episode is scored."
             self._task.report_once(f"agent {subject} at a limit", heading, trace)
+
+    def _has_failed_on_a_cut_reply(self, trace: str) -> bool:
+        """Return whether our limit has cut a reply, or the request's own `max_tokens` has and its client has raised.
+
+        The Agents SDK and the `openai` client's parser raise these errors for a reply that is cut off.
+        """
+        if "ModelBehaviorError" in trace or "LengthFinishReasonError" in trace:
+            return any(node.turn.truncated for node in self._episode.tree.leaves())
+        return self._has_cut_a_reply()
 
     def _end_at_limit(self, ending: Ending) -> None:
         episode = self._episode

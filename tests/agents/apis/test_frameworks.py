@@ -16,6 +16,7 @@ from lit_rlhf import GRPO, PPO, Sampling
 from lit_rlhf.agents.calls import Refusal
 from tests.agents.apis.scripted import CALLING, QUESTION, Script, said
 from tests.agents.episodes import letters
+from tests.environments.common import call as written_call
 from tests.environments.common import make_agent, roll_out, save_caller, says
 from tests.runs import fit, make_data
 
@@ -208,3 +209,28 @@ def test_an_agent_that_summarises_on_langchains_overflow_goes_on_and_is_scored()
     [[sample]] = roll_out(module)
     assert (sample.text, sample.turns.ended, sample.score.total) == ("aa", "answer", pytest.approx(2.2))
     assert "This model's maximum context length is 256" in errors[0]  # LiteLLM looks for these words.
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize("framework", [agents_sdk, langgraph])
+def test_an_episode_whose_reply_is_cut_by_our_limit_is_scored(framework, api, is_streamed):
+    """The Agents SDK raises for a reply that is incomplete, or that has only reasoning."""
+
+    async def agent(base_url, api_key):
+        return await framework(base_url, api_key, api=api, is_streamed=is_streamed)
+
+    module = make_agent(says("<think>" + "a" * 99), letters, agent=agent, sampling=Sampling(max_new_tokens=50))
+    [[sample]] = roll_out(module)
+    assert sample.turns.ended == "max_tokens"
+    assert sample.score.total is not None
+
+
+@pytest.mark.parametrize(("text", "ended"), [("a" * 99, "max_tokens"), (written_call("unknown"), "fault")])
+def test_the_agents_sdks_error_is_a_limit_only_if_its_own_max_tokens_has_cut_the_reply(text, ended):
+    async def agent(base_url, api_key):
+        config = agents.RunConfig(model_settings=agents.ModelSettings(max_tokens=60))
+        return await agents_sdk(base_url, api_key, api="responses", is_streamed=False, run_config=config)
+
+    [[sample]] = roll_out(make_agent(says(text), letters, agent=agent))
+    assert sample.turns.ended == ended
