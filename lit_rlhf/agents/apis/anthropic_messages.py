@@ -139,7 +139,7 @@ class AnthropicMessage(Exchange):
     def events(self, response: Json) -> Iterator[str]:
         ending = {key: response[key] for key in ("stop_reason", "stop_sequence")}
         usage_so_far = response["usage"] | {"output_tokens": 0, "output_tokens_details": None}
-        opening = response | dict.fromkeys(ending) | {"content": [], "usage": usage_so_far}
+        opening: Json = response | dict.fromkeys(ending) | {"content": [], "usage": usage_so_far}
         yield named_event("message_start", message=opening)
         for index, block in enumerate(response["content"]):
             empty_block, deltas = _as_deltas(block)

@@ -64,8 +64,8 @@ class ChatCompletion(Exchange):
     def _asks_to_continue(self, messages: list[Fields]) -> bool:
         """Return whether the last message is a prefill. vLLM has an option for that, and LiteLLM marks the message."""
         continues = self._request.get("continue_final_message", bool, False)
-        if messages and messages[-1].get("prefix", bool, False):
-            continues = True
+        if messages and not continues:
+            continues = messages[-1].get("prefix", bool, False)
         self._request.allow_only("add_generation_prompt", [not continues], "See `continue_final_message`.")
         return continues
 

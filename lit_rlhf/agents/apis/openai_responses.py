@@ -169,7 +169,7 @@ class Response(Exchange):
         self._memory.histories[response_id] = history
 
     def events(self, response: Json) -> Iterator[str]:
-        opening = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        opening: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
         events: list[_Event] = [("created", {"response": opening}), ("in_progress", {"response": opening})]
         for index, item in enumerate(response["output"]):
             events += [(name, data | {"output_index": index}) for name, data in _events_of(item)]
