@@ -362,8 +362,8 @@ class SamplingModule(PolicyModule):
         """
         require(
             not self.tasks.is_calling,
-            "`generate` was called inside this module's own tool, environment or agent, where it would start that "
-            "again. For an opponent or a simulated user, load another model.",
+            "`generate` was called inside this module's own tool or environment, or inside its agent, where it would "
+            "start that again. For an opponent or a simulated user, load another model.",
         )
         require_count("best_of", best_of)
         require(best_of == 1 or self.scorer.names, "`best_of` needs a `reward`.")

@@ -191,4 +191,4 @@ def test_a_zero_sum_group_is_not_a_zero_variance_group_and_each_role_has_its_met
 def test_an_agent_cannot_call_its_own_modules_generate():
     modules = []
     modules.append(make_agent(says("Yes."), zero, agent=with_client(lambda _: modules[0].generate(["Go."]))))
-    assert "inside this module's own tool, environment or agent" in roll_out(modules[0])[0][0].fault
+    assert "or inside its agent" in roll_out(modules[0])[0][0].fault
