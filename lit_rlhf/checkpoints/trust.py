@@ -25,6 +25,8 @@ from lit_rlhf.environments.command import AgentCommand
 _IMPORT_PATH = re.compile(r"(\w+)[.:][\w.:]*")
 # A checkpoint may name what these modules export.
 _SAFE_MODULES = ("lit_rlhf", "lit_rlhf.rewards", "lit_rlhf.environments", "lit_rlhf.tasks")
+# The shipped agent is named by its path, because importing it needs LangGraph.
+_SAFE_AGENTS = ("lit_rlhf.tasks.note_taker.answer_from_note",)
 # These options of `from_pretrained` and of a model's config run code, or fetch some.
 _CODE_OPTIONS = ("weights_only", "allow_all_kernels", "kernel_config", "custom_generate", "megatron_config")
 # Loading a module does not call the functions that these settings name. Only a run does.
@@ -176,4 +178,4 @@ def _safe_paths() -> frozenset[str]:
             if inspect.isclass(member) and member.__module__.startswith("torch.optim"):
                 safe[f"{module.__name__}.{name}"] = member
     defining_paths = [f"{member.__module__}.{member.__name__}" for member in safe.values()]
-    return frozenset([*safe, *defining_paths])
+    return frozenset([*safe, *defining_paths, *_SAFE_AGENTS])
