@@ -27,6 +27,7 @@ CORRECTNESS = {
     "learning": 4,  # It is the first to build the Triton kernels.
     "full_cache": 4,
     "tools": 3,
+    "agent": 3,
     "experts": 4,
     "long": 4,
     "images": 3,

@@ -1,5 +1,6 @@
 """The runs of `gpu_check`: which one a part takes on a card, and the folder of random weights that it loads."""
 
+import asyncio
 import gc
 import random
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import aiohttp
 import lightning as L
 import torch
 import transformers
@@ -63,7 +65,7 @@ class Run:
 
     model: str
     lora: bool = False
-    content: Literal["numbers", "chat", "tools", "environment", "images"] = "numbers"
+    content: Literal["numbers", "chat", "tools", "environment", "agent", "images"] = "numbers"
     prompts: int = 8
     group_size: int = 8
     prompt_tokens: int = 300
@@ -81,7 +83,7 @@ class Run:
         return self.model + " with LoRA" * self.lora + ", at toy size" * self.is_toy
 
     def at_toy_size(self) -> "Run":
-        new_tokens = 256 if self.content in ("tools", "environment") else 24
+        new_tokens = 256 if self.content in ("tools", "environment", "agent") else 24
         sizes = {"prompts": min(self.prompts, 2), "group_size": min(self.group_size, 4), "prompt_tokens": 10}
         return replace(self, is_toy=True, mean_tokens=10, new_tokens=new_tokens, **sizes)
 
@@ -101,6 +103,7 @@ def candidates(part: str, card: Card) -> list[Run]:
     runs = {
         "full_cache": [overflowing, replace(overflowing, model="Qwen2.5-0.5B")],
         "tools": [replace(small, content="tools", new_tokens=2048)],
+        "agent": [replace(small, content="agent", new_tokens=4096)],
         "experts": [experts, replace(experts, lora=True)],
         "long": [replace(long, options={"cache_tokens": 5 * long_tokens // 4})],
         "images": [Run(model="Qwen3-VL-2B, 6 layers", content="images", new_tokens=64)],
@@ -151,6 +154,8 @@ def build(run: Run, scratch: Path) -> tuple[GRPO, ExperienceDataModule]:
         options |= {"tools": [_look_up_tool(run.new_tokens // 8)], "max_turns": 4}
     if run.content == "environment":
         options |= {"environment_factory": partial(Talker, run.new_tokens // 7), "max_turns": 7}
+    if run.content == "agent":
+        options["agent"] = partial(branching_agent, reply_tokens=run.new_tokens // 32)
     if run.lora:
         options["lora"] = LoRA()
     _write_outline(run, policy_folder)
@@ -251,6 +256,22 @@ class Talker(Environment):
 
     def step(self, message: str) -> Step:
         return Step("x" * self._characters)
+
+
+async def branching_agent(base_url: str, api_key: str, model: str, prompt: list[dict], reply_tokens: int) -> str:
+    """Extend a conversation in two ways at once, and then go on from a summary."""
+    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {api_key}"}, raise_for_status=True) as session:
+
+        async def ask(history: list[dict], text: str) -> list[dict]:
+            messages = [*history, {"role": "user", "content": text}]
+            request = {"model": model, "messages": messages, "max_tokens": reply_tokens}
+            async with session.post(f"{base_url}/chat/completions", json=request) as response:
+                return [*messages, (await response.json())["choices"][0]["message"]]
+
+        history = await ask([], prompt[0]["content"])
+        branches = await asyncio.gather(ask(history, "go on"), ask(history, "sum up"))
+        answered = await ask([], branches[1][-1]["content"][:reply_tokens] + " so")
+        return answered[-1]["content"]
 
 
 def _look_up_tool(longest_reply: int) -> Any:

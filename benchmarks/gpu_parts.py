@@ -58,6 +58,7 @@ FUNCTIONS = {
     "learning": gpu_scenarios.learning,
     "full_cache": gpu_scenarios.full_cache,
     "tools": gpu_scenarios.tools,
+    "agent": gpu_scenarios.agent,
     "experts": gpu_scenarios.two_rounds,
     "long": gpu_scenarios.long,
     "images": gpu_scenarios.images,

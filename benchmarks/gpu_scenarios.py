@@ -100,6 +100,14 @@ def tools(part: Part) -> None:
     part.require(calls and observation_tokens, "No tool was called.")
 
 
+def agent(part: Part) -> None:
+    """Run an agent whose calls reuse each other's KV cache, and train on its branches as a prefix tree."""
+    experience = fit_and_check(part, chosen_run(part))[-1].experience
+    sequences = len(experience.by_sequence()) / len(experience)
+    part.report(sequences_per_episode=sequences)
+    part.require(sequences > 1, "No episode had several branches.")
+
+
 def long(part: Part) -> None:
     """Grow episodes by long replies, in a KV cache that holds little more than one of them."""
     run = chosen_run(part)

@@ -23,7 +23,7 @@ L4 = Card("L4", 23.6e9, (8, 9), host_bytes=32e9, disk_bytes=50e9)
 RTX_4090 = Card("RTX 4090", 25.2e9, (8, 9), host_bytes=64e9, disk_bytes=50e9)
 A100 = Card("A100", 42.3e9, (8, 0), host_bytes=85e9, disk_bytes=50e9)
 H100 = Card("H100", 85e9, (9, 0), host_bytes=128e9, disk_bytes=50e9)
-SCENARIOS = ["full_cache", "tools", "experts", "long", "images", "fp16", "reward_model"]
+SCENARIOS = ["full_cache", "tools", "agent", "experts", "long", "images", "fp16", "reward_model"]
 ROUNDS = ["round", "lora_round"]
 
 
