@@ -45,6 +45,8 @@ def _game_against_random(group: list[Any]) -> dict[str, float]:
 
 
 def _written(sample: Any) -> object:
+    if sample.branches is not None and not sample.score.by_role:
+        return sample.turns.result
     if sample.branches is not None:
         turns = [turn for branch in sample.branches for turn in branch["messages"]]
         return [turn["content"] for turn in turns if turn["role"] == "assistant"]
@@ -55,7 +57,7 @@ def _written(sample: Any) -> object:
 
 def show_samples(before: Evidence, after: Evidence) -> None:
     for old, new in zip(before.samples[:SHOWN], after.samples[:SHOWN], strict=True):
-        asked = old.prompt.text[-100:] or dict(old.prompt.columns)
+        asked = old.prompt.text[-100:] if old.branches is None else dict(old.prompt.columns)
         print(f"{asked!r}\n    before {_written(old)!r}\n    after  {_written(new)!r}")
 
 

@@ -29,8 +29,8 @@ data:
     prompts_per_round: 8
 trainer:
   default_root_dir: runs/grpo_tictactoe
-  max_epochs: 100
-  check_val_every_n_epoch: 25
+  max_epochs: 60
+  check_val_every_n_epoch: 20
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lit_rlhf.callbacks.ExportCallback
