@@ -25,6 +25,8 @@ nav:
       - tutorials/maths.md
       - tutorials/own-reward.md
       - tutorials/agent.md
+      - tutorials/own-agent.md
+      - tutorials/self-play.md
       - tutorials/judge.md
       - tutorials/images.md
       - tutorials/many-gpus.md
@@ -44,6 +46,8 @@ nav:
       - rewards.md
       - judges.md
       - episodes.md
+      - agents.md
+      - agent-apis.md
   - Running:
       - metrics.md
       - checkpoints.md
