@@ -161,7 +161,7 @@ class RemotePlayer(Player):
         pass
 
     def sample(self, policy, requests, sampling):
-        time.sleep(0.01)
+        time.sleep(0.05)
         return [each for request in requests for each in Player.sample(self, self.policy, [request], sampling)]
 
 
@@ -171,15 +171,15 @@ def test_asynchronous_rollouts_are_repeatable_and_leave_the_training_runs_draws_
 
         def draw(*_):
             asked = len(sampler.asked)
-            for _ in range(20):
+            for _ in range(100):
                 drawn.append(random.random())
                 time.sleep(0.001)
             assert len(sampler.asked) == asked, "games went on beside training"
 
         sampler = RemotePlayer(first_listed)
-        module = sampler.policy = make_players(sampler, game="KuhnPoker-v0")
-        seeds = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda *_: random.seed(5), on_before_backward=draw)
-        fit(module, make_data(None, prompts_per_round=2, rounds_ahead=1), callbacks=[seeds], max_epochs=2)
+        module = sampler.policy = make_players(sampler, game="KuhnPoker-v0", kl_coef=0.0)
+        seeds = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda *_: random.seed(5), on_train_batch_start=draw)
+        fit(module, make_data(None, prompts_per_round=1, rounds_ahead=1), callbacks=[seeds], max_epochs=2)
         generator = random.Random(5)
         assert drawn and drawn == [generator.random() for _ in drawn]
         return sorted(sampler.asked)
