@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import aiohttp
 import lightning as L
 import torch
 import transformers
@@ -260,6 +259,8 @@ class Talker(Environment):
 
 async def branching_agent(base_url: str, api_key: str, model: str, prompt: list[dict], reply_tokens: int) -> str:
     """Extend a conversation in two ways at once, and then go on from a summary."""
+    import aiohttp
+
     async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {api_key}"}, raise_for_status=True) as session:
 
         async def ask(history: list[dict], text: str) -> list[dict]:
