@@ -21,6 +21,7 @@ from lit_rlhf.types import Ending, Episode, Message
 
 MODEL = "policy"  # An agent gets this as `model`. A call names a role as "policy:judge".
 MOST_REFUSALS = 100  # An episode is ended when so many calls in a row have been refused.
+MOST_PARALLEL_CALLS = 64  # An episode's further calls wait, so that little is sampled in vain when it passes a limit.
 
 _ROLE_IN_MODEL = re.compile(rf"(?s)(?:^|[/:]){MODEL}:(.*)")  # LiteLLM and LangChain put a provider before the name.
 _ROLE = re.compile(r"[\w.-]{1,64}")
@@ -32,7 +33,7 @@ class Limits:
 
     Attributes:
         calls: `max_turns`.
-        tokens: `max_new_tokens`. Each token of the tree counts once, except those of the longest opening request.
+        tokens: `max_new_tokens`. The replies count, and the new tokens of each request but the longest opening one.
         free_tokens: An opening request counts too where it is longer than this, so that an episode's size is bounded.
         context_length: The model's, if it has one.
         vocabulary_size: The number of tokens that the model has, if that is known.
@@ -52,8 +53,8 @@ class AgentEpisode:
         recording: Every reply that was sampled, by the digest of its request.
         limit: The limit for which a call was refused. Every later call is refused too.
         refusals: The messages of all refused calls.
-        overflow: The message of the latest refusal for the context's length, if there was one.
-        is_stuck_on_overflow: Whether no call has been taken since that refusal.
+        overflows: Those of the calls that were refused for the context's length.
+        is_stuck_on_overflow: Whether no call has been taken since the latest of those.
         halted: It is done when the episode cannot go on: the agent loops on refusals, or the sampler has failed.
         idle_since: The time from which its deadline counts, unless it `is_waiting` for a reply.
         agent_seconds: The time until `idle_since` in which it did not wait for the model.
@@ -67,6 +68,7 @@ class AgentEpisode:
         self._group = group
         self.tree = MessageTree(turn_format, limits.context_length)
         self._equal_requests: dict[int, list[asyncio.Event]] = defaultdict(list)  # Each is set once it is answered.
+        self._sampling_slots = asyncio.Semaphore(MOST_PARALLEL_CALLS)
         self._calls = 0
         self._tokens = 0
         self._free_tokens = 0
@@ -76,7 +78,7 @@ class AgentEpisode:
         self.recording: Recording = {}
         self.limit: Ending | None = None
         self.refusals: list[str] = []
-        self.overflow = ""
+        self.overflows: list[str] = []
         self.is_stuck_on_overflow = False
         self.halted: Future[None] = Future()
         self.idle_since = time.monotonic()
@@ -96,7 +98,7 @@ class AgentEpisode:
         except Refusal as refusal:
             self.note_refusal(str(refusal))
             if refusal.cause == "context_length":
-                self.overflow = str(refusal)
+                self.overflows.append(str(refusal))
                 self.is_stuck_on_overflow = True
             raise
         except Exception as error:  # The agent is not to blame, so this ends the rollout and not only the episode.
@@ -136,7 +138,8 @@ class AgentEpisode:
             already_read=max(0, len(context.ids) - len(context.added.ids) - 1),
         )
         turn = await self._sample(request, self._equal_requests[key])
-        self._admit_reply(turn)
+        self._require_tokens_left()
+        self._tokens += len(turn.ids)
 
         stop_ids = self._backend.stop_ids.union(call.stop_ids)
         sampled = self._format.as_text(turn.ids, context.ids, stop_ids, context.added.text, context.prefill)
@@ -165,7 +168,9 @@ class AgentEpisode:
         self._note_activity()
         self._open_calls += 1
         try:
-            turn = await self._backend.complete(request)
+            async with self._sampling_slots:
+                self._require_tokens_left()
+                turn = await self._backend.complete(request)
             for event in earlier:
                 await event.wait()
         finally:
@@ -209,19 +214,14 @@ class AgentEpisode:
             self._free_tokens = max(self._free_tokens, min(len(context.ids), self._limits.free_tokens))
         if self._limits.calls is not None and self._calls > self._limits.calls:
             self.limit = "max_turns"
-        elif not self._has_tokens_left():
-            self.limit = "max_tokens"
         self._require_within_limits()
+        self._require_tokens_left()
 
-    def _admit_reply(self, turn: Episode) -> None:
-        """Count a reply, unless parallel calls have used up the episode's tokens while it was being sampled."""
-        if not self._has_tokens_left():
+    def _require_tokens_left(self) -> None:
+        """Refuse a call if the episode's tokens are used up. Parallel calls may do that while it is open."""
+        if self._tokens - self._free_tokens >= self._limits.tokens:
             self.limit = self.limit or "max_tokens"
             self._require_within_limits()
-        self._tokens += len(turn.ids)
-
-    def _has_tokens_left(self) -> bool:
-        return self._tokens - self._free_tokens < self._limits.tokens
 
     def _require_within_limits(self) -> None:
         if self.limit == "max_turns":

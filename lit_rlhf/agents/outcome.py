@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.environments.command import AgentCommand
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.types import Sample
@@ -160,9 +161,10 @@ def with_lowest_scores(groups: list[list[Sample]], own_term: str | None) -> list
 
 
 def described(result: object) -> str:
-    """Return a result for the logs, without the addresses of objects, which differ from run to run."""
+    """Return a result for the logs, without secrets, and without the addresses of objects, which vary."""
     with suppress(Exception):
-        return re.sub(r" at 0x[0-9a-f]+", "", repr(result)[:_RESULT_CHARACTERS]).encode(errors="replace").decode()
+        text = without_secrets(repr(result)[:_RESULT_CHARACTERS])
+        return re.sub(r" at 0x[0-9a-f]+", "", text).encode(errors="replace").decode()
     return type(result).__name__
 
 

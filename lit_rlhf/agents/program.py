@@ -11,9 +11,10 @@ import os
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
+from typing import Any
 
 from lit_rlhf.agents.episode import AgentEpisode
 from lit_rlhf.core.concurrency import PoolThread, TimedOut, call, is_async, require_few_stuck_threads, until_done
@@ -65,6 +66,36 @@ def _raise_in_thread(thread_id: int, exception: ctypes.py_object | None) -> None
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), exception)
 
 
+class _Executor(ThreadPoolExecutor):
+    """Runs what async agents hand to a thread, as `asyncio.to_thread` does, and LangGraph for a sync node.
+
+    asyncio's own executor has a few threads, which would cap the sampler's batch. It also waits at the program's exit
+    for a call that hangs. This one uses the package's pool, and is a `ThreadPoolExecutor` only because asyncio insists.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__()
+        self._loop = loop
+        self._slots = asyncio.Semaphore(MOST_AGENT_THREADS)
+        self._open_calls = 0
+
+    @property
+    def has_a_queue(self) -> bool:
+        return self._open_calls > MOST_AGENT_THREADS
+
+    def submit(self, function: Callable, /, *arguments: Any, **keywords: Any) -> Future:
+        return asyncio.run_coroutine_threadsafe(self._run(partial(function, *arguments, **keywords)), self._loop)
+
+    async def _run(self, function: Callable[[], object]) -> object:
+        self._open_calls += 1
+        try:
+            async with self._slots:
+                (result,) = await call(lambda: [function()])  # Outside a list, an awaitable result would be awaited.
+                return result
+        finally:
+            self._open_calls -= 1
+
+
 class _AgentLoop:
     """The event loop of async agents. It lasts as long as the process, since their clients stay bound to it."""
 
@@ -72,6 +103,8 @@ class _AgentLoop:
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
+        self.executor = _Executor(self.loop)
+        self.loop.set_default_executor(self.executor)
         self.thread = PoolThread.take()
         self.thread.submit(self._run)
 
@@ -123,6 +156,8 @@ class Programs:
     async def run(self, episode: AgentEpisode, arguments: dict[str, object]) -> object:
         """Return what the agent returns, or raise `AgentCrashed` or `TimedOut`. Return None if the episode halts."""
         function = partial(self._agent, **arguments)
+        await require_few_stuck_threads(self._timeout)
+        episode.idle_since = time.monotonic()
         self._running.add(episode)
         try:
             if is_async(function):
@@ -142,8 +177,6 @@ class Programs:
                     await until_done(ended)
 
     async def _run_sync(self, episode: AgentEpisode, function: Callable[[], object]) -> object:
-        await require_few_stuck_threads(self._timeout)
-        episode.idle_since = time.monotonic()
         thread = PoolThread.take()
         interruptible = _Interruptible(function)
         running = asyncio.create_task(call(interruptible, thread=thread))
@@ -218,12 +251,15 @@ class Programs:
             if agent_loop is not None and (ping is None or ping.done()):
                 ping = agent_loop.ping()
             await asyncio.sleep(interval)
-            if agent_loop is None or ping is None or ping.done():
+            if agent_loop is None or ping is None:
                 continue
-            # The loop stands still. That does not count while other agents take turns on it, or wait for the model.
-            earlier_blocker = blocker
-            blocker = asyncio.current_task(agent_loop.loop)
-            if blocker is not earlier_blocker or self._has_any_called_within(interval):
+            if ping.done():  # The agent may be waiting for a thread, on which another waits for the model.
+                is_held_up = agent_loop.executor.has_a_queue and self._has_any_called_within(interval)
+            else:  # The loop stands still. Other agents may be taking turns on it, or waiting for the model.
+                earlier_blocker = blocker
+                blocker = asyncio.current_task(agent_loop.loop)
+                is_held_up = blocker is not earlier_blocker or self._has_any_called_within(interval)
+            if is_held_up:
                 episode.idle_since = min(episode.idle_since + interval, time.monotonic())
         if agent_loop is None or ping is None or ping.done():
             return ""

@@ -17,7 +17,7 @@ from lit_rlhf.chat.template import opens_reasoning
 from lit_rlhf.core.concurrency import TimedOut, run_together
 from lit_rlhf.core.defaults import free_opening_tokens
 from lit_rlhf.core.errors import UsageError, require
-from lit_rlhf.core.redaction import without_secrets
+from lit_rlhf.core.redaction import SECRET, without_secrets
 from lit_rlhf.core.text import decode_completion
 from lit_rlhf.environments.command import AgentCommand
 from lit_rlhf.environments.tools import CURRENT_TASK, Tasks
@@ -122,6 +122,8 @@ class AgentRunner:
             try:
                 with server.episode(episode.answer, episode.note_refusal) as api_key:
                     self.result = await programs.run(episode, self._arguments(server.base_url, api_key))
+                if isinstance(self.result, str):
+                    self.result = self.result.replace(api_key, SECRET)
             except AgentCrashed as crash:
                 assert isinstance(crash.__cause__, Exception)
                 self._end_by_crash(crash.__cause__)
@@ -132,6 +134,8 @@ class AgentRunner:
                 self._end_by_return()
             finally:
                 episode.close()
+        if episode.limit == "max_tokens" and not self.has_failed:
+            self._report_token_limit()
 
     # What the agent is given
 
@@ -173,7 +177,7 @@ class AgentRunner:
         trace = "".join(traceback.format_exception(error))
         if _OWN_LIMIT.search(trace):
             self._end_at_limit(self._episode.limit or "max_turns")
-        elif self._episode.overflow and self._episode.overflow in trace:
+        elif any(message in trace for message in self._episode.overflows):
             self._end_at_limit(self._episode.limit or "max_tokens")
         else:
             cause = type(error).__name__
@@ -208,6 +212,16 @@ class AgentRunner:
         else:  # The policy has had no say.
             cause = f"its first call was refused. {episode.refusals[-1]}"
             self._fail(cause, subject="first call", trace=cause)
+
+    def _report_token_limit(self) -> None:
+        """Say once that the limit has stopped the agent, since its requests count too, and it may catch the error."""
+        self._task.report_once(
+            "agent out of tokens",
+            f"An episode has used its {self._limits.tokens:,} tokens in {len(self._episode.tree.nodes)} calls, and is "
+            "scored as it stands. `ended/max_tokens` counts such episodes.",
+            "A request that does not extend an earlier conversation counts in full. If good episodes need more, raise "
+            "`sampling.max_new_tokens`.",
+        )
 
     def _fail(self, cause: str, *, subject: str, trace: str) -> None:
         self.has_failed = True

@@ -314,3 +314,100 @@ def test_a_command_waits_for_its_turn_without_a_deadline_and_prints_its_score():
 
     (group,) = roll_out(make_agent(Player(very_slowly), None, agent=command, tool_timeout=1.5), group_size=3)
     assert [sample.score.total for sample in group] == [0.5] * 3
+
+
+def test_the_blocking_calls_of_async_agents_run_at_once_on_threads_that_do_not_hold_up_the_exit():
+    all_are_running = threading.Barrier(40)  # asyncio's own pool has at most 32 threads.
+
+    def ask(client):
+        all_are_running.wait(5)
+        client.ask("Go.")
+        return float(threading.current_thread().daemon)
+
+    async def agent(base_url, api_key):
+        return await asyncio.to_thread(ask, Client(base_url, api_key))
+
+    (group,) = roll_out(make_agent(says("Yes."), None, agent=agent), group_size=40)
+    assert [sample.score.total for sample in group] == [1.0] * 40
+
+
+def test_an_async_agents_wait_for_a_thread_does_not_count_either(monkeypatch):
+    monkeypatch.setattr("lit_rlhf.agents.program.MOST_AGENT_THREADS", 1)
+    monkeypatch.setattr("lit_rlhf.agents.program._AgentLoop._by_process", {})
+    askers = set()
+    most_at_once = []
+
+    def ask(client):
+        askers.add(client)
+        most_at_once.append(len(askers))
+        client.ask("Go.")
+        askers.remove(client)
+
+    async def agent(base_url, api_key):
+        await asyncio.to_thread(ask, Client(base_url, api_key))
+
+    (group,) = roll_out(make_agent(Player(slowly), zero, agent=agent, tool_timeout=0.4), group_size=4)
+    assert [sample.turns.ended for sample in group] == ["answer"] * 4
+    assert max(most_at_once) == 1
+
+
+def test_a_flood_of_parallel_calls_is_not_sampled_past_the_limit(monkeypatch):
+    monkeypatch.setattr("lit_rlhf.agents.episode.MOST_PARALLEL_CALLS", 4)
+    all_have_connected = threading.Barrier(30)
+
+    def flood(client):
+        def ask(number):
+            all_have_connected.wait(5)
+            client.post("/inference/v1/generate", token_ids=[5 + number], sampling_params={})
+
+        with ThreadPoolExecutor(30) as pool:
+            list(pool.map(ask, range(30)))
+
+    def slow_and_endless(_):
+        time.sleep(0.05)
+        return "x" * 999
+
+    sampler = Player(slow_and_endless)
+    sample = play_agent(flood, sampler, sampling=Sampling(max_new_tokens=100))
+    assert (sample.turns.ended, sample.turns.model_calls) == ("max_tokens", 1)
+    assert len(sampler.asked) <= 4
+
+
+def test_the_user_hears_once_that_requests_have_used_up_the_tokens(caplog):
+    def resend(client):
+        for step in range(9):
+            client.ask(f"{'Instructions. ' * 5} Step {step}.")
+
+    module = make_agent(says("Yes."), None, agent=with_client(resend), sampling=Sampling(max_new_tokens=200))
+    (group,) = roll_out(module, group_size=2)
+    assert [sample.turns.ended for sample in group] == ["max_tokens"] * 2
+    assert caplog.text.count("raise `sampling.max_new_tokens`") == 1
+
+
+@pytest.mark.parametrize("leak", ["return text", "return object", "raise"])
+def test_an_episodes_key_reaches_no_sample_and_no_log(leak, caplog):
+    keys = []
+
+    def agent(base_url, api_key):
+        keys.append(api_key)
+        Client(base_url, api_key).ask(f"My key is {api_key}.")
+        if leak == "raise":
+            raise ValueError(f"No luck with {api_key}.")
+        return f"I used {api_key}." if leak == "return text" else {"client": [api_key]}
+
+    ((sample,),) = roll_out(make_agent(says("Yes."), zero, agent=agent))
+    assert keys[0] not in repr(sample) + caplog.text
+
+
+def test_an_agent_that_dies_of_the_contexts_error_is_scored_whatever_its_other_calls_did_since():
+    def three_sub_agents(client):
+        errors = []
+        for text in ("x" * 150, "x" * 160, "Go."):
+            try:
+                client.ask(text)
+            except Refused as error:
+                errors.append(error)
+        raise errors[0]
+
+    sample = play_agent(three_sub_agents, says("Yes."), None, context=160)
+    assert (sample.turns.ended, sample.score.total, sample.turns.refusals) == ("max_tokens", 0.0, 2)
