@@ -104,3 +104,17 @@ def letters(completions):
 
 
 RESEARCH = {"agent": researcher, "group_size": 2, "sampling": Sampling(max_new_tokens=2000), "seed": 0}
+
+
+def rivals(base_url, api_key, model, prompt):
+    """Two roles speak at once, and then each answers the other. Their scores have very different means."""
+
+    def say(role, text):
+        time.sleep(random.SystemRandom().random() / 100)
+        return Client(base_url, api_key, f"{model}:{role}").ask(text, max_tokens=4)
+
+    roles = ["left", "right"]
+    with ThreadPoolExecutor(2) as pool:
+        openings = list(pool.map(say, roles, [prompt, prompt]))
+        left, right = letters(pool.map(say, roles, [f"{prompt}: {text}" for text in reversed(openings)]))
+    return {"left": left / 10, "right": 10 - right / 10}

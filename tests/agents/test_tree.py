@@ -316,3 +316,17 @@ def test_in_real_templates_an_agent_has_the_tokens_of_an_episode_with_tools(name
     for kind, turns in with_tools.EPISODES.items():
         with_tools.check(name, turns, by_stop_string=kind == "stop strings")
     assert len(compared) >= 5
+
+
+def test_tools_whose_keys_are_in_another_order_are_the_same_tools():
+    def tool_with(schema):
+        return {"type": "function", "function": {"name": "look_up", "parameters": schema}}
+
+    def ask_twice(client):
+        schema = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "string"}}}
+        reply = client.chat([user("Go.")], tools=[tool_with(schema)])
+        reordered = {"properties": dict(reversed(schema["properties"].items())), "type": "object"}
+        client.chat([user("Go."), reply, user("More.")], tools=[tool_with(reordered)])
+
+    sample = play_agent(ask_twice, says("Yes."))
+    assert (sample.turns.model_calls, len(sample.trajectory.sequences)) == (2, 1)

@@ -3,11 +3,12 @@
 import pytest
 
 from lit_rlhf import Sampling
+from tests.agents.episodes import RESEARCH, letters
 from tests.environments.common import Dice, chatml_tokenizer
 from tests.families import make_family
 from tests.generation.vllm.common import make_client
 from tests.models.common import assert_a_round_has_the_stock_experts
-from tests.runs import fit
+from tests.runs import fit, make_data, make_module
 
 
 @pytest.fixture
@@ -45,3 +46,16 @@ def test_in_16_bits_the_user_is_told_how_to_make_a_server_report_them(stand_in, 
     with pytest.warns(UserWarning, match="--enable-return-routed-experts"):
         run = fit(make_client(served(stand_in, tmp_path)), precision="bf16-mixed")
     assert run.rounds[0].experts is None
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("has_server", [False, True], ids=["engine", "server"])
+def test_every_branch_of_an_agent_has_the_experts_that_sampled_it(stand_in, tmp_path, model, has_server):
+    options = RESEARCH | {"reward": letters, "routing_replay": True}
+    if has_server:
+        module = make_client(served(stand_in, tmp_path, enable_return_routed_experts=True), **options)
+    else:
+        module = make_module(policy=str(tmp_path / "model"), **options)
+    run = fit(module, make_data(prompts_per_round=1))
+    assert_a_round_has_the_stock_experts(model, run.rounds[0].by_sequence())
+    assert run.metrics[0]["policy/sampler_gap"] < 1e-4
