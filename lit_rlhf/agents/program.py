@@ -17,7 +17,15 @@ from functools import partial
 from typing import Any
 
 from lit_rlhf.agents.episode import AgentEpisode
-from lit_rlhf.core.concurrency import PoolThread, TimedOut, call, is_async, require_few_stuck_threads, until_done
+from lit_rlhf.core.concurrency import (
+    PoolThread,
+    TimedOut,
+    call,
+    is_async,
+    require_few_stuck_threads,
+    run_for_ever,
+    until_done,
+)
 from lit_rlhf.environments.command import AgentCommand
 
 MOST_AGENT_THREADS = 256  # On each rank. A further episode waits for a thread, and its deadline starts when it has one.
@@ -106,7 +114,7 @@ class _AgentLoop:
         self.executor = _Executor(self.loop)
         self.loop.set_default_executor(self.executor)
         self.thread = PoolThread.take()
-        self.thread.submit(self._run)
+        self.thread.submit(partial(run_for_ever, self.loop))
 
     @classmethod
     def current(cls) -> "_AgentLoop":
@@ -124,11 +132,6 @@ class _AgentLoop:
         answered: Future[None] = Future()
         self.loop.call_soon_threadsafe(answered.set_result, None)
         return answered
-
-    def _run(self) -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # An agent's task that calls `exit()` must not end the loop.
-                self.loop.run_forever()
 
 
 class Programs:

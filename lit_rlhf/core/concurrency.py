@@ -89,7 +89,7 @@ def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     with process.lock:
         if process.loop is None:
             process.loop = asyncio.new_event_loop()
-            process.loop_thread = _start_daemon("lit_rlhf event loop", functools.partial(_run_loop, process.loop))
+            process.loop_thread = _start_daemon("lit_rlhf event loop", functools.partial(run_for_ever, process.loop))
     return asyncio.run_coroutine_threadsafe(coroutine, process.loop)
 
 
@@ -98,7 +98,8 @@ def is_holding_up_the_loop() -> bool:
     return threading.current_thread() is _this_process().loop_thread or _loop_waits_for_this.get()
 
 
-def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+def run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
+    """Run an event loop on this thread for the rest of the process."""
     while True:
         with suppress(SystemExit, KeyboardInterrupt):  # A user's task that calls `exit()` must not end the loop.
             loop.run_forever()
