@@ -137,12 +137,14 @@ def state():
         "registries": (list(StrategyRegistry), list(transformers.AttentionInterface())),
     }
 
+# The package imports none of these programs. The last is an agent on LangGraph, which sets filters for warnings.
+programs = ("lit_rlhf.__main__", "lit_rlhf.environments.verifiers_script", "lit_rlhf.tasks.note_taker")
 before, known = state(), set(sys.modules)
 for module in pkgutil.walk_packages(lit_rlhf.__path__, "lit_rlhf."):
-    if module.name != "lit_rlhf.__main__":
+    if module.name not in programs:
         importlib.import_module(module.name)
 print("changed:", [name for name, value in state().items() if value != before[name]])
-optional = {"wandb", "matplotlib", "deepspeed", "datasets", "peft", "math_verify"}
+optional = {"wandb", "matplotlib", "deepspeed", "datasets", "peft", "math_verify", "aiohttp", "langgraph"}
 print("loaded:", sorted(optional & (set(sys.modules) - known)))
 """
 
