@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, TypedDict
 
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.redaction import without_secrets
@@ -29,7 +29,7 @@ class AgentOutcome:
         result: What the agent returned, or None if it did not.
         is_output: Whether the result is a command's output, whose last line may be a score.
         roles: The roles that its calls named.
-        is_at_limit: Whether the policy ran into a limit.
+        is_at_limit: Whether the policy ran into a limit, or made the agent's framework give up.
     """
 
     result: object
@@ -44,7 +44,7 @@ class AgentOutcome:
         if by_role:
             return _mean(by_role)
         if self._lacks_score_at_limit():
-            return 0.0  # `with_lowest_scores` may lower it, once the other episodes' scores are known.
+            return 0.0  # `with_missing_report` may lower it, once the other episodes' scores are known.
         if self.is_output:
             return self._as_score(AgentCommand.score_in(str(self.result)))
         return self._as_score(self.result)
@@ -127,6 +127,11 @@ class AgentOutcome:
         if value is None:
             return None
         require(
+            not isinstance(value, Mapping) or self.roles,
+            f"The agent returned {described(value):.200}, but no call named a role. Name one as in "
+            '`model=f"{model}:judge"`. Or return a number, or give a `reward` that reads `agent_results`.',
+        )
+        require(
             _is_number(value),
             f"The agent returned {described(self._reported()):.200}, which is no score. Return a number, or give a "
             "`reward` that reads `agent_results`. Scores by role are a mapping that holds only numbers, and the calls "
@@ -137,27 +142,41 @@ class AgentOutcome:
         return score
 
 
-def with_lowest_scores(groups: list[list[Sample]], own_term: str | None) -> list[list[Sample]]:
-    """Give each episode that a limit left without a score the lowest that the agent reported, if that is below 0.
+class Reports(TypedDict):
+    """What a run's agent has reported so far. It decides the score of an episode that was stopped before its report."""
 
-    Otherwise a policy that is about to get a negative score would gain by running into a limit.
+    lowest: float  # The lowest score, or 0 if there was none below that.
+    is_role_scored: dict[str, bool]  # It is false for a role that has only ever got None.
+
+
+def with_reports_of(groups: list[list[Sample]], earlier: Reports) -> Reports:
+    """Return the earlier reports together with those of these episodes."""
+    lowest = earlier["lowest"]
+    is_role_scored = dict(earlier["is_role_scored"])
+    for sample in chain.from_iterable(groups):
+        assert sample.turns is not None
+        lowest = min(lowest, sample.turns.lowest_score or 0.0)
+        for role, score in sample.score.by_role.items():
+            is_role_scored[role] = is_role_scored.get(role, False) or not math.isnan(score)
+    return Reports(lowest=lowest, is_role_scored=is_role_scored)
+
+
+def with_missing_report(sample: Sample, reports: Reports, own_term: str | None) -> Sample:
+    """Give an episode that was stopped before the agent's report the lowest score, except in roles that get none.
+
+    With a score of 0, a policy that is about to get a negative score would gain by running into a limit.
     """
-    reported = [sample.turns.lowest_score for sample in chain.from_iterable(groups) if sample.turns]
-    lowest = min(filter(None, reported), default=0.0)
-    if lowest >= 0:
-        return groups
-
-    def lowered(sample: Sample) -> Sample:
-        score = sample.score
-        if score.total is None or not (sample.turns and sample.turns.lacks_score):
-            return sample
-        terms = score.terms
-        if own_term is not None:
-            terms = terms | {own_term: lowest}
-        of_roles = {role: dict.fromkeys(own, lowest) for role, own in score.terms_by_role.items()}
-        return replace(sample, score=replace(score, total=score.total + lowest, terms=terms, terms_by_role=of_roles))
-
-    return [[lowered(sample) for sample in group] for group in groups]
+    score = sample.score
+    if score.total is None or not (sample.turns and sample.turns.lacks_score):
+        return sample
+    lowest = reports["lowest"]
+    terms = score.terms
+    if own_term is not None:
+        terms = terms | {own_term: lowest}
+    terms_by_role = {role: dict.fromkeys(own, lowest) for role, own in score.terms_by_role.items()}
+    by_role = {role: math.nan for role, is_scored in reports["is_role_scored"].items() if not is_scored}
+    score = replace(score, total=score.total + lowest, terms=terms, by_role=by_role, terms_by_role=terms_by_role)
+    return replace(sample, score=score)
 
 
 def described(result: object) -> str:

@@ -76,7 +76,7 @@ _ERROR_KINDS = {
     "too_large": _ErrorKind(413, "request_too_large", "request_too_large"),
     "internal": _ErrorKind(500, "server_error", "api_error"),
 }
-_NO_EPISODE = "The API key is not that of a running episode. Use the `api_key` that this episode was given."
+NO_EPISODE = "The API key is not that of a running episode. Use the `api_key` that this episode was given."
 
 
 class _Result(NamedTuple):
@@ -176,7 +176,7 @@ class AgentServer:
         errors = _Errors(is_anthropic=route.startswith("messages") or "anthropic-version" in request.headers)
         episode = self._episode_of(request)
         if episode is None:
-            return errors.result("episode_over", _NO_EPISODE)
+            return errors.result("episode_over", NO_EPISODE)
         if request.method == "GET" and route.partition("/")[0] == "models":
             return _Result(json.dumps(self._models(route.partition("/")[2])))
         if request.method != "POST" or route not in _APIS:
@@ -185,7 +185,7 @@ class AgentServer:
 
         body = await _read_body(request)
         if episode.key not in self._episodes:
-            return errors.result("episode_over", _NO_EPISODE)
+            return errors.result("episode_over", NO_EPISODE)
         if body is None:
             return errors.reported(episode, "too_large", f"The request has over {MAX_REQUEST_BYTES:,} bytes.")
         # An agent that prints its environment variables would otherwise put its key into the transcript.
@@ -200,7 +200,7 @@ class AgentServer:
         attempt.is_sent = False
         await asyncio.wait([attempt.task])
         if attempt.task.cancelled():
-            return errors.result("episode_over", _NO_EPISODE)
+            return errors.result("episode_over", NO_EPISODE)
         attempt.is_sent = not attempt.is_disconnected
         return attempt.task.result()
 

@@ -166,10 +166,12 @@ class HealthCheck(SampleObserver):
         zero_variance = means["completion/tied"]
         truncated = means["completion/truncated"]
         if unscored > _NEARLY_ALL and module.needs_reward:
+            advice = "Check what the reward returns, and the ground truth."
+            if module.scorer.agent_term:
+                advice = "Have the agent return a score, or give a `reward`."
             yield (
                 "unscored",
-                f"{unscored:.0%} of the completions got no score from any reward, and those teach nothing. Check what "
-                "the reward returns, and the ground truth.",
+                f"{unscored:.0%} of the completions got no score from any reward, and those teach nothing. {advice}",
             )
         # With `refill_tries`, the collector warns of zero-variance groups itself.
         elif zero_variance > _NEARLY_ALL and module.needs_reward and not module.refill_tries:

@@ -69,7 +69,7 @@ def _show_prompts(module: SamplingModule, data: PromptDataModule, rows: int) -> 
             text = _for_printing(module, decode(module.tokenizer, prompt.ids, keep_special=True))
             print(f"\nPrompt {number}, {len(prompt.ids):,} tokens:\n{text}{_OPEN}the model writes from here{_CLOSE}")
         answer = prompt.columns.get("ground_truth")
-        if answer is not None:
+        if answer is not None and not (module.agent and module.tasks.agent_keywords.takes("ground_truth")):
             print(f"ground_truth: {printable(str(answer))}")
 
     measured = data.training_prompts(0, min(data.num_prompts, _MAX_MEASURED_PROMPTS), seed=0)

@@ -29,8 +29,13 @@ _SECONDS_BETWEEN_CHECKS = 0.005
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 
 _PLACEHOLDER = re.compile(r"\{\{(?P<literal>\w+)\}\}|\{(?P<name>[^\W\d]\w*)\}")
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
-_SCRIPT_OPTION = re.compile(r"-[a-z]*c")
+_SHELL = r"(ba|da|z|k|fi)?sh"
+# These are interpreters, each with the option after which it takes a script.
+_SCRIPT_OPTIONS = {
+    _SHELL: r"-[a-z]*c",
+    r"(python|pypy)[\d.]*": r"-[a-zA-Z]*c",
+    r"node|bun|perl|ruby": r"-[a-z]*[eE]|--eval",
+}
 # Clients would send these to our server, or take them in place of the episode's key.
 _OTHER_CREDENTIALS = (
     *("OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS", "OPENAI_PROXY"),
@@ -148,16 +153,21 @@ def _names_in(*templates: str) -> list[str]:
 
 
 def _require_no_text_as_code(command: Sequence[str]) -> None:
-    """Refuse a placeholder through which a row would choose the program, or become part of a shell's script."""
+    """Refuse a placeholder through which a row would choose the program, or become part of a script."""
     require(not _names_in(command[0]), f"The program of `command` cannot be a placeholder, as {command[0]!r} is.")
-    has_shell = False
+    script_option = None
     for previous, argument in pairwise(command):
-        has_shell = has_shell or Path(previous).name in _SHELLS
+        for interpreter, option in _SCRIPT_OPTIONS.items():
+            if re.fullmatch(interpreter, Path(previous).name):
+                script_option = option
         require(
-            not (has_shell and _SCRIPT_OPTION.fullmatch(previous) and _names_in(argument)),
-            f"{argument!r} is a shell's script, so a row's text in it would run as code. Pass the text after the "
-            'script, as in ["sh", "-c", \'my-agent "$1"\', "sh", "{prompt}"]. Write a variable of the shell as $NAME.',
+            not (script_option and re.fullmatch(script_option, previous) and _names_in(argument)),
+            f"{argument!r} is a script, so a row's text in it would run as code. Pass the text after the script, as "
+            'in ["sh", "-c", \'my-agent "$1"\', "sh", "{prompt}"]. For braces that are part of the script, write '
+            "{{name}}.",
         )
+        if not argument.startswith("-") and script_option != _SCRIPT_OPTIONS[_SHELL]:
+            script_option = None  # This is the script's name, and later options are the script's own.
 
 
 def _filled(template: str, values: Mapping[str, object]) -> str:
@@ -241,6 +251,7 @@ async def _outputs_of(process: subprocess.Popen[bytes]) -> tuple[str, str]:
         while process.poll() is None:  # asyncio's own way to wait takes a thread for each process.
             await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
         reading.cancel()
+        reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())  # Or asyncio would log it.
 
 
 async def _end_of(pipe: IO[bytes] | None) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, Unpack, cast
@@ -443,6 +443,15 @@ class SamplingModule(PolicyModule):
             for name, tool in task.tools.items():
                 schemas[name] = tool.schema
         return list(schemas.values())
+
+    def run_state(self) -> dict[str, Any]:
+        """Return the plain values that a resumed run needs. A subclass adds its own."""
+        return super().run_state() | {"agent_reports": self.collector.agent_reports}
+
+    def load_run_state(self, state: Mapping[str, Any]) -> None:
+        """Restore what `run_state` returned."""
+        super().load_run_state(state)
+        self.collector.agent_reports = state.get("agent_reports", self.collector.agent_reports)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -343,6 +343,8 @@ class Reward:
         advice = ""
         if "string indices must be integers" in error:  # TRL's examples read `completion[0]["content"]`.
             advice += "\n`prompts` and `completions` are strings unless the data holds messages."
+        if "NoneType" in error and "agent_results" in self.keywords.named:
+            advice += "\nAn episode that a limit stopped has None in `agent_results`. Give that a low score."
         if "main thread" in error:
             advice += "\n`rounds_ahead`, `retries` and `max_concurrency` use a thread. Use Reward(..., workers=1)."
         if not self.retries and self.on_error == "raise" and _TRANSIENT.search(error):

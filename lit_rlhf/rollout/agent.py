@@ -10,7 +10,7 @@ from itertools import chain
 from lit_rlhf.agents.episode import MODEL, MOST_REFUSALS, AgentEpisode, Limits
 from lit_rlhf.agents.outcome import AgentOutcome, described
 from lit_rlhf.agents.program import AgentCrashed, Programs
-from lit_rlhf.agents.server import AgentServer
+from lit_rlhf.agents.server import NO_EPISODE, AgentServer
 from lit_rlhf.agents.tree import Node, branch_of
 from lit_rlhf.chat.conversation import PLACEHOLDER, reply_of
 from lit_rlhf.chat.template import opens_reasoning
@@ -30,6 +30,13 @@ from lit_rlhf.types import Ending, Episode, Message, Prompt, Sample, TokenSequen
 
 # The Agents SDK and LangGraph raise these at their own limits on turns. A command's traceback shows them too.
 _OWN_LIMIT = re.compile(r"(?m)^[ |]*(\w+\.)*(MaxTurnsExceeded|GraphRecursionError)\b")
+# The Agents SDK and LangChain raise these for a reply that they cannot use, such as a call of an unknown tool.
+_POLICY_MISTAKE = re.compile(r"(?m)^[ |]*(\w+\.)*(ModelBehaviorError|OutputParserException)\b")
+_NO_CALL = "The agent returned without calling the policy."
+_OWN_CLIENT = (
+    "Make the client inside the agent, from the `base_url` and the `api_key` that it is called with. A global or "
+    "cached client sends the calls of several episodes under one key, and they would be trained on the wrong score."
+)
 
 
 class AgentRollout:
@@ -128,7 +135,7 @@ class AgentRunner:
                 assert isinstance(crash.__cause__, Exception)
                 self._end_by_crash(crash.__cause__)
             except TimedOut as error:
-                cause = f"it neither called the model nor returned for {self._tasks.tool_timeout:g} s (`tool_timeout`)."
+                cause = f"It neither called the model nor returned for {self._tasks.tool_timeout:g} s (`tool_timeout`)."
                 self._end_early(cause, subject="timed out", trace=f"{cause} It is at:\n{error.stack}")
             else:
                 self._end_by_return()
@@ -160,8 +167,17 @@ class AgentRunner:
             self._end_early(cause, subject="refused", trace=cause)
         elif episode.limit:
             self._end_at_limit(episode.limit)
+        elif not episode.tree.nodes:  # Its result says nothing about the policy.
+            cause = _NO_CALL
+            if episode.refusals:
+                cause = f"All its calls were refused. The last: {episode.refusals[-1]}"
+            self._fail(cause, subject="no reply", trace=cause)
         elif self._has_cut_a_reply() or (episode.is_stuck_on_overflow and self.result is None):
             self._end_at_limit("max_tokens")
+        elif len(episode.refusals) > len(episode.overflows):
+            first = next(message for message in episode.refusals if message not in episode.overflows)
+            heading = "A call was refused, and the agent went on. `episode/refusals` counts such calls."
+            self._task.report_once("agent caught a refusal", heading, first)
 
     def _has_cut_a_reply(self) -> bool:
         """Return whether `max_new_tokens` has cut a reply short, or the context the end of the only branch."""
@@ -175,10 +191,17 @@ class AgentRunner:
 
     def _end_by_crash(self, error: Exception) -> None:
         trace = "".join(traceback.format_exception(error))
+        require(NO_EPISODE not in trace, f"The agent called the policy with a key that is not its own. {_OWN_CLIENT}")
         if _OWN_LIMIT.search(trace):
             self._end_at_limit(self._episode.limit or "max_turns")
         elif any(message in trace for message in self._episode.overflows):
             self._end_at_limit(self._episode.limit or "max_tokens")
+        elif _POLICY_MISTAKE.search(trace) and self._episode.tree.nodes and not self._has_failed_on_a_cut_reply(trace):
+            self._end_at_limit(self._episode.limit or "done")
+            heading = (
+                "The agent gave up on a reply of the policy. Such an episode is scored, and counts as `ended/done`."
+            )
+            self._task.report_once("agent gave up", heading, trace)
         else:
             cause = type(error).__name__
             with suppress(Exception):  # Its own `__str__` may raise.
@@ -210,7 +233,7 @@ class AgentRunner:
         if episode.tree.nodes or not episode.refusals:
             self._ending = ending
         else:  # The policy has had no say.
-            cause = f"its first call was refused. {episode.refusals[-1]}"
+            cause = f"Its first call was refused. {episode.refusals[-1]}"
             self._fail(cause, subject="first call", trace=cause)
 
     def _report_token_limit(self) -> None:
@@ -227,7 +250,7 @@ class AgentRunner:
         self.has_failed = True
         self._ending = "fault"
         self._failure = cause
-        heading = "The agent failed. Its episode gets no score, and further errors of this kind are only counted."
+        heading = "The agent failed. Its episode gets no score, and `ended/fault` counts further errors of this kind."
         self._task.report_once(f"agent {subject}", heading, trace)
 
     # The sample
@@ -297,8 +320,8 @@ class AgentRunner:
         if node.stop_string:
             text = text.rpartition(node.stop_string)[0]
         if opens_reasoning(node.sampled.before):
-            return f"<think>\n{text}"
-        return text
+            text = f"<think>\n{text}"
+        return text.strip()
 
     def outcome(self) -> AgentOutcome:
         tree = self._episode.tree
@@ -307,20 +330,18 @@ class AgentRunner:
             is_output=isinstance(self._tasks.agent, AgentCommand),
             roles={node.role for node in tree.nodes} - {""},
             branches=len(tree.leaves()),
-            is_at_limit=self._ending in ("max_turns", "max_tokens"),
+            is_at_limit=self._ending in ("max_turns", "max_tokens", "done"),
         )
 
 
 def require_calls(groups: Sequence[Sequence[Sample]]) -> None:
-    """Raise if the agent has ended episodes, and has not called the model in any."""
-    episodes = [sample.turns for sample in chain.from_iterable(groups) if sample.turns]
-    if any(episode.model_calls for episode in episodes) or all(episode.fault for episode in episodes):
-        return
-    advice = "Give its client the `base_url` and the `api_key` that it is called with."
-    refusals = sum(episode.refusals for episode in episodes)
-    if refusals:
-        advice = f"{refusals} of its calls were refused, and it has caught those errors. Let it raise them, to see why."
-    raise UsageError(f"The agent got no reply from the policy in any of {len(episodes)} episodes. {advice}")
+    """Raise if the agent has returned without a call. Its client then calls another server, or as another episode."""
+    faults = [sample.fault for sample in chain.from_iterable(groups)]
+    require(
+        _NO_CALL not in faults,
+        f"In {faults.count(_NO_CALL)} of {len(faults)} episodes, the agent returned without calling the policy. "
+        f"{_OWN_CLIENT} To leave an episode out on purpose, raise an exception.",
+    )
 
 
 def row_for_agent(prompt: TaskPrompt) -> dict[str, object]:

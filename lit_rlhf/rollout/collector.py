@@ -21,6 +21,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lit_rlhf.agents.outcome import Reports, with_missing_report, with_reports_of
 from lit_rlhf.core.defaults import Defaults, default_agent_tokens, default_max_new_tokens
 from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.distributed.ranks import Heartbeat, Interrupted
@@ -101,6 +102,7 @@ class Collector:
 
         self.rounds = 0
         self.cursor = 0
+        self.agent_reports = Reports(lowest=0.0, is_role_scored={})
         self._queue: list[QueuedRound] = []
         self._new_rounds: list[QueuedRound] = []  # They were begun since the last `advance`.
         self._rolled_back: list[QueuedRound] = []
@@ -136,7 +138,8 @@ class Collector:
             )
         while len(self._queue) <= request.rounds_ahead:
             self._begin_round(request)
-        return self._finish_round(self._queue[0])
+        due, self.agent_reports = self._with_missing_reports(self._finish_round(self._queue[0]))
+        return due
 
     def advance(self) -> None:
         """Note that training has taken over the round that `next_round` returned."""
@@ -229,6 +232,17 @@ class Collector:
             return best_groups(sampled, size, self.tie_reward)
         return sampled
 
+    def _with_missing_reports(self, round_: Round) -> tuple[Round, Reports]:
+        """Return the round with scores for an agent's stopped episodes, and all that the agent has reported by now."""
+        if self.tasks.agent is None:
+            return round_, self.agent_reports
+        reports = with_reports_of(round_.sampled, self.agent_reports)
+        scored = {}
+        for group in round_.sampled:
+            scored[id(group)] = [with_missing_report(sample, reports, self.scorer.agent_term) for sample in group]
+        groups = [scored[id(group)] for group in round_.groups]
+        return replace(round_, groups=groups, sampled=list(scored.values())), reports
+
     def _sync_weights(self, state: TrainerState) -> None:
         if not self.backends.samples_from_its_copy:
             return
@@ -287,7 +301,8 @@ class Collector:
         try:
             for wave in self._dispatcher.start(rollout):
                 waves.append(wave)
-            return joined([self._dispatcher.gather(local) for local in waves])
+            result, _ = self._with_missing_reports(joined([self._dispatcher.gather(local) for local in waves]))
+            return result
         finally:
             for local in waves:
                 local.cancel()

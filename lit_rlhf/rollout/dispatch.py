@@ -12,7 +12,6 @@ from itertools import chain
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_rlhf.agents.outcome import with_lowest_scores
 from lit_rlhf.core.concurrency import PoolThread
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import renewed
@@ -59,7 +58,6 @@ class Dispatcher:
         self._tool_runner: ToolRunner | None = None
         self._threads: dict[str, PoolThread] = {}
         self._has_warned = False
-        self._has_agent_called = False
 
     def start(self, rollout: RolloutRequest) -> Iterator[LocalRollout]:
         """Start a rollout, and yield this rank's part of each of its waves. After the last, the weights may change.
@@ -125,11 +123,8 @@ class Dispatcher:
         version = rollout.state.global_step
         if self._tasks.agent is None:
             self._warn_of_environment_errors(groups)
-        else:
-            groups = with_lowest_scores(groups, self._scorer.agent_term)
-            if version == 0 and not self._has_agent_called:
-                require_calls(groups)
-                self._has_agent_called = True
+        elif version == 0:
+            require_calls(groups)
         local.result = Round(
             groups=groups, version=version, sampled=groups, reward_metrics=metrics, seconds=local.seconds
         )

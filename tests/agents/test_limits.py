@@ -275,16 +275,79 @@ def test_512_async_episodes_run_at_once_on_a_few_threads():
     assert max(threads) <= before + 6
 
 
-def test_an_episode_without_a_call_trains_nothing_and_a_run_without_any_stops():
+def test_an_episode_without_a_call_stops_a_new_run_and_later_gets_no_score():
     def lazy(base_url, api_key, prompt):
         if prompt == "call":
             Client(base_url, api_key).ask("Go.")
         return 1.0
 
-    recorder = fit(make_agent(says("Yes."), None, agent=lazy), make_data(["call", "skip"], prompts_per_round=2))
-    assert recorder.rounds[0].mask.sum() == 2 * 5
-    with pytest.raises(UsageError, match="no reply from the policy in any of 2 episodes. Give its client the `base_"):
-        fit(make_agent(says("Yes."), None, agent=lazy), make_data(["skip"], prompts_per_round=1))
+    with pytest.raises(UsageError, match="In 2 of 4 episodes, the agent returned without calling the policy"):
+        fit(make_agent(says("Yes."), None, agent=lazy), make_data(["call", "skip"], prompts_per_round=2))
+    data = make_data(["call", "call", "call", "skip"], prompts_per_round=2, shuffle=False)
+    recorder = fit(make_agent(says("Yes."), None, agent=lazy), data, max_epochs=2)
+    assert recorder.metrics[1]["ended/fault"] == recorder.metrics[1]["reward/unscored"] == 0.5
+    assert recorder.rounds[1].mask.sum() == 2 * 5
+
+
+@pytest.mark.parametrize(("calls", "message"), [(1, "without calling the policy"), (2, "a key that is not its own")])
+def test_a_client_that_episodes_share_stops_the_run(calls, message):
+    clients = []
+    both_have_started = threading.Barrier(2)
+    both_have_asked = threading.Barrier(2)
+
+    def with_global_client(base_url, api_key):
+        clients.append(Client(base_url, api_key))
+        both_have_started.wait(5)
+        clients[0].ask("Go.")
+        both_have_asked.wait(5)
+        if calls == 2 and api_key != clients[0].api_key:
+            time.sleep(0.3)  # The client's own episode ends meanwhile.
+            clients[0].ask("More.")
+        return 1.0
+
+    with pytest.raises(UsageError, match=f"{message}. Make the client inside the agent"):
+        roll_out(make_agent(says("Yes."), None, agent=with_global_client), group_size=2)
+
+
+def test_a_refusal_that_the_agent_catches_is_shown(caplog):
+    def wants_two(client):
+        with suppress(Refused):
+            client.ask("Go.", n=2)
+
+    sample = play_agent(wants_two, says("Yes."))
+    assert sample.score.total is None and "All its calls were refused" in sample.fault
+    sample = play_agent(lambda client: wants_two(client) or client.ask("Go."), says("Yes."))
+    assert sample.score.total == 0 and "A call was refused, and the agent went on" in caplog.text
+
+
+def test_a_reply_that_the_agents_framework_cannot_use_is_scored():
+    class_of_sdk = type("ModelBehaviorError", (Exception,), {"__module__": "agents.exceptions"})
+
+    def give_up(client):
+        client.ask("Go.")
+        raise class_of_sdk("Tool search not found in agent Maths")
+
+    sample = play_agent(give_up, says("Yes."), None)
+    assert (sample.turns.ended, sample.score.total, sample.trajectory.num_chosen) == ("done", 0.0, 5)
+
+
+def test_a_stopped_episode_is_scored_by_what_earlier_rounds_reported_also_after_a_resume(tmp_path):
+    def dialogue(base_url, api_key, model, prompt):
+        Client(base_url, api_key, f"{model}:user").ask("Ask.")
+        for _ in range(int(prompt)):
+            Client(base_url, api_key, f"{model}:helper").ask("Answer.")
+        return {"user": None, "helper": -5.0}
+
+    def run(**options):
+        module = make_agent(says("Yes."), None, agent=dialogue, max_turns=2)
+        return module, fit(module, make_data(["1", "9"], prompts_per_round=1, shuffle=False), **options)
+
+    module, _ = run(max_epochs=1)
+    module.trainer.save_checkpoint(tmp_path / "first.ckpt")
+    for _, recorder in (run(max_epochs=2), run(max_epochs=2, ckpt_path=tmp_path / "first.ckpt")):
+        assert (recorder.metrics[-1]["ended/max_turns"], recorder.metrics[-1]["reward/mean"]) == (1.0, -5.0)
+        assert recorder.rounds[-1].scores.tolist() == [-5.0, -5.0]  # The user's role has no row.
+        assert recorder.rounds[-1].mask.sum() == 2 * 5
 
 
 def test_a_samplers_error_stops_the_run_even_if_the_agent_catches_it():

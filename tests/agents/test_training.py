@@ -152,7 +152,7 @@ def test_the_episodes_of_a_group_need_not_start_alike_or_call_at_all(caller, alg
     def by_ids(base_url, api_key):
         ids = next(starts)
         if ids is None:
-            return 0.5
+            raise ConnectionError("The sandbox did not start.")
         Client(base_url, api_key).post("/inference/v1/generate", token_ids=ids, sampling_params={"max_tokens": 2})
         return float(len(ids))
 

@@ -29,6 +29,10 @@ def python(code, *arguments, **options):
     return AgentCommand([sys.executable, "-I", "-S", "-c", code, *arguments], **options)
 
 
+def test_a_scripts_own_option_may_look_like_that_of_its_interpreter():
+    assert AgentCommand(["python", "agent.py", "-c", "{config}"]).command[-1] == "{config}"
+
+
 def run(command, **columns):
     return asyncio.run(asyncio.wait_for(command(**SERVER, **columns), 60))
 
@@ -47,6 +51,8 @@ def test_it_names_the_keywords_that_it_needs_and_can_be_copied():
         (["agent", 3], "list of strings"),
         (["{program}"], "cannot be a placeholder"),
         (["bash", "-lc", "agent {prompt}"], "would run as code"),
+        (["python3.12", "-u", "-c", "solve('{prompt}')"], "would run as code"),
+        (["node", "-e", "solve('{prompt}')"], "would run as code"),
         (["docker", "run", "image", "/bin/sh", "-c", "agent '{prompt}'"], "would run as code"),
         (["agent", "{class}"], "Rename the column"),
     ],

@@ -226,11 +226,12 @@ def test_an_episode_whose_reply_is_cut_by_our_limit_is_scored(framework, api, is
     assert sample.score.total is not None
 
 
-@pytest.mark.parametrize(("text", "ended"), [("a" * 99, "max_tokens"), (written_call("unknown"), "fault")])
-def test_the_agents_sdks_error_is_a_limit_only_if_its_own_max_tokens_has_cut_the_reply(text, ended):
+@pytest.mark.parametrize(("text", "ended"), [("a" * 99, "max_tokens"), (written_call("unknown"), "done")])
+def test_the_agents_sdks_error_for_a_cut_reply_or_an_unknown_tool_is_scored(text, ended):
     async def agent(base_url, api_key):
         config = agents.RunConfig(model_settings=agents.ModelSettings(max_tokens=60))
         return await agents_sdk(base_url, api_key, api="responses", is_streamed=False, run_config=config)
 
     [[sample]] = roll_out(make_agent(says(text), letters, agent=agent))
     assert sample.turns.ended == ended
+    assert sample.score.total is not None
