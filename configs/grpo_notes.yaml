@@ -24,12 +24,12 @@ data:
       init_args: {split: validation, size: 64}
     test_prompts:
       class_path: lit_rlhf.tasks.ChattyMessages
-      init_args: {split: test, size: 128}
+      init_args: {split: test, size: 100}
     prompts_per_round: 4
 trainer:
   default_root_dir: runs/grpo_notes
-  max_epochs: 20
-  check_val_every_n_epoch: 20
+  max_epochs: 12
+  check_val_every_n_epoch: 12
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lit_rlhf.callbacks.ExportCallback

@@ -13,12 +13,12 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.runtime import Runtime
 from pydantic import SecretStr
 
-NOTE_TOKENS = 16
-ANSWER_TOKENS = 12
+NOTE_TOKENS = 8
+ANSWER_TOKENS = 10
 HOW_TO_TAKE_NOTES = [
     SystemMessage("Shorten each message to a note."),
-    HumanMessage("Hello! Lunch is at noon. I like your hat. Use the back door."),
-    AIMessage("Lunch at noon, back door."),
+    HumanMessage("Hello! Lunch is at noon. I like your hat."),
+    AIMessage("Lunch is at noon."),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Chatty messages that hold two facts, a question about one of them, and rewards for an agent that takes notes."""
+"""Chatty messages with two numbers, of which one is asked for, and rewards for an agent that takes notes."""
 
 import random
 import re
@@ -46,7 +46,7 @@ _SMALL_TALK = {
 
 
 class ChattyMessages(Rows[dict[str, str]]):
-    """A `message` that gives a room and a bus amid small talk, a `question` about one of them, and its `answer`.
+    """A `message` that gives a room and a bus amid small talk, a `question` for the room, and its `answer`.
 
     Args:
         split: train, validation or test. No two share a pair of numbers, or a sentence of small talk.
@@ -64,8 +64,7 @@ class ChattyMessages(Rows[dict[str, str]]):
             sentences.append(rng.choice(_ROOM_FACTS).format(room))
             sentences.append(rng.choice(_BUS_FACTS).format(bus))
             rng.shuffle(sentences)
-            question, answer = rng.choice([("Which room is it?", room), ("Which bus is it?", bus)])
-            self._rows.append({"message": " ".join(sentences), "question": question, "answer": str(answer)})
+            self._rows.append({"message": " ".join(sentences), "question": "Which room is it?", "answer": str(room)})
 
 
 def right_number(agent_results: Sequence[Mapping[str, str] | None], answer: Sequence[str]) -> list[float]:

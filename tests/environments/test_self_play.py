@@ -79,11 +79,18 @@ def test_an_invalid_move_that_is_corrected_is_counted():
     assert sample.score.by_role == {"player_0": 1, "player_1": -1} and sample.score.terms["invalid_moves"] == 1
 
 
-@pytest.mark.parametrize("limit", [{"max_turns": 3}, {"max_new_tokens": 1000}, {"context": 1100}], ids=str)
-def test_both_seats_lose_a_game_that_a_limit_ends(limit):
+@pytest.mark.parametrize(
+    ("limit", "ending"),
+    [
+        ({"max_turns": 3}, "max_turns"),
+        ({"max_new_tokens": 1000}, "max_tokens"),
+        ({"context": 1100}, "answer"),  # An agent that handles this error has ended by itself.
+    ],
+)
+def test_both_seats_lose_a_game_that_a_limit_ends(limit, ending):
     (sample,) = play(Player(first_listed), **limit)
     assert sample.score.by_role == {"player_0": -1, "player_1": -1}
-    assert sample.turns.ended in ("max_turns", "max_tokens")
+    assert (sample.turns.ended, sample.turns.refusals) == (ending, 1)
 
 
 def test_games_against_the_random_player_are_textarenas_own():

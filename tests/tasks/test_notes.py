@@ -16,10 +16,9 @@ AGENT = "lit_rlhf.tasks.note_taker"
 def test_a_message_holds_the_answer_and_one_other_number():
     rows = list(ChattyMessages(size=200))
     for row in rows:
-        thing = row["question"].split()[1]
-        assert re.findall(rf"(?i){thing} (\d+)", row["message"]) == [row["answer"]]
+        assert re.findall(r"room (\d+)", row["message"]) == [row["answer"]]
         assert len(set(re.findall(r"\d+", row["message"]))) == 2
-    assert 70 < sum("room" in row["question"] for row in rows) < 130
+    assert 70 < sum(re.search(r"\d+", row["message"])[0] == row["answer"] for row in rows) < 130  # Either comes first.
 
 
 def test_no_two_splits_share_a_pair_of_numbers_or_small_talk():
@@ -54,7 +53,7 @@ def test_the_answer_is_written_from_the_note_alone_and_both_are_trained(monkeypa
     ((sample,),) = roll_out(module, [row])
     decode = module.tokenizer.decode
     contexts = {decode(each.episode.ids): decode(each.prompt_ids) for each in sample.trajectory.sequences}
-    reading, answering = contexts.pop("room 42, bus 17,"), contexts.pop("Room 42.<|im_end|>")  # A note has 16 tokens.
+    reading, answering = contexts.pop("room 42,"), contexts.pop("Room 42.<|im_end|>")  # A note has 8 tokens.
     assert row["message"] in reading and row["question"] not in reading
-    assert "room 42, bus 17,\n\nQuestion: Which room is it?" in answering and "Tom" not in answering
+    assert "room 42,\n\nQuestion: Which room is it?" in answering and "Tom" not in answering
     assert not contexts and sample.score.total == 2 and sample.turns.ended == "answer"
