@@ -57,21 +57,30 @@ class _Interruptible:
         try:
             return self._function()
         finally:
-            with self._lock:  # From here on, the thread runs the pool's code, which must not get the exception.
+            with self._lock:
                 self._thread_id = None
-                _raise_in_thread(threading.get_ident(), None)
+            time.sleep(0)  # An exception that is on its way arrives here, and so never in the pool's own code.
 
     def interrupt(self) -> None:
         """Raise `EpisodeOver` in the call, if it is still running."""
         with self._lock:
             if self._thread_id is not None:
-                _raise_in_thread(self._thread_id, ctypes.py_object(EpisodeOver))
+                _raise_in_thread(self._thread_id)
                 self._thread_id = None
 
 
-def _raise_in_thread(thread_id: int, exception: ctypes.py_object | None) -> None:
-    """Have a thread raise this exception. With None, take back one that it has not raised yet."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), exception)
+def _raise_in_thread(thread_id: int) -> None:
+    """Have another thread raise `EpisodeOver`.
+
+    Python 3.11 notes this in one flag for all threads, and a profiler or a debugger hangs for as long as that is set.
+    Raising the exception in this thread too clears the flag. The other thread sets it again when it wakes up.
+    """
+    exception = ctypes.py_object(EpisodeOver)
+    set_exception = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    with suppress(EpisodeOver):
+        set_exception(ctypes.c_ulong(thread_id), exception)
+        set_exception(ctypes.c_ulong(threading.get_ident()), exception)
+        time.sleep(0)
 
 
 class _Executor(ThreadPoolExecutor):

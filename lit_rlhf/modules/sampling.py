@@ -446,7 +446,10 @@ class SamplingModule(PolicyModule):
 
     def run_state(self) -> dict[str, Any]:
         """Return the plain values that a resumed run needs. A subclass adds its own."""
-        return super().run_state() | {"agent_reports": self.collector.agent_reports}
+        state = super().run_state()
+        if self.agent is not None:
+            state["agent_reports"] = self.collector.agent_reports
+        return state
 
     def load_run_state(self, state: Mapping[str, Any]) -> None:
         """Restore what `run_state` returned."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import subprocess
 import sys
 import threading
 import time
@@ -474,3 +475,23 @@ def test_an_agent_that_dies_of_the_contexts_error_is_scored_whatever_its_other_c
 
     sample = play_agent(three_sub_agents, says("Yes."), None, context=160)
     assert (sample.turns.ended, sample.score.total, sample.turns.refusals) == ("max_tokens", 0.0, 2)
+
+
+PROFILED_AFTER_AGENTS = """
+import cProfile, threading, time
+from lit_rlhf.agents.program import _Interruptible
+
+_Interruptible(lambda: None)()
+cProfile.Profile().runcall(lambda: None)
+
+stuck = _Interruptible(lambda: time.sleep(99))
+threading.Thread(target=stuck, daemon=True).start()
+time.sleep(0.2)
+stuck.interrupt()
+cProfile.Profile().runcall(lambda: None)
+"""
+
+
+@pytest.mark.slow
+def test_a_profiler_still_works_after_a_sync_agent_has_returned_or_has_been_ended():
+    assert subprocess.run([sys.executable, "-c", PROFILED_AFTER_AGENTS], timeout=60).returncode == 0
