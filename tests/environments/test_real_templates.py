@@ -122,6 +122,7 @@ def played(tokenizer, script, tasks):
     wait_for(runner.reset())
     runner.begin()
     wait_for(runner.run(Scripted(prompt.turn_format.stop_ids | {tokenizer.eos_token_id})))
+    wait_for(runner.session.close())
     return runner.sample(), [ids for ids, _ in player.asked]
 
 
