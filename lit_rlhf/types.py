@@ -230,7 +230,7 @@ class Turns:
     model_calls: int = 0
     refusals: int = 0
     result: str = ""  # The `repr` of what the agent returned, if that is no text.
-    lowest_score: float | None = None  # The lowest of the scores that the agent itself reported.
+    lowest_score: float | None = None  # The lowest score that the agent reported, or the one that stands in for it.
     lacks_score: bool = False  # Whether a limit has ended it before the agent reported a score.
 
 

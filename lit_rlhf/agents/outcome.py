@@ -175,8 +175,9 @@ def with_missing_report(sample: Sample, reports: Reports, own_term: str | None) 
         terms = terms | {own_term: lowest}
     terms_by_role = {role: dict.fromkeys(own, lowest) for role, own in score.terms_by_role.items()}
     by_role = {role: math.nan for role, is_scored in reports["is_role_scored"].items() if not is_scored}
-    score = replace(score, total=score.total + lowest, terms=terms, by_role=by_role, terms_by_role=terms_by_role)
-    return replace(sample, score=score)
+    total = score.total - (sample.turns.lowest_score or 0.0) + lowest  # This replaces what an earlier call gave it.
+    score = replace(score, total=total, terms=terms, by_role=by_role, terms_by_role=terms_by_role)
+    return replace(sample, score=score, turns=replace(sample.turns, lowest_score=lowest))
 
 
 def described(result: object) -> str:

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rlhf.agents.outcome import Reports, with_missing_report, with_reports_of
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
@@ -68,10 +69,23 @@ def compare(
     finally:
         module.scorer.close()
 
+    if module.agent is not None:
+        groups_by_model = _with_one_lowest_score(groups_by_model, module.scorer.agent_term)
     comparison = Comparison(labels, groups_by_model, module.held_out_metrics)
     print(comparison.as_text())
     as_path(output).write_text(comparison.as_html(), "utf-8")
     print(f"The completions, side by side: {output}")
+
+
+def _with_one_lowest_score(groups_by_model: list[list[Group]], own_term: str | None) -> list[list[Group]]:
+    """Score an agent's stopped episodes by what it reported for any model. One that never finishes would else get 0."""
+    reports = Reports(lowest=0.0, is_role_scored={})
+    for groups in groups_by_model:
+        reports = with_reports_of(groups, reports)
+    rescored = []
+    for groups in groups_by_model:
+        rescored.append([[with_missing_report(sample, reports, own_term) for sample in group] for group in groups])
+    return rescored
 
 
 class _Evaluator:

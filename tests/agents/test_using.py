@@ -52,6 +52,26 @@ def test_every_command_works_with_an_agent(configure, caller, capsys):  # noqa: 
     assert "[user] Note two?" in page
 
 
+EPISODES = []
+
+
+def costs_less_at_first(base_url, api_key):
+    """The first model finishes one episode, and the second none."""
+    EPISODES.append(api_key)
+    for _ in range(1 if EPISODES[0] == api_key else 2):
+        Client(base_url, api_key).ask("Go.", max_tokens=2)
+    return -5.0
+
+
+def test_compare_does_not_favour_a_model_that_never_finishes(configure, caller, capsys):  # noqa: F811
+    EPISODES.clear()
+    model = {"agent": "tests.agents.test_using.costs_less_at_first", "max_turns": 1, "sampling": {}}
+    configure(model, {"prompts": ROWS, "val_prompts": ROWS, "test_prompts": ROWS})
+    assert run("compare", caller, caller, *CONFIG) is None
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.lstrip().startswith("reward/mean")]
+    assert [float(cell) for cell in line.split()[1:3]] == [-5.0, -5.0]
+
+
 def summarise(client):
     start = [user("A long question.")]
     reply = client.chat(start)
