@@ -314,6 +314,11 @@ class Sample:
         )
 
     @property
+    def num_tokens(self) -> int:
+        """The number of tokens after the prompt, in all the sequences of the episode."""
+        return sum(len(sequence.episode.ids) for sequence in self.trajectory.sequences)
+
+    @property
     def branches(self) -> list[Branch] | None:
         """The conversations of an agent's episode, or None without an agent."""
         if self.turns is None:

@@ -96,7 +96,7 @@ def as_record(sample: Sample, image_as_text: Callable[[LazyImage], str] = LazyIm
     """Return a sample as a line of `samples.jsonl`: the row of `as_example`, with each reward and how it ended."""
     record = as_example(sample, image_as_text)
     record["rewards"] = sample.score.terms
-    record["tokens"] = sum(len(sequence.episode.ids) for sequence in sample.trajectory.sequences)
+    record["tokens"] = sample.num_tokens
     record["truncated"] = sample.episode.truncated
     optional = {"ground_truth": sample.prompt.columns.get("ground_truth"), "extras": sample.score.extras or None}
     if sample.turns:

@@ -1,6 +1,7 @@
 """An agent from a config, and wherever samples are shown or saved."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,8 @@ def test_every_command_works_with_an_agent(configure, caller, capsys):  # noqa: 
     page = Path("comparison.html").read_text()
     assert "[branch 2 of 2]" in page
     assert "[user] Note two?" in page
+    counts = [int(count) for count in re.findall(r"(\d+) tokens", page)]
+    assert f"completion/length</th><td>{sum(counts) / len(counts):.3f}</td>" in page  # Both count every branch.
 
 
 EPISODES = []
