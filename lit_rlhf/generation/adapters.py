@@ -201,6 +201,10 @@ def with_logprobs(model: nn.Module, request: Request, turn: Episode, temperature
     return replace(turn, logprobs=logprobs.tolist())
 
 
+def require_one_per_seed(sampler: object, episodes: int, seeds: int) -> None:
+    require(episodes == seeds, f"`sampler` ({type(sampler).__name__}) returned {episodes} episodes for {seeds} seeds.")
+
+
 def checked_turn(sampler: object, request: Request, episode: object, routers: Routers | None) -> Episode:
     """Return a sampler's result, with its experts only if they will be replayed. Say what is wrong, if anything is."""
     name = f"`sampler` ({type(sampler).__name__})"

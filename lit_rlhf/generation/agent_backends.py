@@ -13,7 +13,7 @@ from functools import partial
 from typing import Self
 
 from lit_rlhf.core.errors import require
-from lit_rlhf.generation.adapters import AgentRequest, Backend, checked_turn, with_logprobs
+from lit_rlhf.generation.adapters import AgentRequest, Backend, checked_turn, require_one_per_seed, with_logprobs
 from lit_rlhf.generation.builtin import LocalSampler, PolicyView
 from lit_rlhf.generation.engine import Engine
 from lit_rlhf.generation.prefixes import CallScheduler, EngineCall
@@ -207,10 +207,7 @@ class SamplerCalls(BatchedCalls):
             policy, request, sampling = call.request.for_sampler(self._policy, self._sampling)
             requests.append(request)
         turns = list(self._sampler.sample(policy, requests, sampling))
-        require(
-            len(turns) == len(calls),
-            f"`sampler` ({type(self._sampler).__name__}) returned {len(turns)} episodes for {len(calls)} seeds.",
-        )
+        require_one_per_seed(self._sampler, len(turns), len(calls))
         replies = []
         for call, request, turn in zip(calls, requests, turns, strict=True):
             reply = checked_turn(self._sampler, request, turn, policy.routers)

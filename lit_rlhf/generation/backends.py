@@ -36,6 +36,7 @@ from lit_rlhf.generation.adapters import (
     RecordedBackend,
     Recording,
     checked_turn,
+    require_one_per_seed,
     with_logprobs,
 )
 from lit_rlhf.generation.agent_backends import BatchedCalls, EngineCalls, SamplerCalls
@@ -486,10 +487,7 @@ class _SamplerBackend(_BatchingBackend):
             requests.append(request)
             sequences += group
         turns = list(self._sampler.sample(self._policy, requests, replace(self._sampling, max_new_tokens=room)))
-        require(
-            len(turns) == len(sequences),
-            f"`sampler` ({type(self._sampler).__name__}) returned {len(turns)} episodes for {len(sequences)} seeds.",
-        )
+        require_one_per_seed(self._sampler, len(turns), len(sequences))
         return [(sequence, self._checked(sequence, turn)) for sequence, turn in zip(sequences, turns, strict=True)]
 
     def _checked(self, sequence: LiveSequence, turn: Episode) -> Episode:
