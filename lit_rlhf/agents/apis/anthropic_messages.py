@@ -84,7 +84,8 @@ class AnthropicMessage(Exchange):
                 tool_calls.append(read_tool_call(block.get("id", str), block, "input"))
             else:
                 texts.append(block)
-        return assistant_turn(self._text_of(texts), "\n".join(thoughts), tool_calls)
+        # A prefill and its reply come back as two blocks, which may meet in the middle of a word.
+        return assistant_turn(self._text_of(texts, separator=""), "\n".join(thoughts), tool_calls)
 
     def _read_user_turns(self, blocks: list[Fields]) -> list[Message]:
         """Return a turn for each result of a tool, and then a user's turn with the other blocks."""

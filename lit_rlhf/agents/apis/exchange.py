@@ -167,8 +167,8 @@ class Exchange(ABC):
     def events(self, response: Json) -> Iterator[str]:
         """Yield the server-sent events from which a client rebuilds this response."""
 
-    def _text_of(self, parts: Iterable[Fields]) -> str:
-        """Return the parts of a message as one text. Each image is a mark, and a line break separates two texts."""
+    def _text_of(self, parts: Iterable[Fields], separator: str = "\n") -> str:
+        """Return the parts of a message as one text. Each image is a mark, and `separator` stands between two texts."""
         pieces = []
         follows_text = False
         for part in parts:
@@ -178,7 +178,7 @@ class Exchange(ABC):
                 follows_text = False
             elif part.get("text", str):
                 if follows_text:
-                    pieces.append("\n")
+                    pieces.append(separator)
                 pieces.append(part.get("text", str))
                 follows_text = True
         return "".join(pieces)

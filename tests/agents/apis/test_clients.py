@@ -252,6 +252,13 @@ def test_anthropics_adjacent_messages_are_one_turn_and_a_failed_tool_says_so(ser
     ]
 
 
+def test_anthropics_prefill_and_its_reply_come_back_as_the_text_that_was_written(server):
+    messages = [QUESTION, said('{"degr'), said([{"type": "text", "text": 'ees": 3}'}]), QUESTION]
+    with Script(server) as script:
+        script.http.post("messages", json={"messages": messages})
+    assert script.calls[0].conversation == [QUESTION, said('{"degrees": 3}'), QUESTION]
+
+
 def test_a_last_message_of_the_assistant_is_continued_where_the_api_says_so(server):
     messages = [QUESTION, said("It is")]
     with Script(server) as script:
