@@ -26,7 +26,7 @@ from lit_rlhf.core.concurrency import (
     run_for_ever,
     until_done,
 )
-from lit_rlhf.environments.command import AgentCommand
+from lit_rlhf.environments.command import AgentCommand, open_runs
 
 MOST_AGENT_THREADS = 256  # On each rank. A further episode waits for a thread, and its deadline starts when it has one.
 _CHECKS_PER_DEADLINE = 10
@@ -153,10 +153,10 @@ class Programs:
     def __init__(self, agent: Callable, timeout: float | None) -> None:
         self._agent = agent
         self._timeout = timeout
-        self._running: set[AgentEpisode] = set()
+        self._running: dict[AgentEpisode, object] = {}  # Each has its API key, if the agent takes that.
         self._cancelled: list[Future] = []
         self._slots: AbstractAsyncContextManager = nullcontext()
-        if isinstance(agent, AgentCommand):  # It would wait by itself, and that time would count against its deadline.
+        if isinstance(agent, AgentCommand):  # An episode then opens only when its process can start.
             self._slots = asyncio.Semaphore(agent.max_processes)
         elif not is_async(agent):
             self._slots = asyncio.Semaphore(MOST_AGENT_THREADS)
@@ -170,7 +170,7 @@ class Programs:
         function = partial(self._agent, **arguments)
         await require_few_stuck_threads(self._timeout)
         episode.idle_since = time.monotonic()
-        self._running.add(episode)
+        self._running[episode] = arguments.get("api_key")
         try:
             if is_async(function):
                 return await self._run_async(episode, function)
@@ -179,7 +179,7 @@ class Programs:
                 return await self._run_async(episode, lambda: result)
             return result
         finally:
-            self._running.remove(episode)
+            del self._running[episode]
 
     async def wait_for_clean_up(self) -> None:
         """Give cancelled async agents a few seconds to end, as an `AgentCommand` needs to kill its processes."""
@@ -195,7 +195,7 @@ class Programs:
         try:
             return await self._result_of(running, episode, None)
         except TimedOut as error:
-            error.stack = thread.stack()
+            error.stack = thread.stack() + self._output_of_commands(episode)
             raise
         finally:
             interruptible.interrupt()
@@ -226,6 +226,7 @@ class Programs:
             return await self._result_of(running, episode, agent_loop)
         except TimedOut as error:
             error.stack = error.stack or _awaited_at(awaitables)
+            error.stack += self._output_of_commands(episode)
             raise
         finally:
             running.cancel()
@@ -266,7 +267,8 @@ class Programs:
             if agent_loop is None or ping is None:
                 continue
             if ping.done():  # The agent may be waiting for a thread, on which another waits for the model.
-                is_held_up = agent_loop.executor.has_a_queue and self._has_any_called_within(interval)
+                waits_for_a_thread = agent_loop.executor.has_a_queue and self._has_any_called_within(interval)
+                is_held_up = waits_for_a_thread or self._waits_for_a_process(episode)
             else:  # The loop stands still. Other agents may be taking turns on it, or waiting for the model.
                 earlier_blocker = blocker
                 blocker = asyncio.current_task(agent_loop.loop)
@@ -277,6 +279,16 @@ class Programs:
             return ""
         agent_loop.abandon()
         return f"{agent_loop.thread.stack()}\nThis blocks every async agent. Make the agent a sync function."
+
+    def _waits_for_a_process(self, episode: AgentEpisode) -> bool:
+        """Return whether the episode has called an `AgentCommand`, and only other episodes' processes are running."""
+        runs = open_runs(self._running[episode])
+        return bool(runs) and all(run.is_queued for run in runs)
+
+    def _output_of_commands(self, episode: AgentEpisode) -> str:
+        """Return what the episode's running commands have written last, which tells more than our own stack does."""
+        started = [run for run in open_runs(self._running[episode]) if not run.is_queued]
+        return "".join(f"\n{run.program} is still running. It wrote:\n{run.last_words()}" for run in started)
 
     def _has_any_called_within(self, seconds: float) -> bool:
         since = time.monotonic() - seconds

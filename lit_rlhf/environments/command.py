@@ -12,6 +12,7 @@ import tempfile
 import urllib.request
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import IO
@@ -32,10 +33,11 @@ _PLACEHOLDER = re.compile(r"\{\{(?P<literal>\w+)\}\}|\{(?P<name>[^\W\d]\w*)\}")
 _SHELL = r"(ba|da|z|k|fi)?sh"
 # These are interpreters, each with the option after which it takes a script.
 _SCRIPT_OPTIONS = {
-    _SHELL: r"-[a-z]*c",
+    _SHELL: r"-[a-z]*c[eilux]*",
     r"(python|pypy)[\d.]*": r"-[a-zA-Z]*c",
     r"node|bun|perl|ruby": r"-[a-z]*[eE]|--eval",
 }
+_PYTHON_OPTIONS_WITH_A_VALUE = ("-W", "-X")
 # Clients would send these to our server, or take them in place of the episode's key.
 _OTHER_CREDENTIALS = (
     *("OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS", "OPENAI_PROXY"),
@@ -45,6 +47,39 @@ _OTHER_CREDENTIALS = (
 
 class CommandFailed(RuntimeError):
     """An agent's command has exited with a status other than 0."""
+
+
+@dataclass(eq=False)
+class CommandRun:
+    """One call of an `AgentCommand`, and the end of what its program has written so far.
+
+    Attributes:
+        is_queued: Whether it waits because `max_processes` copies of the program are running.
+    """
+
+    program: str
+    api_key: str = field(repr=False)
+    is_queued: bool = True
+    stdout: bytearray = field(default_factory=bytearray)
+    stderr: bytearray = field(default_factory=bytearray)
+
+    def output(self) -> str:
+        return self._text_of(self.stdout)
+
+    def last_words(self) -> str:
+        """Return the end of standard error, or of standard output if that is all that the program has written."""
+        return (self._text_of(self.stderr) or self.output())[-_SHOWN_ERROR_CHARS:]
+
+    def _text_of(self, written: bytearray) -> str:
+        return bytes(written).decode(errors="replace").replace(self.api_key, SECRET).strip()
+
+
+_open_runs: set[CommandRun] = set()
+
+
+def open_runs(api_key: object) -> list[CommandRun]:
+    """Return the calls of commands that an episode has made and that have not ended. Any thread may ask."""
+    return [run for run in _open_runs.copy() if run.api_key == api_key]
 
 
 class AgentCommand:
@@ -92,14 +127,18 @@ class AgentCommand:
         require(shutil.which(program), f"The agent's program {program!r} is not found, or is not executable.")
         self.require_passable(values)
         arguments = [_filled(template, values) for template in self.command]
-        async with self._slots():
-            process = _start(arguments, _filled(self.stdin, values), _environment(base_url, api_key, model))
-            outputs = await _outputs_of(process)
-        output, errors = (text.replace(api_key, SECRET).strip() for text in outputs)
+        run = CommandRun(program, api_key)
+        _open_runs.add(run)
+        try:
+            async with self._slots():
+                run.is_queued = False
+                process = _start(arguments, _filled(self.stdin, values), _environment(base_url, api_key, model))
+                await _read_until_exit(process, run)
+        finally:
+            _open_runs.remove(run)
         if process.returncode != 0:
-            ending = (errors or output)[-_SHOWN_ERROR_CHARS:]
-            raise CommandFailed(f"{program} exited with status {process.returncode}. It wrote:\n{ending}")
-        return output
+            raise CommandFailed(f"{program} exited with status {process.returncode}. It wrote:\n{run.last_words()}")
+        return run.output()
 
     @staticmethod
     def score_in(output: str) -> object:
@@ -166,7 +205,8 @@ def _require_no_text_as_code(command: Sequence[str]) -> None:
             'in ["sh", "-c", \'my-agent "$1"\', "sh", "{prompt}"]. For braces that are part of the script, write '
             "{{name}}.",
         )
-        if not argument.startswith("-") and script_option != _SCRIPT_OPTIONS[_SHELL]:
+        is_option = argument.startswith("-") or previous in _PYTHON_OPTIONS_WITH_A_VALUE
+        if not is_option and script_option != _SCRIPT_OPTIONS[_SHELL]:
             script_option = None  # This is the script's name, and later options are the script's own.
 
 
@@ -239,11 +279,11 @@ def _start(arguments: list[str], stdin: str, environment: dict[str, str]) -> sub
         )
 
 
-async def _outputs_of(process: subprocess.Popen[bytes]) -> tuple[str, str]:
-    """Return a process's standard output and error once it has ended. If this is cancelled, it ends the process."""
-    reading = asyncio.gather(_end_of(process.stdout), _end_of(process.stderr))
+async def _read_until_exit(process: subprocess.Popen[bytes], run: CommandRun) -> None:
+    """Read a process's standard output and error into `run`. If this is cancelled, it ends the process."""
+    reading = asyncio.gather(_read_pipe(process.stdout, run.stdout), _read_pipe(process.stderr, run.stderr))
     try:
-        return await asyncio.shield(reading)  # A program that cleans up after SIGTERM may still write.
+        await asyncio.shield(reading)  # A program that cleans up after SIGTERM may still write.
     except BaseException:
         process.terminate()
         raise
@@ -254,16 +294,14 @@ async def _outputs_of(process: subprocess.Popen[bytes]) -> tuple[str, str]:
         reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())  # Or asyncio would log it.
 
 
-async def _end_of(pipe: IO[bytes] | None) -> str:
-    """Read a pipe until it is closed, and return the last `MAX_OUTPUT_BYTES` of it."""
+async def _read_pipe(pipe: IO[bytes] | None, kept: bytearray) -> None:
+    """Read a pipe until it is closed, and leave the last `MAX_OUTPUT_BYTES` of it in `kept`."""
     reader = asyncio.StreamReader()
     loop = asyncio.get_running_loop()
     transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
-    kept = bytearray()
     try:
         while chunk := await reader.read(MAX_OUTPUT_BYTES):
             kept += chunk
             del kept[:-MAX_OUTPUT_BYTES]
     finally:
         transport.close()
-    return kept.decode(errors="replace")

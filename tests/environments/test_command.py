@@ -52,6 +52,8 @@ def test_it_names_the_keywords_that_it_needs_and_can_be_copied():
         (["{program}"], "cannot be a placeholder"),
         (["bash", "-lc", "agent {prompt}"], "would run as code"),
         (["python3.12", "-u", "-c", "solve('{prompt}')"], "would run as code"),
+        (["bash", "-cx", "agent {prompt}"], "would run as code"),
+        (["python", "-W", "ignore", "-c", "solve('{prompt}')"], "would run as code"),
         (["node", "-e", "solve('{prompt}')"], "would run as code"),
         (["docker", "run", "image", "/bin/sh", "-c", "agent '{prompt}'"], "would run as code"),
         (["agent", "{class}"], "Rename the column"),
@@ -292,15 +294,29 @@ def test_a_command_prints_scores_by_role_or_the_text_that_a_reward_reads():
 
 
 @pytest.mark.slow
-def test_a_command_that_hangs_is_killed_at_the_deadline_and_its_episode_is_not_scored(tmp_path):
-    agent = AgentCommand(
-        ["sh", "-c", 'echo $$ > "$1"; [ "$2" = hang ] && sleep 60; echo 1', "sh", "{file}", "{prompt}"]
-    )
+def test_a_command_that_hangs_is_killed_at_the_deadline_and_its_episode_is_not_scored(tmp_path, caplog):
+    script = 'echo $$ > "$1"; echo "$2 with $OPENAI_API_KEY" >&2; [ "$2" = hang ] && sleep 60; echo 1'
+    agent = AgentCommand(["sh", "-c", script, "sh", "{file}", "{prompt}"])
     asker = python(ASKER + "ask(model); os.execvp('sh', sys.argv[2:])", "{prompt}", *agent.command)
     rows = [{"prompt": prompt, "file": str(tmp_path / prompt)} for prompt in ("hang", "end")]
     [hung], [ended] = roll_out(make_agent(says("abc"), None, agent=asker, tool_timeout=2), rows)
     assert (hung.score.total, hung.turns.ended, ended.score.total) == (None, "fault", 1)
     assert not psutil.pid_exists(int((tmp_path / "hang").read_text()))
+    assert caplog.text.count("is still running. It wrote:\nhang with <secret>") == 1
+    assert not command_module._open_runs
+
+
+@pytest.mark.slow
+def test_the_wait_for_a_process_does_not_count_when_a_function_calls_the_command():
+    code = "import time\nask(model)\nif sys.argv[1] == 'hang': time.sleep(0.5); ask(model); time.sleep(60)"
+    command = python(ASKER + code, "{prompt}", max_processes=1)
+
+    async def agent(base_url, api_key, model, prompt):
+        await command(base_url=base_url, api_key=api_key, model=model, prompt=prompt)
+        return 1.0
+
+    groups = roll_out(make_agent(says("abc"), None, agent=agent, tool_timeout=2), ["hang", "end"])
+    assert [sample.turns.ended for [sample] in groups] == ["fault", "answer"]
 
 
 def test_verifiers_needs_its_config_and_its_python(tmp_path):
