@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lit_rlhf.modules.sampling import SamplingModule
 
 # A run that needs more than this share of the memory is reported as only just fitting.
 _TIGHT_SHARE = 0.9
+_SHORT_EPISODE_TOKENS = 1024
 _STRATEGY_NAMES = {"none": "no sharding", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp2": "FSDP2"}
 
 
@@ -37,6 +39,8 @@ def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardw
     plan = make_plan(module.describe_job(hardware, data.workload(module)))
     for section in (_describe_job(plan, module), _describe_phases(plan), _describe_sizes(plan)):
         print(section, end="\n\n")
+    if isinstance(module, SamplingModule) and module.agent is not None:
+        print(_describe_short_episodes(plan), end="\n\n")
     if not plan.fits:
         print(explain_misfit(plan))
         sys.exit(1)
@@ -168,6 +172,19 @@ def _describe_sizes(plan: Plan) -> str:
     else:
         lines.append("KV cache: none, because the training devices do not sample.")
     return "\n".join(lines)
+
+
+def _describe_short_episodes(plan: Plan) -> str:
+    """Return how much less an agent needs that stays far below its limits, as most do."""
+    job = plan.job
+    tokens = min(job.workload.longest_sequence, _SHORT_EPISODE_TOKENS)
+    short_plan = make_plan(replace(job, workload=replace(job.workload, longest_sequence=tokens)))
+    update = short_plan.phases["update"]
+    need = update.device if job.on_gpu else update.host
+    return (
+        "These figures are for the most that the agent's limits allow, since nothing else says what it will send. "
+        f"With episodes of up to {tokens:,} tokens, the update needs {gigabytes(need)}."
+    )
 
 
 def _describe_fit(plan: Plan) -> str:

@@ -161,7 +161,8 @@ def scoring(job: Job, tokens: float) -> float:
     peaks = [tokens * per_token + head(job, tokens) / 4 + gathered_weights(job)]
     texts = min(_REWARD_BATCH, job.workload.sampled_sequences)
     for model in job.reward_models:
-        peaks.append(texts * job.workload.longest_sequence * _inference_bytes(job, model))
+        longest_text = min(job.workload.longest_sequence, model.most_positions)
+        peaks.append(texts * longest_text * _inference_bytes(job, model))
     return max(peaks)
 
 

@@ -40,6 +40,7 @@ class ModelShape:
         cached_features: The keys and values in the KV cache.
         dense_heads: The attention heads that keep their whole matrix of scores, because no fused kernel suits them.
         fused_savings: The bytes of a token's 16-bit activations that a GPU's fused layers do not keep.
+        most_positions: The longest text that the model can read as a reward model.
     """
 
     parameters: int
@@ -58,6 +59,7 @@ class ModelShape:
     has_adapter: bool
     is_quantized: bool = False
     fused_savings: int = 0
+    most_positions: float = math.inf
 
     @classmethod
     def of(cls, model: nn.Module, *, quantized: bool = False) -> Self:
@@ -89,6 +91,7 @@ class ModelShape:
             vocabulary=_size(config, "vocab_size") or widest,
             has_adapter=has_adapter(model),
             fused_savings=_fused_savings(model, config, excluded=in_towers),
+            most_positions=_most_positions(config),
         )
         if quantized or _has_quantized_weights(model):
             return shape.in_four_bits()
@@ -180,6 +183,15 @@ def _expert_features(model: nn.Module, config: object) -> int:
         if len(shape) == 3:
             total += copies * visited * (shape[1] + shape[2])
     return int(total)
+
+
+def _most_positions(config: Any) -> float:
+    """Return a model's number of positions. DeBERTa has relative ones, and can read past its nominal limit."""
+    positions = _size(config, "max_position_embeddings")
+    has_relative_positions = getattr(config, "position_biased_input", True) is False
+    if positions <= 0 or has_relative_positions:
+        return math.inf
+    return positions
 
 
 def _size(config: Any, *names: str) -> int:

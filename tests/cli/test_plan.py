@@ -114,6 +114,34 @@ def test_a_large_reward_model_counts_and_can_be_loaded_in_16_bits(plan):
     assert plan("--gpu-memory=48", "--model.reward.dtype=bfloat16")[0] == 0
 
 
+AGENT = {"agent": "tests.agents.episodes.researcher"}
+
+
+def test_a_reward_model_is_planned_for_the_texts_that_it_can_read(plan):
+    def scoring(config):
+        config.save_pretrained("scorer")
+        reward = {"class_path": "lit_rlhf.rewards.RewardModel", "init_args": {"model": "scorer"}}
+        write_config(save_shape("1.5B") | AGENT | {"reward": reward, "lora": {"r": 16}})
+        return number(r"scoring +([\d.]+) GB", plan("--gpu-memory=24")[1])
+
+    # In 16 bits a token takes 37 KB in one of these layers. 16 texts are 0.3 GB at 512 tokens, and 12 GB at 20,000.
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_labels": 1}
+    assert scoring(transformers.BertConfig(**sizes, max_position_embeddings=512)) < 12
+    assert scoring(transformers.BertConfig(**sizes, max_position_embeddings=32768)) > 16
+
+
+def test_it_says_what_an_agent_needs_whose_episodes_are_short(plan, monkeypatch):
+    monkeypatch.setattr("lit_rlhf.cli.plan.total_host_bytes", lambda: 80e9)
+    write_config(save_shape("1.5B") | {"sampling": {"max_new_tokens": 924}}, {"accelerator": "cpu"})
+    without_agent = plan()[1]
+    assert "Longest sequence: 1,024 tokens" in without_agent
+    write_config(save_shape("1.5B") | AGENT, {"accelerator": "cpu"})
+    text = plan()[1]
+    short = number(r"up to 1,024 tokens, the update needs ([\d.]+) GB", text)
+    assert short == number(r"update +([\d.]+) GB", without_agent)
+    assert number(r"update +([\d.]+) GB", text) > short + 20
+
+
 def test_long_completions_get_checkpointing(plan):
     write_config(save_shape("1.5B") | {"sampling": {"max_new_tokens": 30_000}})
     code, text = plan("--gpu-memory=80")
