@@ -4,12 +4,14 @@ import asyncio
 import re
 import time
 from array import array
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from contextlib import contextmanager
 from hashlib import blake2b
 
 from lit_rlhf.agents.calls import Call, Finish, Refusal, Reply
+from lit_rlhf.agents.limits import Admission, Limits, OpenCall
 from lit_rlhf.agents.tree import Context, MessageTree, Node
 from lit_rlhf.chat.responses import SampledTurn
 from lit_rlhf.chat.turns import TurnFormat
@@ -27,31 +29,11 @@ _ROLE_IN_MODEL = re.compile(rf"(?s)(?:^|[/:]){MODEL}:(.*)")  # LiteLLM and LangC
 _ROLE = re.compile(r"[\w.-]{1,64}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """The limits of an episode.
-
-    Attributes:
-        calls: `max_turns`.
-        tokens: `max_new_tokens`. The replies count, and the new tokens of each request but the longest opening one.
-        free_tokens: An opening request counts too where it is longer than this, so that an episode's size is bounded.
-        context_length: The model's, if it has one.
-        vocabulary_size: The number of tokens that the model has, if that is known.
-    """
-
-    calls: int | None
-    tokens: int
-    free_tokens: int
-    context_length: int | None
-    vocabulary_size: int | None = None
-
-
 class AgentEpisode:
     """The model's side of an agent's episode. The server calls `answer` and `note_refusal`, and `close` ends it.
 
     Attributes:
         recording: Every reply that was sampled, by the digest of its request.
-        limit: The limit for which a call was refused. Every later call is refused too.
         refusals: The messages of all refused calls.
         overflows: Those of the calls that were refused for the context's length.
         is_stuck_on_overflow: Whether no call has been taken since the latest of those.
@@ -67,16 +49,13 @@ class AgentEpisode:
         self._seed = seed
         self._group = group
         self.tree = MessageTree(turn_format, limits.context_length)
-        self._equal_requests: dict[int, list[asyncio.Event]] = defaultdict(list)  # Each is set once it is answered.
+        self._admission = Admission(limits, self.tree.add)
+        self._equal_requests: Counter[int] = Counter()
         self._sampling_slots = asyncio.Semaphore(MOST_PARALLEL_CALLS)
-        self._calls = 0
-        self._tokens = 0
-        self._free_tokens = 0
         self._open_calls = 0
         self._refusals_in_a_row = 0
 
         self.recording: Recording = {}
-        self.limit: Ending | None = None
         self.refusals: list[str] = []
         self.overflows: list[str] = []
         self.is_stuck_on_overflow = False
@@ -84,6 +63,12 @@ class AgentEpisode:
         self.idle_since = time.monotonic()
         self.last_reply_at = 0.0
         self.agent_seconds = 0.0
+        backend.begin_episode(seed)
+
+    @property
+    def limit(self) -> Ending | None:
+        """The limit for which a call was refused. Every later call is refused too."""
+        return self._admission.limit
 
     @property
     def is_waiting(self) -> bool:
@@ -92,9 +77,7 @@ class AgentEpisode:
     async def answer(self, call: Call) -> Reply:
         """Return the policy's reply, or raise a `Refusal`."""
         try:
-            node = await self._node_for(call)
-            self.tree.add(node)
-            return self._reply_of(node)
+            return self._reply_of(await self._node_for(call))
         except Refusal as refusal:
             self.note_refusal(str(refusal))
             if refusal.cause == "context_length":
@@ -114,120 +97,82 @@ class AgentEpisode:
 
     def close(self) -> None:
         self._note_activity()
+        self._admission.close()
         self._backend.end_episode(self._seed)
 
     async def _node_for(self, call: Call) -> Node:
-        self._require_within_limits()
+        self._admission.require_within_limits()
         self._require_known_tokens(call)
         role = _role_of(call.model)
         settings = ascii((role, call.max_tokens, call.stop, call.stop_ids, call.may_call_tools, call.may_call_several))
         context = self.tree.attach(call, settings)
-        self._admit(context)
 
         key = derive_seed(self._seed, settings, _digest_of(context))
-        repeat = len(self._equal_requests[key])
+        repeat = self._equal_requests[key]
+        self._equal_requests[key] += 1
         request = AgentRequest(
             prompt_ids=context.ids,
             images=context.images,
             seed=derive_seed(key, repeat),
-            max_tokens=min(call.max_tokens or self._limits.tokens, self.room_after(context)),
+            max_tokens=min(call.max_tokens or self._limits.tokens, self._limits.room_after(context)),
             stop=call.stop,
             stop_ids=call.stop_ids,
             episode=self._seed,
             group=self._group,
             already_read=max(0, len(context.ids) - len(context.added.ids) - 1),
         )
-        turn = await self._sample(request, self._equal_requests[key])
-        self._require_tokens_left()
-        self._tokens += len(turn.ids)
+        open_call = OpenCall(context=context, key=key, place=(len(context.ids), repeat, request.seed))
+        with self._waiting_for_the_model():
+            self._admission.open(open_call)
+            try:
+                turn = await self._sample(request, open_call)
+                if turn is not None:
+                    sampled, message, stop_string = self._parse(turn, call, context, request.seed)
+                    open_call.node = Node(
+                        context=context,
+                        seed=request.seed,
+                        role=role,
+                        settings=settings,
+                        repeat=repeat,
+                        turn=turn,
+                        sampled=sampled,
+                        message=message,
+                        stop_string=stop_string,
+                    )
+            finally:
+                self._admission.finish(open_call)
+            return await self._admission.wait(open_call)
 
-        stop_ids = self._backend.stop_ids.union(call.stop_ids)
-        sampled = self._format.as_text(turn.ids, context.ids, stop_ids, context.added.text, context.prefill)
-        message, stop_string = self._read(sampled, turn, call, context)
-        for index, tool_call in enumerate(message.get("tool_calls", ())):
-            tool_call["id"] = f"call_{request.seed:016x}{index}"
-        return Node(
-            context=context,
-            seed=request.seed,
-            role=role,
-            settings=settings,
-            repeat=repeat,
-            turn=turn,
-            sampled=sampled,
-            message=message,
-            stop_string=stop_string,
-        )
+    async def _sample(self, request: AgentRequest, open_call: OpenCall) -> Episode | None:
+        """Return the reply's tokens, or None if a limit is sure to refuse the call."""
+        is_in_a_flood = self._sampling_slots.locked()
+        async with self._sampling_slots:
+            if not self._admission.may_fit(open_call, after_others=is_in_a_flood):
+                return None
+            turn = await self._backend.complete(request)
+        surplus = len(turn.ids) - request.max_tokens
+        require(surplus <= 0, f"`sampler` returned {surplus} tokens more than were asked for.")
+        self.recording[request.digest] = turn
+        return turn
 
-    async def _sample(self, request: AgentRequest, equal_requests: list[asyncio.Event]) -> Episode:
-        """Return the reply's tokens. Equal requests return in order, so a later call finds the same ones in any run."""
-        is_answered = asyncio.Event()
-        earlier = equal_requests[-1:]
-        equal_requests.append(is_answered)
+    @contextmanager
+    def _waiting_for_the_model(self) -> Iterator[None]:
         self._refusals_in_a_row = 0
         self.is_stuck_on_overflow = False
         self._note_activity()
         self._open_calls += 1
         try:
-            async with self._sampling_slots:
-                self._require_tokens_left()
-                turn = await self._backend.complete(request)
-            for event in earlier:
-                await event.wait()
+            yield
         finally:
-            is_answered.set()
             self._note_activity()
             self._open_calls -= 1
             self.last_reply_at = self.idle_since
-        surplus = len(turn.ids) - request.max_tokens
-        require(surplus <= 0, f"`sampler` returned {surplus} tokens more than were asked for.")
-        self.recording[request.digest] = turn
-        return turn
 
     def _note_activity(self) -> None:
         now = time.monotonic()
         if not self.is_waiting:
             self.agent_seconds += now - self.idle_since
         self.idle_since = now
-
-    # Limits
-
-    def tokens_left_after(self, context: Context) -> int:
-        """Return what the context's own path leaves of `max_new_tokens`.
-
-        Other branches do not count here. If they did, a reply would depend on which parallel call had arrived first.
-        """
-        free_tokens = min(context.opening_tokens, self._limits.free_tokens)
-        return self._limits.tokens + free_tokens - len(context.ids)
-
-    def room_after(self, context: Context) -> int:
-        """Return the longest reply that `max_new_tokens` and the model's context allow."""
-        room = self.tokens_left_after(context)
-        if self._limits.context_length is None:
-            return room
-        return min(room, self._limits.context_length - len(context.ids))
-
-    def _admit(self, context: Context) -> None:
-        """Count a call and its new tokens, and refuse it if that passes a limit."""
-        self._calls += 1
-        self._tokens += len(context.added.ids)
-        if context.parent is None:
-            self._free_tokens = max(self._free_tokens, min(len(context.ids), self._limits.free_tokens))
-        if self._limits.calls is not None and self._calls > self._limits.calls:
-            self.limit = "max_turns"
-        self._require_within_limits()
-        self._require_tokens_left()
-
-    def _require_tokens_left(self) -> None:
-        """Refuse a call if the episode's tokens are used up. Parallel calls may do that while it is open."""
-        if self._tokens - self._free_tokens >= self._limits.tokens:
-            self.limit = self.limit or "max_tokens"
-            self._require_within_limits()
-
-    def _require_within_limits(self) -> None:
-        if self.limit == "max_turns":
-            raise Refusal("episode_limit", f"The episode has made its {self._limits.calls} calls (`max_turns`).")
-        if self.limit == "max_tokens":
-            raise Refusal("episode_limit", f"The episode has used its {self._limits.tokens} tokens (`max_new_tokens`).")
 
     def _require_known_tokens(self, call: Call) -> None:
         if call.prompt_ids is None:
@@ -243,6 +188,15 @@ class AgentEpisode:
             raise Refusal("invalid", "The request holds an image's token, and the token-level route takes no images.")
 
     # Replies
+
+    def _parse(self, turn: Episode, call: Call, context: Context, seed: int) -> tuple[SampledTurn, Message, str]:
+        """Return a reply as text and as a message, and the stop string before which that message ends."""
+        stop_ids = self._backend.stop_ids.union(call.stop_ids)
+        sampled = self._format.as_text(turn.ids, context.ids, stop_ids, context.added.text, context.prefill)
+        message, stop_string = self._read(sampled, turn, call, context)
+        for index, tool_call in enumerate(message.get("tool_calls", ())):
+            tool_call["id"] = f"call_{seed:016x}{index}"
+        return sampled, message, stop_string
 
     def _read(self, sampled: SampledTurn, turn: Episode, call: Call, context: Context) -> tuple[Message, str]:
         """Return a reply as a message, and the request's stop string before which its text ends, if there is one."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -12,6 +12,7 @@ from typing import Any, TypedDict
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.environments.command import AgentCommand
+from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.types import Sample
 
@@ -44,7 +45,7 @@ class AgentOutcome:
         if by_role:
             return _mean(by_role)
         if self._lacks_score_at_limit():
-            return 0.0  # `with_missing_report` may lower it, once the other episodes' scores are known.
+            return 0.0  # `_with_missing_report` may lower it, once the other episodes' scores are known.
         if self.is_output:
             return self._as_score(AgentCommand.score_in(str(self.result)))
         return self._as_score(self.result)
@@ -84,9 +85,8 @@ class AgentOutcome:
         if self.branches < 2 or isinstance(self.result, str) or self.is_at_limit or self._by_role():
             return
         for name, reward in scorer.weighted.items():
-            named = set(reward.keywords.named)
             require(
-                "agent_results" in named or named.isdisjoint(_READS_TEXT),
+                not _reads_only_the_text(reward),
                 f"The reward `{name}` reads the completion, but an episode has {self.branches} branches, and the agent "
                 "did not return which reply is its answer. Return the answer as text, or have the reward read "
                 "`agent_results`.",
@@ -142,6 +142,11 @@ class AgentOutcome:
         return score
 
 
+def _reads_only_the_text(reward: Reward) -> bool:
+    named = set(reward.keywords.named)
+    return "agent_results" not in named and not named.isdisjoint(_READS_TEXT)
+
+
 class Reports(TypedDict):
     """What a run's agent has reported so far. It decides the score of an episode that was stopped before its report."""
 
@@ -149,7 +154,54 @@ class Reports(TypedDict):
     is_role_scored: dict[str, bool]  # It is false for a role that has only ever got None.
 
 
-def with_reports_of(groups: list[list[Sample]], earlier: Reports) -> Reports:
+def with_stopped_episodes_scored(
+    groups: list[list[Sample]], scorer: Scorer, earlier: Reports
+) -> tuple[list[list[Sample]], Reports]:
+    """Return the groups with scores by which running into a limit does not pay, and the agent's reports until now."""
+    reports = _with_reports_of(groups, earlier)
+    worst_of_all = _worst_terms(chain.from_iterable(groups), scorer)
+    scored = []
+    for group in groups:
+        worst = worst_of_all | _worst_terms(group, scorer)
+        capped = [_no_better_than(worst, sample, scorer) for sample in group]
+        scored.append([_with_missing_report(sample, reports, scorer.agent_term) for sample in capped])
+    return scored, reports
+
+
+def _lacks_answer(sample: Sample) -> bool:
+    """Return whether a limit has left the rewards an empty text."""
+    return sample.turns is not None and sample.turns.lacks_score and not sample.text
+
+
+def _worst_terms(samples: Iterable[Sample], scorer: Scorer) -> dict[str, float]:
+    """Return the worst score that each reward of the text has given to an answer."""
+    answers = [sample.score.terms for sample in samples if not _lacks_answer(sample)]
+    worst = {}
+    for name, reward in scorer.weighted.items():
+        terms = [term for answer in answers if (term := answer.get(name)) is not None]
+        if terms and _reads_only_the_text(reward):
+            worst[name] = min(terms) if reward.weight > 0 else max(terms)
+    return worst
+
+
+def _no_better_than(worst: Mapping[str, float], sample: Sample, scorer: Scorer) -> Sample:
+    """Cap the terms of an episode without an answer, since a reward model may rate an empty text above a poor one."""
+    total = sample.score.total
+    if total is None or not _lacks_answer(sample):
+        return sample
+    terms = dict(sample.score.terms)
+    for name, cap in worst.items():
+        own = terms[name]
+        if own is None:
+            continue
+        gain = scorer.by_name[name].weight * (own - cap)
+        if gain > 0:
+            total -= gain
+            terms[name] = cap
+    return replace(sample, score=replace(sample.score, total=total, terms=terms))
+
+
+def _with_reports_of(groups: list[list[Sample]], earlier: Reports) -> Reports:
     """Return the earlier reports together with those of these episodes."""
     lowest = earlier["lowest"]
     is_role_scored = dict(earlier["is_role_scored"])
@@ -161,7 +213,7 @@ def with_reports_of(groups: list[list[Sample]], earlier: Reports) -> Reports:
     return Reports(lowest=lowest, is_role_scored=is_role_scored)
 
 
-def with_missing_report(sample: Sample, reports: Reports, own_term: str | None) -> Sample:
+def _with_missing_report(sample: Sample, reports: Reports, own_term: str | None) -> Sample:
     """Give an episode that was stopped before the agent's report the lowest score, except in roles that get none.
 
     With a score of 0, a policy that is about to get a negative score would gain by running into a limit.

@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rlhf.agents.outcome import Reports, with_missing_report, with_reports_of
+from lit_rlhf.agents.outcome import Reports, with_stopped_episodes_scored
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
@@ -24,6 +25,7 @@ from lit_rlhf.datamodules.experience import HELD_OUT_PROMPTS_PER_DEVICE, Experie
 from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.modules.sampling import SamplingModule
+from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.rollout.round import Group, require_a_whole_episode
 from lit_rlhf.types import Prompt
@@ -70,22 +72,19 @@ def compare(
         module.scorer.close()
 
     if module.agent is not None:
-        groups_by_model = _with_one_lowest_score(groups_by_model, module.scorer.agent_term)
+        groups_by_model = _with_one_lowest_score(groups_by_model, module.scorer)
     comparison = Comparison(labels, groups_by_model, module.held_out_metrics)
     print(comparison.as_text())
     as_path(output).write_text(comparison.as_html(), "utf-8")
     print(f"The completions, side by side: {output}")
 
 
-def _with_one_lowest_score(groups_by_model: list[list[Group]], own_term: str | None) -> list[list[Group]]:
+def _with_one_lowest_score(groups_by_model: list[list[Group]], scorer: Scorer) -> list[list[Group]]:
     """Score an agent's stopped episodes by what it reported for any model. One that never finishes would else get 0."""
-    reports = Reports(lowest=0.0, is_role_scored={})
-    for groups in groups_by_model:
-        reports = with_reports_of(groups, reports)
-    rescored = []
-    for groups in groups_by_model:
-        rescored.append([[with_missing_report(sample, reports, own_term) for sample in group] for group in groups])
-    return rescored
+    groups = list(chain.from_iterable(groups_by_model))
+    scored, _ = with_stopped_episodes_scored(groups, scorer, Reports(lowest=0.0, is_role_scored={}))
+    remaining = iter(scored)
+    return [list(islice(remaining, len(own))) for own in groups_by_model]
 
 
 class _Evaluator:

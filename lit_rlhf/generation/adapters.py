@@ -75,8 +75,8 @@ class AgentRequest:
 class Backend:
     """Samples for one rollout. Each kind of sampler has an adapter, so a new sampler needs none.
 
-    It is opened either for turns (`generate`, `release` and `serve`) or for agents (`complete`, `end_episode` and
-    `serve_agents`).
+    It is opened either for turns (`generate`, `release` and `serve`) or for agents (`begin_episode`, `complete`,
+    `end_episode` and `serve_agents`).
 
     Attributes:
         stop_ids: The tokens that end a turn.
@@ -97,6 +97,9 @@ class Backend:
     async def serve(self, sequences: Sequence[LiveSequence]) -> None:
         """Do the backend's own work beside the episodes, until all these sequences have been released."""
 
+    def begin_episode(self, episode: int) -> None:
+        """Note that the agent of this episode is about to start."""
+
     async def complete(self, request: AgentRequest) -> Episode:
         """Return the reply to an agent's call. A call that is cancelled frees what it holds."""
         raise NotImplementedError("This backend was opened for turns.")
@@ -104,7 +107,7 @@ class Backend:
     def end_episode(self, episode: int) -> None:
         """Note that this episode of an agent will make no further call."""
 
-    async def serve_agents(self, episodes: Collection[int] | None = None) -> None:
+    async def serve_agents(self, episodes: Collection[int]) -> None:
         """Do the backend's own work beside the agents, until all these episodes have ended or this is cancelled.
 
         A backend that has no such work returns at once. Until it returns, it may correct the rounding of the `logprobs`

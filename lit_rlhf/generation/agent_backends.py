@@ -1,9 +1,11 @@
 """The backends that answer agents' calls in batches, in blocking code on another thread.
 
-Nobody knows how many calls an agent is about to make, so no batch ever waits for one.
+Nobody knows how many calls an agent is about to make, so a batch does not wait for one. The exception is the Trainer's
+`deterministic`. A batch then waits until every agent has called or ended, and takes the calls by their content.
 """
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Iterator
@@ -11,6 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
+
+import torch
 
 from lit_rlhf.core.errors import require
 from lit_rlhf.generation.adapters import AgentRequest, Backend, checked_turn, require_one_per_seed, with_logprobs
@@ -22,6 +26,11 @@ from lit_rlhf.models.parts import contains_recurrent_layers
 from lit_rlhf.types import Episode, Sampler, Sampling
 
 Run = Callable[[Callable[[], None]], Awaitable]  # It runs a function on the thread that may sample.
+
+_QUIET_SECONDS = 0.25  # Under `deterministic`, a batch waits this long after its latest call, for parallel ones.
+_MOST_SECONDS_FOR_AN_AGENT = 30.0  # An agent may be waiting for another, whose call would never be sampled.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -44,18 +53,27 @@ class BatchedCalls(Backend, ABC):
         self._run = run
         self._has_news = asyncio.Event()
         self._is_closed = False
+        self._begun: set[int] = set()
         self._ended: set[int] = set()
         self._total_episodes = 0
         self._inbox: deque[Callable[[], None]] = deque()  # What the sampling thread is to do before its next step.
+        self._in_order = torch.are_deterministic_algorithms_enabled()
+        self._held_back: list[tuple[tuple[int, ...], Callable[[], None]]] = []  # Each job has its place in the order.
+        self._callers: set[int] = set()  # The episodes that have a call among those.
+
+    def begin_episode(self, episode: int) -> None:
+        self._begun.add(episode)
 
     async def complete(self, request: AgentRequest) -> Episode:
         require(request.prompt_ids and request.max_tokens > 0, "A call needs a prompt, and room for one token.")
         call = _OpenCall(request, asyncio.get_running_loop().create_future())
-        self._post(partial(self._add, call))
+        place = (request.group, request.episode, request.seed)
+        self._callers.add(request.episode)
+        self._post(partial(self._add, call), (0, *place))
         try:
             reply = await call.reply
         except asyncio.CancelledError:
-            self._post(partial(self._drop, call))
+            self._post(partial(self._drop, call), (1, *place))
             raise
         if self.rescore:
             self._answered[request.episode].append((request, reply))
@@ -63,27 +81,52 @@ class BatchedCalls(Backend, ABC):
 
     def end_episode(self, episode: int) -> None:
         self._ended.add(episode)
-        self._post(partial(self._forget, episode))
+        self._post(partial(self._forget, episode), (2, episode))
 
     def free(self) -> None:
         self._is_closed = True
         self.rescore = None
 
-    def _post(self, job: Callable[[], None]) -> None:
-        self._inbox.append(job)
+    def _post(self, job: Callable[[], None], place: tuple[int, ...]) -> None:
+        if self._in_order:
+            self._held_back.append((place, job))
+        else:
+            self._inbox.append(job)
         self._has_news.set()
 
-    async def serve_agents(self, episodes: Collection[int] | None = None) -> None:
-        self._total_episodes = len(episodes or ())
+    async def serve_agents(self, episodes: Collection[int]) -> None:
+        self._total_episodes = len(episodes)
         try:
-            while episodes is None or not self._ended.issuperset(episodes):
+            while not self._ended.issuperset(episodes):
                 await self._has_news.wait()
+                if self._in_order:
+                    await self._wait_for_all_agents()
+                    self._inbox.extend(job for _, job in sorted(self._held_back, key=lambda pair: pair[0]))
+                    self._held_back.clear()
+                    self._callers.clear()
                 self._has_news.clear()
                 await self._run(partial(self._sample_while_there_is_work, asyncio.get_running_loop()))
             while self.rescore and self._answered:
                 await self._run(partial(self.rescore, self._answered.popitem()[1]))
         finally:
             self._is_closed = True
+
+    async def _wait_for_all_agents(self) -> None:
+        """Return when every agent has called or ended, and no further call has come for a moment."""
+        while True:
+            self._has_news.clear()
+            silent = self._begun - self._ended - self._callers
+            try:
+                async with asyncio.timeout(_MOST_SECONDS_FOR_AN_AGENT if silent else _QUIET_SECONDS):
+                    await self._has_news.wait()
+            except TimeoutError:
+                break
+        if silent and self._callers:
+            self._in_order = False
+            log.warning(
+                f"An agent has made no call for {_MOST_SECONDS_FOR_AN_AGENT:g} s, so the others go on without it. "
+                "Despite `deterministic`, this rollout's batches now depend on timing, and so does their rounding."
+            )
 
     def _sample_while_there_is_work(self, loop: asyncio.AbstractEventLoop) -> None:
         while not self._is_closed:

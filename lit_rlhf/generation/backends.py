@@ -255,7 +255,7 @@ def _blocking_backend(
     in_order: bool,
     adds_logprobs: bool = False,
 ) -> Backend:
-    if job.has_agents:  # Nobody knows which calls are still to come, so they cannot be taken in order.
+    if job.has_agents:  # Nobody knows which calls are still to come, so only `deterministic` waits for them.
         return SamplerCalls(sampler, policy, job.sampling, run, adds_logprobs=adds_logprobs)
     return _SamplerBackend(sampler, policy, job.sampling, run, in_order=in_order, adds_logprobs=adds_logprobs)
 

@@ -7,7 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
-from lit_rlhf.agents.episode import MODEL, MOST_REFUSALS, AgentEpisode, Limits
+import torch
+
+from lit_rlhf.agents.episode import MODEL, MOST_REFUSALS, AgentEpisode
+from lit_rlhf.agents.limits import Limits
 from lit_rlhf.agents.outcome import AgentOutcome, described
 from lit_rlhf.agents.program import AgentCrashed, Programs
 from lit_rlhf.agents.server import NO_EPISODE, AgentServer
@@ -42,13 +45,15 @@ _OWN_CLIENT = (
 class AgentRollout:
     """One rank's episodes of an agent, and the server that they call."""
 
-    def __init__(self, tasks: Tasks, networks: Networks, max_new_tokens: int) -> None:
+    def __init__(self, tasks: Tasks, networks: Networks, max_new_tokens: int, device: torch.device | str) -> None:
         assert tasks.agent is not None
         self._runners: list[AgentRunner] = []
         self._tasks = tasks
         self._networks = networks
         self._max_new_tokens = max_new_tokens
         self._programs = Programs(tasks.agent, tasks.tool_timeout)
+        # On a GPU, timing changes the rounding anyway, so a short reply would wait for a long one in vain.
+        self._is_repeatable = torch.device(device).type == "cpu" or torch.are_deterministic_algorithms_enabled()
 
     def add_group(self, prompt: Prompt, seeds: Sequence[int], task_seed: int) -> list["AgentRunner"]:
         if not isinstance(prompt, TaskPrompt):
@@ -60,6 +65,7 @@ class AgentRollout:
             free_tokens=free_opening_tokens(len(prompt.ids), context_length),
             context_length=context_length,
             vocabulary_size=self._networks.vocabulary_size,
+            orders_parallel_calls=self._is_repeatable,
         )
         group = [
             AgentRunner(prompt, self._tasks, limits, seed=seed, group=seeds[0], task_seed=task_seed) for seed in seeds
@@ -181,10 +187,11 @@ class AgentRunner:
 
     def _has_cut_a_reply(self) -> bool:
         """Return whether `max_new_tokens` has cut a reply short, or the context the end of the only branch."""
-        episode = self._episode
-        ends = episode.tree.leaves()
+        ends = self._episode.tree.leaves()
         for node in ends:
-            room = episode.room_after(node.context) if len(ends) == 1 else episode.tokens_left_after(node.context)
+            room = self._limits.tokens_left_after(node.context)
+            if len(ends) == 1:
+                room = self._limits.room_after(node.context)
             if node.turn.truncated and len(node.turn.ids) == room:
                 return True
         return False

@@ -21,7 +21,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lit_rlhf.agents.outcome import Reports, with_missing_report, with_reports_of
+from lit_rlhf.agents.outcome import Reports, with_stopped_episodes_scored
 from lit_rlhf.core.defaults import Defaults, default_agent_tokens, default_max_new_tokens
 from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.distributed.ranks import Heartbeat, Interrupted
@@ -236,12 +236,9 @@ class Collector:
         """Return the round with scores for an agent's stopped episodes, and all that the agent has reported by now."""
         if self.tasks.agent is None:
             return round_, self.agent_reports
-        reports = with_reports_of(round_.sampled, self.agent_reports)
-        scored = {}
-        for group in round_.sampled:
-            scored[id(group)] = [with_missing_report(sample, reports, self.scorer.agent_term) for sample in group]
-        groups = [scored[id(group)] for group in round_.groups]
-        return replace(round_, groups=groups, sampled=list(scored.values())), reports
+        sampled, reports = with_stopped_episodes_scored(round_.sampled, self.scorer, self.agent_reports)
+        scored = {id(group): new for group, new in zip(round_.sampled, sampled, strict=True)}
+        return replace(round_, groups=[scored[id(group)] for group in round_.groups], sampled=sampled), reports
 
     def _sync_weights(self, state: TrainerState) -> None:
         if not self.backends.samples_from_its_copy:

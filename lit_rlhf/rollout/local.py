@@ -75,7 +75,7 @@ class LocalRollout:
         ranks = heartbeat.ranks.data_parallel
         self._agents: AgentRollout | None = None
         if tasks.agent is not None:
-            self._agents = AgentRollout(tasks, networks, rollout.sampling.token_limit)
+            self._agents = AgentRollout(tasks, networks, rollout.sampling.token_limit, heartbeat.ranks.device)
         self.runners: list[EpisodeRunner | AgentRunner] = []
         for place in range(ranks.rank, len(rollout.prompts), ranks.size):
             self.runners += self._group_of(place)

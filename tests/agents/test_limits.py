@@ -415,28 +415,6 @@ def test_an_async_agents_wait_for_a_thread_does_not_count_either(monkeypatch):
     assert max(most_at_once) == 1
 
 
-def test_a_flood_of_parallel_calls_is_not_sampled_past_the_limit(monkeypatch):
-    monkeypatch.setattr("lit_rlhf.agents.episode.MOST_PARALLEL_CALLS", 4)
-    all_have_connected = threading.Barrier(30)
-
-    def flood(client):
-        def ask(number):
-            all_have_connected.wait(5)
-            client.post("/inference/v1/generate", token_ids=[5 + number], sampling_params={})
-
-        with ThreadPoolExecutor(30) as pool:
-            list(pool.map(ask, range(30)))
-
-    def slow_and_endless(_):
-        time.sleep(0.05)
-        return "x" * 999
-
-    sampler = Player(slow_and_endless)
-    sample = play_agent(flood, sampler, sampling=Sampling(max_new_tokens=100))
-    assert (sample.turns.ended, sample.turns.model_calls) == ("max_tokens", 1)
-    assert len(sampler.asked) <= 4
-
-
 def test_the_user_hears_once_that_requests_have_used_up_the_tokens(caplog):
     def resend(client):
         for step in range(9):

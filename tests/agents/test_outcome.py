@@ -192,3 +192,46 @@ def test_an_agent_cannot_call_its_own_modules_generate():
     modules = []
     modules.append(make_agent(says("Yes."), zero, agent=with_client(lambda _: modules[0].generate(["Go."]))))
     assert "or inside its agent" in roll_out(modules[0])[0][0].fault
+
+
+def dislikes_long_texts(completion_texts):
+    return [-float(len(text)) for text in completion_texts]
+
+
+def length(completion_texts):
+    return [float(len(text)) for text in completion_texts]
+
+
+def knows_of_limits(completion_texts, agent_results):
+    return dislikes_long_texts(completion_texts)
+
+
+@pytest.mark.parametrize(
+    ("reward", "at_the_limit"),
+    [(dislikes_long_texts, -9.0), (Reward(length, weight=-1.0), -9.0), (knows_of_limits, 0.0)],
+)
+def test_an_episode_without_an_answer_gains_nothing_from_a_reward_that_likes_an_empty_text(reward, at_the_limit):
+    answers = {"a": ["Yes.", "Very bad.", None], "b": ["Much worse than that.", "No.", "No."]}
+
+    def agent(base_url, api_key, prompt):
+        answer = answers[prompt].pop()
+        while answer is None:
+            Client(base_url, api_key).ask("Go.")
+        Client(base_url, api_key).ask("Go.")
+        return answer
+
+    module = make_agent(says("Yes."), reward, agent=agent, max_turns=2, group_size=3)
+    recorder = fit(module, make_data(["a", "b"], prompts_per_round=2, shuffle=False))
+    assert sorted(recorder.rounds[0].scores[:3].tolist()) == sorted([-4.0, -9.0, at_the_limit])
+    assert recorder.metrics[0]["ended/max_turns"] == pytest.approx(1 / 6)
+
+
+def test_ppo_compares_such_an_episode_with_the_other_prompts_of_its_round():
+    def agent(base_url, api_key, prompt):
+        for _ in range(3 if prompt == "endless" else 1):
+            Client(base_url, api_key).ask("Go.")
+        return prompt
+
+    module = make_agent(says("Yes."), dislikes_long_texts, algorithm=PPO, agent=agent, max_turns=2, group_size=1)
+    recorder = fit(module, make_data(["ab", "endless", "abcd"], prompts_per_round=3, shuffle=False))
+    assert recorder.rounds[0].scores.tolist() == [-2.0, -4.0, -4.0]

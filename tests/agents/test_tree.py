@@ -9,7 +9,8 @@ import pytest
 
 from lit_rlhf import AsyncSampler, Episode
 from lit_rlhf.agents.calls import Call
-from lit_rlhf.agents.episode import AgentEpisode, Limits
+from lit_rlhf.agents.episode import AgentEpisode
+from lit_rlhf.agents.limits import Limits
 from lit_rlhf.chat.conversation import Conversation
 from lit_rlhf.chat.template import ChatTemplate
 from lit_rlhf.chat.turns import TurnFormat

@@ -1,12 +1,15 @@
 """Whole runs of an agent with parallel calls, on the backends for which their timing could matter."""
 
+import threading
+
 import pytest
 import torch
 
 from lit_rlhf import GRPO
 from lit_rlhf.generation import backends
-from tests.agents.episodes import RESEARCH, letters
-from tests.environments.common import chatml_tokenizer, save_caller
+from lit_rlhf.generation.agent_backends import EngineCalls, SamplerCalls
+from tests.agents.episodes import RESEARCH, letters, with_client
+from tests.environments.common import chatml_tokenizer, make_agent, roll_out, save_caller, says
 from tests.families import make_family
 from tests.processes.jobs import largest_difference, train
 from tests.processes.launch import launch_shared
@@ -68,3 +71,53 @@ def test_sharded_ranks_in_lockstep_give_the_run_of_one(policy):
     expected = train(policy, module=module, data=data, max_epochs=1)
     assert found["rounds"] == expected["rounds"]
     assert largest_difference(found, expected) < 1e-5
+
+
+@pytest.fixture
+def undo_deterministic(monkeypatch):
+    """Lightning changes these settings for the whole process."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_deterministic_runs_in_16_bits_have_the_same_batches_and_gradients(
+    policy, fast_path, undo_deterministic, monkeypatch
+):
+    batches = []
+    step = {True: EngineCalls, False: SamplerCalls}[fast_path]._step
+
+    def noting_replies(backend):
+        replies = step(backend)
+        batches[-1].append([call.request.seed for call, _ in replies])
+        return replies
+
+    monkeypatch.setattr({True: EngineCalls, False: SamplerCalls}[fast_path], "_step", noting_replies)
+    runs = []
+    for _ in range(2):
+        batches.append([])
+        module = GRPO(policy, letters, **RESEARCH, optimizer=sgd, importance_cap=2.0, fast_path=fast_path)
+        runs.append(
+            fit(module, make_data(["ab", "cd"], prompts_per_round=2), precision="bf16-mixed", deterministic=True)
+        )
+    assert batches[0] == batches[1] != []
+    assert torch.equal(runs[0].rounds[0].sampler_logprobs, runs[1].rounds[0].sampler_logprobs)
+    one, other = (run.gradients[0] for run in runs)
+    assert any(gradient.any() for gradient in one.values())
+    assert all(torch.equal(one[name], other[name]) for name in one)
+
+
+def test_deterministic_agents_that_wait_for_each_other_still_finish(undo_deterministic, monkeypatch, caplog):
+    monkeypatch.setattr("lit_rlhf.generation.agent_backends._MOST_SECONDS_FOR_AN_AGENT", 0.3)
+    browser = threading.Lock()
+
+    def one_at_a_time(client):
+        with browser:
+            return client.ask("Go.")
+
+    torch.use_deterministic_algorithms(True)
+    (group,) = roll_out(make_agent(says("Yes."), letters, agent=with_client(one_at_a_time)), group_size=3)
+    assert [sample.text for sample in group] == ["Yes."] * 3
+    assert caplog.text.count("the others go on without it") == 1
