@@ -35,7 +35,8 @@ class PrefixTree:
     """A row that grows by the part of each branch that it does not hold yet.
 
     Two tokens are the same only if a network computes the same for them: their ids, their images and their replayed
-    experts are equal, and so is everything before them. Branches therefore never diverge inside an image.
+    experts are equal, and so is everything before them. An image is shared whole or not at all, because a pass can
+    only splice in whole images.
 
     Attributes:
         stop: The place after the row's last token. The first has the place `start`.
@@ -44,7 +45,7 @@ class PrefixTree:
     def __init__(self, start: int = 0) -> None:
         self.stop = start
         self._nodes: dict[tuple[int, bytes], _Node] = {}  # By the place of the token before, and the first key.
-        self._image_keys: dict[PlacedImage, int] = {}
+        self._image_keys: dict[tuple[PlacedImage, bytes], int] = {}  # By an image and the experts of its tokens.
 
     def add(self, branch: Branch) -> Path:
         """Return the branch's path. Any tokens that are new form its last range, at the end of the row."""
@@ -68,7 +69,9 @@ class PrefixTree:
         ids = branch.ids.astype(np.int32)
         for image in branch.images:
             if image.stop <= len(ids):
-                ids[image.start : image.stop] = self._image_keys.setdefault(image, -1 - len(self._image_keys))
+                routing = b"" if branch.experts is None else branch.experts[image.start : image.stop].tobytes()
+                new_key = -1 - len(self._image_keys)
+                ids[image.start : image.stop] = self._image_keys.setdefault((image, routing), new_key)
         keys = ids[:, None].view(np.uint8)
         if branch.experts is None:
             return keys

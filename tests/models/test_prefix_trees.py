@@ -162,6 +162,27 @@ def test_an_image_is_shared_only_with_the_same_image(tmp_path, family):
     assert len(packing.splice._slots) == slots  # Each of the four images is in the row once.
 
 
+def test_branches_whose_experts_differ_inside_an_image_each_get_the_whole_image(tmp_path):
+    folder = str(save_vlm(tmp_path, "qwen3_vl"))
+    messages = [question(picture(0), "what")]
+    module = make_module(GRPO, folder, kl_coef=0)
+    module.build()
+    processor = module.networks.processor
+    [prompt] = ExperienceDataModule().render([{"prompt": messages}], module.tokenizer, room=None, processor=processor)
+    module.verify_fast_paths()
+    assert module.policy.fast
+
+    # This model has no routers, so the recorded experts change the layout and not the result.
+    replies = [[5, 6, 7], [8, 9, 10]]
+    episodes = [Episode(ids=ids, experts=np.zeros((len(prompt.ids) + 2, 1, 1), np.int8)) for ids in replies]
+    episodes[1].experts[prompt.images[0].start + 2] = 1
+    sequences = [TokenSequence(prompt_ids=prompt.ids, prompt_images=prompt.images, episode=each) for each in episodes]
+    inputs = stock_inputs(load_processor(folder), messages)
+    with torch.no_grad():
+        expected = torch.cat([stock_logprobs(load_stock(folder), inputs, ids) for ids in replies])
+        torch.testing.assert_close(module.policy(experience_of([sequences])).logprobs, expected, atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("retries", [0, 1, 3])
 def test_an_episode_of_40_calls_trains_on_no_more_than_its_distinct_tokens(retries):
     episode = long_episode(random.Random(0), calls=40, retries=retries)
