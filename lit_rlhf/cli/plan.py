@@ -178,7 +178,7 @@ def _describe_short_episodes(plan: Plan) -> str:
     """Return how much less an agent needs that stays far below its limits, as most do."""
     job = plan.job
     tokens = min(job.workload.longest_sequence, _SHORT_EPISODE_TOKENS)
-    short_plan = make_plan(replace(job, workload=replace(job.workload, longest_sequence=tokens)))
+    short_plan = make_plan(replace(job, workload=replace(job.workload, longest_sequence=tokens, agent=None)))
     update = short_plan.phases["update"]
     need = update.device if job.on_gpu else update.host
     return (

@@ -18,6 +18,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lit_rlhf.core.defaults import largest_episode, longest_branch
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.data.trees import cuts_between, segments_of
 from lit_rlhf.distributed.ranks import Ranks
@@ -56,6 +57,33 @@ class TokenBudget:
         return tokens * (1 + (context + tokens / 2) / self.attention_span)
 
 
+@dataclass(frozen=True, kw_only=True)
+class AgentLimits:
+    """What bounds the size of an agent's episodes.
+
+    Attributes:
+        is_divisible: Whether an episode's branches may go to different micro-batches.
+        together: The pair size: so many episodes stay in one micro-batch, unless they are divisible.
+    """
+
+    max_new_tokens: int
+    longest_prompt: int
+    context_length: int | None
+    is_divisible: bool
+    together: int
+
+    @property
+    def largest_episode(self) -> int:
+        return largest_episode(self.max_new_tokens, self.longest_prompt, self.context_length)
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens that cannot be split."""
+        if self.is_divisible:
+            return longest_branch(self.max_new_tokens, self.longest_prompt, self.context_length)
+        return self.together * self.largest_episode
+
+
 @dataclass(frozen=True)
 class Workload:
     """The tokens of a run.
@@ -67,6 +95,7 @@ class Workload:
         group_tokens: The most tokens in a group, with a prompt of the median length.
         sampled_sequences: The most completions that are sampled together. It is 0 for a module that samples nothing.
         sampled_tokens: The most tokens in those completions and their prompts.
+        agent: The limits from which `longest_sequence` follows, if the run has an agent.
     """
 
     typical_prompt: int = 1
@@ -75,6 +104,7 @@ class Workload:
     group_tokens: int = 1
     sampled_sequences: int = 0
     sampled_tokens: int = 0
+    agent: AgentLimits | None = None
 
 
 class SteppedData(ABC):

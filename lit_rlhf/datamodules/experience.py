@@ -9,14 +9,22 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from lit_rlhf.core.defaults import largest_episode, longest_branch
+from lit_rlhf.core.defaults import largest_episode
 from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.core.images import dump_images, load_images
 from lit_rlhf.core.options import with_options
 from lit_rlhf.core.seeds import permutation
 from lit_rlhf.data.base import Data
 from lit_rlhf.data.prompts import PromptBatch, PromptDataModule, PromptOptions, was_raw_format
-from lit_rlhf.data.steps import Loader, OtherData, SteppedData, Workload, step_batches, warn_of_unchecked_data
+from lit_rlhf.data.steps import (
+    AgentLimits,
+    Loader,
+    OtherData,
+    SteppedData,
+    Workload,
+    step_batches,
+    warn_of_unchecked_data,
+)
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.experience import Batch, Context, Experience
 from lit_rlhf.modules.sampling import SamplingModule
@@ -206,12 +214,18 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         new_tokens = module.sampling.token_limit
         held_out_new_tokens = module.val_sampling.token_limit
         longest_sequence = longest_prompt + module.completions_together * new_tokens
+        agent = None
         if module.agent is not None:
-            context = module.networks.context_length
-            branch = longest_branch(new_tokens, longest_prompt, context)
-            new_tokens = largest_episode(new_tokens, longest_prompt, context)
-            held_out_new_tokens = largest_episode(held_out_new_tokens, longest_prompt, context)
-            longest_sequence = branch if module.divides_episodes else module.completions_together * new_tokens
+            agent = AgentLimits(
+                max_new_tokens=new_tokens,
+                longest_prompt=longest_prompt,
+                context_length=module.networks.context_length,
+                is_divisible=module.divides_episodes,
+                together=module.completions_together,
+            )
+            new_tokens = agent.largest_episode
+            held_out_new_tokens = largest_episode(held_out_new_tokens, longest_prompt, agent.context_length)
+            longest_sequence = agent.longest_sequence
         group_tokens = typical_prompt + module.group_size * new_tokens
         round_tokens = self.prompts_per_round * group_tokens
         held_out = min(self.num_held_out, self._held_out_batch_size())
@@ -223,6 +237,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             group_tokens=group_tokens,
             sampled_sequences=max(self.prompts_per_round * module.group_size, held_out * module.val_group_size),
             sampled_tokens=max(round_tokens, held_out_tokens),
+            agent=agent,
         )
 
     # Validation, test and prediction

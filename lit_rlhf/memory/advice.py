@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from lit_rlhf.data.steps import AgentLimits
 from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.plan import Plan, make_plan
 
@@ -133,6 +134,9 @@ def _more_devices(job: Job) -> Iterator[Change]:
 
 
 def _shorter_sequences(job: Job) -> Iterator[Change]:
+    if job.workload.agent is not None:
+        yield from _shorter_episodes(job, job.workload.agent)
+        return
     options = "the data's `max_tokens`"
     if job.workload.sampled_sequences:
         options = "the sum of the data's `max_prompt_tokens` and of `sampling.max_new_tokens`"
@@ -140,4 +144,14 @@ def _shorter_sequences(job: Job) -> Iterator[Change]:
     while tokens >= _MIN_SEQUENCE_TOKENS:
         workload = replace(job.workload, longest_sequence=tokens)
         yield f"lower {options} to {tokens:,}", replace(job, workload=workload)
+        tokens //= 2
+
+
+def _shorter_episodes(job: Job, limits: AgentLimits) -> Iterator[Change]:
+    """Yield ever lower limits. An agent's sequences are longer than its limit, which leaves out the opening request."""
+    tokens = limits.max_new_tokens // 2
+    while tokens >= _MIN_SEQUENCE_TOKENS:
+        lower = replace(limits, max_new_tokens=tokens)
+        workload = replace(job.workload, agent=lower, longest_sequence=lower.longest_sequence)
+        yield f"lower `sampling.max_new_tokens` to {tokens:,}", replace(job, workload=workload)
         tokens //= 2

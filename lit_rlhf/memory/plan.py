@@ -52,7 +52,7 @@ class Plan:
     @property
     def expects_checkpointing(self) -> bool:
         """Whether the longest sequence that the run can have needs gradient checkpointing."""
-        return self.job.gradient_checkpointing or self.job.workload.longest_sequence > self.budget.checkpointing_above
+        return self.job.gradient_checkpointing or _largest_item(self.job, self.budget) > self.budget.checkpointing_above
 
 
 def make_plan(job: Job) -> Plan:
@@ -67,7 +67,7 @@ def make_plan(job: Job) -> Plan:
     if job.samples_locally:
         transient["sampling"] = footprint.sampling_overhead(job) + cache_bytes
     if job.workload.sampled_sequences:
-        transient["scoring"] = footprint.scoring(job, _largest_micro_batch(job, 2 * budget.tokens))
+        transient["scoring"] = footprint.scoring(job, _largest_micro_batch(job, budget, 2 * budget.tokens))
     transient["update"] = _update_bytes(job, budget)
 
     phases = {"loading": footprint.loading(job)}
@@ -152,13 +152,27 @@ def _rounded_down(tokens: float) -> int:
     return count // unit * unit
 
 
-def _largest_micro_batch(job: Job, limit: int) -> float:
-    """Return the tokens of the largest micro-batch that the job can have under a budget of `limit` tokens."""
+def _largest_item(job: Job, budget: TokenBudget) -> float:
+    """Return the most tokens that get a micro-batch to themselves.
+
+    An episode whose branches share much stays whole for as long as it fits, though it could be divided.
+    """
+    workload = job.workload
+    if workload.agent is None:
+        return workload.longest_sequence
+    whole_episode: float = workload.agent.largest_episode
+    if job.layout == "padded":  # Each branch is a row of its own, so it repeats what it shares.
+        whole_episode = math.inf
+    return max(workload.longest_sequence, min(whole_episode, budget.capacity))
+
+
+def _largest_micro_batch(job: Job, budget: TokenBudget, limit: int) -> float:
+    """Return the tokens of the largest micro-batch that the job can have, if it is filled up to `limit` tokens."""
     workload = job.workload
     tokens = min(limit, workload.step_tokens / job.hardware.devices)
     if workload.group_tokens <= tokens < 2 * workload.group_tokens:  # A second group would not fit beside the first.
         tokens = workload.group_tokens
-    return max(tokens, workload.longest_sequence)
+    return max(tokens, _largest_item(job, budget))
 
 
 def _update_bytes(job: Job, budget: TokenBudget) -> float:
@@ -168,10 +182,10 @@ def _update_bytes(job: Job, budget: TokenBudget) -> float:
         activations = tokens * footprint.bytes_per_token(job, checkpointing=checkpointing)
         return footprint.update_overhead(job) + activations + footprint.head(job, tokens)
 
-    plain_tokens = min(_largest_micro_batch(job, budget.tokens), budget.checkpointing_above)
+    plain_tokens = min(_largest_micro_batch(job, budget, budget.tokens), budget.checkpointing_above)
     peaks = [step_bytes(plain_tokens, checkpointing=job.gradient_checkpointing)]
-    if job.workload.longest_sequence > budget.checkpointing_above:
-        peaks.append(step_bytes(_largest_micro_batch(job, budget.checkpointed_tokens), checkpointing=True))
+    if _largest_item(job, budget) > budget.checkpointing_above:
+        peaks.append(step_bytes(_largest_micro_batch(job, budget, budget.checkpointed_tokens), checkpointing=True))
     return max(peaks)
 
 

@@ -6,11 +6,19 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from lit_rlhf.cli import CLI, main
+from lit_rlhf.data.steps import step_batches
 from lit_rlhf.distributed.hardware import Hardware
+from lit_rlhf.distributed.ranks import Ranks
+from lit_rlhf.memory import footprint
+from lit_rlhf.memory.plan import make_plan
+from lit_rlhf.models.packing import Packing
+from lit_rlhf.types import Episode, TokenSequence
 from tests.algorithms.offline.common import CLASSIFIER, PAIRS
+from tests.branching import experience_of
 from tests.tiny import make_tokenizer, save_model
 
 QWEN = {  # hidden size, intermediate size, layers, heads, key heads
@@ -140,6 +148,37 @@ def test_it_says_what_an_agent_needs_whose_episodes_are_short(plan, monkeypatch)
     short = number(r"up to 1,024 tokens, the update needs ([\d.]+) GB", text)
     assert short == number(r"update +([\d.]+) GB", without_agent)
     assert number(r"update +([\d.]+) GB", text) > short + 20
+
+
+@pytest.mark.parametrize(("objective", "gigabytes"), [("ppo", 12), ("gspo", 16)])
+def test_an_agent_that_is_refused_fits_with_the_limit_that_is_named(plan, objective, gigabytes):
+    model = save_shape("1.5B") | AGENT | {"lora": {"r": 16}, "objective": objective}
+    write_config(model)
+    code, text = plan(f"--gpu-memory={gigabytes}")
+    assert code == 1
+    limit = int(number(r"`sampling.max_new_tokens` to ([\d,]+)", text))
+    write_config(model | {"sampling": {"max_new_tokens": limit}})
+    assert plan(f"--gpu-memory={gigabytes}")[0] == 0
+
+
+def test_the_plan_covers_an_episode_that_stays_whole_and_is_longer_than_the_context():
+    shape = save_shape("1.5B")
+    config = transformers.AutoConfig.from_pretrained("1.5B", max_position_embeddings=2048)
+    config.save_pretrained("1.5B")
+    write_config(shape | AGENT, {"accelerator": "cpu"})
+    cli = CLI(["plan", "--config", "run.yaml", "--gpu-memory=80"])
+    job = cli.model.describe_job(Hardware(None, 100e9), cli.datamodule.workload(cli.model))
+    plan = make_plan(job)
+
+    # Twenty retries of a long request fit the default limits, and dividing them would repeat that request.
+    retries = [TokenSequence(prompt_ids=[3] * 1700, episode=Episode(ids=[4 + n] * 300)) for n in range(20)]
+    step = experience_of([retries])
+    step.is_divisible = True
+    [batch] = step_batches(step, torch.ones(len(step.ids)), torch.tensor([0]), plan.budget, Ranks())
+    tokens = max(Packing(part, torch.device("cpu")).ids.shape[1] for part in batch.micro_batches())
+    assert tokens > 3 * job.workload.longest_sequence
+    activations = tokens * footprint.bytes_per_token(job, checkpointing=batch.needs_checkpointing)
+    assert footprint.resident(job).device + footprint.update_overhead(job) + activations <= plan.phases["update"].host
 
 
 def test_long_completions_get_checkpointing(plan):
