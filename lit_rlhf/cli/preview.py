@@ -86,6 +86,8 @@ def _show_keywords_of_agent(module: SamplingModule, prompt: TaskPrompt, number: 
     for name, value in row_for_agent(prompt).items():
         if module.tasks.agent_keywords.takes(name):
             print(f"{printable(name)}: {printable(repr(value))}")
+    if module.tasks.agent_keywords.takes("seed") and "seed" not in prompt.columns:
+        print("seed: a number that each group shares")
 
 
 def _show_examples(module: OfflineModule, examples: Sequence[Example], rows: int) -> None:

@@ -197,7 +197,7 @@ class AgentRunner:
         return False
 
     def _end_by_crash(self, error: Exception) -> None:
-        trace = "".join(traceback.format_exception(error))
+        trace = _traceback_of_agent(error)
         require(NO_EPISODE not in trace, f"The agent called the policy with a key that is not its own. {_OWN_CLIENT}")
         if _OWN_LIMIT.search(trace):
             self._end_at_limit(self._episode.limit or "max_turns")
@@ -339,6 +339,14 @@ class AgentRunner:
             branches=len(tree.leaves()),
             is_at_limit=self._ending in ("max_turns", "max_tokens", "done"),
         )
+
+
+def _traceback_of_agent(error: Exception) -> str:
+    """Return an error's traceback, from the first frame that is not the package's own."""
+    start = error.__traceback__
+    while start and start.tb_next and start.tb_frame.f_globals.get("__name__", "").startswith("lit_rlhf."):
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start))
 
 
 def require_calls(groups: Sequence[Sequence[Sample]]) -> None:

@@ -198,6 +198,7 @@ def test_a_crash_or_a_hang_is_unscored_counted_and_shown_once(wrap, play, cause,
     (report,) = [record.getMessage() for record in caplog.records if "The agent failed" in record.getMessage()]
     assert cause in report
     assert shown in report
+    assert play is not crash or "program.py" not in report
 
 
 def slowly(text):
