@@ -342,10 +342,13 @@ class AgentRunner:
 
 
 def _traceback_of_agent(error: Exception) -> str:
-    """Return an error's traceback, from the first frame that is not the package's own."""
+    """Return an error's traceback, without the frames that lead up to our call of the agent."""
     start = error.__traceback__
-    while start and start.tb_next and start.tb_frame.f_globals.get("__name__", "").startswith("lit_rlhf."):
-        start = start.tb_next
+    entry = start
+    while entry is not None:
+        if entry.tb_frame.f_globals.get("__name__") == Programs.__module__:
+            start = entry.tb_next
+        entry = entry.tb_next
     return "".join(traceback.format_exception(type(error), error, start))
 
 
