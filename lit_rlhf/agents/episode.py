@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from hashlib import blake2b
 
 from lit_rlhf.agents.calls import Call, Finish, Refusal, Reply
-from lit_rlhf.agents.limits import Admission, Limits, OpenCall
+from lit_rlhf.agents.limits import Admission, Limits, OpenCall, Traffic
 from lit_rlhf.agents.tree import Context, MessageTree, Node
 from lit_rlhf.chat.responses import SampledTurn
 from lit_rlhf.chat.turns import TurnFormat
@@ -42,14 +42,23 @@ class AgentEpisode:
         agent_seconds: The time until `idle_since` in which it did not wait for the model.
     """
 
-    def __init__(self, backend: Backend, turn_format: TurnFormat, limits: Limits, *, seed: int, group: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        turn_format: TurnFormat,
+        limits: Limits,
+        *,
+        seed: int,
+        group: int,
+        traffic: Traffic | None = None,
+    ) -> None:
         self._backend = backend
         self._format = turn_format
         self._limits = limits
         self._seed = seed
         self._group = group
         self.tree = MessageTree(turn_format, limits.context_length)
-        self._admission = Admission(limits, self.tree.add)
+        self._admission = Admission(limits, traffic or Traffic(), self.tree.add)
         self._equal_requests: Counter[int] = Counter()
         self._sampling_slots = asyncio.Semaphore(MOST_PARALLEL_CALLS)
         self._open_calls = 0

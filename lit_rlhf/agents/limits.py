@@ -13,8 +13,32 @@ from lit_rlhf.agents.tree import Context, Node
 from lit_rlhf.types import Ending
 
 # Nobody knows which calls are still to come. Both waits overlap with sampling, and a plain conversation has neither.
-_SECONDS_FOR_NEW_BRANCHES = 0.1  # From the latest call, if one has started a conversation, as a sub-agent does.
+_SECONDS_FOR_NEW_BRANCHES = 0.1  # If a call has started a conversation, as a sub-agent does.
 _SECONDS_FOR_LATE_BRANCHES = 1.0  # From the latest replies, if fewer calls have come back than were answered.
+_LONGEST_WAIT = 10.0
+
+
+class Traffic:
+    """Knows when a rollout's agents were last busy. Until they have calmed down, one's call may be stuck in a queue.
+
+    Args:
+        cpu_seconds: Returns how long the event loop that async agents share has computed so far.
+    """
+
+    def __init__(self, cpu_seconds: Callable[[], float] = lambda: 0.0) -> None:
+        self._cpu_seconds = cpu_seconds
+        self._busy_at = 0.0
+        self._cpu_seconds_then = cpu_seconds()
+
+    def note_activity(self) -> None:
+        self._busy_at = asyncio.get_running_loop().time()
+        self._cpu_seconds_then = self._cpu_seconds()
+
+    def calm_at(self) -> float:
+        """Return the time at which the agents will count as calm, unless they stir before."""
+        if self._cpu_seconds() - self._cpu_seconds_then > _SECONDS_FOR_NEW_BRANCHES / 10:
+            self.note_activity()
+        return self._busy_at + _SECONDS_FOR_NEW_BRANCHES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +133,8 @@ class Admission:
         on_answer: It gets each call that the limits allow, in the order in which they were counted.
     """
 
-    def __init__(self, limits: Limits, on_answer: Callable[[Node], None]) -> None:
+    def __init__(self, limits: Limits, traffic: Traffic, on_answer: Callable[[Node], None]) -> None:
+        self._traffic = traffic
         self._limits = limits
         self._on_answer = on_answer
         self._usage = _Usage(limits)
@@ -134,6 +159,7 @@ class Admission:
     def open(self, call: OpenCall) -> None:
         self._together.setdefault(self._key_of(call), []).append(call)
         self._latest_call_at = asyncio.get_running_loop().time()
+        self._traffic.note_activity()
         if self._timer is not None:
             self._timer.cancel()
 
@@ -157,10 +183,7 @@ class Admission:
         calls = self._together[key]
         if self._is_closed or any(other.is_being_sampled for other in calls):
             return
-        if self._limits.orders_parallel_calls:
-            self._timer = asyncio.get_running_loop().call_at(self._end_of_wait(calls), self._count, key)
-        else:
-            self._count(key)
+        self._count_unless_more_may_come(key)
 
     async def wait(self, call: OpenCall) -> Node:
         """Return the call once it has been counted, or raise a `Refusal`."""
@@ -186,13 +209,22 @@ class Admission:
             return 0
         return call.key
 
+    def _count_unless_more_may_come(self, key: int) -> None:
+        loop = asyncio.get_running_loop()
+        end = self._end_of_wait(self._together[key])
+        if self._limits.orders_parallel_calls and end > loop.time():
+            self._timer = loop.call_at(end, self._count_unless_more_may_come, key)
+        else:
+            self._count(key)
+
     def _end_of_wait(self, calls: list[OpenCall]) -> float:
-        end = 0.0
-        if any(call.context.parent is None for call in calls):
-            end = self._latest_call_at + _SECONDS_FOR_NEW_BRANCHES
         if len(calls) < self._latest_replies:
-            end = max(end, self._latest_replies_at + _SECONDS_FOR_LATE_BRANCHES)
-        return end
+            end = max(self._traffic.calm_at(), self._latest_replies_at + _SECONDS_FOR_LATE_BRANCHES)
+        elif any(call.context.parent is None for call in calls):
+            end = self._traffic.calm_at()
+        else:
+            return 0.0
+        return min(end, self._latest_call_at + _LONGEST_WAIT)
 
     def _count(self, key: int) -> None:
         calls = self._together.pop(key)
@@ -202,7 +234,7 @@ class Admission:
             if call.node is not None and not call.is_dropped:
                 self._on_answer(call.node)
             call.is_counted.set()
-        self._latest_replies = len(calls)
+        self._latest_replies = sum(call.node is not None for call in calls)
         self._latest_replies_at = asyncio.get_running_loop().time()
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -152,17 +152,24 @@ class Reports(TypedDict):
 
     lowest: float  # The lowest score, or 0 if there was none below that.
     is_role_scored: dict[str, bool]  # It is false for a role that has only ever got None.
+    worst_terms: dict[str, float]  # The worst score that each reward of the text has given to an answer.
+
+
+def no_reports() -> Reports:
+    return Reports(lowest=0.0, is_role_scored={}, worst_terms={})
 
 
 def with_stopped_episodes_scored(
     groups: list[list[Sample]], scorer: Scorer, earlier: Reports
 ) -> tuple[list[list[Sample]], Reports]:
     """Return the groups with scores by which running into a limit does not pay, and the agent's reports until now."""
-    reports = _with_reports_of(groups, earlier)
-    worst_of_all = _worst_terms(chain.from_iterable(groups), scorer)
+    samples = list(chain.from_iterable(groups))
+    reports = _with_reports_of(samples, earlier)
+    reports["worst_terms"] = _worst_terms([earlier["worst_terms"], *_terms_of_answers(samples)], scorer)
+    worst_of_round = reports["worst_terms"] | _worst_terms(_terms_of_answers(samples), scorer)
     scored = []
     for group in groups:
-        worst = worst_of_all | _worst_terms(group, scorer)
+        worst = worst_of_round | _worst_terms(_terms_of_answers(group), scorer)
         capped = [_no_better_than(worst, sample, scorer) for sample in group]
         scored.append([_with_missing_report(sample, reports, scorer.agent_term) for sample in capped])
     return scored, reports
@@ -173,9 +180,12 @@ def _lacks_answer(sample: Sample) -> bool:
     return sample.turns is not None and sample.turns.lacks_score and not sample.text
 
 
-def _worst_terms(samples: Iterable[Sample], scorer: Scorer) -> dict[str, float]:
-    """Return the worst score that each reward of the text has given to an answer."""
-    answers = [sample.score.terms for sample in samples if not _lacks_answer(sample)]
+def _terms_of_answers(samples: list[Sample]) -> list[dict[str, float | None]]:
+    return [sample.score.terms for sample in samples if not _lacks_answer(sample)]
+
+
+def _worst_terms(answers: Sequence[Mapping[str, float | None]], scorer: Scorer) -> dict[str, float]:
+    """Return the worst score that each reward of the text has given to these answers."""
     worst = {}
     for name, reward in scorer.weighted.items():
         terms = [term for answer in answers if (term := answer.get(name)) is not None]
@@ -201,16 +211,16 @@ def _no_better_than(worst: Mapping[str, float], sample: Sample, scorer: Scorer) 
     return replace(sample, score=replace(sample.score, total=total, terms=terms))
 
 
-def _with_reports_of(groups: list[list[Sample]], earlier: Reports) -> Reports:
+def _with_reports_of(samples: list[Sample], earlier: Reports) -> Reports:
     """Return the earlier reports together with those of these episodes."""
     lowest = earlier["lowest"]
     is_role_scored = dict(earlier["is_role_scored"])
-    for sample in chain.from_iterable(groups):
+    for sample in samples:
         assert sample.turns is not None
         lowest = min(lowest, sample.turns.lowest_score or 0.0)
         for role, score in sample.score.by_role.items():
             is_role_scored[role] = is_role_scored.get(role, False) or not math.isnan(score)
-    return Reports(lowest=lowest, is_role_scored=is_role_scored)
+    return Reports(lowest=lowest, is_role_scored=is_role_scored, worst_terms=earlier["worst_terms"])
 
 
 def _with_missing_report(sample: Sample, reports: Reports, own_term: str | None) -> Sample:

@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any
 
 from lit_rlhf.agents.episode import AgentEpisode
+from lit_rlhf.agents.limits import Traffic
 from lit_rlhf.core.concurrency import (
     PoolThread,
     TimedOut,
@@ -123,7 +124,16 @@ class _AgentLoop:
         self.executor = _Executor(self.loop)
         self.loop.set_default_executor(self.executor)
         self.thread = PoolThread.take()
+        self.clock = self.thread.submit(_cpu_clock_of_this_thread).result()
         self.thread.submit(partial(run_for_ever, self.loop))
+
+    @classmethod
+    def cpu_seconds(cls) -> float:
+        """Return how long the loop has computed, or 0 if there is none or the system does not say."""
+        agent_loop = cls._by_process.get(os.getpid())
+        if agent_loop is None or agent_loop.clock is None:
+            return 0.0
+        return time.clock_gettime(agent_loop.clock)
 
     @classmethod
     def current(cls) -> "_AgentLoop":
@@ -143,6 +153,12 @@ class _AgentLoop:
         return answered
 
 
+def _cpu_clock_of_this_thread() -> int | None:
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return None
+    return time.pthread_getcpuclockid(threading.get_ident())
+
+
 class Programs:
     """Runs the agent for each episode of one rollout.
 
@@ -153,6 +169,7 @@ class Programs:
     def __init__(self, agent: Callable, timeout: float | None) -> None:
         self._agent = agent
         self._timeout = timeout
+        self.traffic = Traffic(_AgentLoop.cpu_seconds)
         self._running: dict[AgentEpisode, object] = {}  # Each has its API key, if the agent takes that.
         self._cancelled: list[Future] = []
         self._slots: AbstractAsyncContextManager = nullcontext()

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rlhf.agents.outcome import Reports, with_stopped_episodes_scored
+from lit_rlhf.agents.outcome import no_reports, with_stopped_episodes_scored
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
@@ -82,7 +82,7 @@ def compare(
 def _with_one_lowest_score(groups_by_model: list[list[Group]], scorer: Scorer) -> list[list[Group]]:
     """Score an agent's stopped episodes by what it reported for any model. One that never finishes would else get 0."""
     groups = list(chain.from_iterable(groups_by_model))
-    scored, _ = with_stopped_episodes_scored(groups, scorer, Reports(lowest=0.0, is_role_scored={}))
+    scored, _ = with_stopped_episodes_scored(groups, scorer, no_reports())
     remaining = iter(scored)
     return [list(islice(remaining, len(own))) for own in groups_by_model]
 

@@ -199,8 +199,11 @@ def _require_no_text_as_code(command: Sequence[str]) -> None:
         for interpreter, option in _SCRIPT_OPTIONS.items():
             if re.fullmatch(interpreter, Path(previous).name):
                 script_option = option
+        is_script = script_option and (
+            re.fullmatch(script_option, previous) or _is_joined_script(script_option, argument)
+        )
         require(
-            not (script_option and re.fullmatch(script_option, previous) and _names_in(argument)),
+            not (is_script and _names_in(argument)),
             f"{argument!r} is a script, so a row's text in it would run as code. Pass the text after the script, as "
             'in ["sh", "-c", \'my-agent "$1"\', "sh", "{prompt}"]. For braces that are part of the script, write '
             "{{name}}.",
@@ -208,6 +211,11 @@ def _require_no_text_as_code(command: Sequence[str]) -> None:
         is_option = argument.startswith("-") or previous in _PYTHON_OPTIONS_WITH_A_VALUE
         if not is_option and script_option != _SCRIPT_OPTIONS[_SHELL]:
             script_option = None  # This is the script's name, and later options are the script's own.
+
+
+def _is_joined_script(option: str, argument: str) -> bool:
+    """Return whether an argument holds both the option and its script, as in `-cprint(1)`. Shells have no such form."""
+    return option != _SCRIPT_OPTIONS[_SHELL] and re.match(option, argument) is not None
 
 
 def _filled(template: str, values: Mapping[str, object]) -> str:

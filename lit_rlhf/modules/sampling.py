@@ -454,7 +454,7 @@ class SamplingModule(PolicyModule):
     def load_run_state(self, state: Mapping[str, Any]) -> None:
         """Restore what `run_state` returned."""
         super().load_run_state(state)
-        self.collector.agent_reports = state.get("agent_reports", self.collector.agent_reports)
+        self.collector.agent_reports |= state.get("agent_reports", {})
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -1,10 +1,13 @@
 """An agent's episode, from its row to its `Sample`: what the agent is given, and how the episode ended."""
 
+import inspect
+import os
 import re
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import torch
@@ -35,6 +38,7 @@ from lit_rlhf.types import Ending, Episode, Message, Prompt, Sample, TokenSequen
 _OWN_LIMIT = re.compile(r"(?m)^[ |]*(\w+\.)*(MaxTurnsExceeded|GraphRecursionError)\b")
 # The Agents SDK and LangChain raise these for a reply that they cannot use, such as a call of an unknown tool.
 _POLICY_MISTAKE = re.compile(r"(?m)^[ |]*(\w+\.)*(ModelBehaviorError|OutputParserException)\b")
+_TOWARDS_A_KEY = ("api_key", "_api_key", "client", "_client", "root_client", "model")  # Clients' attributes.
 _NO_CALL = "The agent returned without calling the policy."
 _OWN_CLIENT = (
     "Make the client inside the agent, from the `base_url` and the `api_key` that it is called with. A global or "
@@ -130,8 +134,16 @@ class AgentRunner:
     async def run(self, backend: Backend, server: AgentServer, programs: Programs) -> None:
         CURRENT_TASK.set(self._task)
         async with programs.slot():
-            episode = AgentEpisode(backend, self._prompt.turn_format, self._limits, seed=self.seed, group=self._group)
+            episode = AgentEpisode(
+                backend,
+                self._prompt.turn_format,
+                self._limits,
+                seed=self.seed,
+                group=self._group,
+                traffic=programs.traffic,
+            )
             self._episode = episode
+            api_key = ""
             try:
                 with server.episode(episode.answer, episode.note_refusal) as api_key:
                     self.result = await programs.run(episode, self._arguments(server.base_url, api_key))
@@ -147,6 +159,7 @@ class AgentRunner:
                 self._end_by_return()
             finally:
                 episode.close()
+        _require_no_shared_client(self._tasks.agent, api_key)
         if episode.limit == "max_tokens" and not self.has_failed:
             self._report_token_limit()
 
@@ -339,6 +352,32 @@ class AgentRunner:
             branches=len(tree.leaves()),
             is_at_limit=self._ending in ("max_turns", "max_tokens", "done"),
         )
+
+
+def _require_no_shared_client(agent: object, api_key: str) -> None:
+    """Raise if the agent has left an episode's key where other episodes read it. The server cannot tell who calls."""
+    while isinstance(agent, partial):
+        agent = agent.func
+    owner = getattr(agent, "__self__", agent)
+    function = agent if inspect.isroutine(agent) else type(agent).__call__
+    shared = {**getattr(function, "__globals__", {}), **getattr(owner, "__dict__", {})}
+    shared |= {name: os.environ.get(name) for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")}
+    for name, value in shared.items():
+        require(
+            not _holds_key(value, api_key),
+            f"The agent keeps an episode's key in `{name}`, which all episodes share. {_OWN_CLIENT}",
+        )
+
+
+def _holds_key(value: object, api_key: str, levels: int = 3) -> bool:
+    if type(value) is str:
+        return value == api_key
+    attributes = {}
+    with suppress(AttributeError, TypeError):
+        attributes = dict(object.__getattribute__(value, "__dict__"))  # This runs none of the user's code.
+    return levels > 0 and any(
+        _holds_key(attributes[name], api_key, levels - 1) for name in _TOWARDS_A_KEY if name in attributes
+    )
 
 
 def _traceback_of_agent(error: Exception) -> str:

@@ -21,7 +21,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lit_rlhf.agents.outcome import Reports, with_stopped_episodes_scored
+from lit_rlhf.agents.outcome import Reports, no_reports, with_stopped_episodes_scored
 from lit_rlhf.core.defaults import Defaults, default_agent_tokens, default_max_new_tokens
 from lit_rlhf.core.errors import require, require_count
 from lit_rlhf.distributed.ranks import Heartbeat, Interrupted
@@ -102,7 +102,7 @@ class Collector:
 
         self.rounds = 0
         self.cursor = 0
-        self.agent_reports = Reports(lowest=0.0, is_role_scored={})
+        self.agent_reports = no_reports()
         self._queue: list[QueuedRound] = []
         self._new_rounds: list[QueuedRound] = []  # They were begun since the last `advance`.
         self._rolled_back: list[QueuedRound] = []

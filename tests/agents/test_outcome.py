@@ -1,6 +1,7 @@
 """What an agent is given, and what rewards and scores make of its result."""
 
 import math
+import os
 
 import pytest
 
@@ -235,3 +236,46 @@ def test_ppo_compares_such_an_episode_with_the_other_prompts_of_its_round():
     module = make_agent(says("Yes."), dislikes_long_texts, algorithm=PPO, agent=agent, max_turns=2, group_size=1)
     recorder = fit(module, make_data(["ab", "endless", "abcd"], prompts_per_round=3, shuffle=False))
     assert recorder.rounds[0].scores.tolist() == [-2.0, -4.0, -4.0]
+
+
+def test_a_round_without_any_answer_is_scored_like_the_worst_answer_of_the_run():
+    def agent(base_url, api_key, prompt):
+        for _ in range(3 if prompt == "endless" else 1):
+            Client(base_url, api_key).ask("Go.")
+        return prompt
+
+    module = make_agent(says("Yes."), dislikes_long_texts, agent=agent, max_turns=2)
+    data = make_data(["abcd", "ab", "endless"], prompts_per_round=1, shuffle=False, val_prompts=["endless"])
+    recorder = fit(module, data, max_epochs=3, limit_val_batches=1, check_val_every_n_epoch=3)
+    assert [metrics["reward/mean"] for metrics in recorder.metrics] == [-4.0, -2.0, -4.0]
+    assert module.trainer.callback_metrics["val/reward/mean"] == -4.0
+
+
+SHARED_CLIENT = None
+
+
+def with_a_global_client(base_url, api_key):
+    global SHARED_CLIENT
+    SHARED_CLIENT = Client(base_url, api_key)
+    SHARED_CLIENT.ask("Go.")
+
+
+class WithItsOwnClient:
+    def __call__(self, base_url, api_key):
+        self.client = Client(base_url, api_key)
+        self.client.ask("Go.")
+
+
+def with_a_variable(base_url, api_key):
+    os.environ["OPENAI_API_KEY"] = api_key
+    Client(base_url, api_key).ask("Go.")
+
+
+@pytest.mark.parametrize(
+    ("agent", "name"),
+    [(with_a_global_client, "SHARED_CLIENT"), (WithItsOwnClient(), "client"), (with_a_variable, "OPENAI_API_KEY")],
+)
+def test_a_key_that_each_episode_leaves_for_the_others_stops_the_run(agent, name, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "")
+    with pytest.raises(UsageError, match=f"keeps an episode's key in `{name}`, which all episodes share"):
+        roll_out(make_agent(says("Yes."), zero, agent=agent))

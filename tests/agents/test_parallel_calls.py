@@ -15,8 +15,8 @@ from lit_rlhf.agents.episode import AgentEpisode
 from lit_rlhf.agents.limits import Limits
 from lit_rlhf.core.concurrency import run_together, wait_for
 from lit_rlhf.generation.backends import Backend
-from tests.agents.episodes import play_agent
-from tests.environments.common import Player, make_agent, says
+from tests.agents.episodes import Client, Refused, play_agent, zero
+from tests.environments.common import Player, make_agent, roll_out, says
 from tests.runs import make_data
 
 
@@ -124,3 +124,19 @@ def test_a_flood_of_parallel_calls_is_not_sampled_to_its_end(monkeypatch, orders
     sample = play_agent(flood, sampler, sampling=Sampling(max_new_tokens=100))
     assert (sample.turns.ended, sample.turns.model_calls) == ("max_tokens", 1)
     assert len(sampler.asked) <= most_sampled
+
+
+def test_a_sub_agent_that_other_episodes_hold_up_still_counts_as_parallel():
+    async def fan_out(base_url, api_key):
+        async def sub_agent(text, seconds):
+            await asyncio.sleep(seconds)
+            end = time.thread_time() + 4 * seconds  # It stands for the work of other episodes on the same loop.
+            while time.thread_time() < end:
+                pass
+            with suppress(Refused):
+                return await Client(base_url, api_key).ask_async(text)
+
+        return repr(await asyncio.gather(sub_agent("A longer task.", 0), sub_agent("Short.", 0.05)))
+
+    ((sample,),) = roll_out(make_agent(says("Yes."), zero, agent=fan_out, max_turns=1))
+    assert sample.text == "[None, 'Yes.']"

@@ -52,6 +52,8 @@ def test_it_names_the_keywords_that_it_needs_and_can_be_copied():
         (["{program}"], "cannot be a placeholder"),
         (["bash", "-lc", "agent {prompt}"], "would run as code"),
         (["python3.12", "-u", "-c", "solve('{prompt}')"], "would run as code"),
+        (["python", "-c{prompt}"], "would run as code"),
+        (["node", "--eval={prompt}"], "would run as code"),
         (["bash", "-cx", "agent {prompt}"], "would run as code"),
         (["python", "-W", "ignore", "-c", "solve('{prompt}')"], "would run as code"),
         (["node", "-e", "solve('{prompt}')"], "would run as code"),
