@@ -25,7 +25,7 @@ data:
     test_prompts:
       class_path: lit_rlhf.tasks.ChattyMessages
       init_args: {split: test, size: 100}
-    prompts_per_round: 4
+    prompts_per_round: 8  # with 4, a run can settle on copying the start of the message
 trainer:
   default_root_dir: runs/grpo_notes
   max_epochs: 12
