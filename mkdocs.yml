@@ -45,6 +45,7 @@ nav:
       - images.md
       - rewards.md
       - judges.md
+      - code.md
       - episodes.md
       - agents.md
       - agent-apis.md
@@ -52,6 +53,7 @@ nav:
       - metrics.md
       - checkpoints.md
       - security.md
+      - sandbox.md
       - export.md
       - memory.md
       - scaling.md

@@ -10,6 +10,8 @@ import pytest
 # Tiny models gain nothing from threads, and test workers and ranks would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+NO_SANDBOX = "they need a sandbox."
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
@@ -59,6 +61,28 @@ def kernels():
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs Linux and g++")
     assert build.library() is not None
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    """In CI the sandbox must work. Elsewhere its tests are skipped, with the reason."""
+    from lit_rlhf import UsageError
+    from lit_rlhf.environments import Sandbox
+
+    try:
+        Sandbox().check()
+    except UsageError as error:
+        if os.environ.get("LIT_RLHF_NEEDS_SANDBOX"):
+            raise
+        pytest.skip(f"{NO_SANDBOX} {error}")
+    return Sandbox()
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = [str(report.longrepr[-1]) for report in terminalreporter.stats.get("skipped", ())]
+    reasons = [reason for reason in reasons if NO_SANDBOX in reason]
+    if reasons:
+        terminalreporter.write_line(f"{len(reasons)} tests: {reasons[0]}", yellow=True)
 
 
 @pytest.fixture

@@ -12,14 +12,14 @@ import logging
 import os
 import re
 import secrets
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from lit_rlhf._patches.open_files import many_open_files
 from lit_rlhf.agents.apis.anthropic_messages import AnthropicMessage
 from lit_rlhf.agents.apis.chat_completions import ChatCompletion
 from lit_rlhf.agents.apis.exchange import CREATED, EpisodeMemory, Exchange, Fields, Json, decoded, refuse
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 MAX_REQUEST_BYTES = 32 * 2**20
 _BACKLOG = 4096  # Connections that may wait while the event loop is busy.
-_OPEN_FILES = 65_536  # A connection takes a file at each end, and the usual limit is only 1,024.
 _SECONDS_TO_CLOSE = 0.1
 
 # Anthropic's clients add /v1 to the base URL that they are given, and OpenAI's do not. Any number of them is accepted.
@@ -314,7 +313,7 @@ class _ProcessSettings:
         with self._lock:
             self._servers += 1
             if self._servers == 1:
-                self._allow_open_files()
+                self._undo.enter_context(many_open_files())  # A connection takes a file at each end.
                 self._bypass_proxy()
 
     def release(self) -> None:
@@ -322,20 +321,6 @@ class _ProcessSettings:
             self._servers -= 1
             if self._servers == 0:
                 self._undo.close()
-
-    def _allow_open_files(self) -> None:
-        if sys.platform == "win32":
-            return
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES
-        if hard != resource.RLIM_INFINITY:
-            wanted = min(wanted, hard)
-        if 0 <= soft < wanted:
-            with suppress(ValueError, OSError):  # macOS has a further limit of its own.
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                self._undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
 
     def _bypass_proxy(self) -> None:
         for name, value in proxy_exemption().items():

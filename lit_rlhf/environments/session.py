@@ -22,6 +22,7 @@ from lit_rlhf.core.concurrency import (
     PoolThread,
     TimedOut,
     call,
+    in_thread,
     is_async,
     require_few_stuck_threads,
     wait_for,
@@ -32,10 +33,12 @@ from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.core.text import for_display
 from lit_rlhf.core.workers import WorkerDied, WorkerPool
 from lit_rlhf.environments.base import Step
+from lit_rlhf.environments.python_tool import EpisodeInterpreter, PythonTool
 from lit_rlhf.environments.tools import CURRENT_TASK, BadArguments, Task, Tasks, Tool
 from lit_rlhf.formats.rows import is_dialogue
 from lit_rlhf.reading.image_cells import IMAGE_PARTS, holds_pixels, image_source
 from lit_rlhf.rewards.calling import copied
+from lit_rlhf.sandbox.runner import SandboxError
 
 log = logging.getLogger(__name__)
 _MOST_TOOL_THREADS = 256  # On each rank. Further calls wait for a thread, and their deadline starts when they get one.
@@ -100,6 +103,10 @@ class ToolRunner:
     async def start_workers(self, episodes: int) -> None:
         if self._workers:
             await self._workers.start(episodes)
+        for task in self._tasks.by_name.values():
+            for tool in task.tools.values():
+                if isinstance(tool.function, PythonTool):
+                    await in_thread(tool.function.pool.check)
 
     def close(self) -> None:
         if self._workers:
@@ -165,6 +172,10 @@ class Session:
         self.images: dict[str, LazyImage] = {}
         self._timeout = timeout
         self._tool_runner = tool_runner
+        self._interpreters: dict[str, EpisodeInterpreter] = {}  # By the name of a `PythonTool`.
+        for name, tool in task.tools.items():
+            if isinstance(tool.function, PythonTool):
+                self._interpreters[name] = EpisodeInterpreter(tool.function)
         self.has_timed_out = False
 
     async def open(self, row: Mapping[str, Any], seed: int) -> str:
@@ -186,15 +197,15 @@ class Session:
         self.environment = self.task.factory()
 
     async def answer(self, calls: Sequence[Mapping[str, Any]], offered: Sequence[str]) -> list[ToolResult]:
-        """Run a turn's tool calls together. The environment's blocking methods share its state, so they go in order."""
+        """Run a turn's tool calls together. An interpreter's calls and the environment's blocking ones go in order."""
         results: dict[int, ToolResult] = {}
 
         async def run_in_order(indices: list[int]) -> None:
             for index in indices:
                 results[index] = await self._answer_call(calls[index]["name"], calls[index]["arguments"], offered)
 
-        methods = [index for index, each in enumerate(calls) if self._is_blocking_method(each["name"])]
-        queues = [methods, *([index] for index in range(len(calls)) if index not in methods)]
+        in_order = [index for index, each in enumerate(calls) if self._shares_state(each["name"])]
+        queues = [in_order, *([index] for index in range(len(calls)) if index not in in_order)]
         with self._timing():
             # No call is cancelled for another's failure, since the environment is closed only when it is at rest.
             endings = await asyncio.gather(*map(run_in_order, queues), return_exceptions=True)
@@ -223,8 +234,13 @@ class Session:
             return None
         return _as_reward("get_reward", reward)
 
+    async def close_interpreters(self) -> None:
+        for interpreter in self._interpreters.values():
+            await interpreter.close()
+
     async def close(self) -> None:
         """Close the environment and give its thread back. A failure is only logged."""
+        await self.close_interpreters()
         thread = self.thread
         self.thread = None
         if thread is None:
@@ -248,7 +264,9 @@ class Session:
             if inspect.isawaitable(result):
                 wait_for(result)
 
-    def _is_blocking_method(self, name: str) -> bool:
+    def _shares_state(self, name: str) -> bool:
+        if name in self._interpreters:
+            return True
         tool = self.task.tools.get(name)
         if tool is None or tool.function is not None:
             return False
@@ -260,6 +278,8 @@ class Session:
         tool = self.task.tools[name]
         CURRENT_TASK.set(self.task)
         try:
+            if name in self._interpreters:
+                return await self._run_cell(name, **tool.checked(arguments))
             if tool.function is not None:
                 value = await self._tool_runner.run(self.task, tool, arguments)
             else:
@@ -275,6 +295,14 @@ class Session:
             raise
         except Exception as error:  # The value's own `__str__` has raised.
             return self._reply_to_error(tool, _CallError.of(error))
+
+    async def _run_cell(self, tool_name: str, code: str) -> ToolResult:
+        try:
+            text, result = await self._interpreters[tool_name].run(code)
+        except SandboxError as error:
+            raise EnvironmentFailure(f"{tool_name}: {error}") from error
+        has_ended = result.limit is not None or result.exit_code is not None
+        return ToolResult(_as_text(text), failed=has_ended, timed_out=result.limit == "time")
 
     def _reply_with(self, tool_name: str, value: object) -> ToolResult:
         text = self._with_marks(tool_name, value)

@@ -1,5 +1,6 @@
 """Rewards. Any callable is a reward. `Reward` adds a weight and time limits, and the other classes are ready to use."""
 
+from lit_rlhf.rewards.code import CodeReward
 from lit_rlhf.rewards.judge import JudgeReward
 from lit_rlhf.rewards.maths import MathReward
 from lit_rlhf.rewards.models import ClassifierReward, RewardModel
@@ -10,6 +11,7 @@ from lit_rlhf.rewards.verl import VerlReward
 
 __all__ = [
     "ClassifierReward",
+    "CodeReward",
     "JudgeReward",
     "LengthReward",
     "MathReward",

@@ -128,6 +128,7 @@ class MultiTurnRunner(EpisodeRunner):
     async def run(self, backend: Backend) -> None:
         try:
             await super().run(backend)
+            await self.session.close_interpreters()  # Their memory is free for the episodes that still run.
             final_reward = await self.session.final_reward()
         except EnvironmentFailure as failure:
             self._fail(failure)

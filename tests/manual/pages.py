@@ -13,7 +13,7 @@ def examples(page):
 
 
 def definition(page, name):
-    """A class or a coroutine function of that page, without the runs around it."""
+    """A class of that page, without the runs around it."""
     tree = ast.parse("\n".join(examples(page)))
     tree.body = [
         node

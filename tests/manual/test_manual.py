@@ -79,7 +79,9 @@ def trainers(monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 @pytest.mark.lengthy
-def test_the_examples_run(page, trainers, tmp_path, monkeypatch):
+def test_the_examples_run(page, trainers, tmp_path, monkeypatch, request):
+    if re.search(r"CodeReward\(\)|Sandbox\(", "".join(examples(page))):
+        request.getfixturevalue("sandbox")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(os, "environ", {**os.environ, "HF_HUB_OFFLINE": "1"})

@@ -1,16 +1,24 @@
-"""The tutorial's tool, against a mock of the sandbox's server, which runs nothing."""
+"""The manual's remote sandbox, against a mock of its server, which runs nothing."""
 
 import json
 import threading
-from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.environments.common import call, play, replies, says
+from lit_rlhf.rewards import CodeReward
 from tests.manual.pages import definition
 
+
+def finished(status, code, stdout):
+    return {
+        "status": "Success",
+        "run_result": {"status": status, "return_code": code, "stdout": stdout, "stderr": None},
+    }
+
+
 ANSWERS = {
-    "print(6)": {"status": "Success", "run_result": {"stdout": "6\n", "stderr": ""}},
-    "1/0": {"status": "Failed", "run_result": {"stdout": None, "stderr": "ZeroDivisionError"}},
+    "print(6)": finished("Finished", 0, "6\n"),
+    "1/0": finished("Finished", 1, None),
+    "while True: pass": finished("TimeLimitExceeded", None, None),
     "pass": {"status": "SandboxError", "message": "out of disk", "run_result": None},
 }
 
@@ -23,15 +31,10 @@ class Sandbox(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(ANSWERS[asked["code"]]).encode())
 
 
-def test_the_programs_output_is_the_reply_and_the_sandboxs_failure_is_an_environment_error():
+def test_a_program_is_scored_and_the_servers_own_failure_is_not():
     with ThreadingHTTPServer(("127.0.0.1", 0), Sandbox) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        tool = partial(
-            definition("docs/tutorials/agent.md", "run_python"), url=f"http://127.0.0.1:{server.server_port}"
-        )
-        try:
-            sample = play(says(*(call("run_python", code=code) for code in ANSWERS)), tools=[tool])
-        finally:
-            server.shutdown()
-    assert replies(sample) == ["6\n", "ZeroDivisionError"]
-    assert "out of disk" in sample.fault and sample.score.total is None
+        remote = definition("docs/sandbox.md", "SandboxFusion")(f"http://127.0.0.1:{server.server_port}")
+        scores = CodeReward(remote)(completions=list(ANSWERS), tests=[[("2 3", "6")]] * 4)
+        server.shutdown()
+    assert scores == [1.0, 0.0, 0.0, None]

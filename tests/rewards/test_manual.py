@@ -1,7 +1,6 @@
 """The examples of docs/rewards.md run as printed."""
 
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -25,10 +24,3 @@ def test_the_list_of_rewards():
 
 def test_the_per_token_reward():
     assert totals(example("def short_words")["short_words"], ["a lengthy one"]) == pytest.approx([0.2])
-
-
-def test_the_unit_test_reward():
-    names = example("def passes_tests")
-    names["SANDBOX"] = [sys.executable, "-I", "-S"]  # these programs are our own
-    programs = [sample(code, tests="assert x == 1") for code in ("x = 1", "x = 2", "raise SystemExit")]
-    assert totals(names["reward"], programs) == [1, 0, 0]

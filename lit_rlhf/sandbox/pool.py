@@ -1,0 +1,64 @@
+"""Runs many episodes' programs in a sandbox, ours or a user's, a few at a time."""
+
+import asyncio
+import logging
+import os
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lit_rlhf.core.concurrency import call, wait_for
+from lit_rlhf.core.errors import UsageError, require, require_count
+from lit_rlhf.core.text import for_display
+from lit_rlhf.sandbox.runner import ProgramResult, RunsPrograms, Sandbox, SandboxError
+
+log = logging.getLogger(__name__)
+
+
+class SandboxPool:
+    """Calls a sandbox's blocking or async methods. Any error of theirs becomes a `SandboxError`, and is logged once."""
+
+    def __init__(self, sandbox: RunsPrograms | None, max_concurrency: int | None) -> None:
+        if max_concurrency is not None:
+            require_count("max_concurrency", max_concurrency)
+        self.sandbox: Any = Sandbox() if sandbox is None else sandbox
+        require(
+            not isinstance(sandbox, type) and (hasattr(self.sandbox, "run") or hasattr(self.sandbox, "interpreter")),
+            f"`sandbox` takes `Sandbox(...)`, or an object with such methods, and not {sandbox!r:.80}.",
+        )
+        self._max_concurrency = max_concurrency
+        self._slots: weakref.WeakKeyDictionary[object, asyncio.Semaphore] = weakref.WeakKeyDictionary()  # By loop.
+        self._has_logged_a_failure = False
+
+    def __reduce__(self) -> tuple:
+        return SandboxPool, (self.sandbox, self._max_concurrency)
+
+    def check(self) -> None:
+        if hasattr(self.sandbox, "check"):
+            wait_for(call(self.sandbox.check))
+
+    async def run(self, program: str, stdin: str) -> ProgramResult:
+        return await self.call(partial(self.sandbox.run, program, stdin))
+
+    async def call(self, method: Callable[[], Any]) -> Any:
+        slots = asyncio.Semaphore(self._max_concurrency or _cores_of_this_rank())
+        async with self._slots.setdefault(asyncio.get_running_loop(), slots):
+            try:
+                return await call(method)
+            except UsageError:
+                raise
+            except Exception as error:
+                raise self.failure(f"{type(error).__name__}: {error}") from error
+
+    def failure(self, cause: str) -> SandboxError:
+        message = f"The sandbox failed. {for_display(cause)}"
+        if not self._has_logged_a_failure:
+            self._has_logged_a_failure = True
+            log.warning("%s\nThat episode gets no score. Further failures are only counted.", message)
+        return SandboxError(message)
+
+
+def _cores_of_this_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
