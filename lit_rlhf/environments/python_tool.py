@@ -64,7 +64,7 @@ class EpisodeInterpreter:
             code = fenced[1]
         if self._interpreter is None:
             self._interpreter = await self._pool.call(self._pool.sandbox.interpreter)
-        result = await self._pool.call(partial(self._interpreter.run, code))
+        result = await self._pool.result_of(partial(self._interpreter.run, code))
         parts = [result.stdout.rstrip("\n"), result.stderr.rstrip("\n")]
         if result.limit or result.exit_code is not None:
             await self.close()

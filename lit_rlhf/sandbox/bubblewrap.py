@@ -9,7 +9,7 @@ import site
 import struct
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from io import FileIO
 from pathlib import Path
@@ -23,6 +23,7 @@ HOW_TO_INSTALL = (
 PYTHON = "/python/bin/python"  # Its real path would show the names of the user's folders.
 
 _NOBODY = 65534
+_TO_WATCH_ANOTHER_USER = ("CAP_SETUID", "CAP_SETGID", "CAP_KILL", "CAP_SYS_PTRACE")  # The program loses all of these.
 _SYSTEM_PATHS = (
     *("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64"),
     *("/usr/share/zoneinfo", "/etc/alternatives", "/etc/ld.so.cache"),
@@ -66,14 +67,16 @@ def visible_paths(read_only: Sequence[str]) -> dict[str, str]:
     return paths | package_folders() | {path: path for path in read_only}
 
 
-def start(arguments: Sequence[str], *, keep_open: int, disk_bytes: int, read_only: Sequence[str]) -> subprocess.Popen:
+def start(
+    arguments: Sequence[str], *, keep_open: int, scratch_bytes: Mapping[str, int], read_only: Sequence[str]
+) -> subprocess.Popen:
     """Start Python as process 1 of a new sandbox. It is killed when the calling thread ends."""
     require(sys.platform == "linux", "`Sandbox` needs Linux. Elsewhere, give a `sandbox` of your own.")
     executable = shutil.which("bwrap") or shutil.which("bwrap", path=os.path.dirname(sys.executable))
     require(executable, f"`Sandbox` needs the program `bwrap`, which is not on the PATH. {HOW_TO_INSTALL}")
     command = [str(executable), "--unshare-all", "--unshare-user", "--hostname", "sandbox"]
     command += ["--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-    command += _mounts(disk_bytes, read_only)
+    command += _mounts(scratch_bytes, read_only)
     for name, value in (ENVIRONMENT | {"LD_LIBRARY_PATH": ":".join(["/python/lib", *read_only])}).items():
         command += ["--setenv", name, value]
 
@@ -89,10 +92,11 @@ def start(arguments: Sequence[str], *, keep_open: int, disk_bytes: int, read_onl
             waits_for_users, has_users = _pipe(files)
             passed += [writes_report, waits_for_users]
             command += ["--info-fd", str(writes_report.fileno()), "--userns-block-fd", str(waits_for_users.fileno())]
-            command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_KILL"]
+            for capability in _TO_WATCH_ANOTHER_USER:
+                command += ["--cap-add", capability]
         process = subprocess.Popen(
             [*command, PYTHON, *arguments],
-            stdin=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
@@ -124,10 +128,10 @@ def _add_users(report: FileIO) -> None:
         Path(f"/proc/{process}/gid_map").write_text(f"0 {os.getgid()} 1\n{_NOBODY} {_NOBODY} 1")
 
 
-def _mounts(disk_bytes: int, read_only: Sequence[str]) -> list[str]:
+def _mounts(scratch_bytes: Mapping[str, int], read_only: Sequence[str]) -> list[str]:
     options = ["--proc", "/proc", "--dev", "/dev"]
-    for scratch in ("/tmp", "/dev/shm"):
-        options += ["--perms", "1777", "--size", str(disk_bytes), "--tmpfs", scratch]
+    for folder, size in scratch_bytes.items():
+        options += ["--perms", "1777", "--size", str(size), "--tmpfs", folder]
     for inside, outside in visible_paths(read_only).items():
         options += ["--dir", os.path.dirname(inside), "--ro-bind", outside, inside]
     return [*options, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
@@ -151,6 +155,10 @@ _REFUSED = {
     # In a namespace of its own, a program could mount a folder of any size. A filter cannot read clone3's flags.
     "unshare": (272, 97),
     "clone3": (435, 435),
+    # A program could lower the warden's priority until that checks no limit any more.
+    "setpriority": (141, 140),
+    "sched_setscheduler": (144, 119),
+    "sched_setattr": (314, 274),
     # No program needs these, and they open much of the kernel to it.
     "ptrace": (101, 117),
     "bpf": (321, 280),

@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import math
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lit_rlhf.core.concurrency import call, wait_for
@@ -14,6 +17,7 @@ from lit_rlhf.core.text import for_display
 from lit_rlhf.sandbox.runner import ProgramResult, RunsPrograms, Sandbox, SandboxError
 
 log = logging.getLogger(__name__)
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class SandboxPool:
@@ -39,11 +43,20 @@ class SandboxPool:
             wait_for(call(self.sandbox.check))
 
     async def run(self, program: str, stdin: str) -> ProgramResult:
-        return await self.call(partial(self.sandbox.run, program, stdin))
+        return await self.result_of(partial(self.sandbox.run, program, stdin))
+
+    async def result_of(self, run: Callable[[], Any]) -> ProgramResult:
+        """Call the `run` method of the sandbox, or of one of its interpreters."""
+        result = await self.call(run)
+        if not isinstance(result, ProgramResult):
+            raise UsageError(f"A sandbox's `run` must return a `ProgramResult`, and not {result!r:.80}.")
+        return result
 
     async def call(self, method: Callable[[], Any]) -> Any:
-        slots = asyncio.Semaphore(self._max_concurrency or _cores_of_this_rank())
-        async with self._slots.setdefault(asyncio.get_running_loop(), slots):
+        loop = asyncio.get_running_loop()
+        if loop not in self._slots:
+            self._slots[loop] = asyncio.Semaphore(self._max_concurrency or _cores_of_this_rank())
+        async with self._slots[loop]:
             try:
                 return await call(method)
             except UsageError:
@@ -61,4 +74,7 @@ class SandboxPool:
 
 def _cores_of_this_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # A container may see all of a host's cores, and have the time of only a few.
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -2,23 +2,27 @@
 
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import uuid
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+import lit_rlhf
 from lit_rlhf import UsageError
 from lit_rlhf.environments import ProgramResult, Sandbox, SandboxError
-from lit_rlhf.sandbox import bubblewrap, runner
+from lit_rlhf.sandbox import bubblewrap, pool, runner, warden
 
 
 def printed(sandbox, program, stdin=""):
@@ -64,6 +68,15 @@ def test_any_bytes_and_any_amount_of_input_are_handled(sandbox):
     assert printed(sandbox, f"print(len({'x' * 1_000_000!r}), '\ud800')") == "1000000 ?"
 
 
+def test_the_input_is_a_file_as_in_contests_and_takes_none_of_the_scratch_space(sandbox):
+    program = """
+import os
+open("/dev/shm/a", "wb").write(bytes(2**19))
+print(len(os.read(0, os.fstat(0).st_size)), os.listdir("/dev/shm"))
+"""
+    assert printed(replace(sandbox, disk_mb=1), program, "x" * 3_000_000) == "3000000 ['a']"
+
+
 def test_installed_packages_threads_and_processes_work(sandbox):
     program = (
         "import multiprocessing, numpy\nwith multiprocessing.Pool(2) as pool: print(numpy.sum(pool.map(abs, [-1, 2])))"
@@ -74,6 +87,9 @@ def test_installed_packages_threads_and_processes_work(sandbox):
 def test_a_program_prints_the_same_in_every_run(sandbox):
     program = "import random; print(random.random(), {'a', 'b', 'c', 'd', 'e', 'f'})"
     assert printed(sandbox, program) == printed(sandbox, program)
+    with closing(sandbox.interpreter()) as interpreter:
+        interpreter.run("import statistics")  # This imports `random`.
+        assert interpreter.run(program).stdout.strip() == printed(sandbox, program)
 
 
 def test_it_reaches_no_port_of_the_host(sandbox):
@@ -126,12 +142,22 @@ def test_read_only_shows_a_further_folder(sandbox, tmp_path):
     assert "Read-only" in with_folder.run(f"open('{tmp_path}/new', 'w')").stderr
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="Only root's programs run as another user.")
+def test_a_read_only_folder_that_programs_could_not_read_is_refused(sandbox, tmp_path):
+    tmp_path.chmod(0o700)
+    with pytest.raises(UsageError, match=f"cannot read {tmp_path}"):
+        Sandbox(read_only=[str(tmp_path)]).check()
+
+
 @pytest.mark.parametrize(
     "call",
     [
         "os.memfd_create('x')",
         "socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)",
         "resource.prlimit(1, resource.RLIMIT_CPU)",
+        "os.setpriority(os.PRIO_PROCESS, 1, 19)",
+        "os.sched_setscheduler(1, os.SCHED_IDLE, os.sched_param(0))",
+        "check(libc.syscall({'x86_64': 314, 'aarch64': 274}[os.uname().machine], 1, 0, 0))",  # sched_setattr
         "check(libc.unshare(0x10000000))",
         "check(libc.shmget(0, 4096, 0o1600))",
         "check(libc.syscall({'x86_64': 250, 'aarch64': 219}[os.uname().machine], 0, -1, 1))",  # keyctl
@@ -148,8 +174,7 @@ def check(result):
     assert "Errno 38" in sandbox.run(start + call).stderr
 
 
-def test_a_program_can_neither_stop_its_warden_nor_answer_for_it(sandbox):
-    program = """
+AGAINST_THE_WARDEN = """
 import os, signal
 from contextlib import suppress
 for number in (signal.SIGSTOP, signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
@@ -160,7 +185,10 @@ for descriptor in range(3, 256):
     with suppress(OSError): os.write(descriptor, b"exit 0\\n")
 while True: pass
 """
-    assert replace(sandbox, timeout=0.3).run(program) == ProgramResult(limit="time")
+
+
+def test_a_program_can_neither_stop_its_warden_nor_answer_for_it(sandbox):
+    assert replace(sandbox, timeout=0.3).run(AGAINST_THE_WARDEN) == ProgramResult(limit="time")
 
 
 @pytest.mark.parametrize(
@@ -171,6 +199,7 @@ while True: pass
         ("os.kill(os.getpid(), 19)", "time"),
         ("os.close(1); os.close(2); time.sleep(99)", "time"),
         ("while True:\n if not os.fork(): os._exit(sum(range(10**5)) * 0)\n os.wait()", "time"),
+        ("if os.fork(): time.sleep(99)\nwhile not os.fork(): sum(range(10**5))\nos._exit(0)", "time"),
         ("while True: print('x' * 1000)", "output"),
         ("os.write(2, b'x' * 2_000_000)", "output"),
         ("os.fork(); os.fork(); data = b'x' * 40_000_000; time.sleep(99)", "memory"),
@@ -183,6 +212,11 @@ def test_a_limit_ends_the_program(sandbox, program, limit):
     result = replace(sandbox, timeout=timeout, memory_mb=100, output_mb=1).run(f"import os, time\n{program}")
     assert (result.limit, result.exit_code) == (limit, None)
     assert len(result.stdout) <= 2**20
+
+
+def test_memory_that_forks_share_counts_once(sandbox):
+    program = "import os, time\ndata = b'x' * 60_000_000\nos.wait() if os.fork() else time.sleep(0.3)"
+    assert replace(sandbox, memory_mb=100).run(program) == ProgramResult(exit_code=0)
 
 
 def test_the_kernel_refuses_more_memory_or_disk(sandbox):
@@ -218,24 +252,81 @@ def test_on_an_older_kernel_the_warden_counts_them(sandbox, monkeypatch):
 
 
 def test_waiting_for_a_core_does_not_count(sandbox):
-    """At the lowest priority, beside a loop on its core, the program gets about a seventieth of the time."""
+    """Beside three loops on its core, the program gets at most a quarter of the time."""
     core = min(os.sched_getaffinity(0))
-    program = f"""
-import os, time
-os.sched_setaffinity(0, [{core}])
-os.nice(19)
-end = time.monotonic() + 1.5
-while time.monotonic() < end: pass
-print("done")
-"""
-    busy = subprocess.Popen([sys.executable, "-S", "-c", "import time\nwhile time.process_time() < 20: pass"])
+    loop = f"import os, time\nos.sched_setaffinity(0, [{core}])\nwhile time.process_time() < %s: pass"
+    busy = [subprocess.Popen([sys.executable, "-S", "-c", loop % 10], start_new_session=True) for _ in range(3)]
     try:
-        os.sched_setaffinity(busy.pid, [core])
-        result = replace(sandbox, timeout=1.0).run(program)
+        result = replace(sandbox, timeout=0.6).run(loop % 0.3)
     finally:
-        busy.kill()
-        busy.wait()
-    assert result == ProgramResult(stdout="done\n", exit_code=0)
+        for process in busy:
+            process.kill()
+            process.wait()
+    assert result == ProgramResult(exit_code=0)
+
+
+def test_waiting_for_the_trainer_does_not_count(sandbox, monkeypatch):
+    receive = runner._receive
+
+    def slowly(*arguments, **keywords):
+        time.sleep(0.1)
+        return receive(*arguments, **keywords)
+
+    monkeypatch.setattr(runner, "_receive", slowly)
+    text = "x" * 700_000
+    assert printed(replace(sandbox, timeout=0.4), "print(input())", text) == text
+
+
+def test_the_time_of_threads_that_come_and_go_counts_once(sandbox):
+    program = """
+import threading, time
+while time.process_time() < 0.6: pass
+while time.process_time() < 1:
+    threads = [threading.Thread(target=time.sleep, args=[1e-4]) for _ in range(8)]
+    for thread in threads: thread.start()
+    for thread in threads: thread.join()
+"""
+    assert replace(sandbox, timeout=2).run(program) == ProgramResult(exit_code=0)
+
+
+def test_the_time_of_a_process_that_one_check_missed_counts_once(monkeypatch):
+    def usage(cpu_seconds, has_missed_a_process=False):
+        return SimpleNamespace(cpu_seconds=cpu_seconds, has_missed_a_process=has_missed_a_process, is_runnable=True)
+
+    monkeypatch.setattr(warden, "_Usage", lambda: usage(0))
+    clock = warden._Clock()
+    for each in (usage(5), usage(1, has_missed_a_process=True), usage(6)):
+        clock.advance(each)
+    assert clock.seconds == 6
+
+
+def test_a_program_that_only_seems_to_wait_for_the_machine_runs_out_of_time(sandbox, monkeypatch):
+    """While its child opens the pipe, the program waits in the same state as for a slow disk."""
+    program = """
+import os
+os.mkfifo("pipe")
+os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, "pipe", os.O_RDONLY, 0)])
+"""
+    monkeypatch.setattr(runner, "_SPARE_SECONDS", 0)
+    monkeypatch.setattr(runner, "_SLOWEST_MACHINE", 1)
+    assert replace(sandbox, timeout=0.3).run(program) == ProgramResult(limit="time")
+
+
+def test_a_sandbox_that_does_not_start_has_failed(sandbox, monkeypatch):
+    monkeypatch.setattr(runner, "_warden_source", lambda: "import time; time.sleep(9)")
+    monkeypatch.setattr(runner, "_SECONDS_TO_START", 0.1)
+    monkeypatch.setattr(runner, "_SECONDS_TO_END", 0.1)
+    with pytest.raises(SandboxError, match="did not start"):
+        sandbox.run("")
+
+
+def test_a_rank_runs_as_many_programs_as_its_part_of_a_containers_cores(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
+    monkeypatch.setattr(pool, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    for quota, programs in (("max 100000", 64), ("800000 100000", 4), ("50000 100000", 1)):
+        (tmp_path / "cpu.max").write_text(quota)
+        assert pool._cores_of_this_rank() == programs
 
 
 def daemon_named(marker):
@@ -246,7 +337,8 @@ def daemon_named(marker):
 def test_nothing_outlives_the_call(sandbox, rest):
     marker = f"60.{uuid.uuid4().int % 10**9}"
     files = psutil.Process().num_fds()
-    assert not replace(sandbox, timeout=0.3).run(daemon_named(marker) + rest).stderr
+    result = replace(sandbox, timeout=0.5).run(f"{daemon_named(marker)}print('started', flush=True)\n{rest}")
+    assert result.stdout.startswith("started")
     assert not processes_with(marker)
     assert psutil.Process().num_fds() <= files
 
@@ -269,6 +361,52 @@ time.sleep(60)
         finally:
             trainer.kill()
     wait_until(lambda: not processes_with(marker))
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_forked_during_a_start_does_not_hold_it_up(sandbox):
+    script = """
+import os, subprocess, threading, time
+from lit_rlhf.sandbox.runner import Sandbox
+Sandbox().check()
+is_starting = threading.Event()
+fork_exec = subprocess._fork_exec
+subprocess._fork_exec = lambda *given: (is_starting.set(), time.sleep(0.2), fork_exec(*given))[-1]
+thread = threading.Thread(target=lambda: print(Sandbox().run("print(1)").stdout), daemon=True)
+thread.start()
+is_starting.wait()
+waits, holds = os.pipe()
+if not os.fork():
+    os.close(holds)
+    os._exit(len(os.read(waits, 1)))
+thread.join(20)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "1\n\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.getuid() != 0, reason="All the other tests already run as an ordinary user.")
+def test_it_works_for_an_ordinary_user_whose_files_are_private(sandbox):
+    """Such a user's program has the warden's own user id. The test's Python may be private to root."""
+    python = "/usr/bin/python3"
+    if not all(map(os.path.exists, [python, "/usr/bin/bwrap"])) or subprocess.call([python, "-c", "import tomllib"]):
+        pytest.skip("/usr/bin has no bubblewrap, or no Python 3.11 or newer.")
+    script = f"""
+import os
+from lit_rlhf.sandbox.runner import Sandbox
+print(Sandbox().run("import os; print(input(), os.path.exists(%r))" % os.getcwd(), "a").stdout.strip())
+print(Sandbox(timeout=0.3).run({AGAINST_THE_WARDEN!r}))
+result = Sandbox(max_processes=5).run({FORKS!r})
+print(result.stdout == "5\\n" or result.limit == "processes")
+"""
+    with tempfile.TemporaryDirectory() as home:
+        shutil.copytree(lit_rlhf.__path__[0], f"{home}/lit_rlhf", ignore=shutil.ignore_patterns("__pycache__"))
+        for path in (home, *Path(home).rglob("*")):
+            os.chown(path, 4321, 4321)
+        as_user = {"user": 4321, "group": 4321, "extra_groups": [], "umask": 0o077, "cwd": home}
+        environment = {"HOME": home, "PATH": "/usr/bin"}
+        output = subprocess.check_output([python, "-c", script], text=True, timeout=60, env=environment, **as_user)
+    assert output.splitlines() == ["a False", str(ProgramResult(limit="time")), "True"]
 
 
 def test_a_sandbox_that_is_killed_from_outside_is_not_the_programs_failure(sandbox):
@@ -348,6 +486,19 @@ def test_an_interpreter_keeps_its_state_and_limits_each_cell(sandbox):
             interpreter.run("x")
 
 
+def test_a_cell_that_ends_before_the_first_check_is_limited_too(sandbox, monkeypatch):
+    source = runner._warden_source().replace("CHECKS = 0.05", "CHECKS = 9")
+    monkeypatch.setattr(runner, "_warden_source", lambda: source)
+    with closing(sandbox.interpreter()) as interpreter:
+        assert interpreter.run("import os\nfor name in range(11_000): os.mkdir(str(name))").limit == "disk"
+
+
+def test_a_cell_that_leaves_no_room_for_the_next_is_not_the_sandboxs_failure(sandbox):
+    with closing(replace(sandbox, disk_mb=1).interpreter()) as interpreter:
+        assert "No space left" in interpreter.run("open('/dev/shm/a', 'wb').write(bytes(2**21))").stderr
+        assert interpreter.run("#" * 100_000).limit == "disk"
+
+
 def test_what_a_cell_leaves_running_stands_still_until_the_next(sandbox):
     marker = f"60.{uuid.uuid4().int % 10**9}"
     with closing(sandbox.interpreter()) as interpreter:
@@ -357,24 +508,37 @@ def test_what_a_cell_leaves_running_stands_still_until_the_next(sandbox):
 
 
 def test_closing_an_interpreter_ends_a_cell_that_is_running(sandbox):
+    marker = f"60.{uuid.uuid4().int % 10**9}"
     interpreter = sandbox.interpreter()
-    closer = threading.Timer(0.3, interpreter.close)
+    closer = threading.Thread(target=lambda: (wait_until(lambda: processes_with(marker)), interpreter.close()))
     closer.start()
     with pytest.raises(SandboxError):
-        interpreter.run("import time; time.sleep(9)")
+        interpreter.run(daemon_named(marker) + "time.sleep(99)")
     closer.join()
+    assert not processes_with(marker)
+
+
+def test_an_interpreter_has_no_process_before_its_first_cell_or_after_it_is_closed(sandbox):
+    children = set(psutil.Process().children())
+    interpreter = sandbox.interpreter()
+    assert set(psutil.Process().children()) <= children
+    interpreter.close()
+    with pytest.raises(UsageError, match="has ended"):
+        interpreter.run("1")
+    assert set(psutil.Process().children()) <= children
 
 
 def test_interpreters_work_past_the_usual_limit_on_open_files(sandbox):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
-        with closing(sandbox.interpreter()):
+        with closing(sandbox.interpreter()) as first:
+            first.run("")
             files = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
             try:
                 with closing(sandbox.interpreter()) as interpreter:
                     code = "import os, time; time.sleep(0.1); len(os.listdir('/proc/self/fd'))"
-                    assert interpreter.run(code).stdout == "6\n"
+                    assert interpreter.run(code).stdout == "5\n"
             finally:
                 list(map(os.close, files))
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 1024
