@@ -13,6 +13,7 @@ seed 0, and not at all if their export is already under runs/.
 import argparse
 import ast
 import functools
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ TASKS: dict[str, tuple[dict[str, list[str]], list[str]]] = {
     ),
     "best_of_4": (DATES, []),
     "arithmetic": ({}, ["grpo_arithmetic"]),
+    "code": ({}, ["grpo_code"]),
     "shapes": ({}, ["grpo_shapes"]),
     "ppo_gpt2": ({}, ["ppo_gpt2"]),
     "ppo_lora": (
@@ -64,15 +66,21 @@ NEW_MODELS: dict[str, dict[str, Any]] = {
 }
 
 
+def cpu_time() -> float:
+    """The seconds of this process and of its children that have ended, such as sandboxes."""
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
 class BeforeAndAfter(Callback):
     def __init__(self, stage: str) -> None:
         self.stage, self.found = stage, []
         self.cpu_seconds = 0.0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        started = time.process_time()
+        started = cpu_time()
         self.found.append(gather(pl_module, trainer.datamodule.held_out(self.stage)))
-        self.cpu_seconds += time.process_time() - started
+        self.cpu_seconds += cpu_time() - started
 
     on_train_end = on_train_start
 
@@ -98,11 +106,11 @@ class Run:
                 self.trainer.callbacks = own + [watcher] * hasattr(self.model, "roll_out")
 
         started, quiet = time.perf_counter(), ["--trainer.enable_progress_bar=false"]
-        cpu_started = time.process_time()
+        cpu_started = cpu_time()
         cli = Measured(["fit", *(f"--config={CONFIGS / name}.yaml" for name in configs), *quiet, *options])
         seconds = time.perf_counter() - started
         print(f"{configs[-1]}: {cli.trainer.global_step} steps in {seconds:.0f} s, {torch.get_num_threads()} thread(s)")
-        print(f"CPU time: {time.process_time() - cpu_started:.0f} s, of which {watcher.cpu_seconds:.0f} s to evaluate")
+        print(f"CPU time: {cpu_time() - cpu_started:.0f} s, of which {watcher.cpu_seconds:.0f} s to evaluate")
         if not watcher.found:
             has_test = self.stage == "test" and cli.datamodule.test_examples is not None
             judge = Trainer(logger=False, enable_progress_bar=False)

@@ -3,6 +3,7 @@
 from lit_rlhf.tasks.arithmetic import Arithmetic
 from lit_rlhf.tasks.dates import Dates, exact_match
 from lit_rlhf.tasks.guessing import GuessingDialogues, GuessingGame, GuessingTasks
+from lit_rlhf.tasks.list_functions import ListFunctions
 from lit_rlhf.tasks.notes import ChattyMessages, number_in_note, right_number
 from lit_rlhf.tasks.products import CalculatorDialogues, calculator
 from lit_rlhf.tasks.reviews import RatedReviews, ReviewOpenings
@@ -20,6 +21,7 @@ __all__ = [
     "GuessingDialogues",
     "GuessingGame",
     "GuessingTasks",
+    "ListFunctions",
     "RandomGames",
     "RatedReviews",
     "ReviewOpenings",

@@ -130,7 +130,9 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: str(path.relative_to(CONFIGS)))
 @pytest.mark.lengthy
-def test_it_takes_a_step(path, stand_ins):
+def test_it_takes_a_step(path, stand_ins, request):
+    if "CodeReward" in path.read_text():
+        request.getfixturevalue("sandbox")
     cli = fit_shrunk(chain(path), stand_ins)
     assert cli.trainer.global_step == 1
     assert cli.trainer.optimizers[0].state, "the step was skipped"
