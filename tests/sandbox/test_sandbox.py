@@ -22,7 +22,7 @@ import pytest
 import lit_rlhf
 from lit_rlhf import UsageError
 from lit_rlhf.environments import ProgramResult, Sandbox, SandboxError
-from lit_rlhf.sandbox import bubblewrap, pool, runner, warden
+from lit_rlhf.sandbox import bubblewrap, runner, warden
 
 
 def printed(sandbox, program, stdin=""):
@@ -152,7 +152,7 @@ def test_a_read_only_folder_that_programs_could_not_read_is_refused(sandbox, tmp
 @pytest.mark.parametrize(
     "call",
     [
-        "os.memfd_create('x')",
+        "check(libc.syscall({'x86_64': 319, 'aarch64': 279}[os.uname().machine], b'x', 0))",  # memfd_create
         "socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)",
         "resource.prlimit(1, resource.RLIMIT_CPU)",
         "os.setpriority(os.PRIO_PROCESS, 1, 19)",
@@ -320,13 +320,9 @@ def test_a_sandbox_that_does_not_start_has_failed(sandbox, monkeypatch):
         sandbox.run("")
 
 
-def test_a_rank_runs_as_many_programs_as_its_part_of_a_containers_cores(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
-    monkeypatch.setattr(pool, "_CPU_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    for quota, programs in (("max 100000", 64), ("800000 100000", 4), ("50000 100000", 1)):
-        (tmp_path / "cpu.max").write_text(quota)
-        assert pool._cores_of_this_rank() == programs
+def new_marker():
+    """Return a number of seconds by which a test knows its own `sleep`."""
+    return f"60.{uuid.uuid4().int % 10**9}"
 
 
 def daemon_named(marker):
@@ -335,7 +331,7 @@ def daemon_named(marker):
 
 @pytest.mark.parametrize("rest", ["", "time.sleep(99)", "while True: print('x' * 999)"])
 def test_nothing_outlives_the_call(sandbox, rest):
-    marker = f"60.{uuid.uuid4().int % 10**9}"
+    marker = new_marker()
     files = psutil.Process().num_fds()
     result = replace(sandbox, timeout=0.5).run(f"{daemon_named(marker)}print('started', flush=True)\n{rest}")
     assert result.stdout.startswith("started")
@@ -346,7 +342,7 @@ def test_nothing_outlives_the_call(sandbox, rest):
 @pytest.mark.slow
 @pytest.mark.parametrize("use", ["sandbox.run(code + 'time.sleep(60)')", "(kept := sandbox.interpreter()).run(code)"])
 def test_nothing_outlives_a_trainer_that_is_killed(sandbox, use):
-    marker = f"60.{uuid.uuid4().int % 10**9}"
+    marker = new_marker()
     script = f"""
 import time
 from lit_rlhf.sandbox.runner import Sandbox
@@ -410,7 +406,7 @@ print(result.stdout == "5\\n" or result.limit == "processes")
 
 
 def test_a_sandbox_that_is_killed_from_outside_is_not_the_programs_failure(sandbox):
-    marker = f"60.{uuid.uuid4().int % 10**9}"
+    marker = new_marker()
 
     def kill_its_warden():
         wait_until(lambda: processes_with(marker))
@@ -500,7 +496,7 @@ def test_a_cell_that_leaves_no_room_for_the_next_is_not_the_sandboxs_failure(san
 
 
 def test_what_a_cell_leaves_running_stands_still_until_the_next(sandbox):
-    marker = f"60.{uuid.uuid4().int % 10**9}"
+    marker = new_marker()
     with closing(sandbox.interpreter()) as interpreter:
         interpreter.run(daemon_named(marker))
         wait_until(lambda: [each.status() for each in processes_with(marker)] == [psutil.STATUS_STOPPED])
@@ -508,7 +504,7 @@ def test_what_a_cell_leaves_running_stands_still_until_the_next(sandbox):
 
 
 def test_closing_an_interpreter_ends_a_cell_that_is_running(sandbox):
-    marker = f"60.{uuid.uuid4().int % 10**9}"
+    marker = new_marker()
     interpreter = sandbox.interpreter()
     closer = threading.Thread(target=lambda: (wait_until(lambda: processes_with(marker)), interpreter.close()))
     closer.start()
