@@ -199,7 +199,6 @@ def test_a_program_can_neither_stop_its_warden_nor_answer_for_it(sandbox):
         ("os.kill(os.getpid(), 19)", "time"),
         ("os.close(1); os.close(2); time.sleep(99)", "time"),
         ("while True:\n if not os.fork(): os._exit(sum(range(10**5)) * 0)\n os.wait()", "time"),
-        ("if os.fork(): time.sleep(99)\nwhile not os.fork(): sum(range(10**5))\nos._exit(0)", "time"),
         ("while True: print('x' * 1000)", "output"),
         ("os.write(2, b'x' * 2_000_000)", "output"),
         ("os.fork(); os.fork(); data = b'x' * 40_000_000; time.sleep(99)", "memory"),
@@ -222,6 +221,7 @@ def test_memory_that_forks_share_counts_once(sandbox):
 def test_the_kernel_refuses_more_memory_or_disk(sandbox):
     small = replace(sandbox, memory_mb=100, disk_mb=2)
     assert printed(small, "bytearray(50 * 2**20); print(open('a', 'wb').write(bytes(2**20)))") == str(2**20)
+    assert printed(small, "print(open('/proc/self/oom_score_adj').read())") == "1000"
     assert "MemoryError" in small.run("bytearray(101 * 2**20)").stderr
     for path in ("a", "/dev/shm/a"):
         assert "No space left" in small.run(f"open('{path}', 'wb').write(bytes(3 * 2**20))").stderr
@@ -242,7 +242,10 @@ except BlockingIOError:
 
 def test_processes_are_limited(sandbox):
     result = replace(sandbox, max_processes=5).run(FORKS)
-    assert result.stdout == "5\n" or result.limit == "processes"
+    if warden._kernel_version() >= (5, 14):
+        assert result.stdout == "5\n"
+    else:
+        assert result.limit == "processes"
 
 
 def test_on_an_older_kernel_the_warden_counts_them(sandbox, monkeypatch):
@@ -275,6 +278,21 @@ def test_waiting_for_the_trainer_does_not_count(sandbox, monkeypatch):
     monkeypatch.setattr(runner, "_receive", slowly)
     text = "x" * 700_000
     assert printed(replace(sandbox, timeout=0.4), "print(input())", text) == text
+
+
+def test_the_time_of_children_that_nobody_waits_for_counts(sandbox):
+    program = """
+import os, time
+waits, holds = os.pipe()
+if os.fork():
+    os.close(holds)
+    os.read(waits, 1)
+else:
+    for _ in range(100):
+        while time.process_time() < 0.03: pass
+        if os.fork(): os._exit(0)
+"""
+    assert replace(sandbox, timeout=0.5).run(program).limit == "time"
 
 
 def test_the_time_of_threads_that_come_and_go_counts_once(sandbox):
@@ -340,23 +358,45 @@ def test_nothing_outlives_the_call(sandbox, rest):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("use", ["sandbox.run(code + 'time.sleep(60)')", "(kept := sandbox.interpreter()).run(code)"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "sandbox.run(code + 'time.sleep(60)')",
+        # The fork keeps the trainer's end of the control socket open.
+        "(kept := sandbox.interpreter()).run('')\nif not os.fork(): os._exit(len(os.read(0, 1)))\nkept.run(code)",
+    ],
+)
 def test_nothing_outlives_a_trainer_that_is_killed(sandbox, use):
     marker = new_marker()
     script = f"""
-import time
+import os, time
 from lit_rlhf.sandbox.runner import Sandbox
 sandbox = Sandbox(timeout=60)
 code = {daemon_named(marker)!r}
 {use}
 time.sleep(60)
 """
-    with subprocess.Popen([sys.executable, "-c", script]) as trainer:
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as trainer:
         try:
             wait_until(lambda: processes_with(marker))
         finally:
             trainer.kill()
-    wait_until(lambda: not processes_with(marker))
+        wait_until(lambda: not processes_with(marker))
+
+
+@pytest.mark.slow
+def test_ctrl_c_reaches_only_the_trainer(sandbox):
+    script = """
+import os, signal
+from lit_rlhf.sandbox.runner import Sandbox
+signal.signal(signal.SIGINT, lambda *_: None)
+interpreter = Sandbox().interpreter()
+interpreter.run("x = 1")
+os.killpg(0, signal.SIGINT)
+print(interpreter.run("import time; time.sleep(0.2); x").stdout)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60, start_new_session=True)
+    assert output == "1\n\n"
 
 
 @pytest.mark.slow
@@ -480,6 +520,14 @@ def test_an_interpreter_keeps_its_state_and_limits_each_cell(sandbox):
         assert interpreter.run("time.sleep(9)").limit == "time"
         with pytest.raises(UsageError, match="has ended"):
             interpreter.run("x")
+
+
+def test_an_interpreter_outlives_the_thread_that_ran_its_first_cell(sandbox):
+    with closing(sandbox.interpreter()) as interpreter:
+        thread = threading.Thread(target=interpreter.run, args=["x = 1"])
+        thread.start()
+        thread.join()
+        assert interpreter.run("import time; time.sleep(0.2); x").stdout == "1\n"
 
 
 def test_a_cell_that_ends_before_the_first_check_is_limited_too(sandbox, monkeypatch):
