@@ -4,7 +4,7 @@ import json
 import math
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
@@ -14,20 +14,14 @@ from typing import Any, NamedTuple
 from lit_rlhf.core.concurrency import run_together
 from lit_rlhf.core.errors import require
 from lit_rlhf.rewards.calling import UNSCORABLE, Content, Unusable, split_reasoning, text_of
-from lit_rlhf.rewards.code_tests import (
-    CODE_CONTESTS_COLUMNS,
-    SETUP_COLUMNS,
-    TEST_COLUMNS,
-    FunctionTests,
-    StdioTests,
-    tests_of,
-)
+from lit_rlhf.rewards.code_assertions import FunctionTests
+from lit_rlhf.rewards.code_tests import CODE_CONTESTS_COLUMNS, SETUP_COLUMNS, TEST_COLUMNS, StdioTests, Tests, tests_of
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.sandbox.pool import SandboxPool
 from lit_rlhf.sandbox.runner import ProgramResult, RunsPrograms, SandboxError
 
-_FENCED = re.compile(r"(?ms)(`{3,}|~{3,}(?=py))[ \t]*(\w*)[^\n`]*\n(.*?)(^[ \t]*\1|\1[ \t]*$|\Z)")
-_ANSWER_TAGS = re.compile(r"(?s).*<(answer|code)>(.*?)</\1>")
+_OPENING_FENCE = re.compile(r"(?<![`~])(?P<fence>`{3,}+|~{3,}+(?=py))[ \t]*+(?P<language>\w*+)[^`~]*+$")
+_SENTENCE = re.compile(r"[A-Z][a-z]*+('[a-z]++)? (?!(if|in|and|or) )[a-z`]\w*+[ `:.]")  # No statement starts so.
 _READS_INPUT = r"\binput\(|\bstdin\b|\bopen\(0"
 _TOLERANCE = 1e-5  # A printed decimal may differ by this much, absolutely or relatively.
 
@@ -74,7 +68,7 @@ class _CodeGrader:
         self._partial_credit = partial_credit
         self._column = column
         self._test_columns = [column] if column else [*TEST_COLUMNS, *CODE_CONTESTS_COLUMNS]
-        self.named_columns = [*self._test_columns, *SETUP_COLUMNS, "entry_point"]
+        self.named_columns = [*self._test_columns, *SETUP_COLUMNS, "entry_point", "prompt"]
 
     def setup(self, device: object) -> None:
         self._pool.check()
@@ -90,23 +84,28 @@ class _CodeGrader:
     ) -> list[float | None]:
         if columns.keys().isdisjoint(self._test_columns):
             raise Unusable(f"`{logged_as}` needs a column `{self._test_columns[0]}`. Available: {', '.join(columns)}.")
+        used_columns = {name: list(columns[name]) for name in self.named_columns if name in columns}
         jobs = []
+        tests_by_row: dict[tuple[int, ...], Tests | None] = {}  # A group shares its cells, which may hold megabytes.
         for index, completion in enumerate(completions):
-            row = {name: columns[name][index] for name in (*self.named_columns, "prompt") if name in columns}
+            row = {name: column[index] for name, column in used_columns.items()}
+            cells = tuple(map(id, row.values()))
+            if cells not in tests_by_row:
+                tests_by_row[cells] = tests_of(row, self._column, _code_in_prompt(row))
             answer = split_reasoning(text_of(completion), bool(opens_reasoning and opens_reasoning[index])).answer
-            jobs.append((answer, tests_of(row, self._column, _code_in_prompt(row))))
+            jobs.append((answer, tests_by_row[cells]))
         distinct = list(dict.fromkeys(jobs))  # Late in a run, most of a group write the same program.
         by_job = dict(zip(distinct, await run_together(self._grade(*job) for job in distinct), strict=True))
         verdicts = [by_job[job] for job in jobs]
 
-        log_extra(f"{logged_as}/failure", [re.sub(r" at 0x[0-9a-f]+", "", each.failure) for each in verdicts])
+        log_extra(f"{logged_as}/failure", [_for_the_log(each.failure) for each in verdicts])
         log_extra(UNSCORABLE, [each.failure if each.score is None and each.failure else None for each in verdicts])
         for verdict in verdicts:
             log_metric(f"reward/{logged_as}/out_of_time", verdict.limit == "time")
             log_metric(f"reward/{logged_as}/sandbox_failed", verdict.score is None and bool(verdict.failure))
         return [verdict.score for verdict in verdicts]
 
-    async def _grade(self, answer: str, tests: StdioTests | FunctionTests | None) -> _Verdict:
+    async def _grade(self, answer: str, tests: Tests | None) -> _Verdict:
         if tests is None:
             return _Verdict(None)
         code = code_in(answer, _pattern_of_solution(tests))
@@ -124,7 +123,7 @@ class _CodeGrader:
         failures = []
         for given, expected in tests.pairs:
             result = await self._pool.run(code, given if given.endswith("\n") else f"{given}\n")
-            if result.exit_code == 0 and _is_same_output(result.stdout, expected):
+            if result.exit_code == 0 and _is_same_output(result.stdout, expected, tests):
                 continue
             outcome = f"The program printed {result.stdout!r:.300}." if result.exit_code == 0 else _crash_of(result)
             failures.append(f"The input {given!r:.300} must give {expected!r:.300}.\n{outcome}")
@@ -133,15 +132,18 @@ class _CodeGrader:
         return _Verdict(1 - len(failures) / len(tests.pairs), "".join(failures[:1]))
 
     async def _run_with_referee(self, code: str, tests: FunctionTests) -> _Verdict:
-        job = asdict(tests) | {"readings": _readings_of(code, tests.prompt), "goes_on": self._partial_credit}
+        job = asdict(tests) | {"readings": _readings_of(code, tests), "goes_on": self._partial_credit}
         result = await self._pool.run(_referee_source(), json.dumps(job))
         if result.exit_code == 1 and result.stderr:  # The referee writes there only until the program starts.
             raise self._pool.failure(f"The tests could not be started: {result.stderr.strip()[-1000:]}")
         if result.exit_code != 0:
             return _Verdict(0.0, _crash_of(result), result.limit)
-        verdict = json.loads(result.stdout)
+        try:
+            verdict = json.loads(result.stdout)
+        except ValueError:
+            raise self._pool.failure(f"It gave {result.stdout!r:.300} in place of the tests' verdict.") from None
         require("broken" not in verdict, f"The tests fail before they reach a program: {verdict.get('broken')}")
-        if not verdict["failure"]:
+        if verdict["failure"] is None:
             return _Verdict(1.0)
         if not self._partial_credit:
             return _Verdict(0.0, verdict["failure"])
@@ -150,7 +152,21 @@ class _CodeGrader:
 
 @cache
 def _referee_source() -> str:
-    return files("lit_rlhf.sandbox").joinpath("referee.py").read_text("utf-8")
+    """Return `referee.py` as one script, with the module that it imports. A sandbox may not have this package."""
+    folder = files("lit_rlhf.sandbox")
+    remote = folder.joinpath("remote.py").read_text("utf-8")
+    lines = [
+        "import sys",
+        "sys.modules['lit_rlhf.sandbox.remote'] = remote = type(sys)('remote')",
+        f"exec({remote!r}, vars(remote))",
+        folder.joinpath("referee.py").read_text("utf-8"),
+    ]
+    return "\n".join(lines)
+
+
+def _for_the_log(failure: str) -> str:
+    """Remove memory addresses, which differ between runs, and the lone surrogates that a file cannot hold."""
+    return re.sub(r" at 0x[0-9a-f]+", "", failure).encode(errors="backslashreplace").decode()
 
 
 def _crash_of(result: ProgramResult) -> str:
@@ -160,47 +176,125 @@ def _crash_of(result: ProgramResult) -> str:
     return f"The program ended with code {result.exit_code}. {last_line:.300}".strip()
 
 
-def _is_same_output(printed: str, expected: str) -> bool:
+def _is_same_output(printed: str, expected: str, tests: StdioTests) -> bool:
     """Compare word by word, as contests do, so white space does not count."""
-    words = printed.split()
     expected_words = expected.split()
-    return len(words) == len(expected_words) and all(map(_is_same_word, words, expected_words))
+    words = printed.split(maxsplit=len(expected_words))
+    if len(words) != len(expected_words):
+        return False
+    for position, (word, expected_word) in enumerate(zip(words, expected_words, strict=True)):
+        if word != expected_word and not (position in tests.decimal_positions and _is_close(word, expected_word)):
+            return False
+    return True
 
 
-def _is_same_word(word: str, expected: str) -> bool:
-    if word != expected and "." in expected:
-        with suppress(ValueError):
-            return math.isclose(float(word), float(expected), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
-    return word == expected
+def _is_close(word: str, expected: str) -> bool:
+    if word.lstrip("-").isdigit() and expected.lstrip("-").isdigit():  # Two integers must be equal.
+        return False
+    with suppress(ValueError):
+        is_finite = math.isfinite(float(word))
+        return is_finite and math.isclose(float(word), float(expected), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+    return False
 
 
 # From text to code
 
 
+class _Block(NamedTuple):
+    language: str
+    code: str
+    first_line: int  # That of its opening fence.
+    is_closed: bool
+
+
 def code_in(text: str, solution_pattern: str) -> str:
-    """Return the last fenced block that looks like the solution, or the text itself if it has no block.
+    """Return the last fenced block that looks like the solution, or the text's code if it has no block.
 
-    An answer often ends with a block that only shows how to call the function, or what it prints.
+    An answer often ends with a block that only shows how to call the function, or with a second version that is
+    cut off. This runs on the event loop, so its time must stay linear in the length of any text.
     """
-    text = text.replace("\r\n", "\n")
-    if tagged := _ANSWER_TAGS.match(text):
-        text = tagged[2]
-    fences = list(_FENCED.finditer(f"{text}\n"))
-    if not fences:
-        return text.removesuffix("```")
-    before = text[: fences[0].start()]
-    _, language, _, closing = fences[0].groups()
-    if not (language or closing) and before.strip() and not before.rstrip().endswith(":"):
-        return before  # The prompt has opened the block, and this fence closes it.
-    python = [fence[3] for fence in fences if fence[2].lower().startswith("py")]
-    untagged = [fence[3] for fence in fences if not fence[2]]
-    solutions = [block for block in (*untagged, *python) if re.search(solution_pattern, block)]
-    if not solutions and re.search(solution_pattern, before):  # The fence is in a docstring.
-        return text
-    return textwrap.dedent((solutions or python or untagged or [""])[-1])
+    lines = _inside_tags(text.replace("\r\n", "\n"), solution_pattern).split("\n")
+    blocks = list(_blocks_in(lines))
+    if not blocks:
+        return _without_prose(lines, solution_pattern)
+    candidates = [block for block in blocks if block.language.startswith("py") or not block.language]
+    candidates.sort(key=lambda block: (block.is_closed, bool(block.language)))  # The best comes last.
+    solutions = [block for block in candidates if re.search(solution_pattern, block.code)]
+    if solutions:
+        return textwrap.dedent(solutions[-1].code)
+
+    first = blocks[0]
+    fence_line = lines[first.first_line]
+    before = "\n".join([*lines[: first.first_line], fence_line.partition("```")[0]])
+    has_solution_before = re.search(solution_pattern, before)
+    if has_solution_before and fence_line[0].isspace():  # The fence is in a docstring.
+        return "\n".join(lines)
+    is_lone_fence = not first.language and not first.is_closed
+    if has_solution_before or (is_lone_fence and before.strip() and not before.rstrip().endswith(":")):
+        # The prompt has opened a block that this fence closes, or the code has no fence of its own.
+        return _without_prose(before.split("\n"), solution_pattern)
+    if not candidates:
+        return ""
+    return textwrap.dedent(candidates[-1].code)
 
 
-def _pattern_of_solution(tests: StdioTests | FunctionTests) -> str:
+def _without_prose(lines: list[str], solution_pattern: str) -> str:
+    """Return the code of a text without fences, in which sentences may come before and after it."""
+    parts: list[list[str]] = [[]]
+    is_in_string = False
+    for line in lines:
+        if not is_in_string and _SENTENCE.match(line):
+            parts.append([])
+            continue
+        parts[-1].append(line)
+        if (line.count('"""') + line.count("'''")) % 2:
+            is_in_string = not is_in_string
+    pieces = ["\n".join(part) for part in parts if any(part)]
+    solutions = [piece for piece in pieces if re.search(solution_pattern, piece)]
+    if solutions:
+        return solutions[-1]
+    return "".join(pieces[:1])
+
+
+def _inside_tags(text: str, solution_pattern: str) -> str:
+    """Return what the last `<answer>` or `<code>` element holds, unless the solution is outside it."""
+    for tag in ("answer", "code"):
+        head, _, after = text.rpartition(f"</{tag}>")
+        before, opening, inside = head.rpartition(f"<{tag}>")
+        is_solution_outside = re.search(solution_pattern, before + after) and not re.search(solution_pattern, inside)
+        if opening and not is_solution_outside:
+            text = inside
+    return text
+
+
+def _blocks_in(lines: list[str]) -> Iterator[_Block]:
+    """Yield the fenced blocks. Unlike in Markdown, a fence may follow text or code on its line."""
+    numbered = enumerate(lines)
+    for first_line, line in numbered:
+        opening = _OPENING_FENCE.search(line)
+        if not opening:
+            continue
+        fence = opening["fence"]
+        nested_indent = _indent_of(line) + 4  # A fence that is indented so far is in a docstring.
+        code = []
+        is_closed = False
+        for _, inner in numbered:
+            if inner.lstrip().startswith(fence):
+                is_closed = _indent_of(inner) < nested_indent
+            elif inner.rstrip().endswith(fence):
+                code.append(inner.rstrip().removesuffix(fence))
+                is_closed = True
+            if is_closed:
+                break
+            code.append(inner)
+        yield _Block(opening["language"].lower(), "\n".join(code), first_line, is_closed)
+
+
+def _indent_of(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _pattern_of_solution(tests: Tests) -> str:
     if isinstance(tests, StdioTests):
         return _READS_INPUT
     return _definition_of(*tests.names, *tests.alternatives)
@@ -208,29 +302,39 @@ def _pattern_of_solution(tests: StdioTests | FunctionTests) -> str:
 
 def _definition_of(*names: str) -> str:
     name = "|".join(map(re.escape, names))
-    return rf"(?m)^[ \t]*((async )?def|class) +({name})\b|^({name}) *= *lambda"
+    return rf"(?m)^[ \t]*+((async )?def|class) ++({name})\b|^({name}) *+= *+lambda"
 
 
 def _code_in_prompt(row: Mapping[str, Any]) -> str:
-    """Return the row's prompt, or the block in it that begins the entry point."""
+    """Return the row's prompt, or the block in it that begins the entry point. Of messages, the last one counts."""
     prompt = row.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[-1], Mapping):
+        prompt = prompt[-1].get("content")
     if not isinstance(prompt, str):
         return ""
     entry_point = row.get("entry_point")
     if not entry_point or not isinstance(entry_point, str):
         return prompt
-    pattern = _definition_of(entry_point)
+    pattern = _definition_of(re.split(r"\W", entry_point.strip())[0])
     code = code_in(prompt, pattern)
     return code if re.search(pattern, code) else prompt
 
 
-def _readings_of(code: str, prompt: str) -> list[str]:
-    """Return what the code may mean: a whole program, or the rest of the prompt, perhaps without its indentation."""
-    if not prompt:
+def _readings_of(code: str, tests: FunctionTests) -> list[str]:
+    """Return what the code may mean, the likeliest first: a whole program, or the rest of the prompt's function."""
+    if not tests.prompt:
         return [code]
-    start = prompt.rstrip()
+    start = tests.prompt.rstrip()
     last_line = start.rpartition("\n")[2]
-    indent = last_line.removesuffix(last_line.lstrip())
+    indent = last_line[: _indent_of(last_line)]
     if start.endswith(":"):
         indent += "    "
-    return [code, prompt + code, f"{start}\n{indent}{code}", f"{start}\n{textwrap.indent(code, indent)}"]
+    # A completion is stripped, so its first line has lost its indentation. A fenced body has lost all of it.
+    continuations = [f"{start}\n{indent}{code}", f"{start}\n{textwrap.indent(code, indent)}"]
+    if code[0].isspace() or not tests.prompt.endswith("\n"):
+        continuations.insert(0, tests.prompt + code)
+    names = "|".join(map(re.escape, tests.names))
+    binds_a_name = re.search(rf"(?m)^((async )?def |class |from .* )?({names})\b *+([(:=]|$)", code)
+    if binds_a_name:
+        return [code, *continuations]
+    return [*continuations, code]

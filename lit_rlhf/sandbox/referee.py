@@ -1,248 +1,45 @@
 """Runs tests that call a program's functions. It runs as a script inside a sandbox, and prints its verdict as JSON.
 
 The program runs in a child, which is forked before the tests are read, and cannot look into its parent. A test's call
-goes there over a pipe. Plain data comes back as a copy. Any other object stays behind, and the tests get a `Remote` for
-it. So the program's code never runs beside the tests, and never takes part in a comparison with an expected value.
+goes there over a pipe, as `remote.py` describes. So the program's code never runs beside the tests, and never takes
+part in a comparison with an expected value.
+
+Standard input holds the job: the fields of `FunctionTests`, the `readings` of the program, and whether the run
+`goes_on` after a failed test. The verdict has the number of tests that `passed` and the first `failure`, which is null
+only if there was none. If the tests fail before the program is loaded, it has only `broken`, with the reason.
 """
 
-import builtins
-import collections
 import ctypes
+import io
+import itertools
 import json
-import operator
+import math
 import os
 import random
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn
 
+from lit_rlhf.sandbox.remote import INSPECTIONS, Peer, Remote, refill
+
 _PR_SET_DUMPABLE = 4
-_TYPES = (bool, int, float, complex, str, bytes, bytearray, list, tuple, set, frozenset, dict, range, type(None))
-_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
-_MAPPINGS = {kind.__name__: kind for kind in (dict, collections.Counter, collections.OrderedDict)}
-# These classes of the standard library are rebuilt from the arguments that their `__reduce__` gives.
-_VALUE_CLASSES = {
-    "builtins": ("complex", "range", "slice"),
-    "datetime": ("date", "time", "datetime", "timedelta", "timezone"),
-    "decimal": ("Decimal",),
-    "fractions": ("Fraction",),
-}
-_WITH_ANY_OPERAND = ("getitem", "setitem", "delitem", "neg", "abs")
-_WITH_ITS_OWN_KIND = ("add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "and", "or", "lt", "le", "gt", "ge")
-_CONVERSIONS: dict[str, Callable] = {
-    each.__name__: each for each in (bool, int, float, str, repr, len, hash, iter, next)
-}
-_OPERATIONS: dict[str, Callable] = {
-    **{name: getattr(operator, f"__{name}__") for name in (*_WITH_ANY_OPERAND, *_WITH_ITS_OWN_KIND, "eq")},
-    **_CONVERSIONS,
-    "call": lambda function, arguments, keywords: function(*arguments, **keywords),
-    "getattr": getattr,
-    "setattr": setattr,
-    "isinstance": isinstance,
-}
-
-
-class Remote:
-    """Stands for an object of the other process. It is compared with plain data only by its contents, on this side."""
-
-    __slots__ = ("_number", "_peer")
-    _peer: "Peer"
-    _number: int
-
-    def __init__(self, peer: "Peer", number: int) -> None:
-        object.__setattr__(self, "_peer", peer)
-        object.__setattr__(self, "_number", number)
-
-    def __call__(self, /, *arguments: object, **keywords: object) -> object:
-        return self._peer.call(self, arguments, keywords)
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("__") and name not in ("__name__", "__doc__", "__dict__"):  # Libraries would act on these.
-            raise AttributeError(name)
-        return self._peer.ask("getattr", self, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        self._peer.ask("setattr", self, name, value)
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Remote):
-            return self is other or self._peer.ask("eq", self, other) is True
-        class_name, contents = self._peer.ask("contents", self)
-        if class_name == type(other).__name__ and type(other).__module__ == "__main__":  # The prompt defines it.
-            copy = object.__new__(type(other))
-            vars(copy).update(contents)
-            return bool(other == copy)
-        return class_name is None and type(contents) in (list, dict, set) and bool(other == contents)
-
-    def __contains__(self, item: object) -> bool:
-        return any(each == item for each in self._peer.ask("iter", self))
-
-    def __instancecheck__(self, instance: object) -> bool:
-        return isinstance(instance, Remote) and bool(self._peer.ask("isinstance", instance, self))
-
-    def __deepcopy__(self, memo: dict) -> object:
-        return self._peer.ask("deepcopy", self)
-
-
-def _forwarding(operation: str) -> Callable:
-    def method(self: Remote, *operands: object) -> object:
-        if operation in _WITH_ITS_OWN_KIND and not isinstance(operands[0], Remote):
-            return NotImplemented  # In `abs(result - 0.5) < 1e-6`, the program would learn the expected value.
-        return self._peer.ask(operation, self, *operands)
-
-    return method
-
-
-for _operation in (*_WITH_ANY_OPERAND, *_WITH_ITS_OWN_KIND, *_CONVERSIONS):
-    setattr(Remote, f"__{_operation}__", _forwarding(_operation))
-
-
-class Peer:
-    """One end of the pipes between the tests and the program. Each side may ask the other while it waits."""
-
-    def __init__(self, reading: int, writing: int) -> None:
-        self._incoming = os.fdopen(reading, "rb")
-        self._outgoing = os.fdopen(writing, "wb")
-        self._exported: dict[int, Any] = {}
-        self._numbers: dict[int, int] = {}  # By the `id` of an exported object.
-        self._remotes: dict[int, Remote] = {}
-        self._errors: dict[str, type[Exception]] = {}  # The other side's own exception classes, by name.
-
-    def lost(self) -> NoReturn:
-        """End this process, because the other has ended or has sent nonsense."""
-        os._exit(1)
-
-    def perform(self, operation: str, operands: list) -> object:
-        return _OPERATIONS[operation](*operands)
-
-    def call(self, function: Remote, arguments: tuple, keywords: dict) -> object:
-        return self.ask("call", function, arguments, keywords)
-
-    def ask(self, operation: str, *operands: object) -> Any:
-        self._send(operation, self.encode(list(operands)))
-        kind, value = self.serve()
-        if kind == "return":
-            return value
-        error_class, arguments = value
-        error = error_class(*arguments)
-        if isinstance(error, StopIteration) and operation != "next":  # It would end a test's `all(map(...))` early.
-            raise RuntimeError("The program raised StopIteration.")
-        raise error
-
-    def serve(self) -> tuple[str, Any]:
-        """Answer the other side's requests, until it returns or raises."""
-        while True:
-            try:
-                kind, encoded = json.loads(self._incoming.readline())
-                value = self.decode(encoded)
-                is_error = kind == "raise" and issubclass(value[0], Exception)
-            except Exception:
-                self.lost()
-            if kind == "return" or is_error:
-                return kind, value
-            try:
-                reply = ("return", self.encode(self.perform(kind, value)))
-            except Exception as error:
-                reply = ("raise", self.encode([type(error), list(error.args)]))
-            self._send(*reply)
-
-    def _send(self, kind: str, encoded: object) -> None:
-        try:
-            self._outgoing.write(json.dumps([kind, encoded]).encode() + b"\n")
-            self._outgoing.flush()
-        except OSError:
-            self.lost()
-
-    def encode(self, value: Any) -> object:
-        """Return a value as JSON. A list there stands for a tag and its parts."""
-        kind = type(value)
-        if kind is Remote:
-            return ["yours", value._number]  # noqa: SLF001
-        if value is None or isinstance(value, str | int | float):
-            return value
-        if kind in _COLLECTIONS.values():
-            return [kind.__name__, *map(self.encode, value)]
-        if kind in _MAPPINGS.values() or kind is collections.defaultdict:
-            name = "dict" if kind is collections.defaultdict else kind.__name__
-            return [name, *([self.encode(key), self.encode(item)] for key, item in value.items())]
-        if isinstance(value, tuple):
-            return ["namedtuple", kind.__name__, getattr(value, "_fields", ()), *map(self.encode, value)]
-        if kind in (bytes, bytearray):
-            return [kind.__name__, value.hex()]
-        if kind is complex:
-            return ["value", "builtins", "complex", value.real, value.imag]
-        if kind.__name__ in _VALUE_CLASSES.get(kind.__module__, ()):
-            return ["value", kind.__module__, kind.__name__, *map(self.encode, value.__reduce__()[1])]
-        if kind.__module__ == "numpy" and hasattr(value, "tolist"):
-            return ["array", self.encode(value.tolist())] if value.ndim else self.encode(value.tolist())
-        if kind is type and value in _TYPES:
-            return ["type", _TYPES.index(value)]
-        if kind is type and issubclass(value, Exception):
-            return ["error", *(each.__name__ for each in value.__mro__)]
-        number = self._numbers.setdefault(id(value), len(self._numbers))
-        self._exported[number] = value
-        return ["mine", number]
-
-    def decode(self, encoded: Any) -> Any:
-        """Undo `encode`. Whatever the other side has sent, this makes only plain data."""
-        match encoded:
-            case None | str() | int() | float():
-                return encoded
-            case ["yours", int(number)]:
-                return self._exported[number]
-            case ["mine", int(number)]:
-                return self._remotes.setdefault(number, Remote(self, number))
-            case [str(name), *items] if name in _COLLECTIONS:
-                return _COLLECTIONS[name](map(self.decode, items))
-            case [str(name), *pairs] if name in _MAPPINGS:
-                return _MAPPINGS[name]({self.decode(key): self.decode(item) for key, item in pairs})
-            case ["namedtuple", _, [], *items]:
-                return tuple(map(self.decode, items))
-            case ["namedtuple", str(name), fields, *items]:
-                return collections.namedtuple(name, fields, rename=True)(*map(self.decode, items))
-            case ["bytes" | "bytearray" as name, str(digits)]:
-                return getattr(builtins, name).fromhex(digits)
-            case ["value", str(module), str(name), *arguments] if name in _VALUE_CLASSES[module]:
-                return getattr(import_module(module), name)(*map(self.decode, arguments))
-            case ["array", items]:
-                return import_module("numpy").array(self.decode(items))
-            case ["type", int(index)]:
-                return _TYPES[index]
-            case ["error", *names]:
-                return self._error_class(names)
-        raise ValueError("This is no encoded value.")
-
-    def _error_class(self, names: list[str]) -> type[Exception]:
-        """Return the built-in exception of the first name, or else a stand-in that derives from those of the others."""
-        name, *bases = names
-        built_in = getattr(builtins, name, None)
-        if isinstance(built_in, type) and issubclass(built_in, Exception):
-            return built_in
-        if name not in self._errors:
-            self._errors[name] = type(name, (self._error_class(bases),), {})
-        return self._errors[name]
+_LONGEST_FAILURE = 1000
+_TOLERANCE = 1e-6  # A float in a result that is given as JSON may differ by this much, absolutely or relatively.
+_HARMLESS_CLASSES = (io.StringIO, io.BytesIO, re.Pattern)  # Their attributes lead to no file, frame or variable.
 
 
 class Program(Peer):
     """The side that runs the policy's code. Nothing that it does is trusted."""
 
     def perform(self, operation: str, operands: list) -> object:
-        if operation == "load":
-            return self._load(*operands)
-        if operation == "contents":
-            return _contents_of(*operands)
-        if operation == "deepcopy":
-            return import_module("copy").deepcopy(*operands)
-        if operation != "call":
-            return super().perform(operation, operands)
-        given = [*operands[1], *operands[2].values()]
-        before = [self.encode(each) for each in given]
-        result = super().perform(operation, operands)
-        return result, {index: each for index, each in enumerate(given) if self.encode(each) != before[index]}
+        own_operations: dict[str, Callable] = {**INSPECTIONS, "load": self._load, "call": self._call}
+        if operation in own_operations:
+            return own_operations[operation](*operands)
+        return super().perform(operation, operands)
 
     def _load(self, preamble: str, readings: list[str], names: list[str]) -> dict[str, object]:
         """Run the first reading of the code that compiles, and return what it defines of these names."""
@@ -256,117 +53,119 @@ class Program(Peer):
                 errors.append(error)
                 continue
             exec(preamble, vars(module))
+            self.shared_names = dict(vars(module))
             exec(code, vars(module))
             return {name: vars(module)[name] for name in names if name in vars(module)}
         raise SyntaxError(str(errors[0]))
 
-
-def _contents_of(value: object) -> tuple[str | None, object]:
-    """Return the items of a container of the program's own class, or else a class's name and its attributes."""
-    for kind in (list, dict, set):
-        if isinstance(value, kind):
-            return None, kind(value)
-    if isinstance(value, collections.abc.Set):
-        return None, set(value)
-    return type(value).__name__, dict(getattr(value, "__dict__", {}))
+    def _call(self, function: Callable, arguments: tuple, keywords: dict) -> tuple[object, dict, int | None]:
+        """Return the result, the arguments that have changed by their position, and that of one which is the result."""
+        given = [*arguments, *keywords.values()]
+        before = [self.encode(each) for each in given]
+        result = function(*arguments, **keywords)
+        changed = {index: each for index, each in enumerate(given) if self.encode(each) != before[index]}
+        position = next((index for index, each in enumerate(given) if each is result), None)
+        return result, changed, position
 
 
 class Referee(Peer):
     """The side that runs the tests."""
 
+    may_inspect = True
+
     def __init__(self, reading: int, writing: int) -> None:
         super().__init__(reading, writing)
         self._verdict = os.fdopen(os.dup(1), "w")
-        self._passed: set[int] = set()
-        self._failure = ""
-        self._latest_result: list[object] = []
-        self._changes: list[tuple[Any, object]] | None = None  # Inside an assertion, these wait for its end.
         self._job: dict[str, Any] = json.load(sys.stdin.buffer)
+        self._passed: set[int] = set()
+        self._failure: str | None = None
+        self._latest_result: list[object] = []
+        self._delayed_changes: list[tuple[object, object]] | None = None
 
     def judge(self) -> NoReturn:
         job = self._job
         variables: dict[str, Any] = {"__name__": "__main__", "_referee": self}
         try:
             exec(job["preamble"], variables)
+            self.shared_names = dict(variables)
             exec(job["imports"], variables)
+            tests = compile(job["tests"], "tests.py", "exec")
         except Exception as error:
             self._end(broken=_described(error))
         try:
-            defined = self.ask("load", job["preamble"], job["readings"], job["names"] + job["alternatives"])
-            missing = [name for name in job["names"] if name not in defined]
-            if missing and not any(name in defined for name in job["alternatives"]):
-                raise NameError(f"The program does not define `{missing[0]}`.")
-            for name in job["names"] + job["alternatives"]:
-                variables[name] = defined.get(name)
-            exec(job["tests"], variables)
+            variables.update(self._load_program())
+            exec(tests, variables)
         except BaseException as error:
-            self._failure = self._failure or _described(error)
+            self._record_failure(_described(error))
         self._end(passed=len(self._passed), failure=self._failure)
 
+    def _load_program(self) -> dict[str, object]:
+        """Run the program, and return its value for each name that the tests take from it."""
+        job = self._job
+        names = job["names"] + job["alternatives"]
+        defined = self.ask("load", job["preamble"], job["readings"], names)
+        missing = [name for name in job["names"] if name not in defined]
+        if missing and not any(name in defined for name in job["alternatives"]):
+            raise NameError(f"The program does not define `{missing[0]}`.")
+        return {name: defined.get(name) for name in names}
+
+    def _record_failure(self, text: str) -> None:
+        if self._failure is None:
+            self._failure = text[:_LONGEST_FAILURE]
+
     def _end(self, **verdict: object) -> NoReturn:
-        self._verdict.write(json.dumps(verdict))
-        self._verdict.flush()
-        os._exit(0)
+        try:
+            self._verdict.write(json.dumps(verdict))
+            self._verdict.flush()
+            os._exit(0)
+        finally:
+            os._exit(2)  # A test's `except` must not go on from here.
 
     def lost(self) -> NoReturn:
-        self._end(passed=0, failure=self._failure or "The program ended before it had answered.")
+        self._record_failure("The program ended before it had answered.")
+        self._end(passed=0, failure=self._failure)
 
     def perform(self, operation: str, operands: list) -> object:
         """Let the program use an object that a test has given it, but reach nothing else from there."""
-        if operation in ("getattr", "setattr"):
+        if operation in ("getattr", "setattr", "refill"):
             owner, name = operands[:2]
-            if type(owner).__module__ != "__main__" or name.startswith("_"):
+            is_the_tests_own = type(owner).__module__ == "__main__"
+            if name.startswith("_") or not (is_the_tests_own or type(owner) in _HARMLESS_CLASSES):
                 raise AttributeError(name)
         return super().perform(operation, operands)
 
     def call(self, function: Remote, arguments: tuple, keywords: dict) -> object:
         """Call the program, and make in the tests' own arguments the changes that it has made in its copies."""
-        self._apply_changes()
         self._latest_result = []
-        result, changed = self.ask("call", function, arguments, keywords)
+        result, changed, position = self.ask("call", function, arguments, keywords)
         self._latest_result = [result]
         given = [*arguments, *keywords.values()]
-        changes = [(given[index], new) for index, new in changed.items()]
-        if self._changes is not None and result is not None:
-            # Otherwise `assert f(items) == sorted(items)` would pass a function that empties its argument.
-            self._changes += changes
-        else:
-            _apply(changes)
+        changes = [(given[index], contents) for index, contents in changed.items()]
+        if self._delayed_changes is not None:
+            self._delayed_changes += changes
+            return result
+        for argument, contents in changes:
+            refill(argument, contents)
+        if position is not None:
+            return given[position]
         return result
 
-    def _apply_changes(self) -> None:
-        if self._changes:
-            _apply(self._changes)
-            self._changes = []
-
-    # The tests call these, as `rewards/code_tests.py` has rewritten them.
-
-    @contextmanager
-    def assertion(self, text: str) -> Iterator[None]:
-        outer = self._changes
-        self._changes = []
-        try:
-            yield
-        except AssertionError as error:
-            error.add_note(text)
-            raise
-        finally:
-            _apply(self._changes)
-            self._changes = outer
+    # The tests call the rest, as `rewards/code_assertions.py` and `rewards/code_tests.py` have written them.
 
     @contextmanager
     def test(self, number: int, text: str) -> Iterator[None]:
+        """Run one test, and record whether it passes."""
         self._latest_result = []
         try:
             yield
-        except Exception as error:
-            self._failure = self._failure or self._describe_failure(text, error)
+        except BaseException as error:  # pytest's own failures are no `Exception`.
+            self._record_failure(self._describe_failure(text, error))
             if not self._job["goes_on"]:
                 self._end(passed=0, failure=self._failure)
         else:
             self._passed.add(number)
 
-    def _describe_failure(self, text: str, error: Exception) -> str:
+    def _describe_failure(self, text: str, error: BaseException) -> str:
         if not isinstance(error, AssertionError):
             return f"{text}\n{_described(error)}"
         lines = [getattr(error, "__notes__", [text])[0]]
@@ -375,30 +174,128 @@ class Referee(Peer):
                 lines.append(f"The program returned {result!r:.300}.")
         return "\n".join(lines)
 
-    def check_call(self, function: Callable, number: int) -> None:
-        """Run a test whose arguments and result are JSON, as in APPS."""
-        if isinstance(self._job["calls"], str):
-            self._job["calls"] = json.loads(self._job["calls"])
-        calls = self._job["calls"]
-        arguments = calls["inputs"][number]
-        accepted = [calls["outputs"][number]]
-        if all(isinstance(output, list) and len(output) == 1 for output in calls["outputs"]):
-            accepted += accepted[0]  # Some sets wrap each result in a list.
-        call_text = f"The arguments {arguments!r:.300} must give {accepted[-1]!r:.300}."
-        with self.assertion(call_text):
-            assert json.loads(json.dumps(function(*arguments))) in accepted
+    @contextmanager
+    def assertion(self, text: str) -> Iterator[None]:
+        """Give a failed assertion its source, for the failure's text."""
+        try:
+            yield
+        except AssertionError as error:
+            error.add_note(text)
+            raise
+
+    @contextmanager
+    def keeping_arguments(self) -> Iterator[None]:
+        """Delay the program's changes to its arguments. Otherwise `f(x) == sorted(x)` would pass one that empties x."""
+        outer = self._delayed_changes
+        changes = self._delayed_changes = []
+        try:
+            yield
+        finally:
+            self._delayed_changes = outer
+            for argument, contents in changes:
+                refill(argument, contents)
+
+    def run_function(self, function: Callable) -> None:
+        """Run a test function as pytest does."""
+        for keywords in _parameter_sets(function):
+            function(**keywords)
+
+    def run_method(self, test_class: Any, name: str) -> None:
+        """Run a test method as unittest or pytest does."""
+        unittest = sys.modules.get("unittest")
+        if unittest and issubclass(test_class, unittest.TestCase):
+            unittest.TestSuite([test_class(name)]).debug()
+            return
+        for keywords in _parameter_sets(getattr(test_class, name)):
+            instance = test_class()
+            method = getattr(instance, name)
+            _call_hook(instance, "setup_method", method)
+            method(**keywords)
+            _call_hook(instance, "teardown_method", method)
+
+    def json_cases(self) -> Iterator[tuple[int, list, list]]:
+        """Yield the number, the arguments and the accepted results of each test that is given as JSON, as in APPS."""
+        calls = json.loads(self._job["calls"])
+        # Some rows wrap each result in a list.
+        may_be_wrapped = all(isinstance(output, list) and len(output) == 1 for output in calls["outputs"])
+        for number, output in enumerate(calls["outputs"]):
+            accepted = [output]
+            if may_be_wrapped:
+                accepted += output
+            yield number, calls["inputs"][number], accepted
+
+    def check_json_case(self, function: Callable, arguments: list, accepted: list) -> None:
+        with self.assertion(f"The arguments {arguments!r:.300} must give {accepted[-1]!r:.300}."):
+            restored = _restored(arguments)
+            if restored != arguments:  # JSON does not say which of the two is meant.
+                with suppress(Exception):
+                    if _is_accepted(function(*restored), [*accepted, *map(_unquoted, accepted)]):
+                        return
+            assert _is_accepted(function(*arguments), accepted)
 
 
-def _apply(changes: list[tuple[Any, Any]]) -> None:
-    for original, new in changes:
-        if isinstance(original, dict | set):
-            original.clear()
-            original.update(new)
-        elif isinstance(original, list | bytearray | collections.deque):
-            original.clear()
-            original.extend(new)
-        elif type(original).__module__ == "numpy":
-            original[...] = new
+def _parameter_sets(function: Callable) -> Iterator[dict[str, object]]:
+    """Yield the keywords of each call that a test's `pytest.mark.parametrize` asks for. Without one, it is one call."""
+    tables = [_table(*mark.args[:2]) for mark in getattr(function, "pytestmark", ()) if mark.name == "parametrize"]
+    for rows in itertools.product(*tables):
+        yield {name: value for row in rows for name, value in row.items()}
+
+
+def _table(names: Any, rows: Any) -> list[dict[str, object]]:
+    is_one_name = isinstance(names, str) and "," not in names
+    if isinstance(names, str):
+        names = names.replace(",", " ").split()
+    table = []
+    for row in rows:
+        values = row
+        if type(row).__name__ == "ParameterSet":  # `pytest.param` makes it.
+            values = row.values
+        elif is_one_name:
+            values = [row]
+        table.append(dict(zip(names, values, strict=True)))
+    return table
+
+
+def _call_hook(instance: object, name: str, method: Callable) -> None:
+    """Call one of pytest's hooks, which may or may not take the test's method."""
+    hook = getattr(instance, name, None)
+    if hook is not None:
+        hook(*[method][: hook.__code__.co_argcount - 1])
+
+
+def _restored(value: Any) -> Any:
+    """Undo what APPS's JSON has done to some arguments: integer keys became strings, and strings got second quotes."""
+    if isinstance(value, list):
+        return list(map(_restored, value))
+    if not isinstance(value, dict):
+        return _unquoted(value)
+    has_integer_keys = all(re.fullmatch(r"-?[0-9]+", key) for key in value)
+    return {(int(key) if has_integer_keys else key): _restored(item) for key, item in value.items()}
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_unquoted, value))
+    if isinstance(value, str) and re.fullmatch(r'"[^"]*"', value):
+        return value[1:-1]
+    return value
+
+
+def _is_accepted(result: object, accepted: list) -> bool:
+    as_json = json.loads(json.dumps(result))  # Tuples become lists, and keys become strings.
+    return any(_is_close(as_json, expected) for expected in accepted)
+
+
+def _is_close(value: Any, expected: Any) -> bool:
+    if value == expected:
+        return True
+    if isinstance(expected, float) and type(value) in (int, float):
+        return math.isclose(value, expected, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+    if isinstance(expected, list) and isinstance(value, list):
+        return len(value) == len(expected) and all(map(_is_close, value, expected))
+    if isinstance(expected, dict) and isinstance(value, dict):
+        return value.keys() == expected.keys() and all(_is_close(value[key], expected[key]) for key in expected)
+    return False
 
 
 def _described(error: BaseException) -> str:
