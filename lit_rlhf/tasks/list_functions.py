@@ -10,8 +10,8 @@ from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.tasks.rows import SPLITS, Rows, Split, split_of
 
 _HELD_OUT_ONE_IN = 5
-_RANDOM_TESTS = 4
-_TRIES = 300  # Two programs that agree on this many inputs count as one.
+_RANDOM_TESTS = 6
+_TRIES = 500  # Two programs that agree on this many inputs count as one.
 
 
 class _Step(NamedTuple):
@@ -58,6 +58,8 @@ _RESULTS = (
 )
 _CHOICES = (_SLICES, _FILTERS, _MAPS, _RESULTS)
 _IDLE_STEPS = (_SLICES[0], _FILTERS[0], _MAPS[0])
+# A policy that has learnt to filter tends to add such a condition where none is asked for.
+_NEEDLESS_CONDITIONS = (lambda x: x != 0, lambda x: x < 10, lambda x: x > -10)
 _Program = tuple[_Step, ...]  # One step from each of `_CHOICES`.
 
 
@@ -65,7 +67,7 @@ class ListFunctions(Rows[dict[str, Any]]):
     """Tasks such as "the sum of the squares of the odd numbers in xs", with a chat `prompt`, `tests` and a `solution`.
 
     A task takes one or two of a slice, a filter and a map, and then forms a result such as a sum or a sorted list.
-    Its tests fail every other function that differs from it in one step, or by 1 in a number.
+    Its tests are chosen to fail near misses, such as a wrong step, a number that is off by 1, or a needless filter.
 
     Args:
         split: train, validation or test. All have the same steps, but no two share a combination of them, not even
@@ -147,7 +149,7 @@ def _test_inputs(program: _Program, rng: random.Random) -> list[list[int]]:
 
 def _random_inputs(program: _Program, rng: random.Random) -> Iterator[list[int]]:
     while True:
-        xs = rng.choices(range(-12, 13), k=rng.randint(7, 10))
+        xs = rng.choices(range(-12, 13), k=rng.randint(1, 10))
         if _run(program, xs) is not None:
             yield xs
 
@@ -167,13 +169,23 @@ def _without_a_step(program: _Program) -> Iterator[_Program]:
 
 
 def _near_misses(program: _Program, rng: random.Random) -> Iterator[_Program]:
-    """Yield the programs with one other step, with a number that is off by 1 (`>=` for `>`), or that drop repeats."""
+    """Yield the programs with one other step, with a number that is off by 1 (`>=` for `>`), or that lose values."""
     for index, step in enumerate(program):
         others = [_with_number(other, rng) for other in _CHOICES[index] if other.code != step.code]
         for other in (*others, step._replace(k=step.k - 1), step._replace(k=step.k + 1)):
             yield _replaced(program, index, other)
-    result = program[-1]
-    yield (*program[:-1], result._replace(apply=lambda xs, k: result.apply(list(dict.fromkeys(xs)), k)))
+    part, condition, change, result = program
+    yield part, condition, change, _without_repeats(result)
+    for needless in _NEEDLESS_CONDITIONS:
+        yield part, _also_requiring(condition, needless), change, result
+
+
+def _without_repeats(result: _Step) -> _Step:
+    return result._replace(apply=lambda xs, k: result.apply(list(dict.fromkeys(xs)), k))
+
+
+def _also_requiring(condition: _Step, other: Callable[[int], bool]) -> _Step:
+    return condition._replace(apply=lambda x, k: condition.apply(x, k) and other(x))
 
 
 def _replaced(program: _Program, index: int, step: _Step) -> _Program:

@@ -19,6 +19,8 @@ MISTAKES = [
     (r"xs\[-(\d):\]", r"xs[:\1]"),
     (r"xs\[(\d):\]", r"xs[\1 - 1:]"),
     (r" ([<>]) ([3-6])", r" \1= \2"),
+    (r"(in xs[^ )]*)\)$", r"\1 if x < 10)"),
+    (r"(return (\[|set|sorted).* in xs[^ ]*)([)\]])$", r"\1 if x != 0\3"),
     (r"== 0", "!= 0"),
     (r"x\*\*3", "x**2"),
     (r"x\*\*2|abs\(x\)|2 \* x", "x"),
@@ -63,7 +65,7 @@ def by_the_words(text, xs):
 
 def test_the_tests_ask_for_what_the_words_say_and_the_solution_passes_them(splits):
     for row in (row for rows in splits.values() for row in rows):
-        assert len(row["tests"]) >= 4 and passes(row["solution"], row["tests"]), row
+        assert len(row["tests"]) >= 6 and passes(row["solution"], row["tests"]), row
         for test in row["tests"]:
             xs, expected = map(eval, re.fullmatch(r"assert f\((.*)\) == (.*)", test).groups())
             assert by_the_words(question(row), xs) == expected, (question(row), test)
