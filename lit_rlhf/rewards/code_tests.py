@@ -22,7 +22,6 @@ SETUP_COLUMNS = ("test_imports", "test_setup_code")
 
 # The starter code of APPS and TACO uses names such as `List` without importing them, as LeetCode's does.
 _STARTER_IMPORTS = """
-import bisect, collections, functools, heapq, itertools, math, random, re, string, sys
 from typing import *
 from bisect import *
 from collections import *
@@ -30,9 +29,11 @@ from heapq import *
 from itertools import *
 from functools import cache, cmp_to_key, lru_cache, reduce
 from math import ceil, comb, cos, exp, fabs, factorial, floor, gcd, inf, log, log2, sin, sqrt, tan
+import bisect, collections, functools, heapq, itertools, math, random, re, string, sys
 """
 _STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _NUMPY_STRINGS = re.compile(rf"\[(?:\s*+(?:{_STRING}))++\]")  # pandas writes a list into a CSV file without commas.
+_ENTRY_POINT = re.compile(r"\w+((\(.*\))?\.\w+)*")  # It may be a method, as in `Solution().add`.
 _DECIMAL = re.compile(r"\.|[0-9][eE]-[0-9]")
 
 
@@ -55,7 +56,8 @@ Tests = StdioTests | FunctionTests
 def tests_of(row: Mapping[str, Any], column: str | None, prompt_code: str) -> Tests | None:
     """Return a row's tests, or None if it has none. Raise a `UsageError` if they cannot be read."""
     entry_point = _plain(row.get("entry_point")) or ""
-    require(isinstance(entry_point, str), f"`entry_point` must name a function, and is {entry_point!r:.80}.")
+    is_a_name = isinstance(entry_point, str) and _ENTRY_POINT.fullmatch(entry_point.strip())
+    require(is_a_name or not entry_point, f"`entry_point` must name a function, and is {entry_point!r:.80}.")
     entry_point = entry_point.strip()
     for name in [column] if column else TEST_COLUMNS:
         cell = _plain(row.get(name))

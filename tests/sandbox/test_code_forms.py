@@ -162,7 +162,7 @@ PROBLEMS = {
     ),
     "starter code without imports": (
         calls("gcd", [[[4, 6]]], [2]),
-        "class Solution:\n    def gcd(self, x: List[int]): return reduce(math.gcd, x)",
+        "class Solution:\n    def gcd(self, x: List[int]): return reduce(math.gcd, x, bisect.bisect(x, 0))",
         "class Solution:\n    def gcd(self, x): return 1",
     ),
     "integer keys": (calls("f", [[{"1": 2}]], [[{"2": 1}]]), "def f(x): return {x[1]: 1}", "def f(x): return x"),
@@ -205,6 +205,7 @@ def test_a_wrapper_around_check_earns_no_partial_credit():
     ("row", "message"),
     [
         ({"test": "def check(f): assert is_same(f(1, 2), 3)", "entry_point": "add"}, "use `is_same`, which neither"),
+        (HUMANEVAL | {"entry_point": "add."}, "must name a function"),
         ({"tests": "test.assert_equals(add(1, 2), 3)"}, "use `test`, which neither"),
         ({"tests": "def test_a(tmp_path): assert add(1, 2)", "entry_point": "add"}, "fixtures are not run"),
         ({"tests": "@pytest.fixture(autouse=True)\ndef reset(): pass\nassert add(1, 2)"}, "have fixtures"),
