@@ -31,8 +31,8 @@ _SAFE_AGENTS = ("lit_rlhf.tasks.note_taker.answer_from_note",)
 _CODE_OPTIONS = ("weights_only", "allow_all_kernels", "kernel_config", "custom_generate", "megatron_config")
 # Loading a module does not call the functions that these settings name. Only a run does.
 _CALLED_ONLY_IN_A_RUN = ("reward", "optimizer", "lr_scheduler")
-# A string under one of these keys always names code or a secret, whatever it looks like.
-_KEYS_THAT_NAME_CODE = ("class_path", "optimizer", "lr_scheduler", "api_key_env")
+# A string under one of these keys always names code, a secret or files for a sandbox, whatever it looks like.
+_KEYS_THAT_NAME_CODE = ("class_path", "optimizer", "lr_scheduler", "api_key_env", "read_only")
 # The strings in these settings name models, layers and columns, even if they look like import paths.
 _SETTINGS_WITHOUT_IMPORT_PATHS = (
     "policy",
@@ -89,8 +89,8 @@ def require_allowed(settings: Mapping[str, Any], allow: Collection[str], class_n
             require(
                 _is_allowed(name, allow) or is_callers_function or _is_safe(name),
                 f"The checkpoint's `{setting}` names {name!r}, and a file does not decide which code runs or which "
-                f"key is read. If you trust it, call {class_name}.load_from_checkpoint(path, allow=[{name!r}]). Or "
-                f"pass your own `{setting}`.",
+                f"key or file is read. If you trust it, call "
+                f"{class_name}.load_from_checkpoint(path, allow=[{name!r}]). Or pass your own `{setting}`.",
             )
 
 

@@ -69,6 +69,11 @@ def built(path, **arguments):
         {"reward": "os.system"},
         {"reward": "lit_rlhf.checkpoints.storage.remove"},
         {"reward": built("lit_rlhf.rewards.JudgeReward", model="m", rubric="r", api_key_env="AWS_SECRET")},
+        {
+            "reward": built(
+                "lit_rlhf.rewards.CodeReward", sandbox=built("lit_rlhf.environments.Sandbox", read_only=["/"])
+            )
+        },
         {"tools": ["tests.runs.never_ties"]},
         {"environment_factory": built("lit_rlhf.environments.OpenEnv", env="planted.Scorer")},
         {"optimizer": "planted.Scorer"},
