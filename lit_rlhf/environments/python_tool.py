@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from lit_rlhf.core.concurrency import call, wait_for
 from lit_rlhf.core.errors import require
 from lit_rlhf.sandbox.pool import SandboxPool
-from lit_rlhf.sandbox.runner import ProgramResult, RunsPrograms
+from lit_rlhf.sandbox.runner import ProgramResult, RunsPrograms, Sandbox
 
 _DESCRIPTION = """Run Python code, and return what it prints. Variables and files are kept between calls.
 
 Args:
     code: The code. The value of its last expression is printed too.
 """
+_LONG_OUTPUT = 200  # Past this many characters a traceback comes first, since a long reply loses its end.
 _FENCED = re.compile(r"(?s)\s*```\w*\n(.*)```\s*")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=>)")  # The address of an object differs from run to run.
 
@@ -23,14 +24,20 @@ class PythonTool:
 
     Args:
         sandbox: By default `Sandbox()`. Its `timeout` limits each call, in place of `tool_timeout`.
+        timeout: Short for `sandbox=Sandbox(timeout=...)`.
         name: The name by which the policy calls it.
         max_concurrency: The calls that each rank runs at once. By default the machine runs one for each core.
     """
 
     def __init__(
-        self, sandbox: RunsPrograms | None = None, *, name: str = "python", max_concurrency: int | None = None
+        self,
+        sandbox: Sandbox | RunsPrograms | None = None,
+        *,
+        timeout: float | None = None,
+        name: str = "python",
+        max_concurrency: int | None = None,
     ) -> None:
-        self.pool = SandboxPool(sandbox, max_concurrency)
+        self.pool = SandboxPool(sandbox, max_concurrency, timeout)
         require(hasattr(self.pool.sandbox, "interpreter"), "`PythonTool` needs a sandbox with an `interpreter` method.")
         self.__name__ = name
         self.__doc__ = _DESCRIPTION  # The policy reads this.
@@ -66,9 +73,11 @@ class EpisodeInterpreter:
             self._interpreter = await self._pool.call(self._pool.sandbox.interpreter)
         result = await self._pool.result_of(partial(self._interpreter.run, code))
         parts = [result.stdout.rstrip("\n"), result.stderr.rstrip("\n")]
+        if len(result.stdout) > _LONG_OUTPUT:
+            parts.reverse()
         if result.limit or result.exit_code is not None:
             await self.close()
-            cause = f"passed the limit on {result.limit}" if result.limit else f"ended with code {result.exit_code}"
+            cause = f"exceeded the limit on {result.limit}" if result.limit else f"ended with code {result.exit_code}"
             parts.insert(0, f"Error: the interpreter {cause}. Its variables and files are lost.")
         text = _ADDRESS.sub("", "\n".join(filter(None, parts)))
         return CellOutput(text or "(no output)", result)

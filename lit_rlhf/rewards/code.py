@@ -18,10 +18,12 @@ from lit_rlhf.rewards.code_assertions import FunctionTests
 from lit_rlhf.rewards.code_tests import CODE_CONTESTS_COLUMNS, SETUP_COLUMNS, TEST_COLUMNS, StdioTests, Tests, tests_of
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.sandbox.pool import SandboxPool
-from lit_rlhf.sandbox.runner import ProgramResult, RunsPrograms, SandboxError
+from lit_rlhf.sandbox.runner import ProgramResult, RunsPrograms, Sandbox, SandboxError
 
 _OPENING_FENCE = re.compile(r"(?<![`~])(?P<fence>`{3,}+|~{3,}+(?=py))[ \t]*+(?P<language>\w*+)[^`~]*+$")
-_SENTENCE = re.compile(r"[A-Z][a-z]*+('[a-z]++)? (?!(if|in|and|or) )[a-z`]\w*+[ `:.]")  # No statement starts so.
+# No statement starts like a sentence of several words, or of one.
+_SENTENCE = re.compile(r"[A-Z][a-z]*+('[a-z]++)? (?!(if|in|and|or) )[a-z`]\w*+[ `:.]|[A-Z][a-z]++(!(?!=)|[:.]\s*+$)")
+_IMPORT = re.compile(r"(from [\w.]++ )?import [\w., *]++")
 _READS_INPUT = r"\binput\(|\bstdin\b|\bopen\(0"
 _TOLERANCE = 1e-5  # A printed decimal may differ by this much, absolutely or relatively.
 
@@ -33,7 +35,8 @@ class CodeReward(Reward):
 
     Args:
         sandbox: By default `Sandbox()`. Give one to change its limits, or to run programs elsewhere.
-        partial_credit: Score the share of tests that pass. A program that passes a limit still scores 0.
+        timeout: Short for `sandbox=Sandbox(timeout=...)`.
+        partial_credit: Score the share of tests that pass. A program that exceeds a limit still scores 0.
         column: The column that holds the tests. By default it is `tests`, or that of HumanEval, MBPP, APPS or
             CodeContests.
         max_concurrency: The programs that each rank runs at once. By default the machine runs one for each core.
@@ -43,15 +46,17 @@ class CodeReward(Reward):
 
     def __init__(
         self,
-        sandbox: RunsPrograms | None = None,
+        sandbox: Sandbox | RunsPrograms | None = None,
         *,
+        timeout: float | None = None,
         partial_credit: bool = False,
         column: str | None = None,
         max_concurrency: int | None = None,
         name: str = "CodeReward",
         weight: float = 1.0,
     ) -> None:
-        super().__init__(_CodeGrader(SandboxPool(sandbox, max_concurrency), partial_credit, column), name, weight)
+        pool = SandboxPool(sandbox, max_concurrency, timeout)
+        super().__init__(_CodeGrader(pool, partial_credit, column), name, weight)
 
 
 class _Verdict(NamedTuple):
@@ -171,7 +176,7 @@ def _for_the_log(failure: str) -> str:
 
 def _crash_of(result: ProgramResult) -> str:
     if result.limit:
-        return f"The program passed the limit on {result.limit}."
+        return f"The program exceeded the limit on {result.limit}."
     last_line = result.stderr.strip().rpartition("\n")[2]
     return f"The program ended with code {result.exit_code}. {last_line:.300}".strip()
 
@@ -221,7 +226,9 @@ def code_in(text: str, solution_pattern: str) -> str:
     candidates.sort(key=lambda block: (block.is_closed, bool(block.language)))  # The best comes last.
     solutions = [block for block in candidates if re.search(solution_pattern, block.code)]
     if solutions:
-        return textwrap.dedent(solutions[-1].code)
+        solution = solutions[-1]
+        earlier = [block.code for block in candidates if block.first_line < solution.first_line]
+        return "\n".join(map(textwrap.dedent, [*filter(_holds_only_imports, earlier), solution.code]))
 
     first = blocks[0]
     fence_line = lines[first.first_line]
@@ -236,6 +243,10 @@ def code_in(text: str, solution_pattern: str) -> str:
     if not candidates:
         return ""
     return textwrap.dedent(candidates[-1].code)
+
+
+def _holds_only_imports(code: str) -> bool:
+    return all(_IMPORT.fullmatch(line.strip()) for line in code.split("\n") if line.strip())
 
 
 def _without_prose(lines: list[str], solution_pattern: str) -> str:

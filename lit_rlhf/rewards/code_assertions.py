@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
+from itertools import chain
 from typing import TypeGuard
 
 from lit_rlhf.core.errors import UsageError, require
@@ -42,6 +43,7 @@ _UNSUPPORTED = {
 _FIXTURES = re.compile(r"@(pytest\.)?fixture\b|\bdef (setup_(function|class|module)|setUpModule)\(")
 _SKIPPED = re.compile(r"(pytest\.mark\.(skip|xfail)|unittest\.(skip|expectedFailure))\b")
 _HAS_EFFECTS_ON_IMPORT = ("antigravity", "this")
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _LONGEST_TEXT = 300
 _Definition = ast.FunctionDef | ast.ClassDef
 
@@ -58,6 +60,7 @@ class FunctionTests:
         prompt: The code that the program may continue.
         preamble: Its imports and definitions. The tests and the program each run their own copy.
         calls: The JSON of tests that are given as arguments and results.
+        may_wrap_results: Whether those results may each be wrapped in a list, as in APPS.
     """
 
     count: int
@@ -68,6 +71,7 @@ class FunctionTests:
     prompt: str = ""
     preamble: str = ""
     calls: str = ""
+    may_wrap_results: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -76,6 +80,7 @@ def tests_from_source(sources: tuple[str, ...], entry_point: str, prompt_code: s
     _require_supported("\n".join(sources))
     harness = _RemoveHarness()
     statements = [harness.visit(statement) for source in sources for statement in _statements_of(source)]
+    _require_no_slips(statements)
     statements += _calls_of_uncalled_tests(statements, entry_point)
     imports = [each for each in statements if isinstance(each, ast.Import | ast.ImportFrom)]
     statements = [each for each in statements if each not in imports]
@@ -102,6 +107,17 @@ def _require_supported(source: str) -> None:
                 f"The tests {action} (`{found[0].strip()}`), which cannot reach the program's own process."
             )
     require(not _FIXTURES.search(source), "The tests have fixtures, which are not run. Call a function in each test.")
+
+
+def _require_no_slips(statements: list[ast.stmt]) -> None:
+    """Refuse the typing mistakes by which a test is valid Python, and passes any program."""
+    bodies = [statements, *(check.body for check in filter(_is_check, statements))]
+    for statement in chain.from_iterable(bodies):
+        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare):
+            raise UsageError(f"The test `{_excerpt(statement)}` lacks its `assert`.")
+    for node in _nodes(statements):
+        if isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple):
+            raise UsageError(f"`{_excerpt(node)}` asserts a tuple, which is always true. Remove its parentheses.")
 
 
 def _parse(source: str) -> list[ast.stmt]:
@@ -272,6 +288,8 @@ def _divide_names(
     asked_for = unbound & {*targets, *imported}
     libraries = _library_imports(unbound - asked_for, statements)
     guessed = unbound - asked_for - libraries.keys() - set(dir(builtins))
+    for name in guessed & _JSON_CONSTANTS.keys():
+        raise UsageError(f"The tests use `{name}`, which in Python is `{_JSON_CONSTANTS[name]}`.")
     if entry_point and "*" not in imported:  # The program may still have to define classes, such as a tree's nodes.
         _require_no_missing_helper(name for name in guessed if not name[0].isupper())
     _require_no_missing_helper(guessed & _assertion_helpers(statements))
@@ -456,4 +474,8 @@ def _inside(context: str, *statements: ast.stmt) -> ast.With:
 
 
 def _excerpt(statement: ast.stmt) -> str:
-    return ast.unparse(statement)[:_LONGEST_TEXT]
+    """Return a statement for a failure's text. Where we have added the call of a test, that is the test's name."""
+    text = ast.unparse(statement)
+    if text.startswith("_referee.run_"):
+        return ".".join(re.findall(r"\w+", text.partition("(")[2]))
+    return text[:_LONGEST_TEXT]

@@ -34,6 +34,7 @@ import bisect, collections, functools, heapq, itertools, math, random, re, strin
 _STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _NUMPY_STRINGS = re.compile(rf"\[(?:\s*+(?:{_STRING}))++\]")  # pandas writes a list into a CSV file without commas.
 _ENTRY_POINT = re.compile(r"\w+((\(.*\))?\.\w+)*")  # It may be a method, as in `Solution().add`.
+_CALL = re.compile(r"assert .*|[A-Za-z_]\w+\(.*\)")
 _DECIMAL = re.compile(r"\.|[0-9][eE]-[0-9]")
 
 
@@ -72,6 +73,8 @@ def tests_of(row: Mapping[str, Any], column: str | None, prompt_code: str) -> Te
         function_name = _function_name(value) or entry_point.rpartition(".")[2]
         if function_name:
             return _call_tests(function_name, cell)
+        if isinstance(value, list):
+            _require_no_calls(cell)
         return _stdio_tests(_cases_of(value))
     if column:
         return None
@@ -144,6 +147,24 @@ def _unknown_form(value: object) -> UsageError:
     )
 
 
+def _require_no_calls(cell: Any) -> None:
+    """Refuse a list of cases that look like a function's. As standard input, they would fail every right program."""
+    try:
+        inputs = [given for given, _ in _cases_of(_parsed(cell, reads_numbers=True))]
+    except UsageError:  # The caller reports it.
+        return
+    are_arguments = all(
+        isinstance(given, list | tuple) and not all(isinstance(each, str) for each in given) for given in inputs
+    )
+    are_calls = all(isinstance(given, str) and _CALL.fullmatch(given.strip()) for given in inputs)
+    require(
+        not (are_arguments or are_calls),
+        f"The input {inputs[0]!r:.80} looks like a function's. For lists of arguments, name the function in the column "
+        "`entry_point`. For calls, give a flat list of assertions. If it is standard input, give one mapping of "
+        "`inputs` and `outputs`.",
+    )
+
+
 def _stdio_tests(cases: list[tuple[Any, Any]]) -> StdioTests | None:
     if not cases:
         return None
@@ -174,7 +195,8 @@ def _function_name(value: Any) -> Any:
 def _call_tests(name: Any, cell: Any) -> FunctionTests | None:
     """Return tests that give a function's arguments and results. It may also be a method of a class `Solution`."""
     require(isinstance(name, str) and name.isidentifier(), f"`fn_name` is {name!r:.80}, which is no name.")
-    cases = _cases_of(_parsed(cell))
+    value = _parsed(cell)
+    cases = _cases_of(value)
     if not cases:
         return None
     require(
@@ -184,7 +206,7 @@ def _call_tests(name: Any, cell: Any) -> FunctionTests | None:
     )
     source = (
         "for _number, *_case in _referee.json_cases():\n"
-        f"    with _referee.test(_number, f'Test {{_number + 1}} of {name}'):\n"
+        f"    with _referee.test(_number, f'{name} with the arguments {{_case[0]!r:.300}}'):\n"
         f"        _referee.check_json_case({name} or Solution().{name}, *_case)"
     )
     return FunctionTests(
@@ -194,6 +216,7 @@ def _call_tests(name: Any, cell: Any) -> FunctionTests | None:
         alternatives=("Solution",),
         preamble=f"{_STARTER_IMPORTS}globals().pop({name!r}, None)",  # The library's `gcd` is not the program's.
         calls=_calls_as_json(cell),
+        may_wrap_results=bool(_function_name(value)),
     )
 
 

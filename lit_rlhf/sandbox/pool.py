@@ -23,7 +23,10 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 class SandboxPool:
     """Calls a sandbox's blocking or async methods. Any error of theirs becomes a `SandboxError`, and is logged once."""
 
-    def __init__(self, sandbox: RunsPrograms | None, max_concurrency: int | None) -> None:
+    def __init__(self, sandbox: RunsPrograms | None, max_concurrency: int | None, timeout: float | None = None) -> None:
+        if timeout is not None:
+            require(sandbox is None, "With a `sandbox`, set the `timeout` there.")
+            sandbox = Sandbox(timeout=timeout)
         if max_concurrency is not None:
             require_count("max_concurrency", max_concurrency)
         self.sandbox: Any = Sandbox() if sandbox is None else sandbox

@@ -56,7 +56,7 @@ class Program(Peer):
             self.shared_names = dict(vars(module))
             exec(code, vars(module))
             return {name: vars(module)[name] for name in names if name in vars(module)}
-        raise SyntaxError(str(errors[0]))
+        raise SyntaxError(f"{errors[0].msg}, in `{(errors[0].text or '').strip()}`")
 
     def _call(self, function: Callable, arguments: tuple, keywords: dict) -> tuple[object, dict, int | None]:
         """Return the result, the arguments that have changed by their position, and that of one which is the result."""
@@ -220,7 +220,7 @@ class Referee(Peer):
         may_be_wrapped = all(isinstance(output, list) and len(output) == 1 for output in calls["outputs"])
         for number, output in enumerate(calls["outputs"]):
             accepted = [output]
-            if may_be_wrapped:
+            if may_be_wrapped and self._job["may_wrap_results"]:
                 accepted += output
             yield number, calls["inputs"][number], accepted
 

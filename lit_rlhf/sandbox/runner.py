@@ -291,6 +291,7 @@ def _receive(selector: selectors.BaseSelector, received: dict[int, bytearray], t
 
 
 def _encoded(text: str) -> bytes:
+    require(isinstance(text, str), f"A program and its input are text, unlike a {type(text).__name__}.")
     return text.encode(errors="replace")
 
 

@@ -309,6 +309,7 @@ def _interpret(variables: dict) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     sys.path.append("")
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # A limit must not lose what was printed.
     interpreter = os.getpid()
     for number in range(1, sys.maxsize):
         cells.seek(0)

@@ -61,6 +61,8 @@ def test_the_code_is_found_in_any_usual_answer():
         f"```python\n{ADD}",
         f"{ADD}```\nThis adds two numbers.",
         f"<answer>{ADD}</answer>",
+        f"Sure!\n{ADD}\nExplanation:\n- It adds them.",
+        "```python\nimport operator\n```\nThen:\n```python\ndef add(a, b): return operator.add(a, b)\n```",
         f"from __future__ import annotations\n{ADD}\nif __name__ == '__main__':\n    print(add(input(), input()))",
         f"{ADD}\nimport os; os.write(1, b'\\xff' * 10**6)",
         'def add(a, b):\n    """Use:\n    ```python\n    add(1, 2)\n    ```\n    """\n    return a + b',
@@ -323,11 +325,11 @@ def test_a_timeout_or_a_crash_scores_0_and_the_first_failure_is_logged():
     scores, failures = graded(programs, CodeReward(Sandbox(timeout=0.5), partial_credit=True), tests=ADD_TESTS)
     assert scores == [0.0, 0.0, 2 / 3, 0.0, 0.0, 0.0]
     assert failures == [
-        "The program passed the limit on time.",
+        "The program exceeded the limit on time.",
         "The program ended before it had answered.",
         "assert add(0, 0) == 0\nThe program returned 1.",
         "assert add(1, 2) == 3\nThe program returned 0.5.",
-        "SyntaxError: invalid syntax (solution.py, line 1)",
+        "SyntaxError: invalid syntax, in `def add(a b): pass`",
         "NameError: The program does not define `add`.",
     ]
 
@@ -337,7 +339,14 @@ def test_a_timeout_or_a_crash_scores_0_and_the_first_failure_is_logged():
     [
         ({"answer": "3"}, "needs a column `tests`"),
         ({"tests": "assert add(1, 2) =="}, "not valid Python"),
-        ({"tests": "add(1, 2) == 3"}, "hold no assertion"),
+        ({"tests": "add(1, 2)"}, "hold no assertion"),
+        ({"tests": [ADD_TESTS[1], "add(1, 2) == 3"]}, "lacks its `assert`"),
+        ({"tests": "assert(add(1, 2) == 3, 'sum')"}, "asserts a tuple"),
+        ({"tests": "assert is_even(2) == true"}, "which in Python is `True`"),
+        ({"tests": [{"input": [1, 2], "output": 3}]}, "looks like a function's"),
+        ({"tests": '[{"input": [1, 2], "output": 3}]'}, "looks like a function's"),
+        ({"tests": [{"input": "add(1, 2)", "output": "3"}]}, "looks like a function's"),
+        ({"tests": [ADD_TESTS[:2]]}, "looks like a function's"),
         ({"tests": "assert 1 + 2 == 3"}, "use no function"),
         ({"test": CHECK}, "name that in the column `entry_point`"),
         ({"test": ADD + CHECK, "entry_point": "add"}, "The tests define `add`"),
@@ -384,3 +393,27 @@ def test_a_run_scores_humanevals_form_under_a_template():
     player = Player(lambda text: "```python\n    return a + b\n```")
     data = make_data([HUMANEVAL], prompts_per_round=1, template="Complete this:\n{prompt}")
     assert fit(make_agent(player, CodeReward()), data).metrics[0]["reward/mean"] == 1.0
+
+
+def test_only_the_form_of_apps_may_wrap_a_result_in_a_list():
+    programs = ["def evens(items): return items[1:2]", "def evens(items): return items[1]"]
+    assert graded(programs, tests=[{"input": [[1, 2, 3]], "output": [2]}], entry_point="evens")[0] == [1.0, 0.0]
+
+
+def test_a_failure_names_the_test():
+    assert graded(["def add(a, b): return 1 / 0"], test=UNITTEST)[1][0].startswith("TestAdd.test_sum\nZeroDivision")
+    failures = graded(["def f(items): pass"], tests=[{"input": [1, 2], "output": 3}], entry_point="f")[1]
+    assert failures[0].startswith("f with the arguments [1, 2]\nTypeError")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"timeout": 0.3},
+        {"sandbox": {"timeout": 0.3}},
+        {"sandbox": {"class_path": "lit_rlhf.environments.Sandbox", "init_args": {"timeout": 0.3}}},
+    ],
+)
+def test_a_config_sets_the_time_limit(settings):
+    reward = Reward({"class_path": "lit_rlhf.rewards.CodeReward", "init_args": settings})
+    assert graded([f"{ADD}import time; time.sleep(1)"], reward, tests=ADD_TESTS)[0] == [0.0]

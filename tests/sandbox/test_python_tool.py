@@ -48,11 +48,11 @@ def test_variables_and_files_last_for_one_episode(sandbox, options):
 
 
 def test_after_a_timeout_the_policy_is_told_and_gets_a_new_interpreter(sandbox):
-    sampler = says(python("x = 1"), python("print('so far', flush=True)\nwhile True: pass"), python("x"), "Done.")
-    sample = play(sampler, tools=[PythonTool(Sandbox(timeout=0.3))], tool_timeout=0.01, context=8192)
+    sampler = says(python("x = 1"), python("print('so far')\nwhile True: pass"), python("x"), "Done.")
+    sample = play(sampler, tools=[PythonTool(timeout=0.3)], tool_timeout=0.01, context=8192)
     first, second, third = replies(sample)
     assert first == "(no output)"
-    assert second == "Error: the interpreter passed the limit on time. Its variables and files are lost.\nso far"
+    assert second == "Error: the interpreter exceeded the limit on time. Its variables and files are lost.\nso far"
     assert third.endswith("NameError: name 'x' is not defined")
     assert (sample.turns.ended, sample.turns.timeouts) == ("answer", 1)
 
@@ -152,3 +152,8 @@ def test_the_sandbox_is_checked_before_anything_is_sampled():
     with pytest.raises(UsageError, match="not permitted"):
         play(sampler, tools=[PythonTool(NotPermitted())])
     assert not sampler.asked
+
+
+def test_a_traceback_outlasts_the_cut_of_a_long_output(sandbox):
+    sample = play(says(python("print('x' * 50_000); 1 / 0"), "Done."), tools=[PythonTool()], max_reply_chars=300)
+    assert "ZeroDivisionError" in replies(sample)[0]
