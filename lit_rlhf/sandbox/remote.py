@@ -47,7 +47,7 @@ def _contents_of(value: object) -> tuple[str | None, object]:
     """Return the items of a container that is not plain data, or else its class's name and its attributes."""
     for family, plain in ((list | collections.UserList, list), (Mapping, dict), (Set, set)):
         if isinstance(value, family):
-            return None, plain(value)  # type: ignore[call-overload]
+            return None, plain(value)
     return type(value).__name__, dict(getattr(value, "__dict__", {}))
 
 
