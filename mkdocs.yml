@@ -23,6 +23,7 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/maths.md
+      - tutorials/code.md
       - tutorials/own-reward.md
       - tutorials/agent.md
       - tutorials/own-agent.md
