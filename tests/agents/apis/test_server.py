@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from urllib.parse import urlparse
 
 import aiohttp
@@ -18,6 +18,7 @@ import httpx
 import psutil
 import pytest
 
+from lit_rlhf._patches import open_files
 from lit_rlhf.agents import server as server_module
 from lit_rlhf.agents.apis.exchange import EpisodeMemory, Fields
 from lit_rlhf.agents.apis.openai_responses import Response
@@ -224,6 +225,8 @@ def test_512_episodes_wait_at_once_on_one_thread_under_the_usual_limit_of_open_f
     threads_before = set(threading.enumerate())
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     monkeypatch.setattr(server_module, "_process_settings", server_module._ProcessSettings())
+    monkeypatch.setattr(open_files, "_users", [])  # The server of this file's other tests may still be open.
+    monkeypatch.setattr(open_files, "_undo", ExitStack())
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
         assert asyncio.run(run()) == [str(number) for number in range(episodes)]
