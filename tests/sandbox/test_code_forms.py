@@ -9,7 +9,7 @@ from lit_rlhf.environments import ProgramResult
 from lit_rlhf.rewards import CodeReward
 from tests.sandbox.test_code_reward import ADD, ADD_PROMPT, ADD_TESTS, HUMANEVAL, NODE, graded, score
 
-pytestmark = pytest.mark.usefixtures("sandbox")
+pytestmark = [pytest.mark.usefixtures("sandbox"), pytest.mark.lengthy]
 
 WRONG_ADD = "def add(a, b): return 0"
 EMPTIES = "def f(x):\n    x.clear()\n    return []"

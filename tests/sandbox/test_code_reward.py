@@ -11,7 +11,7 @@ from tests.environments.common import Player, make_agent
 from tests.reading.common import real
 from tests.runs import fit, make_data
 
-pytestmark = pytest.mark.usefixtures("sandbox")
+pytestmark = [pytest.mark.usefixtures("sandbox"), pytest.mark.lengthy]
 
 ADD = "def add(a, b):\n    return a + b\n"
 ADD_TESTS = ["assert add(1, 2) == 3", "assert add(0, 0) == 0", "assert abs(add(0.1, 0.2) - 0.3) < 1e-9"]

@@ -24,6 +24,8 @@ from lit_rlhf import UsageError
 from lit_rlhf.environments import ProgramResult, Sandbox, SandboxError
 from lit_rlhf.sandbox import bubblewrap, runner, warden
 
+pytestmark = pytest.mark.lengthy
+
 
 def printed(sandbox, program, stdin=""):
     result = sandbox.run(program, stdin)
