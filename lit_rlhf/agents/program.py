@@ -16,6 +16,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
+from lit_rlhf._patches.event_loop import LoopForClients
 from lit_rlhf.agents.episode import AgentEpisode
 from lit_rlhf.agents.limits import Traffic
 from lit_rlhf.core.concurrency import (
@@ -120,7 +121,7 @@ class _AgentLoop:
     _by_process: dict[int, "_AgentLoop"] = {}
 
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = LoopForClients()
         self.executor = _Executor(self.loop)
         self.loop.set_default_executor(self.executor)
         self.thread = PoolThread.take()

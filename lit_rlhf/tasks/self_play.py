@@ -29,14 +29,14 @@ class AgainstRandom(Rows[dict[str, int]]):
         ]
 
 
-def games_won(agent_results: Sequence[Outcome]) -> list[float]:
-    """Score the share of the policy's seats that won. Against a random player, that is 1 or 0."""
-    return [statistics.fmean(score > 0 for score in outcome.values()) for outcome in agent_results]
+def games_won(agent_results: Sequence[Outcome | None]) -> list[float]:
+    """Score the share of the policy's seats that won. Against a random player, that is 1 or 0. A stopped game is 0."""
+    return [statistics.fmean(score > 0 for score in outcome.values()) if outcome else 0.0 for outcome in agent_results]
 
 
-def invalid_moves(agent_results: Sequence[Outcome]) -> list[float]:
-    """Count the policy's moves that the game rejected."""
-    return [float(outcome.invalid_moves) for outcome in agent_results]
+def invalid_moves(agent_results: Sequence[Outcome | None]) -> list[float | None]:
+    """Count the policy's moves that the game rejected. A game that was stopped has no count."""
+    return [None if outcome is None else float(outcome.invalid_moves) for outcome in agent_results]
 
 
 class RandomGames(Rows[dict[str, Any]]):
