@@ -1,7 +1,6 @@
 """What an agent's result means for the score: it may be the score, hold one for each role, or be missing at a limit."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any, TypedDict
 
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.redaction import without_secrets
+from lit_rlhf.core.text import without_addresses
 from lit_rlhf.environments.command import AgentCommand
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.scorer import Scorer
@@ -164,9 +164,10 @@ def with_stopped_episodes_scored(
 ) -> tuple[list[list[Sample]], Reports]:
     """Return the groups with scores by which running into a limit does not pay, and the agent's reports until now."""
     samples = list(chain.from_iterable(groups))
+    own_worst = _worst_terms(_terms_of_answers(samples), scorer)
     reports = _with_reports_of(samples, earlier)
-    reports["worst_terms"] = _worst_terms([earlier["worst_terms"], *_terms_of_answers(samples)], scorer)
-    worst_of_round = reports["worst_terms"] | _worst_terms(_terms_of_answers(samples), scorer)
+    reports["worst_terms"] = _worst_terms([earlier["worst_terms"], own_worst], scorer)
+    worst_of_round = reports["worst_terms"] | own_worst
     scored = []
     for group in groups:
         worst = worst_of_round | _worst_terms(_terms_of_answers(group), scorer)
@@ -246,7 +247,7 @@ def described(result: object) -> str:
     """Return a result for the logs, without secrets, and without the addresses of objects, which vary."""
     with suppress(Exception):
         text = without_secrets(repr(result)[:_RESULT_CHARACTERS])
-        return re.sub(r" at 0x[0-9a-f]+", "", text).encode(errors="replace").decode()
+        return without_addresses(text).encode(errors="replace").decode()
     return type(result).__name__
 
 

@@ -191,6 +191,11 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
+def without_addresses(text: str) -> str:
+    """Return a text without the memory addresses that objects print, which differ from run to run."""
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
+
+
 def for_display(message: str, settings: Mapping[str, object] | None = None) -> str:
     """Return an error's message without secrets and escape codes. It may quote a request, or what a model wrote."""
     return printable_lines(without_secrets(message, settings))

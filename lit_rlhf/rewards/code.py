@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from lit_rlhf.core.concurrency import run_together
 from lit_rlhf.core.errors import require
+from lit_rlhf.core.text import without_addresses
 from lit_rlhf.rewards.calling import UNSCORABLE, Content, Unusable, split_reasoning, text_of
 from lit_rlhf.rewards.code_assertions import FunctionTests
 from lit_rlhf.rewards.code_tests import CODE_CONTESTS_COLUMNS, SETUP_COLUMNS, TEST_COLUMNS, StdioTests, Tests, tests_of
@@ -171,7 +172,7 @@ def _referee_source() -> str:
 
 def _for_the_log(failure: str) -> str:
     """Remove memory addresses, which differ between runs, and the lone surrogates that a file cannot hold."""
-    return re.sub(r" at 0x[0-9a-f]+", "", failure).encode(errors="backslashreplace").decode()
+    return without_addresses(failure).encode(errors="backslashreplace").decode()
 
 
 def _crash_of(result: ProgramResult) -> str:

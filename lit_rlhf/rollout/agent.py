@@ -143,7 +143,6 @@ class AgentRunner:
                 traffic=programs.traffic,
             )
             self._episode = episode
-            api_key = ""
             try:
                 with server.episode(episode.answer, episode.note_refusal) as api_key:
                     self.result = await programs.run(episode, self._arguments(server.base_url, api_key))
@@ -374,7 +373,7 @@ def _holds_key(value: object, api_key: str, levels: int = 3) -> bool:
         return value == api_key
     attributes = {}
     with suppress(AttributeError, TypeError):
-        attributes = dict(object.__getattribute__(value, "__dict__"))  # This runs none of the user's code.
+        attributes = object.__getattribute__(value, "__dict__")  # This runs none of the user's code.
     return levels > 0 and any(
         _holds_key(attributes[name], api_key, levels - 1) for name in _TOWARDS_A_KEY if name in attributes
     )

@@ -15,11 +15,7 @@ def examples(page):
 def definition(page, name):
     """A class of that page, without the runs around it."""
     tree = ast.parse("\n".join(examples(page)))
-    tree.body = [
-        node
-        for node in tree.body
-        if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef | ast.AsyncFunctionDef)
-    ]
+    tree.body = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef)]
     names = {"__name__": "manual"}
     exec(compile(tree, page, "exec"), names)
     return names[name]
