@@ -382,7 +382,7 @@ class OnPolicyModule(SamplingModule):
         return loss
 
     def vetoes_step(self) -> Veto:
-        return self._step_limits.veto(self.heartbeat.ranks.data_parallel)
+        return self._step_limits.veto(self.heartbeat.ranks)
 
     # Checkpoints
 

@@ -234,7 +234,7 @@ class Runtime(Callback):
             pl_module.log(name, mean, on_step=False, on_epoch=True, prog_bar=is_on_bar, metric_attribute="meters")
 
     def _collect_metrics(self, trainer: Trainer) -> dict[str, MeanMetric]:
-        return self._module.meters[trainer.training].collect(self._module.heartbeat.ranks.data_parallel)
+        return self._module.meters[trainer.training].collect(self._module.heartbeat.ranks)
 
     # Validation, testing and prediction
 

@@ -53,7 +53,7 @@ class StepGuard:
         """Decide whether to skip the optimizer step that is about to be made. This is a collective."""
         if is_accumulating(trainer):  # Under DeepSpeed, this hook follows every batch.
             return
-        ranks = module.heartbeat.ranks.data_parallel
+        ranks = module.heartbeat.ranks
         loss = ranks.sum(torch.as_tensor(self._loss)) / ranks.size
         self._loss = 0.0
         veto = module.vetoes_step()

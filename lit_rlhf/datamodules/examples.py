@@ -327,7 +327,7 @@ class ExampleDataModule(SourceDataModule, SteppedData):
                 module.loss_weights(step),
                 torch.arange(len(step)),
                 module.token_budget,
-                Ranks.of(trainer).data_parallel,
+                Ranks.of(trainer),
                 trainer.accumulate_grad_batches,
                 together=len(step) // len(step_examples),
             )

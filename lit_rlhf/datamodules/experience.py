@@ -104,7 +104,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         if rounds_over == self.rounds:
             self.experience = None
             self._ask_for_a_refill()
-        ranks = Ranks.of(trainer).data_parallel
+        ranks = Ranks.of(trainer)
         for index in range(steps_taken, self.steps_per_epoch()):
             step = self._completions_of_step(index, module.seed)
             policy_lag = trainer.global_step - step.policy_version
@@ -257,7 +257,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
     def _held_out_batch_size(self) -> int:
         if self.trainer is None:
             return HELD_OUT_PROMPTS_PER_DEVICE
-        return HELD_OUT_PROMPTS_PER_DEVICE * Ranks.of(self.trainer).data_parallel.size
+        return HELD_OUT_PROMPTS_PER_DEVICE * Ranks.of(self.trainer).size
 
     def _held_out_loader(self, stage: Literal["validate", "test", "predict"], options: str) -> Loader:
         """Return a loader that gives every rank all the prompts. The collector deals them out."""

@@ -36,32 +36,21 @@ _HELD_UP = 2  # The rank runs users' code or waits for it. This status only keep
 class Ranks:
     """A set of ranks, and the collectives among them. They cost nothing on one process.
 
-    `Ranks.of(trainer)` is the whole world, which stops and saves together. Code that deals out prompts or
-    micro-batches, or that sums over them, asks for `data_parallel`.
+    `Ranks.of(trainer)` is the whole world, which samples, stops and saves together.
 
     Attributes:
         rank: This process's place in the set.
         group: The process group of the set. None is the world.
-        data_parallel_group: The ranks that hold different data. None means all of them, as under every strategy so far.
     """
 
     rank: int = 0
     size: int = 1
     device: torch.device | str = "cpu"
     group: dist.ProcessGroup | None = field(default=None, kw_only=True)
-    data_parallel_group: dist.ProcessGroup | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
         return cls(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
-
-    @property
-    def data_parallel(self) -> "Ranks":
-        """The ranks that each get their own part of a round and of an optimizer step."""
-        group = self.data_parallel_group
-        if group is None:
-            return self
-        return Ranks(group.rank(), group.size(), self.device, group=group)
 
     def sum(self, values: Tensor) -> Tensor:
         """Return the sum over the ranks, on the host."""

@@ -379,7 +379,7 @@ class PolicyModule(LightningModule):
 
         The ranks share the micro-batches, and every rank gets all the results.
         """
-        ranks = self.heartbeat.ranks.data_parallel
+        ranks = self.heartbeat.ranks
         budget = self.token_budget
         if budget.layout != "padded":
             budget = replace(budget, tokens=_BUDGETS_WITHOUT_GRADIENTS * budget.tokens)

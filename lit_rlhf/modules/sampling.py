@@ -458,16 +458,14 @@ class SamplingModule(PolicyModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        states = self.heartbeat.ranks.data_parallel.gather(
-            self.collector.reward_state()
-        )  # Each rank scores its own samples.
+        states = self.heartbeat.ranks.gather(self.collector.reward_state())  # Each rank scores its own samples.
         lit_rlhf_part(checkpoint)["rewards"] = {"code": self.scorer.describe(), "states": states}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         states = lit_rlhf_part(checkpoint)["rewards"].get("states")
         if states:
-            self.scorer.load_state_dict(states[self.heartbeat.ranks.data_parallel.rank % len(states)])
+            self.scorer.load_state_dict(states[self.heartbeat.ranks.rank % len(states)])
 
 
 def sampling_module(module: LightningModule) -> SamplingModule:

@@ -69,7 +69,7 @@ class Dispatcher:
         wave_size = len(rollout.prompts)
         if self._tasks.has_environment:
             groups_per_rank = max(1, MOST_OPEN_ENVIRONMENTS // rollout.group_size)
-            wave_size = groups_per_rank * self._heartbeat.ranks.data_parallel.size
+            wave_size = groups_per_rank * self._heartbeat.ranks.size
             # Wait for earlier environments to close. That bounds how many are open, and keeps their code from drawing
             # global random numbers while a new `reset` has seeded those.
             self.wait_for_background(lambda local: local.closed)
@@ -118,7 +118,7 @@ class Dispatcher:
         self._wait_together(local, local.scored, local.closed)
         self._open_rollouts.remove(local)
         rollout = local.rollout
-        ranks = self._heartbeat.ranks.data_parallel
+        ranks = self._heartbeat.ranks
         groups, metrics = gather_groups(ranks, rollout.prompts, rollout.group_size, local.samples, local.reward_metrics)
         version = rollout.state.global_step
         if self._tasks.agent is None:

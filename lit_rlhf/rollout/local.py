@@ -72,7 +72,7 @@ class LocalRollout:
         self._tokenizer = networks.tokenizer
         self._tasks = tasks
         self._tool_runner = tool_runner
-        ranks = heartbeat.ranks.data_parallel
+        ranks = heartbeat.ranks
         self._agents: AgentRollout | None = None
         if tasks.agent is not None:
             self._agents = AgentRollout(tasks, networks, rollout.sampling.token_limit, heartbeat.ranks.device)

@@ -145,7 +145,7 @@ class _Connection:
         self.setup: ServerSetup | None = None
         self.routes: dict[int, StickyRoute] = {}
         self._is_first_rank = ranks.rank == 0
-        self._group_numbers = count(ranks.data_parallel.rank, ranks.data_parallel.size)  # As the prompts are dealt.
+        self._group_numbers = count(ranks.rank, ranks.size)  # As the prompts are dealt.
 
     def route_of(self, request: Request) -> StickyRoute:
         group = request.seeds[0] if request.group is None else request.group
