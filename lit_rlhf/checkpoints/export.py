@@ -34,7 +34,7 @@ from lit_rlhf.distributed.strategy import has_finite_weights, replicate
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import find_file
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.writing import write_replica
+from lit_rlhf.models.writing import stored_tensors, write_folder
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.types import Tokenizer
 
@@ -297,15 +297,11 @@ def _write_weights(trained: TrainedPolicy, folder: Path, options: ExportOptions)
         is_quantized = "quantization_config" in original_config or bool(nf4.parameter_shapes(replica))
         if base and lora.has_adapter(replica) and not is_quantized:
             base_model.restore_precision(replica, base, original_config)
-    write_replica(
-        replica,
-        folder,
-        trained.config,
-        base,
-        adapter=options.adapter,
-        dtype=options.dtype,
-        with_embeddings=trained.resized,
-    )
+    with stored_tensors(
+        replica, adapter=options.adapter, dtype=options.dtype, with_embeddings=trained.resized
+    ) as tensors:
+        write_folder(tensors, folder, trained.config, base)
+    trained = replace(trained, replica=tensors.outline)
     if is_full_model:
         _restore_from_base(trained, folder, options, original_config)
 

@@ -12,13 +12,12 @@ from torch import nn
 
 from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.core.concurrency import CallingThread
-from lit_rlhf.core.errors import memory_advice, require
+from lit_rlhf.core.errors import UsageError, memory_advice
 from lit_rlhf.distributed.ranks import Heartbeat
-from lit_rlhf.distributed.strategy import has_finite_weights, is_sharded, replicate, weights_digest
+from lit_rlhf.distributed.strategy import is_sharded, replicate, weights_digest
 from lit_rlhf.experience import Experience
-from lit_rlhf.models import lora
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.writing import merge_any_adapter, write_replica
+from lit_rlhf.models.writing import merge_any_adapter, stored_tensors, write_folder
 from lit_rlhf.types import Sampling
 
 T = TypeVar("T")
@@ -87,24 +86,19 @@ class Weights:
 
     def save(self, folder: str | Path, *, adapter: bool = False, dtype: str | None = None) -> None:
         """Have the first rank write the model, or its adapter alone. When this returns, the files are there."""
-        model = self.networks.policy.model
-        copy_dtype = None
-        if dtype and not lora.has_adapter(model):  # An adapter is merged first, and the sum is rounded.
-            copy_dtype = getattr(torch, dtype)
-        replica = None
-        if self.heartbeat.ranks.rank == 0:
-            replica = replicate(model, lambda weight: weight.to("cpu", copy_dtype), only_trained=adapter)
-        elif is_sharded(model):  # The other ranks take part in gathering each weight, and keep none.
-            replicate(model, lambda weight: torch.empty(0), only_trained=adapter)
-        with self.heartbeat.join(), quietly():
-            if replica is not None:
-                self._write(replica, Path(folder), adapter, dtype)
-
-    def _write(self, replica: Any, folder: Path, adapter: bool, dtype: str | None) -> None:
-        require(has_finite_weights(replica.parameters()), "Some weights are NaN or infinite, and were not sent.")
-        folder.mkdir(parents=True, exist_ok=True)
-        config = self.networks.policy.exported_config
-        write_replica(replica, folder, config, adapter=adapter, dtype=None if adapter else dtype)
+        policy = self.networks.policy
+        # The gathers end before `join` makes its own collectives, also on a rank that has failed.
+        with (
+            self.heartbeat.join(),
+            quietly(),
+            stored_tensors(policy.model, adapter=adapter, dtype=None if adapter else dtype) as tensors,
+        ):
+            if self.heartbeat.ranks.rank == 0:
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                try:
+                    write_folder(tensors, Path(folder), policy.exported_config)
+                except FloatingPointError as error:
+                    raise UsageError("Some weights are NaN or infinite, and were not sent.") from error
 
     @torch.no_grad()
     def logprobs(self, prompt: list[int], ids: list[int]) -> list[float]:
