@@ -73,6 +73,7 @@ class Experience:
         is_divisible: Whether the loss allows a completion's sequences to go to different micro-batches.
         actions_per_completion: With `is_divisible`, the round's mean number of sampled tokens in a completion.
         together: The pair size: each run of this many completions stays in one micro-batch.
+        context_parallel_size: The number of ranks that all hold these completions, and split each pass over them.
         abandoned: Whether the round was stopped early.
         policy_version: The optimizer steps that the weights had taken when they sampled the round.
         is_stale: Whether the learner has taken steps between those weights and the round's beginning.
@@ -90,6 +91,7 @@ class Experience:
     is_divisible: bool = False
     actions_per_completion: float = 0.0
     together: int = 1
+    context_parallel_size: int = 1
     abandoned: bool = False
     policy_version: int = 0
     is_stale: bool = False

@@ -20,6 +20,7 @@ from lightning.pytorch.core.saving import CHECKPOINT_PAST_HPARAMS_KEYS, _load_st
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.optim import Optimizer
 
 SplitBatch = Callable[[Any], Sequence[Any]]
@@ -125,6 +126,17 @@ class _MicroBatchClosure(Closure):
         if result.closure_loss is None:
             return result
         return ClosureResult(result.closure_loss / len(self._micro_batches), extra=result.extra)
+
+
+def tensor_parallel_size(strategy: ModelParallelStrategy) -> int | str:
+    """Return the strategy's `tensor_parallel_size`, which is "auto" unless it has been set."""
+    return strategy._tensor_parallel_size
+
+
+def use_only_data_parallelism(strategy: ModelParallelStrategy) -> None:
+    """Give the strategy's mesh a single dimension. By default, Lightning takes a node's devices as tensor-parallel."""
+    strategy._tensor_parallel_size = 1
+    strategy._data_parallel_size = strategy.num_nodes * strategy.num_processes
 
 
 def requeue_signal(trainer: Trainer) -> Signals | None:

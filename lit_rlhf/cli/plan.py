@@ -18,6 +18,7 @@ from lit_rlhf.memory.advice import explain_misfit, gigabytes
 from lit_rlhf.memory.plan import Plan, make_plan
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.sampling import SamplingModule
+from lit_rlhf.runtime.refusals import refuse_tensor_parallelism
 
 # A run that needs more than this share of the memory is reported as only just fitting.
 _TIGHT_SHARE = 0.9
@@ -29,6 +30,7 @@ def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardw
     """Print the plan, and exit with 1 if the run does not fit."""
     require_matching_data(module, data)
     require_fp32_weights(trainer)
+    refuse_tensor_parallelism(trainer)
     module.networks.without_weights = True
     module.trainer = trainer
     data.trainer = trainer

@@ -1,8 +1,8 @@
 """Optimizer steps: what a data module says about its place in a run, and how a step becomes each rank's batches.
 
 A step's completions are cut into micro-batches that fit a token budget and cost about the same. A slot holds the
-micro-batches that run at the same time, one on each rank. Every rank holds the whole step, so each computes the same
-slots without a collective.
+micro-batches that run at the same time, one on each rank or context-parallel group of ranks. Every rank holds the whole
+step, so each computes the same slots without a collective.
 """
 
 import heapq
@@ -43,6 +43,7 @@ class TokenBudget:
         layout: How the models read a group.
         attention_span: The context at which a token's attention costs as much as the rest of its pass.
         capacity: The most tokens that fit in memory, with gradient checkpointing if the models have it.
+        context_parallel_size: The number of neighbouring ranks that get the same micro-batch, and split its tokens.
     """
 
     tokens: int
@@ -51,6 +52,7 @@ class TokenBudget:
     layout: Layout = "shared"
     attention_span: float = math.inf
     capacity: float = math.inf
+    context_parallel_size: int = 1
 
     def cost_of(self, tokens: int, context: int) -> float:
         """Return the time that so many tokens take after `context` others, in tokens without attention."""
@@ -229,16 +231,19 @@ def step_batches(
 
     Args:
         weights: Each token's share of the step's loss.
-        ranks: The data-parallel ranks.
         together: The pair size: each run of this many rows stays in one micro-batch.
     """
+    data_parallel_size = ranks.size // budget.context_parallel_size
+    data_parallel_rank = ranks.rank // budget.context_parallel_size
     # Lightning averages over the batches of a step, and the strategy averages over the ranks.
-    step = step.replace(weights=weights * ranks.size * count)
+    step = step.replace(weights=weights * data_parallel_size * count)
     if step.is_divisible and step.contexts:
         step, rows = _divide_large_episodes(step, rows, budget)
-    slots, needs_checkpointing = arrange(step, rows, budget, ranks=ranks.size, fewest_slots=count, together=together)
+    slots, needs_checkpointing = arrange(
+        step, rows, budget, ranks=data_parallel_size, fewest_slots=count, together=together
+    )
     for index in range(count):
-        micro_batches = [slot[ranks.rank] for slot in slots[index::count]]
+        micro_batches = [slot[data_parallel_rank] for slot in slots[index::count]]
         own_rows = [row for micro_batch in micro_batches for row in micro_batch]
         if own_rows:
             part = step.select(torch.tensor(own_rows))
@@ -247,6 +252,7 @@ def step_batches(
         batch = Batch(**vars(part), filler=not own_rows)
         batch.micro_batch_sizes = tuple(map(len, micro_batches))
         batch.needs_checkpointing = needs_checkpointing
+        batch.context_parallel_size = budget.context_parallel_size
         yield batch
 
 

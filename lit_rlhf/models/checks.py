@@ -85,6 +85,7 @@ def verify_fast_path(network: Network, name: str, batch: Experience, ranks: Rank
 
     reason = check_despite_router_ties(check, network, ranks)
     network.fast = reason is None
+    network.why_fallback = reason
     if reason:
         rank_zero_info(f"The {name} uses the fallback, which is slower: {reason}.")
     elif may_fuse and any(fused_forward(module) for module in network.model.modules()):
@@ -274,8 +275,8 @@ def _varlen_mismatch(packing: Packing) -> str | None:
     shape = (1, 4, packing.ids.shape[1], 64)  # (batch, heads, tokens, features)
     for dtype, window in product(varlen.DTYPES, (None, 3)):
         inputs = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0)).to(packing.ids.device, dtype)
-        by_varlen = _output_and_gradients(packing.by_varlen.attend, inputs, window)
-        by_blocks = _output_and_gradients(packing.by_blocks.attend, inputs.float(), window)
+        by_varlen = output_and_gradients(packing.by_varlen.attend, inputs, window)
+        by_blocks = output_and_gradients(packing.by_blocks.attend, inputs.float(), window)
         for actual, expected in zip(by_varlen, by_blocks, strict=True):
             error = float((actual - expected).abs().max() / expected.abs().max())
             if not error <= _VARLEN_TOLERANCE:  # NaN fails too
@@ -283,7 +284,7 @@ def _varlen_mismatch(packing: Packing) -> str | None:
     return None
 
 
-def _output_and_gradients(attend: Callable[..., Tensor], inputs: Tensor, window: int | None) -> list[Tensor]:
+def output_and_gradients(attend: Callable[..., Tensor], inputs: Tensor, window: int | None) -> list[Tensor]:
     """Run attention forward and backward. `inputs` stacks a query, a key, a value and the output's gradient."""
     query, key, value, d_output = inputs
     key = key[:, :2]  # fewer heads than the query has, as in grouped-query attention

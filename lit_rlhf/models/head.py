@@ -113,7 +113,7 @@ def chunked_statistics(
 
     The logits take at most `budget` bytes, in forward and in backward. Only the start-up check passes `fused`.
     """
-    other, beta = _as_target(compared)
+    other, beta = as_target(compared)
     inputs, weight, bias, rule = in_working_dtype(distribution)
     assert weight is not None
     is_16_bit = weight.itemsize < _FP32_BYTES
@@ -143,7 +143,7 @@ def chunked_statistics(
 
 def dense_statistics(logits: Tensor, targets: Tensor, compared: Compared) -> tuple[Tensor, Tensor, Tensor]:
     """Return the results of `chunked_statistics` from all the (T, V) logits, with plain autograd."""
-    other, beta = _as_target(compared)
+    other, beta = as_target(compared)
     logprobs = logits.log_softmax(-1)
     probs = logprobs.exp()
     entropy = -(probs * logprobs).sum(-1)
@@ -197,7 +197,7 @@ def _log_mixture(logprobs: Tensor, other: Tensor, beta: float) -> Tensor:
     return torch.logaddexp(other + math.log(beta), logprobs + math.log1p(-beta))
 
 
-def _as_target(compared: Compared) -> Target:
+def as_target(compared: Compared) -> Target:
     if isinstance(compared, Target):
         return compared
     return Target(compared)

@@ -23,6 +23,7 @@ from lit_rlhf._patches.transformers import (
     use_training_kernels,
 )
 from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.context_parallel import context_ranks
 from lit_rlhf.distributed.strategy import gathered_dtype, is_sharded, replicate
 from lit_rlhf.experience import Experience
 from lit_rlhf.models.attention import is_checkpointing, run_trunk, set_checkpointing, supports_checkpointing
@@ -33,6 +34,7 @@ from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import Padded, pad
 from lit_rlhf.models.parts import routers
 from lit_rlhf.models.processor import Processor
+from lit_rlhf.models.split_packing import SplitPacking
 
 LONGROPE_LIMIT = (
     "A model with LongRoPE can train on {:,} tokens, its `original_max_position_embeddings`. Past that, a token's "
@@ -46,6 +48,7 @@ class Network(nn.Module):
     Attributes:
         model: The transformers model or the user's own module, whose code is unchanged.
         fast: Whether the start-up check has verified the fast path for this model.
+        why_fallback: The reason why that check failed, if it did.
         needs_eval_mode: Whether the model has noise in train mode that does not come from a dropout rate.
         has_experts: Whether the model is a mixture of experts.
         original_config: The model's config as it was given, for export.
@@ -55,6 +58,7 @@ class Network(nn.Module):
     """
 
     must_be_causal = True
+    why_fallback: str | None = None
     encoder: Encoder | None = None
     trains_tower_with: Processor | None = None
 
@@ -113,6 +117,8 @@ class Network(nn.Module):
             require(longest <= limit, f"A sequence has {longest:,} tokens. {LONGROPE_LIMIT.format(limit)}")
         if not self.fast:
             return None
+        if batch.context_parallel_size > 1:
+            return SplitPacking(batch, context_ranks(batch.context_parallel_size, batch.ids.device))
         return Packing(batch, batch.ids.device)
 
     def probe(self, batch: Experience, packing: Packing | None = None) -> Tensor:
@@ -190,6 +196,8 @@ class Network(nn.Module):
 
 def packed_hidden(model: nn.Module, packing: Packing) -> Tensor:
     """Run the fast path, and return the hidden states (T, H) from which the completions' tokens are predicted."""
+    if isinstance(packing, SplitPacking):
+        return packing.hidden_states(model).index_select(0, packing.predictors)
     hidden = run_trunk(model, packing.ids, packing.positions, packing, packing.splice)
     return hidden.squeeze(0).index_select(0, packing.predictors)
 

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lit_rlhf.distributed.context_parallel import join_parts, own_part
+from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.distributed.strategy import is_sharded
 from lit_rlhf.experience import Experience
 from lit_rlhf.models import lora
-from lit_rlhf.models.experts import Routing, routing_of, watching_routers
+from lit_rlhf.models.experts import RouterChoice, Routing, routing_of, watching_routers
 from lit_rlhf.models.head import (
     Compared,
     Distribution,
     LogitRule,
+    Target,
+    as_target,
     chunked_statistics,
     dense_statistics,
     in_working_dtype,
@@ -23,6 +27,7 @@ from lit_rlhf.models.network import Network, packed_hidden
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.padded import Padded, logits_and_hidden
 from lit_rlhf.models.routing import RoutedModel, Routers, packed_experts, padded_experts
+from lit_rlhf.models.split_packing import SplitPacking
 
 # What a pass returns. The first two are a `PolicyOutput`, and the next two a `Distribution`.
 _Result = Literal["statistics", "routed statistics", "distribution", "copied distribution", "hidden"]
@@ -111,12 +116,16 @@ class Policy(Network):
         inputs = self.prepare_inputs(model, batch, packing)
         if self.routers and batch.experts is not None and adapter == lora.TRAINED:
             experts = packed_experts(batch, inputs) if isinstance(inputs, Packing) else padded_experts(batch)
+            if isinstance(inputs, SplitPacking):
+                experts = own_part(experts, inputs.ranks)
             model = RoutedModel(model, self.routers, experts).model
         if result != "routed statistics":
             return self._run(model, inputs, batch, result, kl_to)
 
         with watching_routers(model) as (watched, choices):
             output = self._run(watched, inputs, batch, "statistics", kl_to)
+        if isinstance(inputs, SplitPacking):
+            choices = [_of_whole_row(choice, inputs) for choice in choices]
         predictors = inputs.predictors if isinstance(inputs, Packing) else inputs.predicts.flatten().nonzero()[:, 0]
         return output._replace(routing=routing_of(choices, predictors, batch))
 
@@ -137,6 +146,8 @@ class Policy(Network):
 
         def statistics(inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             distribution = Distribution(inputs, head.weight, head.bias, rule)
+            if isinstance(packing, SplitPacking):
+                return _split_statistics(distribution, batch.ids, kl_to, self.head_bytes, packing.ranks)
             return chunked_statistics(distribution, batch.ids, kl_to, self.head_bytes)
 
         def detached_distribution(inputs: Tensor) -> Distribution:
@@ -159,3 +170,21 @@ class Policy(Network):
             logprobs, entropy, kl = dense_statistics(logits / self.temperature, batch.ids, kl_to)
             return PolicyOutput(logprobs, entropy, kl, hidden)
         return Distribution(logits, None, None, LogitRule(temperature=self.temperature))
+
+
+def _split_statistics(
+    distribution: Distribution, targets: Tensor, compared: Compared, budget: int, ranks: Ranks
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the results of `chunked_statistics`, of which each rank computes an equal part."""
+    other, beta = as_target(compared)
+    if other is not None:
+        other = other._replace(inputs=own_part(other.inputs, ranks))
+    distribution = distribution._replace(inputs=own_part(distribution.inputs, ranks))
+    parts = chunked_statistics(distribution, own_part(targets, ranks), Target(other, beta), budget)
+    logprobs, entropy, kl = (join_parts(part, len(targets), ranks) for part in parts)
+    return logprobs, entropy, kl
+
+
+def _of_whole_row(choice: RouterChoice, packing: SplitPacking) -> RouterChoice:
+    """Return a router's choices for the tokens of all ranks, from those for this rank's tokens."""
+    return RouterChoice._make(join_parts(part, packing.length, packing.ranks) for part in choice)

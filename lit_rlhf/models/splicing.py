@@ -86,6 +86,17 @@ class Splice:
                 )
                 yield _ImageInPass(encoded, span, tokens)
 
+    def keep_only(self, tokens: Tensor) -> None:
+        """Reduce the pass to these tokens of a packed row. An image may lie among them only in part."""
+        slot_numbers = torch.full((self._shape.numel(),), -1, device=tokens.device)
+        slot_numbers[self._slots] = torch.arange(len(self._slots), device=tokens.device)
+        slot_numbers = slot_numbers[tokens]
+        self._shape = torch.Size((1, len(tokens)))
+        self._slots = (slot_numbers >= 0).nonzero()[:, 0]
+        self._features = self._features[:, slot_numbers[self._slots]]
+        if self._position_offsets is not None:
+            self._position_offsets = self._position_offsets[:, :, tokens]
+
     def into(self, model: Module) -> Module:
         """Return a view of a multimodal model whose text model is given these images."""
         text = text_model(model)

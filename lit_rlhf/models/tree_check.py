@@ -45,7 +45,8 @@ def verify_prefix_trees(networks: Mapping[str, Network], probe: Experience, rank
         reason = reason or check_despite_router_ties(check, network, ranks)
         network.fast = reason is None
         if reason:
-            rank_zero_info(f"The {name} uses the fallback, which is slower: on an episode with branches, {reason}.")
+            network.why_fallback = f"on an episode with branches, {reason}"
+            rank_zero_info(f"The {name} uses the fallback, which is slower: {network.why_fallback}.")
 
 
 def _tree_batch(probe: Experience) -> Experience:

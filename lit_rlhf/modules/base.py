@@ -4,6 +4,7 @@ Its methods follow the order of a run: loading the networks, set-up under a Trai
 checkpoints and export.
 """
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -36,6 +37,7 @@ from lit_rlhf.core.seeds import seeded
 from lit_rlhf.data.base import Example
 from lit_rlhf.data.prompts import end_of_turn
 from lit_rlhf.data.steps import TokenBudget, Workload, step_batches
+from lit_rlhf.distributed.context_parallel import context_ranks
 from lit_rlhf.distributed.hardware import Hardware
 from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from lit_rlhf.distributed.strategy import (
@@ -55,6 +57,7 @@ from lit_rlhf.memory.plan import Plan
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
+from lit_rlhf.models.split_check import require_splittable, verify_split_passes
 from lit_rlhf.models.tree_check import verify_prefix_trees
 from lit_rlhf.modules.exporting import export_policy
 from lit_rlhf.modules.loading import copy_fp32_buffers, load_module, record_hyperparameters, restore_buffers
@@ -63,7 +66,12 @@ from lit_rlhf.modules.options import PolicyOptions
 from lit_rlhf.modules.planning import describe_job, plan_job, require_room_to_load
 from lit_rlhf.runtime import averaging, loggers
 from lit_rlhf.runtime.guarded_io import describe_strategy
-from lit_rlhf.runtime.refusals import require_no_training_as_a_child, require_usable_parts
+from lit_rlhf.runtime.refusals import (
+    refuse_tensor_parallelism,
+    require_divisible_devices,
+    require_no_training_as_a_child,
+    require_usable_parts,
+)
 from lit_rlhf.runtime.resume import describe_trainer
 from lit_rlhf.runtime.run_folder import RunFolder
 
@@ -118,6 +126,8 @@ class PolicyModule(LightningModule):
         self.micro_batch_tokens = options["micro_batch_tokens"]
         if self.micro_batch_tokens is not None:
             require_count("micro_batch_tokens", self.micro_batch_tokens)
+        self.context_parallel_size = options["context_parallel_size"]
+        require_count("context_parallel_size", self.context_parallel_size)
 
         self._defaults = Defaults()
         self._optimization = Optimization(**options_of(Optimization, options))
@@ -160,6 +170,8 @@ class PolicyModule(LightningModule):
         try:
             with torch.inference_mode(False), seeded(self.seed, "new weights"):
                 self.build_networks()
+            if self.context_parallel_size > 1:
+                require_splittable(self.networks)
         except BaseException:
             self._built = False
             raise
@@ -231,6 +243,7 @@ class PolicyModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         require_usable_parts(self.trainer, self)
+        refuse_tensor_parallelism(self.trainer)
         loggers.prepare_wandb(self.trainer)
         loggers.adapt(self.trainer)
         averaging.adapt(self.trainer, self)
@@ -277,6 +290,12 @@ class PolicyModule(LightningModule):
             "ZeRO-3 and FSDP2 cannot shard the 4-bit weights of `quantization`. Use DDP, or ZeRO stage 1 or 2.",
         )
         require_shardable_optimizer(optimizer_class(self._optimization.optimizer), self.trainer)
+        require_divisible_devices(self.trainer, self.context_parallel_size)
+
+    @property
+    def ranks_per_micro_batch(self) -> int:
+        """The `context_parallel_size` in use. Outside `fit`, it is lowered to what the devices allow."""
+        return math.gcd(self.context_parallel_size, self.heartbeat.ranks.size)
 
     def _preview_checkpoint(self) -> None:
         """Read what the data and the optimizer need from the incoming checkpoint, before Lightning loads it."""
@@ -309,7 +328,7 @@ class PolicyModule(LightningModule):
         """How many tokens a micro-batch may hold."""
         if self.memory_plan is None:
             return TokenBudget(self.micro_batch_tokens or _TOKENS_WITHOUT_A_TRAINER)
-        return self.memory_plan.budget
+        return replace(self.memory_plan.budget, context_parallel_size=self.ranks_per_micro_batch)
 
     def detach(self) -> None:
         """Let go of the Trainer that is ending. After this, a rank may call `generate` by itself."""
@@ -340,6 +359,10 @@ class PolicyModule(LightningModule):
             self.networks.verify_fast_paths(ranks, expects_images=self.expects_images)
             if self.expects_branches:
                 verify_prefix_trees(self.networks.by_name(), self.networks.probe_batch().to(ranks.device), ranks)
+            if self.ranks_per_micro_batch > 1:
+                probe = self.networks.probe_batch().to(ranks.device)
+                group = context_ranks(self.ranks_per_micro_batch, probe.ids.device)
+                verify_split_passes(self.networks.by_name(), probe, group, ranks)
 
     @property
     def expects_branches(self) -> bool:
@@ -387,6 +410,7 @@ class PolicyModule(LightningModule):
         indexed = experience.replace(places=torch.arange(num_tokens))
         all_rows = torch.arange(len(experience))
         (rank_batch,) = step_batches(indexed, torch.zeros(num_tokens), all_rows, budget, ranks)
+        is_first_of_group = ranks.rank % budget.context_parallel_size == 0  # The others get the same results.
 
         totals: dict[str, Tensor] = {}
         for batch in rank_batch.micro_batches():
@@ -396,7 +420,7 @@ class PolicyModule(LightningModule):
             for name, values in results.items():
                 if name not in totals:
                     totals[name] = torch.zeros(num_tokens)
-                if not batch.filler:
+                if is_first_of_group and not batch.filler:
                     totals[name][batch.places] = values.float().cpu()
         return experience.replace(**{name: ranks.sum(total) for name, total in totals.items()})
 

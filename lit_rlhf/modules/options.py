@@ -40,6 +40,8 @@ class ModuleOptions(TypedDict, total=False):
     Memory options:
         micro_batch_tokens: The most tokens in one forward and backward pass. It changes memory and time only. By
             default it follows from the model, the precision, the strategy and the device's total memory.
+        context_parallel_size: Split each micro-batch's tokens over this many devices, for sequences that are too long
+            for one. It must divide the number of devices, and changes memory and time only.
         gradient_checkpointing: Always recompute each layer in backward, to save memory. Otherwise that happens only
             in a step that has a sequence which does not fit without it, or which exceeds your `micro_batch_tokens`.
         fast_path: Use the packed pass and the grouped sampler wherever a start-up check finds that they match the
@@ -62,6 +64,7 @@ class ModuleOptions(TypedDict, total=False):
     lr_scheduler: Annotated[LRSchedulerCallable | None, Default(None)]
 
     micro_batch_tokens: Annotated[int | None, Default(None)]
+    context_parallel_size: Annotated[int, Default(1)]
     gradient_checkpointing: Annotated[bool, Default(False)]
     fast_path: Annotated[bool, Default(True)]
     head_bytes: Annotated[int, Default(2**30)]

@@ -1,8 +1,9 @@
 """Refuses the parts of Lightning that cannot work with our modules, each with the reason."""
 
 from lightning.pytorch import LightningModule, Trainer, callbacks
-from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
+from lit_rlhf._patches.lightning import tensor_parallel_size, use_only_data_parallelism
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.data.steps import SteppedData, stepped_data
 
@@ -46,6 +47,30 @@ def require_usable_parts(trainer: Trainer, module: LightningModule) -> None:
     require(
         "optimizer" not in getattr(module.configure_optimizers, "keywords", ()),
         "A top-level `optimizer` would lose parameter groups and offload: move it to `model.init_args.optimizer`.",
+    )
+
+
+def refuse_tensor_parallelism(trainer: Trainer) -> None:
+    """Refuse a `tensor_parallel_size` above 1, and set "auto" to 1. Call it before the strategy builds its mesh."""
+    strategy = trainer.strategy
+    if not isinstance(strategy, ModelParallelStrategy):
+        return
+    size = tensor_parallel_size(strategy)
+    require(
+        size in ("auto", 1),
+        f"`tensor_parallel_size` is {size}, but tensor parallelism is not supported. Leave it unset: FSDP2 shards the "
+        "weights over all devices. To split long sequences over devices, set the module's `context_parallel_size`.",
+    )
+    use_only_data_parallelism(strategy)
+
+
+def require_divisible_devices(trainer: Trainer, context_parallel_size: int) -> None:
+    """Refuse to train on devices that do not form whole context-parallel groups. An evaluation uses smaller groups."""
+    devices = trainer.num_nodes * trainer.num_devices
+    require(
+        devices % context_parallel_size == 0 or trainer.state.fn in ("validate", "test", "predict"),
+        f"`context_parallel_size` is {context_parallel_size}, which does not divide the Trainer's {devices} device(s). "
+        "Change it, or the Trainer's `devices`.",
     )
 
 

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_rlhf._patches import lightning as patches
 from lit_rlhf.modules.loading import record_hyperparameters
@@ -192,3 +193,13 @@ def test_arguments_that_a_subclass_passes_on_by_position_get_their_names():
             super().__init__(*args)
 
     assert Passing(3).hparams == {"width": 3, "depth": 2}
+
+
+def test_the_sizes_of_a_model_parallel_strategy_can_be_read_and_set():
+    assert patches.tensor_parallel_size(ModelParallelStrategy(tensor_parallel_size=4)) == 4
+    strategy = make_trainer(strategy=ModelParallelStrategy(), devices=2, num_nodes=3).strategy
+    assert patches.tensor_parallel_size(strategy) == "auto"
+    attributes = set(vars(strategy))
+    patches.use_only_data_parallelism(strategy)
+    assert set(vars(strategy)) == attributes
+    assert (strategy._data_parallel_size, strategy._tensor_parallel_size) == (6, 1)
