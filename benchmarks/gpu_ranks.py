@@ -39,9 +39,13 @@ def zero(part: Part) -> None:
 
 
 def two_ranks(part: Part) -> None:
-    """Train with DDP on two ranks that share the device. NCCL refuses that, so they talk over gloo."""
+    """Train with DDP on two ranks that share the device. NCCL refuses that, so they talk over gloo.
+
+    They first take different micro-batches, and then split the tokens of each.
+    """
     device = torch.device("cuda", 0) if part.card.is_gpu else torch.device("cpu")
-    _compare(part, {"ddp": partial(DDPStrategy, parallel_devices=[device] * 2, process_group_backend="gloo")})
+    ddp = partial(DDPStrategy, parallel_devices=[device] * 2, process_group_backend="gloo")
+    _compare(part, {"ddp": ddp, "context_parallel": ddp})
 
 
 def _compare(part: Part, makers: dict[str, Callable[[], object]]) -> None:
@@ -52,12 +56,13 @@ def _compare(part: Part, makers: dict[str, Callable[[], object]]) -> None:
     _tiny_run(part, "auto", part.card.precision, watch)
     limit = GAP_PER_ROUNDING * watch.rounding
     for name, make_strategy in makers.items():
+        split = 2 if name == "context_parallel" else 1
         try:
             with forced_collectives() as counts:
                 os.environ.update(environment)
-                weights, _ = _tiny_run(part, make_strategy(), "32-true")
+                weights, _ = _tiny_run(part, make_strategy(), "32-true", context_parallel_size=split)
                 os.environ.update(environment)
-                _, gap = _tiny_run(part, make_strategy(), part.card.precision)
+                _, gap = _tiny_run(part, make_strategy(), part.card.precision, context_parallel_size=split)
         except Exception as error:
             traceback.print_exc()
             part.add_line("failed", f"{name}: {error!r}"[:500])
@@ -72,9 +77,11 @@ def _compare(part: Part, makers: dict[str, Callable[[], object]]) -> None:
         part.require(all(counts[collective] for collective in _COLLECTIVES), f"{name}: our collectives were skipped.")
 
 
-def _tiny_run(part: Part, strategy: object, precision: str, *callbacks: Watch) -> tuple[dict, float]:
+def _tiny_run(
+    part: Part, strategy: object, precision: str, *callbacks: Watch, context_parallel_size: int = 1
+) -> tuple[dict, float]:
     """Train and validate a tiny model. Return its weights, and the sampler gap of its last round."""
-    module = make_module(optimizer=sgd)
+    module = make_module(optimizer=sgd, context_parallel_size=context_parallel_size)
     data = make_data(val_prompts=PROMPTS[:2])
     options = {"strategy": strategy, "max_epochs": 2, "accumulate_grad_batches": 2, "callbacks": list(callbacks)}
     trainer = make_trainer(part.card, precision, check_val_every_n_epoch=2, **options)

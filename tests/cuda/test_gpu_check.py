@@ -51,7 +51,7 @@ def test_every_part_passes_and_reports_its_figures(tmp_path):
     assert report["learning"]["first_reward"] < 0.25 and report["learning"]["last_reward"] >= 0.8
     assert report["fp16"]["precision"] == "16-mixed" and report["tests"]["skipped"] > 50
     assert report["experts"]["paths"]["routing_replay"]
-    assert report["two_ranks"]["ddp"]["ranks"] == 2
+    assert report["two_ranks"]["ddp"]["ranks"] == report["two_ranks"]["context_parallel"]["ranks"] == 2
     for part, name in [("strategies", "ddp"), ("strategies", "fsdp2"), ("zero", "zero1"), ("zero", "zero3")]:
         assert report[part][name]["ranks"] == 1 and report[part][name]["our_collectives"]["all_reduce"] > 10
     for name in SCENARIOS + ROUNDS:
