@@ -101,7 +101,12 @@ class StoredTensors:
         self.layout = dict(self._converted(named))
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return self._converted(self._weights())
+        return self._converted(self._weights(set(self._state)))
+
+    def only(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors with these names in `layout`. The other weights are neither copied nor merged."""
+        needed = {name for name in self._state if not names.isdisjoint(self._stored_names(name))}
+        return (named for named in self._converted(self._weights(needed)) if named[0] in names)
 
     def skip_the_rest(self) -> None:
         """Take part in gathering the weights that this rank has not read, and keep none."""
@@ -109,12 +114,21 @@ class StoredTensors:
             for weight in self._pending.popleft().inputs:
                 full_tensor(self._sources.get(weight, weight))
 
-    def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the merged and rounded weights, under the names that they have in memory."""
+    def _stored_names(self, name: str) -> Iterable[str]:
+        """Return the names of the stored tensors that this weight goes into, or is converted together with."""
+        if name not in self._groups:
+            return [self._new_names[name]]
+        return as_stored(self.outline, {member: _meta(self._state[member]) for member in self._groups[name]})
+
+    def _weights(self, needed: set[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the needed weights, merged and rounded, under the names that they have in memory."""
         while self._pending:
             part = self._pending.popleft()
             # A part's collectives all come first, so that no error can fall between them.
             values = {weight: full_tensor(self._sources.get(weight, weight)) for weight in part.inputs}
+            if needed.isdisjoint(name for like in part.outputs.values() for name in self._names.get(like, ())):
+                del values
+                continue
             results = _results(part, values)
             del values
             for key, like in part.outputs.items():

@@ -52,6 +52,17 @@ def test_each_family_is_stored_as_transformers_stores_it(family, tmp_path):
         model = load_as_named(found)
 
 
+def test_each_of_three_readers_gets_its_own_tensors_also_of_those_that_are_converted():
+    model = make_family("qwen3_moe")
+    with stored_tensors(model) as tensors:
+        expected = dict(tensors)
+    for reader in range(3):
+        names = list(expected)[reader::3]
+        with stored_tensors(model) as tensors:
+            found = dict(tensors.only(set(names)))
+        torch.testing.assert_close(found, {name: expected[name] for name in names}, rtol=0, atol=0)
+
+
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 ADAPTERS = {
     "plain": ("llama", {"target_modules": "all-linear"}),
