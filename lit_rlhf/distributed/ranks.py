@@ -147,6 +147,11 @@ class Heartbeat:
         self.signal = number
         self._abandon_user_code_on_signal()
 
+    @property
+    def must_stop(self) -> bool:
+        """Whether this rank has got a signal that the next `sync` will raise on all ranks."""
+        return bool(self.signal) and not self._holds_signals
+
     @contextmanager
     def user_code(self) -> Iterator[None]:
         """Surround a call of a reward or a sampler on the Trainer's thread, so that a stop need not wait for it."""
@@ -176,7 +181,7 @@ class Heartbeat:
             self._pending = last_sent.result()
 
     def _abandon_user_code_on_signal(self) -> None:
-        if self.signal and self._is_in_user_code and not self._holds_signals:
+        if self.must_stop and self._is_in_user_code:
             raise CallAbandoned(self.user_code)
 
     def on_forward(self, finished: int, total: int) -> None:
