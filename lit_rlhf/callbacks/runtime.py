@@ -34,7 +34,8 @@ from lit_rlhf.callbacks.step_guard import StepGuard
 from lit_rlhf.core.errors import UsageError, advise_on_memory
 from lit_rlhf.datamodules.examples import ExampleDataModule
 from lit_rlhf.datamodules.experience import ExperienceDataModule
-from lit_rlhf.distributed.ranks import Interrupted
+from lit_rlhf.distributed.hosts import HostWatch
+from lit_rlhf.distributed.ranks import Interrupted, Ranks
 from lit_rlhf.distributed.strategy import (
     configured_strategy,
     require_fp32_weights,
@@ -46,7 +47,7 @@ from lit_rlhf.memory.plan import Plan
 from lit_rlhf.models.packing import WITHOUT_CUDNN
 from lit_rlhf.models.parts import is_recurrent_layer, readers_of_weights
 from lit_rlhf.modules.base import PolicyModule
-from lit_rlhf.runtime import averaging, loggers
+from lit_rlhf.runtime import agreement, averaging, loggers
 from lit_rlhf.runtime.autosave import Autosave, SaveOnSignal
 from lit_rlhf.runtime.guarded_io import GuardedIO
 from lit_rlhf.runtime.refusals import require_whole_epochs
@@ -79,6 +80,7 @@ class Runtime(Callback):
         self._guard = StepGuard()
         self._heap = Heap()
         self._autosave = Autosave()
+        self._host_watch: HostWatch | None = None
         self._wandb_id: str | None = None
         self._batch_started_at = 0.0
         self._train_seconds = 0.0
@@ -101,15 +103,23 @@ class Runtime(Callback):
         if stage == "fit":
             require_fp32_weights(trainer)
         _patch_for_this_run(trainer)
+        self._watch_hosts(trainer)
         folder = RunFolder.of(trainer)
         if stage == "fit":
             folder.claim()
+            agreement.require_shared_folders(trainer)
+        agreement.require_same_checkpoint(trainer)
         self._module.attach()
         averaging.set_up(trainer, pl_module, stage)
         if stage in ("validate", "test") and not requested_checkpoint() and not self._module.run_metadata.step:
             _report_untrained(folder)
         self._set_up_data(trainer, pl_module, stage)
         self._wandb_id = loggers.wandb_id(trainer)
+
+    def _watch_hosts(self, trainer: Trainer) -> None:
+        environment = getattr(trainer.strategy, "cluster_environment", None)
+        if trainer.num_nodes > 1 and environment:
+            self._host_watch = HostWatch(Ranks.of(trainer), environment.main_address)
 
     def _set_up_data(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Have our data module read its data, and have the module plan its memory for it."""
@@ -120,6 +130,7 @@ class Runtime(Callback):
         data.attach(module)
         self._module.prompt_format = data.format_settings()
         if stage == "fit":
+            agreement.require_same_data(trainer, data)
             self._resume.preview(data)
             require_whole_epochs(trainer, data)
             if not data.has_validation():
@@ -264,6 +275,7 @@ class Runtime(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Undo all that the run changed. It may be called twice, and after an error that came before `setup`."""
         try:
+            self._stop_watching_hosts()
             self._signals.uninstall()
             RunFolder.of(trainer).release()
         finally:
@@ -280,12 +292,19 @@ class Runtime(Callback):
                 self._signals.uninstall()  # Ctrl-C can then end a save that hangs.
                 self._autosave.after_error(trainer, cast(PolicyModule, pl_module).heartbeat, exception)
         finally:
+            if not isinstance(exception, Interrupted):
+                self._stop_watching_hosts(exception)
             self.teardown(trainer, pl_module, "")
         if isinstance(exception, SIGTERMException):  # Lightning gives it the exit code 0.
             exception.code = 128 + signal.SIGTERM
         advise_on_memory(exception, _memory_advice(trainer))
         if not isinstance(exception, Interrupted):
             _kill_other_ranks_at_exit(trainer)
+
+    def _stop_watching_hosts(self, error: BaseException | None = None) -> None:
+        if self._host_watch:
+            self._host_watch.stop(error)
+            self._host_watch = None
 
 
 class Heap:

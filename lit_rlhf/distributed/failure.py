@@ -8,6 +8,7 @@ from enum import Enum
 import torch.distributed as dist
 
 from lit_rlhf._patches.torch import collectives_begun, shared_store
+from lit_rlhf.distributed.hosts import postponing_exit
 from lit_rlhf.distributed.ranks import Ranks
 
 SECONDS_TO_MEET = 10.0
@@ -38,11 +39,16 @@ def after_failure(ranks: Ranks, name: str, state: object) -> Iterator[Role]:
         store = dist.PrefixStore(f"lit_rlhf/failure/{name}", shared_store())
         role = _agree_on_role(store, ranks, repr((state, collectives_begun())))
         if role is Role.WAIT:
-            _wait_for(store, ["saved"], _SECONDS_TO_SAVE)
-    try:
+            with postponing_exit():
+                _wait_for(store, ["saved"], _SECONDS_TO_SAVE)
+    if role is not Role.ALONE:
         yield role
+        return
+    try:
+        with postponing_exit():
+            yield role
     finally:
-        if store is not None and role is Role.ALONE:
+        if store is not None:
             with suppress(RuntimeError):
                 store.set("saved", "")
 
