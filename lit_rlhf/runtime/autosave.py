@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
@@ -129,7 +130,10 @@ class SaveOnSignal:
         save_and_report(trainer, f"by {interrupt.signal.name}")
         lightnings_handler = self._earlier_handlers.get(interrupt.signal)
         if interrupt.signal == requeue_signal(trainer) and callable(lightnings_handler):
-            lightnings_handler(interrupt.signal, None)  # It requeues the job, which is safe now.
+            with ExitStack() as patches:
+                if RunFolder.of(trainer).resumes_from_last:  # Lightning's own copy would take as long again, unused.
+                    patches.enter_context(patch.object(trainer, "save_checkpoint"))
+                lightnings_handler(interrupt.signal, None)  # It requeues the job, which is safe now.
         if not trainer.is_global_zero:
             interrupt.code = 0  # Otherwise the launcher would kill rank 0 while that closes its loggers.
 

@@ -181,6 +181,11 @@ class RunFolder:
         return not all(_is_switched_off(callback) for callback in self._trainer.checkpoint_callbacks)
 
     @property
+    def resumes_from_last(self) -> bool:
+        """Whether the same command, started again, goes on from the last checkpoint that this run saves."""
+        return self.saves and self._requested_name == "last"
+
+    @property
     def keeper_of_last(self) -> ModelCheckpoint | None:
         """The saver that keeps a `last.ckpt` that can be resumed, if there is one."""
         resumable = [saver for saver in savers(self._trainer) if not saver.save_weights_only]

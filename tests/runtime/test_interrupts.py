@@ -77,25 +77,24 @@ def test_a_signal_on_one_rank_saves_both_at_an_optimizer_step(base, tmp_path, st
     assert files.read(tmp_path / "last.ckpt")["global_step"] == 4  # the end of a run is saved too
 
 
-def under_slurm(base, folder):
+def under_slurm(base, folder, ckpt_path):
     rank = os.environ.pop("LOCAL_RANK")
     os.environ.update(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_JOB_NAME="job", SLURM_JOB_ID="77")
     os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", PATH=f"{folder}:{os.environ['PATH']}")
-    return saving(base, "ddp", folder, SignalOnRankOne(signal.SIGUSR1, "accumulation"), default_root_dir=folder)
+    signal_on_rank_one = SignalOnRankOne(signal.SIGUSR1, "accumulation")
+    return saving(base, "ddp", folder, signal_on_rank_one, default_root_dir=folder, ckpt_path=ckpt_path)
 
 
-def test_under_slurm_the_job_is_requeued_after_the_save(base, tmp_path):
+@pytest.mark.parametrize(("ckpt_path", "saved"), [(None, ["hpc_ckpt_1", "last"]), ("last", ["last"])])
+def test_under_slurm_the_job_is_requeued_after_the_save(base, tmp_path, ckpt_path, saved):
+    """Without a `ckpt_path`, Lightning resumes from a copy of its own."""
     scontrol = tmp_path / "scontrol"
     scontrol.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/called\n')
     scontrol.chmod(0o755)
-    outcomes = Job(under_slurm, 2, base, tmp_path).outcomes()
+    outcomes = Job(under_slurm, 2, base, tmp_path, ckpt_path).outcomes()
     assert [kind for kind, _ in outcomes] == ["Interrupted"] * 2, outcomes
     assert (tmp_path / "called").read_text() == "requeue 77\n"
-    assert (
-        files.read(tmp_path / "last.ckpt")["global_step"]
-        == files.read(tmp_path / "hpc_ckpt_1.ckpt")["global_step"]
-        == 3
-    )
+    assert {path.stem: files.read(path)["global_step"] for path in tmp_path.glob("*.ckpt")} == dict.fromkeys(saved, 3)
 
 
 def wait_for(condition, job, interval=0.0005):
