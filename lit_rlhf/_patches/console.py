@@ -26,6 +26,8 @@ def quiet_console() -> Iterator[None]:
         undo.enter_context(warnings.catch_warnings())
         # Lightning's data loaders cause this deprecation warning in torch.
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
+        # ZeRO-3 calls two collectives by their old names, which would print several lines in every step.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprec")
         yield
 
 

@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
@@ -35,6 +36,12 @@ def test_a_warning_is_one_line_and_lightnings_loaders_give_none():
         assert warnings.formatwarning("Mind this.", UserWarning, "file.py", 1) == "Warning: Mind this.\n"
         CombinedLoader([1, 2])
     assert warnings.formatwarning is before
+
+
+@pytest.mark.parametrize("name", ["all_gather_into_tensor", "reduce_scatter_tensor"])
+def test_the_collectives_that_zero3_calls_give_no_warning(name):
+    with warnings.catch_warnings(action="error"), quiet_console(), pytest.raises(TypeError, match="missing"):
+        getattr(torch.distributed, name)()  # The warning would come before the arguments are checked.
 
 
 @pytest.mark.parametrize(("ignored", "shown"), [(False, 2), (True, 0)])
