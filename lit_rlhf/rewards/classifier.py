@@ -21,6 +21,9 @@ from lit_rlhf.rewards.classifier_input import ClassifierInput, Encoding, check_t
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
+# Long texts get smaller batches, because the mask that hides their padding grows with the square of their length.
+MAX_BATCH_TOKENS = 16_384
+
 
 @dataclass
 class ClassifierSettings:
@@ -105,8 +108,15 @@ class Classifier:
         if not self._can_pad:
             groups = [list(group) for _, group in itertools.groupby(order, key=length)]
         for group in groups:
-            for start in range(0, len(group), self.batch_size):
-                yield group[start : start + self.batch_size]
+            batch: list[int] = []
+            for index in group:
+                padded_tokens = (len(batch) + 1) * length(index)
+                if batch and (len(batch) == self.batch_size or padded_tokens > MAX_BATCH_TOKENS):
+                    yield batch
+                    batch = []
+                batch.append(index)
+            if batch:
+                yield batch
 
     def _padding_changes_nothing(self) -> bool:
         """Compare a text's logits with and without padding. Some models ignore the mask, or pool the last column."""
