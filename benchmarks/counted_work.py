@@ -294,7 +294,7 @@ def count_update(model: Model, *, fused: bool, tokens: int | None = None) -> Cou
     packing = Packing(batch, torch.device("cpu"))
     attention = packing.by_varlen
     count = Count(packing.ids.shape[1])
-    count.planned_bytes = count.tokens * footprint.bytes_per_token(job, checkpointing=False)
+    count.planned_bytes = count.tokens * footprint.bytes_per_token(job, "none")
     counter = Counter(count, batch, module)
     heads = {(DEVICE, torch.bfloat16): FusedHead.apply} if fused else {}
     saved: dict[int, Any] = {}

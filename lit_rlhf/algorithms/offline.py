@@ -100,7 +100,8 @@ class OfflineModule(PolicyModule):
     def _evaluate(self, batch: Batch, batch_idx: int) -> None:
         self._held_out_source = batch.source
         for micro_batch in batch.micro_batches():
-            self.training_step(micro_batch, batch_idx)
+            with self.saving_memory(micro_batch):
+                self.training_step(micro_batch, batch_idx)
 
 
 @with_options

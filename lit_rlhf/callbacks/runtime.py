@@ -46,6 +46,7 @@ from lit_rlhf.experience import Batch
 from lit_rlhf.memory.plan import Plan
 from lit_rlhf.models.packing import WITHOUT_CUDNN
 from lit_rlhf.models.parts import is_recurrent_layer, readers_of_weights
+from lit_rlhf.models.tiles import tileable_mlps
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime import agreement, averaging, loggers
 from lit_rlhf.runtime.autosave import Autosave, SaveOnSignal
@@ -155,7 +156,9 @@ class Runtime(Callback):
         if zero_stage(trainer) == 3:
             # Ranks call the submodules of a recurrent layer unequally often, so those cannot be gathered one by one.
             recurrent_layers = [module for module in pl_module.modules() if is_recurrent_layer(module)]
-            for module in recurrent_layers + readers_of_weights(pl_module, besides=recurrent_layers):
+            # The same holds for an MLP that works in tiles.
+            mlps = [mlp for each in self._module.networks.by_name().values() for mlp in tileable_mlps(each.model)]
+            for module in recurrent_layers + mlps + readers_of_weights(pl_module, besides=recurrent_layers):
                 gather_as_one(module)
         self._signals.install(trainer, self._module.heartbeat)
         self._module.verify_fast_paths()
@@ -391,9 +394,7 @@ def _around_micro_batch(trainer: Trainer, module: PolicyModule, micro_batch: obj
             engine.set_gradient_accumulation_boundary(is_last and not is_accumulating(trainer))
         elif not is_last and isinstance(trainer.strategy, ParallelStrategy):
             contexts.enter_context(trainer.strategy.block_backward_sync())
-        if isinstance(micro_batch, Batch) and micro_batch.needs_checkpointing:
-            for network in module.networks.by_name().values():
-                contexts.enter_context(network.checkpointing())
+        contexts.enter_context(module.saving_memory(micro_batch))
         yield
     if not is_last:
         module.heartbeat.sync()  # A signal then need not wait for the whole step.

@@ -26,8 +26,8 @@ _SHORT_EPISODE_TOKENS = 1024
 _STRATEGY_NAMES = {"none": "no sharding", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp2": "FSDP2"}
 
 
-def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardware) -> None:
-    """Print the plan, and exit with 1 if the run does not fit."""
+def plan_of(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardware) -> Plan:
+    """Return the plan of a module whose networks are not built yet. They are then built without weights."""
     require_matching_data(module, data)
     require_fp32_weights(trainer)
     refuse_tensor_parallelism(trainer)
@@ -38,7 +38,12 @@ def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardw
     module.build()
     if isinstance(module, SamplingModule):
         open_prompts(module, data)
-    plan = make_plan(module.describe_job(hardware, data.workload(module)))
+    return make_plan(module.describe_job(hardware, data.workload(module)))
+
+
+def show_plan(module: PolicyModule, data: Any, trainer: Trainer, hardware: Hardware) -> None:
+    """Print the plan, and exit with 1 if the run does not fit."""
+    plan = plan_of(module, data, trainer, hardware)
     for section in (_describe_job(plan, module), _describe_phases(plan), _describe_sizes(plan)):
         print(section, end="\n\n")
     if isinstance(module, SamplingModule) and module.agent is not None:
@@ -137,6 +142,8 @@ def _describe_hardware(plan: Plan) -> str:
     strategy = _STRATEGY_NAMES[job.sharding]
     if job.offloads_optimizer:
         strategy += " with offload"
+    if job.context_parallel_size > 1:
+        strategy += f", and each micro-batch split over {job.context_parallel_size} devices"
     return f"Hardware: {devices}, in {precision}, with {strategy}."
 
 
@@ -160,20 +167,32 @@ def _describe_sizes(plan: Plan) -> str:
     if not plan.fits and budget.tokens == 1:
         return "No memory is left for a micro-batch."
     lines = [f"Micro-batch budget: {budget.tokens:,} tokens (`micro_batch_tokens`)."]
-    if plan.job.gradient_checkpointing:
-        lines.append("Gradient checkpointing: on.")
-    elif plan.expects_checkpointing:
-        longest = f"{budget.checkpointing_above:,}"
-        lines.append(f"Gradient checkpointing: on in each step that has a sequence of over {longest} tokens.")
-        if budget.checkpointed_tokens > budget.tokens:
-            lines.append(f"With it, a micro-batch holds up to {budget.checkpointed_tokens:,} tokens.")
-    else:
-        lines.append("Gradient checkpointing: off.")
+    lines += _describe_savings(plan)
     if plan.cache_tokens:
         lines.append(f"KV cache: {plan.cache_tokens:,} tokens, {gigabytes(plan.cache_bytes)} (`cache_tokens`).")
     else:
         lines.append("KV cache: none, because the training devices do not sample.")
     return "\n".join(lines)
+
+
+def _describe_savings(plan: Plan) -> list[str]:
+    """Return the lines on how the update saves memory: gradient checkpointing, tiles, and offload to the host."""
+    budget = plan.budget
+    long_steps = f"each step that has a sequence of over {budget.checkpointing_above:,} tokens"
+    if not plan.expects_checkpointing:
+        return ["Gradient checkpointing: off."]
+    lines = [f"Gradient checkpointing: on in {long_steps}."]
+    if plan.job.gradient_checkpointing:
+        lines = ["Gradient checkpointing: on."]
+    if plan.expects_tiles:
+        above = f"{budget.checkpointing_above:,}"
+        lines.append(f"Above {above} tokens, the MLPs work in tiles of {budget.tile_tokens:,} tokens.")
+    if budget.checkpointed_tokens > budget.tokens and plan.has_long_steps:
+        lines.append(f"In such a step, a micro-batch holds up to {budget.checkpointed_tokens:,} tokens.")
+    if plan.expects_offload:
+        length = round(budget.offloading_above * plan.job.context_parallel_size)
+        lines.append(f"A sequence of over {length:,} tokens keeps its layers' inputs on the host.")
+    return lines
 
 
 def _describe_short_episodes(plan: Plan) -> str:

@@ -38,17 +38,22 @@ class TokenBudget:
 
     Attributes:
         tokens: The most tokens in a micro-batch. A longer sequence gets a micro-batch to itself.
-        checkpointing_above: A step with a longer sequence than this uses gradient checkpointing.
+        checkpointing_above: A step with a longer sequence than this uses gradient checkpointing, and MLPs in tiles.
         checkpointed_tokens: Replaces `tokens` in such a step.
+        tile_tokens: The most tokens in such a tile.
+        offloading_above: In such a step, a pass with more tokens than this on one rank keeps its layers' inputs on the
+            host.
         layout: How the models read a group.
         attention_span: The context at which a token's attention costs as much as the rest of its pass.
-        capacity: The most tokens that fit in memory, with gradient checkpointing if the models have it.
+        capacity: The most tokens that fit on the device, with gradient checkpointing and tiles if the models have them.
         context_parallel_size: The number of neighbouring ranks that get the same micro-batch, and split its tokens.
     """
 
     tokens: int
     checkpointing_above: float = math.inf
     checkpointed_tokens: int = 0
+    tile_tokens: int | None = None
+    offloading_above: float = math.inf
     layout: Layout = "shared"
     attention_span: float = math.inf
     capacity: float = math.inf

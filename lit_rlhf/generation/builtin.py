@@ -75,6 +75,7 @@ class LocalSampler:
         triton: Whether the engine uses our Triton kernels to attend and to draw tokens.
         uses_graphs: Whether the engine may run decode steps as CUDA graphs, or on a CPU as traced steps.
         host_cache_tokens: The size of the KV cache on a CPU, unless `cache_tokens` is set. The memory plan lowers it.
+        prefill_bytes: What a GPU's KV cache leaves free for reading the longest sequence. The memory plan sets it.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class LocalSampler:
         self.cache_tokens = cache_tokens
         self.on_forward = on_forward
         self.host_cache_tokens = DEFAULT_CACHE_TOKENS
+        self.prefill_bytes = 0.0
         self.loop: Loop | None = LOOPS[-1]
         self.triton = False
         self.uses_graphs = False
@@ -180,7 +182,14 @@ class LocalSampler:
             return self.host_cache_tokens
         logits = MAX_ROWS * vocabulary
         state_bytes = rows * self._bytes_per_state
-        return cache_tokens_for(device, self._bytes_per_token, logits, triton=self.triton, state_bytes=state_bytes)
+        return cache_tokens_for(
+            device,
+            self._bytes_per_token,
+            logits,
+            triton=self.triton,
+            state_bytes=state_bytes,
+            prefill_bytes=self.prefill_bytes,
+        )
 
     def _disable_graphs(self, reason: str) -> None:
         self.uses_graphs = False

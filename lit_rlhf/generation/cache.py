@@ -212,9 +212,15 @@ def rows_for(device: torch.device, bytes_per_state: int, max_rows: int) -> int:
 
 
 def cache_tokens_for(
-    device: torch.device, bytes_per_token: int, logits: int, *, triton: bool, state_bytes: int = 0
+    device: torch.device,
+    bytes_per_token: int,
+    logits: int,
+    *,
+    triton: bool,
+    state_bytes: int = 0,
+    prefill_bytes: float = 0,
 ) -> int:
-    """Return how many tokens of KV cache fit on a GPU, beside the states and the `logits` numbers of one step.
+    """Return how many tokens of KV cache fit on a GPU, beside the states, a long prefill and one step's `logits`.
 
     A CPU gets a fixed size, because its memory is shared and a larger cache gains it little.
     """
@@ -222,7 +228,7 @@ def cache_tokens_for(
         return sys.maxsize
     if not is_cuda(device) or not bytes_per_token:
         return DEFAULT_CACHE_TOKENS
-    free = _free_bytes(device) - _STATE_COPIES * state_bytes
+    free = _free_bytes(device) - _STATE_COPIES * state_bytes - prefill_bytes
     room = max(free / 2, free - 4 * LOGIT_COPIES * logits)
     share = _CACHE_SHARE if triton else _SHARE_WITHOUT_KERNEL
     tokens = max(1, int(share * room / bytes_per_token))

@@ -1,9 +1,10 @@
 """Explains why a job does not fit in memory, and lists the changes that would make it fit, cheapest first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from lit_rlhf.data.steps import AgentLimits
+from lit_rlhf.memory import footprint
 from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.plan import Plan, make_plan
 
@@ -13,6 +14,7 @@ _MIN_SEQUENCE_TOKENS = 256  # Few tasks could do with shorter sequences.
 _LORA = "train LoRA adapters (`lora: {r: 16}`)"
 _ZERO3 = "shard the weights with ZeRO-3 (`strategy: deepspeed_stage_3`)"
 _LOCKSTEP = "sample from the sharded weights, which is slow (`lockstep: true`)"
+_VLLM = "sample through vLLM on other devices (`sampler: VLLMSampler`)"
 
 Change = tuple[str, Job]  # A change is a description of what to do, and the job afterwards.
 
@@ -34,6 +36,12 @@ def explain_misfit(plan: Plan) -> str:
         phase = max(plan.phases, key=lambda name: plan.phases[name].host)
         need = f"{gigabytes(plan.peak.host)} on the host, which has {gigabytes(hardware.host_bytes)}"
     lines = [f"The run does not fit in memory: its {phase} phase needs about {need}."]
+    if _cannot_sample(plan.job):
+        least = gigabytes(footprint.least_to_sample(plan.job))
+        lines.append(
+            f"To sample, each GPU needs {least} for a whole copy of the policy and the KV cache of the longest "
+            f"sequence, however many there are. To keep this policy and this length, {_VLLM}."
+        )
     changes = fitting_changes(plan.job)
     if not changes:
         lines.append("No single change makes it fit. Combine several, or use a smaller model or a larger machine.")
@@ -43,9 +51,27 @@ def explain_misfit(plan: Plan) -> str:
     return "\n".join(lines)
 
 
+def _cannot_sample(job: Job) -> bool:
+    """Return whether the built-in sampler would not fit on a GPU even if that held nothing else."""
+    gpu_bytes = job.hardware.gpu_bytes
+    return gpu_bytes is not None and job.samples_locally and footprint.least_to_sample(job) > gpu_bytes
+
+
 def fitting_changes(job: Job) -> list[str]:
     """Return the cheapest change of each kind with which the job fits."""
-    kinds = (_sizes, _precision, _reward_models, _sharding, _adapters, _offload, _more_devices, _shorter_sequences)
+    kinds = (
+        _sizes,
+        _precision,
+        _reward_models,
+        _sharding,
+        _vllm,
+        _adapters,
+        _offload,
+        _more_devices,
+        _context_parallelism,
+        _lockstep,
+        _shorter_sequences,
+    )
     descriptions = []
     for changes_of_one_kind in kinds:
         for description, changed_job in changes_of_one_kind(job):
@@ -85,7 +111,31 @@ def _sharding(job: Job) -> Iterator[Change]:
     yield "shard the optimizer with ZeRO-2 (`strategy: deepspeed_stage_2`)", replace(job, sharding="zero2")
     if not job.policy.is_quantized:
         yield _ZERO3, replace(job, sharding="zero3")
-        yield f"{_ZERO3}, and {_LOCKSTEP}", replace(job, sharding="zero3", lockstep=True)
+
+
+def _through_vllm(job: Job) -> Job:
+    return replace(job, samples_locally=False, lockstep=False)
+
+
+def _and_through_vllm(job: Job, changes: Iterable[Change]) -> Iterator[Change]:
+    """Yield the changes, and then each of them again with sampling through vLLM, if the job's GPUs sample now."""
+    changes = list(changes)
+    yield from changes
+    if job.on_gpu and job.samples_locally:
+        for description, changed_job in changes:
+            yield f"{description}, and {_VLLM}", _through_vllm(changed_job)
+
+
+def _vllm(job: Job) -> Iterator[Change]:
+    if not (job.on_gpu and job.samples_locally):
+        return
+    yield _VLLM, _through_vllm(job)
+    if not _any_fits(_sharding(job)):
+        yield from _and_through_vllm(job, _sharding(job))
+
+
+def _any_fits(changes: Iterable[Change]) -> bool:
+    return any(make_plan(changed_job).fits for _, changed_job in changes)
 
 
 def _with_lora(job: Job) -> Job:
@@ -104,7 +154,7 @@ def _adapters(job: Job) -> Iterator[Change]:
     if not job.shards_weights:
         yield "use QLoRA (`lora: {r: 16}` and `quantization: nf4`)", replace(adapted, models=quantized, loading_bytes=2)
     if job.hardware.devices > 1 and not job.policy.has_adapter:
-        yield f"{_LORA}, and {_ZERO3}", replace(adapted, sharding="zero3")
+        yield from _and_through_vllm(job, [(f"{_LORA}, and {_ZERO3}", replace(adapted, sharding="zero3"))])
 
 
 def _offload(job: Job) -> Iterator[Change]:
@@ -115,22 +165,61 @@ def _offload(job: Job) -> Iterator[Change]:
 
 
 def _more_devices(job: Job) -> Iterator[Change]:
-    """Yield the job under ZeRO-3 on ever more GPUs, first without `lockstep` and then with it."""
+    """Yield the job under ZeRO-3 on ever more GPUs, first with the built-in sampler and then with vLLM."""
+    if not _any_fits(_sharding(job)):  # Otherwise, sharding over the present devices is enough.
+        yield from _and_through_vllm(job, _on_more_devices(job))
+
+
+def _on_more_devices(job: Job) -> Iterator[Change]:
     if not job.on_gpu or job.policy.is_quantized:
         return
-    if any(make_plan(sharded).fits for _, sharded in _sharding(job)):  # Sharding over the present devices is enough.
+    devices = 2 * job.hardware.devices
+    while devices <= _MAX_DEVICES:
+        hardware = replace(job.hardware, devices=devices, devices_per_host=min(devices, _DEVICES_PER_HOST))
+        description = f"use {devices} devices"
+        if job.sharding != "zero3":
+            description += f", and {_ZERO3}"
+        yield description, replace(job, hardware=hardware, sharding="zero3")
+        devices *= 2
+
+
+def _with_each_sharding(job: Job) -> Iterator[Change]:
+    """Yield the job as it is, which has an empty description, and then under ZeRO-3 on ever more devices."""
+    yield "", job
+    if job.sharding != "zero3" and job.hardware.devices > 1 and not job.policy.is_quantized:
+        yield _ZERO3, replace(job, sharding="zero3")
+    yield from _on_more_devices(job)
+
+
+def _joined(*descriptions: str) -> str:
+    return ", and ".join(filter(None, descriptions))
+
+
+def _context_parallelism(job: Job) -> Iterator[Change]:
+    """Yield the job with each micro-batch split over ever more devices of a host, where it needs that to fit."""
+    if job.layout != "shared":  # Only attention on the fast path can be split.
         return
-    for lockstep in (False, True):
-        devices = 2 * job.hardware.devices
-        while devices <= _MAX_DEVICES:
-            hardware = replace(job.hardware, devices=devices, devices_per_host=min(devices, _DEVICES_PER_HOST))
-            description = f"use {devices} devices"
-            if job.sharding != "zero3":
-                description += f", and {_ZERO3}"
-            if lockstep:
-                description += f", and {_LOCKSTEP}"
-            yield description, replace(job, hardware=hardware, sharding="zero3", lockstep=lockstep)
-            devices *= 2
+    changes = []
+    for description, sharded in _with_each_sharding(job):
+        if make_plan(_through_vllm(sharded)).fits:
+            break
+        size = 2 * job.context_parallel_size
+        while sharded.hardware.devices_per_host % size == 0:
+            split = f"split each micro-batch over {size} devices (`context_parallel_size: {size}`)"
+            changes.append((_joined(description, split), replace(sharded, context_parallel_size=size)))
+            size *= 2
+    yield from _and_through_vllm(job, changes)
+
+
+def _lockstep(job: Job) -> Iterator[Change]:
+    """Yield the job with sampling from ZeRO-3's shards, on the fewest devices, unless it then fits without that."""
+    if job.lockstep or not job.samples_locally:
+        return
+    for description, sharded in _with_each_sharding(job):
+        if make_plan(sharded).fits:
+            return
+        if sharded.sharding == "zero3":
+            yield _joined(description, _LOCKSTEP), replace(sharded, lockstep=True)
 
 
 def _shorter_sequences(job: Job) -> Iterator[Change]:

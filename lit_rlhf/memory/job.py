@@ -43,6 +43,7 @@ class Job:
     cache_tokens: int | None = None
     head_bytes: int = 2**30
     lockstep: bool = False
+    context_parallel_size: int = 1
 
     @property
     def policy(self) -> ModelShape:
@@ -69,6 +70,11 @@ class Job:
     @property
     def shards_weights(self) -> bool:
         return self.sharding in ("zero3", "fsdp2")
+
+    @property
+    def data_parallel_size(self) -> int:
+        """The number of micro-batches that run at the same time."""
+        return max(1, self.hardware.devices // self.context_parallel_size)
 
     @property
     def working_bytes(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from lit_rlhf.data.steps import TokenBudget
 from lit_rlhf.generation.cache import DEFAULT_CACHE_TOKENS
 from lit_rlhf.memory import footprint
-from lit_rlhf.memory.footprint import Bytes
+from lit_rlhf.memory.footprint import Bytes, Saving
 from lit_rlhf.memory.job import Job
 
 _USABLE_SHARE = 0.85  # The rest of the memory is for the allocator's gaps and for errors of the estimate.
@@ -14,6 +14,8 @@ _FAST_ON_A_GPU = 32_768  # No GPU gains from more tokens in a micro-batch.
 _FAST_ON_A_CPU = 1024  # A CPU gains little from more tokens. docs/memory.md has the measurement.
 _FAST_BYTES = 2**28  # A small model needs this many bytes of activations, or Python's overhead dominates.
 _PROMPTS_PER_BUDGET = 3  # A group that is split then repeats its prompt in at most a third of each micro-batch.
+_MAX_TILE_TOKENS = 4096  # An MLP's matmuls gain little from more rows.
+_MIN_TILE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,24 @@ class Plan:
         return replace(self, phases={name: peak for name, peak in self.phases.items() if name != "loading"})
 
     @property
+    def has_long_steps(self) -> bool:
+        """Whether the run can have a sequence that is too long for an ordinary step."""
+        return _has_long_steps(self.job, self.budget)
+
+    @property
     def expects_checkpointing(self) -> bool:
         """Whether the longest sequence that the run can have needs gradient checkpointing."""
-        return self.job.gradient_checkpointing or _largest_item(self.job, self.budget) > self.budget.checkpointing_above
+        return self.job.gradient_checkpointing or self.has_long_steps
+
+    @property
+    def expects_tiles(self) -> bool:
+        """Whether that sequence needs the MLPs to work in tiles."""
+        return self.has_long_steps and self.budget.tile_tokens is not None
+
+    @property
+    def expects_offload(self) -> bool:
+        """Whether that sequence needs the layers' inputs to wait on the host."""
+        return _needs_offload(self.job, self.budget)
 
 
 def make_plan(job: Job) -> Plan:
@@ -67,11 +84,12 @@ def make_plan(job: Job) -> Plan:
     if job.samples_locally:
         transient["sampling"] = footprint.sampling_overhead(job) + cache_bytes
     if job.workload.sampled_sequences:
-        transient["scoring"] = footprint.scoring(job, _largest_micro_batch(job, budget, 2 * budget.tokens))
+        transient["scoring"] = _scoring_bytes(job, budget)
     transient["update"] = _update_bytes(job, budget)
 
     phases = {"loading": footprint.loading(job)}
-    phases |= {name: Bytes(resident.device + added, resident.host) for name, added in transient.items()}
+    host = resident.host + _offloaded_bytes(job, budget)  # torch keeps pinned memory from one round to the next.
+    phases |= {name: Bytes(resident.device + added, host) for name, added in transient.items()}
     by_machine = {name: _on_one_machine(job, per_rank) for name, per_rank in phases.items()}
     return Plan(job, budget, cache_tokens, cache_bytes, min(cache_limit, DEFAULT_CACHE_TOKENS), by_machine)
 
@@ -98,39 +116,75 @@ def _on_one_machine(job: Job, per_rank: Bytes) -> Bytes:
 
 
 def _token_budget(job: Job, room: float) -> TokenBudget:
-    """Return the size of a micro-batch, and the sequence length above which gradient checkpointing switches on."""
-    if job.micro_batch_tokens:
-        tokens = checkpointed_tokens = capacity = job.micro_batch_tokens
-    else:
-        capacity = _tokens_that_fit(job, room, checkpointing=job.gradient_checkpointing)
-        tokens = min(capacity, _tokens_for_speed(job))
-        checkpointed_tokens = min(_tokens_that_fit(job, room, checkpointing=True), _tokens_for_speed(job))
-    checkpointing_above = math.inf
-    if job.can_checkpoint and not job.gradient_checkpointing:
-        checkpointing_above = capacity
-        capacity = _with_checkpointing(job, capacity, room)
-    return TokenBudget(
+    """Return the size of a micro-batch, and the lengths above which a sequence needs each way of saving memory."""
+    capacity = job.micro_batch_tokens or _tokens_that_fit(job, room, _usual_saving(job))
+    tokens = job.micro_batch_tokens or min(capacity, _tokens_for_speed(job))
+    budget = TokenBudget(
         tokens=tokens,
-        checkpointing_above=checkpointing_above,
-        checkpointed_tokens=checkpointed_tokens,
+        checkpointed_tokens=tokens,
         layout=job.layout,
         # A layer spends 24 H^2 operations on a token's projections, and 4 H on each token that it attends to.
         attention_span=6 * job.policy.hidden_size,
         capacity=capacity,
     )
+    if job.can_checkpoint:
+        return _with_long_steps(job, budget, room)
+    return budget
 
 
-def _with_checkpointing(job: Job, tokens: int, room: float) -> int:
-    """Return how many tokens fit with gradient checkpointing, where so many fit without."""
-    if not job.micro_batch_tokens:
-        return _tokens_that_fit(job, room, checkpointing=True)
-    saving = footprint.bytes_per_token(job, checkpointing=False) / footprint.bytes_per_token(job, checkpointing=True)
-    return max(tokens, int(tokens * saving))
+def _usual_saving(job: Job) -> Saving:
+    """Return how a step without a long sequence saves memory."""
+    if job.gradient_checkpointing:
+        return "checkpointing"
+    return "none"
 
 
-def _tokens_that_fit(job: Job, room: float, *, checkpointing: bool) -> int:
+def _with_long_steps(job: Job, budget: TokenBudget, room: float) -> TokenBudget:
+    """Add to a budget what holds for the steps with a sequence above its capacity."""
+    saving: Saving = "tiles"
+    tile_tokens = _tile_tokens(job, budget)
+    on_device = _tokens_that_fit(job, room - footprint.tile(job, tile_tokens), saving)
+    without_tiles = _tokens_that_fit(job, room, "checkpointing")
+    if without_tiles > on_device and not _tiles_pay_off(job, tile_tokens):
+        saving = "checkpointing"
+        on_device = without_tiles
+    on_device = max(on_device, budget.tokens)
+
+    if job.micro_batch_tokens:
+        checkpointed_tokens = budget.tokens
+        ratio = footprint.bytes_per_token(job, _usual_saving(job)) / footprint.bytes_per_token(job, saving)
+        capacity = int(budget.tokens * max(1, ratio))
+    else:
+        checkpointed_tokens = min(on_device, _tokens_for_speed(job))
+        capacity = max(on_device, int(budget.capacity))
+    budget = replace(
+        budget, checkpointing_above=budget.capacity, checkpointed_tokens=checkpointed_tokens, capacity=capacity
+    )
+    if saving == "tiles":
+        budget = replace(budget, tile_tokens=tile_tokens)
+    if saving == "tiles" and job.on_gpu:
+        budget = replace(budget, offloading_above=on_device / job.context_parallel_size)
+    return budget
+
+
+def _tiles_pay_off(job: Job, tile_tokens: int) -> bool:
+    """Return whether the longest sequence saves more by tiles than the sums of a wide MLP's gradients take."""
+    least = footprint.bytes_per_token(job, "offload" if job.on_gpu else "tiles")
+    saved = job.workload.longest_sequence * (footprint.bytes_per_token(job, "checkpointing") - least)
+    return saved > footprint.tile(job, tile_tokens)
+
+
+def _tile_tokens(job: Job, budget: TokenBudget) -> int:
+    """Return the size of an MLP's tiles: one rank's part of an ordinary micro-batch, within limits."""
+    tokens = min(_MAX_TILE_TOKENS, math.ceil(budget.tokens / job.context_parallel_size))
+    if job.micro_batch_tokens:
+        return tokens
+    return max(_MIN_TILE_TOKENS, tokens)
+
+
+def _tokens_that_fit(job: Job, room: float, saving: Saving) -> int:
     """Return the largest micro-batch whose activations and logits fit in `room` bytes."""
-    per_token = footprint.bytes_per_token(job, checkpointing=checkpointing)
+    per_token = footprint.bytes_per_token(job, saving)
     with_all_logits = room / (per_token + footprint.head(job, 1))
     with_chunked_logits = (room - footprint.head(job, math.inf)) / per_token
     return _rounded_down(max(with_all_logits, with_chunked_logits))
@@ -140,9 +194,9 @@ def _tokens_for_speed(job: Job) -> int:
     """Return the size beyond which a larger micro-batch is hardly faster."""
     for_prompts = _PROMPTS_PER_BUDGET * job.workload.typical_prompt
     if job.on_gpu:
-        return max(_FAST_ON_A_GPU, for_prompts)
-    for_small_models = _rounded_down(_FAST_BYTES / footprint.bytes_per_token(job, checkpointing=False))
-    return max(_FAST_ON_A_CPU, for_small_models, for_prompts)
+        return max(_FAST_ON_A_GPU * job.context_parallel_size, for_prompts)
+    for_small_models = _rounded_down(_FAST_BYTES / footprint.bytes_per_token(job, "none"))
+    return max(_FAST_ON_A_CPU * job.context_parallel_size, for_small_models, for_prompts)
 
 
 def _rounded_down(tokens: float) -> int:
@@ -169,23 +223,57 @@ def _largest_item(job: Job, budget: TokenBudget) -> float:
 def _largest_micro_batch(job: Job, budget: TokenBudget, limit: int) -> float:
     """Return the tokens of the largest micro-batch that the job can have, if it is filled up to `limit` tokens."""
     workload = job.workload
-    tokens = min(limit, workload.step_tokens / job.hardware.devices)
+    tokens = min(limit, workload.step_tokens / job.data_parallel_size)
     if workload.group_tokens <= tokens < 2 * workload.group_tokens:  # A second group would not fit beside the first.
         tokens = workload.group_tokens
     return max(tokens, _largest_item(job, budget))
 
 
-def _update_bytes(job: Job, budget: TokenBudget) -> float:
-    """Return the larger of a step without gradient checkpointing and, if one can occur, a step with it."""
+def _has_long_steps(job: Job, budget: TokenBudget) -> bool:
+    return _largest_item(job, budget) > budget.checkpointing_above
 
-    def step_bytes(tokens: float, *, checkpointing: bool) -> float:
-        activations = tokens * footprint.bytes_per_token(job, checkpointing=checkpointing)
+
+def _needs_offload(job: Job, budget: TokenBudget) -> bool:
+    tokens_on_a_rank = _largest_item(job, budget) / job.context_parallel_size
+    return _has_long_steps(job, budget) and tokens_on_a_rank > budget.offloading_above
+
+
+def _offloaded_bytes(job: Job, budget: TokenBudget) -> float:
+    """Return what one rank keeps on the host for its longest sequences."""
+    if not _needs_offload(job, budget):
+        return 0.0
+    tokens_on_a_rank = _largest_item(job, budget) / job.context_parallel_size
+    return footprint.offloaded_inputs(job, budget.offloading_above + 1, tokens_on_a_rank)
+
+
+def _scoring_bytes(job: Job, budget: TokenBudget) -> float:
+    """Return the largest pass without gradients. Its micro-batches hold twice the budget, or a long sequence."""
+    tokens = _largest_micro_batch(job, budget, 2 * budget.tokens)
+    peaks = [footprint.reward_pass(job, model) for model in job.reward_models]
+    if _has_long_steps(job, budget):
+        tokens = min(tokens, max(2 * budget.tokens, budget.checkpointing_above))
+        long_tokens = _largest_micro_batch(job, budget, budget.checkpointed_tokens)
+        peaks.append(footprint.scoring(job, long_tokens, budget.tile_tokens))
+    return max([footprint.scoring(job, tokens), *peaks])
+
+
+def _update_bytes(job: Job, budget: TokenBudget) -> float:
+    """Return the peak of the largest micro-batch, over all the ways of saving memory that the job can come to use."""
+
+    def step_bytes(tokens: float, saving: Saving) -> float:
+        activations = tokens * footprint.bytes_per_token(job, saving)
         return footprint.update_overhead(job) + activations + footprint.head(job, tokens)
 
     plain_tokens = min(_largest_micro_batch(job, budget, budget.tokens), budget.checkpointing_above)
-    peaks = [step_bytes(plain_tokens, checkpointing=job.gradient_checkpointing)]
-    if _largest_item(job, budget) > budget.checkpointing_above:
-        peaks.append(step_bytes(_largest_micro_batch(job, budget, budget.checkpointed_tokens), checkpointing=True))
+    peaks = [step_bytes(plain_tokens, _usual_saving(job))]
+    if _has_long_steps(job, budget):
+        tile = footprint.tile(job, budget.tile_tokens)
+        long_tokens = _largest_micro_batch(job, budget, budget.checkpointed_tokens)
+        tokens_without_offload = min(long_tokens, budget.offloading_above * job.context_parallel_size)
+        saving: Saving = "tiles" if budget.tile_tokens else "checkpointing"
+        peaks.append(step_bytes(tokens_without_offload, saving) + tile)
+        if _needs_offload(job, budget):
+            peaks.append(step_bytes(long_tokens, "offload") + tile)
     return max(peaks)
 
 

@@ -8,18 +8,23 @@ from typing import Any, Self
 
 import numpy as np
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lit_rlhf._patches.transformers import attention_name
 from lit_rlhf.distributed.strategy import full_shape
 from lit_rlhf.models.attention import may_fuse_layers
 from lit_rlhf.models.fused_layers import is_wholly_fused
 from lit_rlhf.models.lora import LoRA, has_adapter
 from lit_rlhf.models.nf4 import parameter_shapes
 from lit_rlhf.models.parts import is_recurrent_layer, linears, stacked_experts, towers
+from lit_rlhf.models.tiles import tileable_mlps
 
 _NF4_BYTES = 0.53  # Each weight takes this much, with its share of the scales.
 _RECURRENT_FACTOR = 5  # A scan in plain torch keeps this many times what its layer's projections keep, in fp32.
+_SCORE_BYTES = 3 * 4  # Attention without a fused kernel keeps three fp32 numbers for each head, query and key.
+_MASK_BYTES = 4
+_MOST_KEPT_KEYS = 4096  # On the fast path, longer sequences attend in tiles, whose scores backward computes again.
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,10 @@ class ModelShape:
         norm_features: The inputs of the norm layers.
         recurrent_features: What recurrent layers keep for backward, beside their `linear_features`.
         cached_features: The keys and values in the KV cache.
-        dense_heads: The attention heads that keep their whole matrix of scores, because no fused kernel suits them.
+        tiled_parameters: The parameters of the MLPs and experts that can work in tiles.
+        tiled_features: Their part of `linear_features`.
+        soft_capped_heads: The attention heads whose scores have a soft cap, which no fused kernel applies.
+        fallback_pair_bytes: What the standard forward pass keeps for each query and key: scores, or a window's mask.
         fused_savings: The bytes of a token's 16-bit activations that a GPU's fused layers do not keep.
         most_positions: The longest text that the model can read as a reward model.
     """
@@ -52,7 +60,10 @@ class ModelShape:
     norm_features: int
     recurrent_features: int
     cached_features: int
-    dense_heads: int
+    tiled_parameters: int
+    tiled_features: int
+    soft_capped_heads: int
+    fallback_pair_bytes: int
     layers: int
     hidden_size: int
     vocabulary: int
@@ -69,7 +80,11 @@ class ModelShape:
         in_mixers = _submodules(filter(is_recurrent_layer, model.modules()))
         widths = _linear_widths(model, excluded=in_towers)
         features = sum(map(sum, widths.values()))
-        expert_parameters = sum(counts[weight] for weight in _expert_weights(model))
+        expert_weights = _expert_weights(model)
+        expert_parameters = sum(counts[weight] for weight in expert_weights)
+        mlps = tileable_mlps(model)
+        tiled_widths = [widths[layer] for layer in _submodules(mlps) & widths.keys()]
+        tiled_experts = {weight for mlp in mlps for weight in mlp.parameters()}.intersection(expert_weights)
 
         config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
         # A user's own module has no config, so its widest layer stands in for the sizes that are missing.
@@ -81,11 +96,14 @@ class ModelShape:
             frozen_bytes=sum(count * weight.itemsize for weight, count in counts.items() if not weight.requires_grad),
             linear_parameters=sum(map(math.prod, widths.values())) + expert_parameters,
             adapter_parameters=LoRA().r * features,
-            linear_features=features + _expert_features(model, config),
+            linear_features=features + _expert_features(model, config, expert_weights),
             norm_features=_norm_features(model, config, excluded=in_towers),
             recurrent_features=_RECURRENT_FACTOR * sum(sum(widths[layer]) for layer in in_mixers & widths.keys()),
             cached_features=_cached_features(model, config),
-            dense_heads=layers * _dense_heads(config),
+            tiled_parameters=sum(map(math.prod, tiled_widths)) + sum(counts[weight] for weight in tiled_experts),
+            tiled_features=sum(map(sum, tiled_widths)) + _expert_features(model, config, tiled_experts),
+            soft_capped_heads=layers * _soft_capped_heads(config),
+            fallback_pair_bytes=layers * _fallback_pair_bytes(config),
             layers=layers,
             hidden_size=_size(config, "hidden_size") or widest,
             vocabulary=_size(config, "vocab_size") or widest,
@@ -125,9 +143,13 @@ class ModelShape:
         frozen_bytes = _NF4_BYTES * self.linear_parameters + 2 * others
         return replace(self, frozen_bytes=frozen_bytes, is_quantized=True, fused_savings=0)
 
-    def activation_bytes(self, *, half_precision: bool, context: int, fused: bool = False) -> float:
+    def activation_bytes(
+        self, *, half_precision: bool, context: int, fused: bool = False, fallback: bool = False
+    ) -> float:
         """Return what backward needs from the forward pass of one token that attends to `context` tokens."""
-        scores = 3 * 4 * self.dense_heads * context
+        scores = _SCORE_BYTES * self.soft_capped_heads * min(context, _MOST_KEPT_KEYS)
+        if fallback:
+            scores = self.fallback_pair_bytes * context
         recurrent = 4 * self.recurrent_features
         if half_precision:  # The norms still work in fp32, and keep their input and its normalised copy.
             savings = self.fused_savings if fused else 0
@@ -172,12 +194,12 @@ def _expert_weights(model: nn.Module) -> list[nn.Parameter]:
     return weights
 
 
-def _expert_features(model: nn.Module, config: object) -> int:
+def _expert_features(model: nn.Module, config: object, weights: Iterable[nn.Parameter]) -> int:
     """Return the size of the inputs and outputs of the experts that one token visits."""
     unpacked = parameter_shapes(model)
     visited = _size(config, "num_experts_per_tok", "top_k_experts") or 2
     total = 0.0
-    for weight in _expert_weights(model):
+    for weight in weights:
         shape = unpacked.get(weight) or full_shape(weight)
         copies = 1.5 if weight.requires_grad else 1  # The weight's gradient needs each expert's gathered input.
         if len(shape) == 3:
@@ -211,10 +233,20 @@ def _heads(config: object) -> int:
     return _size(config, "num_attention_heads")
 
 
-def _dense_heads(config: object) -> int:
-    """Return how many heads of a layer keep all their scores. No fused kernel applies a soft cap."""
+def _soft_capped_heads(config: object) -> int:
     if _size(config, "attn_logit_softcapping"):
         return _heads(config)
+    return 0
+
+
+def _fallback_pair_bytes(config: PreTrainedConfig | None) -> int:
+    """Return what one layer of the standard forward pass keeps for each query and key."""
+    if config is None:
+        return 0
+    if attention_name(config) == "eager" or _soft_capped_heads(config):
+        return _SCORE_BYTES * _heads(config)
+    if _size(config, "sliding_window", "attention_chunk_size"):
+        return _MASK_BYTES
     return 0
 
 

@@ -5,13 +5,15 @@ to a `Layout`, which knows the sequences in the row, and everything else runs un
 gradient checkpointing on, because backward must recompute a layer through the same view.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol, TypeGuard
 from weakref import finalize
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -31,6 +33,9 @@ _LAYOUT_HOLDER = "lit_rlhf_layout_holder"  # the attribute in which a fast view 
 # The device on which the start-up check has verified a model's fused layers, by the id of its config. A config
 # identifies a model here, because the model's views and the sampler's replicas all share it.
 _FUSED_ON: dict[int, torch.device | None] = {}
+
+# ZeRO-3 empties frozen weights after use, and the determinism check would take that for a changed shape.
+_checkpoint = partial(checkpoint, use_reentrant=False, determinism_check="none")
 
 
 class Layout(Protocol):
@@ -200,13 +205,26 @@ def supports_checkpointing(model: nn.Module) -> TypeGuard[PreTrainedModel]:
     return isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing
 
 
-def set_checkpointing(model: nn.Module, *, enable: bool) -> None:
+def set_checkpointing(model: nn.Module, *, enable: bool, offloading_above: float = math.inf) -> None:
     """Switch gradient checkpointing on if `enable` is set, or take it over if the user has switched it on.
 
-    Backward then recomputes each layer through the view that the forward pass used.
+    Backward then recomputes each layer through the view that the forward pass used. In a pass of more than
+    `offloading_above` tokens, the layers' inputs wait for that on the host.
     """
     if not supports_checkpointing(model):
         require(not enable, f"`gradient_checkpointing` is not supported by {type(model).__name__}.")
     elif enable or is_checkpointing(model):
-        # ZeRO-3 empties frozen weights after use, and the determinism check would take that for a changed shape.
-        checkpoint_layers_with(model, partial(checkpoint, use_reentrant=False, determinism_check="none"))
+        checkpoint_layer = _checkpoint
+        if offloading_above < math.inf:
+            checkpoint_layer = partial(_checkpoint_on_host, offloading_above)
+        checkpoint_layers_with(model, checkpoint_layer)
+
+
+def _checkpoint_on_host(offloading_above: float, layer: Callable[..., object], *inputs: Any) -> object:
+    """Checkpoint a layer, and move its hidden states to the host if they hold more than so many tokens."""
+    hidden = inputs[0] if inputs else None
+    if not isinstance(hidden, Tensor) or math.prod(hidden.shape[:-1]) <= offloading_above:
+        return _checkpoint(layer, *inputs)
+    shared = inputs[1:]  # All layers get the same mask and positions, so these stay on the device.
+    with save_on_cpu(pin_memory=True):
+        return _checkpoint(lambda hidden: layer(hidden, *shared), hidden)

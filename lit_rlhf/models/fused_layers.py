@@ -114,7 +114,8 @@ def _add_and_normalize(
             residual = residual + update
         return residual, norm(residual)
     dtype = torch.promote_types(residual.dtype, parameters.weight.dtype)
-    only_projects = type(reader).forward in _ONLY_PROJECT_THEIR_INPUT and runs_only_its_class(reader)
+    forward = getattr(type(reader), "untiled_forward", type(reader).forward)  # `tiles.py` may have wrapped it.
+    only_projects = forward in _ONLY_PROJECT_THEIR_INPUT and runs_only_its_class(reader)
     if only_projects:  # Any other reader, such as a router, may want all the bits.
         dtype = matmul_dtype(residual)
     return triton_layers.add_and_normalize(residual, update, parameters, dtype)

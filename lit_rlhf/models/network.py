@@ -5,6 +5,7 @@ second tree of modules over the same parameters, which is made for that pass alo
 """
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -26,7 +27,13 @@ from lit_rlhf.core.errors import require
 from lit_rlhf.distributed.context_parallel import context_ranks
 from lit_rlhf.distributed.strategy import gathered_dtype, is_sharded, replicate
 from lit_rlhf.experience import Experience
-from lit_rlhf.models.attention import is_checkpointing, run_trunk, set_checkpointing, supports_checkpointing
+from lit_rlhf.models.attention import (
+    has_fused_layers,
+    is_checkpointing,
+    run_trunk,
+    set_checkpointing,
+    supports_checkpointing,
+)
 from lit_rlhf.models.encoding import Encode, Encoder, encode
 from lit_rlhf.models.experts import with_cast_experts, with_routers_in_eval_mode
 from lit_rlhf.models.nf4 import stop_repacking
@@ -35,6 +42,7 @@ from lit_rlhf.models.padded import Padded, pad
 from lit_rlhf.models.parts import routers
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.models.split_packing import SplitPacking
+from lit_rlhf.models.tiles import with_tiles
 
 LONGROPE_LIMIT = (
     "A model with LongRoPE can train on {:,} tokens, its `original_max_position_embeddings`. Past that, a token's "
@@ -61,6 +69,7 @@ class Network(nn.Module):
     why_fallback: str | None = None
     encoder: Encoder | None = None
     trains_tower_with: Processor | None = None
+    _tile_tokens: int | None = None
 
     def __init__(self, model: nn.Module, *, gradient_checkpointing: bool = False) -> None:
         super().__init__()
@@ -89,6 +98,8 @@ class Network(nn.Module):
             model = with_routers_in_eval_mode(model)
             if torch.is_autocast_enabled(self.model.device.type):
                 model = with_cast_experts(model)
+        if self._tile_tokens:
+            model = with_tiles(model, self._tile_tokens, fused=self.fast and has_fused_layers(model))
         return model
 
     def prepare_inputs(self, model: nn.Module, batch: Experience, packing: Packing | None = None) -> Packing | Padded:
@@ -149,16 +160,25 @@ class Network(nn.Module):
         return supports_checkpointing(self.model) and not self.needs_eval_mode
 
     @contextmanager
-    def checkpointing(self) -> Iterator[None]:
-        """Switch gradient checkpointing on for one forward and backward pass, if the model can use it."""
-        if is_checkpointing(self.model) or not self.can_checkpoint:
-            yield
-            return
-        set_checkpointing(self.model, enable=True)
+    def checkpointing(self, tile_tokens: int | None = None, offloading_above: float = math.inf) -> Iterator[None]:
+        """Save memory in the passes inside the block, by gradient checkpointing if the model can use it.
+
+        Args:
+            tile_tokens: If set, the MLPs take at most so many tokens at a time, also in passes without gradients.
+            offloading_above: In a pass of more tokens than this, the layers' inputs wait for backward on the host.
+        """
+        was_checkpointing = is_checkpointing(self.model)
+        if self.can_checkpoint:
+            set_checkpointing(self.model, enable=True, offloading_above=offloading_above)
+        self._tile_tokens = tile_tokens
         try:
             yield
         finally:
-            stop_checkpointing(self.model)
+            self._tile_tokens = None
+            if was_checkpointing:
+                set_checkpointing(self.model, enable=False)  # It stays on, without the offload.
+            elif self.can_checkpoint:
+                stop_checkpointing(self.model)
 
     @property
     def exported_config(self) -> Any:

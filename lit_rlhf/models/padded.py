@@ -19,6 +19,7 @@ from lit_rlhf.models.encoding import Encode
 from lit_rlhf.models.splicing import Splice, Stretch
 
 _MIN_LOGIT = -1e30  # replaces a logit of minus infinity, which times a probability of 0 would be NaN
+_LONGEST_MASKED_ROW = 2048
 
 
 class Padded(NamedTuple):
@@ -67,6 +68,9 @@ def run_model(model: nn.Module, ids: Tensor, attention_mask: Tensor | None = Non
         return splice.into(model)(input_ids=ids, attention_mask=attention_mask, use_cache=False, **splice.keywords())
     if attention_mask is None or model.config.model_type == "rwkv":  # RWKV would only warn that it ignores the mask
         return model(input_ids=ids, use_cache=False)
+    if ids.shape[1] > _LONGEST_MASKED_ROW:
+        # To hide padding, transformers would build a mask of each query and key. Without any, attention needs no mask.
+        attention_mask = torch.ones_like(attention_mask)
     return model(input_ids=ids, attention_mask=attention_mask, use_cache=False)
 
 

@@ -8,7 +8,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
@@ -316,7 +316,8 @@ class PolicyModule(LightningModule):
     def describe_job(self, hardware: Hardware, workload: Workload) -> Job:
         """Return this run as the memory plan sees it. Subclasses add what they hold beside the networks."""
         job = describe_job(self.networks, self.trainer, hardware, self._optimization.optimizer)
-        return replace(job, workload=workload, micro_batch_tokens=self.micro_batch_tokens)
+        size = math.gcd(self.context_parallel_size, hardware.devices)  # An evaluation may have fewer devices.
+        return replace(job, workload=workload, micro_batch_tokens=self.micro_batch_tokens, context_parallel_size=size)
 
     def plan_memory(self, workload: Workload) -> None:
         """Work out the token budget for the Trainer that is running, and refuse a `fit` that cannot fit."""
@@ -397,6 +398,16 @@ class PolicyModule(LightningModule):
             return trainer.precision_plugin.forward_context()
         return nullcontext()
 
+    @contextmanager
+    def saving_memory(self, batch: object) -> Iterator[None]:
+        """Surround the passes over a micro-batch. If its step has a long sequence, they trade time for memory."""
+        with ExitStack() as contexts:
+            if isinstance(batch, Batch) and batch.needs_checkpointing:
+                budget = self.token_budget
+                for network in self.networks.by_name().values():
+                    contexts.enter_context(network.checkpointing(budget.tile_tokens, budget.offloading_above))
+            yield
+
     def measure(self, experience: Experience, passes: Passes) -> Experience:
         """Run `passes` over the whole experience without gradients, and return it with their (T,) results added.
 
@@ -415,7 +426,7 @@ class PolicyModule(LightningModule):
         totals: dict[str, Tensor] = {}
         for batch in rank_batch.micro_batches():
             self.heartbeat.sync()
-            with torch.no_grad(), self.autocast():
+            with torch.no_grad(), self.autocast(), self.saving_memory(batch):
                 results = passes(batch.to(self.device))
             for name, values in results.items():
                 if name not in totals:

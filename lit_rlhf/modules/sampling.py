@@ -26,6 +26,7 @@ from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.distributed.strategy import finish_prefetch, zero_stage
 from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.experience import Experience
+from lit_rlhf.memory.footprint import long_prefill
 from lit_rlhf.memory.job import Job
 from lit_rlhf.memory.shapes import ModelShape
 from lit_rlhf.metrics import Values, by_source, pass_metrics, sample_metrics
@@ -207,6 +208,7 @@ class SamplingModule(PolicyModule):
         builtin = self.collector.backends.builtin
         if self.memory_plan and builtin:
             builtin.host_cache_tokens = self.memory_plan.host_cache_limit
+            builtin.prefill_bytes = long_prefill(self.memory_plan.job)
 
     @property
     def expects_images(self) -> bool:

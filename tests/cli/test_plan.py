@@ -26,6 +26,7 @@ QWEN = {  # hidden size, intermediate size, layers, heads, key heads
     "7B": (3584, 18944, 28, 28, 4),
     "32B": (5120, 27648, 64, 40, 8),
 }
+VLLM = ['--model.sampler={class_path: lit_rlhf.VLLMSampler, init_args: {url: "http://127.0.0.1:8000"}}']
 
 
 @pytest.fixture(autouse=True)
@@ -92,13 +93,7 @@ def test_it_prints_the_phases_the_budget_and_the_cache(plan):
         ("7B", 80, 1, "train LoRA adapters", ["--model.lora={r: 16}"]),
         ("7B", 80, 8, "ZeRO-2", ["--trainer.strategy=deepspeed_stage_2"]),
         ("7B", 16, 1, "QLoRA", ["--model.lora={r: 16}", "--model.quantization=nf4"]),
-        (
-            "32B",
-            16,
-            1,
-            "use 128 devices",
-            ["--trainer.devices=128", "--trainer.strategy=deepspeed_stage_3", "--model.lockstep=true"],
-        ),
+        ("32B", 16, 1, "use 128 devices", ["--trainer.devices=128", "--trainer.strategy=deepspeed_stage_3", *VLLM]),
     ],
 )
 @pytest.mark.lengthy
@@ -132,10 +127,10 @@ def test_a_reward_model_is_planned_for_the_texts_that_it_can_read(plan):
         write_config(save_shape("1.5B") | AGENT | {"reward": reward, "lora": {"r": 16}})
         return number(r"scoring +([\d.]+) GB", plan("--gpu-memory=24")[1])
 
-    # In 16 bits a token takes 37 KB in one of these layers. 16 texts are 0.3 GB at 512 tokens, and 12 GB at 20,000.
-    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_labels": 1}
-    assert scoring(transformers.BertConfig(**sizes, max_position_embeddings=512)) < 12
-    assert scoring(transformers.BertConfig(**sizes, max_position_embeddings=32768)) > 16
+    # A token takes 400 KB in this layer. 16 texts of 512 tokens are 3 GB, and one text of 20,000 is 8 GB.
+    sizes = {"hidden_size": 1024, "intermediate_size": 65536, "num_hidden_layers": 1, "num_attention_heads": 16}
+    short = scoring(transformers.BertConfig(**sizes, num_labels=1, max_position_embeddings=512))
+    assert 4 < scoring(transformers.BertConfig(**sizes, num_labels=1, max_position_embeddings=32768)) - short < 6
 
 
 def test_it_says_what_an_agent_needs_whose_episodes_are_short(plan, monkeypatch):
@@ -150,7 +145,7 @@ def test_it_says_what_an_agent_needs_whose_episodes_are_short(plan, monkeypatch)
     assert number(r"update +([\d.]+) GB", text) > short + 20
 
 
-@pytest.mark.parametrize(("objective", "gigabytes"), [("ppo", 12), ("gspo", 16)])
+@pytest.mark.parametrize(("objective", "gigabytes"), [("ppo", 7), ("gspo", 8)])
 def test_an_agent_that_is_refused_fits_with_the_limit_that_is_named(plan, objective, gigabytes):
     model = save_shape("1.5B") | AGENT | {"lora": {"r": 16}, "objective": objective}
     write_config(model)
@@ -177,7 +172,7 @@ def test_the_plan_covers_an_episode_that_stays_whole_and_is_longer_than_the_cont
     [batch] = step_batches(step, torch.ones(len(step.ids)), torch.tensor([0]), plan.budget, Ranks())
     tokens = max(Packing(part, torch.device("cpu")).ids.shape[1] for part in batch.micro_batches())
     assert tokens > 3 * job.workload.longest_sequence
-    activations = tokens * footprint.bytes_per_token(job, checkpointing=batch.needs_checkpointing)
+    activations = tokens * footprint.bytes_per_token(job, "tiles" if batch.needs_checkpointing else "none")
     assert footprint.resident(job).device + footprint.update_overhead(job) + activations <= plan.phases["update"].host
 
 

@@ -332,3 +332,19 @@ def test_the_memory_plan_expects_no_saving_where_stock_code_runs():
     failed = make_model()
     fuse_layers_on(None, failed)
     assert ModelShape.of(failed).fused_savings == 0
+
+
+@pytest.mark.parametrize("adapter", [None, LoRA(r=4)], ids=["full", "lora"])
+def test_a_fused_mlp_works_in_tiles(adapter, monkeypatch):
+    model = uneven(make_model("qwen3", vocab_size=16, num_hidden_layers=1), adapter)
+    policy = fused_policy(model)
+    tile_sizes = []
+
+    def noted(gate, up, swiglu=triton_layers.swiglu):
+        tile_sizes.append(gate.shape[1])
+        return swiglu(gate, up)
+
+    monkeypatch.setattr(triton_layers, "swiglu", noted)
+    with policy.checkpointing(tile_tokens=16, offloading_above=0):
+        assert_same_tensors(policy_results(policy), stock_results(model))
+    assert 8 < max(tile_sizes) <= 16
