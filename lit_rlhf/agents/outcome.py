@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any, TypedDict
 
@@ -151,12 +151,13 @@ class Reports(TypedDict):
     """What a run's agent has reported so far. It decides the score of an episode that was stopped before its report."""
 
     lowest: float  # The lowest score, or 0 if there was none below that.
+    has_finished: bool  # Whether any episode has got as far as its report.
     is_role_scored: dict[str, bool]  # It is false for a role that has only ever got None.
     worst_terms: dict[str, float]  # The worst score that each reward of the text has given to an answer.
 
 
 def no_reports() -> Reports:
-    return Reports(lowest=0.0, is_role_scored={}, worst_terms={})
+    return Reports(lowest=0.0, has_finished=False, is_role_scored={}, worst_terms={})
 
 
 def with_stopped_episodes_scored(
@@ -174,6 +175,40 @@ def with_stopped_episodes_scored(
         capped = [_no_better_than(worst, sample, scorer) for sample in group]
         scored.append([_with_missing_report(sample, reports, scorer.agent_term) for sample in capped])
     return scored, reports
+
+
+def scored_together(
+    parts: list[list[list[Sample]]], scorer: Scorer, earlier: Reports
+) -> tuple[list[list[list[Sample]]], Reports]:
+    """Call `with_stopped_episodes_scored` once for several lists of groups, such as the batches of a validation."""
+    scored, reports = with_stopped_episodes_scored(list(chain.from_iterable(parts)), scorer, earlier)
+    remaining = iter(scored)
+    return [list(islice(remaining, len(part))) for part in parts], reports
+
+
+def with_held_out_scores(
+    batches: list[list[list[Sample]]], scorer: Scorer, earlier: Reports
+) -> list[list[list[Sample]]]:
+    """Return all the batches of a validation or a test, with scores for the stopped episodes.
+
+    Where neither they nor the run have an answer that bounds such a score, it is minus infinity. Any number might be
+    above what answers get later, and this checkpoint would then be taken for the best.
+    """
+    batches, reports = scored_together(batches, scorer, earlier)
+    unbounded = {}
+    for name, reward in scorer.weighted.items():
+        fails_empty_text = reward.weight > 0 and getattr(reward.fn, "fails_empty_text", False)
+        if _reads_only_the_text(reward) and name not in reports["worst_terms"] and not fails_empty_text:
+            unbounded[name] = -math.copysign(math.inf, reward.weight)
+
+    def below_any_answer(sample: Sample) -> Sample:
+        sample = _no_better_than(unbounded, sample, scorer)
+        may_lack_scores_by_role = sample.score.terms_by_role and _lacks_answer(sample)
+        if reports["has_finished"] or not (scorer.agent_term or may_lack_scores_by_role):
+            return sample
+        return _with_missing_report(sample, reports | {"lowest": -math.inf}, scorer.agent_term)
+
+    return [[list(map(below_any_answer, group)) for group in groups] for groups in batches]
 
 
 def _lacks_answer(sample: Sample) -> bool:
@@ -215,13 +250,16 @@ def _no_better_than(worst: Mapping[str, float], sample: Sample, scorer: Scorer) 
 def _with_reports_of(samples: list[Sample], earlier: Reports) -> Reports:
     """Return the earlier reports together with those of these episodes."""
     lowest = earlier["lowest"]
+    has_finished = earlier["has_finished"]
     is_role_scored = dict(earlier["is_role_scored"])
     for sample in samples:
         assert sample.turns is not None
         lowest = min(lowest, sample.turns.lowest_score or 0.0)
+        if sample.score.total is not None and not sample.turns.lacks_score:
+            has_finished = True
         for role, score in sample.score.by_role.items():
             is_role_scored[role] = is_role_scored.get(role, False) or not math.isnan(score)
-    return Reports(lowest=lowest, is_role_scored=is_role_scored, worst_terms=earlier["worst_terms"])
+    return earlier | {"lowest": lowest, "has_finished": has_finished, "is_role_scored": is_role_scored}
 
 
 def _with_missing_report(sample: Sample, reports: Reports, own_term: str | None) -> Sample:
@@ -237,8 +275,13 @@ def _with_missing_report(sample: Sample, reports: Reports, own_term: str | None)
     if own_term is not None:
         terms = terms | {own_term: lowest}
     terms_by_role = {role: dict.fromkeys(own, lowest) for role, own in score.terms_by_role.items()}
-    by_role = {role: math.nan for role, is_scored in reports["is_role_scored"].items() if not is_scored}
     total = score.total - (sample.turns.lowest_score or 0.0) + lowest  # This replaces what an earlier call gave it.
+    by_role = {}
+    for role, is_scored in reports["is_role_scored"].items():
+        if not is_scored:
+            by_role[role] = math.nan
+        elif role and role in terms_by_role:  # It has played in this episode.
+            by_role[role] = total
     score = replace(score, total=total, terms=terms, by_role=by_role, terms_by_role=terms_by_role)
     return replace(sample, score=score, turns=replace(sample.turns, lowest_score=lowest))
 

@@ -4,7 +4,6 @@ import gc
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_rlhf.agents.outcome import no_reports, with_stopped_episodes_scored
+from lit_rlhf.agents.outcome import no_reports, scored_together
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.checkpoints.rebuilding import saved_policy, saved_tokenizer
@@ -25,7 +24,6 @@ from lit_rlhf.datamodules.experience import HELD_OUT_PROMPTS_PER_DEVICE, Experie
 from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.modules.sampling import SamplingModule
-from lit_rlhf.rewards.scorer import Scorer
 from lit_rlhf.rollout.collector import Collector
 from lit_rlhf.rollout.round import Group, require_a_whole_episode
 from lit_rlhf.types import Prompt
@@ -71,20 +69,12 @@ def compare(
     finally:
         module.scorer.close()
 
-    if module.agent is not None:
-        groups_by_model = _with_one_lowest_score(groups_by_model, module.scorer)
+    if module.agent is not None:  # What it reported for any model bounds the scores of all stopped episodes.
+        groups_by_model, _ = scored_together(groups_by_model, module.scorer, no_reports())
     comparison = Comparison(labels, groups_by_model, module.held_out_metrics)
     print(comparison.as_text())
     as_path(output).write_text(comparison.as_html(), "utf-8")
     print(f"The completions, side by side: {output}")
-
-
-def _with_one_lowest_score(groups_by_model: list[list[Group]], scorer: Scorer) -> list[list[Group]]:
-    """Score an agent's stopped episodes by what it reported for any model. One that never finishes would else get 0."""
-    groups = list(chain.from_iterable(groups_by_model))
-    scored, _ = with_stopped_episodes_scored(groups, scorer, no_reports())
-    remaining = iter(scored)
-    return [list(islice(remaining, len(own))) for own in groups_by_model]
 
 
 class _Evaluator:

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_rlhf._patches.torch import uncompiled
+from lit_rlhf.agents.outcome import with_held_out_scores
 from lit_rlhf.chat.conversation import Conversation, as_example, reply_of
 from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.core.concurrency import is_holding_up_the_loop
@@ -121,6 +122,7 @@ class SamplingModule(PolicyModule):
         compares_scores = self.best_of > 1 or self.refill_tries
         require(self.scorer.names or not compares_scores, "`best_of` and `refill_tries` need a `reward`.")
         self.passing = PassCriteria(self.scorer, self.pass_reward)
+        self._held_out_batches: list[list[Group]] = []
 
     def _build_collector(
         self, reward: RewardSpec | None, sampling: Sampling, options: SamplingModuleOptions
@@ -301,24 +303,40 @@ class SamplingModule(PolicyModule):
     # Validation and test
 
     def validation_step(self, batch: PromptBatch, batch_idx: int) -> None:
-        self._evaluate(batch, "val")
+        trainer = self.trainer
+        counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._evaluate(batch, "val", is_last=batch_idx + 1 == sum(counts))
 
     def test_step(self, batch: PromptBatch, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
+        self._evaluate(batch, "test", is_last=batch_idx + 1 == sum(self.trainer.num_test_batches))
 
-    def _evaluate(self, batch: PromptBatch, stage: str) -> None:
+    def _evaluate(self, batch: PromptBatch, stage: str, *, is_last: bool) -> None:
         """Sample and score held-out prompts, and log their metrics, both overall and for each source."""
-        rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True)
+        rollout = self.roll_out(batch.prompts, key=(stage,), first=batch.start, held_out=True, bounds_stopped=False)
         if self.trainer.state.fn != "fit":  # A `fit` goes on until one of its training rounds fails.
             require_a_whole_episode(rollout.groups)
         for name, logged in rollout.reward_metrics.items():
             self.track(f"{stage}/{name}", logged)
-        self._track_held_out(stage, rollout.groups)
-        for source, groups in by_source(rollout.groups).items():
-            self._track_held_out(f"{stage}/{source}", groups)
+        if self.agent is None:
+            self._report_held_out(stage, rollout.groups)
+            return
+        # The score of an agent's stopped episode depends on the answers in all batches, however many there are.
+        if batch.start == 0:
+            self._held_out_batches = []
+        self._held_out_batches.append(rollout.groups)
+        if is_last:
+            batches = with_held_out_scores(self._held_out_batches, self.scorer, self.collector.agent_reports)
+            self._held_out_batches = []
+            for groups in batches:
+                self._report_held_out(stage, groups)
+
+    def _report_held_out(self, stage: str, groups: list[Group]) -> None:
+        self._track_held_out(stage, groups)
+        for source, own_groups in by_source(groups).items():
+            self._track_held_out(f"{stage}/{source}", own_groups)
         if not self.trainer.sanity_checking:
             for observer in observers(self.trainer):
-                observer.on_samples(self.trainer, self, stage, rollout.groups)
+                observer.on_samples(self.trainer, self, stage, groups)
 
     def _track_held_out(self, prefix: str, groups: Sequence[Group]) -> None:
         metrics = self.held_out_metrics(groups) | self.measured_metrics(groups)

@@ -83,6 +83,8 @@ class MathReward(Reward):
 class _Grader:
     """The reward function of `MathReward`."""
 
+    fails_empty_text = True
+
     def __init__(self, *, marked_only: bool) -> None:
         self._marked_only = marked_only
 

@@ -16,6 +16,8 @@ class ThinkFormatReward:
         answer_tag: The reply must be one `<answer>` block and nothing else.
     """
 
+    fails_empty_text = True
+
     def __init__(self, *, answer_tag: bool = False) -> None:
         if answer_tag:
             self._pattern = r"\s*<think>(.*)</think>\s*<answer>(.*)</answer>\s*"

@@ -271,6 +271,7 @@ class Collector:
         sampling: Sampling | None = None,
         scored: bool = True,
         from_reference: bool = False,
+        bounds_stopped: bool = True,
         state: TrainerState = _BEFORE_TRAINING,
     ) -> Round:
         """Return a group for each prompt, sampled by the present weights. The queue and the cursor stay as they are.
@@ -278,6 +279,7 @@ class Collector:
         Args:
             key: With `first` plus a prompt's place, and an episode's index in its group, it gives that episode's seed.
             from_reference: Sample the reference, if there is one, in place of the policy.
+            bounds_stopped: Bound the scores of an agent's stopped episodes. Otherwise the caller must do that.
         """
         rollout = RolloutRequest(
             prompts=prompts,
@@ -298,7 +300,9 @@ class Collector:
         try:
             for wave in self._dispatcher.start(rollout):
                 waves.append(wave)
-            result, _ = self._with_missing_reports(joined([self._dispatcher.gather(local) for local in waves]))
+            result = joined([self._dispatcher.gather(local) for local in waves])
+            if bounds_stopped:
+                result, _ = self._with_missing_reports(result)
             return result
         finally:
             for local in waves:

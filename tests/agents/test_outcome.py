@@ -4,12 +4,14 @@ import math
 import os
 
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rlhf import GRPO, PPO, ExperienceDataModule, UsageError
-from lit_rlhf.rewards import Reward
+from lit_rlhf.callbacks.sample_logger import as_record
+from lit_rlhf.rewards import Reward, ThinkFormatReward
 from tests.agents.episodes import Client, play_agent, user, with_client, zero
 from tests.environments.common import Echo, Player, add, make_agent, roll_out, says
-from tests.runs import fit, make_data
+from tests.runs import fit, make_data, make_trainer
 
 
 def keywords_for(row, **data):
@@ -228,27 +230,80 @@ def test_an_episode_without_an_answer_gains_nothing_from_a_reward_that_likes_an_
 
 
 def test_ppo_compares_such_an_episode_with_the_other_prompts_of_its_round():
-    def agent(base_url, api_key, prompt):
-        for _ in range(3 if prompt == "endless" else 1):
-            Client(base_url, api_key).ask("Go.")
-        return prompt
-
-    module = make_agent(says("Yes."), dislikes_long_texts, algorithm=PPO, agent=agent, max_turns=2, group_size=1)
+    module = make_agent(
+        says("Yes."), dislikes_long_texts, algorithm=PPO, agent=answers_unless_endless, max_turns=2, group_size=1
+    )
     recorder = fit(module, make_data(["ab", "endless", "abcd"], prompts_per_round=3, shuffle=False))
     assert recorder.rounds[0].scores.tolist() == [-2.0, -4.0, -4.0]
 
 
 def test_a_round_without_any_answer_is_scored_like_the_worst_answer_of_the_run():
-    def agent(base_url, api_key, prompt):
-        for _ in range(3 if prompt == "endless" else 1):
-            Client(base_url, api_key).ask("Go.")
-        return prompt
-
-    module = make_agent(says("Yes."), dislikes_long_texts, agent=agent, max_turns=2)
+    module = make_agent(says("Yes."), dislikes_long_texts, agent=answers_unless_endless, max_turns=2)
     data = make_data(["abcd", "ab", "endless"], prompts_per_round=1, shuffle=False, val_prompts=["endless"])
     recorder = fit(module, data, max_epochs=3, limit_val_batches=1, check_val_every_n_epoch=3)
     assert [metrics["reward/mean"] for metrics in recorder.metrics] == [-4.0, -2.0, -4.0]
     assert module.trainer.callback_metrics["val/reward/mean"] == -4.0
+
+
+def answers_unless_endless(base_url, api_key, prompt):
+    for _ in range(3 if prompt == "endless" else 1):
+        Client(base_url, api_key).ask("Go.")
+    return prompt
+
+
+def scores_unless_endless(base_url, api_key, prompt):
+    return -len(answers_unless_endless(base_url, api_key, prompt))
+
+
+def validated(reward, rows, agent=answers_unless_endless):
+    module = make_agent(says("Yes."), reward, agent=agent, max_turns=2)
+    (metrics,) = make_trainer().validate(module, datamodule=make_data(None, val_prompts=rows), verbose=False)
+    return metrics
+
+
+@pytest.mark.parametrize(
+    ("reward", "agent", "expected"),
+    [
+        (dislikes_long_texts, answers_unless_endless, -math.inf),
+        (Reward(length, weight=-1.0), answers_unless_endless, -math.inf),
+        (None, scores_unless_endless, -math.inf),
+        (ThinkFormatReward(), answers_unless_endless, 0.0),
+        (knows_of_limits, answers_unless_endless, 0.0),
+    ],
+)
+@pytest.mark.lengthy
+def test_a_model_that_never_answers_validates_below_any_that_does(reward, agent, expected):
+    assert validated(reward, ["endless"], agent)["val/reward/mean"] == expected
+
+
+@pytest.mark.parametrize(
+    ("reward", "agent"), [(dislikes_long_texts, answers_unless_endless), (None, scores_unless_endless)]
+)
+@pytest.mark.lengthy
+def test_the_worst_answer_of_any_batch_bounds_a_validation(reward, agent, monkeypatch):
+    monkeypatch.setattr("lit_rlhf.datamodules.experience.HELD_OUT_PROMPTS_PER_DEVICE", 2)
+    metrics = validated(reward, ["endless", "endless", "ab", "endless", "abcdef"], agent)
+    assert metrics["val/reward/mean"] == pytest.approx((-6 - 6 - 2 - 6 - 6) / 5)
+
+
+@pytest.mark.lengthy
+def test_the_best_checkpoint_is_one_that_answers(tmp_path):
+    def agent(base_url, api_key):
+        return answers_unless_endless(base_url, api_key, ["endless", "abc"][module.current_epoch])
+
+    module = make_agent(says("Yes."), dislikes_long_texts, agent=agent, max_turns=2)
+    saver = ModelCheckpoint(tmp_path, "{epoch}", monitor="val/reward/mean", mode="max")
+    data = make_data(["a"], prompts_per_round=1, val_prompts=["b"])
+    options = {"max_epochs": 2, "enable_checkpointing": True, "num_sanity_val_steps": 1}
+    fit(module, data, callbacks=[saver], default_root_dir=tmp_path, **options)
+    assert (saver.best_model_score, saver.best_model_path) == (-3, str(tmp_path / "epoch=1.ckpt"))
+
+
+def test_a_stopped_episode_is_logged_with_the_scores_of_its_roles():
+    agent = scripted_by_row({"a": [{"x": 1, "o": -3}], "b": ["loop"]})
+    (_, (stopped,)) = roll_out(make_agent(says("Yes."), None, agent=agent, max_turns=3), ["a", "b"])
+    played = {sequence.role for sequence in stopped.trajectory.sequences}
+    assert as_record(stopped)["reward_by_role"] == dict.fromkeys(played, -3)
 
 
 SHARED_CLIENT = None
