@@ -2,7 +2,7 @@
 
 It has three steps. It adds the calls that HumanEval's harness, pytest or unittest would make. It decides which of the
 tests' names are the program's, and every other name, such as a helper or `math`, is then out of the program's reach.
-Last, it has each test report to the referee.
+Last, it has each test report to the referee, and protects the arguments that expected values are computed from.
 """
 
 import ast
@@ -21,6 +21,7 @@ from itertools import chain
 from typing import TypeGuard
 
 from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.rewards.code_arguments import protect_arguments
 
 # Published tests use these without importing them, because their own solution or their harness does.
 _COMMON_IMPORTS = {
@@ -90,6 +91,7 @@ def tests_from_source(sources: tuple[str, ...], entry_point: str, prompt_code: s
 
     count = _mark_tests(statements)
     require(count, "The tests hold no assertion.")
+    protect_arguments(statements, names)
     return FunctionTests(
         count=count,
         tests=_source_of(statements),
@@ -144,6 +146,11 @@ def _nodes(trees: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 def _names_among(trees: Iterable[ast.AST]) -> set[str]:
     return {node.id for node in _nodes(trees) if isinstance(node, ast.Name)}
+
+
+def is_code(prompt: str) -> bool:
+    """Return whether a prompt is the start of a program, and not a task in words."""
+    return bool(_definitions_in_prompt(prompt))
 
 
 def _definitions_in_prompt(prompt_code: str) -> list[ast.stmt]:

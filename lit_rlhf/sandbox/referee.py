@@ -9,6 +9,7 @@ Standard input holds the job: the fields of `FunctionTests`, the `readings` of t
 only if there was none. If the tests fail before the program is loaded, it has only `broken`, with the reason.
 """
 
+import copy
 import ctypes
 import io
 import itertools
@@ -24,7 +25,7 @@ from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
-from lit_rlhf.sandbox.remote import INSPECTIONS, Peer, Remote, refill
+from lit_rlhf.sandbox.remote import INSPECTIONS, Peer, Remote, is_refillable, refill
 
 _PR_SET_DUMPABLE = 4
 _LONGEST_FAILURE = 1000
@@ -150,7 +151,7 @@ class Referee(Peer):
             return given[position]
         return result
 
-    # The tests call the rest, as `rewards/code_assertions.py` and `rewards/code_tests.py` have written them.
+    # The tests call the rest, as the files `rewards/code_*.py` have written them.
 
     @contextmanager
     def test(self, number: int, text: str) -> Iterator[None]:
@@ -194,6 +195,27 @@ class Referee(Peer):
             self._delayed_changes = outer
             for argument, contents in changes:
                 refill(argument, contents)
+
+    def on_copies(self, function: Callable, keeps_identity: bool, *originals: object) -> Callable:
+        """Return a function that passes copies of these arguments, so that they keep their values for good.
+
+        Args:
+            keeps_identity: Whether a copy that comes back as the result stands for its original even if it has changed.
+        """
+        copies = {id(each): copy.copy(each) for each in originals if is_refillable(each)}
+
+        def call(*arguments: object, **keywords: object) -> object:
+            result = function(
+                *(copies.get(id(each), each) for each in arguments),
+                **{name: copies.get(id(each), each) for name, each in keywords.items()},
+            )
+            for original in originals:
+                is_returned = id(original) in copies and result is copies[id(original)]
+                if is_returned and (keeps_identity or self.encode(result) == self.encode(original)):
+                    return original
+            return result
+
+        return call
 
     def run_function(self, function: Callable) -> None:
         """Run a test function as pytest does."""

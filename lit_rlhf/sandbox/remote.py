@@ -31,6 +31,11 @@ _MOST_WATCHED = 4
 _LONGEST_WATCHED = 4000  # Characters.
 
 
+def is_refillable(value: object) -> bool:
+    """Return whether a value crosses as a copy, and can be changed."""
+    return isinstance(value, dict | set | list | bytearray | collections.deque) or type(value).__module__ == "numpy"
+
+
 def refill(container: Any, contents: Any) -> None:
     """Replace what a mutable container holds."""
     if isinstance(container, dict | set):
