@@ -134,6 +134,7 @@ class _Evaluator:
             tasks=self._module.tasks,
             processor=networks.processor,
             reward_columns=self._module.scorer.columns,
+            code_tasks=self._module.scorer.code_tasks,
         )
         networks.end_of_turn = end_of_turn(data.format_settings(), networks.tokenizer)
         prompts = data.held_out("test" if self._uses_test_prompts else "validate")

@@ -56,6 +56,7 @@ def open_prompts(module: SamplingModule, data: PromptDataModule) -> None:
         tasks=module.tasks,
         processor=module.networks.processor,
         reward_columns=module.scorer.columns,
+        code_tasks=module.scorer.code_tasks,
     )
     data.require_prompts()
 

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from itertools import accumulate, cycle, islice
 from typing import Annotated, Any, Literal, NamedTuple, Unpack
 
@@ -21,6 +22,7 @@ from lit_rlhf.environments.tools import Tasks
 from lit_rlhf.formats.rows import error_at, ignored_names
 from lit_rlhf.formats.sources import Source, as_sources, labels_of
 from lit_rlhf.models.processor import Processor
+from lit_rlhf.reading.code_tasks import CodeTasks
 from lit_rlhf.reading.formatting import (
     Formatter,
     LengthLimit,
@@ -106,10 +108,11 @@ class PromptDataModule(SourceDataModule):
         self._tasks: Tasks | None = None
         self._processor: Processor | None = None
         self._reward_columns: frozenset[str] = frozenset()
+        self._code_tasks: CodeTasks | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # The pools' temporary files cannot be sent to another process, which therefore opens the data again.
-        return {**self.__dict__, "_loaded": None, "_tasks": None, "_processor": None}
+        return {**self.__dict__, "_loaded": None, "_tasks": None, "_processor": None, "_code_tasks": None}
 
     def open(
         self,
@@ -119,6 +122,7 @@ class PromptDataModule(SourceDataModule):
         tasks: Tasks | None = None,
         processor: Processor | None = None,
         reward_columns: Collection[str] = (),
+        code_tasks: CodeTasks | None = None,
     ) -> None:
         """Read and check every source, unless the same sources are already open for the same model.
 
@@ -128,11 +132,13 @@ class PromptDataModule(SourceDataModule):
             tasks: The module's tools and environments.
             processor: The image processor, if the policy is a multimodal model.
             reward_columns: The columns that a reward names. They need not reach the model.
+            code_tasks: What the module's code rewards say about the rows, if it has such rewards.
         """
         self._reward_columns = frozenset(reward_columns)
+        self._code_tasks = code_tasks
         self._tasks = tasks or None
         self._processor = processor
-        inputs = (tokenizer, processor, self._tasks, self.prompts, self.val_prompts, self.test_prompts)
+        inputs = (tokenizer, processor, self._tasks, code_tasks, self.prompts, self.val_prompts, self.test_prompts)
         if self._loaded and self._loaded.was_opened_with(inputs, room):
             return
         require(not self.val_share or self.val_prompts is None, "Set `val_share` or `val_prompts`, not both.")
@@ -214,7 +220,7 @@ class PromptDataModule(SourceDataModule):
             overlong = "error"
         limit = LengthLimit.for_prompts(room, self.max_prompt_tokens, overlong)
         tokeniser = PromptTokeniser(Formatter(tokenizer, prompt_format, processor), limit)
-        columns = self._columns(prompt_format, tasks or self._tasks, processor)
+        columns = self._columns(tokeniser.formatter, tasks or self._tasks)
         parser = RowParser(replace(columns, guard_answer=False))
         prompts = []
         for index, row in enumerate(rows):
@@ -328,9 +334,17 @@ class PromptDataModule(SourceDataModule):
         return pools
 
     def _read_source(self, source: Source, stage: str, tokeniser: PromptTokeniser) -> PromptPool:
-        columns = self._columns(tokeniser.formatter.prompt_format, self._tasks, self._processor)
+        columns = self._columns(tokeniser.formatter, self._tasks)
         val_share = self.val_share if stage == "train" else 0.0
-        return PromptPool(source, stage, columns, tokeniser, min_chars=self.min_prompt_chars, val_share=val_share)
+        return PromptPool(
+            source,
+            stage,
+            columns,
+            tokeniser,
+            min_chars=self.min_prompt_chars,
+            val_share=val_share,
+            code_tasks=self._code_tasks,
+        )
 
     def _blank_rows(self, count: int, stage: str) -> list[dict[str, str]]:
         """Return `count` rows whose prompts the environments will write. The tasks take turns."""
@@ -341,12 +355,17 @@ class PromptDataModule(SourceDataModule):
         require_count("val_prompts" if stage == "validate" else "test_prompts", count)
         return list(islice(cycle(rows), count))
 
-    def _columns(self, prompt_format: PromptFormat, tasks: Tasks | None, processor: Processor | None) -> Columns:
+    def _columns(self, formatter: Formatter, tasks: Tasks | None) -> Columns:
+        prompt_format = formatter.prompt_format
         assign_task = None
         if tasks:
             tasks.require_format_reaches_agent(prompt_format)
             assign_task = tasks.assign
-        return replace(prompt_format.columns(processor, assign_task), reward_columns=self._reward_columns)
+        is_code_task = None
+        if self._code_tasks:
+            is_code_task = partial(self._code_tasks.needs_chat, formatter)
+        columns = prompt_format.columns(formatter.processor, assign_task)
+        return replace(columns, reward_columns=self._reward_columns, is_code_task=is_code_task)
 
     def _fingerprint(self, chat: bool | None) -> str:
         """Return the fingerprint that the prompts would have with this value of `chat`."""

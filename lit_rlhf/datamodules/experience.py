@@ -183,6 +183,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             tasks=module.tasks,
             processor=module.networks.processor,
             reward_columns=module.scorer.columns,
+            code_tasks=None if module.raw_templates else module.scorer.code_tasks,  # An old run keeps its format.
         )
         if self._trainer.state.fn == "fit":
             self._begin_fit(module)

@@ -172,7 +172,7 @@ class Formatter:
             return self.chat is not False
         if record.template is None and isinstance(record.prompt, list):
             return True
-        return bool(self.system_prompt or record.system or record.is_request) and self._can_chat()
+        return bool(self.system_prompt or record.system or record.is_request) and self.can_chat()
 
     def messages(self, record: Record) -> Conversation:
         """Return the prompt as turns, without its template. The row's own system message wins over `system_prompt`."""
@@ -238,14 +238,14 @@ class Formatter:
 
     def stop_ids(self) -> frozenset[int]:
         """Return the tokens with which the chat template ends a turn, if that template applies to every prompt."""
-        if (self.chat or self.chat_template) and self._can_chat():
+        if (self.chat or self.chat_template) and self.can_chat():
             return self.template.stop_ids()
         return frozenset()
 
     @cached_property
     def end_of_turn_ids(self) -> frozenset[int]:
         """The tokens with which the chat template ends a reply, whether or not it is applied."""
-        if self._can_chat():
+        if self.can_chat():
             return self.template.stop_ids()
         return frozenset()
 
@@ -253,7 +253,7 @@ class Formatter:
     def template(self) -> ChatTemplate:
         """The chat template. Asking for it raises if there is none."""
         require(
-            self._can_chat(),
+            self.can_chat(),
             f"the tokenizer has no chat template. Set `chat_template`, which may be {WITH_TOOLS}, or for single turns "
             "a plain `template` such as 'Human: {prompt}\\nAssistant:'.",
         )
@@ -262,7 +262,7 @@ class Formatter:
     @cached_property
     def escaper(self) -> Escaper:
         """Escapes the special tokens that the text of a message spells."""
-        if self._can_chat():
+        if self.can_chat():
             return self.template.escaper
         return Escaper(self.tokenizer, "")
 
@@ -271,7 +271,7 @@ class Formatter:
         """Formats the turns that follow the prompt of an episode."""
         return TurnFormat(self.tokenizer, self.template)
 
-    def _can_chat(self) -> bool:
+    def can_chat(self) -> bool:
         has_template = self.chat_template or getattr(self.tokenizer, "chat_template", True)
         return bool(has_template) and hasattr(self.tokenizer, "apply_chat_template")
 

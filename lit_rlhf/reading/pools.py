@@ -20,6 +20,7 @@ from lit_rlhf.core.images import ImageSource
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.formats.rows import Location, error_at, stable
 from lit_rlhf.formats.sources import Source
+from lit_rlhf.reading.code_tasks import CodeTasks, CodeTestsCheck
 from lit_rlhf.reading.formatting import PromptTokeniser
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import Dropped, Records
@@ -57,6 +58,7 @@ class PromptPool:
         *,
         min_chars: int,
         val_share: float,
+        code_tasks: CodeTasks | None = None,
     ) -> None:
         records = Records(source, stage, columns)
         self.source = source
@@ -68,6 +70,7 @@ class PromptPool:
         self.is_structured = False
         self._tokeniser = tokeniser
         self._min_chars = min_chars
+        self._tests_check = CodeTestsCheck(code_tasks) if code_tasks else None
         self._rows = RowStore(records)
         self._largest_size = (0, 0)
         digests = _Digests(with_columns=stage == "train")
@@ -89,8 +92,11 @@ class PromptPool:
 
     def prompt(self, index: int) -> Prompt:
         """Read a row again, and return its tokenised prompt."""
+        record = self.record(index)
+        if self._tests_check:
+            self._tests_check.on_draw(index, record)
         try:
-            return self._tokeniser.prompt(self.record(index))
+            return self._tokeniser.prompt(record)
         except Dropped:
             raise UsageError(
                 f"A prompt of {self.source.name} has grown past its limit since it was first read."
@@ -102,6 +108,8 @@ class PromptPool:
         def add(location: Location, row: object, record: Record) -> None:
             self._check(records, location, record)
             index = self._rows.add(location, row)
+            if self._tests_check:
+                self._tests_check.on_read(index, location, record)
             text = record.prompt if isinstance(record.prompt, str) else _serialize(record.prompt)
             self._note(index, text, location, record)
             digests.add(index, text, record)
@@ -263,6 +271,8 @@ class _Digests:
         if not isinstance(answer, (str, int, float)):
             answer = None  # Other objects may print their address, which differs from one process to the next.
         self._prompts.update(f"{text}\0{record.template}\0{record.prefill}\0{answer}\0".encode("utf-8", "replace"))
+        if record.is_code_task:  # With another reward, the same row would get no chat template.
+            self._prompts.update(b"chat\0")
         if not self._with_columns:
             return
         sums = self._column_sums

@@ -20,6 +20,7 @@ class Record:
         filled_template: A template that names columns, and so has already been filled in to make `prompt`.
         system: The row's own system prompt, if `prompt` is a plain string and so cannot hold it.
         is_request: Whether the prompt is put to an assistant, as opposed to a text to continue.
+        is_code_task: Whether it is a request only because a code reward runs the row's tests.
         prefill: The start of the reply, if the row gives one.
         ground_truth: The answer that rewards get.
         answer_key: The value that stands for `ground_truth` in the digest of the prompts.
@@ -45,6 +46,7 @@ class Record:
     filled_template: str = ""
     system: str = ""
     is_request: bool = False
+    is_code_task: bool = False
     prefill: str = ""
     ground_truth: Any = None
     answer_key: Any = None

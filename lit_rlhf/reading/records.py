@@ -178,6 +178,10 @@ class RowParser:
         record = self._read(row, getattr(row, "from_file", None) or file)
         assign_task = self._settings.assign_task
         if assign_task is None:
+            is_code_task = self._settings.is_code_task
+            if is_code_task and is_code_task(record):
+                record.is_request = True
+                record.is_code_task = True
             return record
         record = assign_task(record, self._settings.label)
         if not record.prompt and isinstance(row, Mapping):

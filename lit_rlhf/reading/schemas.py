@@ -73,6 +73,7 @@ class Columns:
         processor: The image processor, if the policy is a multimodal model.
         is_chat_settled: Whether the settings decide for every row if the chat template applies.
         reward_columns: The columns that a reward names as its arguments.
+        is_code_task: In a run with a code reward, this says whether a plain prompt is a task for a chat model.
     """
 
     prompt_column: int | str | None = None
@@ -86,6 +87,7 @@ class Columns:
     processor: Processor | None = None
     is_chat_settled: bool = False
     reward_columns: frozenset[str] = frozenset()
+    is_code_task: Callable[[Record], bool] | None = None
 
     def __post_init__(self) -> None:
         require_placeholder(self.template)

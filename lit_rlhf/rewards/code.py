@@ -4,18 +4,20 @@ import json
 import math
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from lit_rlhf.core.concurrency import run_together
-from lit_rlhf.core.errors import require
+from lit_rlhf.core.concurrency import call, run_together
+from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.text import without_addresses
+from lit_rlhf.formats.rows import normalize_name
+from lit_rlhf.reading.code_tasks import CodeTasks
 from lit_rlhf.rewards.calling import UNSCORABLE, Content, Unusable, split_reasoning, text_of
-from lit_rlhf.rewards.code_assertions import FunctionTests
+from lit_rlhf.rewards.code_assertions import FunctionTests, is_code
 from lit_rlhf.rewards.code_tests import CODE_CONTESTS_COLUMNS, SETUP_COLUMNS, TEST_COLUMNS, StdioTests, Tests, tests_of
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.sandbox.pool import SandboxPool
@@ -69,6 +71,8 @@ class _Verdict(NamedTuple):
 class _CodeGrader:
     """The reward function of `CodeReward`."""
 
+    fails_empty_text = True
+
     def __init__(self, pool: SandboxPool, partial_credit: bool, column: str | None) -> None:
         self._pool = pool
         self._partial_credit = partial_credit
@@ -79,6 +83,23 @@ class _CodeGrader:
     def setup(self, device: object) -> None:
         self._pool.check()
 
+    def has_tests(self, columns: Mapping[str, Any]) -> bool:
+        """Return whether one of these columns is for tests."""
+        return not set(map(normalize_name, columns)).isdisjoint(map(normalize_name, self._test_columns))
+
+    def cells_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the cells that this reward reads. As in the data module, names match in any case and spacing."""
+        filled = {normalize_name(key): cell for key, cell in row.items() if cell is not None}
+        cells = {}
+        for name in self.named_columns:
+            cells[name] = row.get(name)
+            if cells[name] is None:
+                cells[name] = filled.get(normalize_name(name))
+        return cells
+
+    def tests_in(self, cells: Mapping[str, Any]) -> Tests | None:
+        return tests_of(cells, self._column, _code_in_prompt(cells))
+
     async def __call__(
         self,
         completions: Sequence[Content],
@@ -88,16 +109,18 @@ class _CodeGrader:
         logged_as: str = "CodeReward",
         **columns: Any,
     ) -> list[float | None]:
-        if columns.keys().isdisjoint(self._test_columns):
+        if not self.has_tests(columns):
             raise Unusable(f"`{logged_as}` needs a column `{self._test_columns[0]}`. Available: {', '.join(columns)}.")
-        used_columns = {name: list(columns[name]) for name in self.named_columns if name in columns}
+        used_names = set(map(normalize_name, self.named_columns))
+        used_columns = {name: list(column) for name, column in columns.items() if normalize_name(name) in used_names}
         jobs = []
         tests_by_row: dict[tuple[int, ...], Tests | None] = {}  # A group shares its cells, which may hold megabytes.
         for index, completion in enumerate(completions):
             row = {name: column[index] for name, column in used_columns.items()}
             cells = tuple(map(id, row.values()))
             if cells not in tests_by_row:
-                tests_by_row[cells] = tests_of(row, self._column, _code_in_prompt(row))
+                # Long tests take seconds to prepare, which must not hold up the event loop.
+                tests_by_row[cells] = await call(partial(self.tests_in, self.cells_of(row)))
             answer = split_reasoning(text_of(completion), bool(opens_reasoning and opens_reasoning[index])).answer
             jobs.append((answer, tests_by_row[cells]))
         distinct = list(dict.fromkeys(jobs))  # Late in a run, most of a group write the same program.
@@ -154,6 +177,40 @@ class _CodeGrader:
         if not self._partial_credit:
             return _Verdict(0.0, verdict["failure"])
         return _Verdict(min(verdict["passed"], tests.count - 1) / tests.count, verdict["failure"])
+
+
+def code_tasks_of(rewards: Iterable[Reward]) -> CodeTasks | None:
+    """Return what the data module needs to read the rows of these rewards, or None if none is a `CodeReward`."""
+    graders = []
+    strict_graders = []
+    for reward in rewards:
+        if isinstance(reward.fn, _CodeGrader):
+            graders.append(reward.fn)
+            if reward.on_error == "raise":
+                strict_graders.append(reward.fn)
+    if not graders:
+        return None
+    return CodeTasks(
+        has_tests=partial(_has_tests, graders), check_tests=partial(_check_tests, strict_graders), is_code=is_code
+    )
+
+
+def _has_tests(graders: list[_CodeGrader], row: Mapping[str, Any]) -> bool:
+    return any(grader.has_tests(row) for grader in graders)
+
+
+def _check_tests(graders: list[_CodeGrader], row: Mapping[str, Any]) -> int:
+    """Raise if a row's tests cannot be used. Return the characters that were read."""
+    characters = 0
+    for grader in graders:
+        cells = grader.cells_of(row)
+        try:
+            grader.tests_in(cells)
+        except UsageError as error:
+            advice = 'To leave such rows unscored, use Reward(CodeReward(), on_error="skip").'
+            raise UsageError(f"`CodeReward` cannot use the row. {error} {advice}") from None
+        characters += len(str(cells))
+    return characters
 
 
 @cache

@@ -17,6 +17,7 @@ from lit_rlhf.core.concurrency import PoolThread, Thread, run_together
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import LazyImage
 from lit_rlhf.rewards.calling import IMAGES_SEEN, UNSCORABLE, Outcome, RewardBatch, opens_reasoning, split_reasoning
+from lit_rlhf.rewards.code import code_tasks_of
 from lit_rlhf.rewards.importing import CallableSpec
 from lit_rlhf.rewards.independence import are_independent
 from lit_rlhf.rewards.reward import Reward
@@ -55,6 +56,7 @@ class Scorer:
     Attributes:
         by_name: The rewards in their order, under the names by which they are logged.
         agent_term: The name of the agent's own score, if that is the total because no reward has a weight.
+        code_tasks: What the data module needs to read the rows of a `CodeReward`, or None without one.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Scorer:
             self.agent_term = self._unused_name(agent.__name__)
             self.by_name[self.agent_term] = Reward(agent)
         self.names = list(self.by_name)
+        self.code_tasks = code_tasks_of(self.by_name.values())
         self._definitions = {name: definition_of(each.fn) for name, each in self.by_name.items()}
         self._with_state = [name for name, each in self.by_name.items() if has_state(each.fn)]
         # A model needs the device to itself, and a reward with a state may share that state with another.
