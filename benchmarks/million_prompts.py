@@ -17,8 +17,8 @@ from transformers import AutoTokenizer
 
 from lit_rlhf.data.prompts import PromptDataModule
 from lit_rlhf.formats.sources import Source
+from lit_rlhf.reading.columns import Columns
 from lit_rlhf.reading.records import Records
-from lit_rlhf.reading.schemas import Columns
 
 
 def write_prompts(path: Path, data: str, count: int) -> None:

@@ -16,9 +16,9 @@ from lit_rlhf.core.images import Placed
 from lit_rlhf.core.options import Default, option_group, with_options
 from lit_rlhf.data.streamed import Item, Streamed
 from lit_rlhf.formats.sources import Source
+from lit_rlhf.reading.columns import require_placeholder
 from lit_rlhf.reading.formatting import PromptFormat
 from lit_rlhf.reading.records import training_stream
-from lit_rlhf.reading.schemas import require_placeholder
 
 # The `dict` is plain because, under `dict[str, Any]`, jsonargparse would read a row's "007" again, as a number.
 # `Path` stops it from loading a data file as a nested config, and comes last because it would print anything.

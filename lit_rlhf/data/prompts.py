@@ -23,6 +23,7 @@ from lit_rlhf.formats.rows import error_at, ignored_names
 from lit_rlhf.formats.sources import Source, as_sources, labels_of
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading.code_tasks import CodeTasks
+from lit_rlhf.reading.columns import Columns
 from lit_rlhf.reading.formatting import (
     Formatter,
     LengthLimit,
@@ -32,7 +33,6 @@ from lit_rlhf.reading.formatting import (
 )
 from lit_rlhf.reading.pools import PromptPool
 from lit_rlhf.reading.records import RowParser, read_row
-from lit_rlhf.reading.schemas import Columns
 from lit_rlhf.types import Prompt, Tokenizer
 
 HeldOut = int | Data  # A number counts the tasks that an environment is to supply.

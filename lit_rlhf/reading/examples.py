@@ -13,12 +13,12 @@ from lit_rlhf.core.images import Placed
 from lit_rlhf.formats.rows import Location, ignored_names
 from lit_rlhf.formats.sources import Source, as_sources
 from lit_rlhf.models.processor import Processor
+from lit_rlhf.reading.columns import Purpose
 from lit_rlhf.reading.formatting import Formatter, LengthLimit, PromptFormat, require_length_options
 from lit_rlhf.reading.pools import RowStore
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import Dropped, Records
 from lit_rlhf.reading.replies import ReplyTokeniser
-from lit_rlhf.reading.schemas import Purpose
 from lit_rlhf.types import Message, Tokenizer
 
 Example = TypeVar("Example")

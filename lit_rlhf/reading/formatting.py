@@ -31,9 +31,9 @@ from lit_rlhf.core.text import LONG_TEXT, overflowing_start
 from lit_rlhf.formats.prompt_template import fill, placeholders
 from lit_rlhf.formats.rows import ignored_names, listing
 from lit_rlhf.models.processor import Processor
+from lit_rlhf.reading.columns import Columns
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import TASK_COLUMN, Dropped, DroppedForLength, has_prompt
-from lit_rlhf.reading.schemas import Columns
 from lit_rlhf.types import Message, Prompt, Tokenizer
 
 _SYSTEM_ROLES = ("system", "developer")

@@ -21,10 +21,10 @@ from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.formats.rows import Location, error_at, stable
 from lit_rlhf.formats.sources import Source
 from lit_rlhf.reading.code_tasks import CodeTasks, CodeTestsCheck
+from lit_rlhf.reading.columns import Columns
 from lit_rlhf.reading.formatting import PromptTokeniser
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.records import Dropped, Records
-from lit_rlhf.reading.schemas import Columns
 from lit_rlhf.types import Message, Prompt
 
 _BYTES_IN_MEMORY = 16 << 20

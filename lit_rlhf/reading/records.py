@@ -27,9 +27,10 @@ from lit_rlhf.formats.rows import (
 )
 from lit_rlhf.formats.sources import Source, as_sources, open_source, stream_of
 from lit_rlhf.formats.streams import Block
+from lit_rlhf.reading.columns import NO_PROMPT, PROMPTS, Columns
 from lit_rlhf.reading.record import Record
 from lit_rlhf.reading.row_images import NO_IMAGE, RowImages, image_columns
-from lit_rlhf.reading.schemas import NO_PROMPT, PROMPTS, Columns, Schema
+from lit_rlhf.reading.schemas import Schema
 from lit_rlhf.reading.unread import require_nothing_unseen
 from lit_rlhf.types import Message
 

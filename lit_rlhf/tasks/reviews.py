@@ -8,8 +8,8 @@ from lit_rlhf.core.errors import require, require_choice
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.formats.rows import error_at
 from lit_rlhf.formats.sources import Source
+from lit_rlhf.reading.columns import Columns
 from lit_rlhf.reading.records import Records
-from lit_rlhf.reading.schemas import Columns
 from lit_rlhf.tasks.rows import SPLITS, Rows, Split, split_of
 
 _HELD_OUT_OPENINGS = 64
