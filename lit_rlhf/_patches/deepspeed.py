@@ -5,8 +5,7 @@ The functions that are not context managers change only an engine or an optimize
 
 import os
 import sysconfig
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -49,25 +48,34 @@ def init_distributed(strategy: DeepSpeedStrategy) -> None:
     strategy._init_deepspeed_distributed()
 
 
-@contextmanager
-def shard_while_loading(strategy: DeepSpeedStrategy) -> Iterator[None]:
-    """Under ZeRO-3, have `from_pretrained` shard each layer as it builds it."""
-    from transformers import PreTrainedModel
-    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+class Partitioner:
+    """Shards parameters for ZeRO-3 one at a time, before the engine is built.
 
-    initialize = PreTrainedModel._initialize_weights
+    `zero.Init` itself takes only a whole module, whose weights must all have their final dtype already. It also
+    broadcasts each weight, so that every rank would hold the whole of it.
+    """
 
-    def initialize_if_not_loaded(model: PreTrainedModel, module: torch.nn.Module, *_: object, **__: object) -> None:
-        initialize(model, module, True)  # Without the flag it would run on empty shards, which fails for RWKV.
+    def __init__(self, strategy: DeepSpeedStrategy) -> None:
+        from deepspeed import zero
 
-    strategy._init_config_if_needed()
-    config = HfDeepSpeedConfig(strategy.config)  # transformers holds it only by a weak reference.
-    try:
-        with patch.object(PreTrainedModel, "_initialize_weights", initialize_if_not_loaded):
-            yield
-    finally:
-        del config
-        unset_hf_deepspeed_config()
+        strategy._init_config_if_needed()
+        self._init = zero.Init(module=torch.nn.Module(), config_dict_or_path=strategy.config)
+
+    def partition(self, parameter: torch.Tensor, dtype: torch.dtype) -> None:
+        """Cast a parameter that is equal on all ranks, and keep only this rank's shard of it."""
+        parameter.data = parameter.data.to(self._init.local_device, dtype).contiguous()
+        self._init._convert_to_deepspeed_param(parameter)
+        parameter.partition()  # type: ignore[attr-defined]
+
+    def kept_in_fp32(self, module: torch.nn.Module) -> set[torch.Tensor]:
+        """Return the weights that the engine will hold in fp32 because their model asks for it, such as sinks."""
+        from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern, tensors_to_keep_in_fp32
+
+        pattern = keep_in_fp32_pattern(module, self._init.keep_in_fp32_modules, self._init.dtype)
+        is_offloaded = self._init.remote_device != self._init.local_device
+        if pattern is None or is_offloaded:
+            return set()
+        return {tensor for _, tensor, _ in tensors_to_keep_in_fp32(module, pattern)}
 
 
 def gather_as_one(module: torch.nn.Module) -> None:

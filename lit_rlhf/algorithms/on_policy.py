@@ -34,6 +34,7 @@ from lit_rlhf.distributed.strategy import finish_prefetch
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.functional.losses import MAX_LOG_RATIO, Aggregation
 from lit_rlhf.models.head import Compared
+from lit_rlhf.models.layers import computes_in_fp32
 from lit_rlhf.models.policy import PolicyOutput
 from lit_rlhf.modules.base import Veto
 from lit_rlhf.modules.sampling import LossSettings, SamplingModule
@@ -261,7 +262,7 @@ class OnPolicyModule(SamplingModule):
             return False
         if self.trainer.precision != "32-true":
             return False
-        return all(parameter.dtype == torch.float32 for parameter in self.policy.parameters())
+        return computes_in_fp32(self.policy)
 
     def _add_kl(self, experience: Experience) -> Experience:
         """Log the round's KL, adapt the coefficient, and set `kl` to the estimate that goes into the reward."""

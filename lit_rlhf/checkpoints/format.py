@@ -171,12 +171,14 @@ def require_same_sources(saved: Mapping[str, Tensor], current: Mapping[str, Tens
 
 
 def same_weights(first: Tensor, second: Tensor) -> bool:
-    """Return whether two fingerprints are equal, or one is the other cast to 16 bits."""
+    """Return whether two fingerprints are equal, but for values that one of them has cast to 16 bits."""
     if first.shape != second.shape:
         return False
     first = first.cpu()
     second = second.cpu()
     for dtype in (torch.bfloat16, torch.float16):
-        if torch.equal(first.to(dtype).float(), second) or torch.equal(second.to(dtype).float(), first):
-            return True
-    return torch.equal(first, second)
+        for exact, rounded in ((first, second), (second, first)):
+            # ZeRO-3 used to round weights as they loaded, except those that a model keeps in fp32.
+            if ((rounded == exact.to(dtype).float()) | (rounded == exact)).all():
+                return True
+    return False

@@ -12,6 +12,7 @@ from torch import nn
 from lit_rlhf.checkpoints.format import require_same_shapes, require_same_sources
 from lit_rlhf.core.errors import require
 from lit_rlhf.distributed.strategy import assign, full_shape, full_tensor
+from lit_rlhf.models.layers import make_room_for
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.reference import AdapterReference
 
@@ -72,6 +73,7 @@ def restore_frozen(module: nn.Module, networks: Networks, saved: Mapping[str, An
     """Load a checkpoint's snapshots of frozen weights into the module."""
     for name, parameter in module.named_parameters():
         if name in saved["snapshots"]:
+            make_room_for(saved["snapshots"][name], module.get_submodule(name.rpartition(".")[0]))
             assign(parameter, saved["snapshots"][name])
             networks.snapshots.add(name)
     if saved.get("bare_reference") and isinstance(networks.reference, AdapterReference):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, cast
 
@@ -11,12 +11,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from lit_rlhf._patches.deepspeed import expose_ninja, shard_while_loading, using_zero_optimizer
+from lit_rlhf._patches.deepspeed import expose_ninja, using_zero_optimizer
 from lit_rlhf._patches.torch import Module, replica
 from lit_rlhf.core.errors import require
 
@@ -89,21 +89,18 @@ def finish_prefetch(trainer: Trainer | None) -> None:
         optimizer.empty_partition_cache()
 
 
+def engine_dtype(trainer: Trainer) -> torch.dtype:
+    """Return the dtype in which DeepSpeed holds the weights and computes."""
+    return _ENGINE_DTYPES.get(trainer.precision.split("-")[0], torch.float32)
+
+
 def match_engine_dtype(module: torch.nn.Module, trainer: Trainer | None) -> None:
-    """Cast all weights to ZeRO's dtype. It needs a single one, and casts none itself if some were loaded sharded."""
+    """Cast the whole weights to ZeRO's dtype. It needs a single one, and casts none if some were loaded sharded."""
     if trainer is None or not zero_stage(trainer):
         return
-    dtype = _ENGINE_DTYPES.get(trainer.precision.split("-")[0], torch.float32)
     for parameter in module.parameters():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
-
-
-def sharded_loading(trainer: Trainer | None) -> AbstractContextManager:
-    """Return a context in which models are sharded as they load. It has an effect only under ZeRO-3."""
-    if trainer is not None and isinstance(trainer.strategy, DeepSpeedStrategy) and zero_stage(trainer) == 3:
-        return shard_while_loading(trainer.strategy)
-    return nullcontext()
+        if parameter.is_floating_point() and not is_zero3(parameter):
+            parameter.data = parameter.data.to(engine_dtype(trainer))
 
 
 # Precision
@@ -214,8 +211,13 @@ def shards_weights(trainer: Trainer) -> bool:
 
 
 def gathered_dtype(module: nn.Module) -> torch.dtype | None:
-    """Return the dtype to which FSDP2 casts this model's fp32 shards before it gathers them, or None for no cast."""
+    """Return the dtype to which FSDP2 casts this model's shards before it gathers them, or None for no cast."""
     return vars(module).get(_GATHERED_DTYPE)
+
+
+def gather_in_fp32(model: nn.Module) -> None:
+    """Have FSDP2 cast a model's 16-bit shards to fp32 as it gathers them. Call it before `shard_fully`."""
+    vars(model)[_GATHERED_DTYPE] = torch.float32
 
 
 def full_shape(parameter: Tensor) -> list[int]:
@@ -322,7 +324,8 @@ def shard_fully(module: nn.Module, trainer: Trainer, networks: Collection[nn.Mod
     if isinstance(module, FSDPModule) or next(module.parameters(), None) is None:
         return
     if module in networks:
-        _shard_root(module, trainer, mixed_dtype(trainer))
+        chosen_dtype = next(filter(None, map(gathered_dtype, module.children())), None)
+        _shard_root(module, trainer, mixed_dtype(trainer) or chosen_dtype)
     elif any(submodule in networks for submodule in module.modules()):
         bare = [name for name, _ in module.named_parameters(recurse=False)]
         require(not bare, f"Under FSDP2, put {bare} inside a submodule; a bare parameter would not be synchronised.")
@@ -332,9 +335,14 @@ def shard_fully(module: nn.Module, trainer: Trainer, networks: Collection[nn.Mod
         _shard_root(module, trainer, None)  # A module such as a value head stays in fp32.
 
 
+def sharding_mesh(trainer: Trainer) -> DeviceMesh:
+    """Return the devices over which FSDP2 shards each weight, which are all of them."""
+    return init_device_mesh(trainer.strategy.root_device.type, (trainer.world_size,))
+
+
 def _shard_root(module: nn.Module, trainer: Trainer, dtype: torch.dtype | None) -> None:
     """Shard a module and each of its blocks. Its weights are gathered in `dtype`, and its gradients summed in fp32."""
-    mesh = init_device_mesh(trainer.strategy.root_device.type, (trainer.world_size,))
+    mesh = sharding_mesh(trainer)
     reduce_dtype = torch.float32 if dtype else None
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
     for child in module.children():

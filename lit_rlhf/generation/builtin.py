@@ -42,6 +42,7 @@ from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 # Weights with a merged adapter may take this share of the device's total memory. The limit ignores how much is free,
 # because merging changes the rounding, and the samples must not depend on what else is running.
 MOST_MERGED = 0.25
+MOST_CAST = 0.5  # This is the same limit for the fp32 copies of frozen 16-bit weights, in a run without autocast.
 _MAX_KERNEL_ROWS = 128  # With more rows, torch's matmul is as fast as our CPU kernel.
 _LARGE_BIAS = 2
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # The mantissa bits that a cast from fp32 drops.
@@ -305,9 +306,7 @@ def for_decoding(model: nn.Module, *, batch_invariant: bool = False) -> nn.Modul
     if autocast_dtype is not None:
         _cast_for_autocast(replica, autocast_dtype)
     else:
-        head = replica.get_output_embeddings()  # type: ignore[operator]
-        if isinstance(head, Linear16Bit):
-            _cast(head, like_activations(replica).dtype)
+        _cast_16_bit_layers(replica, device)
         _use_linear_kernel(replica, math.inf if batch_invariant else _MAX_KERNEL_ROWS)
     return fast_view(replica)
 
@@ -320,6 +319,17 @@ def _cast_for_autocast(replica: nn.Module, dtype: torch.dtype) -> None:
     for layer in replica.modules():
         if _is_plain_linear(layer):
             _cast(layer, dtype)
+
+
+def _cast_16_bit_layers(replica: nn.Module, device: torch.device) -> None:
+    """Cast the layers that would cast their 16-bit weight in each step. If they do not all fit, cast only the head."""
+    dtype = like_activations(replica).dtype
+    layers = [layer for layer in replica.modules() if isinstance(layer, Linear16Bit)]
+    if sum(layer.weight.numel() for layer in layers) * dtype.itemsize > MOST_CAST * total_bytes(device):
+        head = replica.get_output_embeddings()  # type: ignore[operator]
+        layers = [layer for layer in layers if layer is head]
+    for layer in layers:
+        _cast(layer, dtype)
 
 
 def _cast(layer: nn.Module, dtype: torch.dtype) -> None:

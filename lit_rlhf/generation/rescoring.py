@@ -15,6 +15,7 @@ from lit_rlhf.core.images import moved
 from lit_rlhf.experience import Experience
 from lit_rlhf.generation.adapters import AgentRequest
 from lit_rlhf.generation.prefixes import Context
+from lit_rlhf.models.layers import computes_in_fp32
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.types import Episode, Score, TokenSequence, Trajectory
 
@@ -23,8 +24,7 @@ Answered = tuple[AgentRequest, Episode]
 
 def samples_in_fp32_on_a_cpu(model: nn.Module) -> bool:
     """Return whether that is so. In 16 bits, rounding changes tokens, and the loss must see the sampler's own error."""
-    is_fp32 = all(each.is_cpu and each.dtype == torch.float32 for each in model.parameters())
-    return is_fp32 and not torch.is_autocast_enabled("cpu")
+    return all(weight.is_cpu for weight in model.parameters()) and computes_in_fp32(model)
 
 
 def rescore(policy: Policy, model: nn.Module, calls: Sequence[Answered]) -> None:

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf._patches.transformers import attention_name
+from lit_rlhf.distributed.placement import planned_dtype
 from lit_rlhf.distributed.strategy import full_shape
 from lit_rlhf.models.attention import may_fuse_layers
 from lit_rlhf.models.fused_layers import is_wholly_fused
@@ -76,6 +77,7 @@ class ModelShape:
     def of(cls, model: nn.Module, *, quantized: bool = False) -> Self:
         """Measure a model, whose weights may be sharded, or absent as on the meta device."""
         counts = _parameter_counts(model)
+        frozen = [weight for weight in counts if not weight.requires_grad]
         in_towers = _submodules(towers(model).values())
         in_mixers = _submodules(filter(is_recurrent_layer, model.modules()))
         widths = _linear_widths(model, excluded=in_towers)
@@ -93,7 +95,7 @@ class ModelShape:
         shape = cls(
             parameters=sum(counts.values()),
             trained=sum(count for weight, count in counts.items() if weight.requires_grad),
-            frozen_bytes=sum(count * weight.itemsize for weight, count in counts.items() if not weight.requires_grad),
+            frozen_bytes=sum(counts[weight] * planned_dtype(weight).itemsize for weight in frozen),
             linear_parameters=sum(map(math.prod, widths.values())) + expert_parameters,
             adapter_parameters=LoRA().r * features,
             linear_features=features + _expert_features(model, config, expert_weights),

@@ -1,6 +1,6 @@
 """Replacements for stock layers: fused ones that are faster, and frozen ones that keep their weights in 16 bits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from functools import lru_cache
 from typing import Any
@@ -13,11 +13,14 @@ from transformers.activations import NewGELUActivation
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.distributed.strategy import gathered_dtype
+from lit_rlhf.distributed.placement import SIXTEEN_BITS, planned_dtype, set_dtype
+from lit_rlhf.distributed.strategy import gathered_dtype, is_sharded
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import GELU, RMSNorm, rms_norm
 from lit_rlhf.models.experts import casting_class
 from lit_rlhf.models.parts import plain_linears, reads_its_head, stacked_experts, towers, with_submodules
+
+_Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # It computes what `F.linear` does.
 
 
 @lru_cache(maxsize=256)  # a new class in every pass would make `torch.compile` compile again
@@ -71,6 +74,8 @@ def onednn_class(layer: nn.Module) -> type[nn.Module] | None:
     """
     if type(layer) is nn.Linear and layer.in_features * layer.out_features >= ops.FEWEST_WEIGHTS:
         return _OneDNNLinear
+    if type(layer) is Linear16Bit and layer.in_features * layer.out_features >= ops.FEWEST_WEIGHTS:
+        return _OneDNNLinear16Bit
     if type(layer) is Conv1D and layer.nx * layer.nf >= ops.FEWEST_WEIGHTS:
         return _OneDNNConv1D
     return None
@@ -95,14 +100,44 @@ class _OneDNNConv1D(Conv1D):
 class Linear16Bit(nn.Linear):
     """A frozen linear layer that stores its weight in 16 bits.
 
-    Under autocast, it gives exactly the results of the fp32 layer. Outside autocast, it still takes fp32 inputs.
+    It gives exactly the results of an fp32 layer with the same values, under autocast and outside it.
     """
 
     def forward(self, inputs: Tensor) -> Tensor:
-        weight: Tensor = self.weight
-        if not torch.is_autocast_enabled(inputs.device.type):
-            weight = weight.to(inputs.dtype)
-        return F.linear(inputs, weight, self.bias)
+        return _linear_with_cast(F.linear, inputs, self.weight, self.bias)
+
+
+class _OneDNNLinear16Bit(Linear16Bit):
+    """A `Linear16Bit` whose large CPU matmuls go to oneDNN."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _linear_with_cast(ops.large_linear, inputs, self.weight, self.bias)
+
+
+def _linear_with_cast(linear: _Linear, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `linear` in autocast's dtype, or without autocast in the dtype of the inputs."""
+    if torch.is_autocast_enabled(inputs.device.type) or weight.dtype == inputs.dtype:
+        return linear(inputs, weight, bias)
+    if bias is not None:
+        bias = bias.to(inputs.dtype)
+    if weight.requires_grad or (bias is not None and bias.requires_grad):
+        return linear(inputs, weight.to(inputs.dtype), bias)
+    return _CastingTwice.apply(inputs, weight, bias, linear)
+
+
+class _CastingTwice(torch.autograd.Function):
+    """A frozen linear layer that casts its weight again in backward. Autograd would keep every layer's fp32 copy."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, linear: _Linear) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.linear = linear
+        return linear(inputs, weight.to(inputs.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return ctx.linear(d_output.contiguous(), weight.to(d_output.dtype).T, None), None, None, None
 
 
 class Embedding16Bit(nn.Embedding):
@@ -127,8 +162,8 @@ def cast_frozen_to_16_bits(model: nn.Module, dtype: torch.dtype) -> None:
     """Cast the frozen weights that autocast would cast anyway to a 16-bit `dtype`, to save memory.
 
     These are the stacked experts, and the linear layers that tensor parallelism could split, because a model only ever
-    calls those. It may compute with other weights itself, such as a router's or Mamba's. They stay in fp32, as do
-    embeddings and norms, so a reference still equals the policy that it copies.
+    calls those. It may compute with other weights itself, such as a router's or Mamba's. Those are not rounded,
+    nor are embeddings and norms, so a reference still equals the policy that it copies.
     """
     if not isinstance(model, PreTrainedModel):
         return
@@ -137,58 +172,77 @@ def cast_frozen_to_16_bits(model: nn.Module, dtype: torch.dtype) -> None:
     for name, layer in plain_linears(model).items():
         could_be_split = any(fnmatch(name.removesuffix(".base_layer"), pattern) for pattern in patterns)
         if type(layer) is nn.Linear and could_be_split and _is_frozen_fp32(layer.weight):
-            layer.weight.data = layer.weight.data.to(dtype)
+            set_dtype(layer.weight, dtype)
             layer.__class__ = Linear16Bit
     for experts in stacked_experts(model):
         for weight in experts.parameters(recurse=False):
             if _is_frozen_fp32(weight):
-                weight.data = weight.data.to(dtype)
+                set_dtype(weight, dtype)
                 experts.__class__ = casting_class(experts)
 
 
-def cast_unquantized_to_16_bits(model: Any, *, with_towers: bool = True) -> None:
-    """Cast the frozen embeddings, head and towers to 16 bits, wherever that changes no value.
+def keep_in_stored_16_bits(model: Any, *, with_towers: bool = True) -> None:
+    """Leave the frozen weights that are stored in 16 bits as they are, and have their layers cast them in each call.
 
-    They are not quantised, so in fp32 they would outweigh a 4-bit base.
+    This changes no result. It covers pending linear layers, embeddings, heads and towers. It leaves out stacked
+    experts, because each gets so few tokens that a cast in every pass would slow it down.
     """
     if with_towers:
         for tower in towers(model).values():
             for weight in tower.parameters():
-                _cast_to_16_bits_if_exact(weight)
+                _keep_stored_dtype(weight)
+
+    # With `target_parameters`, peft adds its update to the weight itself, in the weight's dtype.
+    updated = with_submodules(module for module in model.modules() if "parameter_name" in vars(module))
+    layer: Any
+    for layer in plain_linears(model).values():
+        if type(layer) is nn.Linear and layer not in updated and _keep_stored_dtype(layer.weight):
+            layer.__class__ = Linear16Bit
 
     embeddings = model.get_input_embeddings()
     head = model.get_output_embeddings()
-    fp32_vectors = [weight for weight in model.parameters() if weight.ndim == 1 and weight.dtype == torch.float32]
+    vectors = [weight for weight in model.parameters() if weight.ndim == 1]
+    fp32_vectors = [vector for vector in vectors if planned_dtype(vector) == torch.float32]
     has_plain_head = head is None or type(head) is nn.Linear
     if not (fp32_vectors and _is_embedding_table(embeddings) and has_plain_head) or reads_its_head(model):
         return
-    layer: Any
     for layer in _modules_outside_towers(model):
         embeds_tokens = _is_embedding_table(layer) and layer.num_embeddings == embeddings.num_embeddings
-        if embeds_tokens and _cast_to_16_bits_if_exact(layer.weight):
+        if embeds_tokens and _keep_stored_dtype(layer.weight):
             layer.dtype_source = [fp32_vectors[-1]]
             layer.__class__ = Embedding16Bit
-    if head is not None and _cast_to_16_bits_if_exact(head.weight):
+    if head is not None and _keep_stored_dtype(head.weight):
         head.__class__ = Linear16Bit
+
+
+def restore_casting_head(model: Any) -> None:
+    """Make a 16-bit head cast its weight again, after `resize_token_embeddings` has put a stock layer in its place."""
+    if not isinstance(model, PreTrainedModel):
+        return
+    head = model.get_output_embeddings()
+    if type(head) is nn.Linear and any(isinstance(layer, Embedding16Bit) for layer in model.modules()):
+        head.__class__ = Linear16Bit
+
+
+def make_room_for(value: Tensor, layer: nn.Module) -> None:
+    """Cast a 16-bit layer's weight to the dtype of a value that it is about to be given, if it would round that."""
+    if isinstance(layer, Linear16Bit | Embedding16Bit) and value.ndim == 2 and not is_sharded(layer):
+        set_dtype(layer.weight, torch.promote_types(layer.weight.dtype, value.dtype))
 
 
 def _is_embedding_table(layer: nn.Module) -> bool:
     return type(layer) is nn.Embedding or type(layer).__name__.endswith("ScaledWordEmbedding")
 
 
-def _cast_to_16_bits_if_exact(weight: Tensor) -> bool:
-    """Cast a frozen fp32 weight to a 16-bit dtype that holds it exactly, if any does. Return whether it has 16 bits."""
-    if _is_frozen_fp32(weight):
-        for dtype in (torch.bfloat16, torch.float16):
-            rounded = weight.data.to(dtype)
-            if torch.equal(rounded.float(), weight):
-                weight.data = rounded
-                break
-    return weight.itemsize == 2
+def _keep_stored_dtype(weight: Tensor) -> bool:
+    """Cancel the planned cast of a frozen 16-bit weight to fp32. Return whether the weight will have 16 bits."""
+    if _is_frozen_fp32(weight) and weight.dtype in SIXTEEN_BITS:
+        set_dtype(weight, weight.dtype)
+    return planned_dtype(weight) in SIXTEEN_BITS
 
 
 def _is_frozen_fp32(weight: Tensor) -> bool:
-    return not weight.requires_grad and weight.dtype == torch.float32
+    return not weight.requires_grad and planned_dtype(weight) == torch.float32
 
 
 def like_activations(model: nn.Module) -> Tensor:
@@ -202,16 +256,22 @@ def like_activations(model: nn.Module) -> Tensor:
 
 def working_dtypes(model: nn.Module) -> Iterator[torch.dtype]:
     """Yield the dtypes in which a pass through the model would compute now."""
-    for module in _modules_outside_towers(model):
-        dtype = gathered_dtype(module)
-        if dtype is not None:
-            yield dtype
+    modules = _modules_outside_towers(model)
+    gathered_dtypes = set(filter(None, map(gathered_dtype, modules)))
+    yield from gathered_dtypes
+    for module in modules:
         casts_its_weights = isinstance(module, Linear16Bit | Embedding16Bit) or hasattr(module, "stock_class")
-        if not casts_its_weights:
+        if not (gathered_dtypes or casts_its_weights):
             yield from (parameter.dtype for parameter in module.parameters(recurse=False))
     device_type = next(model.parameters()).device.type
     if torch.is_autocast_enabled(device_type):
         yield torch.get_autocast_dtype(device_type)
+
+
+def computes_in_fp32(model: nn.Module) -> bool:
+    """Return whether a pass would now compute in fp32 from unquantised weights, whatever dtype they are held in."""
+    is_quantized = not all(weight.is_floating_point() for weight in model.parameters())
+    return not is_quantized and set(working_dtypes(model)) == {torch.float32}
 
 
 def _modules_outside_towers(model: nn.Module) -> list[nn.Module]:

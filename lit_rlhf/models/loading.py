@@ -7,7 +7,7 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils import cached_file
 
 from lit_rlhf._patches.transformers import cast_buffers_to_fp32, keep_used_renamings, quietly
+from lit_rlhf._patches.weight_files import OnLoaded, reading_one_by_one
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.models.parts import is_multimodal
 from lit_rlhf.types import Tokenizer
@@ -29,6 +30,8 @@ DTYPE_OPTIONS = frozenset({"dtype", "torch_dtype"})
 AS_STORED = "as stored"  # a value of `dtype`: the weights keep the file's dtype, and the buffers are fp32
 
 _FILE_OPTIONS = ("revision", "cache_dir", "local_files_only", "subfolder", "token")
+# With one of these options, transformers itself decides where and how the weights are held.
+_PLACING_OPTIONS = frozenset({"device_map", "quantization_config", "gguf_file", "distributed_config"})
 
 
 def load_model(
@@ -39,6 +42,7 @@ def load_model(
     kind: type | None = None,
     frozen: bool = False,
     new_head: bool = False,
+    on_loaded: OnLoaded | None = None,
 ) -> nn.Module:
     """Load a transformers model, and refuse a source that lacks some of its weights.
 
@@ -50,6 +54,7 @@ def load_model(
         frozen: Whether the weights stay fixed. Only then does `model_kwargs["dtype"]` apply, because weights that train
             are loaded in fp32.
         new_head: Whether the head may be missing from the source, and be initialised at random.
+        on_loaded: It gets each parameter as it is read, and must then see to its cast. See `reading_one_by_one`.
     """
     options = {"trust_remote_code": False, **model_kwargs}
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
@@ -57,21 +62,31 @@ def load_model(
         dtype = torch.float32
     with loading(setting, source):
         config = _config_of(source, options)
+        dequantizing = {}
         if "quantization_config" not in options:
-            options |= _dequantizing_options(config, setting, source, frozen=frozen)
+            dequantizing = _dequantizing_options(config, setting, source, frozen=frozen)
+        stays_quantized = _quantization_of(config) and not dequantizing
+        if stays_quantized or options.keys() & _PLACING_OPTIONS:
+            on_loaded = None
+        reading: AbstractContextManager = nullcontext()
+        if on_loaded:
+            reading = reading_one_by_one(on_loaded, keep_dtype=not dequantizing)
+        options |= dequantizing
         model_class: Any = kind or _declared_class(config)
         _require_classifier_exists(model_class, config, setting, source)
         _import_submodel_classes(config)
         options["dtype"] = "auto" if dtype == AS_STORED else dtype
         options["output_loading_info"] = True
-        # Under ZeRO-3, some models draw random numbers as they load.
-        with torch.random.fork_rng(devices=[], enabled=not new_head):
+        # Some models draw random numbers as they load.
+        with torch.random.fork_rng(devices=[], enabled=not new_head), reading:
             model, report = model_class.from_pretrained(source, **options)
             if dtype == AS_STORED:
                 cast_buffers_to_fp32(model)
     keep_used_renamings(model)
     if "quantization_config" in options and not getattr(model, "is_quantized", False):
-        _finish_dequantizing(model, dtype)
+        _forget_quantization(model)
+        if dtype in (torch.float32, "float32") and not on_loaded:
+            model.float()  # transformers 5.17 leaves MXFP4's weights in bf16
 
     missing = sorted(report["missing_keys"])
     if new_head:
@@ -108,7 +123,8 @@ def load_outline(
         for parameter in model.parameters():
             parameter.data = parameter.data.to(getattr(torch, str(dtype).removeprefix("torch.")))
     quantization = _quantization_of(config) or model_kwargs.get("quantization_config")
-    vars(model)["stays_quantized"] = frozen and "bitsandbytes" in str(quantization).lower()
+    stays_quantized = frozen and "bitsandbytes" in str(quantization).lower()
+    vars(model).update(stays_quantized=stays_quantized, is_dequantized=bool(quantization) and not stays_quantized)
     return model
 
 
@@ -258,9 +274,8 @@ def _dequantizing_options(
     raise UsageError(message)
 
 
-def _finish_dequantizing(model: transformers.PreTrainedModel, dtype: object) -> None:
-    """Remove the quantisation from the configs, or an export would still declare it, and cast the weights to fp32."""
+def _forget_quantization(model: transformers.PreTrainedModel) -> None:
+    """Remove the quantisation from the configs, or an export would still declare it."""
+    vars(model)["is_dequantized"] = True
     for config in (model.config, model.config.get_text_config()):
         vars(config).pop("quantization_config", None)
-    if dtype in (torch.float32, "float32"):
-        model.float()  # transformers 5.17 leaves MXFP4's weights in bf16

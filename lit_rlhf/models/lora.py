@@ -6,7 +6,8 @@ A model has at most two adapters: the one that trains, and a frozen copy that se
 import copy
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +16,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
-from lit_rlhf._patches.peft import adapter_switches, is_adapter_layer
+from lit_rlhf._patches.peft import adapter_switches, is_adapter_layer, making_fp32_adapters
 from lit_rlhf._patches.torch import COMPILED_PREFIX, view
 from lit_rlhf._patches.transformers import forget_adapters
 from lit_rlhf.core.errors import UsageError, require, require_count, require_number
+from lit_rlhf.distributed.placement import cast_now, has_pending_weights
 from lit_rlhf.models.loading import file_options, find_file, load_tokenizer, loading
 from lit_rlhf.models.parts import linears, plain_linears, routers, towers, vision_towers
 
@@ -68,11 +70,19 @@ def add_adapter(model: Any, settings: LoRA | Mapping[str, Any], *, with_vision: 
         settings = _peft_fields(model, settings, with_vision=with_vision)
     fields = {"fan_in_fan_out": has_transposed_weights, **settings}
     try:
-        inject_adapter_in_model(LoraConfig(**fields), model, TRAINED)
+        with _unrounded_adapters(model):
+            inject_adapter_in_model(LoraConfig(**fields), model, TRAINED)
     except ValueError as error:
         raise UsageError(f"`lora`: {error}") from error
     _spell_out_targets(model)
     vars(model)["starts_as_base"] = True  # a new adapter adds 0, so the bare base is the starting policy
+
+
+def _unrounded_adapters(model: nn.Module) -> AbstractContextManager:
+    """Return a context in which a new adapter's weights do not depend on the dtype that a base is stored in."""
+    if has_pending_weights(model):
+        return making_fp32_adapters()
+    return nullcontext()
 
 
 def _peft_fields(model: nn.Module, settings: LoRA, *, with_vision: bool) -> dict[str, Any]:
@@ -175,17 +185,31 @@ def tokenizer_of(source: str, model_kwargs: Mapping[str, Any]) -> Any:
 
 def load_adapter(model: Any, source: str, setting: str, model_kwargs: Mapping[str, Any]) -> None:
     """Load the adapter in `source` into its base `model`, as the adapter that trains."""
-    from peft import PeftModel, load_peft_weights
+    from peft import PeftConfig, PeftModel, load_peft_weights
 
     folder = str(_adapter_file(source, setting, model_kwargs).parent)  # offline, peft itself finds no subfolder
     with loading(setting, source):
+        weights = load_peft_weights(folder, device="cpu")
+        cast_now(_overwritten_weights(model, weights, PeftConfig.from_pretrained(folder)))
         # The run that made the adapter may have added tokens. Then the base must be resized first.
         embeddings = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-        for name, weight in load_peft_weights(folder, device="cpu").items():
+        for name, weight in weights.items():
             is_embedding = name.replace(".base_layer", "").endswith(f"{embeddings}.weight")
             if is_embedding and len(weight) != model.config.get_text_config().vocab_size:
                 model.resize_token_embeddings(len(weight), mean_resizing=False)
-        unwrap(PeftModel.from_pretrained(model, folder, is_trainable=True))
+        with _unrounded_adapters(model):
+            unwrap(PeftModel.from_pretrained(model, folder, is_trainable=True))
+
+
+def _overwritten_weights(model: nn.Module, saved_names: Iterable[str], config: object) -> list[nn.Parameter]:
+    """Return the base's weights that loading an adapter may write to. In the stored dtype, they would round."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    names = [name.removeprefix("base_model.model.").replace(".base_layer", "") for name in saved_names]
+    replaced = [name for name in names if "lora_" not in name]
+    rewrites_base = getattr(config, "init_lora_weights", True) not in (True, False, "gaussian")  # as PiSSA does
+    if rewrites_base or not parameters.keys() >= set(replaced):
+        return list(model.parameters())
+    return [parameters[name] for name in replaced]
 
 
 def _adapter_file(source: str, setting: str, model_kwargs: Mapping[str, Any]) -> Path:

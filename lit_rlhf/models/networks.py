@@ -2,9 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sized
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from collections.abc import Mapping, Sized
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 
 from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.core.errors import as_settings, require, require_count
+from lit_rlhf.distributed.placement import Placement
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.distributed.strategy import full_shape, full_tensor
 from lit_rlhf.experience import Experience
@@ -28,9 +27,8 @@ from lit_rlhf.models.checks import (
 )
 from lit_rlhf.models.critic import Critic, Trunk
 from lit_rlhf.models.fused_head import verify_fused_head
-from lit_rlhf.models.layers import cast_frozen_to_16_bits, cast_unquantized_to_16_bits
+from lit_rlhf.models.layers import restore_casting_head
 from lit_rlhf.models.loading import (
-    AS_STORED,
     DTYPE_OPTIONS,
     ModelSource,
     TokenizerSource,
@@ -38,22 +36,17 @@ from lit_rlhf.models.loading import (
     load_tokenizer,
     loading,
 )
-from lit_rlhf.models.lora import TRAINED, Base, LoRA, add_adapter, base_of, has_adapter, tokenizer_of, unwrap
+from lit_rlhf.models.lora import Base, LoRA, base_of, has_adapter, tokenizer_of, unwrap
 from lit_rlhf.models.network import LONGROPE_LIMIT, Network, eos_ids
 from lit_rlhf.models.nf4 import Quantization
-from lit_rlhf.models.parts import tower_parameters, trunk_of, vision_towers
+from lit_rlhf.models.opening import Opener
+from lit_rlhf.models.parts import tower_parameters, trunk_of
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.processor import Processor, Vision, takes_images
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference
 from lit_rlhf.models.sources import (
-    base_parameters,
-    cast_to_fp32,
     declared_stop_ids,
-    fingerprint,
-    freeze_unused_parts,
     name_of,
-    open_model,
-    open_outline,
     vocabulary_size,
 )
 from lit_rlhf.models.teacher import Teacher, load_teacher_tokenizer
@@ -71,10 +64,10 @@ class Networks:
         end_of_turn: The chat template's stop tokens, which a base model does not declare.
         fingerprints: A few values of each model's weights as they were loaded, by the option that named the model.
         frozen_dtype: Under mixed precision, the dtype in which frozen models that we load keep their linear layers.
-        loading: Each model is read inside this context, where a strategy may shard it.
         loads_as_causal_lm: Whether the run began with an old version, in which `AutoModelForCausalLM` loaded every
             model, towers trained, and peft chose the layers for "all-linear". The run's checkpoints have those
             parameters, so it continues that way.
+        placement: It casts the weights that are loaded, and shards them if the strategy does.
         quantizing_device: The device on which weights are quantised, one at a time.
         snapshots: The names of frozen parameters that have no source to be loaded from again.
         without_weights: Whether models that are given by name are only built from their configs, on the meta device.
@@ -112,7 +105,7 @@ class Networks:
         self.head_bytes = head_bytes
 
         # The module sets these before it loads a model.
-        self.loading: Callable[[], AbstractContextManager] = nullcontext
+        self.placement = Placement()
         self.frozen_dtype: torch.dtype | None = None
         self.quantizing_device = torch.device("cpu")
         self.loads_as_causal_lm = False
@@ -149,6 +142,7 @@ class Networks:
         outline = copy.copy(self)
         outline.without_weights = True
         outline.frozen_dtype = frozen_dtype
+        outline.placement = Placement()
         outline.fingerprints = {}
         with torch.random.fork_rng(devices=[]):  # a new adapter draws its weights
             outline.load_policy()
@@ -173,7 +167,7 @@ class Networks:
 
         if is_starting_policy and isinstance(self.source, nn.Module):
             model = copy.deepcopy(policy.model).requires_grad_(False)
-            self._cast_frozen_to_16_bits(model)
+            self._opener.cast_for_autocast(model)
             self.reference = FrozenPolicy(model, like=policy)
             needs_snapshot = True
         else:
@@ -185,7 +179,7 @@ class Networks:
 
     def _load_frozen_reference(self, source: ModelSource, refreshed: bool) -> FrozenPolicy:
         """Load a reference that is a model of its own, and check that it fits the policy."""
-        model = self._open("reference", source, trains=False)
+        model = self._open("reference", source, trains=False, overwritten=refreshed)
         size = vocabulary_size(model)
         policy_size = vocabulary_size(self.policy.model)
         if size is not None and policy_size is not None:
@@ -271,100 +265,23 @@ class Networks:
         )
         return hidden.shape[1]
 
-    def _open(
-        self,
-        setting: str,
-        source: ModelSource,
-        *,
-        model_class: type | None = None,
-        trains: bool = True,
-        trunk_only: bool = False,
-        new_head: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """Return a model that is ready for the run: loaded, fingerprinted, adapted, quantised and cast.
-
-        Args:
-            setting: The option that named the model, such as "policy".
-            source: A hub id, a folder or a module.
-            model_class: The class to load. By default, it is the language model that the config names.
-            trains: Whether the model trains. Only then does it get an adapter.
-            trunk_only: Whether only the trunk will be used, so that the head needs no adapter.
-            new_head: The config entries of a head that the source may lack.
-        """
-        is_users_module = isinstance(source, nn.Module)
-        # In fp32, a base that is still to be quantised might not fit the host's memory.
-        as_stored = bool(self.quantization) and not (is_users_module or self.has_dtype or self.without_weights)
-        model = self._read(setting, source, model_class, trains=trains, as_stored=as_stored, new_head=new_head)
-        trains_vision = setting == "policy" and self.vision.train
-        if not self.loads_as_causal_lm:
-            freeze_unused_parts(model, besides=list(vision_towers(model).values()) if trains_vision else ())
-
-        used_part = trunk_of(model) if trunk_only else model
-        needs_adapter = trains and self.lora is not None and not has_adapter(model)
-        # A checkpoint overwrites the trainable weights of a user's module, whatever their values are now.
-        self._note_fingerprint(setting, model, frozen_only=is_users_module and trains and not needs_adapter)
-        if needs_adapter:
-            self._add_adapter(used_part, with_vision=trains_vision)
-        if not (trains or is_users_module):
-            model.requires_grad_(False)
-
-        if self.quantization:
-            if trains:
-                _require_quantizable(used_part)
-            self._quantize(setting, model)
-        if trains or as_stored:
-            cast_to_fp32(used_part, frozen_too=as_stored or not has_adapter(used_part))
-        if as_stored:
-            cast_unquantized_to_16_bits(model, with_towers=not trains_vision)
-        if not is_users_module:  # its owner may have other uses for it
-            self._cast_frozen_to_16_bits(model)
+    def _open(self, setting: str, source: ModelSource, **options: Any) -> Any:
+        """Return a model that is ready for the run, and note its fingerprint. See `Opener.open`."""
+        model, self.fingerprints[setting] = self._opener.open(setting, source, **options)
         return model
 
-    def _read(
-        self,
-        setting: str,
-        source: ModelSource,
-        model_class: type | None,
-        *,
-        trains: bool,
-        as_stored: bool,
-        new_head: Mapping[str, Any] | None,
-    ) -> Any:
-        """Return the model as its source holds it, or only its outline if `without_weights` is set."""
-        options = {**self.model_kwargs, **(new_head or {})}
-        if as_stored:
-            options["dtype"] = AS_STORED
-        if model_class is None and self.loads_as_causal_lm:
-            model_class = transformers.AutoModelForCausalLM
-        frozen = not trains or self.lora is not None
-        if self.without_weights and isinstance(source, str | os.PathLike):
-            return open_outline(os.fspath(source), setting, options, kind=model_class, frozen=frozen)
-        with self.loading():
-            return open_model(source, setting, options, kind=model_class, frozen=frozen, new_head=bool(new_head))
-
-    def _note_fingerprint(self, setting: str, model: nn.Module, *, frozen_only: bool) -> None:
-        parameters = list(base_parameters(model))
-        if frozen_only:
-            parameters = [parameter for parameter in parameters if not parameter.requires_grad]
-        self.fingerprints[setting] = vars(model).get("fingerprint_before_quantizing", fingerprint(parameters))
-
-    def _add_adapter(self, model: nn.Module, *, with_vision: bool) -> None:
-        assert self.lora is not None
-        if self.loads_as_causal_lm:
-            add_adapter(model, asdict(self.lora))  # peft then chooses the layers, as it did when the run began
-        else:
-            add_adapter(model, self.lora, with_vision=with_vision)
-
-    def _quantize(self, setting: str, model: nn.Module) -> None:
-        if self.without_weights:
-            return
-        vars(model)["fingerprint_before_quantizing"] = self.fingerprints[setting]  # a later run may get this module
-        nf4.quantize(model, self.quantizing_device)
-
-    def _cast_frozen_to_16_bits(self, model: nn.Module) -> None:
-        """Save memory under mixed precision, unless the user has chosen the dtype of frozen weights."""
-        if self.frozen_dtype and not self.has_dtype:
-            cast_frozen_to_16_bits(model, self.frozen_dtype)
+    @property
+    def _opener(self) -> Opener:
+        return Opener(
+            model_kwargs=self.model_kwargs,
+            lora=self.lora,
+            quantizing_device=self.quantizing_device if self.quantization else None,
+            trains_vision=self.vision.train,
+            frozen_dtype=self.frozen_dtype,
+            placement=self.placement,
+            loads_as_causal_lm=self.loads_as_causal_lm,
+            without_weights=self.without_weights,
+        )
 
     @property
     def has_dtype(self) -> bool:
@@ -460,6 +377,8 @@ class Networks:
         The checks include an image if the data has had one, if the vision tower trains, or if tools may return images.
         """
         self._read_policy_tokens()
+        for network in self.by_name().values():
+            restore_casting_head(network.model)
         if self.has_read_images or self.vision.train or expects_images:
             self._verify_images(ranks)
         batch = self.probe_batch().to(ranks.device)
@@ -558,17 +477,6 @@ class Networks:
         config = copy.deepcopy(config)
         config.eos_token_id = [*declared, *sorted(self.stop_ids - set(declared))]
         return config
-
-
-def _require_quantizable(model: Any) -> None:
-    """Refuse to quantise a model that trains, unless only an adapter trains and never reads the base's weights."""
-    require(has_adapter(model), "`quantization` needs `lora`: 4-bit weights cannot train.")
-    adapter = model.peft_config[TRAINED]
-    require(
-        not (adapter.use_dora or adapter.target_parameters),
-        "`quantization` cannot be used with DoRA or `target_parameters`, which read the base's weights. peft "
-        "may take down_proj in `target_modules` to mean stacked experts too; the default leaves them alone.",
-    )
 
 
 def _tokenizer_size(tokenizer: object) -> int:

@@ -48,7 +48,8 @@ def project(inputs: Tensor, *layers: nn.Module) -> list[Tensor]:
     projections = {}
     for layer in layers:
         projection = _projection_of(layer)
-        if projection is not None:
+        # A 16-bit layer in an fp32 pass casts its weight again in backward, where this would keep the copy.
+        if projection is not None and projection.weights.weight.itemsize >= matmul_dtype(inputs).itemsize:
             projections[layer] = projection
     outputs: dict[nn.Module, Tensor] = {}
     if projections:

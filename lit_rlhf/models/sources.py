@@ -2,18 +2,30 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from lit_rlhf._patches.weight_files import release_pages
 from lit_rlhf.core.errors import require
+from lit_rlhf.distributed.placement import (
+    SIXTEEN_BITS,
+    Pending,
+    Placement,
+    free_copies_of,
+    mark_pending,
+    pending,
+    planned_dtype,
+    set_dtype,
+)
 from lit_rlhf.distributed.strategy import full_tensor
 from lit_rlhf.models import lora
 from lit_rlhf.models.loading import ModelSource, load_model, load_outline
 from lit_rlhf.models.network import eos_ids
-from lit_rlhf.models.parts import indexers, towers
+from lit_rlhf.models.parts import indexers, stacked_experts, towers
 
 _FINGERPRINT_VALUES_PER_TENSOR = 32
 
@@ -26,10 +38,12 @@ def open_model(
     kind: type | None = None,
     frozen: bool = False,
     new_head: bool = False,
+    placement: Placement | None = None,
 ) -> Any:
     """Return the model that `source` stands for. The other arguments are those of `load_model`.
 
-    A module is returned as it is. An adapter is loaded over the base that it names.
+    A module is returned as it is. An adapter is loaded over the base that it names. With a `placement`, the
+    weights that are read from files are left pending, and the caller must have them placed.
     """
     if isinstance(source, nn.Module):
         module = lora.unwrap(source)
@@ -39,18 +53,40 @@ def open_model(
     source = os.fspath(source)
     base = lora.base_of(source, model_kwargs)
     frozen = frozen or base.is_adapted
-    model = load_model(base.source, setting, base.model_kwargs, kind=kind, frozen=frozen, new_head=new_head)
+    on_loaded = partial(_leave_pending, placement) if placement else None
+    model = load_model(
+        base.source, setting, base.model_kwargs, kind=kind, frozen=frozen, new_head=new_head, on_loaded=on_loaded
+    )
     if base.is_adapted:
         lora.load_adapter(model, source, setting, model_kwargs)
     return model
 
 
+def _leave_pending(placement: Placement, model: nn.Module, layer: nn.Module, name: str, dtype: torch.dtype) -> None:
+    """Note the fingerprint and the dtype of a weight that has just been loaded."""
+    weight = layer.get_parameter(name)
+    free_copies_of(weight)
+    mark_pending(weight, Pending(dtype, _fingerprint_of(weight).to(dtype).float()))
+    release_pages(weight)
+    # Most files store each expert by itself. Their stack is then no part of the file, and takes memory at once.
+    if weight.ndim == 3 and layer in stacked_experts(model):
+        placement.shard_early(layer, name)
+
+
 def open_outline(
     source: str, setting: str, model_kwargs: Mapping[str, Any], *, kind: type | None = None, frozen: bool = False
 ) -> Any:
-    """Return the modules that `open_model` would load, on the meta device. Only config files are read."""
+    """Return the modules that `open_model` would load, on the meta device. Only config files are read.
+
+    The weights are pending, in the dtype that the config says they are stored in.
+    """
     base = lora.base_of(source, model_kwargs)
-    model = load_outline(base.source, setting, base.model_kwargs, kind=kind, frozen=frozen or base.is_adapted)
+    model: Any = load_outline(base.source, setting, base.model_kwargs, kind=kind, frozen=frozen or base.is_adapted)
+    is_quantized = vars(model)["stays_quantized"] or vars(model)["is_dequantized"]
+    for weight in model.parameters():
+        mark_pending(weight, Pending(weight.dtype))
+        if model.config.dtype in SIXTEEN_BITS and not is_quantized:
+            weight.data = weight.data.to(model.config.dtype)
     if base.is_adapted:
         lora.outline_adapter(model, source, setting, model_kwargs)
     return model
@@ -91,10 +127,18 @@ def fingerprint(parameters: Iterable[Tensor]) -> Tensor:
     for parameter in parameters:
         if parameter.is_meta:  # an outline has no weights
             continue
-        flat = full_tensor(parameter).flatten()
-        odd_stride = max(1, len(flat) // _FINGERPRINT_VALUES_PER_TENSOR) | 1
-        values.append(flat[::odd_stride][:_FINGERPRINT_VALUES_PER_TENSOR].float().cpu())
+        state = pending(parameter)
+        if state and state.fingerprint is not None:
+            values.append(state.fingerprint)
+        else:
+            values.append(_fingerprint_of(parameter))
     return torch.cat(values)
+
+
+def _fingerprint_of(parameter: Tensor) -> Tensor:
+    flat = full_tensor(parameter).flatten()
+    odd_stride = max(1, len(flat) // _FINGERPRINT_VALUES_PER_TENSOR) | 1
+    return flat[::odd_stride][:_FINGERPRINT_VALUES_PER_TENSOR].to("cpu", torch.float32, copy=True)
 
 
 def freeze_unused_parts(model: nn.Module, *, besides: Collection[nn.Module] = ()) -> None:
@@ -112,5 +156,5 @@ def freeze_unused_parts(model: nn.Module, *, besides: Collection[nn.Module] = ()
 def cast_to_fp32(model: nn.Module, *, frozen_too: bool) -> None:
     """Cast the 16-bit weights that train to fp32, because bf16 would round a small update away."""
     for parameter in model.parameters():
-        if parameter.dtype in (torch.bfloat16, torch.float16) and (parameter.requires_grad or frozen_too):
-            parameter.data = parameter.data.float()
+        if planned_dtype(parameter) in SIXTEEN_BITS and (parameter.requires_grad or frozen_too):
+            set_dtype(parameter, torch.float32)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from datetime import datetime
-from functools import partial
 from typing import Any, Literal, Self, Unpack
 
 import torch
@@ -39,6 +38,7 @@ from lit_rlhf.data.prompts import end_of_turn
 from lit_rlhf.data.steps import TokenBudget, Workload, step_batches
 from lit_rlhf.distributed.context_parallel import context_ranks
 from lit_rlhf.distributed.hardware import Hardware
+from lit_rlhf.distributed.placement import FullyShardedPlacement, Placement, has_pending_weights, placement_for
 from lit_rlhf.distributed.ranks import Heartbeat, Ranks
 from lit_rlhf.distributed.strategy import (
     finish_prefetch,
@@ -46,8 +46,6 @@ from lit_rlhf.distributed.strategy import (
     mixed_dtype,
     optimizer_class,
     require_shardable_optimizer,
-    shard_fully,
-    sharded_loading,
     shards_weights,
     zero_stage,
 )
@@ -57,6 +55,7 @@ from lit_rlhf.memory.plan import Plan
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
+from lit_rlhf.models.sources import cast_to_fp32
 from lit_rlhf.models.split_check import require_splittable, verify_split_passes
 from lit_rlhf.models.tree_check import verify_prefix_trees
 from lit_rlhf.modules.exporting import export_policy
@@ -150,8 +149,12 @@ class PolicyModule(LightningModule):
     def configure_model(self) -> None:
         self.build()
         trainer = self.attached_trainer
+        networks = list(self.networks.by_name().values())
+        if trainer and trainer.state.fn == "fit" and not zero_stage(trainer):
+            for network in networks:
+                cast_to_fp32(network, frozen_too=False)  # The user may have unfrozen 16-bit weights.
         if trainer and isinstance(trainer.strategy, ModelParallelStrategy):
-            shard_fully(self, trainer, list(self.networks.by_name().values()))
+            FullyShardedPlacement(trainer).shard(self, networks)
 
     def build(self) -> None:
         """Load the networks, unless they are loaded already."""
@@ -163,20 +166,22 @@ class PolicyModule(LightningModule):
 
         trainer = self.attached_trainer
         self._built = True
-        self.networks.loading = partial(sharded_loading, trainer)
+        if not self.networks.without_weights:
+            self.networks.placement = placement_for(trainer)
         self.networks.frozen_dtype = mixed_dtype(trainer)
         self.networks.quantizing_device = trainer.strategy.root_device if trainer else self.device
         self.networks.loads_as_causal_lm = loads_as_causal_lm(incoming_checkpoint())
         try:
             with torch.inference_mode(False), seeded(self.seed, "new weights"):
                 self.build_networks()
+                self.networks.placement.place_built(self)
             if self.context_parallel_size > 1:
                 require_splittable(self.networks)
         except BaseException:
             self._built = False
             raise
         finally:
-            self.networks.loading = nullcontext
+            self.networks.placement = Placement()
         self._fp32_buffers = copy_fp32_buffers(self)
         match_engine_dtype(self, trainer)
 
@@ -348,6 +353,10 @@ class PolicyModule(LightningModule):
             if not self.networks.awaits_image_check:
                 return
             finish_prefetch(self.attached_trainer)
+        require(
+            not has_pending_weights(self),
+            "Under FSDP2, an override of `configure_model` must call its parent's, which casts and shards the weights.",
+        )
         restore_buffers(self, self._fp32_buffers)
         self.networks.end_of_turn = end_of_turn(self.prompt_format, self.tokenizer)
         self._run_start_up_checks(replace(self.heartbeat.ranks, device=self.device))

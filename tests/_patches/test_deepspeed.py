@@ -30,10 +30,14 @@ class Slope(L.LightningModule):
     def setup(self, stage):
         self.trainer.strategy.config["train_micro_batch_size_per_gpu"] = 1
         if self.base:
-            with patches.shard_while_loading(self.trainer.strategy):
-                inside = transformers.AutoModel.from_pretrained(self.base)
-            outside = transformers.AutoModel.from_pretrained(self.base)
-            raise StopIteration([model.norm.weight.numel() for model in (inside, outside)])
+            model = transformers.AutoModel.from_pretrained(self.base)
+            model._keep_in_fp32_modules_strict = ["input_layernorm"]
+            whole = model.norm.weight.detach().clone()
+            partitioner = patches.Partitioner(self.trainer.strategy)
+            partitioner.partition(model.norm.weight, torch.bfloat16)
+            assert torch.equal(full_tensor(model.norm.weight), whole.bfloat16())
+            assert partitioner.kept_in_fp32(model) == {layer.input_layernorm.weight for layer in model.layers}
+            raise StopIteration([model.norm.weight.numel(), model.layers[0].input_layernorm.weight.numel()])
 
     def on_fit_start(self):
         if self.corrected:
@@ -51,9 +55,9 @@ class Slope(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.5)
 
 
-def trained(strategy="zero2", **options):
+def trained(strategy="zero2", precision="32-true", **options):
     module = Slope(**options)
-    trainer = make_trainer(strategy=make_strategy(strategy), devices=1, accumulate_grad_batches=2)
+    trainer = make_trainer(strategy=make_strategy(strategy), devices=1, accumulate_grad_batches=2, precision=precision)
     trainer.fit(module, torch.utils.data.DataLoader(torch.ones(4, 1)))
     return module.layer.weight.item()
 
@@ -65,14 +69,14 @@ def engines(base):
     compatible_ops = dict(__compatible_ops__)
     weights = [trained(corrected=False), trained(), trained(skipped=1), trained(poisoned=1)]
     try:
-        trained("zero3", base=base)
+        trained("zero3", "bf16-mixed", base=base)
     except StopIteration as stop:
         assert __compatible_ops__ == compatible_ops
         return weights, stop.value, comm.cdb.shm_comm_op is not None
 
 
 @pytest.mark.slow
-def test_the_engine_divides_the_loss_once_skips_a_step_and_shards_what_loads(base):
+def test_the_engine_divides_the_loss_once_skips_a_step_and_a_weight_is_sharded_by_itself(base):
     (stock, corrected, skipping, poisoned), sizes, shared_memory = launch(engines, 1, base)
     assert stock == -0.5  # If this changes, the correction has to go.
     assert (corrected, skipping, poisoned) == (-1.0, -0.5, -0.5)

@@ -169,7 +169,7 @@ def test_running_out_of_memory_names_the_setting_to_change(monkeypatch, phase, s
 @pytest.mark.parametrize(
     ("phase", "where"),
     [
-        ("loading", "lit_rlhf.models.networks.open_model"),
+        ("loading", "lit_rlhf.models.opening.open_model"),
         ("saving", "torch.save"),
         ("exporting", "transformers.PreTrainedModel.save_pretrained"),
     ],

@@ -12,6 +12,7 @@ from lit_rlhf.distributed.strategy import full_shape
 from lit_rlhf.generation.vllm.requests import gives_logprobs, settings_of
 from lit_rlhf.generation.vllm.server import LoadedWeights, Server, ServerSetup
 from lit_rlhf.generation.weight_sync import Weights
+from lit_rlhf.models.layers import working_dtypes
 from lit_rlhf.types import Sampling
 
 # This is ordinary prose, because 16 bits round the log-probs of unlikely tokens far worse than those of likely ones.
@@ -141,8 +142,8 @@ def _computes_in_fp32(weights: Weights) -> bool:
     device = torch.device(weights.heartbeat.ranks.device)
     if torch.is_autocast_enabled(device.type):
         return False
-    parameters = weights.networks.policy.model.parameters()
-    return all(parameter.itemsize == 4 for parameter in parameters if parameter.is_floating_point())
+    dtypes = working_dtypes(weights.networks.policy.model)
+    return all(dtype.itemsize == 4 for dtype in dtypes if dtype.is_floating_point)
 
 
 def _mean_gap(first: list[float], second: list[float]) -> float:
