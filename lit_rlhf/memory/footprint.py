@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from lit_rlhf.generation.builtin import MOST_MERGED
+from lit_rlhf.generation.builtin import MOST_CAST, MOST_MERGED
 from lit_rlhf.generation.cache import LOGIT_COPIES
 from lit_rlhf.generation.scheduler import MAX_ROWS, PREFILL_TOKENS
 from lit_rlhf.memory.job import Job
@@ -85,14 +85,18 @@ def _unshardable(job: Job) -> float:
 
 
 def loading(job: Job) -> Bytes:
-    """Return the peak while the models load. They load on the host, one at a time, and frozen ones are then cast."""
-    if job.sharding == "zero3":  # Each layer is sharded as it is read.
-        return Bytes(0.0, PROCESS_BYTES + job.working_bytes * job.parameters / job.hardware.devices)
+    """Return the peak while the models load. Weights stay in their files until each is cast or sharded by itself."""
     models = job.models.values()
-    kept = sum(model.weight_bytes for model in models)
-    freed_by_cast = [job.loading_bytes * model.parameters - model.weight_bytes for model in models]
-    host = kept + max(0, *freed_by_cast)
-    return Bytes(0.0, PROCESS_BYTES + host)
+    kept = _weight_bytes(job)
+    # The largest weight, which as a rule is the embeddings, is held once more as it is stored.
+    transient = max(2.0 * model.vocabulary * model.hidden_size for model in models)
+    if job.loading_bytes and job.shards_weights:
+        transient = job.loading_bytes * job.parameters
+    elif job.loading_bytes:
+        transient = max(transient, *(job.loading_bytes * model.parameters - model.weight_bytes for model in models))
+    if job.shards_weights and not job.offloads_parameters:  # Each shard goes straight to its device.
+        return Bytes(kept, PROCESS_BYTES + transient)
+    return Bytes(0.0, PROCESS_BYTES + kept + transient)
 
 
 def gathered_weights(job: Job) -> float:
@@ -252,6 +256,15 @@ def reward_pass(job: Job, model: ModelShape) -> float:
     return tokens * 0.7 * all_layers / model.layers
 
 
+def _fp32_copies(job: Job) -> float:
+    """Return the size in fp32 of the policy's weights that are held in 16 bits, in a run that computes in fp32."""
+    policy = job.policy
+    computes_in_16_bits = job.half_precision or policy.frozen_bytes <= 2 * (policy.parameters - policy.trained)
+    if computes_in_16_bits or job.sharding != "none" or policy.is_quantized:
+        return 0.0
+    return 2 * (4 * policy.parameters - policy.weight_bytes)
+
+
 def sampling_overhead(job: Job) -> float:
     """Return what the built-in sampler needs beside its KV cache: its copy of the weights, a prefill, and logits."""
     policy = job.policy
@@ -264,7 +277,10 @@ def sampling_overhead(job: Job) -> float:
         weights = 2 * policy.parameters
     merged = job.working_bytes * policy.linear_parameters
     device_bytes = job.hardware.gpu_bytes or job.hardware.host_bytes
-    if policy.has_adapter and not (policy.is_quantized or job.lockstep) and merged <= MOST_MERGED * device_bytes:
+    cast = _fp32_copies(job)
+    if 0 < cast <= MOST_CAST * device_bytes:  # An adapter is merged into these copies.
+        weights += cast
+    elif policy.has_adapter and not (policy.is_quantized or job.lockstep) and merged <= MOST_MERGED * device_bytes:
         weights += merged
 
     devices = job.hardware.devices

@@ -20,7 +20,7 @@ class Job:
         reward_models: Each device holds these whole.
         half_precision: Whether passes compute in 16 bits.
         optimizer_bytes: The optimizer's state for each trained parameter.
-        loading_bytes: The size of a weight as it is read, before it is cast or quantised. It is 0 if neither happens.
+        loading_bytes: The size of a weight that is converted as it is read. It is 0 if weights can stay in their file.
         can_checkpoint: Whether every model that trains supports gradient checkpointing.
         samples_locally: Whether the training devices sample, and not a server.
     """
@@ -34,7 +34,7 @@ class Job:
     offloads_parameters: bool = False
     half_precision: bool = False
     optimizer_bytes: float = 8
-    loading_bytes: int = 4
+    loading_bytes: int = 0
     layout: Layout = "shared"
     can_checkpoint: bool = True
     samples_locally: bool = False

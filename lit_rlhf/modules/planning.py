@@ -16,6 +16,7 @@ from lit_rlhf.distributed.strategy import (
     offloads_optimizer,
     offloads_parameters,
     optimizer_class,
+    shards_weights,
     zero_stage,
 )
 from lit_rlhf.memory.advice import explain_misfit
@@ -80,7 +81,7 @@ def describe_job(networks: Networks, trainer: Trainer, hardware: Hardware, optim
         offloads_parameters=offloads_parameters(trainer),
         half_precision="16" in trainer.precision,
         optimizer_bytes=_optimizer_bytes(optimizer),
-        loading_bytes=_loading_bytes(networks, shapes["policy"]),
+        loading_bytes=_loading_bytes(networks, trainer),
         layout=_layout(networks),
         can_checkpoint=all(network.can_checkpoint for network in trained),
         gradient_checkpointing=all(network.can_checkpoint and is_checkpointing(network.model) for network in trained),
@@ -105,13 +106,16 @@ def _optimizer_bytes(optimizer: Callable | None) -> float:
     return _STATE_BYTES.get(name, _ADAM_STATE_BYTES)
 
 
-def _loading_bytes(networks: Networks, policy: ModelShape) -> int:
-    """Return the bytes that a parameter takes while it loads, or 0 if it loads in the dtype that it keeps."""
-    if networks.quantization:  # The weights load in the file's 16 bits, and are quantised afterwards.
-        return 2
-    if networks.has_dtype or policy.is_quantized:
+def _loading_bytes(networks: Networks, trainer: Trainer) -> int:
+    """Return the bytes that a parameter takes until its whole model has loaded, or 0 if it can stay in its file."""
+    policy = networks.policy
+    if policy.has_experts and shards_weights(trainer):  # Each layer's experts are sharded as soon as they are read.
         return 0
-    return 4
+    if vars(policy.model).get("is_dequantized"):
+        return 4
+    if policy.has_experts and networks.quantization:  # They are stacked in 16 bits, and quantised afterwards.
+        return 2
+    return 0
 
 
 def _layout(networks: Networks) -> Layout:

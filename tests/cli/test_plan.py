@@ -217,3 +217,13 @@ def test_fit_makes_the_same_plan(kind, monkeypatch):
 def test_a_mistake_gets_one_message(plan, arguments, message):
     write_config({"policy": save_model("model")})
     assert message in plan(*arguments)[0]
+
+
+@pytest.mark.parametrize(("strategy", "devices", "on_host"), [("auto", 1, 15.3), ("deepspeed_stage_3", 8, 0)])
+def test_a_bf16_base_loads_at_the_size_of_its_file_and_shards_leave_the_host(plan, strategy, devices, on_host):
+    model = save_shape("7B") | {"lora": {"r": 16}}
+    transformers.AutoConfig.from_pretrained("7B", dtype="bfloat16").save_pretrained("7B")
+    write_config(model, {"strategy": strategy, "devices": devices})
+    _, text = plan("--gpu-memory", "80")
+    beside = 0.6 + 1.1  # These are the process itself, and a second copy of the embeddings.
+    assert number(r"(?m)^loading .* ([\d.]+) GB$", text) == pytest.approx(on_host + devices * beside, abs=0.2)
