@@ -16,7 +16,15 @@ from benchmarks.workloads import SMOL
 from lit_rlhf import GRPO, ExperienceDataModule, LoRA, Sampling, VLLMSampler
 from lit_rlhf.callbacks import SampleObserver
 
-_SHOWN = ("sampler/probe_gap", "policy/sampler_gap", "importance/spread", "reward/mean", "tools/calls", "time/sync")
+_SHOWN = ["sampler/probe_gap", "policy/sampler_gap", "importance/spread", "reward/mean", "tools/calls"]
+_SHOWN += ["time/sync", "time/delivery", "time/learner_wait"]
+
+
+class BlockingSampler(VLLMSampler):
+    """Training waits for the whole of each sync, as it does for any `update_weights` of a user's."""
+
+    def update_weights(self, weights: Any) -> dict[str, float]:
+        return super().update_weights(weights)
 
 
 def brevity(completion_ids: list[list[int]]) -> list[float]:
@@ -41,7 +49,10 @@ def train(kind: str, arguments: argparse.Namespace, folder: str) -> None:
         build_caller(SMOL, folder)
         options |= {"policy": folder, "tools": [weather], "max_turns": CALLS + 1}
         options["sampling"] = Sampling(max_new_tokens=256, temperature=1.3)
-    module = GRPO(reward=brevity, sampler=VLLMSampler(arguments.url), group_size=4, seed=0, **options)
+    if arguments.lr:
+        options["lr"] = arguments.lr
+    sampler_class = BlockingSampler if arguments.blocking else VLLMSampler
+    module = GRPO(reward=brevity, sampler=sampler_class(arguments.url), group_size=4, seed=0, **options)
     rows = [{"prompt": [question(number)[1]]} for number in range(16)]
     data = ExperienceDataModule(rows, prompts_per_round=2, rounds_ahead=arguments.rounds_ahead)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -59,6 +70,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rounds-ahead", type=int, default=0)
     parser.add_argument("--precision", default="32-true")
+    parser.add_argument("--lr", type=float, help="it decides how many weights a patch holds")
+    parser.add_argument("--blocking", action="store_true", help="let training wait for the whole of each sync")
     arguments = parser.parse_args()
     for kind in arguments.kinds:
         with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ finishes the first. With `rounds_ahead=0` the queue is thus empty between rounds
 The common path is short:
 
 1. `_begin_round` syncs the weights, takes prompts and starts their rollout. The queue gains a `QueuedRound`.
+   With vLLM, a sync only copies the weights here. The rollout waits for their delivery, and training does not.
 2. `_finish_round` waits until that rollout is scored, and gathers its groups from all ranks.
 3. `advance` takes the round off the queue, once the data module has it. After an error, `roll_back` is called instead.
 
@@ -14,6 +15,7 @@ resume: a periodic save waits for their scores, and a save after a signal stores
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain
@@ -138,7 +140,10 @@ class Collector:
             )
         while len(self._queue) <= request.rounds_ahead:
             self._begin_round(request)
-        due, self.agent_reports = self._with_missing_reports(self._finish_round(self._queue[0]))
+        queued = self._queue[0]
+        due, self.agent_reports = self._with_missing_reports(self._finish_round(queued))
+        if queued.delivery is not None:
+            self._sync_metrics |= queued.delivery.result()
         return due
 
     def advance(self) -> None:
@@ -168,7 +173,7 @@ class Collector:
                 self._finish_round(self._queue[-1])
             cursor = self._queue[-1].cursor
         queued = QueuedRound(request=request, number=self.rounds + len(self._queue), cursor=cursor)
-        self._sync_weights(request.state)
+        queued.delivery = self._sync_weights(request.state)
         self._queue.append(queued)
         self._new_rounds.append(queued)
         self._start_try(queued, request.prompts_per_round)
@@ -187,6 +192,7 @@ class Collector:
             is_asynchronous=request.rounds_ahead > 0,
             logprobs_reach_the_loss=self._needs_logprobs,
             recording=queued.recording if queued.is_replayed else None,
+            delivery=queued.delivery,
         )
         waves = []
         for wave in self._dispatcher.start(rollout):
@@ -240,9 +246,10 @@ class Collector:
         scored = {id(group): new for group, new in zip(round_.sampled, sampled, strict=True)}
         return replace(round_, groups=[scored[id(group)] for group in round_.groups], sampled=sampled), reports
 
-    def _sync_weights(self, state: TrainerState) -> None:
+    def _sync_weights(self, state: TrainerState) -> Future | None:
+        """Send the weights to a sampler that keeps a copy. Return the part of the sync that sampling must wait for."""
         if not self.backends.samples_from_its_copy:
-            return
+            return None
 
         def finish_with_the_old_weights() -> None:
             self._dispatcher.wait_for_background(lambda local: local.sampled)
@@ -258,6 +265,7 @@ class Collector:
             needs_logprobs=self._needs_logprobs,
             before=finish_with_the_old_weights,
         )
+        return self._weight_sync.delivery
 
     # Samples outside training, as for validation and `generate`.
 
@@ -294,7 +302,7 @@ class Collector:
         # No sampler or reward is called twice at once.
         self._dispatcher.wait_for_background(lambda local: local.scored)
         if not rollout.from_reference:
-            self._sync_weights(state)
+            rollout = replace(rollout, delivery=self._sync_weights(state))
         reward_state = self.scorer.state_dict()
         waves: list[LocalRollout] = []
         try:

@@ -36,6 +36,7 @@ class RolloutRequest:
         logprobs_reach_the_loss: Whether the loss reads the sampler's log-probs, down to their rounding.
         from_reference: Whether the reference samples, in the policy's place.
         recording: The turns of an earlier run, which are handed out again in place of sampling.
+        delivery: The weight sync that must have ended before sampling begins.
     """
 
     prompts: Sequence[Prompt]
@@ -50,6 +51,7 @@ class RolloutRequest:
     logprobs_reach_the_loss: bool = False
     from_reference: bool = False
     recording: Recording | None = None
+    delivery: Future | None = None
 
 
 class LocalRollout:
@@ -148,6 +150,7 @@ class LocalRollout:
         if earlier_sampling is not None and not earlier_sampling.done():  # A sampler works on one rollout at a time.
             await until_done(earlier_sampling)
             self._started = time.perf_counter()
+        await self._wait_for_weights()
         if self._agents is not None:
             await self._agents.run(backend, self._count_episode)
         else:
@@ -156,6 +159,14 @@ class LocalRollout:
         self.seconds["sample"] = time.perf_counter() - self._started
         if not backend.blocks_training:
             self.idle_since = time.perf_counter()
+
+    async def _wait_for_weights(self) -> None:
+        delivery = self.rollout.delivery
+        if delivery is not None:
+            waiting_since = time.perf_counter()
+            await until_done(delivery)
+            delivery.result()
+            self._started += time.perf_counter() - waiting_since  # That time is not sampling's.
 
     async def _take_turns(self, backend: Backend) -> None:
         runners = [runner for runner in self.runners if isinstance(runner, EpisodeRunner) and not runner.has_failed]

@@ -5,6 +5,7 @@ turns. After the resume it is played again with those turns, and then scored.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
@@ -37,6 +38,7 @@ class QueuedRound:
 
     Attributes:
         cursor: The prompt cursor after the prompts that it has taken so far.
+        delivery: The sync of the weights that sample it, if that goes on beside training.
         waves: This rank's part of each of its rollouts. It has one, unless it is large or `refill_tries` adds more.
         started_waves: The same, with those of a rollout that was interrupted before its last wave.
         recording: Its turns, which a checkpoint holds in place of its scores.
@@ -48,6 +50,7 @@ class QueuedRound:
     number: int
     cursor: int
     tries: int = 0
+    delivery: Future | None = None
     waves: list[LocalRollout] = field(default_factory=list)
     started_waves: list[LocalRollout] = field(default_factory=list)
     result: Round | None = None

@@ -12,7 +12,7 @@ from lit_rlhf.core.concurrency import run_together, with_retries
 from lit_rlhf.core.errors import SamplerError
 from lit_rlhf.generation.vllm.probe import Probe
 from lit_rlhf.generation.vllm.server import LoadedWeights, Server, ServerSetup, Unavailable
-from lit_rlhf.generation.vllm.transfer import FolderTransfer, WeightVersion
+from lit_rlhf.generation.vllm.transfer import Transfer, WeightVersion
 
 T = TypeVar("T")
 Status = tuple[LoadedWeights | None, str]  # What a server holds, and why it is down.
@@ -34,7 +34,7 @@ class StickyRoute:
 class TargetVersion:
     """The weights that a server must hold, and the probe that it must pass, before it samples."""
 
-    transfer: FolderTransfer
+    transfer: Transfer
     version: WeightVersion
     probe: Probe
 

@@ -12,19 +12,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from transformers import PreTrainedModel
 
-from lit_rlhf.core.concurrency import wait_for
+from lit_rlhf.core.concurrency import until_done, wait_for
 from lit_rlhf.core.errors import SamplerError, UsageError, require, require_count, require_number
 from lit_rlhf.core.redaction import without_secrets
 from lit_rlhf.core.seeds import derive_seed
+from lit_rlhf.distributed.background import BackgroundRanks
 from lit_rlhf.generation.backends import AsyncSampler
 from lit_rlhf.generation.builtin import PolicyView
 from lit_rlhf.generation.sequence import LaterTurn
-from lit_rlhf.generation.vllm.pool import Pool, StickyRoute, TargetVersion
+from lit_rlhf.generation.vllm.folder import WeightFolder
+from lit_rlhf.generation.vllm.pool import Pool, Status, StickyRoute, TargetVersion
 from lit_rlhf.generation.vllm.probe import Probe
 from lit_rlhf.generation.vllm.requests import gives_logprobs, require_supported, settings_of, stop_length
 from lit_rlhf.generation.vllm.server import LoadedWeights, Server, ServerSetup
-from lit_rlhf.generation.vllm.transfer import FolderTransfer
-from lit_rlhf.generation.weight_sync import Weights
+from lit_rlhf.generation.vllm.sparse import SparseTransfer
+from lit_rlhf.generation.vllm.transfer import AdapterTransfer, FolderTransfer, Transfer, servable_adapter_rank
+from lit_rlhf.generation.weight_sync import Delivery, SyncsInBackground, Weights
 from lit_rlhf.models.routing import experts_from_text
 from lit_rlhf.types import Episode, Request, Sampling
 
@@ -37,7 +40,7 @@ _SECONDS_TO_CLOSE = 5
 _SECONDS_IDLE = 2  # This is less than vLLM's 5, or a request could be sent on a connection that is being closed.
 
 
-class VLLMSampler(AsyncSampler):
+class VLLMSampler(SyncsInBackground, AsyncSampler):
     """Samples on `vllm serve`, and keeps its weights equal to the learner's. A key is read from VLLM_API_KEY.
 
     Args:
@@ -88,8 +91,8 @@ class VLLMSampler(AsyncSampler):
     def require_supported(self, sampling: Sampling) -> None:
         require_supported(sampling)
 
-    def update_weights(self, weights: Weights) -> dict[str, float]:
-        """Send the weights. When this returns, each server that is up has them, and has passed the probe."""
+    def take_weights(self, weights: Weights) -> Delivery:
+        """Copy the weights and start writing them. After the delivery, each server that is up has passed the probe."""
         require(
             isinstance(weights.networks.policy.model, PreTrainedModel),
             "vLLM serves transformers models, and `policy` is a module of your own.",
@@ -98,19 +101,12 @@ class VLLMSampler(AsyncSampler):
         if self._connection is None:
             self._connection = _Connection(self, weights)
         connection = self._connection
-        pool = connection.pool
         if connection.setup is None:
-            connection.setup = weights.on_first_rank(lambda: _stopping_all_ranks(pool.first_setup))
+            connection.setup = weights.on_first_rank(lambda: _stopping_all_ranks(connection.pool.first_setup))
         probe = Probe.of(weights, connection.setup, self.max_gap)
-        pool.target = TargetVersion(connection.transfer, connection.transfer.publish(weights, connection.setup), probe)
-
-        statuses = weights.on_first_rank(lambda: _stopping_all_ranks(pool.prepare_all))
-        for server, (ready, why_down) in zip(pool.servers, statuses, strict=True):
-            server.ready = ready
-            server.down = why_down
-        connection.routes.clear()
-        gaps = [ready.gap for ready, _ in statuses if ready]
-        return {"sampler/probe_gap": max(gaps), "sampler/servers": len(gaps)}
+        transfer = connection.transfer_for(weights, connection.setup)
+        target = TargetVersion(transfer, transfer.publish(weights, connection.setup), probe)
+        return lambda: _stopping_all_ranks(lambda: connection.deliver(target))
 
     async def generate(self, policy: Any, request: Request, sampling: Sampling) -> Episode:
         """Return one turn. All the turns of a group go to one server, whose prefix cache holds their prompt."""
@@ -127,7 +123,7 @@ class VLLMSampler(AsyncSampler):
         self._connection = None
         if connection is not None:
             wait_for(connection.close())
-            connection.transfer.close()
+            connection.folder.close()
 
 
 class _Connection:
@@ -141,11 +137,46 @@ class _Connection:
             for url in options.urls
         ]
         self.pool = Pool(servers, retries=options.retries, patience=options.patience)
-        self.transfer = FolderTransfer(Path(options.folder).expanduser(), weights, merge_lora=options.merge_lora)
+        self.folder = WeightFolder(Path(options.folder).expanduser(), weights.heartbeat)
         self.setup: ServerSetup | None = None
         self.routes: dict[int, StickyRoute] = {}
+        self._merges_lora = options.merge_lora
+        self._transfer: Transfer | None = None
+        self._ranks = BackgroundRanks(ranks, self.folder.path.name)
         self._is_first_rank = ranks.rank == 0
         self._group_numbers = count(ranks.rank, ranks.size)  # As the prompts are dealt.
+
+    def transfer_for(self, weights: Weights, setup: ServerSetup) -> Transfer:
+        """Choose how these weights are sent. A callback may have unfrozen a part of the base since the last sync."""
+        if not self._merges_lora and servable_adapter_rank(weights.networks):
+            self._transfer = AdapterTransfer(self.folder)
+        elif not setup.takes_patches:
+            self._transfer = FolderTransfer(self.folder)
+        elif not isinstance(self._transfer, SparseTransfer):
+            self._transfer = SparseTransfer(self.folder, weights)
+        return self._transfer
+
+    async def deliver(self, target: TargetVersion) -> dict[str, float]:
+        """Wait for every rank's files. Then the first rank has the servers load them, and tells the others."""
+
+        async def finish_writing() -> None:
+            for write in target.version.writes:
+                await until_done(write)
+                write.result()
+
+        async def load_on_all_servers() -> list[Status]:
+            await target.transfer.commit(target.version)
+            return await self.pool.prepare_all()
+
+        self.pool.target = target
+        self.routes.clear()
+        await self._ranks.gather(finish_writing())
+        statuses = await self._ranks.on_first(load_on_all_servers)
+        for server, (ready, why_down) in zip(self.pool.servers, statuses, strict=True):
+            server.ready = ready
+            server.down = why_down
+        gaps = [ready.gap for ready, _ in statuses if ready]
+        return {"sampler/probe_gap": max(gaps), "sampler/servers": len(gaps)}
 
     def route_of(self, request: Request) -> StickyRoute:
         group = request.seeds[0] if request.group is None else request.group
@@ -156,8 +187,8 @@ class _Connection:
     async def close(self) -> None:
         unloads = []
         for server in self.pool.servers:
-            if self._is_first_rank and server.ready and server.ready.is_adapter:
-                unloads.append(asyncio.wait_for(self.transfer.unload(server), _SECONDS_TO_CLOSE))
+            if self._is_first_rank and self._transfer and not server.down:
+                unloads.append(asyncio.wait_for(self._transfer.unload(server), _SECONDS_TO_CLOSE))
         await asyncio.gather(*unloads, return_exceptions=True)
         await self._session.close()
 

@@ -18,7 +18,10 @@ _SECONDS_TO_DESCRIBE = 60  # The first `/server_info` is slow, because it lists 
 _EMBEDDING_SHAPE = re.compile(r"embedding_dim=(?P<width>\d+), org_vocab_size=(?P<vocab_size>\d+)")
 _DEV_MODE_ADVICE = "Start it with VLLM_SERVER_DEV_MODE=1, from vLLM 0.33 or later."
 _ADVICE_IF_MISSING = {
-    "/v1/load_lora_adapter": "Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, or set `merge_lora`.",
+    "/v1/load_lora_adapter": (
+        "Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and with --api-server-count 1 if it is data-parallel. Or "
+        "set `merge_lora`."
+    ),
     "/v1/models": "Is it a vLLM server?",
 }
 
@@ -42,6 +45,7 @@ class ServerSetup:
         context: The most tokens in a prompt and its completion.
         block_tokens: The number of tokens in one block of the prefix cache.
         max_lora_rank: The highest rank of an adapter. It is 0 without `--enable-lora`.
+        takes_patches: Whether its weight transfer backend is `sparse_disk`.
     """
 
     model: str
@@ -53,6 +57,7 @@ class ServerSetup:
     context: int
     block_tokens: int
     max_lora_rank: int
+    takes_patches: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +112,7 @@ class Server:
         config = info["vllm_config"]
         model_config = config["model_config"]
         lora_config = config["lora_config"] or {}
+        transfer_config = config.get("weight_transfer_config") or {}
         return ServerSetup(
             model=base_model["id"],
             source=base_model["root"],
@@ -117,12 +123,24 @@ class Server:
             context=model_config["max_model_len"],
             block_tokens=config["cache_config"]["block_size"],
             max_lora_rank=lora_config.get("max_lora_rank", 0),
+            takes_patches=transfer_config.get("backend") == "sparse_disk",
         )
 
     async def label(self) -> str:
         """Return the version label of the weights that the server holds."""
         info = await self._call("GET", "/weight_info")
         return info["weight_version"]
+
+    async def reload_weights(self, path: str) -> None:
+        """Replace the server's weights by those in a folder. Call `relabel` afterwards."""
+        await self.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
+
+    async def relabel(self, label: str) -> None:
+        """Label new weights. The prefix cache is reset first, so that no token from the old ones gets the label."""
+        reset = await self.post("/reset_prefix_cache?reset_running_requests=true")
+        if not reset["success"]:
+            raise Unavailable("it could not reset its prefix cache")
+        await self.post("/update_weight_version", new_version=label)
 
     async def adapters(self) -> list[str]:
         """Return the names of the LoRA adapters that the server holds."""

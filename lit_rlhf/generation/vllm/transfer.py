@@ -1,174 +1,178 @@
-"""Sends weights to vLLM servers through a folder that both sides see.
+"""How a version of the weights gets from the learner to a server: `Transfer`, and the two that most runs use."""
 
-A transfer over NCCL would offer the same methods as `FolderTransfer`.
-"""
-
-import shutil
-import uuid
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from filelock import AsyncFileLock, FileLock
-
+from lit_rlhf.core.concurrency import in_thread
 from lit_rlhf.core.errors import UsageError, require
-from lit_rlhf.core.seeds import derive_seed
+from lit_rlhf.generation.vllm.folder import WeightFolder, WriteFile, is_in_use, write_file
 from lit_rlhf.generation.vllm.server import AS_STARTED, LoadedWeights, Server, ServerError, ServerSetup, Unavailable
 from lit_rlhf.generation.weight_sync import Weights
 from lit_rlhf.models import lora
 from lit_rlhf.models.networks import Networks
 
-_RUNNING_LOCK = "running.lock"  # A run holds this lock in its folder for as long as it lives.
+_MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's --max-lora-rank takes only these.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WeightVersion:
     """One published version of the weights.
 
     Attributes:
+        number: It counts the versions that a run has published.
         name: The path of its files. No name is used twice, because vLLM keys an adapter's cached prefixes by its name
             and path.
-        adapter_rank: The LoRA rank of an adapter, or 0 for full weights.
+        files: The files of whole weights, which all ranks write between them.
+        writes: This rank's writes, which may still be under way.
+        adapter_rank: The LoRA rank of an adapter, or 0 for whole weights.
+        patched_from: The name of the version that a patch turns into this one, if there is a patch.
     """
 
+    number: int
     name: str
-    adapter_rank: int
+    files: Sequence[str] = ()
+    writes: Sequence[Future] = ()
+    adapter_rank: int = 0
+    patched_from: str | None = None
 
 
-class FolderTransfer:
-    """Writes weights to a folder, and has servers load them. The last version stays there, in case one restarts."""
+class Transfer(ABC):
+    """A way to send weights. Its methods are called in this order, and training waits only for the first."""
 
-    def __init__(self, parent: Path, weights: Weights, *, merge_lora: bool) -> None:
-        ranks = weights.heartbeat.ranks
-        proposed_folder = parent.absolute() / f"vllm-weights-{uuid.uuid4().hex[:8]}"
-        self._folder = ranks.gather(proposed_folder)[0]  # All ranks use the folder that rank 0 proposed.
-        self._owns_folder = ranks.rank == 0
-        self._merge_lora = merge_lora
-        self._version_count = 0
-        self._running_lock = FileLock(self._folder / _RUNNING_LOCK, thread_local=False)
+    @abstractmethod
+    def publish(self, weights: Weights, setup: ServerSetup) -> WeightVersion:
+        """Copy all that the servers will need, on every rank's Trainer thread. After this, the weights may change."""
+
+    @abstractmethod
+    async def commit(self, version: WeightVersion) -> None:
+        """Let this version replace the earlier ones. The first rank calls it, once all ranks' `writes` have ended."""
+
+    @abstractmethod
+    async def load(self, server: Server, setup: ServerSetup, version: WeightVersion) -> LoadedWeights:
+        """Have a server load a version, unless it holds it already. After a restart, any rank may call this again."""
+
+    @abstractmethod
+    async def unload(self, server: Server) -> None:
+        """Take from a server what it should not keep after the run."""
+
+
+class FolderTransfer(Transfer):
+    """Writes whole weights in the server's dtype. The last version stays in the folder, in case a server restarts."""
+
+    def __init__(self, folder: WeightFolder) -> None:
+        self._folder = folder
 
     def publish(self, weights: Weights, setup: ServerSetup) -> WeightVersion:
-        """Write the adapter, or else the full weights in the server's dtype. Every rank must call this."""
-        adapter_rank = 0
-        if not self._merge_lora:
-            adapter_rank = _servable_adapter_rank(weights.networks)
-        if not adapter_rank:
-            _require_tied_weights_untrained(weights.networks.policy.model)
+        return self._publish(weights, setup, write_file)
 
-        self._version_count += 1
-        path = str(self._folder / f"{self._version_count}-step-{weights.version}")
-        with weights.heartbeat.join():
-            if self._owns_folder:
-                self._prepare_folder()
-        if adapter_rank:
-            weights.save(path, adapter=True, dtype=None)
-        else:
-            weights.save(path, adapter=False, dtype=setup.dtype)
-        return WeightVersion(path, adapter_rank)
+    async def commit(self, version: WeightVersion) -> None:
+        await in_thread(partial(self._folder.delete_versions_before, version.number))
 
     async def load(self, server: Server, setup: ServerSetup, version: WeightVersion) -> LoadedWeights:
-        """Have a server load a version, unless it holds that version already."""
-        # Every rank may notice the same restart. The lock lets one of them load, and the others find it done.
-        async with AsyncFileLock(self._folder / f"{derive_seed(server.url):x}.lock"):
-            label = await server.label()
-            await self._require_no_other_run(server, version, label)
+        async with _loading(self._folder, server, version) as label:
             try:
-                if version.adapter_rank:
-                    await self._load_adapter(server, setup, version, label)
-                    return LoadedWeights(setup=setup, model=version.name, label=label)
-                if label != version.name:
-                    await _load_full_weights(server, version.name, label=version.name)
-                return LoadedWeights(setup=setup, model=setup.model, label=version.name)
-            except ServerError as error:
-                await server.label()  # If the server has died, this raises `Unavailable`, since it may come back.
-                if not version.adapter_rank:
-                    # A failed load leaves the server without weights, and the next request would kill it.
-                    with suppress(Unavailable):
-                        await _load_full_weights(server, setup.source, label=AS_STARTED)
-                raise UsageError(
-                    f"The vLLM server at {server.url} could not load {version.name}: {error} It must "
-                    "serve the policy's model, and see `folder` at the same path. A load that fails may need a restart."
-                ) from error
+                label = await self._update(server, setup, version, label)
+            except ServerError:
+                # A failed load leaves the server without weights, and the next request would kill it.
+                with suppress(Unavailable):
+                    await server.reload_weights(setup.source)
+                    await server.relabel(AS_STARTED)
+                raise
+        return LoadedWeights(setup=setup, model=setup.model, label=label)
 
     async def unload(self, server: Server) -> None:
-        """Remove this run's adapters from a server."""
+        """The server keeps whole weights."""
+
+    def _publish(self, weights: Weights, setup: ServerSetup, write: WriteFile) -> WeightVersion:
+        _require_tied_weights_untrained(weights.networks.policy.model)
+        number, path = self._folder.new_version(weights.version)
+        files, writes = self._folder.start_writing(weights, path, setup.dtype, write)
+        return WeightVersion(number=number, name=str(path), files=files, writes=writes)
+
+    async def _update(self, server: Server, setup: ServerSetup, version: WeightVersion, label: str) -> str:
+        """Bring a server that has this label to the version, and return its new label."""
+        if label != version.name:
+            await server.reload_weights(version.name)
+            await server.relabel(version.name)
+        return version.name
+
+
+class AdapterTransfer(Transfer):
+    """Sends a LoRA adapter alone, for the server's own base. It is small, so the first rank writes it at once."""
+
+    def __init__(self, folder: WeightFolder) -> None:
+        self._folder = folder
+
+    def publish(self, weights: Weights, setup: ServerSetup) -> WeightVersion:
+        number, path = self._folder.new_version(weights.version)
+        weights.save(path, adapter=True)
+        return WeightVersion(number=number, name=str(path), adapter_rank=servable_adapter_rank(weights.networks))
+
+    async def commit(self, version: WeightVersion) -> None:
+        await in_thread(partial(self._folder.delete_versions_before, version.number))
+
+    async def load(self, server: Server, setup: ServerSetup, version: WeightVersion) -> LoadedWeights:
+        async with _loading(self._folder, server, version) as label:
+            require(
+                label == AS_STARTED,
+                f"An earlier run has replaced the base that the adapter needs on {server.url}, by {label}. Restart "
+                "the server, or set `merge_lora`.",
+            )
+            _require_room_for_rank(server, setup, version.adapter_rank)
+            if version.name not in await server.adapters():
+                await self.unload(server)
+                await server.post("/v1/load_lora_adapter", lora_name=version.name, lora_path=version.name)
+                # The old adapter's cache blocks can match nothing any more, and only take up room.
+                await server.post("/reset_prefix_cache")
+        return LoadedWeights(setup=setup, model=version.name, label=label)
+
+    async def unload(self, server: Server) -> None:
         for name in await server.adapters():
-            if self._is_ours(name):
+            if self._folder.holds(name):
                 await server.post("/v1/unload_lora_adapter", lora_name=name)
 
-    def close(self) -> None:
-        """Delete the folder."""
-        if self._owns_folder:
-            self._running_lock.release(force=True)
-            shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _prepare_folder(self) -> None:
-        """Create and lock the folder, and delete the earlier versions in it."""
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._running_lock.acquire()
-        except OSError as error:
-            raise UsageError(f"`VLLMSampler` cannot write weights to its `folder`: {error}") from error
-        for path in self._folder.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)  # Over NFS, a file that a server still maps stays for a while.
-
-    async def _require_no_other_run(self, server: Server, version: WeightVersion, label: str) -> None:
-        """Refuse a server on which loading this version would disturb another live run."""
+@asynccontextmanager
+async def _loading(folder: WeightFolder, server: Server, version: WeightVersion) -> AsyncIterator[str]:
+    """Surround a load, and yield the server's present label. Refuse a server that another live run is using."""
+    # Every rank may notice the same restart. The lock lets one of them load, and the others find it done.
+    async with folder.lock_for(server.url):
+        label = await server.label()
         names = [label]
-        if not version.adapter_rank:  # Full weights would also replace the base of another run's adapter.
+        if not version.adapter_rank:  # Whole weights would also replace the base of another run's adapter.
             names += await server.adapters()
         for name in names:
             require(
-                self._is_ours(name) or not _is_in_use(name),
+                folder.holds(name) or not is_in_use(name),
                 f"Another run is using the vLLM server at {server.url}, with the weights {name}. Give this one "
                 "another server, or `sampler=None`.",
             )
-
-    async def _load_adapter(self, server: Server, setup: ServerSetup, version: WeightVersion, label: str) -> None:
-        require(
-            label == AS_STARTED,
-            f"An earlier run has replaced the base that the adapter needs on {server.url}, by {label}. Restart the "
-            "server, or set `merge_lora`.",
-        )
-        require(
-            setup.max_lora_rank >= version.adapter_rank,
-            f"The vLLM server at {server.url} cannot take an adapter of rank {version.adapter_rank}. Start it with "
-            "--enable-lora and a --max-lora-rank of at least that, or set `merge_lora`.",
-        )
-        if version.name not in await server.adapters():
-            await self.unload(server)
-            await server.post("/v1/load_lora_adapter", lora_name=version.name, lora_path=version.name)
-            # The old adapter's cache blocks can match nothing any more, and only take up room.
-            await server.post("/reset_prefix_cache")
-
-    def _is_ours(self, name: str) -> bool:
-        return Path(name).parent == self._folder
+        try:
+            yield label
+        except ServerError as error:
+            await server.label()  # If the server has died, this raises `Unavailable`, since it may come back.
+            raise UsageError(
+                f"The vLLM server at {server.url} could not load {version.name}: {error} It must "
+                "serve the policy's model, and see `folder` at the same path. A load that fails may need a restart."
+            ) from error
 
 
-def _is_in_use(name: str) -> bool:
-    """Return whether the run that wrote these weights is still going. However a run ends, its lock ends with it."""
-    lock_path = Path(name).parent / _RUNNING_LOCK
-    try:
-        if not Path(name).is_absolute() or not lock_path.exists():
-            return False
-        with FileLock(lock_path, timeout=0):
-            return False
-    except OSError:  # The lock is held, or the folder belongs to another user.
-        return True
+def _require_room_for_rank(server: Server, setup: ServerSetup, rank: int) -> None:
+    enough = [each for each in _MAX_LORA_RANKS if each >= rank]
+    advice = f"vLLM takes none above {_MAX_LORA_RANKS[-1]}, so set `merge_lora`."
+    if enough:
+        advice = f"Start it with --enable-lora --max-lora-rank {enough[0]}, or set `merge_lora`."
+    require(
+        setup.max_lora_rank >= rank, f"The vLLM server at {server.url} cannot take an adapter of rank {rank}. {advice}"
+    )
 
 
-async def _load_full_weights(server: Server, path: str, *, label: str) -> None:
-    """Replace a server's weights. The label is set last, so no token from old weights or their cache can carry it."""
-    await server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
-    reset = await server.post("/reset_prefix_cache?reset_running_requests=true")
-    if not reset["success"]:
-        raise Unavailable("it could not reset its prefix cache")
-    await server.post("/update_weight_version", new_version=label)
-
-
-def _servable_adapter_rank(networks: Networks) -> int:
+def servable_adapter_rank(networks: Networks) -> int:
     """Return the adapter's highest rank if the policy is the server's own base plus a plain adapter, and else 0."""
     model = networks.policy.model
     if not lora.has_adapter(model) or networks.quantization or networks.is_resized:

@@ -6,6 +6,7 @@ import io
 import json
 import socket
 import threading
+from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 BLOCK = 8
@@ -54,6 +56,10 @@ class StandIn:
         """With the weights that it began with, on the port that it had."""
         with self._engine:
             self.model, self.label, self.adapters, self._cache = copy.deepcopy(self._on_disk), "default", {}, {}
+            self._path = self.name
+            self._patching = None  # What `/init_weight_transfer_engine` was given.
+            self._host_copy = None
+            self._is_updating = False
         self._http = _Listener(("127.0.0.1", self._port), _Handler)
         self._http.stand_in, self._http.connections, self._port = self, set(), self._http.server_port
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
@@ -69,6 +75,11 @@ class StandIn:
 
     def bodies(self, path):
         return [body for asked, body in self.asked if asked == path]
+
+    @property
+    def reloads(self):
+        """The folder of each load of whole weights."""
+        return [body["kwargs"]["weights_path"] for body in self.bodies("/collective_rpc") if "kwargs" in body]
 
     @property
     def samples(self):
@@ -95,7 +106,8 @@ class StandIn:
     def _server_info(self):
         model = {"quantization": None, **self.flags, "dtype": f"torch.{self.flags['dtype']}"}
         lora = {"max_lora_rank": self.max_lora_rank} if self.max_lora_rank else None
-        return {"vllm_config": {"model_config": model, "cache_config": {"block_size": BLOCK}, "lora_config": lora}}
+        config = {"model_config": model, "cache_config": {"block_size": BLOCK}, "lora_config": lora}
+        return {"vllm_config": config | {"weight_transfer_config": self.flags.get("weight_transfer_config")}}
 
     def _weight_info(self):
         return {"weight_version": self.label}
@@ -113,9 +125,41 @@ class StandIn:
             return {"results": [f"VocabParallelEmbedding(embedding_dim={width}, org_vocab_size={size}, tp_size=1)"]}
         if method not in self.ignores:
             model, self.model = self.model or copy.deepcopy(self._on_disk), None
-            self.loaded.append(self._read(kwargs["weights_path"], "model.safetensors"))
+            self._path = kwargs["weights_path"]
+            self.loaded.append(self._read_model())
             assert not model.load_state_dict(self.loaded[-1], strict=False).unexpected_keys
             self.model = model
+
+    def _read_model(self):
+        index = Path(self._path, "model.safetensors.index.json")
+        files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else ["model.safetensors"]
+        return {name: tensor for file in files for name, tensor in self._read(self._path, file).items()}
+
+    def _init_weight_transfer_engine(self, init_info):
+        """These four endpoints follow the rules of vLLM's `sparse_disk`."""
+        assert self.flags["weight_transfer_config"]
+        if self._patching and self._patching["base_version"] != init_info["base_version"]:
+            raise ValueError("this server started from another version")
+        self._patching = init_info
+        self._host_copy = None
+
+    def _start_weight_update(self):
+        assert not self._is_updating
+        self._is_updating = True
+
+    def _update_weights(self, update_info):
+        assert self._is_updating
+        version, weights = self._host_copy or (self._patching["base_version"], self._read_model())
+        assert version <= update_info["version"]
+        for number in range(version + 1, update_info["version"] + 1):
+            weights = _patched(weights, Path(self._patching["patch_dir"], f"patch-{number:012d}.safetensors"))
+        self._host_copy = (update_info["version"], weights)
+        self.loaded.append(weights)
+        self.model.load_state_dict(weights, strict=False)
+
+    def _finish_weight_update(self):
+        assert self._is_updating
+        self._is_updating = False
 
     def _load_lora_adapter(self, lora_name, lora_path):
         if lora_name in self.adapters:
@@ -189,6 +233,21 @@ class StandIn:
             experts = _routed_experts(network, prompt + ids[:-1])
             choice["routed_experts"] = _as_base64(experts[asked.get("routed_experts_prompt_start", 0) :])
         return {"choices": [choice]}
+
+
+def _patched(weights, file):
+    weights = {name: tensor.clone() for name, tensor in weights.items()}
+    with safe_open(file, "pt") as patch:
+        assert patch.metadata()["format"] == "sparse_disk/1"
+        read = Counter()
+        for entry in json.loads(patch.metadata()["patches"]):
+            group = entry["group"]
+            span = slice(read[group], read[group] + entry["count"])
+            read[group] += entry["count"]
+            tensor = weights[entry["name"]]
+            assert list(tensor.shape) == entry["shape"]
+            tensor.view(-1)[patch.get_tensor(f"{group}.indices")[span]] = patch.get_tensor(f"{group}.values")[span]
+    return weights
 
 
 def _routed_experts(model, ids):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lit_rlhf import LoRA, Sampling, UsageError
+from lit_rlhf.generation.vllm import transfer
 from lit_rlhf.generation.weight_sync import Weights
 from tests.generation.vllm.common import ADAPTER, LONG, largest_gap, make_client, on, roll_out, take_a_large_step
 from tests.generation.vllm.served import save_served
@@ -100,7 +101,11 @@ def test_a_model_of_other_sizes_stops_the_run_and_the_server_keeps_its_weights(c
 
 def test_a_folder_that_the_server_cannot_see_stops_the_run_and_not_the_server(client):
     for lora in (None, ADAPTER):
-        with patch.object(Weights, "save"), pytest.raises(UsageError, match="see `folder` at the same path"):
+        with (
+            patch.object(Weights, "save"),
+            patch.object(transfer, "write_file"),
+            pytest.raises(UsageError, match="see `folder` at the same path"),
+        ):
             roll_out(client(lora=lora))
     assert roll_out(client(lora=ADAPTER))
 
@@ -145,8 +150,8 @@ def test_weights_or_a_cache_that_stay_stop_the_run_at_the_first_sync(stand_in, i
         ({"logprobs_mode": "raw_logprobs"}, {"sampling": Sampling(temperature=0.7)}, "mode processed_logprobs"),
         ({}, {"sampling": Sampling(top_p=0.9), "importance_cap": 2.0}, "mode raw_logprobs"),
         ({"max_lora_rank": 0}, {"lora": ADAPTER}, "--enable-lora"),
-        ({"max_lora_rank": 2}, {"lora": ADAPTER}, "--max-lora-rank"),
-        ({"lora_updating": False}, {"lora": ADAPTER}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        ({"max_lora_rank": 2}, {"lora": ADAPTER}, "--max-lora-rank 8,"),  # vLLM would refuse the adapter's own 4.
+        ({"lora_updating": False}, {"lora": ADAPTER}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.*--api-server-count 1"),
         ({"api_key": "secret"}, {}, "VLLM_API_KEY"),
     ],
     ids=str,
