@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -24,20 +24,16 @@ from lit_rlhf.generation.vllm.folder import WeightFolder
 from lit_rlhf.generation.vllm.pool import Pool, Status, StickyRoute, TargetVersion
 from lit_rlhf.generation.vllm.probe import Probe
 from lit_rlhf.generation.vllm.requests import gives_logprobs, require_supported, settings_of, stop_length
-from lit_rlhf.generation.vllm.server import LoadedWeights, Server, ServerSetup
+from lit_rlhf.generation.vllm.server import LoadedWeights, Server, ServerSetup, Sessions
 from lit_rlhf.generation.vllm.sparse import SparseTransfer
 from lit_rlhf.generation.vllm.transfer import AdapterTransfer, FolderTransfer, Transfer, servable_adapter_rank
 from lit_rlhf.generation.weight_sync import Delivery, SyncsInBackground, Weights
 from lit_rlhf.models.routing import experts_from_text
 from lit_rlhf.types import Episode, Request, Sampling
 
-if TYPE_CHECKING:
-    from aiohttp import ClientSession
-
 T = TypeVar("T")
 _ADDRESS = re.compile(r"(?i)https?://([\w.-]+|\[[\da-f:]+\])(:(?P<port>\d+))?(/[^\s,?]*)?")
 _SECONDS_TO_CLOSE = 5
-_SECONDS_IDLE = 2  # This is less than vLLM's 5, or a request could be sent on a connection that is being closed.
 
 
 class VLLMSampler(SyncsInBackground, AsyncSampler):
@@ -131,9 +127,9 @@ class _Connection:
 
     def __init__(self, options: VLLMSampler, weights: Weights) -> None:
         ranks = weights.heartbeat.ranks
-        self._session = wait_for(_open_session())
+        self._sessions = wait_for(Sessions.open())
         servers = [
-            Server(url, self._session, timeout=options.timeout, max_requests=options.max_requests)
+            Server(url, self._sessions, timeout=options.timeout, max_requests=options.max_requests)
             for url in options.urls
         ]
         self.pool = Pool(servers, retries=options.retries, patience=options.patience)
@@ -190,18 +186,7 @@ class _Connection:
             if self._is_first_rank and self._transfer and not server.down:
                 unloads.append(asyncio.wait_for(self._transfer.unload(server), _SECONDS_TO_CLOSE))
         await asyncio.gather(*unloads, return_exceptions=True)
-        await self._session.close()
-
-
-async def _open_session() -> "ClientSession":
-    import aiohttp
-
-    headers = {}
-    key = os.environ.get("VLLM_API_KEY")
-    if key:
-        headers["Authorization"] = f"Bearer {key}"
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_SECONDS_IDLE)
-    return aiohttp.ClientSession(headers=headers, connector=connector)
+        await self._sessions.close()
 
 
 async def _stopping_all_ranks(work: Callable[[], Awaitable[T]]) -> T:

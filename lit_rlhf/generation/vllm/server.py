@@ -1,9 +1,10 @@
 """The HTTP client of one `vllm serve`: its endpoints, and which of its errors are worth a retry."""
 
 import asyncio
+import os
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.text import printable
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 AS_STARTED = "default"  # This is the version label of weights that no client has replaced.
 _SECONDS_TO_CONNECT = 10
+_SECONDS_IDLE = 2  # This is less than vLLM's 5, or a request could be sent on a connection that is being closed.
 _SECONDS_TO_DESCRIBE = 60  # The first `/server_info` is slow, because it lists the server's packages.
 # No endpoint gives the model's config, so the shape of the embeddings is read from the printed model.
 _EMBEDDING_SHAPE = re.compile(r"embedding_dim=(?P<width>\d+), org_vocab_size=(?P<vocab_size>\d+)")
@@ -80,6 +82,36 @@ class LoadedWeights:
         return self.model != self.setup.model
 
 
+@dataclass(frozen=True)
+class Sessions:
+    """The HTTP connections of one rank.
+
+    Attributes:
+        sampling: Keeps its connections open.
+        control: Opens one for each request. vLLM drops a connection just after an error of its own, and the request
+            that would repair its weights must not be lost with it.
+    """
+
+    sampling: "ClientSession"
+    control: "ClientSession"
+
+    @classmethod
+    async def open(cls) -> Self:
+        import aiohttp
+
+        headers = {}
+        key = os.environ.get("VLLM_API_KEY")
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
+        kept_open = aiohttp.TCPConnector(limit=0, keepalive_timeout=_SECONDS_IDLE)
+        used_once = aiohttp.TCPConnector(limit=0, force_close=True)
+        return cls(*(aiohttp.ClientSession(headers=headers, connector=each) for each in (kept_open, used_once)))
+
+    async def close(self) -> None:
+        await self.sampling.close()
+        await self.control.close()
+
+
 class Server:
     """One server, and what is known of its health. All its methods must run on the same event loop.
 
@@ -93,9 +125,9 @@ class Server:
         slots: The semaphore that limits its open requests.
     """
 
-    def __init__(self, url: str, session: "ClientSession", *, timeout: float, max_requests: int) -> None:
+    def __init__(self, url: str, sessions: Sessions, *, timeout: float, max_requests: int) -> None:
         self.url = url
-        self._session = session
+        self._sessions = sessions
         self._timeout = timeout
         self.ready: LoadedWeights | None = None
         self.down = ""
@@ -190,8 +222,9 @@ class Server:
         endpoint = path.partition("?")[0]
         seconds = min(timeout or self._timeout, self._timeout)
         limit = aiohttp.ClientTimeout(total=seconds, sock_connect=_SECONDS_TO_CONNECT)
+        session = self._sessions.sampling if endpoint == "/v1/completions" else self._sessions.control
         try:
-            async with self._session.request(method, self.url + path, json=body, timeout=limit) as response:
+            async with session.request(method, self.url + path, json=body, timeout=limit) as response:
                 if response.ok and response.content_type == "application/json":
                     return await response.json()
                 if response.ok:

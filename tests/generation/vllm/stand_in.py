@@ -294,8 +294,12 @@ class _Listener(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    has_crashed = False
 
     def do_POST(self):
+        if self.has_crashed:  # After an exception, vLLM drops the connection, and a client may notice only now.
+            self.close_connection = True
+            return
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         try:
             path, key = self.path.partition("?")[0], self.headers.get("Authorization")
@@ -304,6 +308,7 @@ class _Handler(BaseHTTPRequestHandler):
             status, reply = refusal.status, refusal.body
         except Exception as error:
             status, reply = 500, {"error": {"message": repr(error)}}
+            self.has_crashed = path != "/v1/completions"
         data = json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
