@@ -165,13 +165,29 @@ def test_a_frozen_host_is_waited_for_a_cut_link_stops_both_and_the_same_command_
 
 
 @on_request
-@pytest.mark.parametrize("strategy", FAULTS)
-def test_two_processes_on_each_host_match_one_process(hosts, base, strategy):
+@pytest.mark.parametrize(("strategy", "fault"), [("ddp", NAMES[0]), ("zero3", CUT), ("fsdp2", NAMES[1])])
+def test_two_processes_on_each_host_stop_and_resume_too(hosts, base, strategy, fault):
     folder = new_run("two-hosts", base, 2)
+    start_until_paused(hosts, folder, strategy, "training", 1, devices=2, SHORT_LIMITS="1")
+    break_run(hosts, folder, fault)
     finish(hosts, folder, strategy, devices=2)
     assert_same(outcome(folder), on_one_process(base, 2), 1e-5)
-    assert [version.name for version in folder.glob("lightning_logs/version_*")] == ["version_0"]
-    assert "round 1/2" not in hosts[1].log.read_text()
+    assert len(list(folder.glob("lightning_logs/version_*"))) == 2
+    assert "round 2/2" in hosts[0].log.read_text()
+    assert "round 2/2" not in hosts[1].log.read_text()
+
+
+@on_request
+@pytest.mark.parametrize("index", [0, 1])
+def test_sigterm_to_one_hosts_torchrun_saves_the_run_on_both(hosts, base, index):
+    folder = new_run("two-hosts", base, 2)
+    start_until_paused(hosts, folder, "fsdp2", "sampling", 1)
+    hosts[index].terminate()
+    time.sleep(1)  # torchrun passes the signal on.
+    (folder / scripted_run.GO_ON).touch()
+    assert exit_codes(hosts, STATED_SECONDS)[0] != 0
+    assert "Stopped by SIGTERM at optimizer step 2" in hosts[0].log.read_text()
+    assert "was killed" not in logs(hosts)
 
 
 @on_request

@@ -85,6 +85,10 @@ class Host:
         for process in processes:
             process.resume()
 
+    def terminate(self):
+        (first_process,) = psutil.Process(self.process.pid).children()
+        first_process.terminate()
+
     def kill(self):
         """Kill all processes of the command at once."""
         if self.process is None or self.process.poll() is not None:
