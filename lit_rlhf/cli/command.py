@@ -26,7 +26,7 @@ from lit_rlhf.cli.plan import planned_hardware, planning_trainer, show_plan
 from lit_rlhf.cli.plot import plot
 from lit_rlhf.cli.predictions import PredictionWriter
 from lit_rlhf.cli.preview import preview
-from lit_rlhf.cli.trainer_defaults import default_precision, with_default_callbacks
+from lit_rlhf.cli.trainer_defaults import default_precision, ignore_requeue_signal_after_fit, with_default_callbacks
 from lit_rlhf.core.errors import UsageError, require, require_count
 from lit_rlhf.core.redaction import SECRET, settings_with
 from lit_rlhf.datamodules.experience import ExperienceDataModule
@@ -168,6 +168,7 @@ class CLI(ExtensibleCLI):
             not spawns_processes(trainer),
             "`ddp_spawn` would have to pickle the command's parser. Use `ddp`, which trains in the same way.",
         )
+        ignore_requeue_signal_after_fit(trainer)
         return trainer
 
     def _fill_in_defaults(self, config: dict[str, Any]) -> None:

@@ -1,18 +1,20 @@
 """The callbacks and the precision that the command gives a Trainer when its config sets none.
 
-Each function takes `config`, the keyword arguments with which the Trainer is about to be built.
+A `config` is the keyword arguments with which the Trainer is about to be built.
 """
 
+import signal
 import sys
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins import Precision
 
 from lit_rlhf._patches.console import without_trainer_messages
+from lit_rlhf._patches.lightning import requeue_signal
 from lit_rlhf.checkpoints import files
 from lit_rlhf.checkpoints.format import saved_defaults
 from lit_rlhf.distributed.strategy import best_mixed_precision
@@ -33,6 +35,17 @@ def with_default_callbacks(config: dict[str, Any]) -> list[Callback]:
     if config["enable_progress_bar"] is not False and not has_own_bar and not sys.stdout.isatty():
         callbacks.append(TQDMProgressBar(refresh_rate=0))  # This bar is silent. A log gets the lines of `RunProgress`.
     return callbacks
+
+
+def ignore_requeue_signal_after_fit(trainer: Trainer) -> None:
+    """Keep SLURM's warning of the time limit from killing a finished run while it exports or closes its logs.
+
+    Lightning removes its handler when training ends. Only the command may ignore the signal, since no `fit` follows.
+    """
+    number = requeue_signal(trainer)
+    if number:
+        ignoring = LambdaCallback(on_fit_end=lambda *_: signal.signal(number, signal.SIG_IGN))
+        trainer.callbacks.insert(0, ignoring)  # type: ignore[attr-defined]
 
 
 def default_precision(config: dict[str, Any], ckpt_path: object) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -134,3 +135,17 @@ def test_a_run_that_began_in_fp32_by_default_resumes_in_it(monkeypatch):
     assert precision_on_a_gpu(monkeypatch, f"--ckpt_path={old}") is None
     shutil.copy(old, "run/lightning_logs/version_0/checkpoints/last.ckpt")
     assert precision_on_a_gpu(monkeypatch, "--ckpt_path=last") is None
+
+
+def test_under_slurm_the_time_limits_signal_is_handled_during_fit_and_ignored_after_it(monkeypatch):
+    os.environ.update(SLURM_NTASKS="1", SLURM_JOB_NAME="job", SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_NODEID="0")
+    during_fit = []
+    monkeypatch.setattr(GRPO, "on_train_end", lambda _: during_fit.append(signal.getsignal(signal.SIGUSR1)))
+    write_config()
+    before = signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    try:
+        CLI([*FIT, "--trainer.max_epochs=1"])
+    finally:
+        after_fit = signal.signal(signal.SIGUSR1, before)
+    assert callable(during_fit[0])
+    assert after_fit == signal.SIG_IGN
