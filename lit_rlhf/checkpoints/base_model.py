@@ -6,19 +6,25 @@ the base: those that were never loaded, and the exact values of those that the r
 """
 
 import json
-import os
 import re
+import tempfile
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from lit_rlhf._patches.weight_files import reading_one_by_one
+from lit_rlhf.core.errors import UsageError
+from lit_rlhf.distributed.placement import Pending, mark_pending
 from lit_rlhf.models.loading import DTYPE_OPTIONS, find_file, load_model
 from lit_rlhf.models.lora import Base
+from lit_rlhf.models.writing import Revision, StoredTensors
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _UNCOMPARED_KEYS = (*_DTYPE_KEYS, "transformers_version", "_name_or_path")
@@ -154,41 +160,78 @@ def _text_configs(config: Config) -> list[Config]:
 # The weights
 
 
-def restore_precision(replica: Any, base: Base, original: Config) -> None:
-    """Replace the frozen weights that a LoRA run cast to 16 bits by the base's own.
+def is_quantized(config: Config) -> bool:
+    return any(part.get("quantization_config") for part in _text_configs(config))
+
+
+def leaving_in_files(base: Base, scratch: Path | None) -> AbstractContextManager:
+    """Return a context in which the base loads without being read into memory, unless it is stored quantised.
+
+    Its matrices keep the dtype of its files, so such a model is for reading weights from, and not for running.
+    """
+    if is_quantized(base_config(base)) or base.model_kwargs.get("quantization_config"):
+        return nullcontext()
+    return reading_one_by_one(partial(_leave_in_a_file, scratch), keep_dtype=True)
+
+
+def _leave_in_a_file(scratch: Path | None, model: nn.Module, layer: nn.Module, name: str, dtype: torch.dtype) -> None:
+    """Put off a weight's cast to fp32. If transformers has built it in memory, as it stacks experts, move it out."""
+    weight = layer.get_parameter(name)
+    if weight.ndim < 2 or dtype != torch.float32:
+        weight.data = weight.data.to(dtype)
+    mark_pending(weight, Pending(dtype))
+    is_allocated = weight.is_cpu and weight.untyped_storage().resizable()  # A mapped file cannot be resized.
+    if weight.ndim < 2 or not is_allocated:
+        return
+    # The mapping outlives the file's name, and its space on the disk is freed with the weight.
+    with tempfile.TemporaryDirectory(prefix=".", dir=scratch, ignore_cleanup_errors=True) as folder:
+        try:
+            save_file({name: weight.data.contiguous()}, Path(folder, name))
+        except SafetensorError as error:
+            raise UsageError(f"Cannot write a temporary copy of a weight in {Path(folder).parent}: {error}") from error
+        weight.data = load_file(Path(folder, name))[name]
+
+
+def exact_weights(model: Any, kind: type, base: Base, original: Config, scratch: Path | None) -> dict[Tensor, Revision]:
+    """Return revisions that replace the frozen weights that a LoRA run cast to 16 bits by the base's own.
 
     Otherwise the merged model would differ from the base by their rounding, which can be larger than the update.
     """
     base_dtype = original.get("dtype") or original.get("torch_dtype")
     rounded = {}
-    for name, weight in replica.named_parameters():
+    for name, weight in model.named_parameters():
         if weight.dtype in (torch.bfloat16, torch.float16) and str(weight.dtype) != f"torch.{base_dtype}":
             rounded[name.replace(".base_layer", "")] = weight
     if not rounded or not original:
-        return
+        return {}
     options = {key: value for key, value in base.model_kwargs.items() if key not in DTYPE_OPTIONS}
-    options |= {"config": replica.config, "ignore_mismatched_sizes": True}
-    with torch.random.fork_rng(devices=[]):
-        source = load_model(base.source, "policy", options, kind=type(replica), new_head=True)
-    for name, exact in source.named_parameters():
-        weight = rounded.get(name)
-        if weight is not None and torch.equal(exact.to(weight.dtype), weight):
-            weight.data = exact.data
+    options |= {"config": model.config, "ignore_mismatched_sizes": True}
+    with torch.random.fork_rng(devices=[]), leaving_in_files(base, scratch):
+        source = load_model(base.source, "policy", options, kind=kind, new_head=True)
+    exact = {name: weight.detach() for name, weight in source.named_parameters()}
+    return {weight: partial(_unrounded, exact[name]) for name, weight in rounded.items() if name in exact}
 
 
-def copy_unloaded_weights(replica: Any, folder: Path, base: Base, dtype: str | None) -> bool:
+def _unrounded(exact: Tensor, rounded: Tensor) -> Tensor:
+    """Return the exact weight, unless the run has changed the rounded one."""
+    if torch.equal(exact.to(rounded.dtype), rounded.cpu()):
+        return exact
+    return rounded
+
+
+def append_unloaded_weights(tensors: StoredTensors, base: Base, dtype: str | None) -> bool:
     """Add the base's tensors for which the model has no place, such as a multi-token prediction head.
 
-    Return whether the folder now has every tensor of the base.
+    Return whether the export now has every tensor of the base.
     """
     in_base = _files_by_tensor(base)
-    in_export = _files_by_tensor(Base(str(folder), {}))
+    in_export = tensors.layout
     # Either model may leave out a head that is tied to its embeddings.
     heads = {name for name in (*in_base, *in_export) if name.endswith("lm_head.weight")}
     if not in_base or not (in_export.keys() - heads).issubset(in_base):
         return False  # The names differ, so a tensor that seems to be missing may be a stale copy of a trained one.
 
-    accounted_for = {*in_export, *replica.state_dict(), *heads}
+    accounted_for = {*in_export, *tensors.outline.state_dict(), *heads}
     missing = {}
     for name, file_name in in_base.items():
         if name in accounted_for or _OBSOLETE_BUFFER.search(name):
@@ -197,12 +240,9 @@ def copy_unloaded_weights(replica: Any, folder: Path, base: Base, dtype: str | N
         if path is None:
             return False
         with safe_open(path, "pt") as file:
-            tensor = file.get_tensor(name)
-        if dtype and tensor.is_floating_point():
-            tensor = tensor.to(getattr(torch, dtype))
-        missing[name] = tensor
-    if missing:
-        _append_to_shard(missing, folder, max(in_export.values()))
+            missing[name] = file.get_tensor(name)  # This maps the file, and reads nothing yet.
+    for name, tensor in missing.items():
+        tensors.append(name, tensor, dtype)
     return True
 
 
@@ -220,15 +260,3 @@ def _files_by_tensor(model: Base) -> dict[str, str]:
             return dict.fromkeys(file.keys(), _WEIGHTS_FILE)
     index = read_json(find_file(model.source, _INDEX_FILE, model.model_kwargs))
     return index.get("weight_map", {})
-
-
-def _append_to_shard(tensors: dict[str, Tensor], folder: Path, shard: str) -> None:
-    """Add tensors to one of a folder's safetensors files, and to the folder's index if it has one."""
-    longer_shard = folder / f"{shard}.longer"
-    save_file(load_file(folder / shard) | tensors, longer_shard, metadata={"format": "pt"})
-    os.replace(longer_shard, folder / shard)
-    index = read_json(folder / _INDEX_FILE)
-    if index:
-        index["weight_map"] |= dict.fromkeys(tensors, shard)
-        index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
-        write_json(folder / _INDEX_FILE, index)

@@ -1,7 +1,7 @@
 """Exports a policy to a folder that transformers, or peft, loads without lit_rlhf.
 
 An export starts from a checkpoint (`export_checkpoint`) or from a module in this process (`as_trained`). Both gather
-what is needed in a `TrainedPolicy`, which `write_model` then writes.
+what is needed in a `TrainedPolicy`, which `write_model` then writes one weight at a time.
 """
 
 import copy
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from lightning.pytorch.utilities import rank_zero_info
-from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_imports
 
 from lit_rlhf._patches.torch import uncompiled
@@ -23,23 +23,22 @@ from lit_rlhf.chat.template import fix_date
 from lit_rlhf.checkpoints import base_model, hub, model_folder, preprocessors
 from lit_rlhf.checkpoints.card import describe_prompting, model_card
 from lit_rlhf.checkpoints.format import lit_rlhf_part
-from lit_rlhf.checkpoints.rebuilding import describe_policy, policy_weights, saved_policy, saved_tokenizer
+from lit_rlhf.checkpoints.rebuilding import describe_policy, saved_tokenizer, trained_weights, unread_policy
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.settings import storable
 from lit_rlhf.checkpoints.storage import as_path
 from lit_rlhf.checkpoints.store import locate, read_checkpoint
 from lit_rlhf.core.errors import memory_advice, require, require_choice
 from lit_rlhf.data.prompts import formatter_of
-from lit_rlhf.distributed.strategy import has_finite_weights, replicate
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import find_file
 from lit_rlhf.models.networks import Networks
-from lit_rlhf.models.writing import stored_tensors, write_folder
+from lit_rlhf.models.writing import Revision, StoredTensors, stored_tensors, write_folder
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.types import Tokenizer
 
 DType = Literal["float32", "bfloat16", "float16"]
-_MEMORY_ADVICE = "while exporting, which needs the whole model in the host's memory: under LoRA, export with `adapter`."
+MEMORY_ADVICE = "while exporting, which needs a few copies of the largest weight: under LoRA, export with `adapter`."
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,11 @@ class TrainedPolicy:
     """Everything that goes into an export.
 
     Attributes:
-        replica: An unsharded copy of the model, on the host. Writing the export changes it.
+        model: The model, which may be sharded. Writing the export does not change it.
+        revisions: What replaces its weights, if those of a checkpoint are exported.
         config: The config to write with it.
+        generation_config: The generation config to write in place of the model's own.
+        may_be_rounded: Whether its frozen weights may have been cast to 16 bits from more exact ones of the base.
         resized: Whether its vocabulary differs from its base's.
         tokenizer: The tokenizer that the run used.
         tokenizer_source: Where that tokenizer's own files are.
@@ -89,8 +91,11 @@ class TrainedPolicy:
         processor_files: The text of each of the processor's files, by name.
     """
 
-    replica: Any
+    model: Any
+    revisions: Mapping[Tensor, Revision]
     config: PreTrainedConfig | None
+    generation_config: GenerationConfig | None
+    may_be_rounded: bool
     resized: bool
     tokenizer: Tokenizer
     tokenizer_source: lora.Base | None
@@ -133,13 +138,20 @@ def export_checkpoint(
     """
     options = ExportOptions(adapter, dtype)
     path = locate(checkpoint, best=best)
-    loaded = read_checkpoint(path, trust_remote_code=trust_remote_code)
+    loaded = read_checkpoint(path, trust_remote_code=trust_remote_code, lazily=True)
     metadata = _metadata_with_sources(loaded, [policy, tokenizer, path])
     # These checks come first, because building the model may take minutes.
     model_folder.require_writable(as_path(folder), metadata)
     if push_to_hub:
         hub.open_repository(push_to_hub)
-    write_model(_from_checkpoint(loaded, metadata, policy, tokenizer), folder, options)
+    with memory_advice(MEMORY_ADVICE):
+        trained = _from_checkpoint(loaded, metadata, policy, tokenizer, as_path(folder))
+        options.require_fits(trained.model)
+        weights_dtype = options.dtype or "float32"  # A checkpoint's weights are exported as they were optimized.
+        with stored_tensors(
+            trained.model, adapter=adapter, dtype=weights_dtype, with_embeddings=trained.resized
+        ) as tensors:
+            write_model(trained, tensors, folder, options)
     rank_zero_info(f"Exported step {metadata.step} from {path} to {folder}")
     if push_to_hub:
         hub.push(as_path(folder), push_to_hub)
@@ -167,13 +179,17 @@ def local_models(settings: object) -> Iterator[str]:
 
 
 def _from_checkpoint(
-    checkpoint: dict[str, Any], metadata: RunMetadata, given_policy: str | None, given_tokenizer: str | None
+    checkpoint: dict[str, Any],
+    metadata: RunMetadata,
+    given_policy: str | None,
+    given_tokenizer: str | None,
+    folder: Path,
 ) -> TrainedPolicy:
     """Rebuild a checkpoint's model and tokenizer. A given policy or tokenizer replaces the one that it names."""
     state = lit_rlhf_part(checkpoint)["state"]
     recipe = state["policy"]
-    model = saved_policy(checkpoint, given_policy)
     source = given_policy or recipe["source"]
+    model = unread_policy(checkpoint, source, model_folder.scratch_place(folder))
     base = None
     if source:
         base = lora.base_of(source, recipe["model_kwargs"])
@@ -189,8 +205,11 @@ def _from_checkpoint(
         tokenizer_name = given_policy
 
     return TrainedPolicy(
-        replica=unsharded_copy(model),
+        model=model,
+        revisions=trained_weights(model, checkpoint),
         config=model.config,
+        generation_config=None,
+        may_be_rounded=False,
         resized=recipe.get("resized", False),
         tokenizer=tokenizer,
         tokenizer_source=_tokenizer_source(tokenizer_name, base, recipe["model_kwargs"]),
@@ -207,40 +226,37 @@ def _from_checkpoint(
 # Exporting a module in this process
 
 
-def unsharded_copy(model: nn.Module) -> Any:
-    """Return an unsharded copy of a model, on the host. If the model is sharded, every rank must call this."""
-    with memory_advice(_MEMORY_ADVICE):
-        return replicate(uncompiled(model), lambda weight: weight.cpu())
-
-
 def as_trained(
     networks: Networks,
-    replica: Any,
     metadata: RunMetadata,
     prompt_format: Mapping[str, Any],
     tools: Sequence[dict],
     settings: Mapping[str, Any],
     checkpoint: Mapping[str, Any] | None,
 ) -> TrainedPolicy:
-    """Gather the export of a run in this process, given a `unsharded_copy` of its policy as `replica`.
+    """Gather the export of a run in this process.
 
-    If a `checkpoint` of the run is given, its weights replace the current ones.
+    If a `checkpoint` of the run is given, which was read lazily, its weights replace the current ones.
     """
-    generation_config = networks.generation_config
-    if generation_config is not None:
-        replica.generation_config = generation_config
+    model = uncompiled(networks.policy.model)
+    revisions = {}
     if checkpoint:
-        for parameter in replica.parameters():  # On a CPU, they share memory with the parameters that train.
-            parameter.data = parameter.data.clone()
-        replica.load_state_dict(policy_weights(checkpoint), strict=False)
+        revisions = trained_weights(model, checkpoint)
+        lacking = [
+            name for name, weight in model.named_parameters() if weight.requires_grad and weight not in revisions
+        ]
+        require(not lacking, f"The best checkpoint has no weights named {lacking[:3]}, which `policy` trains.")
         metadata = replace(RunMetadata.of(checkpoint), sources=metadata.sources)
     base = networks.base
     tokenizer_name = getattr(networks.tokenizer, "name_or_path", None)
-    processor_files = preprocessors.base_processor_files(replica, base)
+    processor_files = preprocessors.base_processor_files(model, base)
     processor_files |= preprocessors.changed_processor_files(networks)
     return TrainedPolicy(
-        replica=replica,
+        model=model,
+        revisions=revisions,
         config=networks.policy.exported_config,
+        generation_config=networks.generation_config,
+        may_be_rounded=lora.has_adapter(model) and not nf4.parameter_shapes(model),
         resized=networks.is_resized,
         tokenizer=networks.tokenizer,
         tokenizer_source=_tokenizer_source(tokenizer_name, base, networks.model_kwargs),
@@ -266,19 +282,18 @@ def _tokenizer_source(name: str | None, base: lora.Base | None, model_kwargs: Ma
 # Writing the folder
 
 
-def write_model(trained: TrainedPolicy, folder: str | os.PathLike, options: ExportOptions) -> None:
+def write_model(
+    trained: TrainedPolicy, tensors: StoredTensors, folder: str | os.PathLike, options: ExportOptions
+) -> None:
     """Write the weights, the tokenizer, the processor and the card. The folder changes only if all are written."""
-    options.require_fits(trained.replica)
-    if not has_finite_weights(trained.replica.parameters()):
-        raise FloatingPointError(
-            "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
-        )
-    with (
-        model_folder.replacing(as_path(folder), trained.run_metadata, vars(options)) as staged,
-        quietly(),
-        memory_advice(_MEMORY_ADVICE),
-    ):
-        _write_weights(trained, staged, options)
+    scratch = model_folder.scratch_place(as_path(folder))
+    with model_folder.replacing(as_path(folder), trained.run_metadata, vars(options)) as staged, quietly():
+        try:
+            _write_weights(trained, tensors, staged, options, scratch)
+        except FloatingPointError as error:
+            raise FloatingPointError(
+                "Some weights are NaN or infinite, so nothing was exported. Use an earlier checkpoint."
+            ) from error
         formatter = formatter_of(trained.prompt_format, trained.tokenizer)
         if hasattr(trained.tokenizer, "save_pretrained"):
             preprocessors.write_tokenizer(_tokenizer_as_used(trained, formatter), staged, trained.tokenizer_source)
@@ -286,41 +301,29 @@ def write_model(trained: TrainedPolicy, folder: str | os.PathLike, options: Expo
         _write_card(trained, staged, options, formatter)
 
 
-def _write_weights(trained: TrainedPolicy, folder: Path, options: ExportOptions) -> None:
-    """Write the model as transformers does, and then restore from the base what training did not change."""
-    replica = trained.replica
-    base = trained.base
-    is_full_model = isinstance(replica, PreTrainedModel) and not options.adapter
-    original_config = {}
-    if is_full_model:
-        original_config = base_model.base_config(base)
-        is_quantized = "quantization_config" in original_config or bool(nf4.parameter_shapes(replica))
-        if base and lora.has_adapter(replica) and not is_quantized:
-            base_model.restore_precision(replica, base, original_config)
-    with stored_tensors(
-        replica, adapter=options.adapter, dtype=options.dtype, with_embeddings=trained.resized
-    ) as tensors:
-        write_folder(tensors, folder, trained.config, base)
-    trained = replace(trained, replica=tensors.outline)
-    if is_full_model:
-        _restore_from_base(trained, folder, options, original_config)
-
-
-def _restore_from_base(
-    trained: TrainedPolicy, folder: Path, options: ExportOptions, original_config: dict[str, Any]
+def _write_weights(
+    trained: TrainedPolicy, tensors: StoredTensors, folder: Path, options: ExportOptions, scratch: Path | None
 ) -> None:
-    """Give a written model its base's config, its base's weights that were never loaded, and its base's code."""
-    replica = trained.replica
+    """Write the model as transformers does, and restore from the base what training did not change."""
     base = trained.base
-    base_model.restore_config(folder, type(replica.config), original_config)
-    has_layout_of_base = (
-        original_config.get("architectures") == [type(replica).__name__]
-        and "quantization_config" not in original_config
-        and not trained.resized
-    )
+    tensors.revisions.update(trained.revisions)
+    if trained.generation_config is not None:
+        tensors.outline.generation_config = trained.generation_config
+    if options.adapter or not isinstance(trained.model, PreTrainedModel):
+        write_folder(tensors, folder, base=base)
+        return
+
+    original_config = base_model.base_config(base)
     has_every_weight = False
-    if base and has_layout_of_base:
-        has_every_weight = base_model.copy_unloaded_weights(replica, folder, base, options.dtype)
+    if base and not base_model.is_quantized(original_config):
+        kind = type(tensors.outline)  # FSDP2 gives the model itself a subclass.
+        if trained.may_be_rounded:
+            exact = base_model.exact_weights(trained.model, kind, base, original_config, scratch)
+            tensors.revisions = exact | tensors.revisions
+        if original_config.get("architectures") == [kind.__name__] and not trained.resized:
+            has_every_weight = base_model.append_unloaded_weights(tensors, base, options.dtype)
+    write_folder(tensors, folder, trained.config)
+    base_model.restore_config(folder, type(tensors.outline.config), original_config)
     if not has_every_weight:
         base_model.undeclare_extra_layers(folder)
     if base:

@@ -6,6 +6,7 @@ them.
 """
 
 import contextlib
+import importlib
 import io
 import os
 import pickle
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 
 from lit_rlhf._patches.distributed_checkpoint import read_state_dict, stored_ranges
+from lit_rlhf._patches.lazy_weights import Reader, fsdp_readers, zero_readers
 from lit_rlhf._patches.pickles import loading_only_data, not_only_data, require_plain_metadata
 from lit_rlhf.checkpoints.format import lit_rlhf_part, migrate
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
@@ -72,12 +74,25 @@ def read_weights(
             return read_state_dict(path)
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-    with (
-        contextlib.redirect_stdout(io.StringIO()),
-        contextlib.redirect_stderr(io.StringIO()),
-        reading_shards(Path(path), weights_only),
-    ):
+    with _silenced(), reading_shards(Path(path), weights_only):
         return dict(get_fp32_state_dict_from_zero_checkpoint(str(path), exclude_frozen_parameters=True))
+
+
+def weight_readers(path: Path, checkpoint: dict[str, Any], weights_only: bool | None = None) -> dict[str, Reader]:
+    """Return a function for each tensor of `read_weights`, which reads that one alone."""
+    if "state_dict" in checkpoint:  # `read` has mapped the file.
+        return {name: value.detach for name, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
+    if not lit_rlhf_part(checkpoint)["strategy"]["zero_stage"]:
+        return fsdp_readers(path)
+    importlib.import_module("deepspeed")  # `reading_shards` allows its records only if it has been imported.
+    with _silenced(), reading_shards(path, weights_only):
+        return zero_readers(path)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
 
 
 def reading_shards(path: Path, weights_only: bool | None) -> contextlib.AbstractContextManager:

@@ -87,11 +87,17 @@ def require_writable(folder: Path, metadata: RunMetadata) -> None:
         if is_remote:
             storage.require_writable(folder)
         else:
-            ancestors = (folder.absolute(), *folder.absolute().parents)
-            nearest_existing = next(path for path in ancestors if os.path.lexists(path))
-            tempfile.TemporaryFile(dir=nearest_existing).close()
+            tempfile.TemporaryFile(dir=scratch_place(folder)).close()
     except OSError as error:
         raise UsageError(f"Cannot export to {folder}: {error.strerror or error}.") from error
+
+
+def scratch_place(folder: Path) -> Path | None:
+    """Return an existing folder on the export's own disk, for temporary files. A remote export has none."""
+    if storage.is_remote(folder):
+        return None
+    ancestors = (folder.absolute(), *folder.absolute().parents)
+    return next(path for path in ancestors if os.path.lexists(path))
 
 
 def holds(folder: Path, metadata: RunMetadata, options: Mapping[str, object]) -> bool:

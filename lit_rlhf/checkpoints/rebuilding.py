@@ -1,25 +1,28 @@
 """Rebuilds a checkpoint's policy and tokenizer, without its module, reward or reference.
 
 `describe_policy` and `pack_tokenizer` record what is needed when a checkpoint is saved. The policy's record is called
-its recipe. `saved_policy` and `saved_tokenizer` build the objects again, for an export or a comparison.
+its recipe. `saved_policy` and `saved_tokenizer` build the objects again. An export needs only one weight at a time, so
+it takes `unread_policy` and `trained_weights` instead of `saved_policy`.
 """
 
 import json
 import os
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from lit_rlhf._patches.lazy_weights import Reader
 from lit_rlhf._patches.torch import COMPILED_PREFIX, uncompiled
 from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.checkpoints import files
-from lit_rlhf.checkpoints.base_model import parse_config
+from lit_rlhf.checkpoints.base_model import leaving_in_files, parse_config
 from lit_rlhf.checkpoints.format import lit_rlhf_part, require_same_sources, same_weights
 from lit_rlhf.checkpoints.preprocessors import changed_processor_files
 from lit_rlhf.checkpoints.settings import plain, storable
@@ -29,6 +32,9 @@ from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, load_tokenizer, quantized_like
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.sources import base_parameters, cast_to_fp32, fingerprint, open_model, vocabulary_size
+from lit_rlhf.models.writing import Revision
+
+T = TypeVar("T")
 
 # The fields of peft's `LoraConfig` that a recipe holds.
 _ADAPTER_FIELDS = (
@@ -150,23 +156,63 @@ def saved_tokenizer(checkpoint: Mapping[str, Any], source: str | None, fallback:
 def saved_policy(checkpoint: dict[str, Any], source: str | None = None) -> Any:
     """Return a checkpoint's trained model. `source` replaces the model that the run started from."""
     saved = lit_rlhf_part(checkpoint)
-    recipe = saved["state"]["policy"]
-    require(
-        recipe["config"], "The policy is not a transformers model: use `load_from_checkpoint` and `export` in Python."
-    )
-    model = _untrained_policy(saved, source or recipe["source"])
-    report = model.load_state_dict(policy_weights(checkpoint), strict=False)
-    unknown = unknown_names(model, report.unexpected_keys)
-    require(not unknown, f"The checkpoint's weights do not fit `policy`: {unknown[:3]}.")
+    model = _untrained_policy(saved, source or saved["state"]["policy"]["source"])
+    report = model.load_state_dict(_policy_part(checkpoint["state_dict"]), strict=False)
+    _require_known(model, report.unexpected_keys)
     return model
 
 
-def policy_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Return the policy's trained weights, under the names that its transformers model gives them."""
-    return _policy_part(checkpoint["state_dict"])
+def unread_policy(checkpoint: Mapping[str, Any], source: str | None, scratch: Path | None) -> Any:
+    """Return a checkpoint's model before training, for an export. `source` is the model that the run started from.
+
+    Its frozen weights stay in the base's files, or in temporary ones under `scratch`. If the checkpoint has every
+    weight, the model is on the meta device.
+    """
+    saved = lit_rlhf_part(checkpoint)
+    recipe = saved["state"]["policy"]
+    if not source or not _needs_base(recipe):
+        with torch.device("meta"):
+            return _untrained_policy(saved, source)
+    with leaving_in_files(lora.base_of(source, recipe["model_kwargs"]), scratch):
+        return _untrained_policy(saved, source)
 
 
-def _policy_part(module_weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def trained_weights(model: nn.Module, checkpoint: Mapping[str, Any]) -> dict[Tensor, Revision]:
+    """Return revisions that give the model the weights and buffers of a checkpoint that was read lazily."""
+    readers = _policy_part(checkpoint["state_dict"])
+    tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    _require_known(model, [name for name in readers if name not in tensors])
+    revisions: dict[Tensor, Revision] = {}
+    for name, read in readers.items():
+        if name in tensors:
+            revisions[tensors[name]] = partial(_read_instead, read, name)
+    if any(tensor.is_meta for tensor in tensors.values()):
+        lacking = [name for name, tensor in model.state_dict(keep_vars=True).items() if tensor not in revisions]
+        require(not lacking, f"The checkpoint lacks weights of `policy`: {lacking[:3]}.")
+    return revisions
+
+
+def _read_instead(read: Reader, name: str, untrained: Tensor) -> Tensor:
+    weight = read()
+    require(
+        weight.shape == untrained.shape,
+        f"The checkpoint's weights do not fit `policy`: {name} has shape {list(weight.shape)} there.",
+    )
+    return weight
+
+
+def _require_known(model: nn.Module, unexpected: list[str]) -> None:
+    unknown = unknown_names(model, unexpected)
+    require(not unknown, f"The checkpoint's weights do not fit `policy`: {unknown[:3]}.")
+
+
+def _needs_base(recipe: Mapping[str, Any]) -> bool:
+    """Return whether the policy has frozen weights, or code of its own."""
+    return recipe["partly_frozen"] or not hasattr(transformers, recipe["class"])
+
+
+def _policy_part(module_weights: Mapping[str, T]) -> dict[str, T]:
+    """Return the policy's entries, under the names that its transformers model gives them."""
     weights = {}
     for name, weight in module_weights.items():
         if name.startswith(_POLICY_PREFIX):
@@ -177,12 +223,15 @@ def _policy_part(module_weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _untrained_policy(saved: Mapping[str, Any], source: str | None) -> Any:
     """Return the policy as it was before training, or with random weights if the checkpoint has every weight."""
     recipe = saved["state"]["policy"]
+    require(
+        recipe["config"], "The policy is not a transformers model: use `load_from_checkpoint` and `export` in Python."
+    )
     model_class = getattr(transformers, recipe["class"], None)  # This is None for a model with its own code.
     if model_class is not None:
         is_model = isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
         require(is_model, f"The checkpoint is damaged: its policy is of the class {recipe['class']!r}.")
     config = parse_config(recipe["config"])
-    if model_class is not None and not recipe["partly_frozen"]:
+    if model_class is not None and not _needs_base(recipe):
         with quietly():
             model = model_class(model_class.config_class.from_dict(config))
     else:
@@ -209,7 +258,7 @@ def _load_base(source: str, model_class: Any, recipe: Mapping[str, Any], config:
         base = lora.base_of(source, options)
         options["config"] = quantized_like(base.source, model_class.config_class.from_dict(config), base.model_kwargs)
     if not recipe.get("quantization"):
-        options = {key: value for key, value in options.items() if key not in DTYPE_OPTIONS}
+        options = {key: value for key, value in options.items() if key not in DTYPE_OPTIONS} | {"dtype": torch.float32}
     elif not options.keys() & DTYPE_OPTIONS:  # Quantizing must start from the very values that the run quantized.
         options["dtype"] = AS_STORED
     new_head = not recipe["generation_config"]
@@ -231,7 +280,11 @@ def _adapt_base(model: Any, saved: Mapping[str, Any], config: dict[str, Any]) ->
         model.config = config_class.from_dict(config)
     if recipe["lora"] and not lora.has_adapter(model):
         lora.add_adapter(model, {name: value for name, value in recipe["lora"].items() if name in _ADAPTER_FIELDS})
-    model.load_state_dict(_policy_part(saved["snapshots"]), strict=False)
+    snapshots = _policy_part(saved["snapshots"])
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in snapshots:  # A weight that was left in the base's file has that file's dtype, and would round it.
+            parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, snapshots[name].dtype))
+    model.load_state_dict(snapshots, strict=False)
 
     # The run may have resized the model before it took the fingerprint, or after. Either fingerprint may match.
     if same_weights(saved["fingerprints"].get("policy", as_loaded), as_loaded):

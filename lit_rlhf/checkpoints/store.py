@@ -362,11 +362,17 @@ def locate(name: str | os.PathLike, *, best: bool = False) -> Path:
     return last
 
 
-def read_checkpoint(path: Path, *, weights_only: bool | None = None, trust_remote_code: bool = False) -> dict[str, Any]:
-    """Return a checkpoint with unsharded weights, for use outside its run. Only the caller can trust its code."""
+def read_checkpoint(
+    path: Path, *, weights_only: bool | None = None, trust_remote_code: bool = False, lazily: bool = False
+) -> dict[str, Any]:
+    """Return a checkpoint with unsharded weights, for use outside its run. Only the caller can trust its code.
+
+    With `lazily`, its state dict holds a function in place of each weight, which reads it.
+    """
+    read_weights = files.weight_readers if lazily else files.read_weights
     with storage.downloaded(path) as local:
         checkpoint = files.read(local, weights_only)
-        checkpoint["state_dict"] = files.read_weights(local, checkpoint, weights_only)
+        checkpoint["state_dict"] = read_weights(local, checkpoint, weights_only)
     if not trust_remote_code and weights_only is not False:
         drop_remote_code(checkpoint)
     return checkpoint

@@ -11,7 +11,7 @@ adapter, cast and written. The model itself is never changed.
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lit_rlhf._patches.allocator import trim_freed_memory
 from lit_rlhf._patches.saving import as_stored, converted_together, saved_state
 from lit_rlhf._patches.torch import replica, temporary_copies, uncompiled
 from lit_rlhf._patches.transformers import forget_adapters
@@ -31,6 +32,10 @@ from lit_rlhf.models.adapter import ModuleAdapter
 from lit_rlhf.models.tensor_files import write_tensors
 
 NamedTensors = Iterable[tuple[str, Tensor]]
+Revision = Callable[[Tensor], Tensor]
+
+# glibc often fails to reuse a freed weight's memory for the next one, and the process would grow by the whole model.
+_BYTES_BETWEEN_TRIMS = 2**25
 
 
 class _Part(NamedTuple):
@@ -74,10 +79,14 @@ class StoredTensors:
         is_adapter: Whether the tensors are those of an adapter alone.
         outline: The model as it is stored, on the meta device.
         layout: A tensor on the meta device for each one that will be yielded, in their order.
+        revisions: For any of the model's parameters and buffers, a function from its value to the one to use instead.
     """
 
     def __init__(self, model: nn.Module, *, adapter: bool, dtype: str | None, with_embeddings: bool) -> None:
         self.is_adapter = adapter
+        self.revisions: dict[Tensor, Revision] = {}
+        self._appended: dict[str, Tensor] = {}
+        self._bytes_since_trim = 0
         self._is_sharded = is_sharded(model)
         unmerged = replicate(model, lambda zero: zero.to("meta"), besides=set(model.parameters()))
         self._sources: dict[Tensor, Tensor] = dict(zip(unmerged.parameters(), model.parameters(), strict=True))
@@ -85,10 +94,12 @@ class StoredTensors:
         layers = []
         if not adapter and lora.has_adapter(model):
             layers = _merge_outline(self.outline, unmerged)
+        buffers = dict(self.outline.named_buffers(remove_duplicate=False))
         if dtype:
             _cast_outline(self.outline, getattr(torch, dtype))
         elif not adapter and len({weight.dtype for weight in self.outline.parameters()}) > 1:
             self.outline.float()  # Rounding merged weights to a bf16 base's dtype would lose most of a small update.
+        self._sources |= {self.outline.get_buffer(name): buffer for name, buffer in buffers.items()}
 
         self._state = _state_to_store(self.outline, adapter=adapter, with_embeddings=with_embeddings)
         self._names: dict[Tensor, list[str]] = {}
@@ -101,18 +112,34 @@ class StoredTensors:
         self.layout = dict(self._converted(named))
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return self._converted(self._weights(set(self._state)))
+        yield from self._converted(self._weights(set(self._state)))
+        for name, tensor in self._appended.items():
+            yield name, tensor.to(self.layout[name].dtype)
 
     def only(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield the tensors with these names in `layout`. The other weights are neither copied nor merged."""
         needed = {name for name in self._state if not names.isdisjoint(self._stored_names(name))}
         return (named for named in self._converted(self._weights(needed)) if named[0] in names)
 
+    def append(self, name: str, tensor: Tensor, dtype: str | None) -> None:
+        """Store one more tensor, which the model does not have. It is rounded to `dtype` only when its turn comes."""
+        self._appended[name] = tensor
+        self.layout[name] = _meta(tensor)
+        if dtype and tensor.is_floating_point():
+            self.layout[name] = _meta(tensor).to(getattr(torch, dtype))
+
     def skip_the_rest(self) -> None:
         """Take part in gathering the weights that this rank has not read, and keep none."""
         while self._is_sharded and self._pending:
-            for weight in self._pending.popleft().inputs:
-                full_tensor(self._sources.get(weight, weight))
+            self._gather(self._pending.popleft())
+
+    def _gather(self, part: _Part) -> dict[Tensor, Tensor]:
+        """Return the value of each of a part's inputs. No error of this rank alone can fall between the collectives."""
+        if self._bytes_since_trim > _BYTES_BETWEEN_TRIMS:
+            trim_freed_memory()
+            self._bytes_since_trim = 0
+        self._bytes_since_trim += sum(weight.nbytes for weight in part.inputs)
+        return {weight: full_tensor(self._sources[weight]) for weight in part.inputs}
 
     def _stored_names(self, name: str) -> Iterable[str]:
         """Return the names of the stored tensors that this weight goes into, or is converted together with."""
@@ -124,11 +151,11 @@ class StoredTensors:
         """Yield the needed weights, merged and rounded, under the names that they have in memory."""
         while self._pending:
             part = self._pending.popleft()
-            # A part's collectives all come first, so that no error can fall between them.
-            values = {weight: full_tensor(self._sources.get(weight, weight)) for weight in part.inputs}
+            values = self._gather(part)
             if needed.isdisjoint(name for like in part.outputs.values() for name in self._names.get(like, ())):
                 del values
                 continue
+            values = {weight: self._revised(weight, value) for weight, value in values.items()}
             results = _results(part, values)
             del values
             for key, like in part.outputs.items():
@@ -136,6 +163,12 @@ class StoredTensors:
                 for name in self._names.get(like, ()):
                     yield name, result
                 del result
+
+    def _revised(self, weight: Tensor, value: Tensor) -> Tensor:
+        revise = self.revisions.get(self._sources[weight])
+        if revise is None:
+            return value
+        return revise(value)
 
     def _plan_conversions(self) -> tuple[dict[str, str], dict[str, list[str]]]:
         """Return the stored name of each weight that is at most renamed, and the group of each that is converted."""
@@ -218,7 +251,7 @@ def _state_to_store(outline: Any, *, adapter: bool, with_embeddings: bool) -> di
         return {f"base_model.model.{name}": weight for name, weight in weights.items()}
     if isinstance(outline, PreTrainedModel):
         return saved_state(outline)
-    return dict(outline.named_parameters())
+    return dict([*outline.named_parameters(), *outline.named_buffers(remove_duplicate=False)])
 
 
 def _parts_in_order(stored: Iterable[Tensor], layers: list[_Part]) -> list[_Part]:
@@ -226,7 +259,7 @@ def _parts_in_order(stored: Iterable[Tensor], layers: list[_Part]) -> list[_Part
     layer_of = {weight: layer for layer in layers for weight in layer.outputs.values()}
     parts = []
     covered: set[Tensor] = set()
-    for tensor in sorted(stored, key=lambda tensor: tensor.is_meta):
+    for tensor in sorted(stored, key=lambda tensor: isinstance(tensor, nn.Parameter)):
         if tensor not in covered:
             parts.append(layer_of.get(tensor) or _Part([tensor], {"": tensor}))
             covered.update(parts[-1].outputs.values())
@@ -264,7 +297,7 @@ def _results(part: _Part, values: dict[Tensor, Tensor]) -> dict[str, Tensor]:
 def _rounded(value: Tensor, like: Tensor) -> Tensor:
     """Return a value in the dtype of its outline. Refuse a weight that is not finite, or would not be."""
     rounded = value.to(like.dtype)
-    if like.is_meta and like.is_floating_point() and not has_finite_weights([rounded]):
+    if isinstance(like, nn.Parameter) and like.is_floating_point() and not has_finite_weights([rounded]):
         dtype = str(like.dtype).removeprefix("torch.")
         require(not has_finite_weights([value]), f"Some weights are too large for {dtype}; use bfloat16.")
         raise FloatingPointError("Some weights are NaN or infinite.")
@@ -300,6 +333,9 @@ def _write_own_module(tensors: StoredTensors, file: Path) -> None:
     weights = dict(tensors)
     values = {like: nn.Parameter(weights[name], False) for name, like in tensors.outline.named_parameters()}
     module = replica(tensors.outline, values.__getitem__, keep_hooks=True)
+    for name in weights.keys() - dict(module.named_parameters()):
+        owner, _, buffer_name = name.rpartition(".")
+        setattr(module.get_submodule(owner), buffer_name, weights[name])
     if isinstance(module, ModuleAdapter):
         module = module.module
     torch.save(module.state_dict(), file)

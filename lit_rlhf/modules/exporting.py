@@ -3,14 +3,13 @@
 import os
 from typing import TYPE_CHECKING
 
-from torch import nn
-
 from lit_rlhf.checkpoints import hub
-from lit_rlhf.checkpoints.export import DType, ExportOptions, as_trained, unsharded_copy, write_model
+from lit_rlhf.checkpoints.export import MEMORY_ADVICE, DType, ExportOptions, as_trained, write_model
 from lit_rlhf.checkpoints.storage import as_path
-from lit_rlhf.core.errors import require
+from lit_rlhf.core.errors import memory_advice, require
 from lit_rlhf.data.prompts import end_of_turn
 from lit_rlhf.distributed.strategy import finish_prefetch, is_sharded
+from lit_rlhf.models.writing import StoredTensors, stored_tensors
 from lit_rlhf.runtime.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -36,10 +35,17 @@ def export_policy(
         return
     if sharded:
         finish_prefetch(trainer)
-    replica = unsharded_copy(module.policy.model)  # Every rank takes part in gathering sharded weights.
+    model = module.policy.model
+    options.require_fits(model)
+    resized = module.networks.is_resized
     try:
-        if writes:
-            _write(module, replica, folder, options, best=best)
+        # Every rank takes part in gathering sharded weights, also after the first one has failed.
+        with (
+            memory_advice(MEMORY_ADVICE),
+            stored_tensors(model, adapter=adapter, dtype=options.dtype, with_embeddings=resized) as tensors,
+        ):
+            if writes:
+                _write(module, tensors, folder, options, best=best)
     finally:
         if sharded and trainer:  # A rank that went on and failed would have rank 0 killed while it writes.
             trainer.strategy.barrier("export")
@@ -48,20 +54,19 @@ def export_policy(
 
 
 def _write(
-    module: "PolicyModule", replica: nn.Module, folder: str | os.PathLike, options: ExportOptions, *, best: bool
+    module: "PolicyModule", tensors: StoredTensors, folder: str | os.PathLike, options: ExportOptions, *, best: bool
 ) -> None:
-    """Write an unsharded copy of the policy. With `best`, the run's best checkpoint replaces its weights."""
+    """Write the policy. With `best`, the run's best checkpoint replaces its weights."""
     checkpoint = None
     if best:
         checkpoint = RunFolder.of(module.trainer).read_best(module.run_metadata)
     module.networks.end_of_turn = end_of_turn(module.prompt_format, module.tokenizer)
     trained = as_trained(
         module.networks,
-        replica,
         module.run_metadata,
         module.prompt_format,
         module.tool_schemas,
         module.hparams,
         checkpoint,
     )
-    write_model(trained, folder, options)
+    write_model(trained, tensors, folder, options)

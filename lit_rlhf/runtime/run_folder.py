@@ -160,10 +160,10 @@ class RunFolder:
         return any(metadata and metadata.scores for metadata in self.store.checkpoints().values())
 
     def read_best(self, run: RunMetadata) -> dict[str, Any]:
-        """Return a run's best checkpoint. One that this `fit` wrote may hold whatever its callbacks saved."""
+        """Return a run's best checkpoint, read lazily. One that this `fit` wrote may hold what its callbacks saved."""
         path = self.store.best(run, self.monitor)
         is_trusted = self._trusts_its_files or RunMetadata.of(files.outline(path)).started == self.started
-        return read_checkpoint(path, weights_only=not is_trusted)
+        return read_checkpoint(path, weights_only=not is_trusted, lazily=True)
 
     @property
     def monitor(self) -> str | None:
