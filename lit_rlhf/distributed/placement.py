@@ -96,7 +96,8 @@ def _take_planned_dtype(weight: Tensor) -> torch.dtype:
 
 def _pending_by_size(weights: Iterable[Tensor]) -> list[Tensor]:
     """Return the pending weights, largest first. The largest is then held twice while little else is held at all."""
-    return sorted(filter(pending, weights), key=lambda weight: -torch.Size(full_shape(weight)).numel())
+    distinct = dict.fromkeys(weights)  # A tied weight may be given twice.
+    return sorted(filter(pending, distinct), key=lambda weight: -torch.Size(full_shape(weight)).numel())
 
 
 class Placement:
