@@ -42,14 +42,14 @@ class InParts:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSettings) -> Tensor:
         """Return the attention output (1, S, heads, D) for inputs of shape (1, heads, S, D)."""
         parts = zip(self._functions, query.split(self._sizes, dim=2), strict=True)
-        return torch.cat([_recomputed(attend, queries, key, value, layer) for attend, queries in parts], dim=1)
+        return torch.cat([recomputed(attend, queries, key, value, layer) for attend, queries in parts], dim=1)
 
     def run(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
         """Return a recurrent layer's output for the row's hidden states (1, S, H)."""
-        return torch.cat([_recomputed(run, recurrent_layer, hidden) for run in self._functions], dim=1)
+        return torch.cat([recomputed(run, recurrent_layer, hidden) for run in self._functions], dim=1)
 
 
-def _recomputed(function: Compute, *inputs: object) -> Tensor:
+def recomputed(function: Compute, *inputs: object) -> Tensor:
     """Call a function, and keep only its inputs for backward."""
     if not torch.is_grad_enabled():
         return function(*inputs)

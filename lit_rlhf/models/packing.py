@@ -32,8 +32,9 @@ from lit_rlhf.experience import Experience, joined_ranges
 from lit_rlhf.kernels import ops
 from lit_rlhf.kernels.ops import PackedAttention
 from lit_rlhf.models import varlen
-from lit_rlhf.models.branches import InParts, last_places, parts_of
+from lit_rlhf.models.branches import InParts, last_places, parts_of, recomputed
 from lit_rlhf.models.encoding import Encode
+from lit_rlhf.models.padded_runs import PaddedIndices, RecurrentBatches
 from lit_rlhf.models.parts import LayerSettings, RecurrentForward
 from lit_rlhf.models.splicing import Splice, Stretch
 from lit_rlhf.models.varlen import Run
@@ -41,7 +42,6 @@ from lit_rlhf.models.varlen import Run
 # Sequences share a padded call if they have at least this fraction of its length. A lower value wastes work on padding,
 # and a higher one makes many small calls.
 _MIN_ATTENTION_FILL = 0.7
-_MIN_RECURRENT_FILL = 0.8
 
 _MAX_KEY_COPIES = 2  # the keys that attention gathers from a prefix tree at one time, as a multiple of the row's
 
@@ -113,7 +113,9 @@ class Packing:
         image_tokens: list[int] = []
         for span in spans:
             image_tokens.extend(span)
-        image_outputs = torch.cat([self._attend_within_image(span, query, key, value, layer) for span in spans])
+        # Each image copies all the keys before it, so backward makes those copies again instead of keeping them.
+        inputs = (query, key, value, layer)
+        image_outputs = torch.cat([recomputed(self._attend_within_image, span, *inputs) for span in spans])
         return output.index_copy(1, torch.tensor(image_tokens, device=output.device), image_outputs[None])
 
     def run_recurrent(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
@@ -171,11 +173,11 @@ class Packing:
         return InParts(parts, lambda runs: varlen.VarlenAttention.over_runs(runs, self.ids.device).attend)
 
     @cached_property
-    def _recurrent_batches(self) -> "_RecurrentBatches | InParts":
+    def _recurrent_batches(self) -> "RecurrentBatches | InParts":
         parts = self._parts(copies=1)
         if len(parts) == 1:
-            return _RecurrentBatches(self.runs, self.ids.device)
-        return InParts(parts, lambda runs: _RecurrentBatches(runs, self.ids.device).run)
+            return RecurrentBatches(self.runs, self.ids.device)
+        return InParts(parts, lambda runs: RecurrentBatches(runs, self.ids.device).run)
 
     def _parts(self, copies: int) -> list[list[Run]]:
         """Cut a tree's runs into parts that, with a prefix for each run, hold at most so many times the row."""
@@ -267,45 +269,14 @@ class _RowBuilder:
         return range(start, self.length)
 
 
-class _PaddedIndices:
-    """Indices into a packed row that lay out sequences one after another, each padded with its last token."""
-
-    def __init__(self) -> None:
-        self._ranges: list[range] = []
-        self._last_tokens: list[int] = []
-        self._lengths: list[int] = []
-        self._outputs: dict[int, range] = {}  # where each run's tokens have gone, by the run's start in the row
-        self._length = 0
-
-    def add(self, run: Run, length: int) -> None:
-        """Append a run's prefix, its tokens, and padding up to `length`. Causality hides the padding."""
-        tokens = run.tokens
-        self._ranges += [*run.prefix, range(tokens.start, tokens.start + length - run.position)]
-        self._last_tokens.append(tokens[-1])
-        self._lengths.append(length)
-        start = self._length + run.position
-        self._outputs[tokens.start] = range(start, start + len(tokens))
-        self._length += length
-
-    def from_row(self, device: torch.device, first: int = 0) -> Tensor:
-        """Return the indices that gather the padded sequences from the row, or from its part that begins at `first`."""
-        last_tokens = np.repeat(self._last_tokens, self._lengths)
-        return torch.as_tensor(np.minimum(joined_ranges(self._ranges), last_tokens) - first, device=device)
-
-    def to_row(self, device: torch.device) -> Tensor:
-        """Return the indices that gather the row from the padded sequences."""
-        in_row_order = [self._outputs[start] for start in sorted(self._outputs)]
-        return torch.as_tensor(joined_ranges(in_row_order), device=device)
-
-
 class _BlockAttention:
     """Computes the attention of consecutive runs on any device and in any dtype, with one padded call per `Block`."""
 
     def __init__(self, runs: list[Run], device: torch.device, *, keeps_masks: bool = True) -> None:
         self._keeps_masks = keeps_masks
         self._blocks: list[Block] = []
-        queries = _PaddedIndices()
-        keys = _PaddedIndices()
+        queries = PaddedIndices()
+        keys = PaddedIndices()
         for similar_runs in _group_similar_runs(runs):
             longest = similar_runs[0]
             block = Block(runs=len(similar_runs), length=len(longest.tokens), prefix=longest.position)
@@ -534,40 +505,3 @@ class _WithoutCudnn:
 
 
 WITHOUT_CUDNN = _WithoutCudnn()
-
-
-@dataclass
-class _BatchShape:
-    """The size of one call to a recurrent layer."""
-
-    sequences: int
-    length: int
-
-
-class _RecurrentBatches:
-    """Runs a packed row through a recurrent layer, as batches of whole sequences that each include their prompt.
-
-    Sequences of similar length share a batch. They are padded on the right, so no padding reaches a token's state.
-    """
-
-    def __init__(self, runs: list[Run], device: torch.device) -> None:
-        self._shapes: list[_BatchShape] = []
-        inputs = _PaddedIndices()
-        for run in sorted(runs, key=lambda run: -len(run.tokens) - run.position):
-            length = run.position + len(run.tokens)
-            if not self._shapes or length < _MIN_RECURRENT_FILL * self._shapes[-1].length:
-                self._shapes.append(_BatchShape(sequences=0, length=length))
-            shape = self._shapes[-1]
-            shape.sequences += 1
-            inputs.add(run, shape.length)
-        self._input_indices = inputs.from_row(device)
-        self._output_indices = inputs.to_row(device)
-
-    def run(self, recurrent_layer: RecurrentForward, hidden: Tensor) -> Tensor:
-        sizes = [shape.sequences * shape.length for shape in self._shapes]
-        batches = hidden.squeeze(0).index_select(0, self._input_indices).split(sizes)
-        outputs = []
-        for batch, shape in zip(batches, self._shapes, strict=True):
-            output = recurrent_layer(batch.unflatten(0, (shape.sequences, shape.length)), None)
-            outputs.append(output.flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self._output_indices).unsqueeze(0)

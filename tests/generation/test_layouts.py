@@ -27,7 +27,8 @@ from tests.generation.common import (
     model_and_episodes,
     run_episodes,
 )
-from tests.models.test_packing import CPU, LAYERS, LONG, SMALL_PEAK, PeakBytes, long_inputs
+from tests.memory.counting import TensorBytes
+from tests.models.test_packing import CPU, LAYERS, LONG, SMALL_PEAK, long_inputs
 from tests.models.test_varlen import stand_in
 from tests.runs import fit, make_module
 from tests.tiny import make_model
@@ -53,7 +54,7 @@ def test_memory_does_not_grow_with_the_square_of_a_sequence(kind, value_width, i
         layout = Prefill(cache, [sequence], Packing(Experience.from_ids([sequence.prompt], [[[0]]]), CPU))
     else:
         layout = Extend(cache, States(), [paged(cache, 100, LONG)], None, CPU)
-    with FakeTensorMode(allow_non_fake_inputs=True), PeakBytes() as memory:
+    with FakeTensorMode(allow_non_fake_inputs=True), TensorBytes() as memory:
         output = layout.attend(*long_inputs(LAYERS[kind], LONG, value_width))
     assert output.shape == (1, LONG, 1, value_width)
     assert memory.peak < SMALL_PEAK

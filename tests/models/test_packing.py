@@ -1,18 +1,16 @@
 """Attention over long runs of a packed row, which is computed in tiles."""
 
-import weakref
 from unittest.mock import Mock
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lit_rlhf import Experience
 from lit_rlhf.models import packing as packing_module
 from lit_rlhf.models.packing import Block, Packing
 from lit_rlhf.models.parts import LayerSettings
+from tests.memory.counting import TensorBytes
 
 CPU = torch.device("cpu")
 
@@ -84,22 +82,6 @@ def test_tiles_give_the_values_and_gradients_of_plain_attention(monkeypatch, kin
         torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-5)  # A soft cap is computed in fp32.
 
 
-class PeakBytes(TorchDispatchMode):
-    """Follows the memory of the tensors that operations return."""
-
-    def __init__(self):
-        super().__init__()
-        self.peak = 0
-        self._live = weakref.WeakKeyDictionary()
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
-        for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            self._live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, sum(self._live.values()))
-        return result
-
-
 LONG = 32_000
 SMALL_PEAK = 8 * 4 * 2**24  # These are eight tiles in fp32. A number for each pair of tokens would take 61.
 
@@ -117,7 +99,7 @@ def long_inputs(layer, tokens, value_width=8):
 @pytest.mark.parametrize("kind", ["plain", "soft cap"])
 def test_training_on_long_completions_keeps_no_mask_or_scores_for_backward(kind):
     packing = Packing(Experience.from_ids([[1] * 100], [[[2] * 2, [2] * LONG]]), CPU)
-    with FakeTensorMode(allow_non_fake_inputs=True), PeakBytes() as memory:
+    with FakeTensorMode(allow_non_fake_inputs=True), TensorBytes() as memory:
         output = packing.attend(*long_inputs(LAYERS[kind], packing.ids.shape[1]))
         output.sum().backward()
     assert memory.peak < SMALL_PEAK

@@ -31,8 +31,9 @@ from tests.images.common import (
     stock_inputs,
     stock_logprobs,
 )
+from tests.memory.counting import TensorBytes
 from tests.models.common import eager, gradients, verified
-from tests.models.test_packing import LAYERS, PeakBytes
+from tests.models.test_packing import LAYERS
 from tests.models.test_routing import forced, plain_logprobs, replaying
 from tests.models.test_varlen import stand_in
 from tests.runs import make_module
@@ -206,7 +207,7 @@ def test_many_branches_do_not_multiply_the_memory(monkeypatch, path):
     monkeypatch.setattr(torch_varlen, "varlen_attn", lambda q, k, v, *_, **__: q * (k * v).sum())
     layer = {"by_blocks": packing.by_blocks, "by_varlen": packing.by_varlen}.get(path)
     packing.run_recurrent(lambda hidden, _: hidden, torch.zeros(1, tokens, 1))
-    with FakeTensorMode(allow_non_fake_inputs=True), PeakBytes() as memory:
+    with FakeTensorMode(allow_non_fake_inputs=True), TensorBytes() as memory:
         query, key, value = (torch.empty(1, 1, tokens, 512, requires_grad=True) for _ in range(3))
         if layer:
             output = layer.attend(query, key, value, LAYERS["plain"])
@@ -251,5 +252,5 @@ def test_the_start_up_check_finds_a_wrong_gradient(monkeypatch, no_kernels):
             inputs = (inputs[0], inputs[1].detach() + 0 * inputs[1], *inputs[2:])
         return function(*inputs)
 
-    monkeypatch.setattr(branches, "_recomputed", without_key_gradients)
+    monkeypatch.setattr(branches, "recomputed", without_key_gradients)
     assert not checked(Policy(make_model()))
