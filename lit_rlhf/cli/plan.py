@@ -191,7 +191,8 @@ def _describe_savings(plan: Plan) -> list[str]:
         lines.append(f"In such a step, a micro-batch holds up to {budget.checkpointed_tokens:,} tokens.")
     if plan.expects_offload:
         length = round(budget.offloading_above * plan.job.context_parallel_size)
-        lines.append(f"A sequence of over {length:,} tokens keeps its layers' inputs on the host.")
+        size = gigabytes(plan.offloaded_bytes)
+        lines.append(f"Above {length:,} tokens, the layers' inputs move to the host, where they take up to {size}.")
     return lines
 
 

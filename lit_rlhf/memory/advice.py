@@ -14,7 +14,7 @@ _MIN_SEQUENCE_TOKENS = 256  # Few tasks could do with shorter sequences.
 _LORA = "train LoRA adapters (`lora: {r: 16}`)"
 _ZERO3 = "shard the weights with ZeRO-3 (`strategy: deepspeed_stage_3`)"
 _LOCKSTEP = "sample from the sharded weights, which is slow (`lockstep: true`)"
-_VLLM = "sample through vLLM on other devices (`sampler: VLLMSampler`)"
+_VLLM = "sample through vLLM on other devices (a `VLLMSampler` as `sampler`)"
 
 Change = tuple[str, Job]  # A change is a description of what to do, and the job afterwards.
 
@@ -166,7 +166,11 @@ def _offload(job: Job) -> Iterator[Change]:
 
 def _more_devices(job: Job) -> Iterator[Change]:
     """Yield the job under ZeRO-3 on ever more GPUs, first with the built-in sampler and then with vLLM."""
-    if not _any_fits(_sharding(job)):  # Otherwise, sharding over the present devices is enough.
+    if _any_fits(_sharding(job)):  # Sharding over the present devices is enough.
+        return
+    if _any_fits(_vllm(job)):  # With vLLM, the present devices are enough.
+        yield from _on_more_devices(job)
+    else:
         yield from _and_through_vllm(job, _on_more_devices(job))
 
 

@@ -71,6 +71,11 @@ class Plan:
         """Whether that sequence needs the layers' inputs to wait on the host."""
         return _needs_offload(self.job, self.budget)
 
+    @property
+    def offloaded_bytes(self) -> float:
+        """The memory that those inputs take on one host."""
+        return self.job.hardware.devices_per_host * _offloaded_bytes(self.job, self.budget)
+
 
 def make_plan(job: Job) -> Plan:
     """Size the micro-batches and the KV cache to the job's memory, and predict the peak of each phase."""

@@ -7,5 +7,7 @@ log-probs, in one of two ways:
   computes the logits in chunks (`head.py`).
 - The fallback gives padded rows to the model's standard forward pass (`padded.py`).
 
+For a long sequence, `tiles.py` runs the MLPs of either on a few tokens at a time.
+
 The start-up checks in `checks.py` allow the fast path only if it agrees with the standard forward pass.
 """

@@ -110,7 +110,7 @@ class RewardModel(_ModelReward):
             `{response}`. `auto` is the config's `reward_template`, else chat where there is one, else pair.
         max_length: The most tokens that the model reads. The default is its own limit. A long prompt loses its start,
             and a reply that is longer by itself gets no score.
-        batch_size: The number of texts in one forward pass.
+        batch_size: The most texts in one forward pass.
         dtype: The weights' dtype. The default is float32, or a module's own. `auto` is the checkpoint's.
         model_kwargs: Keywords for `from_pretrained`, such as `revision` or `trust_remote_code`.
         bin_values: The score that each output of a binned head stands for. The default is the config's `bin_values`.
@@ -191,7 +191,7 @@ class ClassifierReward(_ModelReward):
             `auto` is the config's `reward_template`, else `{prompt}{response}`.
         max_length: The most tokens that the model reads. The default is its own limit. A long prompt loses its start,
             and a reply that is longer by itself gets no score.
-        batch_size: The number of texts in one forward pass.
+        batch_size: The most texts in one forward pass.
         dtype: The weights' dtype. The default is float32, or a module's own. `auto` is the checkpoint's.
         model_kwargs: Keywords for `from_pretrained`, such as `revision` or `trust_remote_code`.
     """

@@ -7,6 +7,7 @@ import pytest
 from lit_rlhf import LoRA, Sampling
 from lit_rlhf._patches.torch import collectives_begun
 from lit_rlhf.models import tiles
+from lit_rlhf.models.network import Network
 from tests.algorithms.common import Scripted
 from tests.families import save_family
 from tests.processes.jobs import largest_difference, train
@@ -37,7 +38,10 @@ def train_counting(*arguments, **options):
         counts.append(len(self.slices))
         collectives.append(sum(collectives_begun()) - start)
 
-    with patch.object(tiles._Tiles, "__init__", note):
+    def offloading(network, tile_tokens, offloading_above, checkpointing=Network.checkpointing):
+        return checkpointing(network, tile_tokens, 20)  # A CPU never offloads by itself. Here, only one rank does.
+
+    with patch.object(tiles._Tiles, "__init__", note), patch.object(Network, "checkpointing", offloading):
         return train_on_scripts(*arguments, **options), counts, collectives
 
 
@@ -56,3 +60,11 @@ def test_ranks_with_unequal_lengths_stay_in_step(strategy, options, tmp_path):
     assert largest_difference(found, expected) < 1e-5
     norms = [run["metrics"][-1]["optimizer/grad_norm"] for run in (found, expected)]
     assert norms[0] == pytest.approx(norms[1], rel=1e-3) and norms[1] > 1e-3
+
+
+def test_the_parts_of_a_split_sequence_work_in_tiles(tmp_path):
+    base = save_family(tmp_path, "glm4_moe")
+    options = {"micro_batch_tokens": 10, "context_parallel_size": 2}
+    (found, counts, _), _ = shared_ranks("fsdp2").run(train_counting, base, "fsdp2", **options)
+    assert max(counts) == 4  # Each rank has half of about 35 tokens, in tiles of half the budget.
+    assert largest_difference(found, train_on_scripts(base)) < 1e-5

@@ -4,6 +4,7 @@ import copy
 import os
 import random
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -87,9 +88,11 @@ def forced(prompt, ids, **sizes):
 # The learner
 
 
-@pytest.mark.parametrize("checkpointing", [False, True], ids=["", "recomputed"])
+@pytest.mark.parametrize(
+    ("checkpointing", "tile_tokens"), [(False, None), (True, None), (True, 4)], ids=["", "recomputed", "in tiles"]
+)
 @pytest.mark.parametrize("fast", [True, False], ids=["fast", "fallback"])
-def test_logprobs_and_gradients_are_those_of_plain_pytorch_on_the_recorded_experts(fast, checkpointing):
+def test_logprobs_and_gradients_are_those_of_plain_pytorch_on_the_recorded_experts(fast, checkpointing, tile_tokens):
     model = make_family("qwen3_moe", norm_topk_prob=True)
     partly_known = forced([3, 4, 5], [9, 8, 7, 6])
     partly_known.episode.experts[4] = -1
@@ -105,7 +108,8 @@ def test_logprobs_and_gradients_are_those_of_plain_pytorch_on_the_recorded_exper
 
     policy = replaying(make_family("qwen3_moe", norm_topk_prob=True), gradient_checkpointing=checkpointing)
     policy.fast = fast
-    actual = policy(batch).logprobs[batch.mask]
+    with policy.checkpointing(tile_tokens) if tile_tokens else nullcontext():
+        actual = policy(batch).logprobs[batch.mask]
     torch.testing.assert_close(actual, expected)
     weights = torch.linspace(-1, 2, len(actual))
     actual_gradients = gradients(actual @ weights, policy.model)

@@ -1,21 +1,25 @@
 """MLPs in tiles, and layer inputs on the host, against plain autograd on the stock model."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
 from transformers import AutoModel
 
-from lit_rlhf import Experience, LoRA
+from lit_rlhf import GRPO, PPO, Distillation, Experience, LoRA, Sampling
 from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.models import tiles
 from lit_rlhf.models.critic import Trunk
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
+from tests.algorithms.common import Scripted
+from tests.algorithms.offline.common import PAIRS, make_examples, make_stage
 from tests.families import FAMILIES, make_family
 from tests.memory.counting import TensorBytes
 from tests.models.common import awkward_batch, eager, gradients, row_by_row, row_by_row_logprobs, verified
-from tests.tiny import FAST_FAMILIES, LETTERS, make_model, make_tokenizer
+from tests.runs import fit, make_data, make_module, make_trainer
+from tests.tiny import EOS, FAST_FAMILIES, LETTERS, make_model, make_tokenizer, save_model
 
 BATCH = awkward_batch(16)
 WEIGHTS = torch.arange(len(BATCH.ids)).cos()
@@ -201,3 +205,29 @@ def test_checkpointing_that_was_on_before_stays_on_without_the_tiles(tile_sizes)
         pass
     policy(BATCH).logprobs.sum().backward()
     assert policy.model.is_gradient_checkpointing and not tile_sizes
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo", "distillation", "validation"])
+def test_every_pass_over_a_long_sequence_works_in_tiles(algorithm, tmp_path):
+    """These are the passes of the policy, and those without gradients of the reference, the critic and the teacher."""
+    folder = save_model(tmp_path, tokenizer=make_tokenizer(LETTERS))
+    long = {"micro_batch_tokens": 3, "sampler": Scripted([3, 4, 5, 6, 7, EOS], [5, 5, 6, 7, 8, 9, EOS])}
+    module = {
+        "grpo": lambda: make_module(GRPO, folder, kl_coef=0.1, **long),
+        "ppo": lambda: make_module(PPO, folder, critic=folder, **long),
+        "distillation": lambda: Distillation(folder, teacher=folder, sampling=Sampling(max_new_tokens=8), **long),
+        "validation": lambda: make_stage("dpo", micro_batch_tokens=3),
+    }[algorithm]()
+    widths = []
+
+    def note(layer, inputs, forward=torch.nn.Linear.forward):
+        if layer.out_features == 48 and module._are_paths_verified:
+            widths.append(inputs.shape[1])
+        return forward(layer, inputs)
+
+    with patch.object(torch.nn.Linear, "forward", note):
+        if algorithm == "validation":
+            make_trainer().validate(module, datamodule=make_examples("dpo", val_examples=PAIRS))
+        else:
+            fit(module, make_data(prompts_per_round=1, updates_per_round=2))
+    assert max(widths) == 3

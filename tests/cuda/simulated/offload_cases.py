@@ -1,13 +1,16 @@
 """The layers' inputs leave a simulated GPU, and come back for backward."""
 
+from unittest.mock import Mock
+
 import torch
 
 from lit_rlhf import Experience, Sampling
 from lit_rlhf.distributed.hardware import Hardware
+from lit_rlhf.generation import builtin
 from lit_rlhf.memory import footprint
 from lit_rlhf.models import attention
 from lit_rlhf.models.policy import Policy
-from lit_rlhf.modules import base
+from lit_rlhf.modules import base, sampling
 from tests.algorithms.common import Scripted, assert_same_tensors
 from tests.cuda.simulated import cuda
 from tests.cuda.simulated.cases import without_triton  # noqa: F401 (it is a fixture)
@@ -64,3 +67,14 @@ def test_a_run_that_would_not_fit_otherwise_offloads_by_itself_and_has_the_same_
     plan, found = run(tight)
     assert plan.expects_offload and offloads == 2 * 12 * [{"pin_memory": True}]
     assert_same_tensors(found, expected)
+
+
+def test_the_kv_cache_leaves_room_for_a_prefill_of_the_longest_sequence(monkeypatch, without_triton):  # noqa: F811
+    engine = Mock(wraps=builtin.Engine)
+    monkeypatch.setattr(builtin, "Engine", engine)
+    cache_tokens = []
+    for prefill_bytes in (0, cuda.FREE_BYTES / 2):
+        monkeypatch.setattr(sampling, "long_prefill", lambda job, size=prefill_bytes: size)
+        fit(make_module(), **cuda.on_device())
+        cache_tokens.append(engine.call_args.kwargs["cache_tokens"])
+    assert 0.4 < cache_tokens[1] / cache_tokens[0] < 0.6
