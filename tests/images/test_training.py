@@ -220,6 +220,19 @@ def test_on_a_four_bit_base(vlm, tmp_path, options):
     assert fit(module, make_data(ROWS)).metrics[0]["policy/sampler_gap"] < 1e-3
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("options", [{}, LORA, LORA | TOWER], ids=["reference", "base", "base of a trained tower"])
+def test_a_bf16_file_gives_the_run_of_an_fp32_file(vlm, tmp_path, options):
+    runs = []
+    for dtype in (torch.bfloat16, torch.float32):
+        folder = tmp_path / str(dtype.itemsize)
+        load_stock(vlm("gemma3")).bfloat16().to(dtype).save_pretrained(folder)
+        load_processor(vlm("gemma3")).save_pretrained(folder)
+        module = make_module(GRPO, str(folder), kl_coef=0.1, **options)
+        runs.append(fit(module, make_data(ROWS, updates_per_round=2)).gradients)
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("kind", [GRPO, SFT])
 def test_a_stream_whose_first_image_comes_late(vlm, encoded, monkeypatch, kind):
     class Late(torch.utils.data.IterableDataset):
