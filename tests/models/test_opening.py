@@ -140,6 +140,15 @@ def test_a_saved_adapter_loads_as_on_an_fp32_base(folders, tmp_path, fields):
         assert_equal(loaded_module(str(tmp_path)).policy.model(IDS).logits, expected)
 
 
+def test_an_adapter_may_bring_the_tied_embeddings(tmp_path):
+    folder, _ = save_twice(tmp_path, make_model(vocab_size=16, tie_word_embeddings=True))
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    base.lm_head.weight.data += 1e-4
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    assert_equal(loaded_module(str(tmp_path / "adapter")).policy.model.lm_head.weight, base.lm_head.weight)
+
+
 def test_a_reward_models_new_head_and_adapter_are_drawn_as_for_an_fp32_file(folders):
     modules = [RewardModeling(folder, lora=LoRA(r=2), seed=0) for folder in folders]
     assert_equal(modules[0].state_dict(), modules[1].state_dict())
