@@ -79,6 +79,7 @@ def main(folder: Path, lora: bool, strategy: str | None) -> None:
     trainer.fit(module, datamodule=ExampleDataModule(2 * [{"prompt": "ab", "completion": "cd"}]))
     trainer.save_checkpoint(folder / "last.ckpt")
 
+    module.export(folder / "live", dtype="bfloat16")  # The first export also imports libraries.
     weights = Weights(module.networks, Heartbeat(Ranks.of(trainer)), 0, Sampling(), needs_logprobs=False)
     jobs = {
         "export": lambda: module.export(folder / "live", dtype="bfloat16"),
