@@ -1,9 +1,10 @@
-"""What `rounds_ahead` hides: a reward that waits, and a server that samples. `python -m benchmarks.overlap`
+"""What `rounds_ahead` hides: a reward that waits, and a server that samples and loads. `python -m benchmarks.overlap`
 
-Both sleep for as long as the update takes, and so leave the processor to the learner, as another machine would.
+They sleep for as long as the update takes, and so leave the processor to the learner, as another machine would.
 """
 
 import argparse
+import asyncio
 import statistics
 import time
 from collections import defaultdict
@@ -16,6 +17,7 @@ import numpy as np
 
 from benchmarks.workloads import KL_COEF, LR, WORKLOADS, free_reward, prompts
 from lit_rlhf import GRPO, Episode, ExperienceDataModule, Request, Sampling
+from lit_rlhf.generation.weight_sync import Delivery, SyncsInBackground
 
 WORKLOAD, WARM_UP = WORKLOADS["short"], 2
 
@@ -34,6 +36,25 @@ class SimulatedServer:
         size, seeds = sampling.max_new_tokens, [seed for request in requests for seed in request.seeds]
         drawn = (np.random.default_rng(seed).integers(1000, size=size).tolist() for seed in seeds)
         return [Episode(ids=ids, logprobs=[-7.0] * size, truncated=True) for ids in drawn]
+
+
+class LoadsInBackground(SyncsInBackground, SimulatedServer):
+    """Takes `seconds` to load new weights, and as long again to sample. It syncs as `VLLMSampler` does."""
+
+    def take_weights(self, weights: Any) -> Delivery:
+        model = weights.copy()
+
+        async def deliver() -> dict[str, float]:
+            await asyncio.sleep(self.seconds)
+            self.model = model
+            return {}
+
+        return deliver
+
+
+class LoadsWhileTrainingWaits(LoadsInBackground):
+    def update_weights(self, weights: Any) -> dict[str, float]:
+        return super().update_weights(weights)
 
 
 def waiting_reward(seconds: float) -> Callable:
@@ -67,6 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=4, help="timed rounds of a run, after the warm-up")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each case, in turn, since machines drift")
+    parser.add_argument("--only-sync", action="store_true", help="compare only the two ways to sync")
     arguments = parser.parse_args()
     seconds: dict[str, list[float]] = defaultdict(list)
     for _ in range(arguments.repeats):
@@ -74,6 +96,10 @@ def main() -> None:
         seconds["a free reward, no lag"] += rounds
         seconds["its update"] += updates
         update = statistics.median(updates)
+        for kind, how in ((LoadsInBackground, "beside training"), (LoadsWhileTrainingWaits, "while training waits")):
+            seconds[f"a server that loads {how}"] += run(arguments.rounds, 1, sampler=kind(update / 2))[0]
+        if arguments.only_sync:
+            continue
         for ahead, lag in ((1, "a round ahead"), (0, "no lag")):
             seconds[f"a reward that waits, {lag}"] += run(arguments.rounds, ahead, waiting_reward(update))[0]
         for ahead, lag in ((1, "a round ahead"), (0, "no lag")):
@@ -81,6 +107,8 @@ def main() -> None:
     middle = {name: statistics.median(each) for name, each in seconds.items()}
     for name, each in seconds.items():
         print(f"=> {name}: {middle[name]:.2f} s ({min(each):.2f} to {max(each):.2f})")
+    if arguments.only_sync:
+        return
     added = middle["a reward that waits, a round ahead"] / middle["a free reward, no lag"] - 1
     gain = middle["a server, no lag"] / middle["a server, a round ahead"]
     print(f"=> a round ahead, the reward adds {added:.1%}, and a run on the server is {gain:.2f} times as fast")

@@ -38,6 +38,8 @@ def step_of(path):
 class AroundWrites(L.Callback):
     """Splits the weights into many files, and calls `before_write` for each, in whichever process trains."""
 
+    least_file_bytes = 1
+
     def setup(self, trainer, module, stage):
         def write(tensors, file):
             self.before_write(trainer, step_of(file.parent))
@@ -45,7 +47,7 @@ class AroundWrites(L.Callback):
 
         self.stepped = threading.Condition()
         self.patches = ExitStack()
-        self.patches.enter_context(patch.object(folder, "LEAST_FILE_BYTES", 1))
+        self.patches.enter_context(patch.object(folder, "LEAST_FILE_BYTES", self.least_file_bytes))
         self.patches.enter_context(patch.object(transfer, "write_file", write))
 
     def before_write(self, trainer, step):
@@ -68,15 +70,18 @@ class AroundWrites(L.Callback):
 class HoldsWrites(AroundWrites):
     """No file is written until the optimizer has changed the weights again. It saves those of every step."""
 
-    def __init__(self, path):
+    def __init__(self, path, dtype="bfloat16"):
         self.path = path
+        self.dtype = getattr(torch, dtype)
+        if dtype == "float32":  # Of several files, a rank would hold only half.
+            self.least_file_bytes = folder.LEAST_FILE_BYTES
 
     def before_write(self, trainer, step):
         (self.path / f"written-by-{trainer.global_rank}").touch()
         self.wait_for_a_step_after(trainer, step)
 
     def on_train_batch_start(self, trainer, module, *_):
-        weights = {name: full_tensor(each).bfloat16() for name, each in module.policy.model.named_parameters()}
+        weights = {name: full_tensor(each).to(self.dtype) for name, each in module.policy.model.named_parameters()}
         if trainer.is_global_zero:
             torch.save(weights, self.path / f"{trainer.global_step}.pt")
 
@@ -87,9 +92,10 @@ def assert_got_each_version(server, path):
     assert not torch.equal(expected[1]["model.norm.weight"], torch.load(path / "3.pt")["model.norm.weight"])
 
 
-def test_training_goes_on_during_the_write_and_the_run_is_that_of_a_blocking_sync(stand_in, tmp_path):
-    server = stand_in(dtype="bfloat16")
-    found = train(server.name, callbacks=[HoldsWrites(tmp_path)], **settings(on(server)))
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.lengthy)])
+def test_training_goes_on_during_the_write_and_the_run_is_that_of_a_blocking_sync(stand_in, tmp_path, dtype):
+    server = stand_in(dtype=dtype)  # In fp32 no cast is made, which would copy the weights in passing.
+    found = train(server.name, callbacks=[HoldsWrites(tmp_path, dtype)], **settings(on(server)))
     assert_got_each_version(server, tmp_path)
     expected = train(server.name, **settings(Blocking(server.url)))
     assert_goes_on_as(found, expected)
@@ -105,6 +111,22 @@ def test_two_ranks_each_write_a_part_of_the_right_version_while_they_train(stand
     launch_shared(train, server.name, strategy, callbacks=[HoldsWrites(tmp_path)], **settings(on(server)))
     assert_got_each_version(server, tmp_path)
     assert len(list(tmp_path.glob("written-by-*"))) == 2
+
+
+class HidesTheFolderFromTheSecondRank(HoldsWrites):
+    def on_train_start(self, trainer, module):
+        is_dir = Path.is_dir
+        if trainer.global_rank:
+            self.patches.enter_context(patch.object(Path, "is_dir", lambda at: "-step-" not in at.name and is_dir(at)))
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_see_the_folder_leaves_its_part_to_the_others(stand_in, tmp_path):
+    server = stand_in(dtype="bfloat16")
+    hides = HidesTheFolderFromTheSecondRank(tmp_path)
+    launch_shared(train, server.name, "fsdp2", callbacks=[hides], **settings(on(server)))
+    assert_got_each_version(server, tmp_path)
+    assert not (tmp_path / "written-by-1").exists()
 
 
 @pytest.mark.lengthy
