@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import wait
 from contextlib import ExitStack, closing
 from pathlib import Path
 from unittest.mock import patch
@@ -158,7 +159,6 @@ def test_a_rank_waits_for_the_disk_before_it_holds_half_of_an_fp32_model(stand_i
     read_when_it_waited = []
     has_waited = threading.Event()
     only = StoredTensors.only
-    wait = folder.wait
 
     def counted(tensors, names):
         for name, tensor in only(tensors, names):
@@ -239,10 +239,13 @@ def test_a_signal_saves_without_waiting_for_a_write_and_the_resume_is_exact(stan
     expected = train(server.name, **settings(on(server)))
 
     class Stops(HangsInAWrite):
-        def before_write(self, trainer, step):
-            if dtype == "float32" and step == 2 and not self.hangs.is_set():
-                os.kill(os.getpid(), signal.SIGTERM)
-            super().before_write(trainer, step)
+        def on_train_start(self, *_):
+            def signal_and_wait(*arguments, **keywords):
+                if self.hangs.is_set():
+                    os.kill(os.getpid(), signal.SIGTERM)
+                wait(*arguments, **keywords)
+
+            self.patches.enter_context(patch.object(folder, "wait", signal_and_wait))
 
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == 3:
