@@ -325,7 +325,8 @@ def _cast_16_bit_layers(replica: nn.Module, device: torch.device) -> None:
     """Cast the layers that would cast their 16-bit weight in each step. If they do not all fit, cast only the head."""
     dtype = like_activations(replica).dtype
     layers = [layer for layer in replica.modules() if isinstance(layer, Linear16Bit)]
-    if sum(layer.weight.numel() for layer in layers) * dtype.itemsize > MOST_CAST * total_bytes(device):
+    cast_bytes = sum(layer.weight.numel() for layer in layers) * dtype.itemsize
+    if layers and cast_bytes > MOST_CAST * total_bytes(device):
         head = replica.get_output_embeddings()  # type: ignore[operator]
         layers = [layer for layer in layers if layer is head]
     for layer in layers:

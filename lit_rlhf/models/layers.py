@@ -194,9 +194,12 @@ def keep_in_stored_16_bits(model: Any, *, with_towers: bool = True) -> None:
 
     # With `target_parameters`, peft adds its update to the weight itself, in the weight's dtype.
     updated = with_submodules(module for module in model.modules() if "parameter_name" in vars(module))
+    # A head inside an adapter looks like any other layer, but its weight may also be that of the embeddings.
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     layer: Any
     for layer in plain_linears(model).values():
-        if type(layer) is nn.Linear and layer not in updated and _keep_stored_dtype(layer.weight):
+        can_cast = type(layer) is nn.Linear and layer not in updated and layer.weight not in tables
+        if can_cast and _keep_stored_dtype(layer.weight):
             layer.__class__ = Linear16Bit
 
     embeddings = model.get_input_embeddings()

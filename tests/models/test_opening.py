@@ -140,6 +140,14 @@ def test_a_saved_adapter_loads_as_on_an_fp32_base(folders, tmp_path, fields):
         assert_equal(loaded_module(str(tmp_path)).policy.model(IDS).logits, expected)
 
 
+@pytest.mark.parametrize(
+    "fields", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head"]}, {"target_modules": ["embed_tokens"]}]
+)
+def test_an_adapter_on_one_of_two_tied_layers_leaves_the_other_computing_in_fp32(tmp_path, fields):
+    folders = save_twice(tmp_path, make_model(vocab_size=16, tie_word_embeddings=True))
+    assert_equal(*(loaded_module(folder, lora=LoRA(r=2, **fields)).policy.model(IDS).logits for folder in folders))
+
+
 def test_an_adapter_may_bring_the_tied_embeddings(tmp_path):
     folder, _ = save_twice(tmp_path, make_model(vocab_size=16, tie_word_embeddings=True))
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -193,6 +194,8 @@ def _register():
     for operation in (aten.convolution.default, aten.convolution_backward.default):  # They pick a backend by device.
         library.impl(operation, partial(_run, operation), "PrivateUse1")
     library.impl(aten.mm.dtype, _mm_with_dtype, "PrivateUse1")
+    # CUDA has a kernel for this and the CPU has none, so it is made of simpler operations.
+    library.impl("_fused_rms_norm_backward", decomposition_table[aten._fused_rms_norm_backward.default], "PrivateUse1")
     library.impl("_copy_from", _copy, "PrivateUse1")
 
 
