@@ -37,7 +37,7 @@ def reading_one_by_one(on_loaded: OnLoaded, *, keep_dtype: bool) -> Iterator[Non
 
     Args:
         on_loaded: It may replace the parameter. `dtype` is the one that the caller of `from_pretrained` asked for.
-        keep_dtype: Whether parameters are left in their stored dtype. Buffers are cast in any case.
+        keep_dtype: Whether parameters are left in their stored dtype. Buffers are cast and copied in any case.
     """
     materialize = getattr(core_model_loading, "_materialize_copy", None)
     set_parameter = getattr(core_model_loading, "set_param_for_module", None)
@@ -65,8 +65,8 @@ def reading_one_by_one(on_loaded: OnLoaded, *, keep_dtype: bool) -> Iterator[Non
         path, _, name = target.rpartition(".")
         layer = model.get_submodule(path)
         empty = layer._parameters.get(name)
-        if empty is None and skipped_cast:
-            value = value.to(skipped_cast)
+        if empty is None:  # This is a buffer, which nothing else would copy out of the file.
+            value = value.to(skipped_cast or value.dtype, copy=True)
         set_parameter(model, target, value, *args, **kwargs)
         loaded = layer._parameters.get(name)
         if empty is not None and loaded is not empty and type(loaded) is nn.Parameter and loaded.is_floating_point():

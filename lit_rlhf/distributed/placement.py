@@ -3,6 +3,7 @@
 Loading leaves each weight *pending*: it is a mapped part of its file, in the stored dtype, and takes no memory until it
 is read. While the adapter is added and the run decides which weights stay in 16 bits, a cast is only planned. A
 `Placement` then casts or shards one weight at a time, so a rank never holds more than its share and one further weight.
+No weight stays mapped during a run, because it would change, or crash the process, when its file is overwritten.
 """
 
 from collections.abc import Collection, Iterable
@@ -76,11 +77,15 @@ def set_dtype(weight: Tensor, dtype: torch.dtype) -> None:
         weight.data = weight.data.to(dtype)
 
 
-def cast_now(weights: Iterable[Tensor]) -> None:
-    """Make the planned casts of these weights, unless they are sharded already. They are then no longer pending."""
+def cast_now(weights: Iterable[Tensor], *, copy: bool = True) -> None:
+    """Make the planned casts of these weights, unless they are sharded already. They are then no longer pending.
+
+    Args:
+        copy: Whether a weight that needs no cast is copied out of its file.
+    """
     for weight in _pending_by_size(weights):
         if not (is_zero3(weight) or isinstance(weight, DTensor)):
-            weight.data = weight.data.to(_take_planned_dtype(weight))
+            weight.data = weight.data.to(_take_planned_dtype(weight), copy=copy)
             free_copies_of(weight)
 
 
@@ -103,6 +108,10 @@ def _pending_by_size(weights: Iterable[Tensor]) -> list[Tensor]:
 class Placement:
     """Keeps whole weights, as one device and DDP do. The subclasses serve the other strategies."""
 
+    def __init__(self, trainer: Trainer | None = None) -> None:
+        # Weights that are bound for a GPU wait in their file, whose pages the ranks of a host share.
+        self._stays_on_host = trainer is None or trainer.strategy.root_device.type == "cpu"
+
     def keep_as_stored(self, model: nn.Module) -> bool:
         """Settle how a model's frozen 16-bit weights are held, or return False if its layers must cast them."""
         return False
@@ -112,7 +121,7 @@ class Placement:
 
     def place_opened(self, model: nn.Module) -> None:
         """Place a model's weights as soon as it is opened, unless that has to wait for the run's other models."""
-        cast_now(model.parameters())
+        cast_now(model.parameters(), copy=self._stays_on_host)
 
     def place_built(self, module: nn.Module) -> None:
         """Place the weights that have waited until all models had their adapters."""
@@ -122,6 +131,7 @@ class _ZeroPlacement(Placement):
     """DeepSpeed holds every weight in the dtype that it computes in."""
 
     def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
         self._dtype = engine_dtype(trainer)
 
     def keep_as_stored(self, model: nn.Module) -> bool:
@@ -130,7 +140,7 @@ class _ZeroPlacement(Placement):
     def place_opened(self, model: nn.Module) -> None:
         for weight in _pending_by_size(model.parameters()):
             set_dtype(weight, self._dtype)
-        cast_now(model.parameters())
+        super().place_opened(model)
 
 
 class _Zero3Placement(_ZeroPlacement):
@@ -166,6 +176,7 @@ class FullyShardedPlacement(Placement):
     """FSDP2's weights stay pending until `shard`, because peft cannot add an adapter to a sharded layer."""
 
     def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
         self._trainer = trainer
 
     @cached_property
@@ -243,4 +254,4 @@ def placement_for(trainer: Trainer | None) -> Placement:
         return _Zero3Placement(trainer)
     if zero_stage(trainer):
         return _ZeroPlacement(trainer)
-    return Placement()
+    return Placement(trainer)

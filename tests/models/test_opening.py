@@ -1,5 +1,6 @@
 """A file in 16 bits gives the run that an fp32 file of the same values gives, and takes no fp32 copy to load."""
 
+import copy
 import weakref
 
 import peft
@@ -15,6 +16,7 @@ from lit_rlhf import GRPO, PPO, LoRA, RewardModeling
 from lit_rlhf.checkpoints.format import same_weights
 from lit_rlhf.generation.builtin import for_decoding
 from lit_rlhf.models.layers import Linear16Bit, onednn_class
+from tests.families import make_family
 from tests.runs import fit, loaded_module, make_module, never_ties, sgd
 from tests.tiny import LETTERS, make_model, make_tokenizer
 
@@ -70,15 +72,29 @@ def storages(tree):
     return {tensor.untyped_storage() for tensor in tensors if not tensor.is_meta}
 
 
-def test_a_base_for_lora_is_not_copied_as_it_loads(folders):
+def test_a_base_for_lora_takes_little_more_than_its_file_as_it_loads(folders):
     with LiveBytes() as in_16_bits:
         base = loaded_module(folders[0], lora=LoRA(r=1)).policy.model
     with LiveBytes() as trained:
         loaded_module(folders[0])
     file_bytes = sum(weight.nbytes for weight in load_file(f"{folders[0]}/model.safetensors").values())
     assert frozen_matrix_dtypes(base) == {torch.bfloat16}
-    assert in_16_bits.peak < 0.3 * file_bytes
+    assert file_bytes <= in_16_bits.peak < 1.3 * file_bytes
     assert 2 * file_bytes <= trained.peak < 2.3 * file_bytes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_loaded_model_does_not_change_when_its_file_is_overwritten(tmp_path, name, dtype):
+    model = make_family("glm4_moe").to(dtype)  # Its routers have a stored buffer.
+    model.save_pretrained(tmp_path)
+    if name.endswith(".bin"):
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(model.state_dict(), tmp_path / name)
+    loaded = loaded_module(str(tmp_path), tokenizer=make_tokenizer(LETTERS), lora=LoRA(r=1)).policy.model
+    before = copy.deepcopy(loaded.state_dict())
+    (tmp_path / name).write_bytes(b"?" * (tmp_path / name).stat().st_size)  # as `cp` writes, in place
+    assert_equal(loaded.state_dict(), before)
 
 
 @pytest.mark.parametrize(
