@@ -102,7 +102,9 @@ def loading(job: Job) -> Bytes:
 def gathered_weights(job: Job) -> float:
     """Return the layers that a sharding strategy holds whole during a pass."""
     if job.sharding == "zero3":
-        return job.working_bytes * min(job.parameters, _ZERO3_LIVE_PARAMETERS)
+        # That limit holds back only the prefetch. A layer's experts are gathered at once, however large they are.
+        largest_mlp = max(model.tiled_parameters / model.layers for model in job.models.values())
+        return job.working_bytes * min(job.parameters, max(_ZERO3_LIVE_PARAMETERS, largest_mlp))
     if job.sharding == "fsdp2":
         policy = job.policy
         layers = 2 * policy.linear_parameters / policy.layers  # These are the layer in use and the next one.

@@ -82,6 +82,14 @@ def test_context_parallelism_divides_a_ranks_activations_and_leaves_the_sampling
     assert footprint.head(split.job, 400) == footprint.head(whole.job, 100)
 
 
+def test_zero_3_needs_room_for_all_the_experts_of_a_layer():
+    job = replace(plan_of(SPLIT_8B).job, sharding="zero3")
+    assert footprint.gathered_weights(job) == 2 * 1e9
+    experts = 128 * 3 * 4096 * 1536  # as in a layer of Qwen3-235B-A22B
+    policy = replace(job.policy, tiled_parameters=job.policy.layers * experts)
+    assert footprint.gathered_weights(replace(job, models={"policy": policy})) == 2 * experts
+
+
 def test_the_advice_offers_context_parallelism_before_shorter_sequences():
     job = replace(with_length(plan_of(SPLIT_8B).job, 400_000), context_parallel_size=1, samples_locally=False)
     assert not make_plan(job).fits
