@@ -3,7 +3,7 @@
 import atexit
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, cast
@@ -44,8 +44,10 @@ from lit_rlhf.distributed.strategy import (
 )
 from lit_rlhf.experience import Batch
 from lit_rlhf.memory.plan import Plan
+from lit_rlhf.models.layers import held_in_fp32, weights_cast_in_each_pass
 from lit_rlhf.models.packing import WITHOUT_CUDNN
 from lit_rlhf.models.parts import is_recurrent_layer, readers_of_weights
+from lit_rlhf.models.sources import cast_to_fp32
 from lit_rlhf.models.tiles import tileable_mlps
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime import agreement, averaging, loggers
@@ -64,6 +66,7 @@ _ADVICE_WHILE_TRAINING = (
     "`head_bytes`, `lora` or a ZeRO stage. The default budget assumes that no other program uses the device."
 )
 _ADVICE_WHILE_EVALUATING = "while evaluating: set a lower `micro_batch_tokens` or `head_bytes`."
+_SPARE_BELOW = 0.5  # A run that takes less than this share of the host's memory has some to spare.
 
 
 class Runtime(Callback):
@@ -111,6 +114,9 @@ class Runtime(Callback):
             agreement.require_shared_folders(trainer)
         agreement.require_same_checkpoint(trainer)
         self._module.attach()
+        if stage == "fit" and not zero_stage(trainer):
+            configure = partial(_configure_model_and_cast, self._module, pl_module.configure_model)
+            teardown_stack(trainer).enter_context(patch.object(pl_module, "configure_model", configure))
         averaging.set_up(trainer, pl_module, stage)
         if stage in ("validate", "test") and not requested_checkpoint() and not self._module.run_metadata.step:
             _report_untrained(folder)
@@ -176,6 +182,7 @@ class Runtime(Callback):
         teardown_stack(trainer).enter_context(training_in_micro_batches(trainer, _micro_batches, around))
         self._start_loop(trainer, pl_module)
         if trainer.strategy.root_device.type == "cpu":
+            teardown_stack(trainer).enter_context(held_in_fp32(_weights_to_cast_once(trainer, self._module)))
             teardown_stack(trainer).enter_context(self._heap.keeping_freed_memory())
         self._module.meters.clear()
         self._train_seconds = 0.0
@@ -359,6 +366,26 @@ def _patch_for_this_run(trainer: Trainer) -> None:
     patches.enter_context(killable_forks())
     # It lasts for the run, because backward must recompute a layer of the fallback with the same kernel.
     patches.enter_context(WITHOUT_CUDNN)
+
+
+def _configure_model_and_cast(module: PolicyModule, configure_model: Callable[[], None]) -> None:
+    """Call `configure_model`, and then cast the 16-bit weights that the user has unfrozen, before it or inside it."""
+    configure_model()
+    for network in module.networks.by_name().values():
+        cast_to_fp32(network, frozen_too=False)
+
+
+def _weights_to_cast_once(trainer: Trainer, module: PolicyModule) -> set[Tensor]:
+    """Return the frozen weights that an fp32 run on a CPU holds in fp32, which is faster, if it has memory to spare."""
+    plan = module.memory_plan
+    if plan is None or plan.job.sharding != "none" or trainer.precision != "32-true" or module.quantization:
+        return set()
+    weights = weights_cast_in_each_pass(module)
+    hardware = plan.job.hardware
+    added_bytes = hardware.devices_per_host * sum(weight.nbytes for weight in weights)
+    if plan.peak.host + added_bytes > _SPARE_BELOW * hardware.host_bytes:
+        return set()
+    return weights
 
 
 def _destroy_earlier_engine(module: LightningModule) -> None:

@@ -1,6 +1,7 @@
 """Replacements for stock layers: fused ones that are faster, and frozen ones that keep their weights in 16 bits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from functools import lru_cache
 from typing import Any
@@ -97,7 +98,17 @@ class _OneDNNConv1D(Conv1D):
         return super().forward(inputs)
 
 
-class Linear16Bit(nn.Linear):
+class _StoredIn16Bits(nn.Module):
+    """A layer whose 16-bit weight does not round a state dict's wider one."""
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        value = state_dict.get(f"{prefix}weight")
+        if isinstance(value, Tensor):
+            make_room_for(value, self)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class Linear16Bit(_StoredIn16Bits, nn.Linear):
     """A frozen linear layer that stores its weight in 16 bits.
 
     It gives exactly the results of an fp32 layer with the same values, under autocast and outside it.
@@ -140,7 +151,7 @@ class _CastingTwice(torch.autograd.Function):
         return ctx.linear(d_output.contiguous(), weight.to(d_output.dtype).T, None), None, None, None
 
 
-class Embedding16Bit(nn.Embedding):
+class Embedding16Bit(_StoredIn16Bits, nn.Embedding):
     """A frozen embedding table that stores its weight in 16 bits.
 
     Attributes:
@@ -216,6 +227,27 @@ def keep_in_stored_16_bits(model: Any, *, with_towers: bool = True) -> None:
             layer.__class__ = Embedding16Bit
     if head is not None and _keep_stored_dtype(head.weight):
         head.__class__ = Linear16Bit
+
+
+def weights_cast_in_each_pass(module: nn.Module) -> set[Tensor]:
+    """Return the weights of the linear layers that a pass in fp32 would cast from 16 bits."""
+    weights = (layer.weight for layer in module.modules() if isinstance(layer, Linear16Bit))
+    return {weight for weight in weights if weight.dtype in SIXTEEN_BITS}
+
+
+@contextmanager
+def held_in_fp32(weights: set[Tensor]) -> Iterator[None]:
+    """Cast 16-bit weights to fp32 for the block. They get their dtype back unless they were changed or unfrozen."""
+    stored_dtypes = {weight: weight.dtype for weight in weights}
+    for weight in weights:
+        set_dtype(weight, torch.float32)
+    try:
+        yield
+    finally:
+        for weight, dtype in stored_dtypes.items():
+            as_stored = weight.data.to(dtype)
+            if not weight.requires_grad and torch.equal(as_stored, weight):
+                weight.data = as_stored
 
 
 def restore_casting_head(model: Any) -> None:

@@ -55,7 +55,6 @@ from lit_rlhf.memory.plan import Plan
 from lit_rlhf.metrics import Meters, Values
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.policy import Policy
-from lit_rlhf.models.sources import cast_to_fp32
 from lit_rlhf.models.split_check import require_splittable, verify_split_passes
 from lit_rlhf.models.tree_check import verify_prefix_trees
 from lit_rlhf.modules.exporting import export_policy
@@ -149,12 +148,8 @@ class PolicyModule(LightningModule):
     def configure_model(self) -> None:
         self.build()
         trainer = self.attached_trainer
-        networks = list(self.networks.by_name().values())
-        if trainer and trainer.state.fn == "fit" and not zero_stage(trainer):
-            for network in networks:
-                cast_to_fp32(network, frozen_too=False)  # The user may have unfrozen 16-bit weights.
         if trainer and isinstance(trainer.strategy, ModelParallelStrategy):
-            FullyShardedPlacement(trainer).shard(self, networks)
+            FullyShardedPlacement(trainer).shard(self, list(self.networks.by_name().values()))
 
     def build(self) -> None:
         """Load the networks, unless they are loaded already."""

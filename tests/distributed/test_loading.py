@@ -6,7 +6,7 @@ import torch
 from lit_rlhf import GRPO, PPO, Distillation, ExampleDataModule, LoRA, RewardModeling
 from lit_rlhf.core.errors import UsageError
 from tests.families import make_family
-from tests.models.test_opening import LiveBytes, save_twice
+from tests.models.test_opening import LiveBytes, WithTrainedHead, save_twice
 from tests.processes.jobs import largest_difference, make_strategy, set_up, train
 from tests.processes.launch import launch_shared
 from tests.runs import full_tensor, make_data, make_module, make_trainer, sgd
@@ -88,6 +88,14 @@ def test_an_fp32_run_on_a_sharded_bf16_base_is_that_of_one_process_on_an_fp32_fi
     assert found["rounds"] == expected["rounds"]
     assert found["fast"] == (True, True)
     assert largest_difference(found, expected) < 1e-5
+
+
+def test_a_weight_that_is_unfrozen_after_fsdp2_has_sharded_it_trains_in_fp32(tmp_path):
+    options = {"module": {"lora": LoRA(r=2), "kl_coef": 0}, "precision": "bf16-mixed", "max_epochs": 1}
+    folders = save_twice(tmp_path, make_model(vocab_size=16))
+    found, expected = (launch_shared(train, folder, "fsdp2", WithTrainedHead, **options) for folder in folders)
+    assert "policy.model.lm_head.weight" in found["trained"]
+    assert largest_difference(found, expected) == 0
 
 
 class NeverSharded(GRPO):

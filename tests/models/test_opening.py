@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from lightning.pytorch.callbacks import LambdaCallback
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -107,7 +108,8 @@ def test_a_loaded_model_does_not_change_when_its_file_is_overwritten(tmp_path, n
         pytest.param(torch.float16, "bf16-mixed", {"lora": LoRA(r=2)}, marks=pytest.mark.lengthy),
     ],
 )
-def test_the_run_and_its_export_are_those_of_the_fp32_file(tmp_path, dtype, precision, options):
+def test_the_run_and_its_export_are_those_of_the_fp32_file(tmp_path, monkeypatch, dtype, precision, options):
+    monkeypatch.setattr("lit_rlhf.callbacks.runtime._SPARE_BELOW", 0)  # The layers then cast in each pass.
     results = []
     for folder in save_twice(tmp_path, make_model("gemma2", vocab_size=16), dtype):
         settings = options | {"algorithm": PPO, "critic": folder} if "critic" in options else options
@@ -119,6 +121,49 @@ def test_the_run_and_its_export_are_those_of_the_fp32_file(tmp_path, dtype, prec
         if folder.endswith("16") and "reference_refresh" not in options:
             assert torch.float32 not in frozen_matrix_dtypes(module)
     assert_equal(*results)
+
+
+@pytest.mark.lengthy
+def test_an_fp32_run_with_memory_to_spare_casts_its_layers_once_and_gives_the_same_result(folders, monkeypatch):
+    def run():
+        module = make_module(policy=folders[0], lora=LoRA(r=2), optimizer=sgd, kl_coef=0.1)
+        dtypes = []
+        note = LambdaCallback(on_after_backward=lambda *_: dtypes.append(module.policy.model.lm_head.weight.dtype))
+        gradients = fit(module, max_epochs=2, callbacks=[note]).gradients
+        assert frozen_matrix_dtypes(module) == {torch.bfloat16}
+        return set(dtypes), gradients
+
+    dtypes, gradients = run()
+    monkeypatch.setattr("lit_rlhf.callbacks.runtime._SPARE_BELOW", 0)
+    tight_dtypes, tight_gradients = run()
+    assert (dtypes, tight_dtypes) == ({torch.float32}, {torch.bfloat16})
+    assert_equal(gradients, tight_gradients)
+
+
+class WithTrainedHead(GRPO):
+    def configure_model(self):
+        super().configure_model()
+        self.policy.model.lm_head.requires_grad_()
+
+
+@pytest.mark.lengthy
+def test_a_weight_that_configure_model_unfreezes_trains_and_loads_in_fp32(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("lit_rlhf.callbacks.runtime._SPARE_BELOW", 0)
+    modules = [make_module(WithTrainedHead, folder, lora=LoRA(r=2), kl_coef=0) for folder in folders]
+    for module in modules:
+        fit(module)
+    assert_equal(modules[0].state_dict(), modules[1].state_dict())
+    modules[0].trainer.save_checkpoint(tmp_path / "last.ckpt")
+    loaded = WithTrainedHead.load_from_checkpoint(tmp_path / "last.ckpt", reward=never_ties)
+    assert_equal(loaded.state_dict(), modules[1].state_dict())
+
+
+def test_a_16_bit_reference_takes_the_policys_state_dict_unrounded(folders):
+    module = make_module(policy=folders[0], kl_coef=0.1)
+    module.configure_model()
+    state = {name: weight + 1e-4 for name, weight in module.policy.state_dict().items()}
+    module.reference.load_state_dict(state)
+    assert_equal(module.reference.state_dict(), state)
 
 
 def test_weights_are_not_rounded_to_the_dtype_that_the_config_or_other_weights_have(tmp_path):
