@@ -26,6 +26,7 @@ OnLoaded = Callable[[nn.Module, nn.Module, str, torch.dtype], None]
 
 _FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _HEADER_SIZE_BYTES = 8
+_COPIED_AT_ONCE = 2**22  # in numbers
 _MAP_FAILED = ctypes.c_void_p(-1).value
 # The address and length of each live mapping, by the address of its tensor.
 _MAPPINGS: dict[int, tuple[int, int]] = {}
@@ -93,6 +94,23 @@ def release_pages(tensor: Tensor) -> None:
     mapping = _MAPPINGS.get(tensor.untyped_storage().data_ptr())
     if mapping and not tensor._version:
         _libc().madvise(*mapping, mmap.MADV_DONTNEED)
+
+
+def copy_out_of_file(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a copy of a tensor that will not be used again. A mapped one gives up its pages as they are copied."""
+    mapping = _MAPPINGS.get(tensor.untyped_storage().data_ptr())
+    is_whole_mapping = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    if not (mapping and is_whole_mapping):
+        return tensor.to(dtype, copy=True)
+    address, _ = mapping
+    copy = torch.empty_like(tensor, dtype=dtype)
+    sources = tensor.view(-1).split(_COPIED_AT_ONCE)
+    targets = copy.view(-1).split(_COPIED_AT_ONCE)
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)
+        copied_pages = (source.data_ptr() + source.nbytes - address) // mmap.PAGESIZE
+        _libc().madvise(address, copied_pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+    return copy
 
 
 class _SeparatelyMappedFile:

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from lit_rlhf._patches.allocator import trim_freed_memory
 from lit_rlhf._patches.deepspeed import Partitioner
+from lit_rlhf._patches.weight_files import copy_out_of_file
 from lit_rlhf.distributed.strategy import (
     engine_dtype,
     full_shape,
@@ -84,9 +85,12 @@ def cast_now(weights: Iterable[Tensor], *, copy: bool = True) -> None:
         copy: Whether a weight that needs no cast is copied out of its file.
     """
     for weight in _pending_by_size(weights):
-        if not (is_zero3(weight) or isinstance(weight, DTensor)):
-            weight.data = weight.data.to(_take_planned_dtype(weight), copy=copy)
-            free_copies_of(weight)
+        if is_zero3(weight) or isinstance(weight, DTensor):
+            continue
+        dtype = _take_planned_dtype(weight)
+        if copy or dtype != weight.dtype:
+            weight.data = copy_out_of_file(weight.data, dtype)
+        free_copies_of(weight)
 
 
 def free_copies_of(weight: Tensor) -> None:

@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -5,8 +6,9 @@ import pytest
 import torch
 import transformers
 
-from lit_rlhf._patches.weight_files import reading_one_by_one, release_pages
+from lit_rlhf._patches.weight_files import copy_out_of_file, reading_one_by_one, release_pages
 from tests.families import make_family
+from tests.tiny import make_model
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="It reads Linux's list of mappings.")
 
@@ -59,6 +61,22 @@ def test_a_mapped_weight_can_be_changed_and_its_file_stays_as_it_is(stored):
     assert (changed == 3).all()
     assert torch.equal(unchanged, values)
     assert (stored / "model.safetensors").read_bytes() == content
+
+
+def resident_kilobytes(folder):
+    sizes = re.findall(rf"{re.escape(str(folder))}.*?Rss: +(\d+)", Path("/proc/self/smaps").read_text(), re.DOTALL)
+    return sum(map(int, sizes))
+
+
+def test_a_weight_that_is_copied_keeps_its_changes_and_is_not_held_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr("lit_rlhf._patches.weight_files._COPIED_AT_ONCE", 100_001)
+    make_model(vocab_size=2**15).bfloat16().save_pretrained(tmp_path)
+    with reading_one_by_one(lambda *_: None, keep_dtype=True):
+        weight = load(tmp_path).lm_head.weight.data
+    expected = weight.add_(1).float()
+    before = resident_kilobytes(tmp_path)
+    assert torch.equal(copy_out_of_file(weight, torch.float32), expected)
+    assert before - resident_kilobytes(tmp_path) > 0.9 * weight.nbytes / 1024
 
 
 def test_another_thread_loads_as_usual(stored):
