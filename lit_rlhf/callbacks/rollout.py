@@ -33,7 +33,10 @@ class RolloutCallback(Callback):
         data = experience_data(trainer)
         rank_zero_info(_describe_plan(trainer, module, data))
         # A validation may come before the next refill, and it must find the rewards' state as an unbroken run would.
-        module.collector.score_recorded_rounds(_request(trainer, module, data))
+        request = _request(trainer, module, data)
+        module.collector.score_recorded_rounds(request)
+        if data.position(trainer.global_step) == (data.rounds - 1, 0):  # The run stopped before a round's first update.
+            module.collector.begin_lost_rounds(request)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         sampling_module(pl_module).collector.finish_rounds()  # A later save, or another `fit`, needs them.

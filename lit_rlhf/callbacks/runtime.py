@@ -32,6 +32,7 @@ from lit_rlhf._patches.lightning import (
 )
 from lit_rlhf.callbacks.step_guard import StepGuard
 from lit_rlhf.core.errors import UsageError, advise_on_memory
+from lit_rlhf.data.steps import stepped_data
 from lit_rlhf.datamodules.examples import ExampleDataModule
 from lit_rlhf.datamodules.experience import ExperienceDataModule
 from lit_rlhf.distributed.hosts import HostWatch
@@ -207,9 +208,13 @@ class Runtime(Callback):
         self._heap.after_backward(self._module.memory_plan)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if is_accumulating(trainer):  # Under DeepSpeed, this hook follows every batch.
+            return
+        data = stepped_data(trainer)
+        if data is not None:
+            data.before_update()
         self._guard.before_step(trainer, self._module, optimizer)
-        if not is_accumulating(trainer):
-            self._autosave.before_update(trainer)
+        self._autosave.before_update(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: object, batch_idx: int

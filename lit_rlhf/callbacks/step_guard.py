@@ -51,8 +51,6 @@ class StepGuard:
 
     def before_step(self, trainer: Trainer, module: PolicyModule, optimizer: Optimizer) -> None:
         """Decide whether to skip the optimizer step that is about to be made. This is a collective."""
-        if is_accumulating(trainer):  # Under DeepSpeed, this hook follows every batch.
-            return
         ranks = module.heartbeat.ranks
         loss = ranks.sum(torch.as_tensor(self._loss)) / ranks.size
         self._loss = 0.0

@@ -141,6 +141,9 @@ class SteppedData(ABC):
     def preview_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Take from a checkpoint's plain values what `steps_until` needs."""
 
+    def before_update(self) -> None:  # noqa: B027
+        """Finish what must not outlast the present weights. It runs on every rank, before each optimizer step."""
+
     def stop_waiting(self) -> bool:
         """Have checkpoints wait for no rollout from now on. Return whether `finish_sampling` would give them more."""
         return False

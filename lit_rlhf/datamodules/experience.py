@@ -152,6 +152,9 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         parts = np.array_split(rows, min(self.updates_per_round, len(rows)))
         return experience.select(torch.from_numpy(parts[update % len(parts)].ravel()))
 
+    def before_update(self) -> None:
+        self._module.collector.wait_for_delivery()
+
     def abandon_round(self) -> None:
         """Give the round's remaining steps fillers only, which the module must skip."""
         assert self.experience is not None

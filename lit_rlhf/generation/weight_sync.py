@@ -78,7 +78,7 @@ class WeightSync:
             # The copy comes first, so that it is written while the sampler finishes with the old weights.
             deliver, seconds = self._hand_over(sampler.take_weights, weights)
             before()
-            self._wait_for_delivery()
+            self.wait_for_delivery()
             self.delivery = start(_timed(deliver))
             metrics = {}
         else:
@@ -96,7 +96,7 @@ class WeightSync:
             result = take(weights)
         return result, time.perf_counter() - started
 
-    def _wait_for_delivery(self) -> None:
+    def wait_for_delivery(self) -> None:
         """Wait for the last delivery, which may outlive a rollout that was cancelled. Its rollouts raise its error."""
         if self.delivery is not None:
             with self._heartbeat.join():

@@ -6,7 +6,7 @@ finishes the first. With `rounds_ahead=0` the queue is thus empty between rounds
 The common path is short:
 
 1. `_begin_round` syncs the weights, takes prompts and starts their rollout. The queue gains a `QueuedRound`.
-   With vLLM, a sync only copies the weights here. The rollout waits for their delivery, and training does not.
+   With vLLM, a sync only copies the weights here. The rollout waits for their delivery, and so does the next update.
 2. `_finish_round` waits until that rollout is scored, and gathers its groups from all ranks.
 3. `advance` takes the round off the queue, once the data module has it. After an error, `roll_back` is called instead.
 
@@ -165,6 +165,26 @@ class Collector:
             queued.was_cut_off = True
             for local in queued.started_waves:
                 local.cancel()
+
+    def wait_for_delivery(self) -> None:
+        """Wait until the sampler has the newest round's weights, before an update changes them. It is a collective.
+
+        If their delivery has failed, the run thus stops while it still has those weights, and can resume exactly.
+        """
+        delivery = self._queue[-1].delivery if self._queue else None
+        if delivery is not None:
+            self._weight_sync.wait_for_delivery()
+            delivery.result()
+
+    def begin_lost_rounds(self, request: RoundRequest) -> None:
+        """Begin the rounds that a checkpoint lacks. The weights must not have changed since the last `advance`."""
+        try:
+            while len(self._queue) < request.rounds_ahead:
+                self._begin_round(request)
+        except BaseException:
+            self.roll_back()
+            raise
+        self._new_rounds = []
 
     def _begin_round(self, request: RoundRequest) -> None:
         cursor = self.cursor

@@ -46,7 +46,8 @@ class AroundWrites(L.Callback):
             self.before_write(trainer, step_of(file.parent))
             folder.write_file(tensors, file)
 
-        self.stepped = threading.Condition()
+        self.trained = threading.Condition()
+        self.step_of_last_backward = -1
         self.patches = ExitStack()
         self.patches.enter_context(patch.object(folder, "LEAST_FILE_BYTES", self.least_file_bytes))
         self.patches.enter_context(patch.object(transfer, "write_file", write))
@@ -54,13 +55,15 @@ class AroundWrites(L.Callback):
     def before_write(self, trainer, step):
         pass
 
-    def wait_for_a_step_after(self, trainer, step):
-        with self.stepped:
-            assert not step or self.stepped.wait_for(lambda: trainer.global_step > step, DEADLINE), "Training waits."
+    def wait_for_backward_of(self, step):
+        with self.trained:
+            has_trained = not step or self.trained.wait_for(lambda: self.step_of_last_backward >= step, DEADLINE)
+        assert has_trained, "Training waits."
 
-    def on_train_batch_end(self, *_):
-        with self.stepped:
-            self.stepped.notify_all()
+    def on_after_backward(self, trainer, module):
+        with self.trained:
+            self.step_of_last_backward = trainer.global_step
+            self.trained.notify_all()
 
     def teardown(self, *_, **__):
         self.patches.close()
@@ -69,7 +72,7 @@ class AroundWrites(L.Callback):
 
 
 class HoldsWrites(AroundWrites):
-    """No file is written until the optimizer has changed the weights again. It saves those of every step."""
+    """No file is written until its weights have been through a backward pass. It saves those of every step."""
 
     def __init__(self, path, dtype="bfloat16"):
         self.path = path
@@ -79,7 +82,7 @@ class HoldsWrites(AroundWrites):
 
     def before_write(self, trainer, step):
         (self.path / f"written-by-{trainer.global_rank}").touch()
-        self.wait_for_a_step_after(trainer, step)
+        self.wait_for_backward_of(step)
 
     def on_train_batch_start(self, trainer, module, *_):
         weights = {name: full_tensor(each).to(self.dtype) for name, each in module.policy.model.named_parameters()}
@@ -142,7 +145,7 @@ def test_training_goes_on_while_the_server_loads(stand_in, lora, refill_tries):
             def before(path, body):
                 weights = body.get("lora_path") or body.get("kwargs", {}).get("weights_path")
                 if weights:
-                    self.wait_for_a_step_after(trainer, step_of(weights))
+                    self.wait_for_backward_of(step_of(weights))
                     held.append(step_of(weights))
 
             server.before = before
@@ -200,20 +203,32 @@ def errors_of_all_ranks(*arguments, **options):
     return messages
 
 
+def call(function, *arguments, **options):
+    return function(*arguments, **options)
+
+
 @pytest.mark.parametrize(
-    "strategy", [pytest.param("single", marks=pytest.mark.lengthy), pytest.param("ddp", marks=pytest.mark.slow)]
+    ("strategy", "ahead"),
+    [
+        pytest.param("single", 1, marks=pytest.mark.lengthy),
+        pytest.param("single", 2, marks=pytest.mark.lengthy),
+        pytest.param("ddp", 1, marks=pytest.mark.slow),
+        pytest.param("zero3", 1, marks=pytest.mark.slow),
+    ],
 )
-def test_a_write_that_fails_on_one_rank_saves_and_stops_all_and_is_never_loaded(stand_in, tmp_path, strategy):
+def test_a_write_that_fails_on_one_rank_stops_all_and_the_resume_is_exact(stand_in, tmp_path, strategy, ahead):
     server = stand_in()
-    options = saving(tmp_path) | settings(on(server))
+    run = call if strategy == "single" else launch_shared
+    usual = settings(on(server), ahead) | {"max_epochs": 2 + ahead}
+    options = saving(tmp_path) | usual
     options["callbacks"].append(FillsTheDisk())
-    if strategy == "single":
-        messages = errors_of_all_ranks(server.name, **options)
-    else:
-        messages = launch_shared(errors_of_all_ranks, server.name, strategy, **options)
+    messages = run(errors_of_all_ranks, server.name, strategy, **options)
     assert all("cannot write weights to its `folder`: No space left on device" in each for each in messages)
-    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 4
     assert 2 not in map(step_of, server.reloads)
+
+    resumed = run(train, server.name, strategy, ckpt_path=tmp_path / "last.ckpt", **usual)
+    assert resumed["versions"] == [0] * ahead + [2]
+    assert_goes_on_as(resumed, run(train, server.name, strategy, **usual))
 
 
 class HangsInAWrite(AroundWrites):
@@ -247,8 +262,8 @@ def test_a_signal_saves_without_waiting_for_a_write_and_the_resume_is_exact(stan
 
             self.patches.enter_context(patch.object(folder, "wait", signal_and_wait))
 
-        def on_train_batch_start(self, trainer, *_):
-            if trainer.global_step == 3:
+        def on_after_backward(self, trainer, *_):
+            if trainer.global_step == 2:
                 assert self.hangs.wait(DEADLINE)
                 os.kill(os.getpid(), signal.SIGTERM)
 
@@ -272,7 +287,7 @@ def test_a_run_that_fails_does_not_wait_for_a_write_and_leaves_no_folder(stand_i
 
     class Fails(HangsInAWrite):
         def on_train_batch_start(self, trainer, *_):
-            if trainer.global_step == 3 and self.hangs.wait(DEADLINE):
+            if trainer.global_step == 2 and self.hangs.wait(DEADLINE):
                 raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
