@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -34,7 +34,9 @@ class Meters:
         counted = ~values.isnan()
         if mask is not None:
             counted &= mask.to(values.device)
-        sums = torch.stack([values.where(counted, 0).sum(), counted.sum()])
+        self._add_sums(name, torch.stack([values.where(counted, 0).sum(), counted.sum()]))
+
+    def _add_sums(self, name: str, sums: Tensor) -> None:
         if name in self._sums:
             sums = sums + self._sums[name].to(sums.device)
         self._sums[name] = sums
@@ -43,21 +45,39 @@ class Meters:
         """Add the tokens that each expert got. Its load is taken from the sum, so micro-batches do not change it."""
         counts = counts.detach()
         if self._routed_tokens is not None:
-            counts = self._routed_tokens + counts
+            counts = self._routed_tokens.to(counts.device) + counts
         self._routed_tokens = counts
+
+    def copy(self) -> "Meters":
+        """Return meters with the same sums. They share the tensors, which are never changed in place."""
+        copied = Meters()
+        copied._sums = dict(self._sums)
+        copied._routed_tokens = self._routed_tokens
+        return copied
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the sums as plain values."""
+        routed_tokens = []
+        if self._routed_tokens is not None:
+            routed_tokens = self._routed_tokens.tolist()
+        return {"sums": {name: sums.tolist() for name, sums in self._sums.items()}, "routed_tokens": routed_tokens}
+
+    def add(self, state: Mapping[str, Any]) -> None:
+        """Add the sums of a `state_dict` to these."""
+        for name, sums in state["sums"].items():
+            self._add_sums(name, torch.tensor(sums))
+        if state["routed_tokens"]:
+            self.count_routed(torch.tensor(state["routed_tokens"]))
 
     def collect(self, ranks: Ranks) -> dict[str, MeanMetric]:
         """Return the means since the last call. One collective serves all names, where each metric would make six."""
-        own_sums = {name: sums.tolist() for name, sums in self._sums.items()}
-        own_routed = []
-        if self._routed_tokens is not None:
-            own_routed = self._routed_tokens.tolist()
+        own_state = self.state_dict()
         self._sums = {}
         self._routed_tokens = None
 
-        gathered = ranks.gather((own_sums, own_routed))
-        sums_by_rank = [sums for sums, _ in gathered]
-        routed = torch.tensor([counts for _, counts in gathered if counts])
+        states = ranks.gather(own_state)
+        sums_by_rank = [state["sums"] for state in states]
+        routed = torch.tensor([state["routed_tokens"] for state in states if state["routed_tokens"]])
         if routed.any():
             loads = expert_load(routed.sum(0))
             sums_by_rank.append({f"experts/{name}": [float(load), 1] for name, load in loads.items()})

@@ -31,6 +31,7 @@ from lit_rlhf._patches.lightning import (
     undo_patches,
 )
 from lit_rlhf.callbacks.step_guard import StepGuard
+from lit_rlhf.checkpoints.format import data_part
 from lit_rlhf.core.errors import UsageError, advise_on_memory
 from lit_rlhf.data.steps import stepped_data
 from lit_rlhf.datamodules.examples import ExampleDataModule
@@ -45,6 +46,7 @@ from lit_rlhf.distributed.strategy import (
 )
 from lit_rlhf.experience import Batch
 from lit_rlhf.memory.plan import Plan
+from lit_rlhf.metrics import Meters
 from lit_rlhf.models.layers import held_in_fp32, weights_cast_in_each_pass
 from lit_rlhf.models.packing import WITHOUT_CUDNN
 from lit_rlhf.models.parts import is_recurrent_layer, readers_of_weights
@@ -85,6 +87,7 @@ class Runtime(Callback):
         self._guard = StepGuard()
         self._heap = Heap()
         self._autosave = Autosave()
+        self._round_metrics = RoundMetrics()
         self._host_watch: HostWatch | None = None
         self._wandb_id: str | None = None
         self._batch_started_at = 0.0
@@ -98,6 +101,9 @@ class Runtime(Callback):
         if not self._wandb_id:
             return {}
         return {"id": self._wandb_id}
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._round_metrics.save(trainer, cast(PolicyModule, pl_module), checkpoint)
 
     # Setting up
 
@@ -148,6 +154,7 @@ class Runtime(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
             self._resume.load(trainer, checkpoint)
+            self._round_metrics.load(checkpoint)
             loggers.report_other_wandb_run(self._wandb_id, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -185,10 +192,11 @@ class Runtime(Callback):
         if trainer.strategy.root_device.type == "cpu":
             teardown_stack(trainer).enter_context(held_in_fp32(_weights_to_cast_once(trainer, self._module)))
             teardown_stack(trainer).enter_context(self._heap.keeping_freed_memory())
-        self._module.meters.clear()
+        self._round_metrics.start(trainer, self._module)
         self._train_seconds = 0.0
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._round_metrics.forget_mark()
         _free_gradients(trainer)
         self._heap.around_sampling(self._module.memory_plan)
 
@@ -199,6 +207,7 @@ class Runtime(Callback):
         self._batch_started_at = time.perf_counter()
         self._guard.see_batch(batch)
         if batch_idx % trainer.accumulate_grad_batches == 0:
+            self._round_metrics.mark(trainer, self._module)
             _free_gradients(trainer)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -222,6 +231,8 @@ class Runtime(Callback):
         self._guard.after_batch(trainer, self._module)
         self._train_seconds += time.perf_counter() - self._batch_started_at
         has_stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        if has_stepped:  # `max_steps` may end the run inside a round, and logging empties the meters.
+            self._round_metrics.mark(trainer, self._module)
         ends_epoch = trainer.is_last_batch or trainer.global_step == trainer.max_steps or trainer.should_stop
         if self._module.logs_each_step:
             if has_stepped:
@@ -320,6 +331,56 @@ class Runtime(Callback):
         if self._host_watch:
             self._host_watch.stop(error)
             self._host_watch = None
+
+
+class RoundMetrics:
+    """Saves what a round has tracked up to its last completed optimizer step, and gives it to the resumed round.
+
+    Rewards and the KL are tracked when a round begins, and logged when it ends. A resumed round would lack them.
+    """
+
+    def __init__(self) -> None:
+        self._marked_step: int | None = None
+        self._marked = Meters()
+        self._loaded: list[dict[str, Any]] = []
+
+    def mark(self, trainer: Trainer, module: PolicyModule) -> None:
+        """Copy the meters between two steps. A resume repeats an unfinished step, which must not count twice."""
+        self._marked_step = trainer.global_step
+        self._marked = module.meters[True].copy()
+
+    def forget_mark(self) -> None:
+        self._marked_step = None
+
+    def save(self, trainer: Trainer, module: PolicyModule, checkpoint: dict[str, Any]) -> None:
+        """Put each rank's sums beside the round's experience, if the checkpoint holds one. This is a collective."""
+        data_state = data_part(checkpoint)
+        if not data_state or not data_state.get("experience"):
+            return
+        meters = module.meters[True]
+        if self._marked_step == trainer.global_step:
+            meters = self._marked
+        data_state["metrics"] = module.heartbeat.ranks.gather(meters.state_dict())
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        """Keep a checkpoint's sums until training starts."""
+        data_state = data_part(checkpoint) or {}
+        self._loaded = data_state.get("metrics", [])
+
+    def start(self, trainer: Trainer, module: PolicyModule) -> None:
+        """Empty the meters, and fill in the sums of a round that goes on. Rank 0 takes those of all earlier ranks."""
+        module.meters.clear()
+        self.forget_mark()
+        loaded = self._loaded
+        self._loaded = []
+        if not loaded or not trainer.is_global_zero:
+            return
+        data: Any = trainer.datamodule  # type: ignore[attr-defined]
+        rounds_over, _ = data.position(trainer.global_step)
+        if rounds_over == data.rounds:  # The round is over, because the run now takes fewer steps in each.
+            return
+        for state in loaded:
+            module.meters[True].add(state)
 
 
 class Heap:

@@ -231,7 +231,9 @@ def test_an_error_among_several_ranks_saves_what_the_strategy_allows(base, tmp_p
     assert saved_step(tmp_path) == (2 if ranks == "reward" else 3)
     assert not (tmp_path / "earlier").exists()
     resumed = launch(failing, 2, base, strategy, tmp_path, ckpt_path="last")
-    assert largest_difference(resumed, launch_shared(train, base, strategy)) == 0
+    expected = launch_shared(train, base, strategy)
+    assert largest_difference(resumed, expected) == 0
+    assert resumed["metrics"][-1]["reward/mean"] == pytest.approx(expected["metrics"][-1]["reward/mean"])
 
 
 @pytest.mark.slow

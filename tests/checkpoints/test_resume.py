@@ -3,6 +3,7 @@
 import logging
 import shutil
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -223,3 +224,35 @@ class TestRefusals:
 
     def test_another_algorithm(self, base, path):
         self.refused(base, path, "another model, algorithm", algorithm="grpo", module={})
+
+
+class FailsInsideStep(L.Callback):
+    """Fails in the second batch of an optimizer step, when the first one's metrics have been tracked."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_before_backward(self, trainer, module, loss):
+        if trainer.global_step == self.step and trainer.fit_loop.epoch_loop.batch_idx % 2:
+            raise KeyError("inside a step")
+
+
+def last_round_metrics(run):
+    return {name: value for name, value in run["metrics"][-1].items() if not name.startswith(("time/", "speed/"))}
+
+
+@pytest.mark.parametrize("name", ["step-8", "inside-8", "step-9", "inside-10"])
+def test_a_resumed_round_logs_what_the_unbroken_one_does(base, unbroken, name):
+    folder, expected = unbroken
+    resumed = train(base, ckpt_path=folder / f"{name}.ckpt", **settings(base, max_epochs=3))
+    assert last_round_metrics(resumed) == pytest.approx(last_round_metrics(expected))
+
+
+def test_a_round_keeps_its_metrics_through_max_steps_and_an_error(base, tmp_path):
+    options = {"data": DATA, "default_root_dir": tmp_path, "enable_checkpointing": True, "ckpt_path": "last"}
+    train(base, max_steps=1, **options)
+    with pytest.raises(KeyError, match="inside a step"):
+        train(base, max_epochs=1, callbacks=[FailsInsideStep(2)], **options)
+    resumed = train(base, max_epochs=1, **options)
+    expected = train(base, max_epochs=1, data=DATA)
+    assert last_round_metrics(resumed) == pytest.approx(last_round_metrics(expected))
