@@ -1,5 +1,6 @@
 """Decides which rank saves after an error. The others may have the same error, or may be waiting in a collective."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,8 @@ from lit_rlhf.distributed.ranks import Ranks
 SECONDS_TO_MEET = 10.0
 _SECONDS_TO_SAVE = 3600.0
 _SECONDS_BETWEEN_CHECKS = 0.05
+_SECONDS_BETWEEN_REPORTS = 1.0
+_SECONDS_OF_SILENCE = 60.0  # A rank that saves alone counts as lost after this long without a report.
 
 
 class Role(Enum):
@@ -40,17 +43,49 @@ def after_failure(ranks: Ranks, name: str, state: object) -> Iterator[Role]:
         role = _agree_on_role(store, ranks, repr((state, collectives_begun())))
         if role is Role.WAIT:
             with postponing_exit():
-                _wait_for(store, ["saved"], _SECONDS_TO_SAVE)
+                _wait_for_the_save(store)
     if role is not Role.ALONE:
         yield role
         return
+    with postponing_exit(), _reporting_the_save(store):
+        yield role
+
+
+@contextmanager
+def _reporting_the_save(store: dist.Store | None) -> Iterator[None]:
+    """Tell the ranks that wait that this one is alive, for as long as the block lasts, and then that it has ended."""
+    if store is None:
+        yield
+        return
+    has_ended = threading.Event()
+
+    def report() -> None:
+        with suppress(RuntimeError):
+            while not has_ended.wait(_SECONDS_BETWEEN_REPORTS):
+                store.add("reports", 1)
+
+    threading.Thread(target=report, name="lit_rlhf save reports", daemon=True).start()
     try:
-        with postponing_exit():
-            yield role
+        yield
     finally:
-        if store is not None:
-            with suppress(RuntimeError):
-                store.set("saved", "")
+        has_ended.set()
+        with suppress(RuntimeError):
+            store.set("saved", "")
+
+
+def _wait_for_the_save(store: dist.Store) -> None:
+    """Wait until the rank that saves alone has finished, or has fallen silent, as when its launcher kills it."""
+    reports = store.add("reports", 0)
+    reported_at = time.monotonic()
+    deadline = reported_at + _SECONDS_TO_SAVE
+    while not _wait_for(store, ["saved"], _SECONDS_BETWEEN_REPORTS):
+        now = time.monotonic()
+        latest_reports = store.add("reports", 0)
+        if latest_reports != reports:
+            reports = latest_reports
+            reported_at = now
+        if now > deadline or now - reported_at > _SECONDS_OF_SILENCE:
+            return
 
 
 def _agree_on_role(store: dist.Store, ranks: Ranks, state: str) -> Role:

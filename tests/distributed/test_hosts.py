@@ -56,6 +56,29 @@ def test_every_rank_names_the_one_that_was_killed_and_a_save_is_finished_first(t
         assert f"Rank 2 on {socket.gethostname()} has failed or was killed" in (tmp_path / f"log-{rank}").read_text()
 
 
+def lose_the_rank_that_saves():
+    ranks = world()
+    failure.SECONDS_TO_MEET = 0
+    failure._SECONDS_OF_SILENCE = 2 * SECONDS_TO_STOP
+    failure._SECONDS_BETWEEN_REPORTS = 0.05
+    if ranks.rank == 1:
+        with after_failure(ranks, "test", "saves"):
+            ranks.gather("saving")
+            time.sleep(4 * SECONDS_TO_STOP)
+            os.kill(os.getpid(), signal.SIGKILL)
+    ranks.gather("")
+    began = time.monotonic()
+    with after_failure(ranks, "test", "waits") as role:
+        return role, time.monotonic() - began
+
+
+def test_a_rank_waits_for_a_long_save_only_while_the_rank_that_saves_is_alive():
+    (_, (role, seconds)), (_, saver) = Job(lose_the_rank_that_saves, 2).outcomes(30)
+    assert saver == "exit code -9"
+    assert role is Role.WAIT
+    assert seconds > 4 * SECONDS_TO_STOP
+
+
 def leave_in_turn(first):
     ranks = world()
     with patch.object(hosts, "_SECONDS_TO_STOP", 0):
