@@ -62,7 +62,7 @@ def require_shared_folders(trainer: Trainer) -> None:
     if trainer.num_nodes == 1 or not run_folder.saves or GuardedIO.of(trainer).writes_one_file:
         return
     ranks = Ranks.of(trainer)
-    own_probes = [place.folder.resolve() / f".probe-{secrets.token_hex(4)}" for place in run_folder.store.places]
+    own_probes = [folder / f".probe-{secrets.token_hex(4)}" for folder in _checkpoint_folders(trainer)]
     for probe in ranks.gather(own_probes)[0]:
         with ranks.sharing_errors(), storage.writing(probe.parent):
             if trainer.is_global_zero:
@@ -75,8 +75,22 @@ def require_shared_folders(trainer: Trainer) -> None:
             require(
                 has_seen,
                 f"Rank {rank} does not see the files that rank 0 writes in {probe.parent}. DeepSpeed and FSDP2 save a "
-                "shard from every rank, so set `default_root_dir`, and any `dirpath`, to a disk that all nodes share.",
+                "shard from every rank, so set `default_root_dir`, and any `dirpath`, to a disk that all nodes share "
+                "and have mounted at the same path.",
             )
+
+
+def _checkpoint_folders(trainer: Trainer) -> list[Path]:
+    """Return each folder by its real path, which a resume sends to all ranks, and as it was named, which a save sends.
+
+    A relative path or a link may lead to another place on each host.
+    """
+    named = [place.folder for place in RunFolder.of(trainer).store.places]
+    real = [folder.resolve() for folder in named]
+    default = storage.as_path(trainer.default_root_dir) / "checkpoints"  # The store knows only its real path.
+    if default.resolve() in real:
+        named.append(default)
+    return list(dict.fromkeys(real + named))
 
 
 def _is_on_this_disk(probe: Path) -> bool:
