@@ -1,9 +1,10 @@
 """Serves prompts from users' own data, in an order that a seed and a cursor fix."""
 
 import json
+import re
 import statistics
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -370,7 +371,7 @@ class PromptDataModule(SourceDataModule):
     def _fingerprint(self, chat: bool | None) -> str:
         """Return the fingerprint that the prompts would have with this value of `chat`."""
         wording = [self.system_prompt, self.prefill, chat, self.chat_template, self.chat_template_kwargs or {}]
-        texts = [json.dumps(wording, sort_keys=True, default=str)]
+        texts = [json.dumps(wording, sort_keys=True, default=_variable_text)]
         for pool, indices in self._opened.train:
             texts.append(f"{len(indices)} of {pool.digest}, weight {float(pool.source.weight or 0)}")
         return digest_of(texts)
@@ -490,6 +491,13 @@ def was_raw_format(data: object, settings: Mapping[str, Any]) -> bool:
 
 def _round_half_up(value: Fraction) -> int:
     return int(value + Fraction(1, 2))
+
+
+def _variable_text(value: object) -> str:
+    """Return the text of a template's variable that JSON cannot hold, in a form that is the same in every process."""
+    if isinstance(value, Set):
+        return str(sorted(map(str, value)))
+    return re.sub(" at 0x[0-9a-fA-F]+", "", str(value))  # A function, such as a tool, prints its address.
 
 
 def _kept_prompts(pools: list[PromptPool]) -> list[_Subset]:

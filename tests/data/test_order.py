@@ -97,6 +97,20 @@ def test_the_fingerprint_follows_the_prompts_and_not_their_place(tmp_path):
     assert len({fingerprint, *(data.fingerprint() for data in others)}) == 6
 
 
+def test_the_fingerprint_leaves_out_a_tools_address_and_the_order_of_a_set():
+    def new_tool():
+        def search(): ...
+
+        return search
+
+    def fingerprint(variable):
+        return opened(["a"], chat_template_kwargs={"variable": variable}).fingerprint()
+
+    first_tool = new_tool()
+    assert fingerprint([first_tool]) == fingerprint([new_tool()]) != fingerprint([new_tool])
+    assert fingerprint({0, 8}) == fingerprint({8, 0}) != fingerprint({0})  # These two collide in a set's table.
+
+
 def test_opening_again_reads_nothing_unless_the_prompts_were_replaced(tmp_path, logged):
     data = ExperienceDataModule()
     data.prompts = write(tmp_path / "a.txt", "a")  # as a subclass does in `setup`
