@@ -7,7 +7,7 @@ what is needed in a `TrainedPolicy`, which `write_model` then writes one weight 
 import copy
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -163,7 +163,16 @@ def _metadata_with_sources(checkpoint: Mapping[str, Any], given: Sequence[str | 
     recipe = lit_rlhf_part(checkpoint)["state"]["policy"]
     settings = checkpoint.get("hyper_parameters", {})
     names = [*local_models(settings), recipe["source"], recipe["tokenizer"], *given]
-    return replace(metadata, sources=[*metadata.sources, *(str(name) for name in names if name)])
+    return replace(metadata, sources=[*metadata.sources, *with_subfolders(names, recipe["model_kwargs"])])
+
+
+def with_subfolders(names: Iterable[object], model_kwargs: Mapping[str, Any]) -> list[str]:
+    """Return the names of these models and, if `model_kwargs` has a `subfolder`, the path of that folder in each."""
+    folders = [str(name) for name in names if name and isinstance(name, str | os.PathLike)]
+    subfolder = model_kwargs.get("subfolder")
+    if subfolder:
+        folders += [os.path.join(folder, subfolder) for folder in folders]
+    return folders
 
 
 def local_models(settings: object) -> Iterator[str]:

@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from lit_rlhf._patches.lightning import incoming_checkpoint, logged_metrics, trainer_of
 from lit_rlhf.chat.template import fix_date
 from lit_rlhf.checkpoints import files, weights
-from lit_rlhf.checkpoints.export import DType, local_models
+from lit_rlhf.checkpoints.export import DType, local_models, with_subfolders
 from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, lit_rlhf_part, migrate, saved_defaults
 from lit_rlhf.checkpoints.rebuilding import describe_policy, loads_as_causal_lm, pack_tokenizer
 from lit_rlhf.checkpoints.run_metadata import RunMetadata, new_id
@@ -534,7 +534,7 @@ class PolicyModule(LightningModule):
         """Return settings and names that include the folder of every model that the run loads."""
         models = [network.model for network in self.networks.by_name().values()]
         names = [getattr(loaded, "name_or_path", None) for loaded in (*models, self.tokenizer)]
-        return [plain(self.hparams), *names]
+        return [plain(self.hparams), *with_subfolders([self.networks.source, *names], self.networks.model_kwargs)]
 
     @property
     def tool_schemas(self) -> list[dict]:

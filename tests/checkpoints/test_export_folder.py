@@ -53,6 +53,19 @@ def test_a_model_that_the_run_loads_is_never_replaced(base, tmp_path, source):
     assert not list((tmp_path / "other").rglob("*.ckpt"))
 
 
+def test_the_subfolder_that_a_run_loads_is_refused_too(base, tmp_path):
+    source = shutil.copytree(base, tmp_path / "models/first")
+    moved = shutil.copytree(base, tmp_path / "moved/first")
+    model = run(str(source.parent), tmp_path / "run", 1, module={"model_kwargs": {"subfolder": "first"}})
+    for export in (
+        lambda: model.export(source),
+        lambda: export_checkpoint(tmp_path / "run", source),
+        lambda: export_checkpoint(tmp_path / "run", moved, policy=str(moved.parent)),
+    ):
+        with pytest.raises(UsageError, match="the run loads that folder"):
+            export()
+
+
 def test_another_model_is_backed_up_and_other_files_stay(tmp_path):
     plain = save_model(tmp_path / "plain", tokenizer=make_tokenizer(LETTERS, chat=False), num_hidden_layers=1)
     out = tmp_path / "out"
