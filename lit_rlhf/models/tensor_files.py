@@ -57,10 +57,16 @@ def _write_shards(
                 raise RuntimeError(f"The file has no place for {name}, a {tensor.dtype} of shape {list(tensor.shape)}.")
             opened, offset = places.pop(name)
             opened.seek(offset)
-            opened.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            opened.write(_bytes_of(tensor))
             del tensor
         if places:
             raise RuntimeError(f"Some tensors were never written, such as {next(iter(places))}.")
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    # A tensor with fewer than two elements is contiguous at any stride, but only a stride of 1 can be viewed as bytes.
+    flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data
 
 
 def _write_header(file: IO[bytes], layout: Mapping[str, Tensor]) -> dict[str, int]:

@@ -138,6 +138,7 @@ def test_a_file_has_the_bytes_that_safetensors_writes_whatever_the_order_of_the_
         "empty": torch.zeros(0, 2),
         "flag": torch.tensor([True]),
         "scalar": torch.tensor(7),
+        "strided": torch.arange(2, dtype=torch.int16)[::2],  # With one element, it counts as contiguous.
     }
     write_tensors(reversed(tensors.items()), tensors, tmp_path / "ours")
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, tmp_path / "theirs", {"format": "pt"})
