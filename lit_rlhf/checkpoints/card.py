@@ -32,12 +32,14 @@ def model_card(
     adapter: bool,
     revision: str | None = None,
     prompting: Mapping[str, Any] | None = None,
+    base_options: Mapping[str, Any] | None = None,
 ) -> str:
     """Return the card as Markdown. The user's text appears only in YAML blocks, where it cannot become markup."""
     settings = without_secrets(_without_foreign_arguments(settings))
     base = without_secrets(base)
     sections: dict[str, Mapping[str, Any]] = {
         _PROMPTING_HEADING: prompting or {},
+        "Load the base model with these options": base_options or {},
         "Training": _describe_training(metadata, base, revision),
         "Final metrics": _final_metrics(metadata),
         "Settings": {name: value for name, value in settings.items() if not name.startswith("_")},

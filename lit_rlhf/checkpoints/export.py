@@ -31,7 +31,7 @@ from lit_rlhf.checkpoints.store import locate, read_checkpoint
 from lit_rlhf.core.errors import memory_advice, require, require_choice
 from lit_rlhf.data.prompts import formatter_of
 from lit_rlhf.models import lora, nf4
-from lit_rlhf.models.loading import find_file
+from lit_rlhf.models.loading import config_overrides, find_file
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.writing import Revision, StoredTensors, stored_tensors, write_folder
 from lit_rlhf.reading.formatting import Formatter
@@ -168,7 +168,7 @@ def _metadata_with_sources(checkpoint: Mapping[str, Any], given: Sequence[str | 
 
 def with_subfolders(names: Iterable[object], model_kwargs: Mapping[str, Any]) -> list[str]:
     """Return the names of these models and, if `model_kwargs` has a `subfolder`, the path of that folder in each."""
-    folders = [str(name) for name in names if name and isinstance(name, str | os.PathLike)]
+    folders = [str(name) for name in names if isinstance(name, str | os.PathLike) and name]
     subfolder = model_kwargs.get("subfolder")
     if subfolder:
         folders += [os.path.join(folder, subfolder) for folder in folders]
@@ -367,12 +367,16 @@ def _tokenizer_as_used(trained: TrainedPolicy, formatter: Formatter) -> Any:
 
 def _write_card(trained: TrainedPolicy, folder: Path, options: ExportOptions, formatter: Formatter) -> None:
     revision = None
+    base_options = None
     if trained.base:
         revision = trained.base.model_kwargs.get("revision")
+    if trained.base and options.adapter:  # An adapter has no config of its own to hold these.
+        base_options = config_overrides(trained.base.model_kwargs, trained.model.config)
     card = model_card(
         trained.run_metadata,
         base=trained.source,
         revision=revision,
+        base_options=base_options,
         prompting=describe_prompting(trained.prompt_format, trained.tools, formatter),
         settings=trained.settings,
         adapter=options.adapter,

@@ -29,7 +29,7 @@ from lit_rlhf.checkpoints.settings import plain, storable
 from lit_rlhf.checkpoints.weights import unknown_names
 from lit_rlhf.core.errors import require
 from lit_rlhf.models import lora, nf4
-from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, load_tokenizer, quantized_like
+from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, config_overrides, load_tokenizer, quantized_like
 from lit_rlhf.models.networks import Networks
 from lit_rlhf.models.sources import base_parameters, cast_to_fp32, fingerprint, open_model, vocabulary_size
 from lit_rlhf.models.writing import Revision
@@ -256,7 +256,10 @@ def _load_base(source: str, model_class: Any, recipe: Mapping[str, Any], config:
     options = dict(recipe["model_kwargs"])
     if model_class is not None and not recipe.get("resized"):
         base = lora.base_of(source, options)
-        options["config"] = quantized_like(base.source, model_class.config_class.from_dict(config), base.model_kwargs)
+        run_config = model_class.config_class.from_dict(config)
+        for name in config_overrides(options, run_config):  # Beside a config, transformers gives these to the model.
+            del options[name]
+        options["config"] = quantized_like(base.source, run_config, base.model_kwargs)
     if not recipe.get("quantization"):
         options = {key: value for key, value in options.items() if key not in DTYPE_OPTIONS} | {"dtype": torch.float32}
     elif not options.keys() & DTYPE_OPTIONS:  # Quantizing must start from the very values that the run quantized.

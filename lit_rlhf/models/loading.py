@@ -6,7 +6,7 @@ In these functions, `setting` is the name of the option that gave the source, su
 import copy
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,7 @@ def load_model(
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
     if not (frozen and dtype):
         dtype = torch.float32
-    with loading(setting, source):
+    with loading(setting, source, model_kwargs):
         config = _config_of(source, options)
         dequantizing = {}
         if "quantization_config" not in options:
@@ -106,10 +106,11 @@ def load_outline(
     dtype = model_kwargs.get("dtype") or model_kwargs.get("torch_dtype")
     if not (frozen and dtype):
         dtype = torch.float32
-    with loading(setting, source):
+    with loading(setting, source, model_kwargs):
         config = copy.deepcopy(_config_of(source, model_kwargs))
-        overrides = model_kwargs.keys() - DTYPE_OPTIONS - {"quantization_config"}
-        config.update({key: model_kwargs[key] for key in overrides if hasattr(config, key)})
+        overrides = config_overrides(model_kwargs, config)
+        if overrides:
+            config = type(config).from_dict(config.to_dict(), **overrides)
         if dtype == "auto":
             dtype = config.dtype or torch.float32
         model_class: Any = kind or _declared_class(config)
@@ -145,7 +146,7 @@ def load_tokenizer(source: object, model_kwargs: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def loading(setting: str, source: object) -> Iterator[None]:
+def loading(setting: str, source: object, model_kwargs: Collection[str] = ()) -> Iterator[None]:
     """Silence transformers within the block, and turn a failure to load into a `UsageError` that names the source."""
     try:
         with quietly():
@@ -154,7 +155,16 @@ def loading(setting: str, source: object) -> Iterator[None]:
         raise
     except (OSError, ValueError, TypeError, ImportError) as error:
         cause = " ".join(str(error).split())[:400]
-        raise UsageError(f"`{setting}`: cannot load {str(source)!r} as a local folder or a hub id. {cause}") from error
+        how = "as a local folder or a hub id"
+        if model_kwargs and isinstance(error, TypeError):
+            how = f"with these `model_kwargs`: {', '.join(model_kwargs)}"
+        raise UsageError(f"`{setting}`: cannot load {str(source)!r} {how}. {cause}") from error
+
+
+def config_overrides(model_kwargs: Mapping[str, Any], config: transformers.PreTrainedConfig) -> dict[str, Any]:
+    """Return the options that change the model's config, such as `max_position_embeddings`."""
+    names = model_kwargs.keys() - DTYPE_OPTIONS - {"quantization_config"}
+    return {name: value for name, value in model_kwargs.items() if name in names and hasattr(config, name)}
 
 
 def file_options(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -366,6 +366,8 @@ class Networks:
         )
         if any(network.longrope_limit == context for network in self.by_name().values()):
             message += f" {LONGROPE_LIMIT.format(context)}"
+        else:
+            message += " Lower it, or set `max_position_embeddings` and `rope_parameters` in `model_kwargs`."
         require(new_tokens < context, message)
         return context - new_tokens
 

@@ -1,6 +1,7 @@
 """An export is its base's own files, with what training changed."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from lit_rlhf import LoRA
+from lit_rlhf import LoRA, UsageError
 from lit_rlhf.checkpoints.export import export_checkpoint
 from tests.checkpoints.common import logits
 from tests.environments.call_formats import FORMATS, TOOL, format_of, written
@@ -94,6 +95,27 @@ def test_what_the_run_changed_is_written_in_the_bases_own_terms(old_base, export
     changes = {"chat_template": template, "eos_token": "<unk>"}
     assert read(out / "tokenizer_config.json") == read(old_base / "tokenizer_config.json") | changes
     assert AutoTokenizer.from_pretrained(out).chat_template == template
+
+
+def test_an_adapter_on_a_longer_context_is_exported_with_that_context(old_base, export):
+    longer = {
+        "max_position_embeddings": 999,
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 7},
+    }
+    module = trained(old_base, lora=LoRA(r=2), model_kwargs=longer)
+    out = export(module)
+    assert read(out / "config.json")["max_position_embeddings"] == 999
+    torch.testing.assert_close(logits(out), logits(module.policy.model))
+    assert "## Load the base" not in (out / "README.md").read_text()
+
+    shutil.rmtree(out)
+    card = (export(module, adapter=True) / "README.md").read_text()
+    assert yaml.safe_load(card.split("## Load the base")[1].split("```")[1].removeprefix("yaml")) == longer
+
+
+def test_a_misspelt_option_of_the_model_is_named(old_base):
+    with pytest.raises(UsageError, match="with these `model_kwargs`: max_position_embedings"):
+        trained(old_base, model_kwargs={"max_position_embedings": 999})
 
 
 def test_with_added_tokens_nothing_of_the_old_vocabulary_is_left(old_base, export):
