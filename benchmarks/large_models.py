@@ -97,13 +97,14 @@ SETTINGS = [
     Setting("Qwen3-8B", "all weights", 8, 80, 128_000, "fsdp2", context_parallel_size=4),
     Setting("Qwen3-32B", "QLoRA", 1, 80, 32_000),
     Setting("Qwen3-32B", "LoRA", 4, 80, 32_000, "fsdp2", uses_vllm=True),
+    Setting("Qwen3-32B", "LoRA", 8, 80, 100_000, "fsdp2", uses_vllm=True, context_parallel_size=4),
     Setting("Qwen3-32B", "all weights", 16, 80, 32_000, "fsdp2", uses_vllm=True, context_parallel_size=2),
     Setting("Qwen3-30B-A3B", "QLoRA", 1, 80, 32_000),
     Setting("Qwen3-30B-A3B", "LoRA", 2, 80, 32_000, "fsdp2", uses_vllm=True),
     Setting("Qwen3-30B-A3B", "all weights", 16, 80, 32_000, "fsdp2", uses_vllm=True),
 ]
 HEADER = (
-    "| Model | Trains | Training GPUs | Strategy | Tokens | Sampler | Layer inputs on each host |\n"
+    "| Model | Trains | Training GPUs | Strategy | Tokens | Sampler | Offloaded activations on each host |\n"
     "|---|---|---|---|---|---|---|"
 )
 

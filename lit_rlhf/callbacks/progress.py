@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from lit_rlhf.callbacks.export import ExportCallback
 from lit_rlhf.core.errors import require_number
 from lit_rlhf.data.steps import planned_steps, stepped_data
-from lit_rlhf.distributed.strategy import full_shape
+from lit_rlhf.distributed.strategy import full_shape, shards_weights, zero_stage
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.memory.advice import gigabytes
 from lit_rlhf.models.lora import has_adapter
@@ -239,6 +239,12 @@ def _describe_model(trainer: Trainer, module: Any) -> str:
     if source:
         name = f"{source}, {name}"
     devices = f"{trainer.world_size} x {trainer.strategy.root_device.type}"
+    if zero_stage(trainer):
+        devices += f" with ZeRO-{zero_stage(trainer)}"
+    elif shards_weights(trainer):
+        devices += " with FSDP2"
+    if module.context_parallel_size > 1:
+        devices += f", context parallelism over {module.context_parallel_size}"
     return (
         f"Model: {name}; {_describe_parameters(model)}; precision {trainer.precision} on {devices}; "
         f"verified: {_describe_paths(module)}."

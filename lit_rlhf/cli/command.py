@@ -12,6 +12,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import FSDPStrategy
 
 import lit_rlhf
 from lit_rlhf._patches.cli import ExtensibleCLI, replace_deepspeed, spawns_processes
@@ -154,6 +155,7 @@ class CLI(ExtensibleCLI):
 
     def _make_trainer(self, config: dict[str, Any]) -> Trainer:
         """Return the Trainer for this subcommand. Those of `compare`, `plan` and `preview` train and save nothing."""
+        _require_usable_strategy(config["strategy"])
         config["strategy"] = replace_deepspeed(config["strategy"], DeepSpeedStrategy)  # Ours also runs on a CPU.
         if self.subcommand == "plan":
             self._hardware = planned_hardware(config, self.config["plan.gpu_memory"])
@@ -228,6 +230,18 @@ class CLI(ExtensibleCLI):
 
     def preview(self) -> None:
         preview(self.model, self.datamodule, self.config["preview.rows"])
+
+
+def _require_usable_strategy(strategy: object) -> None:
+    """Refuse the older FSDP, and the name of one of our overlays, which the Trainer does not know."""
+    require(
+        not (isinstance(strategy, FSDPStrategy) or str(strategy).startswith("fsdp")),
+        "For FSDP, use `ModelParallelStrategy`, which is FSDP2: add `--config strategies/fsdp2`.",
+    )
+    require(
+        not str(strategy).startswith("zero"),
+        f"`trainer.strategy` takes names such as deepspeed_stage_2. Use one, or add `--config strategies/{strategy}`.",
+    )
 
 
 def _idle_trainer(accelerator: Any, precision: Any) -> Trainer:

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import FSDPStrategy
 
 from lit_rlhf._patches.console import without_trainer_messages
 from lit_rlhf.cli.preview import open_prompts, require_matching_data
 from lit_rlhf.core.errors import require, require_number
 from lit_rlhf.distributed.hardware import Hardware, total_bytes, total_host_bytes
 from lit_rlhf.distributed.strategy import require_fp32_weights
-from lit_rlhf.memory.advice import explain_misfit, gigabytes
+from lit_rlhf.memory.advice import explain_misfit, gigabytes, split_that_avoids_offload
 from lit_rlhf.memory.plan import Plan, make_plan
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.sampling import SamplingModule
@@ -84,16 +83,11 @@ def planning_trainer(trainer_config: dict[str, Any], hardware: Hardware) -> Trai
         precision = "bf16-mixed"
     if str(precision) in ("16", "16-mixed"):  # A CPU does not offer fp16, and bf16 takes the same memory.
         precision = "bf16-mixed"
-    strategy = trainer_config["strategy"]
-    require(
-        not (isinstance(strategy, FSDPStrategy) or strategy in ("fsdp", "fsdp_cpu_offload")),
-        "For FSDP, use `ModelParallelStrategy`, which is FSDP2: add `--config strategies/fsdp2`.",
-    )
     with without_trainer_messages():
         return Trainer(
             accelerator="cpu",
             devices=hardware.devices,
-            strategy=strategy,
+            strategy=trainer_config["strategy"],
             precision=precision,
             logger=False,
             enable_checkpointing=False,
@@ -188,11 +182,14 @@ def _describe_savings(plan: Plan) -> list[str]:
         above = f"{budget.checkpointing_above:,}"
         lines.append(f"Above {above} tokens, the MLPs work in tiles of {budget.tile_tokens:,} tokens.")
     if budget.checkpointed_tokens > budget.tokens and plan.has_long_steps:
-        lines.append(f"In such a step, a micro-batch holds up to {budget.checkpointed_tokens:,} tokens.")
+        lines.append(f"With checkpointing, the budget rises to {budget.checkpointed_tokens:,} tokens.")
     if plan.expects_offload:
         length = round(budget.offloading_above * plan.job.context_parallel_size)
         size = gigabytes(plan.offloaded_bytes)
-        lines.append(f"Above {length:,} tokens, the layers' inputs move to the host, where they take up to {size}.")
+        lines.append(f"Above {length:,} tokens, activations are offloaded to the host's RAM, and take up to {size}.")
+        split = split_that_avoids_offload(plan.job)
+        if split:
+            lines.append(f"With `context_parallel_size: {split}`, none would be offloaded.")
     return lines
 
 
@@ -217,7 +214,7 @@ def _describe_fit(plan: Plan) -> str:
         used = plan.peak.device / hardware.gpu_bytes
     verdict = "The run fits."
     if used > _TIGHT_SHARE:
-        verdict = f"The run only just fits, in {used:.0%} of the memory. The estimate may be off by more than the rest."
+        verdict = f"The run only just fits, in {used:.0%} of the memory. The estimate's error may exceed what is left."
     if hardware.host_bytes == math.inf:
         verdict += f" Check that each host has {gigabytes(plan.peak.host)} of memory: this plan does not know the host."
     return verdict

@@ -40,7 +40,7 @@ def explain_misfit(plan: Plan) -> str:
         least = gigabytes(footprint.least_to_sample(plan.job))
         lines.append(
             f"To sample, each GPU needs {least} for a whole copy of the policy and the KV cache of the longest "
-            f"sequence, however many there are. To keep this policy and this length, {_VLLM}."
+            f"sequence. More GPUs do not reduce that. To keep this policy and this length, {_VLLM}."
         )
     changes = fitting_changes(plan.job)
     if not changes:
@@ -75,10 +75,27 @@ def fitting_changes(job: Job) -> list[str]:
     descriptions = []
     for changes_of_one_kind in kinds:
         for description, changed_job in changes_of_one_kind(job):
-            if make_plan(changed_job).fits:
-                descriptions.append(description)
-                break
+            plan = make_plan(changed_job)
+            if not plan.fits:
+                continue
+            if plan.expects_offload or (changed_job.offloads_optimizer and not job.offloads_optimizer):
+                description += f", if the host has {gigabytes(plan.peak.host)}"
+            descriptions.append(description)
+            break
     return descriptions
+
+
+def split_that_avoids_offload(job: Job) -> int | None:
+    """Return the smallest `context_parallel_size` with which the job fits and offloads no activations, if any does."""
+    if job.layout != "shared":
+        return None
+    size = 2 * job.context_parallel_size
+    while job.hardware.devices_per_host % size == 0:
+        plan = make_plan(replace(job, context_parallel_size=size))
+        if plan.fits and not plan.expects_offload:
+            return size
+        size *= 2
+    return None
 
 
 def _sizes(job: Job) -> Iterator[Change]:
@@ -160,8 +177,7 @@ def _adapters(job: Job) -> Iterator[Change]:
 def _offload(job: Job) -> Iterator[Change]:
     if job.on_gpu and not job.offloads_optimizer:
         offloaded = replace(job, sharding="zero2", offloads_optimizer=True)
-        host = gigabytes(make_plan(offloaded).peak.host)
-        yield f"offload the optimizer (`strategy: deepspeed_stage_2_offload`), if the host has {host}", offloaded
+        yield "offload the optimizer (`strategy: deepspeed_stage_2_offload`)", offloaded
 
 
 def _more_devices(job: Job) -> Iterator[Change]:

@@ -181,7 +181,8 @@ def _split_statistics(
         other = other._replace(inputs=own_part(other.inputs, ranks))
     distribution = distribution._replace(inputs=own_part(distribution.inputs, ranks))
     parts = chunked_statistics(distribution, own_part(targets, ranks), Target(other, beta), budget)
-    logprobs, entropy, kl = (join_parts(part, len(targets), ranks) for part in parts)
+    # FSDP2 hooks on to what the policy returns, and loses the hook of a view that is changed in place.
+    logprobs, entropy, kl = (join_parts(part, len(targets), ranks).clone() for part in parts)
     return logprobs, entropy, kl
 
 

@@ -208,6 +208,8 @@ def test_fit_makes_the_same_plan(kind, monkeypatch):
         (["--gpu-memory=80", "--trainer.devices=many"], "counts no devices"),
         (["--gpu-memory=80", "--trainer.precision=bf16-true"], "most weights would never move"),
         (["--gpu_memory=80", "--trainer.strategy=fsdp"], "strategies/fsdp2"),
+        (["--trainer.strategy=fsdp2"], "--config strategies/fsdp2"),
+        (["--trainer.strategy=zero2"], "--config strategies/zero2"),
         (["--trainer.strategy=deepspeed_stage3"], "invalid strategy name"),
         (["--config=strategies/fsdp2", "--model.optimizer=bitsandbytes.optim.AdamW8bit"], "cannot step FSDP2's"),
         (["--model.quantization=nf4"], "`quantization` needs `lora`"),

@@ -69,6 +69,7 @@ def split_passes():
             batch = BATCHES[kind]()
             batch.context_parallel_size = size
             output = policy(batch)
+            assert all(tensor._base is None for tensor in output[:4])  # FSDP2 warns of views.
             found = gradients(loss_of(output.logprobs, output.entropy), policy.model)
             joined = torch.cat([gradient.flatten() for gradient in found.values()])
             dist.all_reduce(joined)

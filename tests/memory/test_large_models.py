@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.large_models import HEADER, SETTINGS, Setting, row_of
 from lit_rlhf.memory import footprint
-from lit_rlhf.memory.advice import explain_misfit, fitting_changes
+from lit_rlhf.memory.advice import explain_misfit, fitting_changes, split_that_avoids_offload
 from lit_rlhf.memory.plan import make_plan
 
 pytestmark = pytest.mark.lengthy
@@ -77,6 +77,8 @@ def test_context_parallelism_divides_a_ranks_activations_and_leaves_the_sampling
     assert split.job.context_parallel_size == 4
     assert 3.5 < split.budget.tokens / whole.budget.tokens < 4.5
     assert whole.expects_offload and not split.expects_offload
+    assert split_that_avoids_offload(whole.job) == 2
+    assert not make_plan(replace(split.job, context_parallel_size=2)).expects_offload
     assert split.phases["sampling"].device == whole.phases["sampling"].device
     assert footprint.resident(split.job) == footprint.resident(whole.job)
     assert footprint.head(split.job, 400) == footprint.head(whole.job, 100)
@@ -94,7 +96,8 @@ def test_the_advice_offers_context_parallelism_before_shorter_sequences():
     job = replace(with_length(plan_of(SPLIT_8B).job, 400_000), context_parallel_size=1, samples_locally=False)
     assert not make_plan(job).fits
     *_, split, shorter = fitting_changes(job)
-    assert split == "split each micro-batch over 4 devices (`context_parallel_size: 4`)"
+    host = make_plan(replace(job, context_parallel_size=4)).peak.host / 1e9
+    assert split.endswith(f"over 4 devices (`context_parallel_size: 4`), if the host has {host:,.1f} GB")
     assert shorter.startswith("lower the sum of")
     assert [make_plan(replace(job, context_parallel_size=size)).fits for size in (2, 4)] == [False, True]
 
