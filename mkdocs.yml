@@ -33,6 +33,7 @@ nav:
       - tutorials/many-gpus.md
   - Training:
       - rounds.md
+      - selection.md
       - defaults.md
       - algorithms.md
       - pipeline.md

@@ -8,17 +8,21 @@ import csv
 import json
 import multiprocessing
 import resource
+import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import torch
 from transformers import AutoTokenizer
 
 from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.data.selection import PromptHistory, PromptSelector
 from lit_rlhf.formats.sources import Source
 from lit_rlhf.reading.columns import Columns
 from lit_rlhf.reading.records import Records
+from lit_rlhf.types import Episode, Sample, Score
 
 
 def write_prompts(path: Path, data: str, count: int) -> None:
@@ -44,6 +48,31 @@ def write_prompts(path: Path, data: str, count: int) -> None:
 
 def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def time_selection(data: PromptDataModule) -> None:
+    """Time adaptive selection at its slowest: every prompt has a history, and fifteen in sixteen are skipped."""
+    selector = PromptSelector(["reward"])
+    history = selector.history.state_dict()
+    history["tasks"] = [""]
+    history["keys"] = torch.arange(data.num_prompts, dtype=torch.int32).view(torch.uint8)
+    history["rows"] = torch.zeros(11 * data.num_prompts, dtype=torch.uint8)
+    selector.history = PromptHistory.from_state_dict(history)
+    for count in (16, 256):
+        seconds = []
+        for _ in range(9):
+            started = time.perf_counter()
+            prompts = selector.take(data, selector.cursor, count, seed=0, adaptive=True)
+            drawn = time.perf_counter()
+            groups = [
+                [Sample(prompt=prompt, episode=Episode(ids=[0]), text="", score=Score(total=0.0))] * 8
+                for prompt in prompts
+            ]
+            selector.estimate_uniform_rewards(groups)
+            selector.record(groups, None, lambda score: False)
+            seconds.append((drawn - started, time.perf_counter() - drawn))
+        drawing, recording = (1000 * statistics.median(each) for each in zip(*seconds, strict=True))
+        print(f"A round of {count}: {drawing:.1f} ms to draw and tokenise, {recording:.1f} ms to record")
 
 
 def main() -> None:
@@ -74,6 +103,7 @@ def main() -> None:
             f"{args.format}, {path.stat().st_size / 1e6:.0f} MB: {data.num_prompts:,} prompts and "
             f"{args.count - data.num_prompts:,} dropped in {seconds:.1f} s, with {extra:.0f} MB of extra peak memory"
         )
+        time_selection(data)
 
 
 if __name__ == "__main__":

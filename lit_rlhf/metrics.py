@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, get_args
 
@@ -14,7 +14,7 @@ from lit_rlhf.distributed.ranks import Ranks
 from lit_rlhf.experience import with_nan_for_none
 from lit_rlhf.functional import pass_at_k, tied
 from lit_rlhf.functional.statistics import expert_load
-from lit_rlhf.types import Ending, Sample, Score
+from lit_rlhf.types import Ending, PassTest, Sample
 
 Values = Tensor | float | Sequence[float]
 Groups = Sequence[Sequence[Sample]]
@@ -153,9 +153,15 @@ def by_source(groups: Groups) -> dict[str, list[list[Sample]]]:
 
 
 def zero_variance_groups(groups: Groups, reward: str | None = None) -> Tensor:
-    """Return for each group whether one reward's scores, or else the totals of each role, are all equal."""
+    """Return for each group whether one reward's scores, or else the totals of each role, are all equal.
+
+    If that reward has scored none of a group, as when it is meant for other rows, the totals decide.
+    """
     samples = list(chain.from_iterable(groups))
-    columns = [[sample.score.of(reward) for sample in samples]]
+    columns: list[list[float | None]] = [[]]
+    for group in groups:
+        has_scored = any(sample.score.of(reward) is not None for sample in group)
+        columns[0] += [sample.score.of(reward if has_scored else None) for sample in group]
     if reward is None and _roles_of(samples):
         roles = {*_roles_of(samples), *chain.from_iterable(map(_played_roles, samples))}
         columns = []
@@ -183,13 +189,13 @@ def _total_of(sample: Sample, role: str) -> float | None:
     return sample.score.by_role.get(role)
 
 
-def pass_metrics(groups: Groups, tests: Mapping[str, Callable[[Score], bool]]) -> dict[str, Values]:
+def pass_metrics(groups: Groups, tests: Mapping[str, PassTest]) -> dict[str, Values]:
     """Return pass@k for the group size and each power of 2 up to it. A test's key ends the metric's name."""
     size = len(groups[0])
     ks = sorted({size, *(2**power for power in range(size.bit_length()))})
     metrics: dict[str, Values] = {}
     for ending, passes in tests.items():
-        counts = [sum(passes(sample.score) for sample in group) for group in groups]
+        counts = [sum(bool(passes(sample.score)) for sample in group) for group in groups]
         for k in ks:
             metrics[f"pass@{k}{ending}"] = [pass_at_k(size, count, k) for count in counts]
     return metrics

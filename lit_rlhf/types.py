@@ -1,7 +1,7 @@
 """The values that pass between the data, the sampler, the rewards and the learner."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypedDict
 
@@ -187,6 +187,13 @@ class Score:
             return self.total
         return self.terms[reward]
 
+    def reaches(self, reward: str | None, pass_score: float) -> bool | None:
+        """Return whether one reward's own score, or for None the total, reaches `pass_score`. None means no score."""
+        value = self.of(reward)
+        if value is None:
+            return None
+        return bool(value >= pass_score)
+
     def of_role(self, role: str) -> "Score":
         """Return the score of one role of the episode."""
         if self.total is None:
@@ -195,6 +202,7 @@ class Score:
         return replace(self, total=self.by_role.get(role, self.total), terms=terms)
 
 
+PassTest = Callable[[Score], bool | None]  # It says whether a completion passes, or None if nothing has judged it.
 Ending = Literal["answer", "done", "max_turns", "max_tokens", "fault"]  # A "fault" is an environment error.
 
 

@@ -59,8 +59,8 @@ class RolloutCallback(Callback):
             module.collector.roll_back()
             module.load_run_state(state_before)
             raise
-        module.collector.advance()
-        data.fill(experience)
+        sampled = module.collector.advance()
+        data.fill(experience, sampled)
 
     def collect(self, trainer: Trainer, module: SamplingModule, data: ExperienceDataModule) -> Round:
         """Return the round that is due, after logging it.
@@ -68,7 +68,7 @@ class RolloutCallback(Callback):
         An override may train on other groups, by returning `dataclasses.replace(round, groups=...)`.
         """
         collected = module.collector.next_round(_request(trainer, module, data))
-        metrics = _metrics_of(collected, module)
+        metrics = _metrics_of(collected, module) | data.selection_metrics(collected.sampled)
         if data.rounds_ahead or collected.version != trainer.global_step:
             metrics["policy/lag"] = trainer.global_step - collected.version
         for tracked in (collected.reward_metrics, metrics, module.collector.take_metrics()):
@@ -82,7 +82,7 @@ def _request(trainer: Trainer, module: SamplingModule, data: ExperienceDataModul
     """Return what the collector must know of the run to begin its next rounds."""
 
     def take_prompts(cursor: int, count: int) -> list[Prompt]:
-        prompts = data.training_prompts(cursor, count, seed=module.seed)
+        prompts = data.take_prompts(cursor, count)
         module.verify_fast_paths()  # They are checked again if a stream has just brought its first image.
         return prompts
 
@@ -126,6 +126,8 @@ def _describe_plan(trainer: Trainer, module: SamplingModule, data: ExperienceDat
         origin = "from the environment"
     elif data.stream:
         origin = "from a stream"
+    if data.prompt_selection == "adaptive":
+        origin += ", with adaptive selection"
     if data.rounds_ahead:
         origin += f", with a lag of {data.rounds_ahead} round(s)"
     completions = math.ceil(data.prompts_per_round * module.group_size / data.updates_per_round)

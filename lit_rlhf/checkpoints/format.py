@@ -131,6 +131,7 @@ def _migrate_data(data: dict[str, Any], step: int, epoch: int) -> None:
         data.setdefault("ahead", [])
         data.setdefault("unscored", [])
         data.setdefault("num_prompts", None)
+        data.setdefault("selection", None)
         if data["experience"]:
             data["experience"].setdefault("policy_version", data["first_step"])
     data.setdefault("stream", None)

@@ -1,8 +1,8 @@
 """The subcommands of `lit-rlhf`: LightningCLI's own with our defaults, and some more.
 
-There are three kinds. `fit`, `validate`, `test` and `predict` call the Trainer's method of that name. `compare`, `plan`
-and `preview` build a config's module and data too, and then call the method of that name on `CLI`. The tools, such as
-`export`, take no config and are plain functions.
+There are three kinds. `fit`, `validate`, `test` and `predict` call the Trainer's method of that name. `compare`,
+`plan`, `preview` and `prompts` build a config's module and data too, and then call the method of that name on `CLI`.
+The tools, such as `export`, take no config and are plain functions.
 """
 
 import sys
@@ -26,10 +26,11 @@ from lit_rlhf.cli.parser import ConfigOption, Parser
 from lit_rlhf.cli.plan import planned_hardware, planning_trainer, show_plan
 from lit_rlhf.cli.plot import plot
 from lit_rlhf.cli.predictions import PredictionWriter
-from lit_rlhf.cli.preview import preview
+from lit_rlhf.cli.preview import preview, show_sampled_prompts
 from lit_rlhf.cli.trainer_defaults import default_precision, ignore_requeue_signal_after_fit, with_default_callbacks
 from lit_rlhf.core.errors import UsageError, require, require_count
 from lit_rlhf.core.redaction import SECRET, settings_with
+from lit_rlhf.data.selection import Solved
 from lit_rlhf.datamodules.experience import ExperienceDataModule
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime.run_folder import RunFolder
@@ -46,6 +47,7 @@ _CONFIG_COMMANDS = {
     "compare": "Compare models on a config's rewards and held-out prompts, with the same random numbers.",
     "plan": "Print the memory that a config needs, and whether it fits. It loads no weights and needs no GPU.",
     "preview": "Print the first rows of the training data as the model will get them. It loads no weights.",
+    "prompts": "Given a run and its --config, print how often each training prompt was solved, as JSON Lines.",
 }
 _TOOLS: dict[str, Any] = {
     "check": check,
@@ -154,7 +156,7 @@ class CLI(ExtensibleCLI):
             raise UsageError(f"`trainer`: {error}") from error
 
     def _make_trainer(self, config: dict[str, Any]) -> Trainer:
-        """Return the Trainer for this subcommand. Those of `compare`, `plan` and `preview` train and save nothing."""
+        """Return the Trainer for this subcommand. Unless it is one of the Trainer's own, that saves nothing."""
         _require_usable_strategy(config["strategy"])
         config["strategy"] = replace_deepspeed(config["strategy"], DeepSpeedStrategy)  # Ours also runs on a CPU.
         if self.subcommand == "plan":
@@ -162,7 +164,7 @@ class CLI(ExtensibleCLI):
             return planning_trainer(config, self._hardware)
         if self.subcommand == "compare":
             return _idle_trainer(config["accelerator"], default_precision(config, None))
-        if self.subcommand == "preview":
+        if self.subcommand in ("preview", "prompts"):
             return _idle_trainer("cpu", None)
         self._fill_in_defaults(config)
         trainer = super().instantiate_trainer(**config)
@@ -231,6 +233,10 @@ class CLI(ExtensibleCLI):
     def preview(self) -> None:
         preview(self.model, self.datamodule, self.config["preview.rows"])
 
+    def prompts(self) -> None:
+        options = self.config["prompts"]
+        show_sampled_prompts(self.model, self.datamodule, options["run"], options["solved"])
+
 
 def _require_usable_strategy(strategy: object) -> None:
     """Refuse the older FSDP, and the name of one of our overlays, which the Trainer does not know."""
@@ -258,6 +264,11 @@ def _add_predict_options(parser: LightningArgumentParser) -> None:
 def _add_config_command_options(subcommand: str, parser: LightningArgumentParser) -> None:
     if subcommand == "preview":
         parser.add_argument("--rows", type=int, default=3, help="How many rows to print.")
+    elif subcommand == "prompts":
+        parser.add_argument("run", help="A checkpoint, or a run's folder for its last checkpoint.")
+        parser.add_argument(
+            "--solved", type=Solved, default="any", help="Print the prompts that were solved this often."
+        )
     elif subcommand == "plan":
         about = "Plan for GPUs with this many gigabytes each, in place of this machine's devices."
         parser.add_argument("--gpu-memory", "--gpu_memory", type=float, metavar="GB", help=about)

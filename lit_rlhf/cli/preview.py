@@ -1,18 +1,28 @@
-"""`lit-rlhf preview` prints a config's training data as the model will get it."""
+"""Prints a config's training data: `preview` as the model will get it, and `prompts` with how often a run solved it."""
 
 import itertools
 import re
 import statistics
+import sys
 from collections.abc import Iterator, Sequence
+
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rlhf._patches.console import info_on_stdout
 from lit_rlhf.algorithms.offline import OfflineModule
 from lit_rlhf.algorithms.reward_modeling import RewardModeling
-from lit_rlhf.core.errors import require, require_count
+from lit_rlhf.callbacks.sample_logger import json_line
+from lit_rlhf.checkpoints import files, storage
+from lit_rlhf.checkpoints.format import data_part
+from lit_rlhf.checkpoints.store import locate
+from lit_rlhf.core.errors import UsageError, require, require_count
 from lit_rlhf.core.text import decode, printable, printable_lines, spelling
 from lit_rlhf.data.base import Example
 from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.data.selection import Solved
+from lit_rlhf.data.steps import OtherData
 from lit_rlhf.datamodules.examples import ExampleDataModule
+from lit_rlhf.datamodules.experience import ExperienceDataModule
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.modules.sampling import SamplingModule
 from lit_rlhf.reading.formatting import TaskPrompt
@@ -30,14 +40,45 @@ def preview(module: object, data: object, rows: int) -> None:
     require_count("rows", rows)
     require_matching_data(module, data)
     assert isinstance(module, PolicyModule)
-    module.networks.without_weights = True  # The readers need only the model's context length and vocabulary.
-    module.networks.load_policy()
-    module.policy = module.networks.policy
+    _load_without_weights(module)
     with info_on_stdout():  # The readers log how many rows they kept, cut and dropped.
         if isinstance(module, SamplingModule) and isinstance(data, PromptDataModule):
             _show_prompts(module, data, rows)
         elif isinstance(module, OfflineModule) and isinstance(data, ExampleDataModule):
             _show_examples(module, data.first_examples(module), rows)
+
+
+def show_sampled_prompts(module: object, data: object, run: str, solved: Solved) -> None:
+    """Print the prompts that a run has sampled up to a checkpoint, as `ExperienceDataModule.sampled_prompts` does."""
+    if not isinstance(module, SamplingModule) or not isinstance(data, ExperienceDataModule):
+        raise UsageError("`prompts` needs the config of a run that samples, such as one of GRPO or PPO.")
+    path = locate(run, best=False)
+    with storage.downloaded(path) as local:
+        state = data_part(files.read(local))
+    if not state or not state.get("selection"):
+        raise UsageError(
+            f"{path} has no record of its prompts. It holds weights alone, or an earlier release saved it."
+        )
+    _load_without_weights(module)
+    open_prompts(module, data)
+    try:
+        data.load_selection(state)
+    except OtherData as error:
+        raise UsageError(
+            f"{path} was made from other prompts than the config's. Give that run's config, and its data as it was."
+        ) from error
+    rows = data.sampled_prompts(solved)
+    sys.stdout.writelines(map(json_line, rows))
+    history = data.selector.history
+    rank_zero_info(f"Listed {len(rows):,} of the {len(history):,} prompts that the run has sampled.")
+    if len(history.counts("never")) == len(history):
+        rank_zero_warn("No completion has reached the run's `pass_score`. With one reward, that is its weighted score.")
+
+
+def _load_without_weights(module: PolicyModule) -> None:
+    module.networks.without_weights = True  # The readers need only the model's context length and vocabulary.
+    module.networks.load_policy()
+    module.policy = module.networks.policy
 
 
 def require_matching_data(module: object, data: object) -> None:

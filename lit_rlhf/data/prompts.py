@@ -3,8 +3,9 @@
 import json
 import re
 import statistics
+import zlib
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -20,7 +21,7 @@ from lit_rlhf.core.seeds import permutation
 from lit_rlhf.data.base import Data, DataOptions, SourceDataModule, digest_of
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.formats.rows import error_at, ignored_names
+from lit_rlhf.formats.rows import error_at, ignored_names, stable
 from lit_rlhf.formats.sources import Source, as_sources, labels_of
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading.code_tasks import CodeTasks
@@ -155,18 +156,50 @@ class PromptDataModule(SourceDataModule):
         self._loaded = _Opened(inputs, room, tokeniser.formatter, order, train, validate, test, stream)
 
     def training_prompts(self, cursor: int, count: int, *, seed: int) -> list[Prompt]:
-        """Return the `count` training prompts from position `cursor` on."""
+        """Return the `count` training prompts from position `cursor` on, in a run that skips none."""
         self.require_prompts()
+        return self.prompts_at([self.lane_of(position) for position in range(cursor, cursor + count)], seed)
+
+    def lane_of(self, position: int) -> tuple[int, int]:
+        """Return the lane that serves a position of the run, and how many positions it has served before."""
+        return self._opened.order.lane_of(position)
+
+    def key_at(self, lane: int, place: int, seed: int) -> int:
+        """Return a number of 32 bits for the prompt at a place in a lane. It is the same in every pass."""
+        stream = self._opened.stream
+        if stream:
+            (prompt,) = stream.take(place, 1, seed)
+            return _key_of_contents(prompt)
+        return self._opened.order.index_at(lane, place, seed)
+
+    def prompts_at(self, places: Iterable[tuple[int, int]], seed: int) -> list[Prompt]:
+        """Return the training prompt for each lane and place."""
         opened = self._opened
-        if opened.stream:
-            prompts = opened.stream.take(cursor, count, seed)
-        else:
-            prompts = []
-            for position in range(cursor, cursor + count):
-                source, index = opened.order.locate(position, seed)
-                pool, indices = opened.train[source]
-                prompts.append(pool.prompt(indices[index]))
+        prompts = []
+        for lane, place in places:
+            if opened.stream:
+                prompts += opened.stream.take(place, 1, seed)
+            else:
+                prompts.append(self._prompt_by_index(opened.order.index_at(lane, place, seed)))
         return _with_columns_of(opened.train, prompts)
+
+    def prompts_by_key(self, keys: Collection[int], stream_position: int) -> Iterator[tuple[int, Prompt]]:
+        """Yield the prompts that have these keys, in the order of the data. A stream is read again to that position."""
+        stream = self._opened.stream
+        if not stream:
+            yield from ((key, self._prompt_by_index(key)) for key in sorted(keys))
+            return
+        missing = set(keys)
+        for prompt in stream.items_up_to(stream_position):
+            key = _key_of_contents(prompt)
+            if key in missing:
+                missing.remove(key)
+                yield key, prompt
+
+    def _prompt_by_index(self, index: int) -> Prompt:
+        source, index_in_source = self._opened.order.source_of(index)
+        pool, indices = self._opened.train[source]
+        return pool.prompt(indices[index_in_source])
 
     def first_prompts(self, count: int) -> list[Prompt]:
         """Return the first `count` training prompts of each source, in the order of the data.
@@ -408,8 +441,8 @@ class PromptBatch:
 class Order:
     """Says which training prompt comes at each position of the run.
 
-    Without weights, the sources are joined into one list. With weights, each source makes its own passes at its own
-    pace.
+    A lane is an endless series of passes over some prompts. Without weights, all sources are joined in lane 0. With
+    weights, each source is a lane that serves its share of the positions. A prompt's index counts through all sources.
     """
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], *, shuffle: bool) -> None:
@@ -419,31 +452,35 @@ class Order:
         exact = [Fraction(str(weight)) for weight in weights]
         # Each source takes its share of the positions that the sources before it leave.
         self._shares = [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
-        # For each source, this caches the seed and the number of its latest pass, and that pass's permutation.
+        # For each lane, this caches the seed and the number of its latest pass, and that pass's permutation.
         self._passes: dict[int, tuple[tuple[int, int], np.ndarray]] = {}
 
-    def locate(self, position: int, seed: int) -> tuple[int, int]:
-        """Return the source of the prompt at this position, and the prompt's index in that source."""
-        for source, share in enumerate(self._shares):
+    def lane_of(self, position: int) -> tuple[int, int]:
+        """Return the lane that serves this position, and how many positions it has served before."""
+        for lane, share in enumerate(self._shares):
             # A source's positions are evenly spaced and not random, so that each round has the mixture's proportions.
-            drawn_before = _round_half_up(position * share)
-            if _round_half_up((position + 1) * share) > drawn_before:
-                return source, self._index(source, self.sizes[source], drawn_before, seed)
-            position -= drawn_before
-        index = self._index(0, self._starts[-1], position, seed)
+            served_before = _round_half_up(position * share)
+            if _round_half_up((position + 1) * share) > served_before:
+                return lane, served_before
+            position -= served_before
+        return 0, position
+
+    def index_at(self, lane: int, place: int, seed: int) -> int:
+        """Return the index of the prompt that follows `place` others in a lane."""
+        size = self.sizes[lane] if self._shares else self._starts[-1]
+        pass_number, offset = divmod(place, size)
+        if not self.shuffle:
+            return self._starts[lane] + offset
+        key = (seed, pass_number)
+        if lane not in self._passes or self._passes[lane][0] != key:
+            self._passes[lane] = (key, permutation(size, seed, "prompts", lane, pass_number))
+        _, order = self._passes[lane]
+        return self._starts[lane] + int(order[offset])
+
+    def source_of(self, index: int) -> tuple[int, int]:
+        """Return the source of the prompt with this index, and the prompt's index in that source."""
         source = bisect_right(self._starts, index) - 1
         return source, index - self._starts[source]
-
-    def _index(self, source: int, size: int, drawn_before: int, seed: int) -> int:
-        """Return the index that follows `drawn_before` others, in repeated passes over `size` prompts."""
-        pass_number, offset = divmod(drawn_before, size)
-        if not self.shuffle:
-            return offset
-        key = (seed, pass_number)
-        if source not in self._passes or self._passes[source][0] != key:
-            self._passes[source] = (key, permutation(size, seed, "prompts", source, pass_number))
-        _, order = self._passes[source]
-        return int(order[offset])
 
 
 class _Subset(NamedTuple):
@@ -491,6 +528,12 @@ def was_raw_format(data: object, settings: Mapping[str, Any]) -> bool:
 
 def _round_half_up(value: Fraction) -> int:
     return int(value + Fraction(1, 2))
+
+
+def _key_of_contents(prompt: Prompt) -> int:
+    """Return a checksum of a prompt. A stream's rows have no index, since each pass may bring them in another order."""
+    images = [placed.image.digest for placed in prompt.images]
+    return zlib.crc32(repr((prompt.ids, images, stable(prompt.columns))).encode("utf-8", "replace"))
 
 
 def _variable_text(value: object) -> str:

@@ -1,7 +1,7 @@
 """Serves the prompts or examples of a stream by their position in the run."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -71,6 +71,15 @@ class Streamed(Generic[Item]):
             missing = count - len(taken)
             taken += [block.items[index] for index in order[offset : offset + missing]]
         return taken
+
+    def items_up_to(self, position: int) -> Iterator[Item]:
+        """Read the stream again from its start. It ends at the block that holds this position, and can go on there."""
+        start = 0
+        while start <= position:
+            block = self._block_at(start)
+            self.release(start)
+            yield from block.items
+            start = block.end
 
     def release(self, position: int) -> None:
         """Free the blocks that end by this position. Nothing before it will be taken again."""

@@ -3,19 +3,21 @@
 import math
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, Literal, Unpack, cast
+from typing import Any, Literal, Unpack, cast, get_args
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rlhf.core.defaults import largest_episode
-from lit_rlhf.core.errors import require, require_count
+from lit_rlhf.core.errors import require, require_choice, require_count
 from lit_rlhf.core.images import dump_images, load_images
 from lit_rlhf.core.options import with_options
 from lit_rlhf.core.seeds import permutation
 from lit_rlhf.data.base import Data
 from lit_rlhf.data.prompts import PromptBatch, PromptDataModule, PromptOptions, was_raw_format
+from lit_rlhf.data.selection import PromptHistory, PromptSelection, PromptSelector, Solved
 from lit_rlhf.data.steps import (
     AgentLimits,
     Loader,
@@ -26,13 +28,22 @@ from lit_rlhf.data.steps import (
     warn_of_unchecked_data,
 )
 from lit_rlhf.distributed.ranks import Ranks
-from lit_rlhf.experience import Batch, Context, Experience
+from lit_rlhf.experience import Batch, Context, Experience, with_nan_for_none
+from lit_rlhf.metrics import Groups, Values
 from lit_rlhf.modules.sampling import SamplingModule
 from lit_rlhf.rollout.collector import Collector
+from lit_rlhf.types import Prompt
 
 HELD_OUT_PROMPTS_PER_DEVICE = 256
 _SANITY_CHECK_PROMPTS = 2
-_SETTINGS = ("prompts_per_round", "updates_per_round", "epochs_per_round", "rounds_ahead", "shuffle")
+_SETTINGS = (
+    "prompts_per_round",
+    "updates_per_round",
+    "epochs_per_round",
+    "rounds_ahead",
+    "prompt_selection",
+    "shuffle",
+)
 
 
 @with_options
@@ -45,6 +56,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         epochs_per_round: Passes over the round's completions.
         rounds_ahead: Sample each round with the weights of this many rounds before, so that its scoring, and a
             server's sampling, go on while those rounds train. Importance weights correct for the lag.
+        prompt_selection: uniform samples every prompt in each pass. adaptive mostly skips those whose groups have had
+            equal scores, and so taught nothing.
         resume_with_new_data: Let a resumed run go on with other prompts or templates than its checkpoint's.
     """
 
@@ -56,6 +69,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         updates_per_round: int = 1,
         epochs_per_round: int = 1,
         rounds_ahead: int = 0,
+        prompt_selection: PromptSelection = "uniform",
         resume_with_new_data: bool = False,
         **given: Unpack[PromptOptions],
     ) -> None:
@@ -65,10 +79,12 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         require_count("updates_per_round", updates_per_round)
         require_count("epochs_per_round", epochs_per_round)
         require_count("rounds_ahead", rounds_ahead, minimum=0)
+        require_choice("prompt_selection", prompt_selection, get_args(PromptSelection))
         self.prompts_per_round = prompts_per_round
         self.updates_per_round = updates_per_round
         self.epochs_per_round = epochs_per_round
         self.rounds_ahead = rounds_ahead
+        self.prompt_selection = prompt_selection
         self.resume_with_new_data = resume_with_new_data
 
         self.experience: Experience | None = None  # The whole round, on every rank's host.
@@ -76,6 +92,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         # The collector's count of rounds and its prompt cursor, as they were when it handed over `experience`.
         self.rounds = 0
         self.cursor = 0
+        self.selector = PromptSelector([])
+        self._fingerprint_of_history = ""
         self._last_collector: Collector | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -122,13 +140,35 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         require(refillers, "The Trainer has no `RolloutCallback`; let `configure_callbacks` call the parent's.")
         refillers[0].refill(trainer, self._module, self)
 
-    def fill(self, experience: Experience) -> None:
-        """Begin a round with this experience."""
+    def take_prompts(self, cursor: int, count: int) -> list[Prompt]:
+        """Return the `count` prompts that the run samples from position `cursor` on."""
+        return self.selector.take(self, cursor, count, seed=self._module.seed, adaptive=self._skips_prompts)
+
+    @property
+    def _skips_prompts(self) -> bool:
+        """Without `prompts`, an environment or an agent writes a new one each time, so there are none to tell apart."""
+        return self.prompt_selection == "adaptive" and self.prompts is not None
+
+    def selection_metrics(self, groups: Groups) -> dict[str, Values]:
+        """Return what selection adds to the metrics of the round that is due, or replaces in them."""
+        # A round from the checkpoint of an earlier release has no choices yet. It skipped no prompt.
+        self.selector.choose(self, len(groups), seed=self._module.seed, adaptive=False)
+        metrics: dict[str, Values] = {**self.selector.estimate_uniform_rewards(groups)}
+        if self.prompt_selection == "adaptive":
+            metrics["selection/skipped"] = self.selector.skipped_share(len(groups))
+            totals = [sample.score.total for group in groups for sample in group]
+            metrics["selection/reward"] = with_nan_for_none(totals)
+        return metrics
+
+    def fill(self, experience: Experience, sampled: Groups) -> None:
+        """Begin a round with this experience, and add all the groups that were `sampled` for it to the history."""
+        module = self._module
+        self.selector.record(sampled, module.tie_reward, module.is_solved)
         self.experience = experience
         self._first_step = self._trainer.global_step
         self._follow(self._module.collector)
         if self.stream:
-            self.stream.release(self.cursor)
+            self.stream.release(self.selector.stream_position)
 
     def _follow(self, collector: Collector) -> None:
         self._last_collector = collector
@@ -173,6 +213,29 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             return self.rounds - 1, steps_taken
         return self.rounds, 0
 
+    def sampled_prompts(self, solved: Solved = "any") -> list[dict[str, Any]]:
+        """Return the training prompts that have been sampled so far, in the order of the data.
+
+        Each is a dict with its `prompt`, its row's `columns`, its number of `samples`, and how many of those were
+        `solved`, as pass@k counts it.
+
+        Args:
+            solved: Keep the prompts that were solved `never`, `sometimes` or `always`, those that stayed `unscored`,
+                or `any` of them.
+        """
+        require_choice("solved", solved, get_args(Solved))
+        require(
+            self._loaded,
+            "This data module has read no prompts. Call it after a `fit` in this process, or use `lit-rlhf prompts`.",
+        )
+        counts = self.selector.history.counts(solved)
+        rows = []
+        for key, prompt in self.prompts_by_key(counts, self.selector.stream_position):
+            rows.append({"prompt": prompt.content, "columns": dict(prompt.columns), **counts[key]})
+        if len(rows) < len(counts):
+            rank_zero_warn(f"{len(counts) - len(rows):,} of the prompts are left out: the stream now gives other rows.")
+        return rows
+
     # Set-up
 
     def attach(self, module: SamplingModule) -> None:
@@ -199,8 +262,15 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             f"`updates_per_round` is {self.updates_per_round}, but a round has only {completions} completions "
             f"(`prompts_per_round` {self.prompts_per_round} x `group_size` {module.group_size}).",
         )
+        compares_scores = module.group_size > 1 and module.scorer.names
+        require(
+            self.prompt_selection == "uniform" or compares_scores,
+            "`prompt_selection: adaptive` looks for groups whose scores differ, so it needs a `reward` and a "
+            "`group_size` of at least 2.",
+        )
         collector = module.collector
         if self._trainer.global_step == 0:  # The run is new, or its checkpoint is still to be restored.
+            self.selector = PromptSelector(module.scorer.names)
             self.experience = None
             self._first_step = 0
             collector.restart()
@@ -210,7 +280,16 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         ):
             collector.restart(rounds=self.rounds, cursor=self.cursor)  # Its queue holds another data module's prompts.
         self._follow(collector)
+        has_other_prompts = self._fingerprint_of_history != self.fingerprint()
+        self._fingerprint_of_history = self.fingerprint()
+        if has_other_prompts or self.selector.history.reward_names != module.scorer.names:
+            self._clear_history()
         collector.begin_run(needs_logprobs=bool(self.rounds_ahead or module.loss_settings().importance_cap))
+
+    def _clear_history(self) -> None:
+        if len(self.selector.history):
+            rank_zero_info("The prompts or the rewards have changed, so each prompt's history of scores starts again.")
+        self.selector.history = PromptHistory(self._module.scorer.names)
 
     def workload(self, module: SamplingModule) -> Workload:
         """Return the sizes of a round in which every completion reaches `max_new_tokens`."""
@@ -301,7 +380,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             "experience": experience,
             "prompts": self.fingerprint(),
             "columns": self.column_digests(),
-            "stream": self.stream and self.stream.state_dict(self.cursor),
+            "stream": self.stream and self.stream.state_dict(self.selector.stream_position),
+            "selection": self.selector.state_dict(),
             "num_prompts": self.num_prompts,
             "may_be_misread": False,
             "settings": self.settings(),
@@ -310,11 +390,12 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn != "fit":
             return
-        collector = self._module.collector
+        module = self._module
+        collector = module.collector
         try:
-            self._require_same_prompts(state_dict)
-            if self.stream:
-                self.stream.load_state_dict(state_dict["stream"])
+            self.load_selection(state_dict, raw_templates=module.raw_templates)
+            if self.selector.history.reward_names != module.scorer.names:
+                self._clear_history()
             collector.load_state_dict(state_dict)
         except OtherData:
             if not self.resume_with_new_data:
@@ -322,15 +403,26 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             if self.stream:
                 self.stream.restart()
             collector.restart(rounds=state_dict["rounds"], cursor=self._cursor_in_new_data(state_dict))
+            self.selector = PromptSelector(module.scorer.names, collector.cursor)
+            rank_zero_info("The prompts have changed, so each prompt's history of scores starts again.")
         self._follow(collector)
         self._first_step = state_dict["first_step"]
         self.experience = None
         if state_dict["experience"]:
             self.experience = _load_experience(state_dict["experience"])
 
-    def _require_same_prompts(self, state: Mapping[str, Any]) -> None:
+    def load_selection(self, state: Mapping[str, Any], *, raw_templates: bool = False) -> None:
+        """Restore the place in the prompts and their history. Raise `OtherData` if the state is of other prompts."""
+        self._require_same_prompts(state, raw_templates=raw_templates)
+        if self.stream:
+            self.stream.load_state_dict(state["stream"])
+        self.selector = PromptSelector([], state["cursor"])
+        if state["selection"]:
+            self.selector.load_state_dict(state["selection"])
+
+    def _require_same_prompts(self, state: Mapping[str, Any], *, raw_templates: bool) -> None:
         fingerprints = {self.fingerprint()}
-        if self._module.raw_templates and was_raw_format(self.prompts, vars(self)):
+        if raw_templates and was_raw_format(self.prompts, vars(self)):
             fingerprints.add(self._fingerprint(chat=None))
         are_the_same = state["prompts"] in fingerprints
         if not are_the_same and state["may_be_misread"] and self.has_structured_prompts:

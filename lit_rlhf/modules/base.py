@@ -479,7 +479,9 @@ class PolicyModule(LightningModule):
             return
         algorithm = gradient_clip_algorithm or self.trainer.gradient_clip_algorithm
         limit = gradient_clip_val or self.trainer.gradient_clip_val
-        clip_gradients(self, limit, by_value=algorithm == "value", norms=self.separate_clip_norms())
+        norms = self.separate_clip_norms()
+        if limit or norms:
+            clip_gradients(self, limit, by_value=algorithm == "value", norms=norms)
 
     def vetoes_step(self) -> Veto:
         """Return whether to drop the gradients just accumulated. Every rank calls this, and all must agree."""

@@ -122,6 +122,7 @@ class SamplingModule(PolicyModule):
         compares_scores = self.best_of > 1 or self.refill_tries
         require(self.scorer.names or not compares_scores, "`best_of` and `refill_tries` need a `reward`.")
         self.passing = PassCriteria(self.scorer, self.pass_reward)
+        self.is_solved = self.passing.test(self.pass_score)
         self._held_out_batches: list[list[Group]] = []
 
     def _build_collector(

@@ -2,15 +2,12 @@
 
 import functools
 import re
-from collections.abc import Callable
 
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.scorer import Scorer
-from lit_rlhf.types import Score
-
-PassTest = Callable[[Score], bool]
+from lit_rlhf.types import PassTest, Score
 
 _FORMAT_REWARD_NAME = re.compile(r"(?i)(?<!in)format|length|repetition|brevity|penalty")
 _ANSWER_COLUMNS = {"ground_truth", "answer", "solution"}
@@ -29,32 +26,27 @@ class PassCriteria:
         self._task_names = _task_reward_names(scorer.by_name)
         self._warned = False
 
+    def test(self, pass_score: float) -> PassTest:
+        """Return the test of whether a completion has solved its prompt."""
+        if self._pass_reward or self._total_decides:
+            return functools.partial(Score.reaches, reward=self._pass_reward, pass_score=pass_score)
+        if len(self._task_names) == 1 and pass_score == 1:  # Another `pass_score` was chosen for the total.
+            return functools.partial(Score.reaches, reward=self._task_names[0], pass_score=pass_score)
+        return functools.partial(_passes_total_and_tasks, task_names=self._task_names, pass_score=pass_score)
+
     def tests(self, pass_score: float) -> dict[str, PassTest]:
         """Return the test of each pass@k metric, keyed by what follows `pass@k` in the metric's name."""
-
-        def test_of(name: str | None) -> PassTest:
-            return functools.partial(_reaches, name=name, pass_score=pass_score)
-
-        def passes_total_and_tasks(score: Score) -> bool:
-            if not _reaches(score, None, pass_score):
-                return False
-            return all((score.of(name) or 0) > 0 for name in self._task_names)
-
-        if self._pass_reward:
-            return {"": test_of(self._pass_reward)}
-        total_decides = len(self._weighted_names) < 2 and set(self._task_names) <= set(self._weighted_names)
-        if total_decides:
-            return {"": test_of(None)}
-        if len(self._task_names) == 1:
-            if pass_score == 1:
-                return {"": test_of(self._task_names[0])}
-            return {"": passes_total_and_tasks}  # A `pass_score` other than the default was chosen for the total.
-
+        tests = {"": self.test(pass_score)}
+        if self._pass_reward or self._total_decides or len(self._task_names) == 1:
+            return tests
         self._warn_once()
-        tests: dict[str, PassTest] = {"": passes_total_and_tasks}
         for name in self._task_names:
-            tests[f"/{name}"] = test_of(name)
+            tests[f"/{name}"] = functools.partial(Score.reaches, reward=name, pass_score=pass_score)
         return tests
+
+    @property
+    def _total_decides(self) -> bool:
+        return len(self._weighted_names) < 2 and set(self._task_names) <= set(self._weighted_names)
 
     def _warn_once(self) -> None:
         if self._warned:
@@ -67,10 +59,12 @@ class PassCriteria:
         )
 
 
-def _reaches(score: Score, name: str | None, pass_score: float) -> bool:
-    """Return whether the named reward, or the total for None, has a score of at least `pass_score`."""
-    value = score.of(name)
-    return value is not None and value >= pass_score
+def _passes_total_and_tasks(score: Score, task_names: list[str], pass_score: float) -> bool | None:
+    """A reward that returned None without an error is meant for other rows, and has no say."""
+    judges = [name for name in task_names if score.of(name) is not None or name in score.failures]
+    if task_names and not judges:
+        return None
+    return score.reaches(None, pass_score) and all((score.of(name) or 0) > 0 for name in judges)
 
 
 def _task_reward_names(rewards: dict[str, Reward]) -> list[str]:

@@ -36,6 +36,7 @@ from lit_rlhf.rollout.dispatch import Dispatcher, RecordingDiverged
 from lit_rlhf.rollout.local import LocalRollout, RolloutRequest
 from lit_rlhf.rollout.queue import QueuedRound, RoundRequest, dump_queue, load_queue, storable
 from lit_rlhf.rollout.round import (
+    Group,
     Key,
     Round,
     TrainerState,
@@ -108,6 +109,7 @@ class Collector:
         self._queue: list[QueuedRound] = []
         self._new_rounds: list[QueuedRound] = []  # They were begun since the last `advance`.
         self._rolled_back: list[QueuedRound] = []
+        self._due_groups: list[Group] = []  # They are those of the round that `next_round` has returned.
         self._is_training = False
         self._is_stopped = False
         self._needs_logprobs = False
@@ -144,14 +146,19 @@ class Collector:
         due, self.agent_reports = self._with_missing_reports(self._finish_round(queued))
         if queued.delivery is not None:
             self._sync_metrics |= queued.delivery.result()
+        self._due_groups = due.sampled
         return due
 
-    def advance(self) -> None:
-        """Note that training has taken over the round that `next_round` returned."""
+    def advance(self) -> list[Group]:
+        """Note that training has taken over the round that `next_round` returned. Return a group for each prompt."""
+        groups = []
         if self._queue:
             self.cursor = self._queue.pop(0).cursor
+            groups = self._due_groups
+        self._due_groups = []
         self.rounds += 1
         self._new_rounds = []
+        return groups
 
     def roll_back(self) -> None:
         """Drop the rounds that were begun since the last `advance`.
