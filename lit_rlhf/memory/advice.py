@@ -87,15 +87,21 @@ def fitting_changes(job: Job) -> list[str]:
 
 def split_that_avoids_offload(job: Job) -> int | None:
     """Return the smallest `context_parallel_size` with which the job fits and offloads no activations, if any does."""
-    if job.layout != "shared":
-        return None
-    size = 2 * job.context_parallel_size
-    while job.hardware.devices_per_host % size == 0:
+    for size in _larger_split_sizes(job):
         plan = make_plan(replace(job, context_parallel_size=size))
         if plan.fits and not plan.expects_offload:
             return size
-        size *= 2
     return None
+
+
+def _larger_split_sizes(job: Job) -> Iterator[int]:
+    """Yield each larger `context_parallel_size` that divides the devices of a host, doubling from the job's own."""
+    if job.layout != "shared":  # Only attention on the fast path can be split.
+        return
+    size = 2 * job.context_parallel_size
+    while job.hardware.devices_per_host % size == 0:
+        yield size
+        size *= 2
 
 
 def _sizes(job: Job) -> Iterator[Change]:
@@ -217,17 +223,13 @@ def _joined(*descriptions: str) -> str:
 
 def _context_parallelism(job: Job) -> Iterator[Change]:
     """Yield the job with each micro-batch split over ever more devices of a host, where it needs that to fit."""
-    if job.layout != "shared":  # Only attention on the fast path can be split.
-        return
     changes = []
     for description, sharded in _with_each_sharding(job):
         if make_plan(_through_vllm(sharded)).fits:
             break
-        size = 2 * job.context_parallel_size
-        while sharded.hardware.devices_per_host % size == 0:
+        for size in _larger_split_sizes(sharded):
             split = f"split each micro-batch over {size} devices (`context_parallel_size: {size}`)"
             changes.append((_joined(description, split), replace(sharded, context_parallel_size=size)))
-            size *= 2
     yield from _and_through_vllm(job, changes)
 
 
