@@ -52,27 +52,36 @@ def peak_megabytes() -> float:
 
 def time_selection(data: PromptDataModule) -> None:
     """Time adaptive selection at its slowest: every prompt has a history, and fifteen in sixteen are skipped."""
-    selector = PromptSelector(["reward"])
-    history = selector.history.state_dict()
-    history["tasks"] = [""]
-    history["keys"] = torch.arange(data.num_prompts, dtype=torch.int32).view(torch.uint8)
-    history["rows"] = torch.zeros(11 * data.num_prompts, dtype=torch.uint8)
-    selector.history = PromptHistory.from_state_dict(history)
+    history = PromptHistory(["reward"]).state_dict()
+    history["keys"] = torch.arange(data.num_prompts).view(torch.uint8)
+    rows = torch.zeros(data.num_prompts, 9, dtype=torch.uint8)
+    rows[:, 0] = 0b1_0000000  # Its last seven groups had zero variance,
+    history["rows"] = rows.flatten()
+    history["lane_outcomes"] = [(0, 0b1_1)]  # and all those of the lane had some.
     for count in (16, 256):
         seconds = []
-        for _ in range(9):
+        for seed in range(9):
+            selector = PromptSelector(["reward"])
+            selector.history = PromptHistory.from_state_dict(history)
+            data.training_prompts(0, 1, seed=seed)  # A pass is shuffled once, under either selection.
             started = time.perf_counter()
-            prompts = selector.take(data, selector.cursor, count, seed=0, adaptive=True)
-            drawn = time.perf_counter()
+            selector.choose(data, count, seed=seed, adaptive=True)
+            chosen = time.perf_counter()
+            prompts = selector.take(data, 0, count, seed=seed, adaptive=True)
+            tokenised = time.perf_counter()
             groups = [
                 [Sample(prompt=prompt, episode=Episode(ids=[0]), text="", score=Score(total=0.0))] * 8
                 for prompt in prompts
             ]
+            skipped = selector.skipped_share(count)
             selector.estimate_uniform_rewards(groups)
             selector.record(groups, None, lambda score: False)
-            seconds.append((drawn - started, time.perf_counter() - drawn))
-        drawing, recording = (1000 * statistics.median(each) for each in zip(*seconds, strict=True))
-        print(f"A round of {count}: {drawing:.1f} ms to draw and tokenise, {recording:.1f} ms to record")
+            seconds.append((chosen - started, tokenised - chosen, time.perf_counter() - tokenised))
+        drawing, tokenising, recording = (1000 * statistics.median(each) for each in zip(*seconds, strict=True))
+        print(
+            f"A round of {count}, with {skipped:.0%} skipped: {drawing:.1f} ms to draw, "
+            f"{tokenising:.1f} ms to read and tokenise, {recording:.1f} ms to record"
+        )
 
 
 def main() -> None:

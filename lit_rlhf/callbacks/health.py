@@ -177,7 +177,7 @@ class HealthCheck(SampleObserver):
         elif zero_variance > _NEARLY_ALL and module.needs_reward and not module.refill_tries:
             advice = ""
             if experience_data(module.trainer).prompt_selection == "uniform":
-                advice = " Over several passes, `prompt_selection: adaptive` skips such prompts."
+                advice = " `prompt_selection: adaptive` learns to skip such prompts."
             yield (
                 "tied",
                 f"{zero_variance:.0%} of the groups had equal scores, and such zero-variance groups teach little. "

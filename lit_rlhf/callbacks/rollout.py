@@ -126,6 +126,8 @@ def _describe_plan(trainer: Trainer, module: SamplingModule, data: ExperienceDat
         origin = "from the environment"
     elif data.stream:
         origin = "from a stream"
+    elif data.prompt_selection == "adaptive":
+        origin = f"from the {data.num_prompts:,} prompts"
     if data.prompt_selection == "adaptive":
         origin += ", with adaptive selection"
     if data.rounds_ahead:

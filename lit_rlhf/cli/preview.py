@@ -71,6 +71,8 @@ def show_sampled_prompts(module: object, data: object, run: str, solved: Solved)
     sys.stdout.writelines(map(json_line, rows))
     history = data.selector.history
     rank_zero_info(f"Listed {len(rows):,} of the {len(history):,} prompts that the run has sampled.")
+    if not data.stream and len(history) < data.num_prompts:
+        rank_zero_info(f"The other {data.num_prompts - len(history):,} have not been sampled, so no list has them.")
     if len(history.counts("never")) == len(history):
         rank_zero_warn("No completion has reached the run's `pass_score`. With one reward, that is its weighted score.")
 

@@ -3,12 +3,11 @@
 import json
 import re
 import statistics
-import zlib
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, cycle, islice
 from typing import Annotated, Any, Literal, NamedTuple, Unpack
 
@@ -17,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_rlhf.core.errors import UsageError, require, require_choice, require_count
 from lit_rlhf.core.options import Default, option_group, options_of, with_options
-from lit_rlhf.core.seeds import permutation
+from lit_rlhf.core.seeds import derive_seed, permutation
 from lit_rlhf.data.base import Data, DataOptions, SourceDataModule, digest_of
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.environments.tools import Tasks
@@ -39,6 +38,28 @@ from lit_rlhf.types import Prompt, Tokenizer
 
 HeldOut = int | Data  # A number counts the tasks that an environment is to supply.
 _MEASURED_PROMPTS = 32  # About this many prompts of each source are tokenised to find the median length.
+_RANKED_LENGTHS = 1000  # A prompt's length is ranked among those of at least this many prompts of its source, or all.
+
+
+class Stratum(NamedTuple):
+    """Prompts that are alike in all that is known before they are sampled.
+
+    Attributes:
+        task: The name of their task, which is empty in a run that mixes no tasks.
+        decile: From 0 for the shortest tenth of the source's prompts to 9 for the longest.
+    """
+
+    lane: int
+    source: int
+    task: str
+    decile: int
+
+
+class Candidate(NamedTuple):
+    """A prompt that is next in line. Its `key` is a number that identifies it in every pass."""
+
+    key: int
+    stratum: Stratum
 
 
 @option_group
@@ -164,13 +185,19 @@ class PromptDataModule(SourceDataModule):
         """Return the lane that serves a position of the run, and how many positions it has served before."""
         return self._opened.order.lane_of(position)
 
-    def key_at(self, lane: int, place: int, seed: int) -> int:
-        """Return a number of 32 bits for the prompt at a place in a lane. It is the same in every pass."""
-        stream = self._opened.stream
-        if stream:
-            (prompt,) = stream.take(place, 1, seed)
-            return _key_of_contents(prompt)
-        return self._opened.order.index_at(lane, place, seed)
+    def candidate_at(self, lane: int, place: int, seed: int) -> Candidate:
+        """Describe the prompt at a place in a lane. Unless it comes from a stream, it is neither read nor tokenised."""
+        opened = self._opened
+        if opened.stream:
+            (prompt,) = opened.stream.take(place, 1, seed)
+            decile = _decile_of(len(prompt.text), opened.sorted_lengths[0])
+            return Candidate(_key_of_contents(prompt), Stratum(lane, 0, prompt.source, decile))
+        key = opened.order.index_at(lane, place, seed)
+        source, index_in_source = opened.order.source_of(key)
+        pool, indices = opened.train[source]
+        row = indices[index_in_source]
+        decile = _decile_of(pool.lengths[row], opened.sorted_lengths[source])
+        return Candidate(key, Stratum(lane, source, pool.task_of(row) or "", decile))
 
     def prompts_at(self, places: Iterable[tuple[int, int]], seed: int) -> list[Prompt]:
         """Return the training prompt for each lane and place."""
@@ -506,6 +533,17 @@ class _Opened:
     def was_opened_with(self, inputs: tuple[object, ...], room: int | None) -> bool:
         return room == self.room and all(new is old for new, old in zip(inputs, self.inputs, strict=True))
 
+    @cached_property
+    def sorted_lengths(self) -> list[list[int]]:
+        """For each source, the lengths in characters of some evenly spaced training prompts."""
+        if self.stream:
+            return [sorted(len(prompt.text) for prompt in self.stream.first_items)]
+        by_source = []
+        for pool, indices in self.train:
+            evenly_spaced = indices[:: max(1, len(indices) // _RANKED_LENGTHS)]
+            by_source.append(sorted(pool.lengths[index] for index in evenly_spaced))
+        return by_source
+
 
 def formatter_of(prompt_format: Mapping[str, Any], tokenizer: Tokenizer) -> Formatter:
     """Return the formatter that the result of a `format_settings()` describes."""
@@ -530,10 +568,16 @@ def _round_half_up(value: Fraction) -> int:
     return int(value + Fraction(1, 2))
 
 
+def _decile_of(length: int, sorted_lengths: list[int]) -> int:
+    """Return the tenth of the lengths in which this one lies. Equal lengths all have the rank of their middle one."""
+    rank = (bisect_left(sorted_lengths, length) + bisect_right(sorted_lengths, length)) // 2
+    return min(9, 10 * rank // len(sorted_lengths))
+
+
 def _key_of_contents(prompt: Prompt) -> int:
-    """Return a checksum of a prompt. A stream's rows have no index, since each pass may bring them in another order."""
+    """Return a hash of a prompt. A stream's rows have no index, since each pass may bring them in another order."""
     images = [placed.image.digest for placed in prompt.images]
-    return zlib.crc32(repr((prompt.ids, images, stable(prompt.columns))).encode("utf-8", "replace"))
+    return derive_seed(ascii((prompt.ids, images, stable(prompt.columns))))
 
 
 def _variable_text(value: object) -> str:

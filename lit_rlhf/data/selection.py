@@ -1,7 +1,8 @@
 """Prompt selection: what each prompt's groups have scored so far, and which prompts a round skips for that.
 
-The prompts come in their usual order, pass after pass. Under adaptive selection, each is sampled with the probability
-that its group will have scores that differ, as far as its earlier groups tell. The others are skipped for this pass.
+The prompts come in their usual order, pass after pass. Under adaptive selection, a prompt may be skipped for one pass
+if it is more likely than the others to give a zero-variance group. Its own earlier groups are evidence for that, and so
+are those of its stratum: the prompts of the same source and task that are about as long.
 
 Three numbers locate a prompt. Its `position` counts the prompts that the run has sampled before it. Its `place` counts
 those before it in its `lane`, skipped ones included. A lane is one source of a weighted mixture, or else all the data.
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 
 from lit_rlhf.core.seeds import derive_seed
-from lit_rlhf.data.prompts import PromptDataModule
+from lit_rlhf.data.prompts import Candidate, PromptDataModule, Stratum
 from lit_rlhf.metrics import Groups, zero_variance_groups
 from lit_rlhf.types import PassTest, Prompt, Sample
 
@@ -25,47 +26,102 @@ PromptSelection = Literal["uniform", "adaptive"]
 Solved = Literal["any", "never", "sometimes", "always", "unscored"]
 
 MIN_PROBABILITY = 1 / 16
-_RATE_SCALE = 254  # A rate from 0 to 1 is stored in one byte, as an integer up to this.
-_NO_RATE = 255
+_PRIOR_GROUPS = 0.5  # It is added to an observed count and to the expected one, so that little evidence changes little.
 _MAX_SAMPLE_COUNT = 2**16 - 1  # Counting stops here.
+_WEIGHT_OF_NEW_SCORES = 1 / 8  # This is the latest group's weight in the moving average of a stratum's scores.
+
+# "Outcomes" say which of the latest groups had scores that differed. They are the bits of an integer that follow its
+# leading 1, with the newest last. So 0b1001 stands for two zero-variance groups and then one with variance.
+_NO_OUTCOMES = 0b1
+_OUTCOMES_OF_A_PROMPT = 7  # They fit in a byte.
+_OUTCOMES_OF_A_STRATUM = 16
+_OUTCOMES_OF_A_LANE = 64
+
+
+def _with_outcome(outcomes: int, has_variance: bool, limit: int) -> int:
+    """Append an outcome, and drop the oldest if there are more than `limit`."""
+    outcomes = 2 * outcomes + has_variance
+    if outcomes.bit_length() - 1 > limit:
+        return 2**limit + outcomes % 2**limit
+    return outcomes
+
+
+def _share_with_variance(outcomes: int) -> float:
+    groups = outcomes.bit_length() - 1
+    return (outcomes.bit_count() - 1) / max(groups, 1)
+
+
+def _observed_over_expected(outcomes: int, expected_share: float) -> float:
+    """Return how many of the groups had variance, relative to the number that this share of them would be."""
+    observed = outcomes.bit_count() - 1
+    expected = (outcomes.bit_length() - 1) * expected_share
+    return (observed + _PRIOR_GROUPS) / (expected + _PRIOR_GROUPS)
+
+
+def _tally_of(mean_scores: np.ndarray) -> np.ndarray:
+    """Return a group's `mean_scores` in a form that can be summed, although some may be NaN.
+
+    The first row of a tally holds the scores, with 0 for NaN. The second counts them: it is 0 for NaN, and else 1.
+    """
+    has_mean = ~np.isnan(mean_scores)
+    return np.array([np.where(has_mean, mean_scores, 0), has_mean], dtype=float)
+
+
+def _means_of(tally: np.ndarray) -> list[float]:
+    """Return the mean of each score in a sum of tallies. It is NaN for a reward that has given no score."""
+    return [float(total / count) if count > 0 else float("nan") for total, count in tally.T]
 
 
 class PromptHistory:
-    """A row for each prompt that has been sampled, sorted by the prompt's key. With one reward, both take 15 bytes.
+    """What the groups of each lane, stratum and prompt have scored.
 
-    A row's fields are:
+    Each prompt that has been sampled has a row, and the rows are sorted by the prompts' keys. With one reward, a key
+    and a row take 17 bytes. A row's fields are:
 
-    - `variance_rate`: the moving average of whether its group's scores differed. The latest group has half the weight.
+    - `outcomes`: which of its latest groups had variance.
     - `samples`, `solved`: its completions that were judged, and those that passed.
-    - `task`: the index of its task's name in `tasks`.
     - `scores`: the latest group's mean total, followed by the mean of each reward, as the bits of bf16 numbers.
     """
 
     def __init__(self, reward_names: Sequence[str]) -> None:
         self.reward_names = list(reward_names)
-        self.tasks: list[str] = []
-        fields: list[Any] = [("variance_rate", "u1"), ("samples", "<u2"), ("solved", "<u2"), ("task", "<u2")]
+        fields: list[Any] = [("outcomes", "u1"), ("samples", "<u2"), ("solved", "<u2")]
         fields.append(("scores", "<i2", (1 + len(reward_names),)))
         self._rows = np.zeros(0, dtype=fields)
-        self._keys = np.zeros(0, dtype="<u4")
+        self._keys = np.zeros(0, dtype="<i8")
+        self._lane_outcomes: dict[int, int] = {}
+        self._stratum_outcomes: dict[Stratum, int] = {}
+        self._stratum_tallies: dict[Stratum, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self._keys)
 
-    def probability(self, key: int) -> float:
-        """Return the probability with which adaptive selection samples a prompt. It is 1 for a new prompt."""
-        row = self._row(key)
-        if row is None or row["variance_rate"] == _NO_RATE:
-            return 1.0
-        return max(MIN_PROBABILITY, int(row["variance_rate"]) / _RATE_SCALE)
+    def probability(self, candidate: Candidate) -> float:
+        """Return the probability with which adaptive selection samples a prompt.
 
-    def latest(self, key: int) -> tuple[str, np.ndarray] | None:
-        """Return a prompt's task and the `mean_scores` of its latest group, or None for a new prompt."""
+        That is its estimated chance of a group with variance, relative to that of the latest groups in its lane.
+        """
+        key, stratum = candidate
+        lane_share = _share_with_variance(self._lane_outcomes.get(stratum.lane, _NO_OUTCOMES))
+        ratio = _observed_over_expected(self._stratum_outcomes.get(stratum, _NO_OUTCOMES), lane_share)
         row = self._row(key)
+        if row is not None:
+            stratum_share = min(1.0, ratio * lane_share)
+            ratio *= _observed_over_expected(int(row["outcomes"]), stratum_share)
+        return min(1.0, max(MIN_PROBABILITY, ratio))
+
+    def expected_tally(self, candidate: Candidate) -> np.ndarray | None:
+        """Return the tally of a prompt's latest group, or else its stratum's average, or None if neither has one."""
+        row = self._row(candidate.key)
         if row is None:
-            return None
-        scores = torch.tensor(row["scores"].tolist(), dtype=torch.int16).view(torch.bfloat16)
-        return self.tasks[row["task"]], scores.double().numpy()
+            return self._stratum_tallies.get(candidate.stratum)
+        bits_of_fp32 = row["scores"].astype(np.int32) << 16
+        return _tally_of(bits_of_fp32.view(np.float32))
+
+    def mean_scores(self, group: Sequence[Sample]) -> np.ndarray:
+        """Return a group's mean total and the mean of each reward. A reward that scored nothing has the mean NaN."""
+        table = [[sample.score.total, *map(sample.score.terms.get, self.reward_names)] for sample in group]
+        return torch.from_numpy(np.array(table, dtype=float)).nanmean(0).numpy()
 
     def counts(self, solved: Solved) -> dict[int, dict[str, int]]:
         """Return `samples` and `solved` by key, for the prompts that were solved never, sometimes or always."""
@@ -79,31 +135,39 @@ class PromptHistory:
             counts[int(self._keys[index])] = {"samples": int(row["samples"]), "solved": int(row["solved"])}
         return counts
 
-    def add(self, keys: Sequence[int], groups: Groups, tie_reward: str | None, is_solved: PassTest) -> None:
+    def add(self, prompts: Sequence[Candidate], groups: Groups, tie_reward: str | None, is_solved: PassTest) -> None:
         """Record a group of each prompt."""
-        self._add_rows(keys)
-        for key, group, has_zero_variance in zip(keys, groups, zero_variance_groups(groups, tie_reward), strict=True):
+        self._add_rows([prompt.key for prompt in prompts])
+        have_variance = (~zero_variance_groups(groups, tie_reward)).tolist()
+        for (key, stratum), group, has_variance in zip(prompts, groups, have_variance, strict=True):
             row = self._row(key)
             assert row is not None
             # If errors have left fewer than two scores, that says nothing about the prompt.
             if sum(not (sample.fault or sample.score.failures) for sample in group) > 1:
-                row["variance_rate"] = _updated_rate(int(row["variance_rate"]), has_variance=not has_zero_variance)
+                self._add_outcome(row, stratum, has_variance)
+            self._add_scores(row, stratum, self.mean_scores(group))
             verdicts = [is_solved(sample.score) for sample in group]
             judged = len(verdicts) - verdicts.count(None)
             if int(row["samples"]) + judged <= _MAX_SAMPLE_COUNT:
                 row["samples"] += judged
                 row["solved"] += verdicts.count(True)
-            row["task"] = self._index_of_task(group[0].prompt.source)
-            row["scores"] = torch.from_numpy(self.mean_scores(group)).bfloat16().view(torch.int16).numpy()
 
-    def mean_scores(self, group: Sequence[Sample]) -> np.ndarray:
-        """Return a group's mean total and the mean of each reward. A reward that scored nothing has the mean NaN."""
-        table = [[sample.score.total, *map(sample.score.terms.get, self.reward_names)] for sample in group]
-        return torch.from_numpy(np.array(table, dtype=float)).nanmean(0).numpy()
+    def _add_outcome(self, row: np.void, stratum: Stratum, has_variance: bool) -> None:
+        row["outcomes"] = _with_outcome(int(row["outcomes"]), has_variance, _OUTCOMES_OF_A_PROMPT)
+        of_stratum = self._stratum_outcomes.get(stratum, _NO_OUTCOMES)
+        self._stratum_outcomes[stratum] = _with_outcome(of_stratum, has_variance, _OUTCOMES_OF_A_STRATUM)
+        of_lane = self._lane_outcomes.get(stratum.lane, _NO_OUTCOMES)
+        self._lane_outcomes[stratum.lane] = _with_outcome(of_lane, has_variance, _OUTCOMES_OF_A_LANE)
+
+    def _add_scores(self, row: np.void, stratum: Stratum, mean_scores: np.ndarray) -> None:
+        row["scores"] = torch.from_numpy(mean_scores).bfloat16().view(torch.int16).numpy()
+        tally = _tally_of(mean_scores)
+        average = self._stratum_tallies.get(stratum, tally)
+        self._stratum_tallies[stratum] = average + _WEIGHT_OF_NEW_SCORES * (tally - average)
 
     def _row(self, key: int) -> np.void | None:
         """Return a prompt's row, or None if it has none. Writing to the row changes the history."""
-        index = self._keys.searchsorted(np.uint32(key))
+        index = self._keys.searchsorted(key)
         if index < len(self._keys) and self._keys[index] == key:
             return self._rows[index]
         return None
@@ -111,39 +175,31 @@ class PromptHistory:
     def _add_rows(self, keys: Sequence[int]) -> None:
         new_keys = np.array(sorted({key for key in keys if self._row(key) is None}), dtype=self._keys.dtype)
         new_rows = np.zeros(len(new_keys), dtype=self._rows.dtype)
-        new_rows["variance_rate"] = _NO_RATE
+        new_rows["outcomes"] = _NO_OUTCOMES
         indices = self._keys.searchsorted(new_keys)
         self._keys = np.insert(self._keys, indices, new_keys)
         as_bytes = f"V{self._rows.itemsize}"  # numpy copies plain bytes faster than fields.
         self._rows = np.insert(self._rows.view(as_bytes), indices, new_rows.view(as_bytes)).view(new_rows.dtype)
 
-    def _index_of_task(self, task: str) -> int:
-        if task not in self.tasks:
-            self.tasks.append(task)
-        return self.tasks.index(task)
-
     def state_dict(self) -> dict[str, Any]:
         return {
             "reward_names": list(self.reward_names),
-            "tasks": list(self.tasks),
             "keys": torch.tensor(self._keys.view(np.uint8)),
             "rows": torch.tensor(self._rows.view(np.uint8)),
+            "lane_outcomes": list(self._lane_outcomes.items()),
+            "stratum_outcomes": [(tuple(stratum), outcomes) for stratum, outcomes in self._stratum_outcomes.items()],
+            "stratum_tallies": [(tuple(stratum), tally.tolist()) for stratum, tally in self._stratum_tallies.items()],
         }
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "PromptHistory":
         history = cls(state["reward_names"])
-        history.tasks = list(state["tasks"])
         history._keys = np.frombuffer(state["keys"].cpu().numpy().tobytes(), history._keys.dtype).copy()
         history._rows = np.frombuffer(state["rows"].cpu().numpy().tobytes(), history._rows.dtype).copy()
+        history._lane_outcomes = dict(state["lane_outcomes"])
+        history._stratum_outcomes = {Stratum(*stratum): outcomes for stratum, outcomes in state["stratum_outcomes"]}
+        history._stratum_tallies = {Stratum(*stratum): np.array(tally) for stratum, tally in state["stratum_tallies"]}
         return history
-
-
-def _updated_rate(rate: int, *, has_variance: bool) -> int:
-    latest = _RATE_SCALE if has_variance else 0
-    if rate == _NO_RATE:
-        return latest
-    return (rate + latest + 1) // 2
 
 
 @dataclass(kw_only=True)
@@ -152,14 +208,26 @@ class Choice:
 
     Attributes:
         probability: The probability that it had of being chosen.
-        skipped: The keys of the prompts that were skipped since the choice before it in its lane.
+        skipped: The prompts that were skipped since the choice before it in its lane.
     """
 
-    lane: int
     place: int
-    key: int
+    prompt: Candidate
     probability: float
-    skipped: list[int]
+    skipped: list[Candidate]
+
+    @property
+    def lane(self) -> int:
+        return self.prompt.stratum.lane
+
+    def state_dict(self) -> dict[str, Any]:
+        prompts = [(key, *stratum) for key, stratum in (self.prompt, *self.skipped)]
+        return {"place": self.place, "probability": self.probability, "prompts": prompts}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "Choice":
+        prompt, *skipped = [Candidate(key, Stratum(*stratum)) for key, *stratum in state["prompts"]]
+        return cls(place=state["place"], prompt=prompt, probability=state["probability"], skipped=skipped)
 
 
 class PromptSelector:
@@ -181,11 +249,11 @@ class PromptSelector:
     def take(self, data: PromptDataModule, position: int, count: int, *, seed: int, adaptive: bool) -> list[Prompt]:
         """Return the `count` training prompts from this position on."""
         start = position - self.cursor
-        self.choose(data, start + count, seed=seed, adaptive=adaptive)
-        choices = self._choices[start : start + count]
-        for choice in choices:  # A run that resumes with another seed has other prompts at these places.
-            choice.key = data.key_at(choice.lane, choice.place, seed)
-        return data.prompts_at([(choice.lane, choice.place) for choice in choices], seed)
+        end = start + count
+        for choice in self._choices[start:end]:  # A run that resumes with another seed has other prompts there.
+            choice.prompt = data.candidate_at(choice.lane, choice.place, seed)
+        self.choose(data, end, seed=seed, adaptive=adaptive)
+        return data.prompts_at([(choice.lane, choice.place) for choice in self._choices[start:end]], seed)
 
     def choose(self, data: PromptDataModule, count: int, *, seed: int, adaptive: bool) -> None:
         """Choose prompts until the `count` positions from `cursor` on each have one."""
@@ -194,20 +262,20 @@ class PromptSelector:
             place += self._skipped_by_lane[lane]
             skipped = []
             while True:
-                key = data.key_at(lane, place, seed)
-                probability = self.history.probability(key) if adaptive else 1.0
+                prompt = data.candidate_at(lane, place, seed)
+                probability = self.history.probability(prompt) if adaptive else 1.0
                 if derive_seed(seed, "selection", lane, place) < probability * 2**63:  # A derived seed has 63 bits.
                     break
-                skipped.append(key)
+                skipped.append(prompt)
                 place += 1
-            self._choices.append(Choice(lane=lane, place=place, key=key, probability=probability, skipped=skipped))
+            self._choices.append(Choice(place=place, prompt=prompt, probability=probability, skipped=skipped))
             self._skipped_by_lane[lane] += len(skipped)
 
     def record(self, groups: Groups, tie_reward: str | None, is_solved: PassTest) -> None:
         """Add the groups of the next prompts to the history, and move the cursor past them."""
         if not groups:
             return
-        self.history.add([choice.key for choice in self._choices[: len(groups)]], groups, tie_reward, is_solved)
+        self.history.add([choice.prompt for choice in self._choices[: len(groups)]], groups, tie_reward, is_solved)
         del self._choices[: len(groups)]
         self.cursor += len(groups)
 
@@ -225,65 +293,54 @@ class PromptSelector:
     def estimate_uniform_rewards(self, groups: Groups) -> dict[str, float]:
         """Estimate the reward metrics that the next groups would have had if no prompt had been skipped.
 
-        A skipped prompt counts with its old scores. One that was chosen with the probability p counts as
-        old + (new - old) / p. On average, that makes up for the changes that the skipped prompts hide. This is the
-        difference estimator of survey sampling.
+        A skipped prompt counts with its expected scores. One that was chosen with the probability p counts as
+        expected + (observed - expected) / p. On average, that makes up for what is wrong with the expectations. This is
+        the difference estimator of survey sampling.
         """
         choices = self._choices[: len(groups)]
         if all(choice.probability == 1 and not choice.skipped for choice in choices):
             return {}
-        terms = self._terms(choices, groups)
+        tallies = self._tallies_by_task(choices, groups)
         names = ["reward/mean", *(f"reward/{name}" for name in self.history.reward_names)]
-        metrics = dict(zip(names, _weighted_means(terms), strict=True))
-        for task in {term.task for term in terms} - {""}:
-            means = _weighted_means([term for term in terms if term.task == task])
+        metrics = dict(zip(names, _means_of(np.sum(list(tallies.values()), axis=0)), strict=True))
+        for task in tallies.keys() - {""}:
+            means = _means_of(tallies[task])
             metrics |= {f"train/{task}/{name}": mean for name, mean in zip(names, means, strict=True)}
         return metrics
 
-    def _terms(self, choices: Sequence[Choice], groups: Groups) -> list["_Term"]:
-        """Return a term for each chosen or skipped prompt, weighted so that each lane keeps its share of the round."""
+    def _tallies_by_task(self, choices: Sequence[Choice], groups: Groups) -> dict[str, np.ndarray]:
+        """Sum the tallies of the chosen and skipped prompts, weighted so that each lane keeps its share of a round."""
         chosen_by_lane = Counter(choice.lane for choice in choices)
         considered_by_lane: Counter[int] = Counter()
         for choice in choices:
             considered_by_lane[choice.lane] += 1 + len(choice.skipped)
-        terms = []
+        sums: dict[str, np.ndarray] = {}
         for choice, group in zip(choices, groups, strict=True):
             weight = chosen_by_lane[choice.lane] / considered_by_lane[choice.lane]
-            scores = self.history.mean_scores(group)
-            latest = self.history.latest(choice.key)
-            if latest:
-                _, old_scores = latest
-                scores += np.nan_to_num(scores - old_scores) * (1 / choice.probability - 1)
-            terms.append(_Term(group[0].prompt.source, scores, weight))
-            # A skipped prompt is unknown if the history has been cleared since.
-            for task, old_scores in filter(None, map(self.history.latest, choice.skipped)):
-                terms.append(_Term(task, old_scores, weight))
-        return terms
+            tallies = [self._corrected_tally(choice, group), *map(self.history.expected_tally, choice.skipped)]
+            for prompt, tally in zip([choice.prompt, *choice.skipped], tallies, strict=True):
+                if tally is not None:  # A skipped prompt has none if the history has been cleared since.
+                    task = prompt.stratum.task
+                    sums[task] = sums.get(task, 0) + weight * tally
+        return sums
+
+    def _corrected_tally(self, choice: Choice, group: Sequence[Sample]) -> np.ndarray:
+        """Return expected + (observed - expected) / p for each score, or the observed one if none was expected."""
+        scores = self.history.mean_scores(group)
+        expected = self.history.expected_tally(choice.prompt)
+        if expected is not None:
+            surprise = np.nan_to_num(scores - _means_of(expected))
+            scores += surprise * (1 / choice.probability - 1)
+        return _tally_of(scores)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "history": self.history.state_dict(),
-            "choices": [dict(vars(choice)) for choice in self._choices],
+            "choices": [choice.state_dict() for choice in self._choices],
             "skipped_by_lane": list(self._skipped_by_lane.items()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.history = PromptHistory.from_state_dict(state["history"])
-        self._choices = [Choice(**choice) for choice in state["choices"]]
+        self._choices = [Choice.from_state_dict(choice) for choice in state["choices"]]
         self._skipped_by_lane = Counter(dict(state["skipped_by_lane"]))
-
-
-@dataclass(frozen=True)
-class _Term:
-    """One prompt's part in the estimate of a round's rewards. `scores` is laid out as `mean_scores` is."""
-
-    task: str
-    scores: np.ndarray
-    weight: float
-
-
-def _weighted_means(terms: Sequence[_Term]) -> list[float]:
-    """Return the mean of each score, without the NaNs. It is NaN if there are no others."""
-    scores = torch.from_numpy(np.stack([term.scores for term in terms]))
-    weights = torch.tensor([[term.weight] for term in terms]) * ~scores.isnan()
-    return ((scores * weights).nansum(0) / weights.sum(0)).tolist()

@@ -56,8 +56,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         epochs_per_round: Passes over the round's completions.
         rounds_ahead: Sample each round with the weights of this many rounds before, so that its scoring, and a
             server's sampling, go on while those rounds train. Importance weights correct for the lag.
-        prompt_selection: uniform samples every prompt in each pass. adaptive mostly skips those whose groups have had
-            equal scores, and so taught nothing.
+        prompt_selection: uniform samples every prompt in each pass. adaptive mostly skips those that are likely to
+            get equal scores, and so to teach nothing. It judges by their earlier groups and those of similar prompts.
         resume_with_new_data: Let a resumed run go on with other prompts or templates than its checkpoint's.
     """
 

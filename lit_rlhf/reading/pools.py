@@ -42,6 +42,7 @@ class PromptPool:
         schemas: The names of the schemas that the rows have.
         columns: The columns that any row has.
         tasks: The tasks that the rows have.
+        lengths: The number of characters in each row's prompt, before any template.
         is_structured: Whether any prompt has tool calls or reasoning, comes from a reply's dialogue, or has a list
             in its template.
         digest: A digest of the prompts and their answers.
@@ -66,12 +67,14 @@ class PromptPool:
         self.longest = 0
         self.schemas: dict[str, None] = {}
         self.columns: dict[str, None] = {}
-        self.tasks: set[str | None] = set()
+        self.tasks: list[str | None] = []
+        self.lengths = array("I")
         self.is_structured = False
         self._tokeniser = tokeniser
         self._min_chars = min_chars
         self._tests_check = CodeTestsCheck(code_tasks) if code_tasks else None
         self._rows = RowStore(records)
+        self._task_indices = array("H")
         self._largest_size = (0, 0)
         digests = _Digests(with_columns=stage == "train")
         split = ValidationSplit(val_share, exact=True)
@@ -89,6 +92,10 @@ class PromptPool:
 
     def record(self, index: int) -> Record:
         return self._rows.record(index)
+
+    def task_of(self, index: int) -> str | None:
+        """Return a row's task, without reading the row."""
+        return self.tasks[self._task_indices[index]]
 
     def prompt(self, index: int) -> Prompt:
         """Read a row again, and return its tokenised prompt."""
@@ -137,7 +144,10 @@ class PromptPool:
     def _note(self, index: int, text: str, location: Location, record: Record) -> None:
         """Update the pool's attributes with the row at this index, whose prompt has this text."""
         self.schemas[record.schema] = None
-        self.tasks.add(record.task)
+        if record.task not in self.tasks:
+            self.tasks.append(record.task)
+        self._task_indices.append(self.tasks.index(record.task))
+        self.lengths.append(len(text))
         self.is_structured = self.is_structured or _is_structured(record)
         if not self.columns.keys() >= record.columns.keys():
             self.columns |= dict.fromkeys(record.columns)

@@ -73,7 +73,16 @@ RATES = {"never": 0.0, "half": 0.5, "rarely": 0.1, "always": 1.0, "failing": Non
 
 
 def named(**counts):
-    return [f"{kind} {number}" for kind, count in counts.items() for number in range(count)]
+    """Return prompts of equal length, which only their own groups can tell apart."""
+    return [f"{kind:8}{number:04}" for kind, count in counts.items() for number in range(count)]
+
+
+def named_by_length(**counts):
+    """Return prompts that are the longer, the later their kind is named."""
+    prompts = []
+    for place, (kind, count) in enumerate(counts.items()):
+        prompts += [prompt + "." * (20 * place + number % 20) for number, prompt in enumerate(named(**{kind: count}))]
+    return prompts
 
 
 def rate_by_name(text):
@@ -84,41 +93,81 @@ def kinds(texts):
     return Counter(text.split()[0] for text in texts)
 
 
-def test_the_first_pass_is_a_uniform_runs_and_so_is_every_pass_without_zero_variance_groups():
-    prompts = named(never=20, half=12)
-    uniform = [prompt.text for prompt in opened(prompts).training_prompts(0, 96, seed=0)]
-    assert Simulation(prompts, rate_by_name).rounds(6, adaptive=False) == uniform
-    assert Simulation(prompts, lambda text: None).rounds(6) == uniform  # Errors say nothing about a prompt.
-    adaptive = Simulation(prompts, rate_by_name).rounds(6)
-    assert adaptive[:32] == uniform[:32] and adaptive[32:] != uniform[32:]
+@pytest.mark.parametrize("totals", [[0, 1], [0, 0], [None, None]], ids=["variance", "none", "errors"])
+def test_no_prompt_is_skipped_while_all_groups_are_alike(totals):
+    prompts = named_by_length(never=20, half=12)
+    uniform = [prompt.text for prompt in opened(prompts).training_prompts(0, 160, seed=0)]
+    assert Simulation(prompts, rate_by_name).rounds(10, adaptive=False) == uniform
+    simulation = Simulation(prompts, None)
+    simulation.group_of = lambda prompt: [sample_of(prompt, total) for total in totals]
+    assert simulation.rounds(10) == uniform
 
 
-def test_prompts_without_a_signal_come_back_at_the_lowest_chance():
-    simulation = Simulation(named(never=30, always=30, failing=20), rate_by_name)
-    simulation.rounds(5)
-    drawn = simulation.rounds(200)
-    counts = kinds(drawn)
-    for kind in ("never", "always"):
-        assert (counts[kind] / 30) / (counts["failing"] / 20) == pytest.approx(MIN_PROBABILITY, rel=0.15)
+def test_the_probability_is_that_of_the_documented_formula():
+    prompts = named(never=2, rarely=2, half=8) + [prompt + "." for prompt in named(always=8, failing=2)]
+    simulation = Simulation(prompts, rate_by_name, shuffle=False)
+    outcomes = []
+    group_of = simulation.group_of
+
+    def noted(prompt):
+        group = group_of(prompt)
+        if "failing" not in prompt.text:
+            outcomes.append((prompt.text, len({sample.score.total for sample in group}) > 1))
+        return group
+
+    def ratio(latest, share):
+        return (sum(latest) + 0.5) / (len(latest) * share + 0.5)
+
+    simulation.group_of = noted
+    probabilities = set()
+    for _ in range(40):
+        simulation.rounds(1, size=8)
+        share = fmean(differed for _, differed in outcomes[-64:])
+        for place, prompt in enumerate(prompts):
+            of_stratum = ratio([differed for text, differed in outcomes if len(text) == len(prompt)][-16:], share)
+            own = [differed for text, differed in outcomes if text == prompt][-7:]
+            expected = min(1, max(1 / 16, of_stratum * ratio(own, min(1, of_stratum * share))))
+            candidate = simulation.data.candidate_at(0, place, seed=0)
+            assert simulation.selector.history.probability(candidate) == pytest.approx(expected)
+            probabilities.add(expected)
+    assert {MIN_PROBABILITY, 1} < probabilities
+
+
+def test_prompts_without_a_signal_are_mostly_skipped_but_all_come_back():
+    simulation = Simulation(named(never=30, always=30, half=20), rate_by_name)
+    simulation.rounds(60)
+    drawn = simulation.rounds(300)
+    assert kinds(drawn)["half"] > 0.65 * len(drawn)  # A uniform run has 0.25.
     assert len(set(drawn)) == 80
 
 
-def test_the_chance_halves_with_each_zero_variance_group_and_recovers():
-    simulation = Simulation(["only"], None)
-    chances = []
-    for totals in ([0, 1], [0, 0], [1, 1], [None, 1], [0, 0], [0, 0], [0, 0], [1, 0], [1, 0]):
-        (prompt,) = simulation.selector.take(simulation.data, simulation.selector.cursor, 1, seed=0, adaptive=True)
-        group = [sample_of(prompt, total) for total in totals]
-        simulation.selector.record([group], None, is_solved)
-        chances.append(simulation.selector.history.probability(0))
-    assert chances == pytest.approx([1, 1 / 2, 1 / 4, 1 / 4, 1 / 8, 1 / 16, 1 / 16, 33 / 64, 97 / 128], abs=0.005)
-    assert simulation.selector.history.counts("sometimes") == {0: {"samples": 17, "solved": 6}}
+def as_stream(prompts):
+    return datasets.Dataset.from_dict({"prompt": prompts}).shuffle(seed=0).to_iterable_dataset()
 
 
-def test_hard_prompts_that_become_solvable_are_drawn_often_again():
-    simulation = Simulation(named(never=40, half=40), rate_by_name)
-    simulation.rounds(5)
-    assert kinds(simulation.rounds(20))["never"] < 0.12 * 320
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        lambda: named_by_length(always=1000, half=1000, never=3000),
+        lambda: as_stream(named_by_length(always=1000, half=1000, never=3000)),
+        lambda: [Source(named(always=1000, never=3000)), Source(named(half=1000))],
+    ],
+    ids=["by length", "by length in a stream", "by source"],
+)
+def test_prompts_are_skipped_in_the_first_pass_if_similar_ones_gave_no_signal(prompts, monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK_ROWS", 256)
+    simulation = Simulation(prompts(), rate_by_name)
+    drawn = simulation.rounds(40)
+    assert len(set(drawn)) == len(drawn)
+    assert kinds(drawn[320:])["half"] > 0.6 * 320  # A uniform run has 0.2.
+    assert fmean(simulation.logged[10:]) == pytest.approx(0.3, abs=0.03)
+
+
+@pytest.mark.parametrize("make", [named, named_by_length])
+def test_hard_prompts_that_become_solvable_are_drawn_often_again(make):
+    simulation = Simulation(make(never=40, half=40), rate_by_name)
+    simulation.rounds(60)
+    assert kinds(simulation.rounds(20))["never"] < 0.15 * 320
     simulation.pass_rate = lambda text: 0.5
     simulation.rounds(150)
     assert kinds(simulation.rounds(20))["never"] > 0.42 * 320
@@ -127,15 +176,16 @@ def test_hard_prompts_that_become_solvable_are_drawn_often_again():
 def test_a_mixture_keeps_its_weights_in_every_round():
     sources = [Source(named(never=10), weight=3), Source(named(half=5, always=15), weight=1)]
     simulation = Simulation(sources, rate_by_name)
-    rounds = [kinds(simulation.rounds(1)) for _ in range(60)]
+    rounds = [kinds(simulation.rounds(1)) for _ in range(100)]
     assert {counts["never"] for counts in rounds} == {12}
-    later = sum(rounds[10:], Counter())
-    assert later["half"] > 3 * later["always"]
+    later = sum(rounds[40:], Counter())
+    assert later["half"] > 1.5 * later["always"]  # A uniform run has a third as many.
     assert fmean(simulation.logged[10:]) == pytest.approx(0.25 * (5 * 0.5 + 15) / 20, abs=0.01)
 
 
-def test_the_logged_reward_is_that_of_all_prompts_and_shows_a_collapse_at_once():
-    prompts = named(never=40, rarely=60, half=20, always=80)
+@pytest.mark.parametrize(("make", "size"), [(named, 20), (named_by_length, 400)], ids=["seen", "never seen"])
+def test_the_logged_reward_is_that_of_all_prompts_and_shows_a_collapse_at_once(make, size):
+    prompts = make(always=5 * size, half=size, rarely=2 * size, never=2 * size)
     mean_of_all = fmean(map(rate_by_name, prompts))
     simulations = [Simulation(prompts, rate_by_name, seed) for seed in range(12)]
     for simulation in simulations:
@@ -149,24 +199,48 @@ def test_the_logged_reward_is_that_of_all_prompts_and_shows_a_collapse_at_once()
     assert fmean(fmean(each.logged[50:]) for each in simulations) == pytest.approx(0, abs=0.06)
 
 
+def test_a_reward_that_scores_only_some_rows_of_a_stratum_is_estimated_on_those():
+    simulation = Simulation(named_by_length(always=3000, half=1000), rate_by_name)
+    group_of = simulation.group_of
+    simulation.group_of = lambda prompt: (
+        [sample_of(prompt, None)] * 4
+        if int(prompt.text[8:12]) // 20 % 3 and "always" in prompt.text
+        else group_of(prompt)
+    )
+    simulation.rounds(80)
+    assert fmean(simulation.logged[20:]) == pytest.approx((1000 + 0.5 * 1000) / 2000, abs=0.05)
+
+
 def test_a_large_reward_is_estimated_to_a_percent():
-    simulation = Simulation(named(always=16), None)
-    simulation.group_of = lambda prompt: [sample_of(prompt, 1e9)] * 2
-    simulation.rounds(4)
-    assert simulation.logged == pytest.approx([1e9] * 4, rel=0.01)
+    simulation = Simulation(named(always=12, half=4), None)
+    simulation.group_of = lambda prompt: [sample_of(prompt, -1e9 + ("half" in prompt.text) * n * 1e6) for n in range(2)]
+    assert kinds(simulation.rounds(8))["half"] > 32
+    assert simulation.logged == pytest.approx([-1e9] * 8, rel=0.01)
 
 
-def test_the_state_takes_fifteen_bytes_for_each_sampled_prompt_and_loads_as_plain_data():
+def test_the_state_takes_seventeen_bytes_for_each_sampled_prompt_and_loads_as_plain_data():
     simulation = Simulation(named(half=5000), rate_by_name)
     sizes = []
     for _ in range(2):
         simulation.rounds(1, size=1000)
         torch.save(simulation.selector.state_dict(), file := io.BytesIO())
         sizes.append(file.tell())
-    assert sizes[1] - sizes[0] == pytest.approx(15 * 1000, abs=200)
+    assert sizes[1] - sizes[0] == pytest.approx(17 * 1000, abs=200)
     loaded = PromptSelector([])
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert loaded.history.counts("any") == simulation.selector.history.counts("any")
+
+
+def test_a_loaded_state_skips_and_estimates_as_the_saved_one_would_have():
+    whole, resumed = (Simulation(named_by_length(always=400, half=200, never=400), rate_by_name) for _ in range(2))
+    whole.rounds(10)
+    whole.selector.take(whole.data, whole.selector.cursor, 32, seed=0, adaptive=True)  # Two rounds are in flight.
+    torch.save(whole.selector.state_dict(), file := io.BytesIO())
+    resumed.selector = PromptSelector([], whole.selector.cursor)
+    resumed.selector.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    resumed.random.setstate(whole.random.getstate())
+    assert resumed.rounds(10) == whole.rounds(10)
+    assert resumed.logged == whole.logged[10:] != whole.selected[10:]
 
 
 # In whole runs
@@ -264,7 +338,7 @@ class Drawn(SampleObserver):
 def test_the_listed_counts_are_those_of_the_samples_and_validation_is_not_selected(prompts):
     data = make_data(prompts, prompt_selection="adaptive", val_prompts=WORDS)
     module = make_module(reward=by_first_letter, pass_score=0.3, kl_coef=0.0, optimizer=sgd)
-    recorder = fit(module, data, callbacks=[drawn := Drawn()], max_epochs=10, check_val_every_n_epoch=10)
+    recorder = fit(module, data, callbacks=[drawn := Drawn()], max_epochs=20, check_val_every_n_epoch=20)
 
     samples = [sample for group in drawn.groups for sample in group]
     expected = {}
@@ -275,7 +349,7 @@ def test_the_listed_counts_are_those_of_the_samples_and_validation_is_not_select
     always = [word for word, (count, solved) in expected.items() if solved == count]
     assert sorted(row["prompt"] for row in data.sampled_prompts("always")) == always and always[:3] == WORDS[:3]
     assert sorted(row["prompt"] for row in data.sampled_prompts("never")) == WORDS[3:6]
-    assert sum(group[0].prompt.text[0] == "c" for group in drawn.groups[9:]) >= 15  # A uniform run has 7.
+    assert sum(group[0].prompt.text[0] == "c" for group in drawn.groups[9:]) >= 25  # A uniform run has 17.
 
     last = recorder.metrics[-1]
     assert last["reward/mean"] == pytest.approx(last["reward/by_first_letter"])
@@ -309,8 +383,9 @@ def test_rewards_for_different_rows_each_judge_their_own():
     assert metrics[0]["val/pass@1"] == 1 and metrics[0]["completion/tied"] == pytest.approx(2 / 3)
     for solved, words in {"always": WORDS[:3], "sometimes": WORDS[3:6], "unscored": WORDS[6:], "never": []}.items():
         assert [row["prompt"] for row in data.sampled_prompts(solved)] == words
-    probabilities = [data.selector.history.probability(key) for key in range(9)]
-    assert probabilities == [MIN_PROBABILITY] * 3 + [1] * 3 + [MIN_PROBABILITY] * 3
+    candidates = sorted(data.candidate_at(0, place, seed=0) for place in range(9))
+    probabilities = list(map(data.selector.history.probability, candidates))
+    assert probabilities == pytest.approx([0.6] * 3 + [1] * 3 + [0.6] * 3)  # 0.6 is (0 + 0.5) / (1/3 + 0.5).
 
 
 def test_a_second_fit_on_other_prompts_has_no_counts_of_the_first():
@@ -340,8 +415,8 @@ def test_each_tasks_reward_counts_its_skipped_prompts():
 
     module = make_agent(says("Hi."), by_topic, environment_factory={"echo": Silent, "dice": Silent}, kl_coef=0.0)
     data = make_data(rows, prompts_per_round=6, prompt_selection="adaptive")
-    metrics = fit(module, data, max_epochs=4).metrics[1:]
-    assert all(each["selection/skipped"] > 0.3 for each in metrics)
+    metrics = fit(module, data, max_epochs=12).metrics[4:]
+    assert all(each["selection/skipped"] > 0.2 for each in metrics)
     assert fmean(each["train/echo/reward/by_topic"] for each in metrics) == pytest.approx(3.5 / 4, abs=0.05)
     assert fmean(each["train/dice/reward/by_topic"] for each in metrics) == pytest.approx(0.5 / 2, abs=0.05)
 
@@ -364,9 +439,9 @@ def test_an_agents_own_scores_select_its_rows():
     topics = ["hard", "hard", "hard", "open"]
     rows = [{"prompt": [{"role": "user", "content": f"Go {n}."}], "topic": topic} for n, topic in enumerate(topics)]
     data = make_data(rows, prompts_per_round=4, prompt_selection="adaptive")
-    fit(make_agent(None, None, agent=agent, kl_coef=0.0), data, max_epochs=3)
+    fit(make_agent(None, None, agent=agent, kl_coef=0.0), data, max_epochs=7)
     assert [row["columns"]["topic"] for row in data.sampled_prompts("never")] == topics[:3]
-    assert data.sampled_prompts()[-1]["samples"] >= 2 * 7
+    assert data.sampled_prompts()[-1]["samples"] >= 2 * 11  # A uniform run has 2 * 7.
 
 
 def test_selection_without_groups_to_compare_is_refused():
