@@ -1,15 +1,19 @@
 """Group Relative Policy Optimization (Shao et al. 2024), and the variants that change its advantage or objective."""
 
-from typing import Literal, Unpack, get_args
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, Unpack, get_args
 
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lit_rlhf import functional as F
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.algorithms.options import ClipOptions, OnPolicyOptions
 from lit_rlhf.algorithms.regularization import Clipping
-from lit_rlhf.core.errors import require, require_choice, require_number
+from lit_rlhf.core.defaults import GRPO_KL_COEF
+from lit_rlhf.core.errors import UsageError, require, require_choice, require_number
 from lit_rlhf.core.options import option_group, options_of, with_options
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.rewards.scorer import RewardSpec
@@ -26,6 +30,10 @@ class GRPOOptions(ClipOptions, OnPolicyOptions, total=False):
 @with_options
 class GRPO(OnPolicyModule):
     """Each completion is compared with the others of its prompt, so there is no critic.
+
+    KL options:
+        kl_coef: Weight of the KL term. At 0, no reference is loaded. The default is 0.04, or 0 if every reward is a
+            built-in rule, such as `MathReward` or `CodeReward`, and no other option asks for a KL term.
 
     Loss options:
         advantage: grpo standardises scores within a group, dr_grpo only centres them, rloo subtracts the mean of the
@@ -48,7 +56,7 @@ class GRPO(OnPolicyModule):
         policy: str | nn.Module,
         reward: RewardSpec | None = None,
         *,
-        kl_coef: float = 0.04,
+        kl_coef: float | None = None,
         advantage: Advantage = "grpo",
         objective: Objective = "ppo",
         sapo_tau_positive: float = 1.0,
@@ -58,7 +66,11 @@ class GRPO(OnPolicyModule):
         **given: Unpack[GRPOOptions],
     ) -> None:
         options = GRPOOptions(**given)
-        super().__init__(policy, reward, kl_coef=kl_coef, **options_of(OnPolicyModule, options))
+        coef = GRPO_KL_COEF if kl_coef is None else kl_coef
+        super().__init__(policy, reward, kl_coef=coef, **options_of(OnPolicyModule, options))
+        self._rewards_decide_kl = kl_coef is None and not _asks_for_kl(options)
+        if self._rewards_decide_kl and self.scorer.is_rule_based:
+            self.kl = replace(self.kl, coef=self._defaults.rule_based_kl_coef)
         self.advantage = advantage
         self.objective = objective
         self.sapo_tau_positive = sapo_tau_positive
@@ -68,6 +80,31 @@ class GRPO(OnPolicyModule):
         self._check_advantage(options)
         self._check_objective(options)
         self.clipping = Clipping(**options_of(Clipping, options))
+
+    def restore_defaults(self, saved: Mapping[str, Any]) -> None:
+        super().restore_defaults(saved)
+        coef = self._defaults.rule_based_kl_coef
+        if not (self._rewards_decide_kl and self.scorer.is_rule_based) or coef == self.kl.initial_coef:
+            return
+        if not self._built:
+            self.kl = replace(self.kl, coef=coef)
+        elif self.attached_trainer and self.trainer.state.fn == "fit":
+            raise UsageError(
+                f"The checkpoint's run began with a default `kl_coef` of {coef}, and this module has already loaded "
+                f"its models for {self.kl.initial_coef}. Give it `kl_coef={coef}`."
+            )
+
+    def attach(self) -> None:
+        super().attach()
+        if self._rewards_decide_kl and self.trainer.state.fn == "fit":
+            rank_zero_info(f"KL: `kl_coef` defaults to {self.kl.initial_coef:g}, {self._reason_for_kl_coef()}.")
+
+    def _reason_for_kl_coef(self) -> str:
+        if not self.scorer.is_rule_based:
+            return "because a reward may be a learned model. If the rewards only check answers, 0 is faster"
+        if self.kl.initial_coef:
+            return "as it did when this run began"
+        return "because every reward is a built-in rule"
 
     def prepare(self, experience: Experience) -> Experience:
         advantages = self._advantages(experience)
@@ -186,3 +223,11 @@ class GRPO(OnPolicyModule):
         require_number("sapo_tau_negative", self.sapo_tau_negative, positive=True)
         require_number("top_entropy_quantile", self.top_entropy_quantile, positive=True, at_most=1)
         require_number("off_policy_threshold", self.off_policy_threshold or 0.0)
+
+
+def _asks_for_kl(options: GRPOOptions) -> bool:
+    """Return whether an option is set that has no effect without a KL term."""
+    optional = (options["reference"], options["reference_refresh"], options["kl_target"], options["kl_clamp"])
+    if any(value is not None for value in optional):
+        return True
+    return (options["kl_estimator"], options["kl_in"], options["kl_to"]) != ("k3", "loss", "reference")

@@ -100,6 +100,7 @@ def _released_defaults(state: Mapping[str, Any], settings: Mapping[str, Any]) ->
         "critic_in_policy_group": "critic_lr" in settings and settings["critic_lr"] is None,
         "raw_templates": not state["prompt_format"].get("chat"),
         "routing_replay": False,
+        "rule_based_kl_coef": 0.04,
     }
 
 

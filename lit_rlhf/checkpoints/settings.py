@@ -11,7 +11,7 @@ import torch
 
 from lit_rlhf.checkpoints.format import saved_defaults
 from lit_rlhf.checkpoints.import_paths import public_path, with_public_paths
-from lit_rlhf.core.defaults import DEFAULT_BETA
+from lit_rlhf.core.defaults import DEFAULT_BETA, GRPO_KL_COEF
 from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.redaction import SECRET, settings_with, without_secrets
 
@@ -100,6 +100,8 @@ def _with_defaults(settings: Mapping[str, Any], defaults: Mapping[str, Any], def
         fixed_defaults["lr"] = default_lr
     if defaults["simpo_beta"] == DEFAULT_BETA:
         fixed_defaults["beta"] = DEFAULT_BETA
+    if defaults["rule_based_kl_coef"] == GRPO_KL_COEF:
+        fixed_defaults["kl_coef"] = GRPO_KL_COEF
     filled = {}
     for key, value in settings.items():
         if value is None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 DEFAULT_BETA = 0.1  # Every preference loss uses it, except SimPO's.
+GRPO_KL_COEF = 0.04
 MAX_NEW_TOKENS = 1024
 _MAX_NEW_TOKENS_WITH_TURNS = 4096
 _MAX_NEW_TOKENS_WITH_AN_AGENT = 16_384
@@ -32,6 +33,7 @@ class Defaults:
         critic_in_policy_group: Whether a `critic_lr` that equals `lr` leaves the critic in the policy's group.
         raw_templates: Whether a `template` switches the chat template off, unless `chat` is set.
         routing_replay: Whether a mixture of experts replays the sampler's routing, unless the option is set.
+        rule_based_kl_coef: GRPO's `kl_coef` if all its rewards are rule-based, and no KL option is set.
     """
 
     adapter_lr_factor: float = 10.0
@@ -43,6 +45,7 @@ class Defaults:
     critic_in_policy_group: bool = False
     raw_templates: bool = False
     routing_replay: bool = True
+    rule_based_kl_coef: float = 0.0
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Take on the values that a checkpoint stored."""

@@ -303,10 +303,14 @@ class PolicyModule(LightningModule):
         checkpoint = files.outline_if_readable(incoming_checkpoint())
         if not checkpoint:
             return
-        self._defaults.restore(saved_defaults(checkpoint))
+        self.restore_defaults(saved_defaults(checkpoint))
         state = lit_rlhf_part(checkpoint)["state"]
         self._optimization.resumed_optimizer_name = state["optimizer_name"] or None
         self.date = state["date"]
+
+    def restore_defaults(self, saved: Mapping[str, Any]) -> None:
+        """Take on the defaults with which a checkpoint's run began."""
+        self._defaults.restore(saved)
 
     @property
     def raw_templates(self) -> bool:
@@ -579,8 +583,8 @@ class PolicyModule(LightningModule):
         if self.attached_trainer and self.trainer.precision == "64-true":
             self.double()  # Lightning converts only after loading, which would have rounded the weights.
         weights.restore_frozen(self, self.networks, lit_rlhf_part(checkpoint))
+        self.restore_defaults(saved_defaults(checkpoint))
         self.load_run_state(lit_rlhf_part(checkpoint)["state"])
-        self._defaults.restore(saved_defaults(checkpoint))
         self._run_metadata = RunMetadata.of(checkpoint)
 
     @classmethod

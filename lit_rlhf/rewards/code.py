@@ -72,6 +72,7 @@ class _CodeGrader:
     """The reward function of `CodeReward`."""
 
     fails_empty_text = True
+    is_rule_based = True
 
     def __init__(self, pool: SandboxPool, partial_credit: bool, column: str | None) -> None:
         self._pool = pool

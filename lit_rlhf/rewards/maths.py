@@ -84,6 +84,7 @@ class _Grader:
     """The reward function of `MathReward`."""
 
     fails_empty_text = True
+    is_rule_based = True
 
     def __init__(self, *, marked_only: bool) -> None:
         self._marked_only = marked_only

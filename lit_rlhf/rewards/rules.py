@@ -17,6 +17,7 @@ class ThinkFormatReward:
     """
 
     fails_empty_text = True
+    is_rule_based = True
 
     def __init__(self, *, answer_tag: bool = False) -> None:
         if answer_tag:
@@ -55,6 +56,8 @@ class LengthReward:
         free_tokens: The longest completion that scores 0.
     """
 
+    is_rule_based = True
+
     def __init__(self, max_tokens: int, *, free_tokens: int = 0) -> None:
         require_count("max_tokens", max_tokens)
         require_count("free_tokens", free_tokens, minimum=0)
@@ -76,6 +79,8 @@ class RepetitionReward:
     Args:
         words: The n of the n-grams. Words are split at white space, and case is ignored.
     """
+
+    is_rule_based = True
 
     def __init__(self, *, words: int = 3) -> None:
         require_count("words", words)

@@ -245,6 +245,12 @@ class Scorer:
         return {name: reward for name, reward in self.by_name.items() if reward.weight}
 
     @property
+    def is_rule_based(self) -> bool:
+        """Whether the total is known to come from rules alone. A user's function may call a model, so it is not."""
+        rewards = self.weighted.values()
+        return bool(rewards) and all(getattr(reward.fn, "is_rule_based", False) is True for reward in rewards)
+
+    @property
     def columns(self) -> frozenset[str]:
         """The columns of the data that a reward names, as an argument or in its settings."""
         names: set[str] = set()

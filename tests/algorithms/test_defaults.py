@@ -1,6 +1,7 @@
-"""The default learning rates, `beta` and `max_new_tokens`, and the precisions that are refused."""
+"""The default learning rates, `kl_coef`, `beta` and `max_new_tokens`, and the precisions that are refused."""
 
 import contextlib
+import logging
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 
 from lit_rlhf import DPO, GRPO, KTO, PPO, SFT, Distillation, LoRA, OnlineDPO, RewardModeling, Sampling, UsageError
 from lit_rlhf.distributed.strategy import require_native_precision
+from lit_rlhf.rewards import JudgeReward, LengthReward, MathReward, RepetitionReward, Reward, ThinkFormatReward
 from tests.algorithms.common import Scripted, assert_same_tensors
 from tests.algorithms.offline.common import CLASSIFIER, make_examples, make_stage
 from tests.environments.common import add, make_agent
@@ -205,3 +207,44 @@ def test_bf16_is_refused_on_a_card_that_emulates_it(monkeypatch):
     require_native_precision("bf16-mixed", torch.device("cpu"))
     with pytest.raises(UsageError, match="only emulates bf16.*16-mixed"):
         require_native_precision("bf16-mixed", torch.device("cuda", 0))
+
+
+class Generous(MathReward):
+    def __call__(self, completions, **_):
+        return [1.0] * len(completions)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "options", "kl_coef"),
+    [
+        (lambda: MathReward(), {}, 0),
+        (lambda: Reward(MathReward(), weight=2), {"tools": [add]}, 0),
+        (lambda: [MathReward(), ThinkFormatReward(), LengthReward(8), RepetitionReward()], {}, 0),
+        (lambda: [MathReward(), Reward(never_ties, weight=0)], {}, 0),
+        (lambda: [MathReward(), never_ties], {}, 0.04),
+        (lambda: [MathReward(), JudgeReward("a judge", rubric="Is it polite?", base_url="http://judge")], {}, 0.04),
+        (lambda: Generous(), {}, 0.04),
+        (lambda: MathReward(weight=0), {"agent": lambda base_url, api_key: 1.0}, 0.04),
+        (lambda: MathReward(), {"kl_coef": 0.5}, 0.5),
+        (lambda: never_ties, {"kl_coef": 0}, 0),
+        (lambda: MathReward(), {"kl_target": 1.0}, 0.04),
+        (lambda: MathReward(), {"kl_in": "reward"}, 0.04),
+        (lambda: MathReward(), {"kl_to": "sampler"}, 0.04),
+        (lambda: MathReward(), {"kl_estimator": "full"}, 0.04),
+        (lambda: MathReward(), {"kl_clamp": 10.0}, 0.04),
+        (lambda: MathReward(), {"reference": "another"}, 0.04),
+        (lambda: MathReward(), {"reference_refresh": 5}, 0.04),
+    ],
+)
+def test_grpo_leaves_out_the_kl_term_only_if_no_reward_can_be_a_model(folder, rewards, options, kl_coef):
+    assert GRPO(folder, rewards(), **options).kl_coef == kl_coef
+
+
+def test_a_rule_based_reward_trains_without_a_reference_as_with_a_kl_coef_of_0(folder, caplog):
+    default, explicit = (make_module(policy=folder, reward=LengthReward(8), **kl) for kl in ({}, {"kl_coef": 0.0}))
+    with caplog.at_level(logging.INFO):
+        metrics = fit(default, max_epochs=2).metrics
+        fit(explicit, max_epochs=2)
+    assert caplog.text.count("`kl_coef` defaults to 0, because every reward is a built-in rule") == 1
+    assert default.reference is None and "kl/reference" not in metrics[-1]
+    assert_same_tensors(default.state_dict(), explicit.state_dict())

@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lit_rlhf import PPO
+from lit_rlhf import GRPO, PPO, LoRA, UsageError
+from lit_rlhf.rewards import LengthReward
 from tests.compatibility import record_templates
 from tests.compatibility.record import a_and_length
 from tests.compatibility.record_defaults import LAST_STEP, RUNS, SAVED_AT, train
@@ -33,6 +34,25 @@ def test_it_keeps_its_defaults_through_two_resumes(run, tmp_path, caplog):
         assert module.sampling.max_new_tokens == module.val_sampling.max_new_tokens == 128
     if run == "DPO-simpo":
         assert module.beta == 0.1
+
+
+def test_it_keeps_its_kl_term_with_a_rule_based_reward(monkeypatch, tmp_path, caplog):
+    def resumed(steps, checkpoint, is_built=False, **options):
+        module = GRPO("base", LengthReward(128), group_size=2, lora=LoRA(r=2), seed=1, **options)
+        if is_built:
+            module.configure_model()
+        monkeypatch.setitem(RUNS, "GRPO-lora", lambda: module)
+        return train("GRPO-lora", steps, checkpoint)
+
+    with caplog.at_level(logging.INFO):
+        resumed(SAVED_AT + 1, "GRPO-lora.ckpt")[1].save_checkpoint(tmp_path / "new.ckpt")
+        module, trainer = resumed(LAST_STEP, tmp_path / "new.ckpt")
+    assert "kl_coef 0.04 ->" not in caplog.text and "as it did when this run began" in caplog.text
+    assert module.kl_coef == 0.04 and "kl/reference" in trainer.callback_metrics
+    expected, _ = resumed(LAST_STEP, "GRPO-lora.ckpt", kl_coef=0.04)
+    torch.testing.assert_close(module.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    with pytest.raises(UsageError, match="Give it `kl_coef=0.04`"):
+        resumed(LAST_STEP, "GRPO-lora.ckpt", is_built=True)
 
 
 def test_it_resumes_with_the_critic_lr_that_keeps_the_earlier_behaviour(monkeypatch):

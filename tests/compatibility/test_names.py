@@ -19,7 +19,7 @@ def recorded_parameters(path, entry):
     """Return a recorded name's parameters, with the changes of default that CHANGELOG.md announces."""
     recorded = []
     for name, kind, default in entry["parameters"]:
-        if name in NOW_WORKED_OUT and default:
+        if (name in NOW_WORKED_OUT and default) or (path.endswith(".GRPO") and name == "kl_coef"):
             default = "None"
         if path.endswith(".MathReward") and name == "on_timeout":  # A timeout now counts as wrong.
             default = "0.0"
@@ -58,4 +58,5 @@ def facts(lines):
 def test_config_keys_commands_and_metrics_stay():
     now = [line for line in surface() if not line.startswith("lit_rlhf")]
     then = re.sub(rf" ({'|'.join(NOW_WORKED_OUT)})=\S+", r" \1=None", (RECORD / "settings.txt").read_text())
+    then = then.replace(" kl_coef=0.04", " kl_coef=None")  # Only GRPO had this default.
     assert facts(then.splitlines()) - facts(now) == set()
