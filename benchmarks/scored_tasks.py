@@ -115,7 +115,7 @@ class ShortAnswers(Task):
 
 
 class MixedSums(ShortAnswers):
-    """Sums of two numbers of 1 to 10 digits. The held-out sums have 2 to 5, which is where the model can improve."""
+    """Sums of two numbers of 1 to 10 digits. At first the model solves nearly all of the shortest, and none above 5."""
 
     new_tokens = 14
     training_prompts = 800
@@ -125,7 +125,7 @@ class MixedSums(ShortAnswers):
     def problems(self, split: str) -> Iterator[Row]:
         generator = random.Random(split)
         while True:
-            digits = generator.randint(1, 10) if split == "train" else generator.randint(2, 5)
+            digits = generator.randint(1, 10)
             first = generator.randrange(10 ** (digits - 1), 10**digits)
             second = generator.randrange(10 ** (digits - 1), 10**digits)
             yield {"prompt": f"Sum: {first} + {second} =", "answer": str(first + second)}
@@ -139,7 +139,7 @@ class ChainSums(ShortAnswers):
     """reasoning-gym's `chain_sum`, with two or three terms of one or two digits, rewarded by its own scorer."""
 
     new_tokens = 6
-    training_prompts = 256
+    training_prompts = 1024
     lr = 2e-4
     seconds = 120
 

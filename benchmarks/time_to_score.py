@@ -12,6 +12,7 @@ so that several tuning runs can share a machine.
 import argparse
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -35,13 +36,13 @@ from lit_rlhf import GRPO, ExperienceDataModule, LoRA, Sampling
 SIDES = ("uniform", "adaptive", "trl")
 RESULTS = Path("runs", "time_to_score")
 POINTS = 8  # A run of lit_rlhf is scored this many times after its start.
-PEER_TIMES_AS_LONG = 8  # TRL trains until it reaches the goal, and at most this many times as long as lit_rlhf.
+PEER_TIMES_AS_LONG = 5.5  # TRL trains this many times as long as lit_rlhf takes to reach the goal.
 Curve = list[dict[str, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """The settings of one run. It ends after `seconds`, or at the score `stop_at`."""
+    """The settings of one run. It ends with the first round after `seconds`."""
 
     task: str
     side: str
@@ -53,7 +54,6 @@ class Run:
     split: str
     threads: int
     seed: int = 0
-    stop_at: float | None = None
 
     @property
     def label(self) -> str:
@@ -62,7 +62,7 @@ class Run:
 
     @property
     def file(self) -> Path:
-        return RESULTS / ("_".join(map(str, asdict(replace(self, stop_at=None)).values())) + ".json")
+        return RESULTS / ("_".join(map(str, asdict(self).values())) + ".json")
 
 
 class Referee:
@@ -92,12 +92,12 @@ class Referee:
         self._totals["rounds"] += 1
         self._totals["seconds"] += self._clock() - self._resumed
         self.restart_clock()
+        seconds = self._totals["seconds"]
+        has_ended = seconds >= self.run.seconds
         interval = min(self.run.seconds / POINTS, self.task.seconds / 3)
-        if self._totals["seconds"] // interval == self.curve[-1]["seconds"] // interval:
-            return False
-        self._add_point(model)
-        has_reached_goal = self.run.stop_at is not None and self.curve[-1]["score"] >= self.run.stop_at
-        return has_reached_goal or self._totals["seconds"] >= self.run.seconds
+        if has_ended or seconds // interval > self.curve[-1]["seconds"] // interval:
+            self._add_point(model)
+        return has_ended
 
     def _add_point(self, model: Any) -> None:
         self.curve.append(self._totals | self.task.evaluate(model))
@@ -210,34 +210,45 @@ def at_goal(curve: Curve, goal: float) -> dict[str, float] | None:
     return None
 
 
+def mean_curve(curves: list[Curve]) -> Curve:
+    """Return the mean of the seeds' curves, at every time at which one of them has a point."""
+    times = sorted({point["seconds"] for curve in curves for point in curve})
+    means = {}
+    for name in curves[0][0]:
+        by_seed = []
+        for curve in curves:
+            by_seed.append(np.interp(times, [point["seconds"] for point in curve], [point[name] for point in curve]))
+        means[name] = np.mean(by_seed, axis=0).tolist()
+    return [dict(zip(means, values, strict=True)) for values in zip(*means.values(), strict=True)]
+
+
 def final_score(curve: Curve) -> float:
     """Return the mean of the last two points, since a single one is noisy."""
     return fmean(point["score"] for point in curve[-2:])
 
 
+def describe_arrival(curve: Curve, goal: float) -> str:
+    point = at_goal(curve, goal)
+    if point is None:
+        return f"not at the goal after {curve[-1]['seconds']:.0f} s and {curve[-1]['tokens']:,.0f} tokens"
+    text = f"at the goal after {point['seconds']:.1f} s and {point['tokens']:,.0f} tokens"
+    if "kl" in point:
+        text += f", with a KL of {point['kl']:.1f}"
+    return text
+
+
 def describe(curve: Curve, goal: float) -> str:
     last = curve[-1]
     scores = " ".join(f"{point['score']:.3f}" for point in curve)
-    text = f"{scores}; {last['rounds']} rounds, {last['zero_variance'] / last['groups']:.0%} zero-variance groups"
-    point = at_goal(curve, goal)
-    if point is None:
-        return f"{text}; never at the goal"
-    text += f"; at the goal after {point['seconds']:.1f} s and {point['tokens']:,.0f} tokens"
-    if "kl" in point:
-        text += f", with a KL of {point['kl']:.1f}, which ends at {last['kl']:.1f}"
-    return text
+    zero_variance = last["zero_variance"] / last["groups"]
+    return f"{scores}; {last['rounds']} rounds, {zero_variance:.0%} zero-variance; {describe_arrival(curve, goal)}"
 
 
 def report(curves: dict[Run, list[Curve]], goal: float) -> None:
     print(f"\nThe goal is {goal:.3f}.")
     for setting, runs in curves.items():
-        summary = f"{setting.label}: ends at {fmean(map(final_score, runs)):.3f}"
-        points = list(filter(None, (at_goal(curve, goal) for curve in runs)))
-        if points:
-            seconds = fmean(point["seconds"] for point in points)
-            tokens = fmean(point["tokens"] for point in points)
-            summary += f"; {len(points)} of {len(runs)} reach the goal, in {seconds:.1f} s and {tokens:,.0f} tokens"
-        print(summary)
+        arrival = describe_arrival(mean_curve(runs), goal)
+        print(f"{setting.label}: the seeds' mean ends at {fmean(map(final_score, runs)):.3f}, and is {arrival}")
         for curve in runs:
             print(f"    {describe(curve, goal)}")
 
@@ -302,13 +313,14 @@ def main() -> None:
     curves: dict[Run, list[Curve]] = {setting: [] for setting in settings if setting.side != "trl"}
     for seed, setting in itertools.product(seeds, curves):  # In turn, so that a drift in speed reaches all alike.
         curves[setting].append(curve_of(replace(setting, seed=seed)))
-    goal = arguments.goal or TASKS[arguments.task].goal
-    if goal is None and not curves:
-        parser.error("TRL trains until it reaches a score: give --goal.")
-    goal = goal or fmean(map(final_score, next(iter(curves.values()))))
+    if not curves:
+        parser.error("TRL's time limit follows from lit_rlhf's time: add uniform or adaptive to --sides.")
+    goal = arguments.goal or TASKS[arguments.task].goal or fmean(map(final_score, next(iter(curves.values()))))
+    arrivals = filter(None, (at_goal(mean_curve(runs), goal) for runs in curves.values()))
+    our_seconds = min((point["seconds"] for point in arrivals), default=settings[0].seconds)
     for setting in settings:
         if setting.side == "trl":
-            longer = replace(setting, seconds=PEER_TIMES_AS_LONG * setting.seconds, stop_at=goal)
+            longer = replace(setting, seconds=float(math.ceil(PEER_TIMES_AS_LONG * our_seconds)))
             curves[setting] = [curve_of(replace(longer, seed=seed)) for seed in seeds]
     report(curves, goal)
     if arguments.plot:
