@@ -33,6 +33,7 @@ nav:
       - tutorials/many-gpus.md
   - Training:
       - rounds.md
+      - hyperparameters.md
       - selection.md
       - defaults.md
       - algorithms.md

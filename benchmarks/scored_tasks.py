@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import count, islice
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -29,6 +29,7 @@ class Task:
     """The attributes are the settings that every trainer gets, unless the command line changes them.
 
     Attributes:
+        lr: Each side's best learning rate on the validation prompts.
         seconds: How long lit_rlhf trains.
         goal: The score to reach. Without one, it is the final score of uniform selection.
     """
@@ -38,7 +39,7 @@ class Task:
     new_tokens: int
     completions_per_round: int
     kl_coef: float
-    lr: float
+    lr: ClassVar[dict[str, float]]
     seconds: float
     goal: float | None = None
 
@@ -119,8 +120,8 @@ class MixedSums(ShortAnswers):
 
     new_tokens = 14
     training_prompts = 800
-    lr = 1.5e-4
-    seconds = 400
+    lr: ClassVar = {"uniform": 1.5e-4, "adaptive": 3e-4, "trl": 1.5e-4}
+    seconds = 270
 
     def problems(self, split: str) -> Iterator[Row]:
         generator = random.Random(split)
@@ -140,8 +141,8 @@ class ChainSums(ShortAnswers):
 
     new_tokens = 6
     training_prompts = 1024
-    lr = 2e-4
-    seconds = 120
+    lr: ClassVar = {"uniform": 1e-4, "adaptive": 1e-4, "trl": 1e-4}
+    seconds = 32
 
     @cached_property
     def dataset(self) -> Any:
@@ -167,7 +168,7 @@ class Sentiment(Task):
     new_tokens = 16
     completions_per_round = 32
     kl_coef = 0.1
-    lr = 2e-4
+    lr: ClassVar = {"uniform": 2e-4, "adaptive": 2e-4, "trl": 2e-4}
     seconds = 16
     goal = 0.9
 

@@ -36,7 +36,7 @@ from lit_rlhf import GRPO, ExperienceDataModule, LoRA, Sampling
 SIDES = ("uniform", "adaptive", "trl")
 RESULTS = Path("runs", "time_to_score")
 POINTS = 8  # A run of lit_rlhf is scored this many times after its start.
-PEER_TIMES_AS_LONG = 5.5  # TRL trains this many times as long as lit_rlhf takes to reach the goal.
+PEER_TIMES_AS_LONG = 5  # TRL trains this many times as long as lit_rlhf takes to reach the goal.
 Curve = list[dict[str, float]]
 
 
@@ -53,12 +53,14 @@ class Run:
     seconds: float
     split: str
     threads: int
+    bf16: bool = False
     seed: int = 0
 
     @property
     def label(self) -> str:
         prompts = self.completions // self.group_size
-        return f"{self.side}, lr {self.lr:g}, KL {self.kl_coef:g}, {prompts} x {self.group_size}"
+        side = f"{self.side} in bf16" if self.bf16 else self.side
+        return f"{side}, lr {self.lr:g}, KL {self.kl_coef:g}, {prompts} x {self.group_size}"
 
     @property
     def file(self) -> Path:
@@ -126,7 +128,14 @@ def train_ours(referee: Referee) -> None:
     prompts_per_round = run.completions // run.group_size
     data = ExperienceDataModule(task.rows("train"), prompts_per_round=prompts_per_round, prompt_selection=run.side)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = L.Trainer(accelerator="cpu", max_epochs=-1, gradient_clip_val=1.0, callbacks=[AskReferee()], **quiet)
+    trainer = L.Trainer(
+        accelerator="cpu",
+        precision="bf16-mixed" if run.bf16 else "32-true",
+        max_epochs=-1,
+        gradient_clip_val=1.0,
+        callbacks=[AskReferee()],
+        **quiet,
+    )
     trainer.fit(module, datamodule=data)
 
 
@@ -150,7 +159,7 @@ def train_trl(referee: Referee) -> None:
     with tempfile.TemporaryDirectory() as folder:
         micro_batch = min(run.completions, 32)  # Larger ones take more memory, and are no faster.
         config = GRPOConfig(
-            **peer_settings(folder, "cpu") | {"learning_rate": run.lr},
+            **peer_settings(folder, "cpu") | {"learning_rate": run.lr, "bf16": run.bf16},
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=run.completions // micro_batch,
             num_generations=run.group_size,
@@ -259,6 +268,7 @@ def plot(curves: dict[Run, list[Curve]], goal: float, output: str) -> None:
     figure = Figure(figsize=(8.4, 3.2), layout="constrained")
     for axes, name in zip(figure.subplots(1, 2, sharey=True), ("seconds", "tokens"), strict=True):
         axes.set_xlabel("sampled tokens" if name == "tokens" else name)
+        axes.locator_params(axis="x", nbins=5)
         axes.axhline(goal, color="grey", linestyle=":")
         for color, (setting, runs) in enumerate(curves.items()):
             for number, curve in enumerate(runs):
@@ -274,8 +284,6 @@ def settings_of(arguments: argparse.Namespace) -> list[Run]:
     """Return every combination of the command line's settings, with the task's own for those that it leaves out."""
     task = TASKS[arguments.task]
     choices = {
-        "side": arguments.sides,
-        "lr": arguments.lr or [task.lr],
         "kl_coef": arguments.kl_coef or [task.kl_coef],
         "group_size": arguments.group_size,
         "completions": arguments.completions or [task.completions_per_round],
@@ -286,13 +294,20 @@ def settings_of(arguments: argparse.Namespace) -> list[Run]:
         "split": "validation" if arguments.tuning else "test",
         "threads": torch.get_num_threads(),
     }
-    return [Run(**dict(zip(choices, values, strict=True)), **shared) for values in itertools.product(*choices.values())]
+    settings = []
+    for side in arguments.sides:
+        choices["lr"] = arguments.lr or [task.lr[side]]
+        for values in itertools.product(*choices.values()):
+            chosen = dict(zip(choices, values, strict=True))
+            settings.append(Run(side=side, bf16=side in arguments.bf16, **chosen, **shared))
+    return settings
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("task", choices=list(TASKS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--bf16", nargs="+", choices=SIDES, default=[], help="the sides that use mixed precision")
     parser.add_argument("--tuning", action="store_true", help="score the validation prompts")
     parser.add_argument("--seeds", type=int, nargs="+", help="by default 0 1 2, or with --tuning 3")
     parser.add_argument("--lr", type=float, nargs="+")

@@ -9,32 +9,34 @@ model:
         init_args: {mode: lenient, name: lenient, weight: 0.0}  # only logged
       - class_path: lit_rlhf.rewards.MathReward
         init_args: {mode: strict, name: strict}
-    group_size: 12
+    lora: {r: 16}
+    group_size: 4
     sampling:
       max_new_tokens: 14
       stop: ["}"]
     kl_coef: 0.0
-    lr: 4.0e-6
+    lr: 1.5e-4
+    lr_decay: linear  # at a constant rate, one late step can undo much of the gain
 data:
   class_path: lit_rlhf.ExperienceDataModule
   init_args:
     prompts:
       class_path: lit_rlhf.tasks.Arithmetic
-      init_args: {split: train, smallest: 2, largest: 30}
+      init_args: {split: train, smallest: 10, largest: 70}
     val_prompts:
       class_path: lit_rlhf.tasks.Arithmetic
       init_args: {split: validation, smallest: 2, largest: 30}
-    test_prompts:  # the validation has all the held-out sums of that range, so these are larger
+    test_prompts:  # held-out sums too, of a range that the validation does not have
       class_path: lit_rlhf.tasks.Arithmetic
       init_args: {split: validation, smallest: 31, largest: 60}
     system_prompt: Be brief.
     prefill: \boxed{  # unprompted, the model hardly ever marks its answer, so every group would have zero variance
-    prompts_per_round: 4
+    prompts_per_round: 16
 trainer:
   default_root_dir: runs/grpo_arithmetic
-  max_epochs: 30
-  check_val_every_n_epoch: 15
+  max_epochs: 120
+  check_val_every_n_epoch: 30
   gradient_clip_val: 1.0
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {filename: last, every_n_epochs: 15, save_on_train_epoch_end: true, enable_version_counter: false}
+      init_args: {filename: last, every_n_epochs: 30, save_on_train_epoch_end: true, enable_version_counter: false}

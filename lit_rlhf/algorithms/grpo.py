@@ -93,6 +93,8 @@ class GRPO(OnPolicyModule):
                 f"The checkpoint's run began with a default `kl_coef` of {coef}, and this module has already loaded "
                 f"its models for {self.kl.initial_coef}. Give it `kl_coef={coef}`."
             )
+        else:  # Only the weights are loaded. A run that starts from them is new, and saves the value that it uses.
+            self._defaults.rule_based_kl_coef = self.kl.initial_coef
 
     def attach(self) -> None:
         super().attach()

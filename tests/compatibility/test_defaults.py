@@ -54,6 +54,11 @@ def test_it_keeps_its_kl_term_with_a_rule_based_reward(monkeypatch, tmp_path, ca
     with pytest.raises(UsageError, match="Give it `kl_coef=0.04`"):
         resumed(LAST_STEP, "GRPO-lora.ckpt", is_built=True)
 
+    loaded = GRPO.load_from_checkpoint(tmp_path / "new.ckpt", reward=LengthReward(128))
+    monkeypatch.setitem(RUNS, "GRPO-lora", lambda: loaded)
+    train("GRPO-lora", 1)[1].save_checkpoint(tmp_path / "another.ckpt")
+    assert resumed(2, tmp_path / "another.ckpt")[0].kl_coef == loaded.kl_coef
+
 
 def test_it_resumes_with_the_critic_lr_that_keeps_the_earlier_behaviour(monkeypatch):
     """The changelog's upgrade step, which some shipped configs have taken."""

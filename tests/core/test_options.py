@@ -32,7 +32,6 @@ from tests.runs import make_data, make_module, make_trainer
 MODULES = [GRPO, PPO, OnPolicyModule, SFT, RewardModeling, DPO, KTO, OnlineDPO, Distillation]
 CLASSES = [*MODULES, ExperienceDataModule, ExampleDataModule]
 CHANGED_DEFAULTS = {
-    GRPO: {"kl_coef"},
     PPO: {"group_size", "kl_coef", "kl_estimator", "kl_in"},
     OnlineDPO: {"group_size"},
 }
@@ -67,6 +66,8 @@ def test_the_signature_has_the_options_of_every_parent_with_their_types_and_defa
         for name, inherited in inspect.signature(parent).parameters.items():
             if name in HIDDEN.get(cls, ()):
                 assert name not in parameters
+            elif (cls, name) == (GRPO, "kl_coef"):  # Its default depends on the rewards.
+                assert parameters[name] == inherited.replace(default=None, annotation=float | None)
             elif name in CHANGED_DEFAULTS.get(cls, ()):
                 assert parameters[name] == inherited.replace(default=parameters[name].default)
             else:
