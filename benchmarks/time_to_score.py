@@ -314,7 +314,7 @@ def main() -> None:
     parser.add_argument("--kl-coef", type=float, nargs="+")
     parser.add_argument("--group-size", type=int, nargs="+", default=[8])
     parser.add_argument("--completions", type=int, nargs="+", help="the completions in a round")
-    parser.add_argument("--seconds", type=float, help="how long lit_rlhf trains")
+    parser.add_argument("--seconds", type=float, help="how long lit_rlhf trains, or TRL if it runs alone")
     parser.add_argument("--goal", type=float, help="by default the task's, or else the first setting's final score")
     parser.add_argument("--plot", help="where to draw the curves")
     parser.add_argument("--run", help=argparse.SUPPRESS)
@@ -325,16 +325,15 @@ def main() -> None:
 
     seeds = arguments.seeds or ([3] if arguments.tuning else [0, 1, 2])
     settings = settings_of(arguments)
-    curves: dict[Run, list[Curve]] = {setting: [] for setting in settings if setting.side != "trl"}
+    first = [setting for setting in settings if setting.side != "trl"] or settings  # Alone, TRL trains for `seconds`.
+    curves: dict[Run, list[Curve]] = {setting: [] for setting in first}
     for seed, setting in itertools.product(seeds, curves):  # In turn, so that a drift in speed reaches all alike.
         curves[setting].append(curve_of(replace(setting, seed=seed)))
-    if not curves:
-        parser.error("TRL's time limit follows from lit_rlhf's time: add uniform or adaptive to --sides.")
     goal = arguments.goal or TASKS[arguments.task].goal or fmean(map(final_score, next(iter(curves.values()))))
     arrivals = filter(None, (at_goal(mean_curve(runs), goal) for runs in curves.values()))
     our_seconds = min((point["seconds"] for point in arrivals), default=settings[0].seconds)
     for setting in settings:
-        if setting.side == "trl":
+        if setting not in curves:
             longer = replace(setting, seconds=float(math.ceil(PEER_TIMES_AS_LONG * our_seconds)))
             curves[setting] = [curve_of(replace(longer, seed=seed)) for seed in seeds]
     report(curves, goal)

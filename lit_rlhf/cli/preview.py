@@ -70,10 +70,11 @@ def show_sampled_prompts(module: object, data: object, run: str, solved: Solved)
     rows = data.sampled_prompts(solved)
     sys.stdout.writelines(map(json_line, rows))
     history = data.selector.history
-    rank_zero_info(f"Listed {len(rows):,} of the {len(history):,} prompts that the run has sampled.")
-    if not data.stream and len(history) < data.num_prompts:
-        rank_zero_info(f"The other {data.num_prompts - len(history):,} have not been sampled, so no list has them.")
-    if len(history.counts("never")) == len(history):
+    counted = len(history.counts("any"))
+    rank_zero_info(f"Listed {len(rows):,} of the {counted:,} prompts that the run has sampled with its latest rewards.")
+    if not data.stream and counted < data.num_prompts:
+        rank_zero_info(f"The other {data.num_prompts - counted:,} have no counts, so no list has them.")
+    if counted and len(history.counts("never")) == counted:
         rank_zero_warn("No completion has reached the run's `pass_score`. With one reward, that is its weighted score.")
 
 

@@ -329,8 +329,7 @@ class PromptDataModule(SourceDataModule):
         sample: list[int] = []
         longest = 1
         for pool, indices in opened.train or opened.validate or opened.test:
-            evenly_spaced = indices[:: max(1, len(indices) // _MEASURED_PROMPTS)]
-            sample += [len(pool.prompt(index).ids) for index in evenly_spaced]
+            sample += [len(pool.prompt(index).ids) for index in _evenly_spaced(indices, _MEASURED_PROMPTS)]
             longest = max(longest, *sample, len(pool.prompt(pool.longest).ids))
         return statistics.median_high(sample or [1]), longest
 
@@ -540,8 +539,7 @@ class _Opened:
             return [sorted(len(prompt.text) for prompt in self.stream.first_items)]
         by_source = []
         for pool, indices in self.train:
-            evenly_spaced = indices[:: max(1, len(indices) // _RANKED_LENGTHS)]
-            by_source.append(sorted(pool.lengths[index] for index in evenly_spaced))
+            by_source.append(sorted(pool.lengths[index] for index in _evenly_spaced(indices, _RANKED_LENGTHS)))
         return by_source
 
 
@@ -566,6 +564,11 @@ def was_raw_format(data: object, settings: Mapping[str, Any]) -> bool:
 
 def _round_half_up(value: Fraction) -> int:
     return int(value + Fraction(1, 2))
+
+
+def _evenly_spaced(indices: np.ndarray, count: int) -> np.ndarray:
+    """Return at least `count` of the indices and less than twice as many, or all if there are fewer."""
+    return indices[:: max(1, len(indices) // count)]
 
 
 def _decile_of(length: int, sorted_lengths: list[int]) -> int:

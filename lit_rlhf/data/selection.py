@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.data.prompts import Candidate, PromptDataModule, Stratum
@@ -76,16 +77,17 @@ class PromptHistory:
     """What the groups of each lane, stratum and prompt have scored.
 
     Each prompt that has been sampled has a row, and the rows are sorted by the prompts' keys. With one reward, a key
-    and a row take 17 bytes. A row's fields are:
+    and a row take 18 bytes. A row's fields are:
 
     - `outcomes`: which of its latest groups had variance.
     - `samples`, `solved`: its completions that were judged, and those that passed.
+    - `is_counted`: whether it has had a group since those counts last started again.
     - `scores`: the latest group's mean total, followed by the mean of each reward, as the bits of bf16 numbers.
     """
 
     def __init__(self, reward_names: Sequence[str]) -> None:
         self.reward_names = list(reward_names)
-        fields: list[Any] = [("outcomes", "u1"), ("samples", "<u2"), ("solved", "<u2")]
+        fields: list[Any] = [("outcomes", "u1"), ("samples", "<u2"), ("solved", "<u2"), ("is_counted", "?")]
         fields.append(("scores", "<i2", (1 + len(reward_names),)))
         self._rows = np.zeros(0, dtype=fields)
         self._keys = np.zeros(0, dtype="<i8")
@@ -130,13 +132,13 @@ class PromptHistory:
         always = ~unscored & (self._rows["solved"] == self._rows["samples"])
         masks = {"never": never, "always": always, "unscored": unscored, "sometimes": ~(unscored | never | always)}
         counts = {}
-        for index in np.flatnonzero(masks.get(solved, np.ones(len(self), dtype=bool))):
+        for index in np.flatnonzero(self._rows["is_counted"] & masks.get(solved, True)):
             row = self._rows[index]
             counts[int(self._keys[index])] = {"samples": int(row["samples"]), "solved": int(row["solved"])}
         return counts
 
-    def add(self, prompts: Sequence[Candidate], groups: Groups, tie_reward: str | None, is_solved: PassTest) -> None:
-        """Record a group of each prompt."""
+    def add(self, prompts: Sequence[Candidate], groups: Groups, tie_reward: str | None) -> None:
+        """Record the outcome and the scores of a group of each prompt."""
         self._add_rows([prompt.key for prompt in prompts])
         have_variance = (~zero_variance_groups(groups, tie_reward)).tolist()
         for (key, stratum), group, has_variance in zip(prompts, groups, have_variance, strict=True):
@@ -146,11 +148,20 @@ class PromptHistory:
             if sum(not (sample.fault or sample.score.failures) for sample in group) > 1:
                 self._add_outcome(row, stratum, has_variance)
             self._add_scores(row, stratum, self.mean_scores(group))
-            verdicts = [is_solved(sample.score) for sample in group]
-            judged = len(verdicts) - verdicts.count(None)
-            if int(row["samples"]) + judged <= _MAX_SAMPLE_COUNT:
-                row["samples"] += judged
-                row["solved"] += verdicts.count(True)
+
+    def count(self, key: int, verdicts: Sequence[bool | None]) -> None:
+        """Count which completions solved a prompt that has been added. The verdict on an unscored one is None."""
+        row = self._row(key)
+        assert row is not None
+        row["is_counted"] = True
+        judged = len(verdicts) - verdicts.count(None)
+        if int(row["samples"]) + judged <= _MAX_SAMPLE_COUNT:
+            row["samples"] += judged
+            row["solved"] += verdicts.count(True)
+
+    def clear_counts(self) -> None:
+        for field in ("samples", "solved", "is_counted"):
+            self._rows[field] = 0
 
     def _add_outcome(self, row: np.void, stratum: Stratum, has_variance: bool) -> None:
         row["outcomes"] = _with_outcome(int(row["outcomes"]), has_variance, _OUTCOMES_OF_A_PROMPT)
@@ -245,6 +256,8 @@ class PromptSelector:
         self.cursor = cursor
         self._choices: list[Choice] = []  # These are for the positions from `cursor` on.
         self._skipped_by_lane: Counter[int] = Counter()
+        self._criteria: Mapping[str, Any] = {}
+        self._first_counted = 0  # The groups before this position may have been scored under other criteria.
 
     def take(self, data: PromptDataModule, position: int, count: int, *, seed: int, adaptive: bool) -> list[Prompt]:
         """Return the `count` training prompts from this position on."""
@@ -275,9 +288,24 @@ class PromptSelector:
         """Add the groups of the next prompts to the history, and move the cursor past them."""
         if not groups:
             return
-        self.history.add([choice.prompt for choice in self._choices[: len(groups)]], groups, tie_reward, is_solved)
+        prompts = [choice.prompt for choice in self._choices[: len(groups)]]
+        self.history.add(prompts, groups, tie_reward)
+        for position, (prompt, group) in enumerate(zip(prompts, groups, strict=True), self.cursor):
+            if position >= self._first_counted:
+                self.history.count(prompt.key, [is_solved(sample.score) for sample in group])
         del self._choices[: len(groups)]
         self.cursor += len(groups)
+
+    def count_under(self, criteria: Mapping[str, Any]) -> None:
+        """Start the counts of solved completions again, if they were made under other criteria than these.
+
+        The rest of the history stays, so that an edit which changes no score leaves the run as it was.
+        """
+        if self._criteria and criteria != self._criteria:
+            rank_zero_info("The rewards or the pass mark have changed, so the counts of solved prompts start again.")
+            self.history.clear_counts()
+            self._first_counted = self.cursor + len(self._choices)
+        self._criteria = criteria
 
     @property
     def stream_position(self) -> int:
@@ -338,9 +366,13 @@ class PromptSelector:
             "history": self.history.state_dict(),
             "choices": [choice.state_dict() for choice in self._choices],
             "skipped_by_lane": list(self._skipped_by_lane.items()),
+            "criteria": self._criteria,
+            "first_counted": self._first_counted,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.history = PromptHistory.from_state_dict(state["history"])
         self._choices = [Choice.from_state_dict(choice) for choice in state["choices"]]
         self._skipped_by_lane = Counter(dict(state["skipped_by_lane"]))
+        self._criteria = state["criteria"]
+        self._first_counted = state["first_counted"]

@@ -280,16 +280,21 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         ):
             collector.restart(rounds=self.rounds, cursor=self.cursor)  # Its queue holds another data module's prompts.
         self._follow(collector)
-        has_other_prompts = self._fingerprint_of_history != self.fingerprint()
-        self._fingerprint_of_history = self.fingerprint()
-        if has_other_prompts or self.selector.history.reward_names != module.scorer.names:
-            self._clear_history()
+        self._drop_outdated_history()
         collector.begin_run(needs_logprobs=bool(self.rounds_ahead or module.loss_settings().importance_cap))
 
-    def _clear_history(self) -> None:
-        if len(self.selector.history):
-            rank_zero_info("The prompts or the rewards have changed, so each prompt's history of scores starts again.")
-        self.selector.history = PromptHistory(self._module.scorer.names)
+    def _drop_outdated_history(self) -> None:
+        """Clear what the selector has learnt of other prompts or from other rewards than the run now has."""
+        module = self._module
+        history = self.selector.history
+        has_other_prompts = self._fingerprint_of_history != self.fingerprint()
+        self._fingerprint_of_history = self.fingerprint()
+        if has_other_prompts or history.reward_names != module.scorer.names:
+            if len(history):
+                rank_zero_info("The prompts or the rewards have changed, so each prompt's history starts again.")
+            self.selector.history = PromptHistory(module.scorer.names)
+        pass_mark = {"pass_score": float(module.pass_score), "pass_reward": module.pass_reward}
+        self.selector.count_under(module.scorer.describe() | pass_mark)
 
     def workload(self, module: SamplingModule) -> Workload:
         """Return the sizes of a round in which every completion reaches `max_new_tokens`."""
@@ -394,8 +399,6 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         collector = module.collector
         try:
             self.load_selection(state_dict, raw_templates=module.raw_templates)
-            if self.selector.history.reward_names != module.scorer.names:
-                self._clear_history()
             collector.load_state_dict(state_dict)
         except OtherData:
             if not self.resume_with_new_data:
@@ -404,7 +407,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
                 self.stream.restart()
             collector.restart(rounds=state_dict["rounds"], cursor=self._cursor_in_new_data(state_dict))
             self.selector = PromptSelector(module.scorer.names, collector.cursor)
-            rank_zero_info("The prompts have changed, so each prompt's history of scores starts again.")
+            rank_zero_info("The prompts have changed, so each prompt's history starts again.")
+        self._drop_outdated_history()
         self._follow(collector)
         self._first_step = state_dict["first_step"]
         self.experience = None

@@ -218,14 +218,14 @@ def test_a_large_reward_is_estimated_to_a_percent():
     assert simulation.logged == pytest.approx([-1e9] * 8, rel=0.01)
 
 
-def test_the_state_takes_seventeen_bytes_for_each_sampled_prompt_and_loads_as_plain_data():
+def test_the_state_takes_eighteen_bytes_for_each_sampled_prompt_and_loads_as_plain_data():
     simulation = Simulation(named(half=5000), rate_by_name)
     sizes = []
     for _ in range(2):
         simulation.rounds(1, size=1000)
         torch.save(simulation.selector.state_dict(), file := io.BytesIO())
         sizes.append(file.tell())
-    assert sizes[1] - sizes[0] == pytest.approx(17 * 1000, abs=200)
+    assert sizes[1] - sizes[0] == pytest.approx(18 * 1000, abs=200)
     loaded = PromptSelector([])
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert loaded.history.counts("any") == simulation.selector.history.counts("any")
@@ -368,6 +368,32 @@ def test_a_uniform_run_hands_its_history_to_an_adaptive_one_unless_the_rewards_o
     assert skipped() > 0
     assert skipped(reward=never_ties) == 0
     assert skipped(prompts=[word + "d" for word in WORDS], resume_with_new_data=True) == 0
+
+
+def solves(letter):
+    def right(prompts):
+        return [float(prompt[0] == letter) for prompt in prompts]
+
+    return right
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("rounds_ahead", [0, 1])
+def test_the_counts_start_again_after_a_resume_with_a_corrected_reward_of_the_same_name(tmp_path, rounds_ahead):
+    def solved_in(rounds, ckpt_path=None, **options):
+        data = make_data(WORDS, rounds_ahead=rounds_ahead, shuffle=False, prompt_selection="uniform")
+        trainer = make_trainer(max_epochs=rounds, callbacks=[SaveEachStep(tmp_path / str(rounds))])
+        trainer.fit(make_module(**options), datamodule=data, ckpt_path=ckpt_path)
+        assert data.sampled_prompts("unscored") == []
+        return {row["prompt"]: row["solved"] / row["samples"] for row in data.sampled_prompts()}
+
+    before = solved_in(3, reward=solves("a"))
+    assert before == {word: word[0] == "a" for word in WORDS}
+    saved = tmp_path / "3" / "end-3.ckpt"
+    assert solved_in(5, saved, reward=solves("a")) == before
+    counted = WORDS[3 * rounds_ahead : 6]  # The old reward may have scored the round that was sampled ahead.
+    assert solved_in(5, saved, reward=solves("b")) == {word: word[0] == "b" for word in counted}
+    assert solved_in(5, saved, reward=solves("a"), pass_score=0) == dict.fromkeys(counted, 1)
 
 
 def test_rewards_for_different_rows_each_judge_their_own():
