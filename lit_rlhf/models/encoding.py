@@ -15,8 +15,7 @@ from lit_rlhf._patches.torch import subclass, view
 from lit_rlhf.core.errors import require
 from lit_rlhf.core.images import LazyImage, PlacedImage
 from lit_rlhf.distributed.strategy import gathered_dtype, replicate
-from lit_rlhf.kernels import ops
-from lit_rlhf.models.layers import like_activations, onednn_class
+from lit_rlhf.models.layers import like_activations, with_onednn
 from lit_rlhf.models.parts import text_model, tower_holder, tower_parameters, towers
 from lit_rlhf.models.processor import Processor
 
@@ -109,7 +108,7 @@ def encode(model: nn.Module, processor: Processor, images: Sequence[LazyImage]) 
     """
     images = images or [processor.probe_image]
     inputs = processor.inputs(images)
-    text_inputs = text_model_inputs(_with_onednn_towers(model), inputs)
+    text_inputs = text_model_inputs(with_onednn(model, towers(model).values()), inputs)
     ids = inputs["input_ids"][0]
     is_slot = ids == processor.slot_id
     features = _features_at_slots(text_inputs, is_slot)
@@ -168,19 +167,6 @@ def _bidirectional_layers(mask: object, first_slot: int) -> frozenset[bool]:
         if layer_mask[0, 0, first_slot, first_slot + 1] == visible:
             layers.add(_HAS_WINDOW[layer_type])
     return frozenset(layers)
-
-
-def _with_onednn_towers(model: nn.Module) -> nn.Module:
-    """Return a view in which the towers' large linear layers use oneDNN, on a CPU where that is faster."""
-    if not (ops.prefers_onednn() and next(model.parameters()).is_cpu):
-        return model
-    changes = {}
-    for tower in towers(model).values():
-        for layer in tower.modules():
-            faster_class = onednn_class(layer)
-            if faster_class is not None:
-                changes[layer] = {"__class__": faster_class}
-    return view(model, changes.get)
 
 
 class _TextModelReached(Exception):

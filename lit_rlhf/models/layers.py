@@ -1,6 +1,6 @@
 """Replacements for stock layers: fused ones that are faster, and frozen ones that keep their weights in 16 bits."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from functools import lru_cache
@@ -14,6 +14,7 @@ from transformers.activations import NewGELUActivation
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
+from lit_rlhf._patches.torch import view
 from lit_rlhf.distributed.placement import SIXTEEN_BITS, planned_dtype, set_dtype
 from lit_rlhf.distributed.strategy import gathered_dtype, is_sharded
 from lit_rlhf.kernels import ops
@@ -80,6 +81,19 @@ def onednn_class(layer: nn.Module) -> type[nn.Module] | None:
     if type(layer) is Conv1D and layer.nx * layer.nf >= ops.FEWEST_WEIGHTS:
         return _OneDNNConv1D
     return None
+
+
+def with_onednn(model: nn.Module, parts: Iterable[nn.Module]) -> nn.Module:
+    """Return a view in which the large linear layers of these parts use oneDNN, on a CPU where that is faster."""
+    if not (ops.prefers_onednn() and next(model.parameters()).is_cpu):
+        return model
+    changes = {}
+    for part in parts:
+        for layer in part.modules():
+            faster_class = onednn_class(layer)
+            if faster_class is not None:
+                changes[layer] = {"__class__": faster_class}
+    return view(model, changes.get)
 
 
 class _OneDNNLinear(nn.Linear):

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from lit_rlhf._patches.transformers import quietly
 from lit_rlhf.core.errors import UsageError, require, require_choice, require_count
+from lit_rlhf.models.layers import with_onednn
 from lit_rlhf.models.loading import hub_options
 from lit_rlhf.models.network import eval_view
 from lit_rlhf.models.padded import with_pad_id
@@ -129,7 +130,7 @@ class Classifier:
 
     def _forward(self, encodings: list[Encoding]) -> Tensor:
         """Return the logits of one batch, computed in eval mode without changing the model's own mode."""
-        model: Any = self.model
+        model: Any = with_onednn(self.model, [self.model])
         if any(module.training for module in model.modules()):
             model = eval_view(model)
         model, pad_id = with_pad_id(model, [encoding["input_ids"][-1] for encoding in encodings])

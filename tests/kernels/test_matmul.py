@@ -4,15 +4,17 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 
 from lit_rlhf import GRPO, LoRA
 from lit_rlhf._patches import torch as torch_patches
 from lit_rlhf.kernels import ops
+from lit_rlhf.rewards import RewardModel
 from tests.algorithms.common import check_against_plain
 from tests.processes.jobs import largest_difference, train
 from tests.processes.launch import launch_shared
 from tests.runs import sgd
-from tests.tiny import make_model
+from tests.tiny import make_model, make_tokenizer
 
 pytestmark = [
     pytest.mark.usefixtures("kernels"),
@@ -48,6 +50,17 @@ def test_a_run_gives_the_plain_gradient(family, options):
     with onednn_everywhere(), patch.object(torch_patches, "linear", wraps=torch_patches.linear) as linear:
         module, *_ = check_against_plain(GRPO, make_model(family, vocab_size=16), extra=options)
     assert module.policy.fast and linear.call_count > 100
+
+
+def test_a_reward_model_gives_the_scores_that_it_gives_without_onednn():
+    model = make_model("llama", kind=transformers.AutoModelForSequenceClassification, num_labels=1)
+    reward = RewardModel(model, tokenizer=make_tokenizer())
+    texts = {"prompts": ["a", "b c"], "completions": ["d e f", "g"]}
+    with onednn_everywhere(), patch.object(torch_patches, "linear", wraps=torch_patches.linear) as linear:
+        scores = reward(**texts)
+    assert linear.called and type(model.score) is torch.nn.Linear
+    with patch.object(ops, "prefers_onednn", lambda: False):
+        assert scores == pytest.approx(reward(**texts), abs=1e-6)
 
 
 def train_with_onednn(*arguments, **options):
