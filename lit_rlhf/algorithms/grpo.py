@@ -1,5 +1,6 @@
 """Group Relative Policy Optimization (Shao et al. 2024), and the variants that change its advantage or objective."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, Unpack, get_args
@@ -69,7 +70,8 @@ class GRPO(OnPolicyModule):
         coef = GRPO_KL_COEF if kl_coef is None else kl_coef
         super().__init__(policy, reward, kl_coef=coef, **options_of(OnPolicyModule, options))
         self._rewards_decide_kl = kl_coef is None and not _asks_for_kl(options)
-        if self._rewards_decide_kl and self.scorer.is_rule_based:
+        self._has_rule_based_kl_coef = self._rewards_decide_kl and self.scorer.is_rule_based
+        if self._has_rule_based_kl_coef:
             self.kl = replace(self.kl, coef=self._defaults.rule_based_kl_coef)
         self.advantage = advantage
         self.objective = objective
@@ -84,7 +86,7 @@ class GRPO(OnPolicyModule):
     def restore_defaults(self, saved: Mapping[str, Any]) -> None:
         super().restore_defaults(saved)
         coef = self._defaults.rule_based_kl_coef
-        if not (self._rewards_decide_kl and self.scorer.is_rule_based) or coef == self.kl.initial_coef:
+        if not self._has_rule_based_kl_coef or coef == self.kl.initial_coef:
             return
         if not self._built:
             self.kl = replace(self.kl, coef=coef)
@@ -229,7 +231,6 @@ class GRPO(OnPolicyModule):
 
 def _asks_for_kl(options: GRPOOptions) -> bool:
     """Return whether an option is set that has no effect without a KL term."""
-    optional = (options["reference"], options["reference_refresh"], options["kl_target"], options["kl_clamp"])
-    if any(value is not None for value in optional):
-        return True
-    return (options["kl_estimator"], options["kl_in"], options["kl_to"]) != ("k3", "loss", "reference")
+    declared = inspect.signature(GRPO).parameters
+    names = ("reference", "reference_refresh", "kl_target", "kl_clamp", "kl_estimator", "kl_in", "kl_to")
+    return any(options[name] != declared[name].default for name in names)  # type: ignore[literal-required]

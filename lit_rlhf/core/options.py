@@ -62,6 +62,7 @@ _TOPICS = ("Model", "Loss", "Critic", "KL", "Rewards", "Sampling", "Episodes", "
 _SECTION = re.compile(r"^(?:(?P<topic>[\w ]+) options|Args):\n(?P<entries>(?: {4}.*\n?)+)", re.MULTILINE)
 _ENTRY = re.compile(r"^ {4}(?P<name>\w+): .*(?:\n {8}.*)*", re.MULTILINE)
 _DESCRIPTIONS = "_option_descriptions"  # the attribute in which a class keeps them
+_NAMES_IN_TRL = {"beta": "kl_coef", "epsilon": "clip", "num_generations": "group_size"}  # No spelling leads to ours.
 
 
 class UnknownOption(UsageError, TypeError):
@@ -240,6 +241,8 @@ def _unknown_option_message(called: type, keyword: str) -> str:
                 spellings.setdefault(field.name, f"{name}.{field.name}")
 
     nearest = "".join(word[:1] for word in keyword.split("_"))  # The initials lead from `learning_rate` to `lr`.
-    if nearest not in options:
+    if _NAMES_IN_TRL.get(keyword) in spellings:
+        nearest = _NAMES_IN_TRL[keyword]
+    elif nearest not in options:
         nearest = difflib.get_close_matches(keyword, spellings, n=1, cutoff=0)[0]
     return f"{called.__name__} has no option `{keyword}`. The nearest is `{spellings[nearest]}`."

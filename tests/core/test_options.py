@@ -152,6 +152,7 @@ def test_one_edit_adds_an_option_to_every_module(tmp_path):
     [
         (GRPO, "learning_rate", "lr"),
         (GRPO, "kl_coeff", "kl_coef"),
+        (GRPO, "beta", "kl_coef"),
         (GRPO, "temperature", "sampling.temperature"),
         (PPO, "gae_lamda", "gae_lambda"),
         (SFT, "warmup", "warmup_steps"),
