@@ -32,6 +32,7 @@ data:
     system_prompt: Be brief.
     prefill: \boxed{  # unprompted, the model hardly ever marks its answer, so every group would have zero variance
     prompts_per_round: 16
+    prompt_selection: uniform  # the other settings were tuned with this one
 trainer:
   default_root_dir: runs/grpo_arithmetic
   max_epochs: 120

@@ -25,6 +25,7 @@ data:
       class_path: lit_rlhf.tasks.Arithmetic
       init_args: {split: validation, smallest: 100, largest: 999, operations: "*", size: 128, seed: 1}
     prompts_per_round: 2
+    prompt_selection: uniform  # the other settings were tuned with this one
 trainer:
   default_root_dir: runs/grpo_calculator
   max_epochs: 12

@@ -27,6 +27,7 @@ data:
     system_prompt: Be brief.
     prefill: "```python\ndef f(xs):\n    return"  # so the model writes one expression, and has no format to learn
     prompts_per_round: 8
+    prompt_selection: uniform  # the other settings were tuned with this one
 trainer:
   default_root_dir: runs/grpo_code
   max_epochs: 24

@@ -26,6 +26,7 @@ data:
       class_path: lit_rlhf.tasks.ChattyMessages
       init_args: {split: test, size: 100}
     prompts_per_round: 8  # with 4, a run can settle on copying the start of the message
+    prompt_selection: uniform  # the other settings were tuned with this one
 trainer:
   default_root_dir: runs/grpo_notes
   max_epochs: 12

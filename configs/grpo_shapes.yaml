@@ -35,6 +35,7 @@ data:
       class_path: lit_rlhf.tasks.Shapes
       init_args: {split: test, size: 128}
     prompts_per_round: 8
+    prompt_selection: uniform  # the other settings were tuned with this one
 trainer:
   default_root_dir: runs/grpo_shapes
   max_epochs: 56

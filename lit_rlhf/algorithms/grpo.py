@@ -16,6 +16,7 @@ from lit_rlhf.algorithms.regularization import Clipping
 from lit_rlhf.core.defaults import GRPO_KL_COEF
 from lit_rlhf.core.errors import UsageError, require, require_choice, require_number
 from lit_rlhf.core.options import option_group, options_of, with_options
+from lit_rlhf.data.selection import PromptSelection
 from lit_rlhf.experience import Batch, Experience
 from lit_rlhf.rewards.scorer import RewardSpec
 
@@ -97,6 +98,14 @@ class GRPO(OnPolicyModule):
             )
         else:  # Only the weights are loaded. A run that starts from them is new, and saves the value that it uses.
             self._defaults.rule_based_kl_coef = self.kl.initial_coef
+
+    @property
+    def default_prompt_selection(self) -> PromptSelection:
+        """Prompts are skipped by default only if a group with equal scores gives advantages of 0."""
+        has_other_signal = self.advantage == "reinforce++" or self.kl.in_reward or self.shaper.missing_eos_penalty
+        if self._defaults.adaptive_selection and self.allows_shortcuts and not has_other_signal:
+            return "adaptive"
+        return "uniform"
 
     def attach(self) -> None:
         super().attach()

@@ -54,7 +54,8 @@ class OnPolicyModule(SamplingModule):
 
     reference: Any
     # This allows two savings: completions whose advantages are all 0 skip the forward pass, and an asynchronous round
-    # skips the extra pass for `old_logprobs`. A subclass does not inherit it, since its loss may need either.
+    # skips the extra pass for `old_logprobs`. In GRPO, it also makes adaptive prompt selection the default.
+    # A subclass does not inherit it, since its loss may need what is skipped.
     allows_shortcuts = False
     # Whether no token's loss depends on other tokens of its completion. An agent's episode that is too large for one
     # micro-batch can then go to several. A subclass does not inherit this either.

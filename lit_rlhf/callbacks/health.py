@@ -175,14 +175,11 @@ class HealthCheck(SampleObserver):
             )
         # With `refill_tries`, the collector warns of zero-variance groups itself.
         elif zero_variance > _NEARLY_ALL and module.needs_reward and not module.refill_tries:
-            advice = ""
-            if experience_data(module.trainer).prompt_selection == "uniform":
-                advice = " `prompt_selection: adaptive` learns to skip such prompts."
             yield (
                 "tied",
                 f"{zero_variance:.0%} of the groups had equal scores, and such zero-variance groups teach little. "
                 "Check the reward and the prompts' difficulty, or raise `group_size`, `sampling.temperature` or "
-                f"`refill_tries`.{advice}",
+                "`refill_tries`.",
             )
         if truncated > _NEARLY_ALL and self._completions_must_end:
             yield (

@@ -116,7 +116,7 @@ def _describe_plan(trainer: Trainer, module: SamplingModule, data: ExperienceDat
     rounds = math.ceil((planned_steps(trainer) or 0) / data.steps_per_epoch())
     share = (rounds or 1) * data.prompts_per_round / data.num_prompts
     span = f"{rounds} rounds"
-    origin = f"covering {share:.0%} of the {data.num_prompts:,} prompts"
+    origin = f"enough for {share:.0%} of the {data.num_prompts:,} prompts"
     if not rounds:
         span = "open-ended rounds"
         origin += " each"
@@ -126,10 +126,8 @@ def _describe_plan(trainer: Trainer, module: SamplingModule, data: ExperienceDat
         origin = "from the environment"
     elif data.stream:
         origin = "from a stream"
-    elif data.prompt_selection == "adaptive":
-        origin = f"from the {data.num_prompts:,} prompts"
-    if data.prompt_selection == "adaptive":
-        origin += ", with adaptive selection"
+    if data.selection == "adaptive":
+        origin += ", with adaptive selection, which skips prompts that are likely to get equal scores"
     if data.rounds_ahead:
         origin += f", with a lag of {data.rounds_ahead} round(s)"
     completions = math.ceil(data.prompts_per_round * module.group_size / data.updates_per_round)

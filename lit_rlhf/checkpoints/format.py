@@ -101,6 +101,7 @@ def _released_defaults(state: Mapping[str, Any], settings: Mapping[str, Any]) ->
         "raw_templates": not state["prompt_format"].get("chat"),
         "routing_replay": False,
         "rule_based_kl_coef": 0.04,
+        "adaptive_selection": False,
     }
 
 

@@ -34,6 +34,7 @@ class Defaults:
         raw_templates: Whether a `template` switches the chat template off, unless `chat` is set.
         routing_replay: Whether a mixture of experts replays the sampler's routing, unless the option is set.
         rule_based_kl_coef: GRPO's `kl_coef` if all its rewards are rule-based, and no KL option is set.
+        adaptive_selection: Whether GRPO selects its prompts adaptively, unless `prompt_selection` is set.
     """
 
     adapter_lr_factor: float = 10.0
@@ -46,6 +47,7 @@ class Defaults:
     raw_templates: bool = False
     routing_replay: bool = True
     rule_based_kl_coef: float = 0.0
+    adaptive_selection: bool = True
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Take on the values that a checkpoint stored."""

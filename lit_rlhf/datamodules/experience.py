@@ -36,14 +36,7 @@ from lit_rlhf.types import Prompt
 
 HELD_OUT_PROMPTS_PER_DEVICE = 256
 _SANITY_CHECK_PROMPTS = 2
-_SETTINGS = (
-    "prompts_per_round",
-    "updates_per_round",
-    "epochs_per_round",
-    "rounds_ahead",
-    "prompt_selection",
-    "shuffle",
-)
+_SETTINGS = ("prompts_per_round", "updates_per_round", "epochs_per_round", "rounds_ahead", "shuffle")
 
 
 @with_options
@@ -58,6 +51,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             server's sampling, go on while those rounds train. Importance weights correct for the lag.
         prompt_selection: uniform samples every prompt in each pass. adaptive mostly skips those that are likely to
             get equal scores, and so to teach nothing. It judges by their earlier groups and those of similar prompts.
+            The default is adaptive for `GRPO`, unless its loss can learn from equal scores, and else uniform.
         resume_with_new_data: Let a resumed run go on with other prompts or templates than its checkpoint's.
     """
 
@@ -69,7 +63,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         updates_per_round: int = 1,
         epochs_per_round: int = 1,
         rounds_ahead: int = 0,
-        prompt_selection: PromptSelection = "uniform",
+        prompt_selection: PromptSelection | None = None,
         resume_with_new_data: bool = False,
         **given: Unpack[PromptOptions],
     ) -> None:
@@ -79,7 +73,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         require_count("updates_per_round", updates_per_round)
         require_count("epochs_per_round", epochs_per_round)
         require_count("rounds_ahead", rounds_ahead, minimum=0)
-        require_choice("prompt_selection", prompt_selection, get_args(PromptSelection))
+        if prompt_selection is not None:
+            require_choice("prompt_selection", prompt_selection, get_args(PromptSelection))
         self.prompts_per_round = prompts_per_round
         self.updates_per_round = updates_per_round
         self.epochs_per_round = epochs_per_round
@@ -142,19 +137,21 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
 
     def take_prompts(self, cursor: int, count: int) -> list[Prompt]:
         """Return the `count` prompts that the run samples from position `cursor` on."""
-        return self.selector.take(self, cursor, count, seed=self._module.seed, adaptive=self._skips_prompts)
+        return self.selector.take(self, cursor, count, seed=self._module.seed, adaptive=self.selection == "adaptive")
 
     @property
-    def _skips_prompts(self) -> bool:
-        """Without `prompts`, an environment or an agent writes a new one each time, so there are none to tell apart."""
-        return self.prompt_selection == "adaptive" and self.prompts is not None
+    def selection(self) -> PromptSelection:
+        """The selection that the run uses: `prompt_selection`, or else the module's default."""
+        if self.prompts is None:  # An environment or an agent writes a new prompt each time, so none can be skipped.
+            return "uniform"
+        return self.prompt_selection or self._module.default_prompt_selection
 
     def selection_metrics(self, groups: Groups) -> dict[str, Values]:
         """Return what selection adds to the metrics of the round that is due, or replaces in them."""
         # A round from the checkpoint of an earlier release has no choices yet. It skipped no prompt.
         self.selector.choose(self, len(groups), seed=self._module.seed, adaptive=False)
         metrics: dict[str, Values] = {**self.selector.estimate_uniform_rewards(groups)}
-        if self.prompt_selection == "adaptive":
+        if self.selection == "adaptive":
             metrics["selection/skipped"] = self.selector.skipped_share(len(groups))
             totals = [sample.score.total for group in groups for sample in group]
             metrics["selection/reward"] = with_nan_for_none(totals)
@@ -264,7 +261,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         )
         compares_scores = module.group_size > 1 and module.scorer.names
         require(
-            self.prompt_selection == "uniform" or compares_scores,
+            self.prompt_selection != "adaptive" or compares_scores,
             "`prompt_selection: adaptive` looks for groups whose scores differ, so it needs a `reward` and a "
             "`group_size` of at least 2.",
         )
@@ -364,7 +361,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
     # Checkpoints
 
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SETTINGS} | self.describe_prompts()
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        return settings | {"prompt_selection": self.selection} | self.describe_prompts()
 
     def stop_waiting(self) -> bool:
         return self._module.collector.stop()

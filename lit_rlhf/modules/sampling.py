@@ -21,6 +21,7 @@ from lit_rlhf.core.concurrency import is_holding_up_the_loop
 from lit_rlhf.core.errors import as_settings, require, require_count
 from lit_rlhf.core.options import options_of, read_only, with_options
 from lit_rlhf.data.prompts import PromptBatch, PromptDataModule
+from lit_rlhf.data.selection import PromptSelection
 from lit_rlhf.data.steps import Workload, trainer_state
 from lit_rlhf.distributed.hardware import Hardware
 from lit_rlhf.distributed.ranks import Ranks
@@ -278,6 +279,11 @@ class SamplingModule(PolicyModule):
 
     def loss_settings(self) -> LossSettings:
         return LossSettings()
+
+    @property
+    def default_prompt_selection(self) -> PromptSelection:
+        """The selection that a data module uses unless it sets `prompt_selection`."""
+        return "uniform"
 
     # Rollouts
 

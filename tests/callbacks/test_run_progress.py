@@ -42,6 +42,19 @@ def test_a_log_gets_one_plain_line_per_round(capsys, ten_minutes_a_round):
     assert "time left 1:10:00" in lines[0]
 
 
+def test_a_line_says_when_its_reward_is_an_estimate():
+    def only_b_varies(prompts):
+        return [place % 2 * (prompt == "b") for place, prompt in enumerate(prompts)]
+
+    with messages() as said:
+        recorder = fit(make_module(reward=only_b_varies), make_data(["a", "b", "c"]), max_epochs=6)
+    first, *_, last = [line for line in said if line.startswith("round")]
+    metrics = recorder.metrics[-1]
+    assert first.startswith("round 1/6 | reward ")
+    assert last.startswith(f"round 6/6 | estimated reward {metrics['reward/mean']:.4g} | ")
+    assert f"| skipped {metrics['selection/skipped']:.0%} |" in last
+
+
 def test_a_resumed_run_counts_on_at_its_own_pace(base, tmp_path, ten_minutes_a_round):
     run(base, tmp_path, 2)
     with messages() as said:

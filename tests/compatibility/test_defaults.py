@@ -36,6 +36,12 @@ def test_it_keeps_its_defaults_through_two_resumes(run, tmp_path, caplog):
         assert module.beta == 0.1
 
 
+def test_it_goes_on_sampling_every_prompt(tmp_path):
+    train("GRPO-lora", SAVED_AT + 1, "GRPO-lora.ckpt")[1].save_checkpoint(tmp_path / "new.ckpt")
+    assert train("GRPO-lora", LAST_STEP, tmp_path / "new.ckpt")[1].datamodule.selection == "uniform"
+    assert train("GRPO-lora", 1)[1].datamodule.selection == "adaptive"
+
+
 def test_it_keeps_its_kl_term_with_a_rule_based_reward(monkeypatch, tmp_path, caplog):
     def resumed(steps, checkpoint, is_built=False, **options):
         module = GRPO("base", LengthReward(128), group_size=2, lora=LoRA(r=2), seed=1, **options)

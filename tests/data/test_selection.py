@@ -12,7 +12,7 @@ import datasets
 import pytest
 import torch
 
-from lit_rlhf import PPO, Episode, Sample, Sampling, Source, UsageError
+from lit_rlhf import GRPO, PPO, Episode, Sample, Sampling, Source, UsageError
 from lit_rlhf.data.selection import MIN_PROBABILITY, PromptSelector
 from lit_rlhf.environments import Environment, Step
 from lit_rlhf.formats import streams
@@ -450,7 +450,7 @@ def test_each_tasks_reward_counts_its_skipped_prompts():
 def test_an_environment_that_writes_its_own_prompts_has_none_skipped():
     module = make_agent(says("Hi."), None, environment_factory=Dice, kl_coef=0.0, max_turns=2)
     metrics = fit(module, make_data(None, prompt_selection="adaptive"), max_epochs=3).metrics
-    assert [(each["completion/tied"], each["selection/skipped"]) for each in metrics] == [(1, 0)] * 3
+    assert [(each["completion/tied"], "selection/skipped" in each) for each in metrics] == [(1, False)] * 3
 
 
 @pytest.mark.lengthy
@@ -468,6 +468,28 @@ def test_an_agents_own_scores_select_its_rows():
     fit(make_agent(None, None, agent=agent, kl_coef=0.0), data, max_epochs=7)
     assert [row["columns"]["topic"] for row in data.sampled_prompts("never")] == topics[:3]
     assert data.sampled_prompts()[-1]["samples"] >= 2 * 11  # A uniform run has 2 * 7.
+
+
+class WithItsOwnLoss(GRPO):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "skips"),
+    [
+        (GRPO, {}, True),
+        (GRPO, {"advantage": "reinforce++"}, False),
+        (GRPO, {"kl_in": "reward", "kl_coef": 0.1}, False),
+        (GRPO, {"missing_eos_penalty": 1.0}, False),
+        (WithItsOwnLoss, {}, False),
+        (PPO, {}, False),
+    ],
+)
+def test_prompts_are_skipped_by_default_only_if_equal_scores_teach_nothing(algorithm, options, skips):
+    module = make_module(algorithm, reward=by_first_letter, optimizer=sgd, **options)
+    fit(module, make_data(WORDS, prompts_per_round=9), callbacks=[drawn := Drawn()], max_epochs=3)
+    counts = Counter(group[0].prompt.text for group in drawn.groups)
+    assert (counts != dict.fromkeys(WORDS, 3)) == skips
 
 
 def test_selection_without_groups_to_compare_is_refused():
