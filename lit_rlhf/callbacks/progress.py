@@ -110,7 +110,10 @@ class RunProgress(Callback):
         if "teacher" in module.networks.by_name():  # Distillation has no reference, and perhaps no reward.
             columns = _DISTILLATION_COLUMNS | _logged_columns(trainer, _ROUND_COLUMNS)
         if trainer.callback_metrics.get("selection/skipped"):  # The mean then also stands for the skipped prompts.
-            columns = columns | {"reward/mean": ("estimated reward", ".4g"), "selection/skipped": ("skipped", ".0%")}
+            columns = columns | {
+                "reward/mean": ("estimated reward", ".4g"),
+                "selection/skipped": ("prompts skipped", ".0%"),
+            }
         if trainer.callback_metrics.get("ended/fault"):
             columns = columns | {"ended/fault": ("failed", ".0%")}
         self._print(trainer, f"round {_out_of(number, total_rounds)}", columns)

@@ -114,9 +114,9 @@ def _metrics_of(collected: Round, module: SamplingModule) -> dict[str, Values]:
 
 def _describe_plan(trainer: Trainer, module: SamplingModule, data: ExperienceDataModule) -> str:
     rounds = math.ceil((planned_steps(trainer) or 0) / data.steps_per_epoch())
-    share = (rounds or 1) * data.prompts_per_round / data.num_prompts
+    passes = (rounds or 1) * data.prompts_per_round / data.num_prompts
     span = f"{rounds} rounds"
-    origin = f"enough for {share:.0%} of the {data.num_prompts:,} prompts"
+    origin = f"enough for {passes:.3g} passes over the {data.num_prompts:,} prompts"
     if not rounds:
         span = "open-ended rounds"
         origin += " each"
@@ -127,7 +127,7 @@ def _describe_plan(trainer: Trainer, module: SamplingModule, data: ExperienceDat
     elif data.stream:
         origin = "from a stream"
     if data.selection == "adaptive":
-        origin += ", with adaptive selection, which skips prompts that are likely to get equal scores"
+        origin += ", with `prompt_selection: adaptive`, which skips those that are likely to get equal scores"
     if data.rounds_ahead:
         origin += f", with a lag of {data.rounds_ahead} round(s)"
     completions = math.ceil(data.prompts_per_round * module.group_size / data.updates_per_round)

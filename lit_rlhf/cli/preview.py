@@ -71,9 +71,14 @@ def show_sampled_prompts(module: object, data: object, run: str, solved: Solved)
     sys.stdout.writelines(map(json_line, rows))
     history = data.selector.history
     counted = len(history.counts("any"))
-    rank_zero_info(f"Listed {len(rows):,} of the {counted:,} prompts that the run has sampled with its latest rewards.")
+    rank_zero_info(f"Listed {len(rows):,} of the {counted:,} prompts that have counts.")
     if not data.stream and counted < data.num_prompts:
-        rank_zero_info(f"The other {data.num_prompts - counted:,} have no counts, so no list has them.")
+        rank_zero_info(
+            f"{data.num_prompts - counted:,} of the {data.num_prompts:,} prompts have not been sampled since counting "
+            "began, so no list has them. To check every prompt, run a whole pass with `prompt_selection: uniform`."
+        )
+    if data.selector.criteria != module.solving_criteria():
+        rank_zero_warn("The counts are from the run's rewards and `pass_score`, which differ from the config's.")
     if counted and len(history.counts("never")) == counted:
         rank_zero_warn("No completion has reached the run's `pass_score`. With one reward, that is its weighted score.")
 

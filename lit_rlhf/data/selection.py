@@ -16,7 +16,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.data.prompts import Candidate, PromptDataModule, Stratum
@@ -249,14 +248,15 @@ class PromptSelector:
 
     Attributes:
         cursor: The number of groups that have been recorded, and so the position of the next.
+        criteria: Describes the rewards and the settings by which the history's completions were counted as solved.
     """
 
     def __init__(self, reward_names: Sequence[str], cursor: int = 0) -> None:
         self.history = PromptHistory(reward_names)
         self.cursor = cursor
+        self.criteria: Mapping[str, Any] = {}
         self._choices: list[Choice] = []  # These are for the positions from `cursor` on.
         self._skipped_by_lane: Counter[int] = Counter()
-        self._criteria: Mapping[str, Any] = {}
         self._first_counted = 0  # The groups before this position may have been scored under other criteria.
 
     def take(self, data: PromptDataModule, position: int, count: int, *, seed: int, adaptive: bool) -> list[Prompt]:
@@ -296,16 +296,17 @@ class PromptSelector:
         del self._choices[: len(groups)]
         self.cursor += len(groups)
 
-    def count_under(self, criteria: Mapping[str, Any]) -> None:
-        """Start the counts of solved completions again, if they were made under other criteria than these.
+    def count_under(self, criteria: Mapping[str, Any]) -> bool:
+        """Clear the counts of solved completions if they were made under other criteria, and return whether they were.
 
-        The rest of the history stays, so that an edit which changes no score leaves the run as it was.
+        The rest of the history stays, so that a resume is exact although a reward's address or comments have changed.
         """
-        if self._criteria and criteria != self._criteria:
-            rank_zero_info("The rewards or the pass mark have changed, so the counts of solved prompts start again.")
+        has_changed = bool(self.criteria) and criteria != self.criteria
+        if has_changed:
             self.history.clear_counts()
             self._first_counted = self.cursor + len(self._choices)
-        self._criteria = criteria
+        self.criteria = criteria
+        return has_changed
 
     @property
     def stream_position(self) -> int:
@@ -366,7 +367,7 @@ class PromptSelector:
             "history": self.history.state_dict(),
             "choices": [choice.state_dict() for choice in self._choices],
             "skipped_by_lane": list(self._skipped_by_lane.items()),
-            "criteria": self._criteria,
+            "criteria": self.criteria,
             "first_counted": self._first_counted,
         }
 
@@ -374,5 +375,5 @@ class PromptSelector:
         self.history = PromptHistory.from_state_dict(state["history"])
         self._choices = [Choice.from_state_dict(choice) for choice in state["choices"]]
         self._skipped_by_lane = Counter(dict(state["skipped_by_lane"]))
-        self._criteria = state["criteria"]
+        self.criteria = state["criteria"]
         self._first_counted = state["first_counted"]

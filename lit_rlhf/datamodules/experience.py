@@ -37,6 +37,9 @@ from lit_rlhf.types import Prompt
 HELD_OUT_PROMPTS_PER_DEVICE = 256
 _SANITY_CHECK_PROMPTS = 2
 _SETTINGS = ("prompts_per_round", "updates_per_round", "epochs_per_round", "rounds_ahead", "shuffle")
+_HISTORY_CLEARED = "The prompts or the rewards' names have changed, so each prompt's history starts again."
+_COUNTS_CLEARED = "A reward, `pass_score` or `pass_reward` has changed, so `lit-rlhf prompts` counts from here on."
+_SKIPPING_GOES_ON = " Prompts are still skipped by their earlier scores. To forget those too, rename the reward."
 
 
 @with_options
@@ -89,6 +92,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         self.cursor = 0
         self.selector = PromptSelector([])
         self._fingerprint_of_history = ""
+        self._notice = ""  # It is printed as training starts, because a resume loads the state twice.
         self._last_collector: Collector | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,6 +117,9 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         """Yield this rank's batches until the round ends. If it is used up, `RolloutCallback` brings the next."""
         trainer = self._trainer
         module = self._module
+        if self._notice:
+            rank_zero_info(self._notice)
+            self._notice = ""
         rounds_over, steps_taken = self.position(trainer.global_step)
         if rounds_over == self.rounds:
             self.experience = None
@@ -284,14 +291,16 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         """Clear what the selector has learnt of other prompts or from other rewards than the run now has."""
         module = self._module
         history = self.selector.history
+        if self.selector.count_under(module.solving_criteria()):
+            self._notice = _COUNTS_CLEARED
+            if self.selection == "adaptive":
+                self._notice += _SKIPPING_GOES_ON
         has_other_prompts = self._fingerprint_of_history != self.fingerprint()
         self._fingerprint_of_history = self.fingerprint()
         if has_other_prompts or history.reward_names != module.scorer.names:
             if len(history):
-                rank_zero_info("The prompts or the rewards have changed, so each prompt's history starts again.")
+                self._notice = _HISTORY_CLEARED
             self.selector.history = PromptHistory(module.scorer.names)
-        pass_mark = {"pass_score": float(module.pass_score), "pass_reward": module.pass_reward}
-        self.selector.count_under(module.scorer.describe() | pass_mark)
 
     def workload(self, module: SamplingModule) -> Workload:
         """Return the sizes of a round in which every completion reaches `max_new_tokens`."""
@@ -405,7 +414,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
                 self.stream.restart()
             collector.restart(rounds=state_dict["rounds"], cursor=self._cursor_in_new_data(state_dict))
             self.selector = PromptSelector(module.scorer.names, collector.cursor)
-            rank_zero_info("The prompts have changed, so each prompt's history starts again.")
+            self._notice = _HISTORY_CLEARED
         self._drop_outdated_history()
         self._follow(collector)
         self._first_step = state_dict["first_step"]

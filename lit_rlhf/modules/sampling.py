@@ -280,6 +280,10 @@ class SamplingModule(PolicyModule):
     def loss_settings(self) -> LossSettings:
         return LossSettings()
 
+    def solving_criteria(self) -> dict[str, Any]:
+        """Describe all that decides whether a completion has solved its prompt."""
+        return self.scorer.describe() | {"pass_score": float(self.pass_score), "pass_reward": self.pass_reward}
+
     @property
     def default_prompt_selection(self) -> PromptSelection:
         """The selection that a data module uses unless it sets `prompt_selection`."""

@@ -52,7 +52,7 @@ def test_a_line_says_when_its_reward_is_an_estimate():
     metrics = recorder.metrics[-1]
     assert first.startswith("round 1/6 | reward ")
     assert last.startswith(f"round 6/6 | estimated reward {metrics['reward/mean']:.4g} | ")
-    assert f"| skipped {metrics['selection/skipped']:.0%} |" in last
+    assert f"| prompts skipped {metrics['selection/skipped']:.0%} |" in last
 
 
 def test_a_resumed_run_counts_on_at_its_own_pace(base, tmp_path, ten_minutes_a_round):

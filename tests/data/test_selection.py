@@ -18,6 +18,7 @@ from lit_rlhf.environments import Environment, Step
 from lit_rlhf.formats import streams
 from lit_rlhf.modules.sampling import SampleObserver
 from lit_rlhf.types import Score
+from tests.checkpoints.common import messages
 from tests.cli.common import run
 from tests.environments.common import Dice, make_agent, says
 from tests.processes.jobs import SaveEachStep, train
@@ -392,7 +393,9 @@ def test_the_counts_start_again_after_a_resume_with_a_corrected_reward_of_the_sa
     saved = tmp_path / "3" / "end-3.ckpt"
     assert solved_in(5, saved, reward=solves("a")) == before
     counted = WORDS[3 * rounds_ahead : 6]  # The old reward may have scored the round that was sampled ahead.
-    assert solved_in(5, saved, reward=solves("b")) == {word: word[0] == "b" for word in counted}
+    with messages() as said:
+        assert solved_in(5, saved, reward=solves("b")) == {word: word[0] == "b" for word in counted}
+    assert sum("counts from here on" in line for line in said) == 1
     assert solved_in(5, saved, reward=solves("a"), pass_score=0) == dict.fromkeys(counted, 1)
 
 
@@ -514,4 +517,6 @@ def test_the_command_lists_the_prompts_that_were_never_solved(base, tmp_path, mo
     assert [(row["prompt"], row["columns"]["id"], row["solved"]) for row in rows] == [
         (word, f"row\n{word}", 0) for word in WORDS[3:6]
     ]
+    with pytest.warns(UserWarning, match="differ from the config's"):
+        run("prompts", "run", *options, "--model.pass_score=0.5")
     assert "other prompts than the config's" in run("prompts", "run", *options, "--data.prompts=[ab]")
