@@ -120,7 +120,7 @@ class MixedSums(ShortAnswers):
 
     new_tokens = 14
     training_prompts = 800
-    lr: ClassVar = {"uniform": 1.5e-4, "adaptive": 3e-4, "trl": 1.5e-4}
+    lr: ClassVar = {"uniform": 1.5e-4, "adaptive": 3e-4, "trl": 3e-4}
     seconds = 270
 
     def problems(self, split: str) -> Iterator[Row]:
