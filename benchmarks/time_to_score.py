@@ -276,7 +276,7 @@ def plot(curves: dict[Run, list[Curve]], goal: float, output: str) -> None:
                 label = None if number else setting.label
                 axes.plot([point[name] for point in curve], scores, ".-", color=f"C{color}", label=label)
     figure.axes[0].set_ylabel("held-out score")
-    figure.axes[0].legend(loc="lower right", fontsize="small")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize="small")
     figure.savefig(output, dpi=90)
 
 
