@@ -33,7 +33,8 @@ def settings(sampler="engine", ahead=1, data=None, **module):
 @pytest.mark.lengthy
 def test_a_round_is_sampled_by_the_weights_of_so_many_rounds_before(sampler, ahead, refills):
     module = make_module(reward=often_ties, sampler=SAMPLERS[sampler](), refill_tries=refills, group_size=2)
-    data, callbacks = make_data(rounds_ahead=ahead, updates_per_round=2, shuffle=False), [Versions(), Witness()]
+    data = make_data(rounds_ahead=ahead, updates_per_round=2, shuffle=False, prompt_selection="uniform")
+    callbacks = [Versions(), Witness()]
     run = fit(module, data, callbacks=callbacks, max_epochs=4)
     assert [each.policy_version for each in run.rounds] == [2 * max(0, number - ahead) for number in range(4)]
     assert [metrics["policy/lag"] for metrics in run.metrics] == [2 * min(number, ahead) for number in range(4)]
