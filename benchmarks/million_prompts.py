@@ -54,7 +54,7 @@ def time_selection(data: PromptDataModule) -> None:
     """Time adaptive selection at its slowest: every prompt has a history, and fifteen in sixteen are skipped."""
     history = PromptHistory(["reward"]).state_dict()
     history["keys"] = torch.arange(data.num_prompts).view(torch.uint8)
-    rows = torch.zeros(data.num_prompts, 9, dtype=torch.uint8)
+    rows = torch.zeros(data.num_prompts, 10, dtype=torch.uint8)  # A row of the history has ten bytes.
     rows[:, 0] = 0b1_0000000  # Its last seven groups had zero variance,
     history["rows"] = rows.flatten()
     history["lane_outcomes"] = [(0, 0b1_1)]  # and all those of the lane had some.
