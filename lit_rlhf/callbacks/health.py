@@ -23,6 +23,7 @@ _NEARLY_ALL = 0.9
 _KL_PER_COMPLETION = 30.0
 _KL_PER_TOKEN = 0.5
 _ENTROPY_LEFT = 0.1  # Entropy has collapsed below this share of the first round's.
+_MOSTLY = 0.5
 _SAMPLER_GAP = 0.1  # The unit is nats per token.
 _FAILED_ROUNDS_TO_STOP = 3
 _FAILED_CALLS_TO_STOP = 4  # Fewer failed tool calls may all be the policy's mistakes.
@@ -57,6 +58,9 @@ class HealthCheck(SampleObserver):
         self._recent_metrics: list[dict[str, float]] = []
         self._warned: set[str] = set()
         self._first_entropy: float | None = None
+        self._first_truncated: float | None = None  # It stays None if the first round was not seen.
+        # This counts the groups whose truncated completions beat the others, less those in which they lost.
+        self._truncation_lead = 0
         self._completions_must_end = False
         self._batches = 0
         # For each reward, this holds one cause for each of the latest batches in which it failed on every completion.
@@ -70,10 +74,16 @@ class HealthCheck(SampleObserver):
         self._tool_failures = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"first_entropy": self._first_entropy}
+        return {
+            "first_entropy": self._first_entropy,
+            "first_truncated": self._first_truncated,
+            "truncation_lead": self._truncation_lead,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first_entropy = state_dict["first_entropy"]
+        self._first_truncated = state_dict.get("first_truncated")  # Earlier releases did not save these two.
+        self._truncation_lead = state_dict.get("truncation_lead", 0)
 
     # Stopping a run
 
@@ -89,6 +99,7 @@ class HealthCheck(SampleObserver):
         rounds_to_stop = min(_FAILED_ROUNDS_TO_STOP, planned_rounds)
         self._stop_if_a_reward_is_down(trainer, rounds_to_stop)
         self._stop_if_tools_are_down(samples, rounds_to_stop)
+        self._truncation_lead += sum(map(_outcome_of_truncation, groups))
         self._completions_must_end = _completions_must_end(module, [group[0].prompt for group in groups])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -148,6 +159,8 @@ class HealthCheck(SampleObserver):
         logged = trainer.callback_metrics
         latest = {name: float(logged[name]) for name in _WATCHED_METRICS if name in logged}
         self._first_entropy = self._first_entropy or latest.get("policy/entropy")
+        if trainer.current_epoch == 0:
+            self._first_truncated = latest.get("completion/truncated")
         self._recent_metrics = [*self._recent_metrics, latest][-self.rounds :]
         if len(self._recent_metrics) < self.rounds:
             return
@@ -158,7 +171,8 @@ class HealthCheck(SampleObserver):
         for symptom, message in (*self._sample_symptoms(module, means), *self._policy_symptoms(module, means)):
             if symptom not in self._warned and symptom not in self.ignore:
                 self._warned.add(symptom)
-                rank_zero_warn(f"Over the last {self.rounds} rounds, {message}")
+                last = trainer.current_epoch + 1
+                rank_zero_warn(f"Over the last {self.rounds} rounds, up to round {last}, {message}")
 
     def _sample_symptoms(self, module: SamplingModule, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
         """Yield each sign that the samples teach little, with its advice."""
@@ -182,11 +196,27 @@ class HealthCheck(SampleObserver):
                 "`refill_tries`.",
             )
         if truncated > _NEARLY_ALL and self._completions_must_end:
-            yield (
-                "truncated",
-                f"{truncated:.0%} of the completions ran out of tokens. Raise `sampling.max_new_tokens` (now "
-                f"{module.sampling.max_new_tokens}), or end them with `sampling.stop`.",
+            yield "truncated", f"{truncated:.0%} of the completions ran out of tokens. {self._on_truncation(module)}"
+
+    def _on_truncation(self, module: SamplingModule) -> str:
+        """Return the advice for truncated completions. More tokens would feed a policy that is paid for padding."""
+        first = self._first_truncated
+        was_common_at_first = first is not None and first > _MOSTLY
+        if was_common_at_first and self._truncation_lead <= 0:
+            return (
+                "Most did so before any training. Read some: if they are cut off in the middle of an answer, raise "
+                f"`sampling.max_new_tokens` (now {module.sampling.max_new_tokens}). If they go on after it, end them "
+                "with `sampling.stop`."
             )
+        evidence = ""
+        if self._truncation_lead > 0:
+            evidence = "Such completions have tended to score higher than those that end. "
+        elif first is not None:
+            evidence = f"In the first round {first:.0%} did, so the policy has learnt to write more. "
+        return (
+            f"{evidence}A reward may be paying for length. Read the samples, and look for a reward that rose while "
+            "another fell. If the text is padded, fix that reward, or set `missing_eos_penalty`."
+        )
 
     def _policy_symptoms(self, module: SamplingModule, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
         """Yield each sign that the policy is degenerating, or differs from the sampler's, with its advice."""
@@ -199,7 +229,8 @@ class HealthCheck(SampleObserver):
                 setting = f"`kl_coef` (now {module.loss_settings().kl_coef:.3g}), set `kl_target`"
             yield (
                 "kl",
-                f"KL to the reference ran away, to {kl:.0f} nats per completion. Raise {setting}, or lower `lr`.",
+                f"KL to the reference ran away, to {kl:.0f} nats per completion. Read the samples, since the policy "
+                f"may be exploiting a reward. Raise {setting}, or lower `lr`.",
             )
         if self._first_entropy and entropy < _ENTROPY_LEFT * self._first_entropy:
             yield (
@@ -213,6 +244,19 @@ class HealthCheck(SampleObserver):
                 f"the sampler's and the learner's log-probs were {gap:.2f} nats per token apart, so training is "
                 "off-policy. Set `importance_cap`, raise the Trainer's `precision`, or check the `sampler`.",
             )
+
+
+def _outcome_of_truncation(group: list[Sample]) -> int:
+    """Return 1 if a group's truncated completions scored higher than the others on average, -1 if lower, or else 0."""
+    scores: dict[bool, list[float]] = {True: [], False: []}
+    for sample in group:
+        if sample.score.total is not None:
+            scores[bool(sample.episode.truncated)].append(sample.score.total)
+    if not all(scores.values()):
+        return 0
+    truncated = statistics.fmean(scores[True])
+    ended = statistics.fmean(scores[False])
+    return (truncated > ended) - (truncated < ended)
 
 
 def _completions_must_end(module: SamplingModule, prompts: list[Prompt]) -> bool:

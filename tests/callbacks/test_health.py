@@ -1,6 +1,8 @@
 import warnings
+from dataclasses import replace
 
 import pytest
+from lightning.pytorch import Callback
 
 from lit_rlhf import Episode, Sampling, UsageError
 from lit_rlhf.callbacks import HealthCheck
@@ -49,6 +51,42 @@ def test_truncated_answers():
     (message,) = health_warnings(make_module(sampler=Scripted(reports=False), lr=0.0), data)
     assert "100% of the completions" in message
     assert "`sampling.max_new_tokens`" in message
+
+
+@pytest.mark.parametrize("first_round_is_known", [True, False])
+def test_a_policy_that_has_learnt_to_run_on_is_not_given_more_tokens(first_round_is_known):
+    class EndsAtFirst(Scripted):
+        def sample(self, policy, requests, sampling):
+            episodes = super().sample(policy, requests, sampling)
+            return [replace(episode, truncated=module.global_step > 0) for episode in episodes]
+
+    class Upgraded(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if not first_round_is_known:
+                health.load_state_dict({"first_entropy": None})
+
+    module = make_module(sampler=EndsAtFirst(reports=False), lr=0.0)
+    data = make_data([{"question": "ab", "answer": "#### 1"}])
+    (message,) = health_warnings(module, data, callbacks=[health := HealthCheck(), Upgraded()])
+    assert "up to round 6, 100% of the completions" in message and "paying for length" in message
+    assert ("In the first round 0% did" in message) == first_round_is_known
+    assert "max_new_tokens" not in message
+
+
+@pytest.mark.parametrize("pay_for_running_on", [1, -1])
+def test_more_tokens_are_advised_only_if_running_out_of_them_does_not_pay(pay_for_running_on):
+    class SeldomEnds(Scripted):
+        def sample(self, policy, requests, sampling):
+            first, *others = super().sample(policy, requests, sampling)
+            return [replace(first, truncated=False), *others]
+
+    def reward(truncated):
+        return [pay_for_running_on * each for each in truncated]
+
+    module = make_module(reward=reward, sampler=SeldomEnds(reports=False), lr=0.0)
+    (message,) = health_warnings(module, make_data([{"question": "ab", "answer": "#### 1"}]))
+    assert ("`sampling.max_new_tokens`" in message) == (pay_for_running_on < 0)
+    assert ("tended to score higher" in message) == (pay_for_running_on > 0)
 
 
 def test_plain_text_may_run_to_the_limit():
