@@ -24,6 +24,7 @@ from lit_rlhf.algorithms.regularization import (
     track_routing,
 )
 from lit_rlhf.callbacks.health import HealthCheck
+from lit_rlhf.callbacks.intervals import IntervalReport
 from lit_rlhf.callbacks.progress import RunProgress, SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
 from lit_rlhf.callbacks.runtime import Runtime
@@ -149,7 +150,10 @@ class OnPolicyModule(SamplingModule):
 
     def default_callbacks(self) -> list[type[Callback]]:
         # `RolloutCallback` prints the run's plan, which comes before what the others print.
-        return [Runtime, RolloutCallback, RunProgress, SamplingProgress, SampleLogger, HealthCheck]
+        callbacks = [Runtime, RolloutCallback, RunProgress, SamplingProgress, SampleLogger, HealthCheck]
+        if self.attached_trainer and self.trainer.state.fn == "test":
+            callbacks.append(IntervalReport)
+        return callbacks
 
     def attach(self) -> None:
         super().attach()

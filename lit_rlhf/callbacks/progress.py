@@ -26,8 +26,8 @@ from lit_rlhf.runtime.run_folder import RunFolder, savers
 
 Columns = dict[str, tuple[str, str]]  # For each metric in a line of the log, this holds its label and its format.
 
+_TOTAL_REWARD_COLUMNS: Columns = {"reward/mean": ("reward", ".4g")}
 _ROUND_COLUMNS: Columns = {
-    "reward/mean": ("reward", ".4g"),
     "kl/reference": ("KL", ".3g"),
     "completion/length": ("length", ".1f"),
     "speed/sampled_tokens": ("tokens/s", ",.0f"),
@@ -86,6 +86,8 @@ class RunProgress(Callback):
         time_left = self._time_left(trainer)
         if time_left:
             trainer.progress_bar_metrics["time_left"] = time_left  # type: ignore[assignment]
+        if not pl_module.logs_each_step:  # The bar's own "Epoch" counts from 0.
+            trainer.progress_bar_metrics["round"] = str(trainer.current_epoch + 1)  # type: ignore[assignment]
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_validated = trainer.state.fn == "fit" and not trainer.sanity_checking
@@ -106,9 +108,12 @@ class RunProgress(Callback):
         total_rounds = None
         if total_steps:
             total_rounds = number + math.ceil((total_steps - trainer.global_step) / steps_per_round)
-        columns = _ROUND_COLUMNS
+        each_reward = _columns_of_each_reward(module)
+        for name in _logged_columns(trainer, each_reward):
+            trainer.progress_bar_metrics[name] = float(trainer.callback_metrics[name])
+        columns = _TOTAL_REWARD_COLUMNS | each_reward | _ROUND_COLUMNS
         if "teacher" in module.networks.by_name():  # Distillation has no reference, and perhaps no reward.
-            columns = _DISTILLATION_COLUMNS | _logged_columns(trainer, _ROUND_COLUMNS)
+            columns = _DISTILLATION_COLUMNS | _logged_columns(trainer, columns)
         if trainer.callback_metrics.get("selection/skipped"):  # The mean then also stands for the skipped prompts.
             columns = columns | {
                 "reward/mean": ("estimated reward", ".4g"),
@@ -218,6 +223,13 @@ def _show_with_rich(progress: Any, finished: int, total: int) -> None:
         progress.update(task.id, total=total, completed=finished)
     else:
         progress.reset(task.id, total=total, completed=finished, visible=True)
+
+
+def _columns_of_each_reward(module: SamplingModule) -> Columns:
+    """Return a column for each of several rewards, since a rising total can hide that one of them falls."""
+    if len(module.scorer.names) < 2:
+        return {}
+    return {f"reward/{name}": (name, ".4g") for name in module.scorer.names}
 
 
 def _logged_columns(trainer: Trainer, columns: Columns) -> Columns:

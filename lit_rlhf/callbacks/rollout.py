@@ -69,6 +69,7 @@ class RolloutCallback(Callback):
         """
         collected = module.collector.next_round(_request(trainer, module, data))
         metrics = _metrics_of(collected, module) | data.selection_metrics(collected.sampled)
+        metrics["round"] = data.rounds + 1  # Lightning's `epoch` counts from 0.
         if data.rounds_ahead or collected.version != trainer.global_step:
             metrics["policy/lag"] = trainer.global_step - collected.version
         for tracked in (collected.reward_metrics, metrics, module.collector.take_metrics()):

@@ -142,7 +142,12 @@ class Runtime(Callback):
             return
         module: Any = pl_module  # Each data module refuses a module of the other kind.
         data.attach(module)
-        self._module.prompt_format = data.format_settings()
+        is_trained = module.prompt_format or requested_checkpoint()
+        if stage == "test" and isinstance(data, ExperienceDataModule) and is_trained:
+            # The training data is not read, and `generate` and `export` must keep its format.
+            teardown_stack(trainer).enter_context(patch.object(module, "test_format", data.format_settings()))
+        else:
+            module.prompt_format = data.format_settings()
         if stage == "fit":
             agreement.require_same_data(trainer, data)
             self._resume.preview(data)

@@ -16,6 +16,7 @@ from lit_rlhf.chat.conversation import as_example, shown
 from lit_rlhf.core.errors import require_count
 from lit_rlhf.core.images import LazyImage
 from lit_rlhf.core.text import printable
+from lit_rlhf.datamodules.experience import experience_data
 from lit_rlhf.modules.sampling import SampleObserver, SamplingModule
 from lit_rlhf.reading.records import TASK_COLUMN
 from lit_rlhf.types import Sample
@@ -66,7 +67,7 @@ def _is_due(trainer: Trainer, stage: str, interval: int) -> bool:
 
 
 def _append_to_file(trainer: Trainer, logger: Logger, stage: str, groups: list[list[Sample]]) -> None:
-    position = {"stage": stage, "round": trainer.current_epoch, "step": trainer.global_step}
+    position = {"stage": stage, "round": _round_of(trainer, stage), "step": trainer.global_step}
     lines = []
     for index, group in enumerate(groups):
         for sample in group:
@@ -76,6 +77,16 @@ def _append_to_file(trainer: Trainer, logger: Logger, stage: str, groups: list[l
     filesystem.makedirs(folder, exist_ok=True)
     with filesystem.open(os.path.join(folder, "samples.jsonl"), "ab") as file:
         file.write("".join(lines).encode())
+
+
+def _round_of(trainer: Trainer, stage: str) -> int:
+    """Return the number of the round that these samples train, from 1. Held-out ones get that of the latest round."""
+    data = experience_data(trainer)
+    if stage == "train":
+        return data.rounds + 1
+    if trainer.state.fn != "fit" and data.rounds_in_checkpoint is not None:
+        return data.rounds_in_checkpoint
+    return data.rounds
 
 
 def _log_folder(trainer: Trainer, logger: Logger) -> str:

@@ -130,6 +130,7 @@ def _migrate_data(data: dict[str, Any], step: int, epoch: int) -> None:
     elif data["stepped_data"] == "rounds":
         data.setdefault("may_be_misread", "stream" not in data)  # Only the release a71feed has no `stream`.
         data.setdefault("columns", [])
+        data.setdefault("column_names", ["ground_truth", *(name for digests in data["columns"] for name in digests)])
         data.setdefault("ahead", [])
         data.setdefault("unscored", [])
         data.setdefault("num_prompts", None)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lit_rlhf.core.errors import UsageError, require
+from lit_rlhf.rewards.scorer import NAMES_OF_THE_TOTAL
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,6 +25,7 @@ _MAIN_CURVES = (
     "optimizer/grad_norm",
 )
 _PANELS_PER_ROW = 3
+_IN_EVERY_ROUND = "completion/length"  # A log has this metric if, and only if, its run sampled rounds.
 
 # The rows of a log. Each holds "step" and the metrics that were logged at that step.
 Rows = list[dict[str, float]]
@@ -51,12 +53,23 @@ def _choose_metrics(histories: dict[str, Rows], requested: list[str] | None) -> 
         for row in rows:
             logged.update(row)
     logged -= {"step", "epoch"}
-    names = requested or [name for name in _MAIN_CURVES if name in logged]
+    total, *others = _MAIN_CURVES
+    defaults = dict.fromkeys([total, *_each_reward(logged), *others])
+    names = requested or [name for name in defaults if name in logged]
     if not names:
-        names = [_MAIN_CURVES[0]]  # It is reported as missing below.
+        names = [total]  # It is reported as missing below.
     missing = [name for name in names if name not in logged]
     require(not missing, f"No run logged {', '.join(missing)}. Give `--metrics` from: {', '.join(sorted(logged))}.")
     return names
+
+
+def _each_reward(logged: set[str]) -> list[str]:
+    """Return the metric of each reward, if the runs sampled with several. A rising total can hide that one falls."""
+    names = sorted(name for name in logged if re.fullmatch("reward/[^/]+", name))
+    names = [name for name in names if name.removeprefix("reward/") not in NAMES_OF_THE_TOTAL]
+    if _IN_EVERY_ROUND in logged and len(names) > 1:
+        return names
+    return []
 
 
 def _draw(histories: dict[str, Rows], names: list[str]) -> "Figure":
@@ -66,27 +79,32 @@ def _draw(histories: dict[str, Rows], names: list[str]) -> "Figure":
     num_columns = min(len(names), _PANELS_PER_ROW)
     num_rows = math.ceil(len(names) / _PANELS_PER_ROW)
     figure = Figure(figsize=(4.2 * num_columns, 3 * num_rows + 0.25 * len(histories)), layout="constrained")
+    has_rounds = all(any(_IN_EVERY_ROUND in row for row in rows) for rows in histories.values())
+    counter, axis_label = ("epoch", "round") if has_rounds else ("step", "optimizer step")
     lines = {}
     for panel, name in enumerate(names, 1):
-        axes = figure.add_subplot(num_rows, num_columns, panel, title=name, xlabel="optimizer step")
+        axes = figure.add_subplot(num_rows, num_columns, panel, title=_as_plain_text(name), xlabel=axis_label)
         axes.grid(alpha=0.3)
         axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
         for index, (label, rows) in enumerate(histories.items()):
-            steps, values = _curve(rows, name)
-            style = ".-" if len(steps) < 3 else "-"
-            lines[label] = axes.plot(steps, values, style, color=f"C{index}")[0]
-            axes.plot(*_curve(rows, f"val/{name}"), "o", color=f"C{index}", markerfacecolor="white")
-    labels = [label.replace("$", r"\$") for label in lines]  # matplotlib reads text between two $ as a formula.
-    figure.legend(lines.values(), labels, loc="outside lower center")
+            places, values = _curve(rows, name, counter)
+            style = ".-" if len(places) < 3 else "-"
+            lines[label] = axes.plot(places, values, style, color=f"C{index}")[0]
+            axes.plot(*_curve(rows, f"val/{name}", counter), "o", color=f"C{index}", markerfacecolor="white")
+    figure.legend(lines.values(), map(_as_plain_text, lines), loc="outside lower center")
     return figure
 
 
-def _curve(rows: Rows, name: str) -> tuple[list[float], list[float]]:
-    """Return the steps at which a metric was logged, and its values."""
-    rows = [row for row in rows if name in row]
-    steps = [row["step"] + 1 for row in rows]  # Lightning logs a step's index, which starts at 0.
+def _as_plain_text(text: str) -> str:
+    return text.replace("$", r"\$")  # matplotlib reads text between two $ as a formula.
+
+
+def _curve(rows: Rows, name: str, counter: str) -> tuple[list[float], list[float]]:
+    """Return the numbers of the steps or epochs at which a metric was logged, and its values."""
+    rows = [row for row in rows if name in row and counter in row]
+    places = [row[counter] + 1 for row in rows]  # Lightning logs their indices, which start at 0.
     values = [row[name] for row in rows]
-    return steps, values
+    return places, values
 
 
 def read_run(run: str) -> dict[str, Rows]:
@@ -117,7 +135,7 @@ def _resumes(first_row: dict[str, float], earlier: Rows) -> bool:
 
     The first round of a new run does not count, however many steps it has before its first row.
     """
-    is_first_round = first_row.get("epoch") == 0 and "completion/length" in first_row
+    is_first_round = first_row.get("epoch") == 0 and _IN_EVERY_ROUND in first_row
     return first_row["step"] > _first_training_row(earlier)["step"] and not is_first_round
 
 

@@ -146,6 +146,7 @@ class PromptDataModule(SourceDataModule):
         processor: Processor | None = None,
         reward_columns: Collection[str] = (),
         code_tasks: CodeTasks | None = None,
+        is_for_test: bool = False,
     ) -> None:
         """Read and check every source, unless the same sources are already open for the same model.
 
@@ -156,25 +157,30 @@ class PromptDataModule(SourceDataModule):
             processor: The image processor, if the policy is a multimodal model.
             reward_columns: The columns that a reward names. They need not reach the model.
             code_tasks: What the module's code rewards say about the rows, if it has such rewards.
+            is_for_test: Read only `test_prompts`.
         """
         self._reward_columns = frozenset(reward_columns)
         self._code_tasks = code_tasks
         self._tasks = tasks or None
         self._processor = processor
         inputs = (tokenizer, processor, self._tasks, code_tasks, self.prompts, self.val_prompts, self.test_prompts)
-        if self._loaded and self._loaded.was_opened_with(inputs, room):
+        if self._loaded and self._loaded.was_opened_with(inputs, room) and (is_for_test or self._loaded.is_whole):
             return
         require(not self.val_share or self.val_prompts is None, "Set `val_share` or `val_prompts`, not both.")
         limit = LengthLimit.for_prompts(room, self.max_prompt_tokens, self.overlong)
         tokeniser = PromptTokeniser(Formatter(tokenizer, self._prompt_format(), processor), limit)
-        stream, pools = self._read_training_prompts(tokeniser)
+        stream = None
+        pools: list[PromptPool] = []
+        if not is_for_test:
+            stream, pools = self._read_training_prompts(tokeniser)
         train = _kept_prompts(pools)
         validate = [_Subset(pool, pool.held_out) for pool in pools if len(pool.held_out)]
-        validate += _kept_prompts(self._read(self.val_prompts, "validate", tokeniser))
+        if not is_for_test:
+            validate += _kept_prompts(self._read(self.val_prompts, "validate", tokeniser))
         test = _kept_prompts(self._read(self.test_prompts, "test", tokeniser))
         weights = [pool.source.weight for pool in pools if pool.source.weight is not None]
         order = Order([len(pool.kept) for pool in pools], weights, shuffle=self.shuffle)
-        self._loaded = _Opened(inputs, room, tokeniser.formatter, order, train, validate, test, stream)
+        self._loaded = _Opened(inputs, room, tokeniser.formatter, order, train, validate, test, stream, not is_for_test)
 
     def training_prompts(self, cursor: int, count: int, *, seed: int) -> list[Prompt]:
         """Return the `count` training prompts from position `cursor` on, in a run that skips none."""
@@ -341,6 +347,10 @@ class PromptDataModule(SourceDataModule):
         """Return a digest of each column of each training source, because rewards may read any of them."""
         return [subset.pool.column_digests for subset in self._opened.train]
 
+    def column_names(self) -> list[str]:
+        """Return the names of the columns that rewards get for the training prompts."""
+        return list(_blank_columns(self._opened.train))
+
     def describe_prompts(self) -> dict[str, str]:
         """Return a few words on the prompts, by which a resumed run can say what has changed."""
         opened = self._opened
@@ -443,10 +453,10 @@ class PromptDataModule(SourceDataModule):
         return [pool.source for pool in self._formatted_pools()]
 
     def _formatted_pools(self) -> list[PromptPool]:
-        """Return the pools that show how the model is prompted: those for training, or else those for validation."""
+        """Return the pools that show how the model is prompted: those for training, or else held-out ones."""
         if self._loaded is None:
             return []
-        return [subset.pool for subset in self._loaded.train or self._loaded.validate]
+        return [subset.pool for subset in self._loaded.train or self._loaded.validate or self._loaded.test]
 
 
 class PromptBatch:
@@ -528,6 +538,7 @@ class _Opened:
     validate: list[_Subset]
     test: list[_Subset]
     stream: Streamed[Prompt] | None
+    is_whole: bool  # It is false if only the test prompts have been read.
 
     def was_opened_with(self, inputs: tuple[object, ...], room: int | None) -> bool:
         return room == self.room and all(new is old for new, old in zip(inputs, self.inputs, strict=True))
@@ -596,10 +607,15 @@ def _kept_prompts(pools: list[PromptPool]) -> list[_Subset]:
 
 def _with_columns_of(subsets: list[_Subset], prompts: list[Prompt]) -> list[Prompt]:
     """Give each prompt None for the columns that only other rows have, so a reward's keywords are always the same."""
+    blank = _blank_columns(subsets)
+    return [replace(prompt, columns={**blank, **prompt.columns}) for prompt in prompts]
+
+
+def _blank_columns(subsets: list[_Subset]) -> dict[str, None]:
     blank: dict[str, None] = {}
     for subset in subsets:
         blank |= subset.pool.columns
-    return [replace(prompt, columns={**blank, **prompt.columns}) for prompt in prompts]
+    return blank
 
 
 def _warn_of_untrained_tasks(tasks: Tasks, pools: list[PromptPool]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, Unpack, cast, get_args
 
@@ -90,6 +91,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         # The collector's count of rounds and its prompt cursor, as they were when it handed over `experience`.
         self.rounds = 0
         self.cursor = 0
+        self.rounds_in_checkpoint: int | None = None  # It is None unless the Trainer's current call has loaded one.
+        self._columns_in_checkpoint: dict[str, None] = {}
         self.selector = PromptSelector([])
         self._fingerprint_of_history = ""
         self._notice = ""  # It is printed as training starts, because a resume loads the state twice.
@@ -244,6 +247,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
 
     def attach(self, module: SamplingModule) -> None:
         """Read the prompts for this module's tokenizer. It runs on every rank, before a checkpoint is restored."""
+        self.rounds_in_checkpoint = None
+        self._columns_in_checkpoint = {}
         if module.raw_templates and not module.tasks and was_raw_format(self.prompts, vars(self)):
             self.chat = False
             self._loaded = None
@@ -254,6 +259,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             processor=module.networks.processor,
             reward_columns=module.scorer.columns,
             code_tasks=None if module.raw_templates else module.scorer.code_tasks,  # An old run keeps its format.
+            is_for_test=self._trainer.state.fn == "test",
         )
         if self._trainer.state.fn == "fit":
             self._begin_fit(module)
@@ -357,6 +363,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         """Return a loader that gives every rank all the prompts. The collector deals them out."""
         prompts = self.held_out(stage)
         require(prompts, f"There are no prompts to {stage} on: set {options}.")
+        if stage == "test":  # It has not read the training data, whose further columns a reward may need as None.
+            prompts = [replace(prompt, columns={**self._columns_in_checkpoint, **prompt.columns}) for prompt in prompts]
         size = self._held_out_batch_size()
         starts = range(0, len(prompts), size)
 
@@ -392,6 +400,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             "experience": experience,
             "prompts": self.fingerprint(),
             "columns": self.column_digests(),
+            "column_names": self.column_names(),
             "stream": self.stream and self.stream.state_dict(self.selector.stream_position),
             "selection": self.selector.state_dict(),
             "num_prompts": self.num_prompts,
@@ -400,6 +409,8 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.rounds_in_checkpoint = state_dict.get("rounds")  # The checkpoint may be of a run that sampled none.
+        self._columns_in_checkpoint = dict.fromkeys(state_dict.get("column_names", ()))
         if self.trainer is None or self.trainer.state.fn != "fit":
             return
         module = self._module

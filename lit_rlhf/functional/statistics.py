@@ -1,4 +1,4 @@
-"""Statistics of a run: entropy quantiles, explained variance, pass@k, paired differences, and the load of experts."""
+"""Statistics of a run: entropy quantiles, explained variance, pass@k, confidence intervals, and the load of experts."""
 
 import functools
 import math
@@ -52,6 +52,40 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> tuple[
     standard_error = statistics.stdev(differences) / math.sqrt(len(differences))
     degrees_of_freedom = min(len(differences) - 1, 1000)
     return statistics.fmean(differences), _critical_t(degrees_of_freedom) * standard_error
+
+
+def mean_with_interval(values_by_prompt: Sequence[Sequence[float]]) -> tuple[float | None, tuple[float, float] | None]:
+    """Return the mean of all the values, and its 95% interval for another draw of as many prompts.
+
+    NaNs are left out. A mean needs one prompt with a value, and an interval two. The values of one prompt are not
+    independent, so the standard error is the cluster-robust one. If all values lie from 0 to 1, the interval is
+    Wilson's at the effective sample size. That stays within the range, and has a width even if all values are equal.
+    """
+    clusters = [[value for value in values if not math.isnan(value)] for values in values_by_prompt]
+    clusters = [cluster for cluster in clusters if cluster]
+    if not clusters:
+        return None, None
+    values = [value for cluster in clusters for value in cluster]
+    mean = statistics.fmean(values)
+    if len(clusters) == 1:
+        return mean, None
+    squares = sum((sum(cluster) - mean * len(cluster)) ** 2 for cluster in clusters)
+    variance = squares * len(clusters) / (len(clusters) - 1) / len(values) ** 2
+    critical = _critical_t(min(len(clusters) - 1, 1000))
+    if min(values) < 0 or max(values) > 1:
+        margin = critical * math.sqrt(variance)
+        return mean, (mean - margin, mean + margin)
+    effective_size: float = len(clusters)
+    if not math.isclose(variance, 0, abs_tol=1e-20):
+        effective_size = mean * (1 - mean) / variance
+    return mean, _wilson_interval(mean, effective_size, critical)
+
+
+def _wilson_interval(share: float, size: float, critical: float) -> tuple[float, float]:
+    weight = critical**2 / size
+    centre = (share + weight / 2) / (1 + weight)
+    margin = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    return max(0.0, centre - margin), min(1.0, centre + margin)
 
 
 @functools.cache

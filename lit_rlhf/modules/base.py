@@ -136,6 +136,7 @@ class PolicyModule(LightningModule):
         self.heartbeat = Heartbeat()
         self.meters: dict[bool, Meters] = defaultdict(Meters)  # by whether the Trainer is training
         self.prompt_format: dict[str, Any] = {}  # the data's settings, which `generate` and `export` need
+        self.test_format: dict[str, Any] = {}  # those of the test prompts, while they are being sampled
         self.date: str | None = None  # when the run began, for chat templates that print a date
         self._built = False
         self._are_paths_verified = False
@@ -357,7 +358,7 @@ class PolicyModule(LightningModule):
             "Under FSDP2, an override of `configure_model` must call its parent's, which casts and shards the weights.",
         )
         restore_buffers(self, self._fp32_buffers)
-        self.networks.end_of_turn = end_of_turn(self.prompt_format, self.tokenizer)
+        self.networks.end_of_turn = end_of_turn(self.test_format or self.prompt_format, self.tokenizer)
         self._run_start_up_checks(replace(self.heartbeat.ranks, device=self.device))
         self._are_paths_verified = True
         if self.memory_plan and self._is_running:  # The plan was made with a forecast of which paths would pass.

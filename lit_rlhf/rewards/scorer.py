@@ -28,7 +28,7 @@ from lit_rlhf.types import Message, Sample, Score, Tokenizer
 RewardSpec: TypeAlias = list[CallableSpec] | CallableSpec  # The order matters, as in CallableSpec.
 Metrics = dict[str, list[float]]
 
-_TOTALS = ("mean", "std", "min", "max", "unscored")  # `reward/<these>` describe the total.
+NAMES_OF_THE_TOTAL = ("mean", "std", "min", "max", "unscored")  # `reward/<these>` describe the total.
 _HEAD_START_SECONDS = 0.05  # A blocking reward that takes longer than this has the next one started beside it.
 
 
@@ -95,7 +95,7 @@ class Scorer:
 
     def _unused_name(self, name: str) -> str:
         numbered = (f"{name}_{number}" for number in itertools.count(2))
-        taken = {*self.by_name, *_TOTALS}
+        taken = {*self.by_name, *NAMES_OF_THE_TOTAL}
         return next(candidate for candidate in itertools.chain([name], numbered) if candidate not in taken)
 
     async def score(

@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from lit_rlhf.callbacks import SampleLogger, SampleObserver
 from lit_rlhf.callbacks.sample_logger import json_line
 from lit_rlhf.distributed import ranks
-from tests.runs import fit, letter_share, make_data, make_module, never_ties
+from tests.checkpoints.common import messages
+from tests.runs import fit, letter_share, make_data, make_module, make_trainer, never_ties
 
 HOSTILE = "<script>x</script>\n# *a* \x1b[2J\x9b\u2028é"
 
@@ -23,7 +25,7 @@ def test_the_file_holds_every_sample_with_each_reward(tmp_path):
     module = make_module(reward=[letter_share, never_ties])
     recorder = fit(module, data, logger=CSVLogger(tmp_path, "", ""), max_epochs=2, log_every_n_steps=1)
     records = read_lines(tmp_path / "samples.jsonl")
-    expected = [("train", 0)] * 12 + [("val", 0)] + [("train", 1)] * 12 + [("val", 1)]
+    expected = [("train", 1)] * 12 + [("val", 1)] + [("train", 2)] * 12 + [("val", 2)]
     assert [(record["stage"], record["round"]) for record in records] == expected
     assert [record["reward"] for record in records[:12]] == pytest.approx(recorder.rounds[0].scores.tolist())
     for record in records:
@@ -35,10 +37,28 @@ def test_the_file_holds_every_sample_with_each_reward(tmp_path):
     assert logged == pytest.approx([float(experience.scores.mean()) for experience in recorder.rounds])
 
 
+def test_the_console_and_both_logs_number_the_rounds_alike_over_a_resume_and_a_test(tmp_path):
+    def call(method, rounds, **options):
+        logger = CSVLogger(tmp_path, "", f"{method}{rounds}")
+        trainer = make_trainer(logger=logger, max_epochs=rounds, log_every_n_steps=1)
+        data = make_data(test_prompts=["ab"], updates_per_round=2)
+        getattr(trainer, method)(make_module(), datamodule=data, **options)
+        return trainer, {record["round"] for record in read_lines(Path(logger.log_dir, "samples.jsonl"))}
+
+    call("fit", 2)[0].save_checkpoint(saved := tmp_path / "2.ckpt")
+    with messages() as said:
+        assert call("fit", 4, ckpt_path=saved)[1] == {3, 4}
+    assert [line.split()[1] for line in said if line.startswith("round ")] == ["3/4", "4/4"]
+    with (tmp_path / "fit4" / "metrics.csv").open() as file:
+        assert [float(row["round"]) for row in csv.DictReader(file) if row["reward/mean"]] == [3, 4]
+    assert call("test", 1, ckpt_path=saved)[1] == {2}
+    assert call("test", 2)[1] == {0}
+
+
 def test_a_users_own_sample_logger_takes_the_place_of_ours(tmp_path):
     options = {"logger": CSVLogger(tmp_path, "", ""), "max_epochs": 3, "log_every_n_steps": 1}
     fit(make_module(), callbacks=[SampleLogger(every_n_rounds=2)], **options)
-    assert [record["round"] for record in read_lines(tmp_path / "samples.jsonl")] == [0] * 12 + [2] * 12
+    assert [record["round"] for record in read_lines(tmp_path / "samples.jsonl")] == [1] * 12 + [3] * 12
 
 
 @pytest.mark.parametrize("options", [{}, {"logger": True, "fast_dev_run": True}])
@@ -88,7 +108,7 @@ def test_wandb_gets_curves_and_a_table_and_a_resumed_run_goes_on_in_the_same_run
     assert table["columns"] == ["prompt", "completion", "reward", "reward/never_ties"]
     records = read_lines(tmp_path / "toy" / first / "samples.jsonl")
     assert [row[1] for row in table["data"]] == [record["completion"] for record in records[:12]]
-    assert {record["round"] for record in records} == {0, 1}
+    assert {record["round"] for record in records} == {1, 2}
 
 
 def test_sampling_has_a_bar_under_tqdm(monkeypatch, capsys):

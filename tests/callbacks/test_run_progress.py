@@ -11,7 +11,7 @@ from lit_rlhf.callbacks import ExportCallback, RunProgress, progress
 from tests.algorithms.offline.common import make_examples, make_stage, train
 from tests.checkpoints.common import keeps_last, messages, run
 from tests.processes.jobs import LORA
-from tests.runs import fit, make_data, make_module
+from tests.runs import fit, letter_share, make_data, make_module, never_ties
 
 
 @pytest.fixture
@@ -40,6 +40,17 @@ def test_a_log_gets_one_plain_line_per_round(capsys, ten_minutes_a_round):
         f"{third['completion/length']:.1f} | tokens/s {third['speed/sampled_tokens']:,.0f} | time left 0:50:00"
     )
     assert "time left 1:10:00" in lines[0]
+
+
+def test_the_line_and_the_bar_show_each_of_several_rewards():
+    module = make_module(reward=[never_ties, letter_share])
+    with messages() as said:
+        (metrics,) = fit(module, make_data(prompt_selection="uniform")).metrics
+    (line,) = [line for line in said if line.startswith("round")]
+    first, second = metrics["reward/never_ties"], metrics["reward/letter_share"]
+    assert f"reward {first + second:.4g} | never_ties {first:.4g} | letter_share {second:.4g} | KL" in line
+    on_bar = module.trainer.progress_bar_metrics
+    assert (on_bar["round"], on_bar["reward/letter_share"]) == ("1", pytest.approx(second))
 
 
 def test_a_line_says_when_its_reward_is_an_estimate():

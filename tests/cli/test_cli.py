@@ -165,6 +165,24 @@ def test_plot_keeps_apart_a_new_run_with_longer_rounds():
     assert len(read_run("run")) == 2
 
 
+@pytest.mark.parametrize(
+    ("logged_metrics", "titles", "axis", "places"),
+    [
+        ("completion/length,reward/b,reward/$a$", ["reward/mean", r"reward/\$a\$", "reward/b"], "round", [1, 2]),
+        ("completion/length,reward/b,reward/b/failed", ["reward/mean"], "round", [1, 2]),
+        ("loss/mean,reward/chosen,reward/rejected", ["reward/mean"], "optimizer step", [4, 8]),
+    ],
+)
+def test_plot_draws_each_of_several_rewards_by_round(monkeypatch, logged_metrics, titles, axis, places):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    Path("metrics.csv").write_text(f"epoch,step,reward/mean,reward/std,{logged_metrics}\n0,3,1,1,1,1,1\n1,7,2,2,2,2,2")
+    assert run("plot", "metrics.csv") is None
+    *rewards, last = figures[0].axes
+    assert [axes.get_title() for axes in rewards] == titles
+    assert (last.get_xlabel(), list(last.lines[0].get_xdata())) == (axis, places)
+
+
 def test_plot_names_what_it_cannot_draw():
     assert "There is no run at run" in run("plot", "run")
     write_log(0, range(2))
