@@ -79,7 +79,7 @@ def _draw(histories: dict[str, Rows], names: list[str]) -> "Figure":
     num_columns = min(len(names), _PANELS_PER_ROW)
     num_rows = math.ceil(len(names) / _PANELS_PER_ROW)
     figure = Figure(figsize=(4.2 * num_columns, 3 * num_rows + 0.25 * len(histories)), layout="constrained")
-    has_rounds = all(any(_IN_EVERY_ROUND in row for row in rows) for rows in histories.values())
+    has_rounds = all(any(_IN_EVERY_ROUND in row and "epoch" in row for row in rows) for rows in histories.values())
     counter, axis_label = ("epoch", "round") if has_rounds else ("step", "optimizer step")
     lines = {}
     for panel, name in enumerate(names, 1):

@@ -183,6 +183,15 @@ def test_plot_draws_each_of_several_rewards_by_round(monkeypatch, logged_metrics
     assert (last.get_xlabel(), list(last.lines[0].get_xdata())) == (axis, places)
 
 
+def test_plot_draws_a_log_without_epochs_by_step(monkeypatch):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    Path("metrics.csv").write_text("step,completion/length\n3,1\n7,2")
+    assert run("plot", "metrics.csv") is None
+    (axes,) = figures[0].axes
+    assert (axes.get_xlabel(), list(axes.lines[0].get_xdata())) == ("optimizer step", [4, 8])
+
+
 def test_plot_names_what_it_cannot_draw():
     assert "There is no run at run" in run("plot", "run")
     write_log(0, range(2))
