@@ -23,7 +23,7 @@ _NEARLY_ALL = 0.9
 _KL_PER_COMPLETION = 30.0
 _KL_PER_TOKEN = 0.5
 _ENTROPY_LEFT = 0.1  # Entropy has collapsed below this share of the first round's.
-_MOSTLY = 0.5
+_TRUNCATED_FROM_THE_START = 0.5  # Above this share in the first round, training has not caused the truncation.
 _SAMPLER_GAP = 0.1  # The unit is nats per token.
 _FAILED_ROUNDS_TO_STOP = 3
 _FAILED_CALLS_TO_STOP = 4  # Fewer failed tool calls may all be the policy's mistakes.
@@ -201,7 +201,7 @@ class HealthCheck(SampleObserver):
     def _on_truncation(self, module: SamplingModule) -> str:
         """Return the advice for truncated completions. More tokens would feed a policy that is paid for padding."""
         first = self._first_truncated
-        was_common_at_first = first is not None and first > _MOSTLY
+        was_common_at_first = first is not None and first > _TRUNCATED_FROM_THE_START
         if was_common_at_first and self._truncation_lead <= 0:
             return (
                 "Most did so before any training. Read some: if they are cut off in the middle of an answer, raise "

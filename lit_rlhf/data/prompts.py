@@ -171,12 +171,13 @@ class PromptDataModule(SourceDataModule):
         tokeniser = PromptTokeniser(Formatter(tokenizer, self._prompt_format(), processor), limit)
         stream = None
         pools: list[PromptPool] = []
+        val_pools: list[PromptPool] = []
         if not is_for_test:
             stream, pools = self._read_training_prompts(tokeniser)
+            val_pools = self._read(self.val_prompts, "validate", tokeniser)
         train = _kept_prompts(pools)
         validate = [_Subset(pool, pool.held_out) for pool in pools if len(pool.held_out)]
-        if not is_for_test:
-            validate += _kept_prompts(self._read(self.val_prompts, "validate", tokeniser))
+        validate += _kept_prompts(val_pools)
         test = _kept_prompts(self._read(self.test_prompts, "test", tokeniser))
         weights = [pool.source.weight for pool in pools if pool.source.weight is not None]
         order = Order([len(pool.kept) for pool in pools], weights, shuffle=self.shuffle)

@@ -50,8 +50,7 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> tuple[
     if len(differences) == 1:
         return differences[0], math.nan
     standard_error = statistics.stdev(differences) / math.sqrt(len(differences))
-    degrees_of_freedom = min(len(differences) - 1, 1000)
-    return statistics.fmean(differences), _critical_t(degrees_of_freedom) * standard_error
+    return statistics.fmean(differences), _critical_t(len(differences) - 1) * standard_error
 
 
 def mean_with_interval(values_by_prompt: Sequence[Sequence[float]]) -> tuple[float | None, tuple[float, float] | None]:
@@ -71,7 +70,7 @@ def mean_with_interval(values_by_prompt: Sequence[Sequence[float]]) -> tuple[flo
         return mean, None
     squares = sum((sum(cluster) - mean * len(cluster)) ** 2 for cluster in clusters)
     variance = squares * len(clusters) / (len(clusters) - 1) / len(values) ** 2
-    critical = _critical_t(min(len(clusters) - 1, 1000))
+    critical = _critical_t(len(clusters) - 1)
     if min(values) < 0 or max(values) > 1:
         margin = critical * math.sqrt(variance)
         return mean, (mean - margin, mean + margin)
@@ -92,6 +91,8 @@ def _wilson_interval(share: float, size: float, critical: float) -> tuple[float,
 def _critical_t(freedom: int) -> float:
     """Return the two-sided 5% critical value of Student's t-distribution with these degrees of freedom."""
     import mpmath
+
+    freedom = min(freedom, 1000)  # Past this, the value hardly changes.
 
     def excess_tail(t: float) -> float:
         return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t**2), regularized=True) - 0.05
