@@ -18,6 +18,7 @@ _DEFINING_MODULES = {
     "Distillation": "algorithms.distillation",
     "OnPolicyModule": "algorithms.on_policy",
     "RolloutCallback": "callbacks.rollout",
+    "rewind": "history.rewinding",
     "ExperienceDataModule": "datamodules.experience",
     "ExampleDataModule": "datamodules.examples",
     "Source": "formats.sources",
@@ -62,6 +63,7 @@ if TYPE_CHECKING:  # Editors and type checkers need real imports. The `as` marks
     from lit_rlhf.formats.sources import Source as Source
     from lit_rlhf.generation.adapters import AsyncSampler as AsyncSampler
     from lit_rlhf.generation.vllm.sampler import VLLMSampler as VLLMSampler
+    from lit_rlhf.history.rewinding import rewind as rewind
     from lit_rlhf.models.adapter import ModuleAdapter as ModuleAdapter
     from lit_rlhf.models.lora import LoRA as LoRA
     from lit_rlhf.models.processor import Vision as Vision

@@ -69,6 +69,7 @@ class Experience:
         contexts: For each completion, its token sequences. They replace `prompts`, `prompt_experts` and `images` as
             what a network reads. It is empty unless the round has an episode with several sequences or with roles.
         origins: (N,) with `contexts`, the number of the prompt from which each completion's episode began.
+        episodes: (N,) the number of each completion's episode, among all those of the round's groups.
         roles: (N,) a number for each completion's role, or None if there is only one.
         is_divisible: Whether the loss allows a completion's sequences to go to different micro-batches.
         actions_per_completion: With `is_divisible`, the round's mean number of sampled tokens in a completion.
@@ -87,6 +88,7 @@ class Experience:
     images: Sequence[Placed] = ()
     contexts: Sequence[Sequence[Context]] = ()
     origins: Tensor | None = None
+    episodes: Tensor | None = None
     roles: Tensor | None = None
     is_divisible: bool = False
     actions_per_completion: float = 0.0
@@ -145,6 +147,7 @@ class Experience:
         for group, prompt, prompt_images in zip(groups, prompts, images, strict=True):
             rows_by_group.append([_as_row(trajectory, prompt, prompt_images) for trajectory in group])
         experience = cls._from_rows(prompts, rows_by_group)
+        experience.episodes = torch.arange(len(experience))
         _add_experts(experience, groups)
         return experience
 
@@ -156,6 +159,8 @@ class Experience:
         rows_by_group = []
         origins = []
         roles = []
+        episode_numbers = []
+        first_numbers = [0, *accumulate(map(len, groups))]
         for origin, group in enumerate(groups):
             episodes = [_without_failed_tokens(trajectory).by_role() for trajectory in group]
             for role in sorted(set(chain.from_iterable(episodes))):
@@ -164,11 +169,14 @@ class Experience:
                 rows_by_group.append([_row_with_contexts(part, like) for part in parts])
                 origins += [origin] * len(parts)
                 roles += [role] * len(parts)
+                numbered = enumerate(episodes, first_numbers[origin])
+                episode_numbers += [number for number, episode in numbered if role in episode]
 
         experience = cls._from_rows(prompts, rows_by_group)
         rows = list(chain.from_iterable(rows_by_group))
         experience.contexts = [row.contexts for row in rows]
         experience.origins = torch.tensor(origins)
+        experience.episodes = torch.tensor(episode_numbers)
         if len(set(roles)) > 1:
             experience.roles = torch.from_numpy(np.unique(roles, return_inverse=True)[1])
         if like is not None:

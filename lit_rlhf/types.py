@@ -187,6 +187,11 @@ class Score:
             return self.total
         return self.terms[reward]
 
+    @property
+    def rank_key(self) -> float:
+        """The total, for sorting. A completion without one comes below all others."""
+        return -math.inf if self.total is None else self.total
+
     def reaches(self, reward: str | None, pass_score: float) -> bool | None:
         """Return whether one reward's own score, or for None the total, reaches `pass_score`. None means no score."""
         value = self.of(reward)
@@ -238,6 +243,7 @@ class Turns:
     model_calls: int = 0
     refusals: int = 0
     result: str = ""  # The `repr` of what the agent returned, if that is no text.
+    returned_text: bool = False  # Whether it returned a text, which is then the sample's.
     lowest_score: float | None = None  # The lowest score that the agent reported, or the one that stands in for it.
     lacks_score: bool = False  # Whether a limit has ended it before the agent reported a score.
 

@@ -27,6 +27,7 @@ from lit_rlhf.callbacks.health import HealthCheck
 from lit_rlhf.callbacks.intervals import IntervalReport
 from lit_rlhf.callbacks.progress import RunProgress, SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
+from lit_rlhf.callbacks.round_log import RoundLog
 from lit_rlhf.callbacks.runtime import Runtime
 from lit_rlhf.callbacks.sample_logger import SampleLogger
 from lit_rlhf.core.errors import require, require_choice, require_count, require_number
@@ -150,7 +151,7 @@ class OnPolicyModule(SamplingModule):
 
     def default_callbacks(self) -> list[type[Callback]]:
         # `RolloutCallback` prints the run's plan, which comes before what the others print.
-        callbacks = [Runtime, RolloutCallback, RunProgress, SamplingProgress, SampleLogger, HealthCheck]
+        callbacks = [Runtime, RolloutCallback, RunProgress, SamplingProgress, SampleLogger, RoundLog, HealthCheck]
         if self.attached_trainer and self.trainer.state.fn == "test":
             callbacks.append(IntervalReport)
         return callbacks

@@ -5,6 +5,7 @@ from lit_rlhf.callbacks.export import ExportCallback
 from lit_rlhf.callbacks.health import HealthCheck
 from lit_rlhf.callbacks.progress import RunProgress, SamplingProgress
 from lit_rlhf.callbacks.rollout import RolloutCallback
+from lit_rlhf.callbacks.round_log import RoundLog
 from lit_rlhf.callbacks.sample_logger import SampleLogger
 from lit_rlhf.callbacks.show_samples import ShowSamples
 from lit_rlhf.modules.sampling import SampleObserver
@@ -14,6 +15,7 @@ __all__ = [
     "ExportCallback",
     "HealthCheck",
     "RolloutCallback",
+    "RoundLog",
     "RunProgress",
     "SampleLogger",
     "SampleObserver",

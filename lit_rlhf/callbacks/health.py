@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shlex
 import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args
@@ -9,6 +10,7 @@ from typing import Any, Literal, get_args
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_rlhf.callbacks.round_log import round_logs
 from lit_rlhf.core.errors import UsageError, require_choice, require_count
 from lit_rlhf.core.text import printable
 from lit_rlhf.data.steps import planned_steps
@@ -172,7 +174,7 @@ class HealthCheck(SampleObserver):
             if symptom not in self._warned and symptom not in self.ignore:
                 self._warned.add(symptom)
                 last = trainer.current_epoch + 1
-                rank_zero_warn(f"Over the last {self.rounds} rounds, up to round {last}, {message}")
+                rank_zero_warn(f"Over the last {self.rounds} rounds, up to round {last}, {message}{_hint(trainer)}")
 
     def _sample_symptoms(self, module: SamplingModule, means: Mapping[str, float]) -> Iterator[tuple[Symptom, str]]:
         """Yield each sign that the samples teach little, with its advice."""
@@ -244,6 +246,14 @@ class HealthCheck(SampleObserver):
                 f"the sampler's and the learner's log-probs were {gap:.2f} nats per token apart, so training is "
                 "off-policy. Set `importance_cap`, raise the Trainer's `precision`, or check the `sampler`.",
             )
+
+
+def _hint(trainer: Trainer) -> str:
+    """Return a sentence with the command that shows the run's samples, if it keeps a round log."""
+    for log in round_logs(trainer):
+        if log.run_folder:
+            return f" To see the samples and when this began, run: lit-rlhf inspect {shlex.quote(log.run_folder)}"
+    return ""
 
 
 def _outcome_of_truncation(group: list[Sample]) -> int:

@@ -9,6 +9,7 @@ from functools import partial
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rlhf.callbacks.round_log import round_logs
 from lit_rlhf.core.errors import memory_advice, require
 from lit_rlhf.data.steps import planned_steps, trainer_state
 from lit_rlhf.datamodules.experience import ExperienceDataModule, experience_data
@@ -55,6 +56,8 @@ class RolloutCallback(Callback):
             with memory_advice("while preparing the round: set a lower `micro_batch_tokens` or `head_bytes`."):
                 experience = module.make_experience(collected, number=data.rounds, steps=data.steps_per_epoch())
             module.track("time/prepare", time.perf_counter() - started)
+            for log in round_logs(trainer):
+                log.add_round(trainer, collected, experience)
         except BaseException:  # A checkpoint that is taken now must not have seen half a round.
             module.collector.roll_back()
             module.load_run_state(state_before)
@@ -68,6 +71,11 @@ class RolloutCallback(Callback):
         An override may train on other groups, by returning `dataclasses.replace(round, groups=...)`.
         """
         collected = module.collector.next_round(_request(trainer, module, data))
+        self._report(trainer, module, data, collected)
+        return collected
+
+    def _report(self, trainer: Trainer, module: SamplingModule, data: ExperienceDataModule, collected: Round) -> None:
+        """Track the round's metrics, and show its samples to the observers."""
         metrics = _metrics_of(collected, module) | data.selection_metrics(collected.sampled)
         metrics["round"] = data.rounds + 1  # Lightning's `epoch` counts from 0.
         if data.rounds_ahead or collected.version != trainer.global_step:
@@ -76,7 +84,6 @@ class RolloutCallback(Callback):
             _track(module, tracked)
         for observer in observers(trainer):
             observer.on_samples(trainer, module, "train", collected.sampled)
-        return collected
 
 
 def _request(trainer: Trainer, module: SamplingModule, data: ExperienceDataModule) -> RoundRequest:

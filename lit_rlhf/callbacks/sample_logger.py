@@ -42,8 +42,8 @@ class SampleLogger(SampleObserver):
         self.table_rows = table_rows
 
     def on_samples(self, trainer: Trainer, module: SamplingModule, stage: str, groups: list[list[Sample]]) -> None:
-        logger = trainer.logger
-        if stage == "predict" or logger is None or isinstance(logger, DummyLogger) or not trainer.is_global_zero:
+        logger = real_logger(trainer)
+        if stage == "predict" or logger is None or not trainer.is_global_zero:
             return
         if _is_due(trainer, stage, self.every_n_rounds):
             _append_to_file(trainer, logger, stage, groups)
@@ -54,6 +54,13 @@ class SampleLogger(SampleObserver):
                 samples += group[:per_group]
             rows = [_table_row(sample) for sample in samples[: self.table_rows]]
             log_table(trainer, f"samples/{stage}", rows, trainer.global_step)
+
+
+def real_logger(trainer: Trainer) -> Logger | None:
+    """Return the Trainer's first logger, unless that is the stand-in of `fast_dev_run`."""
+    if isinstance(trainer.logger, DummyLogger):
+        return None
+    return trainer.logger
 
 
 def _is_due(trainer: Trainer, stage: str, interval: int) -> bool:
@@ -72,7 +79,7 @@ def _append_to_file(trainer: Trainer, logger: Logger, stage: str, groups: list[l
     for index, group in enumerate(groups):
         for sample in group:
             lines.append(json_line({**position, "group": index, **as_record(sample, _image_digest)}))
-    folder = _log_folder(trainer, logger)
+    folder = log_folder(trainer, logger)
     filesystem = get_filesystem(folder)
     filesystem.makedirs(folder, exist_ok=True)
     with filesystem.open(os.path.join(folder, "samples.jsonl"), "ab") as file:
@@ -89,7 +96,7 @@ def _round_of(trainer: Trainer, stage: str) -> int:
     return data.rounds
 
 
-def _log_folder(trainer: Trainer, logger: Logger) -> str:
+def log_folder(trainer: Trainer, logger: Logger) -> str:
     """Return the folder of the logger's version, where Lightning also puts this run's checkpoints.
 
     `trainer.log_dir` does not serve: it is a collective, and all of W&B's runs share it.

@@ -22,6 +22,7 @@ class RunMetadata:
     Attributes:
         lineage: Pairs of an id and a step. The first is the run's id at step 0. Each later one is the id of a `fit`
             that trained these weights, with the step that it reached.
+        branch: Names the checkpoint that `rewind` rebuilt, if these weights were trained from one. Else it is empty.
         algorithm: The name of the algorithm, for the model card.
         metrics: The metrics as they were last logged.
         sources: The local folders of the models that the run loads.
@@ -35,6 +36,7 @@ class RunMetadata:
     """
 
     lineage: list[tuple[str, int]] = field(default_factory=lambda: [(new_id(), 0)])
+    branch: str = ""
     algorithm: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)

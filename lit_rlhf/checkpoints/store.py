@@ -384,13 +384,17 @@ def end_of(path: Path) -> str:
 
 
 def _scored_checkpoints(found: Found, run: RunMetadata) -> dict[Path, RunMetadata]:
-    """Return the checkpoints of a run that a `ModelCheckpoint` kept for a metric."""
+    """Return the checkpoints of a run that a `ModelCheckpoint` kept for a metric.
+
+    Those of a branch that the run has left by `rewind` do not count, since a hacked reward may have scored them.
+    """
     scored = {}
     for path, metadata in found.items():
         if metadata is None or not metadata.scores or path.is_symlink():
             continue
         predates_run_metadata = run.began_without_metadata and not metadata.started
-        if metadata.run == run.run or predates_run_metadata:
+        is_on_branch = metadata.branch == run.branch or run.continues(metadata)
+        if (metadata.run == run.run and is_on_branch) or predates_run_metadata:
             scored[path] = metadata
     return scored
 

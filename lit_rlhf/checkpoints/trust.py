@@ -19,7 +19,7 @@ import yaml
 
 from lit_rlhf.checkpoints.format import lit_rlhf_part
 from lit_rlhf.checkpoints.import_paths import public_path
-from lit_rlhf.core.errors import require
+from lit_rlhf.core.errors import UsageError
 from lit_rlhf.environments.command import AgentCommand
 
 _IMPORT_PATH = re.compile(r"(\w+)[.:][\w.:]*")
@@ -53,19 +53,19 @@ _SETTINGS_WITHOUT_IMPORT_PATHS = (
 def drop_remote_code(checkpoint: dict[str, Any]) -> None:
     """Remove from a checkpoint whatever would let transformers or peft run code as they load its models."""
     saved = lit_rlhf_part(checkpoint)
-    checkpoint["hyper_parameters"] = _without_remote_code(checkpoint.get("hyper_parameters", {}))
-    recipe = _without_remote_code(saved["state"]["policy"])
+    checkpoint["hyper_parameters"] = without_remote_code(checkpoint.get("hyper_parameters", {}))
+    recipe = without_remote_code(saved["state"]["policy"])
     for name in ("config", "generation_config"):
         if recipe[name]:
-            recipe[name] = json.dumps(_without_remote_code(json.loads(recipe[name])))
+            recipe[name] = json.dumps(without_remote_code(json.loads(recipe[name])))
     saved["state"]["policy"] = recipe
     saved["tokenizer"] = {name: data for name, data in saved["tokenizer"].items() if not name.endswith(".py")}
 
 
-def _without_remote_code(value: Any) -> Any:
+def without_remote_code(value: Any) -> Any:
     """Return a copy of nested settings with `trust_remote_code` turned off, and without other options that run code."""
     if isinstance(value, list):
-        return [_without_remote_code(item) for item in value]
+        return [without_remote_code(item) for item in value]
     if not isinstance(value, Mapping):
         return value
     kept = {}
@@ -74,24 +74,30 @@ def _without_remote_code(value: Any) -> Any:
         if name == "trust_remote_code":
             kept[name] = False
         elif name not in _CODE_OPTIONS and not names_a_hub_kernel:
-            kept[name] = _without_remote_code(item)
+            kept[name] = without_remote_code(item)
     return kept
 
 
 def require_allowed(settings: Mapping[str, Any], allow: Collection[str], class_name: str) -> None:
     """Refuse saved arguments that would import or build anything but our own classes and those in `allow`."""
+    for setting, name in refused_code(settings, allow):
+        raise UsageError(
+            f"The checkpoint's `{setting}` names {name!r}, and a file does not decide which code runs or which "
+            f"key or file is read. If you trust it, call "
+            f"{class_name}.load_from_checkpoint(path, allow=[{name!r}]). Or pass your own `{setting}`."
+        )
+
+
+def refused_code(settings: Mapping[str, Any], allow: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yield each saved argument that names code which is neither ours nor in `allow`, with that code's name."""
     for setting, value in settings.items():
         if setting in ("_instantiator", "_class_path"):  # Lightning checks these.
             continue
         takes_paths = setting not in _SETTINGS_WITHOUT_IMPORT_PATHS
         for name in _named_code(value, setting, takes_paths=takes_paths):
             is_callers_function = setting in _CALLED_ONLY_IN_A_RUN and _is_imported_function_of_the_caller(name)
-            require(
-                _is_allowed(name, allow) or is_callers_function or _is_safe(name),
-                f"The checkpoint's `{setting}` names {name!r}, and a file does not decide which code runs or which "
-                f"key or file is read. If you trust it, call "
-                f"{class_name}.load_from_checkpoint(path, allow=[{name!r}]). Or pass your own `{setting}`.",
-            )
+            if not (_is_allowed(name, allow) or is_callers_function or _is_safe(name)):
+                yield setting, name
 
 
 def _named_code(value: object, key: object, *, takes_paths: bool) -> Iterator[str]:
@@ -171,7 +177,7 @@ def _safe_paths() -> frozenset[str]:
         for name in module.__all__:
             member = getattr(module, name)
             runs_a_program = inspect.isclass(member) and issubclass(member, AgentCommand)
-            if name != "new_model" and not runs_a_program:  # `new_model` writes files.
+            if name not in ("new_model", "rewind") and not runs_a_program:  # Those two write files.
                 safe[f"{module_name}.{name}"] = member
     for module in (torch.optim, torch.optim.lr_scheduler):
         for name, member in vars(module).items():

@@ -1,8 +1,8 @@
 """The subcommands of `lit-rlhf`: LightningCLI's own with our defaults, and some more.
 
 There are three kinds. `fit`, `validate`, `test` and `predict` call the Trainer's method of that name. `compare`,
-`plan`, `preview` and `prompts` build a config's module and data too, and then call the method of that name on `CLI`.
-The tools, such as `export`, take no config and are plain functions.
+`plan`, `preview`, `prompts` and `rescore` build a config's module and data too, and then call the method of that name
+on `CLI`. The tools, such as `export`, take no config and are plain functions: see `tools.py`.
 """
 
 import sys
@@ -18,15 +18,14 @@ import lit_rlhf
 from lit_rlhf._patches.cli import ExtensibleCLI, replace_deepspeed, spawns_processes
 from lit_rlhf._patches.console import ignore_resume_warnings
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
-from lit_rlhf.checkpoints.export import export_checkpoint
-from lit_rlhf.cli.check import check
 from lit_rlhf.cli.compare import compare
-from lit_rlhf.cli.configs import SaveConfig, show_configs
+from lit_rlhf.cli.configs import SaveConfig
 from lit_rlhf.cli.parser import ConfigOption, Parser
 from lit_rlhf.cli.plan import planned_hardware, planning_trainer, show_plan
-from lit_rlhf.cli.plot import plot
 from lit_rlhf.cli.predictions import PredictionWriter
 from lit_rlhf.cli.preview import preview, show_sampled_prompts
+from lit_rlhf.cli.rescore import rescore
+from lit_rlhf.cli.tools import ABOUT_BRANCH, TOOLS, tool_parser
 from lit_rlhf.cli.trainer_defaults import default_precision, ignore_requeue_signal_after_fit, with_default_callbacks
 from lit_rlhf.core.errors import UsageError, require, require_count
 from lit_rlhf.core.redaction import SECRET, settings_with
@@ -35,7 +34,6 @@ from lit_rlhf.datamodules.experience import ExperienceDataModule
 from lit_rlhf.modules.base import PolicyModule
 from lit_rlhf.runtime.run_folder import RunFolder
 from lit_rlhf.strategies import DeepSpeedStrategy
-from lit_rlhf.tasks import new_model
 
 _TRAINER_COMMANDS = {
     "fit": "Train, or with --ckpt_path go on training.",
@@ -47,14 +45,8 @@ _CONFIG_COMMANDS = {
     "compare": "Compare models on a config's rewards and held-out prompts, with the same random numbers.",
     "plan": "Print the memory that a config needs, and whether it fits. It loads no weights and needs no GPU.",
     "preview": "Print the first rows of the training data as the model will get them. It loads no weights.",
+    "rescore": "Score a run's logged samples, or a file of your own completions, with a config's rewards.",
     "prompts": "Given a run and its --config, print how often each training prompt was solved, as JSON Lines.",
-}
-_TOOLS: dict[str, Any] = {
-    "check": check,
-    "export": export_checkpoint,
-    "new-model": new_model,
-    "plot": plot,
-    "configs": show_configs,
 }
 _HELP_EPILOG = (
     "A class's options are listed by --model.help GRPO (or PPO, Distillation, OnlineDPO, SFT, RewardModeling, DPO, "
@@ -110,8 +102,9 @@ class CLI(ExtensibleCLI):
             parser = self.parser_for_a_config(name, description=description, epilog=_HELP_EPILOG)
             _add_config_command_options(name, parser)
             self.add_subcommand(name, parser)
-        for name in _TOOLS:
-            self.add_subcommand(name, _tool_parser(name))
+        self._tool_parsers = {name: tool_parser(name) for name in TOOLS}
+        for name, parser in self._tool_parsers.items():
+            self.add_subcommand(name, parser)
 
     def init_parser(self, **kwargs: object) -> LightningArgumentParser:
         header = [f"lit_rlhf=={lit_rlhf.__version__}", f"lightning.pytorch=={version('lightning')}"]
@@ -131,8 +124,9 @@ class CLI(ExtensibleCLI):
         """
         self.config = parser.parse_args(args)
         subcommand = self.config["subcommand"]
-        if subcommand in _TOOLS:
-            _TOOLS[subcommand](**self.config[subcommand].as_dict())
+        if subcommand in TOOLS:
+            options = self._tool_parsers[subcommand].instantiate(self.config[subcommand])
+            TOOLS[subcommand](**options.as_dict())
             raise SystemExit(0)
 
     # Building the module, the data and the Trainer
@@ -162,7 +156,7 @@ class CLI(ExtensibleCLI):
         if self.subcommand == "plan":
             self._hardware = planned_hardware(config, self.config["plan.gpu_memory"])
             return planning_trainer(config, self._hardware)
-        if self.subcommand == "compare":
+        if self.subcommand in ("compare", "rescore"):
             return _idle_trainer(config["accelerator"], default_precision(config, None))
         if self.subcommand in ("preview", "prompts"):
             return _idle_trainer("cpu", None)
@@ -233,6 +227,10 @@ class CLI(ExtensibleCLI):
     def preview(self) -> None:
         preview(self.model, self.datamodule, self.config["preview.rows"])
 
+    def rescore(self) -> None:
+        options = {name: self.config["rescore"][name] for name in ("rounds", "branch", "output")}
+        rescore(self.config["rescore.run"], self.model, self.datamodule, self.trainer, **options)
+
     def prompts(self) -> None:
         options = self.config["prompts"]
         show_sampled_prompts(self.model, self.datamodule, options["run"], options["solved"])
@@ -269,6 +267,11 @@ def _add_config_command_options(subcommand: str, parser: LightningArgumentParser
         parser.add_argument(
             "--solved", type=Solved, default="any", help="Print the prompts that were solved this often."
         )
+    elif subcommand == "rescore":
+        parser.add_argument("run", help="A run's default_root_dir, or a data file with the column `completion`.")
+        parser.add_argument("--rounds", help="The rounds to score, as in 5-12 or all. By default, up to 10 of them.")
+        parser.add_argument("--branch", type=int, help=ABOUT_BRANCH)
+        parser.add_argument("--output", type=str, help="Write each sample with its scores to this JSON Lines file.")
     elif subcommand == "plan":
         about = "Plan for GPUs with this many gigabytes each, in place of this machine's devices."
         parser.add_argument("--gpu-memory", "--gpu_memory", type=float, metavar="GB", help=about)
@@ -279,18 +282,3 @@ def _add_config_command_options(subcommand: str, parser: LightningArgumentParser
         parser.add_argument("--best", type=bool, default=False, help="Of a run's folder, take the best checkpoint.")
     for name in ("ckpt_path", "weights_only"):  # A config that was written for `fit` may have these.
         parser.add_argument(f"--{name}", type=Any, help="Has no effect here.")
-
-
-def _tool_parser(name: str) -> LightningArgumentParser:
-    """Return a tool's parser. The first line of the function's docstring describes it in the help."""
-    function = _TOOLS[name]
-    parser = Parser(description=function.__doc__.splitlines()[0])
-    if name == "plot":
-        parser.add_argument("runs", nargs="+", help="A run's default_root_dir, a version's folder, or a metrics.csv.")
-        parser.add_argument("--output", default="curves.png", help="The image to write.")
-        parser.add_argument("--metrics", nargs="+", help="Draw these in place of the main ones.")
-    elif name == "configs":
-        parser.add_argument("name", nargs="?", help="The config to print.")
-    else:
-        parser.add_function_arguments(function, as_positional=True)
-    return parser

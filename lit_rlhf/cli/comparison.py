@@ -1,7 +1,6 @@
 """The table of metrics and the page of completions that `lit-rlhf compare` reports."""
 
 import math
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
@@ -13,7 +12,7 @@ import torch
 
 from lit_rlhf.chat import conversation
 from lit_rlhf.core.images import LazyImage
-from lit_rlhf.core.text import printable
+from lit_rlhf.core.text import printable, with_visible_controls
 from lit_rlhf.functional.statistics import paired_difference
 from lit_rlhf.metrics import Values
 from lit_rlhf.rollout.round import Group
@@ -78,7 +77,7 @@ class Comparison:
         environment.filters.update(
             number=_format_number,
             completion=conversation.shown,
-            shown=_escape_control_characters,
+            shown=with_visible_controls,
             picture=cache(_thumbnail_url),
         )
         page = environment.from_string(files(__package__).joinpath("comparison.html").read_text("utf-8"))
@@ -150,13 +149,3 @@ def _format_interval(mean: float, margin: float) -> str:
 
 def _thumbnail_url(image: LazyImage) -> str:
     return LazyImage.of(image.thumbnail()).data_url()
-
-
-def _escape_control_characters(text: object) -> str:
-    """Write out the control characters that a browser would hide or obey. Line breaks and tabs stay."""
-    characters = []
-    for character in str(text):
-        if unicodedata.category(character) in ("Cc", "Cs") and character not in "\n\t":
-            character = printable(character)
-        characters.append(character)
-    return "".join(characters)

@@ -40,7 +40,7 @@ def preview(module: object, data: object, rows: int) -> None:
     require_count("rows", rows)
     require_matching_data(module, data)
     assert isinstance(module, PolicyModule)
-    _load_without_weights(module)
+    load_without_weights(module)
     with info_on_stdout():  # The readers log how many rows they kept, cut and dropped.
         if isinstance(module, SamplingModule) and isinstance(data, PromptDataModule):
             _show_prompts(module, data, rows)
@@ -59,7 +59,7 @@ def show_sampled_prompts(module: object, data: object, run: str, solved: Solved)
         raise UsageError(
             f"{path} has no record of its prompts. It holds weights alone, or an earlier release saved it."
         )
-    _load_without_weights(module)
+    load_without_weights(module)
     open_prompts(module, data)
     try:
         data.load_selection(state)
@@ -83,8 +83,9 @@ def show_sampled_prompts(module: object, data: object, run: str, solved: Solved)
         rank_zero_warn("No completion has reached the run's `pass_score`. With one reward, that is its weighted score.")
 
 
-def _load_without_weights(module: PolicyModule) -> None:
-    module.networks.without_weights = True  # The readers need only the model's context length and vocabulary.
+def load_without_weights(module: PolicyModule) -> None:
+    """Load what the readers need of the policy, which is only its context length and its vocabulary."""
+    module.networks.without_weights = True
     module.networks.load_policy()
     module.policy = module.networks.policy
 

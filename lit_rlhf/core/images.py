@@ -84,13 +84,18 @@ class LazyImage:
         require(_digest(data) == self.digest, f"The image {source} has changed since its row was read.")
         return data
 
-    def data_url(self) -> str:
-        """Return the image as a `data:` URL. Encoded bytes stay as they are, and a Pillow image is saved as PNG."""
+    def encoded(self) -> bytes:
+        """Return the bytes of an image file. Encoded bytes stay as they are, and a Pillow image is saved as PNG."""
         content = self.content()
-        if not isinstance(content, bytes):
-            file = io.BytesIO()
-            self.open().save(file, "PNG", compress_level=1)
-            content = file.getvalue()
+        if isinstance(content, bytes):
+            return content
+        file = io.BytesIO()
+        self.open().save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+    def data_url(self) -> str:
+        """Return the image as a `data:` URL."""
+        content = self.encoded()
         with _decoding(content, content) as image:
             mime_type = image.get_format_mimetype()  # type: ignore[attr-defined]
         return f"data:{mime_type};base64,{base64.b64encode(content).decode()}"

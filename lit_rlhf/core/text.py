@@ -23,6 +23,8 @@ _CONTEXT_TOKENS = 4  # This many tokens decide how the text that follows them de
 _TAG = re.compile(
     r"(?i)[<\[][^\s<>\[\]]{0,16}(?:think|tool|channel)[^\s<>\[\]]{0,16}[>\]]|<\|message\|>|\[ARGS\]|</?answer>"
 )
+# It matches control characters, those that reverse the direction of text, and halves of surrogate pairs.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
 _CONTINUATION_BYTE = re.compile(r"<0x[89AB][0-9A-F]>")  # SentencePiece spells the later bytes of a character so.
 
 
@@ -189,6 +191,11 @@ def printable(text: str) -> str:
 def printable_lines(text: str) -> str:
     """Return the text as `printable` does, but keep its line breaks."""
     return "\n".join(map(printable, text.split("\n")))
+
+
+def with_visible_controls(text: object) -> str:
+    """Spell out the control characters that a browser would hide or obey. Line breaks and tabs stay."""
+    return _CONTROL.sub(lambda match: printable(match[0]), str(text))
 
 
 def without_addresses(text: str) -> str:

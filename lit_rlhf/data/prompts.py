@@ -20,7 +20,7 @@ from lit_rlhf.core.seeds import derive_seed, permutation
 from lit_rlhf.data.base import Data, DataOptions, SourceDataModule, digest_of
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.formats.rows import error_at, ignored_names, stable
+from lit_rlhf.formats.rows import describe, error_at, ignored_names, stable
 from lit_rlhf.formats.sources import Source, as_sources, labels_of
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading.code_tasks import CodeTasks
@@ -229,6 +229,15 @@ class PromptDataModule(SourceDataModule):
             if key in missing:
                 missing.remove(key)
                 yield key, prompt
+
+    def row_of(self, key: int) -> str:
+        """Return where the training prompt with this key stands, as in "train.csv, line 7". A stream does not say."""
+        opened = self._opened
+        if opened.stream or self.prompts is None:
+            return ""
+        source, index_in_source = opened.order.source_of(key)
+        pool, indices = opened.train[source]
+        return describe(pool.location(indices[index_in_source]))
 
     def _prompt_by_index(self, index: int) -> Prompt:
         source, index_in_source = self._opened.order.source_of(index)

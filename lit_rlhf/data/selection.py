@@ -12,7 +12,7 @@ The history knows a prompt by its `key`, which is the same in every pass.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 import torch
@@ -240,6 +240,22 @@ class Choice:
         return cls(place=state["place"], prompt=prompt, probability=state["probability"], skipped=skipped)
 
 
+class Choices(TypedDict):
+    """Consecutive choices as plain values.
+
+    Attributes:
+        chosen: The `state_dict` of each `Choice`.
+        skipped_by_lane: For each lane, the prompts that the run had skipped by the last of these choices.
+    """
+
+    chosen: list[dict[str, Any]]
+    skipped_by_lane: list[tuple[int, int]]
+
+
+def _lanes_with_skips(skipped_by_lane: Counter[int]) -> list[tuple[int, int]]:
+    return sorted((lane, count) for lane, count in skipped_by_lane.items() if count)
+
+
 class PromptSelector:
     """Chooses the prompt for each position of a run. Every rank has one, and they all choose alike.
 
@@ -249,15 +265,16 @@ class PromptSelector:
     Attributes:
         cursor: The number of groups that have been recorded, and so the position of the next.
         criteria: Describes the rewards and the settings by which the history's completions were counted as solved.
+        first_counted: The groups before this position may have been scored under other criteria.
     """
 
     def __init__(self, reward_names: Sequence[str], cursor: int = 0) -> None:
         self.history = PromptHistory(reward_names)
         self.cursor = cursor
         self.criteria: Mapping[str, Any] = {}
+        self.first_counted = 0
         self._choices: list[Choice] = []  # These are for the positions from `cursor` on.
         self._skipped_by_lane: Counter[int] = Counter()
-        self._first_counted = 0  # The groups before this position may have been scored under other criteria.
 
     def take(self, data: PromptDataModule, position: int, count: int, *, seed: int, adaptive: bool) -> list[Prompt]:
         """Return the `count` training prompts from this position on."""
@@ -291,7 +308,7 @@ class PromptSelector:
         prompts = [choice.prompt for choice in self._choices[: len(groups)]]
         self.history.add(prompts, groups, tie_reward)
         for position, (prompt, group) in enumerate(zip(prompts, groups, strict=True), self.cursor):
-            if position >= self._first_counted:
+            if position >= self.first_counted:
                 self.history.count(prompt.key, [is_solved(sample.score) for sample in group])
         del self._choices[: len(groups)]
         self.cursor += len(groups)
@@ -304,7 +321,7 @@ class PromptSelector:
         has_changed = bool(self.criteria) and criteria != self.criteria
         if has_changed:
             self.history.clear_counts()
-            self._first_counted = self.cursor + len(self._choices)
+            self.first_counted = self.cursor + len(self._choices)
         self.criteria = criteria
         return has_changed
 
@@ -362,13 +379,32 @@ class PromptSelector:
             scores += surprise * (1 / choice.probability - 1)
         return _tally_of(scores)
 
+    # The round log
+
+    def describe_choices(self, start: int, stop: int) -> Choices:
+        """Return the choices for the positions from `start` to `stop`, none of which has been recorded yet."""
+        skipped_by_lane = self._skipped_by_lane.copy()
+        for later in self._choices[stop - self.cursor :]:
+            skipped_by_lane[later.lane] -= len(later.skipped)
+        return Choices(
+            chosen=[choice.state_dict() for choice in self._choices[start - self.cursor : stop - self.cursor]],
+            skipped_by_lane=_lanes_with_skips(skipped_by_lane),
+        )
+
+    def adopt_choices(self, choices: Choices) -> None:
+        """Take these choices for the positions from `cursor` on, in place of any that were made."""
+        self._choices = [Choice.from_state_dict(choice) for choice in choices["chosen"]]
+        self._skipped_by_lane = Counter(dict(choices["skipped_by_lane"]))
+
+    # Checkpoints
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "history": self.history.state_dict(),
             "choices": [choice.state_dict() for choice in self._choices],
-            "skipped_by_lane": list(self._skipped_by_lane.items()),
+            "skipped_by_lane": _lanes_with_skips(self._skipped_by_lane),
             "criteria": self.criteria,
-            "first_counted": self._first_counted,
+            "first_counted": self.first_counted,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -376,4 +412,4 @@ class PromptSelector:
         self._choices = [Choice.from_state_dict(choice) for choice in state["choices"]]
         self._skipped_by_lane = Counter(dict(state["skipped_by_lane"]))
         self.criteria = state["criteria"]
-        self._first_counted = state["first_counted"]
+        self.first_counted = state["first_counted"]

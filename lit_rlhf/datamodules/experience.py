@@ -87,7 +87,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         self.resume_with_new_data = resume_with_new_data
 
         self.experience: Experience | None = None  # The whole round, on every rank's host.
-        self._first_step = 0  # The optimizer step that first uses `experience`.
+        self.first_step = 0  # The optimizer step that first uses `experience`.
         # The collector's count of rounds and its prompt cursor, as they were when it handed over `experience`.
         self.rounds = 0
         self.cursor = 0
@@ -172,7 +172,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         module = self._module
         self.selector.record(sampled, module.tie_reward, module.is_solved)
         self.experience = experience
-        self._first_step = self._trainer.global_step
+        self.first_step = self._trainer.global_step
         self._follow(self._module.collector)
         if self.stream:
             self.stream.release(self.selector.stream_position)
@@ -215,7 +215,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         return epoch * self.steps_per_epoch()
 
     def position(self, global_step: int) -> tuple[int, int]:
-        steps_taken = global_step - self._first_step
+        steps_taken = global_step - self.first_step
         if self.experience is not None and steps_taken < self.steps_per_epoch():
             return self.rounds - 1, steps_taken
         return self.rounds, 0
@@ -282,7 +282,7 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         if self._trainer.global_step == 0:  # The run is new, or its checkpoint is still to be restored.
             self.selector = PromptSelector(module.scorer.names)
             self.experience = None
-            self._first_step = 0
+            self.first_step = 0
             collector.restart()
         elif collector is not self._last_collector or (collector.rounds, collector.cursor) != (
             self.rounds,
@@ -396,13 +396,25 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
         return {
             "stepped_data": "rounds",
             **self._module.collector.state_dict(),
-            "first_step": self._first_step,
+            "first_step": self.first_step,
             "experience": experience,
+            "stream": self.stream_state(self.selector.stream_position),
+            "selection": self.selector.state_dict(),
+            **self.describe_data(),
+        }
+
+    def stream_state(self, position: int) -> dict[str, Any] | None:
+        """Return what takes the stream back to this position, or None if the prompts are no stream."""
+        if self.stream is None:
+            return None
+        return self.stream.state_dict(position)
+
+    def describe_data(self) -> dict[str, Any]:
+        """Return the part of the `state_dict` that no round changes."""
+        return {
             "prompts": self.fingerprint(),
             "columns": self.column_digests(),
             "column_names": self.column_names(),
-            "stream": self.stream and self.stream.state_dict(self.selector.stream_position),
-            "selection": self.selector.state_dict(),
             "num_prompts": self.num_prompts,
             "may_be_misread": False,
             "settings": self.settings(),
@@ -427,8 +439,11 @@ class ExperienceDataModule(PromptDataModule, SteppedData):
             self.selector = PromptSelector(module.scorer.names, collector.cursor)
             self._notice = _HISTORY_CLEARED
         self._drop_outdated_history()
-        self._follow(collector)
-        self._first_step = state_dict["first_step"]
+        self._load_round(state_dict)
+
+    def _load_round(self, state_dict: Mapping[str, Any]) -> None:
+        self._follow(self._module.collector)
+        self.first_step = state_dict["first_step"]
         self.experience = None
         if state_dict["experience"]:
             self.experience = _load_experience(state_dict["experience"])

@@ -142,7 +142,12 @@ class PolicyModule(LightningModule):
         self._are_paths_verified = False
         self._fp32_buffers: dict[str, Tensor] = {}
         self._run_metadata = RunMetadata()  # of the weights as the `fit` in progress found them
-        self._launch = ""  # the id of that `fit`
+        self.fit_id = ""  # the id of that `fit`, in the lineage of checkpoints
+
+    def fix_seed(self, seed: int) -> None:
+        """Use this seed, as if the constructor had been given it."""
+        self._given_seed = seed
+        self.seed = seed
 
     # Loading the networks
 
@@ -282,7 +287,7 @@ class PolicyModule(LightningModule):
             # A checkpoint that is loaded next replaces the new run's metadata.
             metadata = self._run_metadata if self.trainer.global_step else RunMetadata()
             # All ranks take the first one's ids, since any of them may have to save.
-            self._run_metadata, self._launch = ranks.gather((metadata, new_id()))[0]
+            self._run_metadata, self.fit_id = ranks.gather((metadata, new_id()))[0]
 
     def check_strategy(self) -> None:
         """Refuse options that the Trainer's strategy does not support."""
@@ -339,9 +344,9 @@ class PolicyModule(LightningModule):
     def detach(self) -> None:
         """Let go of the Trainer that is ending. After this, a rank may call `generate` by itself."""
         self.heartbeat.ranks = Ranks()
-        if self._launch:
+        if self.fit_id:
             self._run_metadata = self.run_metadata
-            self._launch = ""
+            self.fit_id = ""
 
     # The start-up checks
 
@@ -532,8 +537,8 @@ class PolicyModule(LightningModule):
     def run_metadata(self) -> RunMetadata:
         """Which run these weights come from, and how far it has got."""
         metadata = self._run_metadata
-        if self._launch:
-            metadata = metadata.trained(self._launch, self.trainer.global_step)
+        if self.fit_id:
+            metadata = metadata.trained(self.fit_id, self.trainer.global_step)
             metadata = replace(metadata, metrics=metadata.metrics | logged_metrics(self.trainer))
         return replace(metadata, algorithm=type(self).__name__, sources=sorted(set(local_models(self.sources()))))
 
@@ -558,13 +563,13 @@ class PolicyModule(LightningModule):
             "format_version": FORMAT_VERSION,
             "strategy": describe_strategy(self.trainer),
             **weights.describe_weights(self, self.networks),
-            "state": self._describe_set_up() | self.run_state(),
+            "state": self.describe_set_up() | self.run_state(),
             "trainer": describe_trainer(self.trainer),
             "run": dict(vars(self.run_metadata)),
             "tokenizer": pack_tokenizer(self.networks),
         }
 
-    def _describe_set_up(self) -> dict[str, Any]:
+    def describe_set_up(self) -> dict[str, Any]:
         """Return the part of a checkpoint's state that no round changes."""
         return {
             "optimizer": self.optimizer_settings,

@@ -1,6 +1,5 @@
 """`SamplingModule`, a policy with a collector and rewards. It validates, tests, predicts and generates."""
 
-import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -510,8 +509,7 @@ def observers(trainer: Trainer) -> list[SampleObserver]:
 
 def _merit(sample: Sample) -> tuple[bool, float]:
     """Return a key that ranks samples by score. Unscored ones rank lower, and those with an environment error last."""
-    score = -math.inf if sample.score.total is None else sample.score.total
-    return not sample.fault, score
+    return not sample.fault, sample.score.rank_key
 
 
 def _transcript(sample: Sample) -> list[Message]:

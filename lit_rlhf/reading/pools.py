@@ -93,6 +93,10 @@ class PromptPool:
     def record(self, index: int) -> Record:
         return self._rows.record(index)
 
+    def location(self, index: int) -> Location:
+        """Return where a prompt's row stands in its source."""
+        return self._rows.location(index)
+
     def task_of(self, index: int) -> str | None:
         """Return a row's task, without reading the row."""
         return self.tasks[self._task_indices[index]]
@@ -215,20 +219,21 @@ class RowStore:
         self._file = tempfile.SpooledTemporaryFile(max_size=_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._places = array("q")  # It holds each row's index in the dataset, or each block's offset in the file.
-        self._unwritten: list[tuple[object, str]] = []
+        self._unwritten: list[tuple[object, Location]] = []
         self._count = 0
         self._source_name = ""
+        self._unit = ""
 
     def __len__(self) -> int:
         return self._count
 
     def add(self, location: Location, row: object) -> int:
         """Store a row, and return its index."""
-        self._source_name, _, position = location
+        self._source_name, self._unit, position = location
         if self._dataset is not None:
             self._places.append(position)
         else:
-            self._unwritten.append((row, self._source_name))
+            self._unwritten.append((row, location))
             if len(self._unwritten) == _BLOCK:
                 self._places.append(self._file.seek(0, os.SEEK_END))
                 self._file.write(pickle.dumps(self._unwritten))
@@ -240,14 +245,22 @@ class RowStore:
         """Read the stored row again, and return its record."""
         if self._dataset is not None:
             return self._parser(self._dataset[self._places[index]], self._source_name)
+        row, (file, _, _) = self._stored(index)
+        return self._parser(row, file)
+
+    def location(self, index: int) -> Location:
+        """Return where a row stands in its source."""
+        if self._dataset is not None:
+            return self._source_name, self._unit, self._places[index]
+        _, location = self._stored(index)
+        return location
+
+    def _stored(self, index: int) -> tuple[object, Location]:
         block, offset = divmod(index, _BLOCK)
         if block == len(self._places):
-            rows = self._unwritten
-        else:
-            self._file.seek(self._places[block])
-            rows = pickle.load(self._file)
-        row, file = rows[offset]
-        return self._parser(row, file)
+            return self._unwritten[offset]
+        self._file.seek(self._places[block])
+        return pickle.load(self._file)[offset]
 
     def release_images(self, location: Location, row: object, record: Record) -> None:
         """Free the pixels that the record holds. Its images are read from the stored row when they are needed."""

@@ -299,6 +299,11 @@ class Scorer:
             rewards[name] = {"weight": reward.weight, "function": self._definitions[name]}
         return {"reward names": self.names, "reward": rewards}
 
+    @property
+    def has_state(self) -> bool:
+        """Whether a reward keeps a state, which checkpoints hold."""
+        return bool(self._with_state)
+
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of this rank's state of each reward that keeps one, by its name."""
         states = {name: state_of(self.by_name[name].fn) for name in self._with_state}

@@ -313,6 +313,7 @@ class AgentRunner:
             model_calls=len(episode.tree.nodes),
             refusals=len(episode.refusals),
             result=result,
+            returned_text=isinstance(self.result, str),
         )
         return Sample(
             prompt=prompt,

@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -239,6 +239,7 @@ class Collector:
             except Exception as error:
                 queued.error = error
                 raise
+            queued.reward_state = queued.waves[-1].reward_state_after
         return queued.result
 
     def _gather_and_refill(self, queued: QueuedRound) -> Round:
@@ -407,6 +408,8 @@ class Collector:
         """Play the rounds that were saved unscored again, with their recorded turns, and score them."""
         cursor = self.cursor
         for place, queued in enumerate(self._queue):
+            if queued.is_scored and queued.reward_state is None:  # It comes from a checkpoint, as that state does.
+                queued.reward_state = self.scorer.state_dict()
             if queued.is_replayed and not queued.waves:
                 saved = queued.request
                 state = replace(request.state, global_step=saved.state.global_step, epoch=saved.state.epoch)
@@ -423,6 +426,10 @@ class Collector:
                     del self._queue[place:]
                     return
             cursor = queued.cursor
+
+    def scored_rounds(self) -> list[QueuedRound]:
+        """Return the rounds at the head of the queue that have their scores. The first is the one that is due."""
+        return list(takewhile(lambda queued: queued.is_scored, self._queue))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place in the run, with the queued rounds. It is a collective."""

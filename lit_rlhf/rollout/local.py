@@ -63,6 +63,7 @@ class LocalRollout:
         trainer_thread: Whoever waits for a phase does so here, since the phase may hand it work.
         opened, sampled, scored, closed: The future of each phase, once that phase has been started.
         reward_state_before: The rewards' state just before they began to score.
+        reward_state_after: Their state when they had finished.
         result: The groups of all ranks, once the collector has gathered them.
     """
 
@@ -90,6 +91,7 @@ class LocalRollout:
         self.samples: list[Sample] = []
         self.reward_metrics: Metrics = {}
         self.reward_state_before: dict[str, Any] | None = None
+        self.reward_state_after: dict[str, Any] = {}
         self.result: Round | None = None
         self.seconds = {"sample": 0.0, "reward": 0.0}
         self.finished_episodes = 0
@@ -192,6 +194,8 @@ class LocalRollout:
             with memory_advice("while scoring: lower the reward model's `batch_size`, or set its `dtype`."):
                 await self._add_scores(scorer, thread)
             self.seconds["reward"] = time.perf_counter() - started
+        if scorer is not None and scorer.has_state:
+            self.reward_state_after = await call(scorer.state_dict, thread=thread)
         self.idle_since = self.idle_since or time.perf_counter()
 
     async def _add_scores(self, scorer: Scorer, thread: Thread) -> None:

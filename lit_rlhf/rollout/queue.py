@@ -41,6 +41,7 @@ class QueuedRound:
         delivery: The sync of the weights that sample it, if that goes on beside training.
         waves: This rank's part of each of its rollouts. It has one, unless it is large or `refill_tries` adds more.
         started_waves: The same, with those of a rollout that was interrupted before its last wave.
+        reward_state: This rank's state of the rewards once they had scored it.
         recording: Its turns, which a checkpoint holds in place of its scores.
         was_cut_off: Whether the run was stopped before it had been scored.
         is_replayed: Whether its turns come from its recording, and not from the sampler.
@@ -54,6 +55,7 @@ class QueuedRound:
     waves: list[LocalRollout] = field(default_factory=list)
     started_waves: list[LocalRollout] = field(default_factory=list)
     result: Round | None = None
+    reward_state: dict[str, Any] | None = None
     error: Exception | None = None
     recording: Recording | None = None
     was_cut_off: bool = False

@@ -1,138 +1,232 @@
-"""Rounds as JSON, for a checkpoint. A value that JSON cannot hold becomes text, since by then it is only shown."""
+"""Rounds as JSON, for a checkpoint or the round log. A value that JSON cannot hold becomes text."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from functools import cached_property
 from typing import Any
 
-from lit_rlhf.core.images import dump_images, load_images
+from lit_rlhf.core.images import Placed, dump_images, load_images
 from lit_rlhf.generation.backends import Recording
 from lit_rlhf.models.routing import experts_as_text, experts_from_text
-from lit_rlhf.rollout.round import Round
+from lit_rlhf.rollout.round import Group, Round
 from lit_rlhf.types import Episode, Prompt, Sample, Score, TokenSequence, Turns
+
+DumpImages = Callable[[Placed], list[Any]]
+LoadImages = Callable[[Sequence[Any]], Placed]
+
+_PROMPT_FIELDS = [field.name for field in fields(Prompt)]  # A subclass's further fields are not stored.
+_EPISODE_FIELDS = [field.name for field in fields(Episode)]
 
 
 def dump_round(round_: Round) -> str:
-    prompts = _PromptTable()
-    sampled = [[_dump_sample(sample, prompts) for sample in group] for group in round_.sampled]
-    place_of_group = {id(group): place for place, group in enumerate(round_.sampled)}
-    stored = {
-        "prompts": prompts.entries,
-        "sampled": sampled,
-        "kept": [place_of_group[id(group)] for group in round_.groups],
-        "version": round_.version,
-        "reward_metrics": round_.reward_metrics,
-        "seconds": round_.seconds,
-    }
-    return _as_json(stored)
+    return as_json(RoundWriter().values_of(round_))
 
 
 def load_round(text: str, reward_names: Sequence[str]) -> Round:
     """Return the round with the totals that it had. A reward that the run has gained since then has no score in it."""
-    stored = json.loads(text)
-    prompts: list[Prompt] = []
-    for entry in stored["prompts"]:
-        if "columns_of" in entry:
-            entry["columns"] = prompts[entry.pop("columns_of")].columns
-        prompts.append(Prompt(**_with_images(entry)))
-    sampled = [[_load_sample(entry, prompts, reward_names) for entry in group] for group in stored["sampled"]]
-    return Round(
-        groups=[sampled[place] for place in stored["kept"]],
-        version=stored["version"],
-        sampled=sampled,
-        reward_metrics=stored["reward_metrics"],
-        seconds=stored["seconds"],
-    )
+    return RoundReader(json.loads(text), reward_names).round()
 
 
 def dump_recording(recording: Recording) -> str:
-    return _as_json({digest: _dump_episode(turn) for digest, turn in recording.items()})
+    writer = RoundWriter()
+    return as_json({digest: writer.dump_episode(turn) for digest, turn in recording.items()})
 
 
 def load_recording(text: str) -> Recording:
-    return {int(digest): _load_episode(turn) for digest, turn in json.loads(text).items()}
+    return {int(digest): _load_episode(turn, load_images) for digest, turn in json.loads(text).items()}
 
 
-class _PromptTable:
-    """Stores each row once, though every episode with turns has a `Prompt` of its own."""
+class RoundWriter:
+    """Turns one round into plain values. It stores each row once, though every episode with turns has its own `Prompt`.
 
-    def __init__(self) -> None:
-        self.entries: list[dict[str, Any]] = []
+    Args:
+        dump: Returns the plain values that stand for some images.
+        keeps_experts: Whether to store the experts that were recorded for routing replay.
+    """
+
+    def __init__(self, dump: DumpImages = dump_images, *, keeps_experts: bool = True) -> None:
+        self._dump = dump
+        self._keeps_experts = keeps_experts
+        self._prompts: list[dict[str, Any]] = []
         self._prompts_by_row: dict[int, list[tuple[int, Prompt]]] = {}  # By the identity of the row's columns.
 
-    def place_of(self, prompt: Prompt) -> int:
+    def values_of(self, round_: Round) -> dict[str, Any]:
+        """Return the round's values. "kept" lists the groups to train on, by their places in "sampled" and "edited"."""
+        places = {id(group): place for place, group in enumerate(round_.sampled)}
+        edited = [group for group in round_.groups if id(group) not in places]  # An override of `collect` made these.
+        places |= {id(group): place for place, group in enumerate(edited, len(round_.sampled))}
+        return {
+            "prompts": self._prompts,
+            "sampled": [list(map(self._dump_sample, group)) for group in round_.sampled],
+            "edited": [list(map(self._dump_sample, group)) for group in edited],
+            "kept": [places[id(group)] for group in round_.groups],
+            "version": round_.version,
+            "reward_metrics": round_.reward_metrics,
+            "seconds": round_.seconds,
+        }
+
+    def _dump_sample(self, sample: Sample) -> dict[str, Any]:
+        return {
+            "prompt": self._place_of(sample.prompt),
+            "text": sample.text,
+            "episode": self.dump_episode(sample.episode),
+            "score": vars(sample.score),
+            "turns": sample.turns and vars(sample.turns),
+            "earlier_sequences": [
+                [each.prompt_ids, self._dump_images(each.prompt_images), self.dump_episode(each.episode), each.role]
+                for each in sample.earlier_sequences
+            ],
+            "role": sample.role,
+        }
+
+    def _place_of(self, prompt: Prompt) -> int:
         prompts_of_row = self._prompts_by_row.setdefault(id(prompt.columns), [])
         for place, earlier in prompts_of_row:
-            if earlier == prompt:
+            if earlier is prompt or earlier == prompt:
                 return place
-        entry = _fields_of(prompt, Prompt)
+        entry = {name: getattr(prompt, name) for name in _PROMPT_FIELDS}
+        entry["images"] = self._dump_images(prompt.images)
         if prompts_of_row:
             del entry["columns"]
             entry["columns_of"] = prompts_of_row[0][0]
-        prompts_of_row.append((len(self.entries), prompt))
-        self.entries.append(entry)
-        return len(self.entries) - 1
+        prompts_of_row.append((len(self._prompts), prompt))
+        self._prompts.append(entry)
+        return len(self._prompts) - 1
+
+    def dump_episode(self, episode: Episode) -> dict[str, Any]:
+        entry = {name: getattr(episode, name) for name in _EPISODE_FIELDS}
+        entry["images"] = self._dump_images(episode.images)
+        entry["experts"] = None
+        if episode.experts is not None and self._keeps_experts:
+            entry["experts"] = experts_as_text(episode.experts)
+        return entry
+
+    def _dump_images(self, images: Placed) -> list[Any]:
+        if not images:
+            return []
+        return self._dump(images)
 
 
-def _dump_sample(sample: Sample, prompts: _PromptTable) -> dict[str, Any]:
-    return {
-        "prompt": prompts.place_of(sample.prompt),
-        "text": sample.text,
-        "episode": _dump_episode(sample.episode),
-        "score": vars(sample.score),
-        "turns": sample.turns and vars(sample.turns),
-        "earlier_sequences": [
-            [each.prompt_ids, dump_images(each.prompt_images), _dump_episode(each.episode), each.role]
-            for each in sample.earlier_sequences
-        ],
-        "role": sample.role,
-    }
+class RoundReader:
+    """Turns the values of a `RoundWriter` back into a round, or into some of its groups.
+
+    Args:
+        values: What `RoundWriter.values_of` returned.
+        reward_names: The rewards for which each score gets a term.
+        load: Returns the images for which some plain values stand.
+    """
+
+    def __init__(self, values: Mapping[str, Any], reward_names: Sequence[str], load: LoadImages = load_images) -> None:
+        self._values = values
+        self._reward_names = reward_names
+        self._load = load
+        self._groups = values["sampled"] + values.get("edited", [])
+        self.version: int = values["version"]
+        self.kept: list[int] = values["kept"]
+        self.group_sizes = [len(group) for group in self._groups]
+
+    def round(self) -> Round:
+        groups = [self.group(place) for place in range(len(self._groups))]
+        return Round(
+            groups=[groups[place] for place in self.kept],
+            version=self.version,
+            sampled=groups[: len(self._values["sampled"])],
+            reward_metrics=self._values["reward_metrics"],
+            seconds=self._values["seconds"],
+        )
+
+    def group(self, place: int) -> Group:
+        return [self._load_sample(entry) for entry in self._groups[place]]
+
+    def prompt_of(self, place: int) -> Prompt:
+        """Return the prompt of a group's first sample."""
+        return self._prompts[self._groups[place][0]["prompt"]]
+
+    def has_failures(self, place: int) -> bool:
+        """Return whether a reward, a tool or an environment failed or timed out in a group."""
+        for entry in self._groups[place]:
+            turns = entry["turns"]
+            if entry["score"]["failures"] or (turns and (turns["fault"] or turns["timeouts"] or turns["exceptions"])):
+                return True
+        return False
+
+    @cached_property
+    def _prompts(self) -> list[Prompt]:
+        prompts: list[Prompt] = []
+        for stored in self._values["prompts"]:
+            entry = stored | {"images": self._load(stored.get("images", ()))}
+            if "columns_of" in entry:
+                entry["columns"] = prompts[entry.pop("columns_of")].columns
+            prompts.append(Prompt(**entry))
+        return prompts
+
+    def _load_sample(self, entry: Mapping[str, Any]) -> Sample:
+        terms = {name: entry["score"]["terms"].get(name) for name in self._reward_names}
+        earlier_sequences = [
+            TokenSequence(
+                prompt_ids=ids, prompt_images=self._load(images), episode=_load_episode(episode, self._load), role=role
+            )
+            for ids, images, episode, role in entry.get("earlier_sequences", ())
+        ]
+        return Sample(
+            prompt=self._prompts[entry["prompt"]],
+            episode=_load_episode(entry["episode"], self._load),
+            text=entry["text"],
+            score=Score(**entry["score"] | {"terms": terms}),
+            turns=entry["turns"] and Turns(**entry["turns"]),
+            earlier_sequences=tuple(earlier_sequences),
+            role=entry.get("role", ""),
+        )
 
 
-def _load_sample(entry: Mapping[str, Any], prompts: Sequence[Prompt], reward_names: Sequence[str]) -> Sample:
-    terms = {name: entry["score"]["terms"].get(name) for name in reward_names}
-    earlier_sequences = [
-        TokenSequence(prompt_ids=ids, prompt_images=load_images(images), episode=_load_episode(episode), role=role)
-        for ids, images, episode, role in entry.get("earlier_sequences", ())
-    ]
-    return Sample(
-        prompt=prompts[entry["prompt"]],
-        episode=_load_episode(entry["episode"]),
-        text=entry["text"],
-        score=Score(**entry["score"] | {"terms": terms}),
-        turns=entry["turns"] and Turns(**entry["turns"]),
-        earlier_sequences=tuple(earlier_sequences),
-        role=entry.get("role", ""),
-    )
-
-
-def _dump_episode(episode: Episode) -> dict[str, Any]:
-    entry = _fields_of(episode, Episode)
-    if episode.experts is not None:
-        entry["experts"] = experts_as_text(episode.experts)
-    return entry
-
-
-def _load_episode(entry: dict[str, Any]) -> Episode:
-    episode_fields = _with_images(entry)
+def _load_episode(entry: dict[str, Any], load: LoadImages) -> Episode:
+    episode_fields: dict[str, Any] = entry | {"images": load(entry.get("images", ()))}
     if entry.get("experts"):
         episode_fields["experts"] = experts_from_text(entry["experts"])
     return Episode(**episode_fields)
 
 
-def _fields_of(value: Prompt | Episode, dataclass: type) -> dict[str, Any]:
-    plain = {field.name: getattr(value, field.name) for field in fields(dataclass)}
-    return plain | {"images": dump_images(value.images)}
+def places_of_ids(values: Mapping[str, Any]) -> Iterator[tuple[Any, str | int]]:
+    """Yield each container in a round's values that holds a list of token ids, with the key of that list."""
+    for prompt in values["prompts"]:
+        yield prompt, "ids"
+    for sample in samples_in(values):
+        for sequence in sample["earlier_sequences"]:
+            yield sequence, 0
+    for episode in _episodes_in(values):
+        yield episode, "ids"
 
 
-def _with_images(entry: dict[str, Any]) -> dict[str, Any]:
-    return entry | {"images": load_images(entry.get("images", ()))}
+def places_of_logprobs(values: Mapping[str, Any]) -> Iterator[tuple[Any, str | int]]:
+    """Yield each container in a round's values that holds a list of log-probs, with the key of that list."""
+    for episode in _episodes_in(values):
+        if episode["logprobs"] is not None:
+            yield episode, "logprobs"
 
 
-def _as_json(stored: object) -> str:
+def samples_in(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for group in values["sampled"] + values["edited"]:
+        yield from group
+
+
+def _episodes_in(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for sample in samples_in(values):
+        for _, _, episode, _ in sample["earlier_sequences"]:
+            yield episode
+        yield sample["episode"]
+
+
+def as_json(stored: object, **options: Any) -> str:
+    """Return JSON in which an array is a list, and any other unknown object is its text."""
+
     def fallback(value: Any) -> object:
         if hasattr(value, "tolist"):
             return value.tolist()
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, bytes):  # It may be a whole image.
+            return f"<{len(value):,} bytes>"
         return str(value)
 
-    return json.dumps(stored, skipkeys=True, default=fallback)
+    return json.dumps(stored, skipkeys=True, default=fallback, **options)

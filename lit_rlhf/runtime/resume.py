@@ -144,4 +144,5 @@ def _apply_new_rate(group: dict[str, Any], old_rate: float, new_rate: float, *, 
         group["lr"] = group["lr"] * new_rate / old_rate
     else:
         group["lr"] = new_rate
-    group["initial_lr"] = new_rate
+    if is_scheduled or "initial_lr" in group:
+        group["initial_lr"] = new_rate

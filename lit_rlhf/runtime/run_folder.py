@@ -109,6 +109,11 @@ class RunFolder:
         self._store.places = list(dict.fromkeys(places))
         return self._store
 
+    @property
+    def has_root(self) -> bool:
+        """Whether the user gave a `default_root_dir`. Without one, other experiments may share the working folder."""
+        return self._store.root is not None
+
     def _place_of(self, saver: ModelCheckpoint) -> Place:
         """Return where a saver's checkpoints are, including those under the logger's earlier versions."""
         names = f"[!.]*{saver.FILE_EXTENSION}"
