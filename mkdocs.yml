@@ -25,6 +25,7 @@ nav:
       - tutorials/maths.md
       - tutorials/code.md
       - tutorials/own-reward.md
+      - tutorials/reward-hack.md
       - tutorials/agent.md
       - tutorials/own-agent.md
       - tutorials/self-play.md
@@ -54,6 +55,7 @@ nav:
       - agent-apis.md
   - Running:
       - metrics.md
+      - history.md
       - checkpoints.md
       - security.md
       - sandbox.md

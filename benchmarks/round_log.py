@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
 from unittest.mock import patch
@@ -25,14 +26,14 @@ GROUP_SIZE = 8
 SMALL_LOG = Path(__file__).parents[1] / "tests/history/format_1/run.rounds"  # The made-up run borrows its settings.
 
 
-def cost(config, rounds="12"):
+def cost(config: str, rounds: str = "12") -> None:
     """Train a config, and time the log's two hooks against the rounds from the second on."""
     seconds = []
     round_ends = []
 
-    def timed(hook):
+    def timed(hook: Callable) -> Callable:
         @wraps(hook)
-        def call(*arguments):
+        def call(*arguments: object) -> None:
             started = time.perf_counter()
             hook(*arguments)
             if round_ends:
@@ -59,8 +60,8 @@ def cost(config, rounds="12"):
     )
 
 
-def made_up_round(random, words, tokens):
-    def draw(count):
+def made_up_round(random: np.random.Generator, words: list[str], tokens: int) -> Round:
+    def draw(count: int) -> tuple[list[int], str]:
         ids = (random.zipf(1.2, count) % len(words)).tolist()
         return ids, " ".join(words[token] for token in ids)
 
@@ -77,7 +78,7 @@ def made_up_round(random, words, tokens):
     return Round(groups=groups, sampled=groups, version=0)
 
 
-def page(samples="1000000", tokens="200"):
+def page(samples: str = "1000000", tokens: str = "200") -> None:
     """Write a log with so many samples of so many tokens, and time the whole command that makes its page."""
     random = np.random.default_rng(0)
     words = ["".join(random.choice(list("etaoinshrdlu"), random.integers(1, 7))) for _ in range(50_000)]
@@ -85,7 +86,7 @@ def page(samples="1000000", tokens="200"):
     fit = LogReader(SMALL_LOG).fit
     advantages = [[0.5]] * (GROUPS * GROUP_SIZE)
     record = RoundRecord(
-        conditions=fit.conditions, rows=["train.jsonl, line 1"] * GROUPS, solved=[], advantages=advantages
+        conditions=fit.conditions, rows=[("train.jsonl", "line", 1)] * GROUPS, solved=[], advantages=advantages
     )
     with tempfile.TemporaryDirectory() as folder:
         writer = LogWriter(Path(folder), fit, keeps_experts=False)

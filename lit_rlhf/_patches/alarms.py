@@ -28,7 +28,7 @@ class _Stop(BaseException):
 
 def call_without_alarms(function: Callable[[], T]) -> T:
     """Return the function's result, or raise `NeedsMainThread` if it tries to set an alarm on another thread."""
-    if threading.current_thread() is threading.main_thread() or threading.get_ident() in _watched_threads:
+    if threading.get_ident() in _watched_threads:
         return function()
     with _watching_this_thread():
         return function()

@@ -19,8 +19,8 @@ from lit_rlhf.data.steps import planned_steps, stepped_data
 from lit_rlhf.distributed.strategy import full_shape, shards_weights, zero_stage
 from lit_rlhf.generation.builtin import LocalSampler
 from lit_rlhf.memory.advice import gigabytes
-from lit_rlhf.models.lora import has_adapter
 from lit_rlhf.models.nf4 import parameter_shapes
+from lit_rlhf.models.parts import has_adapter
 from lit_rlhf.modules.sampling import SampleObserver, SamplingModule, sampling_module
 from lit_rlhf.runtime.run_folder import RunFolder, savers
 

@@ -50,7 +50,7 @@ _SHOWN_METRICS = re.compile(r"(val/)?(reward/[^/]+|completion/(length|truncated|
 class RoundLog(Callback):
     """Logs each round's samples and scores, for `lit-rlhf inspect`, `rescore` and `rewind`. The modules install one.
 
-    It does nothing in a Trainer that has no logger and saves no checkpoints.
+    It needs a logger, or else checkpoints and a `default_root_dir`, and otherwise does nothing.
 
     Args:
         enabled: Whether to write the log.
@@ -83,10 +83,12 @@ class RoundLog(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = sampling_module(pl_module)
-        run_folder = RunFolder.of(trainer)
         data = experience_data(trainer)
         parent = self._fit_id if data.rounds else ""
-        self._is_logging = self.enabled and (real_logger(trainer) is not None or run_folder.saves)
+        folder = None
+        if self.enabled and trainer.is_global_zero:
+            folder = _folder_of_the_run(trainer)
+        self._is_logging = module.heartbeat.ranks.gather(folder is not None)[0]
         self._fit_id = ""
         self._writer = None
         self.run_folder = ""
@@ -95,13 +97,13 @@ class RoundLog(Callback):
             return
         reward_state = module.collector.reward_state() if module.scorer.has_state else {}
         conditions = self._conditions(module, data, range(data.cursor, data.cursor), reward_state)
-        if trainer.is_global_zero:
-            folder = _folder_of_the_run(trainer)
+        if folder is not None:
             # On a GPU no replay is exact, so the experts would not be worth their size.
             is_on_cpu = trainer.strategy.root_device.type == "cpu"
             fit = _describe_fit(trainer, module, data, parent, conditions)
             self._writer = LogWriter(folder / FOLDER, fit, keeps_experts=is_on_cpu)
-            self.run_folder = without_secrets(str(trainer.default_root_dir if run_folder.has_root else folder))
+            has_root = RunFolder.of(trainer).has_root
+            self.run_folder = without_secrets(str(trainer.default_root_dir if has_root else folder))
         self._fit_id = module.fit_id
 
     def add_round(self, trainer: Trainer, collected: Round, experience: Experience) -> None:
@@ -110,7 +112,7 @@ class RoundLog(Callback):
             return
         module = sampling_module(trainer.lightning_module)
         data = experience_data(trainer)
-        due = next(iter(module.collector.scored_rounds()), None)
+        due = module.collector.due_round
         episodes = sum(map(len, collected.groups))
         record = self._record(module, data, collected, due, data.cursor, _advantages(experience, episodes))
         if self._writer:
@@ -167,7 +169,7 @@ class RoundLog(Callback):
         conditions = self._conditions(module, data, positions, reward_state)
         return RoundRecord(
             conditions=conditions,
-            rows=[data.row_of(key) for key in chosen_keys(conditions)],
+            rows=[data.location_of(key) for key in chosen_keys(conditions)],
             solved=[module.is_solved(sample.score) for group in round_.sampled for sample in group],
             advantages=advantages,
         )
@@ -203,21 +205,22 @@ def round_logs(trainer: Trainer) -> list[RoundLog]:
     return [callback for callback in trainer.callbacks if isinstance(callback, RoundLog)]  # type: ignore[attr-defined]
 
 
-def _folder_of_the_run(trainer: Trainer) -> Path:
-    """Return the logger's folder, or else the `default_root_dir` that the user gave, or else the checkpoints' folder.
+def _folder_of_the_run(trainer: Trainer) -> Path | None:
+    """Return the logger's folder, or else the `default_root_dir`, or None if the Trainer stores nothing in either.
 
-    The log is never outside such a `default_root_dir`, which is the name by which the commands find it.
+    The log is never outside a `default_root_dir` that the user gave, which is the name by which the commands find it.
     """
     run_folder = RunFolder.of(trainer)
     root = as_path(trainer.default_root_dir)
     logger = real_logger(trainer)
     if logger is not None:
         folder = as_path(log_folder(trainer, logger))
-        if not run_folder.has_root or is_inside(folder, root):
-            return folder
-    if run_folder.has_root:
+        if run_folder.has_root and not is_inside(folder, root):
+            return root
+        return folder
+    if run_folder.saves and (run_folder.has_root or is_inside(as_path(run_folder.last_path()), root)):
         return root
-    return as_path(run_folder.last_path()).parent
+    return None
 
 
 def chosen_keys(conditions: Conditions) -> list[int]:

@@ -33,6 +33,7 @@ from lit_rlhf.data.prompts import formatter_of
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import config_overrides, find_file
 from lit_rlhf.models.networks import Networks
+from lit_rlhf.models.parts import has_adapter
 from lit_rlhf.models.writing import Revision, StoredTensors, stored_tensors, write_folder
 from lit_rlhf.reading.formatting import Formatter
 from lit_rlhf.types import Tokenizer
@@ -61,7 +62,7 @@ class ExportOptions:
     def require_fits(self, model: nn.Module) -> None:
         """Refuse a model that cannot be exported with these options."""
         if self.adapter:
-            require(lora.has_adapter(model), "`adapter` is for runs that trained with `lora`.")
+            require(has_adapter(model), "`adapter` is for runs that trained with `lora`.")
         else:
             require(
                 not getattr(model, "is_quantized", False),
@@ -265,7 +266,7 @@ def as_trained(
         revisions=revisions,
         config=networks.policy.exported_config,
         generation_config=networks.generation_config,
-        may_be_rounded=lora.has_adapter(model) and not nf4.parameter_shapes(model),
+        may_be_rounded=has_adapter(model) and not nf4.parameter_shapes(model),
         resized=networks.is_resized,
         tokenizer=networks.tokenizer,
         tokenizer_source=_tokenizer_source(tokenizer_name, base, networks.model_kwargs),

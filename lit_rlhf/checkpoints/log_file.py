@@ -17,6 +17,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypedDict
 
@@ -31,6 +32,7 @@ from lit_rlhf.core.images import LazyImage, Placed, PlacedImage
 from lit_rlhf.core.redaction import SECRET, without_secrets
 from lit_rlhf.data.selection import Choices
 from lit_rlhf.experience import joined_lists
+from lit_rlhf.formats.rows import Location
 from lit_rlhf.rollout.round import Round
 from lit_rlhf.rollout.stored import RoundReader, RoundWriter, as_json, places_of_ids, places_of_logprobs, samples_in
 
@@ -135,7 +137,7 @@ class RoundRecord:
     """
 
     conditions: Conditions
-    rows: list[str]
+    rows: list[Location | None]
     solved: list[bool | None]
     advantages: list[list[float | None]]
 
@@ -176,27 +178,26 @@ class LogWriter:
         """Append round `number`, which counts from 1."""
         values = RoundWriter(self._dump_images, keeps_experts=self._keeps_experts).values_of(round_)
         _withhold_secrets_and_long_columns(values)
-        ids = _take_out(places_of_ids(values), np.uint32)
-        logprobs = _take_out(places_of_logprobs(values), np.float32)
+        planes = _take_out(places_of_ids(values), np.uint32) + _take_out(places_of_logprobs(values), np.float32)
         kind: Kind = b"Q" if is_queued else b"R"
-        self._write(self._record(kind, number, step, {"round": values, "record": vars(record)}, ids + logprobs))
+        self._write(self._record(kind, number, step, _as_tables(values, record), planes))
 
     def add_metrics(self, number: int, step: int, metrics: Mapping[str, float]) -> None:
         """Append the metrics that round `number` had logged by this step."""
         shortest = {name: float(str(np.float32(value))) for name, value in metrics.items()}
         self._write(self._record(b"M", number, step, shortest))
 
-    def _record(self, kind: Kind, number: int, step: int, values: object, tokens: bytes = b"") -> bytes:
+    def _record(self, kind: Kind, number: int, step: int, values: object, planes: Sequence[bytes] = ()) -> bytes:
         """Return a record's bytes.
 
         Its JSON is compressed against that of the first record of its kind, so keys and templates cost almost nothing.
         """
         text = as_json(values, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")
-        packed_text = _compress(text, self._dictionaries.get(kind, b""))
+        packed_text = _compress([text], zdict=self._dictionaries.get(kind, b""))
         self._dictionaries.setdefault(kind, _dictionary_of(text))
         packed_tokens = b""
-        if tokens:
-            packed_tokens = _compress(tokens, b"")
+        if planes:
+            packed_tokens = _compress(planes, strategy=zlib.Z_FILTERED)
         frame = _FRAME.pack(kind, number, step, len(packed_text), len(packed_tokens))
         return frame + _CHECKSUM.pack(zlib.crc32(frame)) + packed_text + packed_tokens
 
@@ -259,23 +260,48 @@ def is_incomplete(cell: object) -> bool:
     return _CUT in str(cell) or SECRET in str(cell)
 
 
-def _take_out(places: Any, dtype: type) -> bytes:
-    """Replace each list of numbers by its length, and return all the numbers.
+def _as_tables(values: dict[str, Any], record: RoundRecord) -> dict[str, Any]:
+    """Return a round's JSON, in which the prompts, the samples and the choices of prompts stand column by column."""
+    choices = record.conditions["choices"]
+    conditions = {**record.conditions, "choices": {**choices, "chosen": _by_column(choices["chosen"])}}
+    tables = {
+        "prompts": _by_column(values["prompts"]),
+        "sampled": [len(group) for group in values["sampled"]],
+        "edited": [len(group) for group in values["edited"]],
+        "samples": _by_column(list(samples_in(values))),
+    }
+    return {"round": values | tables, "record": vars(record) | {"conditions": conditions}}
 
-    They come as all their first bytes, then all their second bytes, and so on, which compresses much better.
+
+def _by_column(rows: list[Any]) -> dict[str, Any] | list[Any]:
+    """Turn dicts that all have the same keys into one dict of columns, which spells each key once. Others stay."""
+    if not rows or not all(type(row) is dict for row in rows):
+        return rows
+    keys = list(rows[0])
+    if not keys or any(type(key) is not str for key in keys) or any(list(row) != keys for row in rows):
+        return rows
+    return {key: _by_column([row[key] for row in rows]) for key in keys}
+
+
+def _take_out(places: Any, dtype: type) -> list[bytes]:
+    """Replace each list of numbers by its length, and return all the numbers as planes.
+
+    The first plane has the first byte of every number, and so on. Such planes compress much better than the numbers.
     """
     lists = []
     for container, key in places:
         lists.append(container[key])
         container[key] = len(container[key])
     numbers = joined_lists(lists, dtype).astype(np.dtype(dtype).newbyteorder("<"))
-    return numbers.view(np.uint8).reshape(-1, numbers.itemsize).T.tobytes()
+    return [plane.tobytes() for plane in numbers.view(np.uint8).reshape(-1, numbers.itemsize).T]
 
 
-def _compress(data: bytes, dictionary: bytes) -> bytes:
-    level = 1 if len(data) > _QUICK_ABOVE_BYTES else 6
-    compressor = zlib.compressobj(level, zdict=dictionary)
-    return compressor.compress(data) + compressor.flush()
+def _compress(parts: Sequence[bytes], **options: Any) -> bytes:
+    """Return one zlib stream, in which each part has Huffman codes of its own."""
+    level = 1 if sum(map(len, parts)) > _QUICK_ABOVE_BYTES else 6
+    compressor = zlib.compressobj(level, **options)
+    blocks = [compressor.compress(part) + compressor.flush(zlib.Z_BLOCK) for part in parts]
+    return b"".join(blocks) + compressor.flush()
 
 
 def _dictionary_of(text: bytes) -> bytes:
@@ -383,11 +409,11 @@ class LogReader:
             if with_tokens:
                 file.seek(frame.offset + frame.text_bytes)
                 tokens = io.BytesIO(self._decompress(file.read(frame.token_bytes), b"", frame))
-        values = stored["round"]
+        values, record = _from_tables(stored)
         _put_back(places_of_ids(values), tokens, np.uint32)
         _put_back(places_of_logprobs(values), tokens, np.float32)
         samples = RoundReader(values, list(self.fit.reward_weights), self._load_images)
-        return LoggedRound(number, frame.step, samples, RoundRecord(**stored["record"]))
+        return LoggedRound(number, frame.step, samples, record)
 
     def _find_frames(self, file: IO[bytes]) -> list[_Frame]:
         size = file.seek(0, io.SEEK_END)
@@ -459,6 +485,26 @@ class _StoredImage:
     def __call__(self) -> bytes:
         require(self.path.is_file(), f"The round log's image {self.path} is missing.")
         return self.path.read_bytes()
+
+
+def _from_tables(stored: dict[str, Any]) -> tuple[dict[str, Any], RoundRecord]:
+    """Undo `_as_tables`."""
+    values = stored["round"]
+    values["prompts"] = _by_row(values["prompts"])
+    samples = iter(_by_row(values.pop("samples")))
+    for name in ("sampled", "edited"):
+        values[name] = [list(islice(samples, size)) for size in values[name]]
+    record = RoundRecord(**stored["record"])
+    choices = record.conditions["choices"]
+    choices["chosen"] = _by_row(choices["chosen"])
+    return values, record
+
+
+def _by_row(table: dict[str, Any] | list[Any]) -> list[Any]:
+    """Undo `_by_column`."""
+    if isinstance(table, list):
+        return table
+    return [dict(zip(table, cells, strict=True)) for cells in zip(*map(_by_row, table.values()), strict=True)]
 
 
 def _put_back(places: Any, tokens: io.BytesIO | None, dtype: type) -> None:

@@ -31,6 +31,7 @@ from lit_rlhf.core.errors import require
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, config_overrides, load_tokenizer, quantized_like
 from lit_rlhf.models.networks import Networks
+from lit_rlhf.models.parts import has_adapter
 from lit_rlhf.models.sources import base_parameters, cast_to_fp32, fingerprint, open_model, vocabulary_size
 from lit_rlhf.models.writing import Revision
 
@@ -89,7 +90,7 @@ def describe_policy(networks: Networks) -> dict:
 
 
 def _describe_adapter(model: nn.Module) -> dict[str, Any] | None:
-    if not lora.has_adapter(model):
+    if not has_adapter(model):
         return None
     config = lora.portable_config(model)
     return {name: getattr(config, name) for name in _ADAPTER_FIELDS}
@@ -281,7 +282,7 @@ def _adapt_base(model: Any, saved: Mapping[str, Any], config: dict[str, Any]) ->
         if size != vocabulary_size(model):
             model.resize_token_embeddings(size, mean_resizing=False)
         model.config = config_class.from_dict(config)
-    if recipe["lora"] and not lora.has_adapter(model):
+    if recipe["lora"] and not has_adapter(model):
         lora.add_adapter(model, {name: value for name, value in recipe["lora"].items() if name in _ADAPTER_FIELDS})
     snapshots = _policy_part(saved["snapshots"])
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -20,7 +20,7 @@ from lit_rlhf.core.seeds import derive_seed, permutation
 from lit_rlhf.data.base import Data, DataOptions, SourceDataModule, digest_of
 from lit_rlhf.data.streamed import Streamed
 from lit_rlhf.environments.tools import Tasks
-from lit_rlhf.formats.rows import describe, error_at, ignored_names, stable
+from lit_rlhf.formats.rows import Location, error_at, ignored_names, stable
 from lit_rlhf.formats.sources import Source, as_sources, labels_of
 from lit_rlhf.models.processor import Processor
 from lit_rlhf.reading.code_tasks import CodeTasks
@@ -230,14 +230,14 @@ class PromptDataModule(SourceDataModule):
                 missing.remove(key)
                 yield key, prompt
 
-    def row_of(self, key: int) -> str:
-        """Return where the training prompt with this key stands, as in "train.csv, line 7". A stream does not say."""
+    def location_of(self, key: int) -> Location | None:
+        """Return where the row of the training prompt with this key stands in its source. A stream does not say."""
         opened = self._opened
         if opened.stream or self.prompts is None:
-            return ""
+            return None
         source, index_in_source = opened.order.source_of(key)
         pool, indices = opened.train[source]
-        return describe(pool.location(indices[index_in_source]))
+        return pool.location(indices[index_in_source])
 
     def _prompt_by_index(self, index: int) -> Prompt:
         source, index_in_source = self._opened.order.source_of(index)

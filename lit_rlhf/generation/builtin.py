@@ -35,7 +35,7 @@ from lit_rlhf.models.experts import casting_class
 from lit_rlhf.models.layers import Linear16Bit, like_activations
 from lit_rlhf.models.lora import mergeable_layers
 from lit_rlhf.models.packing import WITHOUT_CUDNN
-from lit_rlhf.models.parts import contains_recurrent_layers, stacked_experts
+from lit_rlhf.models.parts import contains_recurrent_layers, has_adapter, stacked_experts
 from lit_rlhf.models.routing import Routers
 from lit_rlhf.types import Episode, Request, Sampling, Tokenizer
 
@@ -302,7 +302,8 @@ def for_decoding(model: nn.Module, *, batch_invariant: bool = False) -> nn.Modul
         autocast_dtype = torch.get_autocast_dtype(device.type)
 
     with torch.autocast(device.type, enabled=False):
-        _merge_adapter(replica, device, autocast_dtype)
+        if has_adapter(replica):
+            _merge_adapter(replica, device, autocast_dtype)
     if autocast_dtype is not None:
         _cast_for_autocast(replica, autocast_dtype)
     else:

@@ -96,13 +96,15 @@ class Sequence:
             action_mask = [True] * len(self.ids)
             for reply in self.replies:
                 action_mask[reply.start : reply.stop] = [False] * len(reply)
-        reply_images = [image for image in self.images if image.start >= len(self.prompt)]
+        reply_images: Placed = ()
+        if self.images:
+            reply_images = moved([image for image in self.images if image.start >= len(self.prompt)], -len(self.prompt))
         return Episode(
             ids=list(self.ids),
             logprobs=list(self.logprobs),
             chosen=action_mask,
             truncated=not self.stopped,
-            images=moved(reply_images, -len(self.prompt)),
+            images=reply_images,
             experts=self.experts_from(0),
         )
 
@@ -394,7 +396,8 @@ class Sequences:
 
     def append_reply(self, sequence: Sequence, ids: list[int], images: Placed = ()) -> None:
         """Append observation tokens to a paused sequence, which can then run again."""
-        sequence.images += moved(images, len(sequence.prompt) + len(sequence.ids))
+        if images:
+            sequence.images += moved(images, len(sequence.prompt) + len(sequence.ids))
         sequence.replies.append(range(len(sequence.ids), len(sequence.ids) + len(ids)))
         sequence.ids += ids
         sequence.logprobs += [0.0] * len(ids)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from lit_rlhf.checkpoints import storage
 from lit_rlhf.checkpoints.log_file import FOLDER, SUFFIX, FitRecord, LogReader, Position
-from lit_rlhf.checkpoints.settings import differences
+from lit_rlhf.checkpoints.settings import UNSTORED, differences
 from lit_rlhf.core.errors import UsageError, require
 
 
@@ -129,9 +129,10 @@ def _logs_at(path: Path) -> list[Path]:
     has_run = any(storage.search(path, pattern) for pattern in ("**/*.ckpt", "**/metrics.csv"))
     require(has_run, f"{path} holds no run. Give the `default_root_dir` of one.")
     raise UsageError(
-        f"{path} has no round log. Its run is from a release that kept none, had `RoundLog` switched off, or sampled "
-        "nothing, as in SFT. Only its saved checkpoints can be gone back to. `lit-rlhf plot` draws its curves, and "
-        "samples.jsonl has its samples. If it is resumed now, the rounds from there on are logged."
+        f"{path} has no round log, so only its saved checkpoints can be gone back to. Its run is from a release that "
+        "kept no such log, or sampled nothing, as in SFT. Or the log was off, as it is with `RoundLog(enabled=False)` "
+        "and in a Trainer with no logger and no `default_root_dir`. `lit-rlhf plot` draws the run's curves, and "
+        "samples.jsonl has its samples."
     )
 
 
@@ -189,7 +190,7 @@ def changed_settings(earlier: FitRecord, later: FitRecord) -> list[str]:
     changes = differences(_settings_of(earlier), _settings_of(later))
     if earlier.reward_weights.keys() == later.reward_weights.keys():  # Otherwise the names have said enough.
         before, after = ({"reward": fit.module["settings"].get("reward")} for fit in (earlier, later))
-        changes += differences(before, after)
+        changes += [change for change in differences(before, after) if UNSTORED not in change]
     for name in later.module["settings"].keys() - earlier.module["settings"].keys():
         if not name.startswith("_") and "_instantiator" not in later.module["settings"]:  # Python passes only some.
             changes.append(f"{name} default -> {later.module['settings'][name]!r}")

@@ -16,6 +16,7 @@ from lit_rlhf.core.errors import UsageError
 from lit_rlhf.core.images import LazyImage, Placed
 from lit_rlhf.core.seeds import derive_seed
 from lit_rlhf.core.text import with_visible_controls
+from lit_rlhf.formats.rows import describe
 from lit_rlhf.types import Sample
 
 RoundKey = tuple[str, int]  # The id of a `fit`, and the number of a round in its log.
@@ -99,7 +100,7 @@ class ShownSamples:
         prompt_text = prompt_for_display(group[0])
         columns = {name: value for name, value in prompt.columns.items() if value not in (None, prompt.content)}
         digests = [placed.image.digest for placed in prompt.images]
-        rows = logged.record.rows
+        location = dict(enumerate(logged.record.rows)).get(place)
         samples = []
         for sample, advantages in zip(group, _advantages_of(logged, place), strict=True):
             described = _describe_sample(sample) | {"advantages": advantages}
@@ -110,7 +111,7 @@ class ShownSamples:
             samples.append({name: value for name, value in described.items() if value not in ("", {}, ())})
         return {
             "id": f"{derive_seed(ascii((prompt_text, columns, digests))):x}",  # It is equal in every round and branch.
-            "row": with_visible_controls(rows[place] if place < len(rows) else ""),
+            "row": with_visible_controls(describe(location) if location else ""),
             "prompt": with_visible_controls(prompt_text),
             "columns": _as_texts(columns),
             "images": self._thumbnails(prompt.images, new_images),

@@ -16,9 +16,9 @@ from lit_rlhf.distributed.placement import planned_dtype
 from lit_rlhf.distributed.strategy import full_shape
 from lit_rlhf.models.attention import may_fuse_layers
 from lit_rlhf.models.fused_layers import is_wholly_fused
-from lit_rlhf.models.lora import LoRA, has_adapter
+from lit_rlhf.models.lora import LoRA
 from lit_rlhf.models.nf4 import parameter_shapes
-from lit_rlhf.models.parts import is_recurrent_layer, linears, stacked_experts, towers
+from lit_rlhf.models.parts import has_adapter, is_recurrent_layer, linears, stacked_experts, towers
 from lit_rlhf.models.tiles import tileable_mlps
 
 _NF4_BYTES = 0.53  # Each weight takes this much, with its share of the scales.

@@ -15,8 +15,8 @@ from lit_rlhf.distributed.strategy import gathered_dtype
 from lit_rlhf.models.attention import fuse_layers_on, run_trunk
 from lit_rlhf.models.fused_layers import fused_forward
 from lit_rlhf.models.layers import like_activations
-from lit_rlhf.models.lora import TRAINED, LoRA, add_adapter, has_adapter
-from lit_rlhf.models.parts import LayerSettings, RecurrentForward
+from lit_rlhf.models.lora import TRAINED, LoRA, add_adapter
+from lit_rlhf.models.parts import LayerSettings, RecurrentForward, has_adapter
 
 # These are fractions of a tensor's largest number. The first allows for TF32 matmuls.
 _FP32_TOLERANCE = 5e-3

@@ -57,10 +57,6 @@ class LoRA:
         require_number("lora.lora_alpha", self.lora_alpha, positive=True)
 
 
-def has_adapter(model: nn.Module) -> bool:
-    return bool(getattr(model, "peft_config", None))
-
-
 def add_adapter(model: Any, settings: LoRA | Mapping[str, Any], *, with_vision: bool = False) -> None:
     """Inject a new adapter to train. Settings that are given as a mapping go to peft unchanged."""
     from peft import LoraConfig, inject_adapter_in_model
@@ -292,8 +288,6 @@ def mergeable_layers(model: nn.Module) -> list[tuple[Any, str | None]]:
 
     The name is None for a layer whose adapters are switched off.
     """
-    if not has_adapter(model):
-        return []
     layers: list[tuple[Any, str | None]] = []
     layer: Any
     for layer in model.modules():

@@ -36,11 +36,11 @@ from lit_rlhf.models.loading import (
     load_tokenizer,
     loading,
 )
-from lit_rlhf.models.lora import Base, LoRA, base_of, has_adapter, tokenizer_of, unwrap
+from lit_rlhf.models.lora import Base, LoRA, base_of, tokenizer_of, unwrap
 from lit_rlhf.models.network import LONGROPE_LIMIT, Network, eos_ids
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.opening import Opener
-from lit_rlhf.models.parts import tower_parameters, trunk_of
+from lit_rlhf.models.parts import has_adapter, tower_parameters, trunk_of
 from lit_rlhf.models.policy import Policy
 from lit_rlhf.models.processor import Processor, Vision, takes_images
 from lit_rlhf.models.reference import AdapterReference, FrozenPolicy, Reference

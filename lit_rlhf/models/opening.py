@@ -17,8 +17,8 @@ from lit_rlhf.distributed.placement import Placement, planned_dtype
 from lit_rlhf.models import nf4
 from lit_rlhf.models.layers import cast_frozen_to_16_bits, keep_in_stored_16_bits
 from lit_rlhf.models.loading import AS_STORED, DTYPE_OPTIONS, ModelSource
-from lit_rlhf.models.lora import TRAINED, LoRA, add_adapter, has_adapter
-from lit_rlhf.models.parts import trunk_of, vision_towers
+from lit_rlhf.models.lora import TRAINED, LoRA, add_adapter
+from lit_rlhf.models.parts import has_adapter, trunk_of, vision_towers
 from lit_rlhf.models.sources import (
     base_parameters,
     cast_to_fp32,

@@ -45,6 +45,11 @@ def trunk_of(model: Any) -> Any:
     return trunk
 
 
+def has_adapter(model: nn.Module) -> bool:
+    """Return whether peft has added an adapter to the model."""
+    return bool(getattr(model, "peft_config", None))
+
+
 def is_multimodal(config: PreTrainedConfig) -> bool:
     """Return whether the config's text model is one of several models, as it is beside a vision tower."""
     return config.get_text_config() is not config and not getattr(config, "is_encoder_decoder", False)

@@ -29,6 +29,7 @@ from lit_rlhf.core.errors import require
 from lit_rlhf.distributed.strategy import full_shape, full_tensor, has_finite_weights, is_sharded, replicate
 from lit_rlhf.models import lora, nf4
 from lit_rlhf.models.adapter import ModuleAdapter
+from lit_rlhf.models.parts import has_adapter
 from lit_rlhf.models.tensor_files import write_tensors
 
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -92,7 +93,7 @@ class StoredTensors:
         self._sources: dict[Tensor, Tensor] = dict(zip(unmerged.parameters(), model.parameters(), strict=True))
         self.outline: Any = replica(unmerged, lambda weight: weight, keep_hooks=True)
         layers = []
-        if not adapter and lora.has_adapter(model):
+        if not adapter and has_adapter(model):
             layers = _merge_outline(self.outline, unmerged)
         buffers = dict(self.outline.named_buffers(remove_duplicate=False))
         if dtype:
@@ -271,7 +272,7 @@ def _parts_in_order(stored: Iterable[Tensor], layers: list[_Part]) -> list[_Part
 
 def merge_any_adapter(replica: nn.Module) -> None:
     """Merge the replica's adapter into its weights, if it has one. A 4-bit base is dequantised first."""
-    if lora.has_adapter(replica):
+    if has_adapter(replica):
         nf4.dequantize(replica)
         lora.merge_adapter(replica)
 

@@ -526,7 +526,7 @@ class TaskPrompt(Prompt):
             text=prompt.text,
             prefill=prompt.prefill,
             content=prompt.conversation.with_turns(unescaped),
-            images=renewed(prompt.images),
+            images=prompt.images and renewed(prompt.images),
         )
 
     def _reformatted(self, turns: Conversation, images: Images) -> "TaskPrompt":

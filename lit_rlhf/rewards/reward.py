@@ -6,6 +6,7 @@ import logging
 import math
 import pickle
 import re
+import threading
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -381,6 +382,8 @@ class _Caller:
                 contexts.enter_context(torch.autocast(self.device.type, enabled=False))
             if self.device is not None and self.device.type == "cuda":
                 contexts.enter_context(torch.cuda.device(self.device))
+            if threading.current_thread() is threading.main_thread():  # There, alarms work.
+                return function()
             return call_without_alarms(function)
 
     async def call_with_retries(self, batch: RewardBatch, thread: Thread | None) -> list[Outcome]:

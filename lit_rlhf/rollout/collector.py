@@ -149,6 +149,11 @@ class Collector:
         self._due_groups = due.sampled
         return due
 
+    @property
+    def due_round(self) -> QueuedRound | None:
+        """The first round of the queue. Between `next_round` and `advance`, it is the one that was returned."""
+        return next(iter(self._queue), None)
+
     def advance(self) -> list[Group]:
         """Note that training has taken over the round that `next_round` returned. Return a group for each prompt."""
         groups = []
@@ -428,7 +433,7 @@ class Collector:
             cursor = queued.cursor
 
     def scored_rounds(self) -> list[QueuedRound]:
-        """Return the rounds at the head of the queue that have their scores. The first is the one that is due."""
+        """Return the rounds at the head of the queue that have their scores."""
         return list(takewhile(lambda queued: queued.is_scored, self._queue))
 
     def state_dict(self) -> dict[str, Any]:

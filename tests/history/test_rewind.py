@@ -216,7 +216,7 @@ def test_the_nearest_earlier_checkpoint_is_used_and_one_of_that_round_is_copied(
 
 def test_a_log_that_begins_late_needs_the_checkpoint_that_it_began_with(base, tmp_path):
     train(base, "single", tmp_path, callbacks=[RoundLog(enabled=False)], max_epochs=1)
-    with pytest.raises(UsageError, match="has no round log. Its run is from a release that kept none"):
+    with pytest.raises(UsageError, match="has no round log, .* from a release that kept no such log"):
         rewind(tmp_path / "run", round=1, output=tmp_path / "x.ckpt")
     train(base, "single", tmp_path, ckpt_path=tmp_path / "saved/1")
     assert_rewinds(tmp_path, 2)

@@ -15,6 +15,7 @@ from lit_rlhf.generation.vllm.server import AS_STARTED, LoadedWeights, Server, S
 from lit_rlhf.generation.weight_sync import Weights
 from lit_rlhf.models import lora
 from lit_rlhf.models.networks import Networks
+from lit_rlhf.models.parts import has_adapter
 
 _MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's --max-lora-rank takes only these.
 
@@ -175,7 +176,7 @@ def _require_room_for_rank(server: Server, setup: ServerSetup, rank: int) -> Non
 def servable_adapter_rank(networks: Networks) -> int:
     """Return the adapter's highest rank if the policy is the server's own base plus a plain adapter, and else 0."""
     model = networks.policy.model
-    if not lora.has_adapter(model) or networks.quantization or networks.is_resized:
+    if not has_adapter(model) or networks.quantization or networks.is_resized:
         return 0
     config = model.peft_config[lora.TRAINED]
     if config.lora_bias or config.target_parameters:
@@ -190,7 +191,7 @@ def servable_adapter_rank(networks: Networks) -> int:
 
 def _require_tied_weights_untrained(model: Any) -> None:
     """Refuse an adapter that trains the embeddings or the head of a model that ties the two."""
-    if not lora.has_adapter(model) or not getattr(model.config, "tie_word_embeddings", False):
+    if not has_adapter(model) or not getattr(model.config, "tie_word_embeddings", False):
         return
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         require(
