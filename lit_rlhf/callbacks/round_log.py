@@ -335,6 +335,8 @@ def _advantages(experience: Experience, episodes: int) -> list[list[float | None
     means = torch.full((len(experience),), torch.nan)
     if isinstance(values, torch.Tensor) and values.shape == experience.mask.shape:
         means = F.sequence_sum(values.where(experience.mask, 0), lengths) / counts
+    elif isinstance(values, torch.Tensor) and values.shape == lengths.shape:  # A subclass may keep one per completion.
+        means = values
     for episode, count, mean in zip(experience.episodes.tolist(), counts.tolist(), means.tolist(), strict=True):
         if count and episode < episodes:
             advantages[episode].append(None if math.isnan(mean) else float(f"{mean:.3g}"))

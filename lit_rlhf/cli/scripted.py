@@ -3,7 +3,6 @@
 They take the policy's place in a real rollout, so the tools, the environment or the agent answer them as in a run.
 """
 
-import json
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -45,22 +44,26 @@ class _Script:
 
 @dataclass
 class _Group:
-    """The scripts that share a row, which is what is left of their lines without the completion."""
+    """The scripts that answer one prompt."""
 
-    row: dict[str, object]
+    prompt: Prompt
     scripts: list[_Script] = field(default_factory=list)
 
 
 def score_own_completions(file: str, module: SamplingModule, data: PromptDataModule, output: str | None) -> None:
-    """Print each completion in a file with its scores and its rank among those of the same row."""
-    groups = _read_groups(Path(file).expanduser())
-    prompts = [_prompt_of(group, module, data) for group in groups]
+    """Print each completion in a file with its scores and its rank among those of the same prompt."""
+    groups: dict[str, _Group] = {}
+    for row, script in _read_scripts(Path(file).expanduser()):
+        prompt = _prompt_of(row, script.location, module, data)
+        groups.setdefault(_group_key(prompt, module), _Group(prompt)).scripts.append(script)
+    require(groups, f"{file} has no completions.")
+
     module.networks.end_of_turn = end_of_turn(data.format_settings(), module.tokenizer)
     collector = Collector(module.networks, module.scorer, sampling=module.sampling, group_size=1, tasks=module.tasks)
     scored = []
     try:
-        for place, (group, prompt) in enumerate(zip(groups, prompts, strict=True)):
-            scored.append(_play(collector, (module.seed, _KEY), place, prompt, group.scripts))
+        for place, group in enumerate(groups.values()):
+            scored.append(_play(collector, (module.seed, _KEY), place, group.prompt, group.scripts))
             print(_describe_group(scored[-1], group.scripts))
     finally:
         collector.close()
@@ -73,9 +76,9 @@ def score_own_completions(file: str, module: SamplingModule, data: PromptDataMod
 # Reading the file
 
 
-def _read_groups(path: Path) -> list[_Group]:
+def _read_scripts(path: Path) -> Iterator[tuple[dict[str, object], _Script]]:
+    """Yield the row of each line, which is all but its completion, with that completion."""
     require(path.is_file(), f"There is no file {path}.")
-    groups: dict[str, _Group] = {}
     for location, cells in read_file(path, ReadStats(), FileOptions(names=(_COLUMN,), by_position=False)):
         if isinstance(cells, str):
             cells = {_COLUMN: cells}
@@ -85,10 +88,17 @@ def _read_groups(path: Path) -> list[_Group]:
         if name is None:
             raise error_at(location, f"there is no column `{_COLUMN}`, only {listing(cells)}.")
         row = {key: value for key, value in cells.items() if key != name}
-        key = json.dumps(sorted(row.items(), key=str), default=str)
-        groups.setdefault(key, _Group(row)).scripts.append(_Script(location, _turns_of(cells[name], location)))
-    require(groups, f"{path} has no completions.")
-    return list(groups.values())
+        yield row, _Script(location, _turns_of(cells[name], location))
+
+
+def _group_key(prompt: Prompt, module: SamplingModule) -> str:
+    """Return all of a prompt that the policy or a reward may read. A column of notes then splits no group."""
+    columns = prompt.columns
+    may_read_any = module.tasks or any(reward.keywords.takes_all for reward in module.scorer.by_name.values())
+    if not may_read_any:
+        columns = {name: value for name, value in columns.items() if name in module.scorer.columns}
+    images = [placed.image.digest for placed in prompt.images]
+    return ascii((prompt.ids, images, sorted(columns.items(), key=str)))
 
 
 def _turns_of(cell: object, location: Location) -> list[str]:
@@ -98,15 +108,15 @@ def _turns_of(cell: object, location: Location) -> list[str]:
     return [cell_text(turn) for turn in turns]
 
 
-def _prompt_of(group: _Group, module: SamplingModule, data: PromptDataModule) -> Prompt:
+def _prompt_of(row: dict[str, object], location: Location, module: SamplingModule, data: PromptDataModule) -> Prompt:
     """Format a row as the training data is. Completions without a row answer the first training prompt."""
-    if not any(cell_text(value) for value in group.row.values()):
+    if not any(cell_text(value) for value in row.values()):
         return data.first_prompts(1)[0]
     room = module.collector.prompt_room(module.sampling.token_limit)
     try:
-        (prompt,) = data.render([group.row], module.tokenizer, room=room, tasks=module.tasks)
+        (prompt,) = data.render([row], module.tokenizer, room=room, tasks=module.tasks)
     except UsageError as error:
-        raise error_at(group.scripts[0].location, str(error).partition("index 0: ")[2] or error) from None
+        raise error_at(location, str(error).partition("index 0: ")[2] or error) from None
     return prompt
 
 

@@ -191,9 +191,10 @@ def changed_settings(earlier: FitRecord, later: FitRecord) -> list[str]:
     if earlier.reward_weights.keys() == later.reward_weights.keys():  # Otherwise the names have said enough.
         before, after = ({"reward": fit.module["settings"].get("reward")} for fit in (earlier, later))
         changes += [change for change in differences(before, after) if UNSTORED not in change]
-    for name in later.module["settings"].keys() - earlier.module["settings"].keys():
-        if not name.startswith("_") and "_instantiator" not in later.module["settings"]:  # Python passes only some.
-            changes.append(f"{name} default -> {later.module['settings'][name]!r}")
+    before, after = (fit.module["settings"] for fit in (earlier, later))
+    if "_instantiator" not in before.keys() | after.keys():  # A config has every setting, and a Python call only some.
+        for name in sorted(before.keys() ^ after.keys()):
+            changes.append(f"{name} {before.get(name, 'default')} -> {after.get(name, 'default')}")
     return changes
 
 

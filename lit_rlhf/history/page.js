@@ -357,7 +357,7 @@ function findingElement(finding, index) {
 // Start
 
 byId("summary").append(`${overview.algorithm}, rounds ${firstRound} to ${lastRound}. ${overview.notice}`);
-byId("left-out").append(overview.leftOut || "The page has every sample that was trained on or replaced.");
+byId("left-out").append(overview.leftOut || "The page has all of the run's training samples.");
 byId("findings").append(...overview.findings.map(findingElement));
 byId("findings").append(element("p", "note", overview.verdict));
 byId("branches").append(...overview.branches.map(branchElement));

@@ -22,8 +22,7 @@ from lit_rlhf.history.page_samples import RoundKey, ShownSamples, as_page_json
 
 MAX_PAGE_BYTES = 20_000_000
 _BYTES_FOR_THE_REST = 200_000  # This is for the page's own text and script.
-_MOST_POINTS = 2_000  # A longer curve is drawn from the means of several rounds.
-_MOST_POINTS_OF_ALL_BRANCHES = 10_000
+_MOST_POINTS = 500  # A longer curve is drawn from the means of several rounds.
 _MOST_CHARACTERS_OF_A_CHANGE = 300
 _NO_SIGN = "The curves show no sign of a hacked reward or a collapse. Read some samples all the same."
 _SIGNS_ONLY = (
@@ -67,7 +66,7 @@ def inspect_run(run: str | os.PathLike, output: str | None = None, rounds: str |
     examples = [_key(branch, number) for branch, each in findings for number in (each.before, each.after, each.round)]
     samples = ShownSamples(logs.logs, MAX_PAGE_BYTES - _BYTES_FOR_THE_REST - len(as_page_json(overview).encode()))
     samples.fill(wanted, first=examples)
-    overview["leftOut"] = _describe_omissions(logs, keys, samples)
+    overview["leftOut"] = _describe_omissions(logs, keys, wanted, samples)
 
     with storage.writing(target):
         target.write_bytes(_render(logs.name, overview, samples).encode())
@@ -99,7 +98,6 @@ def _line_of(run: Run, branch: Branch, finding: Finding) -> str:
 def _overview(run: Run, findings: list[tuple[Branch, Finding]]) -> dict[str, Any]:
     """Return all that the page shows, except for the samples."""
     titles = _titles(run)
-    points = max(2, min(_MOST_POINTS, _MOST_POINTS_OF_ALL_BRANCHES // len(run.branches)))
     return {
         "run": with_visible_controls(run.name),
         "quotedRun": with_visible_controls(shlex.quote(run.name)),
@@ -108,7 +106,7 @@ def _overview(run: Run, findings: list[tuple[Branch, Finding]]) -> dict[str, Any
         "verdict": _SIGNS_ONLY if findings else _NO_SIGN,
         "latestBranch": run.branch().number,
         "charts": [{"name": name, "title": with_visible_controls(title)} for name, title in titles.items()],
-        "branches": [_describe_branch(branch, titles, points) for branch in run.branches],
+        "branches": [_describe_branch(branch, titles) for branch in run.branches],
         "findings": [
             finding._asdict() | {"branch": branch.number, "text": with_visible_controls(finding.text)}
             for branch, finding in findings
@@ -132,7 +130,7 @@ def _titles(run: Run) -> dict[str, str]:
     return {name: title for name, title in (titles | _TITLES).items() if name in logged}
 
 
-def _describe_branch(branch: Branch, titles: Mapping[str, str], points: int) -> dict[str, Any]:
+def _describe_branch(branch: Branch, titles: Mapping[str, str]) -> dict[str, Any]:
     legs = []
     for log, stop in branch.legs:
         numbers = [number for number in log.first_steps if number <= stop.rounds]
@@ -147,31 +145,34 @@ def _describe_branch(branch: Branch, titles: Mapping[str, str], points: int) -> 
         "number": branch.number,
         "legs": legs,
         "restarts": restarts,
-        "curves": {name: _points(metrics, name, points) for name in titles},
-        "validation": {name: _points(metrics, f"val/{name}", points) for name in titles},
+        "curves": {name: _points(metrics, name) for name in titles},
+        "validation": {name: _points(metrics, f"val/{name}") for name in titles},
     }
 
 
-def _points(metrics: Mapping[int, Mapping[str, float]], name: str, most: int) -> list[tuple[int, float]]:
+def _points(metrics: Mapping[int, Mapping[str, float]], name: str) -> list[tuple[int, float]]:
     """Return a curve as pairs of a round and a value. If it has too many, each pair is the mean of some neighbours."""
     pairs = [(number, values[name]) for number, values in metrics.items() if math.isfinite(values.get(name, math.nan))]
-    if len(pairs) > most:
-        pairs = [tuple(block.mean(0)) for block in np.array_split(np.array(pairs), most)]
+    if len(pairs) > _MOST_POINTS:
+        pairs = [tuple(block.mean(0)) for block in np.array_split(np.array(pairs), _MOST_POINTS)]
     return [(round(number), float(f"{value:.4g}")) for number, value in pairs]
 
 
-def _describe_omissions(run: Run, keys: set[RoundKey], samples: ShownSamples) -> str:
+def _describe_omissions(run: Run, keys: set[RoundKey], wanted: set[RoundKey], samples: ShownSamples) -> str:
     """Return the sentences that say what the page leaves out. They are empty if it shows everything."""
     sentences = []
     if len(samples.rounds) < len(keys) or not samples.are_rounds_whole:
         sentences.append(
             f"The page has {samples.count:,} samples, in whole groups from {len(samples.rounds):,} of the "
-            f"{len(keys):,} rounds, and leaves out the others. Its limit is {MAX_PAGE_BYTES // 10**6} MB. It prefers "
-            "groups with errors, and the same prompts in every round. To see more of some rounds, give --rounds, as in "
-            "--rounds 40-45."
+            f"{len(keys):,} rounds, and leaves out the others."
+        )
+    if not wanted <= samples.rounds.keys() or not samples.are_rounds_whole:
+        sentences.append(
+            f"Its limit is {MAX_PAGE_BYTES // 10**6} MB. It prefers groups with errors, and the same prompts in every "
+            "round. To see more of some rounds, give --rounds, as in --rounds 40-45."
         )
     longest = max(len(branch.metrics_by_round) for branch in run.branches)
-    if longest > min(_MOST_POINTS, _MOST_POINTS_OF_ALL_BRANCHES // len(run.branches)):
+    if longest > _MOST_POINTS:
         sentences.append("Each point of a curve is the mean of several rounds.")
     return " ".join(sentences)
 

@@ -135,7 +135,9 @@ def as_lines(*rows):
 def test_own_completions_are_scored_and_ranked_as_a_run_would(capsys):
     maths = {"class_path": "lit_rlhf.rewards.MathReward", "init_args": {"timeout": None}}
     config = overlay({"reward": maths, "sampling": {"max_new_tokens": 12, "stop": ["!"]}})
-    table = "Question,Answer,Completion\n1+2?,3,It is 4\n1+2?,3,3! or 5\n1+2?,3,\n2+2?,4,4 but cut off here\n"
+    table = (
+        "Question,Answer,Completion,Note\n1+2?,3,It is 4,a\n1+2?,3,3! or 5,b\n1+2?,3,,\n2+2?,4,4 but cut off here,\n"
+    )
     assert score_file("mine.csv", table, *config) is None
     found = [(line["group"], line["completion"], line["reward"], line["truncated"]) for line in lines_of()]
     assert found == [(0, "It is 4", 0, False), (0, "3!", 1, False), (0, "", 0, False), (1, "4 but cut of", 0, True)]

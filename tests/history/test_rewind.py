@@ -12,9 +12,10 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lit_rlhf import GRPO, PPO, Distillation, OnlineDPO, RolloutCallback, Sampling, Source, UsageError, rewind
 from lit_rlhf.callbacks import RoundLog
-from lit_rlhf.checkpoints import files
+from lit_rlhf.checkpoints import files, storage
 from lit_rlhf.checkpoints.store import locate
 from lit_rlhf.history.branches import Run
+from lit_rlhf.history.page import inspect_run
 from lit_rlhf.rewards import Reward
 from tests.agents.episodes import RESEARCH, letters, rivals
 from tests.environments.common import Dice, look_up, turn_count
@@ -319,6 +320,19 @@ def test_a_log_runs_a_users_class_only_if_that_is_allowed(base, tmp_path):
         rewind(tmp_path / "run", round=1, output=tmp_path / "x.ckpt")
     assert_rewinds(tmp_path, 1, allow=["tests.history"])
     assert_rewinds(tmp_path, 1, module_class=Doubled)
+
+
+def test_a_run_in_a_remote_folder_is_rewound(base, tmp_path):
+    root = f"memory://{tmp_path.name}/run"
+    trainer = make_trainer(
+        default_root_dir=root, logger=CSVLogger(root), callbacks=[SaveEachRound(tmp_path)], max_epochs=3
+    )
+    trainer.fit(make_module(policy=base), datamodule=make_data())
+    rewind(root, round=2, output=f"{root}/2.ckpt")
+    with storage.downloaded(storage.as_path(f"{root}/2.ckpt")) as local:
+        assert_same_checkpoint(local, tmp_path / "2")
+    inspect_run(root)
+    assert b"Findings" in storage.as_path(f"{root}/inspect.html").read_bytes()
 
 
 # Several ranks
