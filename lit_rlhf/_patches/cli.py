@@ -56,8 +56,10 @@ class ShortHelpFormatter(DefaultHelpFormatter):
         return super()._format_usage(usage, positional, groups, prefix)
 
     def _expand_help(self, action: Action) -> str:
-        """Leave out the list of every subclass in torch and transformers, for an option that is a module or dataset."""
-        return re.sub(r", known subclasses: torch\.(nn|utils)\.[^)]*", "", super()._expand_help(action))
+        """Leave out the list of every subclass of an option that is a module, a dataset or a callback."""
+        return re.sub(
+            r", known subclasses: (torch\.(nn|utils)\.|lightning\.Callback)[^)]*", "", super()._expand_help(action)
+        )
 
 
 def replace_deepspeed(strategy: object, subclass: type[DeepSpeedStrategy]) -> object:

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, SpikeDetection
+from lightning.pytorch.callbacks import ModelCheckpoint, SpikeDetection, WeightAveraging
 from lightning.pytorch.core.mixins.hparams_mixin import HyperparametersMixin
 from lightning.pytorch.core.saving import CHECKPOINT_PAST_HPARAMS_KEYS, _load_state
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
@@ -237,6 +237,11 @@ def _parse_ckpt_path(connector: Any, resolve: Callable, state_fn: object, ckpt_p
     if resolved is None and ckpt_path is not None:
         return None
     return type(connector)._parse_ckpt_path(connector, state_fn, resolved, **flags)
+
+
+def averaging_functions(callback: WeightAveraging) -> list[Callable]:
+    """Return the functions with which a callback averages, such as the one that holds an EMA's decay."""
+    return [value for value in callback._kwargs.values() if callable(value)]
 
 
 # Saving

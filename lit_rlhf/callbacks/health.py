@@ -101,7 +101,8 @@ class HealthCheck(SampleObserver):
         rounds_to_stop = min(_FAILED_ROUNDS_TO_STOP, planned_rounds)
         self._stop_if_a_reward_is_down(trainer, rounds_to_stop)
         self._stop_if_tools_are_down(samples, rounds_to_stop)
-        self._truncation_lead += sum(map(_outcome_of_truncation, groups))
+        compared = groups if len(samples) > len(groups) else [samples]  # PPO may have one completion per prompt.
+        self._truncation_lead += sum(map(_outcome_of_truncation, compared))
         self._completions_must_end = _completions_must_end(module, [group[0].prompt for group in groups])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -206,9 +207,9 @@ class HealthCheck(SampleObserver):
         was_common_at_first = first is not None and first > _TRUNCATED_FROM_THE_START
         if was_common_at_first and self._truncation_lead <= 0:
             return (
-                "Most did so before any training. Read some: if they are cut off in the middle of an answer, raise "
-                f"`sampling.max_new_tokens` (now {module.sampling.max_new_tokens}). If they go on after it, end them "
-                "with `sampling.stop`."
+                "Most did so before any training. Read some. If they go on after the answer, end them with "
+                "`sampling.stop`. If they are cut off in the middle of it, and no reward pays for length, raise "
+                f"`sampling.max_new_tokens` (now {module.sampling.max_new_tokens})."
             )
         evidence = ""
         if self._truncation_lead > 0:

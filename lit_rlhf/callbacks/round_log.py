@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar, WeightAveraging
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from lit_rlhf import functional as F
 from lit_rlhf.callbacks.sample_logger import log_folder, real_logger
@@ -34,6 +34,7 @@ from lit_rlhf.experience import Experience
 from lit_rlhf.modules.sampling import SamplingModule, sampling_module
 from lit_rlhf.rollout.queue import QueuedRound
 from lit_rlhf.rollout.round import Group, Round
+from lit_rlhf.runtime.averaging import describe_averaging
 from lit_rlhf.runtime.guarded_io import describe_strategy
 from lit_rlhf.runtime.resume import describe_trainer
 from lit_rlhf.runtime.run_folder import RunFolder
@@ -100,7 +101,7 @@ class RoundLog(Callback):
         if folder is not None:
             # On a GPU no replay is exact, so the experts would not be worth their size.
             is_on_cpu = trainer.strategy.root_device.type == "cpu"
-            fit = _describe_fit(trainer, module, data, parent, conditions)
+            fit = _describe_fit(trainer, module, data, parent, conditions, folder)
             self._writer = LogWriter(folder / FOLDER, fit, keeps_experts=is_on_cpu)
             has_root = RunFolder.of(trainer).has_root
             self.run_folder = without_secrets(str(trainer.default_root_dir if has_root else folder))
@@ -232,7 +233,12 @@ def chosen_keys(conditions: Conditions) -> list[int]:
 
 
 def _describe_fit(
-    trainer: Trainer, module: SamplingModule, data: ExperienceDataModule, parent: str, conditions: Conditions
+    trainer: Trainer,
+    module: SamplingModule,
+    data: ExperienceDataModule,
+    parent: str,
+    conditions: Conditions,
+    folder: Path,
 ) -> FitRecord:
     metadata = module.run_metadata
     rounds_over, _ = data.position(trainer.global_step)
@@ -243,6 +249,8 @@ def _describe_fit(
         start=(trainer.global_step, data.rounds),
         parent=parent,
         checkpoint=without_secrets(str(trainer.ckpt_path or "")),
+        working_folder=str(Path.cwd()),
+        is_in_a_version=folder != as_path(trainer.default_root_dir),
         round_began=data.first_step if rounds_over < data.rounds else None,
         module=_describe_module(module),
         data=_describe_data(module, data),
@@ -304,7 +312,7 @@ def _describe_trainer(trainer: Trainer) -> dict[str, Any]:
         "device": trainer.strategy.root_device.type,
         "threads": torch.get_num_threads(),
         "matmul_precision": torch.get_float32_matmul_precision(),
-        "averages_weights": any(isinstance(callback, WeightAveraging) for callback in callbacks),
+        "averaging": describe_averaging(callbacks),
         "callbacks_with_state": [type(callback).__name__ for callback in callbacks if _has_own_state(callback)],
     }
 

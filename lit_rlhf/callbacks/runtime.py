@@ -199,6 +199,7 @@ class Runtime(Callback):
             teardown_stack(trainer).enter_context(self._heap.keeping_freed_memory())
         self._round_metrics.start(trainer, self._module)
         self._train_seconds = 0.0
+        self._autosave.save_start_of_branch(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._round_metrics.forget_mark()

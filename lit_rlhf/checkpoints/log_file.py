@@ -99,6 +99,8 @@ class FitRecord:
         start: Its first `Position`.
         parent: The id of the `fit` that had got there. It is empty if there was none, or if that kept no log.
         checkpoint: The path of the checkpoint that it loaded, if it loaded one.
+        working_folder: The folder against which its relative paths were read.
+        is_in_a_version: Whether the log lies in the folder of a logger's version. The run may have others beside it.
         round_began: If it took over a round that had steps left, the step at which that round began.
         module, data, trainer: Their settings, which `callbacks/round_log.py` lists.
     """
@@ -109,6 +111,8 @@ class FitRecord:
     start: tuple[int, int]
     parent: str
     checkpoint: str
+    working_folder: str
+    is_in_a_version: bool
     round_began: int | None
     module: dict[str, Any]
     data: dict[str, Any]

@@ -39,6 +39,8 @@ def explain(error: BaseException) -> str | None:
         return str(error)
     if not isinstance(error, ArgumentError):
         return None
+    if re.search(r"arguments are required: \w+\.model$", str(error)):
+        return "This command needs a `model`. Give `--config` with a file, or a name that `lit-rlhf configs` lists."
     for chain in chains:
         message = _explain_unknown_key(chain)
         if message:

@@ -129,8 +129,9 @@ def _describe_ranking(logged: list[Group], new: list[Group]) -> Iterator[str]:
         shares = [_share(int(zero_variance_groups(groups).sum()), len(groups)) for groups in (logged, new)]
         yield f"Zero-variance groups, which teach nothing: {shares[0]} -> {shares[1]}."
     correlations = [length_correlation(groups) for groups in (logged, new)]
-    texts = ["-" if math.isnan(correlation) else f"{correlation:+.2f}" for correlation in correlations]
-    yield f"The correlation of the score with the length: {texts[0]} -> {texts[1]}."
+    texts = ["none" if math.isnan(correlation) else f"{correlation:+.2f}" for correlation in correlations]
+    if not all(map(math.isnan, correlations)):
+        yield f"The correlation of the score with the length: {texts[0]} -> {texts[1]}."
 
 
 def _examples(rounds: Sequence[RescoredRound]) -> Iterator[str]:

@@ -39,8 +39,14 @@ HELD_OUT_PROMPTS_PER_DEVICE = 256
 _SANITY_CHECK_PROMPTS = 2
 _SETTINGS = ("prompts_per_round", "updates_per_round", "epochs_per_round", "rounds_ahead", "shuffle")
 _HISTORY_CLEARED = "The prompts or the rewards' names have changed, so each prompt's history starts again."
-_COUNTS_CLEARED = "A reward, `pass_score` or `pass_reward` has changed, so `lit-rlhf prompts` counts from here on."
-_SKIPPING_GOES_ON = " Prompts are still skipped by their earlier scores. To forget those too, rename the reward."
+_COUNTS_CLEARED = (
+    "A reward, `pass_score` or `pass_reward` has changed, so the count of how often each prompt was solved starts "
+    "again. `lit-rlhf prompts` shows that count."
+)
+_SKIPPING_GOES_ON = (
+    " Adaptive selection still skips prompts whose groups had equal scores under the earlier rewards. It forgets those "
+    "scores only when a reward gets another `name`."
+)
 
 
 @with_options

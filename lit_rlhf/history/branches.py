@@ -61,11 +61,10 @@ class Branch:
         for earlier, later in pairwise(leg.log.fit for leg in self.legs):
             yield Position(*later.start).rounds + 1, changed_settings(earlier, later)
 
-    def describe(self) -> str:
-        rounds = self.logs_by_round
-        if not rounds:
-            return f"branch {self.number} has no round yet"
-        return f"branch {self.number} has rounds {min(rounds)} to {max(rounds)}"
+    def shares_rounds_until(self, other: "Branch") -> int:
+        """Return the last round that two branches have in common, or 0."""
+        shared = (number for number, log in self.logs_by_round.items() if other.logs_by_round.get(number) is log)
+        return max(shared, default=0)
 
 
 class Run:
@@ -89,7 +88,7 @@ class Run:
         run_id = self._latest.fit.metadata.run
         self.other_runs = len({log.fit.metadata.run for log in with_rounds}) - 1
 
-        beside = _read_logs(sorted(_logs_beside(self._latest.path) - set(named_paths)))
+        beside = _read_logs(sorted(_logs_beside(self._latest) - set(named_paths)))
         self.logs = {log.fit.id: log for log in beside + named if log.fit.metadata.run == run_id}
         self.branches = _branches_of(self.logs)
 
@@ -98,19 +97,32 @@ class Run:
         if number is None:
             through_latest = [each for each in self.branches if any(leg.log is self._latest for leg in each.legs)]
             return min(through_latest, key=lambda each: each.number, default=self.branches[-1])
-        require(1 <= number <= len(self.branches), f"There is no branch {number}: {self.describe_branches()}.")
+        require(1 <= number <= len(self.branches), f"There is no branch {number}.\n{self.describe_branches()}")
         return self.branches[number - 1]
 
     def describe_branches(self) -> str:
-        return ", and ".join(branch.describe() for branch in self.branches)
+        return "\n".join(map(self.describe, self.branches))
+
+    def describe(self, branch: Branch) -> str:
+        """Return a sentence on a branch's rounds, and on where it leaves an earlier branch."""
+        rounds = branch.logs_by_round
+        if not rounds:
+            return f"Branch {branch.number} has no round yet."
+        text = f"Branch {branch.number} has rounds {min(rounds)} to {max(rounds)}."
+        origin = max(self.branches[: branch.number - 1], key=branch.shares_rounds_until, default=None)
+        if origin is not None and branch.shares_rounds_until(origin):
+            text += f" It leaves branch {origin.number} after round {branch.shares_rounds_until(origin)}."
+        if min(rounds) > 1:
+            text += " Its earlier rounds were logged elsewhere, or not at all."
+        return text
 
     def notice(self) -> str:
         """Return a sentence on which run was chosen, if the folder holds several. Otherwise it is empty."""
         if not self.other_runs:
             return ""
         return (
-            f"{self.name} holds {self.other_runs + 1} runs, and this is the latest. For another, give its logger's "
-            f"folder, such as lightning_logs/version_0, or one of its {SUFFIX} files."
+            f"{self.name} holds {self.other_runs + 1} runs, and this is the latest. For another, give one of its "
+            f"{SUFFIX} files, or the logger's folder that holds it."
         )
 
 
@@ -127,7 +139,7 @@ def _logs_at(path: Path) -> list[Path]:
     if paths:
         return paths
     has_run = any(storage.search(path, pattern) for pattern in ("**/*.ckpt", "**/metrics.csv"))
-    require(has_run, f"{path} holds no run. Give the `default_root_dir` of one.")
+    require(has_run, f"{path} holds no run that has begun to train. Give the `default_root_dir` of one.")
     raise UsageError(
         f"{path} has no round log, so only its saved checkpoints can be gone back to. Its run is from a release that "
         "kept no such log, or sampled nothing, as in SFT. Or the log was off, as it is with `RoundLog(enabled=False)` "
@@ -136,12 +148,12 @@ def _logs_at(path: Path) -> list[Path]:
     )
 
 
-def _logs_beside(path: Path) -> set[Path]:
+def _logs_beside(log: LogReader) -> set[Path]:
     """Return the logs in this one's folder, and in the other versions of the same logger."""
-    version_folder = path.parent.parent
-    paths = set(storage.search(path.parent, f"*{SUFFIX}"))
-    if re.fullmatch(r"version_\d+", version_folder.name):
-        paths.update(storage.search(version_folder.parent, f"version_*/{FOLDER}/*{SUFFIX}"))
+    folder = log.path.parent
+    paths = set(storage.search(folder, f"*{SUFFIX}"))
+    if log.fit.is_in_a_version and folder.name == FOLDER:
+        paths.update(storage.search(folder.parent.parent, f"*/{FOLDER}/*{SUFFIX}"))
     return paths
 
 

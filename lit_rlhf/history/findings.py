@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_rlhf.callbacks.round_log import LENGTH_CORRELATION
-from lit_rlhf.history.branches import Branch
+from lit_rlhf.history.branches import Branch, Run
 
 _FEWEST_ROUNDS = 5
 _LONGEST_WINDOW = 50  # Curves are averaged over a tenth of their rounds, up to this many.
@@ -59,15 +59,29 @@ class _Change(NamedTuple):
         return f"from {self.before:.3g} to {round(self.after, 3) + 0.0:.3g}"
 
 
-def findings_of(branch: Branch) -> list[Finding]:
-    """Return a branch's findings in the order of their rounds. Rounds with other rewards are searched apart."""
+def findings_of(run: Run) -> list[tuple[Branch, Finding]]:
+    """Return the findings of each branch, in the order of their rounds.
+
+    Rounds with other rewards are searched apart. Those that branches share are searched where the same rewards went on
+    for longest, and a finding in them is given once.
+    """
+    stretches = [(branch, rounds) for branch in run.branches for rounds in _rounds_with_the_same_rewards(branch)]
+    findings: dict[object, tuple[Branch, Finding]] = {}
+    for branch, rounds in stretches:
+        logs = branch.logs_by_round
+        last = rounds[-1]
+        if any(last in others[:-1] and other.logs_by_round[last] is logs[last] for other, others in stretches):
+            continue
+        metrics = {number: branch.metrics_by_round[number] for number in rounds}
+        for finding in sorted(find(metrics, logs[last].fit.reward_weights), key=lambda finding: finding.round):
+            findings.setdefault((finding.kind, finding.round, logs[finding.round].fit.id), (branch, finding))
+    return list(findings.values())
+
+
+def _rounds_with_the_same_rewards(branch: Branch) -> list[list[int]]:
     logs = branch.logs_by_round
     rounds = sorted(logs.keys() & branch.metrics_by_round.keys())
-    findings: list[Finding] = []
-    for _, same_rewards in groupby(rounds, key=lambda number: logs[number].fit.module["rewards"]):
-        metrics = {number: branch.metrics_by_round[number] for number in same_rewards}
-        findings += find(metrics, logs[min(metrics)].fit.reward_weights)
-    return sorted(findings, key=lambda finding: finding.round)
+    return [list(same) for _, same in groupby(rounds, key=lambda number: logs[number].fit.module["rewards"])]
 
 
 def find(metrics: Mapping[int, Mapping[str, float]], weights: Mapping[str, float]) -> list[Finding]:

@@ -311,11 +311,10 @@ function chartElement({ name, title }) {
 function branchElement(branch) {
   const swatch = element("b", "", "━ ");
   swatch.style.color = colourOf(branch);
-  const span = branch.legs.length ? `rounds ${branch.legs[0].first} to ${branch.legs.at(-1).last}` : "no round yet";
   const changes = branch.restarts
     .filter((restart) => restart.changes.length)
     .map((restart) => element("li", "note", `From round ${restart.round}: ${restart.changes.join("; ")}`));
-  return element("li", "", swatch, `Branch ${branch.number}: ${span}`, element("ul", "", ...changes));
+  return element("li", "", swatch, branch.text, element("ul", "", ...changes));
 }
 
 // Findings
@@ -372,6 +371,10 @@ byId("branch").addEventListener("change", (event) => {
 byId("round").addEventListener("change", (event) => goTo(view.branch, Math.round(event.target.value) || view.round));
 byId("previous").addEventListener("click", () => step(-1));
 byId("next").addEventListener("click", () => step(1));
-byId("search").addEventListener("input", update);
-byId("errors").addEventListener("change", update);
+for (const id of ["search", "errors"]) {
+  byId(id).addEventListener("input", () => {
+    view.followed = null; // Both cover all prompts.
+    update();
+  });
+}
 goTo(view.branch, view.round);

@@ -56,7 +56,7 @@ def inspect_run(run: str | os.PathLike, output: str | None = None, rounds: str |
     with storage.writing(target):
         storage.require_writable(target.parent)
 
-    findings = _findings(logs)
+    findings = findings_of(logs)
     overview = _overview(logs, findings)
     keys = {(log.fit.id, number) for branch in logs.branches for number, log in branch.logs_by_round.items()}
     wanted = keys
@@ -80,15 +80,6 @@ def _key(branch: Branch, number: int) -> RoundKey:
     return branch.logs_by_round[number].fit.id, number
 
 
-def _findings(run: Run) -> list[tuple[Branch, Finding]]:
-    """Return the findings of all branches. One in a part that several branches share is given once."""
-    findings: dict[object, tuple[Branch, Finding]] = {}
-    for branch in run.branches:
-        for finding in findings_of(branch):
-            findings.setdefault((finding.kind, _key(branch, finding.round)), (branch, finding))
-    return list(findings.values())
-
-
 def _line_of(run: Run, branch: Branch, finding: Finding) -> str:
     if len(run.branches) > 1:
         return f"Branch {branch.number}: {finding.text}"
@@ -106,7 +97,7 @@ def _overview(run: Run, findings: list[tuple[Branch, Finding]]) -> dict[str, Any
         "verdict": _SIGNS_ONLY if findings else _NO_SIGN,
         "latestBranch": run.branch().number,
         "charts": [{"name": name, "title": with_visible_controls(title)} for name, title in titles.items()],
-        "branches": [_describe_branch(branch, titles) for branch in run.branches],
+        "branches": [_describe_branch(branch, titles) | {"text": run.describe(branch)} for branch in run.branches],
         "findings": [
             finding._asdict() | {"branch": branch.number, "text": with_visible_controls(finding.text)}
             for branch, finding in findings
@@ -171,6 +162,8 @@ def _describe_omissions(run: Run, keys: set[RoundKey], wanted: set[RoundKey], sa
             f"Its limit is {MAX_PAGE_BYTES // 10**6} MB. It prefers groups with errors, and the same prompts in every "
             "round. To see more of some rounds, give --rounds, as in --rounds 40-45."
         )
+    if min(number for _, number in keys) > 1:
+        sentences.append(f"The run's rounds before round {min(number for _, number in keys)} are not logged here.")
     longest = max(len(branch.metrics_by_round) for branch in run.branches)
     if longest > _MOST_POINTS:
         sentences.append("Each point of a curve is the mean of several rounds.")

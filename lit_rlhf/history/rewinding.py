@@ -1,5 +1,6 @@
 """`rewind` rebuilds the checkpoint that a run had after any round. It plans the replays that `replay.py` runs."""
 
+import glob
 import os
 import shutil
 import tempfile
@@ -10,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import WeightAveraging
 
+from lit_rlhf._patches.console import without_trainer_messages
 from lit_rlhf.algorithms.on_policy import OnPolicyModule
 from lit_rlhf.checkpoints import files, storage
 from lit_rlhf.checkpoints.format import data_part, lit_rlhf_part
@@ -19,9 +20,11 @@ from lit_rlhf.checkpoints.log_file import STATE_KEY, LogReader, Position
 from lit_rlhf.checkpoints.run_metadata import RunMetadata
 from lit_rlhf.checkpoints.store import CheckpointStore, end_of
 from lit_rlhf.core.errors import UsageError, require, require_count
+from lit_rlhf.core.text import printable_lines
 from lit_rlhf.history.branches import Branch, Leg, Run
 from lit_rlhf.history.replay import Comparison, Replay, count_devices
 from lit_rlhf.history.stand_ins import Supplies, require_buildable
+from lit_rlhf.runtime.averaging import describe_averaging
 
 _METRIC_LABELS = {
     "loss/total": "loss",
@@ -95,11 +98,13 @@ def rewind(
 
     if logs.notice():
         print(logs.notice())
-    if len(logs.branches) > 1:
-        print(f"Following branch {course.number}. To choose another, set `branch`: {logs.describe_branches()}.")
+    if branch is None and len(logs.branches) > 1:
+        print(f"Following branch {course.number}, which was trained last. `--branch` chooses another.")
+        print(printable_lines(logs.describe_branches()))
     last = legs[-1]
     branch_name = f"{last.log.fit.id} at step {last.stop.step}"
     comparisons = []
+    backups = _backups_of(target)
     if legs_to_repeat:
         first_round = start.position.rounds if start else 0
         origin = start.path if start else "the start"
@@ -110,7 +115,10 @@ def rewind(
     else:
         assert start is not None
         print(f"The run saved this round itself, as {start.path}.")
-        _copy(start.path, target, branch_name, weights_only)
+        with without_trainer_messages():
+            _copy(start.path, target, branch_name, weights_only)
+    for backup in _backups_of(target) - backups:
+        print(f"{output} held other work, which is now {backup}.")
     print(f"Wrote the state after round {round} to {output}. To go on from there, give it to `fit` as `ckpt_path`.")
     return {name: worst.difference for name, worst in _largest_differences(comparisons).items()}
 
@@ -124,12 +132,10 @@ def _legs_to_round(run: Run, branch: Branch, number: int) -> list[Leg]:
         end = _end_of_round(log, number)
         if end is not None and end <= stop:
             return [*branch.legs[:index], Leg(log, end)]
-    choice = ""
-    if len(run.branches) > 1:
-        choice = " Choose one with `branch`."
     if number in branch.logs_by_round:
         raise UsageError(f"Round {number} has been sampled, but its updates did not finish. Give an earlier round.")
-    raise UsageError(f"Branch {branch.number} of {run.name} has no round {number}: {run.describe_branches()}.{choice}")
+    choice = " `--branch` chooses another." if len(run.branches) > 1 else ""
+    raise UsageError(f"Branch {branch.number} has no round {number}.{choice}\n{run.describe_branches()}")
 
 
 def _end_of_round(log: LogReader, number: int) -> Position | None:
@@ -194,11 +200,12 @@ def _require_repeatable(leg: Leg, start: _Saved | None, supplies: Supplies) -> N
     log = leg.log
     require_buildable(log.fit, supplies)
     count_devices(log.fit)
-    is_averaging = any(isinstance(callback, WeightAveraging) for callback in supplies.callbacks)
+    averaging = log.fit.trainer["averaging"]
+    given = describe_averaging(supplies.callbacks)
     require(
-        is_averaging or not log.fit.trainer["averages_weights"],
-        "The run averaged its weights, and its checkpoints hold that average. Give the same `WeightAveraging` callback "
-        "as `callbacks`.",
+        given == averaging,
+        f"The run averaged its weights with {' and '.join(averaging) or 'no callback'}, and `callbacks` has "
+        f"{' and '.join(given) or 'none'}. A checkpoint holds that average, so give the same callback.",
     )
     first = Position(*log.fit.start).rounds
     if start:
@@ -275,6 +282,10 @@ def _copy(source: Path, target: Path, branch_name: str, weights_only: bool | Non
 
 
 # Reporting
+
+
+def _backups_of(target: Path) -> set[Path]:
+    return set(storage.search(target.parent, f"{storage.BACKUPS}/*/{glob.escape(target.name)}"))
 
 
 def _largest_differences(comparisons: list[Comparison]) -> dict[str, Comparison]:

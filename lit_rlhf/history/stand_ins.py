@@ -8,6 +8,7 @@ import copy
 import pkgutil
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning.pytorch import Callback
@@ -23,6 +24,7 @@ from lit_rlhf.core.redaction import SECRET, settings_with
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.types import Episode, Request, Sampling
 
+_MODELS = ("policy", "reference", "critic", "teacher", "tokenizer")
 _REPLACED = ("reward", "tools", "environment_factory", "agent", "sampler")
 
 
@@ -50,6 +52,12 @@ def require_buildable(fit: FitRecord, supplies: Supplies) -> None:
             not names,
             f"A log cannot store the {lost} that the run was given. Pass them again in Python, as they were before "
             f"training: lit_rlhf.rewind(run, round=..., output=..., {keywords}).",
+        )
+    for name in _MODELS:
+        path = needed.get(name)
+        require(
+            not isinstance(path, str) or Path(path).exists() or not Path(fit.working_folder, path).exists(),
+            f"The run's `{name}` is {path}, relative to {fit.working_folder}. Call `rewind` from that folder.",
         )
     if supplies.weights_only is False:
         return

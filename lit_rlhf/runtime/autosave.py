@@ -50,6 +50,11 @@ class Autosave:
         self._update_step = None
         GuardedIO.of(trainer).start()
 
+    def save_start_of_branch(self, trainer: Trainer) -> None:
+        """Save a run that has gone back to an earlier state. Otherwise a kill would leave `last` on the old course."""
+        if RunFolder.of(trainer).leaves_last_behind:
+            _save_last(trainer)
+
     def before_update(self, trainer: Trainer) -> None:
         self._update_step = trainer.global_step
         if not zero_stage(trainer):

@@ -4,17 +4,20 @@ By itself it would copy the whole module, round the frozen base and the referenc
 them in the checkpoint.
 """
 
+import inspect
+from collections.abc import Iterable
 from functools import partial
 from unittest.mock import patch
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 
-from lit_rlhf._patches.lightning import teardown_stack
+from lit_rlhf._patches.lightning import averaging_functions, teardown_stack
 from lit_rlhf.core.errors import require
 from lit_rlhf.distributed.strategy import shards_weights, zero_stage
+from lit_rlhf.rewards.state import settings_of
 from lit_rlhf.runtime.autosave import save_at_the_end
 
 _REDIRECTED_HOOKS = (
@@ -54,6 +57,23 @@ def set_up(trainer: Trainer, module: LightningModule, stage: str) -> None:
     """Run each averaging callback's own `setup`, now that the networks are loaded."""
     for callback in _averaging_callbacks(trainer):
         type(callback).setup(callback, trainer, _TrainedWeights(module), stage)
+
+
+def describe_averaging(callbacks: Iterable[Callback]) -> list[str]:
+    """Return each averaging callback's class with the numbers that it was given, such as an EMA's decay."""
+    descriptions = []
+    for callback in callbacks:
+        if isinstance(callback, WeightAveraging):
+            settings = dict(vars(callback))
+            for function in averaging_functions(callback):
+                settings |= settings_of(inspect.unwrap(function))
+            numbers = [f"{name}={value}" for name, value in settings.items() if _is_setting(name, value)]
+            descriptions.append(f"{type(callback).__name__}({', '.join(sorted(numbers))})")
+    return descriptions
+
+
+def _is_setting(name: str, value: object) -> bool:
+    return not name.startswith("_") and isinstance(value, int | float)
 
 
 def use_average(trainer: Trainer) -> None:

@@ -56,6 +56,7 @@ class RunFolder:
     Attributes:
         started: When the `fit` in progress began. It tells that `fit`'s checkpoints from all others.
         is_restart: Whether that `fit` goes on from wherever its run had got to, and not from a file that was named.
+        leaves_last_behind: Whether it goes on from an earlier state of the run than the one that `last` stands for.
         saved_steps: The step that each checkpoint of that `fit` holds, if it can be resumed.
     """
 
@@ -74,6 +75,7 @@ class RunFolder:
         self._trusts_its_files = False
         self.started = time.time()
         self.is_restart = False
+        self.leaves_last_behind = False
         self.saved_steps: dict[Path, int] = {}
 
     @classmethod
@@ -287,6 +289,7 @@ class RunFolder:
     def begin(self, metadata: RunMetadata) -> None:
         """Take stock of the folder as training starts from the weights of `metadata`. It runs on every rank."""
         trainer = self._trainer
+        self.leaves_last_behind = False
         if not self.saves:
             return
         checkpoints: Found = {}
@@ -301,6 +304,9 @@ class RunFolder:
             earlier = self.store.last(found=trained)
             if earlier:
                 _report_earlier_run(earlier, trained[earlier].step)
+        elif not self.is_restart:
+            latest = self.store.last(run, found=trained)
+            self.leaves_last_behind = latest is not None and not run.continues(trained[latest])
         for saver in savers(trainer):
             if keeps_the_best(saver):
                 _restore_ranking(saver, checkpoints, run, trainer.strategy.root_device)

@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 from lightning.pytorch import Callback
+from lightning.pytorch.loggers import CSVLogger
 
-from lit_rlhf import Episode, Sampling, UsageError
+from lit_rlhf import GRPO, PPO, Episode, Sampling, UsageError
 from lit_rlhf.callbacks import HealthCheck
 from tests.runs import fit, letter_share, make_data, make_module
 
@@ -73,8 +74,9 @@ def test_a_policy_that_has_learnt_to_run_on_is_not_given_more_tokens(first_round
     assert "max_new_tokens" not in message
 
 
+@pytest.mark.parametrize(("algorithm", "group_size"), [(GRPO, 4), (PPO, 1)])
 @pytest.mark.parametrize("pay_for_running_on", [1, -1])
-def test_more_tokens_are_advised_only_if_running_out_of_them_does_not_pay(pay_for_running_on):
+def test_more_tokens_are_advised_only_if_running_out_of_them_does_not_pay(pay_for_running_on, algorithm, group_size):
     class SeldomEnds(Scripted):
         def sample(self, policy, requests, sampling):
             first, *others = super().sample(policy, requests, sampling)
@@ -83,10 +85,17 @@ def test_more_tokens_are_advised_only_if_running_out_of_them_does_not_pay(pay_fo
     def reward(truncated):
         return [pay_for_running_on * each for each in truncated]
 
-    module = make_module(reward=reward, sampler=SeldomEnds(reports=False), lr=0.0)
-    (message,) = health_warnings(module, make_data([{"question": "ab", "answer": "#### 1"}]))
+    module = make_module(algorithm, reward=reward, sampler=SeldomEnds(reports=False), lr=0.0, group_size=group_size)
+    data = make_data([{"question": "ab", "answer": "#### 1"}], prompts_per_round=12 // group_size)
+    (message,) = health_warnings(module, data)
     assert ("`sampling.max_new_tokens`" in message) == (pay_for_running_on < 0)
     assert ("tended to score higher" in message) == (pay_for_running_on > 0)
+
+
+def test_a_warning_ends_with_the_command_that_inspects_its_run(tmp_path):
+    root = tmp_path / "my run"
+    (message,) = health_warnings(make_module(reward=constant), default_root_dir=root, logger=CSVLogger(root))
+    assert message.endswith(f"run: lit-rlhf inspect '{root}'")
 
 
 def test_plain_text_may_run_to_the_limit():

@@ -120,6 +120,10 @@ def test_a_run_is_rewound_after_its_reward_and_its_data_are_gone(capsys):
     assert [path.name for path in Path("out").iterdir()] == ["2.ckpt"]
 
 
+def test_a_missing_config_is_asked_for():
+    assert "Give `--config`" in run("rescore", "run")
+
+
 # The user's own completions
 
 

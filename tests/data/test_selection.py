@@ -395,7 +395,7 @@ def test_the_counts_start_again_after_a_resume_with_a_corrected_reward_of_the_sa
     counted = WORDS[3 * rounds_ahead : 6]  # The old reward may have scored the round that was sampled ahead.
     with messages() as said:
         assert solved_in(5, saved, reward=solves("b")) == {word: word[0] == "b" for word in counted}
-    assert sum("counts from here on" in line for line in said) == 1
+    assert sum("was solved starts again" in line for line in said) == 1
     assert solved_in(5, saved, reward=solves("a"), pass_score=0) == dict.fromkeys(counted, 1)
 
 

@@ -89,7 +89,7 @@ def test_a_newer_format_asks_for_an_upgrade(logged, tmp_path):
 def test_a_log_of_format_1_keeps_opening():
     run = Run(Path(__file__).parent / "format_1")
     branch = run.branch()
-    assert branch.describe() == "branch 1 has rounds 1 to 2"
+    assert run.describe_branches() == "Branch 1 has rounds 1 to 2."
     logged = branch.logs_by_round[2].round(2)
     samples = [sample for group in logged.samples.round().groups for sample in group]
     assert [sample.score.total for sample in samples] == never_ties([sample.episode.ids for sample in samples])
@@ -155,15 +155,21 @@ def test_rounds_that_a_kill_lost_and_a_restart_repeated_are_no_branch(base, tmp_
 
     train(base, "single", tmp_path, max_epochs=1)  # This is another run in the same folder.
     assert "holds 2 runs" in Run(tmp_path / "run").notice()
-    assert Run(tmp_path / "run").describe_branches() == "branch 1 has rounds 1 to 1"
-    assert Run(tmp_path / "run/lightning_logs/version_1").describe_branches() == "branch 1 has rounds 1 to 4"
+    assert Run(tmp_path / "run").describe_branches() == "Branch 1 has rounds 1 to 1."
+    assert Run(tmp_path / "run/lightning_logs/version_1").describe_branches() == "Branch 1 has rounds 1 to 4."
+
+
+def test_a_loggers_folder_finds_the_runs_other_versions_whatever_their_names(base, tmp_path):
+    train(base, "single", tmp_path, max_epochs=1, logger=CSVLogger(tmp_path / "run", version="abc"))
+    train(base, "single", tmp_path, ckpt_path=tmp_path / "saved/1", logger=CSVLogger(tmp_path / "run", version="xyz"))
+    assert Run(tmp_path / "run/lightning_logs/xyz").describe_branches() == "Branch 1 has rounds 1 to 3."
 
 
 def test_mistakes_get_a_message(logged, tmp_path):
     run = logged[0].parents[3]
     for arguments, message in [
         ({"round": 0}, "Round 0 is the untrained `policy`"),
-        ({"round": 4}, "has no round 4: branch 1 has rounds 1 to 3"),
+        ({"round": 4}, "has no round 4.\nBranch 1 has rounds 1 to 3"),
         ({"branch": 2}, "There is no branch 2"),
         ({"output": tmp_path}, "Give a name that ends in .ckpt"),
         ({"run": tmp_path}, "holds no run"),

@@ -128,6 +128,11 @@ def test_the_page_names_the_hack_and_leads_from_its_curves_to_its_samples(browse
     shown.click("Follow this prompt")
     assert [title.split(" · ")[0] for title in shown.texts("article h3")] == [f"Round {n}" for n in range(1, 9)]
     assert len(set(shown.texts("article header .text"))) == 1
+    shown.all("#search")[0].send_keys("ok!")
+    assert len(set(shown.texts("article header .text"))) == 2
+    assert shown.texts("#branches > li")[1].startswith(
+        "━ Branch 2 has rounds 1 to 8. It leaves branch 1 after round 5."
+    )
     assert browser.get_log("browser") == []
 
 
@@ -180,6 +185,26 @@ def test_the_page_shows_turns_and_images(browser, caller, tmp_path):
     assert browser.get_log("browser") == []
 
 
+class Drifting:
+    """One reward rises steadily, and the other falls."""
+
+    def __init__(self, slope):
+        self.slope = slope
+
+    def __call__(self, completions, trainer_state):
+        return [1 + self.slope * trainer_state.epoch] * len(completions)
+
+
+@pytest.mark.lengthy
+def test_a_fixed_branch_gets_no_finding_for_the_rounds_that_it_shares(base, tmp_path, capsys):
+    rewards = [Reward(Drifting(0.1), "up"), Reward(Drifting(-0.1), "down")]
+    train(base, "single", tmp_path, module={"reward": rewards}, data={"prompt_selection": "uniform"}, max_epochs=9)
+    train(base, "single", tmp_path, ckpt_path=tmp_path / "saved/7", max_epochs=8)
+    capsys.readouterr()
+    page.inspect_run(tmp_path / "run")
+    assert re.findall(r"Branch \d: From round \d", capsys.readouterr().out) == ["Branch 1: From round 3"]
+
+
 def test_a_job_that_is_running_can_be_inspected(base, tmp_path):
     seen = []
 
@@ -190,5 +215,5 @@ def test_a_job_that_is_running_can_be_inspected(base, tmp_path):
     train(
         base, "single", tmp_path, module={"reward": never_ties}, callbacks=[LambdaCallback(on_train_batch_start=look)]
     )
-    assert seen == [f"branch 1 has rounds 1 to {number}" for number in (1, 2, 3)]
+    assert seen == [f"Branch 1 has rounds 1 to {number}." for number in (1, 2, 3)]
     assert "https:" not in (tmp_path / "run/inspect.html").read_text()

@@ -17,6 +17,7 @@ from lit_rlhf.checkpoints.store import locate
 from lit_rlhf.history.branches import Run
 from lit_rlhf.history.page import inspect_run
 from lit_rlhf.rewards import Reward
+from lit_rlhf.runtime.autosave import Autosave
 from tests.agents.episodes import RESEARCH, letters, rivals
 from tests.environments.common import Dice, look_up, turn_count
 from tests.families import make_family
@@ -265,8 +266,53 @@ def test_both_branches_are_kept_and_the_best_checkpoint_is_of_the_new_one(base, 
     assert "Following branch 2" in capsys.readouterr().out
     rewind(tmp_path / "run", round=2, output=tmp_path / "first.ckpt", branch=1)
     assert_same_checkpoint(tmp_path / "first.ckpt", original / "2")
-    with pytest.raises(UsageError, match="no round 4: branch 1 has rounds 1 to 4, and branch 2 has rounds 1 to 3"):
+    with pytest.raises(
+        UsageError, match=r"(?s)no round 4.*Branch 2 has rounds 1 to 3. It leaves branch 1 after round 1"
+    ):
         rewind(tmp_path / "run", round=4, output=tmp_path / "x.ckpt")
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("has_dirpath", [False, True])
+def test_last_is_the_new_branch_even_if_that_is_killed_before_its_first_save(base, tmp_path, monkeypatch, has_dirpath):
+    def fit(*callbacks, **options):
+        saver = ModelCheckpoint(tmp_path / "run/fixed" if has_dirpath else None, every_n_epochs=4, save_last=True)
+        train(base, "single", tmp_path, callbacks=[saver, *callbacks], enable_checkpointing=True, **options)
+
+    def kill(trainer, module):
+        monkeypatch.setattr(Autosave, "after_error", lambda *_: None)
+        raise Killed
+
+    fit(max_epochs=4)
+    rewind(tmp_path / "run", round=1, output=tmp_path / "1.ckpt")
+    with pytest.raises(Killed):
+        fit(LambdaCallback(on_train_epoch_end=kill), ckpt_path=tmp_path / "1.ckpt")
+    assert files.outline(locate(tmp_path / "run"))["global_step"] == 1
+    fit(ckpt_path="last", max_epochs=3, module={"reward": letter_share})
+    assert Run(tmp_path / "run").branch().metrics_by_round[2].keys() >= {"reward/letter_share"}
+    steps = {files.outline(path)["global_step"] for path in (tmp_path / "run").rglob("last*.ckpt")}
+    assert steps >= {3, 4}
+    assert_rewinds(tmp_path, 2)
+
+
+def test_other_work_at_the_output_is_moved_and_named(base, tmp_path, capsys):
+    train(base, "single", tmp_path)
+    shutil.copy(tmp_path / "saved/3", tmp_path / "rewound-1.ckpt")
+    assert_rewinds(tmp_path, 1)
+    (backup,) = tmp_path.glob("earlier/*/rewound-1.ckpt")
+    assert f"held other work, which is now {backup}." in capsys.readouterr().out
+    assert_same_checkpoint(backup, tmp_path / "saved/3")
+
+
+def test_a_relative_policy_needs_the_folder_that_the_run_had(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(base).parent)
+    train(Path(base).name, "single", tmp_path, max_epochs=1)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=f"relative to {Path(base).parent}. Call `rewind` from that folder"):
+        rewind("run", round=1, output="x.ckpt")
 
 
 # Callbacks, and what cannot be repeated
@@ -296,8 +342,9 @@ def test_a_callback_that_changed_the_weights_is_noticed_and_can_be_given(base, t
 
 def test_an_average_of_the_weights_needs_its_callback(base, tmp_path):
     train(base, "single", tmp_path, callbacks=[EMAWeightAveraging(decay=0.5)])
-    with pytest.raises(UsageError, match="Give the same `WeightAveraging`"):
-        rewind(tmp_path / "run", round=2, output=tmp_path / "x.ckpt")
+    for callbacks in ([], [EMAWeightAveraging(decay=0.9)]):
+        with pytest.raises(UsageError, match=r"averaged its weights with EMAWeightAveraging\(decay=0.5, "):
+            rewind(tmp_path / "run", round=2, output=tmp_path / "x.ckpt", callbacks=callbacks)
     assert_rewinds(tmp_path, 2, callbacks=[EMAWeightAveraging(decay=0.5)])
 
 
