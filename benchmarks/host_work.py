@@ -28,7 +28,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.growth import Numbers, make_model
 from lit_rlhf import GRPO, PPO, Experience, ExperienceDataModule, Sampling
-from lit_rlhf.callbacks import rollout
+from lit_rlhf.callbacks import RoundLog, rollout
 from lit_rlhf.callbacks.sample_logger import SampleLogger
 from lit_rlhf.data import steps
 from lit_rlhf.models.critic import Critic
@@ -139,6 +139,7 @@ class Stopwatch(Callback):
             (module.collector, "next_round", GATHERING),
             (rollout, "_metrics_of", "every rank: sample metrics"),
             (SampleLogger, "on_samples", "rank 0: writing samples.jsonl"),
+            (RoundLog, "add_round", "rank 0: writing the round log"),
             (Experience, "from_samples", "every rank: Experience.from_samples"),
             (module, "_shape_scores", "every rank: shaping scores"),
             (module, "measure", "every rank: collecting the results of passes"),

@@ -17,7 +17,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypedDict
 
@@ -31,10 +30,18 @@ from lit_rlhf.core.errors import UsageError, require
 from lit_rlhf.core.images import LazyImage, Placed, PlacedImage
 from lit_rlhf.core.redaction import SECRET, without_secrets
 from lit_rlhf.data.selection import Choices
-from lit_rlhf.experience import joined_lists
 from lit_rlhf.formats.rows import Location
 from lit_rlhf.rollout.round import Round
-from lit_rlhf.rollout.stored import RoundReader, RoundWriter, as_json, places_of_ids, places_of_logprobs, samples_in
+from lit_rlhf.rollout.stored import (
+    RoundReader,
+    RoundWriter,
+    as_json,
+    by_column,
+    by_row,
+    compacted,
+    expanded,
+    samples_in,
+)
 
 FOLDER = "rounds"
 SUFFIX = ".rounds"
@@ -182,9 +189,11 @@ class LogWriter:
         """Append round `number`, which counts from 1."""
         values = RoundWriter(self._dump_images, keeps_experts=self._keeps_experts).values_of(round_)
         _withhold_secrets_and_long_columns(values)
-        planes = _take_out(places_of_ids(values), np.uint32) + _take_out(places_of_logprobs(values), np.float32)
-        kind: Kind = b"Q" if is_queued else b"R"
-        self._write(self._record(kind, number, step, _as_tables(values, record), planes))
+        tables, planes = compacted(values)
+        choices = record.conditions["choices"]
+        conditions = {**record.conditions, "choices": {**choices, "chosen": by_column(choices["chosen"])}}
+        stored = {"round": tables, "record": vars(record) | {"conditions": conditions}}
+        self._write(self._record(b"Q" if is_queued else b"R", number, step, stored, planes))
 
     def add_metrics(self, number: int, step: int, metrics: Mapping[str, float]) -> None:
         """Append the metrics that round `number` had logged by this step."""
@@ -201,7 +210,7 @@ class LogWriter:
         self._dictionaries.setdefault(kind, _dictionary_of(text))
         packed_tokens = b""
         if planes:
-            packed_tokens = _compress(planes, strategy=zlib.Z_FILTERED)
+            packed_tokens = _compress(planes, strategy=_strategy_for(planes))
         frame = _FRAME.pack(kind, number, step, len(packed_text), len(packed_tokens))
         return frame + _CHECKSUM.pack(zlib.crc32(frame)) + packed_text + packed_tokens
 
@@ -245,9 +254,9 @@ def _withhold_secrets_and_long_columns(values: dict[str, Any]) -> None:
         score = sample["score"]
         turns = sample["turns"]
         if score["failures"]:
-            sample["score"] = score | {"failures": without_secrets(score["failures"])}
+            score["failures"] = without_secrets(score["failures"])
         if turns and (turns["exceptions"] or turns["fault"]):
-            sample["turns"] = turns | {name: without_secrets(turns[name]) for name in ("exceptions", "fault")}
+            turns |= {name: without_secrets(turns[name]) for name in ("exceptions", "fault")}
 
 
 def _shortened(cell: object) -> object:
@@ -264,48 +273,21 @@ def is_incomplete(cell: object) -> bool:
     return _CUT in str(cell) or SECRET in str(cell)
 
 
-def _as_tables(values: dict[str, Any], record: RoundRecord) -> dict[str, Any]:
-    """Return a round's JSON, in which the prompts, the samples and the choices of prompts stand column by column."""
-    choices = record.conditions["choices"]
-    conditions = {**record.conditions, "choices": {**choices, "chosen": _by_column(choices["chosen"])}}
-    tables = {
-        "prompts": _by_column(values["prompts"]),
-        "sampled": [len(group) for group in values["sampled"]],
-        "edited": [len(group) for group in values["edited"]],
-        "samples": _by_column(list(samples_in(values))),
-    }
-    return {"round": values | tables, "record": vars(record) | {"conditions": conditions}}
-
-
-def _by_column(rows: list[Any]) -> dict[str, Any] | list[Any]:
-    """Turn dicts that all have the same keys into one dict of columns, which spells each key once. Others stay."""
-    if not rows or not all(type(row) is dict for row in rows):
-        return rows
-    keys = list(rows[0])
-    if not keys or any(type(key) is not str for key in keys) or any(list(row) != keys for row in rows):
-        return rows
-    return {key: _by_column([row[key] for row in rows]) for key in keys}
-
-
-def _take_out(places: Any, dtype: type) -> list[bytes]:
-    """Replace each list of numbers by its length, and return all the numbers as planes.
-
-    The first plane has the first byte of every number, and so on. Such planes compress much better than the numbers.
-    """
-    lists = []
-    for container, key in places:
-        lists.append(container[key])
-        container[key] = len(container[key])
-    numbers = joined_lists(lists, dtype).astype(np.dtype(dtype).newbyteorder("<"))
-    return [plane.tobytes() for plane in numbers.view(np.uint8).reshape(-1, numbers.itemsize).T]
-
-
 def _compress(parts: Sequence[bytes], **options: Any) -> bytes:
     """Return one zlib stream, in which each part has Huffman codes of its own."""
     level = 1 if sum(map(len, parts)) > _QUICK_ABOVE_BYTES else 6
     compressor = zlib.compressobj(level, **options)
     blocks = [compressor.compress(part) + compressor.flush(zlib.Z_BLOCK) for part in parts]
     return b"".join(blocks) + compressor.flush()
+
+
+def _strategy_for(planes: Sequence[bytes]) -> int:
+    """Have zlib search for repeats, which prompts have, unless the round is large and nearly all of it was sampled."""
+    ids = len(planes[0])
+    logprobs = len(planes[-1])
+    if ids > _QUICK_ABOVE_BYTES and logprobs > 0.9 * ids:
+        return zlib.Z_RLE  # This is over twice as fast.
+    return zlib.Z_FILTERED
 
 
 def _dictionary_of(text: bytes) -> bytes:
@@ -409,14 +391,14 @@ class LogReader:
         frame = self._rounds[number]
         with self.path.open("rb") as file:
             stored = self._values(file, frame)
-            tokens = None
+            planes = None
             if with_tokens:
                 file.seek(frame.offset + frame.text_bytes)
-                tokens = io.BytesIO(self._decompress(file.read(frame.token_bytes), b"", frame))
-        values, record = _from_tables(stored)
-        _put_back(places_of_ids(values), tokens, np.uint32)
-        _put_back(places_of_logprobs(values), tokens, np.float32)
-        samples = RoundReader(values, list(self.fit.reward_weights), self._load_images)
+                planes = self._decompress(file.read(frame.token_bytes), b"", frame)
+        samples = RoundReader(expanded(stored["round"], planes), list(self.fit.reward_weights), self._load_images)
+        record = RoundRecord(**stored["record"])
+        choices = record.conditions["choices"]
+        choices["chosen"] = by_row(choices["chosen"])
         return LoggedRound(number, frame.step, samples, record)
 
     def _find_frames(self, file: IO[bytes]) -> list[_Frame]:
@@ -489,41 +471,3 @@ class _StoredImage:
     def __call__(self) -> bytes:
         require(self.path.is_file(), f"The round log's image {self.path} is missing.")
         return self.path.read_bytes()
-
-
-def _from_tables(stored: dict[str, Any]) -> tuple[dict[str, Any], RoundRecord]:
-    """Undo `_as_tables`."""
-    values = stored["round"]
-    values["prompts"] = _by_row(values["prompts"])
-    samples = iter(_by_row(values.pop("samples")))
-    for name in ("sampled", "edited"):
-        values[name] = [list(islice(samples, size)) for size in values[name]]
-    record = RoundRecord(**stored["record"])
-    choices = record.conditions["choices"]
-    choices["chosen"] = _by_row(choices["chosen"])
-    return values, record
-
-
-def _by_row(table: dict[str, Any] | list[Any]) -> list[Any]:
-    """Undo `_by_column`."""
-    if isinstance(table, list):
-        return table
-    return [dict(zip(table, cells, strict=True)) for cells in zip(*map(_by_row, table.values()), strict=True)]
-
-
-def _put_back(places: Any, tokens: io.BytesIO | None, dtype: type) -> None:
-    """Undo `_take_out`. Without `tokens`, each list becomes a range of its length."""
-    places = list(places)
-    if tokens is None:
-        for container, key in places:
-            container[key] = range(container[key])
-        return
-    stored_type = np.dtype(dtype).newbyteorder("<")
-    count = sum(container[key] for container, key in places)
-    planes = np.frombuffer(tokens.read(count * stored_type.itemsize), np.uint8).reshape(stored_type.itemsize, count)
-    numbers = np.frombuffer(planes.T.tobytes(), stored_type).tolist()
-    start = 0
-    for container, key in places:
-        stop = start + container[key]
-        container[key] = numbers[start:stop]
-        start = stop

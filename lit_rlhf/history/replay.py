@@ -97,9 +97,16 @@ class Replay:
         if strategy["world_size"] == 1 and not strategy["zero_stage"] and not strategy["fsdp"]:
             return _fit(self)
         devices = count_devices(self.log.fit)
+        try:
+            pickled = pickle.dumps(self)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise UsageError(
+                f"The run had several ranks, so all that `rewind` is given goes to other processes. Define it at the "
+                f"top level of a file: {error}."
+            ) from error
         with tempfile.TemporaryDirectory() as folder:
             outcome = Path(folder, "outcome")
-            arguments = (pickle.dumps(self), devices, find_free_network_port(), outcome)
+            arguments = (pickled, devices, find_free_network_port(), outcome)
             try:
                 torch.multiprocessing.start_processes(_fit_as_rank, arguments, devices, start_method="spawn")
             except torch.multiprocessing.ProcessRaisedException:

@@ -108,24 +108,25 @@ def _compressed(sample: Sample) -> Sample:
     episode = sample.episode
     if len(episode.ids) < _MIN_TOKENS_TO_COMPRESS:
         return sample
-    episode = replace(episode, chosen=_as_runs(episode.chosen, bool))
-    score = replace(sample.score, per_token=_as_runs(sample.score.per_token, np.float64))
-    turns = sample.turns and replace(sample.turns, rewards=_as_runs(sample.turns.rewards, np.float64))
+    episode = replace(episode, chosen=as_runs(episode.chosen, bool))
+    score = replace(sample.score, per_token=as_runs(sample.score.per_token, np.float64))
+    turns = sample.turns and replace(sample.turns, rewards=as_runs(sample.turns.rewards, np.float64))
     return replace(sample, episode=episode, score=score, turns=turns)
 
 
 @dataclass
-class _Runs:
+class Runs:
     """A list that is pickled as its runs of equal values, and that unpickles as a plain list."""
 
     values: list
     lengths: list[int]
 
     def __reduce__(self) -> tuple[Callable[..., list], tuple]:
-        return _from_runs, (self.values, self.lengths)
+        return from_runs, (self.values, self.lengths)
 
 
-def _as_runs(values: list | None, dtype: type) -> Any:
+def as_runs(values: list | None, dtype: type) -> Any:
+    """Return the `Runs` of a list, or the list itself if that is shorter."""
     if not values:
         return values
     array = joined_lists([values], dtype)
@@ -133,10 +134,10 @@ def _as_runs(values: list | None, dtype: type) -> Any:
     starts = np.flatnonzero(np.append(True, bits[1:] != bits[:-1]))
     if 8 * len(starts) > len(values):  # Such short runs would take longer.
         return values
-    return _Runs(array[starts].tolist(), np.diff(starts, append=len(values)).tolist())
+    return Runs(array[starts].tolist(), np.diff(starts, append=len(values)).tolist())
 
 
-def _from_runs(values: list, lengths: list[int]) -> list:
+def from_runs(values: list, lengths: list[int]) -> list:
     result = []
     for value, length in zip(values, lengths, strict=True):
         result += [value] * length

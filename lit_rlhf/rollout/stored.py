@@ -1,19 +1,25 @@
 """Rounds as JSON, for a checkpoint or the round log. A value that JSON cannot hold becomes text."""
 
+import io
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from lit_rlhf.core.images import Placed, dump_images, load_images
+from lit_rlhf.experience import joined_lists
 from lit_rlhf.generation.backends import Recording
 from lit_rlhf.models.routing import experts_as_text, experts_from_text
-from lit_rlhf.rollout.round import Group, Round
+from lit_rlhf.rollout.round import Group, Round, Runs, as_runs, from_runs
 from lit_rlhf.types import Episode, Prompt, Sample, Score, TokenSequence, Turns
 
 DumpImages = Callable[[Placed], list[Any]]
 LoadImages = Callable[[Sequence[Any]], Placed]
+_Place = tuple[Any, str | int]  # A dict or a list in a round's values, and the key of a list of numbers in it.
 
 _PROMPT_FIELDS = [field.name for field in fields(Prompt)]  # A subclass's further fields are not stored.
 _EPISODE_FIELDS = [field.name for field in fields(Episode)]
@@ -71,8 +77,8 @@ class RoundWriter:
             "prompt": self._place_of(sample.prompt),
             "text": sample.text,
             "episode": self.dump_episode(sample.episode),
-            "score": vars(sample.score),
-            "turns": sample.turns and vars(sample.turns),
+            "score": dict(vars(sample.score)),
+            "turns": sample.turns and dict(vars(sample.turns)),
             "earlier_sequences": [
                 [each.prompt_ids, self._dump_images(each.prompt_images), self.dump_episode(each.episode), each.role]
                 for each in sample.earlier_sequences
@@ -187,22 +193,53 @@ def _load_episode(entry: dict[str, Any], load: LoadImages) -> Episode:
     return Episode(**episode_fields)
 
 
-def places_of_ids(values: Mapping[str, Any]) -> Iterator[tuple[Any, str | int]]:
-    """Yield each container in a round's values that holds a list of token ids, with the key of that list."""
-    for prompt in values["prompts"]:
-        yield prompt, "ids"
-    for sample in samples_in(values):
-        for sequence in sample["earlier_sequences"]:
-            yield sequence, 0
-    for episode in _episodes_in(values):
-        yield episode, "ids"
+def as_json(stored: object, **options: Any) -> str:
+    """Return JSON in which an array is a list, and any other unknown object is its text."""
+
+    def fallback(value: Any) -> object:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, bytes):  # It may be a whole image.
+            return f"<{len(value):,} bytes>"
+        return str(value)
+
+    return json.dumps(stored, skipkeys=True, default=fallback, **options)
 
 
-def places_of_logprobs(values: Mapping[str, Any]) -> Iterator[tuple[Any, str | int]]:
-    """Yield each container in a round's values that holds a list of log-probs, with the key of that list."""
-    for episode in _episodes_in(values):
-        if episode["logprobs"] is not None:
-            yield episode, "logprobs"
+# The compact form, which the round log compresses
+
+
+def compacted(values: dict[str, Any]) -> tuple[dict[str, Any], list[bytes]]:
+    """Return a round's values as tables, and its token ids and log-probs as planes. This changes `values`."""
+    planes = _take_out(_places_of_ids(values), np.uint32) + _take_out(_places_of_logprobs(values), np.float32)
+    for container, key, dtype in _places_of_runs(values):
+        runs = as_runs(container[key], dtype)
+        if isinstance(runs, Runs):
+            container[key] = vars(runs)
+    tables = {
+        "prompts": by_column(values["prompts"]),
+        "sampled": [len(group) for group in values["sampled"]],
+        "edited": [len(group) for group in values["edited"]],
+        "samples": by_column(list(samples_in(values))),
+    }
+    return values | tables, planes
+
+
+def expanded(tables: dict[str, Any], planes: bytes | None) -> dict[str, Any]:
+    """Undo `compacted`. Without the planes, each list of ids or log-probs is a range of its length."""
+    values = tables | {"prompts": by_row(tables["prompts"])}
+    samples = iter(by_row(values.pop("samples")))
+    for name in ("sampled", "edited"):
+        values[name] = [list(islice(samples, size)) for size in values[name]]
+    for container, key, _ in _places_of_runs(values):
+        if isinstance(container[key], dict):
+            container[key] = from_runs(**container[key])
+    stream = None if planes is None else io.BytesIO(planes)
+    _put_back(list(_places_of_ids(values)), stream, np.uint32)
+    _put_back(list(_places_of_logprobs(values)), stream, np.float32)
+    return values
 
 
 def samples_in(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -217,16 +254,74 @@ def _episodes_in(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield sample["episode"]
 
 
-def as_json(stored: object, **options: Any) -> str:
-    """Return JSON in which an array is a list, and any other unknown object is its text."""
+def _places_of_ids(values: Mapping[str, Any]) -> Iterator[_Place]:
+    for prompt in values["prompts"]:
+        yield prompt, "ids"
+    for sample in samples_in(values):
+        for sequence in sample["earlier_sequences"]:
+            yield sequence, 0
+    for episode in _episodes_in(values):
+        yield episode, "ids"
 
-    def fallback(value: Any) -> object:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        if isinstance(value, Mapping):
-            return dict(value)
-        if isinstance(value, bytes):  # It may be a whole image.
-            return f"<{len(value):,} bytes>"
-        return str(value)
 
-    return json.dumps(stored, skipkeys=True, default=fallback, **options)
+def _places_of_logprobs(values: Mapping[str, Any]) -> Iterator[_Place]:
+    for episode in _episodes_in(values):
+        if episode["logprobs"] is not None:
+            yield episode, "logprobs"
+
+
+def _places_of_runs(values: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str, type]]:
+    """Yield the places of the lists that seldom change from token to token, each with the type of its items."""
+    for episode in _episodes_in(values):
+        yield episode, "chosen", bool
+    for sample in samples_in(values):
+        yield sample["score"], "per_token", np.float64
+        if sample["turns"]:
+            yield sample["turns"], "rewards", np.float64
+
+
+def by_column(rows: list[Any]) -> dict[str, Any] | list[Any]:
+    """Turn dicts that all have the same keys into one dict of columns, which spells each key once. Others stay."""
+    if not rows or not all(type(row) is dict for row in rows):
+        return rows
+    keys = list(rows[0])
+    if not keys or any(type(key) is not str for key in keys) or any(list(row) != keys for row in rows):
+        return rows
+    return {key: by_column([row[key] for row in rows]) for key in keys}
+
+
+def by_row(table: dict[str, Any] | list[Any]) -> list[Any]:
+    """Undo `by_column`."""
+    if isinstance(table, list):
+        return table
+    return [dict(zip(table, cells, strict=True)) for cells in zip(*map(by_row, table.values()), strict=True)]
+
+
+def _take_out(places: Iterable[_Place], dtype: type) -> list[bytes]:
+    """Replace each list of numbers by its length, and return all the numbers as planes.
+
+    The first plane has the first byte of every number, and so on. Such planes compress much better than the numbers.
+    """
+    lists = []
+    for container, key in places:
+        lists.append(container[key])
+        container[key] = len(container[key])
+    numbers = joined_lists(lists, dtype).astype(np.dtype(dtype).newbyteorder("<"))
+    return [plane.tobytes() for plane in numbers.view(np.uint8).reshape(-1, numbers.itemsize).T]
+
+
+def _put_back(places: Sequence[_Place], tokens: io.BytesIO | None, dtype: type) -> None:
+    """Undo `_take_out`, with the next planes of `tokens`."""
+    if tokens is None:
+        for container, key in places:
+            container[key] = range(container[key])
+        return
+    stored_type = np.dtype(dtype).newbyteorder("<")
+    count = sum(container[key] for container, key in places)
+    planes = np.frombuffer(tokens.read(count * stored_type.itemsize), np.uint8).reshape(stored_type.itemsize, count)
+    numbers = np.frombuffer(planes.T.tobytes(), stored_type).tolist()
+    start = 0
+    for container, key in places:
+        stop = start + container[key]
+        container[key] = numbers[start:stop]
+        start = stop

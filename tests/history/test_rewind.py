@@ -340,6 +340,17 @@ def test_a_callback_that_changed_the_weights_is_noticed_and_can_be_given(base, t
     assert_rewinds(tmp_path, 3, callbacks=[LambdaCallback(on_train_epoch_start=shrink)])
 
 
+def test_differences_of_rounding_are_reported(base, tmp_path, capsys):
+    train(base, "single", tmp_path)
+    largest = rewind(
+        tmp_path / "run", round=3, output=tmp_path / "x.ckpt", fast_path=False
+    )  # It sums in another order.
+    assert 0 < max(largest.values()) < 1e-3
+    printed = capsys.readouterr().out
+    assert "From round 1 on, the replay differs from the log" in printed
+    assert f"gradient norm: {largest['optimizer/grad_norm']:.2g}, in round" in printed
+
+
 def test_an_average_of_the_weights_needs_its_callback(base, tmp_path):
     train(base, "single", tmp_path, callbacks=[EMAWeightAveraging(decay=0.5)])
     for callbacks in ([], [EMAWeightAveraging(decay=0.9)]):
