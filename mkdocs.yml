@@ -65,6 +65,9 @@ nav:
       - gpu.md
       - gpu-check.md
       - vllm.md
+  - Help:
+      - troubleshooting.md
+      - glossary.md
   - Measurements:
       - results.md
       - performance.md

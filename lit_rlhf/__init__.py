@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each public name is imported from its module on first use. A reward's worker process, or a program that uses only
 # `lit_rlhf.functional`, then does not load the rest of the package.

@@ -21,7 +21,11 @@ from tests.rewards.judge_server import serving
 from tests.runs import never_ties
 from tests.tiny import make_model, make_tokenizer, save_model
 
-ALL_PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in (ROOT / "docs").rglob("*.md"))]
+ALL_PAGES = [
+    "README.md",
+    "CONTRIBUTING.md",
+    *sorted(str(path.relative_to(ROOT)) for path in (ROOT / "docs").rglob("*.md")),
+]
 PAGES = [page for page in ALL_PAGES if examples(page) and page != "docs/rewards.md"]  # which has tests of its own
 CLASSIFIERS = re.compile(r"sst-2|deberta|reward", re.IGNORECASE)
 LANGUAGE_MODELS = re.compile(r"gpt|smollm|qwen|llama|pythia|rwkv", re.IGNORECASE)
@@ -115,3 +119,21 @@ def test_the_api_reference_has_every_public_name():
     packages = [name for name in dir(lit_rlhf) if name not in lit_rlhf.__all__]
     within = {name for package in packages for name in getattr(lit_rlhf, package).__all__}
     assert {f"lit_rlhf.{name}" for name in {*dir(lit_rlhf), "data.examples"} - within} <= set(documented)
+
+
+def test_the_package_the_changelog_and_the_citation_have_one_version():
+    latest = re.search(r"(?m)^## (.+)", (ROOT / "CHANGELOG.md").read_text("utf-8"))[1]
+    cited = re.search(r"(?m)^version: (.+)", (ROOT / "CITATION.cff").read_text("utf-8"))[1]
+    assert lit_rlhf.__version__ == latest == cited
+
+
+def test_the_messages_that_troubleshooting_quotes_are_the_packages_own():
+    nodes = [
+        node for file in (ROOT / "lit_rlhf").rglob("*.py") for node in ast.walk(ast.parse(file.read_text("utf-8")))
+    ]
+    texts = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    first_cells = re.findall(r"(?m)^\| ([^|]*)", (ROOT / "docs/troubleshooting.md").read_text("utf-8"))
+    quotes = re.findall(r'"([^"]+)"', "".join(first_cells))
+    pieces = [piece.strip(" `") for quote in quotes for piece in quote.split("…")]
+    assert len(quotes) > 20
+    assert [piece for piece in pieces if piece not in texts] == []
