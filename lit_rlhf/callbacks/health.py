@@ -152,8 +152,9 @@ class HealthCheck(SampleObserver):
             raise UsageError(
                 f"Every tool call of {len(self._tool_failures)} round(s) in a row failed with {cause}, so the run "
                 f"stops. The last one: {printable(message)}\nTools run on threads of their own, where `signal` and a "
-                "SQLite connection from another thread do not work. If these errors are the policy's own mistakes, "
-                "give the Trainer a `HealthCheck` with `ignore: [tools_down]`."
+                "SQLite connection from another thread do not work. A function in `tools` can use `signal` if you set "
+                "`tool_workers`. If these errors are the policy's own mistakes, give the Trainer a `HealthCheck` with "
+                "`ignore: [tools_down]`."
             )
 
     # Warnings

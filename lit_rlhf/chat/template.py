@@ -13,6 +13,7 @@ from datetime import datetime
 from functools import cached_property
 from importlib.resources import files
 from itertools import count, product, takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -435,16 +436,22 @@ class ChatTemplate:
         return self._image_parts_by_role[role]
 
 
-def template_text(setting: str) -> str:
-    """Return the Jinja text for the `chat_template` option, which is either that text or the name of our template."""
+def template_text(setting: str | os.PathLike) -> str:
+    """Return the Jinja text for the `chat_template` option, which is that text, a file, or the name of our template."""
     if not setting:
         return ""
+    setting = os.fspath(setting)
+    if setting.endswith(".jinja"):
+        try:
+            setting = Path(setting).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UsageError(f"`chat_template`: cannot read {setting} as UTF-8 text: {error}") from error
     if setting == WITH_TOOLS:
         return files(__package__).joinpath(f"{WITH_TOOLS}.jinja").read_text("utf-8")
     require(
         "{{" in setting or "{%" in setting,
-        f"`chat_template` must be the text of a Jinja template, or {WITH_TOOLS}. For text around {{prompt}}, set "
-        "`template`.",
+        f"`chat_template` must be the text of a Jinja template, a .jinja file that holds one, or {WITH_TOOLS}. For "
+        "text around {prompt}, set `template`.",
     )
     return setting
 

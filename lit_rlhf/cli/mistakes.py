@@ -15,6 +15,7 @@ from yaml import YAMLError
 
 from lit_rlhf._patches.cli import accepted_options, causes_of
 from lit_rlhf.core.errors import UsageError, is_out_of_memory
+from lit_rlhf.core.options import ADVICE_ON_TRL_OPTIONS
 from lit_rlhf.distributed.ranks import OtherRankFailed
 
 _SELF_EXPLAINING = (UsageError, OtherRankFailed, FloatingPointError, MisconfigurationException)
@@ -82,7 +83,7 @@ def _explain_unknown_key(chain: _Chain) -> str | None:
     if similar:
         advice = f"Did you mean `{similar[0]}`?"
     option = ".".join([*_keys_of(chain), key])
-    return f"There is no option `{option}`. {advice}"
+    return f"There is no option `{option}`. {ADVICE_ON_TRL_OPTIONS.get(key, advice)}"
 
 
 def _explain_bad_value(chains: list[_Chain]) -> str:

@@ -62,7 +62,20 @@ _TOPICS = ("Model", "Loss", "Critic", "KL", "Rewards", "Sampling", "Episodes", "
 _SECTION = re.compile(r"^(?:(?P<topic>[\w ]+) options|Args):\n(?P<entries>(?: {4}.*\n?)+)", re.MULTILINE)
 _ENTRY = re.compile(r"^ {4}(?P<name>\w+): .*(?:\n {8}.*)*", re.MULTILINE)
 _DESCRIPTIONS = "_option_descriptions"  # the attribute in which a class keeps them
-_NAMES_IN_TRL = {"beta": "kl_coef", "epsilon": "clip", "num_generations": "group_size"}  # No spelling leads to ours.
+_NAMES_IN_TRL = {  # No spelling leads from these to ours.
+    "beta": "kl_coef",
+    "epsilon": "clip",
+    "num_generations": "group_size",
+    "peft_config": "lora",
+    "lr_scheduler_type": "lr_decay",
+    "min_lr_rate": "min_lr_ratio",
+}
+ADVICE_ON_TRL_OPTIONS = {  # These have no counterpart, so the nearest spelling would mislead.
+    "packing": "Leave it out: every micro-batch is packed. The data's `examples_per_step` sets the size of a step.",
+    "padding_free": "Leave it out: every micro-batch is packed.",
+    "use_liger_kernel": "Leave it out: the logits are always computed in chunks, within `head_bytes`.",
+    "activation_offloading": "Leave it out: a step that would not fit recomputes its activations by itself.",
+}
 
 
 class UnknownOption(UsageError, TypeError):
@@ -228,6 +241,8 @@ def _parameters(cls: type) -> dict[str, Parameter]:
 
 def _unknown_option_message(called: type, keyword: str) -> str:
     """Return the error for a misspelt keyword, which names the nearest option."""
+    if keyword in ADVICE_ON_TRL_OPTIONS:
+        return f"{called.__name__} has no option `{keyword}`. {ADVICE_ON_TRL_OPTIONS[keyword]}"
     options: dict[str, Parameter] = {}
     for cls in called.__mro__:  # A user's subclasses add their keywords to the first full signature.
         options |= _parameters(cls)

@@ -42,8 +42,8 @@ class DataOptions(TypedDict, total=False):
         chat: Whether to apply the chat template. By default it applies to messages, questions, problems,
             instructions and the tasks of a `CodeReward`, and wherever there is a system prompt or a `chat_template`.
             Set it to false if `template` is a raw format, such as "### Human: {prompt}".
-        chat_template: A Jinja template to use in place of the tokenizer's, or `chatml_tools` for ours. An export keeps
-            it.
+        chat_template: A Jinja template to use in place of the tokenizer's: its text, a `.jinja` file, or
+            `chatml_tools` for ours. An export keeps it.
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
 
     Length options:

@@ -28,6 +28,17 @@ from lit_rlhf.models.parts import linears, plain_linears, routers, towers, visio
 TRAINED = "default"
 FROZEN = "reference"
 
+# These fields of peft's `LoraConfig` change no training. They describe the model, or follow from it.
+_DESCRIPTIVE_PEFT_FIELDS = {
+    "task_type",
+    "base_model_name_or_path",
+    "revision",
+    "auto_mapping",
+    "peft_version",
+    "inference_mode",
+    "fan_in_fan_out",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoRA:
@@ -38,6 +49,7 @@ class LoRA:
         lora_alpha: The update is scaled by lora_alpha / r.
         target_modules: Ends of module names, a regular expression, or "all-linear" for the text model's linear
             layers, without its output head, its routers, and those whose weight the model reads without calling them.
+            None leaves the choice to peft, which mostly takes the query and value projections.
         lora_dropout: Kept in an exported adapter's config. Training here runs without dropout.
         use_rslora: Scale by lora_alpha / sqrt(r) instead.
         modules_to_save: Modules whose own weights train, beside the adapters.
@@ -46,7 +58,7 @@ class LoRA:
 
     r: int = 16
     lora_alpha: int | float = 32
-    target_modules: list[str] | str = "all-linear"
+    target_modules: list[str] | str | None = "all-linear"
     lora_dropout: float = 0.0
     use_rslora: bool = False
     modules_to_save: list[str] | None = None
@@ -55,6 +67,25 @@ class LoRA:
     def __post_init__(self) -> None:
         require_count("lora.r", self.r)
         require_number("lora.lora_alpha", self.lora_alpha, positive=True)
+
+
+def from_peft_config(value: Any) -> Any:
+    """Return peft's `LoraConfig` as the `LoRA` with the same settings. Any other value is returned as it is."""
+    if type(value).__name__ != "LoraConfig":  # Importing peft takes seconds, so only runs with adapters do it.
+        return value
+    given = vars(value)
+    peft_defaults = vars(type(value)())
+    settings = {name: given[name] for name in asdict(LoRA())}
+    if isinstance(settings["target_modules"], set):
+        settings["target_modules"] = sorted(settings["target_modules"])
+    others = peft_defaults.keys() - settings.keys() - _DESCRIPTIVE_PEFT_FIELDS
+    unsupported = sorted(name for name in others if given[name] != peft_defaults[name])
+    require(
+        not unsupported,
+        f"`lora` does not take this `LoraConfig`'s {', '.join(unsupported)}. Add the adapter yourself, and give "
+        "`peft.get_peft_model(model, config)` as `policy`.",
+    )
+    return LoRA(**settings)
 
 
 def add_adapter(model: Any, settings: LoRA | Mapping[str, Any], *, with_vision: bool = False) -> None:

@@ -36,7 +36,7 @@ from lit_rlhf.models.loading import (
     load_tokenizer,
     loading,
 )
-from lit_rlhf.models.lora import Base, LoRA, base_of, tokenizer_of, unwrap
+from lit_rlhf.models.lora import Base, LoRA, base_of, from_peft_config, tokenizer_of, unwrap
 from lit_rlhf.models.network import LONGROPE_LIMIT, Network, eos_ids
 from lit_rlhf.models.nf4 import Quantization
 from lit_rlhf.models.opening import Opener
@@ -97,7 +97,7 @@ class Networks:
         self.source = policy
         self._tokenizer_source = tokenizer
         self.model_kwargs = dict(model_kwargs or {})
-        self.lora = as_settings("lora", lora, LoRA) if lora else None
+        self.lora = as_settings("lora", from_peft_config(lora), LoRA) if lora else None
         self.quantization = quantization
         self.vision = as_settings("vision", vision or Vision(), Vision)
         self.gradient_checkpointing = gradient_checkpointing

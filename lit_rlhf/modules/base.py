@@ -107,6 +107,7 @@ class PolicyModule(LightningModule):
     lr_multipliers = read_only("_optimization.lr_multipliers")
     warmup_steps = read_only("_optimization.warmup_steps")
     lr_decay = read_only("_optimization.lr_decay")
+    min_lr_ratio = read_only("_optimization.min_lr_ratio")
     optimizer_settings = read_only("_optimization.optimizer_settings")
     optimizer_name = read_only("_optimization.optimizer_name")
     rates_in_use = read_only("_optimization.rates_in_use")

@@ -16,12 +16,17 @@ from lit_rlhf.checkpoints.settings import plain, require_stored
 from lit_rlhf.checkpoints.store import locate, read_checkpoint
 from lit_rlhf.checkpoints.trust import require_allowed
 from lit_rlhf.core.options import constructor_arguments
+from lit_rlhf.models.lora import from_peft_config
 
 
 def record_hyperparameters(module: LightningModule) -> None:
     """During `__init__`, set `hparams` to LightningCLI's settings, or else to the arguments that the user passed."""
     arguments = _settings_from_cli() or constructor_arguments(module)
-    set_hyperparameters(module, plain(arguments))
+    set_hyperparameters(module, _as_stored(arguments))
+
+
+def _as_stored(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: plain(from_peft_config(value)) for name, value in arguments.items()}
 
 
 def _settings_from_cli() -> Mapping[str, Any]:
@@ -54,7 +59,7 @@ def load_module(
         require_allowed(reused, allowed, module_class.__name__)
     module = instantiate(module_class, checkpoint, strict, arguments)
     if "_instantiator" in saved:  # A config's classes are objects now, which the next checkpoint could not store.
-        set_hyperparameters(module, saved | plain(arguments))
+        set_hyperparameters(module, saved | _as_stored(arguments))
     return module
 
 

@@ -1,18 +1,18 @@
 """One optimizer, with a rate for each kind of parameter and a schedule that counts optimizer steps."""
 
 import inspect
+import math
 import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
-import transformers
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.core.defaults import Defaults
@@ -22,7 +22,6 @@ from lit_rlhf.distributed.strategy import default_optimizer, for_strategy, requi
 
 Decay = Literal["constant", "linear", "cosine"]
 
-_SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}  # transformers' names
 _RECORDED_SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum")
 
 
@@ -60,16 +59,21 @@ class Optimization:
     weight_decay: float
     optimizer: Callable | None
     lr_multipliers: dict[str, float] | None
-    warmup_steps: int
+    warmup_steps: int | float
     lr_decay: Decay
+    min_lr_ratio: float
     lr_scheduler: Callable | None
 
     def __post_init__(self) -> None:
         if self.lr is not None:
             require_number("lr", self.lr)
         require_number("weight_decay", self.weight_decay)
-        require_count("warmup_steps", self.warmup_steps, minimum=0)
-        require_choice("lr_decay", self.lr_decay, _SCHEDULES)
+        require_number("warmup_steps", self.warmup_steps)
+        if self.warmup_steps >= 1:
+            require_count("warmup_steps", self.warmup_steps)
+        require_choice("lr_decay", self.lr_decay, get_args(Decay))
+        require_number("min_lr_ratio", self.min_lr_ratio, at_most=1)
+        require(not self.min_lr_ratio or self.lr_decay != "constant", "`min_lr_ratio` needs an `lr_decay`.")
         self.lr_multipliers = dict(self.lr_multipliers or {})
         for multiplier in self.lr_multipliers.values():
             require_number("lr_multipliers", multiplier)
@@ -184,9 +188,29 @@ class Optimization:
             return scheduler
         if not self._has_schedule:
             return None
-        steps = planned_steps(trainer)
+        steps = planned_steps(trainer) or 0
         require(steps or self.lr_decay == "constant", "`lr_decay` needs the Trainer's `max_epochs` or `max_steps`.")
-        return transformers.get_scheduler(_SCHEDULES[self.lr_decay], optimizer, self.warmup_steps, steps)
+        warmup = self.warmup_steps
+        if 0 < warmup < 1:
+            require(steps, "A fraction as `warmup_steps` needs the Trainer's `max_epochs` or `max_steps`.")
+            warmup = math.ceil(warmup * steps)
+        curve = partial(_share_of_rate, warmup=int(warmup), steps=steps, decay=self.lr_decay, floor=self.min_lr_ratio)
+        return LambdaLR(optimizer, curve)
+
+
+def _share_of_rate(step: int, *, warmup: int, steps: int, decay: Decay, floor: float) -> float:
+    """Return the share of the full learning rate that an optimizer step gets. The first step is 0."""
+    if step < warmup:
+        return step / warmup
+    if decay == "constant":
+        return 1.0
+    decay_steps = max(1, steps - warmup)
+    if decay == "linear":
+        remaining = max(0, steps - step) / decay_steps
+    else:
+        progress = (step - warmup) / decay_steps
+        remaining = (1 + math.cos(math.pi * progress)) / 2
+    return floor + (1 - floor) * remaining
 
 
 def clip_gradients(module: nn.Module, limit: float | None, *, by_value: bool, norms: Mapping[str, float]) -> None:

@@ -23,7 +23,7 @@ class ModuleOptions(TypedDict, total=False):
         model_kwargs: For `from_pretrained`: revision, trust_remote_code (off by default), and the dtype of frozen
             weights, which otherwise follows the Trainer's precision. Weights that train are fp32, except under a
             precision such as `bf16-true`.
-        lora: Train low-rank adapters in place of the weights.
+        lora: Train low-rank adapters in place of the weights. In Python, it may also be peft's `LoraConfig`.
         quantization: With `lora`, keep the frozen base in 4 bits (QLoRA). It needs bitsandbytes.
         seed: Fixes samples, shuffles and new weights. By default the checkpoint's, or else torch's.
 
@@ -33,8 +33,9 @@ class ModuleOptions(TypedDict, total=False):
         weight_decay: Decoupled weight decay. At 0, an `optimizer` keeps its own.
         optimizer: Makes another optimizer than AdamW from parameter groups. Set the rate there or in `lr`, not in both.
         lr_multipliers: Scales the rate of each parameter whose name contains a key; the first match holds.
-        warmup_steps: Optimizer steps over which the rate rises from 0.
-        lr_decay: How the rate falls to 0 over the rest of the run.
+        warmup_steps: Optimizer steps over which the rate rises from 0. A fraction under 1 is that share of the run.
+        lr_decay: How the rate falls over the rest of the run.
+        min_lr_ratio: The share of the rate at which `lr_decay` ends.
         lr_scheduler: Makes another schedule from the optimizer. It steps with every optimizer step.
 
     Memory options:
@@ -59,8 +60,9 @@ class ModuleOptions(TypedDict, total=False):
     weight_decay: Annotated[float, Default(0.0)]
     optimizer: Annotated[OptimizerCallable | None, Default(None)]
     lr_multipliers: Annotated[dict[str, float] | None, Default(None)]
-    warmup_steps: Annotated[int, Default(0)]
+    warmup_steps: Annotated[int | float, Default(0)]
     lr_decay: Annotated[Decay, Default("constant")]
+    min_lr_ratio: Annotated[float, Default(0.0)]
     lr_scheduler: Annotated[LRSchedulerCallable | None, Default(None)]
 
     micro_batch_tokens: Annotated[int | None, Default(None)]

@@ -75,6 +75,7 @@ BAD_REWARD = {"class_path": "lit_rlhf.rewards.Reward", "init_args": {"fn": "test
 BAD_CALLBACK = {"class_path": "lit_rlhf.callbacks.ShowSamples", "init_args": {"shown": 0}}
 MISTAKES = [
     (of_model(lrr=1), "There is no option `model.lrr`. Did you mean `lr`?"),
+    (of_model(packing=True), "There is no option `model.packing`. Leave it out: every micro-batch is packed."),
     (("--model.sampling.temprature=1",), "no option `model.sampling.temprature`. Did you mean `temperature`?"),
     (over(trainer={"max_epoch": 1}), "no option `trainer.max_epoch`. Did you mean `trainer.max_epochs`?"),
     (of_model(lr="fast"), "`model.lr`: Expected a float. Got value: fast"),

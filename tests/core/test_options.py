@@ -156,6 +156,7 @@ def test_one_edit_adds_an_option_to_every_module(tmp_path):
         (GRPO, "temperature", "sampling.temperature"),
         (PPO, "gae_lamda", "gae_lambda"),
         (SFT, "warmup", "warmup_steps"),
+        (SFT, "peft_config", "lora"),
         (DPO, "betta", "beta"),
         (OnlineDPO, "kl_coef", "sft_coef"),
         (RewardModeling, "label", "labels"),
@@ -168,6 +169,11 @@ def test_one_edit_adds_an_option_to_every_module(tmp_path):
 def test_a_misspelt_keyword_names_the_class_and_the_nearest_option(cls, keyword, nearest):
     with pytest.raises(TypeError, match=f"^{cls.__name__} has no option `{keyword}`. The nearest is `{nearest}`.$"):
         cls("model", **{keyword: 1})
+
+
+def test_an_option_of_trl_that_has_no_counterpart_gets_advice_and_no_nearest_option():
+    with pytest.raises(TypeError, match=r"^SFT has no option `use_liger_kernel`. Leave it out: .*`head_bytes`.$"):
+        SFT("model", use_liger_kernel=True)
 
 
 def test_a_misspelt_keyword_is_refused_by_load_from_checkpoint_too(base, tmp_path):

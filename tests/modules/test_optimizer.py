@@ -5,6 +5,7 @@ import math
 import lightning as L
 import pytest
 import torch
+import transformers
 
 from lit_rlhf import PPO, UsageError
 from tests.algorithms.common import Witness
@@ -55,6 +56,8 @@ def test_the_critic_can_be_clipped_by_itself(policy_limit):
         ({"warmup_steps": 2}, [0, 0.5, 1, 1, 1, 1]),
         ({"warmup_steps": 2, "lr_decay": "linear"}, [0, 0.5, 1, 0.75, 0.5, 0.25]),
         ({"lr_decay": "cosine"}, [(1 + math.cos(math.pi * step / 6)) / 2 for step in range(6)]),
+        ({"warmup_steps": 0.2}, [0, 0.5, 1, 1, 1, 1]),  # A share of the steps is rounded up.
+        ({"warmup_steps": 2, "lr_decay": "linear", "min_lr_ratio": 0.2}, [0, 0.5, 1, 0.8, 0.6, 0.4]),
         ({"lr_scheduler": lambda o: torch.optim.lr_scheduler.StepLR(o, 2, 0.5)}, [1, 1, 0.5, 0.5, 0.25, 0.25]),
     ],
 )
@@ -68,6 +71,38 @@ def test_schedules_count_optimizer_steps(settings, shares):
     module = make_module(PPO, lr=0.01, critic_lr=0.03, kl_coef=0.0, **settings)
     fit(module, make_data(updates_per_round=3), callbacks=[Rates()], max_epochs=2, accumulate_grad_batches=2)
     assert rates == [pytest.approx([0.01 * share, 0.03 * share]) for share in shares]
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "extras"),
+    [
+        ({}, "constant_with_warmup", {}),
+        ({"lr_decay": "linear"}, "linear", {}),
+        ({"lr_decay": "cosine"}, "cosine", {}),
+        ({"lr_decay": "cosine", "min_lr_ratio": 0.1}, "cosine_with_min_lr", {"min_lr_rate": 0.1}),
+    ],
+)
+def test_schedules_equal_those_of_transformers_bit_for_bit(settings, name, extras):
+    module = make_module(warmup_steps=0.3, **settings)
+    fit(module, make_data(updates_per_round=3), max_steps=11)
+    (ours,) = module.lr_schedulers().lr_lambdas
+    (theirs,) = transformers.get_scheduler(name, sgd(module.parameters()), 4, 11, extras).lr_lambdas
+    assert [ours(step) for step in range(12)] == [theirs(step) for step in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"warmup_steps": 2.5}, "`warmup_steps` must be a whole number"),
+        ({"warmup_steps": -0.1}, "`warmup_steps` must be a number of at least 0"),
+        ({"warmup_steps": 0.1}, "A fraction as `warmup_steps` needs"),
+        ({"min_lr_ratio": 0.1}, "`min_lr_ratio` needs an `lr_decay`"),
+        ({"min_lr_ratio": 2, "lr_decay": "cosine"}, "at most 1"),
+    ],
+)
+def test_a_schedule_that_cannot_be_followed_is_refused(settings, message):
+    with pytest.raises(UsageError, match=message):
+        fit(make_module(**settings), max_epochs=-1)
 
 
 def test_decay_needs_a_run_that_ends():
