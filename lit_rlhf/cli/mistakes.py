@@ -83,7 +83,8 @@ def _explain_unknown_key(chain: _Chain) -> str | None:
     if similar:
         advice = f"Did you mean `{similar[0]}`?"
     option = ".".join([*_keys_of(chain), key])
-    return f"There is no option `{option}`. {ADVICE_ON_TRL_OPTIONS.get(key, advice)}"
+    advice = ADVICE_ON_TRL_OPTIONS.get(key.rpartition(".")[2], advice)
+    return f"There is no option `{option}`. {advice}"
 
 
 def _explain_bad_value(chains: list[_Chain]) -> str:

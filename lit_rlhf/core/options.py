@@ -70,11 +70,21 @@ _NAMES_IN_TRL = {  # No spelling leads from these to ours.
     "lr_scheduler_type": "lr_decay",
     "min_lr_rate": "min_lr_ratio",
 }
-ADVICE_ON_TRL_OPTIONS = {  # These have no counterpart, so the nearest spelling would mislead.
+_STEP_SIZE = "The data module sets the size of a step, by `examples_per_step` or by `prompts_per_round`."
+ADVICE_ON_TRL_OPTIONS = {  # These belong to another object or to none, so the nearest spelling would mislead.
+    "per_device_train_batch_size": _STEP_SIZE,
+    "gradient_accumulation_steps": _STEP_SIZE,
+    "max_steps": "Give it to the Trainer.",
+    "num_train_epochs": "Set the Trainer's `max_epochs`. Where a module samples, an epoch is one round.",
+    "max_grad_norm": "Set the Trainer's `gradient_clip_val`.",
+    "output_dir": "Set the Trainer's `default_root_dir`.",
+    "chat_template_path": "Give the file as the data module's `chat_template`.",
+    "lr_scheduler_kwargs": "Its `min_lr_rate` is the module's `min_lr_ratio`.",
+    "task_type": "Leave it out: it follows from the module.",
     "packing": "Leave it out: every micro-batch is packed. The data's `examples_per_step` sets the size of a step.",
     "padding_free": "Leave it out: every micro-batch is packed.",
     "use_liger_kernel": "Leave it out: the logits are always computed in chunks, within `head_bytes`.",
-    "activation_offloading": "Leave it out: a step that would not fit recomputes its activations by itself.",
+    "activation_offloading": "Leave it out: on a GPU, activations are offloaded whenever a sequence needs that.",
 }
 
 

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from lit_rlhf.checkpoints.settings import plain
 from lit_rlhf.core.defaults import Defaults
-from lit_rlhf.core.errors import require, require_choice, require_count, require_number
+from lit_rlhf.core.errors import UsageError, require, require_choice, require_count, require_number
 from lit_rlhf.data.steps import planned_steps
 from lit_rlhf.distributed.strategy import default_optimizer, for_strategy, require_shardable_optimizer
 
@@ -231,7 +231,12 @@ def clip_gradients(module: nn.Module, limit: float | None, *, by_value: bool, no
 
 def _resolve_factory(option: str, factory: Callable | str | None) -> Callable | None:
     """Return the class or function that an option names. A checkpoint holds it as an import path."""
-    resolved = pkgutil.resolve_name(factory) if isinstance(factory, str) else factory
+    try:
+        resolved = pkgutil.resolve_name(factory) if isinstance(factory, str) else factory
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(
+            f"`{option}` takes a class, a function or its import path, and {factory!r} cannot be imported: {error}"
+        ) from error
     require(
         resolved is None or callable(resolved),
         f"`{option}` takes a class or a function that makes one, not an instance.",

@@ -96,6 +96,7 @@ def test_schedules_equal_those_of_transformers_bit_for_bit(settings, name, extra
         ({"warmup_steps": 2.5}, "`warmup_steps` must be a whole number"),
         ({"warmup_steps": -0.1}, "`warmup_steps` must be a number of at least 0"),
         ({"warmup_steps": 0.1}, "A fraction as `warmup_steps` needs"),
+        ({"lr_scheduler": "cosine_with_min_lr"}, "'cosine_with_min_lr' cannot be imported"),
         ({"min_lr_ratio": 0.1}, "`min_lr_ratio` needs an `lr_decay`"),
         ({"min_lr_ratio": 2, "lr_decay": "cosine"}, "at most 1"),
     ],
