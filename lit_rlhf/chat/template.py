@@ -436,12 +436,20 @@ class ChatTemplate:
         return self._image_parts_by_role[role]
 
 
+def names_a_template_file(setting: str) -> bool:
+    return setting.endswith(".jinja") and not _is_jinja(setting)
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def template_text(setting: str | os.PathLike) -> str:
     """Return the Jinja text for the `chat_template` option, which is that text, a file, or the name of our template."""
     if not setting:
         return ""
     setting = os.fspath(setting)
-    if setting.endswith(".jinja"):
+    if names_a_template_file(setting):
         try:
             setting = Path(setting).expanduser().read_text("utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
@@ -449,7 +457,7 @@ def template_text(setting: str | os.PathLike) -> str:
     if setting == WITH_TOOLS:
         return files(__package__).joinpath(f"{WITH_TOOLS}.jinja").read_text("utf-8")
     require(
-        "{{" in setting or "{%" in setting,
+        _is_jinja(setting),
         f"`chat_template` must be the text of a Jinja template, a .jinja file that holds one, or {WITH_TOOLS}. For "
         "text around {prompt}, set `template`.",
     )

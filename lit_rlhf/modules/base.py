@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_rlhf._patches.lightning import incoming_checkpoint, logged_metrics, trainer_of
-from lit_rlhf.chat.template import fix_date
+from lit_rlhf.chat.template import fix_date, names_a_template_file
 from lit_rlhf.checkpoints import files, weights
 from lit_rlhf.checkpoints.export import DType, local_models, with_subfolders
 from lit_rlhf.checkpoints.format import FORMAT_VERSION, KEY, lit_rlhf_part, migrate, saved_defaults
@@ -530,6 +530,11 @@ class PolicyModule(LightningModule):
     def load_run_state(self, state: Mapping[str, Any]) -> None:
         """Restore what `run_state` returned."""
         self.seed = state["seed"] if self._given_seed is None else self._given_seed
+        template = str(state["prompt_format"].get("chat_template"))
+        require(  # A run stores the template's text. `generate` would read a file that is named here.
+            not names_a_template_file(template),
+            f"The checkpoint's `chat_template` names the file {template!r}, and may only hold a template's text.",
+        )
         self.prompt_format = self.prompt_format or state["prompt_format"]
         self.date = state["date"] or self.date
         fix_date(self.tokenizer, self.date)

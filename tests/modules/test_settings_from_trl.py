@@ -2,8 +2,10 @@
 
 import peft
 import pytest
+import torch
 
 from lit_rlhf import GRPO, ExperienceDataModule, LoRA, UsageError
+from lit_rlhf.checkpoints.format import lit_rlhf_part
 from tests.runs import fit, make_data, make_module, make_trainer
 from tests.tiny import CHAT_TEMPLATE, make_model
 
@@ -57,3 +59,20 @@ def test_a_chat_templates_file_that_cannot_be_used_is_refused(tmp_path, content,
         (tmp_path / "mine.jinja").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         ExperienceDataModule(["ab"], chat_template=tmp_path / "mine.jinja")
+
+
+def test_a_checkpoint_holds_its_templates_text_and_cannot_name_a_file_to_read(base, tmp_path):
+    (tmp_path / "mine.jinja").write_text(CHAT_TEMPLATE)
+    trainer = make_trainer()
+    trainer.fit(make_module(policy=base), datamodule=make_data(chat_template=tmp_path / "mine.jinja"))
+    trainer.save_checkpoint(tmp_path / "run.ckpt")
+    loaded = GRPO.load_from_checkpoint(tmp_path / "run.ckpt", allow="tests")
+    assert loaded.prompt_format["chat_template"] == CHAT_TEMPLATE
+
+    checkpoint = torch.load(tmp_path / "run.ckpt")
+    lit_rlhf_part(checkpoint)["state"]["prompt_format"]["chat_template"] = str(tmp_path / "mine.jinja")
+    torch.save(checkpoint, tmp_path / "edited.ckpt")
+    with pytest.raises(UsageError, match="names the file"):
+        GRPO.load_from_checkpoint(tmp_path / "edited.ckpt", allow="tests")
+    with pytest.raises(UsageError, match="names the file"):
+        fit(make_module(policy=base), ckpt_path=tmp_path / "edited.ckpt", max_epochs=2)
