@@ -146,6 +146,7 @@ def on_policy(
 ) -> Port:
     """Return a port of one round. Both libraries take the arguments in `shared` by the same names."""
     dataset = Dataset.from_list(rows)
+    peft_config = None if lora is None else LoraConfig(**lora)
     our_rewards = [RewardModel(reward) if isinstance(reward, str) else reward for reward in rewards]
     settings = {"kl_coef": 0.0, "lr": LR, "seed": 0, "sampling": Sampling(max_new_tokens=MAX_NEW_TOKENS)}
     settings |= options or {}
@@ -155,7 +156,7 @@ def on_policy(
         model,
         our_rewards,
         group_size=GROUP_SIZE,
-        lora=None if lora is None else LoraConfig(**lora),
+        lora=peft_config,
         optimizer=sgd,
         **settings,
         **shared or {},
@@ -180,7 +181,7 @@ def on_policy(
         "model": model,
         "reward_funcs": rewards,
         "train_dataset": dataset,
-        "peft_config": None if lora is None else LoraConfig(**lora),
+        "peft_config": peft_config,
     }
     return Port(
         module=module,
@@ -206,9 +207,8 @@ def offline(
     """Return a port whose steps each have all the rows. In the second, DPO's policy has left its reference."""
     algorithm = getattr(lit_rlhf, "RewardModeling" if trl_trainer == "Reward" else trl_trainer)
     dataset = Dataset.from_list(rows)
-    module = algorithm(
-        model, lora=None if lora is None else LoraConfig(**lora), lr=LR, optimizer=sgd, seed=0, **options or {}
-    )
+    peft_config = None if lora is None else LoraConfig(**lora)
+    module = algorithm(model, lora=peft_config, lr=LR, optimizer=sgd, seed=0, **options or {})
     return Port(
         module=module,
         data=ExampleDataModule(dataset, examples_per_step=len(rows), **data_options or {}),
@@ -217,7 +217,7 @@ def offline(
         trl_arguments={
             "model": model,
             "train_dataset": dataset,
-            "peft_config": None if lora is None else LoraConfig(**lora),
+            "peft_config": peft_config,
         },
         steps=steps,
     )
