@@ -105,6 +105,8 @@ def _default_rounds(branch: Branch) -> list[int]:
 class _Rescorer:
     """Gives logged samples to the config's rewards, with the keywords and the seeds that they had in the run.
 
+    A group that `refill_tries` added gets other seeds, since the log does not say in which try it was sampled.
+
     Attributes:
         notes: What the user should know of how the scores came about. It is an ordered set.
     """
